@@ -1,0 +1,1 @@
+"""What Quartet's services share."""
