@@ -1,0 +1,119 @@
+"""Token sequences end to end, with what a loss needs to know about them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quartet.errors import InputError
+from quartet.v1 import types_pb2
+
+Ints = NDArray[np.int32]
+Floats = NDArray[np.float32]
+Offsets = NDArray[np.int64]
+
+CHUNK_BYTES = 1 << 20
+_DTYPES = {"lengths": "<i4", "token_ids": "<i4", "mask": "?"}
+
+
+def offsets_of(lengths: NDArray[np.integer[Any]]) -> Offsets:
+    """Where each of several runs starts, followed by their total length."""
+    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+
+
+def byte_chunks(array: NDArray[Any]) -> Iterator[bytes]:
+    data = np.ascontiguousarray(array).view(np.uint8)
+    for start in range(0, len(data), CHUNK_BYTES):
+        yield data[start : start + CHUNK_BYTES].tobytes()
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """S sequences, T tokens and N targets. `Column` in types.proto describes each field."""
+
+    lengths: Ints  # [S]
+    token_ids: Ints  # [T]
+    mask: NDArray[np.bool_]  # [T]
+    weights: Floats | None = None  # [S]
+    advantages: Floats | None = None  # [N], like all below
+    sampler_logprobs: Floats | None = None
+    old_logprobs: Floats | None = None
+    reference_logprobs: Floats | None = None
+    returns: Floats | None = None
+    old_values: Floats | None = None
+
+    @classmethod
+    def of(cls, pairs: Sequence[tuple[Ints, Ints]]) -> Self:
+        """One sequence for each prompt and response, whose targets are the response."""
+        parts = [part for pair in pairs for part in pair]
+        sizes = np.array([len(part) for part in parts])
+        return cls(
+            lengths=sizes.reshape(-1, 2).sum(axis=1).astype(np.int32),
+            token_ids=np.concatenate(parts, dtype=np.int32),
+            mask=np.repeat(np.tile([False, True], len(pairs)), sizes),
+        )
+
+    @cached_property
+    def offsets(self) -> Offsets:
+        return offsets_of(self.lengths)
+
+    @cached_property
+    def target_offsets(self) -> Offsets:
+        counts = [np.count_nonzero(self.mask[self.span(i)]) for i in range(len(self.lengths))]
+        return offsets_of(np.array(counts))
+
+    @property
+    def targets(self) -> int:
+        return int(self.target_offsets[-1])
+
+    def span(self, sequence: int) -> slice:
+        return slice(self.offsets[sequence], self.offsets[sequence + 1])
+
+    def columns(self) -> dict[str, NDArray[Any]]:
+        """The fields that are present, by name."""
+        present = ((field.name, getattr(self, field.name)) for field in fields(self))
+        return {name: array for name, array in present if array is not None}
+
+    def chunks(self) -> Iterator[types_pb2.BatchChunk]:
+        for name, array in self.columns().items():
+            for data in byte_chunks(array.astype(_DTYPES.get(name, "<f4"), copy=False)):
+                yield types_pb2.BatchChunk(column=f"COLUMN_{name.upper()}", data=data)
+
+    @classmethod
+    def from_chunks(cls, chunks: Iterable[types_pb2.BatchChunk]) -> Self:
+        joined: dict[int, bytearray] = {}
+        for chunk in chunks:
+            joined.setdefault(chunk.column, bytearray()).extend(chunk.data)
+        try:
+            arrays: dict[str, Any] = {}
+            for column, data in joined.items():
+                name = types_pb2.Column.Name(types_pb2.Column.ValueType(column))
+                name = name.removeprefix("COLUMN_").lower()
+                arrays[name] = np.frombuffer(data, _DTYPES.get(name, "<f4"))
+            return cls(**arrays)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"malformed batch: {error}") from error
+
+    def check(self, vocab_size: int, max_length: int | None) -> None:
+        """Refuse what would crash a model, or quietly poison its weights."""
+        if not len(self.lengths) or self.lengths.min() < 2:
+            raise InputError("a batch needs a sequence, and each sequence two tokens")
+        if not self.offsets[-1] == len(self.token_ids) == len(self.mask):
+            raise InputError("the batch's lengths do not add up to its token ids and mask")
+        if self.token_ids.min() < 0 or self.token_ids.max() >= vocab_size:
+            raise InputError(f"the batch has a token outside the vocabulary of {vocab_size}")
+        if max_length is not None and self.lengths.max() > max_length:
+            raise InputError(f"the batch has a sequence beyond the model's {max_length} tokens")
+        if self.mask[self.offsets[:-1]].any() or not np.diff(self.target_offsets).all():
+            raise InputError("each sequence needs a target, and its first token cannot be one")
+        for name, array in self.columns().items():
+            if name in _DTYPES:
+                continue
+            expected = len(self.lengths) if name == "weights" else self.targets
+            if len(array) != expected:
+                raise InputError(f"the batch has {len(array)} {name}, but needs {expected}")
+            if not np.isfinite(array).all():
+                raise InputError(f"the batch's {name} are not all finite")

@@ -1,0 +1,1 @@
+"""Running transformers models without padding, for the sampler, the reference and the trainer."""

@@ -1,0 +1,106 @@
+"""From a micro-batch to the hidden states that predict its targets."""
+
+import logging
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from quartet.batch import Batch
+from quartet.errors import summary
+from quartet.models import attention
+from quartet.models.packing import MicroBatch, find_trees, plan_micro_batches
+from quartet.models.segments import Segment, SegmentLayout
+from quartet.pretrained import context_length
+
+log = logging.getLogger(__name__)
+
+_PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
+
+
+def default_token_budget(device: torch.device) -> int:
+    return 16384 if device.type == "cuda" else 2048
+
+
+class Decoder:
+    """Runs a model packed if that gives what transformers' own attention gives, else padded."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model = model
+        self.config = model.config.get_text_config()
+        self.packs = False
+        plain = model.config._attn_implementation
+        try:
+            self._start_packing()
+        except Exception as error:
+            log.info("%s runs padded: %s", type(model).__name__, summary(error))
+            self.packs = False
+            model.set_attn_implementation(plain)
+
+    @torch.no_grad()
+    def _start_packing(self) -> None:
+        if other := set(getattr(self.config, "layer_types", None) or ()) - _PACKABLE_LAYERS:
+            raise NotImplementedError(f"layers of type {sorted(other)}")
+        ids = np.random.default_rng(0).integers(self.config.vocab_size, size=16, dtype=np.int32)
+        batch = Batch.of([(ids[:3], ids[3:7]), (ids[:3], ids[7:11]), (ids[11:13], ids[13:])])
+        expected = self.hidden_states(batch, find_trees(batch, share=False))
+        self.model.set_attn_implementation(attention.IMPLEMENTATION)
+        self.packs = True
+        if not agree(self.hidden_states(batch, find_trees(batch, share=True)), expected):
+            raise NotImplementedError("packed sequences give other results")
+
+    def check(self, batch: Batch) -> None:
+        batch.check(self.config.vocab_size, context_length(self.config))
+
+    def plan(self, batch: Batch, budget: int, ranks: int = 1) -> list[list[MicroBatch]]:
+        trees = find_trees(batch, share=self.packs)
+        width = self.config.hidden_size
+        return plan_micro_batches(trees, budget, ranks, width, padded=not self.packs)
+
+    def hidden_states(self, batch: Batch, micro: MicroBatch) -> Tensor:
+        """[targets, hidden]: for each target, the final state of the token before it."""
+        run = self._packed if self.packs else self._padded
+        hidden, rows = run(batch, micro)
+        return hidden.index_select(0, self._tensor(np.concatenate(rows)))
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.as_tensor(array).to(self.model.device, torch.long)
+
+    def _packed(self, batch: Batch, micro: MicroBatch) -> tuple[Tensor, list[np.ndarray]]:
+        segments, inputs, rows = [], [], []
+        end = 0
+        for tree in micro:
+            prompt = range(end, end + tree.shared)
+            segments.append(Segment(prompt))
+            inputs.append(batch.token_ids[batch.span(tree.sequences[0])][: tree.shared])
+            end = prompt.stop
+            for sequence, length in zip(tree.sequences, tree.branches, strict=True):
+                span = batch.span(sequence)
+                branch = Segment(range(end, end + length), prompt)
+                rows.append(branch.keys[np.flatnonzero(batch.mask[span]) - 1])
+                if length:
+                    segments.append(branch)
+                    inputs.append(batch.token_ids[span][tree.shared : tree.shared + length])
+                    end += length
+        layout = SegmentLayout(segments, self.model.device)
+        ids = self._tensor(np.concatenate(inputs))
+        return attention.run_layers(self.model, ids, layout.positions, layout), rows
+
+    def _padded(self, batch: Batch, micro: MicroBatch) -> tuple[Tensor, list[np.ndarray]]:
+        # Padding on the right needs no mask: a causal model never looks at it.
+        ids = np.zeros((len(micro), max(tree.tokens for tree in micro)), np.int32)
+        rows = []
+        for row, tree in enumerate(micro):
+            span = batch.span(tree.sequences[0])
+            ids[row, : tree.tokens] = batch.token_ids[span][: tree.tokens]
+            rows.append(row * ids.shape[1] + np.flatnonzero(batch.mask[span]) - 1)
+        output = self.model.base_model(input_ids=self._tensor(ids), use_cache=False)
+        return output.last_hidden_state.flatten(0, 1), rows
+
+
+def agree(actual: Tensor, expected: Tensor) -> bool:
+    """Whether each row is the same but for rounding."""
+    tolerance = 1e-3 if expected.dtype == torch.float32 else 0.1
+    error = (actual.float() - expected.float()).norm(dim=-1)
+    return bool((error <= tolerance * expected.float().norm(dim=-1)).all())

@@ -1,0 +1,54 @@
+"""A causal language model, as the log-probabilities of a micro-batch's targets."""
+
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+from quartet.batch import Batch
+from quartet.errors import InputError
+from quartet.models.decoder import Decoder, agree
+from quartet.models.head import ChunkLoss, OutputHead
+from quartet.models.loading import load_model
+from quartet.models.packing import MicroBatch
+from quartet.v1 import types_pb2
+
+
+class Policy(nn.Module):
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__()
+        self.model = model
+        self.head = OutputHead(model)
+        self._check_head()
+        self.decoder = Decoder(model)
+        self.eval()
+
+    @classmethod
+    def load(cls, spec: types_pb2.ModelSpec, device: torch.device) -> Self:
+        return cls(load_model(AutoModelForCausalLM, spec, device))
+
+    @torch.no_grad()
+    def _check_head(self) -> None:
+        ids = torch.arange(1, 5, device=self.model.device)[None]
+        expected = self.model(input_ids=ids, use_cache=False).logits[0]
+        hidden = self.model.base_model(input_ids=ids, use_cache=False).last_hidden_state[0]
+        if hidden.shape[1] != self.head.weight.shape[1] or not agree(
+            self.head.logits(hidden), expected.to(hidden.dtype)
+        ):
+            raise InputError(
+                f"{type(self.model).__name__} is not supported: its logits are not a linear, scaled "
+                "or soft-capped function of its last hidden state"
+            )
+
+    def forward(
+        self, batch: Batch, micro: MicroBatch, temperature: float, loss: ChunkLoss | None = None
+    ) -> tuple[Tensor, ...]:
+        """What `OutputHead` returns, for the targets in the order of `target_index`."""
+        spans = [batch.span(sequence) for tree in micro for sequence in tree.sequences]
+        ids = np.concatenate([batch.token_ids[span][batch.mask[span]] for span in spans])
+        hidden = self.decoder.hidden_states(batch, micro)
+        targets = torch.as_tensor(ids).to(hidden.device, torch.long)
+        outputs: tuple[Tensor, ...] = self.head(hidden, targets, temperature, loss)
+        return outputs

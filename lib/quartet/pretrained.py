@@ -1,0 +1,32 @@
+"""A pretrained model's config and tokenizer. Nothing here needs torch."""
+
+from typing import Any, cast
+
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+
+from quartet.errors import InputError, summary
+
+
+def load_config(name: str) -> PreTrainedConfig:
+    try:
+        return cast(PreTrainedConfig, AutoConfig.from_pretrained(name, trust_remote_code=False))
+    except Exception as error:
+        raise InputError(
+            f"cannot load the model {name}; it should be a folder or a hub id ({summary(error)})"
+        ) from error
+
+
+def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
+    try:
+        tokenizer: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:
+        raise InputError(f"cannot load the tokenizer of {name}: {summary(error)}") from error
+    # Given a folder with no tokenizer files, transformers builds an empty tokenizer.
+    if not tokenizer.encode("a", add_special_tokens=False):
+        raise InputError(f"{name} has no tokenizer files")
+    return cast(PreTrainedTokenizerBase, tokenizer)
+
+
+def context_length(config: PreTrainedConfig) -> int | None:
+    """The most tokens in a sequence, or None if the model sets no limit."""
+    return getattr(config.get_text_config(), "max_position_embeddings", None)

@@ -1,0 +1,1 @@
+"""Serving and dialling gRPC, the same way for every service."""

@@ -1,0 +1,47 @@
+"""One run at a time: a lease lasts as long as the stream that acquired it."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+from quartet.errors import StateError
+from quartet.v1 import lease_pb2, lease_pb2_grpc
+
+log = logging.getLogger(__name__)
+
+# A holder that has just exited may not have been noticed yet.
+_HANDOVER_SECONDS = 2
+
+
+class Lease(lease_pb2_grpc.LeaseServiceServicer):
+    def __init__(self, unload: Callable[[], Awaitable[None]]) -> None:
+        self.current: str | None = None
+        self._holder = ""
+        self._unload = unload
+        self._free = asyncio.Event()
+        self._free.set()
+        self._unloading: asyncio.Future[None] | None = None
+
+    async def Acquire(
+        self, request: lease_pb2.AcquireRequest, context: object
+    ) -> AsyncIterator[lease_pb2.AcquireResponse]:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._free.wait(), _HANDOVER_SECONDS)
+        if not self._free.is_set():
+            raise StateError(f"it is in use by the run {self._holder!r}")
+        self._free.clear()
+        self._holder = request.run
+        try:
+            if self._unloading is not None:
+                await asyncio.wait([self._unloading])
+            self.current = secrets.token_hex(16)
+            log.info("leased to %r", request.run)
+            yield lease_pb2.AcquireResponse(lease_id=self.current)
+            await asyncio.Event().wait()
+        finally:
+            if self.current is not None:
+                self._unloading = asyncio.ensure_future(self._unload())
+            self.current = None
+            self._free.set()

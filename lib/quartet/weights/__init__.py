@@ -1,0 +1,1 @@
+"""Moving weights from a trainer to rollout replicas, bucket by bucket."""

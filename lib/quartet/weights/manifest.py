@@ -1,0 +1,84 @@
+"""Where each tensor lies in the buckets of an update."""
+
+import math
+from collections.abc import Iterable
+from typing import Self
+
+import torch
+from pydantic import BaseModel
+from torch import Tensor
+
+from quartet.errors import DamagedError
+
+REFUSED = "weights refused"
+_ALIGNMENT = 256  # also the size of a bucket's header: version, position and checksum
+
+
+class Entry(BaseModel, frozen=True):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        dtype = getattr(torch, self.dtype)
+        assert isinstance(dtype, torch.dtype)
+        return dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.torch_dtype.itemsize
+
+    @property
+    def end(self) -> int:
+        return self.offset + math.ceil(self.size / _ALIGNMENT) * _ALIGNMENT
+
+    def view(self, bucket: Tensor) -> Tensor:
+        return bucket[self.offset : self.offset + self.size].view(self.torch_dtype).view(self.shape)
+
+
+class Manifest(BaseModel, frozen=True):
+    buckets: list[list[Entry]]
+
+    @classmethod
+    def plan(cls, tensors: Iterable[tuple[str, torch.dtype, torch.Size]], limit: int) -> Self:
+        """Fill buckets in order, up to `limit` bytes. A larger tensor has a bucket to itself."""
+        buckets: list[list[Entry]] = []
+        for name, dtype, shape in tensors:
+            entry = Entry(
+                name=name, dtype=str(dtype).removeprefix("torch."), shape=shape, offset=_ALIGNMENT
+            )
+            if buckets and buckets[-1][-1].end + entry.size <= limit:
+                buckets[-1].append(entry.model_copy(update={"offset": buckets[-1][-1].end}))
+            else:
+                buckets.append([entry])
+        return cls(buckets=buckets)
+
+    @property
+    def sizes(self) -> list[int]:
+        return [entries[-1].end for entries in self.buckets]
+
+    def check_fits(self, tensors: dict[str, Tensor]) -> None:
+        """Refuse weights that would leave a tensor of the receiving model stale."""
+        sent = {(entry.name, entry.shape) for entries in self.buckets for entry in entries}
+        if odd := sent ^ {(name, tuple(tensor.shape)) for name, tensor in tensors.items()}:
+            raise DamagedError(f"{REFUSED}: the trainer holds another model; see {min(odd)[0]}")
+
+
+def _header(bucket: Tensor, version: int, position: int) -> Tensor:
+    checksum = bucket[_ALIGNMENT:].view(torch.int64).sum()
+    return torch.cat([checksum.new_tensor([version, position]), checksum[None]])
+
+
+def seal(bucket: Tensor, version: int, position: int) -> None:
+    bucket[:24].view(torch.int64).copy_(_header(bucket, version, position))
+
+
+def verify(bucket: Tensor, version: int, position: int) -> None:
+    found = bucket[:24].view(torch.int64).tolist()
+    expected = _header(bucket, version, position).tolist()
+    if found != expected:
+        raise DamagedError(
+            f"{REFUSED}: a bucket has the version, position and checksum {found}, not {expected}"
+        )

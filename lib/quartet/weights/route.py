@@ -1,0 +1,68 @@
+"""The two ends of a route: versioned, verified updates over any transport."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from quartet.errors import InputError
+from quartet.v1 import types_pb2
+from quartet.weights import collective, shared
+from quartet.weights.link import Link, meet
+from quartet.weights.manifest import Manifest, seal, verify
+
+_TRANSPORTS = {types_pb2.TRANSPORT_COLLECTIVE: collective, types_pb2.TRANSPORT_SHARED: shared}
+
+BUCKET_BYTES = {"cpu": 16 << 20, "cuda": 256 << 20}
+
+
+def check_route(route: types_pb2.Route, index: int = 0) -> None:
+    if route.transport not in _TRANSPORTS or index >= route.receivers:
+        raise InputError("a route needs a transport, and a place for each receiver")
+
+
+def open_route(route: types_pb2.Route, manifest: Manifest, device: torch.device) -> Link:
+    store = meet(route.rendezvous, route.id)
+    store.set("manifest", manifest.model_dump_json())
+    sender = _TRANSPORTS[route.transport].Sender
+    link: Link = sender(store, route.receivers, max(manifest.sizes), device)
+    return link
+
+
+@torch.no_grad()
+def send(
+    links: Sequence[Link],
+    manifest: Manifest,
+    gathered: Iterable[Mapping[str, Tensor]],
+    version: int,
+) -> None:
+    """`gathered` gives each bucket's tensors in turn, and is run through even with no links."""
+    slots = [link.buckets(manifest.sizes) for link in links]
+    for position, (*buckets, tensors) in enumerate(zip(*slots, gathered, strict=True)):
+        for bucket in buckets:
+            for entry in manifest.buckets[position]:
+                entry.view(bucket).copy_(tensors[entry.name])
+            seal(bucket, version, position)
+
+
+class WeightReceiver:
+    def __init__(self, route: types_pb2.Route, index: int, device: torch.device) -> None:
+        store = meet(route.rendezvous, route.id)
+        self.manifest = Manifest.model_validate_json(store.get("manifest"))
+        receiver = _TRANSPORTS[route.transport].Receiver
+        self._link: Link = receiver(store, index, route.receivers, max(self.manifest.sizes), device)
+
+    def receive(self, version: int) -> Iterator[dict[str, Tensor]]:
+        """Each bucket's tensors, once verified. They are views, valid until the next is asked for."""
+        buckets = self._link.buckets(self.manifest.sizes)
+        try:
+            for position, bucket in enumerate(buckets):
+                verify(bucket, version, position)
+                yield {entry.name: entry.view(bucket) for entry in self.manifest.buckets[position]}
+        finally:
+            # A refused update is still taken to its end, so that both ends stay in step.
+            for _ in buckets:
+                pass
+
+    def close(self) -> None:
+        self._link.close()

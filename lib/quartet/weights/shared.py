@@ -1,0 +1,98 @@
+"""Buckets in memory that both ends map, for ends on one device, where NCCL refuses to run."""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.distributed import Store
+
+from quartet.errors import QuartetError
+from quartet.models.device import shared_memory_folder
+from quartet.weights.link import SLOTS
+
+
+def _settle(slots: Tensor) -> None:
+    """The other process cannot see this one's stream, so finish with the slot before saying so."""
+    if slots.is_cuda:
+        torch.cuda.current_stream(slots.device).synchronize()
+
+
+class Sender:
+    def __init__(self, store: Store, receivers: int, capacity: int, device: torch.device) -> None:
+        self._store = store
+        self._receivers = range(receivers)
+        share = self._share_gpu if device.type == "cuda" else self._share_file
+        self._slots = share(SLOTS * capacity, device).view(SLOTS, capacity)
+
+    def _share_gpu(self, size: int, device: torch.device) -> Tensor:
+        memory = torch.zeros(size, dtype=torch.uint8, device=device)
+        for index in self._receivers:
+            # Each handle counts one reference. The device's index differs between processes.
+            _, *handle = memory.untyped_storage()._share_cuda_()
+            fields = [field.hex() if isinstance(field, bytes) else field for field in handle]
+            self._store.set(f"memory/{index}", json.dumps(fields))
+        self._await_receivers()
+        return memory
+
+    def _share_file(self, size: int, device: torch.device) -> Tensor:
+        # The name goes once all have mapped the file, so that no death can leave it behind.
+        with tempfile.NamedTemporaryFile(prefix="quartet-", dir=shared_memory_folder()) as file:
+            space = os.statvfs(file.name)
+            if space.f_bavail * space.f_frsize < size:
+                raise QuartetError(
+                    f"sharing weights needs {size >> 20} MiB free in {shared_memory_folder()}; "
+                    'make room there, or set weights.transport = "collective"'
+                )
+            memory = torch.from_file(file.name, shared=True, size=size, dtype=torch.uint8)
+            for index in self._receivers:
+                self._store.set(f"memory/{index}", json.dumps(file.name))
+            self._await_receivers()
+        return memory
+
+    def _await_receivers(self) -> None:
+        for index in self._receivers:
+            self._store.queue_pop(f"done/{index}")
+
+    def buckets(self, sizes: Sequence[int]) -> Iterator[Tensor]:
+        for position, size in enumerate(sizes):
+            if position >= SLOTS:
+                self._await_receivers()
+            yield self._slots[position % SLOTS, :size]
+            _settle(self._slots)
+            for index in self._receivers:
+                self._store.queue_push(f"full/{index}", "1")
+        for _ in sizes[:SLOTS]:
+            self._await_receivers()
+
+    def close(self) -> None:
+        del self._slots
+
+
+class Receiver:
+    def __init__(
+        self, store: Store, index: int, receivers: int, capacity: int, device: torch.device
+    ) -> None:
+        self._store = store
+        self._index = index
+        source = json.loads(store.get(f"memory/{index}"))
+        if device.type == "cuda":
+            handle = [bytes.fromhex(field) if isinstance(field, str) else field for field in source]
+            memory = torch.empty(0, dtype=torch.uint8, device=device)
+            memory.set_(torch.UntypedStorage._new_shared_cuda(memory.device.index, *handle))
+        else:
+            memory = torch.from_file(source, shared=True, size=SLOTS * capacity, dtype=torch.uint8)
+        self._slots = memory[: SLOTS * capacity].view(SLOTS, capacity)
+        store.queue_push(f"done/{index}", "1")
+
+    def buckets(self, sizes: Sequence[int]) -> Iterator[Tensor]:
+        for position, size in enumerate(sizes):
+            self._store.queue_pop(f"full/{self._index}")
+            yield self._slots[position % SLOTS, :size]
+            _settle(self._slots)
+            self._store.queue_push(f"done/{self._index}", "1")
+
+    def close(self) -> None:
+        del self._slots
