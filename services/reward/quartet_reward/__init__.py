@@ -1,0 +1,1 @@
+"""The reward service: scorers, and the reference model."""

@@ -1,0 +1,34 @@
+import argparse
+
+from quartet.rpc.process import run_service, service_parser
+
+
+async def main(options: argparse.Namespace) -> None:
+    import grpc
+
+    from quartet.functions import FunctionFile
+    from quartet.rpc.server import serve
+    from quartet.v1 import reward_pb2_grpc as stubs
+    from quartet_reward.service import RewardService
+
+    service = RewardService([FunctionFile.read(reference) for reference in options.function])
+
+    def register(server: grpc.aio.Server) -> None:
+        stubs.add_ScoringServiceServicer_to_server(service, server)
+        stubs.add_ScorerRegistryServiceServicer_to_server(service, server)
+        stubs.add_ReferenceServiceServicer_to_server(service, server)
+
+    names = ["ScoringService", "ScorerRegistryService", "ReferenceService"]
+    await serve(options.listen, options.address_fd, names, register)
+
+
+if __name__ == "__main__":
+    parser = service_parser("reward", "Score responses, and serve a reference model.")
+    parser.add_argument(
+        "--function",
+        action="append",
+        default=[],
+        metavar="FILE.py:NAME",
+        help="a scoring function that runs may use; may be repeated",
+    )
+    run_service(parser.parse_args(), main)

@@ -1,0 +1,82 @@
+"""A sequence-classification model as a scorer: a class's probability, or a reward model's output."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from transformers import AutoModelForSequenceClassification
+
+from quartet.errors import InputError
+from quartet.models.decoder import default_token_budget
+from quartet.models.device import local_device
+from quartet.models.loading import load_model
+from quartet.pretrained import context_length, load_tokenizer
+from quartet.rpc.worker import Worker
+from quartet.v1 import reward_pb2
+from quartet_reward.scorer import Score, conversation
+
+
+class ModelScorer:
+    def __init__(self, spec: reward_pb2.ModelScorer, worker: Worker) -> None:
+        self._worker = worker
+        self._model = load_model(AutoModelForSequenceClassification, spec.model, local_device())
+        config = self._model.config
+        classes = {name: int(index) for index, name in (config.id2label or {}).items()}
+        if (spec.label or config.num_labels > 1) and spec.label not in classes:
+            raise InputError(f"`label` for {spec.model.name} must be one of {', '.join(classes)}")
+        self._class = classes.get(spec.label)
+        self._independent = (
+            config.num_labels == 1 or config.problem_type == "multi_label_classification"
+        )
+        self._tokenizer = load_tokenizer(spec.model.name)
+        # The response is what is being judged, so an overlong text loses its start.
+        self._tokenizer.truncation_side = "left"
+        self._limit = min(self._tokenizer.model_max_length, context_length(config) or 1 << 30)
+
+    async def score(self, samples: Sequence[reward_pb2.Sample]) -> list[Score]:
+        return await self._worker.run(self._score, samples)
+
+    def _text(self, sample: reward_pb2.Sample) -> str:
+        turns = conversation(sample)
+        if turns[-1]["role"] != "assistant":
+            turns.append({"role": "assistant", "content": ""})
+        turns[-1]["content"] += sample.response
+        if self._tokenizer.chat_template:
+            return str(self._tokenizer.apply_chat_template(turns, tokenize=False))
+        return ("\n\n" if sample.messages else "").join(turn["content"] for turn in turns)
+
+    def _encode(self, sample: reward_pb2.Sample) -> tuple[list[int], bool]:
+        text, special = self._text(sample), not self._tokenizer.chat_template
+        ids = self._tokenizer.encode(text, add_special_tokens=special, verbose=False)
+        if len(ids) <= self._limit:
+            return ids, False
+        return self._tokenizer.encode(
+            text, add_special_tokens=special, truncation=True, max_length=self._limit
+        ), True
+
+    def _score(self, samples: Sequence[reward_pb2.Sample]) -> list[Score]:
+        encoded = [self._encode(sample) for sample in samples]
+        rewards: dict[int, float] = {}
+        for rows in self._batches([len(ids) for ids, _ in encoded]):
+            rewards.update(zip(rows, self._run([encoded[row][0] for row in rows]), strict=True))
+        return [Score(rewards[row], {"truncated": cut}) for row, (_, cut) in enumerate(encoded)]
+
+    def _batches(self, lengths: Sequence[int]) -> Iterator[list[int]]:
+        rows = sorted(range(len(lengths)), key=lambda row: -lengths[row])
+        while rows:
+            count = max(1, default_token_budget(self._model.device) // lengths[rows[0]])
+            yield rows[:count]
+            rows = rows[count:]
+
+    @torch.no_grad()
+    def _run(self, rows: Sequence[list[int]]) -> list[float]:
+        # transformers reads a decoder's score at the last token that is not the pad id. Padding
+        # with an id that ends no row makes that the true last token, even where PAD is EOS.
+        filler = min(set(range(len(rows) + 1)) - {row[-1] for row in rows})
+        self._model.config.get_text_config().pad_token_id = filler
+        width, device = max(map(len, rows)), self._model.device
+        ids = torch.tensor([row + [filler] * (width - len(row)) for row in rows], device=device)
+        mask = torch.arange(width) < torch.tensor([len(row) for row in rows])[:, None]
+        logits = self._model(input_ids=ids, attention_mask=mask.to(device).long()).logits.float()
+        if self._class is not None:
+            logits = logits.sigmoid() if self._independent else logits.softmax(-1)
+        return logits[:, self._class or 0].tolist()  # type: ignore[no-any-return]

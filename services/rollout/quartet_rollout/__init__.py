@@ -1,0 +1,1 @@
+"""The rollout service: samples from the policy and receives its weights."""

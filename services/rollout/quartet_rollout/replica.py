@@ -1,0 +1,53 @@
+"""An engine with a policy version: it samples only from weights that it has wholly received."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Sequence
+
+from quartet.errors import StateError
+from quartet.v1 import types_pb2
+from quartet_rollout.engine import Engine, Group, Response, Sampling
+
+
+class Replica:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self._version: int | None = 0
+        self._joined = False
+        self._running = 0
+        self._idle = asyncio.Event()
+        self._idle.set()
+        self._updating = asyncio.Lock()
+
+    async def generate(
+        self, groups: Sequence[Group], sampling: Sampling, version: int
+    ) -> AsyncGenerator[list[Response], None]:
+        async with self._updating:
+            if self._version != version:
+                held = "no whole version" if self._version is None else f"version {self._version}"
+                raise StateError(f"policy version {version} was asked for, but it holds {held}")
+            self._running += 1
+            self._idle.clear()
+        try:
+            async with contextlib.aclosing(self.engine.generate(groups, sampling)) as stream:
+                async for responses in stream:
+                    yield responses
+        finally:
+            self._running -= 1
+            if not self._running:
+                self._idle.set()
+
+    async def join_route(self, route: types_pb2.Route, index: int) -> None:
+        async with self._updating:
+            self._joined = False
+            await self.engine.join_route(route, index)
+            self._joined = True
+
+    async def receive_weights(self, version: int) -> None:
+        async with self._updating:
+            if not self._joined:
+                raise StateError("no route for weights has been joined")
+            await self._idle.wait()
+            self._version = None
+            await self.engine.receive_weights(version)
+            self._version = version

@@ -1,0 +1,145 @@
+"""RolloutService's handlers."""
+
+import asyncio
+import contextlib
+import math
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from quartet.batch import Ints
+from quartet.errors import InputError, QuartetError, StateError
+from quartet.pretrained import context_length, load_config, load_tokenizer
+from quartet.v1 import rollout_pb2 as pb
+from quartet.v1 import rollout_pb2_grpc
+from quartet.weights.route import check_route
+from quartet_rollout.choice import start_engine
+from quartet_rollout.engine import Group, Response, Sampling
+from quartet_rollout.replica import Replica
+
+# vLLM would quietly raise a lower temperature to this, and then disagree with the trainer.
+_LOWEST_TEMPERATURE = 0.01
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    replica: Replica
+    tokenizer: PreTrainedTokenizerBase
+    vocab_size: int
+    max_length: int
+
+    def group(self, request: pb.GroupRequest) -> Group:
+        if not request.prompt_ids or len(request.prompt_ids) % 4:
+            raise InputError("a prompt must be one or more int32 token ids")
+        prompt = np.frombuffer(request.prompt_ids, "<i4")
+        if prompt.min() < 0 or prompt.max() >= self.vocab_size:
+            raise InputError(f"a prompt has a token outside the vocabulary of {self.vocab_size}")
+        if not request.seeds or max(request.seeds) >= 1 << 63:
+            raise InputError("a group needs one or more seeds, each below 2^63")
+        if not 0 < request.max_new_tokens <= self.max_length - len(prompt):
+            raise InputError(
+                f"a prompt of {len(prompt)} tokens and max_new_tokens of {request.max_new_tokens} "
+                f"must leave room for a response within {self.max_length} tokens"
+            )
+        return Group(prompt, list(request.seeds), request.max_new_tokens)
+
+    def text(self, prompt: Ints, response: Ints) -> str:
+        # Decoded alone, a SentencePiece response would lose its leading space.
+        before, after = self.tokenizer.decode(
+            [prompt[-4:].tolist(), prompt[-4:].tolist() + response.tolist()],
+            clean_up_tokenization_spaces=False,
+        )
+        if after.startswith(before):
+            return after[len(before) :]
+        return str(self.tokenizer.decode(response.tolist(), clean_up_tokenization_spaces=False))
+
+    def completion(
+        self, response: Response, group: Group, sampling: Sampling, version: int
+    ) -> pb.Completion:
+        if not np.isfinite(response.logprobs).all():
+            raise QuartetError("the policy's logits are not finite")
+        stopped = int(response.token_ids[-1]) in sampling.stop_token_ids
+        return pb.Completion(
+            group=response.group,
+            index=response.index,
+            token_ids=response.token_ids.tobytes(),
+            logprobs=response.logprobs.tobytes(),
+            policy_version=version,
+            finish_reason=pb.FINISH_REASON_STOP if stopped else pb.FINISH_REASON_LENGTH,
+            text=self.text(group.prompt, response.token_ids[: -1 if stopped else None]),
+        )
+
+
+class RolloutService(rollout_pb2_grpc.RolloutServiceServicer):
+    def __init__(self) -> None:
+        self._current: _Loaded | None = None
+        self._loading = asyncio.Lock()
+
+    @property
+    def _loaded(self) -> _Loaded:
+        if self._current is None:
+            raise StateError("no model is loaded")
+        return self._current
+
+    def shut_down(self) -> None:
+        loaded, self._current = self._current, None
+        if loaded is not None:
+            loaded.replica.engine.close()
+
+    async def unload(self) -> None:
+        async with self._loading:
+            self.shut_down()
+
+    async def Load(
+        self, request: pb.RolloutServiceLoadRequest, context: object
+    ) -> pb.RolloutServiceLoadResponse:
+        # An engine cannot be stopped half started. It finishes, and is unloaded with the lease.
+        return await asyncio.shield(self._load(request))
+
+    async def _load(self, request: pb.RolloutServiceLoadRequest) -> pb.RolloutServiceLoadResponse:
+        async with self._loading:
+            config = await asyncio.to_thread(load_config, request.model.name)
+            if not 2 <= request.max_length <= (context_length(config) or math.inf):
+                raise InputError(f"max_length of {request.max_length} does not fit the model")
+            if not 0 < request.gpu_memory_fraction <= 1:
+                raise InputError("gpu_memory_fraction must be above 0 and at most 1")
+            tokenizer = await asyncio.to_thread(load_tokenizer, request.model.name)
+            self.shut_down()
+            engine, response = await start_engine(request, config)
+            vocab_size = config.get_text_config().vocab_size
+            self._current = _Loaded(Replica(engine), tokenizer, vocab_size, request.max_length)
+            return response
+
+    async def Generate(
+        self, request: pb.GenerateRequest, context: object
+    ) -> AsyncIterator[pb.GenerateResponse]:
+        loaded, version = self._loaded, request.policy_version
+        if not (request.temperature == 0 or _LOWEST_TEMPERATURE <= request.temperature < math.inf):
+            raise InputError(f"the temperature must be 0, or at least {_LOWEST_TEMPERATURE}")
+        sampling = Sampling(request.temperature, frozenset(request.stop_token_ids))
+        groups = [loaded.group(group) for group in request.groups]
+        async with contextlib.aclosing(
+            loaded.replica.generate(groups, sampling, version)
+        ) as stream:
+            async for responses in stream:
+                yield pb.GenerateResponse(
+                    completions=[
+                        loaded.completion(response, groups[response.group], sampling, version)
+                        for response in responses
+                    ]
+                )
+
+    async def JoinRoute(
+        self, request: pb.JoinRouteRequest, context: object
+    ) -> pb.JoinRouteResponse:
+        check_route(request.route, request.index)
+        await self._loaded.replica.join_route(request.route, request.index)
+        return pb.JoinRouteResponse()
+
+    async def ReceiveWeights(
+        self, request: pb.ReceiveWeightsRequest, context: object
+    ) -> pb.ReceiveWeightsResponse:
+        await self._loaded.replica.receive_weights(request.policy_version)
+        return pb.ReceiveWeightsResponse()

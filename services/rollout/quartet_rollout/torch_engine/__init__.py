@@ -1,0 +1,1 @@
+"""Continuous batching over a transformers model, on a CPU or CUDA."""

@@ -1,0 +1,137 @@
+"""Keys and values, one row per family: its prompt once, then its members' tokens as they come.
+
+Decoding is bound by reading the cache. With a row per family, each step reads a prompt once for all
+its samples, in place, in a single attention call; a mask keeps siblings apart.
+"""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from quartet.models.attention import LayerRules, additive_mask, masked_attention
+from quartet.models.segments import SegmentLayout
+
+_PROMPT, _EMPTY = -1, -2
+
+
+class FamilyCache:
+    def __init__(self, device: torch.device) -> None:
+        # Per layer, keys and values of shape [rows, heads, slots, head size].
+        self.layers: dict[nn.Module, list[Tensor]] = {}
+        # [rows, slots]: the place of the member that a slot belongs to, and its token's position.
+        self.owners = torch.empty((0, 0), dtype=torch.long, device=device)
+        self.positions = torch.empty_like(self.owners)
+
+    @property
+    def bytes_per_slot(self) -> int:
+        tensors = [tensor for pair in self.layers.values() for tensor in pair]
+        return sum(tensor.shape[1] * tensor.shape[3] * tensor.itemsize for tensor in tensors)
+
+    def resize(self, rows: int, slots: int) -> None:
+        """Keep whatever still fits."""
+        kept_rows, kept_slots = min(rows, len(self.owners)), min(slots, self.owners.shape[1])
+
+        def resized(old: Tensor, shape: tuple[int, ...], axis: int, fill: int) -> Tensor:
+            new = old.new_full(shape, fill)
+            new[:kept_rows].narrow(axis, 0, kept_slots).copy_(
+                old[:kept_rows].narrow(axis, 0, kept_slots)
+            )
+            return new
+
+        self.owners = resized(self.owners, (rows, slots), 1, _EMPTY)
+        self.positions = resized(self.positions, (rows, slots), 1, 0)
+        for pair in self.layers.values():
+            pair[:] = [resized(t, (rows, t.shape[1], slots, t.shape[3]), 2, 0) for t in pair]
+
+    def move(self, source: int, target: int, slots: int) -> None:
+        self.owners[target], self.positions[target] = self.owners[source], self.positions[source]
+        for pair in self.layers.values():
+            for tensor in pair:
+                tensor[target, :, :slots] = tensor[source, :, :slots]
+
+    def write(self, layer: nn.Module, rows: Tensor, slots: Tensor, k: Tensor, v: Tensor) -> None:
+        if layer not in self.layers:
+            height, width = self.owners.shape
+            self.layers[layer] = [
+                t.new_zeros(height, t.shape[1], width, t.shape[2]) for t in (k, v)
+            ]
+        for stored, new in zip(self.layers[layer], (k, v), strict=True):
+            stored[rows, :, slots] = new
+
+
+@dataclass
+class PrefillLayout:
+    """Packed prompts, whose keys and values go to the start of their rows."""
+
+    cache: FamilyCache
+    packed: SegmentLayout
+    rows: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+
+    def __post_init__(self) -> None:
+        self.cache.owners[self.rows.unique()] = _EMPTY
+        self.cache.owners[self.rows, self.positions] = _PROMPT
+        self.cache.positions[self.rows, self.positions] = self.positions
+
+    def attend(
+        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, rules: LayerRules
+    ) -> Tensor:
+        self.cache.write(layer, self.rows, self.positions, k, v)
+        return self.packed.attend(layer, q, k, v, rules)
+
+
+@dataclass(frozen=True)
+class DecodeShape:
+    """How much of the cache a step looks at, and the most members in a row."""
+
+    rows: int
+    slots: int
+    places: int
+
+
+@dataclass
+class DecodeLayout:
+    """One new token for each running member. Nothing here waits for the device."""
+
+    cache: FamilyCache
+    shape: DecodeShape
+    rows: Tensor  # [tokens], like the three below
+    slots: Tensor
+    places: Tensor
+    positions: Tensor
+    _masks: dict[tuple[int | None, int], Tensor] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.cache.owners[self.rows, self.slots] = self.places
+        self.cache.positions[self.rows, self.slots] = self.positions
+
+    def attend(
+        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, rules: LayerRules
+    ) -> Tensor:
+        self.cache.write(layer, self.rows, self.slots, k, v)
+        shape = self.shape
+        keys, values = (t[: shape.rows, :, : shape.slots] for t in self.cache.layers[layer])
+        # Query heads that share a key head are laid out as further queries of that head.
+        grouped = q.unflatten(1, (k.shape[1], -1))
+        repeats = grouped.shape[2]
+        grid = q.new_zeros(shape.rows, k.shape[1], shape.places, repeats, q.shape[2])
+        grid[self.rows, :, self.places] = grouped
+        if (rules.window, repeats) not in self._masks:
+            self._masks[rules.window, repeats] = self._mask(rules.window, repeats, q.dtype)
+        mask = self._masks[rules.window, repeats]
+        output = masked_attention(grid.flatten(2, 3), keys, values, mask, rules)
+        return output.unflatten(2, (shape.places, repeats))[self.rows, :, self.places].flatten(1, 2)
+
+    def _mask(self, window: int | None, repeats: int, dtype: torch.dtype) -> Tensor:
+        shape = self.shape
+        owners = self.cache.owners[: shape.rows, None, : shape.slots]
+        places = torch.arange(shape.places, device=owners.device)[:, None]
+        visible = (owners == places) | (owners == _PROMPT)
+        if window is not None:
+            now = owners.new_zeros(shape.rows, shape.places)
+            now[self.rows, self.places] = self.positions
+            then = self.cache.positions[: shape.rows, None, : shape.slots]
+            visible &= now[:, :, None] - then < window
+        mask = additive_mask(visible, dtype)[:, None, :, None]
+        return mask.expand(-1, -1, -1, repeats, -1).flatten(2, 3).contiguous()

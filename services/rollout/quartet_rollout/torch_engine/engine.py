@@ -1,0 +1,116 @@
+"""The `torch` engine: feeds the batcher from the event loop, and steps it on a worker thread."""
+
+import asyncio
+import itertools
+from collections.abc import AsyncGenerator, Sequence
+from typing import Self
+
+import torch
+
+from quartet.models.device import describe, local_device
+from quartet.models.loading import named_weights
+from quartet.models.policy import Policy
+from quartet.rpc.worker import Worker
+from quartet.v1 import rollout_pb2, types_pb2
+from quartet.weights.route import WeightReceiver
+from quartet_rollout.engine import Group, Response, Sampling
+from quartet_rollout.torch_engine.batcher import Batcher
+from quartet_rollout.torch_engine.family import Family
+
+_CPU_CACHE_BYTES = 2 << 30
+# The rest of a GPU share is for activations and logits.
+_GPU_CACHE_SHARE = 0.75
+
+
+class TorchEngine:
+    def __init__(self, request: rollout_pb2.RolloutServiceLoadRequest, worker: Worker) -> None:
+        self._worker = worker
+        self._device = local_device()
+        self._policy = Policy.load(request.model, self._device).requires_grad_(False)
+        self._batcher = Batcher(self._policy, self._cache_bytes(request.gpu_memory_fraction))
+        self.device = describe(self._device)
+        self._receiver: WeightReceiver | None = None
+        self._ids = itertools.count()
+        self._outboxes: dict[int, asyncio.Queue[list[Response] | Exception]] = {}
+        self._arrived: list[Family] = []
+        self._abandoned: set[int] = set()
+        self._stepping: asyncio.Task[None] | None = None
+
+    @classmethod
+    async def start(cls, request: rollout_pb2.RolloutServiceLoadRequest) -> Self:
+        worker = Worker()
+        return await worker.run(cls, request, worker)
+
+    def _cache_bytes(self, fraction: float) -> int:
+        if self._device.type == "cpu":
+            return _CPU_CACHE_BYTES
+        share = torch.cuda.get_device_properties(self._device).total_memory * fraction
+        return int((share - torch.cuda.memory_allocated(self._device)) * _GPU_CACHE_SHARE)
+
+    async def generate(
+        self, groups: Sequence[Group], sampling: Sampling
+    ) -> AsyncGenerator[list[Response], None]:
+        request = next(self._ids)
+        outbox = self._outboxes[request] = asyncio.Queue()
+        for position, group in enumerate(groups):
+            self._arrived += Family.split(request, position, group, sampling)
+        if self._stepping is None or self._stepping.done():
+            self._stepping = asyncio.create_task(self._step_until_idle())
+        remaining = sum(len(group.seeds) for group in groups)
+        try:
+            while remaining:
+                responses = await outbox.get()
+                if isinstance(responses, Exception):
+                    raise responses
+                remaining -= len(responses)
+                yield responses
+        finally:
+            del self._outboxes[request]
+            if remaining:
+                self._abandoned.add(request)
+
+    async def _step_until_idle(self) -> None:
+        while self._arrived or self._batcher.busy:
+            arrived, abandoned = self._arrived, self._abandoned
+            self._arrived, self._abandoned = [], set()
+            running = set(self._outboxes)
+            try:
+                ended = await self._worker.run(self._step, arrived, abandoned)
+            except Exception as error:
+                self._abandoned |= running
+                for request in running & self._outboxes.keys():
+                    self._outboxes[request].put_nowait(error)
+                continue
+            for request, pairs in itertools.groupby(ended, lambda pair: pair[0]):
+                if request in self._outboxes:
+                    self._outboxes[request].put_nowait([response for _, response in pairs])
+
+    def _step(self, arrived: list[Family], abandoned: set[int]) -> list[tuple[int, Response]]:
+        self._batcher.add(arrived)
+        if abandoned:
+            self._batcher.drop(abandoned)
+        return self._batcher.step() if self._batcher.busy else []
+
+    async def join_route(self, route: types_pb2.Route, index: int) -> None:
+        self._leave_route()
+        self._receiver = await self._worker.run(WeightReceiver, route, index, self._device)
+        self._receiver.manifest.check_fits(named_weights(self._policy.model))
+
+    async def receive_weights(self, version: int) -> None:
+        await self._worker.run(self._load_weights, version)
+
+    @torch.no_grad()
+    def _load_weights(self, version: int) -> None:
+        assert self._receiver is not None
+        weights = named_weights(self._policy.model)
+        for tensors in self._receiver.receive(version):
+            for name, tensor in tensors.items():
+                weights[name].copy_(tensor)
+
+    def _leave_route(self) -> None:
+        receiver, self._receiver = self._receiver, None
+        if receiver is not None:
+            receiver.close()
+
+    def close(self) -> None:
+        self._leave_route()

@@ -1,0 +1,63 @@
+"""Samples that grow from one prompt."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from quartet.batch import Ints
+from quartet_rollout.engine import Group, Response, Sampling
+
+# A family's members attend within one cache row, at a cost that grows with the square of its size.
+MOST_MEMBERS = 16
+
+
+class Member:
+    """One sample. Its randomness comes from its seed alone, whatever else is in the batch."""
+
+    def __init__(self, index: int, place: int, seed: int) -> None:
+        self.index = index  # in its group
+        self.place = place  # in its family
+        self.random = np.random.default_rng(seed)
+        self.token_ids: list[int] = []
+        self.logprobs: list[float] = []
+
+
+@dataclass(eq=False)
+class Family:
+    request: int
+    group: int
+    prompt: Ints
+    max_new_tokens: int
+    sampling: Sampling
+    members: list[Member]  # those still running
+    size: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.size = len(self.members)
+
+    @classmethod
+    def split(cls, request: int, position: int, group: Group, sampling: Sampling) -> list["Family"]:
+        members = [Member(i, i % MOST_MEMBERS, seed) for i, seed in enumerate(group.seeds)]
+        parts = [members[i : i + MOST_MEMBERS] for i in range(0, len(members), MOST_MEMBERS)]
+        return [
+            cls(request, position, group.prompt, group.max_new_tokens, sampling, p) for p in parts
+        ]
+
+    @property
+    def most_tokens(self) -> int:
+        """The most that it can ever have in the cache."""
+        return len(self.prompt) + self.size * (self.max_new_tokens - 1)
+
+    def retire(self) -> list[Response]:
+        """Remove and return the members that have ended."""
+        ended = [
+            member
+            for member in self.members
+            if member.token_ids[-1] in self.sampling.stop_token_ids
+            or len(member.token_ids) == self.max_new_tokens
+        ]
+        self.members = [member for member in self.members if member not in ended]
+        return [
+            Response(self.group, m.index, np.array(m.token_ids, "<i4"), np.array(m.logprobs, "<f4"))
+            for m in ended
+        ]

@@ -1,0 +1,65 @@
+"""Decode steps captured as CUDA graphs, which spare the launch of some thousand small kernels."""
+
+import logging
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from quartet_rollout.torch_engine.cache import DecodeShape
+
+log = logging.getLogger(__name__)
+
+DecodeStep = Callable[[Tensor, DecodeShape], Tensor]
+
+
+class CapturedSteps:
+    """Runs `step` through one graph per shape. The step must do no harm when run twice."""
+
+    def __init__(self, step: DecodeStep) -> None:
+        self._step = step
+        self._capturable: bool | None = None
+        self._graphs: dict[
+            tuple[int, DecodeShape], tuple[torch.cuda.CUDAGraph, Tensor, Tensor]
+        ] = {}
+
+    def clear(self) -> None:
+        """Graphs hold addresses, so they go whenever the cache is allocated anew."""
+        self._graphs.clear()
+
+    def __call__(self, inputs: Tensor, shape: DecodeShape) -> Tensor:
+        if self._capturable is None:
+            self._capturable = self._never_waits(inputs, shape)
+        if not self._capturable:
+            return self._step(inputs, shape)
+        key = (inputs.shape[1], shape)
+        if key not in self._graphs:
+            self._graphs[key] = self._capture(inputs.clone(), shape)
+        graph, fixed_inputs, output = self._graphs[key]
+        fixed_inputs.copy_(inputs)
+        graph.replay()
+        return output.clone()
+
+    def _never_waits(self, inputs: Tensor, shape: DecodeShape) -> bool:
+        self._step(inputs, shape)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            self._step(inputs, shape)
+        except RuntimeError:
+            log.info("decoding without CUDA graphs: the model reads values back from the GPU")
+            return False
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        return True
+
+    def _capture(
+        self, inputs: Tensor, shape: DecodeShape
+    ) -> tuple[torch.cuda.CUDAGraph, Tensor, Tensor]:
+        # Libraries set up their plans and workspaces on first use, which a capture cannot hold.
+        self._step(inputs, shape)
+        # Only one graph runs at a time and its output is copied at once, so all share their memory.
+        pool = next((graph.pool() for graph, _, _ in self._graphs.values()), None)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
+            output = self._step(inputs, shape)
+        return graph, inputs, output

@@ -1,0 +1,157 @@
+"""Running the model over families: through the family cache, or through the model's own."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from quartet.batch import offsets_of
+from quartet.models.attention import run_layers
+from quartet.models.segments import Segment, SegmentLayout
+from quartet_rollout.torch_engine.cache import DecodeLayout, DecodeShape, FamilyCache, PrefillLayout
+from quartet_rollout.torch_engine.family import Family, Member
+from quartet_rollout.torch_engine.graphs import CapturedSteps
+
+
+class Runner(Protocol):
+    def fits(self, families: Sequence[Family]) -> bool:
+        """Whether these can all run to their longest at once."""
+
+    def prefill(self, families: Sequence[Family]) -> Tensor:
+        """Take them in. Returns the state after each prompt, [families, hidden]."""
+
+    def decode(self, families: Sequence[Family]) -> Tensor:
+        """Feed each member its last token. Returns [members, hidden]."""
+
+    def release(self, family: Family) -> None: ...
+
+
+def _round_up(count: int, steps: int, least: int = 1) -> int:
+    """Up to one of `steps` sizes per doubling, and to a multiple of `least`."""
+    unit = max(least, (1 << count.bit_length()) // (2 * steps))
+    return -(-count // unit) * unit
+
+
+class SharedPromptRunner:
+    def __init__(self, model: PreTrainedModel, cache_bytes: int) -> None:
+        self._model = model
+        self._cache = FamilyCache(model.device)
+        self._rows: list[Family] = []
+        self._used: dict[Family, int] = {}
+        self._captured = CapturedSteps(self._step) if model.device.type == "cuda" else None
+        # One token through the model shows the shape of each layer's keys and values.
+        self._cache.resize(1, 1)
+        self._run_prompts([np.zeros(1, np.int32)], 0)
+        self._most_slots = cache_bytes // self._cache.bytes_per_slot
+
+    def fits(self, families: Sequence[Family]) -> bool:
+        slots = _round_up(max(family.most_tokens for family in families), 4, 64)
+        return _round_up(len(families), 2) * slots <= self._most_slots
+
+    def prefill(self, families: Sequence[Family]) -> Tensor:
+        first_row = len(self._rows)
+        self._rows += families
+        self._used |= {family: len(family.prompt) for family in families}
+        self._reserve()
+        return self._run_prompts([family.prompt for family in families], first_row)
+
+    def _run_prompts(self, prompts: Sequence[np.ndarray], first_row: int) -> Tensor:
+        lengths = np.array([len(prompt) for prompt in prompts])
+        ends = offsets_of(lengths)
+        segments = [Segment(range(a, b)) for a, b in pairwise(ends)]
+        packed = SegmentLayout(segments, self._model.device)
+        rows = self._tensor(first_row + np.repeat(np.arange(len(prompts)), lengths))
+        layout = PrefillLayout(self._cache, packed, rows, packed.positions)
+        hidden = run_layers(
+            self._model, self._tensor(np.concatenate(prompts)), layout.positions, layout
+        )
+        return hidden[self._tensor(ends[1:] - 1)]
+
+    def decode(self, families: Sequence[Family]) -> Tensor:
+        rows = {family: row for row, family in enumerate(self._rows)}
+        tokens = []
+        for family in families:
+            for member in family.members:
+                position = len(family.prompt) + len(member.token_ids) - 1
+                slot = self._used[family]
+                tokens.append((member.token_ids[-1], rows[family], slot, member.place, position))
+                self._used[family] += 1
+        height, width = self._reserve()
+        places = max(family.size for family in families)
+        if self._captured is None:
+            shape = DecodeShape(len(rows), max(self._used.values()), places)
+            return self._step(self._tensor(np.array(tokens).T), shape)
+        # Rounding keeps the graphs few. Copies of a token only write the same values again.
+        padded = tokens + tokens[-1:] * (_round_up(len(tokens), 1, 16) - len(tokens))
+        inputs = self._tensor(np.array(padded).T)
+        return self._captured(inputs, DecodeShape(height, width, places))[: len(tokens)]
+
+    def _step(self, inputs: Tensor, shape: DecodeShape) -> Tensor:
+        ids, rows, slots, places, positions = inputs
+        layout = DecodeLayout(self._cache, shape, rows, slots, places, positions)
+        return run_layers(self._model, ids, positions, layout)
+
+    def release(self, family: Family) -> None:
+        row, last = self._rows.index(family), self._rows.pop()
+        if last is not family:
+            self._rows[row] = last
+            self._cache.move(len(self._rows), row, self._used[last])
+        del self._used[family]
+
+    def _reserve(self) -> tuple[int, int]:
+        """Make room for the rows and slots in use, and return those counts rounded up."""
+        needed = _round_up(len(self._rows), 2), _round_up(max(self._used.values()), 4, 64)
+        rows, slots = map(max, needed, self._cache.owners.shape)
+        if (rows, slots) != self._cache.owners.shape:
+            if self._captured is not None:
+                self._captured.clear()
+            self._cache.resize(*(needed if rows * slots > self._most_slots else (rows, slots)))
+        return needed
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.tensor(array, dtype=torch.long, device=self._model.device)
+
+
+class PlainRunner:
+    """For models that cannot be packed: each family is a batch of its own, with the model's cache."""
+
+    _MOST_FAMILIES = 4
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._model = model
+        self._caches: dict[Family, tuple[Any, dict[Member, int]]] = {}
+
+    def fits(self, families: Sequence[Family]) -> bool:
+        return len(families) <= self._MOST_FAMILIES
+
+    def prefill(self, families: Sequence[Family]) -> Tensor:
+        states = []
+        for family in families:
+            hidden, cache = self._run([family.prompt.tolist()], None)
+            self._caches[family] = cache, dict.fromkeys(family.members, 0)
+            states.append(hidden)
+        return torch.cat(states)
+
+    def decode(self, families: Sequence[Family]) -> Tensor:
+        states = []
+        for family in families:
+            cache, rows = self._caches[family]
+            kept = [rows[member] for member in family.members]
+            if kept != list(range(max(rows.values()) + 1)):
+                cache.reorder_cache(torch.tensor(kept, device=self._model.device))
+            hidden, cache = self._run([member.token_ids[-1:] for member in family.members], cache)
+            self._caches[family] = cache, {member: i for i, member in enumerate(family.members)}
+            states.append(hidden)
+        return torch.cat(states)
+
+    def _run(self, ids: list[list[int]], cache: Any) -> tuple[Tensor, Any]:
+        input_ids = torch.tensor(ids, device=self._model.device)
+        output = self._model.base_model(input_ids=input_ids, cache=cache, use_cache=True)
+        return output.last_hidden_state[:, -1], output.cache
+
+    def release(self, family: Family) -> None:
+        del self._caches[family]

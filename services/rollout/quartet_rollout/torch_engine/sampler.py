@@ -1,0 +1,37 @@
+"""Drawing the next tokens."""
+
+import torch
+from torch import Tensor
+
+from quartet.models.head import shift
+
+_BLOCK = 256
+
+
+def draw(logits: Tensor, temperature: float, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+    """Tokens and their log-probabilities, by inverting each row's CDF at a float64 in [0, 1).
+
+    `logits` is float32[rows, vocabulary], and is overwritten.
+    """
+    mass = shift(logits, temperature or 1.0).exp_()
+    # Picking a block and then a token in it spares a running sum over the whole vocabulary.
+    whole = mass.shape[1] // _BLOCK * _BLOCK
+    blocks = mass[:, :whole].unflatten(1, (whole // _BLOCK, _BLOCK)).sum(2)
+    blocks = torch.cat([blocks, mass[:, whole:].sum(1, keepdim=True)], dim=1)
+    if temperature == 0:
+        tokens = mass.argmax(1, keepdim=True)
+    else:
+        block, rest = _invert(blocks, uniforms[:, None])
+        columns = block * _BLOCK + torch.arange(_BLOCK, device=mass.device)
+        inside = mass.gather(1, columns.clamp(max=mass.shape[1] - 1)) * (columns < mass.shape[1])
+        tokens = columns.gather(1, _invert(inside, rest)[0]).clamp_(max=mass.shape[1] - 1)
+    return tokens[:, 0], (mass.gather(1, tokens)[:, 0] / blocks.sum(1)).log()
+
+
+def _invert(mass: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+    """The bin that each uniform falls in, and where in that bin, again in [0, 1)."""
+    mass = mass.double().contiguous()
+    ends = mass.cumsum(1)
+    points = uniforms.clamp(0, 1 - 1e-12) * ends[:, -1:]
+    bins = torch.searchsorted(ends, points, right=True).clamp_(max=mass.shape[1] - 1)
+    return bins, 1 - (ends.gather(1, bins) - points) / mass.gather(1, bins)

@@ -1,0 +1,142 @@
+"""The `vllm` engine: AsyncLLM, with token ids in and out."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from typing import Self
+
+import numpy as np
+import torch
+from google.protobuf import json_format
+from transformers import PreTrainedConfig
+from vllm import AsyncEngineArgs, ModelRegistry, SamplingParams
+from vllm.config import WeightTransferConfig
+from vllm.distributed.weight_transfer.base import (
+    WeightTransferInitRequest,
+    WeightTransferUpdateRequest,
+)
+from vllm.inputs.engine import tokens_input
+from vllm.platforms import current_platform
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from quartet.errors import DamagedError, QuartetError
+from quartet.models.device import describe, dtype_for, local_device
+from quartet.v1 import rollout_pb2, types_pb2
+from quartet.weights.manifest import REFUSED
+from quartet_rollout.engine import Group, Response, Sampling
+from quartet_rollout.vllm_plugin import BACKEND
+
+# On a CPU, vLLM would otherwise compile for minutes and claim most of the host's memory.
+_CPU_ARGUMENTS = {"enforce_eager": True, "kv_cache_memory_bytes": 1 << 30, "block_size": 32}
+
+
+def obstacle(config: PreTrainedConfig, device: torch.device) -> str:
+    """Why vLLM cannot run this model here, or nothing if it can."""
+    if current_platform.device_type != device.type:
+        return f"the installed vLLM has no {device.type.upper()} kernels"
+    if not set(config.architectures or ()) & set(ModelRegistry.get_supported_archs()):
+        return f"vLLM has no implementation of {config.model_type}"
+    return ""
+
+
+class VllmEngine:
+    def __init__(self, request: rollout_pb2.RolloutServiceLoadRequest) -> None:
+        device = local_device()
+        self.device = describe(device)
+        self._model = request.model.name
+        self._ids = itertools.count()
+        arguments = AsyncEngineArgs(
+            model=request.model.name,
+            dtype=str(dtype_for(request.model.precision, device)).removeprefix("torch."),
+            max_model_len=request.max_length,
+            skip_tokenizer_init=True,
+            generation_config="vllm",
+            logprobs_mode="processed_logprobs",
+            enable_prefix_caching=True,
+            disable_log_stats=True,
+            weight_transfer_config=WeightTransferConfig(backend=BACKEND),
+            **(
+                _CPU_ARGUMENTS
+                if device.type == "cpu"
+                else {"gpu_memory_utilization": request.gpu_memory_fraction}
+            ),
+        )
+        self._llm = AsyncLLM.from_engine_args(arguments)
+
+    @classmethod
+    async def start(cls, request: rollout_pb2.RolloutServiceLoadRequest) -> Self:
+        return await asyncio.to_thread(cls, request)
+
+    async def generate(
+        self, groups: Sequence[Group], sampling: Sampling
+    ) -> AsyncGenerator[list[Response], None]:
+        ended: asyncio.Queue[asyncio.Task[Response]] = asyncio.Queue()
+        tasks = [
+            asyncio.create_task(self._sample(position, index, group, sampling))
+            for position, group in enumerate(groups)
+            for index in range(len(group.seeds))
+        ]
+        for task in tasks:
+            task.add_done_callback(ended.put_nowait)
+        remaining = len(tasks)
+        try:
+            while remaining:
+                done = [await ended.get(), *(ended.get_nowait() for _ in range(ended.qsize()))]
+                remaining -= len(done)
+                yield [task.result() for task in done]
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _sample(
+        self, position: int, index: int, group: Group, sampling: Sampling
+    ) -> Response:
+        parameters = SamplingParams(
+            temperature=sampling.temperature,
+            seed=group.seeds[index],
+            max_tokens=group.max_new_tokens,
+            stop_token_ids=list(sampling.stop_token_ids),
+            ignore_eos=True,
+            logprobs=0,
+            flat_logprobs=True,
+            detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+        prompt = tokens_input(group.prompt.tolist())
+        results = [r async for r in self._llm.generate(prompt, parameters, str(next(self._ids)))]
+        output = results[-1].outputs[0]
+        if output.finish_reason not in ("stop", "length"):
+            raise QuartetError(f"vLLM ended a sample early: {output.finish_reason}")
+        logprobs = np.array(output.logprobs.logprobs, "<f4")
+        return Response(position, index, np.array(output.token_ids, "<i4"), logprobs)
+
+    async def join_route(self, route: types_pb2.Route, index: int) -> None:
+        route_json = json_format.MessageToJson(route)
+        membership = {"model": self._model, "route_json": route_json, "index": index}
+        with _worker_errors():
+            await self._llm.init_weight_transfer_engine(WeightTransferInitRequest(membership))
+
+    async def receive_weights(self, version: int) -> None:
+        # The pause is what drops the prefix cache, whose keys and values the old weights made.
+        await self._llm.pause_generation(mode="abort", clear_cache=True)
+        await self._llm.start_weight_update()
+        with _worker_errors():
+            await self._llm.update_weights(WeightTransferUpdateRequest({"version": version}))
+        await self._llm.finish_weight_update(str(version))
+        await self._llm.resume_generation()
+
+    def close(self) -> None:
+        self._llm.shutdown()
+
+
+@contextlib.contextmanager
+def _worker_errors() -> Iterator[None]:
+    """Only an exception's text comes back from vLLM's worker, so its type is found from that."""
+    try:
+        yield
+    except Exception as error:
+        if REFUSED in str(error):
+            raise DamagedError(str(error)[str(error).index(REFUSED) :]) from error
+        raise

@@ -1,0 +1,70 @@
+"""Quartet's routes as a vLLM weight-transfer backend. This runs in vLLM's worker process."""
+
+from dataclasses import dataclass
+
+import torch
+from google.protobuf import json_format
+from transformers import AutoModelForCausalLM
+from transformers.core_model_loading import revert_weight_conversion
+from vllm.distributed.weight_transfer.base import (
+    WeightTransferEngine,
+    WeightTransferInitInfo,
+    WeightTransferUpdateInfo,
+)
+from vllm.model_executor.model_loader.reload import finish_reload, start_reload
+from vllm.model_executor.model_loader.reload.direct import reloads_directly
+
+from quartet.models.loading import named_weights
+from quartet.pretrained import load_config
+from quartet.v1 import types_pb2
+from quartet.weights.route import WeightReceiver
+
+
+@dataclass
+class Membership(WeightTransferInitInfo):
+    model: str
+    route_json: str
+    index: int
+
+
+@dataclass
+class Update(WeightTransferUpdateInfo):
+    version: int
+
+
+class RouteTransferEngine(WeightTransferEngine[Membership, Update]):
+    init_info_cls = Membership
+    update_info_cls = Update
+    _receiver: WeightReceiver | None = None
+
+    def init_transfer_engine(self, init_info: Membership) -> None:
+        self.shutdown()
+        route = json_format.Parse(init_info.route_json, types_pb2.Route())
+        self._receiver = WeightReceiver(route, init_info.index, self.device)
+        # The trainer sends tensors as transformers holds them, with experts stacked, for instance.
+        # vLLM expects them as a checkpoint does. A model without weights knows the mapping.
+        with torch.device("meta"):
+            self._skeleton = AutoModelForCausalLM.from_config(load_config(init_info.model))
+        self._receiver.manifest.check_fits(named_weights(self._skeleton))
+
+    def start_weight_update(self) -> None:
+        start_reload(self.model)
+
+    @torch.no_grad()
+    def receive_weights(self, update_info: Update) -> None:
+        assert self._receiver is not None
+        # A layerwise reload keeps tensors until their layer is whole, which outlasts the bucket.
+        keeps = not reloads_directly(self.model)
+        self.model.load_weights(
+            (name, tensor.clone() if keeps else tensor)
+            for bucket in self._receiver.receive(update_info.version)
+            for name, tensor in revert_weight_conversion(self._skeleton, bucket).items()
+        )
+
+    def finish_weight_update(self) -> None:
+        finish_reload(self.model, self.model_config, self.device)
+
+    def shutdown(self) -> None:
+        receiver, self._receiver = self._receiver, None
+        if receiver is not None:
+            receiver.close()

@@ -1,0 +1,1 @@
+"""The trainer service: one model under DeepSpeed, on one or more ranks."""

@@ -1,0 +1,54 @@
+import argparse
+import socket
+from pathlib import Path
+
+from quartet.errors import InputError
+from quartet.rpc.process import run_service, service_parser
+from quartet.rpc.settings import loopback_host
+from quartet_trainer.followers import start_followers
+
+
+async def main(options: argparse.Namespace) -> None:
+    if options.ranks < 1:
+        raise InputError("--ranks must be at least 1")
+    host = loopback_host(options.listen)
+    listener = socket.create_server(
+        (host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+    )
+    rendezvous = f"{host}:{listener.getsockname()[1]}"
+    # First, so that all ranks import torch at the same time.
+    start_followers(options.ranks, rendezvous)
+
+    from quartet.rpc.lease import Lease
+    from quartet.rpc.server import serve
+    from quartet.rpc.worker import Worker
+    from quartet.v1.trainer_pb2_grpc import add_TrainerServiceServicer_to_server
+    from quartet.weights.link import host_rendezvous
+    from quartet_trainer.ranks import Ranks
+    from quartet_trainer.service import TrainerService
+
+    _store = host_rendezvous(listener)  # serves for as long as it is referred to
+    # A thread has its own current GPU, so the ranks are joined on the thread that will use them.
+    worker = Worker()
+    ranks = await worker.run(Ranks, 0, options.ranks, rendezvous)
+    service = TrainerService(ranks, worker, options.root.resolve())
+    await serve(
+        options.listen,
+        options.address_fd,
+        ["TrainerService"],
+        lambda server: add_TrainerServiceServicer_to_server(service, server),
+        Lease(service.unload),
+    )
+
+
+if __name__ == "__main__":
+    parser = service_parser("trainer", "Train a policy or a critic.")
+    parser.add_argument("--ranks", type=int, default=1, help="processes, one per GPU (default: 1)")
+    parser.add_argument(
+        "--root",
+        type=Path,
+        default=Path(),
+        metavar="DIR",
+        help="run folders must lie under this one (default: the current folder)",
+    )
+    run_service(parser.parse_args(), main)

@@ -1,0 +1,20 @@
+"""The processes of ranks 1 and up. They end with rank 0, and rank 0 with any of them."""
+
+import subprocess
+import sys
+import threading
+
+from quartet.rpc.process import exit_now
+
+
+def start_followers(ranks: int, rendezvous: str) -> None:
+    for rank in range(1, ranks):
+        arguments = ["-P", "-m", "quartet_trainer.follower", str(rank), str(ranks), rendezvous]
+        process = subprocess.Popen([sys.executable, *arguments], stdin=subprocess.PIPE)
+        threading.Thread(target=_watch, args=(rank, process), daemon=True).start()
+
+
+def _watch(rank: int, process: subprocess.Popen[bytes]) -> None:
+    status = process.wait()
+    print(f"error: rank {rank} ended with status {status}", file=sys.stderr)
+    exit_now(1)

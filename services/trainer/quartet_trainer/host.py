@@ -1,0 +1,68 @@
+"""What every rank does for each command."""
+
+import gc
+from pathlib import Path
+
+import torch
+
+from quartet.batch import Floats
+from quartet.errors import StateError
+from quartet.v1 import trainer_pb2 as pb
+from quartet.weights.link import Link
+from quartet.weights.route import open_route, send
+from quartet_trainer import storage
+from quartet_trainer.ranks import Command, Ranks
+from quartet_trainer.trainer import Trainer
+
+
+class Host:
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._trainer: Trainer | None = None
+        self._links: list[Link] = []
+
+    @property
+    def trainer(self) -> Trainer:
+        if self._trainer is None:
+            raise StateError("no model is loaded")
+        return self._trainer
+
+    def execute(self, command: Command) -> pb.StepResponse | Floats | None:
+        request = command.request
+        match request, command.batch:
+            case pb.StepSpec() as spec, batch if batch:
+                return self.trainer.step(batch, spec)
+            case pb.ForwardSpec(temperature=temperature), batch if batch:
+                return self.trainer.forward(batch, temperature)
+            case pb.PublishRequest(policy_version=version), _:
+                send(self._links, self.trainer.manifest, self.trainer.gathered_buckets(), version)
+            case pb.OpenRoutesRequest(routes=routes), _:
+                self._close_routes()
+                for route in routes:
+                    if route.sender_rank == self._ranks.rank:
+                        self._links.append(
+                            open_route(route, self.trainer.manifest, self._ranks.device)
+                        )
+            case pb.SaveRequest(path=path), _:
+                storage.save(self.trainer, Path(path))
+            case pb.RestoreRequest(path=path), _:
+                storage.restore(self.trainer, Path(path))
+            case pb.ExportRequest(path=path), _:
+                storage.export(self.trainer, Path(path))
+            case _:
+                self.unload()
+                if isinstance(request, pb.TrainerServiceLoadRequest):
+                    self._trainer = Trainer(request, self._ranks)
+        return None
+
+    def _close_routes(self) -> None:
+        while self._links:
+            self._links.pop().close()
+
+    def unload(self) -> None:
+        self._close_routes()
+        if self._trainer is not None:
+            self._trainer.engine.close()
+            self._trainer = None
+            gc.collect()
+            torch.cuda.empty_cache()

@@ -1,0 +1,149 @@
+"""TrainerService's handlers, on rank 0. A request is checked here before any rank acts on it."""
+
+import asyncio
+import logging
+import math
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from quartet.batch import byte_chunks
+from quartet.errors import DamagedError, ForbiddenError, InputError, StateError, summary
+from quartet.rpc.process import exit_now
+from quartet.rpc.streams import read_batch
+from quartet.rpc.worker import Worker
+from quartet.v1 import trainer_pb2 as pb
+from quartet.v1 import trainer_pb2_grpc, types_pb2
+from quartet.weights.route import check_route
+from quartet_trainer.host import Host
+from quartet_trainer.losses import check_step, check_temperature
+from quartet_trainer.ranks import Command, Ranks
+from quartet_trainer.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
+    def __init__(self, ranks: Ranks, worker: Worker, root: Path) -> None:
+        self._ranks = ranks
+        self._worker = worker
+        self._root = root
+        self._host = Host(ranks)
+        self._loop = asyncio.get_running_loop()
+
+    async def _run(self, command: Command, check: Callable[[Trainer], object] | None) -> Any:
+        """Carry out a command on all ranks. With a check, it needs a loaded model that passes it."""
+
+        def run() -> object:
+            if check is not None:
+                check(self._host.trainer)
+            self._ranks.send_command(command)
+            try:
+                return self._host.execute(command)
+            except (InputError, DamagedError):
+                raise
+            except Exception as error:
+                self._abandon(error)
+                raise
+
+        return await self._worker.run(run)
+
+    def _abandon(self, error: Exception) -> None:
+        """After a fault in mid-command, gradients may be partial and other ranks left waiting."""
+        if self._ranks.size == 1:
+            self._host.unload()
+            return
+        log.critical("rank 0 failed: %s", summary(error))
+        # The delay lets the caller get its reply.
+        self._loop.call_soon_threadsafe(self._loop.call_later, 1, exit_now, 1)
+
+    def _check_path(self, path: str) -> None:
+        if not (Path(path).is_absolute() and Path(path).resolve().is_relative_to(self._root)):
+            raise ForbiddenError(f"{path} is not under the trainer's --root, {self._root}")
+
+    async def unload(self) -> None:
+        await self._run(Command(None), None)
+
+    async def Load(
+        self, request: pb.TrainerServiceLoadRequest, context: object
+    ) -> pb.TrainerServiceLoadResponse:
+        adam = request.optimizer
+        if request.head not in (pb.HEAD_POLICY, pb.HEAD_VALUE) or request.zero_stage > 3:
+            raise InputError("the request needs a head, and a ZeRO stage from 0 to 3")
+        if not (
+            all(0 <= beta < 1 for beta in (adam.beta1, adam.beta2))
+            and all(0 <= value < math.inf for value in (adam.weight_decay, adam.max_grad_norm))
+            and adam.epsilon > 0
+        ):
+            raise InputError("the optimizer's settings are out of range")
+        await self._run(Command(request), None)
+        trainer = self._host.trainer
+        bf16 = trainer.network.model.dtype == torch.bfloat16
+        return pb.TrainerServiceLoadResponse(
+            devices=self._ranks.devices,
+            rendezvous=self._ranks.rendezvous,
+            zero_stage=trainer.engine.stage,
+            precision=types_pb2.PRECISION_BFLOAT16 if bf16 else types_pb2.PRECISION_FLOAT32,
+        )
+
+    async def Step(
+        self, request_iterator: AsyncIterator[pb.StepRequest], context: object
+    ) -> pb.StepResponse:
+        spec, batch = await read_batch(request_iterator)
+
+        def check(trainer: Trainer) -> None:
+            trainer.network.decoder.check(batch)
+            check_step(spec, batch, trainer.request.head)
+            if spec.update != trainer.updates + 1:
+                raise StateError(f"the next update is {trainer.updates + 1}, not {spec.update}")
+
+        response: pb.StepResponse = await self._run(Command(spec, batch), check)
+        return response
+
+    async def Forward(
+        self, request_iterator: AsyncIterator[pb.ForwardRequest], context: object
+    ) -> AsyncIterator[pb.ForwardResponse]:
+        spec, batch = await read_batch(request_iterator)
+
+        def check(trainer: Trainer) -> None:
+            trainer.network.decoder.check(batch)
+            if trainer.request.head == pb.HEAD_POLICY:
+                check_temperature(spec.temperature)
+
+        for data in byte_chunks(await self._run(Command(spec, batch), check)):
+            yield pb.ForwardResponse(data=data)
+
+    async def Save(self, request: pb.SaveRequest, context: object) -> pb.SaveResponse:
+        await self._run(Command(request), lambda _: self._check_path(request.path))
+        return pb.SaveResponse()
+
+    async def Restore(self, request: pb.RestoreRequest, context: object) -> pb.RestoreResponse:
+        await self._run(Command(request), lambda _: self._check_path(request.path))
+        return pb.RestoreResponse(update=self._host.trainer.updates)
+
+    async def Export(self, request: pb.ExportRequest, context: object) -> pb.ExportResponse:
+        def check(trainer: Trainer) -> None:
+            self._check_path(request.path)
+            if trainer.request.head != pb.HEAD_POLICY:
+                raise StateError("only a policy can be exported")
+
+        await self._run(Command(request), check)
+        return pb.ExportResponse()
+
+    async def OpenRoutes(
+        self, request: pb.OpenRoutesRequest, context: object
+    ) -> pb.OpenRoutesResponse:
+        def check(trainer: Trainer) -> None:
+            for route in request.routes:
+                check_route(route)
+                if route.sender_rank >= self._ranks.size:
+                    raise InputError(f"there is no rank {route.sender_rank}")
+
+        await self._run(Command(request), check)
+        return pb.OpenRoutesResponse()
+
+    async def Publish(self, request: pb.PublishRequest, context: object) -> pb.PublishResponse:
+        await self._run(Command(request), lambda _: None)
+        return pb.PublishResponse()

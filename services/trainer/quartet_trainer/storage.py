@@ -1,0 +1,107 @@
+"""A trainer on disk: its state for resuming, and its model for use.
+
+The state is whole tensors under their names, so it does not depend on ranks or ZeRO stage, and
+nothing in it is pickled.
+"""
+
+import contextlib
+import json
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+from transformers import GenerationConfig
+
+from quartet.errors import DamagedError, summary
+from quartet.files import sync_folder, write_durably
+from quartet.pretrained import load_tokenizer
+from quartet_trainer.trainer import Trainer
+
+_FILE_BYTES = 256 << 20
+
+
+def _keys(applied_updates: int) -> list[str]:
+    return ["weight", "exp_avg", "exp_avg_sq"] if applied_updates else ["weight"]
+
+
+def save(trainer: Trainer, folder: Path) -> None:
+    engine, writes = trainer.engine, trainer.ranks.rank == 0
+    folder.mkdir(parents=True, exist_ok=True)
+    files: list[str] = []
+    pending: dict[str, torch.Tensor] = {}
+
+    def flush() -> None:
+        files.append(f"state-{len(files):05}.safetensors")
+        write_durably(folder / files[-1], safetensors.torch.save(pending))
+        pending.clear()
+
+    for name, parameter in trainer.network.named_parameters():
+        for key in _keys(engine.applied_updates):
+            tensor = engine.read_state(parameter, key)
+            if writes:
+                if sum(t.nbytes for t in pending.values()) >= _FILE_BYTES:
+                    flush()
+                pending[f"{key}/{name}"] = tensor.cpu().contiguous()
+    if writes:
+        flush()
+        index = {
+            "updates": trainer.updates,
+            "applied_updates": engine.applied_updates,
+            "files": files,
+        }
+        write_durably(folder / "index.json", json.dumps(index).encode())
+
+
+def restore(trainer: Trainer, folder: Path) -> None:
+    engine = trainer.engine
+    with contextlib.ExitStack() as stack:
+        try:
+            index = json.loads((folder / "index.json").read_bytes())
+            files = [stack.enter_context(safe_open(folder / name, "pt")) for name in index["files"]]
+            updates, applied = int(index["updates"]), int(index["applied_updates"])
+        except (OSError, ValueError, KeyError, SafetensorError) as error:
+            raise DamagedError(f"cannot read the state in {folder}: {summary(error)}") from error
+        holders = {name: file for file in files for name in file.keys()}  # noqa: SIM118
+        found = {name: file.get_slice(name).get_shape() for name, file in holders.items()}
+        if found != {
+            f"{k}/{n}": shape for n, shape in trainer.shapes.items() for k in _keys(applied)
+        }:
+            raise DamagedError(f"the state in {folder} belongs to another model")
+
+        if not engine.applied_updates:
+            # Adam's moments come into being with its first step.
+            trainer.idle_pass(ends_update=True)
+            engine.step(learning_rate=0)
+        for name, parameter in trainer.network.named_parameters():
+            for key in _keys(True):
+                stored = f"{key}/{name}"
+                value = (
+                    holders[stored].get_tensor(stored)
+                    if stored in holders
+                    else torch.zeros(trainer.shapes[name])
+                )
+                engine.write_state(parameter, key, value.to(trainer.ranks.device))
+    engine.set_applied_updates(applied)
+    trainer.updates = updates
+
+
+def export(trainer: Trainer, folder: Path) -> None:
+    weights = {}
+    for bucket in trainer.gathered_buckets():
+        if trainer.ranks.rank == 0:
+            weights |= {
+                name: tensor.detach().to("cpu", copy=True) for name, tensor in bucket.items()
+            }
+    if trainer.ranks.rank != 0:
+        return
+    model = trainer.network.model
+    # transformers loads generation configs that it refuses to save, such as greedy with a top_p.
+    generation, model.generation_config = model.generation_config, GenerationConfig()
+    try:
+        model.save_pretrained(folder, state_dict=weights)
+    finally:
+        model.generation_config = generation
+    generation.to_json_file(folder / "generation_config.json")
+    load_tokenizer(trainer.request.model.name).save_pretrained(folder)
+    sync_folder(folder)

@@ -1,0 +1,115 @@
+"""One rank's share of an update or a forward pass."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quartet.batch import Batch, Floats
+from quartet.models.decoder import default_token_budget
+from quartet.models.loading import named_weights
+from quartet.models.packing import MicroBatch, find_trees, target_index
+from quartet.models.policy import Policy
+from quartet.v1 import trainer_pb2 as pb
+from quartet.weights.manifest import Manifest
+from quartet.weights.route import BUCKET_BYTES
+from quartet_trainer.critic import Critic
+from quartet_trainer.engine import Engine
+from quartet_trainer.losses import Targets, policy_loss, value_loss
+from quartet_trainer.ranks import Ranks
+
+# Each pass holds collectives, so a rank with nothing left runs this, at no weight.
+_IDLE_BATCH = Batch.of([(np.zeros(1, np.int32), np.zeros(1, np.int32))])
+_IDLE_MICRO = find_trees(_IDLE_BATCH, share=False)
+
+
+def _idle_loss(chunk: slice, outputs: Tensor) -> Tensor:
+    return outputs.sum() * 0
+
+
+def _loss(spec: pb.StepSpec, targets: Targets, chunk: slice, outputs: Tensor) -> Tensor:
+    targets = targets[chunk]
+    if spec.HasField("policy"):
+        return policy_loss(outputs, targets, spec.policy) @ targets.weights
+    return value_loss(outputs, targets, spec.value) @ targets.weights
+
+
+class Trainer:
+    def __init__(self, request: pb.TrainerServiceLoadRequest, ranks: Ranks) -> None:
+        self.request = request
+        self.ranks = ranks
+        self.updates = 0
+        kind = Policy if request.head == pb.HEAD_POLICY else Critic
+        self.network = kind.load(request.model, ranks.device)
+        self._budget = request.micro_batch_tokens or default_token_budget(ranks.device)
+        # Before ZeRO-3 empties the tensors.
+        self._weights = named_weights(self.network.model)
+        shapes = [(name, tensor.dtype, tensor.shape) for name, tensor in self._weights.items()]
+        self.manifest = Manifest.plan(shapes, BUCKET_BYTES[ranks.device.type])
+        self.shapes = {name: list(p.shape) for name, p in self.network.named_parameters()}
+        self.engine = Engine(self.network, request, ranks.size)
+
+    def _micro_batches(self, batch: Batch) -> list[MicroBatch]:
+        return self.network.decoder.plan(batch, self._budget, self.ranks.size)[self.ranks.rank]
+
+    @torch.no_grad()
+    def forward(self, batch: Batch, temperature: float) -> Floats:
+        """Whole on rank 0."""
+        outputs = np.zeros(batch.targets, np.float32)
+        for micro in self._micro_batches(batch):
+            if micro:
+                (values,) = self.engine.forward(batch, micro, temperature)
+                outputs[target_index(batch, micro)] = values.cpu().numpy()
+            else:
+                self.engine.forward(_IDLE_BATCH, _IDLE_MICRO, 1.0)
+        self.ranks.sum_to_first(outputs)
+        return outputs
+
+    def step(self, batch: Batch, spec: pb.StepSpec) -> pb.StepResponse:
+        """Its metrics are whole on rank 0."""
+        outputs = np.zeros(batch.targets, np.float32)
+        totals = np.zeros(2)  # loss and entropy
+        micro_batches = self._micro_batches(batch)
+        for number, micro in enumerate(micro_batches, 1):
+            last = number == len(micro_batches)
+            if not micro:
+                self.idle_pass(ends_update=last)
+                continue
+            index = target_index(batch, micro)
+            loss = partial(_loss, spec, Targets.select(batch, index, self.ranks.device))
+            values, *entropy, total = self.engine.forward(
+                batch, micro, spec.policy.temperature, loss, ends_update=last
+            )
+            self.engine.backward(total)
+            outputs[index] = values.cpu().numpy()
+            totals += total.item(), entropy[0].sum().item() if entropy else 0
+        norm = self.engine.step(spec.learning_rate)
+        self.updates += 1
+
+        self.ranks.sum_to_first(totals)
+        metrics = {"loss": totals[0], "grad_norm": norm}
+        if spec.HasField("policy"):
+            metrics["entropy"] = totals[1] / batch.targets
+        if batch.sampler_logprobs is not None:
+            self.ranks.sum_to_first(outputs)
+            gap = np.abs(outputs - batch.sampler_logprobs)
+            metrics["logprob_gap/mean"] = gap.mean(dtype=np.float64)
+            metrics["logprob_gap/p99"] = np.quantile(gap, 0.99)
+            metrics["logprob_gap/max"] = gap.max()
+        return pb.StepResponse(applied=math.isfinite(norm), metrics=metrics)
+
+    def idle_pass(self, *, ends_update: bool) -> None:
+        outputs = self.engine.forward(
+            _IDLE_BATCH, _IDLE_MICRO, 1.0, _idle_loss, ends_update=ends_update
+        )
+        self.engine.backward(outputs[-1])
+
+    def gathered_buckets(self) -> Iterator[dict[str, Tensor]]:
+        """The manifest's buckets in turn, each whole until the next. Every rank must run through it."""
+        for entries in self.manifest.buckets:
+            tensors = {entry.name: self._weights[entry.name] for entry in entries}
+            with self.engine.gathered(tensors.values()):
+                yield tensors
