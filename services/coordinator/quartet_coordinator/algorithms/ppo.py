@@ -1,0 +1,25 @@
+"""PPO (arXiv 1707.06347) with generalised advantage estimation (arXiv 1506.02438)."""
+
+import numpy as np
+
+from quartet_coordinator.algorithms.base import Algorithm, Estimate, Experience, whiten
+from quartet_coordinator.config.schema import Train
+
+
+def estimate(experience: Experience, train: Train) -> Estimate:
+    """A_t = d_t + gamma lambda A_{t+1}, with d_t = r_t + gamma V_{t+1} - V_t and V = 0 at the end."""
+    assert experience.values is not None
+    values = experience.values.astype(np.float64)
+    following = np.roll(values, -1)
+    following[experience.offsets[1:] - 1] = 0
+    surprises = experience.token_rewards(experience.rewards) + train.gamma * following - values
+    advantages = experience.discounted(surprises, train.gamma * train.gae_lambda)
+    return Estimate(whiten(advantages), returns=(advantages + values).astype(np.float32))
+
+
+PPO = Algorithm(
+    "ppo",
+    estimate,
+    defaults={"kl_coef": 0.05, "kl_in": "reward", "average": "token"},
+    has_critic=True,
+)

@@ -1,0 +1,41 @@
+"""The reference model, on one or more reward services."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from quartet.batch import Batch, Floats
+from quartet.rpc.peer import Peer
+from quartet.v1 import reward_pb2 as pb
+from quartet.v1.reward_pb2_grpc import ReferenceServiceStub
+from quartet_coordinator.clients.specs import model_spec
+from quartet_coordinator.concurrency import together
+from quartet_coordinator.config.schema import Config
+from quartet_coordinator.types import Attempt, Trajectory
+
+
+class ReferenceClient:
+    def __init__(self, peers: Sequence[Peer], config: Config) -> None:
+        self._replicas = [(peer, ReferenceServiceStub(peer.channel)) for peer in peers]
+        self._config = config
+        self._spec = pb.LogProbsSpec(temperature=config.rollout.temperature)
+
+    async def load(self) -> None:
+        await together(self._load(replica) for replica in range(len(self._replicas)))
+
+    async def _load(self, replica: int) -> None:
+        peer, stub = self._replicas[replica]
+        request = pb.LoadReferenceRequest(model=model_spec(self._config.model.name, self._config))
+        with peer.errors(users_input=True):
+            response = await stub.LoadReference(request, metadata=peer.metadata)
+        self._spec.reference_id = response.reference_id
+
+    async def logprobs(self, attempt: Attempt, trajectories: Sequence[Trajectory]) -> list[Floats]:
+        peer, stub = self._replicas[attempt.group % len(self._replicas)]
+        batch = Batch.of([(attempt.prompt.token_ids, t.token_ids) for t in trajectories])
+        chunks = (pb.LogProbsRequest(chunk=chunk) for chunk in batch.chunks())
+        requests = itertools.chain([pb.LogProbsRequest(spec=self._spec)], chunks)
+        with peer.errors():
+            parts = [part.data async for part in stub.LogProbs(requests, metadata=peer.metadata)]
+        return np.split(np.frombuffer(b"".join(parts), "<f4"), batch.target_offsets[1:-1])

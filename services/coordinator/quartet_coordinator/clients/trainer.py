@@ -1,0 +1,90 @@
+"""A trainer: the policy's or the critic's."""
+
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from quartet.batch import Batch, Floats
+from quartet.rpc.peer import Peer
+from quartet.v1 import trainer_pb2 as pb
+from quartet.v1 import types_pb2
+from quartet.v1.trainer_pb2_grpc import TrainerServiceStub
+from quartet_coordinator.clients.specs import model_spec, unless_auto
+from quartet_coordinator.config.schema import Config
+
+
+class TrainerClient:
+    def __init__(self, peer: Peer) -> None:
+        self.peer = peer
+        self.loaded = pb.TrainerServiceLoadResponse()
+        self._stub = TrainerServiceStub(peer.channel)
+        self._updates = 0
+
+    async def load(self, config: Config, head: pb.Head.ValueType) -> None:
+        train = config.train
+        request = pb.TrainerServiceLoadRequest(
+            model=model_spec(config.model.name, config),
+            head=head,
+            optimizer=pb.OptimizerSpec(
+                beta1=train.adam_beta1,
+                beta2=train.adam_beta2,
+                epsilon=train.adam_epsilon,
+                weight_decay=train.weight_decay,
+                max_grad_norm=train.max_grad_norm,
+            ),
+            zero_stage=unless_auto(train.zero_stage),
+            micro_batch_tokens=unless_auto(train.micro_batch_tokens) or 0,
+            activation_checkpointing=unless_auto(train.activation_checkpointing),
+        )
+        with self.peer.errors(users_input=True):
+            self.loaded = await self._stub.Load(request, metadata=self.peer.metadata)
+        self._updates = 0
+
+    async def step(
+        self, batch: Batch, learning_rate: float, loss: pb.PolicyLoss | pb.ValueLoss
+    ) -> pb.StepResponse:
+        spec = pb.StepSpec(
+            update=self._updates + 1,
+            learning_rate=learning_rate,
+            policy=loss if isinstance(loss, pb.PolicyLoss) else None,
+            value=loss if isinstance(loss, pb.ValueLoss) else None,
+        )
+        chunks = (pb.StepRequest(chunk=chunk) for chunk in batch.chunks())
+        with self.peer.errors():
+            response: pb.StepResponse = await self._stub.Step(
+                itertools.chain([pb.StepRequest(spec=spec)], chunks), metadata=self.peer.metadata
+            )
+        self._updates += 1
+        return response
+
+    async def forward(self, batch: Batch, temperature: float) -> Floats:
+        first = pb.ForwardRequest(spec=pb.ForwardSpec(temperature=temperature))
+        chunks = (pb.ForwardRequest(chunk=chunk) for chunk in batch.chunks())
+        with self.peer.errors():
+            call = self._stub.Forward(itertools.chain([first], chunks), metadata=self.peer.metadata)
+            return np.frombuffer(b"".join([response.data async for response in call]), "<f4")
+
+    async def save(self, folder: Path) -> None:
+        with self.peer.errors():
+            await self._stub.Save(pb.SaveRequest(path=str(folder)), metadata=self.peer.metadata)
+
+    async def restore(self, folder: Path) -> None:
+        request = pb.RestoreRequest(path=str(folder))
+        with self.peer.errors():
+            self._updates = (await self._stub.Restore(request, metadata=self.peer.metadata)).update
+
+    async def export(self, folder: Path) -> None:
+        with self.peer.errors():
+            await self._stub.Export(pb.ExportRequest(path=str(folder)), metadata=self.peer.metadata)
+
+    async def open_routes(self, routes: Sequence[types_pb2.Route]) -> None:
+        request = pb.OpenRoutesRequest(routes=routes)
+        with self.peer.errors():
+            await self._stub.OpenRoutes(request, metadata=self.peer.metadata)
+
+    async def publish(self, version: int) -> None:
+        request = pb.PublishRequest(policy_version=version)
+        with self.peer.errors():
+            await self._stub.Publish(request, metadata=self.peer.metadata)

@@ -1,0 +1,61 @@
+"""Prints docs/config.md."""
+
+import json
+import typing
+from collections.abc import Iterator
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from quartet_coordinator.algorithms import ALGORITHMS
+from quartet_coordinator.config.load import section_of
+from quartet_coordinator.config.schema import Config
+
+_HEAD = """\
+<!-- Generated from the schema by `make generate`. -->
+# Configuration
+
+A run is one TOML file. `key=value` arguments override it, with dotted names and TOML values; a bare
+word is a string, and entries of a list are numbered from 0:
+
+```sh
+quartet train run.toml train.steps=100 rollout.engine=torch rewards.0.weight=0.5
+```
+
+A relative path is relative to the file, or in an override to the current folder. An unknown key is
+an error. `--dry-run` checks the config and the data, and prints the plan without loading a model.
+"""
+
+
+def _default(key: str, field: FieldInfo) -> str:
+    own = {name: a.defaults[key] for name, a in ALGORITHMS.items() if key in a.defaults}
+    if field.is_required() and own:
+        return "[by algorithm](algorithms.md)"
+    if field.is_required():
+        return "" if key == "dir" else "required"
+    return "" if field.default in (None, [], {}) else f"`{json.dumps(field.default)}`"
+
+
+def _table(schema: type[BaseModel], path: str) -> Iterator[str]:
+    yield "| Key | Default | Meaning |\n| --- | --- | --- |"
+    nested = []
+    for key, field in schema.model_fields.items():
+        if section := section_of(field.annotation):
+            nested.append((f"{path}{key}", section, typing.get_origin(field.annotation) is list))
+            continue
+        choices = (
+            ALGORITHMS
+            if key == "algorithm"
+            else schema.model_json_schema()["properties"][key].get("enum")
+        )
+        listed = f" One of {', '.join(f'`{choice}`' for choice in choices)}." if choices else ""
+        yield f"| `{key}` | {_default(key, field)} | {' '.join(str(field.description).split())}{listed} |"
+    for name, section, repeated in nested:
+        yield f"\n## `[[{name}]]`\n" if repeated else f"\n## `[{name}]`\n"
+        if section.__doc__:
+            yield " ".join(section.__doc__.split()) + "\n"
+        yield from _table(section, f"{name}.")
+
+
+if __name__ == "__main__":
+    print(_HEAD, *_table(Config, ""), sep="\n")

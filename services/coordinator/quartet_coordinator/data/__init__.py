@@ -1,0 +1,1 @@
+"""Prompts: reading, tokenising and ordering them."""

@@ -1,0 +1,48 @@
+"""What a run shows: a progress bar on a terminal, and a line per step elsewhere."""
+
+import contextlib
+import sys
+from collections import deque
+from collections.abc import Iterator
+from datetime import timedelta
+from statistics import median
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from quartet_coordinator.metrics import Metrics
+from quartet_coordinator.terminal import say
+
+
+class Display:
+    def __init__(self, step: int, steps: int) -> None:
+        self._steps = steps
+        self._seconds: deque[float] = deque(maxlen=10)
+        self._bar = Progress(
+            TextColumn("step"),
+            MofNCompleteColumn(),
+            BarColumn(),
+            TextColumn("{task.description}"),
+            auto_refresh=False,
+            disable=not sys.stdout.isatty(),
+        )
+        self._task = self._bar.add_task("", total=steps, completed=step)
+
+    @contextlib.contextmanager
+    def showing(self) -> Iterator[None]:
+        with contextlib.nullcontext() if self._bar.disable else self._bar:
+            yield
+
+    def step(self, step: int, metrics: Metrics) -> None:
+        self._seconds.append(metrics["time/step"])
+        left = timedelta(seconds=round(median(self._seconds) * (self._steps - step)))
+        parts = [f"reward {metrics['reward/mean']:.3f}"]
+        if "kl" in metrics:
+            parts.append(f"KL {metrics['kl']:.3f}")
+        status = "  ".join([*parts, f"{metrics['time/step']:.1f} s", f"{left} left"])
+        if self._bar.disable:
+            say(f"step {step}/{self._steps}  {status}")
+        self._bar.update(self._task, completed=step, description=status, refresh=True)
+        if metrics["skipped_updates"] or metrics.get("critic/skipped_updates"):
+            say(f"step {step}: the gradient was not finite, so the update was skipped")
+        if "eval/reward" in metrics:
+            say(f"held-out reward after step {step}: {metrics['eval/reward']:.3f}")

@@ -1,0 +1,1 @@
+"""Starting services on this machine."""

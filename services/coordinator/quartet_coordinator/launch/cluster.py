@@ -1,0 +1,109 @@
+"""A run's services: those at the config's addresses, and the rest started here."""
+
+import asyncio
+import contextlib
+import os
+import secrets
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass, field
+
+import grpc
+
+from quartet.rpc.peer import Peer, ServiceError
+from quartet.rpc.settings import TOKEN_VARIABLE, shared_token
+from quartet_coordinator.algorithms import ALGORITHMS
+from quartet_coordinator.concurrency import task_group
+from quartet_coordinator.config.schema import Config
+from quartet_coordinator.launch.environment import service_command, service_environment
+from quartet_coordinator.launch.placement import Placement, shares_gpu, visible_gpus
+from quartet_coordinator.launch.process import ServiceProcess
+from quartet_coordinator.run.folder import RunFolder
+
+_LEASED = ("trainer", "critic", "rollout")
+
+
+@dataclass
+class Cluster:
+    peers: dict[str, list[Peer]] = field(default_factory=dict)  # by role
+    crowded: set[Peer] = field(default_factory=set)  # those that share a GPU with another service
+
+
+def given_addresses(config: Config) -> list[tuple[str, str]]:
+    given = config.services.model_dump(exclude_none=True)
+    if not ALGORITHMS[config.algorithm].has_critic:
+        given.pop("critic", None)
+    return [
+        (role, address)
+        for role, addresses in given.items()
+        for address in (addresses if isinstance(addresses, list) else [addresses])
+    ]
+
+
+def _start(
+    placement: Placement, name: str, siblings: int, config: Config, folder: RunFolder, token: str
+) -> ServiceProcess:
+    command = service_command("trainer" if placement.role == "critic" else placement.role)
+    if placement.role in ("trainer", "critic"):
+        command += ["--ranks", str(placement.ranks), "--root", str(folder.path)]
+    if placement.role == "reward":
+        command += [f"--function={reward.function}" for reward in config.rewards if reward.function]
+    processes = siblings * placement.ranks
+    threads = {"OMP_NUM_THREADS": str(max(1, _cores() // processes))} if processes > 1 else {}
+    environment = service_environment(threads) | {TOKEN_VARIABLE: token}
+    if placement.gpus:
+        gpus = visible_gpus()
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[gpu] for gpu in placement.gpus)
+    return ServiceProcess(name, command, environment, folder.logs / f"{name}.log")
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextlib.asynccontextmanager
+async def start_cluster(
+    config: Config, placements: Sequence[Placement], folder: RunFolder
+) -> AsyncIterator[Cluster]:
+    """The body is interrupted as soon as a service dies. However it ends, no process is left."""
+    async with contextlib.AsyncExitStack() as stack:
+        token = secrets.token_urlsafe(32)
+        processes = []
+        roles = [placement.role for placement in placements]
+        for index, placement in enumerate(placements):
+            role, siblings = placement.role, roles.count(placement.role)
+            name = role if siblings == 1 else f"{role}-{roles[:index].count(role)}"
+            processes.append(_start(placement, name, siblings, config, folder, token))
+            stack.callback(processes[-1].stop)
+
+        cluster = Cluster()
+        members: list[tuple[Peer, int | None]] = [
+            (Peer(role, address, shared_token()), None) for role, address in given_addresses(config)
+        ]
+        for placement, process in zip(placements, processes, strict=True):
+            members.append((Peer(placement.role, await process.address(), token), process.pid))
+            if shares_gpu(placement, placements):
+                cluster.crowded.add(members[-1][0])
+        for peer, _ in members:
+            stack.push_async_callback(peer.close)
+            cluster.peers.setdefault(peer.role, []).append(peer)
+        folder.list_services(
+            [{"role": p.role, "address": p.address, "pid": pid} for p, pid in members]
+        )
+
+        try:
+            async with task_group() as tasks:
+                watchers = [tasks.create_task(process.watch()) for process in processes]
+                for peer, _ in members:
+                    await peer.connect()
+                    if peer.role in _LEASED:
+                        await peer.lease(folder.path.name)
+                        watchers.append(tasks.create_task(peer.watch_lease()))
+                yield cluster
+                for watcher in watchers:
+                    watcher.cancel()
+        except ServiceError as error:
+            # A death breaks calls, the peers' too, a moment before it shows. It is the better report.
+            await asyncio.sleep(1 if error.code is grpc.StatusCode.UNAVAILABLE else 0.3)
+            for process in processes:
+                process.check_alive()
+            raise

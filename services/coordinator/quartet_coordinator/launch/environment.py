@@ -1,0 +1,35 @@
+"""The environment of a service's process. The user's own settings win."""
+
+import os
+import socket
+import sys
+from collections.abc import Mapping
+
+
+def service_command(role: str) -> list[str]:
+    # -P keeps the working folder off the import path.
+    return [sys.executable, "-P", "-m", f"quartet_{role}"]
+
+
+def service_environment(defaults: Mapping[str, str] = {}) -> dict[str, str]:
+    loopback = socket.if_indextoname(1)
+    return {
+        # gloo and NCCL otherwise listen on the first outward interface.
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+        # Both ends of an NCCL group must allocate alike or it hangs, and only one runs vLLM.
+        "NCCL_CUMEM_ENABLE": "0",
+        # GPUs are numbered as nvidia-smi numbers them.
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+        # glibc would map and unmap each large tensor, at a page fault for every 4 KiB.
+        "MALLOC_MMAP_MAX_": "0",
+        "MALLOC_TRIM_THRESHOLD_": str(1 << 34),
+        "MALLOC_ARENA_MAX": "1",
+        # A waiting OpenMP thread would spin for milliseconds on a core that another service needs.
+        "GOMP_SPINCOUNT": "10000",
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "PYTHONUNBUFFERED": "1",
+        **defaults,
+        **os.environ,
+    }

@@ -1,0 +1,142 @@
+"""From scored episodes to updates of the policy and its critic."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from quartet.batch import Batch, Floats
+from quartet.errors import QuartetError
+from quartet.v1.trainer_pb2 import PolicyLoss, StepResponse, ValueLoss
+from quartet_coordinator.algorithms import ALGORITHMS
+from quartet_coordinator.algorithms.base import Estimate, Experience
+from quartet_coordinator.clients.trainer import TrainerClient
+from quartet_coordinator.concurrency import together
+from quartet_coordinator.config.schema import Config
+from quartet_coordinator.metrics import Metrics
+from quartet_coordinator.types import Episode
+
+_MOST_SKIPS_IN_A_ROW = 3
+
+
+def _tokens(episodes: Sequence[Episode]) -> Batch:
+    return Batch.of([(e.prompt.token_ids, e.trajectory.token_ids) for e in episodes])
+
+
+def _sampler_logprobs(episodes: Sequence[Episode]) -> Floats:
+    return np.concatenate([episode.trajectory.logprobs for episode in episodes])
+
+
+def _reference_logprobs(episodes: Sequence[Episode]) -> Floats:
+    return np.concatenate(
+        [e.reference_logprobs for e in episodes if e.reference_logprobs is not None]
+    )
+
+
+class Learner:
+    def __init__(self, config: Config, policy: TrainerClient, critic: TrainerClient | None) -> None:
+        self._algorithm = ALGORITHMS[config.algorithm]
+        self._train = train = config.train
+        self._policy = policy
+        self._critic = critic
+        self._loss = PolicyLoss(
+            temperature=config.rollout.temperature,
+            clip=train.clip,
+            kl_coef=train.kl_coef if train.kl_in == "loss" else 0,
+        )
+        self._skips = 0
+
+    async def update(self, episodes: Sequence[Episode]) -> Metrics:
+        tokens = _tokens(episodes) if self._critic else None
+        values = await self._critic.forward(tokens, 1) if self._critic and tokens else None
+        experience = self._experience(episodes, values)
+        estimate = self._algorithm.estimate(experience, self._train)
+        weights = self._weights(experience)
+        updates = [self._update_policy(self._policy_batch(episodes, experience, estimate, weights))]
+        if tokens:
+            batch = replace(tokens, weights=weights, returns=estimate.returns, old_values=values)
+            updates.append(self._update_critic(batch))
+        metrics = {name: value for part in await together(updates) for name, value in part.items()}
+        self._count_skips(metrics)
+        return metrics
+
+    def _experience(self, episodes: Sequence[Episode], values: Floats | None) -> Experience:
+        penalties = None
+        if self._train.kl_coef and self._train.kl_in == "reward":
+            log_ratios = _sampler_logprobs(episodes) - _reference_logprobs(episodes)
+            penalties = np.float32(self._train.kl_coef) * log_ratios
+        return Experience(
+            rewards=np.array([episode.score.reward for episode in episodes]),
+            groups=np.array([episode.group for episode in episodes]),
+            lengths=np.array([len(episode.trajectory.token_ids) for episode in episodes]),
+            penalties=penalties,
+            values=values,
+        )
+
+    def _weights(self, experience: Experience) -> Floats:
+        """What each token of an episode counts for, out of the whole update."""
+        lengths = experience.lengths
+        counts = lengths * len(lengths) if self._train.average == "sequence" else lengths.sum()
+        return (np.ones(len(lengths)) / counts).astype(np.float32)
+
+    def _policy_batch(
+        self,
+        episodes: Sequence[Episode],
+        experience: Experience,
+        estimate: Estimate,
+        weights: Floats,
+    ) -> Batch:
+        advantages = estimate.advantages
+        # With no advantage and no KL loss, an episode adds nothing to the loss or its gradient.
+        useful = np.logical_or.reduceat(advantages != 0, experience.offsets[:-1])
+        if not self._loss.kl_coef and not useful.all():
+            # Adam's momentum moves the weights even at a zero gradient, so there is always a step.
+            useful[0] |= not useful.any()
+            episodes = [episode for episode, kept in zip(episodes, useful, strict=True) if kept]
+            weights, advantages = weights[useful], advantages[np.repeat(useful, experience.lengths)]
+        return replace(
+            _tokens(episodes),
+            weights=weights,
+            advantages=advantages,
+            sampler_logprobs=_sampler_logprobs(episodes),
+            reference_logprobs=_reference_logprobs(episodes) if self._loss.kl_coef else None,
+        )
+
+    async def _update_policy(self, batch: Batch) -> Metrics:
+        if self._train.passes > 1:
+            old = await self._policy.forward(batch, self._loss.temperature)
+            batch = replace(batch, old_logprobs=old)
+        rate = self._train.learning_rate
+        return _summarise(
+            [await self._policy.step(batch, rate, self._loss) for _ in range(self._train.passes)]
+        )
+
+    async def _update_critic(self, batch: Batch) -> Metrics:
+        assert self._critic is not None
+        train, loss = self._train, ValueLoss(clip=self._train.value_clip)
+        rate = (
+            train.learning_rate
+            if train.critic_learning_rate == "auto"
+            else train.critic_learning_rate
+        )
+        metrics = _summarise(
+            [await self._critic.step(batch, rate, loss) for _ in range(train.passes)]
+        )
+        return {f"critic/{name}": value for name, value in metrics.items()}
+
+    def _count_skips(self, metrics: Metrics) -> None:
+        skipped = metrics["skipped_updates"] or metrics.get("critic/skipped_updates")
+        self._skips = self._skips + 1 if skipped else 0
+        if self._skips == _MOST_SKIPS_IN_A_ROW:
+            raise QuartetError(
+                f"the gradient was not finite in {self._skips} steps in a row; lower "
+                "train.learning_rate, or look for huge rewards"
+            )
+
+
+def _summarise(passes: Sequence[StepResponse]) -> Metrics:
+    """The first pass's figures, since only it sees the weights that sampled."""
+    return {
+        **dict(sorted(passes[0].metrics.items())),
+        "skipped_updates": sum(not response.applied for response in passes),
+    }

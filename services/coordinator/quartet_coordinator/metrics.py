@@ -1,0 +1,58 @@
+"""A step's figures."""
+
+import time
+from collections.abc import Sequence
+from statistics import fmean
+
+import numpy as np
+
+from quartet_coordinator.types import Episode
+
+Metrics = dict[str, float]
+
+
+class Stopwatch:
+    """Charges all wall time to one phase or another."""
+
+    def __init__(self) -> None:
+        self._mark = time.perf_counter()
+        self._phases: Metrics = {}
+
+    def lap(self, phase: str) -> None:
+        """The time since the last lap was spent on `phase`."""
+        before, self._mark = self._mark, time.perf_counter()
+        key = f"time/{phase}"
+        self._phases[key] = self._phases.get(key, 0) + self._mark - before
+
+    def take(self) -> Metrics:
+        phases, self._phases = self._phases, {}
+        return {"time/step": sum(phases.values()), **phases}
+
+
+def mean_details(episodes: Sequence[Episode]) -> Metrics:
+    values: dict[str, list[float]] = {}
+    for episode in episodes:
+        for name, value in episode.score.details.items():
+            values.setdefault(name, []).append(value)
+    return {name: sum(column) / len(column) for name, column in values.items()}
+
+
+def episode_metrics(episodes: Sequence[Episode], version: int) -> Metrics:
+    rewards = np.array([episode.score.reward for episode in episodes])
+    trajectories = [episode.trajectory for episode in episodes]
+    tokens = sum(len(trajectory.token_ids) for trajectory in trajectories)
+    metrics = {
+        "reward/mean": float(rewards.mean()),
+        **{f"reward/{name}": value for name, value in mean_details(episodes).items()},
+        "response_length/mean": tokens / len(episodes),
+        "response_length/at_limit": fmean(not trajectory.stopped for trajectory in trajectories),
+        "staleness/max": version - min(trajectory.policy_version for trajectory in trajectories),
+    }
+    log_ratios = (
+        episode.reference_logprobs - episode.trajectory.logprobs
+        for episode in episodes
+        if episode.reference_logprobs is not None
+    )
+    if sums := [float((np.expm1(ratio.clip(max=20)) - ratio).sum()) for ratio in log_ratios]:
+        metrics["kl"] = sum(sums) / tokens
+    return metrics

@@ -1,0 +1,127 @@
+"""Owning a run folder: its lock, its config, and whether a config may continue it."""
+
+import contextlib
+import fcntl
+import json
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from quartet.errors import InputError, QuartetError
+from quartet.files import write_durably
+from quartet_coordinator.config.load import read_toml
+from quartet_coordinator.config.schema import Config
+
+# These say how long, where or how visibly a run goes on, not what it computes. The training file
+# may move, since its content is checked against the checkpoint.
+_MAY_CHANGE = (
+    "run.dir",
+    "run.logged_samples",
+    "data.train",
+    "data.eval",
+    "rewards.timeout",
+    "rollout.engine",
+    "rollout.replicas",
+    "rollout.gpu_memory_fraction",
+    "train.steps",
+    "train.epochs",
+    "train.micro_batch_tokens",
+    "train.activation_checkpointing",
+    "train.ranks",
+    "train.zero_stage",
+    "train.checkpoint_every",
+    "train.keep_checkpoints",
+    "eval",
+    "weights",
+    "services",
+    "gpus",
+)
+
+
+def _differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
+    if key in _MAY_CHANGE:
+        return
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in {**old, **new}:
+            yield from _differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
+    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        for pair in zip(old, new, strict=True):
+            yield from _differences(*pair, key)
+    elif old != new:
+        yield f"{key} was {old!r:.100}, and is now {new!r:.100}"
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.logs = path / "logs"
+        self.model = path / "model"
+        self.checkpoints = path / "checkpoints"
+        self.metrics = path / "metrics.jsonl"
+        self.samples = path / "samples.jsonl"
+        self._config = path / "config.toml"
+        self._services = path / "services.json"
+
+    def check(self, config: Config) -> None:
+        """Refuse a folder that holds anything but this same run."""
+        if not self.path.exists():
+            return
+        if not self.path.is_dir():
+            raise InputError(f"run.dir is {self.path}, which is not a folder")
+        if not (self._config.exists() and self.logs.is_dir()) and not self._has_progress():
+            if any(not p.name.startswith(".") and p != self.logs for p in self.path.iterdir()):
+                raise InputError(
+                    f"{self.path} holds files that are not a run's; choose another run.dir"
+                )
+        elif self._has_progress():
+            stored = Config.model_validate(read_toml(self._config))
+            if changes := list(_differences(stored.model_dump(), config.model_dump())):
+                raise InputError(
+                    f"{self.path} holds a run with other settings: {'; '.join(changes[:4])}.\n"
+                    "To start a new run, give it another folder, as in run.dir=runs/other."
+                )
+
+    def _has_progress(self) -> bool:
+        stepped = self.metrics.exists() and self.metrics.stat().st_size > 0
+        return self._config.exists() and (
+            stepped or self.checkpoints.exists() or self.model.exists()
+        )
+
+    @contextlib.contextmanager
+    def lock(self) -> Iterator[None]:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            file = (self.path / ".lock").open("w")
+        except OSError as error:
+            raise InputError(f"cannot write to {self.path}: {error.strerror}") from error
+        with file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise QuartetError(f"another quartet train is running in {self.path}") from None
+            try:
+                yield
+            finally:
+                self._services.unlink(missing_ok=True)
+
+    def begin(self, config: Config) -> None:
+        self.logs.mkdir(exist_ok=True)
+        write_durably(self._config, tomli_w.dumps(config.model_dump(exclude_none=True)).encode())
+
+    def list_services(self, services: Sequence[Mapping[str, object]]) -> None:
+        write_durably(self._services, json.dumps(services, indent=2).encode())
+
+    @contextlib.contextmanager
+    def replacing_model(self) -> Iterator[Path]:
+        """A folder to export into. It becomes `model/` only once it is whole."""
+        new, old = self.path / ".model.new", self.path / ".model.old"
+        shutil.rmtree(new, ignore_errors=True)
+        yield new
+        shutil.rmtree(old, ignore_errors=True)
+        if self.model.exists():
+            self.model.rename(old)
+        new.rename(self.model)
+        shutil.rmtree(old, ignore_errors=True)
