@@ -45,7 +45,9 @@ class WeightSync:
 
     async def connect(self, transport: str) -> None:
         loaded = self._trainer.loaded
-        plan = plan_routes(list(loaded.devices), [r.loaded.device for r in self._replicas], transport)
+        plan = plan_routes(
+            list(loaded.devices), [r.loaded.device for r in self._replicas], transport
+        )
         self.routes = [
             Route(
                 id=secrets.token_hex(16),

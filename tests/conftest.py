@@ -1,0 +1,65 @@
+import functools
+from importlib.util import find_spec
+
+import pytest
+import torch
+import transformers
+from hypothesis import settings
+
+from quartet_coordinator.concurrency import together
+from tests.support.models import save_model
+from tests.support.runs import REWARD_ARGUMENTS, Run
+from tests.support.services import Services
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+transformers.logging.disable_progress_bar()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("vllm") and not find_spec("vllm"):
+        pytest.skip("needs vLLM")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny model, by architecture."""
+
+    @functools.cache
+    def folder(architecture="llama", **changes):
+        return save_model(tmp_path_factory.mktemp(architecture), architecture, **changes)
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def services(tmp_path_factory):
+    started = Services(tmp_path_factory.getbasetemp())
+    yield started
+    started.stop()
+
+
+@pytest.fixture(scope="session")
+async def addresses(services):
+    """A `[services]` table of running services, which outlive each run."""
+    trainer, critic, rollout, reward = await together(
+        [
+            services.address("trainer", "--ranks", "1"),
+            services.address("trainer", "--ranks", "1", name="critic"),
+            services.address("rollout"),
+            services.address("reward", *REWARD_ARGUMENTS),
+        ]
+    )
+    return {"trainer": trainer, "critic": critic, "rollout": [rollout], "reward": [reward]}
+
+
+@pytest.fixture
+def run(tmp_path, tiny, addresses):
+    return Run(tmp_path, tiny(), addresses)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return torch.device(request.param)

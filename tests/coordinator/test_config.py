@@ -1,0 +1,116 @@
+import contextlib
+from pathlib import Path
+
+import pytest
+import tomli_w
+from hypothesis import given
+from hypothesis import strategies as st
+
+from quartet.errors import InputError
+from quartet_coordinator.config.load import load_config
+from tests.coordinator.conftest import MINIMAL
+
+EXAMPLES = sorted(Path(__file__).parents[2].glob("examples/**/*.toml"))
+KEYS = [
+    "algorithm",
+    "run",
+    "run.dir",
+    "model",
+    "train",
+    "train.steps",
+    "train.ranks",
+    "rewards",
+    "rewards.0",
+    "rewards.0.function",
+    "eval.temperature",
+    "services.rollout",
+    "gpus.trainer",
+    "data.chat_template_kwargs.x",
+]
+
+
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
+def test_examples_load_and_their_full_form_means_the_same(path, tmp_path):
+    config = load_config(path)
+    (tmp_path / "config.toml").write_text(tomli_w.dumps(config.model_dump(exclude_none=True)))
+    assert load_config(tmp_path / "config.toml") == config
+
+
+def test_paths_follow_the_file_and_overrides_the_working_folder(tmp_path, monkeypatch):
+    (tmp_path / "exp" / "org" / "model").mkdir(parents=True)
+    (tmp_path / "exp" / "a.toml").write_text(MINIMAL)
+    monkeypatch.chdir(tmp_path)
+    config = load_config(Path("exp/a.toml"), ["data.eval=held.jsonl"])
+    assert config.data.train == str(tmp_path / "exp/prompts.jsonl")
+    assert config.model.name == str(tmp_path / "exp/org/model")
+    assert config.rewards[0].model == "org/reward"
+    assert config.data.eval == str(tmp_path / "held.jsonl")
+    assert config.run.dir == str(tmp_path / "runs/a")
+
+
+def test_a_file_saved_on_windows_is_the_same(tmp_path):
+    (tmp_path / "a.toml").write_text(MINIMAL)
+    clean = load_config(tmp_path / "a.toml")
+    (tmp_path / "a.toml").write_text(MINIMAL, "utf-8-sig", newline="\r\n")
+    assert load_config(tmp_path / "a.toml") == clean
+
+
+def test_overrides_are_toml_values_or_bare_words(configure):
+    config = configure(
+        "algorithm=ppo",
+        "train.learning_rate=1e-4",
+        "data.shuffle=false",
+        "rewards.0.weight=2",
+        "data.system_prompt=Say 1 = 1.",
+        "train.epochs=3",
+        "train.steps=5",
+    )
+    assert (config.train.learning_rate, config.data.shuffle, config.rewards[0].weight) == (
+        1e-4,
+        False,
+        2,
+    )
+    assert config.data.system_prompt == "Say 1 = 1."
+    assert (config.train.steps, config.train.epochs) == (5, None)
+    assert (config.train.kl_in, configure().train.kl_in) == ("reward", "loss")
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        (
+            "train.lerning_rate=1",
+            "train.lerning_rate: unknown key; did you mean train.learning_rate?",
+        ),
+        ("train.max_new_tokens=1", "did you mean rollout.max_new_tokens?"),
+        ("rewards.0.wieght=1", "did you mean rewards.weight?"),
+        ("algorithm=GRPO", "did you mean grpo?"),
+        ("train.steps=0", "train.steps: should be greater than or equal to 1, not 0"),
+        (
+            "train.ranks=many",
+            "train.ranks: should be a valid integer, or should be 'auto', not 'many'",
+        ),
+        ("train.learning_rate=nan", "finite"),
+        ("rollout.samples_per_prompt=1", "must be 2 or more"),
+        ("rewards.0.rule=exact", "exactly one of"),
+        ("rewards.weight=1", "as in rewards.0"),
+        ("rewards=[{function='gone.py:f'}]", "cannot read"),
+        ("rewards=[{rule='exact'}, {rule='exact'}]", "a `name` of its own"),
+        ("eval.every=2", "data.eval"),
+        ("services.trainer=gpu3", "HOST:PORT"),
+        ("steps", "key=value"),
+    ],
+)
+def test_a_mistake_is_named(configure, override, message):
+    with pytest.raises(InputError) as caught:
+        configure(override)
+    assert message in str(caught.value)
+
+
+@given(
+    st.sampled_from(KEYS) | st.text(max_size=8),
+    st.sampled_from(["[]", "{}", "[{}]", "-1", "1979-05-27", "[[1]]", "''"]) | st.text(max_size=12),
+)
+def test_any_override_gives_a_config_or_an_input_error(configure, key, value):
+    with contextlib.suppress(InputError):
+        assert configure(f"{key}={value}").rewards

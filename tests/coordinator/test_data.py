@@ -1,0 +1,146 @@
+import contextlib
+import json
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from quartet.errors import InputError
+from quartet_coordinator.config.schema import Data
+from quartet_coordinator.data.dataset import Dataset
+from quartet_coordinator.data.rows import read_rows
+from quartet_coordinator.data.schedule import Schedule
+from tests.support.models import BOS, CONTEXT, END_OF_TURN, EOS, make_tokenizer
+from tests.support.runs import write_lines
+
+QUESTION = {"role": "user", "content": "the answer?"}
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    return tmp_path_factory.mktemp("data") / "rows.jsonl"
+
+
+def read(path, needs_answer=False):
+    return read_rows(path, Data(train="unused"), needs_answer=needs_answer)
+
+
+@pytest.fixture
+def load(configure, tiny, path):
+    def load(prompts, *overrides, chat=False):
+        write_lines(path, [{"prompt": prompt} for prompt in prompts])
+        model = tiny(chat=chat)
+        return Dataset.load(
+            configure(
+                f"model.name={model}", f"rewards.0.model={model}", f"data.train={path}", *overrides
+            )
+        )
+
+    return load
+
+
+@given(
+    st.lists(st.tuples(st.text().filter(str.strip), JSON), min_size=1, max_size=4), st.booleans()
+)
+def test_rows_come_back_as_written_however_the_file_was_saved(path, rows, windows):
+    lines = [
+        json.dumps({"prompt": prompt, "label": label}, ensure_ascii=False) for prompt, label in rows
+    ]
+    text = "\n\n".join(lines) + "\n \n" * windows
+    path.write_text(text, "utf-8-sig" if windows else "utf-8", newline="\r\n" if windows else "\n")
+    assert [(row.prompt, row.label_json) for row in read(path)] == [
+        (p, json.dumps(label)) for p, label in rows
+    ]
+
+
+@given(st.binary(max_size=30) | JSON.map(lambda value: json.dumps({"prompt": value}).encode()))
+def test_any_bytes_give_rows_or_an_input_error(path, content):
+    path.write_bytes(content)
+    with contextlib.suppress(InputError):
+        assert all(row.prompt for row in read(path))
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"prompt": "a",}', "line 3: not valid JSON"),
+        ("[1]", "line 3: each line must be one JSON object"),
+        ('{"Prompt": "a"}', "line 3: there is no field 'prompt' (it has 'Prompt')"),
+        ('{"prompt": 7}', "line 3: 'prompt' must be text or a list of messages, not 7"),
+        ('{"prompt": " "}', "line 3: 'prompt' must be text"),
+        ('{"prompt": [{"role": "user"}]}', "line 3: message 1 of 'prompt' needs"),
+        ('{"prompt": "\\ud83d"}', "line 3: a string holds half of a surrogate pair"),
+        ('{"prompt": "a"}', "line 3: there is no field 'label'"),
+        ('{"prompt": "a", "label": null}', "line 3: 'label' must be text"),
+        pytest.param("[" * 100_000, "line 3: too deeply nested", id="deep"),
+        pytest.param("x" * (17 << 20), "line 3: a row must be under", id="long"),
+    ],
+)
+def test_a_bad_row_is_named_by_file_line_and_field(path, line, message):
+    path.write_text(f'{{"prompt": "a", "label": 1}}\n\n{line}\n')
+    with pytest.raises(InputError) as caught:
+        read(path, needs_answer=True)
+    assert f"{path}, {message}" in str(caught.value)
+
+
+def test_chat_ids_are_the_templates_with_one_bos(load):
+    tokenizer = make_tokenizer(chat=True)
+    expected = tokenizer.apply_chat_template([QUESTION], add_generation_prompt=True, tokenize=True)
+    for prompt in load([QUESTION["content"], [QUESTION]], chat=True).train:
+        assert prompt.token_ids.tolist() == expected["input_ids"]
+        assert prompt.token_ids.tolist().count(BOS) == 1
+        assert prompt.text == QUESTION["content"]
+
+
+def test_a_system_prompt_template_variables_and_a_begun_reply(load):
+    prompts = [
+        [QUESTION],
+        [
+            {"role": "system", "content": "Own."},
+            QUESTION,
+            {"role": "assistant", "content": "It is"},
+        ],
+    ]
+    dataset = load(
+        prompts, "data.system_prompt=Be brief.", "data.chat_template_kwargs.mark=!", chat=True
+    )
+    assert [prompt.rendered for prompt in dataset.train] == [
+        "<s>system: Be brief.<end>user: the answer?<end>assistant!: ",
+        "<s>system: Own.<end>user: the answer?<end>assistant: It is",
+    ]
+
+
+def test_plain_text_gets_the_tokenizers_special_tokens(load):
+    for dataset in (load(["the cat"]), load(["the cat"], "data.chat=false", chat=True)):
+        assert dataset.train[0].token_ids.tolist() == make_tokenizer().encode("the cat")
+    with pytest.raises(InputError, match="line 1: chat messages need a chat template"):
+        load([[QUESTION]])
+
+
+def test_stop_tokens_include_the_generation_configs(load):
+    assert load(["a"]).stop_texts == {EOS: "</s>", END_OF_TURN: "<end>"}
+
+
+def test_a_prompt_is_never_cut(load):
+    assert load(["x" * (CONTEXT - 4)]).train[0].max_new_tokens == 3
+    with pytest.raises(InputError, match=f"line 2: the prompt has {CONTEXT} tokens"):
+        load(["a", "x" * (CONTEXT - 1)])
+
+
+@given(st.integers(1, 30), st.integers(1, 12), st.integers(1, 3))
+def test_every_row_is_used_once_per_epoch_with_seeds_of_its_own(configure, rows, size, epochs):
+    schedule = Schedule(
+        range(rows), configure(f"rollout.prompts_per_step={size}", f"train.epochs={epochs}")
+    )
+    steps = [schedule.take(step * size) for step in range(schedule.steps(0, 0))]
+    attempts = [attempt for step in steps for attempt in step]
+    assert all(steps)
+    assert Counter(attempt.prompt for attempt in attempts) == dict.fromkeys(range(rows), epochs)
+    assert sorted(attempt.prompt for attempt in attempts[:rows]) == list(range(rows))
+    assert len({seed for attempt in attempts for seed in attempt.seeds}) == 8 * len(attempts)

@@ -1,0 +1,67 @@
+"""The coordinator against a real gRPC scoring service that misbehaves."""
+
+import grpc
+import numpy as np
+import pytest
+
+from quartet.errors import QuartetError
+from quartet.rpc.peer import Peer
+from quartet.v1 import reward_pb2 as pb
+from quartet.v1.reward_pb2_grpc import ScoringServiceServicer, add_ScoringServiceServicer_to_server
+from quartet_coordinator.clients import scoring
+from quartet_coordinator.config.schema import Reward
+from quartet_coordinator.types import Attempt, Prompt, Trajectory
+
+ONE = np.ones(1, np.int32)
+
+
+class Lengths(ScoringServiceServicer):
+    def __init__(self, mangle):
+        self.mangle = mangle
+
+    async def Score(self, request, context):
+        assert all(
+            sample.rendered_response == f"{sample.response}</s>" for sample in request.samples
+        )
+        results = [pb.ScoreResult(id=s.id, reward=len(s.response)) for s in request.samples]
+        return pb.ScoreResponse(results=self.mangle(results))
+
+
+async def rewards(mangle):
+    server = grpc.aio.server()
+    add_ScoringServiceServicer_to_server(Lengths(mangle), server)
+    peer = Peer("reward", f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}", "token")
+    await server.start()
+    try:
+        specs = [Reward(rule="exact", weight=2.0), Reward(rule="exact", name="other", weight=-0.5)]
+        attempt = Attempt(0, Prompt(1, "p", (), "null", "p", ONE, 1), [0, 1, 2])
+        trajectories = [Trajectory(ONE, ONE, 0, True, text) for text in ("a", "bb", "cccc")]
+        scores = await scoring.Scorers(specs, [peer], {1: "</s>"}).score(attempt, trajectories)
+        return [score.reward for score in scores]
+    finally:
+        await peer.close()
+        await server.stop(None)
+
+
+@pytest.fixture(autouse=True)
+def no_pauses(monkeypatch):
+    monkeypatch.setattr(scoring, "_PAUSES", (0, 0, 0))
+
+
+@pytest.mark.parametrize("mangle", [lambda results: results[::-1], lambda results: results[:1]])
+async def test_results_are_matched_by_id_and_missing_ones_asked_for_again(mangle):
+    assert await rewards(mangle) == [1.5, 3, 6]
+
+
+@pytest.mark.parametrize(
+    ("mangle", "message"),
+    [
+        (lambda results: [], "0 results"),
+        (lambda results: results * 2, "2 results"),
+        (lambda results: [pb.ScoreResult(id=r.id) for r in results], "no reward"),
+        (lambda results: [pb.ScoreResult(id=r.id, reward=np.inf) for r in results], "returned inf"),
+    ],
+)
+async def test_what_is_not_one_finite_reward_stops_the_run(mangle, message):
+    with pytest.raises(QuartetError, match=message):
+        await rewards(mangle)

@@ -1,0 +1,94 @@
+"""Services that `quartet train` starts itself."""
+
+import json
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.runs import Run, alive, wait_until
+
+FOREVER = "train.steps=100000"
+
+
+def services_of(run):
+    return {entry["role"]: entry for entry in json.loads((run.dir / "services.json").read_text())}
+
+
+def test_two_runs_with_one_seed_give_the_same_bits_and_leave_nothing(tmp_path, tiny):
+    settings = [
+        "train.ranks=2",
+        "rollout.replicas=2",
+        "weights.transport=collective",
+        "train.steps=20",
+    ]
+    runs = [Run(tmp_path / name, tiny("gemma2")) for name in "ab"]
+    for run in runs:
+        process = run.start(*settings)
+        run.wait_for_step(process, 1)
+        coordinator = psutil.Process(process.pid)
+        children = coordinator.children(recursive=True)
+        sockets = [socket for child in children for socket in child.net_connections()]
+        tokens = {child.environ()["QUARTET_TOKEN"] for child in children}
+        assert "libtorch" not in Path(f"/proc/{process.pid}/maps").read_text()
+        assert {entry["pid"] for entry in services_of(run).values()} < {
+            child.pid for child in children
+        }
+        stdout, _ = process.communicate()
+
+        assert process.returncode == 0
+        assert "ZeRO-2, 2 ranks" in stdout
+        assert "weights  collective" in stdout
+        assert len(children) == 5
+        wait_until(lambda: not alive(children), 10)  # noqa: B023
+        assert {socket.laddr.ip.removeprefix("::ffff:") for socket in sockets} == {"127.0.0.1"}
+        (token,) = tokens
+        assert token != run.environment["QUARTET_TOKEN"]
+        assert not any(token.encode() in p.read_bytes() for p in run.dir.rglob("*") if p.is_file())
+    assert runs[0].weights == runs[1].weights
+    assert runs[0].gap < 1e-3
+
+
+@pytest.mark.parametrize(
+    "how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda s: s.name
+)
+def test_no_process_outlives_the_coordinator(tmp_path, tiny, addresses, how):
+    run = Run(tmp_path, tiny(), {"rollout": addresses["rollout"]})
+    process = run.start(FOREVER, "train.ranks=2", "train.kl_coef=0")
+    run.wait_for_step(process, 1)
+    children = psutil.Process(process.pid).children(recursive=True)
+    psutil.Process(services_of(run)["reward"]["pid"]).suspend()
+    process.send_signal(how)
+    _, stderr = process.communicate()
+    assert len(children) == 3
+    wait_until(lambda: not alive(children), 10)
+    assert how == signal.SIGKILL or (process.returncode, stderr.split(".")[0]) == (1, "Interrupted")
+
+
+@pytest.mark.parametrize("victim", ["rollout", "reward", "trainer", "rank"])
+def test_a_death_ends_the_run_with_its_name(tmp_path, tiny, addresses, victim):
+    role = "trainer" if victim == "rank" else victim
+    run = Run(tmp_path, tiny(), {name: at for name, at in addresses.items() if name != role})
+    process = run.start(FOREVER, "train.kl_coef=0", f"train.ranks={1 + (victim == 'rank')}")
+    run.wait_for_step(process, 1)
+    children = psutil.Process(process.pid).children(recursive=True)
+    service = psutil.Process(services_of(run)[role]["pid"])
+    (service.children()[0] if victim == "rank" else service).kill()
+    _, stderr = process.communicate(timeout=60)
+
+    assert process.returncode == 1
+    assert f"the {role} service" in stderr
+    assert ("rank 1" if victim == "rank" else "SIGKILL") in stderr
+    wait_until(lambda: not alive(children), 10)
+    # The services that were not killed serve the next run.
+    Run(tmp_path / "next", tiny(), addresses).train("train.steps=1")
+
+
+def test_a_function_that_cannot_be_imported_is_a_config_error(tmp_path, tiny, addresses):
+    run = Run(tmp_path, tiny(), {name: at for name, at in addresses.items() if name != "reward"})
+    (tmp_path / "mine.py").write_text("import json\nimport absent_module\n")
+    run.train("rewards=[{function='mine.py:score'}]", status=2)
+    assert "No module named 'absent_module' (mine.py, line 2)" in run.stderr
+    # Nothing was trained, so the folder takes a corrected config.
+    assert len(run.train("train.kl_coef=0").metrics) == 4

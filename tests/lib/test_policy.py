@@ -1,0 +1,133 @@
+"""Packing, shared prompts and the chunked head, against plain transformers."""
+
+import copy
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from quartet.batch import Batch
+from quartet.errors import InputError
+from quartet.models import head, segments
+from quartet.models.packing import target_index
+from quartet.models.policy import Policy
+from quartet.v1.types_pb2 import ModelSpec
+from tests.support import oracle
+from tests.support.models import ARCHITECTURES, PADDED, make_model
+
+
+def load(folder, device="cpu", precision="PRECISION_FLOAT32"):
+    return Policy.load(ModelSpec(name=folder, precision=precision), torch.device(device))
+
+
+def run(policy, batch, slopes, temperature=1.0, budget=4096):
+    """Log-probabilities and entropies, leaving the gradient of `slopes @ logprobs` in the model."""
+    logprobs, entropy = torch.zeros(2, batch.targets, device=slopes.device)
+    for micro in policy.decoder.plan(batch, budget)[0]:
+        index = target_index(batch, micro)
+        logprobs[index], entropy[index], loss = policy(
+            batch, micro, temperature, lambda chunk, lp, own=slopes[index]: lp @ own[chunk]
+        )
+        loss.backward()
+    return logprobs, entropy
+
+
+@pytest.mark.parametrize("budget", [1, 24, 4096])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_values_and_gradients_are_those_of_one_sequence_at_a_time(
+    tiny, device, monkeypatch, architecture, budget
+):
+    monkeypatch.setitem(head._CHUNK_LOGITS, device.type, 2000)
+    monkeypatch.setattr(segments, "_PIECE_QUERIES", 8)
+    pairs, plain = oracle.random_pairs(), oracle.load(tiny(architecture)).to(device)
+    batch = Batch.of(pairs)
+    slopes = torch.linspace(-1, 2, batch.targets, device=device)
+    expected = oracle.logprobs(plain, pairs, 0.7)
+    (expected @ slopes).backward()
+    whole = torch.cat([oracle.distributions(plain, *pair, 0.7) for pair in pairs])
+
+    policy = load(tiny(architecture), device)
+    logprobs, entropy = run(policy, batch, slopes, 0.7, budget)
+
+    assert policy.decoder.packs == (architecture not in PADDED)
+    torch.testing.assert_close(logprobs, expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(entropy, -(whole.exp() * whole).sum(1), atol=1e-4, rtol=0)
+    oracle.assert_same_tensors(oracle.gradients(policy.model), oracle.gradients(plain))
+
+
+@pytest.mark.parametrize("architecture", ["gemma2", "bloom"])
+def test_only_masked_tokens_are_targets(tiny, architecture):
+    pairs = oracle.random_pairs(groups=[(4, (12, 9))])
+    whole = Batch.of(pairs)
+    kept = np.ones(whole.targets, bool)
+    kept[[2, 3, 4, 11, 15]] = False
+    mask = whole.mask.copy()
+    mask[mask] = kept
+    batch = replace(whole, mask=mask)
+    logprobs, _ = run(load(tiny(architecture)), batch, torch.ones(batch.targets))
+    expected = oracle.logprobs(oracle.load(tiny(architecture)), pairs)[kept]
+    torch.testing.assert_close(logprobs, expected, atol=1e-4, rtol=0)
+
+
+def test_a_shared_prompt_is_computed_once(tiny):
+    def flops(samples):
+        batch = Batch.of(oracle.random_pairs(groups=[(100, [2] * samples)]))
+        policy = load(tiny())
+        with FlopCounterMode(display=False) as counter:
+            run(policy, batch, torch.ones(batch.targets))
+        return counter.get_total_flops()
+
+    assert flops(8) < 1.25 * flops(1)
+
+
+class LargestTensor(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.elements = max(self.elements, result.numel())
+        return result
+
+
+def test_no_tensor_of_tokens_by_vocabulary_is_made(monkeypatch):
+    vocabulary, hidden = 20_000, 64
+    monkeypatch.setitem(head._CHUNK_LOGITS, "cpu", 32 * vocabulary)
+    policy = Policy(make_model("llama", vocab_size=vocabulary))
+    batch = Batch.of(oracle.random_pairs(groups=[(60, [60] * 4)] * 2))
+    with LargestTensor() as largest:
+        run(policy, batch, torch.ones(batch.targets))
+    assert largest.elements == vocabulary * hidden < batch.targets * vocabulary / 7
+
+
+def test_a_model_with_another_kind_of_output_layer_is_refused():
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 50}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("bert", is_decoder=True, **sizes))
+    with pytest.raises(InputError, match="not supported"):
+        Policy(model.eval())
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "llama", "gemma2", "mistral"])
+def test_bfloat16_is_as_close_to_float32_as_plain_transformers_is(tiny, device, architecture):
+    """On CUDA this is the fused variable-length kernel, with and without a window."""
+    pairs = oracle.random_pairs(groups=[(40, (30, 1, 55)), (3, (20, 70))])
+    batch, plain = Batch.of(pairs), oracle.load(tiny(architecture)).to(device)
+    rounded = copy.deepcopy(plain).bfloat16()
+    exact, usual = oracle.logprobs(plain, pairs), oracle.logprobs(rounded, pairs)
+    (exact.sum() + usual.sum()).backward()
+
+    policy = load(tiny(architecture), device, "PRECISION_BFLOAT16")
+    logprobs, _ = run(policy, batch, torch.ones(batch.targets, device=device))
+
+    def flat(model):
+        return torch.cat(
+            [gradient.float().flatten() for gradient in oracle.gradients(model).values()]
+        )
+
+    assert policy.decoder.packs
+    assert (logprobs - exact).abs().mean() < 2 * (usual - exact).abs().mean()
+    assert (flat(policy.model) - flat(plain)).norm() < 2 * (flat(rounded) - flat(plain)).norm()

@@ -1,0 +1,109 @@
+"""The torch engine's batching, without a socket."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from quartet.models.policy import Policy
+from quartet.v1.types_pb2 import ModelSpec
+from quartet_rollout.engine import Group, Sampling
+from quartet_rollout.torch_engine.batcher import Batcher
+from quartet_rollout.torch_engine.family import Family
+from quartet_rollout.torch_engine.sampler import draw
+from tests.support import oracle
+from tests.support.models import ARCHITECTURES
+
+SAMPLING = Sampling(0.8, frozenset(range(100, 115)))
+
+
+def load(folder, device="cpu"):
+    spec = ModelSpec(name=folder, precision="PRECISION_FLOAT32")
+    return Policy.load(spec, torch.device(device)).requires_grad_(False)
+
+
+def groups(*shapes):
+    random = np.random.default_rng(0)
+    return [
+        Group(
+            random.integers(200, size=length, dtype=np.int32),
+            random.integers(1 << 62, size=count).tolist(),
+            25,
+        )
+        for length, count in shapes
+    ]
+
+
+def finish(batcher, work):
+    for position, group in enumerate(work):
+        batcher.add(Family.split(0, position, group, SAMPLING))
+    responses = []
+    while batcher.busy:
+        responses += [response for _, response in batcher.step()]
+    assert len(responses) == sum(len(group.seeds) for group in work)
+    return responses
+
+
+def assert_true_to(plain, work, responses):
+    expected = oracle.logprobs(plain, [(work[r.group].prompt, r.token_ids) for r in responses], 0.8)
+    logprobs = np.concatenate([response.logprobs for response in responses])
+    np.testing.assert_allclose(logprobs, expected.detach(), atol=3e-4)
+
+
+@pytest.mark.parametrize("cache_bytes", [400_000, 1 << 30])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_samples_are_true_to_the_model_as_families_come_and_go(
+    tiny, device, architecture, cache_bytes
+):
+    """With the small cache, families wait for each other. On CUDA the steps are graphs."""
+    batcher, plain = (
+        Batcher(load(tiny(architecture), device), cache_bytes),
+        oracle.load(tiny(architecture)),
+    )
+    for work in groups((3, 2), (40, 5), (1, 1), (17, 18), (9, 3), (60, 1)), groups((90, 2)):
+        assert_true_to(plain, work, finish(batcher, work))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+def test_the_rounded_shapes_that_graphs_use_change_nothing(tiny, architecture):
+    batcher = Batcher(load(tiny(architecture)), 1 << 30)
+    runner = batcher._runner
+
+    def uncaptured(inputs, shape):
+        return runner._step(inputs, shape)
+
+    uncaptured.clear = lambda: None
+    runner._captured = uncaptured
+    work = groups((3, 2), (40, 5), (1, 1), (17, 18))
+    assert_true_to(oracle.load(tiny(architecture)), work, finish(batcher, work))
+
+
+def test_the_model_sees_each_prompt_once_and_no_finished_sample(tiny):
+    policy, seen = load(tiny()), []
+    batcher = Batcher(policy, 1 << 30)
+    policy.model.get_input_embeddings().register_forward_hook(
+        lambda _, ids, __: seen.append(ids[0].numel())
+    )
+    responses = finish(batcher, groups((50, 8), (30, 8)))
+    assert len({len(response.token_ids) for response in responses}) > 3
+    assert sum(seen) == 50 + 30 + sum(len(response.token_ids) - 1 for response in responses)
+
+
+@given(
+    st.integers(1, 1100),
+    st.integers(0, 999),
+    st.floats(0.05, 3),
+    st.floats(1e-12, 1, exclude_max=True),
+)
+def test_a_draw_inverts_the_distribution_function(vocabulary, seed, temperature, uniform):
+    random = np.random.default_rng(seed)
+    logits = random.normal(0, 3, vocabulary).astype(np.float32)
+    logits[1:][random.random(vocabulary - 1) < 0.3] = -np.inf
+    probabilities = torch.tensor(logits).double().div(temperature).softmax(0)
+    (token,), (logprob,) = draw(
+        torch.tensor(logits)[None], temperature, torch.tensor([uniform], dtype=torch.float64)
+    )
+    assert probabilities[token] > 0
+    assert probabilities[:token].sum() - 1e-5 <= uniform <= probabilities[: token + 1].sum() + 1e-5
+    assert logprob.item() == pytest.approx(probabilities[token].log().item(), abs=1e-3)

@@ -1,0 +1,95 @@
+"""Tiny, randomly initialised models and their tokenizer. Nothing here needs a network."""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+BOS, EOS, END_OF_TURN = 0, 1, 2
+MERGES = [("t", "h"), ("th", "e"), ("a", "b")]
+VOCAB = 3 + 256 + len(MERGES)
+CONTEXT = 128
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}assistant{{ mark }}: {% endif %}"
+)
+
+# Large weights make attention sharp, so that a wrong mask or position shows.
+_COMMON = {
+    "vocab_size": VOCAB,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+    "pad_token_id": None,
+    "initializer_range": 0.15,
+}
+_SIZES = {
+    "hidden_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 128,
+    "max_position_embeddings": CONTEXT,
+}
+_GROUPED = {**_SIZES, "num_key_value_heads": 1, "head_dim": 32}
+SETTINGS = {
+    # Transposed, fused projections, tied embeddings, learned positions and dropout.
+    "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 2, "n_positions": CONTEXT},
+    "llama": {**_GROUPED, "attention_dropout": 0.1},
+    "qwen2": {**_GROUPED, "tie_word_embeddings": True},
+    "gpt_neox": _SIZES,
+    "gemma2": {
+        **_GROUPED,
+        "sliding_window": 6,
+        "attn_logit_softcapping": 2.0,
+        "final_logit_softcapping": 4.0,
+        "query_pre_attn_scalar": 16,
+    },
+    "mixtral": {**_GROUPED, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 9},
+    "mistral": {**_GROUPED, "sliding_window": 9},
+    # A bias in the output layer, and scaled logits.
+    "phi": _SIZES,
+    "granite": {**_GROUPED, "logits_scaling": 2.0},
+    # These cannot be packed: ALiBi, and convolutions.
+    "bloom": {"hidden_size": 64, "n_layer": 2, "n_head": 2},
+    "lfm2": {**_GROUPED, "layer_types": ["conv", "full_attention"]},
+}
+PADDED = ["bloom", "lfm2"]
+ARCHITECTURES = list(SETTINGS)
+MAIN = ["gpt2", "llama", "qwen2", "gpt_neox", "gemma2", "mixtral"]
+
+
+def make_tokenizer(chat=False):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokens = ["<s>", "</s>", "<end>", *alphabet, *("".join(pair) for pair in MERGES)]
+    core = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, MERGES))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        bos_token="<s>",
+        eos_token="</s>",
+        pad_token="</s>",
+        extra_special_tokens=["<end>"],
+        chat_template=TEMPLATE if chat else None,
+    )
+
+
+def make_model(architecture, kind=transformers.AutoModelForCausalLM, seed=0, **changes):
+    settings = {**_COMMON, **SETTINGS[architecture], **changes}
+    torch.manual_seed(seed)
+    model = kind.from_config(transformers.AutoConfig.for_model(architecture, **settings))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter += 0.1 * torch.randn_like(parameter)
+    return model.eval()
+
+
+def save_model(folder, architecture, chat=False, **changes):
+    model = make_model(architecture, **changes)
+    if model.can_generate():
+        # A sampler that obeyed these would not sample from the softmax.
+        model.generation_config.update(do_sample=True, top_k=2, repetition_penalty=2.0)
+        model.generation_config.eos_token_id = [EOS, END_OF_TURN]
+    model.save_pretrained(folder)
+    make_tokenizer(chat).save_pretrained(folder)
+    return str(folder)

@@ -1,0 +1,40 @@
+"""Scoring functions, well and badly behaved."""
+
+import json
+import time
+from pathlib import Path
+
+
+def letters(prompt, response, label):
+    return sum("a" <= character <= "z" for character in response) / 8
+
+
+def constant(prompt, response, label):
+    return 0.1
+
+
+def raises(prompt, response, label):
+    raise KeyError("no such answer")
+
+
+def not_a_number(prompt, response, label):
+    return float("nan")
+
+
+def hangs(prompt, response, label):
+    time.sleep(3)
+    return 1
+
+
+def flaky(prompt, response, label):
+    """Fails once. The label is a path that marks the failure."""
+    try:
+        Path(label).touch(exist_ok=False)
+    except FileExistsError:
+        return 1
+    raise ConnectionError("try again")
+
+
+async def echo(prompt, response, label, messages):
+    """Reports what it was given, as the name of a detail."""
+    return {"reward": 1, json.dumps([prompt, label, messages]): 1}

@@ -1,0 +1,219 @@
+"""Real service processes, and thin callers of their contracts."""
+
+import contextlib
+import json
+import secrets
+from pathlib import Path
+
+import grpc
+import numpy as np
+import pytest
+from safetensors.torch import load_file
+
+from quartet.rpc.peer import Peer
+from quartet.v1 import rollout_pb2, trainer_pb2, types_pb2
+from quartet.v1.rollout_pb2_grpc import RolloutServiceStub
+from quartet.v1.trainer_pb2_grpc import TrainerServiceStub
+from quartet_coordinator.concurrency import together
+from quartet_coordinator.launch.environment import service_command, service_environment
+from quartet_coordinator.launch.process import ServiceProcess
+from tests.support.models import CONTEXT
+
+TOKEN = secrets.token_hex(16)
+BETA1 = 0.9
+
+
+class Services:
+    """Starts each service on first use and keeps it, since importing torch takes seconds."""
+
+    def __init__(self, root):
+        self.root = root
+        self._started = {}
+
+    async def address(self, role, *arguments, name="", gpus="", **variables):
+        key = (role, arguments, name, gpus, *variables.items())
+        if key not in self._started:
+            if role == "trainer":
+                arguments = (*arguments, "--root", str(self.root))
+            environment = service_environment({"OMP_NUM_THREADS": "1"})
+            environment |= {"QUARTET_TOKEN": TOKEN, "CUDA_VISIBLE_DEVICES": gpus, **variables}
+            log = self.root / f"{role}-{len(self._started)}.log"
+            process = ServiceProcess(role, [*service_command(role), *arguments], environment, log)
+            self._started[key] = process, await process.address()
+        return self._started[key][1]
+
+    @contextlib.asynccontextmanager
+    async def peer(self, role, *arguments, **options):
+        peer = Peer(role, await self.address(role, *arguments, **options), TOKEN)
+        try:
+            if role != "reward":
+                await peer.lease("test")
+            yield peer
+        finally:
+            await peer.close()
+
+    @contextlib.asynccontextmanager
+    async def trainer(self, ranks=1, **options):
+        async with self.peer("trainer", "--ranks", str(ranks), **options) as peer:
+            yield Trainer(peer)
+
+    @contextlib.asynccontextmanager
+    async def rollout(self, **options):
+        async with self.peer("rollout", **options) as peer:
+            yield Rollout(peer)
+
+    def stop(self):
+        for process, _ in self._started.values():
+            process.stop()
+
+
+@contextlib.contextmanager
+def refused(code, text=""):
+    with pytest.raises(grpc.aio.AioRpcError) as caught:
+        yield
+    assert caught.value.code() is getattr(grpc.StatusCode, code), caught.value.details()
+    assert text in caught.value.details()
+
+
+class Caller:
+    def __init__(self, peer):
+        self.peer = peer
+        self.stub = self.stub_class(peer.channel)
+
+    def call(self, method, request):
+        return getattr(self.stub, method)(request, metadata=self.peer.metadata)
+
+
+class Trainer(Caller):
+    stub_class = TrainerServiceStub
+
+    async def load(self, model, head="HEAD_POLICY", precision="FLOAT32", max_grad_norm=0, **fields):
+        self.updates = 0
+        request = trainer_pb2.TrainerServiceLoadRequest(
+            model={"name": model, "precision": f"PRECISION_{precision}"},
+            head=head,
+            optimizer={
+                "beta1": BETA1,
+                "beta2": 0.999,
+                "epsilon": 1e-6,
+                "max_grad_norm": max_grad_norm,
+            },
+            **fields,
+        )
+        self.loaded = await self.call("Load", request)
+
+    async def step(self, batch, learning_rate=1e-3, update=None, value=None, **policy):
+        loss = {"value": value} if value else {"policy": {"temperature": 1, "clip": 0.2, **policy}}
+        spec = {"update": update or self.updates + 1, "learning_rate": learning_rate, **loss}
+        chunks = [trainer_pb2.StepRequest(chunk=chunk) for chunk in batch.chunks()]
+        response = await self.call("Step", [trainer_pb2.StepRequest(spec=spec), *chunks])
+        self.updates += 1
+        return response
+
+    async def forward(self, batch, temperature=1.0):
+        first = trainer_pb2.ForwardRequest(spec={"temperature": temperature})
+        chunks = [trainer_pb2.ForwardRequest(chunk=chunk) for chunk in batch.chunks()]
+        parts = [response.data async for response in self.call("Forward", [first, *chunks])]
+        return np.frombuffer(b"".join(parts), "<f4")
+
+    async def save(self, folder):
+        await self.call("Save", trainer_pb2.SaveRequest(path=str(folder)))
+        return read_state(folder)
+
+    async def restore(self, folder):
+        self.updates = (
+            await self.call("Restore", trainer_pb2.RestoreRequest(path=str(folder)))
+        ).update
+
+    async def export(self, folder):
+        await self.call("Export", trainer_pb2.ExportRequest(path=str(folder)))
+        return folder
+
+    async def gradients(self, batch, folder, **loss):
+        """After a first step, Adam's first moment is a fixed multiple of the gradient."""
+        await self.step(batch, **loss)
+        state = await self.save(folder)
+        return {name: moment / (1 - BETA1) for name, moment in state["exp_avg"].items()}
+
+    async def connect(self, replicas, transport):
+        route = types_pb2.Route(
+            id=secrets.token_hex(8),
+            transport=f"TRANSPORT_{transport.upper()}",
+            rendezvous=self.loaded.rendezvous,
+            receivers=len(replicas),
+        )
+        calls = [self.call("OpenRoutes", trainer_pb2.OpenRoutesRequest(routes=[route]))]
+        for index, replica in enumerate(replicas):
+            calls.append(
+                replica.call("JoinRoute", rollout_pb2.JoinRouteRequest(route=route, index=index))
+            )
+        await together(map(_awaited, calls))
+
+    async def publish(self, replicas, version):
+        calls = [self.call("Publish", trainer_pb2.PublishRequest(policy_version=version))]
+        for replica in replicas:
+            calls.append(replica.receive(version))
+        await together(map(_awaited, calls))
+
+
+async def _awaited(call):
+    return await call
+
+
+def read_state(folder):
+    """Tensors by kind, then by their name in the transformers model."""
+    state = {}
+    for file in json.loads(Path(folder, "index.json").read_text())["files"]:
+        for key, tensor in load_file(Path(folder, file)).items():
+            kind, _, name = key.partition("/")
+            state.setdefault(kind, {})[name.removeprefix("model.")] = tensor
+    return state
+
+
+class Rollout(Caller):
+    stub_class = RolloutServiceStub
+
+    async def load(self, model, engine="torch", precision="FLOAT32", max_length=CONTEXT):
+        self.version = 0
+        request = rollout_pb2.RolloutServiceLoadRequest(
+            model={"name": model, "precision": f"PRECISION_{precision}"},
+            engine=f"ENGINE_{engine.upper()}",
+            max_length=max_length,
+            gpu_memory_fraction=0.2,
+        )
+        self.loaded = await self.call("Load", request)
+
+    def stream(self, prompts, seeds=(1, 2, 3), tokens=12, temperature=1.0, stop=(), version=None):
+        groups = [
+            {
+                "prompt_ids": np.array(prompt, "<i4").tobytes(),
+                "seeds": seeds,
+                "max_new_tokens": tokens,
+            }
+            for prompt in prompts
+        ]
+        request = rollout_pb2.GenerateRequest(
+            groups=groups,
+            temperature=temperature,
+            stop_token_ids=stop,
+            policy_version=self.version if version is None else version,
+        )
+        return self.call("Generate", request)
+
+    async def generate(self, prompts, **options):
+        completions = [c async for r in self.stream(prompts, **options) for c in r.completions]
+        return sorted(completions, key=lambda completion: (completion.group, completion.index))
+
+    async def receive(self, version):
+        await self.call("ReceiveWeights", rollout_pb2.ReceiveWeightsRequest(policy_version=version))
+        self.version = version
+
+
+def token_ids(completion):
+    return np.frombuffer(completion.token_ids, "<i4")
+
+
+def sampled(prompts, completions):
+    """The pairs of prompt and response, and the sampler's log-probabilities end to end."""
+    pairs = [(np.array(prompts[c.group], np.int32), token_ids(c)) for c in completions]
+    return pairs, np.concatenate([np.frombuffer(c.logprobs, "<f4") for c in completions])

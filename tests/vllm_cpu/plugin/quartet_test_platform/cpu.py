@@ -1,0 +1,28 @@
+import os
+
+import torch
+from vllm import triton_utils
+from vllm.platforms.cpu import CpuPlatform
+
+from quartet_test_platform import KERNELS_VARIABLE
+
+
+class TritonFreeCpu(CpuPlatform):
+    """vLLM's CPU platform, with the model runner that it normally keeps for other CPU families."""
+
+    @classmethod
+    def uses_standalone_cpu_model_runner(cls):
+        return True
+
+    @classmethod
+    def import_kernels(cls):
+        torch.ops.load_library(os.environ[KERNELS_VARIABLE])
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config):
+        # The check insists on Triton on x86, though that runner never calls it.
+        installed, triton_utils.HAS_TRITON = triton_utils.HAS_TRITON, True
+        try:
+            super().check_and_update_config(vllm_config)
+        finally:
+            triton_utils.HAS_TRITON = installed
