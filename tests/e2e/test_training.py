@@ -97,7 +97,10 @@ def test_a_terminal_gets_a_progress_bar(run):
     process = run.start(stdout=terminal)
     os.close(terminal)
     shown = b""
-    with open(master, "rb", buffering=0) as screen, pytest.raises(OSError, match="Input/output"):
+    with (
+        os.fdopen(master, "rb", buffering=0) as screen,
+        pytest.raises(OSError, match="Input/output"),
+    ):
         while part := screen.read(4096):
             shown += part
     assert process.wait() == 0

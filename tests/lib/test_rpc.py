@@ -5,13 +5,13 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from quartet.rpc.peer import Peer, ServiceError
-from quartet.v1 import lease_pb2, reward_pb2, rollout_pb2, trainer_pb2
+from quartet.v1 import lease_pb2, rendezvous_pb2, reward_pb2, rollout_pb2, trainer_pb2
 from tests.support.runs import QUARTET
 from tests.support.services import TOKEN, Rollout, refused
 
 CONTRACTS = {
     "rollout": [rollout_pb2, lease_pb2],
-    "trainer": [trainer_pb2, lease_pb2],
+    "trainer": [trainer_pb2, lease_pb2, rendezvous_pb2],
     "reward": [reward_pb2],
 }
 

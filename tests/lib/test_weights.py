@@ -1,17 +1,18 @@
 """Both transports, with each end on a thread."""
 
-import socket
-from concurrent.futures import ThreadPoolExecutor
+import asyncio
 
+import grpc
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from quartet.errors import DamagedError
-from quartet.models.device import shared_memory_folder
+from quartet.models.device import SHARED_MEMORY
+from quartet.rpc.rendezvous import Rendezvous
+from quartet.v1.rendezvous_pb2_grpc import add_RendezvousServiceServicer_to_server
 from quartet.v1.types_pb2 import Route
-from quartet.weights.link import host_rendezvous
 from quartet.weights.manifest import Manifest, seal, verify
 from quartet.weights.route import WeightReceiver, open_route, send
 
@@ -51,13 +52,22 @@ def test_any_flipped_bit_is_noticed(byte, bit):
         verify(bucket, 1, 0)
 
 
+@pytest.fixture
+async def address():
+    server = grpc.aio.server()
+    add_RendezvousServiceServicer_to_server(Rendezvous(), server)
+    port = server.add_insecure_port("127.0.0.1:0")
+    await server.start()
+    yield f"127.0.0.1:{port}"
+    await server.stop(None)
+
+
 @pytest.mark.parametrize("count", [1, 2, 9])
 @pytest.mark.parametrize("transport", ["TRANSPORT_COLLECTIVE", "TRANSPORT_SHARED"])
-def test_every_receiver_gets_every_update_even_after_refusing_one(monkeypatch, transport, count):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
-    listener = socket.create_server(("127.0.0.1", 0))
-    address = f"127.0.0.1:{listener.getsockname()[1]}"
-    _store = host_rendezvous(listener)
+async def test_every_receiver_gets_every_update_even_after_refusing_one(
+    monkeypatch, address, transport, count
+):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     route = Route(id="test", transport=transport, rendezvous=address, receivers=2)
     tensors = {f"t{i}": torch.randn(100 + i, 7) for i in range(count)}
     manifest = plan(tensors, 4000)
@@ -65,17 +75,21 @@ def test_every_receiver_gets_every_update_even_after_refusing_one(monkeypatch, t
     def take(receiver, version):
         return {k: v.clone() for bucket in receiver.receive(version) for k, v in bucket.items()}
 
-    with ThreadPoolExecutor(2) as pool:
-        joining = [pool.submit(WeightReceiver, route, index, CPU) for index in range(2)]
-        link = open_route(route, manifest, CPU)
-        receivers = [future.result() for future in joining]
-        assert not list(shared_memory_folder().glob("quartet-*"))
-        for sent, expected in [(1, 1), (2, 99), (3, 3)]:
-            tensors = {name: tensor + 1 for name, tensor in tensors.items()}
-            taking = [pool.submit(take, receiver, expected) for receiver in receivers]
-            send([link], manifest, [tensors] * len(manifest.buckets), sent)
-            for future in taking:
-                if sent == expected:
-                    torch.testing.assert_close(future.result(), tensors, atol=0, rtol=0)
-                else:
-                    assert isinstance(future.exception(), DamagedError)
+    link, *receivers = await asyncio.gather(
+        asyncio.to_thread(open_route, route, manifest, CPU),
+        *(asyncio.to_thread(WeightReceiver, route, index, CPU) for index in range(2)),
+    )
+    assert not list(SHARED_MEMORY.glob("quartet-*"))
+    for sent, expected in [(1, 1), (2, 99), (3, 3)]:
+        tensors = {name: tensor + 1 for name, tensor in tensors.items()}
+        failure, *results = await asyncio.gather(
+            asyncio.to_thread(send, [link], manifest, [tensors] * len(manifest.buckets), sent),
+            *(asyncio.to_thread(take, receiver, expected) for receiver in receivers),
+            return_exceptions=True,
+        )
+        assert failure is None
+        for result in results:
+            if sent == expected:
+                torch.testing.assert_close(result, tensors, atol=0, rtol=0)
+            else:
+                assert isinstance(result, DamagedError)

@@ -42,7 +42,7 @@ async def test_after_each_update_the_sampler_is_the_new_model(
             await trainer.connect([rollout], transport)
             for _ in range(2):
                 await trainer.step(training_batch(pairs), learning_rate=1e-2)
-                assert np.abs(await trainer.forward(Batch.of(pairs), 0.7) - before).max() > 0.05
+                assert np.abs(await trainer.forward(Batch.of(pairs), 0.7) - before).max() > 0.1
                 await trainer.publish([rollout], rollout.version + 1)
                 pairs, before = await assert_samples_from(rollout, trainer, tmp_path)
 

@@ -48,7 +48,7 @@ SETTINGS = {
     "phi": _SIZES,
     "granite": {**_GROUPED, "logits_scaling": 2.0},
     # These cannot be packed: ALiBi, and convolutions.
-    "bloom": {"hidden_size": 64, "n_layer": 2, "n_head": 2},
+    "bloom": {"hidden_size": 64, "n_layer": 2, "n_head": 2, "tie_word_embeddings": False},
     "lfm2": {**_GROUPED, "layer_types": ["conv", "full_attention"]},
 }
 PADDED = ["bloom", "lfm2"]

@@ -139,7 +139,8 @@ class Trainer(Caller):
         route = types_pb2.Route(
             id=secrets.token_hex(8),
             transport=f"TRANSPORT_{transport.upper()}",
-            rendezvous=self.loaded.rendezvous,
+            rendezvous=self.peer.address,
+            rendezvous_token=self.loaded.rendezvous_token,
             receivers=len(replicas),
         )
         calls = [self.call("OpenRoutes", trainer_pb2.OpenRoutesRequest(routes=[route]))]

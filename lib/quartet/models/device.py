@@ -2,12 +2,13 @@
 
 import os
 import socket
-import tempfile
 from pathlib import Path
 
 import torch
 
 from quartet.v1 import types_pb2
+
+SHARED_MEMORY = Path("/dev/shm")
 
 
 def local_device() -> torch.device:
@@ -22,13 +23,8 @@ def dtype_for(precision: types_pb2.Precision.ValueType, device: torch.device) ->
     return torch.bfloat16 if precision == types_pb2.PRECISION_BFLOAT16 else torch.float32
 
 
-def shared_memory_folder() -> Path:
-    folder = Path("/dev/shm")
-    return folder if folder.is_dir() else Path(tempfile.gettempdir())
-
-
 def describe(device: torch.device) -> types_pb2.Device:
     # Containers on one machine can share a host name and still have separate shared memory.
-    host = f"{socket.gethostname()}/{shared_memory_folder().stat().st_dev}"
+    host = f"{socket.gethostname()}/{SHARED_MEMORY.stat().st_dev}"
     gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
     return types_pb2.Device(host=host, gpu=gpu)

@@ -11,6 +11,7 @@ import grpc
 
 from quartet import errors
 from quartet.rpc.lease import Lease
+from quartet.rpc.rendezvous import Rendezvous
 from quartet.rpc.settings import LEASE_KEY, TOKEN_VARIABLE
 
 log = logging.getLogger(__name__)
@@ -23,6 +24,7 @@ _CODES = {
     errors.DamagedError: grpc.StatusCode.DATA_LOSS,
 }
 _OPEN = "/grpc.health.v1.Health/"
+_RENDEZVOUS = "/quartet.v1.RendezvousService/"
 _LEASED = ("/quartet.v1.RolloutService/", "/quartet.v1.TrainerService/")
 
 
@@ -35,8 +37,9 @@ def _status(error: Exception) -> tuple[grpc.StatusCode, str]:
 
 
 class Guard(grpc.aio.ServerInterceptor):
-    def __init__(self, token: str, lease: Lease | None) -> None:
-        self._expected = f"Bearer {token}".encode()
+    def __init__(self, token: str, lease: Lease | None, rendezvous: Rendezvous | None) -> None:
+        self._token = token
+        self._rendezvous = rendezvous
         self._lease = lease
 
     async def intercept_service(
@@ -48,7 +51,12 @@ class Guard(grpc.aio.ServerInterceptor):
         if method.startswith(_OPEN):
             return await continuation(handler_call_details)
         metadata = dict(handler_call_details.invocation_metadata)
-        if not hmac.compare_digest(str(metadata.get("authorization")).encode(), self._expected):
+        token = self._token
+        if self._rendezvous and method.startswith(_RENDEZVOUS):
+            token = self._rendezvous.token
+        if not hmac.compare_digest(
+            str(metadata.get("authorization")).encode(), f"Bearer {token}".encode()
+        ):
             return _refusal(grpc.StatusCode.UNAUTHENTICATED, f"wrong or missing {TOKEN_VARIABLE}")
         if self._lease and method.startswith(_LEASED):
             held = self._lease.current

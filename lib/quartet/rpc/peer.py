@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 
 from quartet.errors import InputError, QuartetError
-from quartet.rpc.settings import CHANNEL_OPTIONS, LEASE_KEY
+from quartet.rpc.settings import CLIENT_OPTIONS, LEASE_KEY, bearer
 from quartet.v1 import lease_pb2, lease_pb2_grpc
 
 CONNECT_SECONDS = 60
@@ -26,16 +26,8 @@ class Peer:
     def __init__(self, role: str, address: str, token: str) -> None:
         self.role = role
         self.address = address
-        self.metadata: tuple[tuple[str, str], ...] = (("authorization", f"Bearer {token}"),)
-        self.channel = grpc.aio.insecure_channel(
-            address,
-            options=[
-                *CHANNEL_OPTIONS,
-                ("grpc.enable_http_proxy", 0),
-                ("grpc.max_reconnect_backoff_ms", 1_000),
-                ("grpc.use_local_subchannel_pool", 1),
-            ],
-        )
+        self.metadata = bearer(token)
+        self.channel = grpc.aio.insecure_channel(address, CLIENT_OPTIONS)
         self._lease: Any = None
 
     def __str__(self) -> str:

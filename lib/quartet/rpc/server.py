@@ -13,8 +13,9 @@ from grpc_reflection.v1alpha import reflection
 from quartet.errors import InputError
 from quartet.rpc.guard import Guard
 from quartet.rpc.lease import Lease
+from quartet.rpc.rendezvous import Rendezvous
 from quartet.rpc.settings import CHANNEL_OPTIONS, shared_token
-from quartet.v1 import lease_pb2_grpc
+from quartet.v1 import lease_pb2_grpc, rendezvous_pb2_grpc
 
 log = logging.getLogger(__name__)
 
@@ -25,10 +26,11 @@ async def serve(
     names: Sequence[str],
     register: Callable[[grpc.aio.Server], None],
     lease: Lease | None = None,
+    rendezvous: Rendezvous | None = None,
 ) -> None:
     """Serve until SIGTERM or SIGINT. `register` adds the services that `names` lists."""
     server = grpc.aio.server(
-        interceptors=[Guard(shared_token(), lease)],
+        interceptors=[Guard(shared_token(), lease, rendezvous)],
         # By default a second server could bind the same port and take half of the calls.
         options=[*CHANNEL_OPTIONS, ("grpc.so_reuseport", 0)],
     )
@@ -36,6 +38,9 @@ async def serve(
     if lease is not None:
         lease_pb2_grpc.add_LeaseServiceServicer_to_server(lease, server)
         names = [*names, "LeaseService"]
+    if rendezvous is not None:
+        rendezvous_pb2_grpc.add_RendezvousServiceServicer_to_server(rendezvous, server)
+        names = [*names, "RendezvousService"]
     names = [f"quartet.v1.{name}" for name in names]
     checks = health.aio.HealthServicer()  # type: ignore[attr-defined]
     for name in names:

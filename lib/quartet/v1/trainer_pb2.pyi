@@ -144,11 +144,11 @@ class TrainerServiceLoadResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     DEVICES_FIELD_NUMBER: _builtins.int
-    RENDEZVOUS_FIELD_NUMBER: _builtins.int
+    RENDEZVOUS_TOKEN_FIELD_NUMBER: _builtins.int
     ZERO_STAGE_FIELD_NUMBER: _builtins.int
     PRECISION_FIELD_NUMBER: _builtins.int
-    rendezvous: _builtins.str
-    """HOST:PORT at which the ends of routes meet."""
+    rendezvous_token: _builtins.str
+    """Admits the ends of routes to RendezvousService, until the model is unloaded."""
     zero_stage: _builtins.int
     """The ZeRO stage in use."""
     precision: _types_pb2.Precision.ValueType
@@ -161,13 +161,13 @@ class TrainerServiceLoadResponse(_message.Message):
         self,
         *,
         devices: _abc.Iterable[_types_pb2.Device] | None = ...,
-        rendezvous: _builtins.str = ...,
+        rendezvous_token: _builtins.str = ...,
         zero_stage: _builtins.int = ...,
         precision: _types_pb2.Precision.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "precision", b"precision", "rendezvous", b"rendezvous", "zero_stage", b"zero_stage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "precision", b"precision", "rendezvous_token", b"rendezvous_token", "zero_stage", b"zero_stage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -228,16 +228,19 @@ class Route(_message.Message):
     RENDEZVOUS_FIELD_NUMBER: _builtins.int
     SENDER_RANK_FIELD_NUMBER: _builtins.int
     RECEIVERS_FIELD_NUMBER: _builtins.int
+    RENDEZVOUS_TOKEN_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    """Unique and unguessable. It prefixes the route's keys at the rendezvous."""
+    """Unique among the trainer's routes, past and present."""
     transport: Global___Transport.ValueType
     """How the bytes move."""
     rendezvous: _builtins.str
-    """HOST:PORT at which the ends meet, from the trainer's LoadResponse."""
+    """HOST:PORT of the trainer, whose RendezvousService the ends meet at."""
     sender_rank: _builtins.int
     """The trainer rank that sends."""
     receivers: _builtins.int
     """The number of rollout replicas that receive."""
+    rendezvous_token: _builtins.str
+    """From the trainer's Load."""
     def __init__(
         self,
         *,
@@ -246,10 +249,11 @@ class Route(_message.Message):
         rendezvous: _builtins.str = ...,
         sender_rank: _builtins.int = ...,
         receivers: _builtins.int = ...,
+        rendezvous_token: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "receivers", b"receivers", "rendezvous", b"rendezvous", "sender_rank", b"sender_rank", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "receivers", b"receivers", "rendezvous", b"rendezvous", "rendezvous_token", b"rendezvous_token", "sender_rank", b"sender_rank", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

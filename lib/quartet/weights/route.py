@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from quartet.errors import InputError
+from quartet.rpc.settings import loopback_host
 from quartet.v1 import types_pb2
 from quartet.weights import collective, shared
-from quartet.weights.link import Link, meet
+from quartet.weights.link import Link
 from quartet.weights.manifest import Manifest, seal, verify
+from quartet.weights.meeting import meet
 
 _TRANSPORTS = {types_pb2.TRANSPORT_COLLECTIVE: collective, types_pb2.TRANSPORT_SHARED: shared}
 
@@ -19,13 +21,14 @@ BUCKET_BYTES = {"cpu": 16 << 20, "cuda": 256 << 20}
 def check_route(route: types_pb2.Route, index: int = 0) -> None:
     if route.transport not in _TRANSPORTS or index >= route.receivers:
         raise InputError("a route needs a transport, and a place for each receiver")
+    loopback_host(route.rendezvous)
 
 
 def open_route(route: types_pb2.Route, manifest: Manifest, device: torch.device) -> Link:
-    store = meet(route.rendezvous, route.id)
-    store.set("manifest", manifest.model_dump_json())
     sender = _TRANSPORTS[route.transport].Sender
-    link: Link = sender(store, route.receivers, max(manifest.sizes), device)
+    with meet(route) as store:
+        store.set("manifest", manifest.model_dump_json())
+        link: Link = sender(store, route.receivers, max(manifest.sizes), device)
     return link
 
 
@@ -47,10 +50,12 @@ def send(
 
 class WeightReceiver:
     def __init__(self, route: types_pb2.Route, index: int, device: torch.device) -> None:
-        store = meet(route.rendezvous, route.id)
-        self.manifest = Manifest.model_validate_json(store.get("manifest"))
         receiver = _TRANSPORTS[route.transport].Receiver
-        self._link: Link = receiver(store, index, route.receivers, max(self.manifest.sizes), device)
+        with meet(route) as store:
+            self.manifest = Manifest.model_validate_json(store.get("manifest"))
+            self._link: Link = receiver(
+                store, index, route.receivers, max(self.manifest.sizes), device
+            )
 
     def receive(self, version: int) -> Iterator[dict[str, Tensor]]:
         """Each bucket's tensors, once verified. They are views, valid until the next is asked for."""

@@ -1,8 +1,14 @@
-"""Buckets in memory that both ends map, for ends on one device, where NCCL refuses to run."""
+"""Buckets in memory that both ends map, for ends on one device, where NCCL refuses to run.
 
-import itertools
+A Unix socket hands over the memory and then carries one byte for each bucket that is full or done
+with. The memory has no name, so no death can leave it behind, and a death shows at once.
+"""
+
 import json
+import mmap
 import os
+import secrets
+import socket
 import tempfile
 from collections.abc import Iterator, Sequence
 
@@ -11,105 +17,109 @@ from torch import Tensor
 from torch.distributed import Store
 
 from quartet.errors import QuartetError
-from quartet.models.device import shared_memory_folder
-from quartet.weights.link import SLOTS
+from quartet.models.device import SHARED_MEMORY
+from quartet.weights.link import SLOTS, TIMEOUT
 
 
-def _settle(slots: Tensor) -> None:
-    """The other process cannot see this one's stream, so finish with the slot before saying so."""
+def _unix_socket() -> socket.socket:
+    end = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    end.settimeout(TIMEOUT.total_seconds())
+    return end
+
+
+def _wait_for(peer: socket.socket) -> None:
+    if not peer.recv(1):
+        raise QuartetError("the other end of the route for weights has gone")
+
+
+def _signal(peer: socket.socket, slots: Tensor) -> None:
+    # The other process cannot see this one's stream, so finish with the slot before saying so.
     if slots.is_cuda:
         torch.cuda.current_stream(slots.device).synchronize()
+    peer.send(b".")
 
 
-class _Signals:
-    """A counted signal in each direction between the sender and one receiver."""
-
-    def __init__(self, store: Store, outgoing: str, incoming: str) -> None:
-        self._store = store
-        self._outgoing = (f"{outgoing}/{number}" for number in itertools.count())
-        self._incoming = (f"{incoming}/{number}" for number in itertools.count())
-
-    def give(self) -> None:
-        self._store.set(next(self._outgoing), "")
-
-    def wait(self) -> None:
-        key = next(self._incoming)
-        self._store.wait([key])
-        self._store.delete_key(key)
+def _map(descriptor: int) -> Tensor:
+    return torch.frombuffer(mmap.mmap(descriptor, 0), dtype=torch.uint8)
 
 
 class Sender:
     def __init__(self, store: Store, receivers: int, capacity: int, device: torch.device) -> None:
-        self._store = store
-        self._receivers = [_Signals(store, f"full/{i}", f"done/{i}") for i in range(receivers)]
+        path = SHARED_MEMORY / f"quartet-{secrets.token_hex(8)}"
+        with _unix_socket() as listener:
+            listener.bind(str(path))
+            try:
+                path.chmod(0o600)
+                listener.listen(receivers)
+                store.set("socket", str(path))
+                self._peers = [listener.accept()[0] for _ in range(receivers)]
+            finally:
+                path.unlink()
+        for peer in self._peers:
+            peer.settimeout(TIMEOUT.total_seconds())
         share = self._share_gpu if device.type == "cuda" else self._share_file
         self._slots = share(SLOTS * capacity, device).view(SLOTS, capacity)
 
     def _share_gpu(self, size: int, device: torch.device) -> Tensor:
         memory = torch.zeros(size, dtype=torch.uint8, device=device)
-        for index in range(len(self._receivers)):
+        for peer in self._peers:
             # Each handle counts one reference. The device's index differs between processes.
             _, *handle = memory.untyped_storage()._share_cuda_()
             fields = [field.hex() if isinstance(field, bytes) else field for field in handle]
-            self._store.set(f"memory/{index}", json.dumps(fields))
-        self._await_receivers()
+            peer.send(json.dumps(fields).encode())
         return memory
 
     def _share_file(self, size: int, device: torch.device) -> Tensor:
-        # The name goes once all have mapped the file, so that no death can leave it behind.
-        with tempfile.NamedTemporaryFile(prefix="quartet-", dir=shared_memory_folder()) as file:
-            space = os.statvfs(file.name)
-            if space.f_bavail * space.f_frsize < size:
+        with tempfile.TemporaryFile(dir=SHARED_MEMORY) as file:
+            try:
+                os.posix_fallocate(file.fileno(), 0, size)
+            except OSError as error:
                 raise QuartetError(
-                    f"sharing weights needs {size >> 20} MiB free in {shared_memory_folder()}; "
+                    f"sharing weights needs {size >> 20} MiB free in {SHARED_MEMORY}; "
                     'make room there, or set weights.transport = "collective"'
-                )
-            memory = torch.from_file(file.name, shared=True, size=size, dtype=torch.uint8)
-            for index in range(len(self._receivers)):
-                self._store.set(f"memory/{index}", json.dumps(file.name))
-            self._await_receivers()
-        return memory
-
-    def _await_receivers(self) -> None:
-        for receiver in self._receivers:
-            receiver.wait()
+                ) from error
+            for peer in self._peers:
+                socket.send_fds(peer, [b"."], [file.fileno()])
+            return _map(file.fileno())
 
     def buckets(self, sizes: Sequence[int]) -> Iterator[Tensor]:
         for position, size in enumerate(sizes):
-            if position >= SLOTS:
-                self._await_receivers()
+            for peer in self._peers if position >= SLOTS else ():
+                _wait_for(peer)
             yield self._slots[position % SLOTS, :size]
-            _settle(self._slots)
-            for receiver in self._receivers:
-                receiver.give()
-        for _ in sizes[:SLOTS]:
-            self._await_receivers()
+            for peer in self._peers:
+                _signal(peer, self._slots)
+        for peer in self._peers * min(SLOTS, len(sizes)):
+            _wait_for(peer)
 
     def close(self) -> None:
-        del self._slots
+        for peer in self._peers:
+            peer.close()
 
 
 class Receiver:
     def __init__(
         self, store: Store, index: int, receivers: int, capacity: int, device: torch.device
     ) -> None:
-        self._sender = _Signals(store, f"done/{index}", f"full/{index}")
-        source = json.loads(store.get(f"memory/{index}"))
+        self._sender = _unix_socket()
+        self._sender.connect(store.get("socket"))
+        message, descriptors, _, _ = socket.recv_fds(self._sender, 4096, 1)
+        if not message:
+            raise QuartetError("the trainer could not share its memory; see its log")
         if device.type == "cuda":
-            handle = [bytes.fromhex(field) if isinstance(field, str) else field for field in source]
+            handle = [bytes.fromhex(f) if isinstance(f, str) else f for f in json.loads(message)]
             memory = torch.empty(0, dtype=torch.uint8, device=device)
             memory.set_(torch.UntypedStorage._new_shared_cuda(memory.device.index, *handle))
         else:
-            memory = torch.from_file(source, shared=True, size=SLOTS * capacity, dtype=torch.uint8)
+            memory = _map(descriptors[0])
+            os.close(descriptors[0])
         self._slots = memory[: SLOTS * capacity].view(SLOTS, capacity)
-        self._sender.give()
 
     def buckets(self, sizes: Sequence[int]) -> Iterator[Tensor]:
         for position, size in enumerate(sizes):
-            self._sender.wait()
+            _wait_for(self._sender)
             yield self._slots[position % SLOTS, :size]
-            _settle(self._slots)
-            self._sender.give()
+            _signal(self._sender, self._slots)
 
     def close(self) -> None:
-        del self._slots
+        self._sender.close()

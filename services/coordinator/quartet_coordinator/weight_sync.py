@@ -52,7 +52,8 @@ class WeightSync:
             Route(
                 id=secrets.token_hex(16),
                 transport=kind,
-                rendezvous=loaded.rendezvous,
+                rendezvous=self._trainer.peer.address,
+                rendezvous_token=loaded.rendezvous_token,
                 sender_rank=rank,
                 receivers=len(members),
             )

@@ -1,36 +1,27 @@
 import argparse
-import socket
 from pathlib import Path
 
 from quartet.errors import InputError
 from quartet.rpc.process import run_service, service_parser
-from quartet.rpc.settings import loopback_host
 from quartet_trainer.followers import start_followers
 
 
 async def main(options: argparse.Namespace) -> None:
     if options.ranks < 1:
         raise InputError("--ranks must be at least 1")
-    host = loopback_host(options.listen)
-    listener = socket.create_server(
-        (host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-    )
-    rendezvous = f"{host}:{listener.getsockname()[1]}"
     # First, so that all ranks import torch at the same time.
-    start_followers(options.ranks, rendezvous)
+    meeting_file = start_followers(options.ranks)
 
     from quartet.rpc.lease import Lease
     from quartet.rpc.server import serve
     from quartet.rpc.worker import Worker
     from quartet.v1.trainer_pb2_grpc import add_TrainerServiceServicer_to_server
-    from quartet.weights.link import host_rendezvous
     from quartet_trainer.ranks import Ranks
     from quartet_trainer.service import TrainerService
 
-    _store = host_rendezvous(listener)  # serves for as long as it is referred to
     # A thread has its own current GPU, so the ranks are joined on the thread that will use them.
     worker = Worker()
-    ranks = await worker.run(Ranks, 0, options.ranks, rendezvous)
+    ranks = await worker.run(Ranks, 0, options.ranks, meeting_file)
     service = TrainerService(ranks, worker, options.root.resolve())
     await serve(
         options.listen,
@@ -38,6 +29,7 @@ async def main(options: argparse.Namespace) -> None:
         ["TrainerService"],
         lambda server: add_TrainerServiceServicer_to_server(service, server),
         Lease(service.unload),
+        service.rendezvous,
     )
 
 

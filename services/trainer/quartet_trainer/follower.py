@@ -8,11 +8,11 @@ from quartet.errors import DamagedError, InputError
 from quartet.rpc.process import exit_now, hold_lifeline, start_logging
 
 
-def follow(rank: int, size: int, rendezvous: str) -> None:
+def follow(rank: int, size: int, meeting_file: str) -> None:
     from quartet_trainer.host import Host
     from quartet_trainer.ranks import Ranks
 
-    ranks = Ranks(rank, size, rendezvous)
+    ranks = Ranks(rank, size, meeting_file)
     host = Host(ranks)
     while True:
         command = ranks.receive_command()

@@ -16,7 +16,6 @@ from quartet.batch import Batch
 from quartet.errors import InputError
 from quartet.models.device import describe, local_device
 from quartet.v1 import trainer_pb2, types_pb2
-from quartet.weights.link import meet
 
 _COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 # Followers wait this long for a command. Their liveness check is rank 0's lifeline.
@@ -32,8 +31,8 @@ class Command:
 
 
 class Ranks:
-    def __init__(self, rank: int, size: int, rendezvous: str) -> None:
-        self.rank, self.size, self.rendezvous = rank, size, rendezvous
+    def __init__(self, rank: int, size: int, meeting_file: str) -> None:
+        self.rank, self.size = rank, size
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
         self.device = local_device()
         if self.device.type == "cuda":
@@ -42,7 +41,8 @@ class Ranks:
                     f"{size} ranks need {size} GPUs; {torch.cuda.device_count()} found"
                 )
             torch.cuda.set_device(self.device)
-        store = meet(rendezvous, "ranks")
+        # torch's usual rendezvous would open a port on every interface.
+        store = dist.FileStore(meeting_file, size)
         backend = "nccl" if self.device.type == "cuda" else "gloo"
         dist.init_process_group(
             backend, store=store, rank=rank, world_size=size, timeout=_COLLECTIVE_TIMEOUT

@@ -12,6 +12,7 @@ import torch
 from quartet.batch import byte_chunks
 from quartet.errors import DamagedError, ForbiddenError, InputError, StateError, summary
 from quartet.rpc.process import exit_now
+from quartet.rpc.rendezvous import Rendezvous
 from quartet.rpc.streams import read_batch
 from quartet.rpc.worker import Worker
 from quartet.v1 import trainer_pb2 as pb
@@ -31,6 +32,7 @@ class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
         self._worker = worker
         self._root = root
         self._host = Host(ranks)
+        self.rendezvous = Rendezvous()
         self._loop = asyncio.get_running_loop()
 
     async def _run(self, command: Command, check: Callable[[Trainer], object] | None) -> Any:
@@ -64,6 +66,7 @@ class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
             raise ForbiddenError(f"{path} is not under the trainer's --root, {self._root}")
 
     async def unload(self) -> None:
+        self.rendezvous.reset()
         await self._run(Command(None), None)
 
     async def Load(
@@ -78,12 +81,13 @@ class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
             and adam.epsilon > 0
         ):
             raise InputError("the optimizer's settings are out of range")
+        self.rendezvous.reset()
         await self._run(Command(request), None)
         trainer = self._host.trainer
         bf16 = trainer.network.model.dtype == torch.bfloat16
         return pb.TrainerServiceLoadResponse(
             devices=self._ranks.devices,
-            rendezvous=self._ranks.rendezvous,
+            rendezvous_token=self.rendezvous.token,
             zero_stage=trainer.engine.stage,
             precision=types_pb2.PRECISION_BFLOAT16 if bf16 else types_pb2.PRECISION_FLOAT32,
         )

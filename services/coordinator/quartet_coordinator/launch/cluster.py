@@ -48,16 +48,16 @@ def _start(
     if placement.role == "reward":
         command += [f"--function={reward.function}" for reward in config.rewards if reward.function]
     processes = siblings * placement.ranks
-    threads = {"OMP_NUM_THREADS": str(max(1, _cores() // processes))} if processes > 1 else {}
+    threads = (
+        {"OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // processes))}
+        if processes > 1
+        else {}
+    )
     environment = service_environment(threads) | {TOKEN_VARIABLE: token}
     if placement.gpus:
         gpus = visible_gpus()
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[gpu] for gpu in placement.gpus)
     return ServiceProcess(name, command, environment, folder.logs / f"{name}.log")
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @contextlib.asynccontextmanager

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import os
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from typing import Self
 
@@ -47,6 +48,9 @@ class VllmEngine:
         self.device = describe(device)
         self._model = request.model.name
         self._ids = itertools.count()
+        if device.type == "cpu":
+            # As on one GPU, the model then runs in the engine's process, with no shared-memory queue.
+            os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
         arguments = AsyncEngineArgs(
             model=request.model.name,
             dtype=str(dtype_for(request.model.precision, device)).removeprefix("torch."),

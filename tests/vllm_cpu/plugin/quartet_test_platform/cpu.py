@@ -1,7 +1,6 @@
 import os
 
 import torch
-from vllm import triton_utils
 from vllm.platforms.cpu import CpuPlatform
 
 from quartet_test_platform import KERNELS_VARIABLE
@@ -20,6 +19,9 @@ class TritonFreeCpu(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config):
+        # Importing this needs the platform, so it cannot be done at the top.
+        from vllm import triton_utils
+
         # The check insists on Triton on x86, though that runner never calls it.
         installed, triton_utils.HAS_TRITON = triton_utils.HAS_TRITON, True
         try:
