@@ -79,8 +79,9 @@ class Batch:
 
     def chunks(self) -> Iterator[types_pb2.BatchChunk]:
         for name, array in self.columns().items():
+            column = types_pb2.Column.Value(f"COLUMN_{name.upper()}")
             for data in byte_chunks(array.astype(_DTYPES.get(name, "<f4"), copy=False)):
-                yield types_pb2.BatchChunk(column=f"COLUMN_{name.upper()}", data=data)
+                yield types_pb2.BatchChunk(column=column, data=data)
 
     @classmethod
     def from_chunks(cls, chunks: Iterable[types_pb2.BatchChunk]) -> Self:

@@ -91,7 +91,7 @@ async def test_clipped_steps_follow_adamw(services, tiny, tmp_path, ranks, stage
 
 @pytest.mark.parametrize("architecture", MAIN)
 async def test_token_ids_are_trained_as_given(services, tiny, tmp_path, architecture):
-    """A split that the tokenizer would never make, PAD within a response, and an EOS that is PAD."""
+    """A split that the tokenizer would never make, PAD within a response, and EOS as PAD."""
     tokenizer = make_tokenizer()
     odd_split = tokenizer.convert_tokens_to_ids(["t", "h", "e"])
     assert tokenizer.encode("the", add_special_tokens=False) != odd_split

@@ -48,13 +48,13 @@ def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, rules: LayerRules) -> Tensor:
-    """`q`, `k` and `v` are [batch, heads, length, head size]; `mask` is [batch, 1, queries, keys]."""
+    """The mask is [batch, 1, queries, keys]; the rest are [batch, heads, length, head size]."""
     repeats = q.shape[1] // k.shape[1]
     if rules.softcap is None:
         return F.scaled_dot_product_attention(
             q, k, v, mask, scale=rules.scale, enable_gqa=repeats > 1
         )
-    scores = q.unflatten(1, (-1, repeats)) @ k[:, :, None].mT * (rules.scale / rules.softcap)
+    scores = torch.unflatten(q, 1, (-1, repeats)) @ k[:, :, None].mT * (rules.scale / rules.softcap)
     scores = scores.tanh() * rules.softcap + mask[:, None]
     return (scores.softmax(-1, dtype=torch.float32).to(v.dtype) @ v[:, :, None]).flatten(1, 2)
 

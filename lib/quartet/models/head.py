@@ -61,10 +61,10 @@ class OutputHead(nn.Module):
     def forward(
         self, hidden: Tensor, targets: Tensor, temperature: float, loss: ChunkLoss | None = None
     ) -> tuple[Tensor, ...]:
-        """Log-probabilities; with a loss, also entropies and the loss, which alone has a gradient."""
+        """Log-probabilities; given a loss, also entropies and the loss. Only it has a gradient."""
         if loss is None:
             return (self.logprobs(hidden, targets, temperature),)
-        outputs: tuple[Tensor, ...] = _FusedLoss.apply(
+        outputs: tuple[Tensor, ...] = _FusedLoss.apply(  # type: ignore[no-untyped-call]
             hidden, self.weight, self.bias, self, targets, temperature, loss
         )
         return outputs

@@ -38,8 +38,8 @@ class Policy(nn.Module):
             self.head.logits(hidden), expected.to(hidden.dtype)
         ):
             raise InputError(
-                f"{type(self.model).__name__} is not supported: its logits are not a linear, scaled "
-                "or soft-capped function of its last hidden state"
+                f"{type(self.model).__name__} is not supported: its logits are not a linear, "
+                "scaled or soft-capped function of its last hidden state"
             )
 
     def forward(

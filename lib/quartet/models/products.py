@@ -10,7 +10,7 @@ def project(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight.T` without a gradient, for [rows, in] and [out, in]. It may be column-major.
 
     A CPU's BLAS copies the right-hand operand into a packed form on each call. With few rows that
-    copy is most of the work, so the weight goes on the left. oneDNN does better still with very few.
+    copy is most of the work, so the weight goes on the left. With very few, oneDNN beats it.
     """
     if x.is_cuda:
         return x @ weight.T

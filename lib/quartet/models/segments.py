@@ -26,7 +26,7 @@ class Segment:
 
     @property
     def keys(self) -> Offsets:
-        return np.r_[self.context.start : self.context.stop, self.own.start : self.own.stop]
+        return np.concatenate([np.arange(run.start, run.stop) for run in (self.context, self.own)])
 
 
 class _Block:
@@ -59,7 +59,7 @@ class _Block:
 
 
 def _gather(tensor: Tensor, index: Tensor) -> Tensor:
-    return tensor.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2)
+    return torch.unflatten(tensor.index_select(0, index.flatten()), 0, index.shape).transpose(1, 2)
 
 
 def _alike(pieces: list[tuple[Offsets, int]]) -> Iterator[list[tuple[Offsets, int]]]:

@@ -42,7 +42,7 @@ async def serve(
         rendezvous_pb2_grpc.add_RendezvousServiceServicer_to_server(rendezvous, server)
         names = [*names, "RendezvousService"]
     names = [f"quartet.v1.{name}" for name in names]
-    checks = health.aio.HealthServicer()  # type: ignore[attr-defined]
+    checks = health.aio.HealthServicer()
     for name in names:
         await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)

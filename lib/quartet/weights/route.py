@@ -58,7 +58,7 @@ class WeightReceiver:
             )
 
     def receive(self, version: int) -> Iterator[dict[str, Tensor]]:
-        """Each bucket's tensors, once verified. They are views, valid until the next is asked for."""
+        """Each bucket's tensors, once verified. They last until the next is asked for."""
         buckets = self._link.buckets(self.manifest.sizes)
         try:
             for position, bucket in enumerate(buckets):

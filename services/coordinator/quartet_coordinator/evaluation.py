@@ -21,7 +21,7 @@ class Evaluator:
         return bool(self._prompts) and (last or (every is not None and step % every == 0))
 
     async def play(self, prompts: Sequence[Prompt], samples: int, version: int) -> list[Episode]:
-        """With the same seeds each time, so that a change in the result is a change in the policy."""
+        """With the same seeds each time, so that only the policy changes the result."""
         config = self._config
         own = config.eval.temperature
         attempts = [

@@ -44,7 +44,8 @@ class Plan:
         if progress is None:
             if self.folder.model.exists() and not self.folder.checkpoints.exists():
                 raise InputError(
-                    f"{path} holds a trained model but no checkpoint to go on from; choose another run.dir"
+                    f"{path} holds a trained model but no checkpoint to go on from; "
+                    "choose another run.dir"
                 )
             return Progress(data_fingerprint=fingerprint)
         if progress.data_fingerprint != fingerprint:
@@ -74,7 +75,8 @@ class Plan:
             p.max_new_tokens < rollout.max_new_tokens for p in (*prompts, *self.dataset.held_out)
         ):
             lines.append(
-                f"         {cut} of them leave room for fewer than {rollout.max_new_tokens} new tokens"
+                f"         {cut} of them leave room for fewer than "
+                f"{rollout.max_new_tokens} new tokens"
             )
         places = [f"{role} at {address}" for role, address in given_addresses(config)]
         for placement in self.placements:
@@ -83,7 +85,7 @@ class Plan:
         resuming = f", resuming after step {start.step}" if start.step else ""
         return [
             *lines,
-            f"rewards  {' + '.join(f'{reward.weight:g} x {reward.title}' for reward in config.rewards)}",
+            "rewards  " + " + ".join(f"{r.weight:g} x {r.title}" for r in config.rewards),
             f"services {', '.join(places)}",
             f"folder   {self.folder.path}{resuming}",
         ]

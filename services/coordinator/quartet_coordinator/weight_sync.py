@@ -21,7 +21,7 @@ def plan_routes(
             continue
         if transport == "shared":
             raise InputError(
-                'weights.transport = "shared" needs each rollout replica on a trainer rank\'s device'
+                'weights.transport = "shared" needs each replica on a trainer rank\'s device'
             )
         if bool(device.gpu) != bool(ranks[0].gpu):
             raise InputError(

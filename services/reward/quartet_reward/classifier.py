@@ -1,4 +1,4 @@
-"""A sequence-classification model as a scorer: a class's probability, or a reward model's output."""
+"""A sequence-classification model as a scorer: a class's probability, or its one output."""
 
 from collections.abc import Iterator, Sequence
 
@@ -21,7 +21,7 @@ class ModelScorer:
         self._model = load_model(AutoModelForSequenceClassification, spec.model, local_device())
         config = self._model.config
         classes = {name: int(index) for index, name in (config.id2label or {}).items()}
-        if (spec.label or config.num_labels > 1) and spec.label not in classes:
+        if (spec.label or len(classes) > 1) and spec.label not in classes:
             raise InputError(f"`label` for {spec.model.name} must be one of {', '.join(classes)}")
         self._class = classes.get(spec.label)
         self._independent = (

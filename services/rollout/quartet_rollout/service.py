@@ -47,13 +47,12 @@ class _Loaded:
 
     def text(self, prompt: Ints, response: Ints) -> str:
         # Decoded alone, a SentencePiece response would lose its leading space.
-        before, after = self.tokenizer.decode(
-            [prompt[-4:].tolist(), prompt[-4:].tolist() + response.tolist()],
-            clean_up_tokenization_spaces=False,
-        )
-        if after.startswith(before):
-            return after[len(before) :]
-        return str(self.tokenizer.decode(response.tolist(), clean_up_tokenization_spaces=False))
+        context = prompt[-4:].tolist()
+        before, after = self._decode(context), self._decode(context + response.tolist())
+        return after[len(before) :] if after.startswith(before) else self._decode(response.tolist())
+
+    def _decode(self, ids: list[int]) -> str:
+        return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
     def completion(
         self, response: Response, group: Group, sampling: Sampling, version: int

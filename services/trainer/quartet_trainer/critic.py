@@ -1,6 +1,6 @@
 """A language model's layers under a value head."""
 
-from typing import Self
+from typing import Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,7 @@ from quartet.v1 import types_pb2
 class Critic(nn.Module):
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
-        self.model = model.base_model
+        self.model = cast(PreTrainedModel, model.base_model)
         self.decoder = Decoder(self.model)
         width = model.get_output_embeddings().weight.shape[1]
         self.value = nn.Linear(width, 1, device=model.device, dtype=model.dtype)

@@ -68,7 +68,7 @@ class Engine:
         self._engine = deepspeed.initialize(model=network, optimizer=self.adam, config=config)[0]
 
     def _clip_or_skip(self, adam: Any, *_: object) -> None:
-        """At stage 0 DeepSpeed would apply a NaN gradient. Fused AdamW can skip it, and clip too."""
+        """At stage 0 DeepSpeed would apply a NaN gradient. Fused AdamW can skip it, and clip."""
         parameters = (p for group in adam.param_groups for p in group["params"])
         gradients = [p.grad.view(-1) for p in parameters if p.grad is not None]
         norm = torch.stack([gradient @ gradient for gradient in gradients]).sum().sqrt()
@@ -86,7 +86,7 @@ class Engine:
         self._engine.backward(loss * self._ranks)
 
     def step(self, learning_rate: float) -> float:
-        """Returns the gradient's norm before clipping. If that is not finite, nothing was changed."""
+        """Returns the gradient's norm before clipping. If it is not finite, nothing changed."""
         for group in self.adam.param_groups:
             group["lr"] = learning_rate
         self._engine.step()
@@ -104,7 +104,7 @@ class Engine:
             yield
 
     def read_state(self, parameter: nn.Parameter, key: str) -> Tensor:
-        """A parameter's whole float32 `weight`, or one of Adam's moments. Every rank must call it."""
+        """A parameter's whole float32 `weight`, or one of Adam's moments. All ranks call it."""
         state: Tensor
         if self.stage == 0:
             state = parameter if key == "weight" else self.adam.state[parameter][key]

@@ -36,7 +36,7 @@ class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
         self._loop = asyncio.get_running_loop()
 
     async def _run(self, command: Command, check: Callable[[Trainer], object] | None) -> Any:
-        """Carry out a command on all ranks. With a check, it needs a loaded model that passes it."""
+        """Carry out a command on all ranks. With a check, a loaded model must pass it first."""
 
         def run() -> object:
             if check is not None:

@@ -7,6 +7,7 @@ nothing in it is pickled.
 import contextlib
 import json
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -87,7 +88,7 @@ def restore(trainer: Trainer, folder: Path) -> None:
 
 
 def export(trainer: Trainer, folder: Path) -> None:
-    weights = {}
+    weights: dict[str, torch.Tensor] = {}
     for bucket in trainer.gathered_buckets():
         if trainer.ranks.rank == 0:
             weights |= {
@@ -95,7 +96,7 @@ def export(trainer: Trainer, folder: Path) -> None:
             }
     if trainer.ranks.rank != 0:
         return
-    model = trainer.network.model
+    model: Any = trainer.network.model
     # transformers loads generation configs that it refuses to save, such as greedy with a top_p.
     generation, model.generation_config = model.generation_config, GenerationConfig()
     try:

@@ -108,7 +108,7 @@ class Trainer:
         self.engine.backward(outputs[-1])
 
     def gathered_buckets(self) -> Iterator[dict[str, Tensor]]:
-        """The manifest's buckets in turn, each whole until the next. Every rank must run through it."""
+        """The manifest's buckets, each whole until the next. All ranks run through it."""
         for entries in self.manifest.buckets:
             tensors = {entry.name: self._weights[entry.name] for entry in entries}
             with self.engine.gathered(tensors.values()):

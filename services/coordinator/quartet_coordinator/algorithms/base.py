@@ -64,7 +64,7 @@ class Experience:
     @property
     def centred_rewards(self) -> Doubles:
         """[S]: each reward less its group's mean."""
-        # Measured from one of its own, a group of equal rewards is exactly 0, with no rounding left.
+        # Measured from one of its own, a group of equal rewards is exactly 0.
         _, first, index = np.unique(self.groups, return_index=True, return_inverse=True)
         shifted: Doubles = self.rewards - self.rewards[first][index]
         return shifted - self.group_sums(shifted) / self.group_sizes

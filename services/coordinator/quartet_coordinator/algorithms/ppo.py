@@ -7,7 +7,7 @@ from quartet_coordinator.config.schema import Train
 
 
 def estimate(experience: Experience, train: Train) -> Estimate:
-    """A_t = d_t + gamma lambda A_{t+1}, with d_t = r_t + gamma V_{t+1} - V_t and V = 0 at the end."""
+    """A_t = d_t + gamma lambda A_{t+1}, with d_t = r_t + gamma V_{t+1} - V_t; V ends at 0."""
     assert experience.values is not None
     values = experience.values.astype(np.float64)
     following = np.roll(values, -1)

@@ -22,9 +22,10 @@ class RolloutClient:
         self._stub = RolloutServiceStub(peer.channel)
 
     async def load(self, config: Config, max_length: int, gpu_memory_fraction: float) -> None:
+        engine = config.rollout.engine.replace("auto", "unspecified")
         request = pb.RolloutServiceLoadRequest(
             model=model_spec(config.model.name, config),
-            engine=f"ENGINE_{config.rollout.engine.replace('auto', 'unspecified').upper()}",
+            engine=pb.Engine.Value(f"ENGINE_{engine.upper()}"),
             max_length=max_length,
             gpu_memory_fraction=gpu_memory_fraction,
         )
@@ -39,7 +40,7 @@ class RolloutClient:
         version: int,
         on_group: OnGroup,
     ) -> None:
-        """Calls `on_group` as each group ends, with its trajectories in the order of their seeds."""
+        """Calls `on_group` as each group ends, with its trajectories in their seeds' order."""
         request = pb.GenerateRequest(
             groups=[
                 pb.GroupRequest(

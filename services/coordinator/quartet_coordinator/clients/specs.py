@@ -14,4 +14,6 @@ def unless_auto(setting: T | str) -> T | None:
 
 def model_spec(name: str, config: Config) -> types_pb2.ModelSpec:
     precision = config.model.precision.replace("auto", "unspecified")
-    return types_pb2.ModelSpec(name=name, precision=f"PRECISION_{precision.upper()}")
+    return types_pb2.ModelSpec(
+        name=name, precision=types_pb2.Precision.Value(f"PRECISION_{precision.upper()}")
+    )

@@ -49,7 +49,7 @@ def _table(schema: type[BaseModel], path: str) -> Iterator[str]:
             else schema.model_json_schema()["properties"][key].get("enum")
         )
         listed = f" One of {', '.join(f'`{choice}`' for choice in choices)}." if choices else ""
-        yield f"| `{key}` | {_default(key, field)} | {' '.join(str(field.description).split())}{listed} |"
+        yield f"| `{key}` | {_default(key, field)} | {field.description}{listed} |"
     for name, section, repeated in nested:
         yield f"\n## `[[{name}]]`\n" if repeated else f"\n## `[{name}]`\n"
         if section.__doc__:

@@ -166,7 +166,7 @@ class Train(Section):
 
 
 class Eval(Section):
-    """With `data.eval`, the rewards are also measured there: before training and after the last step."""
+    """With `data.eval`, rewards are measured there before training and after the last step."""
 
     every: Count | None = None
     """Also evaluate after every so many steps."""
@@ -185,7 +185,7 @@ class Eval(Section):
 
 class Weights(Section):
     transport: Literal["auto", "collective", "shared"] = "auto"
-    """`auto` shares memory with a replica on a trainer rank's device, and broadcasts to the others."""
+    """`auto` shares memory with a replica on a trainer rank's device, and else broadcasts."""
 
 
 class Services(Section):

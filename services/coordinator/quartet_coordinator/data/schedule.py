@@ -1,4 +1,4 @@
-"""Which prompts and seeds each step gets. It is a function of the step, so a resume cannot drift."""
+"""Which prompts and seeds each step gets. It has no state, so a resume cannot drift."""
 
 import hashlib
 import math

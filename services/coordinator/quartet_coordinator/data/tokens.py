@@ -55,7 +55,7 @@ class PromptEncoder:
             part = rows[start : start + _ROWS_AT_ONCE]
             rendered = [self._render(row, f"{path}, line {row.line}") for row in part]
             texts = [text for _, text in rendered]
-            # A template writes its own special tokens. Plain text gets the tokenizer's, such as BOS.
+            # A template writes its own special tokens. Plain text gets the tokenizer's.
             encoded = self._tokenizer(texts, add_special_tokens=not self._chat, verbose=False)
             for row, (messages, text), ids in zip(
                 part, rendered, encoded["input_ids"], strict=True
@@ -97,8 +97,8 @@ class PromptEncoder:
         room = self._max_new_tokens if self.context is None else self.context - len(ids)
         if room < 1:
             raise InputError(
-                f"{where}: the prompt has {len(ids)} tokens, which leaves no room for a response in "
-                f"the model's context of {self.context}; shorten or remove it"
+                f"{where}: the prompt has {len(ids)} tokens, which leaves no room for a response "
+                f"in the model's context of {self.context}; shorten or remove it"
             )
         questions = [message["content"] for message in messages if message["role"] == "user"]
         return Prompt(

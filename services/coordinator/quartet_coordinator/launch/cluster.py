@@ -102,7 +102,7 @@ async def start_cluster(
                 for watcher in watchers:
                     watcher.cancel()
         except ServiceError as error:
-            # A death breaks calls, the peers' too, a moment before it shows. It is the better report.
+            # A death is the better report, but it breaks calls a moment before it shows.
             await asyncio.sleep(1 if error.code is grpc.StatusCode.UNAVAILABLE else 0.3)
             for process in processes:
                 process.check_alive()

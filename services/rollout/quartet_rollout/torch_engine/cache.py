@@ -121,7 +121,8 @@ class DecodeLayout:
             self._masks[rules.window, repeats] = self._mask(rules.window, repeats, q.dtype)
         mask = self._masks[rules.window, repeats]
         output = masked_attention(grid.flatten(2, 3), keys, values, mask, rules)
-        return output.unflatten(2, (shape.places, repeats))[self.rows, :, self.places].flatten(1, 2)
+        output = torch.unflatten(output, 2, (shape.places, repeats))
+        return output[self.rows, :, self.places].flatten(1, 2)
 
     def _mask(self, window: int | None, repeats: int, dtype: torch.dtype) -> Tensor:
         shape = self.shape

@@ -117,7 +117,7 @@ class SharedPromptRunner:
 
 
 class PlainRunner:
-    """For models that cannot be packed: each family is a batch of its own, with the model's cache."""
+    """For models that cannot be packed: each family is a batch, with the model's own cache."""
 
     _MOST_FAMILIES = 4
 

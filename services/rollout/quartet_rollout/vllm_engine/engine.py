@@ -49,7 +49,7 @@ class VllmEngine:
         self._model = request.model.name
         self._ids = itertools.count()
         if device.type == "cpu":
-            # As on one GPU, the model then runs in the engine's process, with no shared-memory queue.
+            # As on one GPU, the model then runs in the engine's own process.
             os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
         arguments = AsyncEngineArgs(
             model=request.model.name,

@@ -1,0 +1,67 @@
+PYTHON ?= python3
+# The CUDA stack if the machine has a GPU, otherwise the CPU one.
+STACK ?= $(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep ^GPU),cuda,cpu)
+EXTRAS_cpu := all
+EXTRAS_cuda := all,vllm
+
+BIN := .venv/bin
+# uv does not read pip's settings, so a folder of local wheels is passed on to it.
+UV_PIP = $(BIN)/uv pip install --quiet --compile-bytecode $(addprefix --find-links ,$(PIP_FIND_LINKS))
+PYTEST = $(BIN)/pytest $(ARGS)
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: install demo test test-slow test-vllm test-gpu lint generate constraints
+
+install: .venv/installed-$(STACK)
+
+$(BIN)/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints/cpu.txt uv
+
+.venv/installed-%: pyproject.toml constraints/%.txt | $(BIN)/uv
+	$(UV_PIP) --python .venv --constraint constraints/$*.txt --editable '.[$(EXTRAS_$*)]' --group dev
+	@rm -f .venv/installed-*; touch $@
+
+.venv-vllm/installed: pyproject.toml constraints/cuda.txt $(wildcard tests/vllm_cpu/plugin/*/*.py) | $(BIN)/uv
+	$(PYTHON) -m venv --without-pip .venv-vllm
+	$(UV_PIP) --python .venv-vllm --constraint constraints/cuda.txt --editable '.[all,vllm]' \
+		--group vllm-test --reinstall-package quartet-test-platform tests/vllm_cpu/plugin
+	@touch $@
+
+demo: install
+	$(BIN)/quartet train examples/sentiment/sentiment.toml $(ARGS)
+
+test: install
+	$(PYTEST) -m 'not slow and not vllm'
+
+test-slow: install
+	$(PYTEST) -m 'slow and not vllm'
+
+test-gpu: install
+	$(PYTEST) -m gpu
+
+ifeq ($(shell uname -m)$(shell grep -qs avx2 /proc/cpuinfo && echo -avx2),x86_64-avx2)
+test-vllm: .venv-vllm/installed
+	tests/vllm_cpu/run pytest -m 'vllm and not gpu and not slow' $(ARGS)
+else
+test-vllm:
+	@echo "Skipped: the CPU kernels for vLLM are built only for x86-64 with AVX2."
+endif
+
+lint: install
+	ruff check
+	ruff format --check
+	mypy
+	lint-imports
+	buf lint
+
+generate: install
+	scripts/generate_protos.sh lib
+	python -m quartet_coordinator.config.reference > docs/config.md
+
+# The newest versions that resolve together.
+COMPILE = $(BIN)/uv pip compile pyproject.toml --quiet --upgrade --no-header --no-annotate \
+	--python-version 3.11 --extra all --group dev
+constraints: | $(BIN)/uv
+	echo 'torch==2.13.0' | $(COMPILE) --constraint - --output-file constraints/cpu.txt
+	$(COMPILE) --extra vllm --group vllm-test --output-file constraints/cuda.txt

@@ -1,0 +1,60 @@
+"""The examples, on the real models that they name."""
+
+import statistics
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.support.runs import QUARTET, read_lines
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def train(example, folder, *overrides):
+    config = EXAMPLES / example / f"{example}.toml"
+    subprocess.run([QUARTET, "train", config, f"run.dir={folder}", *overrides], check=True)
+    return read_lines(folder / "metrics.jsonl")
+
+
+@torch.no_grad()
+def surprise(samples):
+    """Mean nats per token under GPT-2, which took no part in training."""
+    name = "openai-community/gpt2"
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(name),
+        AutoTokenizer.from_pretrained(name),
+    )
+    texts = [tokenizer(s["prompt"] + s["response"], return_tensors="pt").input_ids for s in samples]
+    return statistics.mean(model(input_ids=ids, labels=ids).loss.item() for ids in texts)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        [],
+        ["algorithm=ppo"],
+        pytest.param(
+            ["rollout.engine=vllm", "train.ranks=2", "weights.transport=collective"],
+            marks=pytest.mark.vllm,
+        ),
+    ],
+    ids=["grpo", "ppo", "vllm"],
+)
+def test_reviews_turn_positive_and_stay_english(tmp_path, overrides):
+    metrics = train("sentiment", tmp_path, *overrides)
+    samples = read_lines(tmp_path / "samples.jsonl")
+    before, after = samples[:64], samples[-64:]
+    words = [sample["response"].split() for sample in after]
+    assert metrics[0]["reward/mean"] < 0.65
+    assert statistics.mean(row["reward/mean"] for row in metrics[-3:]) >= 0.9
+    assert surprise(after) < surprise(before) + 0.3
+    assert statistics.mean(len(set(own)) / len(own) for own in words if own) > 0.75
+
+
+def test_held_out_accuracy_rises(tmp_path):
+    metrics = train("last_word", tmp_path)
+    assert metrics[-1]["eval/reward"] > metrics[0]["eval/before/reward"] + 0.3
