@@ -173,6 +173,12 @@ def test_a_scorer_that_keeps_failing_stops_the_run_before_any_update(run, reward
     assert not run.metrics
 
 
+def test_a_sampler_that_strays_from_the_trainer_stops_the_run(run):
+    run.train("model.precision=bfloat16", "train.max_logprob_gap=1e-7", status=1)
+    assert "more than train.max_logprob_gap" in run.stderr
+    assert not run.metrics
+
+
 @pytest.mark.parametrize(
     ("override", "message"),
     [

@@ -58,6 +58,11 @@ class Learner:
             updates.append(self._update_critic(batch))
         metrics = {name: value for part in await together(updates) for name, value in part.items()}
         self._count_skips(metrics)
+        if (gap := metrics.get("logprob_gap/mean", 0)) > self._train.max_logprob_gap:
+            raise QuartetError(
+                f"the sampler's log-probabilities are {gap:.2g} nats from the trainer's, more than "
+                "train.max_logprob_gap; try another rollout.engine, or model.precision=float32"
+            )
         return metrics
 
     def _experience(self, episodes: Sequence[Episode], values: Floats | None) -> Experience:

@@ -145,6 +145,8 @@ class Train(Section):
     """Decoupled weight decay."""
     max_grad_norm: Amount = 1.0
     """The gradient is scaled down to this norm. 0 leaves it alone."""
+    max_logprob_gap: Positive = 0.5
+    """The run stops if `logprob_gap/mean` passes this: the sampler is then another model."""
     micro_batch_tokens: Count | Auto = "auto"
     """The most tokens in one pass on one rank. `auto` is 16384 on CUDA and 2048 on a CPU."""
     activation_checkpointing: bool | Auto = "auto"

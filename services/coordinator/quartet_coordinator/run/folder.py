@@ -30,6 +30,7 @@ _MAY_CHANGE = (
     "train.epochs",
     "train.micro_batch_tokens",
     "train.activation_checkpointing",
+    "train.max_logprob_gap",
     "train.ranks",
     "train.zero_stage",
     "train.checkpoint_every",

@@ -63,6 +63,15 @@ class RouteTransferEngine(WeightTransferEngine[Membership, Update]):
 
     def finish_weight_update(self) -> None:
         finish_reload(self.model, self.model_config, self.device)
+        if self.device.type == "cpu":
+            self._repack_experts()
+
+    def _repack_experts(self) -> None:
+        """vLLM 0.36 puts experts into its CPU kernel's layout on the first load, but not later."""
+        for layer in self.model.modules():
+            kernel = getattr(getattr(layer, "quant_method", None), "moe_kernel", None)
+            if kernel is not None and "w13_weight" in layer._parameters:
+                kernel.fused_experts.process_weights_after_loading(layer)
 
     def shutdown(self) -> None:
         receiver, self._receiver = self._receiver, None
