@@ -20,7 +20,7 @@ SAMPLING = Sampling(0.8, frozenset(range(100, 115)))
 
 def load(folder, device="cpu"):
     spec = ModelSpec(name=folder, precision="PRECISION_FLOAT32")
-    return Policy.load(spec, torch.device(device)).requires_grad_(False)
+    return Policy.load(spec, torch.device(device)).freeze()
 
 
 def groups(*shapes):

@@ -38,17 +38,21 @@ class Decoder:
             self.packs = False
             model.set_attn_implementation(plain)
 
-    @torch.no_grad()
     def _start_packing(self) -> None:
         if other := set(getattr(self.config, "layer_types", None) or ()) - _PACKABLE_LAYERS:
             raise NotImplementedError(f"layers of type {sorted(other)}")
-        ids = np.random.default_rng(0).integers(self.config.vocab_size, size=16, dtype=np.int32)
-        batch = Batch.of([(ids[:3], ids[3:7]), (ids[:3], ids[7:11]), (ids[11:13], ids[13:])])
-        expected = self.hidden_states(batch, find_trees(batch, share=False))
+        expected = self.probe()
         self.model.set_attn_implementation(attention.IMPLEMENTATION)
         self.packs = True
-        if not agree(self.hidden_states(batch, find_trees(batch, share=True)), expected):
+        if not agree(self.probe(), expected):
             raise NotImplementedError("packed sequences give other results")
+
+    @torch.no_grad()
+    def probe(self) -> Tensor:
+        """The hidden states of three short sequences, two of which share a prompt."""
+        ids = np.random.default_rng(0).integers(self.config.vocab_size, size=16, dtype=np.int32)
+        batch = Batch.of([(ids[:3], ids[3:7]), (ids[:3], ids[7:11]), (ids[11:13], ids[13:])])
+        return self.hidden_states(batch, find_trees(batch, share=self.packs))
 
     def check(self, batch: Batch) -> None:
         batch.check(self.config.vocab_size, context_length(self.config))

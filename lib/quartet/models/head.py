@@ -16,7 +16,7 @@ from quartet.models.products import project
 # The summed loss of the targets in a slice, given their log-probabilities.
 ChunkLoss = Callable[[slice, Tensor], Tensor]
 
-_CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 28}
+_CHUNK_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 28}
 
 
 class OutputHead(nn.Module):
@@ -70,9 +70,18 @@ class OutputHead(nn.Module):
         return outputs
 
 
+def _row_maxima(logits: Tensor) -> Tensor:
+    if logits.stride(1) == 1 or not len(logits) < 64 <= logits.shape[1]:
+        return logits.amax(1)
+    # torch reduces a narrow column-major matrix slowly. Folded, it is wide enough for its vectors.
+    columns, folded = logits.T, logits.shape[1] // 64 * 64
+    partial = columns[:folded].reshape(folded // 64, -1).amax(0).view(64, -1)
+    return torch.cat([partial, columns[folded:]]).amax(0)
+
+
 def shift(logits: Tensor, temperature: float) -> Tensor:
     """Apply the temperature in place, leaving each row's largest logit at 0."""
-    logits -= logits.amax(1, keepdim=True)
+    logits -= _row_maxima(logits)[:, None]
     return logits if temperature == 1 else logits.div_(temperature)
 
 

@@ -13,6 +13,7 @@ from quartet.models.decoder import Decoder, agree
 from quartet.models.head import ChunkLoss, OutputHead
 from quartet.models.loading import load_model
 from quartet.models.packing import MicroBatch
+from quartet.models.products import project_in_layers
 from quartet.v1 import types_pb2
 
 
@@ -28,6 +29,19 @@ class Policy(nn.Module):
     @classmethod
     def load(cls, spec: types_pb2.ModelSpec, device: torch.device) -> Self:
         return cls(load_model(AutoModelForCausalLM, spec, device))
+
+    def freeze(self) -> Self:
+        """For inference only, which a CPU can do faster."""
+        self.requires_grad_(False)
+        if self.decoder.packs and self.model.device.type == "cpu":
+            layers = list(project_in_layers(self.model.base_model))
+            try:
+                self.decoder.probe()
+            except RuntimeError:
+                # The model views a layer's output in a way that needs it row-major.
+                for layer in layers:
+                    del layer.forward
+        return self
 
     @torch.no_grad()
     def _check_head(self) -> None:

@@ -1,9 +1,16 @@
 """Matrix products in the form that each device runs fastest."""
 
-import torch
-from torch import Tensor
+from collections.abc import Iterator
+from functools import partial
 
-_ONEDNN_ROWS = 64
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers.pytorch_utils import Conv1D
+
+_VERY_FEW_ROWS, _FEW_ROWS = 64, 384
+_VECTOR = 8
+_ONEDNN = torch.backends.mkldnn.is_available()
 
 
 def project(x: Tensor, weight: Tensor) -> Tensor:
@@ -14,7 +21,35 @@ def project(x: Tensor, weight: Tensor) -> Tensor:
     """
     if x.is_cuda:
         return x @ weight.T
-    if len(x) <= _ONEDNN_ROWS and x.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+    rows = len(x)
+    if (
+        _ONEDNN
+        and rows <= _VERY_FEW_ROWS
+        and len(weight) > 2 * x.shape[1]
+        and x.dtype == torch.float32
+    ):
         product: Tensor = torch.ops.mkldnn._linear_pointwise(weight, x, None, "none", [], "")
         return product.T
+    if rows > _VECTOR and rows % _VECTOR:
+        return (weight @ F.pad(x, (0, 0, 0, -rows % _VECTOR)).T).T[:rows]
     return (weight @ x.T).T
+
+
+def _linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    if x.ndim != 3 or len(x) != 1 or x.shape[1] > _FEW_ROWS:
+        return F.linear(x, weight, bias)
+    product = project(x[0], weight)
+    return (product if bias is None else product.add_(bias))[None]
+
+
+def project_in_layers(model: nn.Module) -> Iterator[nn.Module]:
+    """Make a frozen model's linear layers use `project` on short packed rows, and yield each."""
+    for layer in model.modules():
+        if type(layer) in (nn.Linear, Conv1D):
+            weight: Tensor = layer.get_parameter("weight")
+            if isinstance(layer, Conv1D):
+                # It keeps its shape of [in, out], and is laid out in memory as [out, in].
+                weight.data = weight.T.contiguous().T
+                weight = weight.T
+            layer.forward = partial(_linear, weight, layer.bias)
+            yield layer

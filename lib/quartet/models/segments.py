@@ -12,7 +12,7 @@ from torch.nn.attention.varlen import varlen_attn
 from quartet.batch import Offsets, offsets_of
 from quartet.models.attention import LayerRules, additive_mask, masked_attention
 
-_PIECE_QUERIES = 512
+_PIECE_QUERIES = 256
 _BLOCK_SCORES = 1 << 21
 _FREE_PADDING = 1 << 12
 

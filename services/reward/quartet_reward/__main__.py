@@ -11,6 +11,10 @@ async def main(options: argparse.Namespace) -> None:
     from quartet.v1 import reward_pb2_grpc as stubs
     from quartet_reward.service import RewardService
 
+    if options.expect_models:
+        import quartet_reward.classifier
+        import quartet_reward.reference  # noqa: F401
+
     service = RewardService([FunctionFile.read(reference) for reference in options.function])
 
     def register(server: grpc.aio.Server) -> None:
@@ -31,4 +35,6 @@ if __name__ == "__main__":
         metavar="FILE.py:NAME",
         help="a scoring function that runs may use; may be repeated",
     )
+    # For launchers: import torch while the other services do, and not at the first request.
+    parser.add_argument("--expect-models", action="store_true", help=argparse.SUPPRESS)
     run_service(parser.parse_args(), main)

@@ -14,7 +14,7 @@ from quartet.v1 import types_pb2
 class Reference:
     def __init__(self, spec: types_pb2.ModelSpec) -> None:
         self._device = local_device()
-        self._policy = Policy.load(spec, self._device).requires_grad_(False)
+        self._policy = Policy.load(spec, self._device).freeze()
 
     @torch.no_grad()
     def logprobs(self, batch: Batch, temperature: float) -> Floats:

@@ -66,6 +66,9 @@ class Engine:
         }
         deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False)
         self._engine = deepspeed.initialize(model=network, optimizer=self.adam, config=config)[0]
+        if self.stage == 0 and ranks == 1:
+            # It would copy the whole gradient out and back, to average it with nothing.
+            self._engine.enable_backward_allreduce = False
 
     def _clip_or_skip(self, adam: Any, *_: object) -> None:
         """At stage 0 DeepSpeed would apply a NaN gradient. Fused AdamW can skip it, and clip."""

@@ -231,3 +231,7 @@ class Config(Section):
     weights: Weights = Weights()
     services: Services = Services()
     gpus: GpuPlan = GpuPlan()
+
+    @property
+    def needs_frozen_models(self) -> bool:
+        return self.train.kl_coef > 0 or any(reward.model for reward in self.rewards)

@@ -47,6 +47,7 @@ def _start(
         command += ["--ranks", str(placement.ranks), "--root", str(folder.path)]
     if placement.role == "reward":
         command += [f"--function={reward.function}" for reward in config.rewards if reward.function]
+        command += ["--expect-models"] * config.needs_frozen_models
     processes = siblings * placement.ranks
     threads = (
         {"OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // processes))}

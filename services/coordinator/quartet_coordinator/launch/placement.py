@@ -73,7 +73,7 @@ def _on_gpus(config: Config, gpus: int) -> list[Placement]:
     ]
 
     reward = plan.reward
-    holds_models = config.train.kl_coef > 0 or any(scorer.model for scorer in config.rewards)
+    holds_models = config.needs_frozen_models
     if not reward and holds_models and len(free) > sum(wanted):
         reward = [free.pop()]
     ranks = ranks or max(1, len(free) - wanted[1] if replicas else (len(free) + 1) // 2)

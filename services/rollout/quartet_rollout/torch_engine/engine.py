@@ -26,7 +26,7 @@ class TorchEngine:
     def __init__(self, request: rollout_pb2.RolloutServiceLoadRequest, worker: Worker) -> None:
         self._worker = worker
         self._device = local_device()
-        self._policy = Policy.load(request.model, self._device).requires_grad_(False)
+        self._policy = Policy.load(request.model, self._device).freeze()
         self._batcher = Batcher(self._policy, self._cache_bytes(request.gpu_memory_fraction))
         self.device = describe(self._device)
         self._receiver: WeightReceiver | None = None

@@ -16,7 +16,7 @@ def draw(logits: Tensor, temperature: float, uniforms: Tensor) -> tuple[Tensor, 
     mass = shift(logits, temperature or 1.0).exp_()
     # Picking a block and then a token in it spares a running sum over the whole vocabulary.
     whole = mass.shape[1] // _BLOCK * _BLOCK
-    blocks = mass[:, :whole].unflatten(1, (whole // _BLOCK, _BLOCK)).sum(2)
+    blocks = mass.T[:whole].unflatten(0, (whole // _BLOCK, _BLOCK)).sum(1).T
     blocks = torch.cat([blocks, mass[:, whole:].sum(1, keepdim=True)], dim=1)
     if temperature == 0:
         tokens = mass.argmax(1, keepdim=True)
