@@ -10,7 +10,7 @@ from quartet.v1 import reward_pb2 as pb
 from quartet.v1.reward_pb2_grpc import ScoringServiceServicer, add_ScoringServiceServicer_to_server
 from quartet_coordinator.clients import scoring
 from quartet_coordinator.config.schema import Reward
-from quartet_coordinator.types import Attempt, Prompt, Trajectory
+from quartet_coordinator.types import Attempt, Group, Prompt, Trajectory
 
 ONE = np.ones(1, np.int32)
 
@@ -36,7 +36,9 @@ async def rewards(mangle):
         specs = [Reward(rule="exact", weight=2.0), Reward(rule="exact", name="other", weight=-0.5)]
         attempt = Attempt(0, Prompt(1, "p", (), "null", "p", ONE, 1), [0, 1, 2])
         trajectories = [Trajectory(ONE, ONE, 0, True, text) for text in ("a", "bb", "cccc")]
-        scores = await scoring.Scorers(specs, [peer], {1: "</s>"}).score(attempt, trajectories)
+        scores = await scoring.Scorers(specs, [peer], {1: "</s>"}).score(
+            [Group(attempt, trajectories)]
+        )
         return [score.reward for score in scores]
     finally:
         await peer.close()

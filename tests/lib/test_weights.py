@@ -28,17 +28,19 @@ def plan(tensors, limit):
     st.lists(
         st.tuples(st.sampled_from(DTYPES), st.lists(st.integers(1, 30), max_size=2)), min_size=1
     ),
-    st.integers(1, 9000),
+    st.integers(8, 9000),
 )
 def test_tensors_never_overlap_in_their_buckets(shapes, limit):
     tensors = {str(i): torch.full(shape, i, dtype=dtype) for i, (dtype, shape) in enumerate(shapes)}
-    manifest, found = plan(tensors, limit), {}
+    manifest, found = plan(tensors, limit), {name: t - 1 for name, t in tensors.items()}
+    assert max(manifest.sizes) < limit + 512
     for position, entries in enumerate(manifest.buckets):
         bucket = torch.zeros(manifest.sizes[position], dtype=torch.uint8)
         for entry in entries:
-            entry.view(bucket).copy_(tensors[entry.name])
+            entry.in_bucket(bucket).copy_(entry.in_tensor(tensors[entry.name]))
         seal(bucket, 7, position)
-        found |= {entry.name: entry.view(bucket) for entry in entries}
+        for entry in entries:
+            entry.in_tensor(found[entry.name]).copy_(entry.in_bucket(bucket))
     torch.testing.assert_close(found, tensors)
 
 
@@ -69,7 +71,7 @@ async def test_every_receiver_gets_every_update_even_after_refusing_one(
 ):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     route = Route(id="test", transport=transport, rendezvous=address, receivers=2)
-    tensors = {f"t{i}": torch.randn(100 + i, 7) for i in range(count)}
+    tensors = {f"t{i}": torch.randn([100, 3, 5, 400][i % 4], 7) for i in range(count)}
     manifest = plan(tensors, 4000)
 
     def take(receiver, version):

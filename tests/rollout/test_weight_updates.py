@@ -87,7 +87,7 @@ async def test_running_samples_end_on_the_weights_they_began_with(services, tiny
 
 @pytest.mark.parametrize("transport", ["shared", "collective"])
 async def test_sharded_weights_reach_two_replicas(services, tiny, tmp_path, transport):
-    model = tiny("qwen2")
+    model = tiny("qwen2", vocab_size=40_000)  # its embedding is larger than a bucket
     async with (
         services.trainer(ranks=2) as trainer,
         services.rollout() as first,

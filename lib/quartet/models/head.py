@@ -16,7 +16,8 @@ from quartet.models.products import project
 # The summed loss of the targets in a slice, given their log-probabilities.
 ChunkLoss = Callable[[slice, Tensor], Tensor]
 
-_CHUNK_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 28}
+_CHUNK_LOGITS = {"cpu": 3 << 24, "cuda": 1 << 28}
+_CACHED_LOGITS = 1 << 18  # few enough to stay in a CPU's cache between passes
 
 
 class OutputHead(nn.Module):
@@ -56,6 +57,7 @@ class OutputHead(nn.Module):
             shifted = shift(self.logits(hidden[chunk]), temperature)
             chosen = shifted.gather(1, targets[chunk, None])[:, 0]
             parts.append(chosen - shifted.exp_().sum(1).log())
+            del shifted
         return torch.cat(parts)
 
     def forward(
@@ -85,6 +87,17 @@ def shift(logits: Tensor, temperature: float) -> Tensor:
     return logits if temperature == 1 else logits.div_(temperature)
 
 
+def _exponentiate(shifted: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """exp(z) in place of z, and each row's sums of exp(z) and of z exp(z)."""
+    norm, moment = shifted.new_zeros((2, len(shifted)))
+    width = shifted.shape[1] if shifted.is_cuda else max(1, _CACHED_LOGITS // len(shifted))
+    for block in shifted.split(width, dim=1):
+        terms = block.clone()
+        norm += block.exp_().sum(1)
+        moment += terms.mul_(block).sum(1)
+    return shifted, norm, moment
+
+
 class _FusedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -105,12 +118,11 @@ class _FusedLoss(torch.autograd.Function):
             ids = targets[chunk, None]
             logits = head.logits(hidden[chunk])
             cap_slope = 1 - (logits / head.softcap).square_() if head.softcap else None
-            shifted = shift(logits, temperature)
-            mass = shifted.exp()
-            norm = mass.sum(1)
-            logprobs[chunk] = shifted.gather(1, ids)[:, 0] - norm.log()
-            entropy[chunk] = norm.log() - shifted.mul_(mass).sum(1) / norm
-            del logits, shifted
+            chosen = shift(logits, temperature).gather(1, ids)[:, 0]
+            mass, norm, moment = _exponentiate(logits)
+            logprobs[chunk] = chosen - norm.log()
+            entropy[chunk] = norm.log() - moment / norm
+            del logits
 
             with torch.enable_grad():
                 leaf = logprobs[chunk].clone().requires_grad_()
@@ -130,6 +142,7 @@ class _FusedLoss(torch.autograd.Function):
             grad_weight.addmm_(mass.T, scaled, beta=1 if chunk.start else 0)
             if grad_bias is not None:
                 grad_bias += mass.T @ factor[:, 0].to(weight.dtype)
+            del mass
         ctx.gradients = [grad_hidden, grad_weight, grad_bias]
         ctx.mark_non_differentiable(logprobs, entropy)
         return logprobs, entropy, total

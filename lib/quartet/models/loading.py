@@ -31,6 +31,8 @@ def load_model(auto_class: Any, spec: types_pb2.ModelSpec, device: torch.device)
             f"{spec.name} has no weights for {', '.join(missing[:4])}, which a "
             f"{type(model).__name__} needs; they would start at random"
         )
+    for parameter in model.parameters():
+        parameter.data = parameter.contiguous()
     for module in list(model.modules()):
         for name, child in module.named_children():
             if isinstance(child, NewGELUActivation):

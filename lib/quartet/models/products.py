@@ -20,13 +20,17 @@ def project(x: Tensor, weight: Tensor) -> Tensor:
     copy is most of the work, so the weight goes on the left. With very few, oneDNN beats it.
     """
     if x.is_cuda:
-        return x @ weight.T
+        if x.dtype == torch.float32:
+            return x @ weight.T
+        # Rounded to bfloat16, a logit near 100 would be off by as much as a quarter.
+        return torch.mm(x, weight.T, out_dtype=torch.float32)
     rows = len(x)
     if (
         _ONEDNN
         and rows <= _VERY_FEW_ROWS
         and len(weight) > 2 * x.shape[1]
         and x.dtype == torch.float32
+        and weight.is_contiguous()
     ):
         product: Tensor = torch.ops.mkldnn._linear_pointwise(weight, x, None, "none", [], "")
         return product.T
@@ -47,9 +51,6 @@ def project_in_layers(model: nn.Module) -> Iterator[nn.Module]:
     for layer in model.modules():
         if type(layer) in (nn.Linear, Conv1D):
             weight: Tensor = layer.get_parameter("weight")
-            if isinstance(layer, Conv1D):
-                # It keeps its shape of [in, out], and is laid out in memory as [out, in].
-                weight.data = weight.T.contiguous().T
-                weight = weight.T
+            weight = weight.T if isinstance(layer, Conv1D) else weight
             layer.forward = partial(_linear, weight, layer.bias)
             yield layer

@@ -127,8 +127,9 @@ class SegmentLayout:
         keys, query_offsets, key_offsets, most_queries, most_keys = self._varlen
         output = varlen_attn(
             q,
-            k.index_select(0, keys),
-            v.index_select(0, keys),
+            # By way of float32, in which the gradients of a prompt's many copies are then added.
+            k.float().index_select(0, keys).to(k.dtype),
+            v.float().index_select(0, keys).to(v.dtype),
             query_offsets,
             key_offsets,
             most_queries,

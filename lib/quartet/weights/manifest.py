@@ -15,9 +15,13 @@ _ALIGNMENT = 256  # also the size of a bucket's header: version, position and ch
 
 
 class Entry(BaseModel, frozen=True):
+    """Elements `start` to `stop` of a flattened tensor, at `offset` bytes into a bucket."""
+
     name: str
     dtype: str
     shape: tuple[int, ...]
+    start: int
+    stop: int
     offset: int
 
     @property
@@ -28,14 +32,17 @@ class Entry(BaseModel, frozen=True):
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape) * self.torch_dtype.itemsize
+        return (self.stop - self.start) * self.torch_dtype.itemsize
 
     @property
     def end(self) -> int:
         return self.offset + math.ceil(self.size / _ALIGNMENT) * _ALIGNMENT
 
-    def view(self, bucket: Tensor) -> Tensor:
-        return bucket[self.offset : self.offset + self.size].view(self.torch_dtype).view(self.shape)
+    def in_bucket(self, bucket: Tensor) -> Tensor:
+        return bucket[self.offset : self.offset + self.size].view(self.torch_dtype)
+
+    def in_tensor(self, tensor: Tensor) -> Tensor:
+        return tensor.view(-1)[self.start : self.stop]
 
 
 class Manifest(BaseModel, frozen=True):
@@ -43,17 +50,31 @@ class Manifest(BaseModel, frozen=True):
 
     @classmethod
     def plan(cls, tensors: Iterable[tuple[str, torch.dtype, torch.Size]], limit: int) -> Self:
-        """Fill buckets in order, up to `limit` bytes. A larger tensor has a bucket to itself."""
+        """Fill buckets in order, with up to `limit` bytes. Only a larger tensor is divided."""
         buckets: list[list[Entry]] = []
+        room = 0
         for name, dtype, shape in tensors:
-            entry = Entry(
-                name=name, dtype=str(dtype).removeprefix("torch."), shape=shape, offset=_ALIGNMENT
-            )
-            if buckets and buckets[-1][-1].end + entry.size <= limit:
-                buckets[-1].append(entry.model_copy(update={"offset": buckets[-1][-1].end}))
-            else:
-                buckets.append([entry])
+            count, most = math.prod(shape), limit // dtype.itemsize
+            for start in range(0, count or 1, most):
+                stop = min(count, start + most)
+                if not buckets or count * dtype.itemsize > room:
+                    buckets.append([])
+                entry = Entry(
+                    name=name,
+                    dtype=str(dtype).removeprefix("torch."),
+                    shape=shape,
+                    start=start,
+                    stop=stop,
+                    offset=buckets[-1][-1].end if buckets[-1] else _ALIGNMENT,
+                )
+                buckets[-1].append(entry)
+                room = 0 if start else limit + _ALIGNMENT - entry.end
         return cls(buckets=buckets)
+
+    @property
+    def names(self) -> list[tuple[str, ...]]:
+        """Each bucket's tensors. The buckets of a divided tensor hold nothing else."""
+        return [tuple(entry.name for entry in entries) for entries in self.buckets]
 
     @property
     def sizes(self) -> list[int]:

@@ -1,5 +1,6 @@
 """The two ends of a route: versioned, verified updates over any transport."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
@@ -10,12 +11,12 @@ from quartet.rpc.settings import loopback_host
 from quartet.v1 import types_pb2
 from quartet.weights import collective, shared
 from quartet.weights.link import Link
-from quartet.weights.manifest import Manifest, seal, verify
+from quartet.weights.manifest import Entry, Manifest, seal, verify
 from quartet.weights.meeting import meet
 
 _TRANSPORTS = {types_pb2.TRANSPORT_COLLECTIVE: collective, types_pb2.TRANSPORT_SHARED: shared}
 
-BUCKET_BYTES = {"cpu": 16 << 20, "cuda": 256 << 20}
+BUCKET_BYTES = {"cpu": 8 << 20, "cuda": 256 << 20}
 
 
 def check_route(route: types_pb2.Route, index: int = 0) -> None:
@@ -44,7 +45,7 @@ def send(
     for position, (*buckets, tensors) in enumerate(zip(*slots, gathered, strict=True)):
         for bucket in buckets:
             for entry in manifest.buckets[position]:
-                entry.view(bucket).copy_(tensors[entry.name])
+                entry.in_bucket(bucket).copy_(entry.in_tensor(tensors[entry.name]))
             seal(bucket, version, position)
 
 
@@ -57,17 +58,37 @@ class WeightReceiver:
                 store, index, route.receivers, max(self.manifest.sizes), device
             )
 
-    def receive(self, version: int) -> Iterator[dict[str, Tensor]]:
-        """Each bucket's tensors, once verified. They last until the next is asked for."""
+    def _verified(self, version: int) -> Iterator[list[tuple[Entry, Tensor]]]:
         buckets = self._link.buckets(self.manifest.sizes)
         try:
             for position, bucket in enumerate(buckets):
                 verify(bucket, version, position)
-                yield {entry.name: entry.view(bucket) for entry in self.manifest.buckets[position]}
+                yield [
+                    (entry, entry.in_bucket(bucket)) for entry in self.manifest.buckets[position]
+                ]
         finally:
             # A refused update is still taken to its end, so that both ends stay in step.
             for _ in buckets:
                 pass
+
+    @torch.no_grad()
+    def receive_into(self, weights: Mapping[str, Tensor], version: int) -> None:
+        for pieces in self._verified(version):
+            for entry, piece in pieces:
+                entry.in_tensor(weights[entry.name]).copy_(piece)
+
+    def receive(self, version: int) -> Iterator[dict[str, Tensor]]:
+        """Whole tensors, a few at a time. They last until the next are asked for."""
+        for pieces in self._verified(version):
+            entry, piece = pieces[0]
+            if len(piece) == math.prod(entry.shape):
+                yield {entry.name: piece.view(entry.shape) for entry, piece in pieces}
+                continue
+            if entry.start == 0:
+                whole = piece.new_empty(entry.shape)
+            entry.in_tensor(whole).copy_(piece)
+            if entry.stop == whole.numel():
+                yield {entry.name: whole}
 
     def close(self) -> None:
         self._link.close()

@@ -1,7 +1,7 @@
 """Buckets in memory that both ends map, for ends on one device, where NCCL refuses to run.
 
 A Unix socket hands over the memory and then carries one byte for each bucket that is full or done
-with. The memory has no name, so no death can leave it behind, and a death shows at once.
+with. A death at either end shows at once, and host memory has no name to leave behind.
 """
 
 import json

@@ -52,11 +52,17 @@ class Learner:
         experience = self._experience(episodes, values)
         estimate = self._algorithm.estimate(experience, self._train)
         weights = self._weights(experience)
-        updates = [self._update_policy(self._policy_batch(episodes, experience, estimate, weights))]
-        if tokens:
-            batch = replace(tokens, weights=weights, returns=estimate.returns, old_values=values)
-            updates.append(self._update_critic(batch))
-        metrics = {name: value for part in await together(updates) for name, value in part.items()}
+        batch = self._policy_batch(episodes, experience, estimate, weights)
+        if self._critic is None or tokens is None:
+            metrics = await self._update_policy(batch)
+        else:
+            targets = replace(tokens, weights=weights, returns=estimate.returns, old_values=values)
+            if any(device in self._policy.loaded.devices for device in self._critic.loaded.devices):
+                # On shared devices they would only take turns, with both their peaks of memory.
+                metrics = await self._update_policy(batch) | await self._update_critic(targets)
+            else:
+                parts = await together([self._update_policy(batch), self._update_critic(targets)])
+                metrics = parts[0] | parts[1]
         self._count_skips(metrics)
         if (gap := metrics.get("logprob_gap/mean", 0)) > self._train.max_logprob_gap:
             raise QuartetError(

@@ -1,7 +1,6 @@
 """Playing prompts: sampling, and scoring each group as soon as it ends."""
 
-import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from quartet.batch import Floats
 from quartet_coordinator.clients.reference import ReferenceClient
@@ -9,7 +8,24 @@ from quartet_coordinator.clients.rollout import RolloutClient
 from quartet_coordinator.clients.scoring import Scorers
 from quartet_coordinator.concurrency import task_group, together
 from quartet_coordinator.metrics import Stopwatch
-from quartet_coordinator.types import Attempt, Episode, Trajectory
+from quartet_coordinator.types import Attempt, Episode, Group
+
+# Groups that end at once share their calls, which a model runs faster, up to this size.
+_CALL_SAMPLES, _CALL_TOKENS = 64, 1 << 16
+
+
+def _calls(groups: Sequence[Group]) -> Iterator[list[Group]]:
+    call: list[Group] = []
+    samples = tokens = 0
+    for group in groups:
+        prompt = len(group.attempt.prompt.token_ids)
+        size = sum(prompt + len(trajectory.token_ids) for trajectory in group.trajectories)
+        samples, tokens = samples + len(group.trajectories), tokens + size
+        if call and (samples > _CALL_SAMPLES or tokens > _CALL_TOKENS):
+            yield call
+            call, samples, tokens = [], len(group.trajectories), size
+        call.append(group)
+    yield call
 
 
 class Player:
@@ -28,37 +44,39 @@ class Player:
         reference: ReferenceClient | None = None,
         stopwatch: Stopwatch | None = None,
     ) -> list[Episode]:
-        """The episodes in the order of the attempts and their seeds, however they arrived."""
-        groups: dict[int, asyncio.Task[list[Episode]]] = {}
-        count = len(self._replicas)
+        """The episodes in the order of their groups' ids and their seeds, however they arrived."""
+        episodes: list[Episode] = []
+        count, stops = len(self._replicas), self._stop_token_ids
+
+        async def judge(groups: list[Group]) -> None:
+            episodes.extend(await self._judge(groups, reference))
+
         async with task_group() as tasks:
 
-            def on_group(attempt: Attempt, trajectories: list[Trajectory]) -> None:
-                groups[attempt.group] = tasks.create_task(
-                    self._judge(attempt, trajectories, reference)
-                )
+            def on_groups(groups: list[Group]) -> None:
+                for call in _calls(groups):
+                    tasks.create_task(judge(call))
 
             await together(
-                replica.generate(
-                    attempts[i::count], temperature, self._stop_token_ids, version, on_group
-                )
+                replica.generate(attempts[i::count], temperature, stops, version, on_groups)
                 for i, replica in enumerate(self._replicas)
             )
             if stopwatch:
                 stopwatch.lap("sample")
         if stopwatch:
             stopwatch.lap("score")
-        return [episode for attempt in attempts for episode in groups[attempt.group].result()]
+        return sorted(episodes, key=lambda episode: episode.group)
 
-    async def _judge(
-        self, attempt: Attempt, trajectories: list[Trajectory], reference: ReferenceClient | None
-    ) -> list[Episode]:
-        logprobs: Sequence[Floats | None] = [None] * len(trajectories)
+    async def _judge(self, groups: list[Group], reference: ReferenceClient | None) -> list[Episode]:
+        played = [(g.attempt, trajectory) for g in groups for trajectory in g.trajectories]
+        logprobs: Sequence[Floats | None] = [None] * len(played)
         async with task_group() as tasks:
-            scores = tasks.create_task(self._scorers.score(attempt, trajectories))
+            scores = tasks.create_task(self._scorers.score(groups))
             if reference:
-                logprobs = await reference.logprobs(attempt, trajectories)
+                logprobs = await reference.logprobs(groups)
         return [
-            Episode(attempt.group, attempt.prompt, *parts)
-            for parts in zip(trajectories, scores.result(), logprobs, strict=True)
+            Episode(attempt.group, attempt.prompt, trajectory, score, own)
+            for (attempt, trajectory), score, own in zip(
+                played, scores.result(), logprobs, strict=True
+            )
         ]

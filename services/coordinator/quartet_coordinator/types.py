@@ -40,6 +40,12 @@ class Trajectory:
 
 
 @dataclass(frozen=True, slots=True)
+class Group:
+    attempt: Attempt
+    trajectories: Sequence[Trajectory]  # in the order of its seeds
+
+
+@dataclass(frozen=True, slots=True)
 class Score:
     reward: float
     details: Mapping[str, float]

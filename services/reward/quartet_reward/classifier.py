@@ -14,6 +14,8 @@ from quartet.rpc.worker import Worker
 from quartet.v1 import reward_pb2
 from quartet_reward.scorer import Score, conversation
 
+_CPU_TOKENS = 768
+
 
 class ModelScorer:
     def __init__(self, spec: reward_pb2.ModelScorer, worker: Worker) -> None:
@@ -61,9 +63,12 @@ class ModelScorer:
         return [Score(rewards[row], {"truncated": cut}) for row, (_, cut) in enumerate(encoded)]
 
     def _batches(self, lengths: Sequence[int]) -> Iterator[list[int]]:
+        """Rows of like length. A CPU is at full speed on fewer of them, and so pads less."""
+        device = self._model.device
+        budget = default_token_budget(device) if device.type == "cuda" else _CPU_TOKENS
         rows = sorted(range(len(lengths)), key=lambda row: -lengths[row])
         while rows:
-            count = max(1, default_token_budget(self._model.device) // lengths[rows[0]])
+            count = max(1, budget // lengths[rows[0]])
             yield rows[:count]
             rows = rows[count:]
 

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import gc
 import math
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from transformers import PreTrainedTokenizerBase
 
 from quartet.batch import Ints
@@ -86,6 +88,9 @@ class RolloutService(rollout_pb2_grpc.RolloutServiceServicer):
         loaded, self._current = self._current, None
         if loaded is not None:
             loaded.replica.engine.close()
+            del loaded
+            gc.collect()
+            torch.cuda.empty_cache()
 
     async def unload(self) -> None:
         async with self._loading:

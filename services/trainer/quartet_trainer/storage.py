@@ -92,7 +92,9 @@ def export(trainer: Trainer, folder: Path) -> None:
     for bucket in trainer.gathered_buckets():
         if trainer.ranks.rank == 0:
             weights |= {
-                name: tensor.detach().to("cpu", copy=True) for name, tensor in bucket.items()
+                name: tensor.detach().to("cpu", copy=True)
+                for name, tensor in bucket.items()
+                if name not in weights
             }
     if trainer.ranks.rank != 0:
         return

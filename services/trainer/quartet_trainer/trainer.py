@@ -1,5 +1,6 @@
 """One rank's share of an update or a forward pass."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from functools import partial
@@ -109,7 +110,7 @@ class Trainer:
 
     def gathered_buckets(self) -> Iterator[dict[str, Tensor]]:
         """The manifest's buckets, each whole until the next. All ranks run through it."""
-        for entries in self.manifest.buckets:
-            tensors = {entry.name: self._weights[entry.name] for entry in entries}
+        for names, buckets in itertools.groupby(self.manifest.names):
+            tensors = {name: self._weights[name] for name in names}
             with self.engine.gathered(tensors.values()):
-                yield tensors
+                yield from (tensors for _ in buckets)

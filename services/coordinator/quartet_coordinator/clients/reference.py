@@ -12,7 +12,7 @@ from quartet.v1.reward_pb2_grpc import ReferenceServiceStub
 from quartet_coordinator.clients.specs import model_spec
 from quartet_coordinator.concurrency import together
 from quartet_coordinator.config.schema import Config
-from quartet_coordinator.types import Attempt, Trajectory
+from quartet_coordinator.types import Group
 
 
 class ReferenceClient:
@@ -31,9 +31,11 @@ class ReferenceClient:
             response = await stub.LoadReference(request, metadata=peer.metadata)
         self._spec.reference_id = response.reference_id
 
-    async def logprobs(self, attempt: Attempt, trajectories: Sequence[Trajectory]) -> list[Floats]:
-        peer, stub = self._replicas[attempt.group % len(self._replicas)]
-        batch = Batch.of([(attempt.prompt.token_ids, t.token_ids) for t in trajectories])
+    async def logprobs(self, groups: Sequence[Group]) -> list[Floats]:
+        peer, stub = self._replicas[groups[0].attempt.group % len(self._replicas)]
+        batch = Batch.of(
+            [(g.attempt.prompt.token_ids, t.token_ids) for g in groups for t in g.trajectories]
+        )
         chunks = (pb.LogProbsRequest(chunk=chunk) for chunk in batch.chunks())
         requests = itertools.chain([pb.LogProbsRequest(spec=self._spec)], chunks)
         with peer.errors():

@@ -10,9 +10,7 @@ from quartet.v1 import types_pb2
 from quartet.v1.rollout_pb2_grpc import RolloutServiceStub
 from quartet_coordinator.clients.specs import model_spec
 from quartet_coordinator.config.schema import Config
-from quartet_coordinator.types import Attempt, Trajectory
-
-OnGroup = Callable[[Attempt, list[Trajectory]], None]
+from quartet_coordinator.types import Attempt, Group, Trajectory
 
 
 class RolloutClient:
@@ -38,9 +36,9 @@ class RolloutClient:
         temperature: float,
         stop_token_ids: Sequence[int],
         version: int,
-        on_group: OnGroup,
+        on_groups: Callable[[list[Group]], None],
     ) -> None:
-        """Calls `on_group` as each group ends, with its trajectories in their seeds' order."""
+        """Calls `on_groups` as soon as groups end, with all that ended at once."""
         request = pb.GenerateRequest(
             groups=[
                 pb.GroupRequest(
@@ -57,6 +55,7 @@ class RolloutClient:
         arrived: list[dict[int, Trajectory]] = [{} for _ in attempts]
         with self.peer.errors():
             async for response in self._stub.Generate(request, metadata=self.peer.metadata):
+                ended = []
                 for completion in response.completions:
                     attempt, group = attempts[completion.group], arrived[completion.group]
                     group[completion.index] = Trajectory(
@@ -67,7 +66,9 @@ class RolloutClient:
                         text=completion.text,
                     )
                     if len(group) == len(attempt.seeds):
-                        on_group(attempt, [group[index] for index in range(len(group))])
+                        ended.append(Group(attempt, [group[i] for i in range(len(group))]))
+                if ended:
+                    on_groups(ended)
 
     async def join_route(self, route: types_pb2.Route, index: int) -> None:
         request = pb.JoinRouteRequest(route=route, index=index)

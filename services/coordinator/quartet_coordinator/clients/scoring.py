@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import grpc
 
@@ -15,7 +15,7 @@ from quartet.v1.reward_pb2_grpc import ScorerRegistryServiceStub, ScoringService
 from quartet_coordinator.clients.specs import model_spec
 from quartet_coordinator.concurrency import together
 from quartet_coordinator.config.schema import Config, Reward
-from quartet_coordinator.types import Attempt, Score, Trajectory
+from quartet_coordinator.types import Group, Score
 
 log = logging.getLogger(__name__)
 
@@ -47,12 +47,12 @@ class ScorerClient:
         with peer.errors(users_input=True):
             self._id = (await stub.LoadScorer(request, metadata=peer.metadata)).scorer_id
 
-    async def score(self, attempt: Attempt, samples: Sequence[pb.Sample]) -> list[pb.ScoreResult]:
+    async def score(self, samples: Sequence[pb.Sample], turn: int) -> list[pb.ScoreResult]:
         results: dict[str, pb.ScoreResult] = {}
         pending = samples
         for tries, pause in enumerate(_PAUSES):
             await asyncio.sleep(pause)
-            answers = await self._call(attempt.group + tries, pending)
+            answers = await self._call(turn + tries, pending)
             faults = {sample.id: _fault(answers.get(sample.id, [])) for sample in pending}
             results |= {key: answers[key][0] for key, fault in faults.items() if not fault}
             pending = [sample for sample in pending if faults[sample.id]]
@@ -61,7 +61,7 @@ class ScorerClient:
             log.warning("the reward %s failed: %s", self.reward.title, faults[pending[0].id])
         raise QuartetError(
             f"the reward {self.reward.title} failed {len(_PAUSES)} times on the prompt of line "
-            f"{attempt.prompt.id}: {faults[pending[0].id]}\n"
+            f"{pending[0].id.partition('.')[0]}: {faults[pending[0].id]}\n"
             f"The response was {pending[0].response!r:.200}"
         )
 
@@ -111,24 +111,26 @@ class Scorers:
             if bool(scorer.reward.model) == models:
                 await scorer.load(config)
 
-    async def score(self, attempt: Attempt, trajectories: Sequence[Trajectory]) -> list[Score]:
-        prompt = attempt.prompt
+    async def score(self, groups: Sequence[Group]) -> list[Score]:
+        samples = [sample for group in groups for sample in self._samples(group)]
+        turn = groups[0].attempt.group
+        columns = await together(scorer.score(samples, turn) for scorer in self._scorers)
+        return [self._combine(results) for results in zip(*columns, strict=True)]
+
+    def _samples(self, group: Group) -> Iterator[pb.Sample]:
+        prompt = group.attempt.prompt
         messages = [pb.ChatMessage(role=m["role"], content=m["content"]) for m in prompt.messages]
-        samples = [
-            pb.Sample(
-                id=f"{attempt.group}.{index}",
+        for index, trajectory in enumerate(group.trajectories):
+            ending = self._stop_texts.get(int(trajectory.token_ids[-1]), "")
+            yield pb.Sample(
+                id=f"{prompt.id}.{group.attempt.group}.{index}",
                 prompt=prompt.text,
                 response=trajectory.text,
                 label_json=prompt.label_json,
                 messages=messages,
                 rendered_prompt=prompt.rendered,
-                rendered_response=trajectory.text
-                + self._stop_texts.get(int(trajectory.token_ids[-1]), ""),
+                rendered_response=trajectory.text + ending,
             )
-            for index, trajectory in enumerate(trajectories)
-        ]
-        columns = await together(scorer.score(attempt, samples) for scorer in self._scorers)
-        return [self._combine(results) for results in zip(*columns, strict=True)]
 
     def _combine(self, results: Sequence[pb.ScoreResult]) -> Score:
         total, details = 0.0, {}

@@ -73,7 +73,7 @@ class Reward(Section):
     weight: float = 1.0
     """Multiplies its score."""
     timeout: Positive = 600.0
-    """Seconds to wait for the scores of one group."""
+    """Seconds to wait for one call: a group, or up to 64 samples that ended at once."""
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:

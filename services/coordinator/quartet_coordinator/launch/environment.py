@@ -19,6 +19,10 @@ def service_environment(defaults: Mapping[str, str] = {}) -> dict[str, str]:
         "NCCL_SOCKET_IFNAME": loopback,
         # Both ends of an NCCL group must allocate alike or it hangs, and only one runs vLLM.
         "NCCL_CUMEM_ENABLE": "0",
+        # cuDNN's attention builds a plan for each new shape, and shapes here rarely repeat.
+        "TORCH_CUDNN_SDPA_DEPRIORITIZED": "1",
+        # vLLM's Triton kernels would otherwise round float32 to TF32.
+        "TRITON_F32_DEFAULT": "ieee",
         # GPUs are numbered as nvidia-smi numbers them.
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
         # glibc would map and unmap each large tensor, at a page fault for every 4 KiB.

@@ -97,15 +97,10 @@ class TorchEngine:
         self._receiver.manifest.check_fits(named_weights(self._policy.model))
 
     async def receive_weights(self, version: int) -> None:
-        await self._worker.run(self._load_weights, version)
-
-    @torch.no_grad()
-    def _load_weights(self, version: int) -> None:
         assert self._receiver is not None
-        weights = named_weights(self._policy.model)
-        for tensors in self._receiver.receive(version):
-            for name, tensor in tensors.items():
-                weights[name].copy_(tensor)
+        await self._worker.run(
+            self._receiver.receive_into, named_weights(self._policy.model), version
+        )
 
     def _leave_route(self) -> None:
         receiver, self._receiver = self._receiver, None

@@ -1,5 +1,6 @@
 """Decode steps captured as CUDA graphs, which spare the launch of some thousand small kernels."""
 
+import gc
 import logging
 from collections.abc import Callable
 
@@ -60,6 +61,11 @@ class CapturedSteps:
         # Only one graph runs at a time and its output is copied at once, so all share their memory.
         pool = next((graph.pool() for graph, _, _ in self._graphs.values()), None)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
-            output = self._step(inputs, shape)
+        # Collecting an earlier model's graphs in the middle of a capture would break it.
+        gc.disable()
+        try:
+            with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
+                output = self._step(inputs, shape)
+        finally:
+            gc.enable()
         return graph, inputs, output

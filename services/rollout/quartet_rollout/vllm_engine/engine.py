@@ -20,6 +20,7 @@ from vllm.distributed.weight_transfer.base import (
 from vllm.inputs.engine import tokens_input
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
+from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from quartet.errors import DamagedError, QuartetError
@@ -64,10 +65,14 @@ class VllmEngine:
             **(
                 _CPU_ARGUMENTS
                 if device.type == "cpu"
-                else {"gpu_memory_utilization": request.gpu_memory_fraction}
+                else {
+                    "gpu_memory_utilization": request.gpu_memory_fraction,
+                    "hf_overrides": {"head_dtype": "float32"},
+                }
             ),
         )
-        self._llm = AsyncLLM.from_engine_args(arguments)
+        # This context has the batch limits for throughput; by default it runs 128 samples at once.
+        self._llm = AsyncLLM.from_engine_args(arguments, usage_context=UsageContext.LLM_CLASS)
 
     @classmethod
     async def start(cls, request: rollout_pb2.RolloutServiceLoadRequest) -> Self:
