@@ -10,7 +10,7 @@ UV_PIP = $(BIN)/uv pip install --quiet --compile-bytecode $(addprefix --find-lin
 PYTEST = $(BIN)/pytest $(ARGS)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo test test-slow test-vllm test-gpu lint generate constraints
+.PHONY: install demo test test-slow test-vllm test-gpu bench lint generate constraints
 
 install: .venv/installed-$(STACK)
 
@@ -27,6 +27,16 @@ $(BIN)/uv:
 	$(UV_PIP) --python .venv-vllm --constraint constraints/cuda.txt --editable '.[all,vllm]' \
 		--group vllm-test --reinstall-package quartet-test-platform tests/vllm_cpu/plugin
 	@touch $@
+
+.venv-trl/installed: benchmarks/peers/requirements.txt constraints/$(STACK).txt | $(BIN)/uv
+	$(PYTHON) -m venv --without-pip .venv-trl
+	grep -E '^(torch|transformers|vllm)==' constraints/$(STACK).txt | \
+		$(UV_PIP) --python .venv-trl --requirement - --requirement benchmarks/peers/requirements.txt
+	@touch $@
+
+bench: install .venv-trl/installed
+	$(BIN)/python -m benchmarks $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.coordinator)
 
 demo: install
 	$(BIN)/quartet train examples/sentiment/sentiment.toml $(ARGS)

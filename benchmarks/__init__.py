@@ -1,0 +1,1 @@
+"""Quartet beside its peers, on the same work. See docs/performance.md."""

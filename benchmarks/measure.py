@@ -1,0 +1,89 @@
+"""Running one system, and watching its steps and its memory from outside."""
+
+import contextlib
+import functools
+import json
+import subprocess
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+import psutil
+import pynvml
+
+from quartet_coordinator.launch.placement import visible_gpus
+
+ROOT = Path(__file__).parents[1]
+
+
+@dataclass(frozen=True)
+class Measurement:
+    rows: list[dict]  # the metrics of each step but the first, which warms up
+    first_step_end: float  # seconds after the command
+    first_step: float  # seconds
+    memory: int  # the peak of PSS, summed over all its processes
+    gpu_memory: int  # the peak in use on the first GPU
+    cpu_per_step: float  # seconds, of the command's own process
+
+    def median(self, key):
+        return median(row.get(key, 0) for row in self.rows)
+
+    @property
+    def step(self):
+        return self.median("time/step")
+
+
+def _pss(process):
+    total = 0
+    for member in [process, *process.children(recursive=True)]:
+        with contextlib.suppress(psutil.Error):
+            total += member.memory_full_info().pss
+    return total
+
+
+@functools.cache
+def _gpu():
+    if not (names := visible_gpus()):
+        return None
+    pynvml.nvmlInit()
+    if names[0].isdecimal():
+        return pynvml.nvmlDeviceGetHandleByIndex(int(names[0]))
+    return pynvml.nvmlDeviceGetHandleByUUID(names[0])
+
+
+def _gpu_memory():
+    return pynvml.nvmlDeviceGetMemoryInfo(_gpu()).used if _gpu() else 0
+
+
+def measure(command, folder, environment=None, memory_every=1.0):
+    """`command` writes a line to `folder`/metrics.jsonl as each step ends."""
+    log, metrics = folder.with_suffix(".log"), folder / "metrics.jsonl"
+    folder.mkdir()
+    start = time.perf_counter()
+    with log.open("w") as output:
+        process = psutil.Popen(
+            command, cwd=ROOT, env=environment, stdout=output, stderr=subprocess.STDOUT
+        )
+    memory, gpu_memory, sampled, size, marks = 0, 0, start, 0, []
+    try:
+        while process.poll() is None:
+            time.sleep(0.05)
+            with contextlib.suppress(psutil.Error):
+                if metrics.exists() and metrics.stat().st_size > size:
+                    text = metrics.read_text()
+                    size = len(text)
+                    marks.append(
+                        (time.perf_counter(), text.count("\n"), sum(process.cpu_times()[:2]))
+                    )
+                if time.perf_counter() - sampled > memory_every:
+                    memory, sampled = max(memory, _pss(process)), time.perf_counter()
+                    gpu_memory = max(gpu_memory, _gpu_memory())
+    finally:
+        if process.poll() is None:
+            process.kill()
+    if process.returncode:
+        raise SystemExit(f"{folder.name} failed:\n{log.read_text()[-3000:]}")
+    first, *rows = map(json.loads, metrics.read_text().splitlines())
+    cpu = (marks[-1][2] - marks[0][2]) / max(1, marks[-1][1] - marks[0][1])
+    return Measurement(rows, marks[0][0] - start, first["time/step"], memory, gpu_memory, cpu)

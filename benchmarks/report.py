@@ -1,0 +1,62 @@
+"""The table of one workload."""
+
+PHASES = ("sample", "score", "train", "sync")
+
+
+def forward_flops(job, response_tokens):
+    """One pass over a step's work, with each prompt computed once."""
+    prompt, sequences = job["prompt_tokens"], job["prompts"] * job["samples"]
+    tokens = job["prompts"] * prompt + sequences * (response_tokens - 1)
+    keys = job["prompts"] * prompt**2 / 2 + sequences * (response_tokens - 1) * (
+        prompt + response_tokens / 2
+    )
+    products = job["layer_weights"] * tokens + job["head_weights"] * sequences * response_tokens
+    return 2 * products + 4 * job["attention_width"] * keys
+
+
+def step_flops(job, response_tokens):
+    passes = 1 + bool(job["kl_coef"]) + 3  # sampling, the reference, forward and backward
+    scored = job["prompts"] * job["samples"] * (job["prompt_tokens"] + response_tokens)
+    return passes * forward_flops(job, response_tokens) + 2 * job["reward_weights"] * scored
+
+
+def print_workload(job, results, services_seconds):
+    own = results["Quartet"]
+    print(
+        f"\n{job['name']}: {job['prompts']} prompts of {job['prompt_tokens']:.0f} tokens x "
+        f"{job['samples']} samples; matmul peak {job['peak'] / 1e9:,.0f} GFLOP/s\n"
+    )
+    columns = [
+        "system",
+        "step s (range)",
+        "ratio",
+        *PHASES,
+        "length",
+        "of peak",
+        "start s",
+        "PSS GiB",
+    ]
+    print(f"| {' | '.join(columns)} |\n{'| --- ' * len(columns)}|")
+    for name, result in results.items():
+        seconds = [row["time/step"] for row in result.rows]
+        length = result.median("response_length/mean")
+        cells = [
+            name,
+            f"{result.step:.2f} ({min(seconds):.2f}-{max(seconds):.2f})",
+            f"{result.step / own.step:.2f}",
+            *(f"{result.median(f'time/{phase}'):.2f}" for phase in PHASES),
+            f"{length:.1f}",
+            f"{step_flops(job, length) / result.step / job['peak']:.0%}",
+            f"{result.first_step_end - result.first_step:.1f} / {result.first_step_end:.1f}",
+            f"{result.memory / 2**30:.2f}"
+            + (f" + {result.gpu_memory / 2**30:.1f} GPU" if result.gpu_memory else ""),
+        ]
+        print(f"| {' | '.join(cells)} |")
+    training = 3 * forward_flops(job, own.median("response_length/mean")) / own.median("time/train")
+    boundaries = services_seconds + own.median("time/sync")
+    print(
+        f"\nQuartet's trainer: {training / 1e9:,.0f} GFLOP/s, "
+        f"{training / job['peak']:.0%} of the peak. "
+        f"gRPC, coordination and weight sync: at most {boundaries / own.step:.1%} of a step.",
+        flush=True,
+    )
