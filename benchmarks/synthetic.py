@@ -64,7 +64,9 @@ class Reward(
         )
 
     async def LogProbs(self, requests, context):
-        masks = [r.chunk.data async for r in requests if r.chunk.column == types_pb2.COLUMN_MASK]
+        masks = [
+            c.data async for r in requests for c in r.chunks if c.column == types_pb2.COLUMN_MASK
+        ]
         targets = sum(np.count_nonzero(np.frombuffer(mask, bool)) for mask in masks)
         for data in byte_chunks(np.full(targets, -1.1, np.float32)):
             yield reward_pb2.LogProbsResponse(data=data)

@@ -1,5 +1,7 @@
 """The coordinator against a real gRPC scoring service that misbehaves."""
 
+import asyncio
+
 import grpc
 import numpy as np
 import pytest
@@ -16,12 +18,16 @@ ONE = np.ones(1, np.int32)
 
 
 class Lengths(ScoringServiceServicer):
-    def __init__(self, mangle):
+    def __init__(self, mangle, endings=("</s>",)):
+        self.endings = endings
         self.mangle = mangle
+        self.tokens = set()
 
     async def Score(self, request, context):
+        self.tokens.add(dict(context.invocation_metadata()).get("authorization"))
         assert all(
-            sample.rendered_response == f"{sample.response}</s>" for sample in request.samples
+            sample.rendered_response.removeprefix(sample.response) in self.endings
+            for sample in request.samples
         )
         results = [pb.ScoreResult(id=s.id, reward=len(s.response)) for s in request.samples]
         return pb.ScoreResponse(results=self.mangle(results))
@@ -33,10 +39,10 @@ async def rewards(mangle):
     peer = Peer("reward", f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}", "token")
     await server.start()
     try:
-        specs = [Reward(rule="exact", weight=2.0), Reward(rule="exact", name="other", weight=-0.5)]
+        specs = [Reward(address=peer.address, weight=weight) for weight in (2.0, -0.5)]
         attempt = Attempt(0, Prompt(1, "p", (), "null", "p", ONE, 1), [0, 1, 2])
         trajectories = [Trajectory(ONE, ONE, 0, True, text) for text in ("a", "bb", "cccc")]
-        scores = await scoring.Scorers(specs, [peer], {1: "</s>"}).score(
+        scores = await scoring.Scorers({spec: [peer] for spec in specs}, {1: "</s>"}).score(
             [Group(attempt, trajectories)]
         )
         return [score.reward for score in scores]
@@ -67,3 +73,18 @@ async def test_results_are_matched_by_id_and_missing_ones_asked_for_again(mangle
 async def test_what_is_not_one_finite_reward_stops_the_run(mangle, message):
     with pytest.raises(QuartetError, match=message):
         await rewards(mangle)
+
+
+async def test_a_run_trains_on_a_custom_service_and_sends_it_only_its_own_token(run):
+    server, service = grpc.aio.server(), Lengths(list, ("", "</s>", "<end>"))
+    add_ScoringServiceServicer_to_server(service, server)
+    address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    await server.start()
+    run.environment["THEIRS"] = "their-secret"
+    rewards = f"[{{address='{address}'}}, {{address='{address}', name='b', token_env='THEIRS'}}]"
+    await asyncio.to_thread(run.train, f"rewards={rewards}")
+    await server.stop(None)
+    assert service.tokens == {None, "Bearer their-secret"}
+    assert [sample["reward"] for sample in run.samples] == [
+        2 * len(s["response"]) for s in run.samples
+    ]

@@ -214,3 +214,16 @@ def test_help_imports_nothing_heavy():
     code = "import sys, quartet_coordinator.cli; print(*sys.modules)"
     imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "transformers", "grpc", "numpy", "pydantic"} & set(imported)
+
+
+def test_a_step_of_many_groups_scores_each_episode_once(run):
+    run.train(
+        "rollout.prompts_per_step=401",
+        "rollout.samples_per_prompt=2",
+        "train.steps=1",
+        "rollout.max_new_tokens=40",
+    )
+    assert len(run.samples) == 802
+    assert all(sample["reward"] == letters("", sample["response"], None) for sample in run.samples)
+    assert run.metrics[0]["kl"] < 1e-6
+    assert run.gap < 1e-3

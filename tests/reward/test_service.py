@@ -7,6 +7,7 @@ from transformers import AutoModelForSequenceClassification as Classifier
 
 from quartet.batch import Batch
 from quartet.functions import FunctionFile
+from quartet.rpc.streams import batch_requests
 from quartet.v1 import reward_pb2 as pb
 from quartet.v1 import reward_pb2_grpc as stubs
 from tests.support import oracle
@@ -138,8 +139,8 @@ async def test_reference_log_probabilities_are_the_models(peer, tiny, architectu
         model={"name": tiny(architecture), "precision": "PRECISION_FLOAT32"}
     )
     loaded = await stub.LoadReference(request, metadata=peer.metadata)
-    requests = [pb.LogProbsRequest(spec={"reference_id": loaded.reference_id, "temperature": 0.7})]
-    requests += [pb.LogProbsRequest(chunk=chunk) for chunk in Batch.of(pairs).chunks()]
+    spec = {"reference_id": loaded.reference_id, "temperature": 0.7}
+    requests = batch_requests(pb.LogProbsRequest, spec, [Batch.of(pairs[:2]), Batch.of(pairs[2:])])
     data = b"".join([part.data async for part in stub.LogProbs(requests, metadata=peer.metadata)])
     expected = oracle.logprobs(oracle.load(tiny(architecture)), pairs, 0.7).detach()
     np.testing.assert_allclose(np.frombuffer(data, "<f4"), expected, atol=1e-4)

@@ -11,6 +11,7 @@ import pytest
 from safetensors.torch import load_file
 
 from quartet.rpc.peer import Peer
+from quartet.rpc.streams import batch_requests
 from quartet.v1 import rollout_pb2, trainer_pb2, types_pb2
 from quartet.v1.rollout_pb2_grpc import RolloutServiceStub
 from quartet.v1.trainer_pb2_grpc import TrainerServiceStub
@@ -105,15 +106,13 @@ class Trainer(Caller):
     async def step(self, batch, learning_rate=1e-3, update=None, value=None, **policy):
         loss = {"value": value} if value else {"policy": {"temperature": 1, "clip": 0.2, **policy}}
         spec = {"update": update or self.updates + 1, "learning_rate": learning_rate, **loss}
-        chunks = [trainer_pb2.StepRequest(chunk=chunk) for chunk in batch.chunks()]
-        response = await self.call("Step", [trainer_pb2.StepRequest(spec=spec), *chunks])
+        response = await self.call("Step", batch_requests(trainer_pb2.StepRequest, spec, [batch]))
         self.updates += 1
         return response
 
     async def forward(self, batch, temperature=1.0):
-        first = trainer_pb2.ForwardRequest(spec={"temperature": temperature})
-        chunks = [trainer_pb2.ForwardRequest(chunk=chunk) for chunk in batch.chunks()]
-        parts = [response.data async for response in self.call("Forward", [first, *chunks])]
+        requests = batch_requests(trainer_pb2.ForwardRequest, {"temperature": temperature}, [batch])
+        parts = [response.data async for response in self.call("Forward", requests)]
         return np.frombuffer(b"".join(parts), "<f4")
 
     async def save(self, folder):

@@ -49,8 +49,7 @@ def _linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
 def project_in_layers(model: nn.Module) -> Iterator[nn.Module]:
     """Make a frozen model's linear layers use `project` on short packed rows, and yield each."""
     for layer in model.modules():
-        if type(layer) in (nn.Linear, Conv1D):
-            weight: Tensor = layer.get_parameter("weight")
-            weight = weight.T if isinstance(layer, Conv1D) else weight
+        if type(layer) is nn.Linear or type(layer) is Conv1D:
+            weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
             layer.forward = partial(_linear, weight, layer.bias)
             yield layer

@@ -11,7 +11,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn
 
 from quartet.errors import InputError
-from quartet.rpc.settings import loopback_host, shared_token
+from quartet.rpc.settings import loopback_host, read_token
 
 
 def service_parser(role: str, description: str) -> argparse.ArgumentParser:
@@ -64,7 +64,7 @@ def run_service(
     start_logging()
     try:
         loopback_host(options.listen)
-        shared_token()
+        read_token()
         asyncio.new_event_loop().run_until_complete(main(options))
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)

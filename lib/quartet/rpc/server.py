@@ -14,7 +14,7 @@ from quartet.errors import InputError
 from quartet.rpc.guard import Guard
 from quartet.rpc.lease import Lease
 from quartet.rpc.rendezvous import Rendezvous
-from quartet.rpc.settings import CHANNEL_OPTIONS, shared_token
+from quartet.rpc.settings import CHANNEL_OPTIONS, read_token
 from quartet.v1 import lease_pb2_grpc, rendezvous_pb2_grpc
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ async def serve(
 ) -> None:
     """Serve until SIGTERM or SIGINT. `register` adds the services that `names` lists."""
     server = grpc.aio.server(
-        interceptors=[Guard(shared_token(), lease, rendezvous)],
+        interceptors=[Guard(read_token(), lease, rendezvous)],
         # By default a second server could bind the same port and take half of the calls.
         options=[*CHANNEL_OPTIONS, ("grpc.so_reuseport", 0)],
     )

@@ -17,25 +17,28 @@ CHANNEL_OPTIONS = [
     ("grpc.http2.ping_timeout_ms", 60_000),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+    # Batches are large: fewer frames, and fewer reads.
+    ("grpc.http2.max_frame_size", 4 << 20),
+    ("grpc.experimental.tcp_read_chunk_size", 1 << 20),
+    ("grpc.experimental.tcp_min_read_chunk_size", 256 << 10),
 ]
 CLIENT_OPTIONS = [
     *CHANNEL_OPTIONS,
     ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_retries", 0),
     ("grpc.max_reconnect_backoff_ms", 1_000),
     ("grpc.use_local_subchannel_pool", 1),
 ]
 
 
 def bearer(token: str) -> tuple[tuple[str, str], ...]:
-    return (("authorization", f"Bearer {token}"),)
+    return (("authorization", f"Bearer {token}"),) if token else ()
 
 
-def shared_token() -> str:
-    token = os.environ.get(TOKEN_VARIABLE, "").strip()
+def read_token(variable: str = TOKEN_VARIABLE) -> str:
+    token = os.environ.get(variable, "").strip()
     if not token or not (token.isascii() and token.isprintable()):
-        raise InputError(
-            f"set {TOKEN_VARIABLE} to a secret, in ASCII, that the run and its services share"
-        )
+        raise InputError(f"set {variable} to a secret, in ASCII, that caller and service share")
     return token
 
 

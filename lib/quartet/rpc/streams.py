@@ -1,24 +1,40 @@
-"""Requests that are a spec followed by the chunks of a batch."""
+"""A batch as a stream of requests, the first of which also carries the call's spec."""
 
-from collections.abc import AsyncIterable
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator
 from typing import Protocol, TypeVar
 
-from quartet.batch import Batch
+from quartet.batch import CHUNK_BYTES, Batch
 from quartet.errors import InputError
 from quartet.v1 import types_pb2
 
 Spec = TypeVar("Spec", covariant=True)
+Request = TypeVar("Request")
 
 
 class BatchRequest(Protocol[Spec]):
     @property
     def spec(self) -> Spec: ...
     @property
-    def chunk(self) -> types_pb2.BatchChunk: ...
+    def chunks(self) -> Iterable[types_pb2.BatchChunk]: ...
+
+
+def batch_requests(
+    kind: Callable[..., Request], spec: object, pieces: Iterable[Batch]
+) -> Iterator[Request]:
+    """The pieces arrive as one batch, in few messages, since each message has a fixed cost."""
+    chunks, size = [], 0
+    for chunk in (chunk for piece in pieces for chunk in piece.chunks()):
+        chunks.append(chunk)
+        size += len(chunk.data)
+        if size >= CHUNK_BYTES:
+            yield kind(spec=spec, chunks=chunks)
+            spec, chunks, size = None, [], 0
+    if chunks:
+        yield kind(spec=spec, chunks=chunks)
 
 
 async def read_batch(requests: AsyncIterable[BatchRequest[Spec]]) -> tuple[Spec, Batch]:
     messages = [request async for request in requests]
     if not messages:
         raise InputError("the stream is empty")
-    return messages[0].spec, Batch.from_chunks(message.chunk for message in messages[1:])
+    return messages[0].spec, Batch.from_chunks(c for message in messages for c in message.chunks)

@@ -67,7 +67,9 @@ class Sample(_message.Message):
     label_json: _builtins.str
     """The row's label as JSON; `null` if it has none."""
     rendered_prompt: _builtins.str
-    """The prompt as the policy saw it, special tokens included."""
+    """The prompt as the policy saw it, special tokens included. This and rendered_response are sent
+    only to a custom service.
+    """
     rendered_response: _builtins.str
     """The response as the policy wrote it, its end token included."""
     @_builtins.property
@@ -396,28 +398,26 @@ class LogProbsRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SPEC_FIELD_NUMBER: _builtins.int
-    CHUNK_FIELD_NUMBER: _builtins.int
+    CHUNKS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def spec(self) -> Global___LogProbsSpec:
-        """The call's settings."""
+        """The call's settings. Read from the first message only."""
 
     @_builtins.property
-    def chunk(self) -> _types_pb2.BatchChunk:
-        """A piece of the batch."""
+    def chunks(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.BatchChunk]:
+        """The next pieces of the batch."""
 
     def __init__(
         self,
         *,
         spec: Global___LogProbsSpec | None = ...,
-        chunk: _types_pb2.BatchChunk | None = ...,
+        chunks: _abc.Iterable[_types_pb2.BatchChunk] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "part", b"part", "spec", b"spec"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "part", b"part", "spec", b"spec"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunks", b"chunks", "spec", b"spec"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_part: _TypeAlias = _typing.Literal["spec", "chunk"]  # noqa: Y015
-    _WhichOneofArgType_part: _TypeAlias = _typing.Literal["part", b"part"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType_part) -> _WhichOneofReturnType_part | None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___LogProbsRequest: _TypeAlias = LogProbsRequest  # noqa: Y015
 

@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class ScoringServiceStub:
-    """Turns responses into rewards.
+    """Turns responses into rewards. A custom reward service implements this, and need serve nothing
+    else. It is sent its own token, if any, and never Quartet's.
     """
 
     def __init__(self, channel):
@@ -43,7 +44,8 @@ class ScoringServiceStub:
 
 
 class ScoringServiceServicer:
-    """Turns responses into rewards.
+    """Turns responses into rewards. A custom reward service implements this, and need serve nothing
+    else. It is sent its own token, if any, and never Quartet's.
     """
 
     def Score(self, request, context):
@@ -72,7 +74,8 @@ def add_ScoringServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class ScoringService:
-    """Turns responses into rewards.
+    """Turns responses into rewards. A custom reward service implements this, and need serve nothing
+    else. It is sent its own token, if any, and never Quartet's.
     """
 
     @staticmethod

@@ -27,7 +27,9 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class ScoringServiceStub:
-    """Turns responses into rewards."""
+    """Turns responses into rewards. A custom reward service implements this, and need serve nothing
+    else. It is sent its own token, if any, and never Quartet's.
+    """
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -41,7 +43,9 @@ class ScoringServiceStub:
 
 @_typing.type_check_only
 class ScoringServiceAsyncStub(ScoringServiceStub):
-    """Turns responses into rewards."""
+    """Turns responses into rewards. A custom reward service implements this, and need serve nothing
+    else. It is sent its own token, if any, and never Quartet's.
+    """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Score: _aio.UnaryUnaryMultiCallable[_reward_pb2.ScoreRequest, _reward_pb2.ScoreResponse]  # type: ignore[assignment]
@@ -51,7 +55,9 @@ class ScoringServiceAsyncStub(ScoringServiceStub):
     """
 
 class ScoringServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Turns responses into rewards."""
+    """Turns responses into rewards. A custom reward service implements this, and need serve nothing
+    else. It is sent its own token, if any, and never Quartet's.
+    """
 
     @_abc_1.abstractmethod
     def Score(

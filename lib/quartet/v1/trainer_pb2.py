@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from quartet.v1 import types_pb2 as quartet_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18quartet/v1/trainer.proto\x12\nquartet.v1\x1a\x16quartet/v1/types.proto\"k\n\rOptimizerSpec\x12\r\n\x05\x62\x65ta1\x18\x01 \x01(\x01\x12\r\n\x05\x62\x65ta2\x18\x02 \x01(\x01\x12\x0f\n\x07\x65psilon\x18\x03 \x01(\x01\x12\x14\n\x0cweight_decay\x18\x04 \x01(\x01\x12\x15\n\rmax_grad_norm\x18\x05 \x01(\x01\"\x97\x02\n\x19TrainerServiceLoadRequest\x12$\n\x05model\x18\x01 \x01(\x0b\x32\x15.quartet.v1.ModelSpec\x12\x1e\n\x04head\x18\x02 \x01(\x0e\x32\x10.quartet.v1.Head\x12,\n\toptimizer\x18\x03 \x01(\x0b\x32\x19.quartet.v1.OptimizerSpec\x12\x17\n\nzero_stage\x18\x04 \x01(\rH\x00\x88\x01\x01\x12\x1a\n\x12micro_batch_tokens\x18\x05 \x01(\r\x12%\n\x18\x61\x63tivation_checkpointing\x18\x06 \x01(\x08H\x01\x88\x01\x01\x42\r\n\x0b_zero_stageB\x1b\n\x19_activation_checkpointing\"\x99\x01\n\x1aTrainerServiceLoadResponse\x12#\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x12.quartet.v1.Device\x12\x18\n\x10rendezvous_token\x18\x02 \x01(\t\x12\x12\n\nzero_stage\x18\x03 \x01(\r\x12(\n\tprecision\x18\x04 \x01(\x0e\x32\x15.quartet.v1.Precision\"@\n\nPolicyLoss\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\x0c\n\x04\x63lip\x18\x02 \x01(\x01\x12\x0f\n\x07kl_coef\x18\x03 \x01(\x01\"\x19\n\tValueLoss\x12\x0c\n\x04\x63lip\x18\x01 \x01(\x01\"\x8b\x01\n\x08StepSpec\x12\x0e\n\x06update\x18\x01 \x01(\x04\x12\x15\n\rlearning_rate\x18\x02 \x01(\x01\x12(\n\x06policy\x18\x03 \x01(\x0b\x32\x16.quartet.v1.PolicyLossH\x00\x12&\n\x05value\x18\x04 \x01(\x0b\x32\x15.quartet.v1.ValueLossH\x00\x42\x06\n\x04loss\"d\n\x0bStepRequest\x12$\n\x04spec\x18\x01 \x01(\x0b\x32\x14.quartet.v1.StepSpecH\x00\x12\'\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x16.quartet.v1.BatchChunkH\x00\x42\x06\n\x04part\"\x87\x01\n\x0cStepResponse\x12\x0f\n\x07\x61pplied\x18\x01 \x01(\x08\x12\x36\n\x07metrics\x18\x02 \x03(\x0b\x32%.quartet.v1.StepResponse.MetricsEntry\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\"\n\x0b\x46orwardSpec\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\"j\n\x0e\x46orwardRequest\x12\'\n\x04spec\x18\x01 \x01(\x0b\x32\x17.quartet.v1.ForwardSpecH\x00\x12\'\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x16.quartet.v1.BatchChunkH\x00\x42\x06\n\x04part\"\x1f\n\x0f\x46orwardResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x1b\n\x0bSaveRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\"\x0e\n\x0cSaveResponse\"\x1e\n\x0eRestoreRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\"!\n\x0fRestoreResponse\x12\x0e\n\x06update\x18\x01 \x01(\x04\"\x1d\n\rExportRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\"\x10\n\x0e\x45xportResponse\"6\n\x11OpenRoutesRequest\x12!\n\x06routes\x18\x01 \x03(\x0b\x32\x11.quartet.v1.Route\"\x14\n\x12OpenRoutesResponse\"(\n\x0ePublishRequest\x12\x16\n\x0epolicy_version\x18\x01 \x01(\x04\"\x11\n\x0fPublishResponse*=\n\x04Head\x12\x14\n\x10HEAD_UNSPECIFIED\x10\x00\x12\x0f\n\x0bHEAD_POLICY\x10\x01\x12\x0e\n\nHEAD_VALUE\x10\x02\x32\xbd\x04\n\x0eTrainerService\x12U\n\x04Load\x12%.quartet.v1.TrainerServiceLoadRequest\x1a&.quartet.v1.TrainerServiceLoadResponse\x12;\n\x04Step\x12\x17.quartet.v1.StepRequest\x1a\x18.quartet.v1.StepResponse(\x01\x12\x46\n\x07\x46orward\x12\x1a.quartet.v1.ForwardRequest\x1a\x1b.quartet.v1.ForwardResponse(\x01\x30\x01\x12\x39\n\x04Save\x12\x17.quartet.v1.SaveRequest\x1a\x18.quartet.v1.SaveResponse\x12\x42\n\x07Restore\x12\x1a.quartet.v1.RestoreRequest\x1a\x1b.quartet.v1.RestoreResponse\x12?\n\x06\x45xport\x12\x19.quartet.v1.ExportRequest\x1a\x1a.quartet.v1.ExportResponse\x12K\n\nOpenRoutes\x12\x1d.quartet.v1.OpenRoutesRequest\x1a\x1e.quartet.v1.OpenRoutesResponse\x12\x42\n\x07Publish\x12\x1a.quartet.v1.PublishRequest\x1a\x1b.quartet.v1.PublishResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18quartet/v1/trainer.proto\x12\nquartet.v1\x1a\x16quartet/v1/types.proto\"k\n\rOptimizerSpec\x12\r\n\x05\x62\x65ta1\x18\x01 \x01(\x01\x12\r\n\x05\x62\x65ta2\x18\x02 \x01(\x01\x12\x0f\n\x07\x65psilon\x18\x03 \x01(\x01\x12\x14\n\x0cweight_decay\x18\x04 \x01(\x01\x12\x15\n\rmax_grad_norm\x18\x05 \x01(\x01\"\x97\x02\n\x19TrainerServiceLoadRequest\x12$\n\x05model\x18\x01 \x01(\x0b\x32\x15.quartet.v1.ModelSpec\x12\x1e\n\x04head\x18\x02 \x01(\x0e\x32\x10.quartet.v1.Head\x12,\n\toptimizer\x18\x03 \x01(\x0b\x32\x19.quartet.v1.OptimizerSpec\x12\x17\n\nzero_stage\x18\x04 \x01(\rH\x00\x88\x01\x01\x12\x1a\n\x12micro_batch_tokens\x18\x05 \x01(\r\x12%\n\x18\x61\x63tivation_checkpointing\x18\x06 \x01(\x08H\x01\x88\x01\x01\x42\r\n\x0b_zero_stageB\x1b\n\x19_activation_checkpointing\"\x99\x01\n\x1aTrainerServiceLoadResponse\x12#\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x12.quartet.v1.Device\x12\x18\n\x10rendezvous_token\x18\x02 \x01(\t\x12\x12\n\nzero_stage\x18\x03 \x01(\r\x12(\n\tprecision\x18\x04 \x01(\x0e\x32\x15.quartet.v1.Precision\"@\n\nPolicyLoss\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\x0c\n\x04\x63lip\x18\x02 \x01(\x01\x12\x0f\n\x07kl_coef\x18\x03 \x01(\x01\"\x19\n\tValueLoss\x12\x0c\n\x04\x63lip\x18\x01 \x01(\x01\"\x8b\x01\n\x08StepSpec\x12\x0e\n\x06update\x18\x01 \x01(\x04\x12\x15\n\rlearning_rate\x18\x02 \x01(\x01\x12(\n\x06policy\x18\x03 \x01(\x0b\x32\x16.quartet.v1.PolicyLossH\x00\x12&\n\x05value\x18\x04 \x01(\x0b\x32\x15.quartet.v1.ValueLossH\x00\x42\x06\n\x04loss\"Y\n\x0bStepRequest\x12\"\n\x04spec\x18\x01 \x01(\x0b\x32\x14.quartet.v1.StepSpec\x12&\n\x06\x63hunks\x18\x02 \x03(\x0b\x32\x16.quartet.v1.BatchChunk\"\x87\x01\n\x0cStepResponse\x12\x0f\n\x07\x61pplied\x18\x01 \x01(\x08\x12\x36\n\x07metrics\x18\x02 \x03(\x0b\x32%.quartet.v1.StepResponse.MetricsEntry\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\"\n\x0b\x46orwardSpec\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\"_\n\x0e\x46orwardRequest\x12%\n\x04spec\x18\x01 \x01(\x0b\x32\x17.quartet.v1.ForwardSpec\x12&\n\x06\x63hunks\x18\x02 \x03(\x0b\x32\x16.quartet.v1.BatchChunk\"\x1f\n\x0f\x46orwardResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x1b\n\x0bSaveRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\"\x0e\n\x0cSaveResponse\"\x1e\n\x0eRestoreRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\"!\n\x0fRestoreResponse\x12\x0e\n\x06update\x18\x01 \x01(\x04\"\x1d\n\rExportRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\"\x10\n\x0e\x45xportResponse\"6\n\x11OpenRoutesRequest\x12!\n\x06routes\x18\x01 \x03(\x0b\x32\x11.quartet.v1.Route\"\x14\n\x12OpenRoutesResponse\"(\n\x0ePublishRequest\x12\x16\n\x0epolicy_version\x18\x01 \x01(\x04\"\x11\n\x0fPublishResponse*=\n\x04Head\x12\x14\n\x10HEAD_UNSPECIFIED\x10\x00\x12\x0f\n\x0bHEAD_POLICY\x10\x01\x12\x0e\n\nHEAD_VALUE\x10\x02\x32\xbd\x04\n\x0eTrainerService\x12U\n\x04Load\x12%.quartet.v1.TrainerServiceLoadRequest\x1a&.quartet.v1.TrainerServiceLoadResponse\x12;\n\x04Step\x12\x17.quartet.v1.StepRequest\x1a\x18.quartet.v1.StepResponse(\x01\x12\x46\n\x07\x46orward\x12\x1a.quartet.v1.ForwardRequest\x1a\x1b.quartet.v1.ForwardResponse(\x01\x30\x01\x12\x39\n\x04Save\x12\x17.quartet.v1.SaveRequest\x1a\x18.quartet.v1.SaveResponse\x12\x42\n\x07Restore\x12\x1a.quartet.v1.RestoreRequest\x1a\x1b.quartet.v1.RestoreResponse\x12?\n\x06\x45xport\x12\x19.quartet.v1.ExportRequest\x1a\x1a.quartet.v1.ExportResponse\x12K\n\nOpenRoutes\x12\x1d.quartet.v1.OpenRoutesRequest\x1a\x1e.quartet.v1.OpenRoutesResponse\x12\x42\n\x07Publish\x12\x1a.quartet.v1.PublishRequest\x1a\x1b.quartet.v1.PublishResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,8 +34,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_STEPRESPONSE_METRICSENTRY']._loaded_options = None
   _globals['_STEPRESPONSE_METRICSENTRY']._serialized_options = b'8\001'
-  _globals['_HEAD']._serialized_start=1563
-  _globals['_HEAD']._serialized_end=1624
+  _globals['_HEAD']._serialized_start=1541
+  _globals['_HEAD']._serialized_end=1602
   _globals['_OPTIMIZERSPEC']._serialized_start=64
   _globals['_OPTIMIZERSPEC']._serialized_end=171
   _globals['_TRAINERSERVICELOADREQUEST']._serialized_start=174
@@ -49,37 +49,37 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STEPSPEC']._serialized_start=705
   _globals['_STEPSPEC']._serialized_end=844
   _globals['_STEPREQUEST']._serialized_start=846
-  _globals['_STEPREQUEST']._serialized_end=946
-  _globals['_STEPRESPONSE']._serialized_start=949
-  _globals['_STEPRESPONSE']._serialized_end=1084
-  _globals['_STEPRESPONSE_METRICSENTRY']._serialized_start=1038
-  _globals['_STEPRESPONSE_METRICSENTRY']._serialized_end=1084
-  _globals['_FORWARDSPEC']._serialized_start=1086
-  _globals['_FORWARDSPEC']._serialized_end=1120
-  _globals['_FORWARDREQUEST']._serialized_start=1122
-  _globals['_FORWARDREQUEST']._serialized_end=1228
-  _globals['_FORWARDRESPONSE']._serialized_start=1230
-  _globals['_FORWARDRESPONSE']._serialized_end=1261
-  _globals['_SAVEREQUEST']._serialized_start=1263
-  _globals['_SAVEREQUEST']._serialized_end=1290
-  _globals['_SAVERESPONSE']._serialized_start=1292
-  _globals['_SAVERESPONSE']._serialized_end=1306
-  _globals['_RESTOREREQUEST']._serialized_start=1308
-  _globals['_RESTOREREQUEST']._serialized_end=1338
-  _globals['_RESTORERESPONSE']._serialized_start=1340
-  _globals['_RESTORERESPONSE']._serialized_end=1373
-  _globals['_EXPORTREQUEST']._serialized_start=1375
-  _globals['_EXPORTREQUEST']._serialized_end=1404
-  _globals['_EXPORTRESPONSE']._serialized_start=1406
-  _globals['_EXPORTRESPONSE']._serialized_end=1422
-  _globals['_OPENROUTESREQUEST']._serialized_start=1424
-  _globals['_OPENROUTESREQUEST']._serialized_end=1478
-  _globals['_OPENROUTESRESPONSE']._serialized_start=1480
-  _globals['_OPENROUTESRESPONSE']._serialized_end=1500
-  _globals['_PUBLISHREQUEST']._serialized_start=1502
-  _globals['_PUBLISHREQUEST']._serialized_end=1542
-  _globals['_PUBLISHRESPONSE']._serialized_start=1544
-  _globals['_PUBLISHRESPONSE']._serialized_end=1561
-  _globals['_TRAINERSERVICE']._serialized_start=1627
-  _globals['_TRAINERSERVICE']._serialized_end=2200
+  _globals['_STEPREQUEST']._serialized_end=935
+  _globals['_STEPRESPONSE']._serialized_start=938
+  _globals['_STEPRESPONSE']._serialized_end=1073
+  _globals['_STEPRESPONSE_METRICSENTRY']._serialized_start=1027
+  _globals['_STEPRESPONSE_METRICSENTRY']._serialized_end=1073
+  _globals['_FORWARDSPEC']._serialized_start=1075
+  _globals['_FORWARDSPEC']._serialized_end=1109
+  _globals['_FORWARDREQUEST']._serialized_start=1111
+  _globals['_FORWARDREQUEST']._serialized_end=1206
+  _globals['_FORWARDRESPONSE']._serialized_start=1208
+  _globals['_FORWARDRESPONSE']._serialized_end=1239
+  _globals['_SAVEREQUEST']._serialized_start=1241
+  _globals['_SAVEREQUEST']._serialized_end=1268
+  _globals['_SAVERESPONSE']._serialized_start=1270
+  _globals['_SAVERESPONSE']._serialized_end=1284
+  _globals['_RESTOREREQUEST']._serialized_start=1286
+  _globals['_RESTOREREQUEST']._serialized_end=1316
+  _globals['_RESTORERESPONSE']._serialized_start=1318
+  _globals['_RESTORERESPONSE']._serialized_end=1351
+  _globals['_EXPORTREQUEST']._serialized_start=1353
+  _globals['_EXPORTREQUEST']._serialized_end=1382
+  _globals['_EXPORTRESPONSE']._serialized_start=1384
+  _globals['_EXPORTRESPONSE']._serialized_end=1400
+  _globals['_OPENROUTESREQUEST']._serialized_start=1402
+  _globals['_OPENROUTESREQUEST']._serialized_end=1456
+  _globals['_OPENROUTESRESPONSE']._serialized_start=1458
+  _globals['_OPENROUTESRESPONSE']._serialized_end=1478
+  _globals['_PUBLISHREQUEST']._serialized_start=1480
+  _globals['_PUBLISHREQUEST']._serialized_end=1520
+  _globals['_PUBLISHRESPONSE']._serialized_start=1522
+  _globals['_PUBLISHRESPONSE']._serialized_end=1539
+  _globals['_TRAINERSERVICE']._serialized_start=1605
+  _globals['_TRAINERSERVICE']._serialized_end=2178
 # @@protoc_insertion_point(module_scope)

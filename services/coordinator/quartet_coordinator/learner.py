@@ -1,15 +1,15 @@
 """From scored episodes to updates of the policy and its critic."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
-from quartet.batch import Batch, Floats
+from quartet.batch import Floats
 from quartet.errors import QuartetError
 from quartet.v1.trainer_pb2 import PolicyLoss, StepResponse, ValueLoss
 from quartet_coordinator.algorithms import ALGORITHMS
-from quartet_coordinator.algorithms.base import Estimate, Experience
+from quartet_coordinator.algorithms.base import Experience
+from quartet_coordinator.batching import EpisodeBatch
 from quartet_coordinator.clients.trainer import TrainerClient
 from quartet_coordinator.concurrency import together
 from quartet_coordinator.config.schema import Config
@@ -19,18 +19,12 @@ from quartet_coordinator.types import Episode
 _MOST_SKIPS_IN_A_ROW = 3
 
 
-def _tokens(episodes: Sequence[Episode]) -> Batch:
-    return Batch.of([(e.prompt.token_ids, e.trajectory.token_ids) for e in episodes])
+def _sampler_logprobs(episodes: Sequence[Episode]) -> list[Floats]:
+    return [episode.trajectory.logprobs for episode in episodes]
 
 
-def _sampler_logprobs(episodes: Sequence[Episode]) -> Floats:
-    return np.concatenate([episode.trajectory.logprobs for episode in episodes])
-
-
-def _reference_logprobs(episodes: Sequence[Episode]) -> Floats:
-    return np.concatenate(
-        [e.reference_logprobs for e in episodes if e.reference_logprobs is not None]
-    )
+def _reference_logprobs(episodes: Sequence[Episode]) -> list[Floats]:
+    return [e.reference_logprobs for e in episodes if e.reference_logprobs is not None]
 
 
 class Learner:
@@ -47,21 +41,25 @@ class Learner:
         self._skips = 0
 
     async def update(self, episodes: Sequence[Episode]) -> Metrics:
-        tokens = _tokens(episodes) if self._critic else None
-        values = await self._critic.forward(tokens, 1) if self._critic and tokens else None
+        batch = EpisodeBatch(episodes)
+        values = await self._critic.forward(batch, 1) if self._critic else None
         experience = self._experience(episodes, values)
         estimate = self._algorithm.estimate(experience, self._train)
-        weights = self._weights(experience)
-        batch = self._policy_batch(episodes, experience, estimate, weights)
-        if self._critic is None or tokens is None:
-            metrics = await self._update_policy(batch)
+        batch = batch.adding(weights=list(self._weights(experience)[:, None]))
+        policy_batch = self._policy_batch(batch, batch.split(estimate.advantages))
+        if self._critic is None or values is None or estimate.returns is None:
+            metrics = await self._update_policy(policy_batch)
         else:
-            targets = replace(tokens, weights=weights, returns=estimate.returns, old_values=values)
+            batch = batch.adding(
+                returns=batch.split(estimate.returns), old_values=batch.split(values)
+            )
             if any(device in self._policy.loaded.devices for device in self._critic.loaded.devices):
                 # On shared devices they would only take turns, with both their peaks of memory.
-                metrics = await self._update_policy(batch) | await self._update_critic(targets)
+                metrics = await self._update_policy(policy_batch) | await self._update_critic(batch)
             else:
-                parts = await together([self._update_policy(batch), self._update_critic(targets)])
+                parts = await together(
+                    [self._update_policy(policy_batch), self._update_critic(batch)]
+                )
                 metrics = parts[0] | parts[1]
         self._count_skips(metrics)
         if (gap := metrics.get("logprob_gap/mean", 0)) > self._train.max_logprob_gap:
@@ -74,8 +72,10 @@ class Learner:
     def _experience(self, episodes: Sequence[Episode], values: Floats | None) -> Experience:
         penalties = None
         if self._train.kl_coef and self._train.kl_in == "reward":
-            log_ratios = _sampler_logprobs(episodes) - _reference_logprobs(episodes)
-            penalties = np.float32(self._train.kl_coef) * log_ratios
+            log_ratios = map(
+                np.subtract, _sampler_logprobs(episodes), _reference_logprobs(episodes)
+            )
+            penalties = np.float32(self._train.kl_coef) * np.concatenate(list(log_ratios))
         return Experience(
             rewards=np.array([episode.score.reward for episode in episodes]),
             groups=np.array([episode.group for episode in episodes]),
@@ -90,39 +90,26 @@ class Learner:
         counts = lengths * len(lengths) if self._train.average == "sequence" else lengths.sum()
         return (np.ones(len(lengths)) / counts).astype(np.float32)
 
-    def _policy_batch(
-        self,
-        episodes: Sequence[Episode],
-        experience: Experience,
-        estimate: Estimate,
-        weights: Floats,
-    ) -> Batch:
-        advantages = estimate.advantages
-        # With no advantage and no KL loss, an episode adds nothing to the loss or its gradient.
-        useful = np.logical_or.reduceat(advantages != 0, experience.offsets[:-1])
-        if not self._loss.kl_coef and not useful.all():
-            # Adam's momentum moves the weights even at a zero gradient, so there is always a step.
-            useful[0] |= not useful.any()
-            episodes = [episode for episode, kept in zip(episodes, useful, strict=True) if kept]
-            weights, advantages = weights[useful], advantages[np.repeat(useful, experience.lengths)]
-        return replace(
-            _tokens(episodes),
-            weights=weights,
-            advantages=advantages,
-            sampler_logprobs=_sampler_logprobs(episodes),
-            reference_logprobs=_reference_logprobs(episodes) if self._loss.kl_coef else None,
+    def _policy_batch(self, batch: EpisodeBatch, advantages: Sequence[Floats]) -> EpisodeBatch:
+        batch = batch.adding(
+            advantages=advantages, sampler_logprobs=_sampler_logprobs(batch.episodes)
         )
+        if self._loss.kl_coef:
+            return batch.adding(reference_logprobs=_reference_logprobs(batch.episodes))
+        # With no advantage and no KL loss, an episode adds nothing to the loss or its gradient.
+        # One always stays, since Adam's momentum moves the weights even at a zero gradient.
+        return batch.select([i for i, own in enumerate(advantages) if own.any()] or [0])
 
-    async def _update_policy(self, batch: Batch) -> Metrics:
+    async def _update_policy(self, batch: EpisodeBatch) -> Metrics:
         if self._train.passes > 1:
             old = await self._policy.forward(batch, self._loss.temperature)
-            batch = replace(batch, old_logprobs=old)
+            batch = batch.adding(old_logprobs=batch.split(old))
         rate = self._train.learning_rate
         return _summarise(
             [await self._policy.step(batch, rate, self._loss) for _ in range(self._train.passes)]
         )
 
-    async def _update_critic(self, batch: Batch) -> Metrics:
+    async def _update_critic(self, batch: EpisodeBatch) -> Metrics:
         assert self._critic is not None
         train, loss = self._train, ValueLoss(clip=self._train.value_clip)
         rate = (

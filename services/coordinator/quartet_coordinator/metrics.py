@@ -53,6 +53,6 @@ def episode_metrics(episodes: Sequence[Episode], version: int) -> Metrics:
         for episode in episodes
         if episode.reference_logprobs is not None
     )
-    if sums := [float((np.expm1(ratio.clip(max=20)) - ratio).sum()) for ratio in log_ratios]:
+    if sums := [float((np.exp(np.minimum(ratio, 20)) - 1 - ratio).sum()) for ratio in log_ratios]:
         metrics["kl"] = sum(sums) / tokens
     return metrics

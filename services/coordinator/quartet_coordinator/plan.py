@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from quartet.errors import InputError
-from quartet.rpc.settings import shared_token
+from quartet.rpc.settings import read_token
 from quartet_coordinator.config.schema import Config
 from quartet_coordinator.data.dataset import Dataset
 from quartet_coordinator.data.schedule import Schedule
@@ -31,7 +31,7 @@ class Plan:
         folder.check(config)
         placements = place(config, len(visible_gpus()))
         if given_addresses(config):
-            shared_token()
+            read_token()
         dataset = Dataset.load(config)
         checkpoints = Checkpoints(folder.checkpoints, config.train.keep_checkpoints)
         return cls(

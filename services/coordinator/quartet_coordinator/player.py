@@ -1,6 +1,6 @@
 """Playing prompts: sampling, and scoring each group as soon as it ends."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from quartet.batch import Floats
 from quartet_coordinator.clients.reference import ReferenceClient
@@ -10,22 +10,10 @@ from quartet_coordinator.concurrency import task_group, together
 from quartet_coordinator.metrics import Stopwatch
 from quartet_coordinator.types import Attempt, Episode, Group
 
-# Groups that end at once share their calls, which a model runs faster, up to this size.
-_CALL_SAMPLES, _CALL_TOKENS = 64, 1 << 16
-
-
-def _calls(groups: Sequence[Group]) -> Iterator[list[Group]]:
-    call: list[Group] = []
-    samples = tokens = 0
-    for group in groups:
-        prompt = len(group.attempt.prompt.token_ids)
-        size = sum(prompt + len(trajectory.token_ids) for trajectory in group.trajectories)
-        samples, tokens = samples + len(group.trajectories), tokens + size
-        if call and (samples > _CALL_SAMPLES or tokens > _CALL_TOKENS):
-            yield call
-            call, samples, tokens = [], len(group.trajectories), size
-        call.append(group)
-    yield call
+# Groups that end at once share their calls, which a model runs faster, up to this many samples.
+_CALL_SAMPLES = 64
+# Each call has a fixed cost, so in a step of many more groups than this, a few wait for each other.
+_CALLS_PER_STEP = 128
 
 
 class Player:
@@ -51,16 +39,25 @@ class Player:
         async def judge(groups: list[Group]) -> None:
             episodes.extend(await self._judge(groups, reference))
 
-        async with task_group() as tasks:
+        async def sample(replica: RolloutClient, share: Sequence[Attempt]) -> None:
+            most = max(1, _CALL_SAMPLES // len(share[0].seeds))
+            least = min(most, len(attempts) // _CALLS_PER_STEP or 1)
+            waiting: list[Group] = []
+            remaining = len(share)
 
             def on_groups(groups: list[Group]) -> None:
-                for call in _calls(groups):
+                nonlocal remaining
+                waiting.extend(groups)
+                while waiting and len(waiting) >= min(least, remaining):
+                    call, waiting[:] = waiting[:most], waiting[most:]
+                    remaining -= len(call)
                     tasks.create_task(judge(call))
 
-            await together(
-                replica.generate(attempts[i::count], temperature, stops, version, on_groups)
-                for i, replica in enumerate(self._replicas)
-            )
+            await replica.generate(share, temperature, stops, version, on_groups)
+
+        async with task_group() as tasks:
+            shares = [(replica, attempts[i::count]) for i, replica in enumerate(self._replicas)]
+            await together(sample(replica, share) for replica, share in shares if share)
             if stopwatch:
                 stopwatch.lap("sample")
         if stopwatch:

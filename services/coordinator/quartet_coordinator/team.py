@@ -30,7 +30,8 @@ class Team:
         config, peers = plan.config, cluster.peers
         trainers = {role: TrainerClient(peers[role][0]) for role in _HEADS if role in peers}
         replicas = [RolloutClient(peer) for peer in peers["rollout"]]
-        scorers = Scorers(config.rewards, peers["reward"], plan.dataset.stop_texts)
+        hosts = {r: [cluster.custom[r]] if r.address else peers["reward"] for r in config.rewards}
+        scorers = Scorers(hosts, plan.dataset.stop_texts)
         reference = None
         if config.train.kl_coef:
             reference = ReferenceClient(peers.get("reference", peers["reward"]), config)

@@ -7,6 +7,7 @@ import signal
 from quartet.errors import QuartetError, summary
 from quartet_coordinator.config.schema import Config
 from quartet_coordinator.launch.cluster import start_cluster
+from quartet_coordinator.launch.environment import keep_freed_memory
 from quartet_coordinator.loop import Loop
 from quartet_coordinator.plan import Plan
 from quartet_coordinator.run.checkpoints import Progress
@@ -37,6 +38,7 @@ def _run_with_log(plan: Plan, start: Progress) -> None:
     logging.basicConfig(
         filename=path, level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s"
     )
+    keep_freed_memory()
     try:
         asyncio.run(_run(plan, start))
     except asyncio.CancelledError:

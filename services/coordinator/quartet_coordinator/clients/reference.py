@@ -1,12 +1,12 @@
 """The reference model, on one or more reward services."""
 
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
 from quartet.batch import Batch, Floats
 from quartet.rpc.peer import Peer
+from quartet.rpc.streams import batch_requests
 from quartet.v1 import reward_pb2 as pb
 from quartet.v1.reward_pb2_grpc import ReferenceServiceStub
 from quartet_coordinator.clients.specs import model_spec
@@ -36,8 +36,7 @@ class ReferenceClient:
         batch = Batch.of(
             [(g.attempt.prompt.token_ids, t.token_ids) for g in groups for t in g.trajectories]
         )
-        chunks = (pb.LogProbsRequest(chunk=chunk) for chunk in batch.chunks())
-        requests = itertools.chain([pb.LogProbsRequest(spec=self._spec)], chunks)
+        requests = batch_requests(pb.LogProbsRequest, self._spec, [batch])
         with peer.errors():
             parts = [part.data async for part in stub.LogProbs(requests, metadata=peer.metadata)]
         return np.split(np.frombuffer(b"".join(parts), "<f4"), batch.target_offsets[1:-1])

@@ -100,15 +100,16 @@ def _fault(answers: Sequence[pb.ScoreResult]) -> str:
 
 class Scorers:
     def __init__(
-        self, rewards: Sequence[Reward], peers: Sequence[Peer], stop_texts: Mapping[int, str]
+        self, hosts: Mapping[Reward, Sequence[Peer]], stop_texts: Mapping[int, str]
     ) -> None:
-        self._scorers = [ScorerClient(reward, peers) for reward in rewards]
+        self._scorers = [ScorerClient(reward, peers) for reward, peers in hosts.items()]
+        self._renders = any(reward.address for reward in hosts)
         self._stop_texts = stop_texts
 
     async def load(self, config: Config, *, models: bool) -> None:
         """Load the scorers that are models, or those that are not."""
         for scorer in self._scorers:
-            if bool(scorer.reward.model) == models:
+            if bool(scorer.reward.model) == models and not scorer.reward.address:
                 await scorer.load(config)
 
     async def score(self, groups: Sequence[Group]) -> list[Score]:
@@ -128,8 +129,8 @@ class Scorers:
                 response=trajectory.text,
                 label_json=prompt.label_json,
                 messages=messages,
-                rendered_prompt=prompt.rendered,
-                rendered_response=trajectory.text + ending,
+                rendered_prompt=prompt.rendered if self._renders else "",
+                rendered_response=trajectory.text + ending if self._renders else "",
             )
 
     def _combine(self, results: Sequence[pb.ScoreResult]) -> Score:

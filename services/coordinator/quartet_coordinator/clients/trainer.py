@@ -1,13 +1,13 @@
 """A trainer: the policy's or the critic's."""
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from quartet.batch import Batch, Floats
 from quartet.rpc.peer import Peer
+from quartet.rpc.streams import batch_requests
 from quartet.v1 import trainer_pb2 as pb
 from quartet.v1 import types_pb2
 from quartet.v1.trainer_pb2_grpc import TrainerServiceStub
@@ -43,7 +43,7 @@ class TrainerClient:
         self._updates = 0
 
     async def step(
-        self, batch: Batch, learning_rate: float, loss: pb.PolicyLoss | pb.ValueLoss
+        self, batch: Iterable[Batch], learning_rate: float, loss: pb.PolicyLoss | pb.ValueLoss
     ) -> pb.StepResponse:
         spec = pb.StepSpec(
             update=self._updates + 1,
@@ -51,19 +51,16 @@ class TrainerClient:
             policy=loss if isinstance(loss, pb.PolicyLoss) else None,
             value=loss if isinstance(loss, pb.ValueLoss) else None,
         )
-        chunks = (pb.StepRequest(chunk=chunk) for chunk in batch.chunks())
+        requests = batch_requests(pb.StepRequest, spec, batch)
         with self.peer.errors():
-            response: pb.StepResponse = await self._stub.Step(
-                itertools.chain([pb.StepRequest(spec=spec)], chunks), metadata=self.peer.metadata
-            )
+            response: pb.StepResponse = await self._stub.Step(requests, metadata=self.peer.metadata)
         self._updates += 1
         return response
 
-    async def forward(self, batch: Batch, temperature: float) -> Floats:
-        first = pb.ForwardRequest(spec=pb.ForwardSpec(temperature=temperature))
-        chunks = (pb.ForwardRequest(chunk=chunk) for chunk in batch.chunks())
+    async def forward(self, batch: Iterable[Batch], temperature: float) -> Floats:
+        requests = batch_requests(pb.ForwardRequest, pb.ForwardSpec(temperature=temperature), batch)
         with self.peer.errors():
-            call = self._stub.Forward(itertools.chain([first], chunks), metadata=self.peer.metadata)
+            call = self._stub.Forward(requests, metadata=self.peer.metadata)
             return np.frombuffer(b"".join([response.data async for response in call]), "<f4")
 
     async def save(self, folder: Path) -> None:

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from quartet.errors import InputError
 from quartet.functions import FunctionFile
-from quartet.rpc.settings import loopback_host
+from quartet.rpc.settings import loopback_host, read_token
 from quartet_coordinator.algorithms import find_algorithm
 from quartet_coordinator.config.schema import Config
 
@@ -143,6 +143,10 @@ def _check(config: Config) -> None:
     for reward in config.rewards:
         if titles.count(reward.title) > 1 or reward.title == "mean":
             raise InputError(f"give the reward called {reward.title} a `name` of its own")
+        if reward.address:
+            loopback_host(reward.address)
+        if reward.token_env:
+            read_token(reward.token_env)
         if reward.function:
             file = FunctionFile.read(reward.function)
             try:

@@ -58,7 +58,7 @@ class Data(Section):
 
 
 class Reward(Section):
-    """The reward is the weighted sum of these. Each has one of `model`, `function` and `rule`."""
+    """The reward is their weighted sum. Each has a `model`, `function`, `rule` or `address`."""
 
     model: Text | None = None
     """A classifier or reward model: a hub id or a folder."""
@@ -68,17 +68,23 @@ class Reward(Section):
     """`FILE.py:NAME` of a function `(prompt, response, label)`."""
     rule: Literal["exact"] | None = None
     """A built-in check against the row's label."""
+    address: Text | None = None
+    """`HOST:PORT` of your own `ScoringService`, on loopback."""
+    token_env: Text | None = None
+    """The environment variable whose value is sent to `address` as a bearer token."""
     name: Text | None = None
-    """Its name in the metrics. By default the model's, function's or rule's."""
+    """Its name in the metrics. By default the model's, function's or rule's, or `service`."""
     weight: float = 1.0
     """Multiplies its score."""
     timeout: Positive = 600.0
-    """Seconds to wait for one call: a group, or up to 64 samples that ended at once."""
+    """Seconds to wait for one call: a group, or up to 64 samples."""
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
-        if [self.model, self.function, self.rule].count(None) != 2:
-            raise ValueError("give exactly one of model, function and rule")
+        if [self.model, self.function, self.rule, self.address].count(None) != 3:
+            raise ValueError("give exactly one of model, function, rule and address")
+        if self.token_env and not self.address:
+            raise ValueError("token_env is for an address")
         if self.label and not self.model:
             raise ValueError(
                 "label names a class of a model; a row's label comes from data.label_key"
@@ -87,7 +93,7 @@ class Reward(Section):
 
     @property
     def title(self) -> str:
-        source = Path(self.model).name if self.model else self.function or self.rule
+        source = Path(self.model).name if self.model else self.function or self.rule or "service"
         return self.name or str(source).rpartition(":")[2]
 
 

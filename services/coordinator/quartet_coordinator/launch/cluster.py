@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 import grpc
 
 from quartet.rpc.peer import Peer, ServiceError
-from quartet.rpc.settings import TOKEN_VARIABLE, shared_token
+from quartet.rpc.settings import TOKEN_VARIABLE, read_token
 from quartet_coordinator.algorithms import ALGORITHMS
 from quartet_coordinator.concurrency import task_group
-from quartet_coordinator.config.schema import Config
+from quartet_coordinator.config.schema import Config, Reward
 from quartet_coordinator.launch.environment import service_command, service_environment
 from quartet_coordinator.launch.placement import Placement, shares_gpu, visible_gpus
 from quartet_coordinator.launch.process import ServiceProcess
@@ -25,6 +25,7 @@ _LEASED = ("trainer", "critic", "rollout")
 @dataclass
 class Cluster:
     peers: dict[str, list[Peer]] = field(default_factory=dict)  # by role
+    custom: dict[Reward, Peer] = field(default_factory=dict)  # users' own scoring services
     crowded: set[Peer] = field(default_factory=set)  # those that share a GPU with another service
 
 
@@ -78,7 +79,7 @@ async def start_cluster(
 
         cluster = Cluster()
         members: list[tuple[Peer, int | None]] = [
-            (Peer(role, address, shared_token()), None) for role, address in given_addresses(config)
+            (Peer(role, address, read_token()), None) for role, address in given_addresses(config)
         ]
         for placement, process in zip(placements, processes, strict=True):
             members.append((Peer(placement.role, await process.address(), token), process.pid))
@@ -87,6 +88,11 @@ async def start_cluster(
         for peer, _ in members:
             stack.push_async_callback(peer.close)
             cluster.peers.setdefault(peer.role, []).append(peer)
+        for reward in config.rewards:
+            if reward.address:
+                own_token = read_token(reward.token_env) if reward.token_env else ""
+                cluster.custom[reward] = Peer(reward.title, reward.address, own_token)
+                stack.push_async_callback(cluster.custom[reward].close)
         folder.list_services(
             [{"role": p.role, "address": p.address, "pid": pid} for p, pid in members]
         )
@@ -94,6 +100,8 @@ async def start_cluster(
         try:
             async with task_group() as tasks:
                 watchers = [tasks.create_task(process.watch()) for process in processes]
+                for peer in cluster.custom.values():
+                    await peer.connect()
                 for peer, _ in members:
                     await peer.connect()
                     if peer.role in _LEASED:

@@ -1,9 +1,19 @@
 """The environment of a service's process. The user's own settings win."""
 
+import ctypes
 import os
 import socket
 import sys
 from collections.abc import Mapping
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def keep_freed_memory() -> None:
+    """Give this process the allocator settings that services get from their environment."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def service_command(role: str) -> list[str]:

@@ -1,0 +1,49 @@
+"""Episodes as a trainer's batch, made a piece at a time as it is sent."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+
+from quartet.batch import Batch, Floats, offsets_of
+from quartet_coordinator.types import Episode
+
+_PIECE_TOKENS = 1 << 16
+
+
+@dataclass(frozen=True)
+class EpisodeBatch:
+    """Joined at once, a step's tokens would be a second copy of all that the coordinator holds."""
+
+    episodes: Sequence[Episode]
+    columns: Mapping[str, Sequence[Floats]] = field(default_factory=dict)  # a part per episode
+
+    def adding(self, **columns: Sequence[Floats]) -> Self:
+        """With more of `Batch`'s fields."""
+        return replace(self, columns={**self.columns, **columns})
+
+    def split(self, per_token: Floats) -> list[Floats]:
+        ends = offsets_of(
+            np.array([len(episode.trajectory.token_ids) for episode in self.episodes])
+        )
+        return np.split(per_token, ends[1:-1])
+
+    def select(self, indices: Iterable[int]) -> Self:
+        chosen = list(indices)
+        columns = {name: [parts[i] for i in chosen] for name, parts in self.columns.items()}
+        return type(self)([self.episodes[i] for i in chosen], columns)
+
+    def __iter__(self) -> Iterator[Batch]:
+        start = tokens = 0
+        for stop, episode in enumerate(self.episodes, 1):
+            tokens += len(episode.prompt.token_ids) + len(episode.trajectory.token_ids)
+            if tokens >= _PIECE_TOKENS or stop == len(self.episodes):
+                pairs = [
+                    (e.prompt.token_ids, e.trajectory.token_ids) for e in self.episodes[start:stop]
+                ]
+                columns: dict[str, Any] = {
+                    name: np.concatenate(parts[start:stop]) for name, parts in self.columns.items()
+                }
+                yield replace(Batch.of(pairs), **columns)
+                start, tokens = stop, 0
