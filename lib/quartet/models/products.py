@@ -51,5 +51,5 @@ def project_in_layers(model: nn.Module) -> Iterator[nn.Module]:
     for layer in model.modules():
         if type(layer) is nn.Linear or type(layer) is Conv1D:
             weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
-            layer.forward = partial(_linear, weight, layer.bias)
+            layer.forward = partial(_linear, weight, layer.bias)  # type: ignore[method-assign]
             yield layer
