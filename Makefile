@@ -37,6 +37,7 @@ $(BIN)/uv:
 bench: install .venv-trl/installed
 	$(BIN)/python -m benchmarks $(ARGS)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.coordinator)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.overlap)
 
 demo: install
 	$(BIN)/quartet train examples/sentiment/sentiment.toml $(ARGS)
@@ -44,7 +45,7 @@ demo: install
 test: install
 	$(PYTEST) -m 'not slow and not vllm'
 
-test-slow: install
+test-slow: install .venv-trl/installed
 	$(PYTEST) -m 'slow and not vllm'
 
 test-gpu: install

@@ -40,7 +40,7 @@ class Rollout(rollout_pb2_grpc.RolloutServiceServicer):
             "token_ids": np.random.default_rng(0).integers(1, 250, length, np.int32).tobytes(),
             "logprobs": np.full(length, -1, np.float32).tobytes(),
             "text": "x" * (length * CHARACTERS_PER_TOKEN),
-            "policy_version": request.policy_version,
+            "versions": [{"policy_version": request.policy_version}],
             "finish_reason": rollout_pb2.FINISH_REASON_LENGTH,
         }
         for position, group in enumerate(request.groups):

@@ -16,7 +16,13 @@ Floats = NDArray[np.float32]
 Offsets = NDArray[np.int64]
 
 CHUNK_BYTES = 1 << 20
-_DTYPES = {"lengths": "<i4", "token_ids": "<i4", "mask": "?"}
+_DTYPES = {
+    "lengths": "<i4",
+    "token_ids": "<i4",
+    "mask": "?",
+    "kept_counts": "<i4",
+    "kept_ids": "<i4",
+}
 
 
 def offsets_of(lengths: NDArray[np.integer[Any]]) -> Offsets:
@@ -44,6 +50,8 @@ class Batch:
     reference_logprobs: Floats | None = None
     returns: Floats | None = None
     old_values: Floats | None = None
+    kept_counts: Ints | None = None
+    kept_ids: Ints | None = None  # [sum of kept_counts]
 
     @classmethod
     def of(cls, pairs: Sequence[tuple[Ints, Ints]]) -> Self:
@@ -64,6 +72,11 @@ class Batch:
     def target_offsets(self) -> Offsets:
         counts = [np.count_nonzero(self.mask[self.span(i)]) for i in range(len(self.lengths))]
         return offsets_of(np.array(counts))
+
+    @cached_property
+    def kept_offsets(self) -> Offsets:
+        assert self.kept_counts is not None
+        return offsets_of(self.kept_counts)
 
     @property
     def targets(self) -> int:
@@ -110,6 +123,8 @@ class Batch:
             raise InputError(f"the batch has a sequence beyond the model's {max_length} tokens")
         if self.mask[self.offsets[:-1]].any() or not np.diff(self.target_offsets).all():
             raise InputError("each sequence needs a target, and its first token cannot be one")
+        if self.kept_counts is not None or self.kept_ids is not None:
+            self._check_kept(vocab_size)
         for name, array in self.columns().items():
             if name in _DTYPES:
                 continue
@@ -118,3 +133,13 @@ class Batch:
                 raise InputError(f"the batch has {len(array)} {name}, but needs {expected}")
             if not np.isfinite(array).all():
                 raise InputError(f"the batch's {name} are not all finite")
+
+    def _check_kept(self, vocab_size: int) -> None:
+        counts, ids = self.kept_counts, self.kept_ids
+        if counts is None or ids is None or len(counts) != self.targets or counts.min() < 1:
+            raise InputError("kept tokens need their ids, and a count above 0 for each target")
+        if self.kept_offsets[-1] != len(ids) or ids.min() < 0 or ids.max() >= vocab_size:
+            raise InputError("the kept tokens do not add up to their counts, or are not tokens")
+        drawn = ids == np.repeat(self.token_ids[self.mask], counts)
+        if not np.logical_or.reduceat(drawn, self.kept_offsets[:-1]).all():
+            raise InputError("a target is not among its kept tokens")

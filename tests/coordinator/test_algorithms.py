@@ -14,9 +14,11 @@ EPISODES = st.lists(
 )
 
 
-def experience(episodes, **columns):
+def estimate(config, episodes, **columns):
     groups, rewards, lengths = map(np.array, zip(*episodes, strict=True))
-    return Experience(rewards.astype(float), groups, lengths, **columns)
+    return ALGORITHMS[config.algorithm].estimate(
+        Experience(config, rewards.astype(float), groups, lengths, **columns)
+    )
 
 
 @given(EPISODES)
@@ -26,14 +28,15 @@ def test_grpo_standardises_within_groups_wherever_their_episodes_lie(configure, 
         peers = [r for g, r, _ in episodes if g == group]
         deviation = statistics.stdev(peers) if len(peers) > 1 else 0
         expected += [(reward - statistics.mean(peers)) / (deviation + 1e-6)] * length
-    estimate = ALGORITHMS["grpo"].estimate(experience(episodes), configure().train)
-    np.testing.assert_allclose(estimate.advantages, expected, atol=1e-5)
+    np.testing.assert_allclose(estimate(configure(), episodes).advantages, expected, atol=1e-5)
 
 
 @given(st.floats(-1e9, 1e9) | st.just(0.1), st.integers(2, 17))
 def test_equal_rewards_have_no_advantage_at_all(configure, reward, size):
-    estimate = ALGORITHMS["grpo"].estimate(experience([(0, reward, 2)] * size), configure().train)
-    assert not estimate.advantages.any()
+    for name in ("grpo", "dr-grpo", "rloo", "reinforce++-baseline"):
+        assert not estimate(
+            configure(f"algorithm={name}"), [(0, reward, 2)] * size
+        ).advantages.any()
 
 
 @given(EPISODES, st.floats(0, 1), st.floats(0, 1), st.integers(0, 99))
@@ -50,19 +53,42 @@ def test_gae_is_the_discounted_sum_of_surprises(configure, episodes, gamma, lam,
         ]
         start += length
 
-    train = configure("algorithm=ppo", f"train.gamma={gamma}", f"train.gae_lambda={lam}").train
-    estimate = ALGORITHMS["ppo"].estimate(
-        experience(episodes, values=values, penalties=penalties), train
-    )
-
-    whitened = (np.array(raw) - statistics.fmean(raw)) / (statistics.pvariance(raw) + 1e-8) ** 0.5
-    np.testing.assert_allclose(estimate.returns, raw + values, atol=1e-4)
-    np.testing.assert_allclose(estimate.advantages, whitened, atol=1e-4)
+    config = configure("algorithm=ppo", f"train.gamma={gamma}", f"train.gae_lambda={lam}")
+    result = estimate(config, episodes, values=values, penalties=penalties)
+    np.testing.assert_allclose(result.returns, raw + values, atol=1e-4)
+    np.testing.assert_allclose(result.advantages, raw, atol=1e-4)
 
 
 def test_a_penalty_counts_against_its_token_and_those_before(configure):
     penalties = np.array([0.1, 0.2, 0.4], np.float32)
-    played = experience([(0, 1, 2), (0, 1, 1)], penalties=penalties)
-    assert ALGORITHMS["grpo"].estimate(played, configure().train).advantages == pytest.approx(
+    played = [(0, 1, 2), (0, 1, 1)]
+    assert estimate(configure(), played, penalties=penalties).advantages == pytest.approx(
         [-0.3, -0.2, -0.4]
     )
+    config = configure("algorithm=reinforce++", "train.gamma=0.5")
+    assert estimate(config, played, penalties=penalties).advantages == pytest.approx(
+        [0.3, 0.8, 0.6]
+    )
+    config = configure("algorithm=on-policy-distill", "model.teacher=big")
+    result = estimate(
+        config, played, penalties=penalties, teacher_log_ratios=np.ones(3, np.float32)
+    )
+    assert result.advantages == pytest.approx([0.9, 0.8, 0.6])
+
+
+@given(EPISODES)
+def test_group_baselines(configure, episodes):
+    centred, left_out = [], []
+    for index, (group, reward, length) in enumerate(episodes):
+        others = [r for i, (g, r, _) in enumerate(episodes) if g == group and i != index]
+        centred += [reward - statistics.mean([reward, *others])] * length
+        left_out += [reward - statistics.mean(others or [reward])] * length
+    for overrides, expected in [
+        (["algorithm=dr-grpo"], centred),
+        (["algorithm=reinforce++-baseline"], centred),
+        (["algorithm=rloo"], left_out),
+        (["algorithm=rloo", "shaping.advantage_clip=1"], np.clip(left_out, -1, 1)),
+    ]:
+        np.testing.assert_allclose(
+            estimate(configure(*overrides), episodes).advantages, expected, atol=1e-5
+        )

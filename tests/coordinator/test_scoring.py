@@ -41,7 +41,9 @@ async def rewards(mangle):
     try:
         specs = [Reward(address=peer.address, weight=weight) for weight in (2.0, -0.5)]
         attempt = Attempt(0, Prompt(1, "p", (), "null", "p", ONE, 1), [0, 1, 2])
-        trajectories = [Trajectory(ONE, ONE, 0, True, text) for text in ("a", "bb", "cccc")]
+        trajectories = [
+            Trajectory(ONE, ONE, [(0, 0)], True, text, ONE, ONE) for text in ("a", "bb", "cccc")
+        ]
         scores = await scoring.Scorers({spec: [peer] for spec in specs}, {1: "</s>"}).score(
             [Group(attempt, trajectories)]
         )

@@ -1,5 +1,6 @@
 """The examples, on the real models that they name."""
 
+import os
 import statistics
 import subprocess
 from pathlib import Path
@@ -8,7 +9,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support.runs import QUARTET, read_lines
+from tests.support.runs import QUARTET, read_lines, write_lines
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -58,3 +59,22 @@ def test_reviews_turn_positive_and_stay_english(tmp_path, overrides):
 def test_held_out_accuracy_rises(tmp_path):
     metrics = train("last_word", tmp_path)
     assert metrics[-1]["eval/reward"] > metrics[0]["eval/before/reward"] + 0.3
+
+
+@pytest.mark.skipif("QUARTET_DATA" not in os.environ, reason="needs GSM8K under QUARTET_DATA")
+def test_the_gsm8k_recipe_runs_on_a_small_model(tmp_path):
+    data = Path(os.environ["QUARTET_DATA"], "gsm8k")
+    write_lines(tmp_path / "held_out.jsonl", read_lines(data / "test.jsonl")[:4])
+    metrics = train(
+        "gsm8k",
+        tmp_path / "run",
+        "model.name=HuggingFaceTB/SmolLM2-135M-Instruct",
+        f"data.train={data}/train.jsonl",
+        f"data.eval={tmp_path}/held_out.jsonl",
+        "train.steps=2",
+        "rollout.prompts_per_step=2",
+        "rollout.samples_per_prompt=4",
+        "rollout.max_new_tokens=64",
+    )
+    assert [row["dropped_episodes"] for row in metrics] == [0, 0]
+    assert 0 <= metrics[-1]["eval/math"] <= 1

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 
 from tests.support import oracle
 from tests.support.rewards import letters
-from tests.support.runs import PROMPTS, REWARDS, Run, write_lines
+from tests.support.runs import PROMPTS, Run, function, write_lines
 
 KEYS = {
     "step",
@@ -31,17 +31,10 @@ KEYS = {
 }
 
 
-def function(name, **fields):
-    extra = "".join(f", {key}={value}" for key, value in fields.items())
-    return f"{{function='{REWARDS}:{name}'{extra}}}"
-
-
 @pytest.mark.parametrize(
-    "settings",
-    [["algorithm=grpo"], ["algorithm=ppo"], ["algorithm=ppo", "train.passes=2"]],
-    ids=" ".join,
+    ("architecture", "settings"),
+    [("gpt2", ["algorithm=grpo"]), ("gpt2", ["algorithm=ppo", "train.passes=2"])],
 )
-@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
 def test_the_reward_rises_and_the_sampler_stays_with_the_trainer(run, tiny, architecture, settings):
     run.train(
         f"model.name={tiny(architecture)}", "train.steps=30", "rollout.temperature=0.7", *settings

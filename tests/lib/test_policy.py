@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from quartet.batch import Batch
 from quartet.errors import InputError
 from quartet.models import head, segments
+from quartet.models.head import HeadLoss
 from quartet.models.packing import target_index
 from quartet.models.policy import Policy
 from quartet.v1.types_pb2 import ModelSpec
@@ -29,9 +30,8 @@ def run(policy, batch, slopes, temperature=1.0, budget=4096):
     logprobs, entropy = torch.zeros(2, batch.targets, device=slopes.device)
     for micro in policy.decoder.plan(batch, budget)[0]:
         index = target_index(batch, micro)
-        logprobs[index], entropy[index], loss = policy(
-            batch, micro, temperature, lambda chunk, lp, own=slopes[index]: lp @ own[chunk]
-        )
+        linear = HeadLoss(lambda chunk, stats, own=slopes[index]: stats.logprobs @ own[chunk])
+        logprobs[index], _, entropy[index], loss = policy(batch, micro, temperature, linear)
         loss.backward()
     return logprobs, entropy
 
@@ -131,3 +131,35 @@ def test_bfloat16_is_as_close_to_float32_as_plain_transformers_is(tiny, device, 
     assert policy.decoder.packs
     assert (logprobs - exact).abs().mean() < 2 * (usual - exact).abs().mean()
     assert (flat(policy.model) - flat(plain)).norm() < 2 * (flat(rounded) - flat(plain)).norm()
+
+
+@pytest.mark.parametrize("tokenwise", [True, False])
+@pytest.mark.parametrize("architecture", ["gpt2", "gemma2", "phi", "granite"])
+def test_kept_tokens_and_entropy_have_their_gradients(
+    tiny, device, monkeypatch, architecture, tokenwise
+):
+    monkeypatch.setitem(head._CHUNK_LOGITS, device.type, 2000)
+    pairs, plain = oracle.random_pairs(), oracle.load(tiny(architecture)).to(device)
+    drawn = np.concatenate([response for _, response in pairs]).tolist()
+    kept = [sorted({token, *range(i, i + i % 7)}) for i, token in enumerate(drawn)]
+    batch = replace(
+        Batch.of(pairs), kept_counts=np.array([*map(len, kept)]), kept_ids=np.concatenate(kept)
+    )
+    whole = torch.cat([oracle.distributions(plain, *pair, 0.7) for pair in pairs])
+    full = whole[range(len(drawn)), drawn]
+    within = full - torch.stack(
+        [row[ids].logsumexp(0) for row, ids in zip(whole, kept, strict=True)]
+    )
+
+    def loss(sampled, full, entropy):
+        return (sampled.exp() - 0.3 * full + entropy.square()).sum()
+
+    loss(within, full, -(whole.exp() * whole).sum(1)).backward()
+    policy = load(tiny(architecture), device)
+    for micro in policy.decoder.plan(batch, 24)[0]:
+        policy(batch, micro, 0.7, HeadLoss(lambda _, stats: loss(*stats), tokenwise))[-1].backward()
+        with torch.no_grad():
+            torch.testing.assert_close(
+                policy(batch, micro, 0.7)[0], within[target_index(batch, micro)], atol=1e-4, rtol=0
+            )
+    oracle.assert_same_tensors(oracle.gradients(policy.model), oracle.gradients(plain))

@@ -144,3 +144,28 @@ async def test_reference_log_probabilities_are_the_models(peer, tiny, architectu
     data = b"".join([part.data async for part in stub.LogProbs(requests, metadata=peer.metadata)])
     expected = oracle.logprobs(oracle.load(tiny(architecture)), pairs, 0.7).detach()
     np.testing.assert_allclose(np.frombuffer(data, "<f4"), expected, atol=1e-4)
+
+
+async def test_the_math_rule_survives_an_answer_that_never_finishes(peer, tmp_path):
+    code = f"__import__('pathlib').Path('{tmp_path}/ran').touch()"
+    cases = [
+        (r"So it is $\boxed{\frac{1}{2}}$.", 0.5, 1),
+        ("The answer is 1,200.", "1200", 1),
+        (r"\boxed{2x + 2}", "2(x+1)", 1),
+        (r"\boxed{7}", ["8", "9"], 0),
+        ("I do not know.", 3, 0),
+        (rf"\boxed{{{code}}}", 3, 0),
+    ]
+    samples = [
+        {"response": response, "label_json": json.dumps(label)} for response, label, _ in cases
+    ]
+    endless, *results = await score(
+        peer,
+        {"rule": "math"},
+        [{"response": r"\boxed{9^{9^{9^{9}}}}", "label_json": "3"}, *samples],
+    )
+    assert endless.error.startswith("the grader")
+    assert [
+        result.WhichOneof("outcome") and (result.error or result.reward) for result in results
+    ] == [c[-1] for c in cases]
+    assert not (tmp_path / "ran").exists()

@@ -1,6 +1,7 @@
 """RolloutService, as every engine must serve it."""
 
 import asyncio
+import re
 
 import numpy as np
 import pytest
@@ -127,3 +128,17 @@ async def test_only_the_version_held_is_served(rollout):
         await rollout.generate(PROMPTS, version=1)
     with refused("FAILED_PRECONDITION", "no route"):
         await rollout.receive(1)
+
+
+async def test_a_response_ends_with_the_token_that_completes_a_stop_string(rollout):
+    tokenizer = make_tokenizer()
+    free = await rollout.generate(PROMPTS[:1], seeds=range(12), tokens=40)
+    strings = [match[0] for c in free[:4] if (match := re.search("[!-~]{2}", c.text[5:]))]
+    stopped = await rollout.generate(PROMPTS[:1], seeds=range(12), tokens=40, stop_strings=strings)
+    assert strings
+    for before, after in zip(free, stopped, strict=True):
+        ids = token_ids(before).tolist()
+        ends = [n for n in range(1, 41) if any(s in tokenizer.decode(ids[:n]) for s in strings)]
+        assert token_ids(after).tolist() == ids[: min(ends, default=40)]
+        assert after.text == tokenizer.decode(token_ids(after).tolist())
+        assert (after.finish_reason == rollout_pb2.FINISH_REASON_STOP) == bool(ends)

@@ -1,16 +1,19 @@
 """Weights from a real trainer, into every engine."""
 
 import asyncio
+from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
+from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from quartet.batch import Batch
 from quartet.v1 import rollout_pb2, trainer_pb2
 from tests.support import oracle
 from tests.support.batches import training_batch
 from tests.support.models import MAIN, PADDED
-from tests.support.services import refused, sampled
+from tests.support.services import refused, sampled, token_ids
 
 # The long one fills whole blocks of vLLM's prefix cache.
 PROMPTS = [list(range(10, 80)), [0, 40, 41]]
@@ -20,7 +23,7 @@ async def assert_samples_from(rollout, trainer, folder):
     completions = await rollout.generate(PROMPTS, temperature=0.7, stop=range(100, 120))
     pairs, logprobs = sampled(PROMPTS, completions)
     plain = oracle.load(await trainer.export(folder)).requires_grad_(False)
-    assert {completion.policy_version for completion in completions} == {rollout.version}
+    assert {span.policy_version for c in completions for span in c.versions} == {rollout.version}
     np.testing.assert_allclose(logprobs, oracle.logprobs(plain, pairs, 0.7), atol=1e-3)
     np.testing.assert_allclose(logprobs, await trainer.forward(Batch.of(pairs), 0.7), atol=1e-3)
     return pairs, logprobs
@@ -69,20 +72,58 @@ async def test_an_update_is_whole_or_nothing_is_served(services, tiny, tmp_path,
         await assert_samples_from(rollout, trainer, tmp_path)
 
 
-async def test_running_samples_end_on_the_weights_they_began_with(services, tiny):
-    async with services.trainer() as trainer, services.rollout() as rollout:
-        await asyncio.gather(trainer.load(tiny()), rollout.load(tiny()))
+@pytest.mark.parametrize("architecture", ["gemma2", "lfm2"])
+async def test_weights_change_in_mid_sample_and_each_token_is_true_to_its_version(
+    services, tiny, tmp_path, engine_and_gpus, architecture
+):
+    engine, gpus = engine_and_gpus
+    if engine == "vllm" and architecture in PADDED:
+        pytest.skip("this exercises the torch engine's plain path")
+    model = tiny(architecture, max_position_embeddings=1024)
+    async with services.trainer(gpus=gpus) as trainer, services.rollout(gpus=gpus) as rollout:
+        await asyncio.gather(trainer.load(model), rollout.load(model, engine, max_length=1024))
         await trainer.connect([rollout], "shared")
         await trainer.step(training_batch(oracle.random_pairs()), learning_rate=1e-2)
-        stream = rollout.stream(PROMPTS[1:], seeds=range(32), tokens=120, stop=[100, 101, 102])
-        completions = list((await stream.read()).completions)
+        long = asyncio.create_task(rollout.generate(PROMPTS, tokens=500))
+        await rollout.generate(PROMPTS, tokens=5)
         await trainer.publish([rollout], 1)
-        while len(completions) < 32:
-            completions += (await stream.read()).completions
-    pairs, logprobs = sampled(PROMPTS[1:], completions)
-    np.testing.assert_allclose(
-        logprobs, oracle.logprobs(oracle.load(tiny()), pairs).detach(), atol=1e-3
-    )
+        completions = await long
+        models = [oracle.load(model), oracle.load(await trainer.export(tmp_path))]
+    for completion in completions:
+        pairs, logprobs = sampled(PROMPTS, [completion])
+        old, new = (oracle.logprobs(plain, pairs).detach() for plain in models)
+        assert [span.policy_version for span in completion.versions] == [0, 1]
+        change = completion.versions[1].start
+        np.testing.assert_allclose(logprobs, [*old[:change], *new[change:]], atol=1e-3)
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(5, 1.0), (200, 0.6)])
+async def test_under_top_k_and_top_p_the_first_ratio_is_one(
+    services, tiny, engine_and_gpus, top_k, top_p
+):
+    engine, gpus = engine_and_gpus
+    async with services.trainer(gpus=gpus) as trainer, services.rollout(gpus=gpus) as rollout:
+        await asyncio.gather(
+            trainer.load(tiny()), rollout.load(tiny(), engine, top_k=top_k, top_p=top_p)
+        )
+        completions = await rollout.generate(PROMPTS, temperature=0.7)
+        (greedy,) = await rollout.generate(PROMPTS[:1], seeds=[1], tokens=1, temperature=0)
+        pairs, logprobs = sampled(PROMPTS, completions)
+        kept = {
+            name: np.frombuffer(b"".join(getattr(c, name) for c in completions), "<i4")
+            for name in ("kept_counts", "kept_ids")
+        }
+        np.testing.assert_allclose(
+            await trainer.forward(replace(Batch.of(pairs), **kept), 0.7), logprobs, atol=1e-3
+        )
+    plain = oracle.load(tiny()).requires_grad_(False)
+    whole = torch.cat([oracle.distributions(plain, *pair, 0.7) for pair in pairs])
+    warped = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k)(None, whole))
+    sets = np.split(kept["kept_ids"], kept["kept_counts"].cumsum()[:-1])
+    assert [sorted(ids) for ids in sets] == [
+        row.isfinite().nonzero()[:, 0].tolist() for row in warped
+    ]
+    assert token_ids(greedy).tolist() == [whole[0].argmax()]
 
 
 @pytest.mark.parametrize("transport", ["shared", "collective"])

@@ -38,3 +38,14 @@ def flaky(prompt, response, label):
 async def echo(prompt, response, label, messages):
     """Reports what it was given, as the name of a detail."""
     return {"reward": 1, json.dumps([prompt, label, messages]): 1}
+
+
+def picky(prompt, response, label):
+    if "e" in response:
+        raise ValueError("not that letter")
+    return len(response)
+
+
+def parity(prompt, response, label):
+    """Equal throughout the groups of rows whose label is 0."""
+    return label and sum(map(ord, response))

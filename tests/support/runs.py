@@ -10,11 +10,20 @@ from pathlib import Path
 import psutil
 import tomli_w
 
-from tests.support.services import TOKEN
+from tests.support.services import REWARDS, TOKEN
 
 QUARTET = str(Path(sys.executable).with_name("quartet"))
-REWARDS = Path(__file__).with_name("rewards.py")
-FUNCTIONS = ["letters", "raises", "not_a_number", "hangs", "flaky", "echo", "constant"]
+FUNCTIONS = [
+    "letters",
+    "raises",
+    "not_a_number",
+    "hangs",
+    "flaky",
+    "echo",
+    "constant",
+    "picky",
+    "parity",
+]
 REWARD_ARGUMENTS = [f"--function={REWARDS}:{name}" for name in FUNCTIONS]
 PROMPTS = [{"prompt": f"the {word}"} for word in ("cat", "big dog", "abacus", "sun", "old tree")]
 
@@ -42,6 +51,12 @@ def alive(processes):
             return False
 
     return list(filter(running, processes))
+
+
+def function(name, **fields):
+    """A `[[rewards]]` table, for an override."""
+    extra = "".join(f", {key}={value}" for key, value in fields.items())
+    return f"{{function='{REWARDS}:{name}'{extra}}}"
 
 
 class Run:

@@ -22,6 +22,7 @@ from tests.support.models import CONTEXT
 
 TOKEN = secrets.token_hex(16)
 BETA1 = 0.9
+REWARDS = Path(__file__).with_name("rewards.py")
 
 
 class Services:
@@ -35,7 +36,12 @@ class Services:
         key = (role, arguments, name, gpus, *variables.items())
         if key not in self._started:
             if role == "trainer":
-                arguments = (*arguments, "--root", str(self.root))
+                arguments = (
+                    *arguments,
+                    "--root",
+                    str(self.root),
+                    f"--function={REWARDS.with_name('own.py')}:reinforce",
+                )
             environment = service_environment({"OMP_NUM_THREADS": "1"})
             environment |= {"QUARTET_TOKEN": TOKEN, "CUDA_VISIBLE_DEVICES": gpus, **variables}
             log = self.root / f"{role}-{len(self._started)}.log"
@@ -88,7 +94,15 @@ class Caller:
 class Trainer(Caller):
     stub_class = TrainerServiceStub
 
-    async def load(self, model, head="HEAD_POLICY", precision="FLOAT32", max_grad_norm=0, **fields):
+    async def load(
+        self,
+        model,
+        head="HEAD_POLICY",
+        precision="FLOAT32",
+        max_grad_norm=0,
+        optimizer=None,
+        **fields,
+    ):
         self.updates = 0
         request = trainer_pb2.TrainerServiceLoadRequest(
             model={"name": model, "precision": f"PRECISION_{precision}"},
@@ -98,13 +112,18 @@ class Trainer(Caller):
                 "beta2": 0.999,
                 "epsilon": 1e-6,
                 "max_grad_norm": max_grad_norm,
+                **(optimizer or {}),
             },
             **fields,
         )
         self.loaded = await self.call("Load", request)
 
     async def step(self, batch, learning_rate=1e-3, update=None, value=None, **policy):
-        loss = {"value": value} if value else {"policy": {"temperature": 1, "clip": 0.2, **policy}}
+        loss = (
+            {"value": value}
+            if value
+            else {"policy": {"temperature": 1, "clip_low": 0.2, "clip_high": 0.2, **policy}}
+        )
         spec = {"update": update or self.updates + 1, "learning_rate": learning_rate, **loss}
         response = await self.call("Step", batch_requests(trainer_pb2.StepRequest, spec, [batch]))
         self.updates += 1
@@ -173,17 +192,29 @@ def read_state(folder):
 class Rollout(Caller):
     stub_class = RolloutServiceStub
 
-    async def load(self, model, engine="torch", precision="FLOAT32", max_length=CONTEXT):
+    async def load(
+        self, model, engine="torch", precision="FLOAT32", max_length=CONTEXT, **truncation
+    ):
         self.version = 0
         request = rollout_pb2.RolloutServiceLoadRequest(
             model={"name": model, "precision": f"PRECISION_{precision}"},
             engine=f"ENGINE_{engine.upper()}",
             max_length=max_length,
             gpu_memory_fraction=0.2,
+            **truncation,
         )
         self.loaded = await self.call("Load", request)
 
-    def stream(self, prompts, seeds=(1, 2, 3), tokens=12, temperature=1.0, stop=(), version=None):
+    def stream(
+        self,
+        prompts,
+        seeds=(1, 2, 3),
+        tokens=12,
+        temperature=1.0,
+        stop=(),
+        version=None,
+        stop_strings=(),
+    ):
         groups = [
             {
                 "prompt_ids": np.array(prompt, "<i4").tobytes(),
@@ -196,6 +227,7 @@ class Rollout(Caller):
             groups=groups,
             temperature=temperature,
             stop_token_ids=stop,
+            stop_strings=stop_strings,
             policy_version=self.version if version is None else version,
         )
         return self.call("Generate", request)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from transformers import AutoModelForSequenceClassification
 
 from quartet.batch import Batch
 from tests.support import oracle
@@ -233,3 +234,71 @@ async def test_a_100_mb_batch_with_128k_token_sequences_crosses_grpc(services, t
     assert sum(column.nbytes for column in batch.columns().values()) > 100e6
     expected = oracle.logprobs(oracle.load(model), [(row[:2], row[2:4]) for row in ids])
     np.testing.assert_allclose(logprobs, expected.detach(), atol=1e-4)
+
+
+async def test_the_entropy_bonus_alone_has_its_gradient(services, tiny, tmp_path):
+    pairs, plain = oracle.random_pairs(), oracle.load(tiny())
+    whole = torch.cat([oracle.distributions(plain, *pair) for pair in pairs])
+    batch = training_batch(pairs, advantages=np.zeros(len(whole)))
+    (0.3 * token_weights(batch) @ (whole.exp() * whole).sum(1)).backward()
+    async with services.trainer() as trainer:
+        await trainer.load(tiny())
+        oracle.assert_same_tensors(
+            await trainer.gradients(batch, tmp_path, entropy_coef=0.3), oracle.gradients(plain)
+        )
+
+
+@pytest.mark.parametrize(("ranks", "stage"), [(1, 0), (2, 2), (2, 3)])
+async def test_muon_and_the_average_follow_torchs_across_a_restore(
+    services, tiny, tmp_path, ranks, stage
+):
+    plain = oracle.load(tiny())
+    matrices = [p for p in plain.model.layers.parameters() if p.ndim == 2]
+    others = [p for p in plain.parameters() if not any(p is matrix for matrix in matrices)]
+    optimizers = [
+        torch.optim.Muon(
+            matrices, 1e-3, weight_decay=0.1, nesterov=False, adjust_lr_fn="match_rms_adamw"
+        ),
+        torch.optim.AdamW(others, 1e-3, eps=1e-6, weight_decay=0.1),
+    ]
+    start = {name: p.detach().clone() for name, p in plain.named_parameters()}
+    average = dict(start)
+    settings = {
+        "zero_stage": stage,
+        "optimizer": {"muon_momentum": 0.95, "ema_decay": 0.5, "weight_decay": 0.1},
+    }
+    async with services.trainer(ranks) as trainer:
+        for seed in range(3):
+            await trainer.load(tiny(), **settings)
+            if seed:
+                await trainer.restore(tmp_path)
+            pairs = oracle.random_pairs(seed, [(9, (60, 70)), (4, (80,))])
+            await trainer.step(training_batch(pairs))
+            weights = (await trainer.save(tmp_path))["weight"]
+            plain.zero_grad()
+            backward_policy_gradient(plain, pairs, training_batch(pairs))
+            for optimizer in optimizers:
+                optimizer.step()
+            average = {
+                name: (average[name] + p.detach()) / 2 for name, p in plain.named_parameters()
+            }
+        exported = oracle.load(await trainer.export(tmp_path / "model")).state_dict()
+    for actual, expected in ((weights, plain.state_dict()), (exported, average)):
+        for name, first in start.items():
+            # torch iterates in bfloat16.
+            assert (actual[name] - expected[name]).norm() < 0.05 * (expected[name] - first).norm()
+
+
+async def test_a_critic_from_a_reward_model_starts_at_its_scores(services, tiny):
+    folder, pairs = (
+        tiny(kind=AutoModelForSequenceClassification, num_labels=1),
+        oracle.random_pairs(),
+    )
+    model = AutoModelForSequenceClassification.from_pretrained(folder)
+    prefixes = [
+        [*prompt, *response[:n]] for prompt, response in pairs for n in range(len(response))
+    ]
+    expected = [model(torch.tensor([ids]).long()).logits.item() for ids in prefixes]
+    async with services.trainer() as trainer:
+        await trainer.load(folder, head="HEAD_VALUE")
+        np.testing.assert_allclose(await trainer.forward(Batch.of(pairs)), expected, atol=1e-4)

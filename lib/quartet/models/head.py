@@ -4,8 +4,9 @@ The sampler, the reference and the trainer all get their logits here. The gradie
 same pass as the loss, so logits are neither kept for the backward pass nor computed twice.
 """
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +14,39 @@ from transformers import PreTrainedModel
 
 from quartet.models.products import project
 
-# The summed loss of the targets in a slice, given their log-probabilities.
-ChunkLoss = Callable[[slice, Tensor], Tensor]
+
+@dataclass(frozen=True)
+class TargetTokens:
+    """Token ids [targets] and, under top-k or top-p, the tokens that the sampler kept at each."""
+
+    ids: Tensor
+    kept_ids: Tensor | None = None
+    kept_offsets: Tensor | None = None  # [targets + 1]
+
+    def kept(self, chunk: slice) -> tuple[Tensor, Tensor] | None:
+        """The rows and columns of the kept tokens in a chunk's logits."""
+        if self.kept_ids is None or self.kept_offsets is None:
+            return None
+        offsets = self.kept_offsets[chunk.start : chunk.stop + 1]
+        return torch.repeat_interleave(offsets.diff()), self.kept_ids[offsets[0] : offsets[-1]]
+
+
+class TokenStats(NamedTuple):
+    """float32[targets] each."""
+
+    logprobs: Tensor  # as sampled: within the kept tokens, if there are any
+    full_logprobs: Tensor  # over the whole vocabulary
+    entropy: Tensor
+
+
+@dataclass(frozen=True)
+class HeadLoss:
+    """The summed loss of the targets in a slice."""
+
+    of: Callable[[slice, TokenStats], Tensor]
+    # If a token's loss depends on others, it is taken once for all, at the cost of a further pass.
+    tokenwise: bool = True
+
 
 _CHUNK_LOGITS = {"cpu": 3 << 24, "cuda": 1 << 28}
 _CACHED_LOGITS = 1 << 18  # few enough to stay in a CPU's cache between passes
@@ -51,19 +83,25 @@ class OutputHead(nn.Module):
         return logits
 
     @torch.no_grad()
-    def logprobs(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    def logprobs(self, hidden: Tensor, targets: TargetTokens, temperature: float) -> Tensor:
         parts = []
         for chunk in self.chunks(len(hidden)):
             shifted = shift(self.logits(hidden[chunk]), temperature)
-            chosen = shifted.gather(1, targets[chunk, None])[:, 0]
-            parts.append(chosen - shifted.exp_().sum(1).log())
+            chosen = shifted.gather(1, targets.ids[chunk, None])[:, 0]
+            kept = targets.kept(chunk)
+            norm = shifted.exp_().sum(1).log() if kept is None else _kept_log_norm(shifted, kept)
+            parts.append(chosen - norm)
             del shifted
         return torch.cat(parts)
 
     def forward(
-        self, hidden: Tensor, targets: Tensor, temperature: float, loss: ChunkLoss | None = None
+        self,
+        hidden: Tensor,
+        targets: TargetTokens,
+        temperature: float,
+        loss: HeadLoss | None = None,
     ) -> tuple[Tensor, ...]:
-        """Log-probabilities; given a loss, also entropies and the loss. Only it has a gradient."""
+        """Log-probabilities; or, given a loss, `TokenStats` and the loss, which has a gradient."""
         if loss is None:
             return (self.logprobs(hidden, targets, temperature),)
         outputs: tuple[Tensor, ...] = _FusedLoss.apply(  # type: ignore[no-untyped-call]
@@ -98,6 +136,65 @@ def _exponentiate(shifted: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return shifted, norm, moment
 
 
+def _kept_log_norm(shifted: Tensor, kept: tuple[Tensor, Tensor]) -> Tensor:
+    rows, values = kept[0], shifted[kept]
+    top = values.new_full((len(shifted),), -torch.inf).scatter_reduce_(0, rows, values, "amax")
+    return top + torch.zeros_like(top).index_add_(0, rows, (values - top[rows]).exp()).log()
+
+
+class _Softmax:
+    """One chunk's distribution, in a single buffer that then becomes the gradient of its logits."""
+
+    def __init__(
+        self,
+        head: OutputHead,
+        hidden: Tensor,
+        targets: TargetTokens,
+        chunk: slice,
+        temperature: float,
+    ) -> None:
+        logits = head.logits(hidden[chunk])
+        self._factor = head.scale / temperature
+        self._cap_slope = 1 - (logits / head.softcap).square_() if head.softcap else None
+        self._ids, self._kept = targets.ids[chunk, None], targets.kept(chunk)
+        chosen = shift(logits, temperature).gather(1, self._ids)[:, 0]
+        if self._kept is not None:
+            log_norm = _kept_log_norm(logits, self._kept)
+            self._kept_probabilities = (logits[self._kept] - log_norm[self._kept[0]]).exp()
+        self._mass, self._norm, moment = _exponentiate(logits)
+        self._mean = moment / self._norm
+        full = chosen - self._norm.log()
+        sampled = full if self._kept is None else chosen - log_norm
+        self.stats = TokenStats(sampled, full, self._norm.log() - self._mean)
+
+    def gradient(self, slopes: Sequence[Tensor | None]) -> Tensor:
+        """d logp / dz = onehot - p, over the kept tokens or all; dH / dz = p (mean z - z)."""
+        sampled, full, entropy = (
+            torch.zeros_like(self._norm) if slope is None else slope * self._factor
+            for slope in slopes
+        )
+        over_all = full + sampled if self._kept is None else full
+        if slopes[2] is None:
+            gradient = self._mass.mul_((-over_all / self._norm)[:, None])
+        else:
+            tilt = torch.xlogy(self._mass, self._mass).mul_((-entropy / self._norm)[:, None])
+            level = (entropy * self._mean - over_all) / self._norm
+            gradient = self._mass.mul_(level[:, None]).add_(tilt)
+        gradient.scatter_add_(1, self._ids, (sampled + full)[:, None])
+        if self._kept is not None:
+            gradient[self._kept] -= sampled[self._kept[0]] * self._kept_probabilities
+        return gradient if self._cap_slope is None else gradient.mul_(self._cap_slope)
+
+
+@torch.enable_grad()
+def _value_and_slopes(
+    loss: HeadLoss, chunk: slice, stats: Iterable[Tensor]
+) -> tuple[Tensor, tuple[Tensor | None, ...]]:
+    leaves = TokenStats(*(stat.clone().requires_grad_() for stat in stats))
+    value = loss.of(chunk, leaves)
+    return value.detach(), torch.autograd.grad(value, leaves, allow_unused=True)
+
+
 class _FusedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -106,50 +203,43 @@ class _FusedLoss(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         head: OutputHead,
-        targets: Tensor,
+        targets: TargetTokens,
         temperature: float,
-        loss: ChunkLoss,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        logprobs, entropy = hidden.new_empty((2, len(hidden)), dtype=torch.float32)
-        total = logprobs.new_zeros(())
+        loss: HeadLoss,
+    ) -> tuple[Tensor, ...]:
+        stats = hidden.new_empty((3, len(hidden)), dtype=torch.float32)
+        total = stats.new_zeros(())
+        if not loss.tokenwise:
+            for chunk in head.chunks(len(hidden)):
+                stats[:, chunk] = torch.stack(
+                    _Softmax(head, hidden, targets, chunk, temperature).stats
+                )
+            total, all_slopes = _value_and_slopes(loss, slice(None), stats)
+
         grad_hidden, grad_weight = torch.empty_like(hidden), torch.empty_like(weight)
         grad_bias = None if bias is None else torch.zeros_like(bias)
         for chunk in head.chunks(len(hidden)):
-            ids = targets[chunk, None]
-            logits = head.logits(hidden[chunk])
-            cap_slope = 1 - (logits / head.softcap).square_() if head.softcap else None
-            chosen = shift(logits, temperature).gather(1, ids)[:, 0]
-            mass, norm, moment = _exponentiate(logits)
-            logprobs[chunk] = chosen - norm.log()
-            entropy[chunk] = norm.log() - moment / norm
-            del logits
-
-            with torch.enable_grad():
-                leaf = logprobs[chunk].clone().requires_grad_()
-                value = loss(chunk, leaf)
-                (slope,) = torch.autograd.grad(value, leaf)
-            total += value.detach()
-
-            # d logp / d logits is onehot - softmax, or -(mass - norm * onehot) / norm. The factor
-            # per token goes on the small operand of each product, which saves a pass over `mass`.
-            mass.scatter_add_(1, ids, -norm[:, None])
-            if cap_slope is not None:
-                mass *= cap_slope
-            factor = (-slope / norm * (head.scale / temperature))[:, None]
-            mass = mass.to(weight.dtype)
-            grad_hidden[chunk] = (mass @ weight) * factor
-            scaled = (hidden[chunk] * factor).to(weight.dtype)
-            grad_weight.addmm_(mass.T, scaled, beta=1 if chunk.start else 0)
+            softmax = _Softmax(head, hidden, targets, chunk, temperature)
+            if loss.tokenwise:
+                stats[:, chunk] = torch.stack(softmax.stats)
+                value, slopes = _value_and_slopes(loss, chunk, softmax.stats)
+                total += value
+            else:
+                slopes = tuple(None if slope is None else slope[chunk] for slope in all_slopes)
+            gradient = softmax.gradient(slopes).to(weight.dtype)
+            grad_hidden[chunk] = gradient @ weight
+            grad_weight.addmm_(gradient.T, hidden[chunk], beta=1 if chunk.start else 0)
             if grad_bias is not None:
-                grad_bias += mass.T @ factor[:, 0].to(weight.dtype)
-            del mass
+                grad_bias += gradient.sum(0)
+            del softmax, gradient
         ctx.gradients = [grad_hidden, grad_weight, grad_bias]
-        ctx.mark_non_differentiable(logprobs, entropy)
-        return logprobs, entropy, total
+        outputs = [stat.clone() for stat in stats]
+        ctx.mark_non_differentiable(*outputs)
+        return *outputs, total
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         # Giving up the references lets autograd take these tensors instead of copying them.
         gradients, ctx.gradients = ctx.gradients, None
-        scaled = [None if grad is None else grad.mul_(grad_outputs[2]) for grad in gradients]
+        scaled = [None if grad is None else grad.mul_(grad_outputs[-1]) for grad in gradients]
         return *scaled, None, None, None, None

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from quartet.batch import Batch
+from quartet.batch import Batch, offsets_of
 from quartet.errors import InputError
 from quartet.models.decoder import Decoder, agree
-from quartet.models.head import ChunkLoss, OutputHead
+from quartet.models.head import HeadLoss, OutputHead, TargetTokens
 from quartet.models.loading import load_model
-from quartet.models.packing import MicroBatch
+from quartet.models.packing import MicroBatch, target_index
 from quartet.models.products import project_in_layers
 from quartet.v1 import types_pb2
 
@@ -57,12 +57,25 @@ class Policy(nn.Module):
             )
 
     def forward(
-        self, batch: Batch, micro: MicroBatch, temperature: float, loss: ChunkLoss | None = None
+        self, batch: Batch, micro: MicroBatch, temperature: float, loss: HeadLoss | None = None
     ) -> tuple[Tensor, ...]:
         """What `OutputHead` returns, for the targets in the order of `target_index`."""
-        spans = [batch.span(sequence) for tree in micro for sequence in tree.sequences]
-        ids = np.concatenate([batch.token_ids[span][batch.mask[span]] for span in spans])
         hidden = self.decoder.hidden_states(batch, micro)
-        targets = torch.as_tensor(ids).to(hidden.device, torch.long)
+        targets = _target_tokens(batch, micro, hidden.device)
         outputs: tuple[Tensor, ...] = self.head(hidden, targets, temperature, loss)
         return outputs
+
+
+def _target_tokens(batch: Batch, micro: MicroBatch, device: torch.device) -> TargetTokens:
+    sequences = [sequence for tree in micro for sequence in tree.sequences]
+    spans = map(batch.span, sequences)
+    arrays: list[np.ndarray] = [
+        np.concatenate([batch.token_ids[span][batch.mask[span]] for span in spans])
+    ]
+    if batch.kept_ids is not None and batch.kept_counts is not None:
+        bounds = batch.kept_offsets[batch.target_offsets]
+        arrays.append(
+            np.concatenate([batch.kept_ids[bounds[s] : bounds[s + 1]] for s in sequences])
+        )
+        arrays.append(offsets_of(batch.kept_counts[target_index(batch, micro)]))
+    return TargetTokens(*(torch.as_tensor(array).to(device, torch.long) for array in arrays))

@@ -28,6 +28,16 @@ def service_parser(role: str, description: str) -> argparse.ArgumentParser:
     return parser
 
 
+def add_function_option(parser: argparse.ArgumentParser, purpose: str) -> None:
+    parser.add_argument(
+        "--function",
+        action="append",
+        default=[],
+        metavar="FILE.py:NAME",
+        help=f"a {purpose} function that runs may use; may be repeated",
+    )
+
+
 def start_logging() -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     for package in ("quartet", "quartet_reward", "quartet_rollout", "quartet_trainer"):

@@ -236,32 +236,6 @@ class ModelScorer(_message.Message):
 Global___ModelScorer: _TypeAlias = ModelScorer  # noqa: Y015
 
 @_typing.final
-class FunctionScorer(_message.Message):
-    """A Python function that the service was started with."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    NAME_FIELD_NUMBER: _builtins.int
-    SHA256_FIELD_NUMBER: _builtins.int
-    name: _builtins.str
-    """The function's name."""
-    sha256: _builtins.str
-    """The SHA-256 of its file, in hexadecimal."""
-    def __init__(
-        self,
-        *,
-        name: _builtins.str = ...,
-        sha256: _builtins.str = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "sha256", b"sha256"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___FunctionScorer: _TypeAlias = FunctionScorer  # noqa: Y015
-
-@_typing.final
 class LoadScorerRequest(_message.Message):
     """Which scorer to load."""
 
@@ -271,20 +245,20 @@ class LoadScorerRequest(_message.Message):
     FUNCTION_FIELD_NUMBER: _builtins.int
     RULE_FIELD_NUMBER: _builtins.int
     rule: _builtins.str
-    """A built-in rule: `exact`."""
+    """A built-in rule: `exact` or `math`."""
     @_builtins.property
     def model(self) -> Global___ModelScorer:
         """A classifier or a reward model."""
 
     @_builtins.property
-    def function(self) -> Global___FunctionScorer:
+    def function(self) -> _types_pb2.Function:
         """A registered function."""
 
     def __init__(
         self,
         *,
         model: Global___ModelScorer | None = ...,
-        function: Global___FunctionScorer | None = ...,
+        function: _types_pb2.Function | None = ...,
         rule: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["function", b"function", "model", b"model", "rule", b"rule", "scorer", b"scorer"]  # noqa: Y015

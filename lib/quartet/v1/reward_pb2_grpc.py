@@ -187,7 +187,7 @@ class ScorerRegistryService:
 
 
 class ReferenceServiceStub:
-    """The frozen model that the policy is kept close to.
+    """Frozen models: the reference that the policy is kept close to, and a teacher.
     """
 
     def __init__(self, channel):
@@ -209,7 +209,7 @@ class ReferenceServiceStub:
 
 
 class ReferenceServiceServicer:
-    """The frozen model that the policy is kept close to.
+    """Frozen models: the reference that the policy is kept close to, and a teacher.
     """
 
     def LoadReference(self, request, context):
@@ -253,7 +253,7 @@ def add_ReferenceServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class ReferenceService:
-    """The frozen model that the policy is kept close to.
+    """Frozen models: the reference that the policy is kept close to, and a teacher.
     """
 
     @staticmethod

@@ -119,7 +119,7 @@ class ScorerRegistryServiceServicer(metaclass=_abc_1.ABCMeta):
 def add_ScorerRegistryServiceServicer_to_server(servicer: ScorerRegistryServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 
 class ReferenceServiceStub:
-    """The frozen model that the policy is kept close to."""
+    """Frozen models: the reference that the policy is kept close to, and a teacher."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -139,7 +139,7 @@ class ReferenceServiceStub:
 
 @_typing.type_check_only
 class ReferenceServiceAsyncStub(ReferenceServiceStub):
-    """The frozen model that the policy is kept close to."""
+    """Frozen models: the reference that the policy is kept close to, and a teacher."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     LoadReference: _aio.UnaryUnaryMultiCallable[_reward_pb2.LoadReferenceRequest, _reward_pb2.LoadReferenceResponse]  # type: ignore[assignment]
@@ -155,7 +155,7 @@ class ReferenceServiceAsyncStub(ReferenceServiceStub):
     """
 
 class ReferenceServiceServicer(metaclass=_abc_1.ABCMeta):
-    """The frozen model that the policy is kept close to."""
+    """Frozen models: the reference that the policy is kept close to, and a teacher."""
 
     @_abc_1.abstractmethod
     def LoadReference(

@@ -53,7 +53,7 @@ class _FinishReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FinishRe
     FINISH_REASON_UNSPECIFIED: _FinishReason.ValueType  # 0
     """Never sent."""
     FINISH_REASON_STOP: _FinishReason.ValueType  # 1
-    """Its last token is a stop token."""
+    """Its last token is a stop token, or completes a stop string."""
     FINISH_REASON_LENGTH: _FinishReason.ValueType  # 2
     """It reached max_new_tokens."""
 
@@ -63,7 +63,7 @@ class FinishReason(_FinishReason, metaclass=_FinishReasonEnumTypeWrapper):
 FINISH_REASON_UNSPECIFIED: FinishReason.ValueType  # 0
 """Never sent."""
 FINISH_REASON_STOP: FinishReason.ValueType  # 1
-"""Its last token is a stop token."""
+"""Its last token is a stop token, or completes a stop string."""
 FINISH_REASON_LENGTH: FinishReason.ValueType  # 2
 """It reached max_new_tokens."""
 Global___FinishReason: _TypeAlias = FinishReason  # noqa: Y015
@@ -78,12 +78,20 @@ class RolloutServiceLoadRequest(_message.Message):
     ENGINE_FIELD_NUMBER: _builtins.int
     MAX_LENGTH_FIELD_NUMBER: _builtins.int
     GPU_MEMORY_FRACTION_FIELD_NUMBER: _builtins.int
+    TOP_K_FIELD_NUMBER: _builtins.int
+    TOP_P_FIELD_NUMBER: _builtins.int
     engine: Global___Engine.ValueType
     """The engine to use."""
     max_length: _builtins.int
     """The most tokens in a prompt and its response together."""
     gpu_memory_fraction: _builtins.float
     """The share of the GPU's memory for weights and cache, above 0 and at most 1. Unused on a CPU."""
+    top_k: _builtins.int
+    """If above 0, every sample is drawn from only so many of the likeliest tokens, at most 4096."""
+    top_p: _builtins.float
+    """If below 1 and above 0, from only the fewest of those that hold this share of their mass. It
+    needs top_k, which bounds the sets that are reported.
+    """
     @_builtins.property
     def model(self) -> _types_pb2.ModelSpec:
         """The policy's starting point. Its tokenizer must lie beside it."""
@@ -95,10 +103,12 @@ class RolloutServiceLoadRequest(_message.Message):
         engine: Global___Engine.ValueType = ...,
         max_length: _builtins.int = ...,
         gpu_memory_fraction: _builtins.float = ...,
+        top_k: _builtins.int = ...,
+        top_p: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["engine", b"engine", "gpu_memory_fraction", b"gpu_memory_fraction", "max_length", b"max_length", "model", b"model"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["engine", b"engine", "gpu_memory_fraction", b"gpu_memory_fraction", "max_length", b"max_length", "model", b"model", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -178,10 +188,13 @@ class GenerateRequest(_message.Message):
     TEMPERATURE_FIELD_NUMBER: _builtins.int
     STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     POLICY_VERSION_FIELD_NUMBER: _builtins.int
+    STOP_STRINGS_FIELD_NUMBER: _builtins.int
     temperature: _builtins.float
-    """Divides the logits. 0 takes the likeliest token, and reports log-probabilities at 1."""
+    """Divides the logits. 0 takes the likeliest token, and reports log-probabilities at 1, or
+    under top-k as 0.
+    """
     policy_version: _builtins.int
-    """The version to sample from."""
+    """The oldest version that may sample."""
     @_builtins.property
     def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___GroupRequest]:
         """The prompts."""
@@ -190,6 +203,10 @@ class GenerateRequest(_message.Message):
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """A response ends with the first of these that it samples."""
 
+    @_builtins.property
+    def stop_strings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """A response also ends with the token that completes one of these in its text. At most 4."""
+
     def __init__(
         self,
         *,
@@ -197,14 +214,41 @@ class GenerateRequest(_message.Message):
         temperature: _builtins.float = ...,
         stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         policy_version: _builtins.int = ...,
+        stop_strings: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["groups", b"groups", "policy_version", b"policy_version", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["groups", b"groups", "policy_version", b"policy_version", "stop_strings", b"stop_strings", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
+
+@_typing.final
+class VersionSpan(_message.Message):
+    """Tokens that one version sampled: from `start` to the next span."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    START_FIELD_NUMBER: _builtins.int
+    POLICY_VERSION_FIELD_NUMBER: _builtins.int
+    start: _builtins.int
+    """The first token's position in the response."""
+    policy_version: _builtins.int
+    """The policy version."""
+    def __init__(
+        self,
+        *,
+        start: _builtins.int = ...,
+        policy_version: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["policy_version", b"policy_version", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___VersionSpan: _TypeAlias = VersionSpan  # noqa: Y015
 
 @_typing.final
 class Completion(_message.Message):
@@ -216,9 +260,11 @@ class Completion(_message.Message):
     INDEX_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
-    POLICY_VERSION_FIELD_NUMBER: _builtins.int
+    VERSIONS_FIELD_NUMBER: _builtins.int
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
+    KEPT_COUNTS_FIELD_NUMBER: _builtins.int
+    KEPT_IDS_FIELD_NUMBER: _builtins.int
     group: _builtins.int
     """The position of its group in the request."""
     index: _builtins.int
@@ -226,15 +272,21 @@ class Completion(_message.Message):
     token_ids: _builtins.bytes
     """int32[]. The sampled tokens, any stop token included."""
     logprobs: _builtins.bytes
-    """float32[]. Each token's log-probability, after temperature."""
-    policy_version: _builtins.int
-    """The version that sampled it."""
+    """float32[]. Each token's log-probability, after temperature, top-k and top-p."""
     finish_reason: Global___FinishReason.ValueType
     """Why it ended."""
     text: _builtins.str
     """The tokens as text that continues the prompt, without the stop token. For scorers and people:
     it is never turned back into the policy's tokens.
     """
+    kept_counts: _builtins.bytes
+    """int32[]. Under top-k or top-p, how many tokens could have been drawn at each position."""
+    kept_ids: _builtins.bytes
+    """int32[]. Those tokens, for one position after another."""
+    @_builtins.property
+    def versions(self) -> _containers.RepeatedCompositeFieldContainer[Global___VersionSpan]:
+        """The versions that sampled it, in order."""
+
     def __init__(
         self,
         *,
@@ -242,13 +294,15 @@ class Completion(_message.Message):
         index: _builtins.int = ...,
         token_ids: _builtins.bytes = ...,
         logprobs: _builtins.bytes = ...,
-        policy_version: _builtins.int = ...,
+        versions: _abc.Iterable[Global___VersionSpan] | None = ...,
         finish_reason: Global___FinishReason.ValueType = ...,
         text: _builtins.str = ...,
+        kept_counts: _builtins.bytes = ...,
+        kept_ids: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "group", b"group", "index", b"index", "logprobs", b"logprobs", "policy_version", b"policy_version", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "group", b"group", "index", b"index", "kept_counts", b"kept_counts", "kept_ids", b"kept_ids", "logprobs", b"logprobs", "text", b"text", "token_ids", b"token_ids", "versions", b"versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

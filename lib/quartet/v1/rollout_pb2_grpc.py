@@ -78,7 +78,7 @@ class RolloutServiceServicer:
 
         INVALID_ARGUMENT: an empty prompt, a token outside the vocabulary, no seeds, a temperature
         below 0.01 other than 0, or a prompt and max_new_tokens that together pass max_length.
-        FAILED_PRECONDITION: the replica does not wholly hold policy_version.
+        FAILED_PRECONDITION: the replica does not wholly hold policy_version or a later one.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -95,9 +95,9 @@ class RolloutServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ReceiveWeights(self, request, context):
-        """Waits for running samples to end, takes the weights that TrainerService.Publish sends at the
-        same time, and drops all caches. After a failure the replica holds no version, and refuses to
-        sample until this succeeds.
+        """Takes the weights that TrainerService.Publish sends at the same time, and drops all caches.
+        Running samples pause, and go on under the new weights. After a failure they fail too, and the
+        replica holds no version and refuses to sample until this succeeds.
 
         FAILED_PRECONDITION: no route was joined.
         DATA_LOSS: a bucket has the wrong version, position or checksum.

@@ -46,7 +46,7 @@ class RolloutServiceStub:
 
     INVALID_ARGUMENT: an empty prompt, a token outside the vocabulary, no seeds, a temperature
       below 0.01 other than 0, or a prompt and max_new_tokens that together pass max_length.
-    FAILED_PRECONDITION: the replica does not wholly hold policy_version.
+    FAILED_PRECONDITION: the replica does not wholly hold policy_version or a later one.
     """
     JoinRoute: _grpc.UnaryUnaryMultiCallable[_rollout_pb2.JoinRouteRequest, _rollout_pb2.JoinRouteResponse]
     """Joins a route, in place of any other. Returns when the sender and all receivers have joined.
@@ -55,9 +55,9 @@ class RolloutServiceStub:
     DATA_LOSS: the trainer's tensors are not this model's.
     """
     ReceiveWeights: _grpc.UnaryUnaryMultiCallable[_rollout_pb2.ReceiveWeightsRequest, _rollout_pb2.ReceiveWeightsResponse]
-    """Waits for running samples to end, takes the weights that TrainerService.Publish sends at the
-    same time, and drops all caches. After a failure the replica holds no version, and refuses to
-    sample until this succeeds.
+    """Takes the weights that TrainerService.Publish sends at the same time, and drops all caches.
+    Running samples pause, and go on under the new weights. After a failure they fail too, and the
+    replica holds no version and refuses to sample until this succeeds.
 
     FAILED_PRECONDITION: no route was joined.
     DATA_LOSS: a bucket has the wrong version, position or checksum.
@@ -81,7 +81,7 @@ class RolloutServiceAsyncStub(RolloutServiceStub):
 
     INVALID_ARGUMENT: an empty prompt, a token outside the vocabulary, no seeds, a temperature
       below 0.01 other than 0, or a prompt and max_new_tokens that together pass max_length.
-    FAILED_PRECONDITION: the replica does not wholly hold policy_version.
+    FAILED_PRECONDITION: the replica does not wholly hold policy_version or a later one.
     """
     JoinRoute: _aio.UnaryUnaryMultiCallable[_rollout_pb2.JoinRouteRequest, _rollout_pb2.JoinRouteResponse]  # type: ignore[assignment]
     """Joins a route, in place of any other. Returns when the sender and all receivers have joined.
@@ -90,9 +90,9 @@ class RolloutServiceAsyncStub(RolloutServiceStub):
     DATA_LOSS: the trainer's tensors are not this model's.
     """
     ReceiveWeights: _aio.UnaryUnaryMultiCallable[_rollout_pb2.ReceiveWeightsRequest, _rollout_pb2.ReceiveWeightsResponse]  # type: ignore[assignment]
-    """Waits for running samples to end, takes the weights that TrainerService.Publish sends at the
-    same time, and drops all caches. After a failure the replica holds no version, and refuses to
-    sample until this succeeds.
+    """Takes the weights that TrainerService.Publish sends at the same time, and drops all caches.
+    Running samples pause, and go on under the new weights. After a failure they fail too, and the
+    replica holds no version and refuses to sample until this succeeds.
 
     FAILED_PRECONDITION: no route was joined.
     DATA_LOSS: a bucket has the wrong version, position or checksum.
@@ -125,7 +125,7 @@ class RolloutServiceServicer(metaclass=_abc_1.ABCMeta):
 
         INVALID_ARGUMENT: an empty prompt, a token outside the vocabulary, no seeds, a temperature
           below 0.01 other than 0, or a prompt and max_new_tokens that together pass max_length.
-        FAILED_PRECONDITION: the replica does not wholly hold policy_version.
+        FAILED_PRECONDITION: the replica does not wholly hold policy_version or a later one.
         """
 
     @_abc_1.abstractmethod
@@ -146,9 +146,9 @@ class RolloutServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _rollout_pb2.ReceiveWeightsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_rollout_pb2.ReceiveWeightsResponse, _abc.Awaitable[_rollout_pb2.ReceiveWeightsResponse]]:
-        """Waits for running samples to end, takes the weights that TrainerService.Publish sends at the
-        same time, and drops all caches. After a failure the replica holds no version, and refuses to
-        sample until this succeeds.
+        """Takes the weights that TrainerService.Publish sends at the same time, and drops all caches.
+        Running samples pause, and go on under the new weights. After a failure they fail too, and the
+        replica holds no version and refuses to sample until this succeeds.
 
         FAILED_PRECONDITION: no route was joined.
         DATA_LOSS: a bucket has the wrong version, position or checksum.

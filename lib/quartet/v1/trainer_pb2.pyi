@@ -31,7 +31,7 @@ class _HeadEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Head.ValueType],
     HEAD_POLICY: _Head.ValueType  # 1
     """Its log-probability, from the model's own output layer."""
     HEAD_VALUE: _Head.ValueType  # 2
-    """The value of the state before it, from a new linear layer that starts at zero."""
+    """The value of the state before it, from a reward model's head, or from a new one at zero."""
 
 class Head(_Head, metaclass=_HeadEnumTypeWrapper):
     """What the model outputs for a token."""
@@ -41,12 +41,64 @@ HEAD_UNSPECIFIED: Head.ValueType  # 0
 HEAD_POLICY: Head.ValueType  # 1
 """Its log-probability, from the model's own output layer."""
 HEAD_VALUE: Head.ValueType  # 2
-"""The value of the state before it, from a new linear layer that starts at zero."""
+"""The value of the state before it, from a reward model's head, or from a new one at zero."""
 Global___Head: _TypeAlias = Head  # noqa: Y015
+
+class _KlEstimator:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _KlEstimatorEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_KlEstimator.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    KL_ESTIMATOR_UNSPECIFIED: _KlEstimator.ValueType  # 0
+    """exp(-d) + d - 1, known as k3."""
+    KL_ESTIMATOR_K1: _KlEstimator.ValueType  # 1
+    """d."""
+    KL_ESTIMATOR_K2: _KlEstimator.ValueType  # 2
+    """d^2 / 2."""
+
+class KlEstimator(_KlEstimator, metaclass=_KlEstimatorEnumTypeWrapper):
+    """An estimate of the KL divergence from the reference, with d = log p - log p_ref."""
+
+KL_ESTIMATOR_UNSPECIFIED: KlEstimator.ValueType  # 0
+"""exp(-d) + d - 1, known as k3."""
+KL_ESTIMATOR_K1: KlEstimator.ValueType  # 1
+"""d."""
+KL_ESTIMATOR_K2: KlEstimator.ValueType  # 2
+"""d^2 / 2."""
+Global___KlEstimator: _TypeAlias = KlEstimator  # noqa: Y015
+
+class _Correction:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _CorrectionEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Correction.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    CORRECTION_UNSPECIFIED: _Correction.ValueType  # 0
+    """Take w as 1."""
+    CORRECTION_TRUNCATE: _Correction.ValueType  # 1
+    """Hold w within the bounds."""
+    CORRECTION_MASK_TOKENS: _Correction.ValueType  # 2
+    """Set w to 0 outside the bounds."""
+    CORRECTION_MASK_SEQUENCES: _Correction.ValueType  # 3
+    """Set w to 0 throughout a sequence whose geometric mean of w is outside the bounds."""
+
+class Correction(_Correction, metaclass=_CorrectionEnumTypeWrapper):
+    """What to do about w = p_old / p_sampler, which multiplies a token's objective without a gradient."""
+
+CORRECTION_UNSPECIFIED: Correction.ValueType  # 0
+"""Take w as 1."""
+CORRECTION_TRUNCATE: Correction.ValueType  # 1
+"""Hold w within the bounds."""
+CORRECTION_MASK_TOKENS: Correction.ValueType  # 2
+"""Set w to 0 outside the bounds."""
+CORRECTION_MASK_SEQUENCES: Correction.ValueType  # 3
+"""Set w to 0 throughout a sequence whose geometric mean of w is outside the bounds."""
+Global___Correction: _TypeAlias = Correction  # noqa: Y015
 
 @_typing.final
 class OptimizerSpec(_message.Message):
-    """AdamW's settings, apart from the learning rate."""
+    """The optimizer's settings, apart from the learning rate."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -55,6 +107,8 @@ class OptimizerSpec(_message.Message):
     EPSILON_FIELD_NUMBER: _builtins.int
     WEIGHT_DECAY_FIELD_NUMBER: _builtins.int
     MAX_GRAD_NORM_FIELD_NUMBER: _builtins.int
+    MUON_MOMENTUM_FIELD_NUMBER: _builtins.int
+    EMA_DECAY_FIELD_NUMBER: _builtins.int
     beta1: _builtins.float
     """Decay of the first moment."""
     beta2: _builtins.float
@@ -65,6 +119,10 @@ class OptimizerSpec(_message.Message):
     """Decoupled decay, on every parameter."""
     max_grad_norm: _builtins.float
     """The gradient is scaled down to this L2 norm. 0 leaves it alone."""
+    muon_momentum: _builtins.float
+    """If above 0, the layers' matrices are updated by Muon with this momentum, and the rest by AdamW."""
+    ema_decay: _builtins.float
+    """If above 0, a moving average of the weights is kept with this decay, and is what Export writes."""
     def __init__(
         self,
         *,
@@ -73,10 +131,12 @@ class OptimizerSpec(_message.Message):
         epsilon: _builtins.float = ...,
         weight_decay: _builtins.float = ...,
         max_grad_norm: _builtins.float = ...,
+        muon_momentum: _builtins.float = ...,
+        ema_decay: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["beta1", b"beta1", "beta2", b"beta2", "epsilon", b"epsilon", "max_grad_norm", b"max_grad_norm", "weight_decay", b"weight_decay"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["beta1", b"beta1", "beta2", b"beta2", "ema_decay", b"ema_decay", "epsilon", b"epsilon", "max_grad_norm", b"max_grad_norm", "muon_momentum", b"muon_momentum", "weight_decay", b"weight_decay"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -175,31 +235,70 @@ Global___TrainerServiceLoadResponse: _TypeAlias = TrainerServiceLoadResponse  # 
 
 @_typing.final
 class PolicyLoss(_message.Message):
-    """Per token: -min(r A, clip(r, 1 - clip, 1 + clip) A) + kl_coef * k3, where r is the ratio of the
-    new to the old probability. Needs WEIGHTS and ADVANTAGES, and REFERENCE_LOGPROBS if kl_coef > 0.
+    """Per token: -w min(r A, clip(r, 1 - clip_low, 1 + clip_high) A) + kl_coef KL - entropy_coef H,
+    where r is the ratio of the new to the old probability. Needs WEIGHTS and ADVANTAGES, as well as
+    REFERENCE_LOGPROBS for a KL term and SAMPLER_LOGPROBS for a correction.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
 
     TEMPERATURE_FIELD_NUMBER: _builtins.int
-    CLIP_FIELD_NUMBER: _builtins.int
+    CLIP_LOW_FIELD_NUMBER: _builtins.int
+    CLIP_HIGH_FIELD_NUMBER: _builtins.int
+    DUAL_CLIP_FIELD_NUMBER: _builtins.int
+    SEQUENCE_RATIO_FIELD_NUMBER: _builtins.int
     KL_COEF_FIELD_NUMBER: _builtins.int
+    KL_ESTIMATOR_FIELD_NUMBER: _builtins.int
+    ENTROPY_COEF_FIELD_NUMBER: _builtins.int
+    CORRECTION_FIELD_NUMBER: _builtins.int
+    CORRECTION_LOW_FIELD_NUMBER: _builtins.int
+    CORRECTION_HIGH_FIELD_NUMBER: _builtins.int
+    FUNCTION_FIELD_NUMBER: _builtins.int
     temperature: _builtins.float
     """The sampling temperature, above 0."""
-    clip: _builtins.float
-    """How far the ratio may move from 1."""
+    clip_low: _builtins.float
+    """How far the ratio may fall below 1."""
+    clip_high: _builtins.float
+    """How far the ratio may rise above 1."""
+    dual_clip: _builtins.float
+    """If above 0, the objective of a negative advantage is at least dual_clip A."""
+    sequence_ratio: _builtins.bool
+    """Give every token of a sequence the geometric mean of its ratios."""
     kl_coef: _builtins.float
     """The weight of the KL divergence from the reference."""
+    kl_estimator: Global___KlEstimator.ValueType
+    """How that is estimated."""
+    entropy_coef: _builtins.float
+    """The weight of the entropy bonus."""
+    correction: Global___Correction.ValueType
+    """The correction for a sampler that is not the old policy."""
+    correction_low: _builtins.float
+    """Its lower bound."""
+    correction_high: _builtins.float
+    """Its upper bound."""
+    @_builtins.property
+    def function(self) -> _types_pb2.Function:
+        """If set, it takes the place of the clipped objective, -min(...)."""
+
     def __init__(
         self,
         *,
         temperature: _builtins.float = ...,
-        clip: _builtins.float = ...,
+        clip_low: _builtins.float = ...,
+        clip_high: _builtins.float = ...,
+        dual_clip: _builtins.float = ...,
+        sequence_ratio: _builtins.bool = ...,
         kl_coef: _builtins.float = ...,
+        kl_estimator: Global___KlEstimator.ValueType = ...,
+        entropy_coef: _builtins.float = ...,
+        correction: Global___Correction.ValueType = ...,
+        correction_low: _builtins.float = ...,
+        correction_high: _builtins.float = ...,
+        function: _types_pb2.Function | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["function", b"function"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["clip", b"clip", "kl_coef", b"kl_coef", "temperature", b"temperature"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["clip_high", b"clip_high", "clip_low", b"clip_low", "correction", b"correction", "correction_high", b"correction_high", "correction_low", b"correction_low", "dual_clip", b"dual_clip", "entropy_coef", b"entropy_coef", "function", b"function", "kl_coef", b"kl_coef", "kl_estimator", b"kl_estimator", "sequence_ratio", b"sequence_ratio", "temperature", b"temperature"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -242,7 +341,7 @@ class StepSpec(_message.Message):
     update: _builtins.int
     """The number of this update, from 1."""
     learning_rate: _builtins.float
-    """AdamW's learning rate."""
+    """The learning rate."""
     @_builtins.property
     def policy(self) -> Global___PolicyLoss:
         """For HEAD_POLICY."""
@@ -333,8 +432,8 @@ class StepResponse(_message.Message):
     """
     @_builtins.property
     def metrics(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
-        """`loss` and `grad_norm`. A policy adds `entropy` and, given SAMPLER_LOGPROBS,
-        `logprob_gap/mean`, `/p99` and `/max`. All are from before the update.
+        """`loss` and `grad_norm`. A policy adds `entropy`, `kl` given REFERENCE_LOGPROBS, and given
+        SAMPLER_LOGPROBS `logprob_gap/mean`, `/p99` and `/max`. All are from before the update.
         """
 
     def __init__(

@@ -105,7 +105,7 @@ class TrainerServiceServicer:
         budget, the number of ranks or the ZeRO stage.
 
         INVALID_ARGUMENT: a malformed batch, a value that is not finite, a column that the loss needs
-        and lacks, or a loss that is not for this head.
+        and lacks, a loss that is not for this head, or a function that is not registered.
         FAILED_PRECONDITION: `update` is not the next one, as when a call is repeated.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

@@ -49,7 +49,7 @@ class TrainerServiceStub:
     budget, the number of ranks or the ZeRO stage.
 
     INVALID_ARGUMENT: a malformed batch, a value that is not finite, a column that the loss needs
-      and lacks, or a loss that is not for this head.
+      and lacks, a loss that is not for this head, or a function that is not registered.
     FAILED_PRECONDITION: `update` is not the next one, as when a call is repeated.
     """
     Forward: _grpc.StreamStreamMultiCallable[_trainer_pb2.ForwardRequest, _trainer_pb2.ForwardResponse]
@@ -102,7 +102,7 @@ class TrainerServiceAsyncStub(TrainerServiceStub):
     budget, the number of ranks or the ZeRO stage.
 
     INVALID_ARGUMENT: a malformed batch, a value that is not finite, a column that the loss needs
-      and lacks, or a loss that is not for this head.
+      and lacks, a loss that is not for this head, or a function that is not registered.
     FAILED_PRECONDITION: `update` is not the next one, as when a call is repeated.
     """
     Forward: _aio.StreamStreamMultiCallable[_trainer_pb2.ForwardRequest, _trainer_pb2.ForwardResponse]  # type: ignore[assignment]
@@ -164,7 +164,7 @@ class TrainerServiceServicer(metaclass=_abc_1.ABCMeta):
         budget, the number of ranks or the ZeRO stage.
 
         INVALID_ARGUMENT: a malformed batch, a value that is not finite, a column that the loss needs
-          and lacks, or a loss that is not for this head.
+          and lacks, a loss that is not for this head, or a function that is not registered.
         FAILED_PRECONDITION: `update` is not the next one, as when a call is repeated.
         """
 

@@ -81,6 +81,13 @@ class _ColumnEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Column.ValueTy
     """float32[N]. What the critic should have predicted."""
     COLUMN_OLD_VALUES: _Column.ValueType  # 10
     """float32[N]. The critic's values before the first update on this batch."""
+    COLUMN_KEPT_COUNTS: _Column.ValueType  # 11
+    """int32[N]. Under top-k or top-p, how many tokens the sampler could have drawn at each target.
+    Sampler and old log-probabilities, the ratio and Forward are then within those tokens. The KL
+    term and the entropy are always over the whole vocabulary.
+    """
+    COLUMN_KEPT_IDS: _Column.ValueType  # 12
+    """int32[]. Those tokens, for one target after another."""
 
 class Column(_Column, metaclass=_ColumnEnumTypeWrapper):
     """One array of a batch. A batch has S sequences, T tokens in all, and N targets: the tokens whose
@@ -113,6 +120,13 @@ COLUMN_RETURNS: Column.ValueType  # 9
 """float32[N]. What the critic should have predicted."""
 COLUMN_OLD_VALUES: Column.ValueType  # 10
 """float32[N]. The critic's values before the first update on this batch."""
+COLUMN_KEPT_COUNTS: Column.ValueType  # 11
+"""int32[N]. Under top-k or top-p, how many tokens the sampler could have drawn at each target.
+Sampler and old log-probabilities, the ratio and Forward are then within those tokens. The KL
+term and the entropy are always over the whole vocabulary.
+"""
+COLUMN_KEPT_IDS: Column.ValueType  # 12
+"""int32[]. Those tokens, for one target after another."""
 Global___Column: _TypeAlias = Column  # noqa: Y015
 
 class _Transport:
@@ -164,6 +178,32 @@ class ModelSpec(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ModelSpec: _TypeAlias = ModelSpec  # noqa: Y015
+
+@_typing.final
+class Function(_message.Message):
+    """A Python function that a service was started with. A request names code; it never carries any."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    SHA256_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The function's name."""
+    sha256: _builtins.str
+    """The SHA-256 of its file, in hexadecimal."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        sha256: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "sha256", b"sha256"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Function: _TypeAlias = Function  # noqa: Y015
 
 @_typing.final
 class Device(_message.Message):

@@ -17,9 +17,9 @@ class EpisodeBatch:
     """Joined at once, a step's tokens would be a second copy of all that the coordinator holds."""
 
     episodes: Sequence[Episode]
-    columns: Mapping[str, Sequence[Floats]] = field(default_factory=dict)  # a part per episode
+    columns: Mapping[str, Sequence[np.ndarray]] = field(default_factory=dict)  # a part per episode
 
-    def adding(self, **columns: Sequence[Floats]) -> Self:
+    def adding(self, **columns: Sequence[np.ndarray]) -> Self:
         """With more of `Batch`'s fields."""
         return replace(self, columns={**self.columns, **columns})
 

@@ -15,7 +15,6 @@ from quartet_coordinator.terminal import say
 
 class Display:
     def __init__(self, step: int, steps: int) -> None:
-        self._steps = steps
         self._seconds: deque[float] = deque(maxlen=10)
         self._bar = Progress(
             TextColumn("step"),
@@ -32,17 +31,20 @@ class Display:
         with contextlib.nullcontext() if self._bar.disable else self._bar:
             yield
 
-    def step(self, step: int, metrics: Metrics) -> None:
+    def step(self, step: int, steps: int, metrics: Metrics) -> None:
         self._seconds.append(metrics["time/step"])
-        left = timedelta(seconds=round(median(self._seconds) * (self._steps - step)))
+        left = timedelta(seconds=round(median(self._seconds) * (steps - step)))
         parts = [f"reward {metrics['reward/mean']:.3f}"]
-        if "kl" in metrics:
-            parts.append(f"KL {metrics['kl']:.3f}")
+        for key, label in (("kl", "KL"), ("teacher_kl", "teacher KL")):
+            if key in metrics:
+                parts.append(f"{label} {metrics[key]:.3f}")
         status = "  ".join([*parts, f"{metrics['time/step']:.1f} s", f"{left} left"])
         if self._bar.disable:
-            say(f"step {step}/{self._steps}  {status}")
-        self._bar.update(self._task, completed=step, description=status, refresh=True)
-        if metrics["skipped_updates"] or metrics.get("critic/skipped_updates"):
+            say(f"step {step}/{steps}  {status}")
+        self._bar.update(self._task, total=steps, completed=step, description=status, refresh=True)
+        if metrics.get("skipped_updates") or metrics.get("critic/skipped_updates"):
             say(f"step {step}: the gradient was not finite, so the update was skipped")
+        if dropped := metrics["dropped_episodes"]:
+            say(f"step {step}: {dropped:.0f} of its episodes could not be scored, and were dropped")
         if "eval/reward" in metrics:
             say(f"held-out reward after step {step}: {metrics['eval/reward']:.3f}")

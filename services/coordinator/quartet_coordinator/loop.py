@@ -3,14 +3,14 @@
 from quartet_coordinator.display import Display
 from quartet_coordinator.evaluation import Evaluator
 from quartet_coordinator.learner import Learner
-from quartet_coordinator.metrics import Stopwatch, episode_metrics
+from quartet_coordinator.metrics import Metrics, Stopwatch
 from quartet_coordinator.plan import Plan
 from quartet_coordinator.player import Player
 from quartet_coordinator.run.checkpoints import Progress
 from quartet_coordinator.run.journal import Journal
+from quartet_coordinator.source import NothingToLearn, OnlineSource
 from quartet_coordinator.team import Team
 from quartet_coordinator.terminal import printable, say
-from quartet_coordinator.types import Episode
 
 _SHOWN_SAMPLES = 4
 
@@ -19,38 +19,64 @@ class Loop:
     def __init__(self, plan: Plan, team: Team, start: Progress) -> None:
         config = self._config = plan.config
         self._plan, self._team, self._start = plan, team, start
-        self._steps = plan.steps(start)
-        self._position = start.prompts_trained
-        self._player = Player(team.replicas, team.scorers, list(plan.dataset.stop_texts))
-        self._learner = Learner(config, team.trainers["trainer"], team.trainers.get("critic"))
-        self._evaluator = Evaluator(config, plan.dataset.held_out, self._player)
+        self._step = start.step
+        player = Player(plan, team)
+        self._source = OnlineSource(plan, player, start)
+        trainers = team.trainers
+        self._learner = Learner(config, trainers["trainer"], trainers.get("critic"), start.learner)
+        self._evaluator = Evaluator(config, plan.dataset.held_out, player)
         self._journal = Journal(plan.folder, config.run.logged_samples)
-        self._stopwatch = Stopwatch()
+
+    @property
+    def _steps(self) -> int:
+        """The run's length. Counted in epochs, it shrinks as filtering uses up prompts."""
+        used = self._source.position - len(self._source.untrained)
+        return self._plan.schedule.steps(self._step, used)
 
     async def run(self) -> None:
         baseline = await self._begin()
-        display, clock = Display(self._start.step, self._steps), self._stopwatch
-        with display.showing():
-            for step in range(self._start.step + 1, self._steps + 1):
-                episodes = await self._next_episodes(version=step - 1)
-                metrics = episode_metrics(episodes, step - 1) | await self._learner.update(episodes)
-                clock.lap("train")
-                await self._team.weights.publish(version=step)
-                clock.lap("sync")
-                if self._evaluator.is_due(step, last=step == self._steps):
-                    metrics |= await self._evaluator.evaluate(version=step)
-                    clock.lap("eval")
-                metrics |= clock.take() | (baseline if step == 1 else {})
-                self._journal.record(step, metrics, episodes)
-                display.step(step, metrics)
-                del episodes
-                clock.lap("record")
-                if step % self._config.train.checkpoint_every == 0 or step == self._steps:
-                    await self._checkpoint(step)
-                    clock.lap("checkpoint")
-        await self._finish()
+        display = Display(self._step, self._steps)
+        try:
+            with display.showing():
+                await self._take_steps(display, baseline)
+        except NothingToLearn:
+            if self._step:
+                await self._export()
+            raise
+        finally:
+            await self._source.close()
+        if not self._step:
+            raise NothingToLearn("rollout.filter dropped every group, so nothing was trained")
+        await self._export()
+        await self._show_samples()
 
-    async def _begin(self) -> dict[str, float]:
+    async def _take_steps(self, display: Display, baseline: Metrics) -> None:
+        clock = Stopwatch()
+        while self._step < self._steps and (played := await self._source.next(self._step + 1)).kept:
+            clock.lap("wait")
+            step = self._step = self._step + 1
+            metrics = played.metrics | await self._learner.update(played.kept, step, self._steps)
+            clock.lap("train")
+            await self._team.weights.publish(version=step)
+            clock.lap("sync")
+            if self._evaluator.is_due(step, last=step == self._steps):
+                metrics |= await self._evaluator.evaluate(version=step)
+                clock.lap("eval")
+            phases = clock.take()
+            metrics |= {
+                "time/step": sum(phases.values()),
+                **phases,
+                **(baseline if step == 1 else {}),
+            }
+            self._journal.record(step, metrics, played.sampled)
+            display.step(step, self._steps, metrics)
+            del played
+            clock.lap("record")
+            if step % self._config.train.checkpoint_every == 0:
+                await self._checkpoint()
+                clock.lap("checkpoint")
+
+    async def _begin(self) -> Metrics:
         """Bring every service to the starting point. Returns the evaluation before training."""
         step = self._start.step
         if step:
@@ -60,39 +86,31 @@ class Loop:
         baseline = {} if step else await self._evaluator.evaluate(0, "eval/before")
         if baseline:
             say(f"held-out reward before training: {baseline['eval/before/reward']:.3f}")
-        self._stopwatch = Stopwatch()
         return baseline
 
-    async def _next_episodes(self, version: int) -> list[Episode]:
-        attempts = self._plan.schedule.take(self._position)
-        self._position += len(attempts)
-        temperature = self._config.rollout.temperature
-        return await self._player.play(
-            attempts, temperature, version, self._team.reference, self._stopwatch
-        )
-
-    async def _checkpoint(self, step: int, *, exported: bool = False) -> None:
+    async def _checkpoint(self, *, exported: bool = False) -> None:
         progress = Progress(
-            step=step,
-            prompts_trained=self._position,
+            step=self._step,
+            position=self._source.position,
+            untrained=self._source.untrained,
+            learner=self._learner.state,
             data_fingerprint=self._start.data_fingerprint,
             journal_sizes=self._journal.sync(),
             exported=exported,
         )
         await self._plan.checkpoints.save(progress, self._team.trainers)
 
-    async def _finish(self) -> None:
+    async def _export(self) -> None:
+        await self._checkpoint()
         with self._plan.folder.replacing_model() as folder:
             await self._team.trainers["trainer"].export(folder)
-        await self._checkpoint(self._steps, exported=True)
+        await self._checkpoint(exported=True)
 
-        before = self._journal.first_samples(_SHOWN_SAMPLES)
-        first = {attempt.prompt.id: attempt.prompt for attempt in self._plan.schedule.take(0)}
-        before = [row for row in before if row["prompt_id"] in first]
-        after = await self._evaluator.play(
-            [first[row["prompt_id"]] for row in before], 1, self._steps
-        )
-        for row, episode in zip(before, after, strict=True):
+    async def _show_samples(self) -> None:
+        before = {row["prompt_id"]: row for row in self._journal.first_samples(_SHOWN_SAMPLES)}
+        prompts = [prompt for prompt in self._plan.dataset.train if prompt.id in before]
+        for episode in await self._evaluator.play(prompts, 1, self._step):
+            row = before[episode.prompt.id]
             say(f"\nprompt         {_excerpt(episode.prompt.text)}")
             say(f"before {row['reward']:6.2f}  {_excerpt(row['response'])}")
             say(f"after  {episode.score.reward:6.2f}  {_excerpt(episode.trajectory.text)}")

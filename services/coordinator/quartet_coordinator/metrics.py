@@ -4,8 +4,6 @@ import time
 from collections.abc import Sequence
 from statistics import fmean
 
-import numpy as np
-
 from quartet_coordinator.types import Episode
 
 Metrics = dict[str, float]
@@ -26,7 +24,7 @@ class Stopwatch:
 
     def take(self) -> Metrics:
         phases, self._phases = self._phases, {}
-        return {"time/step": sum(phases.values()), **phases}
+        return phases
 
 
 def mean_details(episodes: Sequence[Episode]) -> Metrics:
@@ -37,22 +35,11 @@ def mean_details(episodes: Sequence[Episode]) -> Metrics:
     return {name: sum(column) / len(column) for name, column in values.items()}
 
 
-def episode_metrics(episodes: Sequence[Episode], version: int) -> Metrics:
-    rewards = np.array([episode.score.reward for episode in episodes])
+def episode_metrics(episodes: Sequence[Episode]) -> Metrics:
     trajectories = [episode.trajectory for episode in episodes]
-    tokens = sum(len(trajectory.token_ids) for trajectory in trajectories)
-    metrics = {
-        "reward/mean": float(rewards.mean()),
+    return {
+        "reward/mean": fmean(episode.score.reward for episode in episodes),
         **{f"reward/{name}": value for name, value in mean_details(episodes).items()},
-        "response_length/mean": tokens / len(episodes),
+        "response_length/mean": fmean(len(trajectory.token_ids) for trajectory in trajectories),
         "response_length/at_limit": fmean(not trajectory.stopped for trajectory in trajectories),
-        "staleness/max": version - min(trajectory.policy_version for trajectory in trajectories),
     }
-    log_ratios = (
-        episode.reference_logprobs - episode.trajectory.logprobs
-        for episode in episodes
-        if episode.reference_logprobs is not None
-    )
-    if sums := [float((np.exp(np.minimum(ratio, 20)) - 1 - ratio).sum()) for ratio in log_ratios]:
-        metrics["kl"] = sum(sums) / tokens
-    return metrics

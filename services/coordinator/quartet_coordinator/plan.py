@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Self
 
 from quartet.errors import InputError
+from quartet.functions import FunctionFile
 from quartet.rpc.settings import read_token
 from quartet_coordinator.config.schema import Config
 from quartet_coordinator.data.dataset import Dataset
 from quartet_coordinator.data.schedule import Schedule
 from quartet_coordinator.launch.cluster import given_addresses
 from quartet_coordinator.launch.placement import Placement, place, visible_gpus
+from quartet_coordinator.learner import LearnerState
 from quartet_coordinator.run.checkpoints import Checkpoints, Progress
 from quartet_coordinator.run.folder import RunFolder
 
@@ -32,6 +34,8 @@ class Plan:
         placements = place(config, len(visible_gpus()))
         if given_addresses(config):
             read_token()
+        if config.train.estimator:
+            FunctionFile.read(config.train.estimator).load()
         dataset = Dataset.load(config)
         checkpoints = Checkpoints(folder.checkpoints, config.train.keep_checkpoints)
         return cls(
@@ -47,7 +51,10 @@ class Plan:
                     f"{path} holds a trained model but no checkpoint to go on from; "
                     "choose another run.dir"
                 )
-            return Progress(data_fingerprint=fingerprint)
+            return Progress(
+                data_fingerprint=fingerprint,
+                learner=LearnerState(kl_coef=self.config.train.kl_coef),
+            )
         if progress.data_fingerprint != fingerprint:
             raise InputError(
                 f"{self.config.data.train} has changed since {path} was trained on it; "
@@ -60,7 +67,7 @@ class Plan:
         return progress
 
     def steps(self, start: Progress) -> int:
-        return self.schedule.steps(start.step, start.prompts_trained)
+        return self.schedule.steps(start.step, start.position - len(start.untrained))
 
     def describe(self, start: Progress) -> list[str]:
         config, rollout, prompts = self.config, self.config.rollout, self.dataset.train
@@ -85,7 +92,9 @@ class Plan:
         resuming = f", resuming after step {start.step}" if start.step else ""
         return [
             *lines,
-            "rewards  " + " + ".join(f"{r.weight:g} x {r.title}" for r in config.rewards),
+            "rewards  " + " + ".join(f"{r.weight:g} x {r.title}" for r in config.rewards)
+            if config.rewards
+            else "rewards  none",
             f"services {', '.join(places)}",
             f"folder   {self.folder.path}{resuming}",
         ]

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 
 from quartet.batch import Floats
+from quartet.errors import QuartetError
+from quartet_coordinator.clients.balancer import Balancer
 from quartet_coordinator.clients.reference import ReferenceClient
-from quartet_coordinator.clients.rollout import RolloutClient
-from quartet_coordinator.clients.scoring import Scorers
 from quartet_coordinator.concurrency import task_group, together
 from quartet_coordinator.metrics import Stopwatch
+from quartet_coordinator.plan import Plan
+from quartet_coordinator.team import Team
 from quartet_coordinator.types import Attempt, Episode, Group
 
 # Groups that end at once share their calls, which a model runs faster, up to this many samples.
@@ -16,30 +18,35 @@ _CALL_SAMPLES = 64
 _CALLS_PER_STEP = 128
 
 
+def _work(attempt: Attempt) -> int:
+    return len(attempt.prompt.token_ids) + len(attempt.seeds) * attempt.prompt.max_new_tokens
+
+
 class Player:
-    def __init__(
-        self, replicas: Sequence[RolloutClient], scorers: Scorers, stop_token_ids: Sequence[int]
-    ) -> None:
-        self._replicas = replicas
-        self._scorers = scorers
-        self._stop_token_ids = stop_token_ids
+    def __init__(self, plan: Plan, team: Team) -> None:
+        self._team = team
+        self._balancer = Balancer(team.replicas)
+        self._stops = list(plan.dataset.stop_texts), plan.config.rollout.stop
 
     async def play(
         self,
         attempts: Sequence[Attempt],
         temperature: float,
         version: int,
-        reference: ReferenceClient | None = None,
+        *,
+        to_train: bool = False,
         stopwatch: Stopwatch | None = None,
     ) -> list[Episode]:
-        """The episodes in the order of their groups' ids and their seeds, however they arrived."""
+        """Those that could be scored, by group id and seed, however they arrived."""
         episodes: list[Episode] = []
-        count, stops = len(self._replicas), self._stop_token_ids
+        shares: dict[int, list[Attempt]] = {}
+        for attempt in attempts:
+            shares.setdefault(self._balancer.assign(_work(attempt)), []).append(attempt)
 
         async def judge(groups: list[Group]) -> None:
-            episodes.extend(await self._judge(groups, reference))
+            episodes.extend(await self._judge(groups, to_train))
 
-        async def sample(replica: RolloutClient, share: Sequence[Attempt]) -> None:
+        async def sample(replica: int, share: Sequence[Attempt]) -> None:
             most = max(1, _CALL_SAMPLES // len(share[0].seeds))
             least = min(most, len(attempts) // _CALLS_PER_STEP or 1)
             waiting: list[Group] = []
@@ -47,33 +54,43 @@ class Player:
 
             def on_groups(groups: list[Group]) -> None:
                 nonlocal remaining
+                self._balancer.finish(replica, sum(_work(group.attempt) for group in groups))
                 waiting.extend(groups)
                 while waiting and len(waiting) >= min(least, remaining):
                     call, waiting[:] = waiting[:most], waiting[most:]
                     remaining -= len(call)
                     tasks.create_task(judge(call))
 
-            await replica.generate(share, temperature, stops, version, on_groups)
+            client = self._team.replicas[replica]
+            await client.generate(share, temperature, *self._stops, version, on_groups)
 
         async with task_group() as tasks:
-            shares = [(replica, attempts[i::count]) for i, replica in enumerate(self._replicas)]
-            await together(sample(replica, share) for replica, share in shares if share)
+            await together(sample(replica, share) for replica, share in shares.items())
             if stopwatch:
                 stopwatch.lap("sample")
         if stopwatch:
             stopwatch.lap("score")
+        played = sum(len(attempt.seeds) for attempt in attempts)
+        if 2 * len(episodes) < played:
+            raise QuartetError(
+                f"{played - len(episodes)} of {played} episodes could not be scored; "
+                "logs/coordinator.log has the causes"
+            )
         return sorted(episodes, key=lambda episode: episode.group)
 
-    async def _judge(self, groups: list[Group], reference: ReferenceClient | None) -> list[Episode]:
+    async def _judge(self, groups: list[Group], to_train: bool) -> list[Episode]:
         played = [(g.attempt, trajectory) for g in groups for trajectory in g.trajectories]
-        logprobs: Sequence[Floats | None] = [None] * len(played)
+
+        async def logprobs(model: ReferenceClient | None) -> Sequence[Floats | None]:
+            return await model.logprobs(groups) if model and to_train else [None] * len(played)
+
         async with task_group() as tasks:
-            scores = tasks.create_task(self._scorers.score(groups))
-            if reference:
-                logprobs = await reference.logprobs(groups)
+            scores = tasks.create_task(self._team.scorers.score(groups))
+            frozen = await together(map(logprobs, (self._team.reference, self._team.teacher)))
         return [
-            Episode(attempt.group, attempt.prompt, trajectory, score, own)
-            for (attempt, trajectory), score, own in zip(
-                played, scores.result(), logprobs, strict=True
+            Episode(attempt.group, attempt.prompt, trajectory, score, *own)
+            for (attempt, trajectory), score, *own in zip(
+                played, scores.result(), *frozen, strict=True
             )
+            if score is not None
         ]

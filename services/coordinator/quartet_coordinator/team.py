@@ -23,6 +23,7 @@ class Team:
     replicas: list[RolloutClient]
     scorers: Scorers
     reference: ReferenceClient | None
+    teacher: ReferenceClient | None
     weights: WeightSync
 
     @classmethod
@@ -32,9 +33,15 @@ class Team:
         replicas = [RolloutClient(peer) for peer in peers["rollout"]]
         hosts = {r: [cluster.custom[r]] if r.address else peers["reward"] for r in config.rewards}
         scorers = Scorers(hosts, plan.dataset.stop_texts)
-        reference = None
+        reference = teacher = None
         if config.train.kl_coef:
-            reference = ReferenceClient(peers.get("reference", peers["reward"]), config)
+            reference = ReferenceClient(
+                peers.get("reference", peers["reward"]), config.model.name, config
+            )
+        if config.model.teacher:
+            teacher = ReferenceClient(
+                peers.get("teacher", peers["reward"]), config.model.teacher, config
+            )
 
         async def load_replica(replica: RolloutClient) -> None:
             share = config.rollout.gpu_memory_fraction
@@ -51,12 +58,12 @@ class Team:
                 *(load_replica(r) for r in replicas if r.peer not in cluster.crowded),
                 *(trainer.load(config, _HEADS[role]) for role, trainer in trainers.items()),
                 scorers.load(config, models=True),
-                *([reference.load()] if reference else []),
+                *(model.load() for model in (reference, teacher) if model),
             ]
         )
         weights = WeightSync(trainers["trainer"], replicas)
         await weights.connect(config.weights.transport)
-        return cls(trainers, replicas, scorers, reference, weights)
+        return cls(trainers, replicas, scorers, reference, teacher, weights)
 
     def describe(self) -> list[str]:
         engines = {

@@ -53,7 +53,8 @@ def _run_with_log(plan: Plan, start: Progress) -> None:
 async def _run(plan: Plan, start: Progress) -> None:
     task = asyncio.current_task()
     assert task is not None
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     _announce(plan.describe(start))
     async with start_cluster(plan.config, plan.placements, plan.folder) as cluster:
         team = await Team.load(plan, cluster)

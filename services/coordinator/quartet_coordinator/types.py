@@ -34,9 +34,17 @@ class Trajectory:
 
     token_ids: Ints
     logprobs: Floats
-    policy_version: int
-    stopped: bool  # by a stop token, and not by the length limit
+    versions: Sequence[tuple[int, int]]  # where each policy version's tokens start, and the version
+    stopped: bool  # by a stop token or string, and not by the length limit
     text: str
+    # Under top-k or top-p, the tokens that could have been drawn, as in a `Batch`.
+    kept_counts: Ints
+    kept_ids: Ints
+
+    @property
+    def policy_version(self) -> int:
+        """The oldest that sampled any of it."""
+        return self.versions[0][1]
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,3 +66,4 @@ class Episode:
     trajectory: Trajectory
     score: Score
     reference_logprobs: Floats | None = None
+    teacher_logprobs: Floats | None = None

@@ -1,12 +1,12 @@
 import argparse
 
-from quartet.rpc.process import run_service, service_parser
+from quartet.rpc.process import add_function_option, run_service, service_parser
 
 
 async def main(options: argparse.Namespace) -> None:
     import grpc
 
-    from quartet.functions import FunctionFile
+    from quartet.functions import Registry
     from quartet.rpc.server import serve
     from quartet.v1 import reward_pb2_grpc as stubs
     from quartet_reward.service import RewardService
@@ -15,7 +15,7 @@ async def main(options: argparse.Namespace) -> None:
         import quartet_reward.classifier
         import quartet_reward.reference  # noqa: F401
 
-    service = RewardService([FunctionFile.read(reference) for reference in options.function])
+    service = RewardService(Registry(options.function))
 
     def register(server: grpc.aio.Server) -> None:
         stubs.add_ScoringServiceServicer_to_server(service, server)
@@ -28,13 +28,7 @@ async def main(options: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     parser = service_parser("reward", "Score responses, and serve a reference model.")
-    parser.add_argument(
-        "--function",
-        action="append",
-        default=[],
-        metavar="FILE.py:NAME",
-        help="a scoring function that runs may use; may be repeated",
-    )
+    add_function_option(parser, "scoring")
     # For launchers: import torch while the other services do, and not at the first request.
     parser.add_argument("--expect-models", action="store_true", help=argparse.SUPPRESS)
     run_service(parser.parse_args(), main)

@@ -4,15 +4,12 @@ import asyncio
 import inspect
 import json
 import logging
-import sys
-import traceback
-import types
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, SupportsFloat
 
-from quartet.errors import InputError, summary
+from quartet.errors import InputError
 from quartet.functions import FunctionFile
 from quartet.v1 import reward_pb2
 from quartet_reward.scorer import Failure, Score, conversation
@@ -22,33 +19,10 @@ log = logging.getLogger(__name__)
 _THREADS = 32
 
 
-def _import(file: FunctionFile) -> types.ModuleType:
-    """Run the very bytes that were hashed, once. The file may import its neighbours."""
-    name = f"quartet_user_{file.sha256[:16]}"
-    if name not in sys.modules:
-        sys.path.append(str(file.path.parent))
-        module = sys.modules[name] = types.ModuleType(name)
-        module.__file__ = str(file.path)
-        try:
-            exec(compile(file.source, file.path, "exec"), module.__dict__)
-        except (Exception, SystemExit) as error:
-            del sys.modules[name]
-            raise InputError(f"importing {file.path} raised {_describe(error, file)}") from error
-    return sys.modules[name]
-
-
-def _describe(error: BaseException, file: FunctionFile) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
-    lines = [frame.lineno for frame in frames if frame.filename == str(file.path)]
-    return summary(error) + (f" ({file.path.name}, line {lines[-1]})" if lines else "")
-
-
 class FunctionScorer:
     def __init__(self, file: FunctionFile) -> None:
         self._file = file
-        function = getattr(_import(file), file.name, None)
-        if not callable(function):
-            raise InputError(f"{file.path} has no function {file.name}")
+        function = file.load()
         signature = inspect.signature(function)
         self._takes_messages = "messages" in signature.parameters
         try:
@@ -72,7 +46,7 @@ class FunctionScorer:
             return _as_score(await value if inspect.isawaitable(value) else value)
         except (Exception, SystemExit) as error:
             log.exception("%s failed", self._file.name)
-            return Failure(f"it raised {_describe(error.__cause__ or error, self._file)}")
+            return Failure(f"it raised {self._file.describe(error.__cause__ or error)}")
 
 
 def _guarded(call: partial[Any]) -> Any:

@@ -1,27 +1,50 @@
 """Built-in checks of a response against the row's label."""
 
+import asyncio
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 
+from quartet.errors import InputError
 from quartet.v1 import reward_pb2
 from quartet_reward.scorer import Failure, Score, Scorer
+from quartet_reward.workers import KillableWorkers
+
+
+def _answers(sample: reward_pb2.Sample) -> list[str] | Failure:
+    label = json.loads(sample.label_json or "null")
+    answers = label if isinstance(label, list) else [label]
+    if not answers or not all(isinstance(answer, str | int | float) for answer in answers):
+        return Failure("the label must be text, a number or a list of those")
+    return [answer.strip() if isinstance(answer, str) else json.dumps(answer) for answer in answers]
 
 
 class Exact:
     """1 if the response is the label, or one of a list of labels, apart from outer white space."""
 
     async def score(self, samples: Sequence[reward_pb2.Sample]) -> list[Score | Failure]:
-        return [self._score(sample) for sample in samples]
-
-    def _score(self, sample: reward_pb2.Sample) -> Score | Failure:
-        label = json.loads(sample.label_json or "null")
-        answers = label if isinstance(label, list) else [label]
-        if not answers or not all(isinstance(answer, str | int | float) for answer in answers):
-            return Failure("the label must be text, a number or a list of those")
-        texts = {
-            answer.strip() if isinstance(answer, str) else json.dumps(answer) for answer in answers
-        }
-        return Score(float(sample.response.strip() in texts))
+        return [
+            answers if isinstance(answers, Failure) else Score(sample.response.strip() in answers)
+            for sample, answers in zip(samples, map(_answers, samples), strict=True)
+        ]
 
 
-RULES: dict[str, Scorer] = {"exact": Exact()}
+class Math:
+    """1 if the response's final answer equals the label as mathematics, by math-verify."""
+
+    def __init__(self) -> None:
+        if find_spec("math_verify") is None:
+            raise InputError("the math rule needs math-verify, from Quartet's `math` extra")
+        self._workers = KillableWorkers("quartet_reward.math_worker")
+
+    async def score(self, samples: Sequence[reward_pb2.Sample]) -> list[Score | Failure]:
+        return await asyncio.gather(*map(self._score, samples))
+
+    async def _score(self, sample: reward_pb2.Sample) -> Score | Failure:
+        answers = _answers(sample)
+        if isinstance(answers, Failure):
+            return answers
+        return await self._workers.score({"answers": answers, "response": sample.response})
+
+
+RULES: dict[str, Callable[[], Scorer]] = {"exact": Exact, "math": Math}

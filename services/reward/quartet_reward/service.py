@@ -2,14 +2,14 @@
 
 import hashlib
 import math
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from google.protobuf.message import Message
 
 from quartet.batch import byte_chunks
 from quartet.errors import InputError, NotLoadedError
-from quartet.functions import FunctionFile
+from quartet.functions import Registry
 from quartet.rpc.streams import read_batch
 from quartet.rpc.worker import Worker
 from quartet.v1 import reward_pb2 as pb
@@ -48,8 +48,8 @@ class RewardService(
     stubs.ScorerRegistryServiceServicer,
     stubs.ReferenceServiceServicer,
 ):
-    def __init__(self, functions: Sequence[FunctionFile]) -> None:
-        self._functions = {(file.name, file.sha256): file for file in functions}
+    def __init__(self, functions: Registry) -> None:
+        self._functions = functions
         self._worker = Worker()
         self._scorers: _Shelf[Scorer] = _Shelf()
         self._references: _Shelf[Reference] = _Shelf()
@@ -60,16 +60,10 @@ class RewardService(
 
             return ModelScorer(request.model, self._worker)
         if request.HasField("function"):
-            name = request.function.name
-            if file := self._functions.get((name, request.function.sha256)):
-                return FunctionScorer(file)
-            raise InputError(
-                f"the function {name} is not registered, or its file has changed; "
-                f"start the service with --function FILE.py:{name}"
-            )
+            return FunctionScorer(self._functions[request.function])
         if request.rule not in RULES:
             raise InputError(f"there is no rule {request.rule!r}; choose from {', '.join(RULES)}")
-        return RULES[request.rule]
+        return RULES[request.rule]()
 
     async def LoadScorer(
         self, request: pb.LoadScorerRequest, context: object

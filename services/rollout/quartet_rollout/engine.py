@@ -1,17 +1,32 @@
 """What the service needs from an engine."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from quartet.batch import Floats, Ints
-from quartet.v1 import types_pb2
+from quartet.v1 import rollout_pb2, types_pb2
 
 
 @dataclass(frozen=True)
 class Sampling:
     temperature: float
     stop_token_ids: frozenset[int]
+    stop_strings: Sequence[str] = ()
+    # Whether a response's last token completes one of `stop_strings`.
+    completes_stop_string: Callable[[Sequence[int]], bool] = lambda _: False
+
+
+@dataclass(frozen=True)
+class Truncation:
+    """Top-k, then top-p within those k."""
+
+    top_k: int
+    top_p: float
+
+    @classmethod
+    def of(cls, request: rollout_pb2.RolloutServiceLoadRequest) -> "Truncation | None":
+        return cls(request.top_k, request.top_p or 1.0) if request.top_k else None
 
 
 @dataclass(frozen=True)
@@ -27,6 +42,8 @@ class Response:
     index: int
     token_ids: Ints
     logprobs: Floats
+    versions: Sequence[tuple[int, int]]  # where each policy version's tokens start, and the version
+    kept: Sequence[Sequence[int]] = ()  # under truncation, what could have been drawn at each token
 
 
 class Engine(Protocol):
@@ -40,6 +57,6 @@ class Engine(Protocol):
     async def join_route(self, route: types_pb2.Route, index: int) -> None: ...
 
     async def receive_weights(self, version: int) -> None:
-        """Called with no sample running."""
+        """Running samples go on as if the new weights had read their text. On failure they fail."""
 
     def close(self) -> None: ...

@@ -14,28 +14,18 @@ class Replica:
         self.engine = engine
         self._version: int | None = 0
         self._joined = False
-        self._running = 0
-        self._idle = asyncio.Event()
-        self._idle.set()
         self._updating = asyncio.Lock()
 
     async def generate(
         self, groups: Sequence[Group], sampling: Sampling, version: int
     ) -> AsyncGenerator[list[Response], None]:
         async with self._updating:
-            if self._version != version:
+            if self._version is None or self._version < version:
                 held = "no whole version" if self._version is None else f"version {self._version}"
                 raise StateError(f"policy version {version} was asked for, but it holds {held}")
-            self._running += 1
-            self._idle.clear()
-        try:
-            async with contextlib.aclosing(self.engine.generate(groups, sampling)) as stream:
-                async for responses in stream:
-                    yield responses
-        finally:
-            self._running -= 1
-            if not self._running:
-                self._idle.set()
+        async with contextlib.aclosing(self.engine.generate(groups, sampling)) as stream:
+            async for responses in stream:
+                yield responses
 
     async def join_route(self, route: types_pb2.Route, index: int) -> None:
         async with self._updating:
@@ -47,7 +37,6 @@ class Replica:
         async with self._updating:
             if not self._joined:
                 raise StateError("no route for weights has been joined")
-            await self._idle.wait()
             self._version = None
             await self.engine.receive_weights(version)
             self._version = version

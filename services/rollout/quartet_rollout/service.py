@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import gc
+import itertools
 import math
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,6 +24,9 @@ from quartet_rollout.replica import Replica
 
 # vLLM would quietly raise a lower temperature to this, and then disagree with the trainer.
 _LOWEST_TEMPERATURE = 0.01
+_MOST_KEPT = 4096
+_MOST_STOP_STRINGS = 4  # as in vLLM
+_MESSAGE_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -56,20 +60,37 @@ class _Loaded:
     def _decode(self, ids: list[int]) -> str:
         return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
-    def completion(
-        self, response: Response, group: Group, sampling: Sampling, version: int
-    ) -> pb.Completion:
+    def sampling(self, request: pb.GenerateRequest) -> Sampling:
+        if not (request.temperature == 0 or _LOWEST_TEMPERATURE <= request.temperature < math.inf):
+            raise InputError(f"the temperature must be 0, or at least {_LOWEST_TEMPERATURE}")
+        strings = list(request.stop_strings)
+        if not all(strings) or len(strings) > _MOST_STOP_STRINGS:
+            raise InputError(f"give at most {_MOST_STOP_STRINGS} stop strings, none of them empty")
+        # A token is at least a byte, and the first decoded may lose a space.
+        tail = max((len(string.encode()) + 1 for string in strings), default=0)
+
+        def completes(ids: Sequence[int]) -> bool:
+            text = self._decode(list(ids[-tail:])) if strings else ""
+            return any(string in text for string in strings)
+
+        return Sampling(request.temperature, frozenset(request.stop_token_ids), strings, completes)
+
+    def completion(self, response: Response, group: Group, sampling: Sampling) -> pb.Completion:
+        ids = response.token_ids
         if not np.isfinite(response.logprobs).all():
             raise QuartetError("the policy's logits are not finite")
-        stopped = int(response.token_ids[-1]) in sampling.stop_token_ids
+        by_token = int(ids[-1]) in sampling.stop_token_ids
+        stopped = by_token or sampling.completes_stop_string(ids.tolist())
         return pb.Completion(
             group=response.group,
             index=response.index,
-            token_ids=response.token_ids.tobytes(),
+            token_ids=ids.tobytes(),
             logprobs=response.logprobs.tobytes(),
-            policy_version=version,
+            versions=[pb.VersionSpan(start=at, policy_version=v) for at, v in response.versions],
             finish_reason=pb.FINISH_REASON_STOP if stopped else pb.FINISH_REASON_LENGTH,
-            text=self.text(group.prompt, response.token_ids[: -1 if stopped else None]),
+            text=self.text(group.prompt, ids[: -1 if by_token else None]),
+            kept_counts=np.fromiter(map(len, response.kept), "<i4").tobytes(),
+            kept_ids=np.fromiter(itertools.chain(*response.kept), "<i4").tobytes(),
         )
 
 
@@ -109,6 +130,10 @@ class RolloutService(rollout_pb2_grpc.RolloutServiceServicer):
                 raise InputError(f"max_length of {request.max_length} does not fit the model")
             if not 0 < request.gpu_memory_fraction <= 1:
                 raise InputError("gpu_memory_fraction must be above 0 and at most 1")
+            if request.top_k > _MOST_KEPT or not 0 <= request.top_p <= 1:
+                raise InputError(f"top_k is at most {_MOST_KEPT}, and top_p between 0 and 1")
+            if 0 < request.top_p < 1 and not request.top_k:
+                raise InputError("top_p needs top_k")
             tokenizer = await asyncio.to_thread(load_tokenizer, request.model.name)
             self.shut_down()
             engine, response = await start_engine(request, config)
@@ -120,20 +145,21 @@ class RolloutService(rollout_pb2_grpc.RolloutServiceServicer):
         self, request: pb.GenerateRequest, context: object
     ) -> AsyncIterator[pb.GenerateResponse]:
         loaded, version = self._loaded, request.policy_version
-        if not (request.temperature == 0 or _LOWEST_TEMPERATURE <= request.temperature < math.inf):
-            raise InputError(f"the temperature must be 0, or at least {_LOWEST_TEMPERATURE}")
-        sampling = Sampling(request.temperature, frozenset(request.stop_token_ids))
+        sampling = loaded.sampling(request)
         groups = [loaded.group(group) for group in request.groups]
         async with contextlib.aclosing(
             loaded.replica.generate(groups, sampling, version)
         ) as stream:
             async for responses in stream:
-                yield pb.GenerateResponse(
-                    completions=[
-                        loaded.completion(response, groups[response.group], sampling, version)
-                        for response in responses
-                    ]
-                )
+                message, size = pb.GenerateResponse(), 0
+                for response in responses:
+                    if size > _MESSAGE_BYTES:
+                        yield message
+                        message, size = pb.GenerateResponse(), 0
+                    completion = loaded.completion(response, groups[response.group], sampling)
+                    message.completions.append(completion)
+                    size += completion.ByteSize()
+                yield message
 
     async def JoinRoute(
         self, request: pb.JoinRouteRequest, context: object

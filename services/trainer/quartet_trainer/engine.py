@@ -1,4 +1,4 @@
-"""A network and AdamW under DeepSpeed."""
+"""A network and its optimizer under DeepSpeed."""
 
 import contextlib
 import math
@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from quartet.v1 import trainer_pb2
+from quartet_trainer import muon
 
 # On a CPU, DeepSpeed would otherwise compile a shared-memory collective at start-up.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
@@ -45,8 +46,20 @@ class Engine:
         chosen = request.HasField("activation_checkpointing")
         if request.activation_checkpointing if chosen else first.is_cuda:
             _recompute_layers(network)
+        # ZeRO flattens what an optimizer sees, and Muon needs whole matrices. So Adam, at a rate of
+        # 0, only keeps their momentum, sharded and saved like the rest, and `step` applies it.
+        self._matrices = muon.matrices(network) if spec.muon_momentum else []
+        self._weight_decay = spec.weight_decay
+        taken = set(map(id, self._matrices))
+        groups: list[dict[str, Any]] = [
+            {"params": [p for p in network.parameters() if id(p) not in taken]}
+        ]
+        if self._matrices:
+            groups.append(
+                {"params": list(self._matrices), "lr": 0, "betas": (spec.muon_momentum, spec.beta2)}
+            )
         self.adam = torch.optim.AdamW(
-            network.parameters(),
+            groups,
             betas=(spec.beta1, spec.beta2),
             eps=spec.epsilon,
             weight_decay=spec.weight_decay,
@@ -90,13 +103,22 @@ class Engine:
 
     def step(self, learning_rate: float) -> float:
         """Returns the gradient's norm before clipping. If it is not finite, nothing changed."""
-        for group in self.adam.param_groups:
-            group["lr"] = learning_rate
+        self.adam.param_groups[0]["lr"] = learning_rate
         self._engine.step()
         if self.stage:
             skipped = not self._engine.was_step_applied()
             self._norm = math.inf if skipped else float(self._engine.get_global_grad_norm())
-        self.applied_updates += math.isfinite(self._norm)
+        if math.isfinite(self._norm):
+            self.applied_updates += 1
+            if self._matrices and self.applied_updates == 1:
+                # ZeRO-1 and 2 link parameters to Adam's state before its second group has any.
+                getattr(self._engine.optimizer, "_relink_hp_params_optimizer_state", lambda: None)()
+            for matrix in self._matrices:
+                weight = self.read_state(matrix, "weight") * (
+                    1 - learning_rate * self._weight_decay
+                )
+                change = learning_rate * muon.direction(self.read_state(matrix, "exp_avg"))
+                self.write_state(matrix, "weight", (weight - change).contiguous())
         return self._norm
 
     @contextlib.contextmanager

@@ -5,15 +5,16 @@ import signal
 import sys
 
 from quartet.errors import DamagedError, InputError
+from quartet.functions import Registry
 from quartet.rpc.process import exit_now, hold_lifeline, start_logging
 
 
-def follow(rank: int, size: int, meeting_file: str) -> None:
+def follow(rank: int, size: int, meeting_file: str, functions: Registry) -> None:
     from quartet_trainer.host import Host
     from quartet_trainer.ranks import Ranks
 
     ranks = Ranks(rank, size, meeting_file)
-    host = Host(ranks)
+    host = Host(ranks, functions)
     while True:
         command = ranks.receive_command()
         try:
@@ -28,7 +29,7 @@ if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     start_logging()
     try:
-        follow(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])
+        follow(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3], Registry(sys.argv[4:]))
     except Exception:
         logging.exception("rank %s failed", sys.argv[1])
         exit_now(1)

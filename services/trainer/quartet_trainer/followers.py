@@ -4,16 +4,25 @@ import os
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
 
 from quartet.rpc.process import exit_now
 
 
-def start_followers(ranks: int) -> str:
+def start_followers(ranks: int, functions: Sequence[str]) -> str:
     """Returns the file through which the ranks find each other. It has no name to leave behind."""
     descriptor = os.memfd_create("quartet-ranks")
     meeting_file = f"/dev/fd/{descriptor}"
     for rank in range(1, ranks):
-        arguments = ["-P", "-m", "quartet_trainer.follower", str(rank), str(ranks), meeting_file]
+        arguments = [
+            "-P",
+            "-m",
+            "quartet_trainer.follower",
+            str(rank),
+            str(ranks),
+            meeting_file,
+            *functions,
+        ]
         process = subprocess.Popen(
             [sys.executable, *arguments], stdin=subprocess.PIPE, pass_fds=[descriptor]
         )

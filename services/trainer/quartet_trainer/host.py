@@ -7,6 +7,7 @@ import torch
 
 from quartet.batch import Floats
 from quartet.errors import StateError
+from quartet.functions import Registry
 from quartet.v1 import trainer_pb2 as pb
 from quartet.weights.link import Link
 from quartet.weights.route import open_route, send
@@ -16,7 +17,8 @@ from quartet_trainer.trainer import Trainer
 
 
 class Host:
-    def __init__(self, ranks: Ranks) -> None:
+    def __init__(self, ranks: Ranks, functions: Registry) -> None:
+        self._functions = functions
         self._ranks = ranks
         self._trainer: Trainer | None = None
         self._links: list[Link] = []
@@ -52,7 +54,7 @@ class Host:
             case _:
                 self.unload()
                 if isinstance(request, pb.TrainerServiceLoadRequest):
-                    self._trainer = Trainer(request, self._ranks)
+                    self._trainer = Trainer(request, self._ranks, self._functions)
         return None
 
     def _close_routes(self) -> None:

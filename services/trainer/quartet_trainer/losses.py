@@ -1,7 +1,8 @@
 """Losses per token. The trainer multiplies them by their sequence's weight and adds them up."""
 
 import math
-from dataclasses import dataclass, fields
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
 from typing import Self
 
 import numpy as np
@@ -9,7 +10,9 @@ import torch
 from torch import Tensor
 
 from quartet.batch import Batch, Offsets
-from quartet.errors import InputError
+from quartet.errors import InputError, QuartetError
+from quartet.functions import FunctionFile
+from quartet.models.head import TokenStats
 from quartet.v1 import trainer_pb2
 
 # Bounds the argument of exp(), so that one freak token cannot overflow the gradient.
@@ -18,10 +21,12 @@ _LOG_RATIO_LIMIT = 20.0
 
 @dataclass(frozen=True)
 class Targets:
-    """A batch's columns at some of its targets: float32[targets] each."""
+    """A batch's columns at some of its targets: [targets] each."""
 
     weights: Tensor
+    sequences: Tensor  # the sequence that each belongs to
     advantages: Tensor | None = None
+    sampler_logprobs: Tensor | None = None
     old_logprobs: Tensor | None = None
     reference_logprobs: Tensor | None = None
     returns: Tensor | None = None
@@ -31,39 +36,106 @@ class Targets:
     def select(cls, batch: Batch, index: Offsets, device: torch.device) -> Self:
         sequences = np.searchsorted(batch.target_offsets, index, side="right") - 1
         names = {field.name for field in fields(cls)}
+        columns = {
+            name: array[sequences if name == "weights" else index]
+            for name, array in batch.columns().items()
+            if name in names
+        }
+        arrays = {**columns, "sequences": sequences}
         return cls(
-            **{
-                name: torch.as_tensor(
-                    array[sequences if name == "weights" else index], device=device
-                )
-                for name, array in batch.columns().items()
-                if name in names
-            }
+            **{name: torch.as_tensor(array, device=device) for name, array in arrays.items()}
         )
 
     def __getitem__(self, chunk: slice) -> Self:
         return type(self)(**{k: v[chunk] for k, v in vars(self).items() if v is not None})
+
+    def sequence_mean(self, values: Tensor) -> Tensor:
+        """At each target, the mean of `values` over its sequence."""
+        _, index, counts = self.sequences.unique(return_inverse=True, return_counts=True)
+        means: Tensor = values.new_zeros(len(counts)).index_add(0, index, values) / counts
+        return means[index]
+
+
+# From log-probabilities and targets, whose `old_logprobs` are filled in, to each token's loss.
+Objective = Callable[[Tensor, Targets], Tensor]
 
 
 def _bounded_exp(log_ratio: Tensor) -> Tensor:
     return log_ratio.clamp(-_LOG_RATIO_LIMIT, _LOG_RATIO_LIMIT).exp()
 
 
-def policy_loss(logprobs: Tensor, targets: Targets, spec: trainer_pb2.PolicyLoss) -> Tensor:
-    """-min(r A, clip(r, 1 - e, 1 + e) A) + b (q - log q - 1), with r = p / p_old and q = p_ref / p.
+def clipped_objective(logprobs: Tensor, targets: Targets, spec: trainer_pb2.PolicyLoss) -> Tensor:
+    """-min(r A, clip(r, 1 - e_low, 1 + e_high) A), with r = p / p_old (PPO, arXiv 1707.06347).
 
-    The clipped objective is PPO's (arXiv 1707.06347) and the KL term GRPO's (arXiv 2402.03300).
+    r may be a sequence's geometric mean (GSPO, arXiv 2507.18071). A dual clip c keeps the objective
+    of a negative advantage above c A (arXiv 1912.09729).
     """
-    assert targets.advantages is not None
-    old = logprobs.detach() if targets.old_logprobs is None else targets.old_logprobs
-    ratio = _bounded_exp(logprobs - old)
-    clipped = ratio.clamp(1 - spec.clip, 1 + spec.clip)
-    loss = -torch.minimum(ratio * targets.advantages, clipped * targets.advantages)
+    advantages = targets.advantages
+    assert advantages is not None and targets.old_logprobs is not None
+    log_ratio = logprobs - targets.old_logprobs
+    ratio = _bounded_exp(targets.sequence_mean(log_ratio) if spec.sequence_ratio else log_ratio)
+    clipped = ratio.clamp(1 - spec.clip_low, 1 + spec.clip_high)
+    gain = torch.minimum(ratio * advantages, clipped * advantages)
+    if spec.dual_clip:
+        gain = torch.where(advantages < 0, torch.maximum(gain, spec.dual_clip * advantages), gain)
+    return -gain
+
+
+def correction(targets: Targets, spec: trainer_pb2.PolicyLoss) -> Tensor:
+    """w = p_old / p_sampler: truncated, or masked by token or by sequence."""
+    assert targets.old_logprobs is not None and targets.sampler_logprobs is not None
+    log_weights = targets.old_logprobs - targets.sampler_logprobs
+    weights = judged = _bounded_exp(log_weights)
+    if spec.correction == trainer_pb2.CORRECTION_TRUNCATE:
+        return weights.clamp(spec.correction_low, spec.correction_high)
+    if spec.correction == trainer_pb2.CORRECTION_MASK_SEQUENCES:
+        judged = targets.sequence_mean(log_weights).exp()
+    return weights * ((spec.correction_low <= judged) & (judged <= spec.correction_high))
+
+
+def kl_estimate(log_ratio: Tensor, estimator: trainer_pb2.KlEstimator.ValueType) -> Tensor:
+    """With d = log p - log p_ref: k1 = d, k2 = d^2 / 2 and k3 = exp(-d) + d - 1."""
+    if estimator == trainer_pb2.KL_ESTIMATOR_K1:
+        return log_ratio
+    if estimator == trainer_pb2.KL_ESTIMATOR_K2:
+        return log_ratio.square() / 2
+    return _bounded_exp(-log_ratio) + log_ratio - 1
+
+
+def policy_loss(
+    stats: TokenStats, targets: Targets, spec: trainer_pb2.PolicyLoss, own: Objective | None = None
+) -> Tensor:
+    """w objective + kl_coef KL - entropy_coef H."""
+    if targets.old_logprobs is None:
+        targets = replace(targets, old_logprobs=stats.logprobs.detach())
+    loss = own(stats.logprobs, targets) if own else clipped_objective(stats.logprobs, targets, spec)
+    if spec.correction:
+        loss = loss * correction(targets, spec)
     if spec.kl_coef:
         assert targets.reference_logprobs is not None
-        log_ratio = targets.reference_logprobs - logprobs
-        loss = loss + spec.kl_coef * (_bounded_exp(log_ratio) - log_ratio - 1)
-    return loss
+        log_ratio = stats.full_logprobs - targets.reference_logprobs
+        loss = loss + spec.kl_coef * kl_estimate(log_ratio, spec.kl_estimator)
+    return loss - spec.entropy_coef * stats.entropy if spec.entropy_coef else loss
+
+
+def is_tokenwise(spec: trainer_pb2.PolicyLoss) -> bool:
+    by_sequence = spec.sequence_ratio or spec.correction == trainer_pb2.CORRECTION_MASK_SEQUENCES
+    return not (by_sequence or spec.HasField("function"))
+
+
+def users_objective(file: FunctionFile) -> Objective:
+    function = file.load()
+
+    def objective(logprobs: Tensor, targets: Targets) -> Tensor:
+        try:
+            loss = function(logprobs, targets)
+        except Exception as error:
+            raise QuartetError(f"the loss {file.name} raised {file.describe(error)}") from error
+        if not (isinstance(loss, Tensor) and loss.shape == logprobs.shape and loss.requires_grad):
+            raise QuartetError(f"the loss {file.name} must give a differentiable value per token")
+        return loss
+
+    return objective
 
 
 def value_loss(values: Tensor, targets: Targets, spec: trainer_pb2.ValueLoss) -> Tensor:
@@ -79,14 +151,17 @@ def check_temperature(temperature: float) -> None:
 
 
 def check_step(spec: trainer_pb2.StepSpec, batch: Batch, head: trainer_pb2.Head.ValueType) -> None:
-    settings = [spec.learning_rate, spec.policy.clip, spec.policy.kl_coef, spec.value.clip]
+    numbers = [value for _, value in spec.policy.ListFields() if isinstance(value, float)]
+    settings = [spec.learning_rate, spec.value.clip, *numbers]
     if not all(0 <= setting < math.inf for setting in settings):
         raise InputError(
             "the learning rate and the loss's settings must be finite and not negative"
         )
     if head == trainer_pb2.HEAD_POLICY and spec.HasField("policy"):
         check_temperature(spec.policy.temperature)
-        needed = {"weights", "advantages", *["reference_logprobs"] * bool(spec.policy.kl_coef)}
+        needed = {"weights", "advantages"}
+        needed |= {"reference_logprobs"} if spec.policy.kl_coef else set()
+        needed |= {"sampler_logprobs"} if spec.policy.correction else set()
     elif head == trainer_pb2.HEAD_VALUE and spec.HasField("value"):
         needed = {"weights", "returns", "old_values"}
     else:

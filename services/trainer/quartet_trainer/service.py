@@ -11,6 +11,7 @@ import torch
 
 from quartet.batch import byte_chunks
 from quartet.errors import DamagedError, ForbiddenError, InputError, StateError, summary
+from quartet.functions import Registry
 from quartet.rpc.process import exit_now
 from quartet.rpc.rendezvous import Rendezvous
 from quartet.rpc.streams import read_batch
@@ -27,11 +28,11 @@ log = logging.getLogger(__name__)
 
 
 class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
-    def __init__(self, ranks: Ranks, worker: Worker, root: Path) -> None:
+    def __init__(self, ranks: Ranks, worker: Worker, root: Path, functions: Registry) -> None:
         self._ranks = ranks
         self._worker = worker
         self._root = root
-        self._host = Host(ranks)
+        self._host = Host(ranks, functions)
         self.rendezvous = Rendezvous()
         self._loop = asyncio.get_running_loop()
 
@@ -76,7 +77,10 @@ class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
         if request.head not in (pb.HEAD_POLICY, pb.HEAD_VALUE) or request.zero_stage > 3:
             raise InputError("the request needs a head, and a ZeRO stage from 0 to 3")
         if not (
-            all(0 <= beta < 1 for beta in (adam.beta1, adam.beta2))
+            all(
+                0 <= beta < 1
+                for beta in (adam.beta1, adam.beta2, adam.muon_momentum, adam.ema_decay)
+            )
             and all(0 <= value < math.inf for value in (adam.weight_decay, adam.max_grad_norm))
             and adam.epsilon > 0
         ):
@@ -100,6 +104,8 @@ class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
         def check(trainer: Trainer) -> None:
             trainer.network.decoder.check(batch)
             check_step(spec, batch, trainer.request.head)
+            if spec.policy.HasField("function"):
+                trainer.functions[spec.policy.function].load()
             if spec.update != trainer.updates + 1:
                 raise StateError(f"the next update is {trainer.updates + 1}, not {spec.update}")
 

@@ -22,8 +22,9 @@ from quartet_trainer.trainer import Trainer
 _FILE_BYTES = 256 << 20
 
 
-def _keys(applied_updates: int) -> list[str]:
-    return ["weight", "exp_avg", "exp_avg_sq"] if applied_updates else ["weight"]
+def _keys(trainer: Trainer, applied_updates: int) -> list[str]:
+    moments = ["exp_avg", "exp_avg_sq"] if applied_updates else []
+    return ["weight", *moments, *(["average"] if trainer.average else [])]
 
 
 def save(trainer: Trainer, folder: Path) -> None:
@@ -38,9 +39,12 @@ def save(trainer: Trainer, folder: Path) -> None:
         pending.clear()
 
     for name, parameter in trainer.network.named_parameters():
-        for key in _keys(engine.applied_updates):
-            tensor = engine.read_state(parameter, key)
-            if writes:
+        for key in _keys(trainer, engine.applied_updates):
+            if trainer.average and key == "average":
+                tensor = trainer.average.weights.get(name)
+            else:
+                tensor = engine.read_state(parameter, key)
+            if writes and tensor is not None:
                 if sum(t.nbytes for t in pending.values()) >= _FILE_BYTES:
                     flush()
                 pending[f"{key}/{name}"] = tensor.cpu().contiguous()
@@ -66,7 +70,9 @@ def restore(trainer: Trainer, folder: Path) -> None:
         holders = {name: file for file in files for name in file.keys()}  # noqa: SIM118
         found = {name: file.get_slice(name).get_shape() for name, file in holders.items()}
         if found != {
-            f"{k}/{n}": shape for n, shape in trainer.shapes.items() for k in _keys(applied)
+            f"{k}/{n}": shape
+            for n, shape in trainer.shapes.items()
+            for k in _keys(trainer, applied)
         }:
             raise DamagedError(f"the state in {folder} belongs to another model")
 
@@ -75,14 +81,17 @@ def restore(trainer: Trainer, folder: Path) -> None:
             trainer.idle_pass(ends_update=True)
             engine.step(learning_rate=0)
         for name, parameter in trainer.network.named_parameters():
-            for key in _keys(True):
+            for key in _keys(trainer, True):
                 stored = f"{key}/{name}"
                 value = (
                     holders[stored].get_tensor(stored)
                     if stored in holders
                     else torch.zeros(trainer.shapes[name])
                 )
-                engine.write_state(parameter, key, value.to(trainer.ranks.device))
+                if key != "average":
+                    engine.write_state(parameter, key, value.to(trainer.ranks.device))
+                elif trainer.average and name in trainer.average.weights:
+                    trainer.average.weights[name].copy_(value)
     engine.set_applied_updates(applied)
     trainer.updates = updates
 
@@ -98,6 +107,8 @@ def export(trainer: Trainer, folder: Path) -> None:
             }
     if trainer.ranks.rank != 0:
         return
+    for name, average in trainer.average.weights.items() if trainer.average else ():
+        weights[name.removeprefix("model.")].copy_(average)
     model: Any = trainer.network.model
     # transformers loads generation configs that it refuses to save, such as greedy with a top_p.
     generation, model.generation_config = model.generation_config, GenerationConfig()

@@ -3,23 +3,32 @@
 import itertools
 import math
 from collections.abc import Iterator
-from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from quartet.batch import Batch, Floats
+from quartet.functions import Registry
 from quartet.models.decoder import default_token_budget
+from quartet.models.head import HeadLoss, TokenStats
 from quartet.models.loading import named_weights
 from quartet.models.packing import MicroBatch, find_trees, target_index
 from quartet.models.policy import Policy
 from quartet.v1 import trainer_pb2 as pb
 from quartet.weights.manifest import Manifest
 from quartet.weights.route import BUCKET_BYTES
-from quartet_trainer.critic import Critic
+from quartet_trainer.average import WeightAverage
+from quartet_trainer.critic import Critic, CriticLoss
 from quartet_trainer.engine import Engine
-from quartet_trainer.losses import Targets, policy_loss, value_loss
+from quartet_trainer.losses import (
+    Targets,
+    is_tokenwise,
+    kl_estimate,
+    policy_loss,
+    users_objective,
+    value_loss,
+)
 from quartet_trainer.ranks import Ranks
 
 # Each pass holds collectives, so a rank with nothing left runs this, at no weight.
@@ -27,19 +36,15 @@ _IDLE_BATCH = Batch.of([(np.zeros(1, np.int32), np.zeros(1, np.int32))])
 _IDLE_MICRO = find_trees(_IDLE_BATCH, share=False)
 
 
-def _idle_loss(chunk: slice, outputs: Tensor) -> Tensor:
-    return outputs.sum() * 0
-
-
-def _loss(spec: pb.StepSpec, targets: Targets, chunk: slice, outputs: Tensor) -> Tensor:
-    targets = targets[chunk]
-    if spec.HasField("policy"):
-        return policy_loss(outputs, targets, spec.policy) @ targets.weights
-    return value_loss(outputs, targets, spec.value) @ targets.weights
+def _nothing(chunk: slice, stats: TokenStats) -> Tensor:
+    return stats.logprobs.sum() * 0
 
 
 class Trainer:
-    def __init__(self, request: pb.TrainerServiceLoadRequest, ranks: Ranks) -> None:
+    def __init__(
+        self, request: pb.TrainerServiceLoadRequest, ranks: Ranks, functions: Registry
+    ) -> None:
+        self.functions = functions
         self.request = request
         self.ranks = ranks
         self.updates = 0
@@ -52,6 +57,10 @@ class Trainer:
         self.manifest = Manifest.plan(shapes, BUCKET_BYTES[ranks.device.type])
         self.shapes = {name: list(p.shape) for name, p in self.network.named_parameters()}
         self.engine = Engine(self.network, request, ranks.size)
+        decay = request.optimizer.ema_decay
+        self.average = (
+            WeightAverage(self.network, self.engine, decay, ranks.rank) if decay else None
+        )
 
     def _micro_batches(self, batch: Batch) -> list[MicroBatch]:
         return self.network.decoder.plan(batch, self._budget, self.ranks.size)[self.ranks.rank]
@@ -69,10 +78,21 @@ class Trainer:
         self.ranks.sum_to_first(outputs)
         return outputs
 
+    def _loss(self, spec: pb.StepSpec, targets: Targets) -> HeadLoss | CriticLoss:
+        if spec.HasField("value"):
+            return lambda values: value_loss(values, targets, spec.value) @ targets.weights
+        custom = spec.policy.HasField("function")
+        own = users_objective(self.functions[spec.policy.function]) if custom else None
+
+        def of(chunk: slice, stats: TokenStats) -> Tensor:
+            return policy_loss(stats, targets[chunk], spec.policy, own) @ targets.weights[chunk]
+
+        return HeadLoss(of, is_tokenwise(spec.policy))
+
     def step(self, batch: Batch, spec: pb.StepSpec) -> pb.StepResponse:
         """Its metrics are whole on rank 0."""
-        outputs = np.zeros(batch.targets, np.float32)
-        totals = np.zeros(2)  # loss and entropy
+        logprobs = np.zeros(batch.targets, np.float32)
+        totals = np.zeros(3)  # loss, entropy and KL
         micro_batches = self._micro_batches(batch)
         for number, micro in enumerate(micro_batches, 1):
             last = number == len(micro_batches)
@@ -80,32 +100,41 @@ class Trainer:
                 self.idle_pass(ends_update=last)
                 continue
             index = target_index(batch, micro)
-            loss = partial(_loss, spec, Targets.select(batch, index, self.ranks.device))
-            values, *entropy, total = self.engine.forward(
-                batch, micro, spec.policy.temperature, loss, ends_update=last
+            targets = Targets.select(batch, index, self.ranks.device)
+            *outputs, loss = self.engine.forward(
+                batch, micro, spec.policy.temperature, self._loss(spec, targets), ends_update=last
             )
-            self.engine.backward(total)
-            outputs[index] = values.cpu().numpy()
-            totals += total.item(), entropy[0].sum().item() if entropy else 0
+            self.engine.backward(loss)
+            totals[0] += loss.item()
+            if spec.HasField("policy"):
+                stats = TokenStats(*outputs)
+                logprobs[index] = stats.logprobs.cpu().numpy()
+                totals[1] += stats.entropy.sum().item()
+                if targets.reference_logprobs is not None:
+                    log_ratio = stats.full_logprobs - targets.reference_logprobs
+                    totals[2] += kl_estimate(log_ratio, pb.KL_ESTIMATOR_UNSPECIFIED).sum().item()
         norm = self.engine.step(spec.learning_rate)
         self.updates += 1
+        if self.average is not None and math.isfinite(norm):
+            self.average.update()
 
         self.ranks.sum_to_first(totals)
         metrics = {"loss": totals[0], "grad_norm": norm}
         if spec.HasField("policy"):
             metrics["entropy"] = totals[1] / batch.targets
+        if batch.reference_logprobs is not None:
+            metrics["kl"] = totals[2] / batch.targets
         if batch.sampler_logprobs is not None:
-            self.ranks.sum_to_first(outputs)
-            gap = np.abs(outputs - batch.sampler_logprobs)
+            self.ranks.sum_to_first(logprobs)
+            gap = np.abs(logprobs - batch.sampler_logprobs)
             metrics["logprob_gap/mean"] = gap.mean(dtype=np.float64)
             metrics["logprob_gap/p99"] = np.quantile(gap, 0.99)
             metrics["logprob_gap/max"] = gap.max()
         return pb.StepResponse(applied=math.isfinite(norm), metrics=metrics)
 
     def idle_pass(self, *, ends_update: bool) -> None:
-        outputs = self.engine.forward(
-            _IDLE_BATCH, _IDLE_MICRO, 1.0, _idle_loss, ends_update=ends_update
-        )
+        loss = HeadLoss(_nothing) if isinstance(self.network, Policy) else lambda v: v.sum() * 0
+        outputs = self.engine.forward(_IDLE_BATCH, _IDLE_MICRO, 1.0, loss, ends_update=ends_update)
         self.engine.backward(outputs[-1])
 
     def gathered_buckets(self) -> Iterator[dict[str, Tensor]]:

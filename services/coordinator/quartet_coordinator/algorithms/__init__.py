@@ -4,10 +4,30 @@ import difflib
 
 from quartet.errors import InputError
 from quartet_coordinator.algorithms.base import Algorithm
+from quartet_coordinator.algorithms.dapo import DAPO
+from quartet_coordinator.algorithms.dr_grpo import DR_GRPO
 from quartet_coordinator.algorithms.grpo import GRPO
+from quartet_coordinator.algorithms.gspo import GSPO
+from quartet_coordinator.algorithms.on_policy_distill import ON_POLICY_DISTILL
 from quartet_coordinator.algorithms.ppo import PPO
+from quartet_coordinator.algorithms.reinforce_pp import REINFORCE_PP
+from quartet_coordinator.algorithms.reinforce_pp_baseline import REINFORCE_PP_BASELINE
+from quartet_coordinator.algorithms.rloo import RLOO
 
-ALGORITHMS = {algorithm.name: algorithm for algorithm in (GRPO, PPO)}
+ALGORITHMS = {
+    algorithm.name: algorithm
+    for algorithm in (
+        GRPO,
+        DR_GRPO,
+        DAPO,
+        GSPO,
+        RLOO,
+        REINFORCE_PP,
+        REINFORCE_PP_BASELINE,
+        PPO,
+        ON_POLICY_DISTILL,
+    )
+}
 
 
 def find_algorithm(name: object) -> Algorithm:

@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quartet.batch import Floats, Offsets, offsets_of
-from quartet.errors import InputError
-from quartet_coordinator.config.schema import Config, Train
+from quartet_coordinator.config.schema import Config
 
 Doubles = NDArray[np.float64]
 
@@ -18,11 +17,13 @@ Doubles = NDArray[np.float64]
 class Experience:
     """A step's S episodes, whose N sampled tokens lie end to end."""
 
-    rewards: Doubles  # [S]
+    config: Config
+    rewards: Doubles  # [S], after shaping
     groups: Offsets  # [S], the id of each episode's group
     lengths: Offsets  # [S]
     penalties: Floats | None = None  # [N], to be taken from each token's reward
     values: Floats | None = None  # [N], the critic's
+    teacher_log_ratios: Floats | None = None  # [N], log p_teacher - log p
 
     @cached_property
     def offsets(self) -> Offsets:
@@ -31,10 +32,14 @@ class Experience:
     def spread(self, per_episode: Doubles) -> Floats:
         return np.repeat(per_episode.astype(np.float32), self.lengths)
 
+    def _clipped(self, final: Doubles) -> Doubles:
+        limit = self.config.shaping.advantage_clip
+        return final if limit is None else final.clip(-limit, limit)
+
     def token_rewards(self, final: Doubles) -> Doubles:
         """[N]: less the penalty on each token, plus `final` on each episode's last."""
         rewards = np.zeros(self.offsets[-1])
-        rewards[self.offsets[1:] - 1] = final
+        rewards[self.offsets[1:] - 1] = self._clipped(final)
         return rewards if self.penalties is None else rewards - self.penalties
 
     def discounted(self, terms: Doubles, factor: float) -> Doubles:
@@ -47,10 +52,11 @@ class Experience:
         return sums
 
     def returns(self, final: Doubles) -> Floats:
-        """[N]: each token's undiscounted reward to go, if episodes end with the rewards `final`."""
-        if self.penalties is None:
-            return self.spread(final)
-        return self.discounted(self.token_rewards(final), 1).astype(np.float32)
+        """[N]: each token's reward to go, if the episodes end with the rewards `final`."""
+        gamma = self.config.train.gamma
+        if self.penalties is None and gamma == 1:
+            return self.spread(self._clipped(final))
+        return self.discounted(self.token_rewards(final), gamma).astype(np.float32)
 
     def group_sums(self, per_episode: Doubles) -> Doubles:
         """[S]: the sum over each episode's group."""
@@ -70,11 +76,6 @@ class Experience:
         return shifted - self.group_sums(shifted) / self.group_sizes
 
 
-def whiten(values: Doubles) -> Floats:
-    whitened: Doubles = (values - values.mean()) / np.sqrt(values.var() + 1e-8)
-    return whitened.astype(np.float32)
-
-
 @dataclass(frozen=True)
 class Estimate:
     advantages: Floats  # [N]
@@ -84,14 +85,9 @@ class Estimate:
 @dataclass(frozen=True)
 class Algorithm:
     name: str
-    estimate: Callable[[Experience, Train], Estimate]
-    defaults: Mapping[str, object]  # for [train]
+    estimate: Callable[[Experience], Estimate]
+    defaults: Mapping[str, Mapping[str, object]]  # by section
     has_critic: bool = False
+    has_teacher: bool = False
     compares_samples: bool = False
-
-    def check(self, config: Config) -> None:
-        if self.compares_samples and config.rollout.samples_per_prompt < 2:
-            raise InputError(
-                f"{self.name} compares the responses to a prompt, so rollout.samples_per_prompt "
-                "must be 2 or more"
-            )
+    discounts: bool = False

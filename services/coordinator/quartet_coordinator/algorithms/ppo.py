@@ -2,24 +2,27 @@
 
 import numpy as np
 
-from quartet_coordinator.algorithms.base import Algorithm, Estimate, Experience, whiten
-from quartet_coordinator.config.schema import Train
+from quartet_coordinator.algorithms.base import Algorithm, Estimate, Experience
 
 
-def estimate(experience: Experience, train: Train) -> Estimate:
+def estimate(experience: Experience) -> Estimate:
     """A_t = d_t + gamma lambda A_{t+1}, with d_t = r_t + gamma V_{t+1} - V_t; V ends at 0."""
     assert experience.values is not None
+    train = experience.config.train
     values = experience.values.astype(np.float64)
     following = np.roll(values, -1)
     following[experience.offsets[1:] - 1] = 0
     surprises = experience.token_rewards(experience.rewards) + train.gamma * following - values
     advantages = experience.discounted(surprises, train.gamma * train.gae_lambda)
-    return Estimate(whiten(advantages), returns=(advantages + values).astype(np.float32))
+    return Estimate(advantages.astype(np.float32), returns=(advantages + values).astype(np.float32))
 
 
 PPO = Algorithm(
     "ppo",
     estimate,
-    defaults={"kl_coef": 0.05, "kl_in": "reward", "average": "token"},
+    defaults={
+        "train": {"kl_coef": 0.05, "kl_in": "reward", "average": "token", "whiten_advantages": True}
+    },
     has_critic=True,
+    discounts=True,
 )

@@ -26,6 +26,8 @@ class RolloutClient:
             engine=pb.Engine.Value(f"ENGINE_{engine.upper()}"),
             max_length=max_length,
             gpu_memory_fraction=gpu_memory_fraction,
+            top_k=config.rollout.kept_tokens,
+            top_p=config.rollout.top_p,
         )
         with self.peer.errors(users_input=True):
             self.loaded = await self._stub.Load(request, metadata=self.peer.metadata)
@@ -35,6 +37,7 @@ class RolloutClient:
         attempts: Sequence[Attempt],
         temperature: float,
         stop_token_ids: Sequence[int],
+        stop_strings: Sequence[str],
         version: int,
         on_groups: Callable[[list[Group]], None],
     ) -> None:
@@ -50,6 +53,7 @@ class RolloutClient:
             ],
             temperature=temperature,
             stop_token_ids=stop_token_ids,
+            stop_strings=stop_strings,
             policy_version=version,
         )
         arrived: list[dict[int, Trajectory]] = [{} for _ in attempts]
@@ -61,9 +65,13 @@ class RolloutClient:
                     group[completion.index] = Trajectory(
                         token_ids=np.frombuffer(completion.token_ids, "<i4"),
                         logprobs=np.frombuffer(completion.logprobs, "<f4"),
-                        policy_version=completion.policy_version,
+                        versions=[
+                            (span.start, span.policy_version) for span in completion.versions
+                        ],
                         stopped=completion.finish_reason == pb.FINISH_REASON_STOP,
                         text=completion.text,
+                        kept_counts=np.frombuffer(completion.kept_counts, "<i4"),
+                        kept_ids=np.frombuffer(completion.kept_ids, "<i4"),
                     )
                     if len(group) == len(attempt.seeds):
                         ended.append(Group(attempt, [group[i] for i in range(len(group))]))

@@ -12,6 +12,7 @@ from quartet.functions import FunctionFile
 from quartet.rpc.peer import Peer, ServiceError
 from quartet.v1 import reward_pb2 as pb
 from quartet.v1.reward_pb2_grpc import ScorerRegistryServiceStub, ScoringServiceStub
+from quartet_coordinator.clients.balancer import Balancer
 from quartet_coordinator.clients.specs import model_spec
 from quartet_coordinator.concurrency import together
 from quartet_coordinator.config.schema import Config, Reward
@@ -27,7 +28,7 @@ _CALLS_PER_REPLICA = 16
 class ScorerClient:
     def __init__(self, reward: Reward, peers: Sequence[Peer]) -> None:
         self.reward = reward
-        self._replicas = [(peer, ScoringServiceStub(peer.channel)) for peer in peers]
+        self._balancer = Balancer([(peer, ScoringServiceStub(peer.channel)) for peer in peers])
         self._calls = asyncio.Semaphore(_CALLS_PER_REPLICA * len(peers))
         self._id = ""
 
@@ -38,41 +39,40 @@ class ScorerClient:
             spec = model_spec(reward.model, config)
             request.model.CopyFrom(pb.ModelScorer(model=spec, label=reward.label or ""))
         elif reward.function:
-            file = FunctionFile.read(reward.function)
-            request.function.CopyFrom(pb.FunctionScorer(name=file.name, sha256=file.sha256))
-        await together(self._load(peer, request) for peer, _ in self._replicas)
+            request.function.CopyFrom(FunctionFile.read(reward.function).message)
+        await together(self._load(peer, request) for peer, _ in self._balancer.replicas)
 
     async def _load(self, peer: Peer, request: pb.LoadScorerRequest) -> None:
         stub = ScorerRegistryServiceStub(peer.channel)
         with peer.errors(users_input=True):
             self._id = (await stub.LoadScorer(request, metadata=peer.metadata)).scorer_id
 
-    async def score(self, samples: Sequence[pb.Sample], turn: int) -> list[pb.ScoreResult]:
+    async def score(self, samples: Sequence[pb.Sample]) -> list[pb.ScoreResult | None]:
+        """None for a sample that is to be dropped."""
         results: dict[str, pb.ScoreResult] = {}
         pending = samples
-        for tries, pause in enumerate(_PAUSES):
+        for pause in _PAUSES:
             await asyncio.sleep(pause)
-            answers = await self._call(turn + tries, pending)
+            answers = await self._call(pending)
             faults = {sample.id: _fault(answers.get(sample.id, [])) for sample in pending}
             results |= {key: answers[key][0] for key, fault in faults.items() if not fault}
             pending = [sample for sample in pending if faults[sample.id]]
             if not pending:
                 return [results[sample.id] for sample in samples]
             log.warning("the reward %s failed: %s", self.reward.title, faults[pending[0].id])
+        if self.reward.drops:
+            return [results.get(sample.id) for sample in samples]
         raise QuartetError(
             f"the reward {self.reward.title} failed {len(_PAUSES)} times on the prompt of line "
             f"{pending[0].id.partition('.')[0]}: {faults[pending[0].id]}\n"
             f"The response was {pending[0].response!r:.200}"
         )
 
-    async def _call(
-        self, turn: int, samples: Sequence[pb.Sample]
-    ) -> dict[str, list[pb.ScoreResult]]:
-        peer, stub = self._replicas[turn % len(self._replicas)]
+    async def _call(self, samples: Sequence[pb.Sample]) -> dict[str, list[pb.ScoreResult]]:
         request = pb.ScoreRequest(samples=samples, scorer_id=self._id)
         try:
             async with self._calls:
-                with peer.errors():
+                with self._balancer.lend(len(samples)) as (peer, stub), peer.errors():
                     response = await stub.Score(
                         request, metadata=peer.metadata, timeout=min(self.reward.timeout, 1e8)
                     )
@@ -112,10 +112,12 @@ class Scorers:
             if bool(scorer.reward.model) == models and not scorer.reward.address:
                 await scorer.load(config)
 
-    async def score(self, groups: Sequence[Group]) -> list[Score]:
+    async def score(self, groups: Sequence[Group]) -> list[Score | None]:
+        """None for an episode that is dropped."""
+        if not self._scorers:
+            return [Score(0.0, {}) for group in groups for _ in group.trajectories]
         samples = [sample for group in groups for sample in self._samples(group)]
-        turn = groups[0].attempt.group
-        columns = await together(scorer.score(samples, turn) for scorer in self._scorers)
+        columns = await together(scorer.score(samples) for scorer in self._scorers)
         return [self._combine(results) for results in zip(*columns, strict=True)]
 
     def _samples(self, group: Group) -> Iterator[pb.Sample]:
@@ -133,9 +135,11 @@ class Scorers:
                 rendered_response=trajectory.text + ending if self._renders else "",
             )
 
-    def _combine(self, results: Sequence[pb.ScoreResult]) -> Score:
+    def _combine(self, results: Sequence[pb.ScoreResult | None]) -> Score | None:
         total, details = 0.0, {}
         for scorer, result in zip(self._scorers, results, strict=True):
+            if result is None:
+                return None
             title = scorer.reward.title
             total += scorer.reward.weight * result.reward
             details[title] = result.reward

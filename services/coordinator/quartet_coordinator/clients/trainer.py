@@ -23,9 +23,10 @@ class TrainerClient:
         self._updates = 0
 
     async def load(self, config: Config, head: pb.Head.ValueType) -> None:
-        train = config.train
+        train, policy = config.train, head == pb.HEAD_POLICY
+        name = config.model.name if policy else config.model.critic or config.model.name
         request = pb.TrainerServiceLoadRequest(
-            model=model_spec(config.model.name, config),
+            model=model_spec(name, config),
             head=head,
             optimizer=pb.OptimizerSpec(
                 beta1=train.adam_beta1,
@@ -33,6 +34,8 @@ class TrainerClient:
                 epsilon=train.adam_epsilon,
                 weight_decay=train.weight_decay,
                 max_grad_norm=train.max_grad_norm,
+                muon_momentum=train.muon_momentum if train.optimizer == "muon" else 0,
+                ema_decay=(train.ema_decay or 0) if policy else 0,
             ),
             zero_stage=unless_auto(train.zero_stage),
             micro_batch_tokens=unless_auto(train.micro_batch_tokens) or 0,

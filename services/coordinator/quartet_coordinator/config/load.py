@@ -1,6 +1,5 @@
 """From a TOML file and `key=value` overrides to a checked config."""
 
-import ast
 import difflib
 import tomllib
 import typing
@@ -11,13 +10,12 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from quartet.errors import InputError
-from quartet.functions import FunctionFile
-from quartet.rpc.settings import loopback_host, read_token
 from quartet_coordinator.algorithms import find_algorithm
+from quartet_coordinator.config.checks import check_config
 from quartet_coordinator.config.schema import Config
 
-_PATHS = {"run.dir", "data.train", "data.eval", "rewards.function"}
-_FOLDERS_OR_IDS = {"model.name", "rewards.model"}
+_PATHS = {"run.dir", "data.train", "data.eval", "rewards.function", "train.estimator", "train.loss"}
+_FOLDERS_OR_IDS = {"model.name", "model.critic", "model.teacher", "rewards.model"}
 _REPLACES = {"train.steps": "epochs", "train.epochs": "steps"}
 
 
@@ -37,7 +35,7 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     for override in overrides:
         _apply(raw, override)
     algorithm = find_algorithm(raw.get("algorithm", Config.model_fields["algorithm"].default))
-    defaults = {"run": {"dir": str(Path("runs", path.stem).resolve())}, "train": algorithm.defaults}
+    defaults = {"run": {"dir": str(Path("runs", path.stem).resolve())}, **algorithm.defaults}
     for section, values in defaults.items():
         if isinstance(raw.setdefault(section, {}), dict):
             raw[section] = {**values, **raw[section]}
@@ -45,8 +43,7 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
         config = Config.model_validate(raw)
     except ValidationError as error:
         raise InputError(f"{path}: " + "\n".join(_explain(error))) from None
-    algorithm.check(config)
-    _check(config)
+    check_config(config, algorithm)
     return config
 
 
@@ -136,28 +133,3 @@ def _explain(error: ValidationError) -> list[str]:
         if not isinstance(problem["input"], dict):
             given[key] = f", not {problem['input']!r:.60}"
     return [f"{key}: {', or '.join(texts)}{given.get(key, '')}" for key, texts in problems.items()]
-
-
-def _check(config: Config) -> None:
-    titles = [reward.title for reward in config.rewards]
-    for reward in config.rewards:
-        if titles.count(reward.title) > 1 or reward.title == "mean":
-            raise InputError(f"give the reward called {reward.title} a `name` of its own")
-        if reward.address:
-            loopback_host(reward.address)
-        if reward.token_env:
-            read_token(reward.token_env)
-        if reward.function:
-            file = FunctionFile.read(reward.function)
-            try:
-                ast.parse(file.source)
-            except (SyntaxError, ValueError) as error:
-                line = getattr(error, "lineno", 1)
-                raise InputError(f"{file.path}, line {line}: {error.args[0]}") from error
-    if config.eval.every and not config.data.eval:
-        raise InputError("eval.every needs held-out prompts in data.eval")
-    services = config.services
-    for address in [*services.rollout, *services.reward, *services.reference]:
-        loopback_host(address)
-    for address in filter(None, [services.trainer, services.critic]):
-        loopback_host(address)

@@ -27,10 +27,10 @@ an error. `--dry-run` checks the config and the data, and prints the plan withou
 """
 
 
-def _default(key: str, field: FieldInfo) -> str:
-    own = {name: a.defaults[key] for name, a in ALGORITHMS.items() if key in a.defaults}
-    if field.is_required() and own:
-        return "[by algorithm](algorithms.md)"
+def _default(path: str, key: str, field: FieldInfo) -> str:
+    if any(key in a.defaults.get(path.rstrip("."), {}) for a in ALGORITHMS.values()):
+        usual = "" if field.is_required() else f"`{json.dumps(field.default)}`, or "
+        return f"{usual}[by algorithm](algorithms.md)"
     if field.is_required():
         return "" if key == "dir" else "required"
     return "" if field.default in (None, [], {}) else f"`{json.dumps(field.default)}`"
@@ -49,7 +49,7 @@ def _table(schema: type[BaseModel], path: str) -> Iterator[str]:
             else schema.model_json_schema()["properties"][key].get("enum")
         )
         listed = f" One of {', '.join(f'`{choice}`' for choice in choices)}." if choices else ""
-        yield f"| `{key}` | {_default(key, field)} | {field.description}{listed} |"
+        yield f"| `{key}` | {_default(path, key, field)} | {field.description}{listed} |"
     for name, section, repeated in nested:
         yield f"\n## `[[{name}]]`\n" if repeated else f"\n## `[{name}]`\n"
         if section.__doc__:

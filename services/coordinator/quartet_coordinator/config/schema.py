@@ -34,6 +34,10 @@ class Run(Section):
 class Model(Section):
     name: Text
     """The policy's starting point, and the reference: a hub id or a folder."""
+    critic: Text | None = None
+    """The critic's starting point, such as a reward model with the policy's tokenizer."""
+    teacher: Text | None = None
+    """The model to imitate, for `on-policy-distill`. It needs the policy's tokenizer."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """For every model of the run. `auto` is bfloat16 on CUDA and float32 on a CPU."""
 
@@ -66,7 +70,7 @@ class Reward(Section):
     """The class of `model` whose probability is the score. Without it, the model's one output."""
     function: Text | None = None
     """`FILE.py:NAME` of a function `(prompt, response, label)`."""
-    rule: Literal["exact"] | None = None
+    rule: Literal["exact", "math"] | None = None
     """A built-in check against the row's label."""
     address: Text | None = None
     """`HOST:PORT` of your own `ScoringService`, on loopback."""
@@ -78,6 +82,12 @@ class Reward(Section):
     """Multiplies its score."""
     timeout: Positive = 600.0
     """Seconds to wait for one call: a group, or up to 64 samples."""
+    on_failure: Literal["auto", "stop", "drop"] = "auto"
+    """What becomes of an episode that cannot be scored. `auto` drops for `math`, and else stops."""
+
+    @property
+    def drops(self) -> bool:
+        return self.on_failure == "drop" or (self.on_failure == "auto" and self.rule == "math")
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
@@ -106,14 +116,50 @@ class Rollout(Section):
     """The most tokens in a response. A prompt that leaves less of the context gets what is left."""
     temperature: Temperature = 1.0
     """Divides the logits, in sampling and in the loss."""
-    max_staleness: Literal[0] = 0
-    """How many updates sampling may lag behind training."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample from the likeliest of the `top_k` tokens that hold this share of their mass."""
+    top_k: Annotated[int, Field(ge=1, le=4096)] | Auto = "auto"
+    """Sample from so many of the likeliest tokens. `auto` is all, or 512 with a `top_p`."""
+    stop: Annotated[list[Text], Field(max_length=4)] = []
+    """A response ends with the token that completes one of these strings, at most 4."""
+    filter: Literal["none", "equal", "range"] = "none"
+    """Replace groups whose rewards are all `equal`, or whose mean is outside `filter_range`."""
+    filter_range: Annotated[list[float], Field(min_length=2, max_length=2)] = [0.0, 1.0]
+    """A group is kept if its mean reward lies strictly between these."""
+    max_staleness: Annotated[int, Field(ge=0, le=64)] = 0
+    """How many steps sampling may run ahead of training. Above 0, the two overlap."""
     engine: Literal["auto", "vllm", "torch"] = "auto"
     """`auto` takes vLLM where it can run the model."""
     replicas: Count | Auto = "auto"
     """Replicas to start. `auto` is one per GPU of `gpus.rollout`, or one on a CPU."""
     gpu_memory_fraction: Annotated[float, Field(gt=0, le=1)] | Auto = "auto"
     """A replica's share of its GPU. `auto` is 0.85 if it is alone there, otherwise 0.3."""
+
+    @property
+    def kept_tokens(self) -> int:
+        """The most tokens that a draw is made from, or 0 if none is left out."""
+        return (512 if self.top_p < 1 else 0) if self.top_k == "auto" else self.top_k
+
+
+class Shaping(Section):
+    """Changes to an episode's reward before advantages are taken, in this order."""
+
+    overlong_share: Fraction = 0.0
+    """Over this last share of `max_new_tokens`, a penalty grows from 0 to `overlong_penalty`."""
+    overlong_penalty: Amount = 1.0
+    """What is taken from the reward of a response of full length."""
+    unfinished_scale: Fraction = 1.0
+    """Multiplies the reward of a response that reached the limit without stopping."""
+    unfinished_reward: float | None = None
+    """Replaces the reward of such a response."""
+    normalize: bool = False
+    """Standardise by the mean and deviation of all the run's rewards so far."""
+    whiten: bool = False
+    """Scale the step's rewards to a deviation of 1, keeping their mean."""
+    clip: Positive | None = None
+    """Hold the reward within plus and minus this."""
+    advantage_clip: Positive | None = None
+    """Hold the reward within plus and minus this after any group baseline."""
 
 
 class Train(Section):
@@ -122,25 +168,67 @@ class Train(Section):
     epochs: Count | None = None
     """Passes over `data.train`."""
     learning_rate: Amount = 1e-6
-    """AdamW's learning rate."""
+    """The highest learning rate."""
+    warmup_steps: Annotated[int, Field(ge=0)] = 0
+    """Steps over which the rate rises linearly."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate then falls, up to the run's last step."""
+    final_rate_share: Fraction = 0.1
+    """The share of the rate that a falling schedule ends at."""
     kl_coef: Amount
     """The weight of the KL divergence from the reference. At 0 no reference is loaded."""
-    kl_in: Literal["loss", "reward"]
-    """`loss` adds the k3 estimate to each token's loss; `reward` takes k1 from its reward."""
-    average: Literal["sequence", "token"]
-    """Whether each response or each token counts equally in the loss."""
+    kl_in: Literal["loss", "reward", "score"]
+    """Add it to each token's `loss`, or take it from each token's `reward` or the whole `score`."""
+    kl_estimator: Literal["auto", "k1", "k2", "k3"] = "auto"
+    """`auto` is k3 in the loss, and otherwise k1."""
+    kl_target: Positive | None = None
+    """Adapt `kl_coef` so as to bring the `kl` metric to this."""
+    kl_horizon: Count = 10000
+    """The number of episodes over which that adaptation acts."""
+    average: Literal["sequence", "token", "constant", "sum"]
+    """Divide a response's loss by its length, the mean length, `max_new_tokens`, or nothing."""
     passes: Count = 1
-    """Updates on each step's episodes."""
+    """Passes over each step's episodes."""
+    mini_batches: Count = 1
+    """Updates in each pass, on equal shares of the episodes."""
+    ratio: Literal["token", "sequence"] = "token"
+    """Whether each token has its own probability ratio, or its response's geometric mean."""
     clip: Amount = 0.2
-    """How far a token's probability ratio may move from 1. It binds only after the first pass."""
+    """How far the ratio may fall below 1. It binds only after a step's first update."""
+    clip_high: Amount | Auto = "auto"
+    """How far it may rise above 1. `auto` is `clip`."""
+    dual_clip: Annotated[float, Field(gt=1)] | None = None
+    """The largest ratio that counts against a negative advantage."""
+    entropy_coef: Amount = 0.0
+    """The weight of the entropy bonus."""
+    correction: Literal["truncate", "mask-tokens", "mask-sequences", "none"] = "truncate"
+    """How the weight for a sampler that differs from the trainer is bounded."""
+    correction_low: Fraction | Auto = "auto"
+    """That weight's lower bound. `auto` is 0 when truncating, and 0.5 when masking."""
+    correction_high: Annotated[float, Field(ge=1)] = 5.0
+    """Its upper bound."""
+    estimator: Text | None = None
+    """`FILE.py:NAME` of your own function from a step's episodes to advantages."""
+    loss: Text | None = None
+    """`FILE.py:NAME` of your own function in place of the clipped objective."""
+    whiten_advantages: bool = False
+    """Standardise advantages over the step's tokens."""
     gamma: Fraction = 1.0
-    """The discount per token, with a critic."""
+    """The discount per token, for `ppo` and `reinforce++`."""
     gae_lambda: Fraction = 0.95
     """GAE's lambda, with a critic."""
+    critic_warmup: Annotated[int, Field(ge=0)] = 0
+    """Steps at the start in which only the critic learns."""
     value_clip: Amount = 0.2
     """How far the critic's values may move within a step."""
     critic_learning_rate: Amount | Auto = "auto"
     """`auto` is `learning_rate`."""
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    """Muon updates the layers' matrices at AdamW's scale, and leaves the rest to AdamW."""
+    muon_momentum: Annotated[float, Field(gt=0, lt=1)] = 0.95
+    """Decay of Muon's momentum."""
+    ema_decay: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Keep a moving average of the policy with this decay per update, and save it as `model/`."""
     adam_beta1: Decay = 0.9
     """Decay of Adam's first moment."""
     adam_beta2: Decay = 0.999
@@ -152,7 +240,7 @@ class Train(Section):
     max_grad_norm: Amount = 1.0
     """The gradient is scaled down to this norm. 0 leaves it alone."""
     max_logprob_gap: Positive = 0.5
-    """The run stops if `logprob_gap/mean` passes this: the sampler is then another model."""
+    """The run stops if `logprob_gap/mean` passes this, times 1 + the step's staleness."""
     micro_batch_tokens: Count | Auto = "auto"
     """The most tokens in one pass on one rank. `auto` is 16384 on CUDA and 2048 on a CPU."""
     activation_checkpointing: bool | Auto = "auto"
@@ -209,6 +297,8 @@ class Services(Section):
     """Reward replicas."""
     reference: list[str] = []
     """Reward services that hold the reference model. By default those of `reward`."""
+    teacher: list[str] = []
+    """Reward services that hold the teacher. By default those of `reward`."""
 
 
 class GpuPlan(Section):
@@ -226,11 +316,12 @@ class GpuPlan(Section):
 
 class Config(Section):
     algorithm: str = "grpo"
-    """The training method. It sets the defaults of some `train` settings."""
+    """The training method. It sets the defaults of some other settings."""
     run: Run
     model: Model
     data: Data
-    rewards: Annotated[list[Reward], Field(min_length=1)]
+    rewards: list[Reward] = []
+    shaping: Shaping = Shaping()
     rollout: Rollout = Rollout()
     train: Train
     eval: Eval = Eval()
@@ -240,4 +331,4 @@ class Config(Section):
 
     @property
     def needs_frozen_models(self) -> bool:
-        return self.train.kl_coef > 0 or any(reward.model for reward in self.rewards)
+        return any([self.train.kl_coef, self.model.teacher, *(r.model for r in self.rewards)])

@@ -28,6 +28,8 @@ class Dataset:
         for reward in config.rewards:
             if reward.model and not config.services.reward:
                 load_config(reward.model)
+        for name in filter(None, (config.model.critic, config.model.teacher)):
+            encoder.check_reads_alike(name)
         train, *held_out = map(encoder.encode, paths, rows)
         return cls(train, held_out[0] if held_out else [], encoder.stop_texts)
 

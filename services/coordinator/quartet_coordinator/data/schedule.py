@@ -28,21 +28,21 @@ class Schedule:
     def __init__(self, prompts: Sequence[Prompt], config: Config) -> None:
         self._prompts = prompts
         self._config = config
-        size, train = config.rollout.prompts_per_step, config.train
-        self.total = train.steps * size if train.steps else (train.epochs or 1) * len(prompts)
+        # With a number of steps, the stream has no end.
+        self._total = None if config.train.steps else (config.train.epochs or 1) * len(prompts)
 
-    def steps(self, step: int, position: int) -> int:
-        """The run's length, if `position` prompts had been taken by the end of `step`."""
-        size = self._config.rollout.prompts_per_step
-        return self._config.train.steps or step + math.ceil((self.total - position) / size)
+    def steps(self, step: int, used: int) -> int:
+        """The run's length, if its first `step` steps took `used` prompts, without refills."""
+        if self._total is None:
+            return self._config.train.steps or 0
+        return step + math.ceil((self._total - used) / self._config.rollout.prompts_per_step)
 
-    def take(self, position: int) -> list[Attempt]:
-        """A step's prompts, from `position` in the stream. Only the last of `epochs` has fewer."""
-        end = position + self._config.rollout.prompts_per_step
-        stop = end if self._config.train.steps else min(end, self.total)
-        return [self._attempt(place) for place in range(position, stop)]
+    def places(self, position: int, count: int) -> range:
+        """Up to `count` places in the stream, from `position`."""
+        stop = position + count
+        return range(position, stop if self._total is None else min(stop, self._total))
 
-    def _attempt(self, place: int) -> Attempt:
+    def attempt(self, place: int) -> Attempt:
         config = self._config
         epoch, row = divmod(place, len(self._prompts))
         if config.data.shuffle:

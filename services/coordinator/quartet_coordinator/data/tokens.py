@@ -49,6 +49,13 @@ class PromptEncoder:
         ids = itertools.chain(*(stop if isinstance(stop, list) else [stop] for stop in stops))
         self.stop_texts = {i: str(self._tokenizer.decode(i)) for i in ids if i is not None}
 
+    def check_reads_alike(self, name: str) -> None:
+        """A model that is sent the policy's token ids must mean the same by them."""
+        if load_config(name).get_text_config().vocab_size < self._vocab_size or not (
+            self._tokenizer.get_vocab().items() <= load_tokenizer(name).get_vocab().items()
+        ):
+            raise InputError(f"{name} is sent the policy's token ids, but has another vocabulary")
+
     def encode(self, path: Path, rows: Sequence[Row]) -> list[Prompt]:
         prompts = []
         for start in range(0, len(rows), _ROWS_AT_ONCE):

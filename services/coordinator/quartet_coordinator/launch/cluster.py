@@ -46,6 +46,7 @@ def _start(
     command = service_command("trainer" if placement.role == "critic" else placement.role)
     if placement.role in ("trainer", "critic"):
         command += ["--ranks", str(placement.ranks), "--root", str(folder.path)]
+        command += [f"--function={config.train.loss}"] if config.train.loss else []
     if placement.role == "reward":
         command += [f"--function={reward.function}" for reward in config.rewards if reward.function]
         command += ["--expect-models"] * config.needs_frozen_models

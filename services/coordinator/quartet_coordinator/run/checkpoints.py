@@ -10,6 +10,7 @@ from quartet.errors import InputError
 from quartet.files import write_durably
 from quartet_coordinator.clients.trainer import TrainerClient
 from quartet_coordinator.concurrency import together
+from quartet_coordinator.learner import LearnerState
 
 FORMAT_VERSION = 1
 _MANIFEST = "manifest.json"
@@ -23,7 +24,10 @@ class Progress(_Versioned, frozen=True):
     """A checkpoint's manifest. By default, the start of a run."""
 
     step: int = 0
-    prompts_trained: int = 0  # the position in the schedule's stream
+    # Of the schedule's stream, all places before `position` have been used, but for `untrained`.
+    position: int = 0
+    untrained: list[int] = []
+    learner: LearnerState
     data_fingerprint: str
     journal_sizes: dict[str, int] = {}
     exported: bool = False  # model/ holds this step's policy

@@ -23,6 +23,7 @@ _MAY_CHANGE = (
     "data.train",
     "data.eval",
     "rewards.address",
+    "rewards.on_failure",
     "rewards.timeout",
     "rewards.token_env",
     "rollout.engine",

@@ -8,17 +8,21 @@ from torch import Tensor
 
 from quartet.models.decoder import default_token_budget
 from quartet.models.policy import Policy
-from quartet_rollout.engine import Response
+from quartet_rollout.engine import Response, Truncation
 from quartet_rollout.torch_engine.family import Family
 from quartet_rollout.torch_engine.runners import PlainRunner, Runner, SharedPromptRunner
-from quartet_rollout.torch_engine.sampler import draw
+from quartet_rollout.torch_engine.sampler import draw, draw_truncated
 
 _MOST_SAMPLES = {"cpu": 256, "cuda": 1024}
 
 
 class Batcher:
     @torch.no_grad()
-    def __init__(self, policy: Policy, cache_bytes: int) -> None:
+    def __init__(
+        self, policy: Policy, cache_bytes: int, truncation: Truncation | None = None
+    ) -> None:
+        self._truncation = truncation
+        self._version = 0
         self._head = policy.head
         self._device = policy.model.device
         self._runner: Runner = (
@@ -39,6 +43,15 @@ class Batcher:
     def drop(self, requests: Collection[int]) -> None:
         self._waiting = deque(f for f in self._waiting if f.request not in requests)
         self._release([family for family in self._running if family.request in requests])
+
+    @torch.no_grad()
+    def restart(self, version: int) -> None:
+        """The weights have changed: compute the running samples' keys and values again."""
+        self._version = version
+        for family in self._running[::-1]:
+            self._runner.release(family)
+        for family in self._running:
+            self._runner.prefill([family])
 
     @torch.no_grad()
     def step(self) -> list[tuple[int, Response]]:
@@ -77,14 +90,16 @@ class Batcher:
         for temperature in set(temperatures):
             rows = [row for row, own in enumerate(temperatures) if own == temperature]
             uniforms = [members[row].random.random() for row in rows]
-            tokens, logprobs = draw(
-                logits if len(rows) == len(members) else logits[rows],
-                temperature,
-                torch.tensor(uniforms, dtype=torch.float64, device=self._device),
-            )
+            own = logits if len(rows) == len(members) else logits[rows]
+            points = torch.tensor(uniforms, dtype=torch.float64, device=self._device)
+            if self._truncation is None:
+                tokens, logprobs = draw(own, temperature, points)
+            else:
+                tokens, logprobs, kept = draw_truncated(own, temperature, points, self._truncation)
+                for row, ids in zip(rows, kept, strict=True):
+                    members[row].kept.append(ids)
             for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
-                members[row].token_ids.append(token)
-                members[row].logprobs.append(logprob)
+                members[row].append(token, logprob, self._version)
 
     def _release(self, families: Sequence[Family]) -> None:
         for family in families:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from quartet.models.attention import LayerRules, additive_mask, masked_attention
 from quartet.models.segments import SegmentLayout
 
-_PROMPT, _EMPTY = -1, -2
+PROMPT, _EMPTY = -1, -2
 
 
 class FamilyCache:
@@ -62,22 +62,24 @@ class FamilyCache:
 
 @dataclass
 class PrefillLayout:
-    """Packed prompts, whose keys and values go to the start of their rows."""
+    """Packed families, whose keys and values go to the start of their rows."""
 
     cache: FamilyCache
     packed: SegmentLayout
-    rows: Tensor  # [tokens]
-    positions: Tensor  # [tokens]
+    rows: Tensor  # [tokens], like the three below
+    slots: Tensor
+    owners: Tensor
+    positions: Tensor
 
     def __post_init__(self) -> None:
         self.cache.owners[self.rows.unique()] = _EMPTY
-        self.cache.owners[self.rows, self.positions] = _PROMPT
-        self.cache.positions[self.rows, self.positions] = self.positions
+        self.cache.owners[self.rows, self.slots] = self.owners
+        self.cache.positions[self.rows, self.slots] = self.positions
 
     def attend(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, rules: LayerRules
     ) -> Tensor:
-        self.cache.write(layer, self.rows, self.positions, k, v)
+        self.cache.write(layer, self.rows, self.slots, k, v)
         return self.packed.attend(layer, q, k, v, rules)
 
 
@@ -128,7 +130,7 @@ class DecodeLayout:
         shape = self.shape
         owners = self.cache.owners[: shape.rows, None, : shape.slots]
         places = torch.arange(shape.places, device=owners.device)[:, None]
-        visible = (owners == places) | (owners == _PROMPT)
+        visible = (owners == places) | (owners == PROMPT)
         if window is not None:
             now = owners.new_zeros(shape.rows, shape.places)
             now[self.rows, self.places] = self.positions

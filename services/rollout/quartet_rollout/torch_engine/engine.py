@@ -7,13 +7,14 @@ from typing import Self
 
 import torch
 
+from quartet.errors import StateError
 from quartet.models.device import describe, local_device
 from quartet.models.loading import named_weights
 from quartet.models.policy import Policy
 from quartet.rpc.worker import Worker
 from quartet.v1 import rollout_pb2, types_pb2
 from quartet.weights.route import WeightReceiver
-from quartet_rollout.engine import Group, Response, Sampling
+from quartet_rollout.engine import Group, Response, Sampling, Truncation
 from quartet_rollout.torch_engine.batcher import Batcher
 from quartet_rollout.torch_engine.family import Family
 
@@ -27,7 +28,10 @@ class TorchEngine:
         self._worker = worker
         self._device = local_device()
         self._policy = Policy.load(request.model, self._device).freeze()
-        self._batcher = Batcher(self._policy, self._cache_bytes(request.gpu_memory_fraction))
+        self._batcher = Batcher(
+            self._policy, self._cache_bytes(request.gpu_memory_fraction), Truncation.of(request)
+        )
+        self._torn = False
         self.device = describe(self._device)
         self._receiver: WeightReceiver | None = None
         self._ids = itertools.count()
@@ -89,6 +93,8 @@ class TorchEngine:
         self._batcher.add(arrived)
         if abandoned:
             self._batcher.drop(abandoned)
+        if self._torn and self._batcher.busy:
+            raise StateError("an update of the weights failed while it was sampling")
         return self._batcher.step() if self._batcher.busy else []
 
     async def join_route(self, route: types_pb2.Route, index: int) -> None:
@@ -97,10 +103,15 @@ class TorchEngine:
         self._receiver.manifest.check_fits(named_weights(self._policy.model))
 
     async def receive_weights(self, version: int) -> None:
+        await self._worker.run(self._update, version)
+
+    def _update(self, version: int) -> None:
+        """On the worker, and so between two steps."""
         assert self._receiver is not None
-        await self._worker.run(
-            self._receiver.receive_into, named_weights(self._policy.model), version
-        )
+        self._torn = True
+        self._receiver.receive_into(named_weights(self._policy.model), version)
+        self._batcher.restart(version)
+        self._torn = False
 
     def _leave_route(self) -> None:
         receiver, self._receiver = self._receiver, None

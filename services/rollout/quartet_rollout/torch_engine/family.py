@@ -20,6 +20,14 @@ class Member:
         self.random = np.random.default_rng(seed)
         self.token_ids: list[int] = []
         self.logprobs: list[float] = []
+        self.versions: list[tuple[int, int]] = []
+        self.kept: list[list[int]] = []
+
+    def append(self, token: int, logprob: float, version: int) -> None:
+        if not self.versions or self.versions[-1][1] != version:
+            self.versions.append((len(self.token_ids), version))
+        self.token_ids.append(token)
+        self.logprobs.append(logprob)
 
 
 @dataclass(eq=False)
@@ -55,9 +63,17 @@ class Family:
             for member in self.members
             if member.token_ids[-1] in self.sampling.stop_token_ids
             or len(member.token_ids) == self.max_new_tokens
+            or self.sampling.completes_stop_string(member.token_ids)
         ]
         self.members = [member for member in self.members if member not in ended]
         return [
-            Response(self.group, m.index, np.array(m.token_ids, "<i4"), np.array(m.logprobs, "<f4"))
+            Response(
+                self.group,
+                m.index,
+                np.array(m.token_ids, "<i4"),
+                np.array(m.logprobs, "<f4"),
+                m.versions,
+                m.kept,
+            )
             for m in ended
         ]

@@ -1,7 +1,6 @@
 """Running the model over families: through the family cache, or through the model's own."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,10 +8,15 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from quartet.batch import offsets_of
 from quartet.models.attention import run_layers
 from quartet.models.segments import Segment, SegmentLayout
-from quartet_rollout.torch_engine.cache import DecodeLayout, DecodeShape, FamilyCache, PrefillLayout
+from quartet_rollout.torch_engine.cache import (
+    PROMPT,
+    DecodeLayout,
+    DecodeShape,
+    FamilyCache,
+    PrefillLayout,
+)
 from quartet_rollout.torch_engine.family import Family, Member
 from quartet_rollout.torch_engine.graphs import CapturedSteps
 
@@ -22,7 +26,7 @@ class Runner(Protocol):
         """Whether these can all run to their longest at once."""
 
     def prefill(self, families: Sequence[Family]) -> Tensor:
-        """Take them in. Returns the state after each prompt, [families, hidden]."""
+        """Take them in, but for their last tokens. For new ones, returns [families, hidden]."""
 
     def decode(self, families: Sequence[Family]) -> Tensor:
         """Feed each member its last token. Returns [members, hidden]."""
@@ -45,7 +49,7 @@ class SharedPromptRunner:
         self._captured = CapturedSteps(self._step) if model.device.type == "cuda" else None
         # One token through the model shows the shape of each layer's keys and values.
         self._cache.resize(1, 1)
-        self._run_prompts([np.zeros(1, np.int32)], 0)
+        self._run_packed([0], [Segment(range(1))], [(0, 0, PROMPT)])
         self._most_slots = cache_bytes // self._cache.bytes_per_slot
 
     def fits(self, families: Sequence[Family]) -> bool:
@@ -53,23 +57,31 @@ class SharedPromptRunner:
         return _round_up(len(families), 2) * slots <= self._most_slots
 
     def prefill(self, families: Sequence[Family]) -> Tensor:
-        first_row = len(self._rows)
-        self._rows += families
-        self._used |= {family: len(family.prompt) for family in families}
+        segments: list[Segment] = []
+        ids: list[int] = []
+        places: list[tuple[int, int, int]] = []  # each token's row, slot and owner
+        for family in families:
+            prompt = range(len(ids), len(ids) + len(family.prompt))
+            runs = [(PROMPT, family.prompt.tolist())]
+            runs += [(m.place, m.token_ids[:-1]) for m in family.members if len(m.token_ids) > 1]
+            for owner, tokens in runs:
+                own = range(len(ids), len(ids) + len(tokens))
+                segments.append(Segment(own) if owner == PROMPT else Segment(own, prompt))
+                places += [(len(self._rows), token - prompt.start, owner) for token in own]
+                ids += tokens
+            self._rows.append(family)
+            self._used[family] = len(ids) - prompt.start
         self._reserve()
-        return self._run_prompts([family.prompt for family in families], first_row)
+        ends = [segment.own[-1] for segment in segments if not segment.context]
+        return self._run_packed(ids, segments, places)[ends]
 
-    def _run_prompts(self, prompts: Sequence[np.ndarray], first_row: int) -> Tensor:
-        lengths = np.array([len(prompt) for prompt in prompts])
-        ends = offsets_of(lengths)
-        segments = [Segment(range(a, b)) for a, b in pairwise(ends)]
+    def _run_packed(
+        self, ids: list[int], segments: list[Segment], places: list[tuple[int, int, int]]
+    ) -> Tensor:
         packed = SegmentLayout(segments, self._model.device)
-        rows = self._tensor(first_row + np.repeat(np.arange(len(prompts)), lengths))
-        layout = PrefillLayout(self._cache, packed, rows, packed.positions)
-        hidden = run_layers(
-            self._model, self._tensor(np.concatenate(prompts)), layout.positions, layout
-        )
-        return hidden[self._tensor(ends[1:] - 1)]
+        rows, slots, owners = self._tensor(np.array(places).T)
+        layout = PrefillLayout(self._cache, packed, rows, slots, owners, packed.positions)
+        return run_layers(self._model, self._tensor(np.array(ids)), layout.positions, layout)
 
     def decode(self, families: Sequence[Family]) -> Tensor:
         rows = {family: row for row, family in enumerate(self._rows)}
@@ -131,8 +143,11 @@ class PlainRunner:
     def prefill(self, families: Sequence[Family]) -> Tensor:
         states = []
         for family in families:
-            hidden, cache = self._run([family.prompt.tolist()], None)
-            self._caches[family] = cache, dict.fromkeys(family.members, 0)
+            begun = len(family.members[0].token_ids) > 1
+            texts = [family.prompt.tolist() + member.token_ids[:-1] for member in family.members]
+            hidden, cache = self._run(texts if begun else texts[:1], None)
+            rows = {member: row * begun for row, member in enumerate(family.members)}
+            self._caches[family] = cache, rows
             states.append(hidden)
         return torch.cat(states)
 

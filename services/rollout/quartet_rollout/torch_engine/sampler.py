@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from quartet.models.head import shift
+from quartet_rollout.engine import Truncation
 
 _BLOCK = 256
 
@@ -26,6 +27,20 @@ def draw(logits: Tensor, temperature: float, uniforms: Tensor) -> tuple[Tensor, 
         inside = mass.gather(1, columns.clamp(max=mass.shape[1] - 1)) * (columns < mass.shape[1])
         tokens = columns.gather(1, _invert(inside, rest)[0]).clamp_(max=mass.shape[1] - 1)
     return tokens[:, 0], (mass.gather(1, tokens)[:, 0] / blocks.sum(1)).log()
+
+
+def draw_truncated(
+    logits: Tensor, temperature: float, uniforms: Tensor, truncation: Truncation
+) -> tuple[Tensor, Tensor, list[list[int]]]:
+    """As `draw`, from the tokens that top-k and top-p keep, which it also returns."""
+    top_k = min(truncation.top_k, logits.shape[1]) if temperature else 1
+    values, ids = logits.topk(top_k)
+    probabilities = (values / (temperature or 1.0)).softmax(1)
+    keep = probabilities.cumsum(1) - probabilities < truncation.top_p
+    keep |= truncation.top_p == 1
+    places, logprobs = draw(values.masked_fill(~keep, -torch.inf), temperature, uniforms)
+    kept = [row[:count] for row, count in zip(ids.tolist(), keep.sum(1).tolist(), strict=True)]
+    return ids.gather(1, places[:, None])[:, 0], logprobs, kept
 
 
 def _invert(mass: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:

@@ -27,7 +27,7 @@ from quartet.errors import DamagedError, QuartetError
 from quartet.models.device import describe, dtype_for, local_device
 from quartet.v1 import rollout_pb2, types_pb2
 from quartet.weights.manifest import REFUSED
-from quartet_rollout.engine import Group, Response, Sampling
+from quartet_rollout.engine import Group, Response, Sampling, Truncation
 from quartet_rollout.vllm_plugin import BACKEND
 
 # On a CPU, vLLM would otherwise compile for minutes and claim most of the host's memory.
@@ -48,6 +48,7 @@ class VllmEngine:
         device = local_device()
         self.device = describe(device)
         self._model = request.model.name
+        self._truncation = Truncation.of(request)
         self._ids = itertools.count()
         if device.type == "cpu":
             # As on one GPU, the model then runs in the engine's own process.
@@ -56,7 +57,7 @@ class VllmEngine:
             model=request.model.name,
             dtype=str(dtype_for(request.model.precision, device)).removeprefix("torch."),
             max_model_len=request.max_length,
-            skip_tokenizer_init=True,
+            return_sampling_mask=self._truncation is not None,
             generation_config="vllm",
             logprobs_mode="processed_logprobs",
             enable_prefix_caching=True,
@@ -102,15 +103,23 @@ class VllmEngine:
     async def _sample(
         self, position: int, index: int, group: Group, sampling: Sampling
     ) -> Response:
+        temperature, cut = sampling.temperature, self._truncation or Truncation(0, 1.0)
+        if self._truncation and not temperature:
+            # vLLM reports kept tokens only above temperature 0.
+            temperature, cut = 1.0, Truncation(1, 1.0)
         parameters = SamplingParams(
-            temperature=sampling.temperature,
+            temperature=temperature,
+            top_k=cut.top_k,
+            top_p=cut.top_p,
+            stop=list(sampling.stop_strings),
+            skip_special_tokens=False,
             seed=group.seeds[index],
             max_tokens=group.max_new_tokens,
             stop_token_ids=list(sampling.stop_token_ids),
             ignore_eos=True,
             logprobs=0,
             flat_logprobs=True,
-            detokenize=False,
+            detokenize=bool(sampling.stop_strings),
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
         prompt = tokens_input(group.prompt.tolist())
@@ -119,7 +128,13 @@ class VllmEngine:
         if output.finish_reason not in ("stop", "length"):
             raise QuartetError(f"vLLM ended a sample early: {output.finish_reason}")
         logprobs = np.array(output.logprobs.logprobs, "<f4")
-        return Response(position, index, np.array(output.token_ids, "<i4"), logprobs)
+        # Until the first update, the weights have vLLM's own label.
+        labels = [(span.start, span.version) for span in output.weight_versions]
+        versions = [(start, int(label) if label.isdecimal() else 0) for start, label in labels]
+        kept = output.sampling_mask.token_ids if self._truncation else ()
+        return Response(
+            position, index, np.array(output.token_ids, "<i4"), logprobs, versions, kept
+        )
 
     async def join_route(self, route: types_pb2.Route, index: int) -> None:
         route_json = json_format.MessageToJson(route)
@@ -128,12 +143,16 @@ class VllmEngine:
             await self._llm.init_weight_transfer_engine(WeightTransferInitRequest(membership))
 
     async def receive_weights(self, version: int) -> None:
-        # The pause is what drops the prefix cache, whose keys and values the old weights made.
-        await self._llm.pause_generation(mode="abort", clear_cache=True)
-        await self._llm.start_weight_update()
-        with _worker_errors():
-            await self._llm.update_weights(WeightTransferUpdateRequest({"version": version}))
-        await self._llm.finish_weight_update(str(version))
+        # The pause drops the prefix cache, and running samples are computed again on resuming.
+        await self._llm.pause_generation(mode="keep", clear_cache=True)
+        try:
+            await self._llm.start_weight_update()
+            with _worker_errors():
+                await self._llm.update_weights(WeightTransferUpdateRequest({"version": version}))
+            await self._llm.finish_weight_update(str(version))
+        except Exception:
+            await self._llm.pause_generation(mode="abort")
+            raise
         await self._llm.resume_generation()
 
     def close(self) -> None:

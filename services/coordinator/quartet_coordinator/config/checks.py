@@ -1,0 +1,94 @@
+"""What is wrong with a config whose settings are each valid."""
+
+import ast
+from collections.abc import Iterator
+
+from quartet.errors import InputError
+from quartet.functions import FunctionFile
+from quartet.rpc.settings import loopback_host, read_token
+from quartet_coordinator.algorithms.base import Algorithm
+from quartet_coordinator.config.schema import Config
+
+
+def check_config(config: Config, algorithm: Algorithm) -> None:
+    for wrong, reason in _combinations(config, algorithm):
+        if wrong:
+            raise InputError(reason)
+    functions = [config.train.estimator, config.train.loss, *(r.function for r in config.rewards)]
+    for file in map(FunctionFile.read, filter(None, functions)):
+        try:
+            ast.parse(file.source)
+        except (SyntaxError, ValueError) as error:
+            line = getattr(error, "lineno", 1)
+            raise InputError(f"{file.path}, line {line}: {error.args[0]}") from error
+    services = config.services
+    addresses = [services.trainer, services.critic, *(reward.address for reward in config.rewards)]
+    addresses += [*services.rollout, *services.reward, *services.reference, *services.teacher]
+    for address in filter(None, addresses):
+        loopback_host(address)
+    for variable in filter(None, (reward.token_env for reward in config.rewards)):
+        read_token(variable)
+
+
+def _combinations(config: Config, algorithm: Algorithm) -> Iterator[tuple[object, str]]:
+    """Pairs of a condition and why it makes no sense."""
+    name, train, rollout = algorithm.name, config.train, config.rollout
+    alone = rollout.samples_per_prompt < 2
+    yield (
+        algorithm.compares_samples and alone,
+        f"{name} compares the responses to a prompt, so "
+        "rollout.samples_per_prompt must be 2 or more",
+    )
+    yield (
+        rollout.filter == "equal" and alone,
+        'rollout.filter = "equal" would drop every group of one sample',
+    )
+    yield (
+        rollout.filter_range[0] >= rollout.filter_range[1],
+        "rollout.filter_range must go from low to high",
+    )
+    yield (
+        not config.rewards and (not algorithm.has_teacher or rollout.filter != "none"),
+        "there is no [[rewards]] table, so there is nothing to learn from or filter by",
+    )
+    yield algorithm.has_teacher and not config.model.teacher, f"{name} needs model.teacher"
+    yield config.model.teacher and not algorithm.has_teacher, f"{name} has no use for model.teacher"
+    yield (
+        (config.model.critic or train.critic_warmup) and not algorithm.has_critic,
+        f"{name} has no critic, so model.critic and train.critic_warmup do not apply",
+    )
+    yield (
+        train.steps and train.critic_warmup >= train.steps,
+        "train.critic_warmup takes all of train.steps, so the policy would never learn",
+    )
+    yield (
+        train.kl_coef and train.kl_in == "loss" and train.kl_estimator == "k1",
+        "k1 in the loss has a gradient of 0 on average; use k2 or k3, or move it to the reward",
+    )
+    yield train.kl_target and not train.kl_coef, "train.kl_target scales train.kl_coef, which is 0"
+    yield (
+        train.kl_coef and train.kl_in == "score" and algorithm.has_teacher,
+        f'{name} does not learn from the score; set train.kl_in to "loss" or "reward"',
+    )
+    yield (
+        train.ratio == "sequence" and (algorithm.has_critic or algorithm.has_teacher),
+        f"{name} gives each token its own advantage, which a ratio per sequence would average away",
+    )
+    yield (
+        train.gamma < 1 and not algorithm.discounts,
+        f"{name} does not discount rewards, so train.gamma must be 1",
+    )
+    yield (
+        train.mini_batches > rollout.prompts_per_step * rollout.samples_per_prompt,
+        "train.mini_batches is more than the episodes of a step",
+    )
+    yield (
+        config.eval.every and not config.data.eval,
+        "eval.every needs held-out prompts in data.eval",
+    )
+    titles = [reward.title for reward in config.rewards]
+    for title in titles:
+        yield (
+            titles.count(title) > 1 or title == "mean",
+            f"give the reward {title} a `name` of its own",
+        )

@@ -1,0 +1,121 @@
+"""Where each step's episodes come from.
+
+A step's prompts are started as soon as the staleness bound allows, and the step waits for all of
+them. So the bound always holds, a slow prompt is never passed over, and at most
+`max_staleness + 1` steps are under way. Synchronous training is the case of 0.
+"""
+
+import asyncio
+import itertools
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from quartet.errors import QuartetError
+from quartet_coordinator.config.schema import Rollout
+from quartet_coordinator.metrics import Metrics, Stopwatch, episode_metrics
+from quartet_coordinator.plan import Plan
+from quartet_coordinator.player import Player
+from quartet_coordinator.run.checkpoints import Progress
+from quartet_coordinator.types import Episode
+
+# Filtering gives up after so many times a step's prompts in a row, with none kept.
+_MOST_FRUITLESS_STEPS = 10
+
+
+class NothingToLearn(QuartetError):
+    pass
+
+
+@dataclass
+class Round:
+    """All that was played for one step."""
+
+    places: list[int] = field(default_factory=list)  # in the schedule's stream
+    sampled: list[Episode] = field(default_factory=list)
+    kept: list[Episode] = field(default_factory=list)
+    metrics: Metrics = field(default_factory=dict)
+
+
+def keeps(rollout: Rollout, group: Sequence[Episode]) -> bool:
+    rewards = [episode.score.reward for episode in group]
+    if rollout.filter == "range":
+        return rollout.filter_range[0] < fmean(rewards) < rollout.filter_range[1]
+    return rollout.filter == "none" or len(set(rewards)) > 1
+
+
+class OnlineSource:
+    def __init__(self, plan: Plan, player: Player, start: Progress) -> None:
+        self._rollout, self._schedule, self._player = plan.config.rollout, plan.schedule, player
+        self._last_step = plan.config.train.steps
+        self.position = start.position
+        self._put_back = deque(start.untrained)
+        self._under_way: deque[tuple[Round, asyncio.Task[None]]] = deque()
+
+    @property
+    def untrained(self) -> list[int]:
+        """The places before `position` that no finished step has used."""
+        return sorted(itertools.chain(self._put_back, *(r.places for r, _ in self._under_way)))
+
+    async def next(self, step: int) -> Round:
+        """Call once version `step - 1` is out. `kept` is empty only if the data has ended."""
+        ahead = self._rollout.max_staleness
+        if self._last_step:
+            ahead = min(ahead, self._last_step - step)
+        while len(self._under_way) <= ahead:
+            round_ = Round()
+            places = self._take(round_, self._rollout.prompts_per_step)
+            self._under_way.append(
+                (round_, asyncio.create_task(self._play(round_, places, step - 1)))
+            )
+        round_, task = self._under_way[0]
+        await task
+        self._under_way.popleft()
+        if not round_.kept:
+            return await self.next(step) if self.untrained else round_
+        oldest = min(episode.trajectory.policy_version for episode in round_.kept)
+        round_.metrics["staleness/max"] = step - 1 - oldest
+        return round_
+
+    async def close(self) -> None:
+        for _, task in self._under_way:
+            task.cancel()
+        await asyncio.gather(*(task for _, task in self._under_way), return_exceptions=True)
+
+    def _take(self, round_: Round, count: int) -> list[int]:
+        places = [self._put_back.popleft() for _ in range(min(count, len(self._put_back)))]
+        new = self._schedule.places(self.position, count - len(places))
+        self.position += len(new)
+        round_.places += [*places, *new]
+        return [*places, *new]
+
+    async def _play(self, round_: Round, places: list[int], version: int) -> None:
+        rollout, clock = self._rollout, Stopwatch()
+        groups = fruitless = 0
+        while places:
+            attempts = list(map(self._schedule.attempt, places))
+            episodes = await self._player.play(
+                attempts, rollout.temperature, version, to_train=True, stopwatch=clock
+            )
+            round_.sampled += episodes
+            by_group = (list(group) for _, group in itertools.groupby(episodes, lambda e: e.group))
+            kept = [group for group in by_group if keeps(rollout, group)]
+            round_.kept += itertools.chain(*kept)
+            groups, fruitless = groups + len(kept), 0 if kept else fruitless + len(places)
+            if fruitless >= max(64, _MOST_FRUITLESS_STEPS * rollout.prompts_per_step):
+                raise NothingToLearn(
+                    f"rollout.filter dropped {fruitless} groups in a row, at a mean reward of "
+                    f"{fmean(e.score.reward for e in round_.sampled):.3g}: the prompts are all too "
+                    "easy or too hard"
+                )
+            missing = rollout.prompts_per_step - groups
+            places = [] if rollout.filter == "none" else self._take(round_, missing)
+        if round_.sampled:
+            played = len(round_.places) * rollout.samples_per_prompt
+            round_.metrics = {
+                **episode_metrics(round_.sampled),
+                "filtered_groups": len(round_.places) - groups,
+                "dropped_episodes": played - len(round_.sampled),
+                **clock.take(),
+            }

@@ -1,0 +1,29 @@
+"""Muon's update, scaled to AdamW's size so that both take one learning rate (arXiv 2502.16982)."""
+
+from torch import Tensor, nn
+
+_COEFFICIENTS, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
+
+
+def matrices(network: nn.Module) -> list[nn.Parameter]:
+    """The layers' matrices and stacks of them; not embeddings, heads, convolutions or vectors."""
+    others: list[nn.Module] = [
+        module for module in network.modules() if isinstance(module, nn.Embedding | nn.Conv1d)
+    ]
+    others += [module for name, module in network.named_children() if name != "model"]
+    excluded = {id(parameter) for module in others for parameter in module.parameters()}
+    return [p for p in network.parameters() if p.ndim >= 2 and id(p) not in excluded]
+
+
+def direction(momentum: Tensor) -> Tensor:
+    """The momentum with its singular values brought near 1, by Newton-Schulz iteration."""
+    rows, columns = momentum.shape[-2:]
+    x = momentum.mT if rows > columns else momentum
+    x = x / x.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-12)
+    x = x.bfloat16() if x.is_cuda else x
+    a, b, c = _COEFFICIENTS
+    for _ in range(_ITERATIONS):
+        gram = x @ x.mT
+        x = a * x + (b * gram + c * gram @ gram) @ x
+    scaled: Tensor = (x.mT if rows > columns else x).float() * (0.2 * max(rows, columns) ** 0.5)
+    return scaled
