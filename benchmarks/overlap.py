@@ -1,9 +1,10 @@
 """Synchronous beside asynchronous training, with a slow scorer and long-tailed response lengths.
 
-The model is tiny and the scorer sleeps, so the phases do not compete for cores. The model stops at
-random, which makes its lengths geometric.
+The scorer sleeps and each service has one thread, so the phases do not compete for cores. The model
+is tiny and stops at random, which makes its lengths geometric.
 """
 
+import os
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -13,16 +14,18 @@ from benchmarks.measure import ROOT
 from benchmarks.systems import prepare, run_quartet
 from benchmarks.workloads import TINY
 
-STEPS, PROMPTS, SAMPLES = 40, 4, 8
-SCORER_SECONDS = PROMPTS * SAMPLES * 0.04 / 2
+STEPS, PROMPTS, SAMPLES = 30, 4, 8
+SCORER_SECONDS = PROMPTS * SAMPLES * 0.08 / 2
 
 
 def main():
+    os.environ["OMP_NUM_THREADS"] = "1"
     settings = [
         f"rewards=[{{function='{ROOT}/benchmarks/reward.py:slow_evens'}}]",
         "train.learning_rate=1e-2",
+        "rollout.stop=['w25']",
     ]
-    workload = replace(TINY, prompts=PROMPTS, samples=SAMPLES, new_tokens=600)
+    workload = replace(TINY, prompts=PROMPTS, samples=SAMPLES, new_tokens=256)
     print(f"\noverlap: {STEPS} steps, with a scorer that needs {SCORER_SECONDS:.2f} s for each\n")
     print("| max_staleness | step s | of the slowest phase | first reward | last five |")
     print("| --- | --- | --- | --- | --- |")

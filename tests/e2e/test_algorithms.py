@@ -10,7 +10,7 @@ import torch
 from quartet_coordinator.algorithms import ALGORITHMS
 from tests.support import oracle
 from tests.support.models import make_model, make_tokenizer
-from tests.support.runs import REWARDS, function, write_lines
+from tests.support.runs import REWARD_ARGUMENTS, REWARDS, Run, function, write_lines
 
 OWN = REWARDS.with_name("own.py")
 
@@ -152,3 +152,13 @@ def test_asynchronously_each_prompt_is_trained_once_across_kills(run):
 def test_a_teacher_with_another_vocabulary_is_refused(run, tiny):
     run.train("algorithm=on-policy-distill", f"model.teacher={tiny(vocab_size=100)}", status=2)
     assert "another vocabulary" in run.stderr
+
+
+async def test_several_replicas_share_an_asynchronous_run(tmp_path, tiny, services, addresses):
+    rollout = await services.address("rollout", name="second")
+    reward = await services.address("reward", *REWARD_ARGUMENTS, name="second")
+    more = {"rollout": [*addresses["rollout"], rollout], "reward": [*addresses["reward"], reward]}
+    run = Run(tmp_path, tiny(), addresses | more).train("rollout.max_staleness=2", "train.steps=25")
+    assert run.gain > 0.1
+    assert len(run.samples) == 25 * 24
+    assert max(row["staleness/max"] for row in run.metrics) <= 2

@@ -37,7 +37,7 @@ class Display:
         parts = [f"reward {metrics['reward/mean']:.3f}"]
         for key, label in (("kl", "KL"), ("teacher_kl", "teacher KL")):
             if key in metrics:
-                parts.append(f"{label} {metrics[key]:.3f}")
+                parts.append(f"{label} {metrics[key]:z.3f}")
         status = "  ".join([*parts, f"{metrics['time/step']:.1f} s", f"{left} left"])
         if self._bar.disable:
             say(f"step {step}/{steps}  {status}")
