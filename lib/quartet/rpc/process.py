@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import ctypes
 import logging
 import os
 import signal
@@ -12,6 +13,8 @@ from typing import Any, NoReturn
 
 from quartet.errors import InputError
 from quartet.rpc.settings import loopback_host, read_token
+
+_PR_SET_PDEATHSIG = 1
 
 
 def service_parser(role: str, description: str) -> argparse.ArgumentParser:
@@ -46,6 +49,8 @@ def start_logging() -> None:
 
 def hold_lifeline(end: Callable[[], None]) -> None:
     """Call `end` when standard input closes, as it does however the parent dies."""
+    # A stopped process would never notice, so the parent's death also wakes it.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGCONT))
     lifeline = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
