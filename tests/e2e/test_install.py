@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[2]
 def test_an_install_trains(tmp_path, tiny, monkeypatch, source):
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
     pip = [tmp_path / "env/bin/pip", "--quiet"]
-    location = f"git+{ROOT.as_uri()}"
+    location = f"git+file://localhost{ROOT}"
     if source == "wheel":
         subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT], check=True)
         location = next(tmp_path.glob("*.whl")).as_uri()
