@@ -14,8 +14,8 @@ from benchmarks.measure import ROOT
 from benchmarks.systems import prepare, run_quartet
 from benchmarks.workloads import TINY
 
-STEPS, PROMPTS, SAMPLES = 30, 4, 8
-SCORER_SECONDS = PROMPTS * SAMPLES * 0.08 / 2
+STEPS, PROMPTS, SAMPLES = 100, 4, 8
+SCORER_SECONDS = PROMPTS * SAMPLES * 0.02 / 2
 
 
 def main():
@@ -27,7 +27,7 @@ def main():
     ]
     workload = replace(TINY, prompts=PROMPTS, samples=SAMPLES, new_tokens=256)
     print(f"\noverlap: {STEPS} steps, with a scorer that needs {SCORER_SECONDS:.2f} s for each\n")
-    print("| max_staleness | step s | of the slowest phase | first reward | last five |")
+    print("| max_staleness | step s | of the slowest phase | first reward | last ten |")
     print("| --- | --- | --- | --- | --- |")
     with tempfile.TemporaryDirectory() as name:
         job = prepare(workload, STEPS, Path(name, "job"))
@@ -41,7 +41,7 @@ def main():
             print(
                 f"| {staleness} | {step:.2f} | {step / max(sample, train, SCORER_SECONDS):.2f} "
                 f"| {rows[0]['reward/mean']:.3f} "
-                f"| {mean(r['reward/mean'] for r in rows[-5:]):.3f} |"
+                f"| {mean(r['reward/mean'] for r in rows[-10:]):.3f} |"
             )
     print(f"\nAlone, sampling takes {sample:.2f} s, and training with its sync {train:.2f} s.")
 

@@ -12,8 +12,8 @@ _GRADERS = threading.Semaphore(2)
 
 
 def slow_evens(prompt, response, label=None):
-    """The share of even words, from a grader that takes 80 ms and serves two samples at a time."""
+    """The share of even words, from a grader that takes 20 ms and serves two samples at a time."""
     with _GRADERS:
-        time.sleep(0.08)
+        time.sleep(0.02)
     words = response.split()
     return sum(int(word[1:]) % 2 == 0 for word in words) / max(1, len(words))

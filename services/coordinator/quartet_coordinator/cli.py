@@ -30,6 +30,8 @@ class Role(enum.StrEnum):
 
 @contextlib.contextmanager
 def _reporting() -> Iterator[None]:
+    # A model may write characters that the terminal's encoding lacks.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         yield
     except QuartetError as error:
