@@ -1,5 +1,6 @@
 """A batch as a stream of requests, the first of which also carries the call's spec."""
 
+import math
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator
 from typing import Protocol, TypeVar
 
@@ -38,3 +39,8 @@ async def read_batch(requests: AsyncIterable[BatchRequest[Spec]]) -> tuple[Spec,
     if not messages:
         raise InputError("the stream is empty")
     return messages[0].spec, Batch.from_chunks(c for message in messages for c in message.chunks)
+
+
+def check_temperature(temperature: float) -> None:
+    if not 0 < temperature < math.inf:
+        raise InputError("the temperature must be above 0")

@@ -93,9 +93,8 @@ class Learner:
             metrics["kl_coef"] = coef
             coef = adapted_kl_coef(train, coef, metrics["kl"], len(episodes))
             self.state = self.state.model_copy(update={"kl_coef": coef})
-        self._check(
-            metrics, staleness=step - 1 - min(e.trajectory.policy_version for e in episodes)
-        )
+        metrics["staleness/max"] = step - 1 - min(e.trajectory.policy_version for e in episodes)
+        self._check(metrics)
         return metrics
 
     async def _experience(self, batch: EpisodeBatch) -> tuple[Experience, Metrics]:
@@ -138,7 +137,7 @@ class Learner:
             return await self._policy.forward(batch, rollout.temperature)
         return np.concatenate([episode.trajectory.logprobs for episode in batch.episodes])
 
-    def _check(self, metrics: Metrics, staleness: int) -> None:
+    def _check(self, metrics: Metrics) -> None:
         skipped = metrics.get("skipped_updates") or metrics.get("critic/skipped_updates")
         self._skips = self._skips + 1 if skipped else 0
         if self._skips == _MOST_SKIPS_IN_A_ROW:
@@ -146,7 +145,7 @@ class Learner:
                 f"the gradient was not finite in {self._skips} steps in a row; lower "
                 "train.learning_rate, or look for huge rewards"
             )
-        gap = metrics.get("logprob_gap/mean", 0)
+        gap, staleness = metrics.get("logprob_gap/mean", 0), metrics["staleness/max"]
         if gap > self._train.max_logprob_gap * (1 + staleness):
             cure = "a lower learning rate" if staleness else "model.precision=float32"
             raise QuartetError(

@@ -72,11 +72,7 @@ class OnlineSource:
         round_, task = self._under_way[0]
         await task
         self._under_way.popleft()
-        if not round_.kept:
-            return await self.next(step) if self.untrained else round_
-        oldest = min(episode.trajectory.policy_version for episode in round_.kept)
-        round_.metrics["staleness/max"] = step - 1 - oldest
-        return round_
+        return await self.next(step) if not round_.kept and self.untrained else round_
 
     async def close(self) -> None:
         for _, task in self._under_way:

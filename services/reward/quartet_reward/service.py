@@ -1,7 +1,6 @@
 """The handlers of the scoring, scorer-registry and reference services."""
 
 import hashlib
-import math
 from collections.abc import AsyncIterator, Callable
 from typing import TYPE_CHECKING, Generic, TypeVar
 
@@ -10,7 +9,7 @@ from google.protobuf.message import Message
 from quartet.batch import byte_chunks
 from quartet.errors import InputError, NotLoadedError
 from quartet.functions import Registry
-from quartet.rpc.streams import read_batch
+from quartet.rpc.streams import check_temperature, read_batch
 from quartet.rpc.worker import Worker
 from quartet.v1 import reward_pb2 as pb
 from quartet.v1 import reward_pb2_grpc as stubs
@@ -94,8 +93,7 @@ class RewardService(
     ) -> AsyncIterator[pb.LogProbsResponse]:
         spec, batch = await read_batch(request_iterator)
         reference = self._references[spec.reference_id]
-        if not 0 < spec.temperature < math.inf:
-            raise InputError("the temperature must be above 0")
+        check_temperature(spec.temperature)
         for data in byte_chunks(
             await self._worker.run(reference.logprobs, batch, spec.temperature)
         ):

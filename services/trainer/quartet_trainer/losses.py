@@ -13,6 +13,7 @@ from quartet.batch import Batch, Offsets
 from quartet.errors import InputError, QuartetError
 from quartet.functions import FunctionFile
 from quartet.models.head import TokenStats
+from quartet.rpc.streams import check_temperature
 from quartet.v1 import trainer_pb2
 
 # Bounds the argument of exp(), so that one freak token cannot overflow the gradient.
@@ -143,11 +144,6 @@ def value_loss(values: Tensor, targets: Targets, spec: trainer_pb2.ValueLoss) ->
     assert targets.returns is not None and targets.old_values is not None
     clipped = targets.old_values + (values - targets.old_values).clamp(-spec.clip, spec.clip)
     return torch.maximum((values - targets.returns) ** 2, (clipped - targets.returns) ** 2) / 2
-
-
-def check_temperature(temperature: float) -> None:
-    if not 0 < temperature < math.inf:
-        raise InputError("the temperature must be above 0")
 
 
 def check_step(spec: trainer_pb2.StepSpec, batch: Batch, head: trainer_pb2.Head.ValueType) -> None:

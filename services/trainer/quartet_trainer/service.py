@@ -14,13 +14,13 @@ from quartet.errors import DamagedError, ForbiddenError, InputError, StateError,
 from quartet.functions import Registry
 from quartet.rpc.process import exit_now
 from quartet.rpc.rendezvous import Rendezvous
-from quartet.rpc.streams import read_batch
+from quartet.rpc.streams import check_temperature, read_batch
 from quartet.rpc.worker import Worker
 from quartet.v1 import trainer_pb2 as pb
 from quartet.v1 import trainer_pb2_grpc, types_pb2
 from quartet.weights.route import check_route
 from quartet_trainer.host import Host
-from quartet_trainer.losses import check_step, check_temperature
+from quartet_trainer.losses import check_step
 from quartet_trainer.ranks import Command, Ranks
 from quartet_trainer.trainer import Trainer
 
