@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from transformers.pytorch_utils import Conv1D
 
 _VERY_FEW_ROWS, _FEW_ROWS = 64, 384
+_LARGE_WEIGHT = 1 << 19
 _VECTOR = 8
 _ONEDNN = torch.backends.mkldnn.is_available()
 
@@ -17,7 +18,8 @@ def project(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight.T` without a gradient, for [rows, in] and [out, in]. It may be column-major.
 
     A CPU's BLAS copies the right-hand operand into a packed form on each call. With few rows that
-    copy is most of the work, so the weight goes on the left. With very few, oneDNN beats it.
+    copy is most of the work, so the weight goes on the left. With very few, oneDNN beats it
+    by taking the weight as the image of a 1 x 1 convolution, which it reads in place.
     """
     if x.is_cuda:
         if x.dtype == torch.float32:
@@ -28,12 +30,12 @@ def project(x: Tensor, weight: Tensor) -> Tensor:
     if (
         _ONEDNN
         and rows <= _VERY_FEW_ROWS
-        and len(weight) > 2 * x.shape[1]
+        and weight.numel() >= _LARGE_WEIGHT
         and x.dtype == torch.float32
         and weight.is_contiguous()
     ):
-        product: Tensor = torch.ops.mkldnn._linear_pointwise(weight, x, None, "none", [], "")
-        return product.T
+        image = weight[None, :, None].permute(0, 3, 1, 2)
+        return F.conv2d(image, x[:, :, None, None])[0, :, :, 0]
     if rows > _VECTOR and rows % _VECTOR:
         return (weight @ F.pad(x, (0, 0, 0, -rows % _VECTOR)).T).T[:rows]
     return (weight @ x.T).T
