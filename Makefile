@@ -1,8 +1,8 @@
 PYTHON ?= python3
 # The CUDA stack if the machine has a GPU, otherwise the CPU one.
 STACK ?= $(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep ^GPU),cuda,cpu)
-EXTRAS_cpu := all
-EXTRAS_cuda := all,vllm
+EXTRAS_cpu := all,ray
+EXTRAS_cuda := all,ray,vllm
 
 BIN := .venv/bin
 # uv does not read pip's settings, so a folder of local wheels is passed on to it.
@@ -10,7 +10,7 @@ UV_PIP = $(BIN)/uv pip install --quiet --compile-bytecode $(addprefix --find-lin
 PYTEST = $(BIN)/pytest $(ARGS)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo test test-slow test-vllm test-gpu bench lint generate constraints
+.PHONY: install demo test test-deploy test-slow test-vllm test-gpu bench lint generate constraints
 
 install: .venv/installed-$(STACK)
 
@@ -43,7 +43,10 @@ demo: install
 	$(BIN)/quartet train examples/sentiment/sentiment.toml $(ARGS)
 
 test: install
-	$(PYTEST) -m 'not slow and not vllm'
+	$(PYTEST) -m 'not slow and not vllm and not deploy'
+
+test-deploy: install
+	$(PYTEST) -m deploy
 
 test-slow: install .venv-trl/installed
 	$(PYTEST) -m 'slow and not vllm'
@@ -72,7 +75,7 @@ generate: install
 
 # The newest versions that resolve together.
 COMPILE = $(BIN)/uv pip compile pyproject.toml --quiet --upgrade --no-header --no-annotate \
-	--python-version 3.11 --extra all --group dev
+	--python-version 3.11 --extra all --extra ray --group dev
 constraints: | $(BIN)/uv
 	echo 'torch==2.13.0' | $(COMPILE) --constraint - --output-file constraints/cpu.txt
 	$(COMPILE) --extra vllm --group vllm-test --output-file constraints/cuda.txt

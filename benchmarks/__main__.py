@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks import workloads
 from benchmarks.report import print_workload
 from benchmarks.systems import PEERS, TRL_PYTHON, prepare, run_peer, run_quartet
-from quartet_coordinator.launch.placement import visible_gpus
+from quartet.gpus import visible_gpus
 
 
 def installed_peers(gpu):

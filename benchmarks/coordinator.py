@@ -22,7 +22,7 @@ def main():
     with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
         folder, overrides = Path(name), []
         for role in ("rollout", "trainer", "reward"):
-            command = [sys.executable, "-m", "benchmarks.synthetic"]
+            command = [sys.executable, "-m", "benchmarks.synthetic", role]
             process = ServiceProcess(role, command, service_environment(), folder / f"{role}.log")
             stack.callback(process.stop)
             address = asyncio.run(process.address())

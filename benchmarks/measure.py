@@ -12,7 +12,7 @@ from statistics import median
 import psutil
 import pynvml
 
-from quartet_coordinator.launch.placement import visible_gpus
+from quartet.gpus import visible_gpus
 
 ROOT = Path(__file__).parents[1]
 

@@ -1,12 +1,14 @@
 """Stand-ins for the three model services that move real amounts of data, and compute nothing."""
 
 import argparse
+import sys
 from pathlib import Path
 
 import numpy as np
 
 from quartet.batch import byte_chunks
-from quartet.rpc.lease import Lease
+from quartet.rpc.info import Profile
+from quartet.rpc.lease import Leases
 from quartet.rpc.process import run_service, service_parser
 from quartet.rpc.server import serve
 from quartet.v1 import (
@@ -96,15 +98,9 @@ async def nothing():
 
 
 async def main(options: argparse.Namespace):
-    def register(server):
-        rollout_pb2_grpc.add_RolloutServiceServicer_to_server(Rollout(), server)
-        trainer_pb2_grpc.add_TrainerServiceServicer_to_server(Trainer(), server)
-        reward_pb2_grpc.add_ScoringServiceServicer_to_server(Reward(), server)
-        reward_pb2_grpc.add_ScorerRegistryServiceServicer_to_server(Reward(), server)
-        reward_pb2_grpc.add_ReferenceServiceServicer_to_server(Reward(), server)
-
-    await serve(options.listen, options.address_fd, [], register, Lease(nothing))
+    service = {"rollout": Rollout, "trainer": Trainer, "reward": Reward}[options.role]()
+    await serve(options, Profile(options.role, root=Path("/")), service, Leases(nothing))
 
 
 if __name__ == "__main__":
-    run_service(service_parser("synthetic", __doc__).parse_args(), main)
+    run_service(service_parser(sys.argv[1], __doc__).parse_args(sys.argv[2:]), main)

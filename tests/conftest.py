@@ -1,5 +1,8 @@
 import functools
+import shutil
+import subprocess
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,7 +11,7 @@ from hypothesis import settings
 
 from quartet_coordinator.concurrency import together
 from tests.support.models import save_model
-from tests.support.runs import REWARD_ARGUMENTS, Run
+from tests.support.runs import REWARD_ARGUMENTS, Run, quartet
 from tests.support.services import Services
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -63,3 +66,22 @@ def run(tmp_path, tiny, addresses):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return torch.device(request.param)
+
+
+@pytest.fixture(scope="session")
+def certs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("certs")
+    quartet("certs", folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def nvml(tmp_path_factory):
+    """Variables under which a process finds the GPUs of support/nvml.c."""
+    if torch.cuda.is_available() or not shutil.which("cc"):
+        pytest.skip("needs a C compiler, and no real GPU")
+    folder, source = tmp_path_factory.mktemp("nvml"), Path(__file__).parent / "support/nvml.c"
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True
+    )
+    return {"LD_LIBRARY_PATH": str(folder), "CUDA_VISIBLE_DEVICES": "0,1,2"}

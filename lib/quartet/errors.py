@@ -21,6 +21,10 @@ class ForbiddenError(QuartetError):
     """The request reaches outside what the service was started with."""
 
 
+class LimitError(QuartetError):
+    """The request is larger than the service takes."""
+
+
 class DamagedError(QuartetError):
     """Stored or received data is not what was written or sent."""
 

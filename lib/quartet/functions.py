@@ -68,6 +68,10 @@ class Registry:
         files = map(FunctionFile.read, references)
         self._files = {(file.name, file.sha256): file for file in files}
 
+    @property
+    def messages(self) -> list[types_pb2.Function]:
+        return [file.message for file in self._files.values()]
+
     def __getitem__(self, function: types_pb2.Function) -> FunctionFile:
         if file := self._files.get((function.name, function.sha256)):
             return file

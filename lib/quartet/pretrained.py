@@ -1,5 +1,6 @@
 """A pretrained model's config and tokenizer. Nothing here needs torch."""
 
+import hashlib
 from typing import Any, cast
 
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
@@ -25,6 +26,13 @@ def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
     if not tokenizer.encode("a", add_special_tokens=False):
         raise InputError(f"{name} has no tokenizer files")
     return cast(PreTrainedTokenizerBase, tokenizer)
+
+
+def tokenizer_digest(name: str) -> str:
+    """Equal for tokenizers that mean the same by each id."""
+    tokenizer = load_tokenizer(name)
+    facts = sorted(tokenizer.get_vocab().items()), sorted(tokenizer.all_special_ids)
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
 def context_length(config: PreTrainedConfig) -> int | None:

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quartet.errors import InputError
-from quartet.v1.types_pb2 import TRANSPORT_COLLECTIVE, TRANSPORT_SHARED, Device
+from quartet.v1.types_pb2 import TRANSPORT_COLLECTIVE, TRANSPORT_SHARED, TRANSPORT_STREAM, Device
 from quartet_coordinator.launch.placement import place
 from quartet_coordinator.weight_sync import plan_routes
 
@@ -67,9 +67,19 @@ def test_a_replica_on_a_ranks_gpu_is_fed_by_that_rank():
     }
     for replicas, transport in [
         ([a], "collective"),
-        ([c, c], "auto"),
+        ([c, c], "collective"),
         ([c], "shared"),
-        ([Device(host="node")], "auto"),
+        ([Device(host="node")], "collective"),
     ]:
         with pytest.raises(InputError):
             plan_routes([a, b], replicas, transport)
+
+
+def test_a_replica_that_no_collective_can_reach_is_streamed_to():
+    a, b = (Device(host="node", gpu=name) for name in "ab")
+    same_gpu_in_another_container, cpu = Device(host="other", gpu="a"), Device(host="laptop")
+    assert plan_routes([a], [b, b, same_gpu_in_another_container, cpu], "auto") == {
+        (TRANSPORT_COLLECTIVE, 0): [0],
+        (TRANSPORT_STREAM, 0): [1, 2, 3],
+    }
+    assert plan_routes([a], [a, b], "stream") == {(TRANSPORT_STREAM, 0): [0, 1]}

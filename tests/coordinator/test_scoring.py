@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from quartet.errors import QuartetError
-from quartet.rpc.peer import Peer
 from quartet.v1 import reward_pb2 as pb
 from quartet.v1.reward_pb2_grpc import ScoringServiceServicer, add_ScoringServiceServicer_to_server
 from quartet_coordinator.clients import scoring
@@ -36,20 +35,20 @@ class Lengths(ScoringServiceServicer):
 async def rewards(mangle):
     server = grpc.aio.server()
     add_ScoringServiceServicer_to_server(Lengths(mangle), server)
-    peer = Peer("reward", f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}", "token")
+    address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
     await server.start()
+    specs = [Reward(address=address, weight=weight) for weight in (2.0, -0.5)]
+    hosts = {spec: [scoring.custom_host(spec)] for spec in specs}
     try:
-        specs = [Reward(address=peer.address, weight=weight) for weight in (2.0, -0.5)]
         attempt = Attempt(0, Prompt(1, "p", (), "null", "p", ONE, 1), [0, 1, 2])
         trajectories = [
             Trajectory(ONE, ONE, [(0, 0)], True, text, ONE, ONE) for text in ("a", "bb", "cccc")
         ]
-        scores = await scoring.Scorers({spec: [peer] for spec in specs}, {1: "</s>"}).score(
-            [Group(attempt, trajectories)]
-        )
+        scores = await scoring.Scorers(hosts, {1: "</s>"}).score([Group(attempt, trajectories)])
         return [score.reward for score in scores]
     finally:
-        await peer.close()
+        for (host,) in hosts.values():
+            await host.close()
         await server.stop(None)
 
 
@@ -70,6 +69,7 @@ async def test_results_are_matched_by_id_and_missing_ones_asked_for_again(mangle
         (lambda results: results * 2, "2 results"),
         (lambda results: [pb.ScoreResult(id=r.id) for r in results], "no reward"),
         (lambda results: [pb.ScoreResult(id=r.id, reward=np.inf) for r in results], "returned inf"),
+        (lambda results: 1 / 0, "failed 3 times.*ZeroDivisionError"),
     ],
 )
 async def test_what_is_not_one_finite_reward_stops_the_run(mangle, message):

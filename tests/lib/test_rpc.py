@@ -5,25 +5,35 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from quartet.rpc.peer import Peer, ServiceError
-from quartet.v1 import lease_pb2, rendezvous_pb2, reward_pb2, rollout_pb2, trainer_pb2
+from quartet.v1 import (
+    info_pb2,
+    lease_pb2,
+    model_store_pb2,
+    rendezvous_pb2,
+    reward_pb2,
+    rollout_pb2,
+    trainer_pb2,
+)
 from tests.support.runs import QUARTET
-from tests.support.services import TOKEN, Rollout, refused
+from tests.support.services import CREDENTIALS, Rollout, refused
 
 CONTRACTS = {
     "rollout": [rollout_pb2, lease_pb2],
     "trainer": [trainer_pb2, lease_pb2, rendezvous_pb2],
-    "reward": [reward_pb2],
+    "reward": [reward_pb2, lease_pb2],
 }
 
 
 def services_of(role):
-    return [s for module in CONTRACTS[role] for s in module.DESCRIPTOR.services_by_name.values()]
+    modules = [*CONTRACTS[role], info_pb2, model_store_pb2]
+    return [s for module in modules for s in module.DESCRIPTOR.services_by_name.values()]
 
 
 @pytest.fixture(params=CONTRACTS)
 async def peer(request, addresses):
     address = addresses[request.param]
-    peer = Peer(request.param, address if isinstance(address, str) else address[0], TOKEN)
+    peer = Peer(request.param, address if isinstance(address, str) else address[0], CREDENTIALS)
+    await peer.connect(120)
     yield peer
     await peer.close()
 
@@ -47,10 +57,10 @@ async def test_health_is_open_and_reflection_lists_the_contracts(peer):
 
 
 async def test_a_service_has_one_run_at_a_time_and_forgets_it(services, tiny):
-    second = Peer("rollout", await services.address("rollout"), TOKEN)
+    second = Peer("rollout", await services.address("rollout"), CREDENTIALS)
     async with services.rollout() as first:
         await first.load(tiny())
-        old_lease = first.peer.metadata
+        old_lease = first.peer.lease_id
         with pytest.raises(ServiceError, match="in use by the run 'test'"):
             await second.lease("other")
         with refused("ABORTED"):
@@ -58,7 +68,7 @@ async def test_a_service_has_one_run_at_a_time_and_forgets_it(services, tiny):
     await second.lease("other")
     with refused("FAILED_PRECONDITION", "no model"):
         await Rollout(second).generate([[5]], version=0)
-    second.metadata = old_lease
+    second.lease_id = old_lease
     with refused("ABORTED"):
         await Rollout(second).load(tiny())
     await second.close()
@@ -68,10 +78,10 @@ async def test_a_service_has_one_run_at_a_time_and_forgets_it(services, tiny):
     ("arguments", "token", "message"),
     [
         (["--listen", "127.0.0.1:0"], "", "set QUARTET_TOKEN"),
-        (["--listen", "0.0.0.0:0"], "x", "not a loopback address"),
+        (["--listen", "0.0.0.0:0"], "x", "needs TLS: run `quartet certs DIR`"),
         (["--listen", "7101"], "x", "HOST:PORT"),
         (["--listen", "127.0.0.1:0", "--function", "gone.py:f"], "x", "cannot read gone.py"),
-        (["--listen", "TAKEN"], "x", "is the port in use?"),
+        (["--listen", "TAKEN"], "x", "is the port in use"),
     ],
 )
 def test_serve_refuses_to_start_unsafely(monkeypatch, addresses, arguments, token, message):

@@ -1,17 +1,18 @@
-"""Both transports, with each end on a thread."""
+"""Each transport, with each end on a thread."""
 
 import asyncio
 
-import grpc
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quartet.errors import DamagedError
+from quartet.errors import DamagedError, QuartetError
 from quartet.models.device import SHARED_MEMORY
+from quartet.rpc.credentials import Credentials
+from quartet.rpc.guard import Guard
 from quartet.rpc.rendezvous import Rendezvous
-from quartet.v1.rendezvous_pb2_grpc import add_RendezvousServiceServicer_to_server
+from quartet.rpc.server import Server
 from quartet.v1.types_pb2 import Route
 from quartet.weights.manifest import Manifest, seal, verify
 from quartet.weights.route import WeightReceiver, open_route, send
@@ -55,22 +56,58 @@ def test_any_flipped_bit_is_noticed(byte, bit):
 
 
 @pytest.fixture
-async def address():
-    server = grpc.aio.server()
-    add_RendezvousServiceServicer_to_server(Rendezvous(), server)
-    port = server.add_insecure_port("127.0.0.1:0")
-    await server.start()
-    yield f"127.0.0.1:{port}"
-    await server.stop(None)
+async def served():
+    rendezvous = Rendezvous()
+    server = Server([rendezvous], Guard("unknown", rendezvous=rendezvous))
+    yield rendezvous, await server.start("127.0.0.1:0", Credentials())
+    await server.stop()
+
+
+def route_of(served, transport, receivers):
+    rendezvous, address = served
+    return Route(
+        id="test",
+        transport=transport,
+        rendezvous=address,
+        rendezvous_token=rendezvous.token,
+        receivers=receivers,
+    )
+
+
+async def test_an_end_that_waits_for_another_gives_up_with_the_run(served):
+    route = route_of(served, "TRANSPORT_COLLECTIVE", 1)
+    joining = asyncio.ensure_future(asyncio.to_thread(WeightReceiver, route, 0, CPU))
+    await asyncio.sleep(0.2)
+    served[0].reset()
+    with pytest.raises(QuartetError, match="no contact with the trainer"):
+        await joining
+
+
+@pytest.mark.parametrize("leaver", ["sender", "receiver"])
+async def test_either_end_of_a_stream_notices_that_the_other_has_gone(served, leaver):
+    route, tensors = route_of(served, "TRANSPORT_STREAM", 1), {"t": torch.zeros(1 << 23)}
+    manifest = plan(tensors, 1 << 20)
+    link, receiver = await asyncio.gather(
+        asyncio.to_thread(open_route, route, manifest, CPU, served[0]),
+        asyncio.to_thread(WeightReceiver, route, 0, CPU),
+    )
+    (link if leaver == "sender" else receiver).close()
+    with pytest.raises(QuartetError, match="route for weights"):
+        if leaver == "sender":
+            await asyncio.to_thread(receiver.receive_into, tensors, 1)
+        else:
+            await asyncio.to_thread(send, [link], manifest, [tensors] * len(manifest.buckets), 1)
 
 
 @pytest.mark.parametrize("count", [1, 2, 9])
-@pytest.mark.parametrize("transport", ["TRANSPORT_COLLECTIVE", "TRANSPORT_SHARED"])
+@pytest.mark.parametrize(
+    "transport", ["TRANSPORT_COLLECTIVE", "TRANSPORT_SHARED", "TRANSPORT_STREAM"]
+)
 async def test_every_receiver_gets_every_update_even_after_refusing_one(
-    monkeypatch, address, transport, count
+    monkeypatch, served, transport, count
 ):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    route = Route(id="test", transport=transport, rendezvous=address, receivers=2)
+    route = route_of(served, transport, 2)
     tensors = {f"t{i}": torch.randn([100, 3, 5, 400][i % 4], 7) for i in range(count)}
     manifest = plan(tensors, 4000)
 
@@ -78,7 +115,7 @@ async def test_every_receiver_gets_every_update_even_after_refusing_one(
         return {k: v.clone() for bucket in receiver.receive(version) for k, v in bucket.items()}
 
     link, *receivers = await asyncio.gather(
-        asyncio.to_thread(open_route, route, manifest, CPU),
+        asyncio.to_thread(open_route, route, manifest, CPU, served[0]),
         *(asyncio.to_thread(WeightReceiver, route, index, CPU) for index in range(2)),
     )
     assert not list(SHARED_MEMORY.glob("quartet-*"))

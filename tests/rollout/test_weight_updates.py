@@ -41,7 +41,7 @@ async def test_after_each_update_the_sampler_is_the_new_model(
             trainer.load(tiny(architecture)), rollout.load(tiny(architecture), engine)
         )
         pairs, before = await assert_samples_from(rollout, trainer, tmp_path)
-        for transport in ["shared"] if gpus else ["shared", "collective"]:
+        for transport in ["shared", "stream", *([] if gpus else ["collective"])]:
             await trainer.connect([rollout], transport)
             for _ in range(2):
                 await trainer.step(training_batch(pairs), learning_rate=1e-2)
@@ -126,7 +126,7 @@ async def test_under_top_k_and_top_p_the_first_ratio_is_one(
     assert token_ids(greedy).tolist() == [whole[0].argmax()]
 
 
-@pytest.mark.parametrize("transport", ["shared", "collective"])
+@pytest.mark.parametrize("transport", ["shared", "collective", "stream"])
 async def test_sharded_weights_reach_two_replicas(services, tiny, tmp_path, transport):
     model = tiny("qwen2", vocab_size=40_000)  # its embedding is larger than a bucket
     async with (

@@ -49,3 +49,15 @@ def picky(prompt, response, label):
 def parity(prompt, response, label):
     """Equal throughout the groups of rows whose label is 0."""
     return label and sum(map(ord, response))
+
+
+def slow(prompt, response, label):
+    time.sleep(1)
+    return len(response)
+
+
+def quoting(prompt, response, label):
+    """Its errors hold the prompt's text."""
+    if "abacus" in prompt and len(response) % 2:
+        raise ValueError(prompt)
+    return len(response)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -23,6 +24,7 @@ FUNCTIONS = [
     "constant",
     "picky",
     "parity",
+    "slow",
 ]
 REWARD_ARGUMENTS = [f"--function={REWARDS}:{name}" for name in FUNCTIONS]
 PROMPTS = [{"prompt": f"the {word}"} for word in ("cat", "big dog", "abacus", "sun", "old tree")]
@@ -36,11 +38,24 @@ def write_lines(path, rows):
     Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-def wait_until(condition, seconds=180):
+def wait_until(condition, seconds=180, pause=0.02):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
+        time.sleep(pause)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def quartet(*arguments, status=0, **options):
+    """All that the command printed."""
+    result = subprocess.run([QUARTET, *arguments], capture_output=True, text=True, **options)
+    assert result.returncode == status, result.stdout + result.stderr
+    assert "Traceback" not in result.stderr
+    return result.stdout + result.stderr
 
 
 def alive(processes):
@@ -64,6 +79,7 @@ class Run:
         home.mkdir(exist_ok=True)
         self.home, self.dir, self.config = home, home / "runs" / "tiny", home / "tiny.toml"
         self.environment = {**os.environ, "QUARTET_TOKEN": TOKEN, "CUDA_VISIBLE_DEVICES": gpus}
+        self.prefix = []  # what enters the coordinator's host
         write_lines(home / "prompts.jsonl", rows)
         settings = {
             "model": {"name": model},
@@ -82,7 +98,7 @@ class Run:
 
     def start(self, *overrides, **options):
         streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options}
-        command = [QUARTET, "train", self.config, *overrides]
+        command = [*self.prefix, QUARTET, "train", self.config, *overrides]
         return subprocess.Popen(command, cwd=self.home, env=self.environment, **streams)
 
     def train(self, *overrides, status=0):

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file
 
+from quartet.rpc.credentials import Credentials
 from quartet.rpc.peer import Peer
 from quartet.rpc.streams import batch_requests
 from quartet.v1 import rollout_pb2, trainer_pb2, types_pb2
@@ -21,6 +22,7 @@ from quartet_coordinator.launch.process import ServiceProcess
 from tests.support.models import CONTEXT
 
 TOKEN = secrets.token_hex(16)
+CREDENTIALS = Credentials(TOKEN)
 BETA1 = 0.9
 REWARDS = Path(__file__).with_name("rewards.py")
 
@@ -51,10 +53,10 @@ class Services:
 
     @contextlib.asynccontextmanager
     async def peer(self, role, *arguments, **options):
-        peer = Peer(role, await self.address(role, *arguments, **options), TOKEN)
+        peer = Peer(role, await self.address(role, *arguments, **options), CREDENTIALS)
         try:
-            if role != "reward":
-                await peer.lease("test")
+            await peer.connect(120)
+            await peer.lease("test")
             yield peer
         finally:
             await peer.close()

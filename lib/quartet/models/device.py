@@ -24,7 +24,8 @@ def dtype_for(precision: types_pb2.Precision.ValueType, device: torch.device) ->
 
 
 def describe(device: torch.device) -> types_pb2.Device:
-    # Containers on one machine can share a host name and still have separate shared memory.
-    host = f"{socket.gethostname()}/{SHARED_MEMORY.stat().st_dev}"
+    # Machines can share a host name, and containers on one can have separate shared memory.
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    host = f"{socket.gethostname()}/{boot}/{SHARED_MEMORY.stat().st_dev}"
     gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
     return types_pb2.Device(host=host, gpu=gpu)

@@ -1,18 +1,22 @@
-"""What every call passes through: the token, the lease, and exceptions as status codes."""
+"""What every call passes through: the token, the lease, its span, and errors as status codes."""
 
+import asyncio
 import contextlib
 import errno
 import hmac
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any
 
 import grpc
 
 from quartet import errors
-from quartet.rpc.lease import Lease
+from quartet.rpc.credentials import TOKEN_VARIABLE
+from quartet.rpc.lease import Leases
 from quartet.rpc.rendezvous import Rendezvous
-from quartet.rpc.settings import LEASE_KEY, TOKEN_VARIABLE
+from quartet.rpc.settings import LEASE_KEY
+from quartet.telemetry.activity import activity
+from quartet.telemetry.spans import remote_span
 
 log = logging.getLogger(__name__)
 
@@ -21,11 +25,15 @@ _CODES = {
     errors.StateError: grpc.StatusCode.FAILED_PRECONDITION,
     errors.NotLoadedError: grpc.StatusCode.NOT_FOUND,
     errors.ForbiddenError: grpc.StatusCode.PERMISSION_DENIED,
+    errors.LimitError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.DamagedError: grpc.StatusCode.DATA_LOSS,
 }
+_DISCARD_SECONDS = 1
 _OPEN = "/grpc.health.v1.Health/"
 _RENDEZVOUS = "/quartet.v1.RendezvousService/"
 _LEASED = ("/quartet.v1.RolloutService/", "/quartet.v1.TrainerService/")
+# These count as work, and are traced.
+_WORK = (*_LEASED, "/quartet.v1.Scor", "/quartet.v1.ReferenceService/", "/quartet.v1.ModelStore")
 
 
 def _status(error: Exception) -> tuple[grpc.StatusCode, str]:
@@ -37,10 +45,13 @@ def _status(error: Exception) -> tuple[grpc.StatusCode, str]:
 
 
 class Guard(grpc.aio.ServerInterceptor):
-    def __init__(self, token: str, lease: Lease | None, rendezvous: Rendezvous | None) -> None:
+    def __init__(
+        self, token: str, leases: Leases | None = None, rendezvous: Rendezvous | None = None
+    ) -> None:
+        self.ready = False
         self._token = token
         self._rendezvous = rendezvous
-        self._lease = lease
+        self._leases = leases
 
     async def intercept_service(
         self,
@@ -50,20 +61,19 @@ class Guard(grpc.aio.ServerInterceptor):
         method = handler_call_details.method
         if method.startswith(_OPEN):
             return await continuation(handler_call_details)
-        metadata = dict(handler_call_details.invocation_metadata)
-        token = self._token
-        if self._rendezvous and method.startswith(_RENDEZVOUS):
-            token = self._rendezvous.token
-        if not hmac.compare_digest(
-            str(metadata.get("authorization")).encode(), f"Bearer {token}".encode()
-        ):
+        metadata = {key: str(value) for key, value in handler_call_details.invocation_metadata}
+        meeting = self._rendezvous if method.startswith(_RENDEZVOUS) else None
+        given = metadata.get("authorization", "").encode()
+        tokens = [self._token, *([meeting.token] if meeting else [])]
+        if not any(hmac.compare_digest(given, f"Bearer {token}".encode()) for token in tokens):
             return _refusal(grpc.StatusCode.UNAUTHENTICATED, f"wrong or missing {TOKEN_VARIABLE}")
-        if self._lease and method.startswith(_LEASED):
-            held = self._lease.current
-            if held is None or metadata.get(LEASE_KEY) != held:
-                return _refusal(grpc.StatusCode.ABORTED, "the caller does not hold the lease")
+        if not (self.ready or meeting):
+            return _refusal(grpc.StatusCode.UNAVAILABLE, "it is still starting")
+        leases = self._leases
+        if leases and method.startswith(_LEASED) and metadata.get(LEASE_KEY) not in leases.runs:
+            return _refusal(grpc.StatusCode.ABORTED, "the caller does not hold the lease")
         handler = await continuation(handler_call_details)
-        return handler and _with_status_codes(handler, method)
+        return handler and _supervised(handler, method, metadata)
 
 
 def _refusal(code: grpc.StatusCode, message: str) -> Any:
@@ -74,29 +84,45 @@ def _refusal(code: grpc.StatusCode, message: str) -> Any:
     return grpc.stream_stream_rpc_method_handler(refuse)
 
 
-def _with_status_codes(handler: Any, method: str) -> Any:
+@contextlib.contextmanager
+def _observed(method: str, metadata: Mapping[str, str]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if method.startswith(_WORK):
+            span = stack.enter_context(remote_span(method[1:], metadata))
+            span.set_attributes({"rpc.system.name": "grpc", "rpc.method": method[1:]})
+            stack.enter_context(activity.working())
+        try:
+            yield
+        except Exception:
+            log.exception("%s failed", method)
+            raise
+
+
+async def _discard(requests: Any) -> None:
+    """grpc.aio loses the status of a call that ends while it is still sending."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_DISCARD_SECONDS):
+            async for _ in requests:
+                pass
+
+
+def _supervised(handler: Any, method: str, metadata: Mapping[str, str]) -> Any:
     streaming = (handler.request_streaming, handler.response_streaming)
     kind = "_".join("stream" if side else "unary" for side in streaming)
     behaviour = getattr(handler, kind)
 
-    async def fail(context: Any, error: Exception) -> None:
-        log.error("%s failed", method, exc_info=error)
-        await context.abort(*_status(error))
-
     async def respond(request: object, context: Any) -> Any:
         try:
-            return await behaviour(request, context)
+            with _observed(method, metadata):
+                if not handler.response_streaming:
+                    return await behaviour(request, context)
+                # Writing, instead of yielding, closes the handler as soon as the caller goes away.
+                async with contextlib.aclosing(behaviour(request, context)) as responses:
+                    async for response in responses:
+                        await context.write(response)
         except Exception as error:
-            await fail(context, error)
+            if handler.request_streaming:
+                await _discard(request)
+            await context.abort(*_status(error))
 
-    async def stream(request: object, context: Any) -> None:
-        # Writing here, instead of yielding, closes the handler as soon as the caller goes away.
-        responses: AsyncIterator[Any] = behaviour(request, context)
-        try:
-            async with contextlib.aclosing(responses):  # type: ignore[type-var]
-                async for response in responses:
-                    await context.write(response)
-        except Exception as error:
-            await fail(context, error)
-
-    return handler._replace(**{kind: stream if handler.response_streaming else respond})
+    return handler._replace(**{kind: respond})

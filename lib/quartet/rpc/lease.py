@@ -1,4 +1,4 @@
-"""One run at a time: a lease lasts as long as the stream that acquired it."""
+"""Which runs use a service. A lease lasts as long as the stream that acquired it."""
 
 import asyncio
 import contextlib
@@ -15,33 +15,40 @@ log = logging.getLogger(__name__)
 _HANDOVER_SECONDS = 2
 
 
-class Lease(lease_pb2_grpc.LeaseServiceServicer):
-    def __init__(self, unload: Callable[[], Awaitable[None]]) -> None:
-        self.current: str | None = None
+class Leases(lease_pb2_grpc.LeaseServiceServicer):
+    """`unload` is called whenever a lease has ended, and finishes before the next is granted."""
+
+    def __init__(self, unload: Callable[[], Awaitable[None]], *, exclusive: bool = True) -> None:
+        self.runs: dict[str, str] = {}  # by lease id
+        self._exclusive = exclusive
         self._holder = ""
         self._unload = unload
         self._free = asyncio.Event()
         self._free.set()
         self._unloading: asyncio.Future[None] | None = None
 
-    async def Acquire(
-        self, request: lease_pb2.AcquireRequest, context: object
-    ) -> AsyncIterator[lease_pb2.AcquireResponse]:
+    async def _take_turn(self, run: str) -> None:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._free.wait(), _HANDOVER_SECONDS)
         if not self._free.is_set():
             raise StateError(f"it is in use by the run {self._holder!r}")
         self._free.clear()
-        self._holder = request.run
+        self._holder = run
+
+    async def Acquire(
+        self, request: lease_pb2.AcquireRequest, context: object
+    ) -> AsyncIterator[lease_pb2.AcquireResponse]:
+        if self._exclusive:
+            await self._take_turn(request.run)
+        lease = secrets.token_hex(16)
         try:
             if self._unloading is not None:
                 await asyncio.wait([self._unloading])
-            self.current = secrets.token_hex(16)
+            self.runs[lease] = request.run
             log.info("leased to %r", request.run)
-            yield lease_pb2.AcquireResponse(lease_id=self.current)
+            yield lease_pb2.AcquireResponse(lease_id=lease)
             await asyncio.Event().wait()
         finally:
-            if self.current is not None:
+            if self.runs.pop(lease, None) is not None:
                 self._unloading = asyncio.ensure_future(self._unload())
-            self.current = None
             self._free.set()

@@ -2,16 +2,23 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+import re
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
 
 import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from quartet.errors import InputError, QuartetError
-from quartet.rpc.settings import CLIENT_OPTIONS, LEASE_KEY, bearer
-from quartet.v1 import lease_pb2, lease_pb2_grpc
+from quartet.rpc.credentials import Credentials, Tls
+from quartet.rpc.settings import LEASE_KEY
+from quartet.telemetry.spans import carrier
+from quartet.v1 import info_pb2, info_pb2_grpc, lease_pb2, lease_pb2_grpc
 
-CONNECT_SECONDS = 60
+_ANSWER_SECONDS = 10
+_EXAMINE_SECONDS = 300
+_DISTRUST = re.compile("CERTIFICATE_VERIFY|verification|not in peer certificate|_ALERT_", re.I)
 
 
 class ServiceError(QuartetError):
@@ -23,15 +30,33 @@ class ServiceError(QuartetError):
 class Peer:
     """A channel, the metadata that its calls need, and errors that say who failed."""
 
-    def __init__(self, role: str, address: str, token: str) -> None:
+    def __init__(
+        self,
+        role: str,
+        address: str,
+        credentials: Credentials,
+        options: Sequence[tuple[str, object]] = (),
+    ) -> None:
         self.role = role
         self.address = address
-        self.metadata = bearer(token)
-        self.channel = grpc.aio.insecure_channel(address, CLIENT_OPTIONS)
+        self.lease_id = ""
+        self.channel: grpc.aio.Channel = credentials.dial(grpc.aio, address, options)
+        self._credentials = credentials
         self._lease: Any = None
 
     def __str__(self) -> str:
         return f"the {self.role} service at {self.address}"
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    @property
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        lease = {LEASE_KEY: self.lease_id} if self.lease_id else {}
+        return (*self._credentials.metadata, *lease.items(), *carrier().items())
 
     @contextlib.contextmanager
     def errors(self, *, users_input: bool = False) -> Iterator[None]:
@@ -44,22 +69,67 @@ class Peer:
                 raise InputError(f"{self.role}: {details}") from error
             if code is grpc.StatusCode.UNAVAILABLE:
                 details = f"it has died, is frozen or cannot be reached ({details})"
+            if details == "Internal error from Core":
+                details = "it ended the call while the request was being sent; its log says why"
             raise ServiceError(f"{self}: {details}", code) from error
 
-    async def connect(self) -> None:
-        try:
-            await asyncio.wait_for(self.channel.channel_ready(), CONNECT_SECONDS)
-        except TimeoutError:
-            message = f"{self} did not answer within {CONNECT_SECONDS} s; is it running?"
-            raise ServiceError(message, grpc.StatusCode.UNAVAILABLE) from None
+    async def connect(self, seconds: float) -> None:
+        """Wait until it serves. A service without health checks serves once it answers at all."""
+        deadline = time.monotonic() + seconds
+        stub: Any = health_pb2_grpc.HealthStub(self.channel)
+        while True:
+            try:
+                health = await stub.Check(health_pb2.HealthCheckRequest(), timeout=_ANSWER_SECONDS)
+                if health.status == health_pb2.HealthCheckResponse.SERVING:
+                    return
+                obstacle, lasting = "is still starting; a trainer waits for all its ranks", False
+            except grpc.aio.AioRpcError as error:
+                late = error.code() is grpc.StatusCode.DEADLINE_EXCEEDED
+                if not late and error.code() is not grpc.StatusCode.UNAVAILABLE:
+                    return
+                obstacle, lasting = self._diagnose(error.details() or "")
+            if lasting or time.monotonic() >= deadline:
+                waited = f" (waited {seconds:g} s)" if seconds and not lasting else ""
+                raise ServiceError(f"{self} {obstacle}{waited}", grpc.StatusCode.UNAVAILABLE)
+            await asyncio.sleep(0.2)
+
+    def _diagnose(self, details: str) -> tuple[str, bool]:
+        """Why a connection failed, and whether waiting is of no use."""
+        if "WRONG_VERSION_NUMBER" in details:
+            return "does not use TLS, but this caller does", True
+        if _DISTRUST.search(details):
+            return "and this caller do not trust each other's certificates", True
+        if "refused" in details:
+            return "refuses connections; is it running, and listening on that address?", False
+        if re.search("closed|reset|End of TCP", details, re.I):
+            tls = (
+                "with another certificate" if self._credentials.tls else "and this caller does not"
+            )
+            return f"hangs up; perhaps it uses TLS {tls}", False
+        return f"does not answer; check the name, the route and firewalls ({details:.200})", False
+
+    async def describe(self, seconds: float = _ANSWER_SECONDS * 6) -> info_pb2.DescribeResponse:
+        stub = info_pb2_grpc.InfoServiceStub(self.channel)
+        with self.errors():
+            return await stub.Describe(
+                info_pb2.DescribeRequest(), metadata=self.metadata, timeout=seconds
+            )
+
+    async def examine(self, **subject: Any) -> str:
+        stub, request = (
+            info_pb2_grpc.InfoServiceStub(self.channel),
+            info_pb2.ExamineRequest(**subject),
+        )
+        with self.errors():
+            response = await stub.Examine(request, metadata=self.metadata, timeout=_EXAMINE_SECONDS)
+        return response.digest
 
     async def lease(self, run: str) -> None:
         """Hold the service until this peer is closed."""
         stub = lease_pb2_grpc.LeaseServiceStub(self.channel)
         self._lease = stub.Acquire(lease_pb2.AcquireRequest(run=run), metadata=self.metadata)
         with self.errors():
-            granted = await self._lease.read()
-        self.metadata = (*self.metadata, (LEASE_KEY, granted.lease_id))
+            self.lease_id = (await self._lease.read()).lease_id
 
     async def watch_lease(self) -> None:
         """Wait, and raise as soon as the service goes away."""
@@ -69,3 +139,11 @@ class Peer:
 
     async def close(self) -> None:
         await self.channel.close()
+
+
+async def check_health(role: str, address: str) -> None:
+    """With this process's certificate, if it has one. It needs no token."""
+    credentials = Credentials(tls=Tls.from_environment())
+    credentials.check_protects(address)
+    async with Peer(role, address, credentials) as peer:
+        await peer.connect(seconds=0)

@@ -9,10 +9,15 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Coroutine
+from pathlib import Path
 from typing import Any, NoReturn
 
-from quartet.errors import InputError
-from quartet.rpc.settings import loopback_host, read_token
+from quartet.errors import InputError, QuartetError
+from quartet.gpus import CLAIMS_VARIABLE, claim_gpus
+from quartet.rpc.credentials import Credentials
+from quartet.rpc.network import bind_collectives, split_address
+from quartet.rpc.settings import MAX_BATCH_MIB
+from quartet.telemetry.export import start_exporting, start_logging, stop_exporting
 
 _PR_SET_PDEATHSIG = 1
 
@@ -23,12 +28,31 @@ def service_parser(role: str, description: str) -> argparse.ArgumentParser:
         "--listen",
         required=True,
         metavar="HOST:PORT",
-        help="a loopback address; port 0 picks a free port",
+        help="beyond loopback this needs QUARTET_CERTS; port 0 picks a free port",
     )
+    parser.set_defaults(role=role, ranks=1)
     # For launchers: where to write the bound address, and to exit when standard input closes.
     parser.add_argument("--address-fd", type=int, help=argparse.SUPPRESS)
     parser.add_argument("--lifeline", action="store_true", help=argparse.SUPPRESS)
     return parser
+
+
+def add_interface_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--interface",
+        metavar="NAME",
+        help="where NCCL and gloo listen (default: that of --listen, or of the default route)",
+    )
+
+
+def add_batch_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--max-batch-mib",
+        type=int,
+        default=MAX_BATCH_MIB,
+        metavar="N",
+        help=f"the largest batch that a call may bring (default: {MAX_BATCH_MIB})",
+    )
 
 
 def add_function_option(parser: argparse.ArgumentParser, purpose: str) -> None:
@@ -39,12 +63,6 @@ def add_function_option(parser: argparse.ArgumentParser, purpose: str) -> None:
         metavar="FILE.py:NAME",
         help=f"a {purpose} function that runs may use; may be repeated",
     )
-
-
-def start_logging() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    for package in ("quartet", "quartet_reward", "quartet_rollout", "quartet_trainer"):
-        logging.getLogger(package).setLevel(logging.INFO)
 
 
 def hold_lifeline(end: Callable[[], None]) -> None:
@@ -63,9 +81,25 @@ def hold_lifeline(end: Callable[[], None]) -> None:
 
 def exit_now(status: int) -> NoReturn:
     """Exit without joining threads, which may be in a collective or a user's function."""
+    stop_exporting()
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)
+
+
+def _set_up(options: argparse.Namespace) -> None:
+    host, _ = split_address(options.listen)
+    Credentials.from_environment().check_protects(options.listen)
+    if "interface" in options:
+        bind_collectives(host, options.interface)
+    if claims := os.environ.get(CLAIMS_VARIABLE):
+        try:
+            gpus = claim_gpus(Path(claims), options.role, options.ranks)
+        except OSError as error:
+            raise InputError(f"cannot write to {claims}: {error.strerror}") from error
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        logging.getLogger(__name__).info("claimed GPU %s", ", ".join(gpus))
+    start_exporting(options.role)
 
 
 def run_service(
@@ -78,12 +112,11 @@ def run_service(
         hold_lifeline(lambda: os.killpg(0, signal.SIGKILL))
     start_logging()
     try:
-        loopback_host(options.listen)
-        read_token()
+        _set_up(options)
         asyncio.new_event_loop().run_until_complete(main(options))
-    except InputError as error:
+    except QuartetError as error:
         print(f"error: {error}", file=sys.stderr)
-        exit_now(2)
+        exit_now(2 if isinstance(error, InputError) else 1)
     except KeyboardInterrupt:
         exit_now(1)
     except Exception:

@@ -1,26 +1,95 @@
-"""A small table per route, through which its ends find each other.
+"""RendezvousService's handlers: tables through which processes find each other, and weight streams.
 
-torch's TCPStore would do, but it is an open port without credentials, and it queries DNS.
+torch's TCPStore would do for the tables, but it is an open port without credentials.
 """
 
+import asyncio
 import secrets
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
-from quartet.v1 import rendezvous_pb2, rendezvous_pb2_grpc
+from quartet.errors import QuartetError
+from quartet.v1 import rendezvous_pb2 as pb
+from quartet.v1 import rendezvous_pb2_grpc
+
+RANKS_TABLE = "ranks"
+
+_Inbox = asyncio.Queue[Mapping[str, bytes] | None]
+
+
+@dataclass
+class _Table:
+    entries: dict[str, bytes] = field(default_factory=dict)
+    inboxes: set[_Inbox] = field(default_factory=set)  # None ends a member's call
+    outlets: set[Any] = field(default_factory=set)  # the contexts of PullWeights calls
+    closed: asyncio.Event = field(default_factory=asyncio.Event)
+
+    async def take_from(self, requests: AsyncIterator[pb.MeetRequest], own: _Inbox) -> None:
+        try:
+            async for request in requests:
+                self.entries.update(request.entries)
+                for inbox in self.inboxes - {own}:
+                    inbox.put_nowait(request.entries)
+        finally:
+            own.put_nowait(None)
+
+    def close(self) -> None:
+        self.closed.set()
+        for inbox in self.inboxes:
+            inbox.put_nowait(None)
 
 
 class Rendezvous(rendezvous_pb2_grpc.RendezvousServiceServicer):
-    def __init__(self) -> None:
+    def __init__(self, on_rank_lost: Callable[[], None] = lambda: None) -> None:
+        self.loop = asyncio.get_running_loop()
+        self._on_rank_lost = on_rank_lost
+        self._tables: defaultdict[str, _Table] = defaultdict(_Table)
         self.reset()
 
     def reset(self) -> None:
         """Forget all routes, and shut out whoever knew of them."""
         self.token = secrets.token_hex(16)
-        self._tables: dict[str, dict[str, bytes]] = {}
+        for name in self._tables.keys() - {RANKS_TABLE}:
+            self.close_route(name)
 
-    async def Exchange(
-        self, request: rendezvous_pb2.ExchangeRequest, context: object
-    ) -> rendezvous_pb2.ExchangeResponse:
-        table = self._tables.setdefault(request.route_id, {})
-        table.update(request.entries)
-        lacking = table.keys() - set(request.known) - set(request.entries)
-        return rendezvous_pb2.ExchangeResponse(entries={key: table[key] for key in lacking})
+    def close_route(self, route_id: str) -> None:
+        self._tables.pop(route_id, _Table()).close()
+
+    async def Meet(
+        self, request_iterator: AsyncIterator[pb.MeetRequest], context: object
+    ) -> AsyncIterator[pb.MeetResponse]:
+        requests = aiter(request_iterator)
+        name = (await anext(requests, pb.MeetRequest())).table
+        table, inbox = self._tables[name], _Inbox()
+        inbox.put_nowait(dict(table.entries))
+        table.inboxes.add(inbox)
+        reading = asyncio.create_task(table.take_from(requests, inbox))
+        try:
+            while (entries := await inbox.get()) is not None:
+                yield pb.MeetResponse(entries=entries)
+        finally:
+            reading.cancel()
+            table.inboxes.remove(inbox)
+            if name == RANKS_TABLE:
+                self._on_rank_lost()
+
+    async def PullWeights(
+        self, request: pb.PullWeightsRequest, context: object
+    ) -> AsyncIterator[pb.PullWeightsResponse]:
+        table = self._tables[request.route_id]
+        table.outlets.add(context)
+        try:
+            yield pb.PullWeightsResponse()
+            await table.closed.wait()
+        finally:
+            table.outlets.remove(context)
+
+    async def push(self, route_id: str, receivers: int, pieces: Iterable[bytes]) -> None:
+        outlets = list(self._tables[route_id].outlets)
+        for piece in pieces:
+            response = pb.PullWeightsResponse(data=piece)
+            writes = (outlet.write(response) for outlet in outlets)
+            if await asyncio.gather(*writes, return_exceptions=True) != [None] * receivers:
+                raise QuartetError("a replica has left the route for weights")

@@ -1,66 +1,99 @@
 """A gRPC server with health checks, reflection and the guard."""
 
 import asyncio
+import importlib
 import logging
 import os
 import signal
-from collections.abc import Callable, Sequence
+from argparse import Namespace
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from quartet.errors import InputError
+from quartet.rpc.credentials import Credentials
 from quartet.rpc.guard import Guard
-from quartet.rpc.lease import Lease
+from quartet.rpc.info import Info, Profile
+from quartet.rpc.lease import Leases
+from quartet.rpc.model_store import ModelStore
+from quartet.rpc.network import join_address, split_address
 from quartet.rpc.rendezvous import Rendezvous
-from quartet.rpc.settings import CHANNEL_OPTIONS, read_token
-from quartet.v1 import lease_pb2_grpc, rendezvous_pb2_grpc
+from quartet.rpc.settings import CHANNEL_OPTIONS, MAX_CALLS
+from quartet.telemetry.meters import watch_activity, watch_gpus
 
 log = logging.getLogger(__name__)
 
+_Status = health_pb2.HealthCheckResponse
+
+
+def _register(server: grpc.aio.Server, servicer: object) -> Iterator[str]:
+    """Add it for each generated class that it derives from, and yield those services' names."""
+    for base in type(servicer).__mro__:
+        if base.__module__.startswith("quartet.v1."):
+            add = getattr(
+                importlib.import_module(base.__module__), f"add_{base.__name__}_to_server"
+            )
+            add(servicer, server)
+            yield f"quartet.v1.{base.__name__.removesuffix('Servicer')}"
+
+
+class Server:
+    def __init__(self, servicers: Sequence[object], guard: Guard) -> None:
+        self._guard = guard
+        self._server = grpc.aio.server(
+            interceptors=[guard],
+            # By default a second server could bind the same port and take half of the calls.
+            options=[*CHANNEL_OPTIONS, ("grpc.so_reuseport", 0)],
+            maximum_concurrent_rpcs=MAX_CALLS,
+        )
+        self._names = [name for servicer in servicers for name in _register(self._server, servicer)]
+        self._health = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        reflection.enable_server_reflection(
+            [*self._names, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
+        )
+
+    async def start(self, listen: str, credentials: Credentials) -> str:
+        """Returns the address, with the port that it got. It refuses calls until it is ready."""
+        port = credentials.listen(self._server, listen)
+        await self.set_ready(False)
+        await self._server.start()
+        return join_address(split_address(listen)[0], port)
+
+    async def set_ready(self, ready: bool) -> None:
+        self._guard.ready = ready
+        for name in ["", *self._names]:
+            await self._health.set(name, _Status.SERVING if ready else _Status.NOT_SERVING)
+
+    async def stop(self) -> None:
+        await self._server.stop(grace=None)
+
 
 async def serve(
-    listen: str,
-    address_fd: int | None,
-    names: Sequence[str],
-    register: Callable[[grpc.aio.Server], None],
-    lease: Lease | None = None,
+    options: Namespace,
+    profile: Profile,
+    service: object,
+    leases: Leases,
     rendezvous: Rendezvous | None = None,
+    prepare: Callable[[str], Awaitable[None]] | None = None,
 ) -> None:
-    """Serve until SIGTERM or SIGINT. `register` adds the services that `names` lists."""
-    server = grpc.aio.server(
-        interceptors=[Guard(read_token(), lease, rendezvous)],
-        # By default a second server could bind the same port and take half of the calls.
-        options=[*CHANNEL_OPTIONS, ("grpc.so_reuseport", 0)],
-    )
-    register(server)
-    if lease is not None:
-        lease_pb2_grpc.add_LeaseServiceServicer_to_server(lease, server)
-        names = [*names, "LeaseService"]
-    if rendezvous is not None:
-        rendezvous_pb2_grpc.add_RendezvousServiceServicer_to_server(rendezvous, server)
-        names = [*names, "RendezvousService"]
-    names = [f"quartet.v1.{name}" for name in names]
-    checks = health.aio.HealthServicer()
-    for name in names:
-        await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
-    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    reflection.enable_server_reflection(
-        [*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server
-    )
-    try:
-        address = f"{listen.rpartition(':')[0]}:{server.add_insecure_port(listen)}"
-    except RuntimeError as error:
-        raise InputError(f"cannot listen on {listen}; is the port in use?") from error
-
+    """Serve until SIGTERM or SIGINT. `prepare` gets the address, and the service waits for it."""
+    credentials = Credentials.from_environment()
+    servicers = [service, leases, rendezvous, Info(profile, leases), ModelStore()]
+    server = Server(servicers, Guard(credentials.token, leases, rendezvous))
+    address = await server.start(options.listen, credentials)
+    log.info("listening on %s%s", address, " with mutual TLS" if credentials.tls else "")
+    if options.address_fd is not None:
+        os.write(options.address_fd, f"{address}\n".encode())
+        os.close(options.address_fd)
+    watch_activity()
+    watch_gpus(profile.gpus)
+    if prepare is not None:
+        await prepare(address)
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    await server.start()
-    log.info("listening on %s", address)
-    if address_fd is not None:
-        os.write(address_fd, f"{address}\n".encode())
-        os.close(address_fd)
+    await server.set_ready(True)
     await stop.wait()
-    await server.stop(grace=None)
+    await server.stop()

@@ -5,7 +5,9 @@ from collections.abc import AsyncIterable, Callable, Iterable, Iterator
 from typing import Protocol, TypeVar
 
 from quartet.batch import CHUNK_BYTES, Batch
-from quartet.errors import InputError
+from quartet.errors import InputError, LimitError
+from quartet.telemetry.activity import activity
+from quartet.telemetry.spans import note
 from quartet.v1 import types_pb2
 
 Spec = TypeVar("Spec", covariant=True)
@@ -34,11 +36,22 @@ def batch_requests(
         yield kind(spec=spec, chunks=chunks)
 
 
-async def read_batch(requests: AsyncIterable[BatchRequest[Spec]]) -> tuple[Spec, Batch]:
-    messages = [request async for request in requests]
+async def read_batch(
+    requests: AsyncIterable[BatchRequest[Spec]], most_mib: int
+) -> tuple[Spec, Batch]:
+    messages, size = [], 0
+    async for request in requests:
+        # Even an empty piece takes memory.
+        size += 64 + sum(64 + len(chunk.data) for chunk in request.chunks)
+        if size > most_mib << 20:
+            raise LimitError(f"the batch is over the service's --max-batch-mib of {most_mib}")
+        messages.append(request)
     if not messages:
         raise InputError("the stream is empty")
-    return messages[0].spec, Batch.from_chunks(c for message in messages for c in message.chunks)
+    batch = Batch.from_chunks(chunk for message in messages for chunk in message.chunks)
+    activity.count(tokens=len(batch.token_ids))
+    note(sequences=len(batch.lengths), tokens=len(batch.token_ids))
+    return messages[0].spec, batch
 
 
 def check_temperature(temperature: float) -> None:

@@ -1,6 +1,7 @@
 """The thread on which a service's model runs."""
 
 import asyncio
+import contextvars
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -17,4 +18,5 @@ class Worker:
         self._thread = ThreadPoolExecutor(1, "model")
 
     async def run(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        return await asyncio.wrap_future(self._thread.submit(partial(function, *args, **kwargs)))
+        call = partial(function, *args, **kwargs)
+        return await asyncio.wrap_future(self._thread.submit(contextvars.copy_context().run, call))

@@ -29,6 +29,9 @@ class LeaseServiceStub:
     """Served beside TrainerService and RolloutService. Their methods need `quartet-lease: ID` metadata,
     and fail with ABORTED if ID is not the current lease. A restarted service knows no lease, so its
     caller notices the restart.
+
+    A reward service grants any number of leases and demands none. It keeps a scorer or a model until
+    all the leases under which it was loaded have ended.
     """
 
     def __init__(self, channel):
@@ -48,6 +51,9 @@ class LeaseServiceServicer:
     """Served beside TrainerService and RolloutService. Their methods need `quartet-lease: ID` metadata,
     and fail with ABORTED if ID is not the current lease. A restarted service knows no lease, so its
     caller notices the restart.
+
+    A reward service grants any number of leases and demands none. It keeps a scorer or a model until
+    all the leases under which it was loaded have ended.
     """
 
     def Acquire(self, request, context):
@@ -80,6 +86,9 @@ class LeaseService:
     """Served beside TrainerService and RolloutService. Their methods need `quartet-lease: ID` metadata,
     and fail with ABORTED if ID is not the current lease. A restarted service knows no lease, so its
     caller notices the restart.
+
+    A reward service grants any number of leases and demands none. It keeps a scorer or a model until
+    all the leases under which it was loaded have ended.
     """
 
     @staticmethod

@@ -24,25 +24,29 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bquartet/v1/rendezvous.proto\x12\nquartet.v1\"\x9d\x01\n\x0f\x45xchangeRequest\x12\x10\n\x08route_id\x18\x01 \x01(\t\x12\x39\n\x07\x65ntries\x18\x02 \x03(\x0b\x32(.quartet.v1.ExchangeRequest.EntriesEntry\x12\r\n\x05known\x18\x03 \x03(\t\x1a.\n\x0c\x45ntriesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"~\n\x10\x45xchangeResponse\x12:\n\x07\x65ntries\x18\x01 \x03(\x0b\x32).quartet.v1.ExchangeResponse.EntriesEntry\x1a.\n\x0c\x45ntriesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x32Z\n\x11RendezvousService\x12\x45\n\x08\x45xchange\x12\x1b.quartet.v1.ExchangeRequest\x1a\x1c.quartet.v1.ExchangeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bquartet/v1/rendezvous.proto\x12\nquartet.v1\"\x83\x01\n\x0bMeetRequest\x12\r\n\x05table\x18\x01 \x01(\t\x12\x35\n\x07\x65ntries\x18\x02 \x03(\x0b\x32$.quartet.v1.MeetRequest.EntriesEntry\x1a.\n\x0c\x45ntriesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"v\n\x0cMeetResponse\x12\x36\n\x07\x65ntries\x18\x01 \x03(\x0b\x32%.quartet.v1.MeetResponse.EntriesEntry\x1a.\n\x0c\x45ntriesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"&\n\x12PullWeightsRequest\x12\x10\n\x08route_id\x18\x01 \x01(\t\"#\n\x13PullWeightsResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x32\xa4\x01\n\x11RendezvousService\x12=\n\x04Meet\x12\x17.quartet.v1.MeetRequest\x1a\x18.quartet.v1.MeetResponse(\x01\x30\x01\x12P\n\x0bPullWeights\x12\x1e.quartet.v1.PullWeightsRequest\x1a\x1f.quartet.v1.PullWeightsResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'quartet.v1.rendezvous_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_EXCHANGEREQUEST_ENTRIESENTRY']._loaded_options = None
-  _globals['_EXCHANGEREQUEST_ENTRIESENTRY']._serialized_options = b'8\001'
-  _globals['_EXCHANGERESPONSE_ENTRIESENTRY']._loaded_options = None
-  _globals['_EXCHANGERESPONSE_ENTRIESENTRY']._serialized_options = b'8\001'
-  _globals['_EXCHANGEREQUEST']._serialized_start=44
-  _globals['_EXCHANGEREQUEST']._serialized_end=201
-  _globals['_EXCHANGEREQUEST_ENTRIESENTRY']._serialized_start=155
-  _globals['_EXCHANGEREQUEST_ENTRIESENTRY']._serialized_end=201
-  _globals['_EXCHANGERESPONSE']._serialized_start=203
-  _globals['_EXCHANGERESPONSE']._serialized_end=329
-  _globals['_EXCHANGERESPONSE_ENTRIESENTRY']._serialized_start=155
-  _globals['_EXCHANGERESPONSE_ENTRIESENTRY']._serialized_end=201
-  _globals['_RENDEZVOUSSERVICE']._serialized_start=331
-  _globals['_RENDEZVOUSSERVICE']._serialized_end=421
+  _globals['_MEETREQUEST_ENTRIESENTRY']._loaded_options = None
+  _globals['_MEETREQUEST_ENTRIESENTRY']._serialized_options = b'8\001'
+  _globals['_MEETRESPONSE_ENTRIESENTRY']._loaded_options = None
+  _globals['_MEETRESPONSE_ENTRIESENTRY']._serialized_options = b'8\001'
+  _globals['_MEETREQUEST']._serialized_start=44
+  _globals['_MEETREQUEST']._serialized_end=175
+  _globals['_MEETREQUEST_ENTRIESENTRY']._serialized_start=129
+  _globals['_MEETREQUEST_ENTRIESENTRY']._serialized_end=175
+  _globals['_MEETRESPONSE']._serialized_start=177
+  _globals['_MEETRESPONSE']._serialized_end=295
+  _globals['_MEETRESPONSE_ENTRIESENTRY']._serialized_start=129
+  _globals['_MEETRESPONSE_ENTRIESENTRY']._serialized_end=175
+  _globals['_PULLWEIGHTSREQUEST']._serialized_start=297
+  _globals['_PULLWEIGHTSREQUEST']._serialized_end=335
+  _globals['_PULLWEIGHTSRESPONSE']._serialized_start=337
+  _globals['_PULLWEIGHTSRESPONSE']._serialized_end=372
+  _globals['_RENDEZVOUSSERVICE']._serialized_start=375
+  _globals['_RENDEZVOUSSERVICE']._serialized_end=539
 # @@protoc_insertion_point(module_scope)

@@ -26,9 +26,8 @@ if _version_not_supported:
 
 
 class RendezvousServiceStub:
-    """Served beside TrainerService. It carries metadata only: the layout of the buckets, and what NCCL,
-    gloo or shared memory needs in order to connect. Its bearer token is not the shared one, but the
-    `rendezvous_token` of the trainer's latest Load.
+    """Served beside TrainerService. Besides the shared token it takes the `rendezvous_token` of the
+    trainer's latest Load. A route's calls end when the model is unloaded.
     """
 
     def __init__(self, channel):
@@ -37,21 +36,33 @@ class RendezvousServiceStub:
         Args:
             channel: A grpc.Channel.
         """
-        self.Exchange = channel.unary_unary(
-                '/quartet.v1.RendezvousService/Exchange',
-                request_serializer=quartet_dot_v1_dot_rendezvous__pb2.ExchangeRequest.SerializeToString,
-                response_deserializer=quartet_dot_v1_dot_rendezvous__pb2.ExchangeResponse.FromString,
+        self.Meet = channel.stream_stream(
+                '/quartet.v1.RendezvousService/Meet',
+                request_serializer=quartet_dot_v1_dot_rendezvous__pb2.MeetRequest.SerializeToString,
+                response_deserializer=quartet_dot_v1_dot_rendezvous__pb2.MeetResponse.FromString,
+                _registered_method=True)
+        self.PullWeights = channel.unary_stream(
+                '/quartet.v1.RendezvousService/PullWeights',
+                request_serializer=quartet_dot_v1_dot_rendezvous__pb2.PullWeightsRequest.SerializeToString,
+                response_deserializer=quartet_dot_v1_dot_rendezvous__pb2.PullWeightsResponse.FromString,
                 _registered_method=True)
 
 
 class RendezvousServiceServicer:
-    """Served beside TrainerService. It carries metadata only: the layout of the buckets, and what NCCL,
-    gloo or shared memory needs in order to connect. Its bearer token is not the shared one, but the
-    `rendezvous_token` of the trainer's latest Load.
+    """Served beside TrainerService. Besides the shared token it takes the `rendezvous_token` of the
+    trainer's latest Load. A route's calls end when the model is unloaded.
     """
 
-    def Exchange(self, request, context):
-        """Adds the caller's entries to a route's table, and returns those that the caller lacks.
+    def Meet(self, request_iterator, context):
+        """Shares a table with all who name it: the layout of the buckets, and what NCCL, gloo or shared
+        memory needs in order to connect. It ends when the caller's stream does.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PullWeights(self, request, context):
+        """Carries the buckets of a TRANSPORT_STREAM route to one receiver, update after update.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -60,10 +71,15 @@ class RendezvousServiceServicer:
 
 def add_RendezvousServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
-            'Exchange': grpc.unary_unary_rpc_method_handler(
-                    servicer.Exchange,
-                    request_deserializer=quartet_dot_v1_dot_rendezvous__pb2.ExchangeRequest.FromString,
-                    response_serializer=quartet_dot_v1_dot_rendezvous__pb2.ExchangeResponse.SerializeToString,
+            'Meet': grpc.stream_stream_rpc_method_handler(
+                    servicer.Meet,
+                    request_deserializer=quartet_dot_v1_dot_rendezvous__pb2.MeetRequest.FromString,
+                    response_serializer=quartet_dot_v1_dot_rendezvous__pb2.MeetResponse.SerializeToString,
+            ),
+            'PullWeights': grpc.unary_stream_rpc_method_handler(
+                    servicer.PullWeights,
+                    request_deserializer=quartet_dot_v1_dot_rendezvous__pb2.PullWeightsRequest.FromString,
+                    response_serializer=quartet_dot_v1_dot_rendezvous__pb2.PullWeightsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -74,13 +90,12 @@ def add_RendezvousServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class RendezvousService:
-    """Served beside TrainerService. It carries metadata only: the layout of the buckets, and what NCCL,
-    gloo or shared memory needs in order to connect. Its bearer token is not the shared one, but the
-    `rendezvous_token` of the trainer's latest Load.
+    """Served beside TrainerService. Besides the shared token it takes the `rendezvous_token` of the
+    trainer's latest Load. A route's calls end when the model is unloaded.
     """
 
     @staticmethod
-    def Exchange(request,
+    def Meet(request_iterator,
             target,
             options=(),
             channel_credentials=None,
@@ -90,12 +105,39 @@ class RendezvousService:
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_unary(
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/quartet.v1.RendezvousService/Meet',
+            quartet_dot_v1_dot_rendezvous__pb2.MeetRequest.SerializeToString,
+            quartet_dot_v1_dot_rendezvous__pb2.MeetResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PullWeights(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
             request,
             target,
-            '/quartet.v1.RendezvousService/Exchange',
-            quartet_dot_v1_dot_rendezvous__pb2.ExchangeRequest.SerializeToString,
-            quartet_dot_v1_dot_rendezvous__pb2.ExchangeResponse.FromString,
+            '/quartet.v1.RendezvousService/PullWeights',
+            quartet_dot_v1_dot_rendezvous__pb2.PullWeightsRequest.SerializeToString,
+            quartet_dot_v1_dot_rendezvous__pb2.PullWeightsResponse.FromString,
             options,
             channel_credentials,
             insecure,

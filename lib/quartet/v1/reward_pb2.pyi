@@ -106,7 +106,7 @@ class ScoreRequest(_message.Message):
     SAMPLES_FIELD_NUMBER: _builtins.int
     SCORER_ID_FIELD_NUMBER: _builtins.int
     scorer_id: _builtins.str
-    """From LoadScorer. A service with a single scorer ignores it."""
+    """From LoadScorer. Empty for a custom service, and for the one --function of Quartet's own."""
     @_builtins.property
     def samples(self) -> _containers.RepeatedCompositeFieldContainer[Global___Sample]:
         """Usually the responses to one prompt."""

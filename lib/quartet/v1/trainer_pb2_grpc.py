@@ -152,7 +152,8 @@ class TrainerServiceServicer:
     def OpenRoutes(self, request, context):
         """Opens routes, in place of any others. Returns when all their receivers have joined.
 
-        INVALID_ARGUMENT: an unknown transport, or a sender that is not one of the ranks.
+        INVALID_ARGUMENT: an unknown transport, or a sender that is not one of the ranks, or for a
+        stream is not rank 0.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

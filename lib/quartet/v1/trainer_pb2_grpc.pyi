@@ -76,7 +76,8 @@ class TrainerServiceStub:
     OpenRoutes: _grpc.UnaryUnaryMultiCallable[_trainer_pb2.OpenRoutesRequest, _trainer_pb2.OpenRoutesResponse]
     """Opens routes, in place of any others. Returns when all their receivers have joined.
 
-    INVALID_ARGUMENT: an unknown transport, or a sender that is not one of the ranks.
+    INVALID_ARGUMENT: an unknown transport, or a sender that is not one of the ranks, or for a
+      stream is not rank 0.
     """
     Publish: _grpc.UnaryUnaryMultiCallable[_trainer_pb2.PublishRequest, _trainer_pb2.PublishResponse]
     """Sends the weights along every route, while each receiver is in RolloutService.ReceiveWeights."""
@@ -129,7 +130,8 @@ class TrainerServiceAsyncStub(TrainerServiceStub):
     OpenRoutes: _aio.UnaryUnaryMultiCallable[_trainer_pb2.OpenRoutesRequest, _trainer_pb2.OpenRoutesResponse]  # type: ignore[assignment]
     """Opens routes, in place of any others. Returns when all their receivers have joined.
 
-    INVALID_ARGUMENT: an unknown transport, or a sender that is not one of the ranks.
+    INVALID_ARGUMENT: an unknown transport, or a sender that is not one of the ranks, or for a
+      stream is not rank 0.
     """
     Publish: _aio.UnaryUnaryMultiCallable[_trainer_pb2.PublishRequest, _trainer_pb2.PublishResponse]  # type: ignore[assignment]
     """Sends the weights along every route, while each receiver is in RolloutService.ReceiveWeights."""
@@ -221,7 +223,8 @@ class TrainerServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_trainer_pb2.OpenRoutesResponse, _abc.Awaitable[_trainer_pb2.OpenRoutesResponse]]:
         """Opens routes, in place of any others. Returns when all their receivers have joined.
 
-        INVALID_ARGUMENT: an unknown transport, or a sender that is not one of the ranks.
+        INVALID_ARGUMENT: an unknown transport, or a sender that is not one of the ranks, or for a
+          stream is not rank 0.
         """
 
     @_abc_1.abstractmethod

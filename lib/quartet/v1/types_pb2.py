@@ -24,27 +24,27 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16quartet/v1/types.proto\x12\nquartet.v1\"C\n\tModelSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12(\n\tprecision\x18\x02 \x01(\x0e\x32\x15.quartet.v1.Precision\"(\n\x08\x46unction\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06sha256\x18\x02 \x01(\t\"#\n\x06\x44\x65vice\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0b\n\x03gpu\x18\x02 \x01(\t\">\n\nBatchChunk\x12\"\n\x06\x63olumn\x18\x01 \x01(\x0e\x32\x12.quartet.v1.Column\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"\x93\x01\n\x05Route\x12\n\n\x02id\x18\x01 \x01(\t\x12(\n\ttransport\x18\x02 \x01(\x0e\x32\x15.quartet.v1.Transport\x12\x12\n\nrendezvous\x18\x03 \x01(\t\x12\x13\n\x0bsender_rank\x18\x04 \x01(\r\x12\x11\n\treceivers\x18\x05 \x01(\r\x12\x18\n\x10rendezvous_token\x18\x06 \x01(\t*U\n\tPrecision\x12\x19\n\x15PRECISION_UNSPECIFIED\x10\x00\x12\x15\n\x11PRECISION_FLOAT32\x10\x01\x12\x16\n\x12PRECISION_BFLOAT16\x10\x02*\xb3\x02\n\x06\x43olumn\x12\x16\n\x12\x43OLUMN_UNSPECIFIED\x10\x00\x12\x12\n\x0e\x43OLUMN_LENGTHS\x10\x01\x12\x14\n\x10\x43OLUMN_TOKEN_IDS\x10\x02\x12\x0f\n\x0b\x43OLUMN_MASK\x10\x03\x12\x12\n\x0e\x43OLUMN_WEIGHTS\x10\x04\x12\x15\n\x11\x43OLUMN_ADVANTAGES\x10\x05\x12\x1b\n\x17\x43OLUMN_SAMPLER_LOGPROBS\x10\x06\x12\x17\n\x13\x43OLUMN_OLD_LOGPROBS\x10\x07\x12\x1d\n\x19\x43OLUMN_REFERENCE_LOGPROBS\x10\x08\x12\x12\n\x0e\x43OLUMN_RETURNS\x10\t\x12\x15\n\x11\x43OLUMN_OLD_VALUES\x10\n\x12\x16\n\x12\x43OLUMN_KEPT_COUNTS\x10\x0b\x12\x13\n\x0f\x43OLUMN_KEPT_IDS\x10\x0c*V\n\tTransport\x12\x19\n\x15TRANSPORT_UNSPECIFIED\x10\x00\x12\x18\n\x14TRANSPORT_COLLECTIVE\x10\x01\x12\x14\n\x10TRANSPORT_SHARED\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16quartet/v1/types.proto\x12\nquartet.v1\"X\n\tModelSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12(\n\tprecision\x18\x02 \x01(\x0e\x32\x15.quartet.v1.Precision\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\"(\n\x08\x46unction\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06sha256\x18\x02 \x01(\t\"#\n\x06\x44\x65vice\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0b\n\x03gpu\x18\x02 \x01(\t\">\n\nBatchChunk\x12\"\n\x06\x63olumn\x18\x01 \x01(\x0e\x32\x12.quartet.v1.Column\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"\x93\x01\n\x05Route\x12\n\n\x02id\x18\x01 \x01(\t\x12(\n\ttransport\x18\x02 \x01(\x0e\x32\x15.quartet.v1.Transport\x12\x12\n\nrendezvous\x18\x03 \x01(\t\x12\x13\n\x0bsender_rank\x18\x04 \x01(\r\x12\x11\n\treceivers\x18\x05 \x01(\r\x12\x18\n\x10rendezvous_token\x18\x06 \x01(\t*U\n\tPrecision\x12\x19\n\x15PRECISION_UNSPECIFIED\x10\x00\x12\x15\n\x11PRECISION_FLOAT32\x10\x01\x12\x16\n\x12PRECISION_BFLOAT16\x10\x02*\xb3\x02\n\x06\x43olumn\x12\x16\n\x12\x43OLUMN_UNSPECIFIED\x10\x00\x12\x12\n\x0e\x43OLUMN_LENGTHS\x10\x01\x12\x14\n\x10\x43OLUMN_TOKEN_IDS\x10\x02\x12\x0f\n\x0b\x43OLUMN_MASK\x10\x03\x12\x12\n\x0e\x43OLUMN_WEIGHTS\x10\x04\x12\x15\n\x11\x43OLUMN_ADVANTAGES\x10\x05\x12\x1b\n\x17\x43OLUMN_SAMPLER_LOGPROBS\x10\x06\x12\x17\n\x13\x43OLUMN_OLD_LOGPROBS\x10\x07\x12\x1d\n\x19\x43OLUMN_REFERENCE_LOGPROBS\x10\x08\x12\x12\n\x0e\x43OLUMN_RETURNS\x10\t\x12\x15\n\x11\x43OLUMN_OLD_VALUES\x10\n\x12\x16\n\x12\x43OLUMN_KEPT_COUNTS\x10\x0b\x12\x13\n\x0f\x43OLUMN_KEPT_IDS\x10\x0c*l\n\tTransport\x12\x19\n\x15TRANSPORT_UNSPECIFIED\x10\x00\x12\x18\n\x14TRANSPORT_COLLECTIVE\x10\x01\x12\x14\n\x10TRANSPORT_SHARED\x10\x02\x12\x14\n\x10TRANSPORT_STREAM\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'quartet.v1.types_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_PRECISION']._serialized_start=400
-  _globals['_PRECISION']._serialized_end=485
-  _globals['_COLUMN']._serialized_start=488
-  _globals['_COLUMN']._serialized_end=795
-  _globals['_TRANSPORT']._serialized_start=797
-  _globals['_TRANSPORT']._serialized_end=883
+  _globals['_PRECISION']._serialized_start=421
+  _globals['_PRECISION']._serialized_end=506
+  _globals['_COLUMN']._serialized_start=509
+  _globals['_COLUMN']._serialized_end=816
+  _globals['_TRANSPORT']._serialized_start=818
+  _globals['_TRANSPORT']._serialized_end=926
   _globals['_MODELSPEC']._serialized_start=38
-  _globals['_MODELSPEC']._serialized_end=105
-  _globals['_FUNCTION']._serialized_start=107
-  _globals['_FUNCTION']._serialized_end=147
-  _globals['_DEVICE']._serialized_start=149
-  _globals['_DEVICE']._serialized_end=184
-  _globals['_BATCHCHUNK']._serialized_start=186
-  _globals['_BATCHCHUNK']._serialized_end=248
-  _globals['_ROUTE']._serialized_start=251
-  _globals['_ROUTE']._serialized_end=398
+  _globals['_MODELSPEC']._serialized_end=126
+  _globals['_FUNCTION']._serialized_start=128
+  _globals['_FUNCTION']._serialized_end=168
+  _globals['_DEVICE']._serialized_start=170
+  _globals['_DEVICE']._serialized_end=205
+  _globals['_BATCHCHUNK']._serialized_start=207
+  _globals['_BATCHCHUNK']._serialized_end=269
+  _globals['_ROUTE']._serialized_start=272
+  _globals['_ROUTE']._serialized_end=419
 # @@protoc_insertion_point(module_scope)

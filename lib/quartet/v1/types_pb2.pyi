@@ -6,7 +6,10 @@ Types that several services share.
 These hold for every Quartet service:
   - A call carries `authorization: Bearer TOKEN` metadata. Without it, every method but the
     health check fails with UNAUTHENTICATED.
-  - A message is at most 256 MiB; a larger one fails with RESOURCE_EXHAUSTED.
+  - RESOURCE_EXHAUSTED refuses a message over 256 MiB, a call beyond 4,096 at once, a call with
+    over 2^20 samples to draw or 4,096 to score, and a batch over the service's --max-batch-mib.
+  - UNAVAILABLE means that the service is still starting, as its health check also says.
+  - W3C `traceparent` metadata makes the call part of the caller's trace.
   - Arrays travel as packed little-endian bytes. Log-probabilities are in nats.
   - INTERNAL means a fault in the service. Its log has the traceback.
 """
@@ -141,6 +144,8 @@ class _TransportEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Transport.V
     """A broadcast: NCCL between GPUs, gloo between CPUs."""
     TRANSPORT_SHARED: _Transport.ValueType  # 2
     """Memory that both ends map: CUDA IPC on one GPU, a shared mapping on one CPU host."""
+    TRANSPORT_STREAM: _Transport.ValueType  # 3
+    """RendezvousService.PullWeights, from rank 0: slower, but between any devices, and under TLS."""
 
 class Transport(_Transport, metaclass=_TransportEnumTypeWrapper):
     """How weights move from a trainer rank to rollout workers."""
@@ -151,6 +156,8 @@ TRANSPORT_COLLECTIVE: Transport.ValueType  # 1
 """A broadcast: NCCL between GPUs, gloo between CPUs."""
 TRANSPORT_SHARED: Transport.ValueType  # 2
 """Memory that both ends map: CUDA IPC on one GPU, a shared mapping on one CPU host."""
+TRANSPORT_STREAM: Transport.ValueType  # 3
+"""RendezvousService.PullWeights, from rank 0: slower, but between any devices, and under TLS."""
 Global___Transport: _TypeAlias = Transport  # noqa: Y015
 
 @_typing.final
@@ -161,19 +168,23 @@ class ModelSpec(_message.Message):
 
     NAME_FIELD_NUMBER: _builtins.int
     PRECISION_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """A hub id, or a folder on the service's host."""
     precision: Global___Precision.ValueType
     """The number type to compute in."""
+    fingerprint: _builtins.str
+    """For a folder, a SHA-256 in hexadecimal that changes with its files."""
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         precision: Global___Precision.ValueType = ...,
+        fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "precision", b"precision"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "name", b"name", "precision", b"precision"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from quartet.weights.link import SLOTS, TIMEOUT
+from quartet.weights.link import JOIN_TIMEOUT, SLOTS, TIMEOUT
 
 
 class _Member:
@@ -23,14 +23,16 @@ class _Member:
             options._timeout = TIMEOUT
             self._group = dist.ProcessGroupNCCL(store, rank, receivers + 1, options)
         else:
-            self._group = dist.ProcessGroupGloo(store, rank, receivers + 1, TIMEOUT)
+            self._group = dist.ProcessGroupGloo(store, rank, receivers + 1, JOIN_TIMEOUT)
         self._slots = torch.zeros((SLOTS, capacity), dtype=torch.uint8, device=device)
         # NCCL connects on first use. A broken link should fail now, not in the first update.
         self._broadcast(self._slots[0, :8]).wait()
         self._slots[0, 0].item()
 
     def _broadcast(self, bucket: Tensor) -> Any:
-        return self._group.broadcast([bucket], dist.BroadcastOptions())
+        options = dist.BroadcastOptions()
+        options.timeout = TIMEOUT
+        return self._group.broadcast([bucket], options)
 
     def _views(self, sizes: Sequence[int]) -> list[Tensor]:
         return [self._slots[position % SLOTS, :size] for position, size in enumerate(sizes)]

@@ -7,6 +7,8 @@ from typing import Protocol
 from torch import Tensor
 
 TIMEOUT = timedelta(minutes=10)
+# For connecting, once all ends are known to be there.
+JOIN_TIMEOUT = timedelta(minutes=2)
 # While one slot is in transit or being loaded, the other is filled.
 SLOTS = 2
 

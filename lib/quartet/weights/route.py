@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from quartet.errors import InputError
-from quartet.rpc.settings import loopback_host
+from quartet.rpc.rendezvous import RANKS_TABLE, Rendezvous
 from quartet.v1 import types_pb2
-from quartet.weights import collective, shared
-from quartet.weights.link import Link
+from quartet.weights import collective, shared, stream
+from quartet.weights.link import JOIN_TIMEOUT, Link
 from quartet.weights.manifest import Entry, Manifest, seal, verify
-from quartet.weights.meeting import meet
+from quartet.weights.meeting import meet, route_credentials
 
 _TRANSPORTS = {types_pb2.TRANSPORT_COLLECTIVE: collective, types_pb2.TRANSPORT_SHARED: shared}
 
@@ -20,16 +20,28 @@ BUCKET_BYTES = {"cpu": 8 << 20, "cuda": 256 << 20}
 
 
 def check_route(route: types_pb2.Route, index: int = 0) -> None:
-    if route.transport not in _TRANSPORTS or index >= route.receivers:
+    streams = route.transport == types_pb2.TRANSPORT_STREAM and route.sender_rank == 0
+    if not (streams or route.transport in _TRANSPORTS) or index >= route.receivers:
         raise InputError("a route needs a transport, and a place for each receiver")
-    loopback_host(route.rendezvous)
+    if route.id == RANKS_TABLE:
+        raise InputError(f"a route cannot be named {RANKS_TABLE}")
+    route_credentials(route)
 
 
-def open_route(route: types_pb2.Route, manifest: Manifest, device: torch.device) -> Link:
-    sender = _TRANSPORTS[route.transport].Sender
-    with meet(route) as store:
+def open_route(
+    route: types_pb2.Route, manifest: Manifest, device: torch.device, rendezvous: Rendezvous | None
+) -> Link:
+    """`rendezvous` is the one that this process serves, if it is rank 0."""
+    link: Link
+    with meet(route, 0) as meeting:
+        store, capacity = meeting.store, max(manifest.sizes)
         store.set("manifest", manifest.model_dump_json())
-        link: Link = sender(store, route.receivers, max(manifest.sizes), device)
+        if route.transport == types_pb2.TRANSPORT_STREAM:
+            assert rendezvous is not None
+            link = stream.Sender(rendezvous, route, capacity)
+        else:
+            link = _TRANSPORTS[route.transport].Sender(store, route.receivers, capacity, device)
+        meeting.wait_for_all("linked end", 0, route.receivers + 1, JOIN_TIMEOUT)
     return link
 
 
@@ -51,12 +63,16 @@ def send(
 
 class WeightReceiver:
     def __init__(self, route: types_pb2.Route, index: int, device: torch.device) -> None:
-        receiver = _TRANSPORTS[route.transport].Receiver
-        with meet(route) as store:
-            self.manifest = Manifest.model_validate_json(store.get("manifest"))
-            self._link: Link = receiver(
-                store, index, route.receivers, max(self.manifest.sizes), device
-            )
+        self._link: Link
+        with meet(route, index + 1) as meeting:
+            self.manifest = Manifest.model_validate_json(meeting.store.get("manifest"))
+            capacity = max(self.manifest.sizes)
+            if route.transport == types_pb2.TRANSPORT_STREAM:
+                self._link = stream.Receiver(route, capacity)
+            else:
+                receiver = _TRANSPORTS[route.transport].Receiver
+                self._link = receiver(meeting.store, index, route.receivers, capacity, device)
+            meeting.wait_for_all("linked end", index + 1, route.receivers + 1, JOIN_TIMEOUT)
 
     def _verified(self, version: int) -> Iterator[list[tuple[Entry, Tensor]]]:
         buckets = self._link.buckets(self.manifest.sizes)

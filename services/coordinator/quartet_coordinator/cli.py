@@ -1,7 +1,9 @@
 """The `quartet` command. Each subcommand imports what it needs, so that --help is quick."""
 
+import asyncio
 import contextlib
 import enum
+import json
 import os
 import sys
 from collections.abc import Iterator
@@ -22,6 +24,12 @@ app = typer.Typer(
 )
 
 
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(help="Settings such as train.steps=100.", metavar="[KEY=VALUE]..."),
+]
+
+
 class Role(enum.StrEnum):
     rollout = enum.auto()
     trainer = enum.auto()
@@ -29,7 +37,9 @@ class Role(enum.StrEnum):
 
 
 @contextlib.contextmanager
-def _reporting() -> Iterator[None]:
+def _reporting(after_interruption: str = "") -> Iterator[None]:
+    # gRPC would print each failed handshake, beside the error that explains it.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     # A model may write characters that the terminal's encoding lacks.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
@@ -38,7 +48,7 @@ def _reporting() -> Iterator[None]:
         say(f"error: {error}", sys.stderr)
         raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
     except KeyboardInterrupt:
-        say("Interrupted. The same command resumes from the last checkpoint.", sys.stderr)
+        say(f"Interrupted. {after_interruption}".strip(), sys.stderr)
         raise typer.Exit(1) from None
 
 
@@ -59,22 +69,19 @@ def _keep_torch_out() -> None:
 @app.command()
 def train(
     config: Annotated[Path, typer.Argument(help="A TOML file.", metavar="CONFIG")],
-    overrides: Annotated[
-        list[str] | None,
-        typer.Argument(help="Settings such as train.steps=100.", metavar="[KEY=VALUE]..."),
-    ] = None,
+    overrides: Overrides = None,
     dry_run: Annotated[
         bool,
         typer.Option("--dry-run", help="Check config and data, print the plan, load no model."),
     ] = False,
 ) -> None:
     """Train a model, or resume the run in its folder."""
-    with _reporting():
+    with _reporting("The same command resumes from the last checkpoint."):
         from quartet_coordinator.config.load import load_config
 
         settings = load_config(config, overrides or [])
         _keep_torch_out()
-        from quartet_coordinator.train import train
+        from quartet_coordinator.commands.train import train
 
         train(settings, dry_run=dry_run)
 
@@ -89,9 +96,90 @@ def train(
 def serve(context: typer.Context, role: Role) -> None:
     """Start one service, empty until a run loads it.
 
-    It needs --listen HOST:PORT and the QUARTET_TOKEN variable. `quartet serve ROLE --help` lists a
-    role's options.
+    It needs --listen HOST:PORT, and QUARTET_CERTS or, on loopback, QUARTET_TOKEN.
+    `quartet serve ROLE --help` lists a role's options.
     """
     from quartet_coordinator.launch.environment import service_command, service_environment
 
     os.execve(sys.executable, [*service_command(role), *context.args], service_environment())
+
+
+@app.command()
+def status(
+    run: Annotated[Path, typer.Argument(help="A run folder.", metavar="RUN")],
+    every: Annotated[
+        float | None, typer.Option(help="Repeat at this interval.", metavar="SECONDS", min=0.1)
+    ] = None,
+) -> None:
+    """Show each replica of a live run, and its bottleneck."""
+    with _reporting():
+        from quartet_coordinator.commands.status import show_status
+
+        asyncio.run(show_status(run, every))
+
+
+@app.command()
+def doctor(
+    config: Annotated[
+        Path | None, typer.Argument(help="Also check its services.", metavar="[CONFIG]")
+    ] = None,
+    overrides: Overrides = None,
+    self_test: Annotated[
+        bool | None,
+        typer.Option(help="Train a tiny model. By default, on a GPU node and without a CONFIG."),
+    ] = None,
+) -> None:
+    """Check this machine and the links to services, and say how to fix what is wrong."""
+    with _reporting():
+        from quartet_coordinator.config.load import load_config
+
+        settings = load_config(config, overrides or []) if config else None
+        _keep_torch_out()
+        from quartet_coordinator.commands.doctor import doctor
+
+        asyncio.run(doctor(settings, with_self_test=self_test))
+
+
+@app.command()
+def certs(folder: Annotated[Path, typer.Argument(help="Where to.", metavar="DIR")]) -> None:
+    """Make a token and certificates for mutual TLS, unless DIR has them."""
+    with _reporting():
+        from quartet_coordinator.commands.certs import make_certs
+
+        make_certs(folder)
+
+
+@app.command()
+def health(address: Annotated[str, typer.Argument(metavar="HOST:PORT")]) -> None:
+    """Exit with status 0 if the service is serving."""
+    with _reporting():
+        from quartet.rpc.peer import check_health
+
+        asyncio.run(check_health("Quartet", address))
+
+
+@app.command()
+def check_reward(
+    target: Annotated[str, typer.Argument(help="gRPC or HTTP.", metavar="HOST:PORT|URL")],
+    prompt: Annotated[str, typer.Option(help="The prompt to send.")] = "What is 6 x 7?",
+    label: Annotated[str, typer.Option(help="Its label, as JSON.")] = '"42"',
+    token_env: Annotated[str | None, typer.Option(help="As in [[rewards]].")] = None,
+    ca_file: Annotated[str | None, typer.Option(help="As in [[rewards]].")] = None,
+    certs: Annotated[str | None, typer.Option(help="As in [[rewards]].")] = None,
+    plaintext: Annotated[bool, typer.Option("--plaintext", help="As in [[rewards]].")] = False,
+    timeout: Annotated[float, typer.Option(help="Seconds for one call.")] = 60,
+) -> None:
+    """Test your own reward service against the contract."""
+    with _reporting():
+        from quartet_coordinator.commands.check_reward import check_reward
+        from quartet_coordinator.config.load import load_reward
+
+        try:
+            value = json.loads(label)
+        except ValueError:
+            raise InputError("--label should be JSON; put text in double quotes") from None
+        reward = load_reward(
+            {"url" if "://" in target else "address": target, "timeout": timeout}
+            | {"token_env": token_env, "ca_file": ca_file, "certs": certs, "plaintext": plaintext}
+        )
+        asyncio.run(check_reward(reward, prompt, value))

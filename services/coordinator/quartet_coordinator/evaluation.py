@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from statistics import fmean
 
+from quartet.telemetry.spans import span
 from quartet_coordinator.config.schema import Config
 from quartet_coordinator.data.schedule import seeds
 from quartet_coordinator.metrics import Metrics, mean_details
@@ -34,7 +35,8 @@ class Evaluator:
     async def evaluate(self, version: int, prefix: str = "eval") -> Metrics:
         if not self._prompts:
             return {}
-        episodes = await self.play(self._prompts, self._config.eval.samples_per_prompt, version)
+        with span("evaluate", policy_version=version):
+            episodes = await self.play(self._prompts, self._config.eval.samples_per_prompt, version)
         return {
             **{f"{prefix}/{name}": value for name, value in mean_details(episodes).items()},
             f"{prefix}/reward": fmean(episode.score.reward for episode in episodes),

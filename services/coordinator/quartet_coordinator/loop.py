@@ -1,26 +1,33 @@
 """The training loop."""
 
+import logging
+
+from quartet.telemetry.spans import note, span, within
 from quartet_coordinator.display import Display
 from quartet_coordinator.evaluation import Evaluator
 from quartet_coordinator.learner import Learner
 from quartet_coordinator.metrics import Metrics, Stopwatch
+from quartet_coordinator.monitor import Monitor
 from quartet_coordinator.plan import Plan
 from quartet_coordinator.player import Player
 from quartet_coordinator.run.checkpoints import Progress
 from quartet_coordinator.run.journal import Journal
-from quartet_coordinator.source import NothingToLearn, OnlineSource
+from quartet_coordinator.source import NothingToLearn, OnlineSource, Round
 from quartet_coordinator.team import Team
 from quartet_coordinator.terminal import printable, say
+
+log = logging.getLogger(__name__)
 
 _SHOWN_SAMPLES = 4
 
 
 class Loop:
-    def __init__(self, plan: Plan, team: Team, start: Progress) -> None:
+    def __init__(self, plan: Plan, team: Team, start: Progress, monitor: Monitor) -> None:
         config = self._config = plan.config
         self._plan, self._team, self._start = plan, team, start
         self._step = start.step
-        player = Player(plan, team)
+        self._monitor = monitor
+        player = Player(plan, team, monitor.queues)
         self._source = OnlineSource(plan, player, start)
         trainers = team.trainers
         self._learner = Learner(config, trainers["trainer"], trainers.get("critic"), start.learner)
@@ -34,7 +41,8 @@ class Loop:
         return self._plan.schedule.steps(self._step, used)
 
     async def run(self) -> None:
-        baseline = await self._begin()
+        with span("begin"):
+            baseline = await self._begin()
         display = Display(self._step, self._steps)
         try:
             with display.showing():
@@ -47,34 +55,42 @@ class Loop:
             await self._source.close()
         if not self._step:
             raise NothingToLearn("rollout.filter dropped every group, so nothing was trained")
-        await self._export()
-        await self._show_samples()
+        with span("finish"):
+            await self._export()
+            await self._show_samples()
 
     async def _take_steps(self, display: Display, baseline: Metrics) -> None:
         clock = Stopwatch()
         while self._step < self._steps and (played := await self._source.next(self._step + 1)).kept:
             clock.lap("wait")
             step = self._step = self._step + 1
-            metrics = played.metrics | await self._learner.update(played.kept, step, self._steps)
-            clock.lap("train")
-            await self._team.weights.publish(version=step)
-            clock.lap("sync")
-            if self._evaluator.is_due(step, last=step == self._steps):
-                metrics |= await self._evaluator.evaluate(version=step)
-                clock.lap("eval")
-            phases = clock.take()
-            metrics |= {
-                "time/step": sum(phases.values()),
-                **phases,
-                **(baseline if step == 1 else {}),
-            }
-            self._journal.record(step, metrics, played.sampled)
-            display.step(step, self._steps, metrics)
-            del played
-            clock.lap("record")
-            if step % self._config.train.checkpoint_every == 0:
-                await self._checkpoint()
-                clock.lap("checkpoint")
+            with within(played.span):
+                with span("train", episodes=len(played.kept)):
+                    metrics = await self._learner.update(played.kept, step, self._steps)
+                clock.lap("train")
+                await self._team.weights.publish(version=step)
+                clock.lap("sync")
+                if self._evaluator.is_due(step, last=step == self._steps):
+                    metrics |= await self._evaluator.evaluate(version=step)
+                    clock.lap("eval")
+                self._record(display, played, metrics | (baseline if step == 1 else {}), clock)
+                del played
+                clock.lap("record")
+                if step % self._config.train.checkpoint_every == 0:
+                    await self._checkpoint()
+                    clock.lap("checkpoint")
+
+    def _record(self, display: Display, played: Round, learned: Metrics, clock: Stopwatch) -> None:
+        step, phases = self._step, clock.take()
+        seconds = sum(phases.values())
+        tokens = sum(len(episode.trajectory.token_ids) for episode in played.sampled)
+        metrics = played.metrics | learned | {"tokens_per_second": tokens / seconds}
+        metrics |= {"time/step": seconds, **phases}
+        self._journal.record(step, metrics, played.sampled)
+        self._monitor.record(step, self._steps, metrics)
+        display.step(step, self._steps, metrics)
+        note(step=step, tokens=tokens, policy_version=step - 1, staleness=metrics["staleness/max"])
+        log.info("step %d took %.2f s", step, seconds)
 
     async def _begin(self) -> Metrics:
         """Bring every service to the starting point. Returns the evaluation before training."""
@@ -98,7 +114,8 @@ class Loop:
             journal_sizes=self._journal.sync(),
             exported=exported,
         )
-        await self._plan.checkpoints.save(progress, self._team.trainers)
+        with span("checkpoint"):
+            await self._plan.checkpoints.save(progress, self._team.trainers)
 
     async def _export(self) -> None:
         await self._checkpoint()

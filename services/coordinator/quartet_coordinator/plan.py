@@ -2,17 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Self
 
 from quartet.errors import InputError
 from quartet.functions import FunctionFile
-from quartet.rpc.settings import read_token
+from quartet.gpus import visible_gpus
+from quartet.rpc.credentials import Tls
+from quartet_coordinator.clients.scoring import check_custom
 from quartet_coordinator.config.schema import Config
 from quartet_coordinator.data.dataset import Dataset
 from quartet_coordinator.data.schedule import Schedule
-from quartet_coordinator.launch.cluster import given_addresses
-from quartet_coordinator.launch.placement import Placement, place, visible_gpus
+from quartet_coordinator.launch.addresses import check_addresses, given_addresses
+from quartet_coordinator.launch.placement import Placement, place
 from quartet_coordinator.learner import LearnerState
 from quartet_coordinator.run.checkpoints import Checkpoints, Progress
 from quartet_coordinator.run.folder import RunFolder
@@ -31,9 +34,13 @@ class Plan:
     def make(cls, config: Config) -> Self:
         folder = RunFolder(Path(config.run.dir))
         folder.check(config)
-        placements = place(config, len(visible_gpus()))
-        if given_addresses(config):
-            read_token()
+        placements = [] if config.ray.address else place(config, len(visible_gpus()))
+        if config.ray.address and find_spec("ray") is None:
+            raise InputError("[ray] needs Ray, from Quartet's `ray` extra")
+        check_addresses(config)
+        Tls.from_environment()
+        for reward in config.rewards:
+            check_custom(reward)
         if config.train.estimator:
             FunctionFile.read(config.train.estimator).load()
         dataset = Dataset.load(config)
@@ -89,6 +96,8 @@ class Plan:
         for placement in self.placements:
             gpus = ",".join(map(str, placement.gpus))
             places.append(f"{placement.role} on {f'GPU {gpus}' if gpus else 'the CPU'}")
+        if config.ray.address:
+            places.append(f"{'the rest' if places else 'all'} on Ray at {config.ray.address}")
         resuming = f", resuming after step {start.step}" if start.step else ""
         return [
             *lines,

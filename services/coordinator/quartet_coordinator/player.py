@@ -1,9 +1,12 @@
 """Playing prompts: sampling, and scoring each group as soon as it ends."""
 
+import contextvars
+from collections import Counter
 from collections.abc import Sequence
 
 from quartet.batch import Floats
 from quartet.errors import QuartetError
+from quartet.telemetry.spans import span
 from quartet_coordinator.clients.balancer import Balancer
 from quartet_coordinator.clients.reference import ReferenceClient
 from quartet_coordinator.concurrency import task_group, together
@@ -23,7 +26,8 @@ def _work(attempt: Attempt) -> int:
 
 
 class Player:
-    def __init__(self, plan: Plan, team: Team) -> None:
+    def __init__(self, plan: Plan, team: Team, queues: Counter[str]) -> None:
+        self.queues = queues
         self._team = team
         self._balancer = Balancer(team.replicas)
         self._stops = list(plan.dataset.stop_texts), plan.config.rollout.stop
@@ -39,12 +43,16 @@ class Player:
     ) -> list[Episode]:
         """Those that could be scored, by group id and seed, however they arrived."""
         episodes: list[Episode] = []
+        played = sum(len(attempt.seeds) for attempt in attempts)
+        self.queues.update(sampling=played)
+        context = contextvars.copy_context()
         shares: dict[int, list[Attempt]] = {}
         for attempt in attempts:
             shares.setdefault(self._balancer.assign(_work(attempt)), []).append(attempt)
 
         async def judge(groups: list[Group]) -> None:
             episodes.extend(await self._judge(groups, to_train))
+            self.queues["scoring"] -= sum(len(group.trajectories) for group in groups)
 
         async def sample(replica: int, share: Sequence[Attempt]) -> None:
             most = max(1, _CALL_SAMPLES // len(share[0].seeds))
@@ -55,14 +63,17 @@ class Player:
             def on_groups(groups: list[Group]) -> None:
                 nonlocal remaining
                 self._balancer.finish(replica, sum(_work(group.attempt) for group in groups))
+                ended = sum(len(group.trajectories) for group in groups)
+                self.queues.update(sampling=-ended, scoring=ended)
                 waiting.extend(groups)
                 while waiting and len(waiting) >= min(least, remaining):
                     call, waiting[:] = waiting[:most], waiting[most:]
                     remaining -= len(call)
-                    tasks.create_task(judge(call))
+                    tasks.create_task(judge(call), context=context.copy())
 
             client = self._team.replicas[replica]
-            await client.generate(share, temperature, *self._stops, version, on_groups)
+            with span("sample", prompts=len(share), policy_version=version):
+                await client.generate(share, temperature, *self._stops, version, on_groups)
 
         async with task_group() as tasks:
             await together(sample(replica, share) for replica, share in shares.items())
@@ -70,7 +81,6 @@ class Player:
                 stopwatch.lap("sample")
         if stopwatch:
             stopwatch.lap("score")
-        played = sum(len(attempt.seeds) for attempt in attempts)
         if 2 * len(episodes) < played:
             raise QuartetError(
                 f"{played - len(episodes)} of {played} episodes could not be scored; "

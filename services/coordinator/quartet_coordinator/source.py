@@ -12,7 +12,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
+from opentelemetry.trace import Span
+
 from quartet.errors import QuartetError
+from quartet.telemetry.spans import new_trace, span, within
 from quartet_coordinator.config.schema import Rollout
 from quartet_coordinator.metrics import Metrics, Stopwatch, episode_metrics
 from quartet_coordinator.plan import Plan
@@ -36,6 +39,8 @@ class Round:
     sampled: list[Episode] = field(default_factory=list)
     kept: list[Episode] = field(default_factory=list)
     metrics: Metrics = field(default_factory=dict)
+    # Its sampling may start steps ahead, and the step's trace with it.
+    span: Span = field(default_factory=lambda: new_trace("step"))
 
 
 def keeps(rollout: Rollout, group: Sequence[Episode]) -> bool:
@@ -66,17 +71,22 @@ class OnlineSource:
         while len(self._under_way) <= ahead:
             round_ = Round()
             places = self._take(round_, self._rollout.prompts_per_step)
-            self._under_way.append(
-                (round_, asyncio.create_task(self._play(round_, places, step - 1)))
-            )
+            with within(round_.span, end=False):
+                task = asyncio.create_task(self._play(round_, places, step - 1))
+            self._under_way.append((round_, task))
         round_, task = self._under_way[0]
-        await task
+        with within(round_.span, end=False), span("wait"):
+            await task
         self._under_way.popleft()
+        self._player.queues["training"] -= len(round_.kept)
+        if not round_.kept:
+            round_.span.end()
         return await self.next(step) if not round_.kept and self.untrained else round_
 
     async def close(self) -> None:
-        for _, task in self._under_way:
+        for round_, task in self._under_way:
             task.cancel()
+            round_.span.end()
         await asyncio.gather(*(task for _, task in self._under_way), return_exceptions=True)
 
     def _take(self, round_: Round, count: int) -> list[int]:
@@ -98,6 +108,7 @@ class OnlineSource:
             by_group = (list(group) for _, group in itertools.groupby(episodes, lambda e: e.group))
             kept = [group for group in by_group if keeps(rollout, group)]
             round_.kept += itertools.chain(*kept)
+            self._player.queues.update(training=sum(map(len, kept)))
             groups, fruitless = groups + len(kept), 0 if kept else fruitless + len(places)
             if fruitless >= max(64, _MOST_FRUITLESS_STEPS * rollout.prompts_per_step):
                 raise NothingToLearn(

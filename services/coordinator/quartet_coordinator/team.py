@@ -6,9 +6,11 @@ from typing import Self
 from quartet.v1 import rollout_pb2, trainer_pb2, types_pb2
 from quartet_coordinator.clients.reference import ReferenceClient
 from quartet_coordinator.clients.rollout import RolloutClient
+from quartet_coordinator.clients.score_hosts import GrpcHost, ScoreHost
 from quartet_coordinator.clients.scoring import Scorers
 from quartet_coordinator.clients.trainer import TrainerClient
 from quartet_coordinator.concurrency import together
+from quartet_coordinator.config.schema import Reward
 from quartet_coordinator.launch.cluster import Cluster
 from quartet_coordinator.plan import Plan
 from quartet_coordinator.weight_sync import WeightSync
@@ -31,31 +33,35 @@ class Team:
         config, peers = plan.config, cluster.peers
         trainers = {role: TrainerClient(peers[role][0]) for role in _HEADS if role in peers}
         replicas = [RolloutClient(peer) for peer in peers["rollout"]]
-        hosts = {r: [cluster.custom[r]] if r.address else peers["reward"] for r in config.rewards}
+        hosts: dict[Reward, list[ScoreHost]] = {
+            r: [cluster.custom[r]] if r.is_custom else [GrpcHost(r, p) for p in peers["reward"]]
+            for r in config.rewards
+        }
+        crowded = [replica for replica in replicas if cluster.shares_gpu(replica.peer, config)]
         scorers = Scorers(hosts, plan.dataset.stop_texts)
         reference = teacher = None
         if config.train.kl_coef:
             reference = ReferenceClient(
-                peers.get("reference", peers["reward"]), config.model.name, config
+                peers.get("reference") or peers["reward"], config.model.name, config
             )
         if config.model.teacher:
             teacher = ReferenceClient(
-                peers.get("teacher", peers["reward"]), config.model.teacher, config
+                peers.get("teacher") or peers["reward"], config.model.teacher, config
             )
 
         async def load_replica(replica: RolloutClient) -> None:
             share = config.rollout.gpu_memory_fraction
             if share == "auto":
-                share = _GPU_SHARE_CROWDED if replica.peer in cluster.crowded else _GPU_SHARE_ALONE
+                share = _GPU_SHARE_CROWDED if replica in crowded else _GPU_SHARE_ALONE
             await replica.load(config, plan.dataset.max_length, share)
 
         # A fault in a user's function should not wait for the models.
         await scorers.load(config, models=False)
         # vLLM sizes its cache from the memory that is free, which must not move while it looks.
-        await together(load_replica(r) for r in replicas if r.peer in cluster.crowded)
+        await together(map(load_replica, crowded))
         await together(
             [
-                *(load_replica(r) for r in replicas if r.peer not in cluster.crowded),
+                *(load_replica(r) for r in replicas if r not in crowded),
                 *(trainer.load(config, _HEADS[role]) for role, trainer in trainers.items()),
                 scorers.load(config, models=True),
                 *(model.load() for model in (reference, teacher) if model),

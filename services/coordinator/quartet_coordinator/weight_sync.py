@@ -4,10 +4,17 @@ import secrets
 from collections.abc import Sequence
 
 from quartet.errors import InputError
-from quartet.v1.types_pb2 import TRANSPORT_COLLECTIVE, TRANSPORT_SHARED, Device, Route, Transport
+from quartet.telemetry.spans import span
+from quartet.v1.types_pb2 import TRANSPORT_COLLECTIVE, Device, Route, Transport
 from quartet_coordinator.clients.rollout import RolloutClient
 from quartet_coordinator.clients.trainer import TrainerClient
 from quartet_coordinator.concurrency import together
+
+_BROADCAST = (TRANSPORT_COLLECTIVE, 0)
+_NEEDS = {
+    "shared": "needs each replica on a trainer rank's device",
+    "collective": "needs CPUs alone, or a GPU each: NCCL cannot broadcast within one GPU",
+}
 
 
 def plan_routes(
@@ -16,24 +23,19 @@ def plan_routes(
     """The replicas on each route, by its transport and sending rank."""
     routes: dict[tuple[Transport.ValueType, int], list[int]] = {}
     for replica, device in enumerate(replicas):
-        if device in ranks and transport != "collective":
-            routes.setdefault((TRANSPORT_SHARED, ranks.index(device)), []).append(replica)
-            continue
-        if transport == "shared":
-            raise InputError(
-                'weights.transport = "shared" needs each replica on a trainer rank\'s device'
-            )
-        if bool(device.gpu) != bool(ranks[0].gpu):
-            raise InputError(
-                "the trainer and the rollout replicas must all be on GPUs, or all on CPUs"
-            )
-        members = routes.setdefault((TRANSPORT_COLLECTIVE, 0), [])
-        if device.gpu and device in [ranks[0], *(replicas[member] for member in members)]:
-            raise InputError(
-                'NCCL cannot broadcast within one GPU; use weights.transport = "auto", and one '
-                "rollout replica per GPU"
-            )
-        members.append(replica)
+        group = [ranks[0], *(replicas[member] for member in routes.get(_BROADCAST, ()))]
+        possible = {
+            "shared": device in ranks,
+            # NCCL takes only one member on each GPU, and gloo cannot join a GPU's group.
+            "collective": bool(device.gpu) == bool(ranks[0].gpu)
+            and not any(device.gpu and device.gpu == other.gpu for other in group),
+            "stream": True,
+        }
+        kind = next(filter(possible.get, possible)) if transport == "auto" else transport
+        if not possible[kind]:
+            raise InputError(f'weights.transport = "{kind}" {_NEEDS[kind]}; use "auto"')
+        rank = ranks.index(device) if kind == "shared" else 0
+        routes.setdefault((Transport.Value(f"TRANSPORT_{kind.upper()}"), rank), []).append(replica)
     return routes
 
 
@@ -68,4 +70,5 @@ class WeightSync:
 
     async def publish(self, version: int) -> None:
         receipts = [replica.receive_weights(version) for replica in self._replicas]
-        await together([self._trainer.publish(version), *receipts])
+        with span("weight_sync", policy_version=version, replicas=len(receipts)):
+            await together([self._trainer.publish(version), *receipts])

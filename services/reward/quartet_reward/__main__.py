@@ -1,34 +1,29 @@
 import argparse
 
-from quartet.rpc.process import add_function_option, run_service, service_parser
+from quartet.gpus import visible_gpus
+from quartet.rpc.process import add_batch_option, add_function_option, run_service, service_parser
 
 
 async def main(options: argparse.Namespace) -> None:
-    import grpc
-
     from quartet.functions import Registry
+    from quartet.rpc.info import Profile
     from quartet.rpc.server import serve
-    from quartet.v1 import reward_pb2_grpc as stubs
     from quartet_reward.service import RewardService
 
     if options.expect_models:
         import quartet_reward.classifier
         import quartet_reward.reference  # noqa: F401
 
-    service = RewardService(Registry(options.function))
-
-    def register(server: grpc.aio.Server) -> None:
-        stubs.add_ScoringServiceServicer_to_server(service, server)
-        stubs.add_ScorerRegistryServiceServicer_to_server(service, server)
-        stubs.add_ReferenceServiceServicer_to_server(service, server)
-
-    names = ["ScoringService", "ScorerRegistryService", "ReferenceService"]
-    await serve(options.listen, options.address_fd, names, register)
+    functions = Registry(options.function)
+    service = RewardService(functions, options.max_batch_mib)
+    profile = Profile("reward", visible_gpus()[:1], functions.messages)
+    await serve(options, profile, service, service.leases)
 
 
 if __name__ == "__main__":
     parser = service_parser("reward", "Score responses, and serve a reference model.")
     add_function_option(parser, "scoring")
+    add_batch_option(parser)
     # For launchers: import torch while the other services do, and not at the first request.
     parser.add_argument("--expect-models", action="store_true", help=argparse.SUPPRESS)
     run_service(parser.parse_args(), main)

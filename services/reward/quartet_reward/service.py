@@ -1,45 +1,47 @@
 """The handlers of the scoring, scorer-registry and reference services."""
 
-import hashlib
-from collections.abc import AsyncIterator, Callable
-from typing import TYPE_CHECKING, Generic, TypeVar
-
-from google.protobuf.message import Message
+import contextlib
+import gc
+import sys
+from collections.abc import AsyncIterator, Iterator
+from typing import TYPE_CHECKING, Any
 
 from quartet.batch import byte_chunks
-from quartet.errors import InputError, NotLoadedError
+from quartet.errors import InputError, LimitError, NotLoadedError
 from quartet.functions import Registry
+from quartet.rpc.lease import Leases
+from quartet.rpc.settings import LEASE_KEY
 from quartet.rpc.streams import check_temperature, read_batch
 from quartet.rpc.worker import Worker
+from quartet.telemetry.activity import activity
+from quartet.telemetry.spans import note
 from quartet.v1 import reward_pb2 as pb
 from quartet.v1 import reward_pb2_grpc as stubs
 from quartet_reward.function import FunctionScorer
 from quartet_reward.rules import RULES
 from quartet_reward.scorer import Scorer, to_result
+from quartet_reward.shelf import NO_LEASE, Shelf
 
 # The modules that need torch are imported on first use: rules and functions run without it.
 if TYPE_CHECKING:
     from quartet_reward.reference import Reference
 
-T = TypeVar("T")
+_MOST_SAMPLES = 4096
 
 
-class _Shelf(Generic[T]):
-    """Things loaded once, and found by a hash of the request that loaded them."""
+def _lease(context: Any) -> str:
+    return str(dict(context.invocation_metadata()).get(LEASE_KEY, NO_LEASE))
 
-    def __init__(self) -> None:
-        self._items: dict[str, T] = {}
 
-    def load(self, request: Message, loader: Callable[[], T]) -> str:
-        key = hashlib.sha256(request.SerializeToString(deterministic=True)).hexdigest()[:16]
-        if key not in self._items:
-            self._items[key] = loader()
-        return key
-
-    def __getitem__(self, key: str) -> T:
-        if key not in self._items:
-            raise NotLoadedError(f"nothing is loaded as {key!r:.40}; was the service restarted?")
-        return self._items[key]
+@contextlib.contextmanager
+def _needing_torch() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"this service has no {error.name}, so it can hold no model; install the `reward` "
+            "extra, or use only rules and functions, with train.kl_coef = 0"
+        ) from error
 
 
 class RewardService(
@@ -47,15 +49,29 @@ class RewardService(
     stubs.ScorerRegistryServiceServicer,
     stubs.ReferenceServiceServicer,
 ):
-    def __init__(self, functions: Registry) -> None:
+    def __init__(self, functions: Registry, max_batch_mib: int) -> None:
+        self.leases = Leases(self._unload, exclusive=False)
         self._functions = functions
+        self._max_batch_mib = max_batch_mib
         self._worker = Worker()
-        self._scorers: _Shelf[Scorer] = _Shelf()
-        self._references: _Shelf[Reference] = _Shelf()
+        self._scorers: Shelf[Scorer] = Shelf()
+        self._references: Shelf[Reference] = Shelf()
+        self._only_function = ""
+
+    async def _unload(self) -> None:
+        def unload() -> None:
+            runs = self.leases.runs
+            if self._scorers.keep_for(runs) + self._references.keep_for(runs):
+                gc.collect()
+                if torch := sys.modules.get("torch"):
+                    torch.cuda.empty_cache()
+
+        await self._worker.run(unload)
 
     def _make_scorer(self, request: pb.LoadScorerRequest) -> Scorer:
         if request.HasField("model"):
-            from quartet_reward.classifier import ModelScorer
+            with _needing_torch():
+                from quartet_reward.classifier import ModelScorer
 
             return ModelScorer(request.model, self._worker)
         if request.HasField("function"):
@@ -64,16 +80,32 @@ class RewardService(
             raise InputError(f"there is no rule {request.rule!r}; choose from {', '.join(RULES)}")
         return RULES[request.rule]()
 
+    async def _load_scorer(self, request: pb.LoadScorerRequest, lease: str) -> str:
+        return await self._worker.run(
+            self._scorers.load, request, lease, lambda: self._make_scorer(request)
+        )
+
     async def LoadScorer(
         self, request: pb.LoadScorerRequest, context: object
     ) -> pb.LoadScorerResponse:
-        key = await self._worker.run(
-            self._scorers.load, request, lambda: self._make_scorer(request)
-        )
-        return pb.LoadScorerResponse(scorer_id=key)
+        return pb.LoadScorerResponse(scorer_id=await self._load_scorer(request, _lease(context)))
+
+    async def _default_scorer(self) -> str:
+        """For a caller that takes this for a custom service."""
+        if len(functions := self._functions.messages) != 1:
+            raise NotLoadedError("with no scorer_id, the service must have exactly one --function")
+        if not self._only_function:
+            request = pb.LoadScorerRequest(function=functions[0])
+            self._only_function = await self._load_scorer(request, NO_LEASE)
+        return self._only_function
 
     async def Score(self, request: pb.ScoreRequest, context: object) -> pb.ScoreResponse:
-        outcomes = await self._scorers[request.scorer_id].score(request.samples)
+        if (count := len(request.samples)) > _MOST_SAMPLES:
+            raise LimitError(f"a call may score {_MOST_SAMPLES} samples, not {count}")
+        note(samples=count)
+        scorer = self._scorers[request.scorer_id or await self._default_scorer()]
+        outcomes = await scorer.score(request.samples)
+        activity.count(scores=count)
         ids = [sample.id for sample in request.samples]
         return pb.ScoreResponse(results=map(to_result, ids, outcomes))
 
@@ -81,17 +113,18 @@ class RewardService(
         self, request: pb.LoadReferenceRequest, context: object
     ) -> pb.LoadReferenceResponse:
         def load() -> "Reference":
-            from quartet_reward.reference import Reference
+            with _needing_torch():
+                from quartet_reward.reference import Reference
 
             return Reference(request.model)
 
-        key = await self._worker.run(self._references.load, request, load)
+        key = await self._worker.run(self._references.load, request, _lease(context), load)
         return pb.LoadReferenceResponse(reference_id=key)
 
     async def LogProbs(
         self, request_iterator: AsyncIterator[pb.LogProbsRequest], context: object
     ) -> AsyncIterator[pb.LogProbsResponse]:
-        spec, batch = await read_batch(request_iterator)
+        spec, batch = await read_batch(request_iterator, self._max_batch_mib)
         reference = self._references[spec.reference_id]
         check_temperature(spec.temperature)
         for data in byte_chunks(

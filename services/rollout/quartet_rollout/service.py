@@ -13,8 +13,10 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from quartet.batch import Ints
-from quartet.errors import InputError, QuartetError, StateError
+from quartet.errors import InputError, LimitError, QuartetError, StateError
 from quartet.pretrained import context_length, load_config, load_tokenizer
+from quartet.telemetry.activity import activity
+from quartet.telemetry.spans import note
 from quartet.v1 import rollout_pb2 as pb
 from quartet.v1 import rollout_pb2_grpc
 from quartet.weights.route import check_route
@@ -25,6 +27,7 @@ from quartet_rollout.replica import Replica
 # vLLM would quietly raise a lower temperature to this, and then disagree with the trainer.
 _LOWEST_TEMPERATURE = 0.01
 _MOST_KEPT = 4096
+_MOST_SAMPLES = 1 << 20
 _MOST_STOP_STRINGS = 4  # as in vLLM
 _MESSAGE_BYTES = 16 << 20
 
@@ -146,7 +149,11 @@ class RolloutService(rollout_pb2_grpc.RolloutServiceServicer):
     ) -> AsyncIterator[pb.GenerateResponse]:
         loaded, version = self._loaded, request.policy_version
         sampling = loaded.sampling(request)
+        if (samples := sum(len(group.seeds) for group in request.groups)) > _MOST_SAMPLES:
+            raise LimitError(f"a call may draw {_MOST_SAMPLES} samples, not {samples}")
         groups = [loaded.group(group) for group in request.groups]
+        prompt_tokens, tokens = sum(len(group.prompt) for group in groups), 0
+        note(samples=samples, prompt_tokens=prompt_tokens, policy_version=version)
         async with contextlib.aclosing(
             loaded.replica.generate(groups, sampling, version)
         ) as stream:
@@ -159,6 +166,9 @@ class RolloutService(rollout_pb2_grpc.RolloutServiceServicer):
                     completion = loaded.completion(response, groups[response.group], sampling)
                     message.completions.append(completion)
                     size += completion.ByteSize()
+                    tokens += len(response.token_ids)
+                    activity.count(tokens=len(response.token_ids))
+                note(tokens=tokens)
                 yield message
 
     async def JoinRoute(
@@ -172,4 +182,5 @@ class RolloutService(rollout_pb2_grpc.RolloutServiceServicer):
         self, request: pb.ReceiveWeightsRequest, context: object
     ) -> pb.ReceiveWeightsResponse:
         await self._loaded.replica.receive_weights(request.policy_version)
+        activity.hold_version(request.policy_version)
         return pb.ReceiveWeightsResponse()

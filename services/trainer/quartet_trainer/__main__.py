@@ -1,43 +1,66 @@
 import argparse
+import signal
 from pathlib import Path
 
 from quartet.errors import InputError
 from quartet.functions import Registry
-from quartet.rpc.process import add_function_option, run_service, service_parser
-from quartet_trainer.followers import start_followers
+from quartet.gpus import visible_gpus
+from quartet.rpc.process import (
+    add_batch_option,
+    add_function_option,
+    add_interface_option,
+    run_service,
+    service_parser,
+)
+from quartet.telemetry.meters import watch_gpus
+from quartet_trainer.follower import follow
+from quartet_trainer.followers import give_up, start_followers
+from quartet_trainer.seat import Seat
 
 
 async def main(options: argparse.Namespace) -> None:
-    if options.ranks < 1:
-        raise InputError("--ranks must be at least 1")
-    functions = Registry(options.function)
+    seat, functions = Seat.first(options.ranks, options.listen), Registry(options.function)
+    gpus = visible_gpus()[seat.local_rank :][: options.ranks]
     # First, so that all ranks import torch at the same time.
-    meeting_file = start_followers(options.ranks, options.function)
+    start_followers(seat, options.ranks, options.function)
+    if seat.rank:
+        # Python's own handler would wait for the end of a collective.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        watch_gpus(gpus)
+        follow(seat, functions)
 
-    from quartet.rpc.lease import Lease
+    from quartet.rpc.info import Profile
+    from quartet.rpc.lease import Leases
+    from quartet.rpc.rendezvous import Rendezvous
     from quartet.rpc.server import serve
-    from quartet.rpc.worker import Worker
-    from quartet.v1.trainer_pb2_grpc import add_TrainerServiceServicer_to_server
-    from quartet_trainer.ranks import Ranks
     from quartet_trainer.service import TrainerService
 
-    # A thread has its own current GPU, so the ranks are joined on the thread that will use them.
-    worker = Worker()
-    ranks = await worker.run(Ranks, 0, options.ranks, meeting_file)
-    service = TrainerService(ranks, worker, options.root.resolve(), functions)
+    root = options.root.resolve()
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot make the --root {root}: {error.strerror}") from error
+    rendezvous = Rendezvous(lambda: give_up("a rank has died or is cut off; see its log"))
+    service = TrainerService(root, functions, rendezvous, options.max_batch_mib)
     await serve(
-        options.listen,
-        options.address_fd,
-        ["TrainerService"],
-        lambda server: add_TrainerServiceServicer_to_server(service, server),
-        Lease(service.unload),
-        service.rendezvous,
+        options,
+        Profile("trainer", gpus, functions.messages, root),
+        service,
+        Leases(service.unload),
+        rendezvous,
+        prepare=lambda address: service.join_ranks(seat.at_port_of(address)),
     )
 
 
 if __name__ == "__main__":
-    parser = service_parser("trainer", "Train a policy or a critic.")
-    parser.add_argument("--ranks", type=int, default=1, help="processes, one per GPU (default: 1)")
+    parser = service_parser(
+        "trainer",
+        "Train a policy or a critic. To span hosts, run the same command on each, with RANK, "
+        "WORLD_SIZE and MASTER_ADDR set, or under torchrun.",
+    )
+    parser.add_argument(
+        "--ranks", type=int, default=1, help="processes to start here, one per GPU (default: 1)"
+    )
     parser.add_argument(
         "--root",
         type=Path,
@@ -46,4 +69,6 @@ if __name__ == "__main__":
         help="run folders must lie under this one (default: the current folder)",
     )
     add_function_option(parser, "loss")
+    add_interface_option(parser)
+    add_batch_option(parser)
     run_service(parser.parse_args(), main)

@@ -1,35 +1,47 @@
 """A rank other than 0: it carries out the commands that rank 0 broadcasts."""
 
+import json
 import logging
 import signal
 import sys
+from typing import NoReturn
 
-from quartet.errors import DamagedError, InputError
+from quartet.errors import DamagedError, InputError, QuartetError
 from quartet.functions import Registry
-from quartet.rpc.process import exit_now, hold_lifeline, start_logging
+from quartet.rpc.process import exit_now, hold_lifeline
+from quartet.telemetry.export import start_exporting, start_logging
+from quartet.telemetry.spans import note, remote_span
+from quartet_trainer.followers import give_up
+from quartet_trainer.seat import Seat
 
 
-def follow(rank: int, size: int, meeting_file: str, functions: Registry) -> None:
+def follow(seat: Seat, functions: Registry) -> NoReturn:
     from quartet_trainer.host import Host
     from quartet_trainer.ranks import Ranks
 
-    ranks = Ranks(rank, size, meeting_file)
-    host = Host(ranks, functions)
+    ranks = Ranks(seat)
+    host = Host(ranks, functions, None)
     while True:
         command = ranks.receive_command()
         try:
-            host.execute(command)
+            with remote_span("rank", command.trace):
+                note(rank=seat.rank)
+                host.execute(command)
         except (InputError, DamagedError) as error:
             # Every rank meets these at the same point, and rank 0 reports them.
-            logging.warning("rank %d: %s", rank, error)
+            logging.warning("rank %d: %s", seat.rank, error)
 
 
 if __name__ == "__main__":
     hold_lifeline(lambda: exit_now(0))
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    own = Seat(**json.loads(sys.argv[1]))
     start_logging()
+    start_exporting("trainer")
     try:
-        follow(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3], Registry(sys.argv[4:]))
+        follow(own, Registry(sys.argv[2:]))
+    except QuartetError as failure:
+        give_up(str(failure))
     except Exception:
-        logging.exception("rank %s failed", sys.argv[1])
+        logging.exception("rank %d failed", own.rank)
         exit_now(1)

@@ -1,36 +1,34 @@
-"""The processes of ranks 1 and up. They end with rank 0, and rank 0 with any of them."""
+"""The further ranks that one command starts. They end with it, and it with any of them."""
 
-import os
+import json
 import subprocess
 import sys
 import threading
 from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import NoReturn
 
 from quartet.rpc.process import exit_now
+from quartet_trainer.seat import Seat
 
 
-def start_followers(ranks: int, functions: Sequence[str]) -> str:
-    """Returns the file through which the ranks find each other. It has no name to leave behind."""
-    descriptor = os.memfd_create("quartet-ranks")
-    meeting_file = f"/dev/fd/{descriptor}"
-    for rank in range(1, ranks):
-        arguments = [
-            "-P",
-            "-m",
-            "quartet_trainer.follower",
-            str(rank),
-            str(ranks),
-            meeting_file,
-            *functions,
-        ]
+def start_followers(first: Seat, ranks: int, functions: Sequence[str]) -> None:
+    for seat in map(first.following, range(1, ranks)):
+        arguments = ["-P", "-m", "quartet_trainer.follower", json.dumps(asdict(seat)), *functions]
         process = subprocess.Popen(
-            [sys.executable, *arguments], stdin=subprocess.PIPE, pass_fds=[descriptor]
+            [sys.executable, *arguments],
+            stdin=subprocess.PIPE,
+            pass_fds=[int(Path(seat.file).name)] if seat.file else [],
         )
-        threading.Thread(target=_watch, args=(rank, process), daemon=True).start()
-    return meeting_file
+        threading.Thread(target=_watch, args=(seat.rank, process), daemon=True).start()
 
 
 def _watch(rank: int, process: subprocess.Popen[bytes]) -> None:
-    status = process.wait()
-    print(f"error: rank {rank} ended with status {status}", file=sys.stderr)
+    give_up(f"rank {rank} ended with status {process.wait()}")
+
+
+def give_up(cause: str) -> NoReturn:
+    """Ranks cannot go on without one of theirs."""
+    print(f"error: {cause}", file=sys.stderr)
     exit_now(1)

@@ -8,6 +8,7 @@ import torch
 from quartet.batch import Floats
 from quartet.errors import StateError
 from quartet.functions import Registry
+from quartet.rpc.rendezvous import Rendezvous
 from quartet.v1 import trainer_pb2 as pb
 from quartet.weights.link import Link
 from quartet.weights.route import open_route, send
@@ -17,7 +18,8 @@ from quartet_trainer.trainer import Trainer
 
 
 class Host:
-    def __init__(self, ranks: Ranks, functions: Registry) -> None:
+    def __init__(self, ranks: Ranks, functions: Registry, rendezvous: Rendezvous | None) -> None:
+        self._rendezvous = rendezvous
         self._functions = functions
         self._ranks = ranks
         self._trainer: Trainer | None = None
@@ -43,7 +45,9 @@ class Host:
                 for route in routes:
                     if route.sender_rank == self._ranks.rank:
                         self._links.append(
-                            open_route(route, self.trainer.manifest, self._ranks.device)
+                            open_route(
+                                route, self.trainer.manifest, self._ranks.device, self._rendezvous
+                            )
                         )
             case pb.SaveRequest(path=path), _:
                 storage.save(self.trainer, Path(path))

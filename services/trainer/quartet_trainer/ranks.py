@@ -1,8 +1,11 @@
 """The trainer's ranks as a group, and the commands that keep them in step."""
 
+import contextlib
 import json
+import logging
 import os
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
@@ -13,12 +16,20 @@ from google.protobuf import json_format
 from google.protobuf.message import Message
 
 from quartet.batch import Batch
-from quartet.errors import InputError
+from quartet.errors import DamagedError, InputError
 from quartet.models.device import describe, local_device
+from quartet.rpc.credentials import Credentials
+from quartet.rpc.rendezvous import RANKS_TABLE
+from quartet.telemetry.spans import carrier
 from quartet.v1 import trainer_pb2, types_pb2
+from quartet.weights.meeting import Meeting
+from quartet_trainer.followers import give_up
+from quartet_trainer.seat import Seat
+
+log = logging.getLogger(__name__)
 
 _COLLECTIVE_TIMEOUT = timedelta(minutes=30)
-# Followers wait this long for a command. Their liveness check is rank 0's lifeline.
+# Followers wait this long for a command. Their liveness check is the lifeline or the meeting.
 _IDLE_TIMEOUT = timedelta(days=3650)
 
 
@@ -28,21 +39,28 @@ class Command:
 
     request: Message | None
     batch: Batch | None = None
+    trace: Mapping[str, str] = field(default_factory=carrier)
+
+
+def _meet(seat: Seat) -> dist.Store:
+    """The meeting lasts as long as the process, since groups are formed at any time."""
+    credentials = Credentials.from_environment()
+    log.info("rank %d of %d is waiting for the others at %s", seat.rank, seat.size, seat.address)
+    meeting = Meeting(seat.address, RANKS_TABLE, credentials, on_lost=give_up, patient=True)
+    meeting.wait_for_all("rank", seat.rank, seat.size, _COLLECTIVE_TIMEOUT)
+    return meeting.store
 
 
 class Ranks:
-    def __init__(self, rank: int, size: int, meeting_file: str) -> None:
-        self.rank, self.size = rank, size
-        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+    def __init__(self, seat: Seat) -> None:
+        rank, size = self.rank, self.size = seat.rank, seat.size
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(seat.local_rank), WORLD_SIZE=str(size))
         self.device = local_device()
         if self.device.type == "cuda":
-            if size > torch.cuda.device_count():
-                raise InputError(
-                    f"{size} ranks need {size} GPUs; {torch.cuda.device_count()} found"
-                )
+            if seat.local_rank >= (gpus := torch.cuda.device_count()):
+                raise InputError(f"rank {rank} needs GPU {seat.local_rank}, but {gpus} are visible")
             torch.cuda.set_device(self.device)
-        # torch's usual rendezvous would open a port on every interface.
-        store = dist.FileStore(meeting_file, size)
+        store = _meet(seat) if seat.address else dist.FileStore(seat.file, size)
         backend = "nccl" if self.device.type == "cuda" else "gloo"
         dist.init_process_group(
             backend, store=store, rank=rank, world_size=size, timeout=_COLLECTIVE_TIMEOUT
@@ -72,7 +90,8 @@ class Ranks:
             return
         columns = command.batch.columns() if command.batch else {}
         header: dict[str, Any] = {
-            "columns": {name: (array.dtype.str, len(array)) for name, array in columns.items()}
+            "columns": {name: (array.dtype.str, len(array)) for name, array in columns.items()},
+            "trace": command.trace,
         }
         if command.request is not None:
             header["type"] = command.request.DESCRIPTOR.name
@@ -87,9 +106,27 @@ class Ranks:
         for array in columns.values():
             self._broadcast(array)
         if "type" not in header:
-            return Command(None)
+            return Command(None, trace={})
         request = json_format.ParseDict(header["request"], getattr(trainer_pb2, header["type"])())
-        return Command(request, Batch(**columns) if columns else None)
+        return Command(request, Batch(**columns) if columns else None, header["trace"])
+
+    @contextlib.contextmanager
+    def agreeing(self) -> Iterator[None]:
+        """If any rank meets bad input or damage, all raise it. Their hosts may differ in files."""
+        kinds = (InputError, DamagedError)
+        failure: Exception | None = None
+        try:
+            yield
+        except kinds as error:
+            failure = error
+        failed = torch.zeros(self.size, dtype=torch.long)
+        failed[self.rank] = 0 if failure is None else 1 + isinstance(failure, DamagedError)
+        dist.all_reduce(failed, group=self._results)
+        if failed.any():
+            first = int(failed.nonzero()[0])
+            message = self._broadcast_bytes(str(failure).encode(), first).decode()
+            where = f"on the host of rank {first}, " if first else ""
+            raise kinds[int(failed[first]) - 1](where + message) from failure
 
     def sum_to_first(self, array: np.ndarray) -> None:
         """Leaves the sum over ranks in rank 0's array."""

@@ -10,31 +10,43 @@ from typing import Any
 import torch
 
 from quartet.batch import byte_chunks
-from quartet.errors import DamagedError, ForbiddenError, InputError, StateError, summary
+from quartet.errors import DamagedError, InputError, StateError, summary
 from quartet.functions import Registry
+from quartet.rpc.info import check_under_root
 from quartet.rpc.process import exit_now
 from quartet.rpc.rendezvous import Rendezvous
 from quartet.rpc.streams import check_temperature, read_batch
 from quartet.rpc.worker import Worker
+from quartet.telemetry.activity import activity
+from quartet.telemetry.spans import note
 from quartet.v1 import trainer_pb2 as pb
 from quartet.v1 import trainer_pb2_grpc, types_pb2
 from quartet.weights.route import check_route
 from quartet_trainer.host import Host
 from quartet_trainer.losses import check_step
 from quartet_trainer.ranks import Command, Ranks
+from quartet_trainer.seat import Seat
 from quartet_trainer.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
 
 class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
-    def __init__(self, ranks: Ranks, worker: Worker, root: Path, functions: Registry) -> None:
-        self._ranks = ranks
-        self._worker = worker
+    def __init__(
+        self, root: Path, functions: Registry, rendezvous: Rendezvous, max_batch_mib: int
+    ) -> None:
         self._root = root
-        self._host = Host(ranks, functions)
-        self.rendezvous = Rendezvous()
+        self._functions = functions
+        self._rendezvous = rendezvous
+        self._max_batch_mib = max_batch_mib
+        self._worker = Worker()
         self._loop = asyncio.get_running_loop()
+
+    async def join_ranks(self, seat: Seat) -> None:
+        """Call this before any handler."""
+        # A thread has its own current GPU, so the ranks are joined on the one that will use them.
+        self._ranks = await self._worker.run(Ranks, seat)
+        self._host = Host(self._ranks, self._functions, self._rendezvous)
 
     async def _run(self, command: Command, check: Callable[[Trainer], object] | None) -> Any:
         """Carry out a command on all ranks. With a check, a loaded model must pass it first."""
@@ -63,11 +75,10 @@ class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
         self._loop.call_soon_threadsafe(self._loop.call_later, 1, exit_now, 1)
 
     def _check_path(self, path: str) -> None:
-        if not (Path(path).is_absolute() and Path(path).resolve().is_relative_to(self._root)):
-            raise ForbiddenError(f"{path} is not under the trainer's --root, {self._root}")
+        check_under_root(path, self._root)
 
     async def unload(self) -> None:
-        self.rendezvous.reset()
+        self._rendezvous.reset()
         await self._run(Command(None), None)
 
     async def Load(
@@ -85,13 +96,13 @@ class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
             and adam.epsilon > 0
         ):
             raise InputError("the optimizer's settings are out of range")
-        self.rendezvous.reset()
+        self._rendezvous.reset()
         await self._run(Command(request), None)
         trainer = self._host.trainer
         bf16 = trainer.network.model.dtype == torch.bfloat16
         return pb.TrainerServiceLoadResponse(
             devices=self._ranks.devices,
-            rendezvous_token=self.rendezvous.token,
+            rendezvous_token=self._rendezvous.token,
             zero_stage=trainer.engine.stage,
             precision=types_pb2.PRECISION_BFLOAT16 if bf16 else types_pb2.PRECISION_FLOAT32,
         )
@@ -99,23 +110,22 @@ class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
     async def Step(
         self, request_iterator: AsyncIterator[pb.StepRequest], context: object
     ) -> pb.StepResponse:
-        spec, batch = await read_batch(request_iterator)
+        spec, batch = await read_batch(request_iterator, self._max_batch_mib)
 
         def check(trainer: Trainer) -> None:
             trainer.network.decoder.check(batch)
             check_step(spec, batch, trainer.request.head)
-            if spec.policy.HasField("function"):
-                trainer.functions[spec.policy.function].load()
             if spec.update != trainer.updates + 1:
                 raise StateError(f"the next update is {trainer.updates + 1}, not {spec.update}")
 
+        note(update=spec.update)
         response: pb.StepResponse = await self._run(Command(spec, batch), check)
         return response
 
     async def Forward(
         self, request_iterator: AsyncIterator[pb.ForwardRequest], context: object
     ) -> AsyncIterator[pb.ForwardResponse]:
-        spec, batch = await read_batch(request_iterator)
+        spec, batch = await read_batch(request_iterator, self._max_batch_mib)
 
         def check(trainer: Trainer) -> None:
             trainer.network.decoder.check(batch)
@@ -156,4 +166,5 @@ class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
 
     async def Publish(self, request: pb.PublishRequest, context: object) -> pb.PublishResponse:
         await self._run(Command(request), lambda _: None)
+        activity.hold_version(request.policy_version)
         return pb.PublishResponse()

@@ -29,7 +29,8 @@ def _keys(trainer: Trainer, applied_updates: int) -> list[str]:
 
 def save(trainer: Trainer, folder: Path) -> None:
     engine, writes = trainer.engine, trainer.ranks.rank == 0
-    folder.mkdir(parents=True, exist_ok=True)
+    if writes:
+        folder.mkdir(parents=True, exist_ok=True)
     files: list[str] = []
     pending: dict[str, torch.Tensor] = {}
 
@@ -61,20 +62,25 @@ def save(trainer: Trainer, folder: Path) -> None:
 def restore(trainer: Trainer, folder: Path) -> None:
     engine = trainer.engine
     with contextlib.ExitStack() as stack:
-        try:
-            index = json.loads((folder / "index.json").read_bytes())
-            files = [stack.enter_context(safe_open(folder / name, "pt")) for name in index["files"]]
-            updates, applied = int(index["updates"]), int(index["applied_updates"])
-        except (OSError, ValueError, KeyError, SafetensorError) as error:
-            raise DamagedError(f"cannot read the state in {folder}: {summary(error)}") from error
-        holders = {name: file for file in files for name in file.keys()}  # noqa: SIM118
-        found = {name: file.get_slice(name).get_shape() for name, file in holders.items()}
-        if found != {
-            f"{k}/{n}": shape
-            for n, shape in trainer.shapes.items()
-            for k in _keys(trainer, applied)
-        }:
-            raise DamagedError(f"the state in {folder} belongs to another model")
+        with trainer.ranks.agreeing():
+            try:
+                index = json.loads((folder / "index.json").read_bytes())
+                files = [
+                    stack.enter_context(safe_open(folder / name, "pt")) for name in index["files"]
+                ]
+                updates, applied = int(index["updates"]), int(index["applied_updates"])
+            except (OSError, ValueError, KeyError, SafetensorError) as error:
+                raise DamagedError(
+                    f"cannot read the state in {folder}: {summary(error)}"
+                ) from error
+            holders = {name: file for file in files for name in file.keys()}  # noqa: SIM118
+            found = {name: file.get_slice(name).get_shape() for name, file in holders.items()}
+            if found != {
+                f"{k}/{n}": shape
+                for n, shape in trainer.shapes.items()
+                for k in _keys(trainer, applied)
+            }:
+                raise DamagedError(f"the state in {folder} belongs to another model")
 
         if not engine.applied_updates:
             # Adam's moments come into being with its first step.

@@ -1,5 +1,6 @@
 """One rank's share of an update or a forward pass."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from quartet.models.head import HeadLoss, TokenStats
 from quartet.models.loading import named_weights
 from quartet.models.packing import MicroBatch, find_trees, target_index
 from quartet.models.policy import Policy
+from quartet.telemetry.spans import span
 from quartet.v1 import trainer_pb2 as pb
 from quartet.weights.manifest import Manifest
 from quartet.weights.route import BUCKET_BYTES
@@ -49,7 +51,8 @@ class Trainer:
         self.ranks = ranks
         self.updates = 0
         kind = Policy if request.head == pb.HEAD_POLICY else Critic
-        self.network = kind.load(request.model, ranks.device)
+        with ranks.agreeing():
+            self.network = kind.load(request.model, ranks.device)
         self._budget = request.micro_batch_tokens or default_token_budget(ranks.device)
         # Before ZeRO-3 empties the tensors.
         self._weights = named_weights(self.network.model)
@@ -62,6 +65,14 @@ class Trainer:
             WeightAverage(self.network, self.engine, decay, ranks.rank) if decay else None
         )
 
+    @contextlib.contextmanager
+    def _phase(self, name: str, micro: MicroBatch = ()) -> Iterator[None]:
+        with span(name, **({"tokens": sum(t.tokens for t in micro)} if micro else {})) as phase:
+            yield
+            if phase.is_recording() and self.ranks.device.type == "cuda":
+                # Or the span would end when the kernels have been queued, not when they have run.
+                torch.cuda.current_stream().synchronize()
+
     def _micro_batches(self, batch: Batch) -> list[MicroBatch]:
         return self.network.decoder.plan(batch, self._budget, self.ranks.size)[self.ranks.rank]
 
@@ -71,7 +82,8 @@ class Trainer:
         outputs = np.zeros(batch.targets, np.float32)
         for micro in self._micro_batches(batch):
             if micro:
-                (values,) = self.engine.forward(batch, micro, temperature)
+                with self._phase("forward", micro):
+                    (values,) = self.engine.forward(batch, micro, temperature)
                 outputs[target_index(batch, micro)] = values.cpu().numpy()
             else:
                 self.engine.forward(_IDLE_BATCH, _IDLE_MICRO, 1.0)
@@ -91,6 +103,9 @@ class Trainer:
 
     def step(self, batch: Batch, spec: pb.StepSpec) -> pb.StepResponse:
         """Its metrics are whole on rank 0."""
+        if spec.policy.HasField("function"):
+            with self.ranks.agreeing():
+                self.functions[spec.policy.function].load()
         logprobs = np.zeros(batch.targets, np.float32)
         totals = np.zeros(3)  # loss, entropy and KL
         micro_batches = self._micro_batches(batch)
@@ -101,10 +116,16 @@ class Trainer:
                 continue
             index = target_index(batch, micro)
             targets = Targets.select(batch, index, self.ranks.device)
-            *outputs, loss = self.engine.forward(
-                batch, micro, spec.policy.temperature, self._loss(spec, targets), ends_update=last
-            )
-            self.engine.backward(loss)
+            with self._phase("forward", micro):
+                *outputs, loss = self.engine.forward(
+                    batch,
+                    micro,
+                    spec.policy.temperature,
+                    self._loss(spec, targets),
+                    ends_update=last,
+                )
+            with self._phase("backward", micro):
+                self.engine.backward(loss)
             totals[0] += loss.item()
             if spec.HasField("policy"):
                 stats = TokenStats(*outputs)
@@ -113,7 +134,8 @@ class Trainer:
                 if targets.reference_logprobs is not None:
                     log_ratio = stats.full_logprobs - targets.reference_logprobs
                     totals[2] += kl_estimate(log_ratio, pb.KL_ESTIMATOR_UNSPECIFIED).sum().item()
-        norm = self.engine.step(spec.learning_rate)
+        with self._phase("optimizer"):
+            norm = self.engine.step(spec.learning_rate)
         self.updates += 1
         if self.average is not None and math.isfinite(norm):
             self.average.update()

@@ -1,5 +1,6 @@
 """A frozen model, the reference or the teacher, on one or more reward services."""
 
+import asyncio
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,28 +16,34 @@ from quartet_coordinator.concurrency import together
 from quartet_coordinator.config.schema import Config
 from quartet_coordinator.types import Group
 
+_CALLS_PER_REPLICA = 64
+
 
 class ReferenceClient:
     def __init__(self, peers: Sequence[Peer], model: str, config: Config) -> None:
         self._balancer = Balancer([(peer, ReferenceServiceStub(peer.channel)) for peer in peers])
-        self._model = model_spec(model, config)
-        self._spec = pb.LogProbsSpec(temperature=config.rollout.temperature)
+        self._model, self._config = model, config
+        self._calls = asyncio.Semaphore(_CALLS_PER_REPLICA * len(peers))
+        self._ids: dict[Peer, str] = {}
 
     async def load(self) -> None:
         await together(self._load(peer) for peer, _ in self._balancer.replicas)
 
     async def _load(self, peer: Peer) -> None:
         stub = ReferenceServiceStub(peer.channel)
-        request = pb.LoadReferenceRequest(model=self._model)
+        request = pb.LoadReferenceRequest(model=await model_spec(peer, self._model, self._config))
         with peer.errors(users_input=True):
             response = await stub.LoadReference(request, metadata=peer.metadata)
-        self._spec.reference_id = response.reference_id
+        self._ids[peer] = response.reference_id
 
     async def logprobs(self, groups: Sequence[Group]) -> list[Floats]:
         batch = Batch.of(
             [(g.attempt.prompt.token_ids, t.token_ids) for g in groups for t in g.trajectories]
         )
-        requests = batch_requests(pb.LogProbsRequest, self._spec, [batch])
-        with self._balancer.lend(len(batch.token_ids)) as (peer, stub), peer.errors():
-            parts = [part.data async for part in stub.LogProbs(requests, metadata=peer.metadata)]
+        temperature = self._config.rollout.temperature
+        async with self._calls:
+            with self._balancer.lend(len(batch.token_ids)) as (peer, stub), peer.errors():
+                spec = pb.LogProbsSpec(reference_id=self._ids[peer], temperature=temperature)
+                requests = batch_requests(pb.LogProbsRequest, spec, [batch])
+                parts = [p.data async for p in stub.LogProbs(requests, metadata=peer.metadata)]
         return np.split(np.frombuffer(b"".join(parts), "<f4"), batch.target_offsets[1:-1])

@@ -22,7 +22,7 @@ class RolloutClient:
     async def load(self, config: Config, max_length: int, gpu_memory_fraction: float) -> None:
         engine = config.rollout.engine.replace("auto", "unspecified")
         request = pb.RolloutServiceLoadRequest(
-            model=model_spec(config.model.name, config),
+            model=await model_spec(self.peer, config.model.name, config),
             engine=pb.Engine.Value(f"ENGINE_{engine.upper()}"),
             max_length=max_length,
             gpu_memory_fraction=gpu_memory_fraction,

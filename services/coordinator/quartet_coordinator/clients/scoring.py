@@ -5,15 +5,18 @@ import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-import grpc
-
 from quartet.errors import QuartetError
-from quartet.functions import FunctionFile
-from quartet.rpc.peer import Peer, ServiceError
+from quartet.telemetry.spans import span
 from quartet.v1 import reward_pb2 as pb
-from quartet.v1.reward_pb2_grpc import ScorerRegistryServiceStub, ScoringServiceStub
 from quartet_coordinator.clients.balancer import Balancer
-from quartet_coordinator.clients.specs import model_spec
+from quartet_coordinator.clients.http_host import HttpHost, http_settings
+from quartet_coordinator.clients.score_hosts import (
+    CustomGrpcHost,
+    CustomHost,
+    GrpcHost,
+    ScoreHost,
+    custom_credentials,
+)
 from quartet_coordinator.concurrency import together
 from quartet_coordinator.config.schema import Config, Reward
 from quartet_coordinator.types import Group, Score
@@ -25,27 +28,27 @@ _PAUSES = (0, 0.5, 2)  # seconds before each try
 _CALLS_PER_REPLICA = 16
 
 
+def check_custom(reward: Reward) -> None:
+    """All that can be checked without calling a user's service."""
+    if reward.address:
+        custom_credentials(reward)
+    elif reward.url:
+        http_settings(reward)
+
+
+def custom_host(reward: Reward) -> CustomHost:
+    return HttpHost(reward) if reward.url else CustomGrpcHost(reward)
+
+
 class ScorerClient:
-    def __init__(self, reward: Reward, peers: Sequence[Peer]) -> None:
+    def __init__(self, reward: Reward, hosts: Sequence[ScoreHost]) -> None:
         self.reward = reward
-        self._balancer = Balancer([(peer, ScoringServiceStub(peer.channel)) for peer in peers])
-        self._calls = asyncio.Semaphore(_CALLS_PER_REPLICA * len(peers))
-        self._id = ""
+        self._balancer = Balancer(hosts)
+        self._calls = asyncio.Semaphore(_CALLS_PER_REPLICA * len(hosts))
 
     async def load(self, config: Config) -> None:
-        reward = self.reward
-        request = pb.LoadScorerRequest(rule=reward.rule or "")
-        if reward.model:
-            spec = model_spec(reward.model, config)
-            request.model.CopyFrom(pb.ModelScorer(model=spec, label=reward.label or ""))
-        elif reward.function:
-            request.function.CopyFrom(FunctionFile.read(reward.function).message)
-        await together(self._load(peer, request) for peer, _ in self._balancer.replicas)
-
-    async def _load(self, peer: Peer, request: pb.LoadScorerRequest) -> None:
-        stub = ScorerRegistryServiceStub(peer.channel)
-        with peer.errors(users_input=True):
-            self._id = (await stub.LoadScorer(request, metadata=peer.metadata)).scorer_id
+        hosts = self._balancer.replicas
+        await together(host.load(config) for host in hosts if isinstance(host, GrpcHost))
 
     async def score(self, samples: Sequence[pb.Sample]) -> list[pb.ScoreResult | None]:
         """None for a sample that is to be dropped."""
@@ -54,7 +57,7 @@ class ScorerClient:
         for pause in _PAUSES:
             await asyncio.sleep(pause)
             answers = await self._call(pending)
-            faults = {sample.id: _fault(answers.get(sample.id, [])) for sample in pending}
+            faults = {sample.id: fault_of(answers.get(sample.id, [])) for sample in pending}
             results |= {key: answers[key][0] for key, fault in faults.items() if not fault}
             pending = [sample for sample in pending if faults[sample.id]]
             if not pending:
@@ -69,28 +72,20 @@ class ScorerClient:
         )
 
     async def _call(self, samples: Sequence[pb.Sample]) -> dict[str, list[pb.ScoreResult]]:
-        request = pb.ScoreRequest(samples=samples, scorer_id=self._id)
-        try:
+        with span("score", reward=self.reward.title, samples=len(samples)):
             async with self._calls:
-                with self._balancer.lend(len(samples)) as (peer, stub), peer.errors():
-                    response = await stub.Score(
-                        request, metadata=peer.metadata, timeout=min(self.reward.timeout, 1e8)
-                    )
-        except ServiceError as error:
-            late = error.code is grpc.StatusCode.DEADLINE_EXCEEDED
-            if not late and error.code is not grpc.StatusCode.INTERNAL:
-                raise
-            fault = (
-                f"no answer within its timeout of {self.reward.timeout:g} s" if late else str(error)
-            )
-            return {sample.id: [pb.ScoreResult(error=fault)] for sample in samples}
-        answers: dict[str, list[pb.ScoreResult]] = {}
-        for result in response.results:
-            answers.setdefault(result.id, []).append(result)
-        return answers
+                with self._balancer.lend(len(samples)) as host:
+                    return by_id(await host.score(samples))
 
 
-def _fault(answers: Sequence[pb.ScoreResult]) -> str:
+def by_id(results: Sequence[pb.ScoreResult]) -> dict[str, list[pb.ScoreResult]]:
+    answers: dict[str, list[pb.ScoreResult]] = {}
+    for result in results:
+        answers.setdefault(result.id, []).append(result)
+    return answers
+
+
+def fault_of(answers: Sequence[pb.ScoreResult]) -> str:
     if len(answers) != 1:
         return f"it gave {len(answers)} results for one sample"
     if not answers[0].HasField("reward"):
@@ -100,16 +95,16 @@ def _fault(answers: Sequence[pb.ScoreResult]) -> str:
 
 class Scorers:
     def __init__(
-        self, hosts: Mapping[Reward, Sequence[Peer]], stop_texts: Mapping[int, str]
+        self, hosts: Mapping[Reward, Sequence[ScoreHost]], stop_texts: Mapping[int, str]
     ) -> None:
-        self._scorers = [ScorerClient(reward, peers) for reward, peers in hosts.items()]
-        self._renders = any(reward.address for reward in hosts)
+        self._scorers = [ScorerClient(reward, own) for reward, own in hosts.items()]
+        self._renders = any(reward.is_custom for reward in hosts)
         self._stop_texts = stop_texts
 
     async def load(self, config: Config, *, models: bool) -> None:
         """Load the scorers that are models, or those that are not."""
         for scorer in self._scorers:
-            if bool(scorer.reward.model) == models and not scorer.reward.address:
+            if bool(scorer.reward.model) == models and not scorer.reward.is_custom:
                 await scorer.load(config)
 
     async def score(self, groups: Sequence[Group]) -> list[Score | None]:

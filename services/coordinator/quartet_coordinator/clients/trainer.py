@@ -26,7 +26,7 @@ class TrainerClient:
         train, policy = config.train, head == pb.HEAD_POLICY
         name = config.model.name if policy else config.model.critic or config.model.name
         request = pb.TrainerServiceLoadRequest(
-            model=model_spec(name, config),
+            model=await model_spec(self.peer, name, config),
             head=head,
             optimizer=pb.OptimizerSpec(
                 beta1=train.adam_beta1,

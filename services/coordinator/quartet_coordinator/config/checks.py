@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from quartet.errors import InputError
 from quartet.functions import FunctionFile
-from quartet.rpc.settings import loopback_host, read_token
+from quartet.rpc.network import split_address
 from quartet_coordinator.algorithms.base import Algorithm
-from quartet_coordinator.config.schema import Config
+from quartet_coordinator.config.schema import Config, GpuPlan, Ray
 
 
 def check_config(config: Config, algorithm: Algorithm) -> None:
@@ -21,13 +21,8 @@ def check_config(config: Config, algorithm: Algorithm) -> None:
         except (SyntaxError, ValueError) as error:
             line = getattr(error, "lineno", 1)
             raise InputError(f"{file.path}, line {line}: {error.args[0]}") from error
-    services = config.services
-    addresses = [services.trainer, services.critic, *(reward.address for reward in config.rewards)]
-    addresses += [*services.rollout, *services.reward, *services.reference, *services.teacher]
-    for address in filter(None, addresses):
-        loopback_host(address)
-    for variable in filter(None, (reward.token_env for reward in config.rewards)):
-        read_token(variable)
+    for _, address in config.services.addresses:
+        split_address(address)
 
 
 def _combinations(config: Config, algorithm: Algorithm) -> Iterator[tuple[object, str]]:
@@ -85,6 +80,16 @@ def _combinations(config: Config, algorithm: Algorithm) -> Iterator[tuple[object
     yield (
         config.eval.every and not config.data.eval,
         "eval.every needs held-out prompts in data.eval",
+    )
+    ray = config.ray
+    yield (
+        not ray.address and ray != Ray(),
+        "[ray] needs an address: the head's HOST:PORT, or \"auto\" on one of the cluster's nodes",
+    )
+    yield ray.address == "local", "ray.address must name a cluster that is running"
+    yield (
+        ray.colocate and (ray.pools or config.gpus != GpuPlan()),
+        "ray.colocate leaves no choice for ray.pools or [gpus]",
     )
     titles = [reward.title for reward in config.rewards]
     for title in titles:

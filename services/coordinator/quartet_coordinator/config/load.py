@@ -3,7 +3,7 @@
 import difflib
 import tomllib
 import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,18 @@ from pydantic import BaseModel, ValidationError
 from quartet.errors import InputError
 from quartet_coordinator.algorithms import find_algorithm
 from quartet_coordinator.config.checks import check_config
-from quartet_coordinator.config.schema import Config
+from quartet_coordinator.config.schema import Config, Reward
 
-_PATHS = {"run.dir", "data.train", "data.eval", "rewards.function", "train.estimator", "train.loss"}
+_PATHS = {
+    "run.dir",
+    "data.train",
+    "data.eval",
+    "rewards.function",
+    "train.estimator",
+    "train.loss",
+    "rewards.ca_file",
+    "rewards.certs",
+}
 _FOLDERS_OR_IDS = {"model.name", "model.critic", "model.teacher", "rewards.model"}
 _REPLACES = {"train.steps": "epochs", "train.epochs": "steps"}
 
@@ -45,6 +54,15 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
         raise InputError(f"{path}: " + "\n".join(_explain(error))) from None
     check_config(config, algorithm)
     return config
+
+
+def load_reward(table: Mapping[str, object]) -> Reward:
+    try:
+        return Reward.model_validate(table)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        words = [*map(str, problem["loc"]), problem["msg"].removeprefix("Value error, ")]
+        raise InputError(": ".join(words)) from None
 
 
 def _anchored(value: Any, key: str, base: Path) -> Any:

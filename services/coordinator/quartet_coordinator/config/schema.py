@@ -62,7 +62,10 @@ class Data(Section):
 
 
 class Reward(Section):
-    """The reward is their weighted sum. Each has a `model`, `function`, `rule` or `address`."""
+    """The reward is their weighted sum.
+
+    Each is a `model`, `function`, `rule`, `address` or `url`.
+    """
 
     model: Text | None = None
     """A classifier or reward model: a hub id or a folder."""
@@ -73,9 +76,17 @@ class Reward(Section):
     rule: Literal["exact", "math"] | None = None
     """A built-in check against the row's label."""
     address: Text | None = None
-    """`HOST:PORT` of your own `ScoringService`, on loopback."""
+    """`HOST:PORT` of your own gRPC `ScoringService`."""
+    url: Text | None = None
+    """Your own HTTP service, which speaks OpenRLHF's reward protocol."""
     token_env: Text | None = None
-    """The environment variable whose value is sent to `address` as a bearer token."""
+    """The environment variable whose value is sent to that service as a bearer token."""
+    ca_file: Text | None = None
+    """The authority that signed that service's certificate. By default, the system's."""
+    certs: Text | None = None
+    """If `address` is a `quartet serve reward`, its QUARTET_CERTS: TLS and a token."""
+    plaintext: bool = False
+    """Call that service without TLS, although it is not on loopback."""
     name: Text | None = None
     """Its name in the metrics. By default the model's, function's or rule's, or `service`."""
     weight: float = 1.0
@@ -86,15 +97,23 @@ class Reward(Section):
     """What becomes of an episode that cannot be scored. `auto` drops for `math`, and else stops."""
 
     @property
+    def is_custom(self) -> bool:
+        return bool(self.address or self.url)
+
+    @property
     def drops(self) -> bool:
         return self.on_failure == "drop" or (self.on_failure == "auto" and self.rule == "math")
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
-        if [self.model, self.function, self.rule, self.address].count(None) != 3:
-            raise ValueError("give exactly one of model, function, rule and address")
-        if self.token_env and not self.address:
-            raise ValueError("token_env is for an address")
+        if [self.model, self.function, self.rule, self.address, self.url].count(None) != 4:
+            raise ValueError("give exactly one of model, function, rule, address and url")
+        if not self.is_custom and (self.token_env or self.ca_file or self.plaintext):
+            raise ValueError("token_env, ca_file and plaintext are for an address or a url")
+        if self.certs and not self.address:
+            raise ValueError("certs is for an address")
+        if sum(map(bool, (self.ca_file, self.certs, self.plaintext))) > 1:
+            raise ValueError("give only one of ca_file, certs and plaintext")
         if self.label and not self.model:
             raise ValueError(
                 "label names a class of a model; a row's label comes from data.label_key"
@@ -280,15 +299,15 @@ class Eval(Section):
 
 
 class Weights(Section):
-    transport: Literal["auto", "collective", "shared"] = "auto"
-    """`auto` shares memory with a replica on a trainer rank's device, and else broadcasts."""
+    transport: Literal["auto", "collective", "shared", "stream"] = "auto"
+    """`auto` shares memory on one device, broadcasts where it can, and else streams over gRPC."""
 
 
 class Services(Section):
     """`HOST:PORT` of services that are already running. Those left out are started by the run."""
 
     rollout: list[str] = []
-    """Rollout replicas."""
+    """Rollout replicas. In any list here, a name with several IP addresses stands for them all."""
     trainer: Text | None = None
     """The policy's trainer."""
     critic: Text | None = None
@@ -299,10 +318,35 @@ class Services(Section):
     """Reward services that hold the reference model. By default those of `reward`."""
     teacher: list[str] = []
     """Reward services that hold the teacher. By default those of `reward`."""
+    wait: Amount = 60.0
+    """Seconds to wait at the start for a service, or one of `[[rewards]]`, to come up."""
+
+    @property
+    def addresses(self) -> list[tuple[str, str]]:
+        """Each with its role."""
+        given = self.model_dump(exclude_none=True, exclude={"wait"})
+        return [
+            (role, address)
+            for role, addresses in given.items()
+            for address in (addresses if isinstance(addresses, list) else [addresses])
+        ]
+
+
+class Ray(Section):
+    """With an `address`, the services that the run starts are placed on a Ray cluster."""
+
+    address: Text | None = None
+    """`HOST:PORT` of the cluster's head, or `auto` on one of its nodes."""
+    gpus: Count | Auto = "auto"
+    """GPUs to take. `auto` is what `train.ranks` and `rollout.replicas` need, or else all free."""
+    colocate: bool = False
+    """Put the trainer and a rollout replica on each of them, and not on separate ones."""
+    pools: dict[Literal["trainer", "critic", "rollout", "reward"], Text] = {}
+    """For a role, a custom Ray resource that its nodes must have."""
 
 
 class GpuPlan(Section):
-    """GPUs for the services that the run starts, numbered among the visible ones."""
+    """GPUs for the services that the run starts, numbered among the visible ones, or Ray's."""
 
     trainer: Gpus | None = None
     """One per rank."""
@@ -328,6 +372,7 @@ class Config(Section):
     weights: Weights = Weights()
     services: Services = Services()
     gpus: GpuPlan = GpuPlan()
+    ray: Ray = Ray()
 
     @property
     def needs_frozen_models(self) -> bool:

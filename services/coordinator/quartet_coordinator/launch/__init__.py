@@ -1,1 +1,1 @@
-"""Starting services on this machine."""
+"""Getting a run's services: at given addresses, as child processes, or on Ray."""

@@ -1,66 +1,101 @@
-"""A run's services: those at the config's addresses, and the rest started here."""
+"""A run's services: those at the config's addresses, and the rest from a launcher."""
 
 import asyncio
 import contextlib
-import os
-import secrets
+import tempfile
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import grpc
 
+from quartet.errors import InputError, QuartetError
+from quartet.rpc.credentials import Credentials
 from quartet.rpc.peer import Peer, ServiceError
-from quartet.rpc.settings import TOKEN_VARIABLE, read_token
-from quartet_coordinator.algorithms import ALGORITHMS
-from quartet_coordinator.concurrency import task_group
+from quartet.rpc.settings import PROTOCOL_VERSION
+from quartet.v1.info_pb2 import DescribeResponse
+from quartet_coordinator.clients.score_hosts import CustomHost
+from quartet_coordinator.clients.scoring import custom_host
+from quartet_coordinator.concurrency import task_group, together
 from quartet_coordinator.config.schema import Config, Reward
-from quartet_coordinator.launch.environment import service_command, service_environment
-from quartet_coordinator.launch.placement import Placement, shares_gpu, visible_gpus
-from quartet_coordinator.launch.process import ServiceProcess
+from quartet_coordinator.launch.addresses import PROGRAMS, given_addresses, replicas_at
+from quartet_coordinator.launch.launcher import START_SECONDS, Launched, Member
+from quartet_coordinator.launch.local import launch_locally
+from quartet_coordinator.launch.placement import Placement
 from quartet_coordinator.run.folder import RunFolder
 
-_LEASED = ("trainer", "critic", "rollout")
+_POLL_SECONDS = 0.25
 
 
 @dataclass
 class Cluster:
-    peers: dict[str, list[Peer]] = field(default_factory=dict)  # by role
-    custom: dict[Reward, Peer] = field(default_factory=dict)  # users' own scoring services
-    crowded: set[Peer] = field(default_factory=set)  # those that share a GPU with another service
+    described: dict[Peer, DescribeResponse] = field(default_factory=dict)
+    custom: dict[Reward, CustomHost] = field(default_factory=dict)  # users' own scoring services
+
+    @property
+    def peers(self) -> dict[str, list[Peer]]:
+        """By role."""
+        roles: dict[str, list[Peer]] = {}
+        for peer in self.described:
+            roles.setdefault(peer.role, []).append(peer)
+        return roles
+
+    def shares_gpu(self, peer: Peer, config: Config) -> bool:
+        own = {gpu.uuid for gpu in self.described[peer].gpus}
+        return any(
+            gpu.uuid in own
+            for other, about in self.described.items()
+            if other is not peer and (about.role != "reward" or config.needs_frozen_models)
+            for gpu in about.gpus
+        )
 
 
-def given_addresses(config: Config) -> list[tuple[str, str]]:
-    given = config.services.model_dump(exclude_none=True)
-    if not ALGORITHMS[config.algorithm].has_critic:
-        given.pop("critic", None)
-    return [
-        (role, address)
-        for role, addresses in given.items()
-        for address in (addresses if isinstance(addresses, list) else [addresses])
-    ]
+def check_fits_role(peer: Peer, about: DescribeResponse) -> None:
+    if about.protocol_version != PROTOCOL_VERSION:
+        raise QuartetError(
+            f"{peer} speaks protocol {about.protocol_version}, not {PROTOCOL_VERSION}; "
+            "install the same release on both hosts"
+        )
+    if about.role != PROGRAMS[peer.role]:
+        raise InputError(f"{peer.address} is a {about.role} service; correct services.{peer.role}")
 
 
-def _start(
-    placement: Placement, name: str, siblings: int, config: Config, folder: RunFolder, token: str
-) -> ServiceProcess:
-    command = service_command("trainer" if placement.role == "critic" else placement.role)
-    if placement.role in ("trainer", "critic"):
-        command += ["--ranks", str(placement.ranks), "--root", str(folder.path)]
-        command += [f"--function={config.train.loss}"] if config.train.loss else []
-    if placement.role == "reward":
-        command += [f"--function={reward.function}" for reward in config.rewards if reward.function]
-        command += ["--expect-models"] * config.needs_frozen_models
-    processes = siblings * placement.ranks
-    threads = (
-        {"OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // processes))}
-        if processes > 1
-        else {}
-    )
-    environment = service_environment(threads) | {TOKEN_VARIABLE: token}
-    if placement.gpus:
-        gpus = visible_gpus()
-        environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[gpu] for gpu in placement.gpus)
-    return ServiceProcess(name, command, environment, folder.logs / f"{name}.log")
+async def check_sees(trainer: Peer, folder: Path) -> None:
+    """Or the run would fail at its first checkpoint."""
+    with tempfile.NamedTemporaryFile(dir=folder, prefix=".probe-") as probe:
+        try:
+            await trainer.examine(file=probe.name)
+        except ServiceError as error:
+            if error.code is grpc.StatusCode.INVALID_ARGUMENT:
+                remedy = "put run.dir on a disk that both hosts mount at the same path"
+            elif error.code is grpc.StatusCode.PERMISSION_DENIED:
+                remedy = "it is outside the trainer's --root"
+            else:
+                raise
+            raise InputError(f"{trainer} cannot see {folder}; {remedy}") from error
+
+
+async def _greet(peer: Peer, seconds: float) -> DescribeResponse:
+    await peer.connect(seconds)
+    about = await peer.describe()
+    check_fits_role(peer, about)
+    return about
+
+
+async def _watch(launched: Launched) -> None:
+    while True:
+        await launched.check_alive()
+        await asyncio.sleep(_POLL_SECONDS)
+
+
+def _launcher(
+    config: Config, placements: Sequence[Placement], folder: RunFolder
+) -> contextlib.AbstractAsyncContextManager[Launched]:
+    if not config.ray.address:
+        return launch_locally(config, placements, folder)
+    from quartet_coordinator.launch.on_ray import launch_on_ray
+
+    return launch_on_ray(config, folder)
 
 
 @contextlib.asynccontextmanager
@@ -68,52 +103,50 @@ async def start_cluster(
     config: Config, placements: Sequence[Placement], folder: RunFolder
 ) -> AsyncIterator[Cluster]:
     """The body is interrupted as soon as a service dies. However it ends, no process is left."""
+    cluster, wait = Cluster(), config.services.wait
     async with contextlib.AsyncExitStack() as stack:
-        token = secrets.token_urlsafe(32)
-        processes = []
-        roles = [placement.role for placement in placements]
-        for index, placement in enumerate(placements):
-            role, siblings = placement.role, roles.count(placement.role)
-            name = role if siblings == 1 else f"{role}-{roles[:index].count(role)}"
-            processes.append(_start(placement, name, siblings, config, folder, token))
-            stack.callback(processes[-1].stop)
-
-        cluster = Cluster()
-        members: list[tuple[Peer, int | None]] = [
-            (Peer(role, address, read_token()), None) for role, address in given_addresses(config)
+        given = [
+            Member(role, replica, Credentials.from_environment())
+            for role, address in given_addresses(config)
+            for replica in await replicas_at(role, address, wait)
         ]
-        for placement, process in zip(placements, processes, strict=True):
-            members.append((Peer(placement.role, await process.address(), token), process.pid))
-            if shares_gpu(placement, placements):
-                cluster.crowded.add(members[-1][0])
-        for peer, _ in members:
-            stack.push_async_callback(peer.close)
-            cluster.peers.setdefault(peer.role, []).append(peer)
-        for reward in config.rewards:
-            if reward.address:
-                own_token = read_token(reward.token_env) if reward.token_env else ""
-                cluster.custom[reward] = Peer(reward.title, reward.address, own_token)
-                stack.push_async_callback(cluster.custom[reward].close)
-        folder.list_services(
-            [{"role": p.role, "address": p.address, "pid": pid} for p, pid in members]
-        )
-
+        launched = await stack.enter_async_context(_launcher(config, placements, folder))
+        members = {
+            await stack.enter_async_context(Peer(m.role, m.address, m.credentials)): m
+            for m in [*given, *launched.members]
+        }
+        for reward in filter(lambda reward: reward.is_custom, config.rewards):
+            cluster.custom[reward] = custom_host(reward)
+            stack.push_async_callback(cluster.custom[reward].close)
         try:
             async with task_group() as tasks:
-                watchers = [tasks.create_task(process.watch()) for process in processes]
-                for peer in cluster.custom.values():
-                    await peer.connect()
-                for peer, _ in members:
-                    await peer.connect()
-                    if peer.role in _LEASED:
-                        await peer.lease(folder.path.name)
-                        watchers.append(tasks.create_task(peer.watch_lease()))
+                watchers = [tasks.create_task(_watch(launched))]
+                await together(host.connect(wait) for host in cluster.custom.values())
+                abouts = await together(
+                    _greet(peer, wait if member in given else START_SECONDS)
+                    for peer, member in members.items()
+                )
+                # A host with several addresses is still one replica.
+                distinct = {
+                    (p.role, a.instance): (p, a) for p, a in zip(members, abouts, strict=True)
+                }
+                cluster.described.update(distinct.values())
+                for peer in cluster.described:
+                    await peer.lease(folder.path.name)
+                    watchers.append(tasks.create_task(peer.watch_lease()))
+                    if PROGRAMS[peer.role] == "trainer":
+                        await check_sees(peer, folder.path)
+                folder.list_services(
+                    [
+                        {"role": peer.role, "address": peer.address, "pid": members[peer].pid}
+                        for peer in cluster.described
+                    ]
+                )
                 yield cluster
                 for watcher in watchers:
                     watcher.cancel()
         except ServiceError as error:
             # A death is the better report, but it breaks calls a moment before it shows.
             await asyncio.sleep(1 if error.code is grpc.StatusCode.UNAVAILABLE else 0.3)
-            for process in processes:
-                process.check_alive()
+            await launched.check_alive()
             raise

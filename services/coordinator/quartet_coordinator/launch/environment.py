@@ -2,9 +2,10 @@
 
 import ctypes
 import os
-import socket
 import sys
 from collections.abc import Mapping
+
+from quartet.gpus import CLAIMS_VARIABLE
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -22,11 +23,7 @@ def service_command(role: str) -> list[str]:
 
 
 def service_environment(defaults: Mapping[str, str] = {}) -> dict[str, str]:
-    loopback = socket.if_indextoname(1)
     return {
-        # gloo and NCCL otherwise listen on the first outward interface.
-        "GLOO_SOCKET_IFNAME": loopback,
-        "NCCL_SOCKET_IFNAME": loopback,
         # Both ends of an NCCL group must allocate alike or it hangs, and only one runs vLLM.
         "NCCL_CUMEM_ENABLE": "0",
         # cuDNN's attention builds a plan for each new shape, and shapes here rarely repeat.
@@ -47,3 +44,13 @@ def service_environment(defaults: Mapping[str, str] = {}) -> dict[str, str]:
         **defaults,
         **os.environ,
     }
+
+
+def launched_environment(name: str, defaults: Mapping[str, str] = {}) -> dict[str, str]:
+    """For a service that a run starts, without what describes the run's own process."""
+    environment = service_environment(defaults)
+    for variable in ("RANK", "LOCAL_RANK", "WORLD_SIZE", CLAIMS_VARIABLE):
+        environment.pop(variable, None)
+    if environment.get("OTEL_SERVICE_NAME"):
+        environment["OTEL_SERVICE_NAME"] += f"-{name.partition('-')[0]}"
+    return environment

@@ -1,10 +1,7 @@
 """Which services to start, and on which GPUs."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-import pynvml
 
 from quartet.errors import InputError
 from quartet_coordinator.algorithms import ALGORITHMS
@@ -18,19 +15,13 @@ class Placement:
     ranks: int = 1
 
 
-def visible_gpus() -> list[str]:
-    """What to put in CUDA_VISIBLE_DEVICES for each GPU that this process may use."""
-    try:
-        pynvml.nvmlInit()
-        count = pynvml.nvmlDeviceGetCount()
-        pynvml.nvmlShutdown()
-    except pynvml.NVMLError:
-        return []
-    chosen = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count))))
-    names = [name.strip() for name in chosen.split(",")]
-    return [
-        n for n in names if n.startswith(("GPU-", "MIG-")) or (n.isdecimal() and int(n) < count)
-    ]
+def needs_reward_service(config: Config) -> bool:
+    given = config.services
+    return bool(
+        any(not reward.is_custom for reward in config.rewards)
+        or (config.train.kl_coef and not given.reference)
+        or (config.model.teacher and not given.teacher)
+    )
 
 
 def place(config: Config, gpus: int) -> list[Placement]:
@@ -39,7 +30,7 @@ def place(config: Config, gpus: int) -> list[Placement]:
         "trainer": not given.trainer,
         "critic": ALGORITHMS[config.algorithm].has_critic and not given.critic,
         "rollout": not given.rollout,
-        "reward": not given.reward,
+        "reward": not given.reward and needs_reward_service(config),
     }
     for role, chosen in config.gpus.model_dump(exclude_none=True).items():
         if max(chosen) >= gpus or len(set(chosen)) < len(chosen):
@@ -101,9 +92,3 @@ def _count(key: str, setting: int | str, chosen: Sequence[int] | None, gpus: int
 
 def _take(count: int, free: Sequence[int], others: Sequence[int]) -> list[int]:
     return sorted(list(dict.fromkeys([*free, *others]))[:count])
-
-
-def shares_gpu(placement: Placement, placements: Sequence[Placement]) -> bool:
-    return any(
-        set(other.gpus) & set(placement.gpus) for other in placements if other is not placement
-    )

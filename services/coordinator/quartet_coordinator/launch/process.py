@@ -6,12 +6,15 @@ import os
 import re
 import signal
 import subprocess
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from quartet.errors import QuartetError
+from quartet.rpc.network import join_address
+from quartet.telemetry.export import FLUSH_SECONDS, exports, stop_exporting
+from quartet_coordinator.launch.launcher import START_SECONDS
 
-_START_SECONDS = 600
 _POLL_SECONDS = 0.1
 _ERROR_LINE = re.compile(r"^error: |\b(ERROR|CRITICAL)\b|^[\w.]*(Error|Exception)\b")
 
@@ -26,16 +29,30 @@ class ServiceProcess:
     """
 
     def __init__(
-        self, name: str, command: Sequence[str], environment: Mapping[str, str], log: Path
+        self,
+        name: str,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        log: Path,
+        host: str = "127.0.0.1",
+        port: int = 0,
     ) -> None:
         self.name = name
-        self._log = log
+        self._log = self.shown_log = log
+        self._address = ""
         self._address_pipe, writer = os.pipe()
         os.set_blocking(self._address_pipe, False)
         with log.open("ab") as output:
             self._log_start = output.tell()
             self._process = subprocess.Popen(
-                [*command, "--listen", "127.0.0.1:0", "--lifeline", "--address-fd", str(writer)],
+                [
+                    *command,
+                    "--listen",
+                    join_address(host, port),
+                    "--lifeline",
+                    "--address-fd",
+                    str(writer),
+                ],
                 env=environment,
                 stdin=subprocess.PIPE,
                 stdout=output,
@@ -46,15 +63,20 @@ class ServiceProcess:
         os.close(writer)
         self.pid = self._process.pid
 
+    def announced(self) -> str:
+        """Its address, once it listens."""
+        with contextlib.suppress(BlockingIOError):
+            self._address += os.read(self._address_pipe, 256).decode().strip()
+        return self._address
+
     async def address(self) -> str:
-        for _ in range(int(_START_SECONDS / _POLL_SECONDS)):
-            with contextlib.suppress(BlockingIOError):
-                if line := os.read(self._address_pipe, 256):
-                    return line.decode().strip()
+        for _ in range(int(START_SECONDS / _POLL_SECONDS)):
+            if address := self.announced():
+                return address
             self.check_alive()
             await asyncio.sleep(_POLL_SECONDS)
         raise QuartetError(
-            f"the {self.name} service did not start in {_START_SECONDS} s; see {self._log}"
+            f"the {self.name} service did not start in {START_SECONDS} s; see {self._log}"
         )
 
     async def watch(self) -> None:
@@ -75,11 +97,27 @@ class ServiceProcess:
             lines = file.read().decode(errors="replace").strip().splitlines()
         errors = [line for line in lines if _ERROR_LINE.search(line)]
         last = f"\nIts last error: {errors[-1]:.500}" if errors else ""
-        raise ServiceDied(f"the {self.name} service {ending}.{last}\nIts log is {self._log}")
+        raise ServiceDied(f"the {self.name} service {ending}.{last}\nIts log is {self.shown_log}")
 
-    def stop(self) -> None:
-        # A service holds nothing that is not in a checkpoint, so it needs no grace.
+    def terminate(self) -> None:
+        self._process.terminate()
+
+    def stop(self, grace: float = 0) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(grace)
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
         self._process.communicate()
         os.close(self._address_pipe)
+
+
+def stop_all(processes: Sequence[ServiceProcess]) -> None:
+    """A service holds nothing that is not in a checkpoint, so only its last spans get any grace."""
+    deadline = time.monotonic()
+    if exports():
+        deadline += FLUSH_SECONDS
+        for process in processes:
+            process.terminate()
+        stop_exporting()
+    for process in processes:
+        process.stop(max(0, deadline - time.monotonic()))

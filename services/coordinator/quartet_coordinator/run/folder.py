@@ -23,6 +23,10 @@ _MAY_CHANGE = (
     "data.train",
     "data.eval",
     "rewards.address",
+    "rewards.url",
+    "rewards.ca_file",
+    "rewards.certs",
+    "rewards.plaintext",
     "rewards.on_failure",
     "rewards.timeout",
     "rewards.token_env",
@@ -42,6 +46,7 @@ _MAY_CHANGE = (
     "weights",
     "services",
     "gpus",
+    "ray",
 )
 
 
@@ -67,6 +72,7 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.samples = path / "samples.jsonl"
         self._config = path / "config.toml"
+        self.control = path / ".control.json"
         self._services = path / "services.json"
 
     def check(self, config: Config) -> None:
@@ -110,6 +116,7 @@ class RunFolder:
                 yield
             finally:
                 self._services.unlink(missing_ok=True)
+                self.control.unlink(missing_ok=True)
 
     def begin(self, config: Config) -> None:
         self.logs.mkdir(exist_ok=True)

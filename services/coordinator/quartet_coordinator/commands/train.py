@@ -5,10 +5,13 @@ import logging
 import signal
 
 from quartet.errors import QuartetError, summary
+from quartet.telemetry.export import start_exporting, start_logging, stop_exporting
+from quartet.telemetry.spans import span
 from quartet_coordinator.config.schema import Config
 from quartet_coordinator.launch.cluster import start_cluster
 from quartet_coordinator.launch.environment import keep_freed_memory
 from quartet_coordinator.loop import Loop
+from quartet_coordinator.monitor import Monitor
 from quartet_coordinator.plan import Plan
 from quartet_coordinator.run.checkpoints import Progress
 from quartet_coordinator.team import Team
@@ -35,9 +38,8 @@ def train(config: Config, *, dry_run: bool) -> None:
 
 def _run_with_log(plan: Plan, start: Progress) -> None:
     path = plan.folder.logs / "coordinator.log"
-    logging.basicConfig(
-        filename=path, level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s"
-    )
+    start_logging(path)
+    start_exporting("coordinator")
     keep_freed_memory()
     try:
         asyncio.run(_run(plan, start))
@@ -48,6 +50,8 @@ def _run_with_log(plan: Plan, start: Progress) -> None:
         if isinstance(error, QuartetError):
             raise
         raise QuartetError(f"{summary(error)}\nThe traceback is in {path}") from error
+    finally:
+        stop_exporting()
 
 
 async def _run(plan: Plan, start: Progress) -> None:
@@ -56,10 +60,16 @@ async def _run(plan: Plan, start: Progress) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     _announce(plan.describe(start))
-    async with start_cluster(plan.config, plan.placements, plan.folder) as cluster:
-        team = await Team.load(plan, cluster)
+    monitor = Monitor(start.step, plan.steps(start))
+    async with (
+        monitor.serving(plan.folder),
+        start_cluster(plan.config, plan.placements, plan.folder) as cluster,
+    ):
+        with span("load"):
+            team = await Team.load(plan, cluster)
         _announce(team.describe())
-        await Loop(plan, team, start).run()
+        await monitor.watch(list(cluster.described))
+        await Loop(plan, team, start, monitor).run()
 
 
 def _announce(lines: list[str]) -> None:

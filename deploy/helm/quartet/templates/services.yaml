@@ -1,0 +1,54 @@
+{{- range $role := list "rollout" "trainer" "reward" }}
+{{- $own := get $.Values $role }}
+{{- $context := dict "root" $ "role" $role }}
+{{- $port := include "quartet.port" $context }}
+{{- $args := list "serve" $role "--listen" (printf "0.0.0.0:%s" $port) }}
+{{- if eq $role "trainer" }}
+{{- $args = concat $args (list "--root" "/srv/work" "--ranks" (toString (max 1 $own.gpus))) }}
+{{- end }}
+{{- range $own.functions }}
+{{- $args = concat $args (list "--function" .) }}
+{{- end }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ include "quartet.name" $context }}
+  labels: {{- include "quartet.labels" $context | nindent 4 }}
+spec:
+  clusterIP: None
+  # A trainer is ready only once its ranks have found each other by name.
+  publishNotReadyAddresses: true
+  selector: {{- include "quartet.labels" $context | nindent 4 }}
+  ports: [{ name: grpc, port: {{ $port }} }]
+---
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: {{ include "quartet.name" $context }}
+  labels: {{- include "quartet.labels" $context | nindent 4 }}
+spec:
+  serviceName: {{ include "quartet.name" $context }}
+  replicas: {{ $own.replicas }}
+  podManagementPolicy: Parallel
+  selector:
+    matchLabels: {{- include "quartet.labels" $context | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "quartet.labels" $context | nindent 8 }}
+    spec:
+      {{- include "quartet.pod" (merge (dict "args" $args) $context) | nindent 6 }}
+            {{- if eq $role "trainer" }}
+            - { name: WORLD_SIZE, value: {{ quote $own.replicas }} }
+            - { name: MASTER_ADDR, value: {{ include "quartet.host" (merge (dict "index" 0) $context) }} }
+            - name: RANK
+              valueFrom:
+                fieldRef: { fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']" }
+            {{- end }}
+          readinessProbe:
+            # Of a trainer's pods, only the first listens.
+            exec:
+              command: [sh, -c, '[ "${RANK:-0}" != 0 ] || quartet health 127.0.0.1:{{ $port }}']
+            periodSeconds: 30
+            timeoutSeconds: 15
+{{- end }}

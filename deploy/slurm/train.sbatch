@@ -1,0 +1,51 @@
+#!/usr/bin/env bash
+#SBATCH --job-name=quartet
+#SBATCH --nodes=2
+#SBATCH --gpus-per-node=8
+#SBATCH --exclusive
+#
+# sbatch deploy/slurm/train.sbatch CONFIG [KEY=VALUE ...]
+#
+# The first TRAINER_NODES nodes train. The others sample, with a replica on each GPU but one, which
+# is the reward service's. Submit from a folder that all nodes share, with `quartet` on PATH.
+set -euo pipefail
+
+mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
+trainers=${TRAINER_NODES:-$((${#nodes[@]} / 2))}
+gpus=$SLURM_GPUS_ON_NODE
+if ((trainers < 1 || trainers >= ${#nodes[@]})); then
+    echo "error: the trainer and rollout each need a node; see --nodes and TRAINER_NODES" >&2
+    exit 2
+fi
+
+export QUARTET_CERTS=$PWD/.quartet-certs-$SLURM_JOB_ID
+export QUARTET_GPU_CLAIMS=/tmp/quartet-gpus-$SLURM_JOB_ID
+# shellcheck disable=SC2046
+trap 'kill $(jobs -p) 2>/dev/null || true; rm -r "$QUARTET_CERTS"' EXIT
+quartet certs "$QUARTET_CERTS" >/dev/null
+
+on() {
+    srun --overlap --nodes=1 --ntasks=1 --cpus-per-task="$SLURM_CPUS_ON_NODE" --nodelist="$1" "${@:2}" &
+}
+
+for rank in $(seq 0 $((trainers - 1))); do
+    on "${nodes[rank]}" env RANK="$rank" WORLD_SIZE="$trainers" MASTER_ADDR="${nodes[0]}" \
+        quartet serve trainer --listen 0.0.0.0:7102 --ranks "$gpus" --root "$PWD" \
+        ${QUARTET_LOSS:+--function "$QUARTET_LOSS"}
+done
+
+last=${nodes[-1]}
+on "$last" quartet serve reward --listen 0.0.0.0:7103 ${QUARTET_FUNCTION:+--function "$QUARTET_FUNCTION"}
+
+replicas=
+for node in "${nodes[@]:trainers}"; do
+    count=$gpus
+    if [[ $node == "$last" ]] && ((gpus > 1)); then count=$((gpus - 1)); fi
+    for port in $(seq 7111 $((7110 + count))); do
+        on "$node" quartet serve rollout --listen "0.0.0.0:$port"
+        replicas+="'$node:$port',"
+    done
+done
+
+quartet train "$1" \
+    "services={trainer='${nodes[0]}:7102', rollout=[$replicas], reward=['$last:7103'], wait=600}" "${@:2}"

@@ -1,0 +1,85 @@
+"""ModelStoreService's handlers."""
+
+import asyncio
+import contextlib
+import os
+import re
+import shutil
+import tempfile
+import time
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from quartet.errors import DamagedError, InputError, LimitError
+from quartet.files import sync_folder
+from quartet.model_files import SENT_SUFFIXES, fingerprint
+from quartet.v1 import model_store_pb2 as pb
+from quartet.v1 import model_store_pb2_grpc
+
+_KEPT_SECONDS = 30 * 86400
+
+
+class ModelStore(model_store_pb2_grpc.ModelStoreServiceServicer):
+    """Several services may share its folder."""
+
+    def __init__(self) -> None:
+        cache = os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser()
+        self._root = Path(cache, "quartet", "models").absolute()
+
+    def _folder(self, key: str) -> Path:
+        if not re.fullmatch("[0-9a-f]{64}", key):
+            raise InputError("a fingerprint is 64 hexadecimal digits")
+        return self._root / key
+
+    async def FindModel(
+        self, request: pb.FindModelRequest, context: object
+    ) -> pb.FindModelResponse:
+        stored = self._folder(request.fingerprint)
+        with contextlib.suppress(OSError):
+            if await asyncio.to_thread(fingerprint, Path(request.path)) == request.fingerprint:
+                return pb.FindModelResponse(path=request.path)
+        if not stored.is_dir():
+            return pb.FindModelResponse()
+        stored.touch()
+        return pb.FindModelResponse(path=str(stored))
+
+    async def UploadModel(
+        self, request_iterator: AsyncIterator[pb.UploadModelRequest], context: object
+    ) -> pb.UploadModelResponse:
+        requests = aiter(request_iterator)
+        piece: pb.UploadModelRequest | None = await anext(requests, pb.UploadModelRequest())
+        assert piece is not None
+        folder, missing = self._folder(piece.fingerprint), piece.size
+        await asyncio.to_thread(self._make_room, missing)
+        with tempfile.TemporaryDirectory(dir=self._root) as scratch:
+            partial = Path(scratch, "model")
+            partial.mkdir()
+            while piece is not None and (missing := missing - len(piece.data)) >= 0:
+                await asyncio.to_thread(_append, partial, piece)
+                piece = await anext(requests, None)
+            if missing:
+                raise DamagedError("the model's files do not have the size that was stated")
+            await asyncio.to_thread(sync_folder, partial)
+            try:
+                partial.rename(folder)
+            except OSError:
+                if not folder.is_dir():
+                    raise
+        return pb.UploadModelResponse(path=str(folder))
+
+    def _make_room(self, size: int) -> None:
+        self._root.mkdir(parents=True, exist_ok=True)
+        for folder in self._root.iterdir():
+            with contextlib.suppress(OSError):
+                if folder.stat().st_mtime < time.time() - _KEPT_SECONDS:
+                    # Moved first, so that half a model is never found.
+                    shutil.rmtree(folder.rename(folder.with_suffix(".old")))
+        if size > shutil.disk_usage(self._root).free:
+            raise LimitError(f"{self._root} has no room for a model of {size / 2**30:.1f} GiB")
+
+
+def _append(folder: Path, piece: pb.UploadModelRequest) -> None:
+    if "/" in piece.name or "\0" in piece.name or Path(piece.name).suffix not in SENT_SUFFIXES:
+        raise InputError(f"a model's file cannot be named {piece.name!r:.80}")
+    with (folder / piece.name).open("ab") as file:
+        file.write(piece.data)

@@ -1,0 +1,77 @@
+"""Addresses, and the interfaces that they belong to."""
+
+import ipaddress
+import os
+import socket
+from pathlib import Path
+
+import psutil
+
+from quartet.errors import InputError
+
+_WILDCARDS = ("0.0.0.0", "::")
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    digits = port.isascii() and port.isdigit() and len(port) <= 5
+    if not host or set(host) & set("/@, ") or not digits or int(port) > 65535:
+        raise InputError(f"{address!r} should have the form HOST:PORT")
+    return host.strip("[]"), int(port)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def is_loopback(host: str) -> bool:
+    """By its spelling alone: what another name resolves to can change."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def resolve(host: str) -> list[str]:
+    """Its IPv4 addresses or, if it has none, its IPv6 ones."""
+    try:
+        found = {str(entry[4][0]) for entry in socket.getaddrinfo(host, None)}
+    except (socket.gaierror, UnicodeError):
+        return []
+    return sorted([ip for ip in found if ":" not in ip] or found)
+
+
+def own_host_towards(ip: str) -> str:
+    """The address that this machine has on its way to `ip`. No packet is sent."""
+    with socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET, socket.SOCK_DGRAM) as end:
+        end.connect((ip, 1))
+        return str(end.getsockname()[0])
+
+
+def interface_of(host: str) -> str:
+    """The interface that a listener on `host` is reached through."""
+    loopback, addresses = socket.if_indextoname(1), psutil.net_if_addrs()
+    if host not in _WILDCARDS:
+        ips = resolve(host)
+        owners = (name for name, own in addresses.items() if any(a.address in ips for a in own))
+        return next(owners, loopback)
+    outward = [
+        name
+        for name, own in addresses.items()
+        if name != loopback and any(a.family == socket.AF_INET for a in own)
+    ]
+    routes = (line.split() for line in Path("/proc/net/route").read_text().splitlines())
+    default = [route[0] for route in routes if route[1] == "00000000"]
+    if len(outward) > 1 and not default:
+        raise InputError(f"choose one of {', '.join(outward)} with --interface")
+    return [*default, *outward, loopback][0]
+
+
+def bind_collectives(host: str, interface: str | None) -> None:
+    """Left alone, gloo and NCCL would listen on the first outward interface."""
+    if interface is not None and interface not in psutil.net_if_addrs():
+        raise InputError(f"--interface must be one of {', '.join(psutil.net_if_addrs())}")
+    for variable, prefix in (("GLOO_SOCKET_IFNAME", ""), ("NCCL_SOCKET_IFNAME", "=")):
+        if interface or variable not in os.environ:
+            # Without the `=`, NCCL takes the name as a prefix.
+            os.environ[variable] = prefix + (interface or interface_of(host))

@@ -1,0 +1,1 @@
+"""OpenTelemetry: set up by the standard variables, and silent without them."""

@@ -1,0 +1,72 @@
+"""Buckets over gRPC, from rank 0: between any devices, and encrypted wherever calls are."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+
+import grpc
+import numpy as np
+import torch
+from torch import Tensor
+
+from quartet.batch import byte_chunks
+from quartet.errors import QuartetError
+from quartet.rpc.rendezvous import Rendezvous
+from quartet.v1 import rendezvous_pb2, types_pb2
+from quartet.v1.rendezvous_pb2_grpc import RendezvousServiceStub
+from quartet.weights.link import SLOTS, TIMEOUT
+from quartet.weights.meeting import route_credentials
+
+
+class Sender:
+    def __init__(self, rendezvous: Rendezvous, route: types_pb2.Route, capacity: int) -> None:
+        self._rendezvous, self._route = rendezvous, route
+        self._slots = torch.zeros((SLOTS, capacity), dtype=torch.uint8)
+
+    def buckets(self, sizes: Sequence[int]) -> Iterator[Tensor]:
+        sending: Future[None] = Future()
+        sending.set_result(None)
+        for position, size in enumerate(sizes):
+            bucket = self._slots[position % SLOTS, :size]
+            yield bucket
+            sending.result(TIMEOUT.total_seconds())
+            pieces = byte_chunks(bucket.numpy())
+            sending = asyncio.run_coroutine_threadsafe(
+                self._rendezvous.push(self._route.id, self._route.receivers, pieces),
+                self._rendezvous.loop,
+            )
+        sending.result(TIMEOUT.total_seconds())
+
+    def close(self) -> None:
+        self._rendezvous.loop.call_soon_threadsafe(self._rendezvous.close_route, self._route.id)
+
+
+class Receiver:
+    """gRPC reads ahead while a bucket is being loaded, so one slot is enough."""
+
+    def __init__(self, route: types_pb2.Route, capacity: int) -> None:
+        credentials = route_credentials(route)
+        self._slot = np.empty(capacity, np.uint8)
+        self._channel = credentials.dial(grpc, route.rendezvous)
+        self._pieces = RendezvousServiceStub(self._channel).PullWeights(
+            rendezvous_pb2.PullWeightsRequest(route_id=route.id), metadata=credentials.metadata
+        )
+        self._next_piece()
+
+    def _next_piece(self) -> bytes:
+        try:
+            return bytes(next(self._pieces).data)
+        except (StopIteration, grpc.RpcError) as error:
+            raise QuartetError("the trainer's end of the route for weights has gone") from error
+
+    def buckets(self, sizes: Sequence[int]) -> Iterator[Tensor]:
+        for size in sizes:
+            filled = 0
+            while filled < size:
+                piece = np.frombuffer(self._next_piece(), np.uint8)
+                self._slot[filled : filled + len(piece)] = piece
+                filled += len(piece)
+            yield torch.from_numpy(self._slot[:size])
+
+    def close(self) -> None:
+        self._channel.close()

@@ -1,0 +1,4 @@
+from quartet_coordinator.cli import app
+
+if __name__ == "__main__":
+    app(prog_name="quartet")

@@ -1,0 +1,108 @@
+"""Whatever answers a scorer's calls over gRPC: Quartet's reward service, or a user's own."""
+
+import ssl
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+import grpc
+
+from quartet.errors import InputError
+from quartet.functions import FunctionFile
+from quartet.rpc.credentials import Credentials, Tls, read_token
+from quartet.rpc.network import is_loopback, split_address
+from quartet.rpc.peer import Peer, ServiceError
+from quartet.v1 import reward_pb2 as pb
+from quartet.v1.reward_pb2_grpc import ScorerRegistryServiceStub, ScoringServiceStub
+from quartet_coordinator.clients.specs import model_spec
+from quartet_coordinator.config.schema import Config, Reward
+
+
+class ScoreHost(Protocol):
+    async def score(self, samples: Sequence[pb.Sample]) -> Sequence[pb.ScoreResult]:
+        """Whatever it gave. A failure that may pass is a result with an `error`."""
+
+
+class CustomHost(ScoreHost, Protocol):
+    async def connect(self, seconds: float) -> None: ...
+
+    async def close(self) -> None: ...
+
+
+def lateness(reward: Reward) -> str:
+    return f"no answer within its timeout of {reward.timeout:g} s"
+
+
+def read_authority(path: str) -> bytes:
+    try:
+        ssl.create_default_context(cafile=path)
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise InputError(f"ca_file: cannot read certificates from {path}") from error
+
+
+class GrpcHost:
+    def __init__(self, reward: Reward, peer: Peer) -> None:
+        self._reward, self._peer = reward, peer
+        self._stub = ScoringServiceStub(peer.channel)
+        self._id = ""
+
+    async def load(self, config: Config) -> None:
+        reward, peer = self._reward, self._peer
+        request = pb.LoadScorerRequest(rule=reward.rule or "")
+        if reward.model:
+            spec = await model_spec(peer, reward.model, config)
+            request.model.CopyFrom(pb.ModelScorer(model=spec, label=reward.label or ""))
+        elif reward.function:
+            request.function.CopyFrom(FunctionFile.read(reward.function).message)
+        stub = ScorerRegistryServiceStub(peer.channel)
+        with peer.errors(users_input=True):
+            self._id = (await stub.LoadScorer(request, metadata=peer.metadata)).scorer_id
+
+    async def score(self, samples: Sequence[pb.Sample]) -> Sequence[pb.ScoreResult]:
+        request = pb.ScoreRequest(samples=samples, scorer_id=self._id)
+        try:
+            with self._peer.errors():
+                response = await self._stub.Score(
+                    request, metadata=self._peer.metadata, timeout=min(self._reward.timeout, 1e8)
+                )
+        except ServiceError as error:
+            late = error.code is grpc.StatusCode.DEADLINE_EXCEEDED
+            if not (late or self._reward.is_custom or error.code is grpc.StatusCode.INTERNAL):
+                raise
+            fault = lateness(self._reward) if late else f"{error} [{error.code.name}]"
+            return [pb.ScoreResult(id=sample.id, error=fault) for sample in samples]
+        return response.results
+
+
+def custom_credentials(reward: Reward) -> Credentials:
+    """Nothing here comes from QUARTET_TOKEN or QUARTET_CERTS."""
+    assert reward.address is not None
+    local = is_loopback(split_address(reward.address)[0])
+    token = read_token(reward.token_env) if reward.token_env else ""
+    if reward.certs:
+        folder = Path(reward.certs)
+        return Credentials(token, Tls.read(folder)) if token else Credentials.read(folder)
+    if reward.ca_file:
+        return Credentials(token, Tls(read_authority(reward.ca_file)))
+    return Credentials(token, None if local or reward.plaintext else Tls())
+
+
+class CustomGrpcHost(GrpcHost):
+    def __init__(self, reward: Reward) -> None:
+        assert reward.address is not None
+        options = [
+            # A name may stand for several replicas.
+            ("grpc.lb_policy_name", "round_robin"),
+            # With their default settings, servers hang up on pings more often than every 5 minutes.
+            ("grpc.keepalive_time_ms", 600_000),
+        ]
+        super().__init__(
+            reward, Peer(reward.title, reward.address, custom_credentials(reward), options)
+        )
+
+    async def connect(self, seconds: float) -> None:
+        await self._peer.connect(seconds)
+
+    async def close(self) -> None:
+        await self._peer.close()

@@ -1,0 +1,116 @@
+"""`quartet status`: each replica of a live run, and what holds the run back."""
+
+import asyncio
+import json
+import socket
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from quartet.errors import InputError, QuartetError
+from quartet.rpc.credentials import Credentials
+from quartet.rpc.peer import Peer, ServiceError
+from quartet.telemetry.activity import idle_share
+from quartet.v1 import coordinator_pb2 as pb
+from quartet.v1 import info_pb2
+from quartet.v1.coordinator_pb2_grpc import CoordinatorServiceStub
+from quartet_coordinator.run.folder import RunFolder
+from quartet_coordinator.terminal import say
+
+_REMEDIES = {
+    "rollout": "add rollout replicas",
+    "reward": "add reward replicas, or make the scorers faster",
+    "trainer": "add trainer ranks",
+    "weight sync": "use a faster link or weights.transport",
+    "evaluation": "raise eval.every, or hold out fewer prompts",
+    "checkpoints": "raise train.checkpoint_every, or use a faster disk",
+}
+_HEADINGS = ("role", "address", "state", "idle", "version", "done", "GPUs")
+
+
+def bottleneck(metrics: Mapping[str, float]) -> tuple[str, float]:
+    """What most of a step is spent waiting for, and its share of the step."""
+    time = {key.removeprefix("time/"): value for key, value in metrics.items()}
+    # With overlap, the loop waits for less than sampling and scoring take.
+    waited = time["wait"] / (time["sample"] + time["score"])
+    parts = {
+        "rollout": time["sample"] * waited,
+        "reward": time["score"] * waited,
+        "trainer": time["train"],
+        "weight sync": time["sync"],
+        "evaluation": time.get("eval", 0),
+        "checkpoints": time.get("checkpoint", 0),
+    }
+    name = max(parts, key=parts.__getitem__)
+    return name, parts[name] / time["step"]
+
+
+def _gpu(gpu: info_pb2.Gpu) -> str:
+    memory = f"{gpu.memory_used / 2**30:.0f}/{gpu.memory_total / 2**30:.0f} GiB"
+    return f"{gpu.utilization:.0%} {memory} {gpu.power:.0f} W"
+
+
+def _row(replica: pb.ReplicaStatus) -> Sequence[str]:
+    if not replica.HasField("now"):
+        return (replica.role, replica.address, "no answer", "", "", "", "")
+    before, now = replica.before, replica.now.activity
+    counts = {"tokens": now.tokens - before.tokens, "scores": now.scores - before.scores}
+    return (
+        replica.role,
+        replica.address,
+        f"busy ({now.calls})" if now.calls else "idle",
+        f"{idle_share(before, now):.0%}",
+        str(now.policy_version) if now.HasField("policy_version") else "",
+        ", ".join(f"{count:,} {unit}" for unit, count in counts.items() if count),
+        "; ".join(map(_gpu, replica.now.gpus)),
+    )
+
+
+def _lines(status: pb.GetStatusResponse) -> Iterator[str]:
+    metrics = status.metrics
+    if not status.replicas:
+        yield f"step {status.step}/{status.steps}  the services are starting"
+        return
+    pace = ""
+    if metrics:
+        pace = (
+            f"  {metrics['time/step']:.2f} s a step  {metrics['tokens_per_second']:,.0f} tokens/s"
+        )
+        pace += f"  reward {metrics['reward/mean']:.3f}  staleness {metrics['staleness/max']:.1f}"
+    yield f"step {status.step}/{status.steps}{pace}\n"
+    rows = [_HEADINGS, *map(_row, status.replicas)]
+    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    widths = [max(map(len, column)) for column in columns]
+    for row in zip(*columns, strict=True):
+        yield "  ".join(map(str.ljust, row, widths)).rstrip()
+    stages = ("sampling", "scoring", "training")
+    yield "\nepisodes waiting: " + ", ".join(f"{status.queues[s]} for {s}" for s in stages)
+    if metrics:
+        name, share = bottleneck(metrics)
+        yield f"bottleneck: {name}, {share:.0%} of a step; {_REMEDIES[name]}"
+
+
+async def show_status(path: Path, every: float | None) -> None:
+    folder = RunFolder(path)
+    if not folder.logs.is_dir():
+        raise InputError(f"{path} is not a run folder")
+    try:
+        control = json.loads(folder.control.read_bytes())
+    except (FileNotFoundError, ValueError):
+        raise QuartetError(f"{path} is not running") from None
+    except OSError as error:
+        raise QuartetError(f"only the run's owner can ask it: {error.strerror}") from error
+    if control["host"] != socket.gethostname():
+        raise QuartetError(f"{path} was started on {control['host']}; ask there")
+    async with Peer("coordinator", control["address"], Credentials(control["token"])) as peer:
+        stub, request = CoordinatorServiceStub(peer.channel), pb.GetStatusRequest()
+        while True:
+            try:
+                with peer.errors():
+                    status = await stub.GetStatus(request, metadata=peer.metadata, timeout=30)
+            except ServiceError as error:
+                raise QuartetError(f"{path} is not running, or does not answer") from error
+            say("\n".join(_lines(status)))
+            if every is None:
+                return
+            await asyncio.sleep(every)
+            say()

@@ -1,0 +1,75 @@
+"""The local launcher: services as child processes."""
+
+import contextlib
+import os
+from collections.abc import AsyncIterator, Sequence
+
+from quartet.gpus import visible_gpus
+from quartet.rpc.credentials import TOKEN_VARIABLE, Credentials, Tls
+from quartet.rpc.network import own_host_towards, split_address
+from quartet_coordinator.config.schema import Config
+from quartet_coordinator.launch.addresses import PROGRAMS, is_remote, resolved
+from quartet_coordinator.launch.environment import launched_environment, service_command
+from quartet_coordinator.launch.launcher import (
+    Launched,
+    Member,
+    arguments_of,
+    functions_of,
+    names_of,
+)
+from quartet_coordinator.launch.placement import Placement
+from quartet_coordinator.launch.process import ServiceProcess, stop_all
+from quartet_coordinator.run.folder import RunFolder
+
+
+async def _host_for_weights(config: Config) -> str:
+    """Both ends of a route must be reachable if either is on another host."""
+    services = config.services
+    for address in filter(is_remote, filter(None, [services.trainer, *services.rollout])):
+        return own_host_towards((await resolved(split_address(address)[0], services.wait))[0])
+    return "127.0.0.1"
+
+
+def _environment(placement: Placement, name: str, siblings: int, token: str) -> dict[str, str]:
+    processes = siblings * placement.ranks
+    share = max(1, len(os.sched_getaffinity(0)) // processes)
+    environment = launched_environment(
+        name, {"OMP_NUM_THREADS": str(share)} if processes > 1 else {}
+    )
+    if placement.gpus:
+        gpus = visible_gpus()
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[gpu] for gpu in placement.gpus)
+    return environment | {TOKEN_VARIABLE: token}
+
+
+@contextlib.asynccontextmanager
+async def launch_locally(
+    config: Config, placements: Sequence[Placement], folder: RunFolder
+) -> AsyncIterator[Launched]:
+    credentials = Credentials(tls=Tls.from_environment()).with_new_token()
+    roles = [placement.role for placement in placements]
+    processes: list[ServiceProcess] = []
+
+    async def check_alive() -> None:
+        for process in processes:
+            process.check_alive()
+
+    try:
+        for placement, name in zip(placements, names_of(placements), strict=True):
+            role = placement.role
+            command = [*service_command(PROGRAMS[role]), *arguments_of(role, config)]
+            command += [f"--function={function}" for function in functions_of(role, config)]
+            command += [f"--ranks={placement.ranks}"] * (placement.ranks > 1)
+            environment = _environment(placement, name, roles.count(role), credentials.token)
+            host = (
+                await _host_for_weights(config) if role in ("trainer", "rollout") else "127.0.0.1"
+            )
+            log = folder.logs / f"{name}.log"
+            processes.append(ServiceProcess(name, command, environment, log, host))
+        members = [
+            Member(role, await process.address(), credentials, process.pid)
+            for role, process in zip(roles, processes, strict=True)
+        ]
+        yield Launched(members, check_alive)
+    finally:
+        stop_all(processes)

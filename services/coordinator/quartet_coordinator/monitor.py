@@ -1,0 +1,92 @@
+"""A run as seen from outside: its metrics for OpenTelemetry, and CoordinatorService."""
+
+import contextlib
+import json
+import socket
+from collections import Counter, deque
+from collections.abc import AsyncIterator
+from functools import partial
+
+from opentelemetry.metrics import Observation
+
+from quartet.rpc.credentials import Credentials
+from quartet.rpc.guard import Guard
+from quartet.rpc.peer import Peer, ServiceError
+from quartet.rpc.server import Server
+from quartet.telemetry.meters import gauge
+from quartet.v1 import coordinator_pb2 as pb
+from quartet.v1 import coordinator_pb2_grpc, info_pb2
+from quartet_coordinator.concurrency import together
+from quartet_coordinator.metrics import Metrics
+from quartet_coordinator.run.folder import RunFolder
+
+_RECENT_STEPS = 5
+_ANSWER_SECONDS = 5
+# By OpenTelemetry name: the key in metrics.jsonl, and the unit.
+_GAUGES = {
+    "step": ("step", "{step}"),
+    "step.duration": ("time/step", "s"),
+    "throughput": ("tokens_per_second", "{token}/s"),
+    "staleness": ("staleness/max", "{step}"),
+    "reward": ("reward/mean", "1"),
+}
+
+
+class Monitor(coordinator_pb2_grpc.CoordinatorServiceServicer):
+    def __init__(self, step: int, steps: int) -> None:
+        self.queues = Counter(sampling=0, scoring=0, training=0)  # episodes
+        self._step, self._steps = step, steps
+        self._recent: deque[Metrics] = deque(maxlen=_RECENT_STEPS)
+        self._before: dict[Peer, info_pb2.Activity] = {}
+        for name, (key, unit) in _GAUGES.items():
+            gauge(name, unit, partial(self._latest, key))
+        gauge(
+            "queue",
+            "{episode}",
+            lambda: [Observation(count, {"stage": stage}) for stage, count in self.queues.items()],
+        )
+
+    def _latest(self, key: str) -> list[Observation]:
+        return [Observation(self._recent[-1][key])] if self._recent else []
+
+    async def watch(self, peers: list[Peer]) -> None:
+        """Idle shares are counted from here."""
+        abouts = await together(peer.describe() for peer in peers)
+        self._before = {peer: about.activity for peer, about in zip(peers, abouts, strict=True)}
+
+    def record(self, step: int, steps: int, metrics: Metrics) -> None:
+        self._step, self._steps = step, steps
+        self._recent.append({"step": step, **metrics})
+
+    async def _replica(self, peer: Peer) -> pb.ReplicaStatus:
+        status = pb.ReplicaStatus(role=peer.role, address=peer.address, before=self._before[peer])
+        with contextlib.suppress(ServiceError):
+            status.now.CopyFrom(await peer.describe(_ANSWER_SECONDS))
+        return status
+
+    async def GetStatus(
+        self, request: pb.GetStatusRequest, context: object
+    ) -> pb.GetStatusResponse:
+        replicas = await together(map(self._replica, self._before))
+        means = {
+            key: sum(metrics.get(key, 0) for metrics in self._recent) / len(self._recent)
+            for key in set().union(*self._recent)
+        }
+        return pb.GetStatusResponse(
+            step=self._step, steps=self._steps, metrics=means, queues=self.queues, replicas=replicas
+        )
+
+    @contextlib.asynccontextmanager
+    async def serving(self, folder: RunFolder) -> AsyncIterator[None]:
+        credentials = Credentials().with_new_token()
+        server = Server([self], Guard(credentials.token))
+        address = await server.start("127.0.0.1:0", credentials)
+        try:
+            await server.set_ready(True)
+            control = {"host": socket.gethostname(), "address": address, "token": credentials.token}
+            folder.control.unlink(missing_ok=True)
+            folder.control.touch(mode=0o600)
+            folder.control.write_text(json.dumps(control))
+            yield
+        finally:
+            await server.stop()

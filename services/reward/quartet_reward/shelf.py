@@ -1,0 +1,43 @@
+"""Scorers and models, loaded once for all the runs that use them."""
+
+import hashlib
+from collections.abc import Callable, Container
+from typing import Generic, TypeVar
+
+from google.protobuf.message import Message
+
+from quartet.errors import NotLoadedError
+
+T = TypeVar("T")
+
+NO_LEASE = ""
+
+
+class Shelf(Generic[T]):
+    """A thing is found by a hash of the request that loaded it."""
+
+    def __init__(self) -> None:
+        self._items: dict[str, tuple[T, set[str]]] = {}
+
+    def load(self, request: Message, lease: str, loader: Callable[[], T]) -> str:
+        key = hashlib.sha256(request.SerializeToString(deterministic=True)).hexdigest()[:16]
+        if key not in self._items:
+            self._items[key] = loader(), set()
+        self._items[key][1].add(lease)
+        return key
+
+    def __getitem__(self, key: str) -> T:
+        if key not in self._items:
+            raise NotLoadedError(f"nothing is loaded as {key!r:.40}; was the service restarted?")
+        return self._items[key][0]
+
+    def keep_for(self, leases: Container[str]) -> int:
+        """Drop the rest, and count them. What was loaded without a lease stays for good."""
+        unused = [
+            key
+            for key, (_, users) in self._items.items()
+            if NO_LEASE not in users and not any(user in leases for user in users)
+        ]
+        for key in unused:
+            del self._items[key]
+        return len(unused)

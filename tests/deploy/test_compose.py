@@ -1,0 +1,122 @@
+"""The compose files, as `docker-compose config` resolves them, with a namespace per container."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support.runs import Run, read_lines
+from tests.support.services import REWARDS
+
+pytestmark = pytest.mark.deploy
+ROOT = Path(__file__).parents[2]
+SERVERS = ("trainer", "rollout", "reward")
+
+
+@pytest.fixture
+def resolve(tool):
+    def resolve(*files, **variables):
+        command = [tool("docker-compose"), *(f"--file={ROOT}/deploy/{file}" for file in files)]
+        environment = {"PATH": os.environ["PATH"], **variables}
+        return json.loads(
+            subprocess.check_output([*command, "config", "--format=json"], env=environment)
+        )
+
+    return resolve
+
+
+def bring_up(network, project, scale, extra_mounts):
+    """What `docker compose up` does, with this environment's `quartet` for the images'."""
+    started = {}
+
+    def container(name, number):
+        service, mounts = project["services"][name], list(extra_mounts.get(name, ()))
+        for volume in service.get("volumes", ()):
+            source = network.folder / volume["source"]
+            source.mkdir(exist_ok=True)
+            mounts.append((source, volume["target"], not volume.get("read_only")))
+        host = network.host(f"{name}-{number}", name, mounts=mounts)
+        host.environment |= {k: v for k, v in service["environment"].items() if v is not None}
+        if name in extra_mounts:
+            return host, host.start(*service["command"], folder="/srv/app")
+        return host, host.start("quartet", *service["command"], XDG_CACHE_HOME="/srv/cache")
+
+    def start(name):
+        if name in started:
+            return
+        needs = project["services"][name].get("depends_on", {})
+        for other in needs:
+            start(other)
+        for other, need in needs.items():
+            for host, process in started[other]:
+                if need["condition"] == "service_completed_successfully":
+                    assert process.wait() == 0, network.logs()
+                elif need["condition"] == "service_healthy":
+                    kind, *check = project["services"][other]["healthcheck"]["test"]
+                    assert kind == "CMD"
+                    host.wait_for(process, *check)
+        started[name] = [container(name, number) for number in range(scale.get(name, 1))]
+
+    start("coordinator")
+    assert started["coordinator"][0][1].wait() == 0, network.logs()
+
+
+def work_folder(tmp_path, tiny):
+    work = Run(tmp_path / "work", "model").home
+    shutil.copytree(tiny(), work / "model")
+    shutil.copy(REWARDS, work)
+    (work / "tiny.toml").write_text(
+        (work / "tiny.toml").read_text().replace(f"{REWARDS.parent}/", "")
+    )
+    return {"QUARTET_WORK": str(work), "QUARTET_CONFIG": "tiny.toml"}
+
+
+def test_up_trains_with_two_replicas(network, resolve, tmp_path, tiny):
+    variables = work_folder(tmp_path, tiny) | {
+        "QUARTET_FUNCTION": "rewards.py:letters",
+        "QUARTET_OVERRIDES": "train.steps=20 run.seed=1",
+    }
+    bring_up(network, resolve("compose.cpu.yaml", **variables), {"rollout": 2}, {})
+    rows = read_lines(tmp_path / "runs/tiny/metrics.jsonl")
+    assert len(rows) == 20
+    assert max(row["logprob_gap/max"] for row in rows) < 1e-3
+    assert (tmp_path / "runs/tiny/model/model.safetensors").exists()
+    for number in (0, 1):
+        log = (tmp_path / f"rollout-{number}.log").read_text()
+        assert "with mutual TLS" in log
+        assert "leased to 'tiny'" in log
+
+
+def test_the_override_swaps_in_a_reward_service(network, resolve, tmp_path, tiny, node_example):
+    variables = work_folder(tmp_path, tiny) | {"REWARD_TOKEN": "theirs"}
+    project = resolve("compose.cpu.yaml", "compose.custom-reward.yaml", **variables)
+    assert "QUARTET" not in str(project["services"]["custom-reward"])
+    image = [(node_example, "/srv/app", False), (ROOT / "protos", "/srv/protos", False)]
+    bring_up(network, project, {}, {"custom-reward": image})
+    assert (
+        read_lines(tmp_path / "runs/custom-reward/metrics.jsonl")[0]["reward/service/characters"]
+        > 0
+    )
+
+
+def test_the_gpu_file_only_adds_gpus(resolve):
+    variables = {"COMPOSE_PROFILES": "telemetry", "HF_TOKEN": "hub-secret"}
+    gpu, cpu = (
+        resolve(file, **variables)["services"] for file in ("compose.yaml", "compose.cpu.yaml")
+    )
+    assert gpu.keys() == cpu.keys() >= {"collector", "jaeger"}
+    for name, service in gpu.items():
+        assert service.get("command") == cpu[name].get("command")
+        assert all(port["host_ip"] == "127.0.0.1" for port in service.get("ports", ()))
+        if name not in SERVERS:
+            assert service == cpu[name]
+            continue
+        (device,) = service["deploy"]["resources"]["reservations"]["devices"]
+        assert (device["capabilities"], service["build"]["args"]["STACK"]) == (["gpu"], "cuda")
+        assert service["environment"]["HF_TOKEN"] == "hub-secret"
+        assert service["environment"]["QUARTET_GPU_CLAIMS"] in [
+            v["target"] for v in service["volumes"]
+        ]
