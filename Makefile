@@ -38,6 +38,7 @@ bench: install .venv-trl/installed
 	$(BIN)/python -m benchmarks $(ARGS)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.coordinator)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.overlap)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.tracing)
 
 demo: install
 	$(BIN)/quartet train examples/sentiment/sentiment.toml $(ARGS)
