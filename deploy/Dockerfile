@@ -28,13 +28,13 @@ USER 1000
 
 FROM without-torch AS reward-rules
 RUN --mount=target=/src --mount=type=cache,target=/var/cache/pip \
-    pip install --constraint /src/constraints/cpu.txt "/src[math]"
+    pip install --constraint /src/constraints/cpu.txt "/src[math,rouge]"
 USER 1000
 
 FROM with-torch AS reward
 ARG STACK PIP_EXTRA_INDEX_URL
 RUN --mount=target=/src --mount=type=cache,target=/var/cache/pip \
-    pip install --constraint "/src/constraints/$STACK.txt" "/src[reward,math]"
+    pip install --constraint "/src/constraints/$STACK.txt" "/src[reward,math,rouge]"
 USER 1000
 
 FROM with-torch AS rollout

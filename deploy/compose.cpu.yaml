@@ -10,6 +10,12 @@ x-service: &service
     QUARTET_CERTS: /srv/certs
     HF_TOKEN:
     OTEL_EXPORTER_OTLP_ENDPOINT:
+    OTEL_EXPORTER_OTLP_HEADERS:
+    OTEL_EXPORTER_OTLP_PROTOCOL:
+    OTEL_METRIC_EXPORT_INTERVAL:
+    OTEL_RESOURCE_ATTRIBUTES:
+    OTEL_TRACES_SAMPLER:
+    OTEL_TRACES_SAMPLER_ARG:
 
 x-server: &server
   <<: *service
@@ -39,7 +45,7 @@ services:
     network_mode: none
     volumes: [certs:/srv/certs]
 
-  trainer:
+  trainer: &trainer
     <<: *server
     build: { <<: *build, target: trainer }
     command: >-
@@ -53,6 +59,11 @@ services:
       - cache:/srv/cache
       - ${QUARTET_RUNS:-runs}:/srv/runs
       - ${QUARTET_WORK:-../examples}:/srv/work:ro
+
+  critic:
+    <<: *trainer
+    profiles: [ppo]
+    command: serve trainer --critic --listen 0.0.0.0:7102 --root /srv/runs --ranks ${QUARTET_RANKS:-1}
 
   rollout:
     <<: *server
@@ -84,9 +95,13 @@ services:
     build: { <<: *build, target: coordinator }
     command: >-
       train /srv/work/${QUARTET_CONFIG:-sentiment/sentiment.toml}
-      'services={trainer="trainer:7102", rollout=["rollout:7101"], reward=["reward:7103"]}'
+      'services={trainer="trainer:7102", critic="critic:7102", rollout=["rollout:7101"], reward=["reward:7103"]}'
       ${QUARTET_OVERRIDES:-}
-    depends_on: { trainer: *healthy, rollout: *healthy, reward: *healthy }
+    depends_on:
+      trainer: *healthy
+      critic: { <<: *healthy, required: false }
+      rollout: *healthy
+      reward: *healthy
     volumes:
       - certs:/srv/certs:ro
       - cache:/srv/cache

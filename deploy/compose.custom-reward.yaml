@@ -15,7 +15,7 @@ services:
   coordinator:
     command: >-
       train /srv/work/${QUARTET_CONFIG:-sentiment/sentiment.toml}
-      'services={trainer="trainer:7102", rollout=["rollout:7101"], reward=["reward:7103"]}'
+      'services={trainer="trainer:7102", critic="critic:7102", rollout=["rollout:7101"], reward=["reward:7103"]}'
       'rewards=[{address="custom-reward:7200", plaintext=true${REWARD_TOKEN:+, token_env="REWARD_TOKEN"}}]'
       run.dir=runs/custom-reward ${QUARTET_OVERRIDES:-}
     environment:

@@ -34,6 +34,12 @@ services:
     environment: *claim
     depends_on: { rollout: { condition: service_healthy } }
 
+  critic:
+    <<: *gpus
+    extends: { file: compose.cpu.yaml, service: critic }
+    environment: *claim
+    depends_on: { reward: { condition: service_healthy } }
+
   coordinator:
     extends: { file: compose.cpu.yaml, service: coordinator }
 

@@ -22,7 +22,9 @@ _DTYPES = {
     "mask": "?",
     "kept_counts": "<i4",
     "kept_ids": "<i4",
+    "teacher_ids": "<i4",
 }
+PER_SEQUENCE = ("weights", "baselines", "classes")
 
 
 def offsets_of(lengths: NDArray[np.integer[Any]]) -> Offsets:
@@ -52,6 +54,11 @@ class Batch:
     old_values: Floats | None = None
     kept_counts: Ints | None = None
     kept_ids: Ints | None = None  # [sum of kept_counts]
+    baselines: Floats | None = None  # [S]
+    classes: Floats | None = None  # [S]
+    labels: Floats | None = None  # [N]
+    teacher_ids: Ints | None = None  # [N x K]
+    teacher_logprobs: Floats | None = None  # [N x K]
 
     @classmethod
     def of(cls, pairs: Sequence[tuple[Ints, Ints]]) -> Self:
@@ -128,11 +135,19 @@ class Batch:
         for name, array in self.columns().items():
             if name in _DTYPES:
                 continue
-            expected = len(self.lengths) if name == "weights" else self.targets
+            expected = len(self.lengths) if name in PER_SEQUENCE else self.targets
+            if name == "teacher_logprobs":
+                expected = self._check_teacher_ids(vocab_size)
             if len(array) != expected:
                 raise InputError(f"the batch has {len(array)} {name}, but needs {expected}")
             if not np.isfinite(array).all():
                 raise InputError(f"the batch's {name} are not all finite")
+
+    def _check_teacher_ids(self, vocab_size: int) -> int:
+        ids = self.teacher_ids
+        if ids is None or len(ids) % self.targets or ids.min() < 0 or ids.max() >= vocab_size:
+            raise InputError("the teacher's ids must be tokens, equally many for each target")
+        return len(ids)
 
     def _check_kept(self, vocab_size: int) -> None:
         counts, ids = self.kept_counts, self.kept_ids

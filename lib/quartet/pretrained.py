@@ -38,3 +38,14 @@ def tokenizer_digest(name: str) -> str:
 def context_length(config: PreTrainedConfig) -> int | None:
     """The most tokens in a sequence, or None if the model sets no limit."""
     return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def is_a(config: PreTrainedConfig, task: str) -> bool:
+    """Whether the model was saved as a `...ForTask` class."""
+    return any(kind.endswith(f"For{task}") for kind in config.architectures or ())
+
+
+def opening_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """The special tokens that the tokenizer puts before plain text."""
+    with_special, (first, *_) = (tokenizer.encode("a", add_special_tokens=s) for s in (True, False))
+    return list(with_special[: with_special.index(first)])

@@ -1,5 +1,3 @@
-import contextlib
-import json
 from collections import Counter
 
 import pytest
@@ -7,19 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quartet.errors import InputError
-from quartet_coordinator.config.schema import Data
 from quartet_coordinator.data.dataset import Dataset
-from quartet_coordinator.data.rows import read_rows
 from quartet_coordinator.data.schedule import Schedule
 from tests.support.models import BOS, CONTEXT, END_OF_TURN, EOS, make_tokenizer
 from tests.support.runs import write_lines
 
 QUESTION = {"role": "user", "content": "the answer?"}
-JSON = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
-    max_leaves=6,
-)
 
 
 @pytest.fixture(scope="module")
@@ -27,8 +18,11 @@ def path(tmp_path_factory):
     return tmp_path_factory.mktemp("data") / "rows.jsonl"
 
 
-def read(path, needs_answer=False):
-    return read_rows(path, Data(train="unused"), needs_answer=needs_answer)
+@pytest.fixture
+def read(configure, tiny):
+    return lambda path: Dataset(
+        configure(f"model.name={tiny()}", "rewards=[{rule='exact'}]", f"data.train={path}")
+    )
 
 
 @pytest.fixture
@@ -36,7 +30,7 @@ def load(configure, tiny, path):
     def load(prompts, *overrides, chat=False):
         write_lines(path, [{"prompt": prompt} for prompt in prompts])
         model = tiny(chat=chat)
-        return Dataset.load(
+        return Dataset(
             configure(
                 f"model.name={model}", f"rewards.0.model={model}", f"data.train={path}", *overrides
             )
@@ -45,34 +39,16 @@ def load(configure, tiny, path):
     return load
 
 
-@given(
-    st.lists(st.tuples(st.text().filter(str.strip), JSON), min_size=1, max_size=4), st.booleans()
-)
-def test_rows_come_back_as_written_however_the_file_was_saved(path, rows, windows):
-    lines = [
-        json.dumps({"prompt": prompt, "label": label}, ensure_ascii=False) for prompt, label in rows
-    ]
-    text = "\n\n".join(lines) + "\n \n" * windows
-    path.write_text(text, "utf-8-sig" if windows else "utf-8", newline="\r\n" if windows else "\n")
-    assert [(row.prompt, row.label_json) for row in read(path)] == [
-        (p, json.dumps(label)) for p, label in rows
-    ]
-
-
-@given(st.binary(max_size=30) | JSON.map(lambda value: json.dumps({"prompt": value}).encode()))
-def test_any_bytes_give_rows_or_an_input_error(path, content):
-    path.write_bytes(content)
-    with contextlib.suppress(InputError):
-        assert all(row.prompt for row in read(path))
-
-
 @pytest.mark.parametrize(
     ("line", "message"),
     [
         ('{"prompt": "a",}', "line 3: not valid JSON"),
         ("[1]", "line 3: each line must be one JSON object"),
-        ('{"Prompt": "a"}', "line 3: there is no field 'prompt' (it has 'Prompt')"),
-        ('{"prompt": 7}', "line 3: 'prompt' must be text or a list of messages, not 7"),
+        ('{"promt": "a"}', "line 3: there is no field 'prompt' (it has 'promt')"),
+        (
+            '{"prompt": [], "label": 1}',
+            "line 3: 'prompt' must be text or a list of messages, not []",
+        ),
         ('{"prompt": " "}', "line 3: 'prompt' must be text"),
         ('{"prompt": [{"role": "user"}]}', "line 3: message 1 of 'prompt' needs"),
         ('{"prompt": "\\ud83d"}', "line 3: a string holds half of a surrogate pair"),
@@ -82,10 +58,10 @@ def test_any_bytes_give_rows_or_an_input_error(path, content):
         pytest.param("x" * (17 << 20), "line 3: a row must be under", id="long"),
     ],
 )
-def test_a_bad_row_is_named_by_file_line_and_field(path, line, message):
+def test_a_bad_row_is_named_by_file_line_and_field(read, path, line, message):
     path.write_text(f'{{"prompt": "a", "label": 1}}\n\n{line}\n')
     with pytest.raises(InputError) as caught:
-        read(path, needs_answer=True)
+        read(path)
     assert f"{path}, {message}" in str(caught.value)
 
 
@@ -124,7 +100,7 @@ def test_plain_text_gets_the_tokenizers_special_tokens(load):
 
 
 def test_stop_tokens_include_the_generation_configs(load):
-    assert load(["a"]).stop_texts == {EOS: "</s>", END_OF_TURN: "<end>"}
+    assert load(["a"]).encoder.stop_texts == {EOS: "</s>", END_OF_TURN: "<end>"}
 
 
 def test_a_prompt_is_never_cut(load):

@@ -83,3 +83,16 @@ def test_a_replica_that_no_collective_can_reach_is_streamed_to():
         (TRANSPORT_STREAM, 0): [1, 2, 3],
     }
     assert plan_routes([a], [a, b], "stream") == {(TRANSPORT_STREAM, 0): [0, 1]}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        (["services.trainer=a:1", "train.ranks=16"], {"rollout": [0, 1, 2], "reward": [3]}),
+        (["services.rollout=['a:1']"], {"trainer": [0, 1, 2], "reward": [3]}),
+        (["algorithm=sft", "rewards=[]"], {"trainer": [0, 1, 2, 3]}),
+        (["algorithm=dpo", "rewards=[]"], {"trainer": [0, 1, 2], "reward": [3]}),
+    ],
+)
+def test_no_gpu_is_kept_for_a_service_that_is_not_started(configure, overrides, expected):
+    assert layout(configure(*overrides), 4) == expected

@@ -38,7 +38,14 @@ def test_colocated_roles_are_on_every_gpu(configure):
 
 
 def test_pools_tie_bundles_to_nodes_and_a_cluster_without_gpus_gives_cpus(configure):
-    found, bundles = seats(configure("ray={address='auto', pools={trainer='a', rollout='b'}}"), 0)
+    found, bundles = seats(
+        configure(
+            "ray={address='auto', pools={trainer='a', rollout='b'}}",
+            "train.ranks=1",
+            "rollout.replicas=1",
+        ),
+        0,
+    )
     assert [set(bundles[found[role][0]]) for role in found] == [{"CPU", "a"}, {"CPU", "b"}, {"CPU"}]
 
 

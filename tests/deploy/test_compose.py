@@ -13,7 +13,7 @@ from tests.support.services import REWARDS
 
 pytestmark = pytest.mark.deploy
 ROOT = Path(__file__).parents[2]
-SERVERS = ("trainer", "rollout", "reward")
+SERVERS = ("trainer", "critic", "rollout", "reward")
 
 
 @pytest.fixture
@@ -48,6 +48,7 @@ def bring_up(network, project, scale, extra_mounts):
         if name in started:
             return
         needs = project["services"][name].get("depends_on", {})
+        needs = {other: need for other, need in needs.items() if other in project["services"]}
         for other in needs:
             start(other)
         for other, need in needs.items():
@@ -74,10 +75,11 @@ def work_folder(tmp_path, tiny):
     return {"QUARTET_WORK": str(work), "QUARTET_CONFIG": "tiny.toml"}
 
 
-def test_up_trains_with_two_replicas(network, resolve, tmp_path, tiny):
+def test_up_trains_with_two_replicas_and_a_critic(network, resolve, tmp_path, tiny):
     variables = work_folder(tmp_path, tiny) | {
         "QUARTET_FUNCTION": "rewards.py:letters",
-        "QUARTET_OVERRIDES": "train.steps=20 run.seed=1",
+        "QUARTET_OVERRIDES": "train.steps=20 algorithm=ppo",
+        "COMPOSE_PROFILES": "ppo",
     }
     bring_up(network, resolve("compose.cpu.yaml", **variables), {"rollout": 2}, {})
     rows = read_lines(tmp_path / "runs/tiny/metrics.jsonl")
@@ -103,7 +105,7 @@ def test_the_override_swaps_in_a_reward_service(network, resolve, tmp_path, tiny
 
 
 def test_the_gpu_file_only_adds_gpus(resolve):
-    variables = {"COMPOSE_PROFILES": "telemetry", "HF_TOKEN": "hub-secret"}
+    variables = {"COMPOSE_PROFILES": "telemetry,ppo", "HF_TOKEN": "hub-secret"}
     gpu, cpu = (
         resolve(file, **variables)["services"] for file in ("compose.yaml", "compose.cpu.yaml")
     )

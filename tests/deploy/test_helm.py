@@ -27,11 +27,15 @@ def container(workload):
 
 
 def test_the_job_names_every_pod_and_each_gets_its_gpus(render, tmp_path, tiny):
-    objects = render("rollout.replicas=2", "trainer.gpus=8", "overrides={train.steps=7}")
+    objects = render(
+        "rollout.replicas=2", "trainer.gpus=8", "critic.replicas=1", "overrides={train.steps=7}"
+    )
     _, _, *overrides = container(objects["Job", "demo-coordinator-1"])["args"]
     config = load_config(Run(tmp_path, tiny()).config, overrides)
     assert config.services.rollout == [f"demo-rollout-{n}.demo-rollout:7101" for n in (0, 1)]
     assert (config.services.trainer, config.train.steps) == ("demo-trainer-0.demo-trainer:7102", 7)
+    assert config.services.critic == "demo-critic-0.demo-critic:7102"
+    assert container(objects["StatefulSet", "demo-critic"])["args"][:2] == ["serve", "trainer"]
     trainer = container(objects["StatefulSet", "demo-trainer"])
     assert trainer["resources"] == {"limits": {"nvidia.com/gpu": 8}}
     assert trainer["args"][-2:] == ["--ranks", "8"]

@@ -12,6 +12,7 @@ from tests.support.runs import Run, alive, wait_until
 from tests.support.services import REWARDS
 
 pytestmark = pytest.mark.deploy
+COUNTS = ["train.ranks=2", "rollout.replicas=1"]
 CLUSTER = """
 import pathlib, signal, sys, ray
 context = ray.init(address="local", include_dashboard=False, num_cpus=2, num_gpus=4,
@@ -65,7 +66,7 @@ def services(cluster):
 
 
 def test_each_role_gets_gpus_of_its_own(run, cluster):
-    process = run.start("train.steps=20", "ray.pools={trainer='big'}")
+    process = run.start("train.steps=20", "ray.pools={trainer='big'}", *COUNTS)
     run.wait_for_step(process, 1)
     processes, gpus = services(cluster)
     stdout, stderr = process.communicate()
@@ -101,4 +102,4 @@ def test_colocated_roles_share_gpus_and_die_with_the_coordinator(run, cluster, t
 def test_a_cluster_that_is_too_small_is_reported(run):
     run.train("train.ranks=4", "rollout.replicas=2", status=2)
     assert "too small: the run needs 6 GPUs" in run.stderr
-    assert "absent" in run.train("ray.pools={rollout='absent'}", status=2).stderr
+    assert "absent" in run.train("ray.pools={rollout='absent'}", *COUNTS, status=2).stderr

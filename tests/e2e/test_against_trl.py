@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from quartet.v1.trainer_pb2 import HEAD_POLICY
 from quartet_coordinator.clients.trainer import TrainerClient
 from quartet_coordinator.config.load import load_config
 from quartet_coordinator.learner import Learner, LearnerState
@@ -99,7 +98,8 @@ async def test_loss_and_gradients(services, tiny, tmp_path, trl_results, name):
 
     async with services.trainer() as service:
         trainer = TrainerClient(service.peer)
-        await trainer.load(config, HEAD_POLICY)
+        Path(config.run.dir, "logs").mkdir(parents=True)
+        await trainer.load(config)
         learner = Learner(config, trainer, None, LearnerState(kl_coef=config.train.kl_coef))
         metrics = await learner.update(episodes, 1, 1)
         await trainer.save(tmp_path / "state")

@@ -32,7 +32,7 @@ def teacher(tmp_path_factory):
 
 
 @pytest.mark.parametrize("staleness", [0, 2])
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", [name for name, found in ALGORITHMS.items() if found.estimate])
 def test_each_algorithm_raises_the_reward_with_its_defaults(run, teacher, name, staleness):
     needs = [f"model.teacher={teacher}"] * ALGORITHMS[name].has_teacher
     run.train(f"algorithm={name}", f"rollout.max_staleness={staleness}", "train.steps=25", *needs)

@@ -8,7 +8,10 @@ from tests.support.runs import PROMPTS, Run, write_lines
 
 
 def timeless(metrics):
-    return [{k: v for k, v in row.items() if not k.startswith("time/")} for row in metrics]
+    return [
+        {k: v for k, v in row.items() if not k.startswith(("time/", "tokens_per"))}
+        for row in metrics
+    ]
 
 
 def snapshot(folder):

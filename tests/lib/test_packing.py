@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quartet.batch import Batch
-from quartet.models.packing import find_trees, plan_micro_batches, target_index
+from quartet.models.packing import find_trees, plan_micro_batches, split_trees, target_index
 from tests.support.oracle import random_pairs
 
 GROUPS = st.lists(
@@ -16,7 +16,13 @@ GROUPS = st.lists(
 @given(GROUPS, st.integers(1, 300), st.integers(1, 4), st.booleans())
 def test_a_plan_has_each_target_once_within_the_budget(groups, budget, ranks, share):
     batch = Batch.of(random_pairs(groups=groups))
-    plan = plan_micro_batches(find_trees(batch, share=share), budget, ranks, 64, padded=not share)
+    plan = plan_micro_batches(
+        split_trees(find_trees(batch, share=share), budget, ranks),
+        budget,
+        ranks,
+        64,
+        padded=not share,
+    )
 
     assert len({len(micro_batches) for micro_batches in plan}) == 1
     used = [micro for micro_batches in plan for micro in micro_batches if micro]
@@ -35,7 +41,7 @@ def test_ranks_get_like_amounts_of_long_tailed_work():
     random = np.random.default_rng(0)
     groups = [(200, random.lognormal(6, 1, 8).clip(1, 8000).astype(int)) for _ in range(64)]
     trees = find_trees(Batch.of(random_pairs(groups=groups)), share=True)
-    plan = plan_micro_batches(trees, 16384, 8, 1024)
+    plan = plan_micro_batches(split_trees(trees, 16384, 8), 16384, 8, 1024)
     costs = np.array([[sum(t.cost(1024) for t in micro) for micro in rank] for rank in plan])
     # Ranks wait for each other in every round.
     assert costs.max(axis=0).sum() < 1.1 * costs.mean(axis=0).sum()

@@ -157,7 +157,9 @@ def test_kept_tokens_and_entropy_have_their_gradients(
     loss(within, full, -(whole.exp() * whole).sum(1)).backward()
     policy = load(tiny(architecture), device)
     for micro in policy.decoder.plan(batch, 24)[0]:
-        policy(batch, micro, 0.7, HeadLoss(lambda _, stats: loss(*stats), tokenwise))[-1].backward()
+        policy(batch, micro, 0.7, HeadLoss(lambda _, stats: loss(*stats[:3]), tokenwise))[
+            -1
+        ].backward()
         with torch.no_grad():
             torch.testing.assert_close(
                 policy(batch, micro, 0.7)[0], within[target_index(batch, micro)], atol=1e-4, rtol=0

@@ -128,7 +128,7 @@ async def test_only_registered_code_runs(peer):
             await score(peer, scorer, [])
     with refused("NOT_FOUND", "restarted"):
         await stubs.ScoringServiceStub(peer.channel).Score(
-            pb.ScoreRequest(), metadata=peer.metadata
+            pb.ScoreRequest(scorer_id="gone"), metadata=peer.metadata
         )
 
 

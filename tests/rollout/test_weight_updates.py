@@ -152,3 +152,22 @@ async def test_auto_says_why_it_passed_over_vllm(services, tiny):
         assert "vLLM" in rollout.loaded.engine_reason
         with refused("INVALID_ARGUMENT", rollout.loaded.engine_reason):
             await rollout.load(tiny(), "vllm")
+
+
+@pytest.mark.parametrize("transport", ["shared", "collective", "stream"])
+async def test_a_trainers_ranks_outlive_a_replica_that_has_gone(
+    services, tiny, tmp_path, transport
+):
+    async with services.trainer(ranks=2) as trainer:
+        await trainer.load(tiny(), zero_stage=3)
+        async with services.rollout() as rollout:
+            await rollout.load(tiny())
+            await trainer.connect([rollout], transport)
+        async with services.rollout() as rollout:
+            with refused("DATA_LOSS", "route for weights"):
+                await trainer.publish([], 1)
+            await rollout.load(tiny())
+            await trainer.connect([rollout], transport)
+            await trainer.step(training_batch(oracle.random_pairs()), learning_rate=1e-2)
+            await trainer.publish([rollout], 1)
+            await assert_samples_from(rollout, trainer, tmp_path)

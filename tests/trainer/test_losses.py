@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from quartet.models.head import TokenStats
 from quartet.v1.trainer_pb2 import PolicyLoss, ValueLoss
-from quartet_trainer import losses
-from quartet_trainer.losses import Targets, value_loss
+from quartet_trainer.losses import reinforcement as losses
+from quartet_trainer.losses.reinforcement import value_loss
+from quartet_trainer.losses.targets import Targets
 
 LOGPROBS = st.floats(-12, 0)
 NUMBERS = st.floats(-5, 5)
@@ -24,7 +25,7 @@ def targets_of(count, sequences=None, **columns):
 
 
 def policy_loss(logprobs, targets, spec):
-    return losses.policy_loss(TokenStats(logprobs, logprobs, -logprobs), targets, spec)
+    return losses.policy_loss(TokenStats(logprobs, logprobs, -logprobs, None), targets, spec)
 
 
 def evaluate(loss, x, spec, **columns):

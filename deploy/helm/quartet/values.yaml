@@ -32,6 +32,15 @@ trainer:
   nodeSelector: {}
   tolerations: []
 
+# For PPO. Its pods are like the trainer's.
+critic:
+  target: trainer
+  replicas: 0
+  gpus: 1
+  resources: {}
+  nodeSelector: {}
+  tolerations: []
+
 rollout:
   replicas: 1
   gpus: 1

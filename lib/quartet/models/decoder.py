@@ -8,9 +8,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from quartet.batch import Batch
-from quartet.errors import summary
+from quartet.errors import InputError, summary
 from quartet.models import attention
-from quartet.models.packing import MicroBatch, find_trees, plan_micro_batches
+from quartet.models.packing import Bundle, MicroBatch, find_trees, plan_micro_batches, split_trees
 from quartet.models.segments import Segment, SegmentLayout
 from quartet.pretrained import context_length
 
@@ -37,6 +37,14 @@ class Decoder:
             log.info("%s runs padded: %s", type(model).__name__, summary(error))
             self.packs = False
             model.set_attn_implementation(plain)
+            self._check_causal()
+
+    @torch.no_grad()
+    def _check_causal(self) -> None:
+        ids = self._tensor(np.array([[1, 2, 3, 4], [1, 2, 5, 6]]))
+        hidden = self.model.base_model(input_ids=ids).last_hidden_state
+        if not agree(hidden[0, :2], hidden[1, :2]):
+            raise InputError(f"{type(self.model).__name__} is not causal: its tokens look ahead")
 
     def _start_packing(self) -> None:
         if other := set(getattr(self.config, "layer_types", None) or ()) - _PACKABLE_LAYERS:
@@ -55,12 +63,21 @@ class Decoder:
         return self.hidden_states(batch, find_trees(batch, share=self.packs))
 
     def check(self, batch: Batch) -> None:
-        batch.check(self.config.vocab_size, context_length(self.config))
+        # A last target is never an input, so it needs no position.
+        context = context_length(self.config)
+        batch.check(self.config.vocab_size, context and context + 1)
 
-    def plan(self, batch: Batch, budget: int, ranks: int = 1) -> list[list[MicroBatch]]:
-        trees = find_trees(batch, share=self.packs)
+    def plan(
+        self, batch: Batch, budget: int, ranks: int = 1, *, paired: bool = False
+    ) -> list[list[MicroBatch]]:
+        """If `paired`, sequences 2i and 2i + 1 stay next to each other."""
+        if paired:
+            pairs = ((first, first + 1) for first in range(0, len(batch.lengths), 2))
+            bundles: list[Bundle] = [find_trees(batch, share=self.packs, among=p) for p in pairs]
+        else:
+            bundles = split_trees(find_trees(batch, share=self.packs), budget, ranks)
         width = self.config.hidden_size
-        return plan_micro_batches(trees, budget, ranks, width, padded=not self.packs)
+        return plan_micro_batches(bundles, budget, ranks, width, padded=not self.packs)
 
     def hidden_states(self, batch: Batch, micro: MicroBatch) -> Tensor:
         """[targets, hidden]: for each target, the final state of the token before it."""

@@ -22,6 +22,7 @@ class TargetTokens:
     ids: Tensor
     kept_ids: Tensor | None = None
     kept_offsets: Tensor | None = None  # [targets + 1]
+    watched_ids: Tensor | None = None  # [targets, K]: further tokens that the loss looks at
 
     def kept(self, chunk: slice) -> tuple[Tensor, Tensor] | None:
         """The rows and columns of the kept tokens in a chunk's logits."""
@@ -37,6 +38,7 @@ class TokenStats(NamedTuple):
     logprobs: Tensor  # as sampled: within the kept tokens, if there are any
     full_logprobs: Tensor  # over the whole vocabulary
     entropy: Tensor
+    watched: Tensor  # [targets, K], like `full_logprobs`; K is usually 0
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class HeadLoss:
     """The summed loss of the targets in a slice."""
 
     of: Callable[[slice, TokenStats], Tensor]
-    # If a token's loss depends on others, it is taken once for all, at the cost of a further pass.
+    # If a token's loss depends on others, it is taken once for all, which may cost a further pass.
     tokenwise: bool = True
 
 
@@ -94,6 +96,15 @@ class OutputHead(nn.Module):
             del shifted
         return torch.cat(parts)
 
+    @torch.no_grad()
+    def likeliest(self, hidden: Tensor, count: int, among: int) -> tuple[Tensor, Tensor]:
+        """Log-probabilities and ids, [tokens, count], of the likeliest tokens below `among`."""
+        parts = [
+            self.logits(hidden[chunk]).log_softmax(1)[:, :among].topk(count)
+            for chunk in self.chunks(len(hidden))
+        ]
+        return torch.cat([part[0] for part in parts]), torch.cat([part[1] for part in parts])
+
     def forward(
         self,
         hidden: Tensor,
@@ -104,10 +115,20 @@ class OutputHead(nn.Module):
         """Log-probabilities; or, given a loss, `TokenStats` and the loss, which has a gradient."""
         if loss is None:
             return (self.logprobs(hidden, targets, temperature),)
+        if not torch.is_grad_enabled():
+            stats = _joined(
+                _Softmax(self, hidden, targets, chunk, temperature).stats
+                for chunk in self.chunks(len(hidden))
+            )
+            return *stats, loss.of(slice(None), stats)
         outputs: tuple[Tensor, ...] = _FusedLoss.apply(  # type: ignore[no-untyped-call]
             hidden, self.weight, self.bias, self, targets, temperature, loss
         )
         return outputs
+
+
+def _joined(parts: Iterable[TokenStats]) -> TokenStats:
+    return TokenStats(*map(torch.cat, zip(*parts, strict=True)))
 
 
 def _row_maxima(logits: Tensor) -> Tensor:
@@ -158,6 +179,10 @@ class _Softmax:
         self._cap_slope = 1 - (logits / head.softcap).square_() if head.softcap else None
         self._ids, self._kept = targets.ids[chunk, None], targets.kept(chunk)
         chosen = shift(logits, temperature).gather(1, self._ids)[:, 0]
+        self._watched = (
+            self._ids[:, :0] if targets.watched_ids is None else targets.watched_ids[chunk]
+        )
+        watched = logits.gather(1, self._watched)
         if self._kept is not None:
             log_norm = _kept_log_norm(logits, self._kept)
             self._kept_probabilities = (logits[self._kept] - log_norm[self._kept[0]]).exp()
@@ -165,22 +190,25 @@ class _Softmax:
         self._mean = moment / self._norm
         full = chosen - self._norm.log()
         sampled = full if self._kept is None else chosen - log_norm
-        self.stats = TokenStats(sampled, full, self._norm.log() - self._mean)
+        watched = watched - self._norm.log()[:, None]
+        self.stats = TokenStats(sampled, full, self._norm.log() - self._mean, watched)
 
     def gradient(self, slopes: Sequence[Tensor | None]) -> Tensor:
         """d logp / dz = onehot - p, over the kept tokens or all; dH / dz = p (mean z - z)."""
-        sampled, full, entropy = (
-            torch.zeros_like(self._norm) if slope is None else slope * self._factor
-            for slope in slopes
+        sampled, full, entropy, watched = (
+            torch.zeros_like(stat) if slope is None else slope * self._factor
+            for stat, slope in zip(self.stats, slopes, strict=True)
         )
-        over_all = full + sampled if self._kept is None else full
+        over_all = (full + sampled if self._kept is None else full) + watched.sum(1)
         if slopes[2] is None:
             gradient = self._mass.mul_((-over_all / self._norm)[:, None])
         else:
             tilt = torch.xlogy(self._mass, self._mass).mul_((-entropy / self._norm)[:, None])
             level = (entropy * self._mean - over_all) / self._norm
             gradient = self._mass.mul_(level[:, None]).add_(tilt)
-        gradient.scatter_add_(1, self._ids, (sampled + full)[:, None])
+        gradient.scatter_add_(1, self._ids, (sampled + full)[:, None]).scatter_add_(
+            1, self._watched, watched
+        )
         if self._kept is not None:
             gradient[self._kept] -= sampled[self._kept[0]] * self._kept_probabilities
         return gradient if self._cap_slope is None else gradient.mul_(self._cap_slope)
@@ -207,21 +235,18 @@ class _FusedLoss(torch.autograd.Function):
         temperature: float,
         loss: HeadLoss,
     ) -> tuple[Tensor, ...]:
-        stats = hidden.new_empty((3, len(hidden)), dtype=torch.float32)
-        total = stats.new_zeros(())
-        if not loss.tokenwise:
-            for chunk in head.chunks(len(hidden)):
-                stats[:, chunk] = torch.stack(
-                    _Softmax(head, hidden, targets, chunk, temperature).stats
-                )
-            total, all_slopes = _value_and_slopes(loss, slice(None), stats)
-
+        chunks, parts = list(head.chunks(len(hidden))), []
+        total = hidden.new_zeros((), dtype=torch.float32)
+        at_once = loss.tokenwise or len(chunks) == 1
+        if not at_once:
+            parts = [_Softmax(head, hidden, targets, chunk, temperature).stats for chunk in chunks]
+            total, all_slopes = _value_and_slopes(loss, slice(None), _joined(parts))
         grad_hidden, grad_weight = torch.empty_like(hidden), torch.empty_like(weight)
         grad_bias = None if bias is None else torch.zeros_like(bias)
-        for chunk in head.chunks(len(hidden)):
+        for chunk in chunks:
             softmax = _Softmax(head, hidden, targets, chunk, temperature)
-            if loss.tokenwise:
-                stats[:, chunk] = torch.stack(softmax.stats)
+            if at_once:
+                parts.append(softmax.stats)
                 value, slopes = _value_and_slopes(loss, chunk, softmax.stats)
                 total += value
             else:
@@ -233,7 +258,7 @@ class _FusedLoss(torch.autograd.Function):
                 grad_bias += gradient.sum(0)
             del softmax, gradient
         ctx.gradients = [grad_hidden, grad_weight, grad_bias]
-        outputs = [stat.clone() for stat in stats]
+        outputs = _joined(parts)
         ctx.mark_non_differentiable(*outputs)
         return *outputs, total
 

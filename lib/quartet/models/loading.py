@@ -1,6 +1,7 @@
 """Loading a transformers model strictly, with dropout off."""
 
 import logging
+from collections.abc import Mapping
 from typing import Any, cast
 
 import torch
@@ -15,18 +16,28 @@ from quartet.v1 import types_pb2
 log = logging.getLogger(__name__)
 
 
-def load_model(auto_class: Any, spec: types_pb2.ModelSpec, device: torch.device) -> PreTrainedModel:
-    """The model stays in eval mode for good: dropout would make the first ratio differ from 1."""
+def load_model(
+    auto_class: Any,
+    spec: types_pb2.ModelSpec,
+    device: torch.device,
+    new_head: Mapping[str, Any] = {},
+) -> PreTrainedModel:
+    """The model stays in eval mode for good: dropout would make the first ratio differ from 1.
+
+    With `new_head`, which is settings for its config, weights outside its layers may be missing.
+    """
     try:
         model, report = auto_class.from_pretrained(
             spec.name,
             dtype=dtype_for(spec.precision, device),
             trust_remote_code=False,
             output_loading_info=True,
+            **new_head,
         )
     except Exception as error:
         raise InputError(f"cannot load the model {spec.name}: {summary(error)}") from error
-    if missing := sorted(report["missing_keys"]):
+    layers = f"{model.base_model_prefix}." if new_head else ""
+    if missing := sorted(key for key in report["missing_keys"] if key.startswith(layers)):
         raise InputError(
             f"{spec.name} has no weights for {', '.join(missing[:4])}, which a "
             f"{type(model).__name__} needs; they would start at random"

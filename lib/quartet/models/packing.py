@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,12 +39,14 @@ class Tree:
 
 
 MicroBatch = Sequence[Tree]
+# Trees that must be in one micro-batch, since a loss compares their sequences.
+Bundle = Sequence[Tree]
 
 
-def find_trees(batch: Batch, *, share: bool) -> list[Tree]:
+def find_trees(batch: Batch, *, share: bool, among: Iterable[int] | None = None) -> list[Tree]:
     """Group sequences by their tokens before the first target."""
     members: dict[bytes | int, list[tuple[int, int, int]]] = {}
-    for sequence in range(len(batch.lengths)):
+    for sequence in range(len(batch.lengths)) if among is None else among:
         span = batch.span(sequence)
         mask = batch.mask[span]
         first, last = int(mask.argmax()), len(mask) - 1 - int(mask[::-1].argmax())
@@ -56,42 +58,56 @@ def find_trees(batch: Batch, *, share: bool) -> list[Tree]:
     ]
 
 
+def _tokens(trees: Sequence[Tree]) -> int:
+    return sum(tree.tokens for tree in trees)
+
+
+def split_trees(trees: Sequence[Tree], budget: int, ranks: int) -> list[Bundle]:
+    most = min(budget, math.ceil(_tokens(trees) / ranks))
+    return [[piece] for tree in trees for piece in tree.split(most)]
+
+
 def plan_micro_batches(
-    trees: Sequence[Tree], budget: int, ranks: int, hidden_size: int, *, padded: bool = False
+    bundles: Sequence[Bundle], budget: int, ranks: int, hidden_size: int, *, padded: bool = False
 ) -> list[list[MicroBatch]]:
     """Each rank's micro-batches: equally many, of like cost in each round, and perhaps empty."""
-    share = math.ceil(sum(tree.tokens for tree in trees) / ranks)
-    pieces = [piece for tree in trees for piece in tree.split(min(budget, share))]
-    pieces.sort(key=lambda tree: -tree.cost(hidden_size))
-    bins = _fill_padded(pieces, budget) if padded else _fill(pieces, budget, ranks, hidden_size)
+
+    def cost(trees: Sequence[Tree]) -> float:
+        return sum(tree.cost(hidden_size) for tree in trees)
+
+    pieces = sorted(((cost(bundle), bundle) for bundle in bundles), key=lambda piece: -piece[0])
+    bins = _fill_padded(bundles, budget) if padded else _fill(pieces, budget, ranks)
     bins += [[] for _ in range(-len(bins) % ranks)]
-    bins.sort(key=lambda micro: -sum(tree.cost(hidden_size) for tree in micro))
+    bins.sort(key=lambda micro: -cost(micro))
     return [list(bins[rank::ranks]) for rank in range(ranks)]
 
 
-def _fill(pieces: Sequence[Tree], budget: int, ranks: int, hidden_size: int) -> list[list[Tree]]:
+def _fill(pieces: Sequence[tuple[float, Bundle]], budget: int, ranks: int) -> list[list[Tree]]:
     """Give each piece, dearest first, to the cheapest bin; add rounds until all fit."""
-    rounds = math.ceil(sum(min(tree.tokens, budget) for tree in pieces) / (budget * ranks))
+    sizes = [_tokens(bundle) for _, bundle in pieces]
+    rounds = math.ceil(sum(min(size, budget) for size in sizes) / (budget * ranks))
     while True:
         bins: list[list[Tree]] = [[] for _ in range(rounds * ranks)]
         loads = [(0.0, index, 0) for index in range(len(bins))]
-        for piece in pieces:
-            cost, index, tokens = loads[0]
-            if tokens and tokens + piece.tokens > budget:
+        for (cost, bundle), size in zip(pieces, sizes, strict=True):
+            load, index, tokens = loads[0]
+            if tokens and tokens + size > budget:
                 break
-            bins[index].append(piece)
-            heapq.heapreplace(loads, (cost + piece.cost(hidden_size), index, tokens + piece.tokens))
+            bins[index] += bundle
+            heapq.heapreplace(loads, (load + cost, index, tokens + size))
         else:
             return bins
         rounds = min(math.ceil(rounds * 1.05), math.ceil(len(pieces) / ranks))
 
 
-def _fill_padded(pieces: Sequence[Tree], budget: int) -> list[list[Tree]]:
+def _fill_padded(bundles: Sequence[Bundle], budget: int) -> list[list[Tree]]:
     bins: list[list[Tree]] = []
-    for piece in pieces:
-        if not bins or (len(bins[-1]) + 1) * bins[-1][0].tokens > budget:
+    width = 0
+    for bundle in sorted(bundles, key=lambda trees: -max(tree.tokens for tree in trees)):
+        if not bins or (len(bins[-1]) + len(bundle)) * width > budget:
             bins.append([])
-        bins[-1].append(piece)
+            width = max(tree.tokens for tree in bundle)
+        bins[-1] += bundle
     return bins
 
 

@@ -69,13 +69,18 @@ class Policy(nn.Module):
 def _target_tokens(batch: Batch, micro: MicroBatch, device: torch.device) -> TargetTokens:
     sequences = [sequence for tree in micro for sequence in tree.sequences]
     spans = map(batch.span, sequences)
-    arrays: list[np.ndarray] = [
-        np.concatenate([batch.token_ids[span][batch.mask[span]] for span in spans])
-    ]
+    arrays: dict[str, np.ndarray] = {
+        "ids": np.concatenate([batch.token_ids[span][batch.mask[span]] for span in spans])
+    }
     if batch.kept_ids is not None and batch.kept_counts is not None:
         bounds = batch.kept_offsets[batch.target_offsets]
-        arrays.append(
-            np.concatenate([batch.kept_ids[bounds[s] : bounds[s + 1]] for s in sequences])
+        arrays["kept_ids"] = np.concatenate(
+            [batch.kept_ids[bounds[s] : bounds[s + 1]] for s in sequences]
         )
-        arrays.append(offsets_of(batch.kept_counts[target_index(batch, micro)]))
-    return TargetTokens(*(torch.as_tensor(array).to(device, torch.long) for array in arrays))
+        arrays["kept_offsets"] = offsets_of(batch.kept_counts[target_index(batch, micro)])
+    if batch.teacher_ids is not None:
+        by_target = batch.teacher_ids.reshape(batch.targets, -1)
+        arrays["watched_ids"] = by_target[target_index(batch, micro)]
+    return TargetTokens(
+        **{name: torch.as_tensor(array).to(device, torch.long) for name, array in arrays.items()}
+    )

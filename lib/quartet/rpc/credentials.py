@@ -77,7 +77,11 @@ class Credentials:
         """The variable's token goes before the folder's."""
         if (folder := os.environ.get(CERTS_VARIABLE)) and not os.environ.get(TOKEN_VARIABLE):
             return cls.read(Path(folder))
-        return cls(read_token(TOKEN_VARIABLE), Tls.from_environment())
+        remedy = (
+            f"set {CERTS_VARIABLE} to a folder from `quartet certs DIR`; on loopback alone, set "
+        )
+        token = _checked(os.environ.get(TOKEN_VARIABLE, ""), f"{remedy}{TOKEN_VARIABLE} to")
+        return cls(token, Tls.from_environment())
 
     @classmethod
     def generate(cls) -> Self:

@@ -73,14 +73,14 @@ class Peer:
                 details = "it ended the call while the request was being sent; its log says why"
             raise ServiceError(f"{self}: {details}", code) from error
 
-    async def connect(self, seconds: float) -> None:
-        """Wait until it serves. A service without health checks serves once it answers at all."""
+    async def connect(self, seconds: float, *, ready: bool = True) -> None:
+        """Wait until it is `ready` or, if not that or without health checks, until it answers."""
         deadline = time.monotonic() + seconds
         stub: Any = health_pb2_grpc.HealthStub(self.channel)
         while True:
             try:
                 health = await stub.Check(health_pb2.HealthCheckRequest(), timeout=_ANSWER_SECONDS)
-                if health.status == health_pb2.HealthCheckResponse.SERVING:
+                if not ready or health.status == health_pb2.HealthCheckResponse.SERVING:
                     return
                 obstacle, lasting = "is still starting; a trainer waits for all its ranks", False
             except grpc.aio.AioRpcError as error:
@@ -99,6 +99,8 @@ class Peer:
             return "does not use TLS, but this caller does", True
         if _DISTRUST.search(details):
             return "and this caller do not trust each other's certificates", True
+        if "parsing HTTP/2" in details:
+            return "does not speak gRPC; for a reward service over HTTP, give its URL", True
         if "refused" in details:
             return "refuses connections; is it running, and listening on that address?", False
         if re.search("closed|reset|End of TCP", details, re.I):

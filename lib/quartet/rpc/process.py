@@ -17,7 +17,7 @@ from quartet.gpus import CLAIMS_VARIABLE, claim_gpus
 from quartet.rpc.credentials import Credentials
 from quartet.rpc.network import bind_collectives, split_address
 from quartet.rpc.settings import MAX_BATCH_MIB
-from quartet.telemetry.export import start_exporting, start_logging, stop_exporting
+from quartet.telemetry.export import flush_exports, start_exporting, start_logging
 
 _PR_SET_PDEATHSIG = 1
 
@@ -81,7 +81,7 @@ def hold_lifeline(end: Callable[[], None]) -> None:
 
 def exit_now(status: int) -> NoReturn:
     """Exit without joining threads, which may be in a collective or a user's function."""
-    stop_exporting()
+    flush_exports()
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)

@@ -37,7 +37,9 @@ def start_logging(path: Path | None = None) -> None:
     handler = logging.FileHandler(path, encoding="utf-8") if path else logging.StreamHandler()
     handler.addFilter(_add_trace_id)
     logging.basicConfig(
-        format="%(asctime)s %(levelname)s %(name)s%(trace)s: %(message)s", handlers=[handler]
+        format="%(asctime)s %(levelname)s %(name)s%(trace)s: %(message)s",
+        handlers=[handler],
+        force=True,
     )
     for package in _PACKAGES:
         logging.getLogger(package).setLevel(logging.INFO)
@@ -55,7 +57,7 @@ def exports() -> bool:
 
 
 def start_exporting(role: str) -> None:
-    if not exports():
+    if _providers or not exports():
         return
     from opentelemetry.sdk._configuration import _OTelSDKConfigurator
     from opentelemetry.sdk.resources import OTELResourceDetector
@@ -78,10 +80,11 @@ def start_exporting(role: str) -> None:
         atexit.unregister(provider.shutdown)
 
 
-def stop_exporting() -> None:
+def flush_exports() -> None:
     deadline = time.monotonic() + FLUSH_SECONDS
-    threads = [threading.Thread(target=provider.shutdown, daemon=True) for provider in _providers]
-    _providers.clear()
+    threads = [
+        threading.Thread(target=provider.force_flush, daemon=True) for provider in _providers
+    ]
     for thread in threads:
         thread.start()
     for thread in threads:

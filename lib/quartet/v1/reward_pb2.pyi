@@ -209,14 +209,16 @@ Global___ScoreResponse: _TypeAlias = ScoreResponse  # noqa: Y015
 
 @_typing.final
 class ModelScorer(_message.Message):
-    """A sequence-classification model."""
+    """A sequence-classification model, or a process reward model."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     MODEL_FIELD_NUMBER: _builtins.int
     LABEL_FIELD_NUMBER: _builtins.int
     label: _builtins.str
-    """The class whose probability is the reward. If empty, the model has one output: the reward."""
+    """The class whose probability is the reward, or the head whose output is. If empty,
+    the model has one output: the reward.
+    """
     @_builtins.property
     def model(self) -> _types_pb2.ModelSpec:
         """The model. It gets text, so its tokenizer may differ from the policy's."""
@@ -245,7 +247,7 @@ class LoadScorerRequest(_message.Message):
     FUNCTION_FIELD_NUMBER: _builtins.int
     RULE_FIELD_NUMBER: _builtins.int
     rule: _builtins.str
-    """A built-in rule: `exact` or `math`."""
+    """A built-in rule: `exact`, `math` or `rouge`."""
     @_builtins.property
     def model(self) -> Global___ModelScorer:
         """A classifier or a reward model."""
@@ -347,19 +349,29 @@ class LogProbsSpec(_message.Message):
 
     REFERENCE_ID_FIELD_NUMBER: _builtins.int
     TEMPERATURE_FIELD_NUMBER: _builtins.int
+    TOP_K_FIELD_NUMBER: _builtins.int
+    VOCAB_SIZE_FIELD_NUMBER: _builtins.int
     reference_id: _builtins.str
     """From LoadReference."""
     temperature: _builtins.float
-    """Divides the logits, above 0."""
+    """Divides the logits, above 0. With top_k it is taken as 1."""
+    top_k: _builtins.int
+    """If above 0, give the K likeliest tokens at each target in place of the target, at most 1024.
+    What their probabilities lack of 1 is the remaining mass.
+    """
+    vocab_size: _builtins.int
+    """If above 0, only tokens below this count as the likeliest, since the student has no others."""
     def __init__(
         self,
         *,
         reference_id: _builtins.str = ...,
         temperature: _builtins.float = ...,
+        top_k: _builtins.int = ...,
+        vocab_size: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["reference_id", b"reference_id", "temperature", b"temperature"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["reference_id", b"reference_id", "temperature", b"temperature", "top_k", b"top_k", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -402,16 +414,20 @@ class LogProbsResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     DATA_FIELD_NUMBER: _builtins.int
+    IDS_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
-    """Joined in order, the pieces are float32[N]."""
+    """Joined in order, the pieces are float32[N], or with top_k float32[N x K]."""
+    ids: _builtins.bytes
+    """With top_k, those tokens as int32[N x K]."""
     def __init__(
         self,
         *,
         data: _builtins.bytes = ...,
+        ids: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "ids", b"ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -32,6 +32,12 @@ class _HeadEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Head.ValueType],
     """Its log-probability, from the model's own output layer."""
     HEAD_VALUE: _Head.ValueType  # 2
     """The value of the state before it, from a reward model's head, or from a new one at zero."""
+    HEAD_REWARD: _Head.ValueType  # 3
+    """The outputs of a sequence-classification head at the token before it. So that a sequence's last
+    token has them too, the caller adds a target after it.
+    """
+    HEAD_STEPS: _Head.ValueType  # 4
+    """Likewise, the two logits of a token-classification head: a bad step, and a good one."""
 
 class Head(_Head, metaclass=_HeadEnumTypeWrapper):
     """What the model outputs for a token."""
@@ -42,6 +48,12 @@ HEAD_POLICY: Head.ValueType  # 1
 """Its log-probability, from the model's own output layer."""
 HEAD_VALUE: Head.ValueType  # 2
 """The value of the state before it, from a reward model's head, or from a new one at zero."""
+HEAD_REWARD: Head.ValueType  # 3
+"""The outputs of a sequence-classification head at the token before it. So that a sequence's last
+token has them too, the caller adds a target after it.
+"""
+HEAD_STEPS: Head.ValueType  # 4
+"""Likewise, the two logits of a token-classification head: a bad step, and a good one."""
 Global___Head: _TypeAlias = Head  # noqa: Y015
 
 class _KlEstimator:
@@ -95,6 +107,30 @@ CORRECTION_MASK_TOKENS: Correction.ValueType  # 2
 CORRECTION_MASK_SEQUENCES: Correction.ValueType  # 3
 """Set w to 0 throughout a sequence whose geometric mean of w is outside the bounds."""
 Global___Correction: _TypeAlias = Correction  # noqa: Y015
+
+class _Preference:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _PreferenceEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Preference.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    PREFERENCE_UNSPECIFIED: _Preference.ValueType  # 0
+    """DPO: -(1 - label_smoothing) log sigmoid(beta h) - label_smoothing log sigmoid(-beta h)."""
+    PREFERENCE_IPO: _Preference.ValueType  # 1
+    """(h - 1 / (2 beta))^2."""
+    PREFERENCE_ORPO: _Preference.ValueType  # 2
+    """-beta log sigmoid(h), with the log odds of the mean token's probability in place of log p."""
+
+class Preference(_Preference, metaclass=_PreferenceEnumTypeWrapper):
+    """How a pair is judged, with h = (log p - baseline) of the chosen, less that of the rejected."""
+
+PREFERENCE_UNSPECIFIED: Preference.ValueType  # 0
+"""DPO: -(1 - label_smoothing) log sigmoid(beta h) - label_smoothing log sigmoid(-beta h)."""
+PREFERENCE_IPO: Preference.ValueType  # 1
+"""(h - 1 / (2 beta))^2."""
+PREFERENCE_ORPO: Preference.ValueType  # 2
+"""-beta log sigmoid(h), with the log odds of the mean token's probability in place of log p."""
+Global___Preference: _TypeAlias = Preference  # noqa: Y015
 
 @_typing.final
 class OptimizerSpec(_message.Message):
@@ -154,8 +190,11 @@ class TrainerServiceLoadRequest(_message.Message):
     ZERO_STAGE_FIELD_NUMBER: _builtins.int
     MICRO_BATCH_TOKENS_FIELD_NUMBER: _builtins.int
     ACTIVATION_CHECKPOINTING_FIELD_NUMBER: _builtins.int
+    OUTPUTS_FIELD_NUMBER: _builtins.int
+    SEED_FIELD_NUMBER: _builtins.int
+    SHARED_FOLDER_FIELD_NUMBER: _builtins.int
     head: Global___Head.ValueType
-    """Policy or critic."""
+    """What it is trained as."""
     zero_stage: _builtins.int
     """0 to 3. By default 0 for one float32 rank, otherwise 2. Under bfloat16, 0 is taken as 1, the
     lowest stage at which DeepSpeed accumulates gradients in float32.
@@ -164,6 +203,10 @@ class TrainerServiceLoadRequest(_message.Message):
     """The most tokens in one pass on one rank; a longer sequence goes alone. 0 lets the device decide."""
     activation_checkpointing: _builtins.bool
     """Recompute each layer in the backward pass. By default on CUDA only."""
+    seed: _builtins.int
+    """Decides the weights of a new head."""
+    shared_folder: _builtins.str
+    """If given, a folder that the host of every rank must see."""
     @_builtins.property
     def model(self) -> _types_pb2.ModelSpec:
         """The starting point."""
@@ -171,6 +214,10 @@ class TrainerServiceLoadRequest(_message.Message):
     @_builtins.property
     def optimizer(self) -> Global___OptimizerSpec:
         """The optimizer."""
+
+    @_builtins.property
+    def outputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """For HEAD_REWARD, the name of each output."""
 
     def __init__(
         self,
@@ -181,10 +228,13 @@ class TrainerServiceLoadRequest(_message.Message):
         zero_stage: _builtins.int | None = ...,
         micro_batch_tokens: _builtins.int = ...,
         activation_checkpointing: _builtins.bool | None = ...,
+        outputs: _abc.Iterable[_builtins.str] | None = ...,
+        seed: _builtins.int = ...,
+        shared_folder: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_activation_checkpointing", b"_activation_checkpointing", "_zero_stage", b"_zero_stage", "activation_checkpointing", b"activation_checkpointing", "model", b"model", "optimizer", b"optimizer", "zero_stage", b"zero_stage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_activation_checkpointing", b"_activation_checkpointing", "_zero_stage", b"_zero_stage", "activation_checkpointing", b"activation_checkpointing", "head", b"head", "micro_batch_tokens", b"micro_batch_tokens", "model", b"model", "optimizer", b"optimizer", "zero_stage", b"zero_stage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_activation_checkpointing", b"_activation_checkpointing", "_zero_stage", b"_zero_stage", "activation_checkpointing", b"activation_checkpointing", "head", b"head", "micro_batch_tokens", b"micro_batch_tokens", "model", b"model", "optimizer", b"optimizer", "outputs", b"outputs", "seed", b"seed", "shared_folder", b"shared_folder", "zero_stage", b"zero_stage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__activation_checkpointing: _TypeAlias = _typing.Literal["activation_checkpointing"]  # noqa: Y015
     _WhichOneofArgType__activation_checkpointing: _TypeAlias = _typing.Literal["_activation_checkpointing", b"_activation_checkpointing"]  # noqa: Y015
@@ -329,6 +379,135 @@ class ValueLoss(_message.Message):
 Global___ValueLoss: _TypeAlias = ValueLoss  # noqa: Y015
 
 @_typing.final
+class SupervisedLoss(_message.Message):
+    """Per token: (1 - distill_coef) NLL + distill_coef CE, where CE is the cross-entropy from the teacher
+    over its likeliest tokens and one class for all others. Needs WEIGHTS, and for CE the TEACHER columns.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DISTILL_COEF_FIELD_NUMBER: _builtins.int
+    distill_coef: _builtins.float
+    """From 0 to 1."""
+    def __init__(
+        self,
+        *,
+        distill_coef: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["distill_coef", b"distill_coef"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SupervisedLoss: _TypeAlias = SupervisedLoss  # noqa: Y015
+
+@_typing.final
+class PreferenceLoss(_message.Message):
+    """Sequences come in pairs, the chosen first. The loss is `pair_weight` times each pair's term, plus
+    each target's NLL times its sequence's weight. Needs WEIGHTS and BASELINES.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: _builtins.int
+    BETA_FIELD_NUMBER: _builtins.int
+    LABEL_SMOOTHING_FIELD_NUMBER: _builtins.int
+    PER_TOKEN_FIELD_NUMBER: _builtins.int
+    PAIR_WEIGHT_FIELD_NUMBER: _builtins.int
+    kind: Global___Preference.ValueType
+    """The pair's term."""
+    beta: _builtins.float
+    """Above 0."""
+    label_smoothing: _builtins.float
+    """The share of preferences that are taken to be wrong."""
+    per_token: _builtins.bool
+    """Divide log p - baseline by the response's length."""
+    pair_weight: _builtins.float
+    """It holds the averaging."""
+    def __init__(
+        self,
+        *,
+        kind: Global___Preference.ValueType = ...,
+        beta: _builtins.float = ...,
+        label_smoothing: _builtins.float = ...,
+        per_token: _builtins.bool = ...,
+        pair_weight: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["beta", b"beta", "kind", b"kind", "label_smoothing", b"label_smoothing", "pair_weight", b"pair_weight", "per_token", b"per_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PreferenceLoss: _TypeAlias = PreferenceLoss  # noqa: Y015
+
+@_typing.final
+class KtoLoss(_message.Message):
+    """Per sequence: its weight times 1 - sigmoid(s beta (log p - baseline - kl)), where s is 1 if it is
+    desirable and -1 if not. Needs WEIGHTS, BASELINES and CLASSES.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BETA_FIELD_NUMBER: _builtins.int
+    KL_FIELD_NUMBER: _builtins.int
+    beta: _builtins.float
+    """Above 0."""
+    kl: _builtins.float
+    """The reference point, from the whole update."""
+    def __init__(
+        self,
+        *,
+        beta: _builtins.float = ...,
+        kl: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["beta", b"beta", "kl", b"kl"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___KtoLoss: _TypeAlias = KtoLoss  # noqa: Y015
+
+@_typing.final
+class RankingLoss(_message.Message):
+    """Sequences come in pairs, the chosen first, and a score is the output at the last target less the
+    baseline. Per pair: the chosen's weight times -log sigmoid(chosen - rejected). Needs WEIGHTS,
+    BASELINES and CLASSES.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RankingLoss: _TypeAlias = RankingLoss  # noqa: Y015
+
+@_typing.final
+class StepLoss(_message.Message):
+    """Per target: the cross-entropy from its label. Needs WEIGHTS and LABELS."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StepLoss: _TypeAlias = StepLoss  # noqa: Y015
+
+@_typing.final
 class StepSpec(_message.Message):
     """The settings of one update."""
 
@@ -338,10 +517,21 @@ class StepSpec(_message.Message):
     LEARNING_RATE_FIELD_NUMBER: _builtins.int
     POLICY_FIELD_NUMBER: _builtins.int
     VALUE_FIELD_NUMBER: _builtins.int
+    SUPERVISED_FIELD_NUMBER: _builtins.int
+    PREFERENCE_FIELD_NUMBER: _builtins.int
+    KTO_FIELD_NUMBER: _builtins.int
+    RANKING_FIELD_NUMBER: _builtins.int
+    STEPS_FIELD_NUMBER: _builtins.int
+    MEASURE_ONLY_FIELD_NUMBER: _builtins.int
+    RETURN_OUTPUTS_FIELD_NUMBER: _builtins.int
     update: _builtins.int
     """The number of this update, from 1."""
     learning_rate: _builtins.float
     """The learning rate."""
+    measure_only: _builtins.bool
+    """Only measure: take no gradient, change nothing, and use up no update number."""
+    return_outputs: _builtins.bool
+    """Also return what Forward would have."""
     @_builtins.property
     def policy(self) -> Global___PolicyLoss:
         """For HEAD_POLICY."""
@@ -350,6 +540,26 @@ class StepSpec(_message.Message):
     def value(self) -> Global___ValueLoss:
         """For HEAD_VALUE."""
 
+    @_builtins.property
+    def supervised(self) -> Global___SupervisedLoss:
+        """For HEAD_POLICY."""
+
+    @_builtins.property
+    def preference(self) -> Global___PreferenceLoss:
+        """For HEAD_POLICY."""
+
+    @_builtins.property
+    def kto(self) -> Global___KtoLoss:
+        """For HEAD_POLICY."""
+
+    @_builtins.property
+    def ranking(self) -> Global___RankingLoss:
+        """For HEAD_REWARD."""
+
+    @_builtins.property
+    def steps(self) -> Global___StepLoss:
+        """For HEAD_STEPS."""
+
     def __init__(
         self,
         *,
@@ -357,12 +567,19 @@ class StepSpec(_message.Message):
         learning_rate: _builtins.float = ...,
         policy: Global___PolicyLoss | None = ...,
         value: Global___ValueLoss | None = ...,
+        supervised: Global___SupervisedLoss | None = ...,
+        preference: Global___PreferenceLoss | None = ...,
+        kto: Global___KtoLoss | None = ...,
+        ranking: Global___RankingLoss | None = ...,
+        steps: Global___StepLoss | None = ...,
+        measure_only: _builtins.bool = ...,
+        return_outputs: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["loss", b"loss", "policy", b"policy", "value", b"value"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["kto", b"kto", "loss", b"loss", "policy", b"policy", "preference", b"preference", "ranking", b"ranking", "steps", b"steps", "supervised", b"supervised", "value", b"value"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["learning_rate", b"learning_rate", "loss", b"loss", "policy", b"policy", "update", b"update", "value", b"value"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kto", b"kto", "learning_rate", b"learning_rate", "loss", b"loss", "measure_only", b"measure_only", "policy", b"policy", "preference", b"preference", "ranking", b"ranking", "return_outputs", b"return_outputs", "steps", b"steps", "supervised", b"supervised", "update", b"update", "value", b"value"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_loss: _TypeAlias = _typing.Literal["policy", "value"]  # noqa: Y015
+    _WhichOneofReturnType_loss: _TypeAlias = _typing.Literal["policy", "value", "supervised", "preference", "kto", "ranking", "steps"]  # noqa: Y015
     _WhichOneofArgType_loss: _TypeAlias = _typing.Literal["loss", b"loss"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_loss) -> _WhichOneofReturnType_loss | None: ...
 
@@ -426,10 +643,13 @@ class StepResponse(_message.Message):
 
     APPLIED_FIELD_NUMBER: _builtins.int
     METRICS_FIELD_NUMBER: _builtins.int
+    OUTPUTS_FIELD_NUMBER: _builtins.int
     applied: _builtins.bool
     """False if the gradient was not finite. The weights and the optimizer are then unchanged, though
     the update's number is used up.
     """
+    outputs: _builtins.bytes
+    """If asked for, as in ForwardResponse."""
     @_builtins.property
     def metrics(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """`loss` and `grad_norm`. A policy adds `entropy`, `kl` given REFERENCE_LOGPROBS, and given
@@ -441,10 +661,11 @@ class StepResponse(_message.Message):
         *,
         applied: _builtins.bool = ...,
         metrics: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        outputs: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["applied", b"applied", "metrics", b"metrics"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["applied", b"applied", "metrics", b"metrics", "outputs", b"outputs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -510,7 +731,7 @@ class ForwardResponse(_message.Message):
 
     DATA_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
-    """Joined in order, the pieces are float32[N]."""
+    """Joined in order, the pieces are float32[N x the head's outputs]."""
     def __init__(
         self,
         *,
@@ -614,18 +835,34 @@ class ExportRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     PATH_FIELD_NUMBER: _builtins.int
+    REWARD_OFFSETS_FIELD_NUMBER: _builtins.int
+    STEP_SEPARATOR_FIELD_NUMBER: _builtins.int
+    CHAT_TEMPLATE_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """A folder, made if it is missing."""
+    step_separator: _builtins.str
+    """For HEAD_STEPS, the text that ends each step."""
+    chat_template: _builtins.str
+    """The tokenizer's chat template, if that is to change. Empty removes it."""
+    @_builtins.property
+    def reward_offsets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """For HEAD_REWARD, what a scorer takes from each output."""
+
     def __init__(
         self,
         *,
         path: _builtins.str = ...,
+        reward_offsets: _abc.Iterable[_builtins.float] | None = ...,
+        step_separator: _builtins.str = ...,
+        chat_template: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "chat_template", b"chat_template"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["path", b"path"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "chat_template", b"chat_template", "path", b"path", "reward_offsets", b"reward_offsets", "step_separator", b"step_separator"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__chat_template: _TypeAlias = _typing.Literal["chat_template"]  # noqa: Y015
+    _WhichOneofArgType__chat_template: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__chat_template) -> _WhichOneofReturnType__chat_template | None: ...
 
 Global___ExportRequest: _TypeAlias = ExportRequest  # noqa: Y015
 

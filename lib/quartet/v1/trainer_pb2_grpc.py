@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class TrainerServiceStub:
-    """Hosts a policy or a critic on one or more ranks. It knows losses, not algorithms. Every method
+    """Hosts a policy, a critic or a reward model on one or more ranks. It knows losses, not algorithms. Every method
     needs the lease (see LeaseService), and every method but Load fails with FAILED_PRECONDITION until
     a model is loaded. Calls are carried out one at a time. After INTERNAL or RESOURCE_EXHAUSTED the
     model is gone: a single rank unloads it, and several ranks exit.
@@ -83,7 +83,7 @@ class TrainerServiceStub:
 
 
 class TrainerServiceServicer:
-    """Hosts a policy or a critic on one or more ranks. It knows losses, not algorithms. Every method
+    """Hosts a policy, a critic or a reward model on one or more ranks. It knows losses, not algorithms. Every method
     needs the lease (see LeaseService), and every method but Load fails with FAILED_PRECONDITION until
     a model is loaded. Calls are carried out one at a time. After INTERNAL or RESOURCE_EXHAUSTED the
     model is gone: a single rank unloads it, and several ranks exit.
@@ -113,7 +113,7 @@ class TrainerServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Forward(self, request_iterator, context):
-        """Gives each target's log-probability (policy) or value (critic), and changes nothing.
+        """Gives each target's log-probability, or its head's outputs, and changes nothing.
 
         INVALID_ARGUMENT: a malformed batch.
         """
@@ -140,7 +140,7 @@ class TrainerServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Export(self, request, context):
-        """Writes the policy and its tokenizer as a folder that transformers loads.
+        """Writes the model and its tokenizer as a folder that transformers loads.
 
         FAILED_PRECONDITION: the model is a critic.
         RESOURCE_EXHAUSTED: the disk is full.
@@ -161,6 +161,8 @@ class TrainerServiceServicer:
 
     def Publish(self, request, context):
         """Sends the weights along every route, while each receiver is in RolloutService.ReceiveWeights.
+
+        DATA_LOSS: a receiver has gone. The model stays loaded. OpenRoutes fails likewise.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -218,7 +220,7 @@ def add_TrainerServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class TrainerService:
-    """Hosts a policy or a critic on one or more ranks. It knows losses, not algorithms. Every method
+    """Hosts a policy, a critic or a reward model on one or more ranks. It knows losses, not algorithms. Every method
     needs the lease (see LeaseService), and every method but Load fails with FAILED_PRECONDITION until
     a model is loaded. Calls are carried out one at a time. After INTERNAL or RESOURCE_EXHAUSTED the
     model is gone: a single rank unloads it, and several ranks exit.

@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class TrainerServiceStub:
-    """Hosts a policy or a critic on one or more ranks. It knows losses, not algorithms. Every method
+    """Hosts a policy, a critic or a reward model on one or more ranks. It knows losses, not algorithms. Every method
     needs the lease (see LeaseService), and every method but Load fails with FAILED_PRECONDITION until
     a model is loaded. Calls are carried out one at a time. After INTERNAL or RESOURCE_EXHAUSTED the
     model is gone: a single rank unloads it, and several ranks exit.
@@ -53,7 +53,7 @@ class TrainerServiceStub:
     FAILED_PRECONDITION: `update` is not the next one, as when a call is repeated.
     """
     Forward: _grpc.StreamStreamMultiCallable[_trainer_pb2.ForwardRequest, _trainer_pb2.ForwardResponse]
-    """Gives each target's log-probability (policy) or value (critic), and changes nothing.
+    """Gives each target's log-probability, or its head's outputs, and changes nothing.
 
     INVALID_ARGUMENT: a malformed batch.
     """
@@ -68,7 +68,7 @@ class TrainerServiceStub:
     DATA_LOSS: files are missing or damaged, or belong to another model.
     """
     Export: _grpc.UnaryUnaryMultiCallable[_trainer_pb2.ExportRequest, _trainer_pb2.ExportResponse]
-    """Writes the policy and its tokenizer as a folder that transformers loads.
+    """Writes the model and its tokenizer as a folder that transformers loads.
 
     FAILED_PRECONDITION: the model is a critic.
     RESOURCE_EXHAUSTED: the disk is full.
@@ -80,11 +80,14 @@ class TrainerServiceStub:
       stream is not rank 0.
     """
     Publish: _grpc.UnaryUnaryMultiCallable[_trainer_pb2.PublishRequest, _trainer_pb2.PublishResponse]
-    """Sends the weights along every route, while each receiver is in RolloutService.ReceiveWeights."""
+    """Sends the weights along every route, while each receiver is in RolloutService.ReceiveWeights.
+
+    DATA_LOSS: a receiver has gone. The model stays loaded. OpenRoutes fails likewise.
+    """
 
 @_typing.type_check_only
 class TrainerServiceAsyncStub(TrainerServiceStub):
-    """Hosts a policy or a critic on one or more ranks. It knows losses, not algorithms. Every method
+    """Hosts a policy, a critic or a reward model on one or more ranks. It knows losses, not algorithms. Every method
     needs the lease (see LeaseService), and every method but Load fails with FAILED_PRECONDITION until
     a model is loaded. Calls are carried out one at a time. After INTERNAL or RESOURCE_EXHAUSTED the
     model is gone: a single rank unloads it, and several ranks exit.
@@ -107,7 +110,7 @@ class TrainerServiceAsyncStub(TrainerServiceStub):
     FAILED_PRECONDITION: `update` is not the next one, as when a call is repeated.
     """
     Forward: _aio.StreamStreamMultiCallable[_trainer_pb2.ForwardRequest, _trainer_pb2.ForwardResponse]  # type: ignore[assignment]
-    """Gives each target's log-probability (policy) or value (critic), and changes nothing.
+    """Gives each target's log-probability, or its head's outputs, and changes nothing.
 
     INVALID_ARGUMENT: a malformed batch.
     """
@@ -122,7 +125,7 @@ class TrainerServiceAsyncStub(TrainerServiceStub):
     DATA_LOSS: files are missing or damaged, or belong to another model.
     """
     Export: _aio.UnaryUnaryMultiCallable[_trainer_pb2.ExportRequest, _trainer_pb2.ExportResponse]  # type: ignore[assignment]
-    """Writes the policy and its tokenizer as a folder that transformers loads.
+    """Writes the model and its tokenizer as a folder that transformers loads.
 
     FAILED_PRECONDITION: the model is a critic.
     RESOURCE_EXHAUSTED: the disk is full.
@@ -134,10 +137,13 @@ class TrainerServiceAsyncStub(TrainerServiceStub):
       stream is not rank 0.
     """
     Publish: _aio.UnaryUnaryMultiCallable[_trainer_pb2.PublishRequest, _trainer_pb2.PublishResponse]  # type: ignore[assignment]
-    """Sends the weights along every route, while each receiver is in RolloutService.ReceiveWeights."""
+    """Sends the weights along every route, while each receiver is in RolloutService.ReceiveWeights.
+
+    DATA_LOSS: a receiver has gone. The model stays loaded. OpenRoutes fails likewise.
+    """
 
 class TrainerServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Hosts a policy or a critic on one or more ranks. It knows losses, not algorithms. Every method
+    """Hosts a policy, a critic or a reward model on one or more ranks. It knows losses, not algorithms. Every method
     needs the lease (see LeaseService), and every method but Load fails with FAILED_PRECONDITION until
     a model is loaded. Calls are carried out one at a time. After INTERNAL or RESOURCE_EXHAUSTED the
     model is gone: a single rank unloads it, and several ranks exit.
@@ -176,7 +182,7 @@ class TrainerServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_trainer_pb2.ForwardRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_trainer_pb2.ForwardResponse], _abc.AsyncIterator[_trainer_pb2.ForwardResponse]]:
-        """Gives each target's log-probability (policy) or value (critic), and changes nothing.
+        """Gives each target's log-probability, or its head's outputs, and changes nothing.
 
         INVALID_ARGUMENT: a malformed batch.
         """
@@ -209,7 +215,7 @@ class TrainerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _trainer_pb2.ExportRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_trainer_pb2.ExportResponse, _abc.Awaitable[_trainer_pb2.ExportResponse]]:
-        """Writes the policy and its tokenizer as a folder that transformers loads.
+        """Writes the model and its tokenizer as a folder that transformers loads.
 
         FAILED_PRECONDITION: the model is a critic.
         RESOURCE_EXHAUSTED: the disk is full.
@@ -233,6 +239,9 @@ class TrainerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _trainer_pb2.PublishRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_trainer_pb2.PublishResponse, _abc.Awaitable[_trainer_pb2.PublishResponse]]:
-        """Sends the weights along every route, while each receiver is in RolloutService.ReceiveWeights."""
+        """Sends the weights along every route, while each receiver is in RolloutService.ReceiveWeights.
+
+        DATA_LOSS: a receiver has gone. The model stays loaded. OpenRoutes fails likewise.
+        """
 
 def add_TrainerServiceServicer_to_server(servicer: TrainerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -91,6 +91,20 @@ class _ColumnEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Column.ValueTy
     """
     COLUMN_KEPT_IDS: _Column.ValueType  # 12
     """int32[]. Those tokens, for one target after another."""
+    COLUMN_BASELINES: _Column.ValueType  # 13
+    """float32[S]. What is taken from a sequence's score: the sum of the reference's log-probabilities
+    of its response, or a margin.
+    """
+    COLUMN_CLASSES: _Column.ValueType  # 14
+    """float32[S]. For KtoLoss, 1 if desirable and 0 if not. For RankingLoss, which output is trained."""
+    COLUMN_LABELS: _Column.ValueType  # 15
+    """float32[N]. For StepLoss, the probability that the step is good. For PreferenceLoss, 1 if the
+    target is part of the response; if absent, all are.
+    """
+    COLUMN_TEACHER_IDS: _Column.ValueType  # 16
+    """int32[N x K]. The teacher's likeliest tokens at each target."""
+    COLUMN_TEACHER_LOGPROBS: _Column.ValueType  # 17
+    """float32[N x K]. Their log-probabilities."""
 
 class Column(_Column, metaclass=_ColumnEnumTypeWrapper):
     """One array of a batch. A batch has S sequences, T tokens in all, and N targets: the tokens whose
@@ -130,6 +144,20 @@ term and the entropy are always over the whole vocabulary.
 """
 COLUMN_KEPT_IDS: Column.ValueType  # 12
 """int32[]. Those tokens, for one target after another."""
+COLUMN_BASELINES: Column.ValueType  # 13
+"""float32[S]. What is taken from a sequence's score: the sum of the reference's log-probabilities
+of its response, or a margin.
+"""
+COLUMN_CLASSES: Column.ValueType  # 14
+"""float32[S]. For KtoLoss, 1 if desirable and 0 if not. For RankingLoss, which output is trained."""
+COLUMN_LABELS: Column.ValueType  # 15
+"""float32[N]. For StepLoss, the probability that the step is good. For PreferenceLoss, 1 if the
+target is part of the response; if absent, all are.
+"""
+COLUMN_TEACHER_IDS: Column.ValueType  # 16
+"""int32[N x K]. The teacher's likeliest tokens at each target."""
+COLUMN_TEACHER_LOGPROBS: Column.ValueType  # 17
+"""float32[N x K]. Their log-probabilities."""
 Global___Column: _TypeAlias = Column  # noqa: Y015
 
 class _Transport:

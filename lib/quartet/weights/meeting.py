@@ -32,10 +32,7 @@ class Meeting:
         table: str,
         credentials: Credentials,
         on_lost: Callable[[str], None] = lambda _: None,
-        *,
-        patient: bool = False,
     ) -> None:
-        """A `patient` member waits for a trainer that is not up yet."""
         self.store = HashStore()
         self.store.set_timeout(JOIN_TIMEOUT)
         self._address, self._on_lost = address, on_lost
@@ -44,9 +41,7 @@ class Meeting:
         self._loss = ""
         self._channel = credentials.dial(grpc, address)
         stub = RendezvousServiceStub(self._channel)
-        call = stub.Meet(
-            self._requests(table), metadata=credentials.metadata, wait_for_ready=patient
-        )
+        call = stub.Meet(self._requests(table), metadata=credentials.metadata)
         self._reader = threading.Thread(target=self._read, args=[call], daemon=True)
         self._reader.start()
 

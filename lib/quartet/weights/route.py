@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from quartet.errors import InputError
+from quartet.errors import DamagedError, InputError, QuartetError, summary
 from quartet.rpc.rendezvous import RANKS_TABLE, Rendezvous
 from quartet.v1 import types_pb2
 from quartet.weights import collective, shared, stream
@@ -52,13 +52,21 @@ def send(
     gathered: Iterable[Mapping[str, Tensor]],
     version: int,
 ) -> None:
-    """`gathered` gives each bucket's tensors in turn, and is run through even with no links."""
-    slots = [link.buckets(manifest.sizes) for link in links]
-    for position, (*buckets, tensors) in enumerate(zip(*slots, gathered, strict=True)):
-        for bucket in buckets:
-            for entry in manifest.buckets[position]:
-                entry.in_bucket(bucket).copy_(entry.in_tensor(tensors[entry.name]))
-            seal(bucket, version, position)
+    """`gathered` gives each bucket's tensors in turn.
+
+    It is run through even with no links or a broken one, since other ranks take part in it.
+    """
+    slots, remaining = [link.buckets(manifest.sizes) for link in links], iter(gathered)
+    try:
+        for position, (*buckets, tensors) in enumerate(zip(*slots, remaining, strict=True)):
+            for bucket in buckets:
+                for entry in manifest.buckets[position]:
+                    entry.in_bucket(bucket).copy_(entry.in_tensor(tensors[entry.name]))
+                seal(bucket, version, position)
+    except (QuartetError, OSError, RuntimeError) as error:
+        for _ in remaining:
+            pass
+        raise DamagedError(f"a route for weights has broken: {summary(error)}") from error
 
 
 class WeightReceiver:

@@ -28,6 +28,11 @@ Overrides = Annotated[
     list[str] | None,
     typer.Argument(help="Settings such as train.steps=100.", metavar="[KEY=VALUE]..."),
 ]
+Model = Annotated[str, typer.Argument(help="A hub id or a folder.", metavar="MODEL")]
+DataName = Annotated[str, typer.Argument(help="A file, a folder or a hub id.", metavar="DATA")]
+OutFile = Annotated[Path, typer.Option(help="A JSONL file.", metavar="FILE")]
+MaxNewTokens = Annotated[int | None, typer.Option(help="In a response. Default: 256.")]
+Temperature = Annotated[float | None, typer.Option(help="0 takes the likeliest token.")]
 
 
 class Role(enum.StrEnum):
@@ -74,16 +79,96 @@ def train(
         bool,
         typer.Option("--dry-run", help="Check config and data, print the plan, load no model."),
     ] = False,
+    stage: Annotated[
+        str | None, typer.Option(help="Run only this stage, and those that it builds on.")
+    ] = None,
 ) -> None:
     """Train a model, or resume the run in its folder."""
     with _reporting("The same command resumes from the last checkpoint."):
-        from quartet_coordinator.config.load import load_config
-
-        settings = load_config(config, overrides or [])
         _keep_torch_out()
         from quartet_coordinator.commands.train import train
+        from quartet_coordinator.config.stages import load_stages, select_stages
 
-        train(settings, dry_run=dry_run)
+        stages = load_stages(config, overrides or [])
+        train(select_stages(stages, stage), stages, dry_run=dry_run)
+
+
+def _sampling(overrides: list[str] | None, **options: float | None) -> list[str]:
+    keys = {
+        "samples": "rollout.samples_per_prompt",
+        "max_new_tokens": "rollout.max_new_tokens",
+        "temperature": "eval.temperature",
+    }
+    given = [f"{keys[name]}={value}" for name, value in options.items() if value is not None]
+    return [*(overrides or []), *given]
+
+
+@app.command()
+def generate(
+    model: Model,
+    data: DataName,
+    out: OutFile,
+    overrides: Overrides = None,
+    samples: Annotated[
+        int | None, typer.Option(help="Responses to each prompt. Default: 1.")
+    ] = None,
+    max_new_tokens: MaxNewTokens = None,
+    temperature: Temperature = None,
+) -> None:
+    """Write each row with a `response`, one JSON line for each sample."""
+    with _reporting("The same command goes on from there."):
+        _keep_torch_out()
+        from quartet_coordinator.commands.generate import generate
+
+        options = {"samples": samples, "max_new_tokens": max_new_tokens, "temperature": temperature}
+        generate(model, data, out, _sampling(overrides, **options))
+
+
+@app.command()
+def score(
+    model: Annotated[
+        str, typer.Argument(help="A reward model, FILE.py:NAME or rule:NAME.", metavar="MODEL")
+    ],
+    data: DataName,
+    out: OutFile,
+    overrides: Overrides = None,
+    label: Annotated[str | None, typer.Option(help="The model's class or head.")] = None,
+) -> None:
+    """Write each row with the `score` of its response."""
+    with _reporting("The same command goes on from there."):
+        _keep_torch_out()
+        from quartet_coordinator.commands.score import score
+
+        score(model, data, out, label, overrides or [])
+
+
+@app.command()
+def chat(
+    model: Model,
+    overrides: Overrides = None,
+    max_new_tokens: MaxNewTokens = None,
+    temperature: Temperature = None,
+) -> None:
+    """Talk to a model."""
+    with _reporting():
+        _keep_torch_out()
+        from quartet_coordinator.commands.chat import chat
+
+        chat(model, _sampling(overrides, max_new_tokens=max_new_tokens, temperature=temperature))
+
+
+@app.command()
+def export(
+    run: Annotated[Path, typer.Argument(help="A run folder.", metavar="RUN")],
+    out: Annotated[Path, typer.Option(help="A new folder.", metavar="DIR")],
+    step: Annotated[int | None, typer.Option(help="By default, the newest checkpoint's.")] = None,
+) -> None:
+    """Write a checkpoint as a folder that transformers loads."""
+    with _reporting():
+        _keep_torch_out()
+        from quartet_coordinator.commands.export import export
+
+        export(run, out, step)
 
 
 @app.command(
@@ -131,13 +216,12 @@ def doctor(
 ) -> None:
     """Check this machine and the links to services, and say how to fix what is wrong."""
     with _reporting():
-        from quartet_coordinator.config.load import load_config
-
-        settings = load_config(config, overrides or []) if config else None
         _keep_torch_out()
         from quartet_coordinator.commands.doctor import doctor
+        from quartet_coordinator.config.stages import load_stages
 
-        asyncio.run(doctor(settings, with_self_test=self_test))
+        stages = load_stages(config, overrides or []) if config else []
+        asyncio.run(doctor([stage.preview for stage in stages], with_self_test=self_test))
 
 
 @app.command()

@@ -9,12 +9,23 @@ from statistics import median
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from quartet_coordinator.config.schema import Config
 from quartet_coordinator.metrics import Metrics
 from quartet_coordinator.terminal import say
 
+# The first three if anything is sampled, and else the rest.
+_SHOWN = [
+    ("reward/mean", "reward"),
+    ("kl", "KL"),
+    ("teacher_kl", "teacher KL"),
+    ("loss", "loss"),
+    ("accuracy", "accuracy"),
+]
+
 
 class Display:
-    def __init__(self, step: int, steps: int) -> None:
+    def __init__(self, step: int, steps: int, config: Config) -> None:
+        self._config = config
         self._seconds: deque[float] = deque(maxlen=10)
         self._bar = Progress(
             TextColumn("step"),
@@ -34,8 +45,8 @@ class Display:
     def step(self, step: int, steps: int, metrics: Metrics) -> None:
         self._seconds.append(metrics["time/step"])
         left = timedelta(seconds=round(median(self._seconds) * (steps - step)))
-        parts = [f"reward {metrics['reward/mean']:.3f}"]
-        for key, label in (("kl", "KL"), ("teacher_kl", "teacher KL")):
+        parts = []
+        for key, label in _SHOWN[:3] if "reward/mean" in metrics else _SHOWN[3:]:
             if key in metrics:
                 parts.append(f"{label} {metrics[key]:z.3f}")
         status = "  ".join([*parts, f"{metrics['time/step']:.1f} s", f"{left} left"])
@@ -44,7 +55,14 @@ class Display:
         self._bar.update(self._task, total=steps, completed=step, description=status, refresh=True)
         if metrics.get("skipped_updates") or metrics.get("critic/skipped_updates"):
             say(f"step {step}: the gradient was not finite, so the update was skipped")
-        if dropped := metrics["dropped_episodes"]:
+        if dropped := metrics.get("dropped_episodes"):
             say(f"step {step}: {dropped:.0f} of its episodes could not be scored, and were dropped")
-        if "eval/reward" in metrics:
-            say(f"held-out reward after step {step}: {metrics['eval/reward']:.3f}")
+        say_held_out(metrics, "eval", f"after step {step}", self._config)
+
+
+def say_held_out(metrics: Metrics, prefix: str, when: str, config: Config) -> None:
+    for name in ("reward", "loss", "accuracy", *(reward.title for reward in config.eval.rewards)):
+        if (key := f"{prefix}/{name}") in metrics:
+            low, high = metrics.get(f"{key}/low"), metrics.get(f"{key}/high")
+            interval = "" if low is None or high is None else f" (95%: {low:.3f} to {high:.3f})"
+            say(f"held-out {name} {when}: {metrics[key]:.3f}{interval}")

@@ -1,4 +1,4 @@
-"""From scored episodes to advantages, and from those to updates."""
+"""Reinforcement: from scored episodes to advantages, and from those to updates."""
 
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import replace
@@ -16,12 +16,10 @@ from quartet_coordinator.clients.trainer import TrainerClient
 from quartet_coordinator.concurrency import together
 from quartet_coordinator.config.schema import Config
 from quartet_coordinator.controls import adapted_kl_coef, kl_estimate, kl_estimator, rate_share
-from quartet_coordinator.metrics import Metrics
+from quartet_coordinator.metrics import Metrics, oldest_version
 from quartet_coordinator.shaping import Moments, shape_rewards, whiten
 from quartet_coordinator.types import Episode
-from quartet_coordinator.updates import Updates, policy_loss
-
-_MOST_SKIPS_IN_A_ROW = 3
+from quartet_coordinator.updates import SkipCounter, Updates, policy_loss
 
 
 class LearnerState(BaseModel, frozen=True):
@@ -48,9 +46,10 @@ class Learner:
         self._policy, self._critic = policy, critic
         algorithm = ALGORITHMS[config.algorithm]
         own = config.train.estimator
+        assert algorithm.estimate is not None
         self._estimate = users_estimator(own, algorithm) if own else algorithm.estimate
         self._loss = policy_loss(config)
-        self._skips = 0
+        self._skips = SkipCounter()
 
     async def update(self, episodes: Sequence[Episode], step: int, steps: int) -> Metrics:
         train, coef = self._train, self.state.kl_coef
@@ -93,7 +92,7 @@ class Learner:
             metrics["kl_coef"] = coef
             coef = adapted_kl_coef(train, coef, metrics["kl"], len(episodes))
             self.state = self.state.model_copy(update={"kl_coef": coef})
-        metrics["staleness/max"] = step - 1 - min(e.trajectory.policy_version for e in episodes)
+        metrics["staleness/max"] = step - 1 - oldest_version(episodes, step - 1)
         self._check(metrics)
         return metrics
 
@@ -138,13 +137,7 @@ class Learner:
         return np.concatenate([episode.trajectory.logprobs for episode in batch.episodes])
 
     def _check(self, metrics: Metrics) -> None:
-        skipped = metrics.get("skipped_updates") or metrics.get("critic/skipped_updates")
-        self._skips = self._skips + 1 if skipped else 0
-        if self._skips == _MOST_SKIPS_IN_A_ROW:
-            raise QuartetError(
-                f"the gradient was not finite in {self._skips} steps in a row; lower "
-                "train.learning_rate, or look for huge rewards"
-            )
+        self._skips.check(metrics)
         gap, staleness = metrics.get("logprob_gap/mean", 0), metrics["staleness/max"]
         if gap > self._train.max_logprob_gap * (1 + staleness):
             cure = "a lower learning rate" if staleness else "model.precision=float32"

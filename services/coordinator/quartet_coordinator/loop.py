@@ -1,18 +1,21 @@
 """The training loop."""
 
 import logging
+from collections.abc import Sequence
 
 from quartet.telemetry.spans import note, span, within
-from quartet_coordinator.display import Display
+from quartet_coordinator.algorithms import ALGORITHMS
+from quartet_coordinator.display import Display, say_held_out
 from quartet_coordinator.evaluation import Evaluator
 from quartet_coordinator.learner import Learner
-from quartet_coordinator.metrics import Metrics, Stopwatch
+from quartet_coordinator.metrics import Metrics, Stopwatch, oldest_version
 from quartet_coordinator.monitor import Monitor
 from quartet_coordinator.plan import Plan
 from quartet_coordinator.player import Player
 from quartet_coordinator.run.checkpoints import Progress
 from quartet_coordinator.run.journal import Journal
-from quartet_coordinator.source import NothingToLearn, OnlineSource, Round
+from quartet_coordinator.source import NothingToLearn, OfflineSource, OnlineSource, Round, Source
+from quartet_coordinator.student import Student
 from quartet_coordinator.team import Team
 from quartet_coordinator.terminal import printable, say
 
@@ -27,11 +30,19 @@ class Loop:
         self._plan, self._team, self._start = plan, team, start
         self._step = start.step
         self._monitor = monitor
+        algorithm, trainers = ALGORITHMS[config.algorithm], team.trainers
+        self._samples = algorithm.samples
         player = Player(plan, team, monitor.queues)
-        self._source = OnlineSource(plan, player, start)
-        trainers = team.trainers
-        self._learner = Learner(config, trainers["trainer"], trainers.get("critic"), start.learner)
-        self._evaluator = Evaluator(config, plan.dataset.held_out, player)
+        self._student = Student(plan, team, start.learner) if algorithm.method else None
+        self._learner = self._student or Learner(
+            config, trainers["trainer"], trainers.get("critic"), start.learner
+        )
+        self._source: Source = OnlineSource(plan, start, player)
+        if self._student and not self._samples:
+            # On a CPU, a frozen model that worked ahead would only take the trainer's cores.
+            ahead = int(bool(trainers["trainer"].loaded.devices[0].gpu))
+            self._source = OfflineSource(plan, start, ahead, monitor.queues, self._student.preparer)
+        self._evaluator = Evaluator(plan, player, team.weights, self._student)
         self._journal = Journal(plan.folder, config.run.logged_samples)
 
     @property
@@ -43,7 +54,7 @@ class Loop:
     async def run(self) -> None:
         with span("begin"):
             baseline = await self._begin()
-        display = Display(self._step, self._steps)
+        display = Display(self._step, self._steps, self._config)
         try:
             with display.showing():
                 await self._take_steps(display, baseline)
@@ -57,7 +68,8 @@ class Loop:
             raise NothingToLearn("rollout.filter dropped every group, so nothing was trained")
         with span("finish"):
             await self._export()
-            await self._show_samples()
+            if self._samples:
+                await self._show_samples()
 
     async def _take_steps(self, display: Display, baseline: Metrics) -> None:
         clock = Stopwatch()
@@ -68,8 +80,9 @@ class Loop:
                 with span("train", episodes=len(played.kept)):
                     metrics = await self._learner.update(played.kept, step, self._steps)
                 clock.lap("train")
-                await self._team.weights.publish(version=step)
-                clock.lap("sync")
+                if self._samples:
+                    await self._team.weights.publish(version=step)
+                    clock.lap("sync")
                 if self._evaluator.is_due(step, last=step == self._steps):
                     metrics |= await self._evaluator.evaluate(version=step)
                     clock.lap("eval")
@@ -83,13 +96,13 @@ class Loop:
     def _record(self, display: Display, played: Round, learned: Metrics, clock: Stopwatch) -> None:
         step, phases = self._step, clock.take()
         seconds = sum(phases.values())
-        tokens = sum(len(episode.trajectory.token_ids) for episode in played.sampled)
+        tokens, staleness = played.tokens, step - 1 - oldest_version(played.sampled, step - 1)
         metrics = played.metrics | learned | {"tokens_per_second": tokens / seconds}
-        metrics |= {"time/step": seconds, **phases}
+        metrics |= {"staleness/max": staleness, "time/step": seconds, **phases}
         self._journal.record(step, metrics, played.sampled)
         self._monitor.record(step, self._steps, metrics)
         display.step(step, self._steps, metrics)
-        note(step=step, tokens=tokens, policy_version=step - 1, staleness=metrics["staleness/max"])
+        note(step=step, tokens=tokens, policy_version=step - 1, staleness=staleness)
         log.info("step %d took %.2f s", step, seconds)
 
     async def _begin(self) -> Metrics:
@@ -98,13 +111,14 @@ class Loop:
         if step:
             await self._plan.checkpoints.restore(step, self._team.trainers)
         self._journal.rewind(self._start.journal_sizes)
-        await self._team.weights.publish(step)
+        if self._samples:
+            await self._team.weights.publish(step)
         baseline = {} if step else await self._evaluator.evaluate(0, "eval/before")
         if baseline:
-            say(f"held-out reward before training: {baseline['eval/before/reward']:.3f}")
+            say_held_out(baseline, "eval/before", "before training", self._config)
         return baseline
 
-    async def _checkpoint(self, *, exported: bool = False) -> None:
+    async def _checkpoint(self, *, exported: bool = False, offsets: Sequence[float] = ()) -> None:
         progress = Progress(
             step=self._step,
             position=self._source.position,
@@ -113,19 +127,23 @@ class Loop:
             data_fingerprint=self._start.data_fingerprint,
             journal_sizes=self._journal.sync(),
             exported=exported,
+            heads=self._plan.dataset.heads,
+            reward_offsets=list(offsets),
         )
         with span("checkpoint"):
             await self._plan.checkpoints.save(progress, self._team.trainers)
 
     async def _export(self) -> None:
         await self._checkpoint()
+        offsets = await self._student.reward_offsets() if self._student else []
         with self._plan.folder.replacing_model() as folder:
-            await self._team.trainers["trainer"].export(folder)
-        await self._checkpoint(exported=True)
+            await self._team.trainers["trainer"].export(folder, self._config, offsets)
+        await self._checkpoint(exported=True, offsets=offsets)
 
     async def _show_samples(self) -> None:
         before = {row["prompt_id"]: row for row in self._journal.first_samples(_SHOWN_SAMPLES)}
-        prompts = [prompt for prompt in self._plan.dataset.train if prompt.id in before]
+        first = map(self._plan.schedule.item, range(self._plan.schedule.step_size))
+        prompts = list({prompt.id: prompt for prompt in first if prompt.id in before}.values())
         for episode in await self._evaluator.play(prompts, 1, self._step):
             row = before[episode.prompt.id]
             say(f"\nprompt         {_excerpt(episode.prompt.text)}")

@@ -1,5 +1,6 @@
 """A step's figures."""
 
+import math
 import time
 from collections.abc import Sequence
 from statistics import fmean
@@ -37,9 +38,27 @@ def mean_details(episodes: Sequence[Episode]) -> Metrics:
 
 def episode_metrics(episodes: Sequence[Episode]) -> Metrics:
     trajectories = [episode.trajectory for episode in episodes]
+    ratios = [
+        e.trajectory.logprobs.sum(dtype=float) - e.reference_logprobs.sum(dtype=float)
+        for e in episodes
+        if e.reference_logprobs is not None and not len(e.trajectory.kept_counts)
+    ]
     return {
+        **({"kl/response": fmean(ratios)} if ratios else {}),
         "reward/mean": fmean(episode.score.reward for episode in episodes),
         **{f"reward/{name}": value for name, value in mean_details(episodes).items()},
         "response_length/mean": fmean(len(trajectory.token_ids) for trajectory in trajectories),
         "response_length/at_limit": fmean(not trajectory.stopped for trajectory in trajectories),
     }
+
+
+def wilson_interval(share: float, count: int) -> tuple[float, float]:
+    """At 95%, for a share of so many independent trials."""
+    z = 1.959964
+    centre = (share + z**2 / (2 * count)) / (1 + z**2 / count)
+    spread = z * math.sqrt(share * (1 - share) / count + z**2 / (4 * count**2)) / (1 + z**2 / count)
+    return centre - spread, centre + spread
+
+
+def oldest_version(episodes: Sequence[Episode], current: int) -> int:
+    return min((episode.trajectory.policy_version for episode in episodes), default=current)

@@ -6,6 +6,7 @@ import socket
 from collections import Counter, deque
 from collections.abc import AsyncIterator
 from functools import partial
+from typing import ClassVar
 
 from opentelemetry.metrics import Observation
 
@@ -33,21 +34,17 @@ _GAUGES = {
 
 
 class Monitor(coordinator_pb2_grpc.CoordinatorServiceServicer):
+    current: ClassVar["Monitor | None"] = None  # a command may go through several runs
+
     def __init__(self, step: int, steps: int) -> None:
         self.queues = Counter(sampling=0, scoring=0, training=0)  # episodes
         self._step, self._steps = step, steps
         self._recent: deque[Metrics] = deque(maxlen=_RECENT_STEPS)
         self._before: dict[Peer, info_pb2.Activity] = {}
-        for name, (key, unit) in _GAUGES.items():
-            gauge(name, unit, partial(self._latest, key))
-        gauge(
-            "queue",
-            "{episode}",
-            lambda: [Observation(count, {"stage": stage}) for stage, count in self.queues.items()],
-        )
+        Monitor.current = self
 
-    def _latest(self, key: str) -> list[Observation]:
-        return [Observation(self._recent[-1][key])] if self._recent else []
+    def latest(self, key: str) -> list[Observation]:
+        return [Observation(metrics[key]) for metrics in list(self._recent)[-1:] if key in metrics]
 
     async def watch(self, peers: list[Peer]) -> None:
         """Idle shares are counted from here."""
@@ -90,3 +87,17 @@ class Monitor(coordinator_pb2_grpc.CoordinatorServiceServicer):
             yield
         finally:
             await server.stop()
+
+
+def _latest(key: str) -> list[Observation]:
+    return Monitor.current.latest(key) if Monitor.current else []
+
+
+def _queues() -> list[Observation]:
+    queues = Monitor.current.queues.items() if Monitor.current else ()
+    return [Observation(count, {"stage": stage}) for stage, count in queues]
+
+
+for _name, (_key, _unit) in _GAUGES.items():
+    gauge(_name, _unit, partial(_latest, _key))
+gauge("queue", "{episode}", _queues)

@@ -10,15 +10,35 @@ from quartet.errors import InputError
 from quartet.functions import FunctionFile
 from quartet.gpus import visible_gpus
 from quartet.rpc.credentials import Tls
+from quartet.rpc.info import versions
+from quartet.v1.trainer_pb2 import HEAD_POLICY
+from quartet_coordinator.algorithms import ALGORITHMS
 from quartet_coordinator.clients.scoring import check_custom
 from quartet_coordinator.config.schema import Config
 from quartet_coordinator.data.dataset import Dataset
 from quartet_coordinator.data.schedule import Schedule
-from quartet_coordinator.launch.addresses import check_addresses, given_addresses
+from quartet_coordinator.data.summary import findings, first_example, length_distribution
+from quartet_coordinator.launch.addresses import PROGRAMS, check_addresses, given_addresses
 from quartet_coordinator.launch.placement import Placement, place
 from quartet_coordinator.learner import LearnerState
 from quartet_coordinator.run.checkpoints import Checkpoints, Progress
 from quartet_coordinator.run.folder import RunFolder
+
+
+def placements_of(config: Config) -> list[Placement]:
+    """Of the local launcher. It also checks all that can be known of other services."""
+    if config.ray.address and find_spec("ray") is None:
+        raise InputError("[ray] needs Ray, from Quartet's `ray` extra")
+    check_addresses(config)
+    Tls.from_environment()
+    placements = [] if config.ray.address else place(config, len(visible_gpus()))
+    for role in {placement.role for placement in placements} - {"reward"}:
+        if not {"torch", "torch" if role == "rollout" else "deepspeed"} <= versions().keys():
+            raise InputError(
+                f"the run needs a {role} service; name one in services.{role}, or install "
+                f"Quartet's `{PROGRAMS[role]}` extra to have it started here"
+            )
+    return placements
 
 
 @dataclass(frozen=True)
@@ -34,23 +54,19 @@ class Plan:
     def make(cls, config: Config) -> Self:
         folder = RunFolder(Path(config.run.dir))
         folder.check(config)
-        placements = [] if config.ray.address else place(config, len(visible_gpus()))
-        if config.ray.address and find_spec("ray") is None:
-            raise InputError("[ray] needs Ray, from Quartet's `ray` extra")
-        check_addresses(config)
-        Tls.from_environment()
-        for reward in config.rewards:
+        placements = placements_of(config)
+        for reward in config.scorers:
             check_custom(reward)
         if config.train.estimator:
             FunctionFile.read(config.train.estimator).load()
-        dataset = Dataset.load(config)
+        dataset = Dataset(config)
         checkpoints = Checkpoints(folder.checkpoints, config.train.keep_checkpoints)
         return cls(
             config, folder, placements, dataset, Schedule(dataset.train, config), checkpoints
         )
 
     def starting_point(self) -> Progress:
-        path, fingerprint = self.folder.path, self.dataset.fingerprint
+        path, fingerprint = self.folder.path, self.dataset.fingerprint()
         progress = self.checkpoints.latest()
         if progress is None:
             if self.folder.model.exists() and not self.folder.checkpoints.exists():
@@ -64,8 +80,8 @@ class Plan:
             )
         if progress.data_fingerprint != fingerprint:
             raise InputError(
-                f"{self.config.data.train} has changed since {path} was trained on it; "
-                "restore it, or choose another run.dir"
+                f"{self.config.data.train or 'the data'} has changed since {path} was trained "
+                "on it; restore it, or choose another run.dir"
             )
         if self.steps(progress) < progress.step:
             raise InputError(
@@ -76,21 +92,25 @@ class Plan:
     def steps(self, start: Progress) -> int:
         return self.schedule.steps(start.step, start.position - len(start.untrained))
 
+    def is_done(self, start: Progress) -> bool:
+        return start.exported and start.step == self.steps(start) and self.folder.model.exists()
+
     def describe(self, start: Progress) -> list[str]:
-        config, rollout, prompts = self.config, self.config.rollout, self.dataset.train
-        held_out = f" and {len(self.dataset.held_out)} held out" if self.dataset.held_out else ""
+        config, size = self.config, f"{self.schedule.step_size} examples"
+        if ALGORITHMS[config.algorithm].samples:
+            size = (
+                f"{self.schedule.step_size} prompts x {config.rollout.samples_per_prompt} samples"
+            )
+        length = f"{self.steps(start)} steps of {size}"
+        first, *others = findings(self.dataset)
         lines = [
-            f"method   {config.algorithm} on {config.model.name}, {self.steps(start)} steps of "
-            f"{rollout.prompts_per_step} prompts x {rollout.samples_per_prompt} samples",
-            f"data     {len(prompts)} prompts{held_out}, "
-            f"the longest of {max(len(prompt.token_ids) for prompt in prompts)} tokens",
+            f"method   {config.algorithm} on {config.model.name}, {length}",
+            f"data     {first}",
+            *(f"         {line}" for line in others),
         ]
-        if cut := sum(
-            p.max_new_tokens < rollout.max_new_tokens for p in (*prompts, *self.dataset.held_out)
-        ):
+        if config.rewards:
             lines.append(
-                f"         {cut} of them leave room for fewer than "
-                f"{rollout.max_new_tokens} new tokens"
+                "rewards  " + " + ".join(f"{r.weight:g} x {r.title}" for r in config.rewards)
             )
         places = [f"{role} at {address}" for role, address in given_addresses(config)]
         for placement in self.placements:
@@ -101,9 +121,12 @@ class Plan:
         resuming = f", resuming after step {start.step}" if start.step else ""
         return [
             *lines,
-            "rewards  " + " + ".join(f"{r.weight:g} x {r.title}" for r in config.rewards)
-            if config.rewards
-            else "rewards  none",
             f"services {', '.join(places)}",
             f"folder   {self.folder.path}{resuming}",
         ]
+
+    def preview(self) -> list[str]:
+        method = ALGORITHMS[self.config.algorithm].method
+        classifies = method is not None and method.head != HEAD_POLICY
+        example = first_example(self.dataset, classifies=classifies)
+        return ["", *example, "", *length_distribution(self.dataset)]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from quartet.batch import Floats
 from quartet.errors import QuartetError
 from quartet.telemetry.spans import span
+from quartet_coordinator.algorithms import ALGORITHMS
 from quartet_coordinator.clients.balancer import Balancer
 from quartet_coordinator.clients.reference import ReferenceClient
 from quartet_coordinator.concurrency import task_group, together
@@ -27,10 +28,12 @@ def _work(attempt: Attempt) -> int:
 
 class Player:
     def __init__(self, plan: Plan, team: Team, queues: Counter[str]) -> None:
+        # Where only some responses are trained on, the frozen models get only those, later.
+        self._reinforces = bool(ALGORITHMS[plan.config.algorithm].estimate)
         self.queues = queues
         self._team = team
         self._balancer = Balancer(team.replicas)
-        self._stops = list(plan.dataset.stop_texts), plan.config.rollout.stop
+        self._stops = list(plan.dataset.encoder.stop_texts), plan.config.rollout.stop
 
     async def play(
         self,
@@ -92,10 +95,16 @@ class Player:
         played = [(g.attempt, trajectory) for g in groups for trajectory in g.trajectories]
 
         async def logprobs(model: ReferenceClient | None) -> Sequence[Floats | None]:
-            return await model.logprobs(groups) if model and to_train else [None] * len(played)
+            return (
+                await model.logprobs(groups)
+                if model and to_train and self._reinforces
+                else [None] * len(played)
+            )
 
         async with task_group() as tasks:
-            scores = tasks.create_task(self._team.scorers.score(groups))
+            scores = tasks.create_task(
+                (self._team.scorers if to_train else self._team.examiners).score(groups)
+            )
             frozen = await together(map(logprobs, (self._team.reference, self._team.teacher)))
         return [
             Episode(attempt.group, attempt.prompt, trajectory, score, *own)

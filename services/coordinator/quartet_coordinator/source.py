@@ -1,16 +1,18 @@
-"""Where each step's episodes come from.
+"""Where each step's episodes or examples come from.
 
-A step's prompts are started as soon as the staleness bound allows, and the step waits for all of
+A step's rows are started as soon as the staleness bound allows, and the step waits for all of
 them. So the bound always holds, a slow prompt is never passed over, and at most
 `max_staleness + 1` steps are under way. Synchronous training is the case of 0.
 """
 
+import abc
 import asyncio
 import itertools
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
+from typing import Any
 
 from opentelemetry.trace import Span
 
@@ -20,6 +22,7 @@ from quartet_coordinator.config.schema import Rollout
 from quartet_coordinator.metrics import Metrics, Stopwatch, episode_metrics
 from quartet_coordinator.plan import Plan
 from quartet_coordinator.player import Player
+from quartet_coordinator.preparation import Preparer
 from quartet_coordinator.run.checkpoints import Progress
 from quartet_coordinator.types import Episode
 
@@ -33,11 +36,12 @@ class NothingToLearn(QuartetError):
 
 @dataclass
 class Round:
-    """All that was played for one step."""
+    """All that was played or read for one step."""
 
     places: list[int] = field(default_factory=list)  # in the schedule's stream
     sampled: list[Episode] = field(default_factory=list)
-    kept: list[Episode] = field(default_factory=list)
+    kept: list[Any] = field(default_factory=list)  # episodes or examples
+    tokens: int = 0  # sampled, or read
     metrics: Metrics = field(default_factory=dict)
     # Its sampling may start steps ahead, and the step's trace with it.
     span: Span = field(default_factory=lambda: new_trace("step"))
@@ -50,9 +54,9 @@ def keeps(rollout: Rollout, group: Sequence[Episode]) -> bool:
     return rollout.filter == "none" or len(set(rewards)) > 1
 
 
-class OnlineSource:
-    def __init__(self, plan: Plan, player: Player, start: Progress) -> None:
-        self._rollout, self._schedule, self._player = plan.config.rollout, plan.schedule, player
+class Source(abc.ABC):
+    def __init__(self, plan: Plan, start: Progress, ahead: int, queues: Counter[str]) -> None:
+        self._schedule, self._ahead, self._queues = plan.schedule, ahead, queues
         self._last_step = plan.config.train.steps
         self.position = start.position
         self._put_back = deque(start.untrained)
@@ -65,20 +69,20 @@ class OnlineSource:
 
     async def next(self, step: int) -> Round:
         """Call once version `step - 1` is out. `kept` is empty only if the data has ended."""
-        ahead = self._rollout.max_staleness
+        ahead = self._ahead
         if self._last_step:
             ahead = min(ahead, self._last_step - step)
         while len(self._under_way) <= ahead:
             round_ = Round()
-            places = self._take(round_, self._rollout.prompts_per_step)
+            places = self._take(round_, self._schedule.step_size)
             with within(round_.span, end=False):
-                task = asyncio.create_task(self._play(round_, places, step - 1))
+                task = asyncio.create_task(self._fill(round_, places, step - 1))
             self._under_way.append((round_, task))
         round_, task = self._under_way[0]
         with within(round_.span, end=False), span("wait"):
             await task
         self._under_way.popleft()
-        self._player.queues["training"] -= len(round_.kept)
+        self._queues["training"] -= len(round_.kept)
         if not round_.kept:
             round_.span.end()
         return await self.next(step) if not round_.kept and self.untrained else round_
@@ -96,7 +100,36 @@ class OnlineSource:
         round_.places += [*places, *new]
         return [*places, *new]
 
-    async def _play(self, round_: Round, places: list[int], version: int) -> None:
+    @abc.abstractmethod
+    async def _fill(self, round_: Round, places: list[int], version: int) -> None: ...
+
+
+class OfflineSource(Source):
+    def __init__(
+        self, plan: Plan, start: Progress, ahead: int, queues: Counter[str], preparer: Preparer
+    ) -> None:
+        super().__init__(plan, start, ahead, queues)
+        self._preparer = preparer
+
+    async def _fill(self, round_: Round, places: list[int], version: int) -> None:
+        round_.kept = await self._preparer.prepare(list(map(self._schedule.item, places)))
+        self._queues.update(training=len(round_.kept))
+        round_.tokens = sum(len(own.ids) for example in round_.kept for own in example.sequences)
+        if dropped := len(places) - len(round_.kept):
+            round_.metrics = {"dropped_episodes": dropped}
+            if 2 * dropped > len(places):
+                raise QuartetError(
+                    f"{dropped} of {len(places)} rows could not be scored; "
+                    "logs/coordinator.log has the causes"
+                )
+
+
+class OnlineSource(Source):
+    def __init__(self, plan: Plan, start: Progress, player: Player) -> None:
+        self._rollout, self._player = plan.config.rollout, player
+        super().__init__(plan, start, self._rollout.max_staleness, player.queues)
+
+    async def _fill(self, round_: Round, places: list[int], version: int) -> None:
         rollout, clock = self._rollout, Stopwatch()
         groups = fruitless = 0
         while places:
@@ -108,7 +141,7 @@ class OnlineSource:
             by_group = (list(group) for _, group in itertools.groupby(episodes, lambda e: e.group))
             kept = [group for group in by_group if keeps(rollout, group)]
             round_.kept += itertools.chain(*kept)
-            self._player.queues.update(training=sum(map(len, kept)))
+            self._queues.update(training=sum(map(len, kept)))
             groups, fruitless = groups + len(kept), 0 if kept else fruitless + len(places)
             if fruitless >= max(64, _MOST_FRUITLESS_STEPS * rollout.prompts_per_step):
                 raise NothingToLearn(
@@ -119,6 +152,7 @@ class OnlineSource:
             missing = rollout.prompts_per_step - groups
             places = [] if rollout.filter == "none" else self._take(round_, missing)
         if round_.sampled:
+            round_.tokens = sum(len(episode.trajectory.token_ids) for episode in round_.sampled)
             played = len(round_.places) * rollout.samples_per_prompt
             round_.metrics = {
                 **episode_metrics(round_.sampled),

@@ -2,15 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, Self
 
-from quartet.batch import Floats, Ints
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from quartet.batch import Batch, Floats, Ints
 
 Messages = Sequence[Mapping[str, str]]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Prompt:
-    id: int  # its line in the data file
+    id: int  # its line or row in the data, counted on through all files
     text: str  # as the data had it; of a conversation, the last user turn
     messages: Messages  # empty unless the policy sees a conversation
     label_json: str
@@ -67,3 +71,51 @@ class Episode:
     score: Score
     reference_logprobs: Floats | None = None
     teacher_logprobs: Floats | None = None
+
+    @property
+    def tokens(self) -> "Tokens":
+        return Tokens.of(self.prompt.token_ids, self.trajectory.token_ids)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Tokens:
+    """One sequence, and which of its tokens are targets."""
+
+    ids: Ints
+    mask: NDArray[np.bool_]
+
+    @classmethod
+    def of(cls, context: ArrayLike, targets: ArrayLike) -> Self:
+        ids = np.concatenate([np.asarray(part, np.int32) for part in (context, targets)])
+        return cls(ids, np.arange(len(ids)) >= max(1, np.size(context)))
+
+    @property
+    def start(self) -> int:
+        """Where its first target is."""
+        return int(self.mask.argmax())
+
+
+def joined(sequences: Sequence[Tokens], **columns: Any) -> Batch:
+    return Batch(
+        lengths=np.array([len(sequence.ids) for sequence in sequences], np.int32),
+        token_ids=np.concatenate([sequence.ids for sequence in sequences]),
+        mask=np.concatenate([sequence.mask for sequence in sequences]),
+        **columns,
+    )
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Example:
+    """What a method learns from at once. Of a pair, the better comes first."""
+
+    sequences: Sequence[Tokens]
+    labels: Sequence[float] = ()  # whether the response is desirable, or each step good
+    margin: float = 0.0
+    head: str = ""
+    response_tokens: Sequence[int] = ()  # how many end each sequence, if the prompt is trained too
+    prompt: Prompt | None = None  # with `response`, only if it is to be scored or sampled from
+    response: str = ""
+    slot: int | None = None  # its place among the run's stored rows
+    # From frozen models, when it is about to be used.
+    reference: Sequence[float] = ()  # each sequence's summed log-probability
+    teacher: tuple[Ints, Floats] | None = None  # the likeliest tokens at each target

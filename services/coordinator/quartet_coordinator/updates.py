@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from quartet.errors import QuartetError
 from quartet.functions import FunctionFile
 from quartet.v1 import trainer_pb2 as pb
+from quartet_coordinator.algorithms.method import averaging
 from quartet_coordinator.batching import EpisodeBatch
 from quartet_coordinator.clients.trainer import TrainerClient
 from quartet_coordinator.config.schema import Config
@@ -61,14 +63,7 @@ class Updates:
             ):
                 mini = batch.select(np.sort(indices))
                 lengths = np.array([len(episode.trajectory.token_ids) for episode in mini.episodes])
-                divisors = {
-                    "sequence": lengths,
-                    "token": lengths.mean(),
-                    "constant": self.config.rollout.max_new_tokens,
-                    "sum": 1,
-                }
-                weights = np.ones(len(lengths)) / len(lengths) / divisors[train.average]
-                yield mini.adding(weights=list(weights.astype(np.float32)[:, None]))
+                yield mini.adding(weights=list(averaging(lengths, self.config)[:, None]))
 
     async def of_policy(
         self, trainer: TrainerClient, batch: EpisodeBatch, loss: pb.PolicyLoss
@@ -93,18 +88,43 @@ class Updates:
                 # always stays, since momentum moves the weights even at a zero gradient.
                 useful = [i for i, own in enumerate(mini.columns["advantages"]) if own.any()]
                 mini = mini.select(useful or [0])
-            responses.append(await trainer.step(mini, self.rate_share * train.learning_rate, loss))
-        return _summarise(responses)
+            responses.append(
+                await trainer.step(
+                    mini, pb.StepSpec(policy=loss), self.rate_share * train.learning_rate
+                )
+            )
+        return summarise(responses)
 
     async def of_critic(self, trainer: TrainerClient, batch: EpisodeBatch) -> Metrics:
         train = self.config.train
         own, loss = train.critic_learning_rate, pb.ValueLoss(clip=train.value_clip)
         rate = self.rate_share * (train.learning_rate if own == "auto" else own)
-        responses = [await trainer.step(mini, rate, loss) for mini in self._mini_batches(batch)]
-        return {f"critic/{name}": value for name, value in _summarise(responses).items()}
+        responses = [
+            await trainer.step(mini, pb.StepSpec(value=loss), rate)
+            for mini in self._mini_batches(batch)
+        ]
+        return {f"critic/{name}": value for name, value in summarise(responses).items()}
 
 
-def _summarise(responses: Sequence[pb.StepResponse]) -> Metrics:
+def summarise(responses: Sequence[pb.StepResponse]) -> Metrics:
     """The first update's figures, since only it sees the weights from before the step."""
     skipped = sum(not response.applied for response in responses)
     return {**dict(sorted(responses[0].metrics.items())), "skipped_updates": skipped}
+
+
+class SkipCounter:
+    """Stops a run whose updates are skipped step after step."""
+
+    _MOST = 3
+
+    def __init__(self) -> None:
+        self._in_a_row = 0
+
+    def check(self, metrics: Metrics) -> None:
+        skipped = metrics.get("skipped_updates") or metrics.get("critic/skipped_updates")
+        self._in_a_row = self._in_a_row + 1 if skipped else 0
+        if self._in_a_row == self._MOST:
+            raise QuartetError(
+                f"the gradient was not finite in {self._MOST} steps in a row; lower "
+                "train.learning_rate, or look for huge rewards"
+            )

@@ -43,6 +43,7 @@ class WeightSync:
     def __init__(self, trainer: TrainerClient, replicas: Sequence[RolloutClient]) -> None:
         self._trainer = trainer
         self._replicas = replicas
+        self._published: int | None = None
         self.routes: list[Route] = []
 
     async def connect(self, transport: str) -> None:
@@ -69,6 +70,10 @@ class WeightSync:
         await together([self._trainer.open_routes(self.routes), *joins])
 
     async def publish(self, version: int) -> None:
+        """Unless the replicas have it already."""
+        if version == self._published or not self._replicas:
+            return
+        self._published = version
         receipts = [replica.receive_weights(version) for replica in self._replicas]
         with span("weight_sync", policy_version=version, replicas=len(receipts)):
             await together([self._trainer.publish(version), *receipts])

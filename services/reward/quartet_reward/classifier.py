@@ -1,20 +1,19 @@
-"""A sequence-classification model as a scorer: a class's probability, or its one output."""
+"""A sequence-classification model as a scorer: a class's probability, or a head's output."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from transformers import AutoModelForSequenceClassification
 
 from quartet.errors import InputError
-from quartet.models.decoder import default_token_budget
 from quartet.models.device import local_device
 from quartet.models.loading import load_model
-from quartet.pretrained import context_length, load_tokenizer
+from quartet.pretrained import context_length, is_a, load_config, load_tokenizer
 from quartet.rpc.worker import Worker
 from quartet.v1 import reward_pb2
-from quartet_reward.scorer import Score, conversation
-
-_CPU_TOKENS = 768
+from quartet_reward.batches import batches_by_length, padded
+from quartet_reward.process import ProcessScorer
+from quartet_reward.scorer import Score, Scorer, conversation
 
 
 class ModelScorer:
@@ -58,19 +57,9 @@ class ModelScorer:
     def _score(self, samples: Sequence[reward_pb2.Sample]) -> list[Score]:
         encoded = [self._encode(sample) for sample in samples]
         rewards: dict[int, float] = {}
-        for rows in self._batches([len(ids) for ids, _ in encoded]):
+        for rows in batches_by_length([len(ids) for ids, _ in encoded], self._model.device):
             rewards.update(zip(rows, self._run([encoded[row][0] for row in rows]), strict=True))
         return [Score(rewards[row], {"truncated": cut}) for row, (_, cut) in enumerate(encoded)]
-
-    def _batches(self, lengths: Sequence[int]) -> Iterator[list[int]]:
-        """Rows of like length. A CPU is at full speed on fewer of them, and so pads less."""
-        device = self._model.device
-        budget = default_token_budget(device) if device.type == "cuda" else _CPU_TOKENS
-        rows = sorted(range(len(lengths)), key=lambda row: -lengths[row])
-        while rows:
-            count = max(1, budget // lengths[rows[0]])
-            yield rows[:count]
-            rows = rows[count:]
 
     @torch.no_grad()
     def _run(self, rows: Sequence[list[int]]) -> list[float]:
@@ -78,10 +67,14 @@ class ModelScorer:
         # with an id that ends no row makes that the true last token, even where PAD is EOS.
         filler = min(set(range(len(rows) + 1)) - {row[-1] for row in rows})
         self._model.config.get_text_config().pad_token_id = filler
-        width, device = max(map(len, rows)), self._model.device
-        ids = torch.tensor([row + [filler] * (width - len(row)) for row in rows], device=device)
-        mask = torch.arange(width) < torch.tensor([len(row) for row in rows])[:, None]
-        logits = self._model(input_ids=ids, attention_mask=mask.to(device).long()).logits.float()
-        if self._class is not None:
+        logits = self._model(**padded(rows, filler, self._model.device)).logits.float()
+        if self._class is not None and self._model.config.problem_type != "regression":
             logits = logits.sigmoid() if self._independent else logits.softmax(-1)
-        return logits[:, self._class or 0].tolist()  # type: ignore[no-any-return]
+        output, offsets = self._class or 0, getattr(self._model.config, "reward_offsets", None)
+        rewards: list[float] = (logits[:, output] - (offsets[output] if offsets else 0)).tolist()
+        return rewards
+
+
+def model_scorer(spec: reward_pb2.ModelScorer, worker: Worker) -> Scorer:
+    by_step = is_a(load_config(spec.model.name), "TokenClassification")
+    return ProcessScorer(spec, worker) if by_step else ModelScorer(spec, worker)

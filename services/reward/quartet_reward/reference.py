@@ -1,14 +1,17 @@
-"""The frozen reference model."""
+"""A frozen model: the reference, or a teacher."""
 
 import numpy as np
 import torch
 
-from quartet.batch import Batch, Floats
+from quartet.batch import Batch, Floats, Ints
+from quartet.errors import InputError
 from quartet.models.decoder import default_token_budget
 from quartet.models.device import local_device
 from quartet.models.packing import target_index
 from quartet.models.policy import Policy
 from quartet.v1 import types_pb2
+
+_MOST_LIKELIEST = 1024
 
 
 class Reference:
@@ -26,3 +29,20 @@ class Reference:
             (logprobs,) = self._policy(batch, micro, temperature)
             result[target_index(batch, micro)] = logprobs.cpu().numpy()
         return result
+
+    @torch.no_grad()
+    def likeliest(self, batch: Batch, count: int, among: int) -> tuple[Floats, Ints]:
+        """[targets x count] each."""
+        decoder, head = self._policy.decoder, self._policy.head
+        decoder.check(batch)
+        among = min(among or len(head.weight), len(head.weight))
+        if count > min(among, _MOST_LIKELIEST):
+            raise InputError(f"top_k is at most {_MOST_LIKELIEST}, and at most the vocabulary")
+        logprobs = np.empty((batch.targets, count), np.float32)
+        ids = np.empty((batch.targets, count), np.int32)
+        (micro_batches,) = decoder.plan(batch, default_token_budget(self._device))
+        for micro in filter(None, micro_batches):
+            found = head.likeliest(decoder.hidden_states(batch, micro), count, among)
+            index = target_index(batch, micro)
+            logprobs[index], ids[index] = (part.cpu().numpy() for part in found)
+        return logprobs.ravel(), ids.ravel()

@@ -47,4 +47,25 @@ class Math:
         return await self._workers.score({"answers": answers, "response": sample.response})
 
 
-RULES: dict[str, Callable[[], Scorer]] = {"exact": Exact, "math": Math}
+class Rouge:
+    """ROUGE-L's F1 against the label, or the best of a list, with ROUGE-1 and 2 as details."""
+
+    def __init__(self) -> None:
+        if find_spec("rouge_score") is None:
+            raise InputError("the rouge rule needs rouge-score, from Quartet's `rouge` extra")
+        from rouge_score.rouge_scorer import RougeScorer
+
+        self._scorer = RougeScorer(["rouge1", "rouge2", "rougeL"])
+
+    async def score(self, samples: Sequence[reward_pb2.Sample]) -> list[Score | Failure]:
+        return await asyncio.to_thread(lambda: list(map(self._score, samples)))
+
+    def _score(self, sample: reward_pb2.Sample) -> Score | Failure:
+        answers = _answers(sample)
+        if isinstance(answers, Failure):
+            return answers
+        found = self._scorer.score_multi(answers, sample.response)
+        return Score(found["rougeL"].fmeasure, {n: found[f"rouge{n}"].fmeasure for n in "12"})
+
+
+RULES: dict[str, Callable[[], Scorer]] = {"exact": Exact, "math": Math, "rouge": Rouge}

@@ -71,9 +71,9 @@ class RewardService(
     def _make_scorer(self, request: pb.LoadScorerRequest) -> Scorer:
         if request.HasField("model"):
             with _needing_torch():
-                from quartet_reward.classifier import ModelScorer
+                from quartet_reward.classifier import model_scorer
 
-            return ModelScorer(request.model, self._worker)
+            return model_scorer(request.model, self._worker)
         if request.HasField("function"):
             return FunctionScorer(self._functions[request.function])
         if request.rule not in RULES:
@@ -127,6 +127,11 @@ class RewardService(
         spec, batch = await read_batch(request_iterator, self._max_batch_mib)
         reference = self._references[spec.reference_id]
         check_temperature(spec.temperature)
+        if spec.top_k:
+            found = await self._worker.run(reference.likeliest, batch, spec.top_k, spec.vocab_size)
+            for data, ids in zip(*map(byte_chunks, found), strict=True):
+                yield pb.LogProbsResponse(data=data, ids=ids)
+            return
         for data in byte_chunks(
             await self._worker.run(reference.logprobs, batch, spec.temperature)
         ):

@@ -68,6 +68,14 @@ if __name__ == "__main__":
         metavar="DIR",
         help="run folders must lie under this one (default: the current folder)",
     )
+    parser.add_argument(
+        "--critic",
+        action="store_const",
+        const="critic",
+        dest="role",
+        default="trainer",
+        help="name it so in traces, and let it claim the GPUs that another trainer has",
+    )
     add_function_option(parser, "loss")
     add_interface_option(parser)
     add_batch_option(parser)

@@ -1,10 +1,12 @@
 """The trainer's ranks as a group, and the commands that keep them in step."""
 
+import asyncio
 import contextlib
 import json
 import logging
 import os
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -19,6 +21,7 @@ from quartet.batch import Batch
 from quartet.errors import DamagedError, InputError
 from quartet.models.device import describe, local_device
 from quartet.rpc.credentials import Credentials
+from quartet.rpc.peer import Peer
 from quartet.rpc.rendezvous import RANKS_TABLE
 from quartet.telemetry.spans import carrier
 from quartet.v1 import trainer_pb2, types_pb2
@@ -42,11 +45,19 @@ class Command:
     trace: Mapping[str, str] = field(default_factory=carrier)
 
 
+async def _wait_for_first(address: str, credentials: Credentials) -> None:
+    async with Peer("trainer", address, credentials) as peer:
+        await peer.connect(_COLLECTIVE_TIMEOUT.total_seconds(), ready=False)
+
+
 def _meet(seat: Seat) -> dist.Store:
     """The meeting lasts as long as the process, since groups are formed at any time."""
     credentials = Credentials.from_environment()
     log.info("rank %d of %d is waiting for the others at %s", seat.rank, seat.size, seat.address)
-    meeting = Meeting(seat.address, RANKS_TABLE, credentials, on_lost=give_up, patient=True)
+    if seat.rank:
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(asyncio.run, _wait_for_first(seat.address, credentials)).result()
+    meeting = Meeting(seat.address, RANKS_TABLE, credentials, on_lost=give_up)
     meeting.wait_for_all("rank", seat.rank, seat.size, _COLLECTIVE_TIMEOUT)
     return meeting.store
 

@@ -85,8 +85,12 @@ class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
         self, request: pb.TrainerServiceLoadRequest, context: object
     ) -> pb.TrainerServiceLoadResponse:
         adam = request.optimizer
-        if request.head not in (pb.HEAD_POLICY, pb.HEAD_VALUE) or request.zero_stage > 3:
+        if not pb.HEAD_POLICY <= request.head <= pb.HEAD_STEPS or request.zero_stage > 3:
             raise InputError("the request needs a head, and a ZeRO stage from 0 to 3")
+        if request.head == pb.HEAD_REWARD and not 0 < len(set(request.outputs)) == len(
+            request.outputs
+        ):
+            raise InputError("a reward model needs outputs with distinct names")
         if not (
             all(
                 0 <= beta < 1
@@ -114,8 +118,8 @@ class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
 
         def check(trainer: Trainer) -> None:
             trainer.network.decoder.check(batch)
-            check_step(spec, batch, trainer.request.head)
-            if spec.update != trainer.updates + 1:
+            check_step(spec, batch, trainer.request.head, trainer.outputs)
+            if spec.update != trainer.updates + 1 and not spec.measure_only:
                 raise StateError(f"the next update is {trainer.updates + 1}, not {spec.update}")
 
         note(update=spec.update)
@@ -146,8 +150,8 @@ class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
     async def Export(self, request: pb.ExportRequest, context: object) -> pb.ExportResponse:
         def check(trainer: Trainer) -> None:
             self._check_path(request.path)
-            if trainer.request.head != pb.HEAD_POLICY:
-                raise StateError("only a policy can be exported")
+            if trainer.request.head == pb.HEAD_VALUE:
+                raise StateError("a critic cannot be exported")
 
         await self._run(Command(request), check)
         return pb.ExportResponse()

@@ -1,4 +1,4 @@
-"""A trainer on disk: its state for resuming, and its model for use.
+"""A trainer's state on disk, for resuming.
 
 The state is whole tensors under their names, so it does not depend on ranks or ZeRO stage, and
 nothing in it is pickled.
@@ -7,16 +7,13 @@ nothing in it is pickled.
 import contextlib
 import json
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
-from transformers import GenerationConfig
 
 from quartet.errors import DamagedError, summary
-from quartet.files import sync_folder, write_durably
-from quartet.pretrained import load_tokenizer
+from quartet.files import write_durably
 from quartet_trainer.trainer import Trainer
 
 _FILE_BYTES = 256 << 20
@@ -100,28 +97,3 @@ def restore(trainer: Trainer, folder: Path) -> None:
                     trainer.average.weights[name].copy_(value)
     engine.set_applied_updates(applied)
     trainer.updates = updates
-
-
-def export(trainer: Trainer, folder: Path) -> None:
-    weights: dict[str, torch.Tensor] = {}
-    for bucket in trainer.gathered_buckets():
-        if trainer.ranks.rank == 0:
-            weights |= {
-                name: tensor.detach().to("cpu", copy=True)
-                for name, tensor in bucket.items()
-                if name not in weights
-            }
-    if trainer.ranks.rank != 0:
-        return
-    for name, average in trainer.average.weights.items() if trainer.average else ():
-        weights[name.removeprefix("model.")].copy_(average)
-    model: Any = trainer.network.model
-    # transformers loads generation configs that it refuses to save, such as greedy with a top_p.
-    generation, model.generation_config = model.generation_config, GenerationConfig()
-    try:
-        model.save_pretrained(folder, state_dict=weights)
-    finally:
-        model.generation_config = generation
-    generation.to_json_file(folder / "generation_config.json")
-    load_tokenizer(trainer.request.model.name).save_pretrained(folder)
-    sync_folder(folder)

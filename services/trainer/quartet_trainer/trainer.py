@@ -4,12 +4,14 @@ import contextlib
 import itertools
 import math
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from quartet.batch import Batch, Floats
+from quartet.errors import InputError
 from quartet.functions import Registry
 from quartet.models.decoder import default_token_budget
 from quartet.models.head import HeadLoss, TokenStats
@@ -21,16 +23,11 @@ from quartet.v1 import trainer_pb2 as pb
 from quartet.weights.manifest import Manifest
 from quartet.weights.route import BUCKET_BYTES
 from quartet_trainer.average import WeightAverage
-from quartet_trainer.critic import Critic, CriticLoss
+from quartet_trainer.critic import Critic
 from quartet_trainer.engine import Engine
-from quartet_trainer.losses import (
-    Targets,
-    is_tokenwise,
-    kl_estimate,
-    policy_loss,
-    users_objective,
-    value_loss,
-)
+from quartet_trainer.losses import NEEDS, make_loss
+from quartet_trainer.losses.reinforcement import kl_estimate
+from quartet_trainer.losses.targets import Targets
 from quartet_trainer.ranks import Ranks
 
 # Each pass holds collectives, so a rank with nothing left runs this, at no weight.
@@ -50,9 +47,15 @@ class Trainer:
         self.request = request
         self.ranks = ranks
         self.updates = 0
-        kind = Policy if request.head == pb.HEAD_POLICY else Critic
+        self.network: Policy | Critic
         with ranks.agreeing():
-            self.network = kind.load(request.model, ranks.device)
+            if not Path(request.shared_folder).is_dir():
+                raise InputError(f"there is no {request.shared_folder}; mount the run's disk there")
+            if request.head == pb.HEAD_POLICY:
+                self.network = Policy.load(request.model, ranks.device)
+            else:
+                self.network = Critic.load(request, ranks.device)
+        self.outputs = self.network.value.out_features if isinstance(self.network, Critic) else 1
         self._budget = request.micro_batch_tokens or default_token_budget(ranks.device)
         # Before ZeRO-3 empties the tensors.
         self._weights = named_weights(self.network.model)
@@ -73,91 +76,90 @@ class Trainer:
                 # Or the span would end when the kernels have been queued, not when they have run.
                 torch.cuda.current_stream().synchronize()
 
-    def _micro_batches(self, batch: Batch) -> list[MicroBatch]:
-        return self.network.decoder.plan(batch, self._budget, self.ranks.size)[self.ranks.rank]
+    def _micro_batches(self, batch: Batch, *, paired: bool = False) -> list[MicroBatch]:
+        plan = self.network.decoder.plan(batch, self._budget, self.ranks.size, paired=paired)
+        return plan[self.ranks.rank]
 
     @torch.no_grad()
     def forward(self, batch: Batch, temperature: float) -> Floats:
         """Whole on rank 0."""
-        outputs = np.zeros(batch.targets, np.float32)
+        outputs = np.zeros((batch.targets, self.outputs), np.float32)
         for micro in self._micro_batches(batch):
-            if micro:
-                with self._phase("forward", micro):
-                    (values,) = self.engine.forward(batch, micro, temperature)
-                outputs[target_index(batch, micro)] = values.cpu().numpy()
-            else:
-                self.engine.forward(_IDLE_BATCH, _IDLE_MICRO, 1.0)
+            if not micro:
+                self.idle_pass()
+                continue
+            with self._phase("forward", micro):
+                (values,) = self.engine.forward(batch, micro, temperature)
+            outputs[target_index(batch, micro)] = values.view(-1, self.outputs).cpu().numpy()
         self.ranks.sum_to_first(outputs)
-        return outputs
-
-    def _loss(self, spec: pb.StepSpec, targets: Targets) -> HeadLoss | CriticLoss:
-        if spec.HasField("value"):
-            return lambda values: value_loss(values, targets, spec.value) @ targets.weights
-        custom = spec.policy.HasField("function")
-        own = users_objective(self.functions[spec.policy.function]) if custom else None
-
-        def of(chunk: slice, stats: TokenStats) -> Tensor:
-            return policy_loss(stats, targets[chunk], spec.policy, own) @ targets.weights[chunk]
-
-        return HeadLoss(of, is_tokenwise(spec.policy))
+        return outputs.ravel()
 
     def step(self, batch: Batch, spec: pb.StepSpec) -> pb.StepResponse:
-        """Its metrics are whole on rank 0."""
+        """The response is whole on rank 0."""
         if spec.policy.HasField("function"):
             with self.ranks.agreeing():
                 self.functions[spec.policy.function].load()
-        logprobs = np.zeros(batch.targets, np.float32)
-        totals = np.zeros(3)  # loss, entropy and KL
-        micro_batches = self._micro_batches(batch)
+        with torch.set_grad_enabled(not spec.measure_only):
+            outputs, totals = self._passes(batch, spec)
+        metrics, applied = {}, False
+        if not spec.measure_only:
+            with self._phase("optimizer"):
+                metrics["grad_norm"] = self.engine.step(spec.learning_rate)
+            self.updates += 1
+            applied = math.isfinite(metrics["grad_norm"])
+        if self.average is not None and applied:
+            self.average.update()
+
+        self.ranks.sum_to_first(totals)
+        metrics["loss"] = totals[0]
+        if isinstance(self.network, Policy):
+            metrics["entropy"] = totals[1] / batch.targets
+        if batch.reference_logprobs is not None:
+            metrics["kl"] = totals[2] / batch.targets
+        if batch.sampler_logprobs is not None or spec.return_outputs:
+            self.ranks.sum_to_first(outputs)
+        if batch.sampler_logprobs is not None:
+            gap = np.abs(outputs[:, 0] - batch.sampler_logprobs)
+            metrics["logprob_gap/mean"] = gap.mean(dtype=np.float64)
+            metrics["logprob_gap/p99"] = np.quantile(gap, 0.99)
+            metrics["logprob_gap/max"] = gap.max()
+        returned = outputs.tobytes() if spec.return_outputs else b""
+        return pb.StepResponse(applied=applied, metrics=metrics, outputs=returned)
+
+    def _passes(self, batch: Batch, spec: pb.StepSpec) -> tuple[np.ndarray, np.ndarray]:
+        """This rank's outputs, and its sums of loss, entropy and KL."""
+        outputs, totals = np.zeros((batch.targets, self.outputs), np.float32), np.zeros(3)
+        micro_batches = self._micro_batches(batch, paired=NEEDS[str(spec.WhichOneof("loss"))].pairs)
         for number, micro in enumerate(micro_batches, 1):
-            last = number == len(micro_batches)
+            last = number == len(micro_batches) and not spec.measure_only
             if not micro:
                 self.idle_pass(ends_update=last)
                 continue
             index = target_index(batch, micro)
             targets = Targets.select(batch, index, self.ranks.device)
+            arguments = batch, micro, spec.policy.temperature or 1.0
             with self._phase("forward", micro):
-                *outputs, loss = self.engine.forward(
-                    batch,
-                    micro,
-                    spec.policy.temperature,
-                    self._loss(spec, targets),
-                    ends_update=last,
+                *results, loss = self.engine.forward(
+                    *arguments, make_loss(spec, targets, self.functions), ends_update=last
                 )
-            with self._phase("backward", micro):
-                self.engine.backward(loss)
+            if not spec.measure_only:
+                with self._phase("backward", micro):
+                    self.engine.backward(loss)
             totals[0] += loss.item()
-            if spec.HasField("policy"):
-                stats = TokenStats(*outputs)
-                logprobs[index] = stats.logprobs.cpu().numpy()
+            outputs[index] = results[0].view(-1, self.outputs).cpu().numpy()
+            if isinstance(self.network, Policy):
+                stats = TokenStats(*results)
                 totals[1] += stats.entropy.sum().item()
                 if targets.reference_logprobs is not None:
                     log_ratio = stats.full_logprobs - targets.reference_logprobs
                     totals[2] += kl_estimate(log_ratio, pb.KL_ESTIMATOR_UNSPECIFIED).sum().item()
-        with self._phase("optimizer"):
-            norm = self.engine.step(spec.learning_rate)
-        self.updates += 1
-        if self.average is not None and math.isfinite(norm):
-            self.average.update()
+        return outputs, totals
 
-        self.ranks.sum_to_first(totals)
-        metrics = {"loss": totals[0], "grad_norm": norm}
-        if spec.HasField("policy"):
-            metrics["entropy"] = totals[1] / batch.targets
-        if batch.reference_logprobs is not None:
-            metrics["kl"] = totals[2] / batch.targets
-        if batch.sampler_logprobs is not None:
-            self.ranks.sum_to_first(logprobs)
-            gap = np.abs(logprobs - batch.sampler_logprobs)
-            metrics["logprob_gap/mean"] = gap.mean(dtype=np.float64)
-            metrics["logprob_gap/p99"] = np.quantile(gap, 0.99)
-            metrics["logprob_gap/max"] = gap.max()
-        return pb.StepResponse(applied=math.isfinite(norm), metrics=metrics)
-
-    def idle_pass(self, *, ends_update: bool) -> None:
+    def idle_pass(self, *, ends_update: bool = False) -> None:
         loss = HeadLoss(_nothing) if isinstance(self.network, Policy) else lambda v: v.sum() * 0
         outputs = self.engine.forward(_IDLE_BATCH, _IDLE_MICRO, 1.0, loss, ends_update=ends_update)
-        self.engine.backward(outputs[-1])
+        if torch.is_grad_enabled():
+            self.engine.backward(outputs[-1])
 
     def gathered_buckets(self) -> Iterator[dict[str, Tensor]]:
         """The manifest's buckets, each whole until the next. All ranks run through it."""

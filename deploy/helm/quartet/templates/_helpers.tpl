@@ -11,7 +11,7 @@ app.kubernetes.io/component: {{ .role }}
 {{- end }}
 
 {{- define "quartet.port" -}}
-{{ get (dict "rollout" 7101 "trainer" 7102 "reward" 7103) .role }}
+{{ get (dict "rollout" 7101 "trainer" 7102 "critic" 7102 "reward" 7103) .role }}
 {{- end }}
 
 {{/* Also takes `index`. */}}
@@ -33,7 +33,7 @@ app.kubernetes.io/component: {{ .role }}
 {{- define "quartet.pod" -}}
 {{- $values := .root.Values }}
 {{- $own := get $values .role }}
-{{- $shares := or (has .role (list "coordinator" "trainer")) $own.functions }}
+{{- $shares := or (has .role (list "coordinator" "trainer" "critic")) $own.functions }}
 {{- $gpus := $own.gpus | empty | ternary dict (dict "limits" (dict "nvidia.com/gpu" $own.gpus)) -}}
 automountServiceAccountToken: false
 enableServiceLinks: false

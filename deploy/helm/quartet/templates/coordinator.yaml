@@ -1,9 +1,14 @@
 {{- if .Values.config }}
 {{- $context := dict "root" . "role" "coordinator" }}
-{{- $trainer := include "quartet.addresses" (dict "root" . "role" "trainer") | fromJsonArray | first }}
-{{- $args := list "train" .Values.config (printf "services.trainer=%s" $trainer) "services.wait=1800" }}
-{{- range list "rollout" "reward" }}
-{{- $args = append $args (printf "services.%s=%s" . (include "quartet.addresses" (dict "root" $ "role" .))) }}
+{{- $args := list "train" .Values.config "services.wait=1800" }}
+{{- range $role := list "trainer" "critic" "rollout" "reward" }}
+{{- $addresses := include "quartet.addresses" (dict "root" $ "role" $role) }}
+{{- if ne $addresses "[]" }}
+{{- if has $role (list "trainer" "critic") }}
+{{- $addresses = $addresses | fromJsonArray | first }}
+{{- end }}
+{{- $args = append $args (printf "services.%s=%s" $role $addresses) }}
+{{- end }}
 {{- end }}
 apiVersion: batch/v1
 kind: Job

@@ -1,9 +1,11 @@
-{{- range $role := list "rollout" "trainer" "reward" }}
+{{- range $role := list "rollout" "trainer" "critic" "reward" }}
 {{- $own := get $.Values $role }}
+{{- if $own.replicas }}
+{{- $trains := has $role (list "trainer" "critic") }}
 {{- $context := dict "root" $ "role" $role }}
 {{- $port := include "quartet.port" $context }}
-{{- $args := list "serve" $role "--listen" (printf "0.0.0.0:%s" $port) }}
-{{- if eq $role "trainer" }}
+{{- $args := list "serve" (ternary "trainer" $role $trains) "--listen" (printf "0.0.0.0:%s" $port) }}
+{{- if $trains }}
 {{- $args = concat $args (list "--root" "/srv/work" "--ranks" (toString (max 1 $own.gpus))) }}
 {{- end }}
 {{- range $own.functions }}
@@ -38,7 +40,7 @@ spec:
       labels: {{- include "quartet.labels" $context | nindent 8 }}
     spec:
       {{- include "quartet.pod" (merge (dict "args" $args) $context) | nindent 6 }}
-            {{- if eq $role "trainer" }}
+            {{- if $trains }}
             - { name: WORLD_SIZE, value: {{ quote $own.replicas }} }
             - { name: MASTER_ADDR, value: {{ include "quartet.host" (merge (dict "index" 0) $context) }} }
             - name: RANK
@@ -51,4 +53,5 @@ spec:
               command: [sh, -c, '[ "${RANK:-0}" != 0 ] || quartet health 127.0.0.1:{{ $port }}']
             periodSeconds: 30
             timeoutSeconds: 15
+{{- end }}
 {{- end }}

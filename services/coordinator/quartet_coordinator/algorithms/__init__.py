@@ -4,15 +4,26 @@ import difflib
 
 from quartet.errors import InputError
 from quartet_coordinator.algorithms.base import Algorithm
+from quartet_coordinator.algorithms.conditional_sft import CONDITIONAL_SFT
 from quartet_coordinator.algorithms.dapo import DAPO
+from quartet_coordinator.algorithms.distill import DISTILL
+from quartet_coordinator.algorithms.dpo import DPO
 from quartet_coordinator.algorithms.dr_grpo import DR_GRPO
 from quartet_coordinator.algorithms.grpo import GRPO
 from quartet_coordinator.algorithms.gspo import GSPO
+from quartet_coordinator.algorithms.ipo import IPO
+from quartet_coordinator.algorithms.iterative_dpo import ITERATIVE_DPO
+from quartet_coordinator.algorithms.kto import KTO
 from quartet_coordinator.algorithms.on_policy_distill import ON_POLICY_DISTILL
+from quartet_coordinator.algorithms.orpo import ORPO
 from quartet_coordinator.algorithms.ppo import PPO
+from quartet_coordinator.algorithms.process_reward_model import PROCESS_REWARD_MODEL
 from quartet_coordinator.algorithms.reinforce_pp import REINFORCE_PP
 from quartet_coordinator.algorithms.reinforce_pp_baseline import REINFORCE_PP_BASELINE
+from quartet_coordinator.algorithms.rejection_sampling import REJECTION_SAMPLING
+from quartet_coordinator.algorithms.reward_model import REWARD_MODEL
 from quartet_coordinator.algorithms.rloo import RLOO
+from quartet_coordinator.algorithms.sft import SFT
 
 ALGORITHMS = {
     algorithm.name: algorithm
@@ -26,6 +37,17 @@ ALGORITHMS = {
         REINFORCE_PP_BASELINE,
         PPO,
         ON_POLICY_DISTILL,
+        SFT,
+        REWARD_MODEL,
+        PROCESS_REWARD_MODEL,
+        DPO,
+        IPO,
+        KTO,
+        ORPO,
+        DISTILL,
+        REJECTION_SAMPLING,
+        ITERATIVE_DPO,
+        CONDITIONAL_SFT,
     )
 }
 

@@ -1,6 +1,6 @@
 """What an algorithm is, and the arithmetic that several share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,7 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quartet.batch import Floats, Offsets, offsets_of
-from quartet_coordinator.config.schema import Config
+from quartet_coordinator.algorithms.method import Method
+from quartet_coordinator.config.schema import Config, Train
+from quartet_coordinator.types import Episode, Example
 
 Doubles = NDArray[np.float64]
 
@@ -82,12 +84,39 @@ class Estimate:
     returns: Floats | None = None  # [N], what the critic is trained towards
 
 
+# Settings of [train] that only some algorithms have a use for.
+_OF_REINFORCEMENT = {"kl_coef", "kl_target", "entropy_coef", "estimator", "loss", "mini_batches"}
+_OF_METHODS = {
+    *("beta", "label_smoothing", "nll_coef", "per_token", "margin"),
+    *("desirable_weight", "undesirable_weight", "distill_coef", "distill_top_k"),
+}
+
+
 @dataclass(frozen=True)
 class Algorithm:
+    """It has an `estimate`, and reinforces; or a `method`, and learns from examples.
+
+    Those come from the data or, with `select`, are picked from each group that is sampled.
+    """
+
     name: str
-    estimate: Callable[[Experience], Estimate]
+    estimate: Callable[[Experience], Estimate] | None
     defaults: Mapping[str, Mapping[str, object]]  # by section
     has_critic: bool = False
     has_teacher: bool = False
     compares_samples: bool = False
     discounts: bool = False
+    method: Method | None = None
+    select: Callable[[Sequence[Episode]], Example | None] | None = None
+
+    @property
+    def samples(self) -> bool:
+        return bool(self.estimate or self.select)
+
+    def ignores(self, train: Train) -> set[str]:
+        """The settings that were changed, but would have no effect."""
+        unused = _OF_METHODS | {"batch_size"}
+        if self.method:
+            unused = _OF_REINFORCEMENT | _OF_METHODS - set(self.method.settings)
+            unused |= set() if self.select else {"passes"}
+        return {key for key in unused if getattr(train, key) != Train.model_fields[key].default}

@@ -26,7 +26,11 @@ def users_estimator(reference: str, algorithm: Algorithm) -> Callable[[Experienc
             raise QuartetError(
                 f"the estimator {file.name} must give one finite number per episode or per token"
             )
-        returns = algorithm.estimate(experience).returns if algorithm.has_critic else None
+        returns = (
+            algorithm.estimate(experience).returns
+            if algorithm.has_critic and algorithm.estimate
+            else None
+        )
         return Estimate(advantages.astype(np.float32), returns)
 
     return estimate

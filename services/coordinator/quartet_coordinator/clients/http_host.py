@@ -85,7 +85,7 @@ class HttpHost:
             except OSError as error:
                 if time.monotonic() >= deadline:
                     raise QuartetError(
-                        f"the {self._reward.title} service at {self._reward.url} does not answer; "
+                        f"the custom reward service at {self._reward.url} does not answer; "
                         f"is it running? ({summary(error)})"
                     ) from error
             await asyncio.sleep(0.2)

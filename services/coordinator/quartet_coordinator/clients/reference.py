@@ -2,10 +2,11 @@
 
 import asyncio
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from quartet.batch import Batch, Floats
+from quartet.batch import Batch, Floats, Ints
 from quartet.rpc.peer import Peer
 from quartet.rpc.streams import batch_requests
 from quartet.v1 import reward_pb2 as pb
@@ -22,6 +23,7 @@ _CALLS_PER_REPLICA = 64
 class ReferenceClient:
     def __init__(self, peers: Sequence[Peer], model: str, config: Config) -> None:
         self._balancer = Balancer([(peer, ReferenceServiceStub(peer.channel)) for peer in peers])
+        self.replicas = len(peers)
         self._model, self._config = model, config
         self._calls = asyncio.Semaphore(_CALLS_PER_REPLICA * len(peers))
         self._ids: dict[Peer, str] = {}
@@ -40,10 +42,25 @@ class ReferenceClient:
         batch = Batch.of(
             [(g.attempt.prompt.token_ids, t.token_ids) for g in groups for t in g.trajectories]
         )
-        temperature = self._config.rollout.temperature
+        parts = await self._call(batch, temperature=self._config.rollout.temperature)
+        logprobs = np.frombuffer(b"".join(part.data for part in parts), "<f4")
+        return np.split(logprobs, batch.target_offsets[1:-1])
+
+    async def sums(self, batch: Batch) -> np.ndarray:
+        """Each sequence's log-probability."""
+        parts = await self._call(batch, temperature=1)
+        logprobs = np.frombuffer(b"".join(part.data for part in parts), "<f4")
+        return np.add.reduceat(logprobs, batch.target_offsets[:-1], dtype=np.float64)
+
+    async def likeliest(self, batch: Batch, count: int, among: int) -> tuple[Ints, Floats]:
+        """[targets x count] each."""
+        parts = await self._call(batch, temperature=1, top_k=count, vocab_size=among)
+        ids, logprobs = b"".join(p.ids for p in parts), b"".join(p.data for p in parts)
+        return np.frombuffer(ids, "<i4"), np.frombuffer(logprobs, "<f4")
+
+    async def _call(self, batch: Batch, **settings: Any) -> list[pb.LogProbsResponse]:
         async with self._calls:
             with self._balancer.lend(len(batch.token_ids)) as (peer, stub), peer.errors():
-                spec = pb.LogProbsSpec(reference_id=self._ids[peer], temperature=temperature)
+                spec = pb.LogProbsSpec(reference_id=self._ids[peer], **settings)
                 requests = batch_requests(pb.LogProbsRequest, spec, [batch])
-                parts = [p.data async for p in stub.LogProbs(requests, metadata=peer.metadata)]
-        return np.split(np.frombuffer(b"".join(parts), "<f4"), batch.target_offsets[1:-1])
+                return [part async for part in stub.LogProbs(requests, metadata=peer.metadata)]

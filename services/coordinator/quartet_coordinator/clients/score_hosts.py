@@ -7,7 +7,7 @@ from typing import Protocol
 
 import grpc
 
-from quartet.errors import InputError
+from quartet.errors import InputError, QuartetError
 from quartet.functions import FunctionFile
 from quartet.rpc.credentials import Credentials, Tls, read_token
 from quartet.rpc.network import is_loopback, split_address
@@ -67,6 +67,10 @@ class GrpcHost:
                     request, metadata=self._peer.metadata, timeout=min(self._reward.timeout, 1e8)
                 )
         except ServiceError as error:
+            if self._reward.is_custom and error.code is grpc.StatusCode.UNAUTHENTICATED:
+                raise QuartetError(
+                    f"{self._peer} answers UNAUTHENTICATED; name its own token with token_env"
+                ) from error
             late = error.code is grpc.StatusCode.DEADLINE_EXCEEDED
             if not (late or self._reward.is_custom or error.code is grpc.StatusCode.INTERNAL):
                 raise
@@ -98,7 +102,7 @@ class CustomGrpcHost(GrpcHost):
             ("grpc.keepalive_time_ms", 600_000),
         ]
         super().__init__(
-            reward, Peer(reward.title, reward.address, custom_credentials(reward), options)
+            reward, Peer("custom reward", reward.address, custom_credentials(reward), options)
         )
 
     async def connect(self, seconds: float) -> None:

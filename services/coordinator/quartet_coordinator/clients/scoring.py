@@ -19,7 +19,7 @@ from quartet_coordinator.clients.score_hosts import (
 )
 from quartet_coordinator.concurrency import together
 from quartet_coordinator.config.schema import Config, Reward
-from quartet_coordinator.types import Group, Score
+from quartet_coordinator.types import Group, Messages, Prompt, Score
 
 log = logging.getLogger(__name__)
 
@@ -93,6 +93,10 @@ def fault_of(answers: Sequence[pb.ScoreResult]) -> str:
     return "" if math.isfinite(answers[0].reward) else f"it returned {answers[0].reward}"
 
 
+def chat_messages(messages: Messages) -> list[pb.ChatMessage]:
+    return [pb.ChatMessage(role=m["role"], content=m["content"]) for m in messages]
+
+
 class Scorers:
     def __init__(
         self, hosts: Mapping[Reward, Sequence[ScoreHost]], stop_texts: Mapping[int, str]
@@ -111,24 +115,29 @@ class Scorers:
         """None for an episode that is dropped."""
         if not self._scorers:
             return [Score(0.0, {}) for group in groups for _ in group.trajectories]
-        samples = [sample for group in groups for sample in self._samples(group)]
+        return await self.score_samples([s for group in groups for s in self._samples(group)])
+
+    async def score_samples(self, samples: Sequence[pb.Sample]) -> list[Score | None]:
         columns = await together(scorer.score(samples) for scorer in self._scorers)
         return [self._combine(results) for results in zip(*columns, strict=True)]
 
+    def sample(self, key: str, prompt: Prompt, response: str, ending: str = "") -> pb.Sample:
+        """`key` sets it apart from others of its prompt."""
+        return pb.Sample(
+            id=f"{prompt.id}.{key}",
+            prompt=prompt.text,
+            response=response,
+            label_json=prompt.label_json,
+            messages=chat_messages(prompt.messages),
+            rendered_prompt=prompt.rendered if self._renders else "",
+            rendered_response=response + ending if self._renders else "",
+        )
+
     def _samples(self, group: Group) -> Iterator[pb.Sample]:
-        prompt = group.attempt.prompt
-        messages = [pb.ChatMessage(role=m["role"], content=m["content"]) for m in prompt.messages]
+        attempt = group.attempt
         for index, trajectory in enumerate(group.trajectories):
             ending = self._stop_texts.get(int(trajectory.token_ids[-1]), "")
-            yield pb.Sample(
-                id=f"{prompt.id}.{group.attempt.group}.{index}",
-                prompt=prompt.text,
-                response=trajectory.text,
-                label_json=prompt.label_json,
-                messages=messages,
-                rendered_prompt=prompt.rendered if self._renders else "",
-                rendered_response=trajectory.text + ending if self._renders else "",
-            )
+            yield self.sample(f"{attempt.group}.{index}", attempt.prompt, trajectory.text, ending)
 
     def _combine(self, results: Sequence[pb.ScoreResult | None]) -> Score | None:
         total, details = 0.0, {}

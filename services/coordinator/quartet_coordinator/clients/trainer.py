@@ -1,4 +1,4 @@
-"""A trainer: the policy's or the critic's."""
+"""A trainer: the run's own model's, or the critic's."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -11,8 +11,10 @@ from quartet.rpc.streams import batch_requests
 from quartet.v1 import trainer_pb2 as pb
 from quartet.v1 import types_pb2
 from quartet.v1.trainer_pb2_grpc import TrainerServiceStub
+from quartet_coordinator.algorithms import ALGORITHMS
 from quartet_coordinator.clients.specs import model_spec, unless_auto
 from quartet_coordinator.config.schema import Config
+from quartet_coordinator.data.tokens import read_template
 
 
 class TrainerClient:
@@ -22,12 +24,17 @@ class TrainerClient:
         self._stub = TrainerServiceStub(peer.channel)
         self._updates = 0
 
-    async def load(self, config: Config, head: pb.Head.ValueType) -> None:
-        train, policy = config.train, head == pb.HEAD_POLICY
+    async def load(self, config: Config, outputs: Sequence[str] = ()) -> None:
+        train, policy = config.train, self.peer.role != "critic"
+        method = ALGORITHMS[config.algorithm].method
+        self._head = (method.head if method else pb.HEAD_POLICY) if policy else pb.HEAD_VALUE
         name = config.model.name if policy else config.model.critic or config.model.name
         request = pb.TrainerServiceLoadRequest(
             model=await model_spec(self.peer, name, config),
-            head=head,
+            head=self._head,
+            outputs=outputs,
+            shared_folder=str(Path(config.run.dir, "logs")),
+            seed=config.run.seed % 2**63,
             optimizer=pb.OptimizerSpec(
                 beta1=train.adam_beta1,
                 beta2=train.adam_beta2,
@@ -46,18 +53,19 @@ class TrainerClient:
         self._updates = 0
 
     async def step(
-        self, batch: Iterable[Batch], learning_rate: float, loss: pb.PolicyLoss | pb.ValueLoss
+        self, batch: Iterable[Batch], loss: pb.StepSpec, learning_rate: float | None
     ) -> pb.StepResponse:
+        """Without a learning rate, it only measures."""
         spec = pb.StepSpec(
             update=self._updates + 1,
-            learning_rate=learning_rate,
-            policy=loss if isinstance(loss, pb.PolicyLoss) else None,
-            value=loss if isinstance(loss, pb.ValueLoss) else None,
+            learning_rate=learning_rate or 0,
+            measure_only=learning_rate is None,
         )
+        spec.MergeFrom(loss)
         requests = batch_requests(pb.StepRequest, spec, batch)
         with self.peer.errors():
             response: pb.StepResponse = await self._stub.Step(requests, metadata=self.peer.metadata)
-        self._updates += 1
+        self._updates += not spec.measure_only
         return response
 
     async def forward(self, batch: Iterable[Batch], temperature: float) -> Floats:
@@ -75,9 +83,21 @@ class TrainerClient:
         with self.peer.errors():
             self._updates = (await self._stub.Restore(request, metadata=self.peer.metadata)).update
 
-    async def export(self, folder: Path) -> None:
+    async def export(self, folder: Path, config: Config, offsets: Sequence[float]) -> None:
+        data, template = config.data, None
+        if data.chat is False and self._head != pb.HEAD_POLICY:
+            # A scorer would use it, and the model has not been trained in it.
+            template = ""
+        elif data.chat_template:
+            template = read_template(data.chat_template)
+        request = pb.ExportRequest(
+            path=str(folder),
+            reward_offsets=offsets,
+            step_separator=data.step_separator,
+            chat_template=template,
+        )
         with self.peer.errors():
-            await self._stub.Export(pb.ExportRequest(path=str(folder)), metadata=self.peer.metadata)
+            await self._stub.Export(request, metadata=self.peer.metadata)
 
     async def open_routes(self, routes: Sequence[types_pb2.Route]) -> None:
         request = pb.OpenRoutesRequest(routes=routes)

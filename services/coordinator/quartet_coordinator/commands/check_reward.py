@@ -77,7 +77,7 @@ def _alike(some: Sequence[float], others: Sequence[float]) -> bool:
 async def check_reward(reward: Reward, prompt: str, label: object) -> None:
     card, checks = ReportCard(), _Checks(reward, prompt, label)
     try:
-        if await card.check("it can be reached", checks.host.connect(0)) and await card.check(
+        if await card.check("it can be reached", checks.host.connect(10)) and await card.check(
             "each sample gets one finite reward", checks.one_each()
         ):
             await card.check("a reward does not depend on the other samples", checks.independent())

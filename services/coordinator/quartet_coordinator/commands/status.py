@@ -31,12 +31,13 @@ def bottleneck(metrics: Mapping[str, float]) -> tuple[str, float]:
     """What most of a step is spent waiting for, and its share of the step."""
     time = {key.removeprefix("time/"): value for key, value in metrics.items()}
     # With overlap, the loop waits for less than sampling and scoring take.
-    waited = time["wait"] / (time["sample"] + time["score"])
+    sample, score = time.get("sample", 0), time.get("score", 1)
+    waited = time["wait"] / (sample + score)
     parts = {
-        "rollout": time["sample"] * waited,
-        "reward": time["score"] * waited,
+        "rollout": sample * waited,
+        "reward": score * waited,
         "trainer": time["train"],
-        "weight sync": time["sync"],
+        "weight sync": time.get("sync", 0),
         "evaluation": time.get("eval", 0),
         "checkpoints": time.get("checkpoint", 0),
     }
@@ -75,7 +76,9 @@ def _lines(status: pb.GetStatusResponse) -> Iterator[str]:
         pace = (
             f"  {metrics['time/step']:.2f} s a step  {metrics['tokens_per_second']:,.0f} tokens/s"
         )
-        pace += f"  reward {metrics['reward/mean']:.3f}  staleness {metrics['staleness/max']:.1f}"
+        name = "reward/mean" if "reward/mean" in metrics else "loss"
+        pace += f"  {name.partition('/')[0]} {metrics[name]:.3f}"
+        pace += f"  staleness {metrics['staleness/max']:.1f}"
     yield f"step {status.step}/{status.steps}{pace}\n"
     rows = [_HEADINGS, *map(_row, status.replicas)]
     columns = [column for column in zip(*rows, strict=True) if any(column[1:])]

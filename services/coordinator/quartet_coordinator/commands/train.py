@@ -1,64 +1,61 @@
-"""`quartet train`: check, start the services, run the loop."""
+"""`quartet train`: check, start the services, run the loop; and so for each stage."""
 
-import asyncio
 import logging
-import signal
+from collections.abc import Sequence
+from pathlib import Path
 
-from quartet.errors import QuartetError, summary
-from quartet.telemetry.export import start_exporting, start_logging, stop_exporting
+from quartet.errors import InputError
 from quartet.telemetry.spans import span
-from quartet_coordinator.config.schema import Config
+from quartet_coordinator.commands.running import run_logged
+from quartet_coordinator.config.stages import Stage
 from quartet_coordinator.launch.cluster import start_cluster
-from quartet_coordinator.launch.environment import keep_freed_memory
 from quartet_coordinator.loop import Loop
 from quartet_coordinator.monitor import Monitor
 from quartet_coordinator.plan import Plan
 from quartet_coordinator.run.checkpoints import Progress
+from quartet_coordinator.run.folder import RunFolder
 from quartet_coordinator.team import Team
 from quartet_coordinator.terminal import say
 
 log = logging.getLogger(__name__)
 
 
-def train(config: Config, *, dry_run: bool) -> None:
-    plan = Plan.make(config)
-    folder = plan.folder
-    if dry_run:
-        say("\n".join(plan.describe(plan.starting_point())))
-        return
-    with folder.lock():
+def train(stages: Sequence[Stage], everything: Sequence[Stage], *, dry_run: bool) -> None:
+    """`stages` are those to run, of `everything` in the config."""
+    plans = [Plan.make(stage.preview) for stage in stages]
+    for stage, plan in zip(stages, plans, strict=True):
+        if not plan.is_done(plan.starting_point()):
+            _check_unused(stage, everything)
+    for stage, plan in zip(stages, plans, strict=True):
+        if stage.name:
+            say(f"\n== stage {stage.name}")
+        if dry_run:
+            say("\n".join([*plan.describe(plan.starting_point()), *plan.preview()]))
+        else:
+            _train(plan if stage.config == stage.preview else Plan.make(stage.config))
+
+
+def _check_unused(stage: Stage, everything: Sequence[Stage]) -> None:
+    for later in everything:
+        if stage.name in later.uses and RunFolder(Path(later.config.run.dir)).has_progress():
+            raise InputError(
+                f"the stage {stage.name} would train on, but {later.name} was built on its model; "
+                f"remove {later.config.run.dir}, or choose another run.dir"
+            )
+
+
+def _train(plan: Plan) -> None:
+    with plan.folder.lock():
         start = plan.starting_point()
-        if start.exported and start.step == plan.steps(start) and folder.model.exists():
+        if plan.is_done(start):
             say(f"The run has already taken its {start.step} steps. Raise train.steps to go on.")
         else:
-            folder.begin(config)
-            _run_with_log(plan, start)
-    say(f"\nThe model is in {folder.model}")
-
-
-def _run_with_log(plan: Plan, start: Progress) -> None:
-    path = plan.folder.logs / "coordinator.log"
-    start_logging(path)
-    start_exporting("coordinator")
-    keep_freed_memory()
-    try:
-        asyncio.run(_run(plan, start))
-    except asyncio.CancelledError:
-        raise KeyboardInterrupt from None
-    except Exception as error:
-        log.exception("the run failed")
-        if isinstance(error, QuartetError):
-            raise
-        raise QuartetError(f"{summary(error)}\nThe traceback is in {path}") from error
-    finally:
-        stop_exporting()
+            plan.folder.begin(plan.config)
+            run_logged(plan.folder, lambda: _run(plan, start))
+    say(f"\nThe model is in {plan.folder.model}")
 
 
 async def _run(plan: Plan, start: Progress) -> None:
-    task = asyncio.current_task()
-    assert task is not None
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     _announce(plan.describe(start))
     monitor = Monitor(start.step, plan.steps(start))
     async with (

@@ -1,20 +1,30 @@
 """What is wrong with a config whose settings are each valid."""
 
 import ast
+import itertools
+import re
 from collections.abc import Iterator
 
 from quartet.errors import InputError
 from quartet.functions import FunctionFile
 from quartet.rpc.network import split_address
+from quartet.v1.trainer_pb2 import HEAD_POLICY, HEAD_REWARD
 from quartet_coordinator.algorithms.base import Algorithm
 from quartet_coordinator.config.schema import Config, GpuPlan, Ray
 
+# Pairs of a condition and why it makes no sense.
+Faults = Iterator[tuple[object, str]]
+
 
 def check_config(config: Config, algorithm: Algorithm) -> None:
-    for wrong, reason in _combinations(config, algorithm):
+    checks = _of_placement(config)
+    if config.job == "train":
+        own = _of_sampling if algorithm.samples else _of_data_sets
+        checks = itertools.chain(checks, _of_any_run(config, algorithm), own(config, algorithm))
+    for wrong, reason in checks:
         if wrong:
             raise InputError(reason)
-    functions = [config.train.estimator, config.train.loss, *(r.function for r in config.rewards)]
+    functions = [config.train.estimator, config.train.loss, *(r.function for r in config.scorers)]
     for file in map(FunctionFile.read, filter(None, functions)):
         try:
             ast.parse(file.source)
@@ -25,8 +35,7 @@ def check_config(config: Config, algorithm: Algorithm) -> None:
         split_address(address)
 
 
-def _combinations(config: Config, algorithm: Algorithm) -> Iterator[tuple[object, str]]:
-    """Pairs of a condition and why it makes no sense."""
+def _of_sampling(config: Config, algorithm: Algorithm) -> Faults:
     name, train, rollout = algorithm.name, config.train, config.rollout
     alone = rollout.samples_per_prompt < 2
     yield (
@@ -45,12 +54,6 @@ def _combinations(config: Config, algorithm: Algorithm) -> Iterator[tuple[object
     yield (
         not config.rewards and (not algorithm.has_teacher or rollout.filter != "none"),
         "there is no [[rewards]] table, so there is nothing to learn from or filter by",
-    )
-    yield algorithm.has_teacher and not config.model.teacher, f"{name} needs model.teacher"
-    yield config.model.teacher and not algorithm.has_teacher, f"{name} has no use for model.teacher"
-    yield (
-        (config.model.critic or train.critic_warmup) and not algorithm.has_critic,
-        f"{name} has no critic, so model.critic and train.critic_warmup do not apply",
     )
     yield (
         train.steps and train.critic_warmup >= train.steps,
@@ -77,23 +80,74 @@ def _combinations(config: Config, algorithm: Algorithm) -> Iterator[tuple[object
         train.mini_batches > rollout.prompts_per_step * rollout.samples_per_prompt,
         "train.mini_batches is more than the episodes of a step",
     )
+
+
+def _of_data_sets(config: Config, algorithm: Algorithm) -> Faults:
+    name, method = algorithm.name, algorithm.method
+    assert method is not None
     yield (
-        config.eval.every and not config.data.eval,
-        "eval.every needs held-out prompts in data.eval",
+        config.rewards and not method.conditions,
+        f"{name} learns from its data, not from [[rewards]]; to watch one, use [[eval.rewards]]",
     )
+    yield (
+        config.eval.rewards and method.head != HEAD_POLICY,
+        f"{name} trains no policy, so [[eval.rewards]] have nothing to score",
+    )
+
+
+def _of_any_run(config: Config, algorithm: Algorithm) -> Faults:
+    name, train, data, method = algorithm.name, config.train, config.data, algorithm.method
+    yield not any(s.train for s in data.sources), "data.train: missing"
+    yield algorithm.has_teacher and not config.model.teacher, f"{name} needs model.teacher"
+    yield config.model.teacher and not algorithm.has_teacher, f"{name} has no use for model.teacher"
+    yield (
+        (config.model.critic or train.critic_warmup) and not algorithm.has_critic,
+        f"{name} has no critic, so model.critic and train.critic_warmup do not apply",
+    )
+    yield (
+        (config.eval.every or config.eval.rewards) and not data.holds_out,
+        "[eval] needs held-out data, from data.eval or data.held_out",
+    )
+    for key in sorted(algorithm.ignores(train)):
+        yield True, f"train.{key} does not apply to {name}"
+    yield (
+        any(s.reference for s in data.sources) and not (method and method.head == HEAD_REWARD),
+        f"data.reference is for a reward model's offset, and {name} trains none",
+    )
+    yield (
+        len({s.weight is None for s in data.sources if s.train}) > 1,
+        "give every training set of a blend a weight, or none",
+    )
+    yield (
+        any(s.shorten and not (s.prompt_template and data.max_prompt_tokens) for s in data.sources),
+        "data.shorten needs data.prompt_template and data.max_prompt_tokens",
+    )
+    yield (
+        not re.fullmatch(r"[^{}]*\{score(:\+?\.\df)?\}[^{}]*", data.condition),
+        "data.condition should hold the score once, as {score} or {score:.2f}",
+    )
+    titles = [reward.title for reward in config.scorers]
+    for title in titles:
+        yield (
+            titles.count(title) > 1 or title == "mean",
+            f"give the reward {title} a `name` of its own",
+        )
+
+
+def _of_placement(config: Config) -> Faults:
     ray = config.ray
     yield (
         not ray.address and ray != Ray(),
         "[ray] needs an address: the head's HOST:PORT, or \"auto\" on one of the cluster's nodes",
+    )
+    yield (
+        ray.pools
+        and not config.gpus.trainer
+        and "auto" in (config.train.ranks, config.rollout.replicas),
+        "with ray.pools, give train.ranks and rollout.replicas, which say how much of each to take",
     )
     yield ray.address == "local", "ray.address must name a cluster that is running"
     yield (
         ray.colocate and (ray.pools or config.gpus != GpuPlan()),
         "ray.colocate leaves no choice for ray.pools or [gpus]",
     )
-    titles = [reward.title for reward in config.rewards]
-    for title in titles:
-        yield (
-            titles.count(title) > 1 or title == "mean",
-            f"give the reward {title} a `name` of its own",
-        )

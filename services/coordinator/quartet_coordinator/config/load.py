@@ -1,9 +1,12 @@
 """From a TOML file and `key=value` overrides to a checked config."""
 
 import difflib
+import os
+import re
 import tomllib
 import typing
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +15,26 @@ from pydantic import BaseModel, ValidationError
 from quartet.errors import InputError
 from quartet_coordinator.algorithms import find_algorithm
 from quartet_coordinator.config.checks import check_config
-from quartet_coordinator.config.schema import Config, Reward
+from quartet_coordinator.config.schema import Config, Reward, Source
+from quartet_coordinator.data.formats import is_hub_id
 
+_SCORER_PATHS = ("function", "ca_file", "certs")
 _PATHS = {
+    "extends",
     "run.dir",
-    "data.train",
-    "data.eval",
-    "rewards.function",
     "train.estimator",
     "train.loss",
-    "rewards.ca_file",
-    "rewards.certs",
+    *(f"{table}.{key}" for table in ("rewards", "eval.rewards") for key in _SCORER_PATHS),
 }
-_FOLDERS_OR_IDS = {"model.name", "model.critic", "model.teacher", "rewards.model"}
-_REPLACES = {"train.steps": "epochs", "train.epochs": "steps"}
+MODEL_KEYS = {
+    *(f"model.{key}" for key in ("name", "reference", "critic", "teacher")),
+    "rewards.model",
+    "eval.rewards.model",
+}
+_FILES = ("train", "eval", "reference")
+_DATA_KEYS = {f"{table}.{key}" for table in ("data", "data.blend") for key in _FILES}
+_REPLACES = {"steps": "epochs", "epochs": "steps"}
+_LONGEST_PATH = 4096
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -39,21 +48,71 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not valid TOML: {error}") from error
 
 
-def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
-    raw = _anchored(read_toml(path), "", path.parent)
+def read_settings(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
+    return overridden(_read_extended(path, []), overrides)
+
+
+def _read_extended(path: Path, within: list[Path]) -> dict[str, Any]:
+    raw: dict[str, Any] = _anchored(read_toml(path), "", path.parent)
+    if (base := raw.pop("extends", None)) is None:
+        return raw
+    if not isinstance(base, str) or Path(base) in within:
+        raise InputError(
+            f"{path}: `extends` should name another config, which does not extend this"
+        )
+    return merged(_read_extended(Path(base), [*within, Path(base)]), raw)
+
+
+def merged(shared: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """Tables merge; anything else, lists of tables included, is replaced."""
+    replaced = {_REPLACES[key] for key in own if key in _REPLACES}
+    result = {key: value for key, value in shared.items() if key not in replaced}
+    for key, value in own.items():
+        both = isinstance(value, dict) and isinstance(result.get(key), dict)
+        result[key] = merged(result[key], value) if both else value
+    return result
+
+
+def overridden(raw: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
     for override in overrides:
         _apply(raw, override)
+    return raw
+
+
+def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
+    return make_config(read_settings(path, overrides), Path("runs", path.stem), str(path))
+
+
+def make_config(raw: dict[str, Any], folder: Path, origin: str, job: str = "train") -> Config:
     algorithm = find_algorithm(raw.get("algorithm", Config.model_fields["algorithm"].default))
-    defaults = {"run": {"dir": str(Path("runs", path.stem).resolve())}, **algorithm.defaults}
+    defaults = {"run": {"dir": str(folder.resolve())}, **algorithm.defaults}
     for section, values in defaults.items():
         if isinstance(raw.setdefault(section, {}), dict):
             raw[section] = {**values, **raw[section]}
+    if isinstance(data := raw.get("data"), dict) and isinstance(data.get("blend"), list):
+        shared = {
+            k: data[k] for k in data.keys() & Source.model_fields.keys() - {*_FILES, "weight"}
+        }
+        data["blend"] = [shared | own if isinstance(own, dict) else own for own in data["blend"]]
     try:
-        config = Config.model_validate(raw)
+        config = Config.model_validate(raw).for_job(job)
     except ValidationError as error:
-        raise InputError(f"{path}: " + "\n".join(_explain(error))) from None
+        raise InputError(f"{origin}: " + "\n".join(_explain(error))) from None
     check_config(config, algorithm)
     return config
+
+
+def anchored(text: str, key: str, base: Path = Path()) -> str:
+    """A path as an absolute one, since services and later resumes have other working folders."""
+    key = re.sub(r"^stages\.[^.]+\.", "", key)
+    is_template = key == "data.chat_template" and text != "plain"
+    if not text or not (is_template or key in _PATHS | MODEL_KEYS | _DATA_KEYS):
+        return text
+    if "\0" in text or len(text) > _LONGEST_PATH:
+        raise InputError(f"{key} is too long for a path, or holds a NUL character")
+    path = base / (Path(text).expanduser() if text.startswith("~/") else text)
+    may_be_id = key in MODEL_KEYS or (key in _DATA_KEYS and is_hub_id(text))
+    return text if may_be_id and not os.path.isdir(path) else os.path.realpath(path)  # noqa: PTH112
 
 
 def load_reward(table: Mapping[str, object]) -> Reward:
@@ -66,18 +125,16 @@ def load_reward(table: Mapping[str, object]) -> Reward:
 
 
 def _anchored(value: Any, key: str, base: Path) -> Any:
-    """Make paths absolute, since services and later resumes have other working folders."""
+    return map_texts(value, key, partial(anchored, base=base))
+
+
+def map_texts(value: Any, key: str, change: Callable[[str, str], str]) -> Any:
+    """`change` gets each string and its dotted key, in which list entries have no number."""
     if isinstance(value, dict):
-        return {k: _anchored(v, f"{key}.{k}".lstrip("."), base) for k, v in value.items()}
+        return {k: map_texts(v, f"{key}.{k}".lstrip("."), change) for k, v in value.items()}
     if isinstance(value, list):
-        return [_anchored(item, key, base) for item in value]
-    if isinstance(value, str) and value and key in _PATHS | _FOLDERS_OR_IDS:
-        if "\0" in value:
-            raise InputError(f"{key} holds a NUL character")
-        path = base / (Path(value).expanduser() if value.startswith("~/") else value)
-        if key in _PATHS or path.is_dir():
-            return str(path.resolve())
-    return value
+        return [map_texts(item, key, change) for item in value]
+    return change(value, key) if isinstance(value, str) else value
 
 
 def _apply(raw: dict[str, Any], override: str) -> None:
@@ -106,8 +163,8 @@ def _apply(raw: dict[str, Any], override: str) -> None:
         if depth < len(parts):
             table = table[index]
     table[index] = value
-    if key in _REPLACES:
-        table.pop(_REPLACES[key], None)
+    if parts[-2:-1] == ["train"] and parts[-1] in _REPLACES:
+        table.pop(_REPLACES[parts[-1]], None)
 
 
 def section_of(annotation: Any) -> type[BaseModel] | None:

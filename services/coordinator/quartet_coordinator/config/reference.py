@@ -9,7 +9,7 @@ from pydantic.fields import FieldInfo
 
 from quartet_coordinator.algorithms import ALGORITHMS
 from quartet_coordinator.config.load import section_of
-from quartet_coordinator.config.schema import Config
+from quartet_coordinator.config.schema import Config, Source
 
 _HEAD = """\
 <!-- Generated from the schema by `make generate`. -->
@@ -24,6 +24,9 @@ quartet train run.toml train.steps=100 rollout.engine=torch rewards.0.weight=0.5
 
 A relative path is relative to the file, or in an override to the current folder. An unknown key is
 an error. `--dry-run` checks the config and the data, and prints the plan without loading a model.
+
+`extends = "other.toml"` starts from another config: tables merge, and all else is replaced.
+`[stages.NAME]` tables make a [pipeline](methods.md#stages).
 """
 
 
@@ -36,7 +39,7 @@ def _default(path: str, key: str, field: FieldInfo) -> str:
     return "" if field.default in (None, [], {}) else f"`{json.dumps(field.default)}`"
 
 
-def _table(schema: type[BaseModel], path: str) -> Iterator[str]:
+def _table(schema: type[BaseModel], path: str, shown: dict[type, str]) -> Iterator[str]:
     yield "| Key | Default | Meaning |\n| --- | --- | --- |"
     nested = []
     for key, field in schema.model_fields.items():
@@ -54,8 +57,12 @@ def _table(schema: type[BaseModel], path: str) -> Iterator[str]:
         yield f"\n## `[[{name}]]`\n" if repeated else f"\n## `[{name}]`\n"
         if section.__doc__:
             yield " ".join(section.__doc__.split()) + "\n"
-        yield from _table(section, f"{name}.")
+        if section in shown:
+            yield f"Its keys are as in `{shown[section]}`."
+            continue
+        shown[section] = f"[[{name}]]" if repeated else f"[{name}]"
+        yield from _table(section, f"{name}.", shown)
 
 
 if __name__ == "__main__":
-    print(_HEAD, *_table(Config, ""), sep="\n")
+    print(_HEAD, *_table(Config, "", {Source: "[data]`, from `train` to `score_key"}), sep="\n")

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, field_validator, model_validator
 
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Amount = Annotated[float, Field(ge=0)]
@@ -33,32 +33,116 @@ class Run(Section):
 
 class Model(Section):
     name: Text
-    """The policy's starting point, and the reference: a hub id or a folder."""
+    """The starting point: a hub id or a folder."""
+    reference: Text | None = None
+    """What the policy is kept close to, if not its starting point. It needs the same tokenizer."""
     critic: Text | None = None
     """The critic's starting point, such as a reward model with the policy's tokenizer."""
     teacher: Text | None = None
-    """The model to imitate, for `on-policy-distill`. It needs the policy's tokenizer."""
+    """The model to imitate, for `distill` and `on-policy-distill`. It needs the same tokenizer."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """For every model of the run. `auto` is bfloat16 on CUDA and float32 on a CPU."""
 
 
-class Data(Section):
-    train: Text
-    """A JSONL file of prompts."""
+class Source(Section):
+    """Further data sets. Each takes what it leaves out from `[data]`, but files and weight."""
+
+    train: Text | None = None
+    """A file, a folder or a hub data set."""
     eval: Text | None = None
-    """A JSONL file of held-out prompts."""
+    """Held-out data, likewise."""
+    reference: Text | None = None
+    """Prompts and answers on which a new reward model's score is to average 0."""
+    subset: Text | None = None
+    """The configuration of a hub data set."""
+    split: Text = "train"
+    """The part of a folder or a hub data set to train on."""
+    eval_split: Text = "auto"
+    """The part to hold out. `auto` is `validation` or `test`, if there are parts."""
+    rows: Count | None = None
+    """Read only so many rows of `train`."""
+    eval_rows: Count | None = None
+    """Read only so many rows of `eval` and of `reference`."""
+    weight: Positive | None = None
+    """Its share of a blend, relative to the others'. Without weights, each row counts once."""
     prompt_key: Text = "prompt"
-    """The field with the prompt: text, or a list of chat messages."""
+    """The field with the prompt: text, or chat messages. `a.b` and `a.0` reach into a field."""
+    prompt_template: Text | None = None
+    """Builds the prompt from fields, as in `"{title}: {info.post}"`."""
+    shorten: Text | None = None
+    """A field of that template that loses lines from its end, to fit `max_prompt_tokens`."""
+    response_key: Text = "response"
+    """The field with the response to learn or to score."""
+    messages_key: Text = "messages"
+    """Without a response, the field with a whole conversation."""
+    text_key: Text = "text"
+    """Without either, the field with plain text to learn."""
     label_key: Text = "label"
-    """The field whose value goes to the scorers."""
+    """The field whose value goes to the scorers. For `kto`, whether the response is desirable."""
+    chosen_key: Text = "chosen"
+    """The field with the better response, or with a whole transcript."""
+    rejected_key: Text = "rejected"
+    """The field with the worse one."""
+    choice_key: Text | None = None
+    """A field that says which of those two is better, if that varies."""
+    choices: Annotated[list[int | str], Field(min_length=2, max_length=2)] = [0, 1]
+    """Its values for the first and for the second. A row with another is a tie, and is left out."""
+    margin_key: Text = "margin"
+    """If a pair has this field, a reward model learns to separate the two by so much."""
+    head: Text = "reward"
+    """The reward model's head that these pairs train."""
+    head_key: Text | None = None
+    """A field that names the head for each pair."""
+    steps_key: Text = "steps"
+    """The field with a solution's steps, as a list."""
+    step_labels_key: Text = "labels"
+    """The field that says of each step whether it is good, or how likely that is."""
+    first_error_key: Text | None = None
+    """In its place, a field with the first bad step's number, or null if there is none."""
+    first_step: Literal[0, 1] = 0
+    """The number of the first step in that field."""
+    score_key: Text = "score"
+    """For `conditional-sft` without `[[rewards]]`, the field with the response's score."""
+
+
+class Data(Source):
+    """[Data](data.md) describes the formats, and what each method reads."""
+
+    blend: list[Source] = []
+    held_out: Count | Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Hold out this number or share of the training rows. No prompt is on both sides."""
     chat: bool | Auto = "auto"
-    """Wrap text prompts in the model's chat template. `auto` does so if it has one."""
+    """Wrap text in the model's chat template. `auto` does so if it has one."""
+    chat_template: Text | None = None
+    """In place of the model's: a `.jinja` file, or `plain`. It is saved with the result."""
     system_prompt: Text | None = None
     """A system message for each conversation that has none."""
     chat_template_kwargs: dict[str, Any] = {}
     """Variables for the chat template, such as `enable_thinking`."""
+    response_prefix: str = ""
+    """Put before each response that does not start with it, such as a space."""
+    step_separator: Text = "\n"
+    """Ends each step for a process reward model, which later splits responses at it."""
+    condition: Text = " <rm_score>: {score:.2f} "
+    """What `conditional-sft` adds to each prompt."""
+    train_on: Literal["auto", "last", "assistant", "all"] = "auto"
+    """The tokens with a loss. `auto` is the response, or all assistant turns of a conversation."""
+    max_prompt_tokens: Count | None = None
+    """A row whose prompt is longer is shortened, or left out and counted."""
+    max_length: Annotated[int, Field(ge=2)] | Auto = "auto"
+    """The most tokens in a prompt and its response. `auto` is the model's context."""
+    overlong: Literal["drop", "cut"] = "drop"
+    """Whether a longer example is left out or loses its end. Either is counted."""
     shuffle: bool = True
     """Take the rows in a new random order in each epoch."""
+
+    @property
+    def sources(self) -> list[Source]:
+        return [self, *self.blend]
+
+    @property
+    def holds_out(self) -> bool:
+        return bool(self.held_out or any(source.eval for source in self.sources))
 
 
 class Reward(Section):
@@ -70,10 +154,10 @@ class Reward(Section):
     model: Text | None = None
     """A classifier or reward model: a hub id or a folder."""
     label: Text | None = None
-    """The class of `model` whose probability is the score. Without it, the model's one output."""
+    """The class or head of `model` that is the score. Without it, the model's one output."""
     function: Text | None = None
     """`FILE.py:NAME` of a function `(prompt, response, label)`."""
-    rule: Literal["exact", "math"] | None = None
+    rule: Literal["exact", "math", "rouge"] | None = None
     """A built-in check against the row's label."""
     address: Text | None = None
     """`HOST:PORT` of your own gRPC `ScoringService`."""
@@ -186,6 +270,26 @@ class Train(Section):
     """Steps in the run. Give this or `epochs`; with neither, the run is one epoch."""
     epochs: Count | None = None
     """Passes over `data.train`."""
+    batch_size: Count = 16
+    """Examples in each update, for the methods that learn from a data set or pick responses."""
+    beta: Positive = 0.1
+    """For DPO, IPO and KTO, how close to the reference to stay; for ORPO, the odds' weight."""
+    label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
+    """For DPO, the share of preferences that are taken to be wrong."""
+    nll_coef: Amount = 0.0
+    """For pairs, the weight of the chosen response's negative log-likelihood."""
+    per_token: bool = False
+    """For DPO and IPO, divide each response's log-ratio by its length."""
+    margin: Amount = 0.0
+    """For a reward model, the gap to learn in pairs that have no margin of their own."""
+    desirable_weight: Amount = 1.0
+    """For KTO, the weight of a desirable response."""
+    undesirable_weight: Amount = 1.0
+    """And of an undesirable one."""
+    distill_coef: Annotated[float, Field(gt=0, le=1)] = 0.4
+    """For `distill`, the teacher's share of the loss. The rest is the data's."""
+    distill_top_k: Annotated[int, Field(ge=1, le=1024)] = 64
+    """How many of the teacher's likeliest tokens are matched one by one."""
     learning_rate: Amount = 1e-6
     """The highest learning rate."""
     warmup_steps: Annotated[int, Field(ge=0)] = 0
@@ -194,9 +298,9 @@ class Train(Section):
     """How the rate then falls, up to the run's last step."""
     final_rate_share: Fraction = 0.1
     """The share of the rate that a falling schedule ends at."""
-    kl_coef: Amount
+    kl_coef: Amount = 0.0
     """The weight of the KL divergence from the reference. At 0 no reference is loaded."""
-    kl_in: Literal["loss", "reward", "score"]
+    kl_in: Literal["loss", "reward", "score"] = "loss"
     """Add it to each token's `loss`, or take it from each token's `reward` or the whole `score`."""
     kl_estimator: Literal["auto", "k1", "k2", "k3"] = "auto"
     """`auto` is k3 in the loss, and otherwise k1."""
@@ -204,7 +308,7 @@ class Train(Section):
     """Adapt `kl_coef` so as to bring the `kl` metric to this."""
     kl_horizon: Count = 10000
     """The number of episodes over which that adaptation acts."""
-    average: Literal["sequence", "token", "constant", "sum"]
+    average: Literal["sequence", "token", "constant", "sum"] = "token"
     """Divide a response's loss by its length, the mean length, `max_new_tokens`, or nothing."""
     passes: Count = 1
     """Passes over each step's episodes."""
@@ -281,8 +385,9 @@ class Train(Section):
 
 
 class Eval(Section):
-    """With `data.eval`, rewards are measured there before training and after the last step."""
+    """Held-out data is measured before training and after the last step."""
 
+    rewards: list[Reward] = []
     every: Count | None = None
     """Also evaluate after every so many steps."""
     samples_per_prompt: Count = 1
@@ -374,6 +479,19 @@ class Config(Section):
     gpus: GpuPlan = GpuPlan()
     ray: Ray = Ray()
 
+    _job: str = PrivateAttr("train")
+
     @property
-    def needs_frozen_models(self) -> bool:
-        return any([self.train.kl_coef, self.model.teacher, *(r.model for r in self.rewards)])
+    def job(self) -> str:
+        """The command that these settings are for."""
+        return self._job
+
+    def for_job(self, job: str) -> Self:
+        other = self.model_copy()
+        other._job = job
+        return other
+
+    @property
+    def scorers(self) -> list[Reward]:
+        """Those that are trained on, and those that are only watched."""
+        return [*self.rewards, *self.eval.rewards]

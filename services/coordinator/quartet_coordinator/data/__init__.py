@@ -1,1 +1,1 @@
-"""Prompts: reading, tokenising and ordering them."""
+"""Data: reading, tokenising, storing and ordering it."""

@@ -1,47 +1,113 @@
-"""All the prompts of a run."""
+"""All the data of a run, checked and tokenised before any model loads."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Self
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
+import numpy as np
+
+from quartet.batch import Offsets
+from quartet.errors import InputError
 from quartet.pretrained import load_config
-from quartet_coordinator.config.schema import Config
-from quartet_coordinator.data.rows import read_rows
-from quartet_coordinator.data.tokens import PromptEncoder
-from quartet_coordinator.types import Prompt
+from quartet_coordinator.algorithms import ALGORITHMS
+from quartet_coordinator.config.schema import Config, Source
+from quartet_coordinator.data import readers
+from quartet_coordinator.data.mixing import blended, held_out_of, strangers
+from quartet_coordinator.data.rows import Row, read_rows
+from quartet_coordinator.data.store import Store, View
+from quartet_coordinator.data.tokens import Encoder
+from quartet_coordinator.types import Example, Prompt, Tokens
+
+_NONE: Offsets = np.zeros(0, np.int64)
 
 
-@dataclass(frozen=True)
 class Dataset:
-    train: Sequence[Prompt]
-    held_out: Sequence[Prompt]
-    stop_texts: Mapping[int, str]  # by token id
+    """Its items are prompts if the algorithm samples, and else examples."""
 
-    @classmethod
-    def load(cls, config: Config) -> Self:
-        needs_answer = any(reward.rule for reward in config.rewards)
-        paths = [Path(name) for name in (config.data.train, config.data.eval) if name]
-        rows = [read_rows(path, config.data, needs_answer=needs_answer) for path in paths]
-        encoder = PromptEncoder(config)
-        for reward in config.rewards:
+    def __init__(self, config: Config) -> None:
+        self._config, data = config, config.data
+        algorithm = ALGORITHMS[config.algorithm]
+        method = None if algorithm.samples else algorithm.method
+        self.encoder, self.store = Encoder(config), Store[Any]()
+        self._check_models()
+        self.heads: list[str] = []
+        self.max_length = 2  # of any prompt with its longest response
+        self.cramped = 0  # prompts that leave less room than rollout.max_new_tokens
+
+        read = getattr(readers, method.reader) if method else readers.prompts
+        sources = [source for source in data.sources if source.train]
+        parts = [self._read(source, "train", read) for source in sources]
+        held_out = np.concatenate([self._read(source, "eval", read) for source in data.sources])
+        answers = [self._read(s, "reference", readers.reference_answers) for s in data.sources]
+        about = self.store.column("about")
+        if data.held_out:
+            split = held_out_of(np.concatenate(parts), about, data.held_out)
+            parts = [part[~np.isin(part, split)] for part in parts]
+            held_out = np.concatenate([held_out, split])
+        self.distinct = np.concatenate(parts)  # the slots that are trained on, once each
+        self._partners = None
+        if method and method.mismatches:
+            self._partners = np.zeros(len(self.store), np.int64)
+            for slots in (self.distinct, held_out):
+                self._partners[slots] = strangers(slots, about)
+        epoch = blended(parts, [source.weight for source in sources], config.run.seed)
+        self.train, self.held_out = View(self._fetch, epoch), View(self._fetch, held_out)
+        self.reference_answers = View(self._fetch, np.concatenate(answers))
+
+    def _check_models(self) -> None:
+        config, model = self._config, self._config.model
+        for reward in config.scorers:
             if reward.model and not config.services.reward:
                 load_config(reward.model)
-        for name in filter(None, (config.model.critic, config.model.teacher)):
-            encoder.check_reads_alike(name)
-        train, *held_out = map(encoder.encode, paths, rows)
-        return cls(train, held_out[0] if held_out else [], encoder.stop_texts)
+        for name in filter(None, (model.reference, model.critic, model.teacher)):
+            self.encoder.check_reads_alike(name)
 
-    @property
-    def max_length(self) -> int:
-        return max(len(p.token_ids) + p.max_new_tokens for p in (*self.train, *self.held_out))
+    def _note(self, item: Prompt | Example) -> None:
+        if isinstance(item, Example) and item.head and item.head not in self.heads:
+            self.heads.append(item.head)
+        if prompt := item.prompt if isinstance(item, Example) else item:
+            self.max_length = max(self.max_length, len(prompt.token_ids) + prompt.max_new_tokens)
+        if isinstance(item, Prompt):
+            self.cramped += item.max_new_tokens < self._config.rollout.max_new_tokens
 
-    @property
-    def fingerprint(self) -> str:
-        """Of the training prompts as the policy and the scorers get them."""
-        digest = hashlib.sha256()
-        for prompt in self.train:
-            digest.update(f"{len(prompt.token_ids)} {prompt.label_json}\n".encode())
-            digest.update(prompt.token_ids.tobytes())
-        return digest.hexdigest()
+    def _read(self, source: Source, part: str, read: readers.Reader[Any]) -> Offsets:
+        if not (name := getattr(source, part)):
+            return _NONE
+        split = source.eval_split if part == "eval" else source.split
+        most = source.rows if part == "train" else source.eval_rows
+        labelled, before = False, self.store.left_out.copy()
+
+        def rows() -> Iterator[Row]:
+            nonlocal labelled
+            for row in itertools.islice(read_rows(name, split, source, self.store.last_id), most):
+                labelled = labelled or row.has(source.label_key)
+                yield row
+
+        slots = self.store.add(rows(), lambda row: read(row, self.encoder), self._note)
+        if not len(slots):
+            reasons = "; ".join(
+                f"{n} have {why}" for why, n in (self.store.left_out - before).items()
+            )
+            raise InputError(f"{name} has no rows" + (f" to use: {reasons}" if reasons else ""))
+        if not labelled and source.label_key != Source.model_fields["label_key"].default:
+            raise InputError(f"{name}: no row has the field {source.label_key!r} of data.label_key")
+        return slots
+
+    def _fetch(self, slot: int) -> Any:
+        item = self.store[slot]
+        if not isinstance(item, Example):
+            return item
+        sequences = item.sequences
+        if self._partners is not None:
+            (own,), (other,) = sequences, self.store[int(self._partners[slot])].sequences
+            room = self.encoder.max_length - own.start
+            sequences = [own, Tokens.of(own.ids[: own.start], other.ids[other.start :][:room])]
+        return replace(item, slot=slot, sequences=sequences)
+
+    def fingerprint(self, *, held_out: bool = False) -> str:
+        """Of the training data as the model and the scorers get it."""
+        content = self.store.column("content")
+        slots = [self.train.slots, self.held_out.slots][: 1 + held_out]
+        return hashlib.sha256(b"/".join(content[own].tobytes() for own in slots)).hexdigest()

@@ -1,103 +1,191 @@
-"""Rows of a JSONL file, checked before any model loads."""
+"""A row's fields, in the shapes that users' data has."""
 
 import difflib
 import json
-from collections.abc import Iterator
+import math
+import re
+import string
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
 from typing import Any
 
-from quartet.errors import InputError
-from quartet_coordinator.config.schema import Data
+from quartet_coordinator.config.schema import Source
+from quartet_coordinator.data.formats import read_records
 from quartet_coordinator.types import Messages
 
-MOST_LINE_CHARACTERS = 16 << 20
+Content = str | Messages
+
+_ABSENT: Any = object()
+_ROLES = {"human": "user", "gpt": "assistant"}
+_TRUTHS = {"true": True, "yes": True, "1": True, "1.0": True}
+_TRUTHS |= {"false": False, "no": False, "0": False, "0.0": False}
+_SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
 
 
-@dataclass(frozen=True)
-class Row:
-    line: int
-    prompt: str | Messages
-    label_json: str
+class BadRow(ValueError):
+    """The message lacks the row's place, which the reader adds."""
 
 
-def read_rows(path: Path, data: Data, *, needs_answer: bool) -> list[Row]:
-    """With `needs_answer`, each label must be something that a response can equal."""
-    rows = []
-    labelled = False
-    for line, record in _records(path):
-        try:
-            prompt = _prompt(_field(record, data.prompt_key, "prompt_key"), data.prompt_key)
-            if needs_answer:
-                _check_answer(_field(record, data.label_key, "label_key"), data.label_key)
-        except ValueError as error:
-            raise InputError(f"{path}, line {line}: {error}") from None
-        labelled |= data.label_key in record
-        rows.append(Row(line, prompt, json.dumps(record.get(data.label_key))))
-    if not rows:
-        raise InputError(f"{path} has no rows")
-    if not labelled and data.label_key != Data.model_fields["label_key"].default:
-        raise InputError(f"{path}: no row has the field {data.label_key!r} of data.label_key")
-    return rows
+class Skip(Exception):
+    """The row is left out and counted. The message completes "N rows left out: ..."."""
 
 
-def _records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            for line, text in enumerate(iter(partial(file.readline, MOST_LINE_CHARACTERS), ""), 1):
-                if len(text) == MOST_LINE_CHARACTERS:
-                    raise InputError(f"{path}, line {line}: a row must be under 16 Mi characters")
-                if text.strip():
-                    yield line, _parse(text, f"{path}, line {line}")
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text; save it in that encoding") from error
+def _child(value: Any, name: str) -> Any:
+    if isinstance(value, list):
+        return value[int(name)] if name.isdecimal() and int(name) < len(value) else _ABSENT
+    if not isinstance(value, dict) or name in value:
+        return value[name] if isinstance(value, dict) else _ABSENT
+    alike = [key for key in value if key.strip().casefold() == name.casefold()]
+    if len(alike) > 1:
+        raise BadRow(f"{name!r} could be {alike[0]!r} or {alike[1]!r}; name the field exactly")
+    return value[alike[0]] if alike else _ABSENT
 
 
-def _parse(text: str, where: str) -> dict[str, Any]:
-    try:
-        record = json.loads(text)
-        json.dumps(record, ensure_ascii=False).encode()
-    except json.JSONDecodeError as error:
-        raise InputError(
-            f"{where}: not valid JSON ({error.msg}, column {error.colno}); "
-            "each line must be one whole object"
-        ) from None
-    except UnicodeEncodeError:
-        raise InputError(f"{where}: a string holds half of a surrogate pair") from None
-    except (RecursionError, ValueError):
-        raise InputError(f"{where}: too deeply nested, or a number with too many digits") from None
-    if not isinstance(record, dict):
-        raise InputError(
-            f"{where}: each line must be one JSON object, not a {type(record).__name__}"
+def _shown(value: Any) -> str:
+    return f"{json.dumps(value, default=str):.40}"
+
+
+def _messages(value: list[Any], key: str) -> Messages:
+    messages = []
+    for number, given in enumerate(value, 1):
+        fields = (
+            {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else {}
         )
-    return record
+        if "from" in fields and "role" not in fields:
+            fields = {"role": fields["from"], "content": fields.get("value")}
+        if "tool_calls" in fields:
+            fields.setdefault("content", "")
+        if not all(isinstance(fields.get(name), str) for name in ("role", "content")):
+            raise BadRow(f"message {number} of {key!r} needs a 'role' and a 'content', as text")
+        role = fields["role"].strip().lower()
+        messages.append(fields | {"role": _ROLES.get(role, role)})
+    return messages
 
 
-def _field(record: dict[str, Any], key: str, setting: str) -> Any:
-    if key in record:
-        return record[key]
-    close = difflib.get_close_matches(key, record, n=1)
-    found = repr(close[0]) if close else ", ".join(map(repr, list(record)[:8])) or "none"
-    raise ValueError(f"there is no field {key!r} (it has {found}); see data.{setting}")
+def as_conversation(transcript: Content, key: str) -> Messages:
+    """Text can be one if its turns start with `Human:` and `Assistant:`."""
+    if not isinstance(transcript, str):
+        return transcript
+    before, *parts = _SPEAKER.split(transcript)
+    if before or not parts:
+        raise BadRow(
+            f"{key!r} is text, not a conversation; give a prompt, or set data.chat = false"
+        )
+    return _messages(
+        [{"role": r, "content": c} for r, c in zip(parts[::2], parts[1::2], strict=True)], key
+    )
 
 
-def _prompt(value: Any, key: str) -> str | Messages:
-    if isinstance(value, str) and value.strip():
-        return value
-    if not isinstance(value, list) or not value:
-        raise ValueError(f"{key!r} must be text or a list of messages, not {json.dumps(value):.40}")
-    for number, message in enumerate(value, 1):
-        if not isinstance(message, dict) or not all(
-            isinstance(message.get(name), str) for name in ("role", "content")
-        ):
-            raise ValueError(f"message {number} of {key!r} needs a 'role' and a 'content', as text")
-    return value
+def split_transcripts(one: Content, other: Content) -> tuple[Content, Content, Content]:
+    """What two have in common, up to where a turn or a word starts, and the rest of each."""
+    pairs = enumerate(zip(one, other, strict=False))
+    common = next((at for at, (a, b) in pairs if a != b), min(len(one), len(other)))
+    if isinstance(one, str):
+        turn, mark, _ = one[:common].rpartition("\n\nAssistant:")
+        common = len(turn + mark) if mark else max(0, one.rfind(" ", 0, common))
+    return one[:common], one[common:], other[common:]
 
 
-def _check_answer(label: Any, key: str) -> None:
-    answers = label if isinstance(label, list) else [label]
-    if not answers or not all(isinstance(answer, str | int | float) for answer in answers):
-        raise ValueError(f"{key!r} must be text, a number or a list of those, for a rule to check")
+@dataclass(frozen=True, slots=True)
+class Row:
+    id: int
+    where: str
+    record: Mapping[str, Any]
+    source: Source
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = _child(self.record, key)
+        if value is _ABSENT and "." in key:
+            value = self.record
+            for name in key.split("."):
+                value = _child(value, name)
+        return default if value is _ABSENT else value
+
+    def has(self, key: str) -> bool:
+        return self.get(key) is not None
+
+    def need(self, key: str, setting: str) -> Any:
+        if (value := self.get(key, _ABSENT)) is not _ABSENT:
+            return value
+        close = difflib.get_close_matches(key, self.record, n=1)
+        found = repr(close[0]) if close else ", ".join(map(repr, list(self.record)[:8])) or "none"
+        raise BadRow(f"there is no field {key!r} (it has {found}); see data.{setting}")
+
+    def field(self, setting: str) -> tuple[str, Any]:
+        key = getattr(self.source, setting)
+        return key, self.need(key, setting)
+
+    def content(self, setting: str) -> Content:
+        """Text or messages. A number is text, as it would be in a CSV file."""
+        key, value = self.field(setting)
+        if isinstance(value, str | int | float):
+            return value if isinstance(value, str) else json.dumps(value)
+        if isinstance(value, dict | list) and value:
+            return _messages(value if isinstance(value, list) else [value], key)
+        raise BadRow(f"{key!r} must be text or a list of messages, not {_shown(value)}")
+
+    def number(self, setting: str) -> float:
+        key, value = self.field(setting)
+        return as_number(value, key)
+
+    def truth(self, setting: str) -> bool:
+        key, value = self.field(setting)
+        if (truth := _TRUTHS.get(str(value).strip().lower())) is None:
+            raise BadRow(f"{key!r} must be true or false, or 1 or 0, not {_shown(value)}")
+        return truth
+
+    @property
+    def has_prompt(self) -> bool:
+        return bool(self.source.prompt_template) or self.has(self.source.prompt_key)
+
+    def prompt(self, replaced: Mapping[str, str] = {}) -> Content:
+        if not self.source.prompt_template:
+            prompt = self.content("prompt_key")
+            if isinstance(prompt, str) and not prompt.strip():
+                raise BadRow(f"{self.source.prompt_key!r} must be text, and it is empty")
+            return prompt
+        try:
+            parts = list(string.Formatter().parse(self.source.prompt_template))
+        except ValueError as error:
+            raise BadRow(f"data.prompt_template: {error}; write a brace as two") from None
+        return "".join(
+            text + ("" if key is None else replaced[key] if key in replaced else self.text(key))
+            for text, key, _, _ in parts
+        )
+
+    def text(self, key: str) -> str:
+        """As a template shows it."""
+        value = self.need(key, "prompt_template")
+        if value is None or isinstance(value, str):
+            return value or ""
+        return json.dumps(value, ensure_ascii=False, default=str)
+
+    @property
+    def label_json(self) -> str:
+        return json.dumps(self.get(self.source.label_key), default=str)
+
+    def check_answer(self) -> None:
+        """For a rule, the label must be something that a response can equal."""
+        key, label = self.field("label_key")
+        answers = label if isinstance(label, list) else [label]
+        if not answers or not all(isinstance(answer, str | int | float) for answer in answers):
+            raise BadRow(f"{key!r} must be text, a number or a list of those, for a rule to check")
+
+
+def as_number(value: Any, key: str) -> float:
+    try:
+        if math.isfinite(number := float(value)):
+            return number
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise BadRow(f"{key!r} must be a number, with a point for decimals, not {_shown(value)}")
+
+
+def read_rows(name: str, split: str, source: Source, first_id: int = 0) -> Iterator[Row]:
+    """Ids count on from `first_id` by lines or rows."""
+    for file, records in read_records(name, split, source.subset):
+        number = 0
+        for number, unit, record in records:
+            if any(value not in (None, "") for value in record.values()):
+                yield Row(first_id + number, f"{file}, {unit} {number}", record, source)
+        first_id += number

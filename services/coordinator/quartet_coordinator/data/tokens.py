@@ -1,119 +1,229 @@
-"""Where text becomes the policy's token ids, once."""
+"""Where text becomes the model's token ids, once."""
 
+import bisect
 import contextlib
 import itertools
-from collections.abc import Sequence
+import os
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 from transformers import GenerationConfig
 
 from quartet.errors import InputError, summary
-from quartet.pretrained import context_length, load_config, load_tokenizer
+from quartet.pretrained import context_length, load_config, load_tokenizer, opening_ids
 from quartet_coordinator.config.schema import Config
-from quartet_coordinator.data.rows import Row
-from quartet_coordinator.types import Messages, Prompt
+from quartet_coordinator.data.rows import BadRow, Content, Row, Skip
+from quartet_coordinator.types import Messages, Prompt, Tokens
 
-_ROWS_AT_ONCE = 1024
+# For a base model: it needs no token that the model has not seen.
+PLAIN_TEMPLATE = (
+    "{{ bos_token if bos_token and bos_token != eos_token }}"
+    "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}"
+    "{{ eos_token if m.role == 'assistant' else '\\n\\n' }}{% endfor %}"
+    "{{ 'Assistant:' if add_generation_prompt }}"
+)
+# Enough of the text before a piece for a tokenizer to treat the piece as a continuation.
+_CONTEXT_CHARACTERS = 32
+
+# A run of text, and whether it is trained on.
+Piece = tuple[str, bool]
 
 
-class PromptEncoder:
+def read_template(setting: str) -> str:
+    try:
+        return PLAIN_TEMPLATE if setting == "plain" else Path(setting).read_text("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise InputError(f"cannot read data.chat_template: {summary(error)}") from error
+
+
+class Encoder:
     def __init__(self, config: Config) -> None:
-        self._name = config.model.name
-        self._data = config.data
-        self._max_new_tokens = config.rollout.max_new_tokens
+        self.config, self._name, self._data = config, config.model.name, config.data
         model = load_config(self._name)
         if model.is_encoder_decoder:
-            raise InputError(
-                f"{self._name} is an encoder-decoder; the policy must be a causal model"
-            )
-        self._vocab_size = model.get_text_config().vocab_size
-        self._tokenizer = load_tokenizer(self._name)
-        self.context = context_length(model)
-        templated = bool(self._tokenizer.chat_template)
-        self._chat = templated if self._data.chat == "auto" else self._data.chat
-        if self._chat and not templated:
+            raise InputError(f"{self._name} is an encoder-decoder; it must be a causal model")
+        self.vocab_size: int = model.get_text_config().vocab_size
+        self.tokenizer = load_tokenizer(self._name)
+        self._opening = opening_ids(self.tokenizer)
+        limits = [context_length(model), self._data.max_length]
+        self.max_length = min((n for n in limits if isinstance(n, int)), default=2**31 - 1)
+        if self._data.chat_template:
+            self.tokenizer.chat_template = read_template(self._data.chat_template)
+        templated = bool(self.tokenizer.chat_template)
+        self.chat = templated if self._data.chat == "auto" else self._data.chat
+        if self.chat and not templated:
             raise InputError(f"data.chat is true, but {self._name} has no chat template")
-        if not self._chat and (self._data.system_prompt or self._data.chat_template_kwargs):
+        if not self.chat and (self._data.system_prompt or self._data.chat_template_kwargs):
             raise InputError(
                 "data.system_prompt and data.chat_template_kwargs need a chat template"
             )
 
         # A chat model often ends its turn with a token that only its generation config names.
         stops = [
-            self._tokenizer.eos_token_id,
+            self.tokenizer.eos_token_id,
             getattr(model.get_text_config(), "eos_token_id", None),
         ]
         with contextlib.suppress(OSError):
             stops.append(GenerationConfig.from_pretrained(self._name).eos_token_id)
         ids = itertools.chain(*(stop if isinstance(stop, list) else [stop] for stop in stops))
-        self.stop_texts = {i: str(self._tokenizer.decode(i)) for i in ids if i is not None}
+        self.stop_texts = {i: self.decode([i]) for i in ids if i is not None}
 
     def check_reads_alike(self, name: str) -> None:
         """A model that is sent the policy's token ids must mean the same by them."""
-        if load_config(name).get_text_config().vocab_size < self._vocab_size or not (
-            self._tokenizer.get_vocab().items() <= load_tokenizer(name).get_vocab().items()
+        if load_config(name).get_text_config().vocab_size < self.vocab_size or not (
+            self.tokenizer.get_vocab().items() <= load_tokenizer(name).get_vocab().items()
         ):
             raise InputError(f"{name} is sent the policy's token ids, but has another vocabulary")
 
-    def encode(self, path: Path, rows: Sequence[Row]) -> list[Prompt]:
-        prompts = []
-        for start in range(0, len(rows), _ROWS_AT_ONCE):
-            part = rows[start : start + _ROWS_AT_ONCE]
-            rendered = [self._render(row, f"{path}, line {row.line}") for row in part]
-            texts = [text for _, text in rendered]
-            # A template writes its own special tokens. Plain text gets the tokenizer's.
-            encoded = self._tokenizer(texts, add_special_tokens=not self._chat, verbose=False)
-            for row, (messages, text), ids in zip(
-                part, rendered, encoded["input_ids"], strict=True
-            ):
-                prompts.append(self._prompt(row, messages, text, ids, f"{path}, line {row.line}"))
-        return prompts
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
-    def _render(self, row: Row, where: str) -> tuple[Messages, str]:
-        if not self._chat:
-            if isinstance(row.prompt, str):
-                return (), row.prompt
-            cause = "data.chat is false" if self._data.chat is False else f"{self._name} has none"
-            raise InputError(f"{where}: chat messages need a chat template, but {cause}")
-        messages = (
-            [{"role": "user", "content": row.prompt}]
-            if isinstance(row.prompt, str)
-            else [dict(message) for message in row.prompt]
-        )
-        if self._data.system_prompt and messages[0]["role"] != "system":
+    def ids(self, text: str) -> list[int]:
+        ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        if ids and max(ids) >= self.vocab_size:
+            raise BadRow("it has a token that the tokenizer knows, but the model lacks")
+        return ids
+
+    def _continuation(self, before: str, text: str) -> list[int]:
+        """As within the whole text, unless a token would then span the two."""
+        context = self.ids(before[-_CONTEXT_CHARACTERS:])
+        both = self.ids(before[-_CONTEXT_CHARACTERS:] + text)
+        return both[len(context) :] if both[: len(context)] == context else self.ids(text)
+
+    def encode(self, pieces: Sequence[Piece], *, plain: bool) -> Tokens:
+        """Plain text gets the tokenizer's opening tokens and EOS; a template writes its own."""
+        ids, before = self._opening * plain, ""
+        mask = [False] * len(ids)
+        for text, trained in pieces:
+            ids += self._continuation(before, text) if before else self.ids(text)
+            mask += [trained] * (len(ids) - len(mask))
+            before = text or before
+        end = self.tokenizer.eos_token_id
+        if plain and end is not None and not (ids[-1:] == [end] and mask[-1]):
+            ids, mask = [*ids, end], [*mask, True]
+        return Tokens(np.array(ids, "<i4"), np.array([False, *mask[1:]]))
+
+    def conversation(self, content: Content) -> list[dict[str, str]]:
+        turns = [{"role": "user", "content": content}] if isinstance(content, str) else content
+        messages = [dict(turn) for turn in turns]
+        if self._data.system_prompt and not (messages and messages[0]["role"] == "system"):
             messages.insert(0, {"role": "system", "content": self._data.system_prompt})
-        begun = messages[-1]["role"] == "assistant"
+        return messages
+
+    def check_plain(self, *contents: Content) -> list[str]:
+        texts = [content for content in contents if isinstance(content, str)]
+        if len(texts) == len(contents):
+            return texts
+        cause = f'{self._name} has none; set data.chat_template = "plain"'
+        cause = "data.chat is false" if self._data.chat is False else cause
+        raise BadRow(f"chat messages need a chat template, but {cause}")
+
+    def render(self, messages: Messages, *, to_answer: bool) -> str:
+        begun = to_answer and bool(messages) and messages[-1]["role"] == "assistant"
         try:
-            text = self._tokenizer.apply_chat_template(
-                messages,
+            text = self.tokenizer.apply_chat_template(
+                [dict(message) for message in messages],
                 tokenize=False,
-                add_generation_prompt=not begun,
+                add_generation_prompt=to_answer and not begun,
                 continue_final_message=begun,
                 **self._data.chat_template_kwargs,
             )
         except Exception as error:
-            raise InputError(f"{where}: the chat template refuses it: {summary(error)}") from error
-        return messages, str(text)
+            raise BadRow(f"the chat template refuses it: {summary(error)}") from error
+        return str(text)
 
-    def _prompt(
-        self, row: Row, messages: Messages, text: str, ids: list[int], where: str
-    ) -> Prompt:
-        if not ids or max(ids) >= self._vocab_size:
-            raise InputError(f"{where}: the prompt has no tokens, or one that the model lacks")
-        room = self._max_new_tokens if self.context is None else self.context - len(ids)
-        if room < 1:
-            raise InputError(
-                f"{where}: the prompt has {len(ids)} tokens, which leaves no room for a response "
-                f"in the model's context of {self.context}; shorten or remove it"
-            )
-        questions = [message["content"] for message in messages if message["role"] == "user"]
-        return Prompt(
-            id=row.line,
-            text=(questions or [""])[-1] if messages else text,
-            messages=messages,
-            label_json=row.label_json,
-            rendered=text if messages else str(self._tokenizer.decode(ids)),
-            token_ids=np.array(ids, "<i4"),
-            max_new_tokens=min(room, self._max_new_tokens),
+    def dialogue(self, prompt: Content, response: Content) -> list[list[Piece]]:
+        """The text of each sequence that trains the response's assistant turns.
+
+        There are several if the template rewrites earlier turns, so that each turn is learned
+        after the very text that it would be sampled after.
+        """
+        prefix = self._data.response_prefix
+        if isinstance(response, str) and not response.startswith(prefix):
+            response = prefix + response
+        if not self.chat:
+            before, after = self.check_plain(prompt, response)
+            return [[(before, False), (after, True)]]
+        sequences: list[list[Piece]] = []
+        covered = ""
+        for asked, answered in self._turns(self.conversation(prompt), response):
+            start = len(os.path.commonprefix([asked, answered]))  # noqa: RUF071
+            if not (sequences and answered[:start].startswith(covered)):
+                sequences.append([])
+                covered = ""
+            sequences[-1] += [(answered[len(covered) : start], False), (answered[start:], True)]
+            covered = answered
+        if not sequences:
+            raise Skip("no assistant turn")
+        return sequences
+
+    def _turns(
+        self, messages: list[dict[str, str]], response: Content
+    ) -> Iterator[tuple[str, str]]:
+        """The text before and after each assistant turn of the response."""
+        turns = (
+            [{"role": "assistant", "content": response}] if isinstance(response, str) else response
         )
+        for number, turn in enumerate(map(dict, turns)):
+            if turn["role"] != "assistant" or not messages:
+                messages.append(turn)
+                continue
+            continues = number == 0 and messages[-1]["role"] == "assistant"
+            asked = self.render(messages, to_answer=True)
+            if continues:
+                turn["content"] = messages.pop()["content"] + turn["content"]
+            messages.append(turn)
+            yield asked, self.render(messages, to_answer=False)
+
+    def fitted_prompt(self, row: Row) -> Content:
+        """Within data.max_prompt_tokens."""
+        most, key = self._data.max_prompt_tokens, row.source.shorten
+        prompt = row.prompt()
+        if most is None or len(self._prompt_ids(prompt)[2]) <= most:
+            return prompt
+        text = row.text(key) if key else ""
+
+        def size(end: int) -> int:
+            return len(self._prompt_ids(row.prompt({str(key): text[:end]}))[2])
+
+        # If its first line alone is too long, that loses words.
+        for boundary in (r"(?<=\S)\s*\n", r"(?<=\S)\s"):
+            ends = [found.start() for found in re.finditer(boundary, text)]
+            if fitting := bisect.bisect_right(ends, most, key=size):
+                return row.prompt({str(key): text[: ends[fitting - 1]]})
+        raise Skip(f"a prompt of over {most} tokens")
+
+    def _prompt_ids(self, content: Content) -> tuple[Messages, str, list[int]]:
+        if not self.chat:
+            (text,) = self.check_plain(content)
+            return (), self.decode(self._opening) + text, self._opening + self.ids(text)
+        messages = self.conversation(content)
+        rendered = self.render(messages, to_answer=True)
+        return messages, rendered, self.ids(rendered)
+
+    def prompt(self, content: Content, number: int, label_json: str) -> Prompt:
+        messages, rendered, ids = self._prompt_ids(content)
+        if not ids:
+            raise BadRow("the prompt has no tokens")
+        if len(ids) >= self.max_length:
+            raise BadRow(
+                f"the prompt has {len(ids)} tokens, which leaves no room for a response within "
+                f"{self.max_length}; shorten it, or set data.max_prompt_tokens"
+            )
+        return Prompt(
+            id=number,
+            text=last_question(content),
+            messages=messages,
+            label_json=label_json,
+            rendered=rendered,
+            token_ids=np.array(ids, "<i4"),
+            max_new_tokens=min(self.max_length - len(ids), self.config.rollout.max_new_tokens),
+        )
+
+
+def last_question(content: Content) -> str:
+    if isinstance(content, str):
+        return content
+    return next((m["content"] for m in reversed(content) if m["role"] == "user"), "")

@@ -6,8 +6,8 @@ import time
 from quartet.errors import InputError, QuartetError
 from quartet.rpc.credentials import Credentials
 from quartet.rpc.network import is_loopback, join_address, resolve, split_address
-from quartet_coordinator.algorithms import ALGORITHMS
 from quartet_coordinator.config.schema import Config
+from quartet_coordinator.needs import needed_roles
 
 # The program that serves each role.
 PROGRAMS = {
@@ -21,8 +21,7 @@ PROGRAMS = {
 
 
 def given_addresses(config: Config) -> list[tuple[str, str]]:
-    critic = ALGORITHMS[config.algorithm].has_critic
-    return [(role, at) for role, at in config.services.addresses if critic or role != "critic"]
+    return [(role, at) for role, at in config.services.addresses if role in needed_roles(config)]
 
 
 def is_remote(address: str) -> bool:

@@ -22,6 +22,7 @@ from quartet_coordinator.launch.addresses import PROGRAMS, given_addresses, repl
 from quartet_coordinator.launch.launcher import START_SECONDS, Launched, Member
 from quartet_coordinator.launch.local import launch_locally
 from quartet_coordinator.launch.placement import Placement
+from quartet_coordinator.needs import holds_models, scorers_of
 from quartet_coordinator.run.folder import RunFolder
 
 _POLL_SECONDS = 0.25
@@ -45,7 +46,7 @@ class Cluster:
         return any(
             gpu.uuid in own
             for other, about in self.described.items()
-            if other is not peer and (about.role != "reward" or config.needs_frozen_models)
+            if other is not peer and (about.role != "reward" or holds_models(config))
             for gpu in about.gpus
         )
 
@@ -115,7 +116,7 @@ async def start_cluster(
             await stack.enter_async_context(Peer(m.role, m.address, m.credentials)): m
             for m in [*given, *launched.members]
         }
-        for reward in filter(lambda reward: reward.is_custom, config.rewards):
+        for reward in filter(lambda reward: reward.is_custom, scorers_of(config)):
             cluster.custom[reward] = custom_host(reward)
             stack.push_async_callback(cluster.custom[reward].close)
         try:

@@ -2,11 +2,11 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from quartet.rpc.credentials import Credentials
 from quartet_coordinator.config.schema import Config
 from quartet_coordinator.launch.placement import Placement
+from quartet_coordinator.needs import holds_models, scorers_of
 
 START_SECONDS = 600
 
@@ -35,11 +35,13 @@ def names_of(placements: Sequence[Placement]) -> list[str]:
 
 def functions_of(role: str, config: Config) -> list[str]:
     if role == "reward":
-        return [reward.function for reward in config.rewards if reward.function]
+        return [reward.function for reward in scorers_of(config) if reward.function]
     return [config.train.loss] if config.train.loss and role == "trainer" else []
 
 
 def arguments_of(role: str, config: Config) -> list[str]:
     if role == "reward":
-        return ["--expect-models"] * config.needs_frozen_models
-    return [] if role == "rollout" else ["--root", str(Path(config.run.dir))]
+        return ["--expect-models"] * holds_models(config)
+    return (
+        [] if role == "rollout" else ["--root", config.run.dir, *["--critic"] * (role == "critic")]
+    )

@@ -16,6 +16,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from quartet.errors import InputError, QuartetError, summary
 from quartet.rpc.credentials import Credentials, Tls
 from quartet.rpc.network import split_address
+from quartet.telemetry.export import flush_exports
 from quartet_coordinator.concurrency import together
 from quartet_coordinator.config.schema import Config
 from quartet_coordinator.launch.addresses import PROGRAMS
@@ -173,6 +174,8 @@ async def launch_on_ray(config: Config, folder: RunFolder) -> AsyncIterator[Laun
             ]
             yield Launched(members, check_alive)
         finally:
-            for kept, rest in [(kept, kept.actor.stop.remote()) for kept in everyone]:
+            stopping = [(kept, kept.actor.stop.remote()) for kept in everyone]
+            flush_exports()
+            for kept, rest in stopping:
                 with contextlib.suppress(RayError, GetTimeoutError):
                     kept.keep_log(ray.get(rest, timeout=_STOP_SECONDS))

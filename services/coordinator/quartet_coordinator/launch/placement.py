@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from quartet.errors import InputError
-from quartet_coordinator.algorithms import ALGORITHMS
 from quartet_coordinator.config.schema import Config
+from quartet_coordinator.needs import holds_models, needed_roles
 
 
 @dataclass(frozen=True)
@@ -15,28 +15,17 @@ class Placement:
     ranks: int = 1
 
 
-def needs_reward_service(config: Config) -> bool:
-    given = config.services
-    return bool(
-        any(not reward.is_custom for reward in config.rewards)
-        or (config.train.kl_coef and not given.reference)
-        or (config.model.teacher and not given.teacher)
-    )
+def roles_to_start(config: Config) -> set[str]:
+    given = {role for role, _ in config.services.addresses}
+    return needed_roles(config) - given - {"reference", "teacher"}
 
 
 def place(config: Config, gpus: int) -> list[Placement]:
-    given = config.services
-    needed = {
-        "trainer": not given.trainer,
-        "critic": ALGORITHMS[config.algorithm].has_critic and not given.critic,
-        "rollout": not given.rollout,
-        "reward": not given.reward and needs_reward_service(config),
-    }
     for role, chosen in config.gpus.model_dump(exclude_none=True).items():
         if max(chosen) >= gpus or len(set(chosen)) < len(chosen):
             raise InputError(f"gpus.{role} must name distinct GPUs, of the {gpus} that are visible")
     placements = _on_gpus(config, gpus) if gpus else _on_cpu(config)
-    return [placement for placement in placements if needed[placement.role]]
+    return [placement for placement in placements if placement.role in roles_to_start(config)]
 
 
 def _on_cpu(config: Config) -> list[Placement]:
@@ -49,8 +38,13 @@ def _on_cpu(config: Config) -> list[Placement]:
 def _on_gpus(config: Config, gpus: int) -> list[Placement]:
     """Trainers take GPUs from the front and replicas from the back; when too few, they overlap."""
     plan = config.gpus
-    ranks = _count("train.ranks", config.train.ranks, plan.trainer, gpus)
-    replicas = _count("rollout.replicas", config.rollout.replicas, plan.rollout, gpus)
+    starts = roles_to_start(config)
+    trains, samples = bool(starts & {"trainer", "critic"}), "rollout" in starts
+    ranks = replicas = None
+    if "trainer" in starts:
+        ranks = _count("train.ranks", config.train.ranks, plan.trainer, gpus)
+    if samples:
+        replicas = _count("rollout.replicas", config.rollout.replicas, plan.rollout, gpus)
     claimed = {
         *(plan.trainer or ()),
         *(plan.critic or ()),
@@ -59,25 +53,28 @@ def _on_gpus(config: Config, gpus: int) -> list[Placement]:
     }
     free = [gpu for gpu in range(gpus) if gpu not in claimed]
     wanted = [
-        0 if chosen else count or 1
-        for chosen, count in ((plan.trainer, ranks), (plan.rollout, replicas))
+        (count or 1) if started and not chosen else 0
+        for started, chosen, count in (
+            (trains, plan.trainer, ranks),
+            (samples, plan.rollout, replicas),
+        )
     ]
-
-    reward = plan.reward
-    holds_models = config.needs_frozen_models
-    if not reward and holds_models and len(free) > sum(wanted):
-        reward = [free.pop()]
-    ranks = ranks or max(1, len(free) - wanted[1] if replicas else (len(free) + 1) // 2)
+    reward, needs_gpu = plan.reward, "reward" in starts and holds_models(config)
+    if not reward and needs_gpu and len(free) > sum(wanted):
+        kept = len(free) - 1 if trains or samples else 0
+        reward, free = free[kept:], free[:kept]
+    if not ranks:
+        ranks = max(1, len(free) - wanted[1] if replicas or not samples else (len(free) + 1) // 2)
     trainer = plan.trainer or _take(ranks, free, range(gpus))
-    free = [gpu for gpu in free if gpu not in trainer]
+    free = [gpu for gpu in free if not trains or gpu not in trainer]
     rollout = plan.rollout or _take(replicas or len(free) or 1, free, range(gpus)[::-1])
     critic = plan.critic or trainer
     return [
         Placement("trainer", tuple(trainer), len(trainer)),
         Placement("critic", tuple(critic), len(critic)),
         *(Placement("rollout", (gpu,)) for gpu in rollout),
-        *(Placement("reward", (gpu,)) for gpu in reward or rollout[-1:] * holds_models),
-        *([] if reward or holds_models else [Placement("reward")]),
+        *(Placement("reward", (gpu,)) for gpu in reward or rollout[-1:] * needs_gpu),
+        *([] if reward or needs_gpu else [Placement("reward")]),
     ]
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from quartet.errors import QuartetError
 from quartet.rpc.network import join_address
-from quartet.telemetry.export import FLUSH_SECONDS, exports, stop_exporting
+from quartet.telemetry.export import FLUSH_SECONDS, exports, flush_exports
 from quartet_coordinator.launch.launcher import START_SECONDS
 
 _POLL_SECONDS = 0.1
@@ -118,6 +118,6 @@ def stop_all(processes: Sequence[ServiceProcess]) -> None:
         deadline += FLUSH_SECONDS
         for process in processes:
             process.terminate()
-        stop_exporting()
+        flush_exports()
     for process in processes:
         process.stop(max(0, deadline - time.monotonic()))

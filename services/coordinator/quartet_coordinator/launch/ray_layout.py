@@ -7,7 +7,8 @@ from typing import Self
 
 from quartet.errors import InputError
 from quartet_coordinator.config.schema import Config, GpuPlan
-from quartet_coordinator.launch.placement import Placement, place
+from quartet_coordinator.launch.placement import Placement, place, roles_to_start
+from quartet_coordinator.needs import holds_models
 
 # Enough to tie a bundle to the nodes that have a resource, and too little to use it up.
 _TRACE_AMOUNT = 0.001
@@ -52,16 +53,13 @@ def _too_small(needed: str, free: float) -> InputError:
 
 
 def _place(config: Config, free: int) -> list[Placement]:
-    ray, given = config.ray, config.services
+    ray, starts = config.ray, roles_to_start(config)
     counts = [
-        0 if elsewhere else count
-        for elsewhere, count in (
-            (given.trainer, config.train.ranks),
-            (given.rollout, config.rollout.replicas),
-        )
+        count if role in starts else 0
+        for role, count in (("trainer", config.train.ranks), ("rollout", config.rollout.replicas))
     ]
     least = [count if isinstance(count, int) else 1 for count in counts]
-    reward = config.needs_frozen_models and not given.reward
+    reward = holds_models(config) and "reward" in starts
     chosen = [gpu for gpus in config.gpus.model_dump(exclude_none=True).values() for gpu in gpus]
     needed = max(chosen) + 1 if chosen else max(least) if ray.colocate else sum(least)
     if ray.gpus != "auto":

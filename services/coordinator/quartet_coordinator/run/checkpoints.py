@@ -31,6 +31,9 @@ class Progress(_Versioned, frozen=True):
     data_fingerprint: str
     journal_sizes: dict[str, int] = {}
     exported: bool = False  # model/ holds this step's policy
+    # Of a reward model. Its offsets are measured when a run ends.
+    heads: list[str] = []
+    reward_offsets: list[float] = []
 
 
 class Checkpoints:
@@ -38,7 +41,7 @@ class Checkpoints:
         self._root = root
         self._keep = keep
 
-    def _folder(self, step: int) -> Path:
+    def folder(self, step: int) -> Path:
         return self._root / f"step-{step:08}"
 
     def _committed(self) -> list[Path]:
@@ -46,10 +49,15 @@ class Checkpoints:
             manifest.parent for manifest in self._root.glob(f"step-{'[0-9]' * 8}/{_MANIFEST}")
         )
 
+    @property
+    def steps(self) -> list[int]:
+        return [int(folder.name.removeprefix("step-")) for folder in self._committed()]
+
     def latest(self) -> Progress | None:
-        if not (committed := self._committed()):
-            return None
-        path = committed[-1] / _MANIFEST
+        return self.read(steps[-1]) if (steps := self.steps) else None
+
+    def read(self, step: int) -> Progress:
+        path = self.folder(step) / _MANIFEST
         try:
             version = _Versioned.model_validate_json(path.read_bytes()).format_version
             if version > FORMAT_VERSION:
@@ -61,7 +69,7 @@ class Checkpoints:
             ) from error
 
     async def save(self, progress: Progress, trainers: Mapping[str, TrainerClient]) -> None:
-        folder = self._folder(progress.step)
+        folder = self.folder(progress.step)
         if folder not in self._committed():
             shutil.rmtree(folder, ignore_errors=True)
             await together(trainer.save(folder / role) for role, trainer in trainers.items())
@@ -73,4 +81,4 @@ class Checkpoints:
                 shutil.rmtree(other)
 
     async def restore(self, step: int, trainers: Mapping[str, TrainerClient]) -> None:
-        await together(t.restore(self._folder(step) / role) for role, t in trainers.items())
+        await together(t.restore(self.folder(step) / role) for role, t in trainers.items())

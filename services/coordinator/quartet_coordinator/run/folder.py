@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import tomli_w
+from pydantic import ValidationError
 
 from quartet.errors import InputError, QuartetError
 from quartet.files import write_durably
@@ -22,6 +23,12 @@ _MAY_CHANGE = (
     "run.logged_samples",
     "data.train",
     "data.eval",
+    "data.eval_rows",
+    "data.eval_split",
+    "data.blend.train",
+    "data.blend.eval",
+    "data.blend.eval_rows",
+    "data.blend.eval_split",
     "rewards.address",
     "rewards.url",
     "rewards.ca_file",
@@ -50,15 +57,15 @@ _MAY_CHANGE = (
 )
 
 
-def _differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
+def differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
     if key in _MAY_CHANGE:
         return
     if isinstance(old, dict) and isinstance(new, dict):
         for name in {**old, **new}:
-            yield from _differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
+            yield from differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         for pair in zip(old, new, strict=True):
-            yield from _differences(*pair, key)
+            yield from differences(*pair, key)
     elif old != new:
         yield f"{key} was {old!r:.100}, and is now {new!r:.100}"
 
@@ -69,6 +76,7 @@ class RunFolder:
         self.logs = path / "logs"
         self.model = path / "model"
         self.checkpoints = path / "checkpoints"
+        self.notes = path / "cache"
         self.metrics = path / "metrics.jsonl"
         self.samples = path / "samples.jsonl"
         self._config = path / "config.toml"
@@ -81,20 +89,26 @@ class RunFolder:
             return
         if not self.path.is_dir():
             raise InputError(f"run.dir is {self.path}, which is not a folder")
-        if not (self._config.exists() and self.logs.is_dir()) and not self._has_progress():
+        if not (self._config.exists() and self.logs.is_dir()) and not self.has_progress():
             if any(not p.name.startswith(".") and p != self.logs for p in self.path.iterdir()):
                 raise InputError(
                     f"{self.path} holds files that are not a run's; choose another run.dir"
                 )
-        elif self._has_progress():
-            stored = Config.model_validate(read_toml(self._config))
-            if changes := list(_differences(stored.model_dump(), config.model_dump())):
+        elif self.has_progress():
+            stored = self.stored_config()
+            if changes := list(differences(stored.model_dump(), config.model_dump())):
                 raise InputError(
                     f"{self.path} holds a run with other settings: {'; '.join(changes[:4])}.\n"
                     "To start a new run, give it another folder, as in run.dir=runs/other."
                 )
 
-    def _has_progress(self) -> bool:
+    def stored_config(self) -> Config:
+        try:
+            return Config.model_validate(read_toml(self._config))
+        except ValidationError as error:
+            raise InputError(f"{self._config} is damaged, or needs a newer Quartet") from error
+
+    def has_progress(self) -> bool:
         stepped = self.metrics.exists() and self.metrics.stat().st_size > 0
         return self._config.exists() and (
             stepped or self.checkpoints.exists() or self.model.exists()
@@ -111,7 +125,7 @@ class RunFolder:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise QuartetError(f"another quartet train is running in {self.path}") from None
+                raise QuartetError(f"another quartet command is running in {self.path}") from None
             try:
                 yield
             finally:

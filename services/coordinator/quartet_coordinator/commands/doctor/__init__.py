@@ -1,5 +1,7 @@
 """`quartet doctor`: this machine, and the links to a config's services."""
 
+from collections.abc import Sequence
+
 from quartet.gpus import visible_gpus
 from quartet_coordinator.commands.doctor import machine
 from quartet_coordinator.commands.doctor.links import check_links
@@ -8,13 +10,14 @@ from quartet_coordinator.commands.report_card import ReportCard
 from quartet_coordinator.config.schema import Config
 
 
-async def doctor(config: Config | None, *, with_self_test: bool | None) -> None:
+async def doctor(configs: Sequence[Config], *, with_self_test: bool | None) -> None:
     card = ReportCard()
     await card.check("versions", machine.packages())
     await card.check("GPUs", machine.gpus())
     await card.check("shared memory", machine.shared_memory())
-    if await card.check("credentials", machine.credentials()) and config:
-        await check_links(card, config)
-    if bool(visible_gpus()) and not config if with_self_test is None else with_self_test:
+    if await card.check("credentials", machine.credentials()):
+        for config in configs:
+            await check_links(card, config)
+    if bool(visible_gpus()) and not configs if with_self_test is None else with_self_test:
         await card.check("self-test", self_test())
     card.conclude()

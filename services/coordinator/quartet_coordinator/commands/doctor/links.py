@@ -135,5 +135,5 @@ async def check_links(card: ReportCard, config: Config) -> None:
     for role, address in found:
         async with Peer(role, address, Credentials.from_environment()) as peer:
             await _Link(peer, config).check(card)
-    for reward in filter(lambda reward: reward.is_custom, config.rewards):
+    for reward in filter(lambda reward: reward.is_custom, config.scorers):
         await card.check(f"reward at {reward.address or reward.url}", _custom(reward))

@@ -1,60 +1,19 @@
-"""Losses per token. The trainer multiplies them by their sequence's weight and adds them up."""
+"""The losses of reinforcement learning, per token."""
 
-import math
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
-from typing import Self
+from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from quartet.batch import Batch, Offsets
-from quartet.errors import InputError, QuartetError
+from quartet.errors import QuartetError
 from quartet.functions import FunctionFile
 from quartet.models.head import TokenStats
-from quartet.rpc.streams import check_temperature
 from quartet.v1 import trainer_pb2
+from quartet_trainer.losses.targets import Targets
 
 # Bounds the argument of exp(), so that one freak token cannot overflow the gradient.
 _LOG_RATIO_LIMIT = 20.0
-
-
-@dataclass(frozen=True)
-class Targets:
-    """A batch's columns at some of its targets: [targets] each."""
-
-    weights: Tensor
-    sequences: Tensor  # the sequence that each belongs to
-    advantages: Tensor | None = None
-    sampler_logprobs: Tensor | None = None
-    old_logprobs: Tensor | None = None
-    reference_logprobs: Tensor | None = None
-    returns: Tensor | None = None
-    old_values: Tensor | None = None
-
-    @classmethod
-    def select(cls, batch: Batch, index: Offsets, device: torch.device) -> Self:
-        sequences = np.searchsorted(batch.target_offsets, index, side="right") - 1
-        names = {field.name for field in fields(cls)}
-        columns = {
-            name: array[sequences if name == "weights" else index]
-            for name, array in batch.columns().items()
-            if name in names
-        }
-        arrays = {**columns, "sequences": sequences}
-        return cls(
-            **{name: torch.as_tensor(array, device=device) for name, array in arrays.items()}
-        )
-
-    def __getitem__(self, chunk: slice) -> Self:
-        return type(self)(**{k: v[chunk] for k, v in vars(self).items() if v is not None})
-
-    def sequence_mean(self, values: Tensor) -> Tensor:
-        """At each target, the mean of `values` over its sequence."""
-        _, index, counts = self.sequences.unique(return_inverse=True, return_counts=True)
-        means: Tensor = values.new_zeros(len(counts)).index_add(0, index, values) / counts
-        return means[index]
 
 
 # From log-probabilities and targets, whose `old_logprobs` are filled in, to each token's loss.
@@ -144,23 +103,3 @@ def value_loss(values: Tensor, targets: Targets, spec: trainer_pb2.ValueLoss) ->
     assert targets.returns is not None and targets.old_values is not None
     clipped = targets.old_values + (values - targets.old_values).clamp(-spec.clip, spec.clip)
     return torch.maximum((values - targets.returns) ** 2, (clipped - targets.returns) ** 2) / 2
-
-
-def check_step(spec: trainer_pb2.StepSpec, batch: Batch, head: trainer_pb2.Head.ValueType) -> None:
-    numbers = [value for _, value in spec.policy.ListFields() if isinstance(value, float)]
-    settings = [spec.learning_rate, spec.value.clip, *numbers]
-    if not all(0 <= setting < math.inf for setting in settings):
-        raise InputError(
-            "the learning rate and the loss's settings must be finite and not negative"
-        )
-    if head == trainer_pb2.HEAD_POLICY and spec.HasField("policy"):
-        check_temperature(spec.policy.temperature)
-        needed = {"weights", "advantages"}
-        needed |= {"reference_logprobs"} if spec.policy.kl_coef else set()
-        needed |= {"sampler_logprobs"} if spec.policy.correction else set()
-    elif head == trainer_pb2.HEAD_VALUE and spec.HasField("value"):
-        needed = {"weights", "returns", "old_values"}
-    else:
-        raise InputError(f"the step has no loss for {trainer_pb2.Head.Name(head)}")
-    if missing := needed - batch.columns().keys():
-        raise InputError(f"the loss needs the batch's {', '.join(sorted(missing))}")

@@ -1,0 +1,13 @@
+"""Conditional SFT: learn every response, given a prompt that holds its score."""
+
+from dataclasses import replace
+
+from quartet_coordinator.algorithms import sft
+from quartet_coordinator.algorithms.base import Algorithm
+
+CONDITIONAL_SFT = Algorithm(
+    "conditional-sft",
+    None,
+    sft.DEFAULTS,
+    method=replace(sft.METHOD, reader="scored_demonstrations", conditions=True),
+)

@@ -1,0 +1,65 @@
+"""DPO (arXiv 2305.18290), and what the other methods on pairs of responses share with it."""
+
+from functools import partial
+
+import numpy as np
+
+from quartet.batch import Floats
+from quartet.v1 import trainer_pb2 as pb
+from quartet_coordinator.algorithms.base import Algorithm
+from quartet_coordinator.algorithms.method import Exercise, Lesson, Method, averaging
+
+
+def in_response(lesson: Lesson) -> np.ndarray | None:
+    """[N], if the chosen sequences' prompts are trained too."""
+    if not lesson.examples[0].response_tokens:
+        return None
+    counts = [count for example in lesson.examples for count in example.response_tokens]
+    pairs = zip(lesson.lengths, counts, strict=True)
+    return np.concatenate([np.arange(length) >= length - count for length, count in pairs])
+
+
+def pose(lesson: Lesson, kind: pb.Preference.ValueType) -> Exercise:
+    """The mean of the pairs' terms, plus `nll_coef` times the chosen responses' NLL."""
+    train, pairs = lesson.config.train, len(lesson.examples)
+    weights = np.zeros(2 * pairs, np.float32)
+    weights[::2] = train.nll_coef * averaging(lesson.lengths[::2], lesson.config)
+    baselines = lesson.reference if len(lesson.reference) else np.zeros(2 * pairs)
+    loss = pb.PreferenceLoss(
+        kind=kind,
+        beta=train.beta,
+        label_smoothing=train.label_smoothing,
+        per_token=train.per_token,
+        pair_weight=1 / pairs,
+    )
+    batch = lesson.batch(weights=weights, baselines=baselines, labels=in_response(lesson))
+    return Exercise(batch, pb.StepSpec(preference=loss), pairs)
+
+
+def ranking_figures(scores: np.ndarray) -> dict[str, np.ndarray]:
+    """Of pairs' scores, the chosen first. A tie, to within rounding, counts as half right."""
+    margins = scores[::2] - scores[1::2]
+    return {
+        "accuracy": np.where(abs(margins) < 1e-5, 0.5, margins > 0),
+        "margin": margins,
+        "chosen": scores[::2],
+        "rejected": scores[1::2],
+    }
+
+
+def figures(lesson: Lesson, logprobs: Floats) -> dict[str, np.ndarray]:
+    """By the implicit reward, beta (log p - log p_ref)."""
+    train = lesson.config.train
+    ratios = lesson.sums(logprobs[:, 0]) - lesson.reference
+    return ranking_figures(train.beta * ratios / (lesson.lengths if train.per_token else 1))
+
+
+METHOD = Method(
+    "preferences",
+    partial(pose, kind=pb.PREFERENCE_UNSPECIFIED),
+    figures,
+    settings=("beta", "label_smoothing", "nll_coef", "per_token"),
+    needs_reference=True,
+)
+DEFAULTS = {"train": {"average": "sequence"}}
+DPO = Algorithm("dpo", None, DEFAULTS, method=METHOD)

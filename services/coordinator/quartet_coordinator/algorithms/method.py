@@ -1,0 +1,80 @@
+"""What a method that learns from examples is, and the arithmetic that several share."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from quartet.batch import Batch, Floats, Offsets, offsets_of
+from quartet.v1 import trainer_pb2 as pb
+from quartet_coordinator.config.schema import Config
+from quartet_coordinator.types import Example, Tokens, joined
+
+
+def averaging(lengths: Offsets, config: Config) -> Floats:
+    """For sequences with so many targets, the weight of each target in the update's loss."""
+    divisors = {
+        "sequence": lengths,
+        "token": lengths.mean(),
+        "constant": config.rollout.max_new_tokens,
+        "sum": 1,
+    }
+    weights: Floats = (
+        np.ones(len(lengths)) / len(lengths) / divisors[config.train.average]
+    ).astype(np.float32)
+    return weights
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """The examples of one update, whose S sequences have N targets."""
+
+    config: Config
+    examples: Sequence[Example]
+    heads: Sequence[str] = ()
+    kl: float = 0.0  # for a method with mismatches: the mean log-ratio of those
+
+    @cached_property
+    def sequences(self) -> list[Tokens]:
+        return [sequence for example in self.examples for sequence in example.sequences]
+
+    @cached_property
+    def lengths(self) -> Offsets:
+        """[S]: targets."""
+        return np.array([np.count_nonzero(sequence.mask) for sequence in self.sequences])
+
+    @cached_property
+    def reference(self) -> Floats:
+        """[S]."""
+        return np.concatenate([example.reference for example in self.examples], dtype=np.float32)
+
+    def sums(self, per_target: ArrayLike) -> np.ndarray:
+        """[S]."""
+        return np.add.reduceat(np.asarray(per_target, np.float64), offsets_of(self.lengths)[:-1])
+
+    def batch(self, **columns: Any) -> Batch:
+        arrays = {name: np.asarray(array) for name, array in columns.items() if array is not None}
+        return joined(self.sequences, **arrays)
+
+
+@dataclass(frozen=True)
+class Exercise:
+    batch: Batch
+    loss: pb.StepSpec  # with only its loss set
+    units: int  # how many things the loss is a mean over
+
+
+@dataclass(frozen=True)
+class Method:
+    reader: str  # a function of data/readers.py
+    pose: Callable[[Lesson], Exercise]
+    # From the trainer's outputs, [N, outputs], to arrays whose means are reported.
+    figures: Callable[[Lesson, Floats], Mapping[str, np.ndarray]]
+    settings: Sequence[str] = ()  # of [train], besides those that all have
+    head: pb.Head.ValueType = pb.HEAD_POLICY
+    needs_reference: bool = False
+    mismatches: bool = False  # it needs each prompt with another row's response, too
+    conditions: bool = False  # it adds each response's score to its prompt

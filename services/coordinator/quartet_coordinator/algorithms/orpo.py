@@ -1,0 +1,29 @@
+"""ORPO (arXiv 2403.07691): SFT on the chosen response, plus its odds against the rejected."""
+
+from functools import partial
+
+import numpy as np
+
+from quartet.batch import Floats
+from quartet.v1 import trainer_pb2 as pb
+from quartet_coordinator.algorithms import dpo
+from quartet_coordinator.algorithms.base import Algorithm
+from quartet_coordinator.algorithms.method import Lesson, Method
+
+
+def figures(lesson: Lesson, logprobs: Floats) -> dict[str, np.ndarray]:
+    """By beta times the response's mean log-probability."""
+    counted = dpo.in_response(lesson)
+    counted = np.ones(len(logprobs)) if counted is None else counted
+    means = lesson.sums(logprobs[:, 0] * counted) / lesson.sums(counted)
+    return dpo.ranking_figures(lesson.config.train.beta * means)
+
+
+ORPO = Algorithm(
+    "orpo",
+    None,
+    {"train": {"nll_coef": 1.0, "learning_rate": 5e-6}},
+    method=Method(
+        "preferences", partial(dpo.pose, kind=pb.PREFERENCE_ORPO), figures, ("beta", "nll_coef")
+    ),
+)

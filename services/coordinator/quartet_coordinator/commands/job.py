@@ -1,0 +1,173 @@
+"""A batch job: rows in, lines out in the same order, and on from there after an interruption."""
+
+import asyncio
+import contextlib
+import hashlib
+import itertools
+import json
+import os
+import sys
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rich.progress import MofNCompleteColumn, Progress
+
+from quartet.errors import InputError
+from quartet.files import write_durably
+from quartet.model_files import fingerprint
+from quartet_coordinator.commands.running import run_logged
+from quartet_coordinator.config.load import anchored, make_config, overridden
+from quartet_coordinator.config.schema import Config
+from quartet_coordinator.data.readers import Reading
+from quartet_coordinator.data.rows import Row, read_rows
+from quartet_coordinator.data.store import Store
+from quartet_coordinator.launch.cluster import Cluster, start_cluster
+from quartet_coordinator.plan import placements_of
+from quartet_coordinator.run.folder import RunFolder, differences
+from quartet_coordinator.terminal import say
+
+Record = Mapping[str, Any]
+# From some rows' inputs, the fields to add to each of their lines.
+Work = Callable[[Sequence[Any]], Coroutine[None, None, Sequence[Record]]]
+
+
+@dataclass(frozen=True)
+class Item:
+    record: Record
+    input: Any
+
+    def __repr__(self) -> str:
+        """It decides whether the data has changed, so it holds only the row."""
+        return repr(self.record)
+
+
+@dataclass(frozen=True)
+class Worker:
+    work: Work
+    rows_at_once: int
+    calls_at_once: int
+
+
+def job_config(job: str, raw: dict[str, Any], overrides: Sequence[str], folder: Path) -> Config:
+    return make_config(overridden({"algorithm": "sft", **raw}, overrides), folder, job, job)
+
+
+def batch_config(
+    job: str, model: str, data: str, out: Path, overrides: Sequence[str], **raw: Any
+) -> Config:
+    raw |= {"model": {"name": anchored(model, "model.name")}}
+    raw |= {"data": {"train": anchored(data, "data.train")}}
+    return job_config(job, raw, overrides, out.parent / f".{out.name}.job")
+
+
+def _line(record: Record, added: Record) -> str:
+    """A field that the job would overwrite is kept under another name."""
+    kept = dict(record)
+    for name in added.keys() & kept.keys():
+        spare = (f"{'original_' * count}{name}" for count in itertools.count(1))
+        kept[next(other for other in spare if other not in kept)] = kept[name]
+    return json.dumps(kept | dict(added), ensure_ascii=False, default=str) + "\n"
+
+
+class Job:
+    def __init__(
+        self, config: Config, out: Path, read: Callable[[Row], Any], lines_per_row: int = 1
+    ) -> None:
+        self._config, self._out, self._lines_per_row = config, out, lines_per_row
+        self._folder = RunFolder(Path(config.run.dir))
+        self._placements = placements_of(config)
+        data, self.store = config.data, Store[Item]()
+        rows = itertools.islice(read_rows(str(data.train), data.split, data), data.rows)
+        self.store.add(rows, lambda row: Reading([Item(row.record, read(row))], ""))
+        for reason, count in self.store.left_out.items():
+            say(f"{count} rows left out, with {reason}", sys.stderr)
+        if not len(self.store):
+            raise InputError(f"{data.train} has no rows")
+
+    def _identity(self) -> dict[str, Any]:
+        model = Path(self._config.model.name)
+        settings = self._config.model_dump(exclude={"run": {"dir"}})
+        return settings | {
+            "the data": hashlib.sha256(self.store.column("content").data).hexdigest()[:12],
+            "the model": fingerprint(model)[:12] if model.is_dir() else "",
+            "temperature": self._config.eval.temperature,
+        }
+
+    def _rows_done(self) -> int:
+        """Leaves only whole rows in the file."""
+        noted, identity = self._folder.path / "job.json", self._identity()
+        if not (self._out.exists() and self._out.stat().st_size):
+            write_durably(noted, json.dumps(identity, default=str).encode())
+            return 0
+        if not noted.exists():
+            raise InputError(f"{self._out} exists, and is not this job's; choose another --out")
+        now = json.loads(json.dumps(identity, default=str))
+        if changes := list(differences(json.loads(noted.read_bytes()), now)):
+            raise InputError(
+                f"{self._out} was begun otherwise: {'; '.join(changes[:3])}.\n"
+                "Remove it, or choose another --out."
+            )
+        rows = size = position = 0
+        with self._out.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                position += len(line)
+                if line.endswith(b"\n") and number % self._lines_per_row == 0:
+                    rows, size = rows + 1, position
+        os.truncate(self._out, size)
+        return rows
+
+    def run(self, start: Callable[[Cluster], Coroutine[None, None, Worker]]) -> None:
+        if self._out.is_dir():
+            raise InputError(f"--out is {self._out}, which is a folder")
+        with self._folder.lock():
+            if (done := self._rows_done()) < len(self.store):
+                run_logged(self._folder, lambda: self._work(start, done))
+        say(f"{len(self.store) * self._lines_per_row} lines are in {self._out}")
+
+    async def _results(self, worker: Worker, done: int) -> AsyncIterator[Iterator[str]]:
+        """Windows start at fixed rows, so a resume computes the same batches."""
+        size, total = worker.rows_at_once, len(self.store)
+        starts = deque(range(done - done % size, total, size))
+        running: deque[tuple[int, list[Item], asyncio.Task[Sequence[Record]]]] = deque()
+        try:
+            while starts or running:
+                while starts and len(running) < worker.calls_at_once:
+                    first = starts.popleft()
+                    items = [self.store[slot] for slot in range(first, min(total, first + size))]
+                    task = asyncio.create_task(worker.work([item.input for item in items]))
+                    running.append((first, items, task))
+                first, items, task = running.popleft()
+                records = (item.record for item in items for _ in range(self._lines_per_row))
+                lines = map(_line, records, await task)
+                yield itertools.islice(lines, max(0, done - first) * self._lines_per_row, None)
+        finally:
+            for _, _, task in running:
+                task.cancel()
+
+    async def _work(
+        self, start: Callable[[Cluster], Coroutine[None, None, Worker]], done: int
+    ) -> None:
+        total = len(self.store)
+        bar = Progress(
+            *Progress.get_default_columns(), MofNCompleteColumn(), disable=not sys.stdout.isatty()
+        )
+        task = bar.add_task("rows", total=total, completed=done)
+        if done:
+            say(f"going on after row {done}")
+        async with start_cluster(self._config, self._placements, self._folder) as cluster:
+            worker = await start(cluster)
+            with (
+                self._out.open("a", encoding="utf-8") as file,
+                contextlib.nullcontext() if bar.disable else bar,
+            ):
+                async for window in self._results(worker, done):
+                    lines = list(window)
+                    file.writelines(lines)
+                    file.flush()
+                    done += len(lines) // self._lines_per_row
+                    bar.update(task, completed=done)
+                    if bar.disable:
+                        say(f"{done}/{total} rows")

@@ -1,0 +1,68 @@
+"""`quartet score`: a score for each row's response."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from quartet.pretrained import load_config
+from quartet.v1 import reward_pb2 as pb
+from quartet_coordinator.clients.scoring import Scorers, chat_messages
+from quartet_coordinator.commands.job import Job, Record, Worker, batch_config
+from quartet_coordinator.config.load import anchored
+from quartet_coordinator.data.rows import BadRow, Content, Row, as_conversation
+from quartet_coordinator.data.tokens import last_question
+from quartet_coordinator.launch.cluster import Cluster
+from quartet_coordinator.team import score_hosts
+
+_SAMPLES_IN_A_CALL = 64
+
+
+def _scorer(model: str, label: str | None) -> dict[str, object]:
+    if model.startswith("rule:"):
+        return {"rule": model.removeprefix("rule:")}
+    if ".py:" in model:
+        return {"function": anchored(model, "rewards.function")}
+    load_config(model)
+    return {"model": anchored(model, "rewards.model"), "label": label}
+
+
+def _exchange(row: Row) -> tuple[Content, str]:
+    source = row.source
+    whole = not row.has(source.response_key) and row.has(source.messages_key)
+    response = row.content("messages_key" if whole else "response_key")
+    if isinstance(response, str) and not whole:
+        return row.prompt() if row.has_prompt else "", response
+    *before, last = as_conversation(response, source.messages_key)
+    if last["role"] != "assistant":
+        raise BadRow("its last message must be the assistant's, which is the one to score")
+    return before or row.prompt(), last["content"]
+
+
+def score(model: str, data: str, out: Path, label: str | None, overrides: Sequence[str]) -> None:
+    config = batch_config("score", model, data, out, overrides, rewards=[_scorer(model, label)])
+    prefix = config.data.response_prefix
+
+    def read(row: Row) -> pb.Sample:
+        prompt, response = _exchange(row)
+        if config.rewards[0].rule:
+            row.check_answer()
+        return pb.Sample(
+            id=f"{row.id}.0",
+            prompt=last_question(prompt),
+            response=response if response.startswith(prefix) else prefix + response,
+            label_json=row.label_json,
+            messages=[] if isinstance(prompt, str) else chat_messages(prompt),
+        )
+
+    async def start(cluster: Cluster) -> Worker:
+        scorers = Scorers({reward: score_hosts(reward, cluster) for reward in config.rewards}, {})
+        for models in (False, True):
+            await scorers.load(config, models=models)
+
+        async def work(samples: Sequence[pb.Sample]) -> list[Record]:
+            return [
+                {"score": found and found.reward} for found in await scorers.score_samples(samples)
+            ]
+
+        return Worker(work, _SAMPLES_IN_A_CALL, calls_at_once=2 * len(cluster.peers["reward"]))
+
+    Job(config, out, read).run(start)

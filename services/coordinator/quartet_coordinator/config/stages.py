@@ -1,0 +1,85 @@
+"""A config with `[stages.NAME]` tables: runs in turn, each able to use the models before it."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from quartet.errors import InputError
+from quartet_coordinator.config.load import (
+    MODEL_KEYS,
+    make_config,
+    map_texts,
+    merged,
+    read_settings,
+)
+from quartet_coordinator.config.schema import Config
+
+_MARK = "stage:"
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str  # empty in a config without stages
+    config: Config
+    # For checking before anything has run: each model yet to be trained is its starting point.
+    preview: Config
+    uses: frozenset[str] = frozenset()
+
+
+def _stage(
+    name: str, raw: dict[str, Any], home: Path, before: Mapping[str, Stage], origin: str
+) -> Stage:
+    uses = set()
+
+    def config(*, preview: bool) -> Config:
+        def resolved(text: str, key: str) -> str:
+            if key not in MODEL_KEYS or not text.startswith(_MARK):
+                return text
+            if (earlier := before.get(text.removeprefix(_MARK))) is None:
+                raise InputError(f"{origin}: {key} is {text}, but no such stage comes before it")
+            uses.add(earlier.name)
+            model = Path(earlier.config.run.dir, "model")
+            return earlier.preview.model.name if preview and not model.exists() else str(model)
+
+        settings = map_texts(raw, "", resolved)
+        if preview and isinstance(data := settings.get("data"), dict):
+            start = before.get(str(raw["model"]["name"]).removeprefix(_MARK))
+            if start and start.preview.data.chat_template:
+                data.setdefault("chat_template", start.preview.data.chat_template)
+        return make_config(settings, home / name, origin)
+
+    return Stage(name, config(preview=False), config(preview=True), frozenset(uses))
+
+
+def load_stages(path: Path, overrides: Sequence[str]) -> list[Stage]:
+    raw, home = read_settings(path, overrides), Path("runs", path.stem)
+    tables = raw.pop("stages", None)
+    if tables is None:
+        config = make_config(raw, home, str(path))
+        return [Stage("", config, config)]
+    if not (
+        isinstance(tables, dict) and tables and all(isinstance(t, dict) for t in tables.values())
+    ):
+        raise InputError(f"{path} should give its stages as [stages.NAME] tables")
+    if isinstance(raw.get("run"), dict):
+        home = Path(str(raw["run"].pop("dir", home)))
+    stages: dict[str, Stage] = {}
+    for name, own in tables.items():
+        if not re.fullmatch(r"[\w-]+", name):
+            raise InputError(f"{path}: a stage's name is its folder's, so it cannot be {name!r}")
+        stages[name] = _stage(name, merged(raw, own), home, stages, f"{path}, stage {name}")
+    return list(stages.values())
+
+
+def select_stages(stages: Sequence[Stage], name: str | None) -> Sequence[Stage]:
+    """That stage and those that it builds on, or all."""
+    if name is None:
+        return stages
+    if name not in (names := [stage.name for stage in stages if stage.name]):
+        raise InputError(f"there is no stage {name!r}; the config has {', '.join(names) or 'none'}")
+    wanted = {name}
+    for stage in reversed(stages):
+        wanted |= stage.uses if stage.name in wanted else set()
+    return [stage for stage in stages if stage.name in wanted]

@@ -1,0 +1,312 @@
+"""From a row to what a method learns from: one function for each kind of data."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from quartet.pretrained import opening_ids
+from quartet.steps import encode_steps
+from quartet_coordinator.data.rows import (
+    BadRow,
+    Content,
+    Row,
+    Skip,
+    as_conversation,
+    as_number,
+    split_transcripts,
+)
+from quartet_coordinator.data.tokens import Encoder
+from quartet_coordinator.types import Example, Messages, Prompt, Tokens
+
+T = TypeVar("T", covariant=True)
+
+# Stands for a score that is not known yet, and is as long as any is likely to be.
+_SOME_SCORE = -100.0
+
+
+@dataclass(frozen=True)
+class Reading(Generic[T]):
+    items: Sequence[T]
+    about: object  # its prompt; rows with equal ones are never split between training and held-out
+    cut: bool = False
+
+
+Reader = Callable[[Row, Encoder], Reading[T]]
+
+
+def prompts(row: Row, encoder: Encoder) -> Reading[Prompt]:
+    if row.has_prompt or not row.has(row.source.messages_key):
+        content = encoder.fitted_prompt(row)
+    else:
+        content = _at_last_answer(row.content("messages_key"))[0]
+    if any(reward.rule for reward in encoder.config.scorers):
+        row.check_answer()
+    return Reading([encoder.prompt(content, row.id, row.label_json)], content)
+
+
+def _at_last_answer(conversation: Content) -> tuple[Messages, Messages]:
+    messages = as_conversation(conversation, "the conversation")
+    end = len(messages) - (messages[-1]["role"] == "assistant")
+    return messages[:end], messages[end:]
+
+
+def _is_transcript(content: Content) -> bool:
+    return not isinstance(content, str) and content[0]["role"] != "assistant"
+
+
+def _text_of(response: Content) -> str:
+    return response if isinstance(response, str) else response[-1]["content"] if response else ""
+
+
+def _fitted(
+    sequences: Sequence[Tokens], encoder: Encoder, extra: int = 0
+) -> tuple[list[Tokens], bool]:
+    """Within the length limit, and whether that cut any."""
+    most = encoder.max_length + extra
+    cut = any(len(sequence.ids) > most for sequence in sequences)
+    if cut and encoder.config.data.overlong == "drop":
+        raise Skip(f"over {encoder.max_length} tokens")
+    kept = [Tokens(sequence.ids[:most], sequence.mask[:most]) for sequence in sequences]
+    if not all(sequence.mask.any() for sequence in kept):
+        raise Skip(f"nothing to learn within {encoder.max_length} tokens")
+    return kept, cut
+
+
+def _exchange(row: Row, encoder: Encoder) -> tuple[Content, Content]:
+    """A prompt and its response, or nothing and a whole conversation."""
+    source = row.source
+    if not row.has(source.response_key):
+        if row.has(source.messages_key):
+            return [], as_conversation(row.content("messages_key"), source.messages_key)
+        if isinstance(row.get(source.prompt_key), list) and source.response_key not in row.record:
+            return [], row.prompt()
+    response = row.content("response_key")
+    return ([], response) if _is_transcript(response) else (encoder.fitted_prompt(row), response)
+
+
+def _with_prompt(
+    example: Example, row: Row, encoder: Encoder, prompt: Content, response: Content
+) -> Example:
+    """If it may be sampled from, it gets its prompt, with its response as the label by default."""
+    config = encoder.config
+    if not config.scorers:
+        return example
+    if not isinstance(response, str):
+        prompt, response = _at_last_answer([*encoder.conversation(prompt), *response])
+    text = _text_of(response)
+    label = row.label_json if row.has(row.source.label_key) else json.dumps(text)
+    return replace(example, prompt=encoder.prompt(prompt, row.id, label), response=text)
+
+
+def _answered(encoder: Encoder, prompt: Content, response: Content) -> list[Tokens]:
+    train_on = encoder.config.data.train_on
+    if train_on in ("last", "assistant") and encoder.chat:
+        turns = (
+            [{"role": "assistant", "content": response}] if isinstance(response, str) else response
+        )
+        whole = [*encoder.conversation(prompt), *turns]
+        prompt, response = _at_last_answer(whole) if train_on == "last" else ([], whole)
+    texts = encoder.dialogue(prompt, response)
+    return [encoder.encode(pieces, plain=not encoder.chat) for pieces in texts]
+
+
+def _all_trained(sequence: Tokens) -> Tokens:
+    return Tokens.of(sequence.ids[:1], sequence.ids[1:])
+
+
+def _about(prompt: Content, response: Content) -> object:
+    """A conversation is known by all that comes before its first answer."""
+    if prompt or isinstance(response, str):
+        return prompt
+    return list(
+        response[: next((i for i, m in enumerate(response) if m["role"] == "assistant"), 0)]
+    )
+
+
+def demonstrations(row: Row, encoder: Encoder) -> Reading[Example]:
+    source = row.source
+    if row.has(source.text_key) and not any(
+        map(row.has, (source.response_key, source.messages_key))
+    ):
+        return _plain_text(row, encoder)
+    prompt, response = _exchange(row, encoder)
+    if not _text_of(response).strip() and isinstance(response, str):
+        raise Skip("an empty response")
+    sequences, cut = _fitted(_answered(encoder, prompt, response), encoder)
+    if encoder.config.data.train_on == "all":
+        sequences = list(map(_all_trained, sequences))
+    example = _with_prompt(Example(sequences), row, encoder, prompt, response)
+    return Reading([example], _about(prompt, response), cut)
+
+
+def _plain_text(row: Row, encoder: Encoder) -> Reading[Example]:
+    """A long text becomes several examples, which overlap by one token so that none is lost."""
+    key, text = row.field("text_key")
+    if not isinstance(text, str):
+        raise BadRow(f"{key!r} must be text")
+    ids, most = encoder.encode([(text, True)], plain=True).ids, encoder.max_length
+    if len(ids) < 2 or not text.strip():
+        raise Skip("no text")
+    windows = [ids[start : start + most] for start in range(0, len(ids) - 1, most - 1)]
+    return Reading([Example([Tokens.of(window[:1], window[1:])]) for window in windows], text)
+
+
+def conditioned(encoder: Encoder, prompt: Content, score: float) -> Content:
+    condition = encoder.config.data.condition.format(score=score)
+    if isinstance(prompt, str):
+        return prompt + condition
+    messages = [dict(message) for message in prompt]
+    for message in [m for m in messages if m["role"] == "user"][-1:]:
+        message["content"] += condition
+    return messages
+
+
+def scored_sequences(
+    encoder: Encoder, prompt: Content, response: Content, score: float
+) -> list[Tokens]:
+    return _answered(encoder, conditioned(encoder, prompt, score), response)
+
+
+def scored_demonstrations(row: Row, encoder: Encoder) -> Reading[Example]:
+    prompt, response = _exchange(row, encoder)
+    if not prompt:
+        prompt, response = _at_last_answer(response)
+    score = _SOME_SCORE if encoder.config.rewards else row.number("score_key")
+    sequences, cut = _fitted(scored_sequences(encoder, prompt, response, score), encoder)
+    example = _with_prompt(Example(sequences, labels=[score]), row, encoder, prompt, response)
+    return Reading([example], prompt, cut)
+
+
+def _pair(row: Row, encoder: Encoder) -> tuple[Content, Content, Content]:
+    """The prompt, the better response and the worse."""
+    source = row.source
+    better, worse = row.content("chosen_key"), row.content("rejected_key")
+    if source.choice_key:
+        choice = str(row.field("choice_key")[1]).strip().casefold().removesuffix(".0")
+        first, second = (str(value).casefold() for value in source.choices)
+        if choice not in (first, second):
+            raise Skip(f"a tie, or at least neither {first} nor {second} as its choice")
+        better, worse = (better, worse) if choice == first else (worse, better)
+    if better == worse:
+        raise Skip("two equal responses")
+    if row.has_prompt and not _is_transcript(better):
+        return encoder.fitted_prompt(row), better, worse
+    if source.prompt_key != type(source).model_fields["prompt_key"].default and not row.has_prompt:
+        row.field("prompt_key")
+    if not encoder.chat:
+        return split_transcripts(*encoder.check_plain(better, worse))
+    return split_transcripts(
+        as_conversation(better, source.chosen_key), as_conversation(worse, source.rejected_key)
+    )
+
+
+def preferences(row: Row, encoder: Encoder) -> Reading[Example]:
+    prompt, *responses = _pair(row, encoder)
+    texts = [encoder.dialogue(prompt, response)[-1] for response in responses]
+    sequences, cut = _fitted([encoder.encode(t, plain=not encoder.chat) for t in texts], encoder)
+    if np.array_equal(sequences[0].ids, sequences[1].ids):
+        raise Skip("two equal responses")
+    example = Example(sequences)
+    if encoder.config.data.train_on == "all":
+        counts = [len(sequence.ids) - sequence.start for sequence in sequences]
+        example = Example([_all_trained(sequences[0]), sequences[1]], response_tokens=counts)
+    return Reading([_with_prompt(example, row, encoder, prompt, responses[0])], prompt, cut)
+
+
+def verdicts(row: Row, encoder: Encoder) -> Reading[Example]:
+    """Single responses, each desirable or not. A pair gives one of each."""
+    if row.has(row.source.chosen_key):
+        prompt, *responses = _pair(row, encoder)
+        labels = [True, False]
+    else:
+        prompt, response = _exchange(row, encoder)
+        if not prompt:
+            prompt, response = _at_last_answer(response)
+        responses, labels = [response], [row.truth("label_key")]
+    texts = [encoder.dialogue(prompt, response)[-1] for response in responses]
+    sequences, cut = _fitted([encoder.encode(t, plain=not encoder.chat) for t in texts], encoder)
+    examples = [
+        _with_prompt(Example([sequence], labels=[label]), row, encoder, prompt, response)
+        for sequence, label, response in zip(sequences, labels, responses, strict=True)
+    ]
+    return Reading(examples, prompt, cut)
+
+
+def _as_scored(encoder: Encoder, prompt: Content, response: Content) -> Tokens:
+    """Tokenised as one text, as a scorer will, and with a target after its end to read it at."""
+    text = "".join(text for text, _ in encoder.dialogue(prompt, response)[-1])
+    ids = encoder.encode([(text, True)], plain=not encoder.chat).ids
+    if len(ids) > encoder.max_length and encoder.config.data.overlong == "drop":
+        raise Skip(f"over {encoder.max_length} tokens")
+    # A scorer, too, keeps the end of an overlong text.
+    return Tokens.of(ids[-encoder.max_length :], [0])
+
+
+def _head(row: Row) -> str:
+    return str(row.field("head_key")[1]).strip() if row.source.head_key else row.source.head
+
+
+def comparisons(row: Row, encoder: Encoder) -> Reading[Example]:
+    prompt, *responses = _pair(row, encoder)
+    one, other = (_as_scored(encoder, prompt, response).ids for response in responses)
+    if np.array_equal(one, other):
+        raise Skip("two equal responses")
+    # What comes before the first target is computed once for both.
+    shortest = min(len(one), len(other)) - 1
+    shared = int(np.append(one[:shortest] != other[:shortest], True).argmax())
+    source = row.source
+    own = row.get(source.margin_key) not in (None, "") or source.margin_key != "margin"
+    example = Example(
+        [Tokens.of(ids[:shared], ids[shared:]) for ids in (one, other)],
+        margin=row.number("margin_key") if own else encoder.config.train.margin,
+        head=_head(row),
+    )
+    return Reading([example], prompt, max(len(one), len(other)) > encoder.max_length)
+
+
+def reference_answers(row: Row, encoder: Encoder) -> Reading[Example]:
+    if row.has(row.source.chosen_key):
+        prompt, response, _ = _pair(row, encoder)
+    else:
+        prompt, response = _exchange(row, encoder)
+    return Reading([Example([_as_scored(encoder, prompt, response)])], prompt)
+
+
+def _step_labels(row: Row, count: int) -> list[float]:
+    """Nothing is known of the steps after a first error."""
+    source = row.source
+    if not source.first_error_key:
+        key, given = row.field("step_labels_key")
+        labels = [as_number(label, key) for label in given] if isinstance(given, list) else []
+        if len(labels) != count or not all(0 <= label <= 1 for label in labels):
+            raise BadRow(
+                f"{key!r} must hold a truth, or a number from 0 to 1, for each of {count} steps"
+            )
+        return labels
+    key, given = row.field("first_error_key")
+    if given in (None, "", "N/A", -1):
+        return [1.0] * count
+    good = as_number(given, key) - source.first_step
+    if good not in range(count):
+        raise BadRow(f"{key!r} is {given}, but there are {count} steps; see data.first_step")
+    return [1.0] * int(good) + [0.0]
+
+
+def solutions(row: Row, encoder: Encoder) -> Reading[Example]:
+    key, steps = row.field("steps_key")
+    if not (isinstance(steps, list) and steps and all(isinstance(step, str) for step in steps)):
+        raise BadRow(f"{key!r} must be a list of texts")
+    prompt, labels = encoder.fitted_prompt(row), _step_labels(row, len(steps))
+    if encoder.chat:
+        start = encoder.ids(encoder.render(encoder.conversation(prompt), to_answer=True))
+    else:
+        start = opening_ids(encoder.tokenizer) + encoder.ids(*encoder.check_plain(prompt))
+    separator = encoder.config.data.step_separator
+    ids, ends = encode_steps(encoder.tokenizer, start, steps[: len(labels)], separator)
+    # A step is read at the token before a target.
+    mask = np.isin(np.arange(len(ids) + 1) - 1, ends)
+    (sequence,), cut = _fitted([Tokens(np.array([*ids, 0], "<i4"), mask)], encoder, extra=1)
+    return Reading([Example([sequence], labels=labels[: sequence.mask.sum()])], prompt, cut)

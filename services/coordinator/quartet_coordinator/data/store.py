@@ -1,0 +1,136 @@
+"""Rows on disk, so that only an index of them is in memory."""
+
+import hashlib
+import itertools
+import os
+import pickle
+import tempfile
+from array import array
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from quartet.batch import Offsets
+from quartet.errors import InputError
+from quartet_coordinator.data.readers import Reading
+from quartet_coordinator.data.rows import BadRow, Row, Skip
+from quartet_coordinator.types import Example, Prompt
+
+T = TypeVar("T")
+
+_ROWS_AT_ONCE = 64
+# A tokenizer leaves the interpreter free while it works.
+_THREADS = min(8, len(os.sched_getaffinity(0)))
+
+
+def _hash(*parts: bytes) -> int:
+    digest = hashlib.blake2b(digest_size=8)
+    for part in parts:
+        digest.update(len(part).to_bytes(8) + part)
+    return int.from_bytes(digest.digest(), signed=True)
+
+
+def _facts(item: object) -> tuple[int, int]:
+    """A hash of all that is learned from it, and its length in tokens."""
+    if isinstance(item, Prompt):
+        return _hash(item.token_ids.tobytes(), item.label_json.encode()), len(item.token_ids)
+    if isinstance(item, Example):
+        arrays = [part.tobytes() for own in item.sequences for part in (own.ids, own.mask)]
+        rest = repr((list(map(float, item.labels)), item.margin, item.head)).encode()
+        return _hash(*arrays, rest), max(len(own.ids) for own in item.sequences)
+    return _hash(repr(item).encode()), 0
+
+
+class Store(Generic[T]):
+    """An item's slot is its place here. The file has no name, and only this process reads it."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._ends = array("q", [0])
+        self._columns = {name: array("q") for name in ("content", "about", "length")}
+        self.left_out: Counter[str] = Counter()
+        self.first_left_out: dict[str, str] = {}
+        self.cut = 0
+        self.last_id = 0
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def __getitem__(self, slot: int) -> T:
+        start, end = self._ends[slot : slot + 2]
+        item: T = pickle.loads(os.pread(self._file.fileno(), end - start, start))
+        return item
+
+    def column(self, name: str) -> Offsets:
+        """By slot: the hash of the `content`, the hash of what it is `about`, or the `length`."""
+        return np.frombuffer(self._columns[name], np.int64)
+
+    def add(
+        self,
+        rows: Iterable[Row],
+        read: Callable[[Row], Reading[T]],
+        each: Callable[[T], None] = lambda _: None,
+    ) -> Offsets:
+        """Returns the slots that the rows' items got."""
+        first = len(self)
+        for row, reading in _in_threads(rows, read):
+            self.last_id = row.id
+            if isinstance(reading, Skip):
+                self.left_out[str(reading)] += 1
+                self.first_left_out.setdefault(str(reading), row.where)
+                continue
+            self.cut += reading.cut
+            for item in reading.items:
+                each(item)
+                self._ends.append(self._ends[-1] + self._file.write(pickle.dumps(item)))
+                content, length = _facts(item)
+                self._columns["content"].append(content)
+                self._columns["about"].append(_hash(_plain(reading.about).encode()))
+                self._columns["length"].append(length)
+        self._file.flush()
+        return np.arange(first, len(self))
+
+
+def _plain(about: Any) -> str:
+    """A prompt is the same as text or as one turn, in any letter case and with any spacing."""
+    text = about if isinstance(about, str) else " ".join(turn["content"] for turn in about)
+    return " ".join(text.casefold().split())
+
+
+def _in_threads(
+    rows: Iterable[Row], read: Callable[[Row], Reading[T]]
+) -> Iterator[tuple[Row, Reading[T] | Skip]]:
+    def one(row: Row) -> tuple[Row, Reading[T] | Skip]:
+        try:
+            return row, read(row)
+        except Skip as skip:
+            return row, skip
+        except BadRow as error:
+            raise InputError(f"{row.where}: {error}") from None
+        except RecursionError:
+            raise InputError(f"{row.where}: it is too deeply nested") from None
+
+    remaining = iter(rows)
+    parts = iter(lambda: list(itertools.islice(remaining, _ROWS_AT_ONCE)), [])
+    with ThreadPoolExecutor(_THREADS) as threads:
+        while window := list(itertools.islice(parts, 2 * _THREADS)):
+            for part in threads.map(lambda part: list(map(one, part)), window):
+                yield from part
+
+
+class View(Sequence[T]):
+    """Some of a store's items, in any order and perhaps repeated."""
+
+    def __init__(self, fetch: Callable[[int], T], slots: Offsets) -> None:
+        self._fetch, self.slots = fetch, slots
+
+    def __len__(self) -> int:
+        return len(self.slots)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self._fetch(int(slot)) for slot in self.slots[index]]
+        return self._fetch(int(self.slots[index]))

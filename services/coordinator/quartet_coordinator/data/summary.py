@@ -1,0 +1,79 @@
+"""What a run says of its data before it starts."""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from quartet_coordinator.data.dataset import Dataset
+from quartet_coordinator.data.tokens import Encoder
+from quartet_coordinator.terminal import printable
+from quartet_coordinator.types import Prompt, Tokens
+
+_BINS, _BAR = 8, 40
+
+
+def findings(dataset: Dataset) -> Iterator[str]:
+    store, trained, held_out = dataset.store, dataset.distinct, dataset.held_out.slots
+    unit = "prompts" if isinstance(dataset.train[0], Prompt) else "examples"
+    others = f" and {len(held_out)} held out" if len(held_out) else ""
+    longest = store.column("length")[trained].max()
+    yield f"{len(trained)} {unit}{others}, the longest of {longest} tokens"
+    if len(dataset.train) > len(trained):
+        yield f"the blend's weights make an epoch {len(dataset.train)} of them"
+    if dataset.cramped:
+        most = dataset.encoder.config.rollout.max_new_tokens
+        yield f"{dataset.cramped} of them leave room for fewer than {most} new tokens"
+    for reason, count in store.left_out.items():
+        yield f"{count} rows left out, with {reason} (the first: {store.first_left_out[reason]})"
+    if store.cut:
+        yield f"{store.cut} rows cut to {dataset.encoder.max_length} tokens"
+    if repeats := len(trained) - len(np.unique(store.column("content")[trained])):
+        yield f"{repeats} training {unit} are duplicates of others"
+    about = store.column("about")
+    if overlap := int(np.isin(about[held_out], about[trained]).sum()):
+        yield f"{overlap} held-out {unit} overlap the training data: their prompt is in both"
+    if len(dataset.heads) > 1:
+        yield f"heads: {', '.join(dataset.heads)}"
+
+
+def marked(sequence: Tokens, encoder: Encoder) -> str:
+    runs = itertools.groupby(zip(sequence.ids.tolist(), sequence.mask, strict=True), lambda t: t[1])
+    texts = [(encoder.decode([token for token, _ in run]), trained) for trained, run in runs]
+    return "".join(f"«{text}»" if trained else text for text, trained in texts)
+
+
+def _marked_ends(sequence: Tokens, encoder: Encoder, *, last_only: bool) -> str:
+    """A head is read at the token before a target."""
+    read = (
+        np.arange(1, len(sequence.ids)) == len(sequence.ids) - 1 if last_only else sequence.mask[1:]
+    )
+    return marked(Tokens(sequence.ids[:-1], read), encoder)
+
+
+def first_example(dataset: Dataset, *, classifies: bool) -> Iterator[str]:
+    item, encoder = dataset.train[0], dataset.encoder
+    if isinstance(item, Prompt):
+        yield "The first prompt, as the model sees it; what it samples next is trained on:"
+        yield f"  {printable(encoder.decode(item.token_ids.tolist()))}"
+        return
+    marks = "scored at" if classifies else "trained on"
+    yield f"The first example, as the model sees it; it is {marks} the tokens «within these»:"
+    for sequence in item.sequences[:1] if item.labels else item.sequences:
+        if classifies:
+            yield f"  {printable(_marked_ends(sequence, encoder, last_only=bool(item.head)))}"
+        else:
+            yield f"  {printable(marked(sequence, encoder))}"
+    if item.labels:
+        yield f"  labels: {', '.join(f'{label:g}' for label in item.labels)}"
+
+
+def length_distribution(dataset: Dataset) -> Iterator[str]:
+    lengths = dataset.store.column("length")[dataset.distinct]
+    median, most = np.quantile(lengths, [0.5, 0.95], method="inverted_cdf")
+    yield f"Tokens: min {lengths.min()}, median {median}, 95% {most}, max {lengths.max()}"
+    edges = np.unique(np.linspace(lengths.min(), lengths.max() + 1, _BINS + 1).astype(int))
+    counts, _ = np.histogram(lengths, edges)
+    for low, high, count in zip(edges, edges[1:] - 1, counts, strict=False):
+        bar = "#" * round(_BAR * count / counts.max())
+        yield f"  {low:>6} to {high:<6} {count:>8} {bar}".rstrip()

@@ -1,0 +1,38 @@
+"""Which services a command needs."""
+
+from quartet_coordinator.algorithms import ALGORITHMS
+from quartet_coordinator.config.schema import Config, Reward
+
+_JOBS = {"generate": {"rollout"}, "score": {"reward"}, "export": {"trainer"}}
+
+
+def scorers_of(config: Config) -> list[Reward]:
+    return config.scorers if config.job in ("train", "score") else []
+
+
+def uses_reference(config: Config) -> bool:
+    method = ALGORITHMS[config.algorithm].method
+    return method.needs_reference if method else bool(config.train.kl_coef)
+
+
+def needed_roles(config: Config) -> set[str]:
+    """Named as in `[services]`."""
+    if config.job in _JOBS:
+        return _JOBS[config.job]
+    algorithm, given = ALGORITHMS[config.algorithm], config.services
+    frozen = {"reference": uses_reference(config), "teacher": algorithm.has_teacher}
+    roles = {
+        "trainer": True,
+        "critic": algorithm.has_critic,
+        "rollout": algorithm.samples or bool(config.eval.rewards),
+        "reward": any(not reward.is_custom for reward in config.scorers)
+        or any(used and not getattr(given, role) for role, used in frozen.items()),
+        **frozen,
+    }
+    return {role for role, needed in roles.items() if needed}
+
+
+def holds_models(config: Config) -> bool:
+    """Whether a reward service has any."""
+    frozen = needed_roles(config) & {"reference", "teacher"}
+    return bool(frozen) or any(reward.model for reward in scorers_of(config))

@@ -1,0 +1,124 @@
+"""Learning from examples: a data set's, or those that are picked from what the policy samples."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from quartet.errors import QuartetError
+from quartet.v1 import trainer_pb2 as pb
+from quartet_coordinator.algorithms import ALGORITHMS
+from quartet_coordinator.algorithms.method import Lesson
+from quartet_coordinator.controls import rate_share
+from quartet_coordinator.learner import LearnerState
+from quartet_coordinator.metrics import Metrics, wilson_interval
+from quartet_coordinator.plan import Plan
+from quartet_coordinator.preparation import Preparer
+from quartet_coordinator.team import Team
+from quartet_coordinator.types import Episode, Example, joined
+from quartet_coordinator.updates import SkipCounter, summarise
+
+_LEAST_MEASURED_AT_ONCE = 64
+
+Figures = Mapping[str, np.ndarray]
+
+
+def _means(figures: Figures) -> Metrics:
+    return {
+        name: float(np.mean(own, dtype=np.float64)) for name, own in figures.items() if len(own)
+    }
+
+
+class Student:
+    def __init__(self, plan: Plan, team: Team, state: LearnerState) -> None:
+        algorithm = ALGORITHMS[plan.config.algorithm]
+        assert algorithm.method is not None
+        self.state = state
+        self.preparer = Preparer(plan, team, algorithm.method)
+        self._config, self._dataset = plan.config, plan.dataset
+        self._method, self._select = algorithm.method, algorithm.select
+        self._trainer = team.trainers["trainer"]
+        self._skips = SkipCounter()
+
+    async def update(self, kept: Sequence[Any], step: int, steps: int) -> Metrics:
+        train = self._config.train
+        rate = train.learning_rate * rate_share(train, step, steps)
+        batches = await self._picked(kept, step) if self._select else [kept]
+        outcomes = [await self._step(batch, rate) for batch in batches]
+        metrics: Metrics = {"learning_rate": rate}
+        if outcomes:
+            metrics |= summarise([response for response, _, _ in outcomes]) | _means(outcomes[0][1])
+        self._skips.check(metrics)
+        return metrics
+
+    async def _picked(self, episodes: Sequence[Episode], step: int) -> list[list[Example]]:
+        """The examples of each of a round's updates."""
+        assert self._select is not None
+        groups = (list(group) for _, group in itertools.groupby(episodes, lambda e: e.group))
+        examples = await self.preparer.prepare(list(filter(None, map(self._select, groups))))
+        train, random = self._config.train, np.random.default_rng([self._config.run.seed, step])
+        orders = [random.permutation(len(examples)) for _ in range(train.passes)]
+        return [
+            [examples[index] for index in order[start : start + train.batch_size]]
+            for order in orders
+            for start in range(0, len(order), train.batch_size)
+        ]
+
+    async def _lesson(self, examples: Sequence[Example]) -> Lesson:
+        if not self._method.mismatches:
+            return Lesson(self._config, examples, self._dataset.heads)
+        own, others = (
+            [replace(e, sequences=e.sequences[half], reference=e.reference[half]) for e in examples]
+            for half in (slice(1), slice(1, 2))
+        )
+        mismatched = Lesson(self._config, others)
+        sums = mismatched.sums(await self._trainer.forward([mismatched.batch()], 1))
+        return Lesson(self._config, own, kl=float((sums - mismatched.reference).mean()))
+
+    async def _step(
+        self, examples: Sequence[Example], rate: float | None
+    ) -> tuple[pb.StepResponse, Figures, int]:
+        lesson = await self._lesson(examples)
+        exercise = self._method.pose(lesson)
+        exercise.loss.return_outputs = True
+        response = await self._trainer.step([exercise.batch], exercise.loss, rate)
+        outputs = np.frombuffer(response.outputs, "<f4").reshape(exercise.batch.targets, -1)
+        return response, self._method.figures(lesson, outputs), exercise.units
+
+    def _batches(self, examples: Sequence[Example]) -> list[slice]:
+        size = max(self._config.train.batch_size, _LEAST_MEASURED_AT_ONCE)
+        return [slice(start, start + size) for start in range(0, len(examples), size)]
+
+    async def measure(self, examples: Sequence[Example]) -> Metrics:
+        """The loss and the method's figures. An accuracy comes with its 95% interval."""
+        loss = units = 0.0
+        sums: dict[str, np.ndarray] = {}
+        for part in self._batches(examples):
+            if ready := await self.preparer.prepare(examples[part]):
+                response, figures, count = await self._step(ready, None)
+                loss, units = loss + count * response.metrics["loss"], units + count
+                for name, own in figures.items():
+                    sums[name] = sums.get(name, 0) + np.array([own.sum(dtype=np.float64), len(own)])
+        if not units:
+            raise QuartetError("none of the held-out rows could be scored")
+        metrics = {"loss": loss / units}
+        for name, (total, count) in sums.items():
+            if count:
+                metrics[name] = float(total / count)
+            if count and name.startswith("accuracy"):
+                metrics[f"{name}/low"], metrics[f"{name}/high"] = wilson_interval(
+                    metrics[name], count
+                )
+        return metrics
+
+    async def reward_offsets(self) -> list[float]:
+        """Each head's mean score on the reference answers."""
+        answers, totals = self._dataset.reference_answers, np.zeros(len(self._dataset.heads))
+        for part in self._batches(answers):
+            outputs = await self._trainer.forward(
+                [joined([a.sequences[0] for a in answers[part]])], 1
+            )
+            totals += outputs.reshape(-1, len(totals)).sum(axis=0, dtype=np.float64)
+        return (totals / len(answers)).tolist() if answers else []

@@ -1,0 +1,27 @@
+"""Padded batches, for models that may look both ways."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from quartet.models.decoder import default_token_budget
+
+_CPU_TOKENS = 768
+
+
+def batches_by_length(lengths: Sequence[int], device: torch.device) -> Iterator[list[int]]:
+    """Rows of like length. A CPU is at full speed on fewer of them, and so pads less."""
+    budget = default_token_budget(device) if device.type == "cuda" else _CPU_TOKENS
+    rows = sorted(range(len(lengths)), key=lambda row: -lengths[row])
+    while rows:
+        count = max(1, budget // lengths[rows[0]])
+        yield rows[:count]
+        rows = rows[count:]
+
+
+def padded(rows: Sequence[list[int]], filler: int, device: torch.device) -> dict[str, Tensor]:
+    width = max(map(len, rows))
+    ids = torch.tensor([row + [filler] * (width - len(row)) for row in rows], device=device)
+    mask = torch.arange(width) < torch.tensor([len(row) for row in rows])[:, None]
+    return {"input_ids": ids, "attention_mask": mask.to(device).long()}

@@ -1,0 +1,58 @@
+"""A process reward model as a scorer: the probability that the worst step is good."""
+
+from collections.abc import Sequence
+
+import torch
+from transformers import AutoModelForTokenClassification
+
+from quartet.errors import InputError
+from quartet.models.device import local_device
+from quartet.models.loading import load_model
+from quartet.pretrained import context_length, load_tokenizer, opening_ids
+from quartet.rpc.worker import Worker
+from quartet.steps import encode_steps
+from quartet.v1 import reward_pb2
+from quartet_reward.batches import batches_by_length, padded
+from quartet_reward.scorer import Failure, Score, conversation
+
+
+class ProcessScorer:
+    def __init__(self, spec: reward_pb2.ModelScorer, worker: Worker) -> None:
+        self._worker = worker
+        self._model = load_model(AutoModelForTokenClassification, spec.model, local_device())
+        if self._model.config.num_labels != 2 or spec.label:
+            raise InputError("a process reward model has two outputs, bad and good, and no `label`")
+        self._tokenizer = load_tokenizer(spec.model.name)
+        self._separator = getattr(self._model.config, "step_separator", "\n")
+        self._limit = context_length(self._model.config) or 1 << 30
+
+    async def score(self, samples: Sequence[reward_pb2.Sample]) -> list[Score | Failure]:
+        return await self._worker.run(self._score, samples)
+
+    def _encode(self, sample: reward_pb2.Sample) -> tuple[list[int], list[int]]:
+        tokenizer, turns = self._tokenizer, conversation(sample)
+        begun = turns.pop()["content"] if turns[-1]["role"] == "assistant" else ""
+        if tokenizer.chat_template:
+            text = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+        else:
+            text = "\n\n".join(turn["content"] for turn in turns)
+        prompt = [] if tokenizer.chat_template else opening_ids(tokenizer)
+        prompt += tokenizer.encode(str(text), add_special_tokens=False, verbose=False)
+        steps = [step for step in (begun + sample.response).split(self._separator) if step.strip()]
+        return encode_steps(tokenizer, prompt, steps or [""], self._separator)
+
+    @torch.no_grad()
+    def _score(self, samples: Sequence[reward_pb2.Sample]) -> list[Score | Failure]:
+        encoded = list(map(self._encode, samples))
+        fitting = [row for row, (ids, _) in enumerate(encoded) if len(ids) <= self._limit]
+        scores: dict[int, Score] = {}
+        for places in batches_by_length([len(encoded[r][0]) for r in fitting], self._model.device):
+            rows = [fitting[place] for place in places]
+            inputs = padded([encoded[row][0] for row in rows], 0, self._model.device)
+            good = self._model(**inputs).logits.float().softmax(-1)[..., 1].cpu()
+            for row, own in zip(rows, good, strict=True):
+                steps = own[encoded[row][1]]
+                details = {"mean": steps.mean().item(), "steps": len(steps)}
+                scores[row] = Score(steps.min().item(), details)
+        too_long = Failure(f"it is longer than the model's {self._limit} tokens")
+        return [scores.get(row, too_long) for row in range(len(samples))]

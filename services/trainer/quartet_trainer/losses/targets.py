@@ -1,0 +1,61 @@
+"""A batch's columns as a loss sees them."""
+
+from dataclasses import dataclass, fields
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quartet.batch import PER_SEQUENCE, Batch, Offsets
+
+
+@dataclass(frozen=True)
+class Targets:
+    """At some of a batch's targets, [targets] each. A sequence's value is at all of its own."""
+
+    weights: Tensor
+    sequences: Tensor  # the sequence that each belongs to
+    advantages: Tensor | None = None
+    sampler_logprobs: Tensor | None = None
+    old_logprobs: Tensor | None = None
+    reference_logprobs: Tensor | None = None
+    returns: Tensor | None = None
+    old_values: Tensor | None = None
+    baselines: Tensor | None = None
+    classes: Tensor | None = None
+    labels: Tensor | None = None
+    teacher_logprobs: Tensor | None = None  # [targets, K]
+
+    @classmethod
+    def select(cls, batch: Batch, index: Offsets, device: torch.device) -> Self:
+        sequences = np.searchsorted(batch.target_offsets, index, side="right") - 1
+        names, arrays = {field.name for field in fields(cls)}, {"sequences": sequences}
+        for name, array in batch.columns().items():
+            if name == "teacher_logprobs":
+                array = array.reshape(batch.targets, -1)
+            if name in names:
+                arrays[name] = array[sequences if name in PER_SEQUENCE else index]
+        return cls(
+            **{name: torch.as_tensor(array, device=device) for name, array in arrays.items()}
+        )
+
+    def __getitem__(self, chunk: slice) -> Self:
+        return type(self)(**{k: v[chunk] for k, v in vars(self).items() if v is not None})
+
+    def sequence_sums(self, values: Tensor) -> Tensor:
+        """[sequences], in the order in which they come."""
+        present, index = torch.unique_consecutive(self.sequences, return_inverse=True)
+        return values.new_zeros(len(present)).index_add(0, index, values)
+
+    def at_ends(self, values: Tensor | None) -> Tensor:
+        """[sequences]: at each one's last target."""
+        assert values is not None
+        _, counts = torch.unique_consecutive(self.sequences, return_counts=True)
+        return values[counts.cumsum(0) - 1]
+
+    def sequence_mean(self, values: Tensor) -> Tensor:
+        """At each target, the mean of `values` over its sequence."""
+        _, index, counts = self.sequences.unique(return_inverse=True, return_counts=True)
+        means: Tensor = values.new_zeros(len(counts)).index_add(0, index, values) / counts
+        return means[index]
