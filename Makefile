@@ -36,6 +36,7 @@ $(BIN)/uv:
 
 bench: install .venv-trl/installed
 	$(BIN)/python -m benchmarks $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.offline)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.coordinator)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.overlap)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.tracing)

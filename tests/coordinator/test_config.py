@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from quartet.errors import InputError
 from quartet_coordinator.config.load import load_config
+from quartet_coordinator.config.stages import load_stages
 from tests.coordinator.conftest import MINIMAL
 
 EXAMPLES = sorted(Path(__file__).parents[2].glob("examples/**/*.toml"))
@@ -31,9 +32,22 @@ KEYS = [
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
 def test_examples_load_and_their_full_form_means_the_same(path, tmp_path):
-    config = load_config(path)
-    (tmp_path / "config.toml").write_text(tomli_w.dumps(config.model_dump(exclude_none=True)))
-    assert load_config(tmp_path / "config.toml") == config
+    for stage in load_stages(path, []):
+        full = tomli_w.dumps(stage.config.model_dump(exclude_none=True))
+        (tmp_path / "config.toml").write_text(full)
+        assert load_config(tmp_path / "config.toml") == stage.config
+
+
+def test_a_config_extends_another_but_not_itself(tmp_path):
+    (tmp_path / "base").mkdir()
+    (tmp_path / "base/a.toml").write_text(f"train = {{ epochs = 2, clip = 0.1 }}\n{MINIMAL}")
+    (tmp_path / "b.toml").write_text('extends = "base/a.toml"\ntrain.steps = 3')
+    config = load_config(tmp_path / "b.toml")
+    assert (config.train.steps, config.train.epochs, config.train.clip) == (3, None, 0.1)
+    assert config.data.train == str(tmp_path / "base/prompts.jsonl")
+    (tmp_path / "base/a.toml").write_text('extends = "../b.toml"')
+    with pytest.raises(InputError, match="does not extend this"):
+        load_config(tmp_path / "b.toml")
 
 
 def test_paths_follow_the_file_and_overrides_the_working_folder(tmp_path, monkeypatch):

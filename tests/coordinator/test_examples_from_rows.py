@@ -16,7 +16,8 @@ from tests.support.runs import write_lines
 
 # Like those of reasoning models, it drops the thoughts of all turns but the last.
 FORGETFUL = (
-    "{% for m in messages %}{{ m.role }}:{{ m.content if loop.last else m.content.split('!')[-1] }}|"
+    "{% for m in messages %}{{ m.role }}:"
+    "{{ m.content if loop.last else m.content.split('!')[-1] }}|"
     "{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
 )
 

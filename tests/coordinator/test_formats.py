@@ -13,7 +13,7 @@ import datasets
 import pyarrow
 import pyarrow.parquet
 import pytest
-import zstandard
+from backports import zstd
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -82,7 +82,7 @@ def zipped(data):
         ("f.jsonl.gz", gzip.compress(lines(ROWS).encode())),
         ("g.csv.bz2", bz2.compress(table(ROWS).encode())),
         ("h.json.xz", lzma.compress(json.dumps(ROWS).encode())),
-        ("i.jsonl.zst", zstandard.compress(lines(ROWS).encode())),
+        ("i.jsonl.zst", zstd.compress(lines(ROWS).encode())),
         ("j.jsonl.zip", zipped(lines(ROWS))),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -112,7 +112,7 @@ def test_parquet_saved_data_sets_and_folders_with_parts(tmp_path):
 
 
 def test_a_hub_id_is_read_through_the_librarys_cache(tmp_path, monkeypatch):
-    """The hub is out of reach in tests, so the cache is filled from a folder with the same files."""
+    """The hub is out of reach in tests, so the cache is filled from a folder of its files."""
     source, cache = tmp_path / "pairs", tmp_path / "cache"
     source.mkdir()
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), source / "train.parquet")
@@ -170,7 +170,7 @@ def test_any_bytes_give_rows_or_an_input_error(folder, content, suffix):
         ("a.csv", "prompt\ncafé\n".encode("cp1252"), "not UTF-8"),
         ("a.json", b'[{"prompt": "a"}, {"prompt": }]', "row 2: not valid JSON"),
         ("a.jsonl.gz", gzip.compress(lines(ROWS).encode())[:-20], "cannot read"),
-        ("a.jsonl.zst", zstandard.compress(lines(ROWS).encode())[:-9], "cannot read"),
+        ("a.jsonl.zst", zstd.compress(lines(ROWS).encode())[:-9], "cannot read"),
         ("a.xlsx", b"", "should be named .jsonl"),
     ],
 )

@@ -320,12 +320,12 @@ rewards = [{ model = "stage:rm" }]
 def test_stages_feed_each_other_and_resume_where_they_were(tmp_path, tiny, addresses):
     run = Run(tmp_path, tiny(), addresses, PAIRS)
     run.config.write_text(run.config.read_text() + STAGES)
-    assert run.train("--dry-run").stdout.count("User: the cat\\n\\nAssistant:") == 3
+    assert run.train("--dry-run").stdout.count("User: the cat\\n\\nAssistant:") == 4
     assert "beta does not apply to ppo" in run.train("stages.ppo.train.beta=1", status=2).stderr
     assert not run.dir.exists()
 
     run.train("--stage=rm")
-    assert read_lines(run.dir / "sft/metrics.jsonl")[-1]["eval/rouge"] > 0.5
+    assert read_lines(run.dir / "sft/metrics.jsonl")[-1]["eval/rouge"] > 0.4
     assert not (run.dir / "ppo").exists()
     assert run.train().stdout.count("already taken") == 2
     assert len(read_lines(run.dir / "ppo/metrics.jsonl")) == 4

@@ -56,7 +56,7 @@ ARCHITECTURES = list(SETTINGS)
 MAIN = ["gpt2", "llama", "qwen2", "gpt_neox", "gemma2", "mixtral"]
 
 
-def make_tokenizer(chat=False):
+def make_tokenizer(chat=False, pad="</s>"):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokens = ["<s>", "</s>", "<end>", *alphabet, *("".join(pair) for pair in MERGES)]
     core = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, MERGES))
@@ -67,7 +67,7 @@ def make_tokenizer(chat=False):
         tokenizer_object=core,
         bos_token="<s>",
         eos_token="</s>",
-        pad_token="</s>",
+        pad_token=pad,
         extra_special_tokens=["<end>"],
         chat_template=TEMPLATE if chat else None,
     )
@@ -84,12 +84,12 @@ def make_model(architecture, kind=transformers.AutoModelForCausalLM, seed=0, **c
     return model.eval()
 
 
-def save_model(folder, architecture, chat=False, **changes):
+def save_model(folder, architecture, chat=False, pad="</s>", **changes):
     model = make_model(architecture, **changes)
     if model.can_generate():
         # A sampler that obeyed these would not sample from the softmax.
         model.generation_config.update(do_sample=True, top_k=2, repetition_penalty=2.0)
         model.generation_config.eos_token_id = [EOS, END_OF_TURN]
     model.save_pretrained(folder)
-    make_tokenizer(chat).save_pretrained(folder)
+    make_tokenizer(chat, pad).save_pretrained(folder)
     return str(folder)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+import transformers
 from transformers import AutoModelForSequenceClassification
 
 from quartet.batch import Batch
@@ -302,3 +303,15 @@ async def test_a_critic_from_a_reward_model_starts_at_its_scores(services, tiny)
     async with services.trainer() as trainer:
         await trainer.load(folder, head="HEAD_VALUE")
         np.testing.assert_allclose(await trainer.forward(Batch.of(pairs)), expected, atol=1e-4)
+
+
+async def test_a_critic_starts_at_its_reward_models_score(services, tiny):
+    kind = transformers.AutoModelForSequenceClassification
+    folder, pairs = tiny(kind=kind, num_labels=1, reward_offsets=(0.75,)), oracle.random_pairs()
+    async with services.trainer() as critic:
+        await critic.load(folder, "HEAD_VALUE")
+        values = await critic.forward(Batch.of(pairs[:1]))
+    before_last = torch.tensor([[*pairs[0][0], *pairs[0][1][:-1]]], dtype=torch.long)
+    assert values[-1] == pytest.approx(
+        kind.from_pretrained(folder)(before_last).logits.item() - 0.75, abs=1e-4
+    )

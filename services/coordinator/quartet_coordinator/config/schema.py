@@ -472,7 +472,7 @@ class Config(Section):
     rewards: list[Reward] = []
     shaping: Shaping = Shaping()
     rollout: Rollout = Rollout()
-    train: Train
+    train: Train = Train()
     eval: Eval = Eval()
     weights: Weights = Weights()
     services: Services = Services()

@@ -12,7 +12,7 @@ import numpy as np
 from transformers import GenerationConfig
 
 from quartet.errors import InputError, summary
-from quartet.pretrained import context_length, load_config, load_tokenizer, opening_ids
+from quartet.pretrained import context_length, is_a, load_config, load_tokenizer, opening_ids
 from quartet_coordinator.config.schema import Config
 from quartet_coordinator.data.rows import BadRow, Content, Row, Skip
 from quartet_coordinator.types import Messages, Prompt, Tokens
@@ -42,8 +42,10 @@ class Encoder:
     def __init__(self, config: Config) -> None:
         self.config, self._name, self._data = config, config.model.name, config.data
         model = load_config(self._name)
-        if model.is_encoder_decoder:
-            raise InputError(f"{self._name} is an encoder-decoder; it must be a causal model")
+        if model.is_encoder_decoder or is_a(model, "MaskedLM"):
+            raise InputError(
+                f"{self._name} is an encoder or an encoder-decoder, not a causal model"
+            )
         self.vocab_size: int = model.get_text_config().vocab_size
         self.tokenizer = load_tokenizer(self._name)
         self._opening = opening_ids(self.tokenizer)
