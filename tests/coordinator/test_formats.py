@@ -78,6 +78,7 @@ def zipped(data):
                 "utf-8-sig"
             ),
         ),
+        ("spaced.csv", table(ROWS).replace(",l", ", l").replace(",0", ", 0").encode()),
         ("e.tsv", table(ROWS, "\t").replace("?\n", "?\r\n").encode()),
         ("f.jsonl.gz", gzip.compress(lines(ROWS).encode())),
         ("g.csv.bz2", bz2.compress(table(ROWS).encode())),

@@ -8,7 +8,11 @@ import pytest
 import torch
 
 from quartet_coordinator.algorithms import ALGORITHMS
+from quartet_coordinator.clients.trainer import TrainerClient
+from quartet_coordinator.config.load import load_config
+from quartet_coordinator.learner import Learner, LearnerState
 from tests.support import oracle
+from tests.support.episodes import episode
 from tests.support.models import make_model, make_tokenizer
 from tests.support.runs import REWARD_ARGUMENTS, REWARDS, Run, function, write_lines
 
@@ -162,3 +166,33 @@ async def test_several_replicas_share_an_asynchronous_run(tmp_path, tiny, servic
     assert run.gain > 0.1
     assert len(run.samples) == 25 * 24
     assert max(row["staleness/max"] for row in run.metrics) <= 2
+
+
+async def test_whitened_advantages_have_a_mean_of_zero_and_a_deviation_of_one(
+    services, tiny, tmp_path
+):
+    rewards, responses, plain = [1.0, 4.0], [[7, 8, 9], [10]], oracle.load(tiny())
+    logprobs = [oracle.logprobs(plain, [([5], response)]) for response in responses]
+    config = load_config(
+        Run(tmp_path, tiny()).config,
+        [
+            "algorithm=reinforce++",
+            "train.kl_coef=0",
+            "train.max_grad_norm=0",
+            f"run.dir={tmp_path}",
+        ],
+    )
+    (tmp_path / "logs").mkdir()
+    episodes = [
+        episode(reward, response, logprobs=own.detach().numpy())
+        for reward, response, own in zip(rewards, responses, logprobs, strict=True)
+    ]
+    async with services.trainer() as service:
+        trainer = TrainerClient(service.peer)
+        await trainer.load(config)
+        metrics = await Learner(config, trainer, None, LearnerState(kl_coef=0)).update(
+            episodes, 1, 1
+        )
+    (-(torch.tensor([-1, -1, -1, 3]) / 3**0.5 * torch.cat(logprobs)).mean()).backward()
+    norm = torch.cat([gradient.flatten() for gradient in oracle.gradients(plain).values()]).norm()
+    assert metrics["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)

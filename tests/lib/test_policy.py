@@ -18,7 +18,7 @@ from quartet.models.packing import target_index
 from quartet.models.policy import Policy
 from quartet.v1.types_pb2 import ModelSpec
 from tests.support import oracle
-from tests.support.models import ARCHITECTURES, PADDED, make_model
+from tests.support.models import ARCHITECTURES, MAIN, PADDED, make_model
 
 
 def load(folder, device="cpu", precision="PRECISION_FLOAT32"):
@@ -31,7 +31,7 @@ def run(policy, batch, slopes, temperature=1.0, budget=4096):
     for micro in policy.decoder.plan(batch, budget)[0]:
         index = target_index(batch, micro)
         linear = HeadLoss(lambda chunk, stats, own=slopes[index]: stats.logprobs @ own[chunk])
-        logprobs[index], _, entropy[index], loss = policy(batch, micro, temperature, linear)
+        logprobs[index], _, entropy[index], _, loss = policy(batch, micro, temperature, linear)
         loss.backward()
     return logprobs, entropy
 
@@ -165,3 +165,13 @@ def test_kept_tokens_and_entropy_have_their_gradients(
                 policy(batch, micro, 0.7)[0], within[target_index(batch, micro)], atol=1e-4, rtol=0
             )
     oracle.assert_same_tensors(oracle.gradients(policy.model), oracle.gradients(plain))
+
+
+@pytest.mark.parametrize("architecture", MAIN)
+def test_the_last_feed_forward_block_gets_only_the_tokens_that_are_read(tiny, architecture):
+    policy, seen = load(tiny(architecture)), []
+    block = [module for name, module in policy.named_modules() if name.endswith(".mlp")][-1]
+    next(block.children()).register_forward_pre_hook(lambda _, x: seen.append(x[0].shape[-2]))
+    batch = Batch.of(oracle.random_pairs(groups=[(40, (3, 5))]))
+    policy(batch, policy.decoder.plan(batch, 999)[0][0], 1.0)
+    assert seen == [1 + 2 + 4]

@@ -1,5 +1,6 @@
 """From a micro-batch to the hidden states that predict its targets."""
 
+import contextlib
 import logging
 
 import numpy as np
@@ -10,6 +11,7 @@ from transformers import PreTrainedModel
 from quartet.batch import Batch
 from quartet.errors import InputError, summary
 from quartet.models import attention
+from quartet.models.last_layer import LastLayer
 from quartet.models.packing import Bundle, MicroBatch, find_trees, plan_micro_batches, split_trees
 from quartet.models.segments import Segment, SegmentLayout
 from quartet.pretrained import context_length
@@ -54,6 +56,11 @@ class Decoder:
         self.packs = True
         if not agree(self.probe(), expected):
             raise NotImplementedError("packed sequences give other results")
+        if last := LastLayer.of(self.model.base_model):
+            with contextlib.suppress(AttributeError, IndexError, RuntimeError, TypeError):
+                if agree(self.probe(), expected):
+                    return
+            last.undo()
 
     @torch.no_grad()
     def probe(self) -> Tensor:
@@ -105,6 +112,7 @@ class Decoder:
                     inputs.append(batch.token_ids[span][tree.shared : tree.shared + length])
                     end += length
         layout = SegmentLayout(segments, self.model.device)
+        layout.read = self._tensor(np.unique(np.concatenate(rows)))
         ids = self._tensor(np.concatenate(inputs))
         return attention.run_layers(self.model, ids, layout.positions, layout), rows
 

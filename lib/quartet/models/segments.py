@@ -82,6 +82,7 @@ class SegmentLayout:
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
         self._segments = segments
         self._device = device
+        self.read: Tensor | None = None  # if not all, the tokens whose final state is needed
 
     @property
     def positions(self) -> Tensor:

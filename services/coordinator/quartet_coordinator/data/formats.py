@@ -89,7 +89,10 @@ def _table(file: IO[bytes], path: Path) -> Iterator[Numbered]:
     while (first := next(lines, "")) and re.fullmatch(r'(sep=.)?[\s,;"]*', first):
         skipped += 1
     separator = max(",;\t|", key=lambda mark: len(next(csv.reader([first], delimiter=mark), [])))
-    reader = csv.reader(itertools.chain([first], lines), delimiter=separator, strict=True)
+    spaced = first.count(f"{separator} ") == first.count(separator) > 0
+    reader = csv.reader(
+        itertools.chain([first], lines), delimiter=separator, strict=True, skipinitialspace=spaced
+    )
     number = skipped + 1
     try:
         names = [name.strip() for name in next(reader, [])]

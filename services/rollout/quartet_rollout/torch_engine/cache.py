@@ -70,6 +70,7 @@ class PrefillLayout:
     slots: Tensor
     owners: Tensor
     positions: Tensor
+    read: Tensor  # the tokens whose final state is needed
 
     def __post_init__(self) -> None:
         self.cache.owners[self.rows.unique()] = _EMPTY

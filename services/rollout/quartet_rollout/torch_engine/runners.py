@@ -72,16 +72,17 @@ class SharedPromptRunner:
             self._rows.append(family)
             self._used[family] = len(ids) - prompt.start
         self._reserve()
-        ends = [segment.own[-1] for segment in segments if not segment.context]
-        return self._run_packed(ids, segments, places)[ends]
+        return self._run_packed(ids, segments, places)
 
     def _run_packed(
         self, ids: list[int], segments: list[Segment], places: list[tuple[int, int, int]]
     ) -> Tensor:
+        """Returns the state at the end of each prompt."""
+        ends = self._tensor(np.array([s.own[-1] for s in segments if not s.context]))
         packed = SegmentLayout(segments, self._model.device)
         rows, slots, owners = self._tensor(np.array(places).T)
-        layout = PrefillLayout(self._cache, packed, rows, slots, owners, packed.positions)
-        return run_layers(self._model, self._tensor(np.array(ids)), layout.positions, layout)
+        layout = PrefillLayout(self._cache, packed, rows, slots, owners, packed.positions, ends)
+        return run_layers(self._model, self._tensor(np.array(ids)), layout.positions, layout)[ends]
 
     def decode(self, families: Sequence[Family]) -> Tensor:
         rows = {family: row for row, family in enumerate(self._rows)}

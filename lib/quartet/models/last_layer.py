@@ -1,0 +1,40 @@
+"""Sparing the last layer's feed-forward block the tokens whose output nobody reads.
+
+No later layer attends to them, and most of a prompt is such tokens.
+"""
+
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+
+class LastLayer:
+    """It takes the tokens from the `read` of the layout that the layer is called with."""
+
+    def __init__(self, layer: nn.Module, block: nn.Module) -> None:
+        self._modules = layer, block
+        self._layer, self._block = layer.forward, block.forward
+        self._read: Tensor | None = None
+        layer.forward, block.forward = self._run_layer, self._run_block  # type: ignore[method-assign]
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "LastLayer | None":
+        layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
+        block = getattr(layers[-1], "mlp", None) if layers else None
+        return cls(layers[-1], block) if isinstance(block, nn.Module) else None
+
+    def _run_layer(self, *arguments: Any, **options: Any) -> Any:
+        # Here and not before the model's pass, since the backward pass may run the layer again.
+        self._read = getattr(options.get("quartet_layout"), "read", None)
+        return self._layer(*arguments, **options)
+
+    def _run_block(self, hidden: Tensor) -> Any:
+        if self._read is None:
+            return self._block(hidden)
+        output = self._block(hidden.index_select(1, self._read))
+        return output.new_zeros(hidden.shape).index_copy_(1, self._read, output)
+
+    def undo(self) -> None:
+        for module in self._modules:
+            del module.forward
