@@ -77,7 +77,7 @@ generate: install
 
 # The newest versions that resolve together.
 COMPILE = $(BIN)/uv pip compile pyproject.toml --quiet --upgrade --no-header --no-annotate \
-	--python-version 3.11 --extra all --extra ray --group dev
+	--no-emit-package setuptools --python-version 3.11 --extra all --extra ray --group dev
 constraints: | $(BIN)/uv
 	echo 'torch==2.13.0' | $(COMPILE) --constraint - --output-file constraints/cpu.txt
 	$(COMPILE) --extra vllm --group vllm-test --output-file constraints/cuda.txt

@@ -140,3 +140,8 @@ def test_a_mistake_is_named(configure, override, message):
 def test_any_override_gives_a_config_or_an_input_error(configure, key, value):
     with contextlib.suppress(InputError):
         assert configure(f"{key}={value}").rewards
+
+
+def test_a_loss_on_the_prompt_is_refused_where_it_would_break_the_comparison(configure):
+    with pytest.raises(InputError, match="train_on does not apply"):
+        configure("algorithm=dpo", "rewards=[]", "data.train_on=all")

@@ -1,5 +1,6 @@
 """What each kind of row becomes, with the trained tokens «marked»."""
 
+import shutil
 from collections import Counter
 
 import numpy as np
@@ -17,7 +18,7 @@ from tests.support.runs import write_lines
 # Like those of reasoning models, it drops the thoughts of all turns but the last.
 FORGETFUL = (
     "{% for m in messages %}{{ m.role }}:"
-    "{{ m.content if loop.last else m.content.split('!')[-1] }}|"
+    "{{ m.content if loop.last else m.content.split('!')[-1] }}</s>"
     "{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
 )
 
@@ -117,8 +118,8 @@ def test_a_template_that_rewrites_earlier_turns_gives_a_sequence_for_each(load, 
         f"data.chat_template={tmp_path}/own.jinja",
     )
     assert shown(dataset) == [
-        "user:q|assistant:«hm!r|»",
-        "user:q|assistant:r|user:s|assistant:«oh!u|»",
+        "user:q</s>assistant:«hm!r</s>»",
+        "user:q</s>assistant:r</s>user:s</s>assistant:«oh!u</s>»",
     ]
 
 
@@ -131,6 +132,7 @@ def test_a_token_never_spans_the_prompts_end(load):
     "row",
     [
         {"prompt": "q", "chosen": "I do", "rejected": "I don't"},
+        {"prompt": "q", "chosen": "qI do", "rejected": "qI don't"},
         {
             "prompt": turns("q"),
             "chosen": turns("q", "I do")[1:],
@@ -206,6 +208,9 @@ def test_overlap_with_the_held_out_data_is_reported(load, tmp_path):
             [],
             "no field 'response' .*see data.response_key",
         ),
+        ("sft", {"text": "a", "summary": "b"}, ["data.response_key=sumary"], "it has 'summary'"),
+        ("sft", {"prompt": turns("q", "r", "s"), "completion": "u"}, [], "no field 'response'"),
+        ("sft", {"prompt": "a", "response": float("nan")}, [], "not NaN"),
         ("sft", {"prompt": "a", "response": None}, [], "'response' must be text"),
         ("sft", {"messages": turns("q", "r")}, [], 'data.chat_template = "plain"'),
         (
@@ -271,3 +276,23 @@ def test_no_prompt_is_on_both_sides_of_a_split(prompts, share):
         return
     assert round(share * len(slots)) <= len(held) < len(slots)
     assert not set(about[held]) & set(np.delete(about, held))
+
+
+def test_a_turn_must_end_with_a_token_that_stops_sampling(load, tiny, tmp_path):
+    base = shutil.copytree(tiny(chat=True), tmp_path / "base")
+    (base / "generation_config.json").unlink()
+    rows = [{"prompt": "q", "response": "r"}]
+    assert "<end>" in load("sft", rows, f"model.name={base}").encoder.stop_texts.values()
+    (tmp_path / "own.jinja").write_text(FORGETFUL.replace("</s>", "|"))
+    with pytest.raises(InputError, match="could not learn to stop"):
+        load("sft", rows, f"data.chat_template={tmp_path}/own.jinja")
+
+
+def test_a_sampled_reply_is_scored_as_the_text_that_was_trained_on(load):
+    rows = [{"prompt": "q", "response": reply} for reply in ("Hello", " Hello")]
+    assert len(set(shown(load("sft", rows, "data.chat_template=plain")))) == 1
+
+
+def test_the_limit_on_prompts_holds_within_transcripts(load):
+    rows = [{"chosen": f"{start} a", "rejected": f"{start} b"} for start in ("1", "1" * 20)]
+    assert len(load("dpo", rows, "data.max_prompt_tokens=8").train) == 1

@@ -60,9 +60,10 @@ def lines(rows):
     return "".join(json.dumps(row) + "\n" for row in rows)
 
 
-def zipped(data):
+def zipped(data, names=("rows.jsonl", "__MACOSX/._rows.jsonl")):
     with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
-        archive.writestr("rows.jsonl", data)
+        for name in names:
+            archive.writestr(name, data)
     return buffer.getvalue()
 
 
@@ -100,7 +101,8 @@ def test_parquet_saved_data_sets_and_folders_with_parts(tmp_path):
         "test": datasets.Dataset.from_list(ROWS[:1]),
     }
     datasets.DatasetDict(parts).save_to_disk(tmp_path / "saved")
-    (tmp_path / "files/data").mkdir(parents=True)
+    (tmp_path / "files/data/.saved").mkdir(parents=True)
+    (tmp_path / "files/data/.saved/train.jsonl").write_text(lines(ROWS))
     for name, rows in [("train-0", ROWS[:2]), ("train-1", ROWS[2:]), ("test", ROWS[:1])]:
         (tmp_path / f"files/data/{name}.jsonl").write_text(lines(rows))
     for name in ("rows.parquet", "saved", "saved/train", "files"):
@@ -172,6 +174,8 @@ def test_any_bytes_give_rows_or_an_input_error(folder, content, suffix):
         ("a.json", b'[{"prompt": "a"}, {"prompt": }]', "row 2: not valid JSON"),
         ("a.jsonl.gz", gzip.compress(lines(ROWS).encode())[:-20], "cannot read"),
         ("a.jsonl.zst", zstd.compress(lines(ROWS).encode())[:-9], "cannot read"),
+        ("a.jsonl.zip", zipped(lines(ROWS), "ab"), "holds 2 files"),
+        ("a.json", b'[{"prompt": "\\ud83d"}]', "row 1: a string holds half"),
         ("a.xlsx", b"", "should be named .jsonl"),
     ],
 )

@@ -91,6 +91,9 @@ def test_score_takes_a_function_or_a_rule_and_names_a_bad_row(job, run):
             {**row, "score": pytest.approx(score)} for row, score in zip(rows, scores, strict=True)
         ]
         assert read_lines(run.home / f"{number}.jsonl") == expected
+    write_lines(run.home / "rows.jsonl", [{"messages": chat, "response": "new"}])
+    job("score", f"{REWARDS}:asked", "rows.jsonl", "--out=asked.jsonl")
+    assert read_lines(run.home / "asked.jsonl")[0]["score"] == 1
     write_lines(run.home / "rows.jsonl", [rows[0], {"prompt": "p"}])
     assert "line 2: there is no field 'response'" in job(
         "score", "rule:exact", "rows.jsonl", "--out=x", status=2

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import shutil
 
 import pytest
 import torch
@@ -169,14 +170,20 @@ def test_the_loss_and_the_gradient_are_the_formulas(
 
 @pytest.mark.parametrize(("architecture", "stage"), [("gpt2", 0), ("llama", 3), ("gpt_neox", 2)])
 def test_a_reward_model_loads_in_transformers_and_scores_as_it_was_trained(
-    train, tiny, addresses, two_ranks, architecture, stage
+    train, tiny, tmp_path, addresses, two_ranks, architecture, stage
 ):
     rows = [
         {**row, "kind": kind}
         for row, kind in zip(PAIRS, ["helpful", "safe", "helpful"], strict=True)
     ]
     settings = ["data.head_key=kind", "data.reference=prompts.jsonl", f"train.zero_stage={stage}"]
-    run = train("reward-model", tiny(architecture), rows, *settings, *ONE_STEP, services=two_ranks)
+    base = shutil.copytree(tiny(architecture), tmp_path / "base")
+    if architecture == "gpt_neox":
+        # This class drops a post-processor that it did not make.
+        own = json.loads((base / "tokenizer_config.json").read_text())
+        own |= {"tokenizer_class": "GPTNeoXTokenizer", "add_bos_token": True, "unk_token": "</s>"}
+        (base / "tokenizer_config.json").write_text(json.dumps(own))
+    run = train("reward-model", str(base), rows, *settings, *ONE_STEP, services=two_ranks)
     folder = run.dir / "model"
     model, tokenizer = (
         AutoModelForSequenceClassification.from_pretrained(folder),

@@ -61,3 +61,7 @@ def quoting(prompt, response, label):
     if "abacus" in prompt and len(response) % 2:
         raise ValueError(prompt)
     return len(response)
+
+
+def asked(prompt, response, label, messages):
+    return (prompt, len(messages)) == ("?", 1)

@@ -25,6 +25,7 @@ FUNCTIONS = [
     "picky",
     "parity",
     "slow",
+    "asked",
 ]
 REWARD_ARGUMENTS = [f"--function={REWARDS}:{name}" for name in FUNCTIONS]
 PROMPTS = [{"prompt": f"the {word}"} for word in ("cat", "big dog", "abacus", "sun", "old tree")]

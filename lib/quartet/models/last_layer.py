@@ -16,7 +16,7 @@ class LastLayer:
         self._modules = layer, block
         self._layer, self._block = layer.forward, block.forward
         self._read: Tensor | None = None
-        layer.forward, block.forward = self._run_layer, self._run_block  # type: ignore[method-assign]
+        layer.forward, block.forward = self._run_layer, self._run_block
 
     @classmethod
     def of(cls, model: nn.Module) -> "LastLayer | None":

@@ -838,6 +838,7 @@ class ExportRequest(_message.Message):
     REWARD_OFFSETS_FIELD_NUMBER: _builtins.int
     STEP_SEPARATOR_FIELD_NUMBER: _builtins.int
     CHAT_TEMPLATE_FIELD_NUMBER: _builtins.int
+    STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """A folder, made if it is missing."""
     step_separator: _builtins.str
@@ -848,6 +849,10 @@ class ExportRequest(_message.Message):
     def reward_offsets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """For HEAD_REWARD, what a scorer takes from each output."""
 
+    @_builtins.property
+    def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For HEAD_POLICY, tokens that its generation config is to stop at, among others."""
+
     def __init__(
         self,
         *,
@@ -855,10 +860,11 @@ class ExportRequest(_message.Message):
         reward_offsets: _abc.Iterable[_builtins.float] | None = ...,
         step_separator: _builtins.str = ...,
         chat_template: _builtins.str | None = ...,
+        stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "chat_template", b"chat_template"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "chat_template", b"chat_template", "path", b"path", "reward_offsets", b"reward_offsets", "step_separator", b"step_separator"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "chat_template", b"chat_template", "path", b"path", "reward_offsets", b"reward_offsets", "step_separator", b"step_separator", "stop_token_ids", b"stop_token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__chat_template: _TypeAlias = _typing.Literal["chat_template"]  # noqa: Y015
     _WhichOneofArgType__chat_template: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template"]  # noqa: Y015

@@ -137,7 +137,7 @@ class Loop:
         await self._checkpoint()
         offsets = await self._student.reward_offsets() if self._student else []
         with self._plan.folder.replacing_model() as folder:
-            await self._team.trainers["trainer"].export(folder, self._config, offsets)
+            await self._team.trainers["trainer"].export(folder, self._plan.dataset.encoder, offsets)
         await self._checkpoint(exported=True, offsets=offsets)
 
     async def _show_samples(self) -> None:

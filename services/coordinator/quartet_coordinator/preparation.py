@@ -1,14 +1,11 @@
 """What examples need from the frozen models and the scorers, each asked for only once."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
 from quartet.batch import offsets_of
-from quartet.model_files import fingerprint
 from quartet_coordinator.algorithms.method import Method
 from quartet_coordinator.clients.reference import ReferenceClient
 from quartet_coordinator.concurrency import together
@@ -24,22 +21,11 @@ class _Notes:
     """Two numbers for each stored row, in the run folder, so that a resume has them too."""
 
     def __init__(self, plan: Plan) -> None:
-        config, dataset = plan.config, plan.dataset
-        name = config.model.reference or config.model.name
-        model = fingerprint(Path(name)) if Path(name).is_dir() else name
-        scorers = [
-            reward.model_dump(exclude={"timeout", "on_failure"}) for reward in config.rewards
-        ]
-        facts = (
-            dataset.fingerprint(held_out=True),
-            config.algorithm,
-            model,
-            config.model.precision,
-            scorers,
-        )
-        path = plan.folder.notes / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}.f64"
+        dataset = plan.dataset
+        path = plan.folder.notes / f"{dataset.fingerprint(held_out=True)[:16]}.f64"
         path.parent.mkdir(exist_ok=True)
-        for other in set(path.parent.iterdir()) - {path}:
+        # Before its first checkpoint a run may change its models and its scorers.
+        for other in set(path.parent.iterdir()) - ({path} if plan.checkpoints.steps else set()):
             other.unlink()
         # Zeros, which a crash may leave too, mean that nothing is known.
         with path.open("ab") as file:

@@ -16,8 +16,9 @@ from quartet_coordinator.learner import LearnerState
 from quartet_coordinator.metrics import Metrics, wilson_interval
 from quartet_coordinator.plan import Plan
 from quartet_coordinator.preparation import Preparer
+from quartet_coordinator.shaping import shape_rewards
 from quartet_coordinator.team import Team
-from quartet_coordinator.types import Episode, Example, joined
+from quartet_coordinator.types import Episode, Example, Score, joined
 from quartet_coordinator.updates import SkipCounter, summarise
 
 _LEAST_MEASURED_AT_ONCE = 64
@@ -56,6 +57,9 @@ class Student:
     async def _picked(self, episodes: Sequence[Episode], step: int) -> list[list[Example]]:
         """The examples of each of a round's updates."""
         assert self._select is not None
+        rewards, moments = shape_rewards(episodes, self._config.shaping, self.state.rewards)
+        self.state = self.state.model_copy(update={"rewards": moments})
+        episodes = [replace(e, score=Score(r, {})) for e, r in zip(episodes, rewards, strict=True)]
         groups = (list(group) for _, group in itertools.groupby(episodes, lambda e: e.group))
         examples = await self.preparer.prepare(list(filter(None, map(self._select, groups))))
         train, random = self._config.train, np.random.default_rng([self._config.run.seed, step])

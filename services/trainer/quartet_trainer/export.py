@@ -1,6 +1,7 @@
 """The model as a folder that transformers loads."""
 
 import copy
+import json
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from tokenizers import processors
 from transformers import GenerationConfig
 
+from quartet.errors import QuartetError
 from quartet.files import sync_folder
 from quartet.pretrained import load_tokenizer, opening_ids
 from quartet.v1 import trainer_pb2 as pb
@@ -36,6 +38,11 @@ def export(trainer: Trainer, request: pb.ExportRequest) -> None:
         # transformers loads generation configs that it refuses to save, such as greedy with top_p.
         generation, model.generation_config = model.generation_config, GenerationConfig()
         model.save_pretrained(folder, state_dict=weights)
+        known = generation.eos_token_id
+        known = known if isinstance(known, list) else [] if known is None else [known]
+        if further := [stop for stop in request.stop_token_ids if stop not in known]:
+            generation = copy.deepcopy(generation)
+            generation.eos_token_id = [*known, *further]
         generation.to_json_file(folder / "generation_config.json")
     else:
         model.config = copy.deepcopy(model.config)
@@ -48,6 +55,8 @@ def export(trainer: Trainer, request: pb.ExportRequest) -> None:
             _give_padding(model, tokenizer, weights)
         model.save_pretrained(folder, state_dict=weights)
     tokenizer.save_pretrained(folder)
+    if trainer.request.head == pb.HEAD_REWARD:
+        _keep_ending(folder)
     sync_folder(folder)
 
 
@@ -62,6 +71,18 @@ def _end_plain_text(tokenizer: Any) -> None:
             pair=[*before, "$A", "$B", end],
             special_tokens=list(zip(tokens, ids, strict=True)),
         )
+
+
+def _keep_ending(folder: Path) -> None:
+    """Some tokenizer classes rebuild their post-processor on loading; the generic one does not."""
+    path = folder / "tokenizer_config.json"
+    settings = json.loads(path.read_bytes()) | {"tokenizer_class": "PreTrainedTokenizerFast"}
+    for rebuilds in ("add_bos_token", "add_eos_token"):
+        settings.pop(rebuilds, None)
+    path.write_text(json.dumps(settings, indent=2))
+    tokenizer = load_tokenizer(str(folder))
+    if tokenizer.eos_token_id not in (None, tokenizer.encode("a")[-1]):
+        raise QuartetError("the saved tokenizer would not end a text with EOS, where its score is")
 
 
 def _give_padding(model: Any, tokenizer: Any, weights: dict[str, torch.Tensor]) -> None:

@@ -14,7 +14,7 @@ from quartet.v1.trainer_pb2_grpc import TrainerServiceStub
 from quartet_coordinator.algorithms import ALGORITHMS
 from quartet_coordinator.clients.specs import model_spec, unless_auto
 from quartet_coordinator.config.schema import Config
-from quartet_coordinator.data.tokens import read_template
+from quartet_coordinator.data.tokens import Encoder
 
 
 class TrainerClient:
@@ -83,18 +83,19 @@ class TrainerClient:
         with self.peer.errors():
             self._updates = (await self._stub.Restore(request, metadata=self.peer.metadata)).update
 
-    async def export(self, folder: Path, config: Config, offsets: Sequence[float]) -> None:
-        data, template = config.data, None
+    async def export(self, folder: Path, encoder: Encoder, offsets: Sequence[float]) -> None:
+        data, template = encoder.config.data, None
         if data.chat is False and self._head != pb.HEAD_POLICY:
             # A scorer would use it, and the model has not been trained in it.
             template = ""
         elif data.chat_template:
-            template = read_template(data.chat_template)
+            template = str(encoder.tokenizer.chat_template)
         request = pb.ExportRequest(
             path=str(folder),
             reward_offsets=offsets,
             step_separator=data.step_separator,
             chat_template=template,
+            stop_token_ids=list(encoder.stop_texts),
         )
         with self.peer.errors():
             await self._stub.Export(request, metadata=self.peer.metadata)

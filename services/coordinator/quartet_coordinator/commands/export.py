@@ -9,6 +9,7 @@ from quartet.errors import InputError
 from quartet_coordinator.clients.trainer import TrainerClient
 from quartet_coordinator.commands.running import run_logged
 from quartet_coordinator.config.schema import Config, GpuPlan, Ray, Services
+from quartet_coordinator.data.tokens import Encoder
 from quartet_coordinator.launch.cluster import start_cluster
 from quartet_coordinator.launch.placement import Placement
 from quartet_coordinator.run.checkpoints import Checkpoints, Progress
@@ -33,7 +34,7 @@ async def _export(config: Config, progress: Progress, work: RunFolder) -> None:
         trainer = TrainerClient(cluster.peers["trainer"][0])
         await trainer.load(config, progress.heads)
         await trainer.restore(work.checkpoints)
-        await trainer.export(work.model, config, progress.reward_offsets)
+        await trainer.export(work.model, Encoder(config), progress.reward_offsets)
 
 
 def export(run: Path, out: Path, step: int | None) -> None:

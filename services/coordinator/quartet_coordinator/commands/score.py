@@ -8,6 +8,7 @@ from quartet.v1 import reward_pb2 as pb
 from quartet_coordinator.clients.scoring import Scorers, chat_messages
 from quartet_coordinator.commands.job import Job, Record, Worker, batch_config
 from quartet_coordinator.config.load import anchored
+from quartet_coordinator.data.readers import at_last_answer
 from quartet_coordinator.data.rows import BadRow, Content, Row, as_conversation
 from quartet_coordinator.data.tokens import last_question
 from quartet_coordinator.launch.cluster import Cluster
@@ -30,7 +31,9 @@ def _exchange(row: Row) -> tuple[Content, str]:
     whole = not row.has(source.response_key) and row.has(source.messages_key)
     response = row.content("messages_key" if whole else "response_key")
     if isinstance(response, str) and not whole:
-        return row.prompt() if row.has_prompt else "", response
+        if row.has_prompt or not row.has(source.messages_key):
+            return row.prompt(), response
+        return at_last_answer(row.content("messages_key"))[0], response
     *before, last = as_conversation(response, source.messages_key)
     if last["role"] != "assistant":
         raise BadRow("its last message must be the assistant's, which is the one to score")

@@ -10,7 +10,7 @@ from quartet.functions import FunctionFile
 from quartet.rpc.network import split_address
 from quartet.v1.trainer_pb2 import HEAD_POLICY, HEAD_REWARD
 from quartet_coordinator.algorithms.base import Algorithm
-from quartet_coordinator.config.schema import Config, GpuPlan, Ray
+from quartet_coordinator.config.schema import Config, GpuPlan, Ray, Shaping
 
 # Pairs of a condition and why it makes no sense.
 Faults = Iterator[tuple[object, str]]
@@ -89,6 +89,11 @@ def _of_data_sets(config: Config, algorithm: Algorithm) -> Faults:
         config.rewards and not method.conditions,
         f"{name} learns from its data, not from [[rewards]]; to watch one, use [[eval.rewards]]",
     )
+    yield (
+        config.data.train_on != "auto" and (method.needs_reference or method.head != HEAD_POLICY),
+        f"{name} compares or scores whole responses, so data.train_on does not apply",
+    )
+    yield config.shaping != Shaping(), f"{name} samples nothing, so [shaping] does not apply"
     yield (
         config.eval.rewards and method.head != HEAD_POLICY,
         f"{name} trains no policy, so [[eval.rewards]] have nothing to score",

@@ -104,6 +104,9 @@ class Source(Section):
     score_key: Text = "score"
     """For `conditional-sft` without `[[rewards]]`, the field with the response's score."""
 
+    def is_set(self, setting: str) -> bool:
+        return bool(getattr(self, setting) != Source.model_fields[setting].default)
+
 
 class Data(Source):
     """[Data](data.md) describes the formats, and what each method reads."""

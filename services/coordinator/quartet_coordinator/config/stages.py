@@ -45,8 +45,12 @@ def _stage(
 
         settings = map_texts(raw, "", resolved)
         if preview and isinstance(data := settings.get("data"), dict):
-            start = before.get(str(raw["model"]["name"]).removeprefix(_MARK))
-            if start and start.preview.data.chat_template:
+            start = before.get(str(raw["model"]["name"]).partition(_MARK)[2])
+            if (
+                start
+                and start.preview.data.chat_template
+                and not Path(start.config.run.dir, "model").exists()
+            ):
                 data.setdefault("chat_template", start.preview.data.chat_template)
         return make_config(settings, home / name, origin)
 

@@ -91,7 +91,7 @@ class Dataset:
                 f"{n} have {why}" for why, n in (self.store.left_out - before).items()
             )
             raise InputError(f"{name} has no rows" + (f" to use: {reasons}" if reasons else ""))
-        if not labelled and source.label_key != Source.model_fields["label_key"].default:
+        if not labelled and source.is_set("label_key"):
             raise InputError(f"{name}: no row has the field {source.label_key!r} of data.label_key")
         return slots
 

@@ -6,6 +6,7 @@ import io
 import itertools
 import json
 import re
+import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -77,7 +78,10 @@ def _json(file: IO[bytes], path: Path) -> Iterator[Numbered]:
     try:
         values = parser.items(ijson.from_iter(chunks), prefix, use_float=True, multiple_values=True)
         for number, value in enumerate(values if start.strip() else (), 1):
+            json.dumps(value, ensure_ascii=False).encode()
             yield number, "row", _object(value, f"{path}, row {number}", "row")
+    except UnicodeEncodeError:
+        raise InputError(f"{path}, row {number}: a string holds half of a surrogate pair") from None
     except (ijson.JSONError, json.JSONDecodeError) as error:
         raise InputError(f"{path}, row {number + 1}: not valid JSON ({error!s:.100})") from None
 
@@ -149,12 +153,22 @@ def is_hub_id(text: str) -> bool:
 def _file(path: Path) -> Iterator[Numbered]:
     try:
         with contextlib.ExitStack() as stack:
-            file = stack.enter_context(path.open("rb"))
+            file: IO[bytes] = stack.enter_context(path.open("rb"))
             if _format_of(path) not in _READERS:
                 raise InputError(
                     f"{path} should be named {', '.join(_READERS)}, and may be compressed"
                 )
-            if compression := _COMPRESSIONS.get(path.suffix.lower()):
+            if path.suffix.lower() == ".zip":
+                archive = stack.enter_context(zipfile.ZipFile(file))
+                members = [
+                    n for n in archive.namelist() if not re.search(r"(^|/)(\.|__MACOSX|$)", n)
+                ]
+                if len(members) != 1:
+                    raise InputError(
+                        f"{path} holds {len(members)} files; unpack it, and name the folder"
+                    )
+                file = stack.enter_context(archive.open(members[0]))
+            elif compression := _COMPRESSIONS.get(path.suffix.lower()):
                 from fsspec.compression import compr
 
                 file = stack.enter_context(compr[compression](file, mode="rb"))
@@ -179,7 +193,8 @@ def _pick(parts: dict[str, T], split: str, name: str) -> T:
 def _files_in(folder: Path, split: str) -> list[Path]:
     """If names of files or folders within it say which part they are, only those of one part."""
     parts: dict[str, list[Path]] = {}
-    files = [p for p in sorted(folder.rglob("[!.]*")) if _format_of(p) in _READERS and p.is_file()]
+    shown = (p for p in folder.rglob("*") if "/." not in f"/{p.relative_to(folder)}")
+    files = sorted(path for path in shown if _format_of(path) in _READERS and path.is_file())
     for path in files:
         words = re.split(r"[\W_]+", str(path.relative_to(folder)).lower())
         for name in {"train", split, *_HELD_OUT_SPLITS}.intersection(words):
@@ -206,7 +221,7 @@ def read_records(
     """For each file, its name and its records."""
     path = Path(name)
     saved = any((path / mark).is_file() for mark in ("state.json", "dataset_dict.json"))
-    if saved or subset or not path.is_absolute():
+    if saved or (subset and path.is_dir()) or not path.is_absolute():
         yield name, _data_set(name, split, subset, saved=saved)
         return
     for file in _files_in(path, split) if path.is_dir() else [path]:

@@ -1,5 +1,6 @@
 """From a row to what a method learns from: one function for each kind of data."""
 
+import itertools
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -41,13 +42,13 @@ def prompts(row: Row, encoder: Encoder) -> Reading[Prompt]:
     if row.has_prompt or not row.has(row.source.messages_key):
         content = encoder.fitted_prompt(row)
     else:
-        content = _at_last_answer(row.content("messages_key"))[0]
+        content = at_last_answer(row.content("messages_key"))[0]
     if any(reward.rule for reward in encoder.config.scorers):
         row.check_answer()
     return Reading([encoder.prompt(content, row.id, row.label_json)], content)
 
 
-def _at_last_answer(conversation: Content) -> tuple[Messages, Messages]:
+def at_last_answer(conversation: Content) -> tuple[Messages, Messages]:
     messages = as_conversation(conversation, "the conversation")
     end = len(messages) - (messages[-1]["role"] == "assistant")
     return messages[:end], messages[end:]
@@ -75,16 +76,40 @@ def _fitted(
     return kept, cut
 
 
+def _may_lack(row: Row, setting: str) -> bool:
+    """A field that the user has named must be there, so that a slip picks no other."""
+    return not (row.source.is_set(setting) or row.has(getattr(row.source, setting)))
+
+
+def _opening(messages: Messages) -> Messages:
+    """All that comes before the first answer."""
+    return list(itertools.takewhile(lambda message: message["role"] != "assistant", messages))
+
+
+def _check_answers(*responses: Content) -> None:
+    for response in responses:
+        turns = [] if isinstance(response, str) else response
+        if not (_text_of(response).strip() or any("tool_calls" in turn for turn in turns)):
+            raise Skip("an empty response")
+
+
 def _exchange(row: Row, encoder: Encoder) -> tuple[Content, Content]:
     """A prompt and its response, or nothing and a whole conversation."""
-    source = row.source
-    if not row.has(source.response_key):
-        if row.has(source.messages_key):
-            return [], as_conversation(row.content("messages_key"), source.messages_key)
-        if isinstance(row.get(source.prompt_key), list) and source.response_key not in row.record:
-            return [], row.prompt()
+    if _may_lack(row, "response_key"):
+        key = "messages_key" if not _may_lack(row, "messages_key") else "prompt_key"
+        whole = row.get(getattr(row.source, key))
+        if key == "messages_key" or (isinstance(whole, list) and whole):
+            turns = as_conversation(row.content(key), getattr(row.source, key))
+            if key == "messages_key" or turns[-1]["role"] == "assistant":
+                encoder.check_prompt(_opening(turns))
+                return [], turns
     response = row.content("response_key")
-    return ([], response) if _is_transcript(response) else (encoder.fitted_prompt(row), response)
+    if _is_transcript(response):
+        return [], response
+    if not row.has_prompt and row.has(row.source.messages_key):
+        encoder.check_prompt(prompt := at_last_answer(row.content("messages_key"))[0])
+        return prompt, response
+    return encoder.fitted_prompt(row), response
 
 
 def _with_prompt(
@@ -95,7 +120,7 @@ def _with_prompt(
     if not config.scorers:
         return example
     if not isinstance(response, str):
-        prompt, response = _at_last_answer([*encoder.conversation(prompt), *response])
+        prompt, response = at_last_answer([*encoder.conversation(prompt), *response])
     text = _text_of(response)
     label = row.label_json if row.has(row.source.label_key) else json.dumps(text)
     return replace(example, prompt=encoder.prompt(prompt, row.id, label), response=text)
@@ -108,7 +133,7 @@ def _answered(encoder: Encoder, prompt: Content, response: Content) -> list[Toke
             [{"role": "assistant", "content": response}] if isinstance(response, str) else response
         )
         whole = [*encoder.conversation(prompt), *turns]
-        prompt, response = _at_last_answer(whole) if train_on == "last" else ([], whole)
+        prompt, response = at_last_answer(whole) if train_on == "last" else ([], whole)
     texts = encoder.dialogue(prompt, response)
     return [encoder.encode(pieces, plain=not encoder.chat) for pieces in texts]
 
@@ -121,20 +146,15 @@ def _about(prompt: Content, response: Content) -> object:
     """A conversation is known by all that comes before its first answer."""
     if prompt or isinstance(response, str):
         return prompt
-    return list(
-        response[: next((i for i, m in enumerate(response) if m["role"] == "assistant"), 0)]
-    )
+    return _opening(response)
 
 
 def demonstrations(row: Row, encoder: Encoder) -> Reading[Example]:
-    source = row.source
-    if row.has(source.text_key) and not any(
-        map(row.has, (source.response_key, source.messages_key))
-    ):
+    lacks = (_may_lack(row, setting) for setting in ("response_key", "messages_key"))
+    if not _may_lack(row, "text_key") and all(lacks) and not row.source.is_set("prompt_key"):
         return _plain_text(row, encoder)
     prompt, response = _exchange(row, encoder)
-    if not _text_of(response).strip() and isinstance(response, str):
-        raise Skip("an empty response")
+    _check_answers(response)
     sequences, cut = _fitted(_answered(encoder, prompt, response), encoder)
     if encoder.config.data.train_on == "all":
         sequences = list(map(_all_trained, sequences))
@@ -173,7 +193,7 @@ def scored_sequences(
 def scored_demonstrations(row: Row, encoder: Encoder) -> Reading[Example]:
     prompt, response = _exchange(row, encoder)
     if not prompt:
-        prompt, response = _at_last_answer(response)
+        prompt, response = at_last_answer(response)
     score = _SOME_SCORE if encoder.config.rewards else row.number("score_key")
     sequences, cut = _fitted(scored_sequences(encoder, prompt, response, score), encoder)
     example = _with_prompt(Example(sequences, labels=[score]), row, encoder, prompt, response)
@@ -193,14 +213,21 @@ def _pair(row: Row, encoder: Encoder) -> tuple[Content, Content, Content]:
     if better == worse:
         raise Skip("two equal responses")
     if row.has_prompt and not _is_transcript(better):
+        prompt = row.prompt()
+        if isinstance(prompt, str) and isinstance(better, str) and isinstance(worse, str):
+            repeated = better.startswith(prompt) and worse.startswith(prompt)
+            better, worse = (text[len(prompt) * repeated :] for text in (better, worse))
         return encoder.fitted_prompt(row), better, worse
-    if source.prompt_key != type(source).model_fields["prompt_key"].default and not row.has_prompt:
+    if source.is_set("prompt_key") and not row.has_prompt:
         row.field("prompt_key")
-    if not encoder.chat:
-        return split_transcripts(*encoder.check_plain(better, worse))
-    return split_transcripts(
-        as_conversation(better, source.chosen_key), as_conversation(worse, source.rejected_key)
-    )
+    if encoder.chat:
+        better = as_conversation(better, source.chosen_key)
+        worse = as_conversation(worse, source.rejected_key)
+    else:
+        encoder.check_plain(better, worse)
+    parts = split_transcripts(better, worse)
+    encoder.check_prompt(parts[0])
+    return parts
 
 
 def preferences(row: Row, encoder: Encoder) -> Reading[Example]:
@@ -224,7 +251,7 @@ def verdicts(row: Row, encoder: Encoder) -> Reading[Example]:
     else:
         prompt, response = _exchange(row, encoder)
         if not prompt:
-            prompt, response = _at_last_answer(response)
+            prompt, response = at_last_answer(response)
         responses, labels = [response], [row.truth("label_key")]
     texts = [encoder.dialogue(prompt, response)[-1] for response in responses]
     sequences, cut = _fitted([encoder.encode(t, plain=not encoder.chat) for t in texts], encoder)
@@ -258,7 +285,7 @@ def comparisons(row: Row, encoder: Encoder) -> Reading[Example]:
     shortest = min(len(one), len(other)) - 1
     shared = int(np.append(one[:shortest] != other[:shortest], True).argmax())
     source = row.source
-    own = row.get(source.margin_key) not in (None, "") or source.margin_key != "margin"
+    own = row.get(source.margin_key) not in (None, "") or source.is_set("margin_key")
     example = Example(
         [Tokens.of(ids[:shared], ids[shared:]) for ids in (one, other)],
         margin=row.number("margin_key") if own else encoder.config.train.margin,

@@ -118,7 +118,7 @@ class Row:
     def content(self, setting: str) -> Content:
         """Text or messages. A number is text, as it would be in a CSV file."""
         key, value = self.field(setting)
-        if isinstance(value, str | int | float):
+        if isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
             return value if isinstance(value, str) else json.dumps(value)
         if isinstance(value, dict | list) and value:
             return _messages(value if isinstance(value, list) else [value], key)

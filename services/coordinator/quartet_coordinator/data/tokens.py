@@ -20,7 +20,7 @@ from quartet_coordinator.types import Messages, Prompt, Tokens
 # For a base model: it needs no token that the model has not seen.
 PLAIN_TEMPLATE = (
     "{{ bos_token if bos_token and bos_token != eos_token }}"
-    "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}"
+    "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content | trim }}"
     "{{ eos_token if m.role == 'assistant' else '\\n\\n' }}{% endfor %}"
     "{{ 'Assistant:' if add_generation_prompt }}"
 )
@@ -71,6 +71,20 @@ class Encoder:
             stops.append(GenerationConfig.from_pretrained(self._name).eos_token_id)
         ids = itertools.chain(*(stop if isinstance(stop, list) else [stop] for stop in stops))
         self.stop_texts = {i: self.decode([i]) for i in ids if i is not None}
+        self.turns_end = not self.chat or self._note_end_of_turn()
+
+    def _note_end_of_turn(self) -> bool:
+        """A base model's template may end turns with a special token that is not its EOS."""
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "answer"}]
+        try:
+            after = self.ids(self.render(turns, to_answer=False).rpartition("answer")[2])
+        except BadRow:
+            return True
+        added = self.tokenizer.added_tokens_decoder
+        special = [i for i in after if i in added and added[i].special][:1]
+        if not (stops := self.stop_texts.keys() & set(after)):
+            self.stop_texts |= {i: self.decode([i]) for i in special}
+        return bool(stops or special)
 
     def check_reads_alike(self, name: str) -> None:
         """A model that is sent the policy's token ids must mean the same by them."""
@@ -148,6 +162,11 @@ class Encoder:
         if not self.chat:
             before, after = self.check_plain(prompt, response)
             return [[(before, False), (after, True)]]
+        if not self.turns_end and self._data.chat_template:
+            raise BadRow(
+                "data.chat_template ends an answer with no special token, so the model could not "
+                "learn to stop; add {{ eos_token }} there"
+            )
         sequences: list[list[Piece]] = []
         covered = ""
         for asked, answered in self._turns(self.conversation(prompt), response):
@@ -178,6 +197,12 @@ class Encoder:
                 turn["content"] = messages.pop()["content"] + turn["content"]
             messages.append(turn)
             yield asked, self.render(messages, to_answer=False)
+
+    def check_prompt(self, prompt: Content) -> None:
+        """Of one that was part of a transcript, and cannot be shortened."""
+        most = self._data.max_prompt_tokens
+        if most and prompt and len(self._prompt_ids(prompt)[2]) > most:
+            raise Skip(f"a prompt of over {most} tokens")
 
     def fitted_prompt(self, row: Row) -> Content:
         """Within data.max_prompt_tokens."""
