@@ -132,7 +132,6 @@ def test_a_token_never_spans_the_prompts_end(load):
     "row",
     [
         {"prompt": "q", "chosen": "I do", "rejected": "I don't"},
-        {"prompt": "q", "chosen": "qI do", "rejected": "qI don't"},
         {
             "prompt": turns("q"),
             "chosen": turns("q", "I do")[1:],

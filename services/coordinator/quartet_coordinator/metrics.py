@@ -57,7 +57,7 @@ def wilson_interval(share: float, count: int) -> tuple[float, float]:
     z = 1.959964
     centre = (share + z**2 / (2 * count)) / (1 + z**2 / count)
     spread = z * math.sqrt(share * (1 - share) / count + z**2 / (4 * count**2)) / (1 + z**2 / count)
-    return centre - spread, centre + spread
+    return max(0, centre - spread), min(1, centre + spread)
 
 
 def oldest_version(episodes: Sequence[Episode], current: int) -> int:

@@ -8,6 +8,7 @@ from quartet.batch import Floats
 from quartet.v1 import trainer_pb2 as pb
 from quartet_coordinator.algorithms.base import Algorithm
 from quartet_coordinator.algorithms.method import Exercise, Lesson, Method, averaging
+from quartet_coordinator.data import readers
 
 
 def in_response(lesson: Lesson) -> np.ndarray | None:
@@ -55,7 +56,7 @@ def figures(lesson: Lesson, logprobs: Floats) -> dict[str, np.ndarray]:
 
 
 METHOD = Method(
-    "preferences",
+    readers.preferences,
     partial(pose, kind=pb.PREFERENCE_UNSPECIFIED),
     figures,
     settings=("beta", "label_smoothing", "nll_coef", "per_token"),

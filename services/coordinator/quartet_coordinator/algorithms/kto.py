@@ -6,6 +6,7 @@ from quartet.batch import Floats
 from quartet.v1 import trainer_pb2 as pb
 from quartet_coordinator.algorithms.base import Algorithm
 from quartet_coordinator.algorithms.method import Exercise, Lesson, Method
+from quartet_coordinator.data import readers
 
 
 def _desirable(lesson: Lesson) -> np.ndarray:
@@ -38,7 +39,7 @@ KTO = Algorithm(
     None,
     {},
     method=Method(
-        "verdicts",
+        readers.verdicts,
         pose,
         figures,
         settings=("beta", "desirable_weight", "undesirable_weight"),

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from quartet.batch import Batch, Floats, Offsets, offsets_of
 from quartet.v1 import trainer_pb2 as pb
 from quartet_coordinator.config.schema import Config
+from quartet_coordinator.data.readers import Reader
 from quartet_coordinator.types import Example, Tokens, joined
 
 
@@ -69,7 +70,7 @@ class Exercise:
 
 @dataclass(frozen=True)
 class Method:
-    reader: str  # a function of data/readers.py
+    read: Reader[Example]
     pose: Callable[[Lesson], Exercise]
     # From the trainer's outputs, [N, outputs], to arrays whose means are reported.
     figures: Callable[[Lesson, Floats], Mapping[str, np.ndarray]]

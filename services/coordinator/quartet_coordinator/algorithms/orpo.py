@@ -9,6 +9,7 @@ from quartet.v1 import trainer_pb2 as pb
 from quartet_coordinator.algorithms import dpo
 from quartet_coordinator.algorithms.base import Algorithm
 from quartet_coordinator.algorithms.method import Lesson, Method
+from quartet_coordinator.data import readers
 
 
 def figures(lesson: Lesson, logprobs: Floats) -> dict[str, np.ndarray]:
@@ -24,6 +25,9 @@ ORPO = Algorithm(
     None,
     {"train": {"nll_coef": 1.0, "learning_rate": 5e-6}},
     method=Method(
-        "preferences", partial(dpo.pose, kind=pb.PREFERENCE_ORPO), figures, ("beta", "nll_coef")
+        readers.preferences,
+        partial(dpo.pose, kind=pb.PREFERENCE_ORPO),
+        figures,
+        ("beta", "nll_coef"),
     ),
 )

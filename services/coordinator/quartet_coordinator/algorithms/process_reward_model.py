@@ -6,6 +6,7 @@ from quartet.batch import Floats
 from quartet.v1 import trainer_pb2 as pb
 from quartet_coordinator.algorithms.base import Algorithm
 from quartet_coordinator.algorithms.method import Exercise, Lesson, Method, averaging
+from quartet_coordinator.data import readers
 
 
 def _labels(lesson: Lesson) -> np.ndarray:
@@ -30,5 +31,5 @@ PROCESS_REWARD_MODEL = Algorithm(
     "process-reward-model",
     None,
     {"train": {"learning_rate": 1e-5}},
-    method=Method("solutions", pose, figures, head=pb.HEAD_STEPS),
+    method=Method(readers.solutions, pose, figures, head=pb.HEAD_STEPS),
 )

@@ -7,6 +7,7 @@ from quartet.v1 import trainer_pb2 as pb
 from quartet_coordinator.algorithms.base import Algorithm
 from quartet_coordinator.algorithms.dpo import ranking_figures
 from quartet_coordinator.algorithms.method import Exercise, Lesson, Method
+from quartet_coordinator.data import readers
 
 
 def _heads(lesson: Lesson) -> np.ndarray:
@@ -36,5 +37,5 @@ REWARD_MODEL = Algorithm(
     "reward-model",
     None,
     {"train": {"learning_rate": 1e-5}},
-    method=Method("comparisons", pose, figures, settings=("margin",), head=pb.HEAD_REWARD),
+    method=Method(readers.comparisons, pose, figures, settings=("margin",), head=pb.HEAD_REWARD),
 )

@@ -6,6 +6,7 @@ from quartet.batch import Floats
 from quartet.v1 import trainer_pb2 as pb
 from quartet_coordinator.algorithms.base import Algorithm
 from quartet_coordinator.algorithms.method import Exercise, Lesson, Method, averaging
+from quartet_coordinator.data import readers
 
 
 def pose(lesson: Lesson) -> Exercise:
@@ -22,6 +23,6 @@ def figures(lesson: Lesson, logprobs: Floats) -> dict[str, np.ndarray]:
     return {"nll": -logprobs[:, 0]}
 
 
-METHOD = Method("demonstrations", pose, figures)
+METHOD = Method(readers.demonstrations, pose, figures)
 DEFAULTS = {"train": {"learning_rate": 1e-5}}
 SFT = Algorithm("sft", None, DEFAULTS, method=METHOD)

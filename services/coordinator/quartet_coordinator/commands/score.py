@@ -8,8 +8,8 @@ from quartet.v1 import reward_pb2 as pb
 from quartet_coordinator.clients.scoring import Scorers, chat_messages
 from quartet_coordinator.commands.job import Job, Record, Worker, batch_config
 from quartet_coordinator.config.load import anchored
-from quartet_coordinator.data.readers import at_last_answer
-from quartet_coordinator.data.rows import BadRow, Content, Row, as_conversation
+from quartet_coordinator.data.exchanges import as_conversation, at_last_answer
+from quartet_coordinator.data.rows import BadRow, Content, Row
 from quartet_coordinator.data.tokens import last_question
 from quartet_coordinator.launch.cluster import Cluster
 from quartet_coordinator.team import score_hosts

@@ -36,7 +36,7 @@ class Dataset:
         self.max_length = 2  # of any prompt with its longest response
         self.cramped = 0  # prompts that leave less room than rollout.max_new_tokens
 
-        read = getattr(readers, method.reader) if method else readers.prompts
+        read: readers.Reader[Any] = method.read if method else readers.prompts
         sources = [source for source in data.sources if source.train]
         parts = [self._read(source, "train", read) for source in sources]
         held_out = np.concatenate([self._read(source, "eval", read) for source in data.sources])

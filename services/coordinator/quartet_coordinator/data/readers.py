@@ -1,6 +1,5 @@
 """From a row to what a method learns from: one function for each kind of data."""
 
-import itertools
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -10,17 +9,24 @@ import numpy as np
 
 from quartet.pretrained import opening_ids
 from quartet.steps import encode_steps
+from quartet_coordinator.data.exchanges import (
+    about,
+    at_last_answer,
+    check_answers,
+    exchange_of,
+    may_lack,
+    pair_of,
+    text_of,
+)
 from quartet_coordinator.data.rows import (
     BadRow,
     Content,
     Row,
     Skip,
-    as_conversation,
     as_number,
-    split_transcripts,
 )
 from quartet_coordinator.data.tokens import Encoder
-from quartet_coordinator.types import Example, Messages, Prompt, Tokens
+from quartet_coordinator.types import Example, Prompt, Tokens
 
 T = TypeVar("T", covariant=True)
 
@@ -48,20 +54,6 @@ def prompts(row: Row, encoder: Encoder) -> Reading[Prompt]:
     return Reading([encoder.prompt(content, row.id, row.label_json)], content)
 
 
-def at_last_answer(conversation: Content) -> tuple[Messages, Messages]:
-    messages = as_conversation(conversation, "the conversation")
-    end = len(messages) - (messages[-1]["role"] == "assistant")
-    return messages[:end], messages[end:]
-
-
-def _is_transcript(content: Content) -> bool:
-    return not isinstance(content, str) and content[0]["role"] != "assistant"
-
-
-def _text_of(response: Content) -> str:
-    return response if isinstance(response, str) else response[-1]["content"] if response else ""
-
-
 def _fitted(
     sequences: Sequence[Tokens], encoder: Encoder, extra: int = 0
 ) -> tuple[list[Tokens], bool]:
@@ -76,42 +68,6 @@ def _fitted(
     return kept, cut
 
 
-def _may_lack(row: Row, setting: str) -> bool:
-    """A field that the user has named must be there, so that a slip picks no other."""
-    return not (row.source.is_set(setting) or row.has(getattr(row.source, setting)))
-
-
-def _opening(messages: Messages) -> Messages:
-    """All that comes before the first answer."""
-    return list(itertools.takewhile(lambda message: message["role"] != "assistant", messages))
-
-
-def _check_answers(*responses: Content) -> None:
-    for response in responses:
-        turns = [] if isinstance(response, str) else response
-        if not (_text_of(response).strip() or any("tool_calls" in turn for turn in turns)):
-            raise Skip("an empty response")
-
-
-def _exchange(row: Row, encoder: Encoder) -> tuple[Content, Content]:
-    """A prompt and its response, or nothing and a whole conversation."""
-    if _may_lack(row, "response_key"):
-        key = "messages_key" if not _may_lack(row, "messages_key") else "prompt_key"
-        whole = row.get(getattr(row.source, key))
-        if key == "messages_key" or (isinstance(whole, list) and whole):
-            turns = as_conversation(row.content(key), getattr(row.source, key))
-            if key == "messages_key" or turns[-1]["role"] == "assistant":
-                encoder.check_prompt(_opening(turns))
-                return [], turns
-    response = row.content("response_key")
-    if _is_transcript(response):
-        return [], response
-    if not row.has_prompt and row.has(row.source.messages_key):
-        encoder.check_prompt(prompt := at_last_answer(row.content("messages_key"))[0])
-        return prompt, response
-    return encoder.fitted_prompt(row), response
-
-
 def _with_prompt(
     example: Example, row: Row, encoder: Encoder, prompt: Content, response: Content
 ) -> Example:
@@ -121,7 +77,7 @@ def _with_prompt(
         return example
     if not isinstance(response, str):
         prompt, response = at_last_answer([*encoder.conversation(prompt), *response])
-    text = _text_of(response)
+    text = text_of(response)
     label = row.label_json if row.has(row.source.label_key) else json.dumps(text)
     return replace(example, prompt=encoder.prompt(prompt, row.id, label), response=text)
 
@@ -142,24 +98,17 @@ def _all_trained(sequence: Tokens) -> Tokens:
     return Tokens.of(sequence.ids[:1], sequence.ids[1:])
 
 
-def _about(prompt: Content, response: Content) -> object:
-    """A conversation is known by all that comes before its first answer."""
-    if prompt or isinstance(response, str):
-        return prompt
-    return _opening(response)
-
-
 def demonstrations(row: Row, encoder: Encoder) -> Reading[Example]:
-    lacks = (_may_lack(row, setting) for setting in ("response_key", "messages_key"))
-    if not _may_lack(row, "text_key") and all(lacks) and not row.source.is_set("prompt_key"):
+    lacks = (may_lack(row, setting) for setting in ("response_key", "messages_key"))
+    if not may_lack(row, "text_key") and all(lacks) and not row.source.is_set("prompt_key"):
         return _plain_text(row, encoder)
-    prompt, response = _exchange(row, encoder)
-    _check_answers(response)
+    prompt, response = exchange_of(row, encoder)
+    check_answers(response)
     sequences, cut = _fitted(_answered(encoder, prompt, response), encoder)
     if encoder.config.data.train_on == "all":
         sequences = list(map(_all_trained, sequences))
     example = _with_prompt(Example(sequences), row, encoder, prompt, response)
-    return Reading([example], _about(prompt, response), cut)
+    return Reading([example], about(prompt, response), cut)
 
 
 def _plain_text(row: Row, encoder: Encoder) -> Reading[Example]:
@@ -191,7 +140,7 @@ def scored_sequences(
 
 
 def scored_demonstrations(row: Row, encoder: Encoder) -> Reading[Example]:
-    prompt, response = _exchange(row, encoder)
+    prompt, response = exchange_of(row, encoder)
     if not prompt:
         prompt, response = at_last_answer(response)
     score = _SOME_SCORE if encoder.config.rewards else row.number("score_key")
@@ -200,38 +149,8 @@ def scored_demonstrations(row: Row, encoder: Encoder) -> Reading[Example]:
     return Reading([example], prompt, cut)
 
 
-def _pair(row: Row, encoder: Encoder) -> tuple[Content, Content, Content]:
-    """The prompt, the better response and the worse."""
-    source = row.source
-    better, worse = row.content("chosen_key"), row.content("rejected_key")
-    if source.choice_key:
-        choice = str(row.field("choice_key")[1]).strip().casefold().removesuffix(".0")
-        first, second = (str(value).casefold() for value in source.choices)
-        if choice not in (first, second):
-            raise Skip(f"a tie, or at least neither {first} nor {second} as its choice")
-        better, worse = (better, worse) if choice == first else (worse, better)
-    if better == worse:
-        raise Skip("two equal responses")
-    if row.has_prompt and not _is_transcript(better):
-        prompt = row.prompt()
-        if isinstance(prompt, str) and isinstance(better, str) and isinstance(worse, str):
-            repeated = better.startswith(prompt) and worse.startswith(prompt)
-            better, worse = (text[len(prompt) * repeated :] for text in (better, worse))
-        return encoder.fitted_prompt(row), better, worse
-    if source.is_set("prompt_key") and not row.has_prompt:
-        row.field("prompt_key")
-    if encoder.chat:
-        better = as_conversation(better, source.chosen_key)
-        worse = as_conversation(worse, source.rejected_key)
-    else:
-        encoder.check_plain(better, worse)
-    parts = split_transcripts(better, worse)
-    encoder.check_prompt(parts[0])
-    return parts
-
-
 def preferences(row: Row, encoder: Encoder) -> Reading[Example]:
-    prompt, *responses = _pair(row, encoder)
+    prompt, *responses = pair_of(row, encoder)
     texts = [encoder.dialogue(prompt, response)[-1] for response in responses]
     sequences, cut = _fitted([encoder.encode(t, plain=not encoder.chat) for t in texts], encoder)
     if np.array_equal(sequences[0].ids, sequences[1].ids):
@@ -246,10 +165,10 @@ def preferences(row: Row, encoder: Encoder) -> Reading[Example]:
 def verdicts(row: Row, encoder: Encoder) -> Reading[Example]:
     """Single responses, each desirable or not. A pair gives one of each."""
     if row.has(row.source.chosen_key):
-        prompt, *responses = _pair(row, encoder)
+        prompt, *responses = pair_of(row, encoder)
         labels = [True, False]
     else:
-        prompt, response = _exchange(row, encoder)
+        prompt, response = exchange_of(row, encoder)
         if not prompt:
             prompt, response = at_last_answer(response)
         responses, labels = [response], [row.truth("label_key")]
@@ -277,7 +196,7 @@ def _head(row: Row) -> str:
 
 
 def comparisons(row: Row, encoder: Encoder) -> Reading[Example]:
-    prompt, *responses = _pair(row, encoder)
+    prompt, *responses = pair_of(row, encoder)
     one, other = (_as_scored(encoder, prompt, response).ids for response in responses)
     if np.array_equal(one, other):
         raise Skip("two equal responses")
@@ -296,9 +215,9 @@ def comparisons(row: Row, encoder: Encoder) -> Reading[Example]:
 
 def reference_answers(row: Row, encoder: Encoder) -> Reading[Example]:
     if row.has(row.source.chosen_key):
-        prompt, response, _ = _pair(row, encoder)
+        prompt, response, _ = pair_of(row, encoder)
     else:
-        prompt, response = _exchange(row, encoder)
+        prompt, response = exchange_of(row, encoder)
     return Reading([Example([_as_scored(encoder, prompt, response)])], prompt)
 
 

@@ -3,7 +3,6 @@
 import difflib
 import json
 import math
-import re
 import string
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -19,7 +18,6 @@ _ABSENT: Any = object()
 _ROLES = {"human": "user", "gpt": "assistant"}
 _TRUTHS = {"true": True, "yes": True, "1": True, "1.0": True}
 _TRUTHS |= {"false": False, "no": False, "0": False, "0.0": False}
-_SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
 
 
 class BadRow(ValueError):
@@ -45,7 +43,7 @@ def _shown(value: Any) -> str:
     return f"{json.dumps(value, default=str):.40}"
 
 
-def _messages(value: list[Any], key: str) -> Messages:
+def as_messages(value: list[Any], key: str) -> Messages:
     messages = []
     for number, given in enumerate(value, 1):
         fields = (
@@ -60,30 +58,6 @@ def _messages(value: list[Any], key: str) -> Messages:
         role = fields["role"].strip().lower()
         messages.append(fields | {"role": _ROLES.get(role, role)})
     return messages
-
-
-def as_conversation(transcript: Content, key: str) -> Messages:
-    """Text can be one if its turns start with `Human:` and `Assistant:`."""
-    if not isinstance(transcript, str):
-        return transcript
-    before, *parts = _SPEAKER.split(transcript)
-    if before or not parts:
-        raise BadRow(
-            f"{key!r} is text, not a conversation; give a prompt, or set data.chat = false"
-        )
-    return _messages(
-        [{"role": r, "content": c} for r, c in zip(parts[::2], parts[1::2], strict=True)], key
-    )
-
-
-def split_transcripts(one: Content, other: Content) -> tuple[Content, Content, Content]:
-    """What two have in common, up to where a turn or a word starts, and the rest of each."""
-    pairs = enumerate(zip(one, other, strict=False))
-    common = next((at for at, (a, b) in pairs if a != b), min(len(one), len(other)))
-    if isinstance(one, str):
-        turn, mark, _ = one[:common].rpartition("\n\nAssistant:")
-        common = len(turn + mark) if mark else max(0, one.rfind(" ", 0, common))
-    return one[:common], one[common:], other[common:]
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,7 +95,7 @@ class Row:
         if isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
             return value if isinstance(value, str) else json.dumps(value)
         if isinstance(value, dict | list) and value:
-            return _messages(value if isinstance(value, list) else [value], key)
+            return as_messages(value if isinstance(value, list) else [value], key)
         raise BadRow(f"{key!r} must be text or a list of messages, not {_shown(value)}")
 
     def number(self, setting: str) -> float:

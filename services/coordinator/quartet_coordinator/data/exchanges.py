@@ -1,0 +1,117 @@
+"""Finding the prompt and the responses in a row, whichever way it holds them."""
+
+import itertools
+import re
+
+from quartet_coordinator.data.rows import BadRow, Content, Row, Skip, as_messages
+from quartet_coordinator.data.tokens import Encoder
+from quartet_coordinator.types import Messages
+
+_SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
+
+
+def split_transcripts(one: Content, other: Content) -> tuple[Content, Content, Content]:
+    """What two have in common, up to where a turn or a word starts, and the rest of each."""
+    pairs = enumerate(zip(one, other, strict=False))
+    common = next((at for at, (a, b) in pairs if a != b), min(len(one), len(other)))
+    if isinstance(one, str):
+        turn, mark, _ = one[:common].rpartition("\n\nAssistant:")
+        common = len(turn + mark) if mark else max(0, one.rfind(" ", 0, common))
+    return one[:common], one[common:], other[common:]
+
+
+def as_conversation(transcript: Content, key: str) -> Messages:
+    """Text can be one if its turns start with `Human:` and `Assistant:`."""
+    if not isinstance(transcript, str):
+        return transcript
+    before, *parts = _SPEAKER.split(transcript)
+    if before or not parts:
+        raise BadRow(
+            f"{key!r} is text, not a conversation; give a prompt, or set data.chat = false"
+        )
+    return as_messages(
+        [{"role": r, "content": c} for r, c in zip(parts[::2], parts[1::2], strict=True)], key
+    )
+
+
+def at_last_answer(conversation: Content) -> tuple[Messages, Messages]:
+    messages = as_conversation(conversation, "the conversation")
+    end = len(messages) - (messages[-1]["role"] == "assistant")
+    return messages[:end], messages[end:]
+
+
+def _is_transcript(content: Content) -> bool:
+    return not isinstance(content, str) and content[0]["role"] != "assistant"
+
+
+def text_of(response: Content) -> str:
+    return response if isinstance(response, str) else response[-1]["content"] if response else ""
+
+
+def may_lack(row: Row, setting: str) -> bool:
+    """A field that the user has named must be there, so that a slip picks no other."""
+    return not (row.source.is_set(setting) or row.has(getattr(row.source, setting)))
+
+
+def _opening(messages: Messages) -> Messages:
+    """All that comes before the first answer."""
+    return list(itertools.takewhile(lambda message: message["role"] != "assistant", messages))
+
+
+def check_answers(*responses: Content) -> None:
+    for response in responses:
+        turns = [] if isinstance(response, str) else response
+        if not (text_of(response).strip() or any("tool_calls" in turn for turn in turns)):
+            raise Skip("an empty response")
+
+
+def exchange_of(row: Row, encoder: Encoder) -> tuple[Content, Content]:
+    """A prompt and its response, or nothing and a whole conversation."""
+    if may_lack(row, "response_key"):
+        key = "messages_key" if not may_lack(row, "messages_key") else "prompt_key"
+        whole = row.get(getattr(row.source, key))
+        if key == "messages_key" or (isinstance(whole, list) and whole):
+            turns = as_conversation(row.content(key), getattr(row.source, key))
+            if key == "messages_key" or turns[-1]["role"] == "assistant":
+                encoder.check_prompt(_opening(turns))
+                return [], turns
+    response = row.content("response_key")
+    if _is_transcript(response):
+        return [], response
+    if not row.has_prompt and row.has(row.source.messages_key):
+        encoder.check_prompt(prompt := at_last_answer(row.content("messages_key"))[0])
+        return prompt, response
+    return encoder.fitted_prompt(row), response
+
+
+def about(prompt: Content, response: Content) -> object:
+    """A conversation is known by all that comes before its first answer."""
+    if prompt or isinstance(response, str):
+        return prompt
+    return _opening(response)
+
+
+def pair_of(row: Row, encoder: Encoder) -> tuple[Content, Content, Content]:
+    """The prompt, the better response and the worse."""
+    source = row.source
+    better, worse = row.content("chosen_key"), row.content("rejected_key")
+    if source.choice_key:
+        choice = str(row.field("choice_key")[1]).strip().casefold().removesuffix(".0")
+        first, second = (str(value).casefold() for value in source.choices)
+        if choice not in (first, second):
+            raise Skip(f"a tie, or at least neither {first} nor {second} as its choice")
+        better, worse = (better, worse) if choice == first else (worse, better)
+    if better == worse:
+        raise Skip("two equal responses")
+    if row.has_prompt and not _is_transcript(better):
+        return encoder.fitted_prompt(row), better, worse
+    if source.is_set("prompt_key") and not row.has_prompt:
+        row.field("prompt_key")
+    if encoder.chat:
+        better = as_conversation(better, source.chosen_key)
+        worse = as_conversation(worse, source.rejected_key)
+    else:
+        encoder.check_plain(better, worse)
+    parts = split_transcripts(better, worse)
+    encoder.check_prompt(parts[0])
+    return parts
