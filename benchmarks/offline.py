@@ -68,7 +68,7 @@ def run_trl(method, data, micro_batch, folder):
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.offline", description=__doc__)
     parser.add_argument("methods", nargs="*", metavar="METHOD", help=", ".join(MICRO_BATCHES))
-    parser.add_argument("--steps", type=int, default=4, help="timed steps, after one that warms up")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps, after one that warms up")
     parser.add_argument("--tune", nargs="+", type=int, metavar="N", help="TRL's micro-batch sizes")
     options = parser.parse_args()
     if DATA_VARIABLE not in os.environ:

@@ -10,12 +10,14 @@ from benchmarks.systems import prepare, run_quartet
 from benchmarks.workloads import TINY, WORKLOADS
 from tests.support.otlp import Receiver
 
-STEPS = 300
+STEPS = 150
 VARIABLE = "OTEL_EXPORTER_OTLP_ENDPOINT"
 
 
 def main():
-    hollow = replace(WORKLOADS["short"], model=TINY.model, source="made-up", reward_model="")
+    hollow = replace(
+        WORKLOADS["short"], model=TINY.model, source="made-up", reward_model="", prompt_tokens=8
+    )
     with Receiver().serving() as dead:
         pass
     print(f"\ntracing: the mean of {STEPS} steps\n\n| collector | step ms |\n| --- | --- |")

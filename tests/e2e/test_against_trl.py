@@ -79,7 +79,9 @@ async def test_loss_and_gradients(services, tiny, tmp_path, trl_results, name):
         "train.max_grad_norm=0",
         "train.adam_epsilon=1e-6",
     ]
-    config = load_config(Run(tmp_path, tiny("qwen2")).config, [*common, *CASES[name][0]])
+    config = load_config(
+        Run(tmp_path, tiny("qwen2")).config, [*common, *CASES[name][0], f"run.dir={tmp_path}/run"]
+    )
     plain, episodes = oracle.load(tiny("qwen2")).requires_grad_(False), []
     for index, (reward, response) in enumerate(zip(REWARDS, RESPONSES, strict=True)):
         prompt = make_tokenizer().encode(PROMPTS[index // 3])

@@ -85,8 +85,8 @@ def test_the_first_step_is_trls(tmp_path, tiny, addresses, trl_results, name):
         "rewards=[]",
         "train.epochs=1",
         "train.max_grad_norm=0",
-        "data.response_key=completion",
     ]
+    settings += ["data.response_key=completion"] * ("completion" in rows[0])
     settings += [f"model.reference={reference}"] * (trainer in ("DPO", "KTO"))
     run = Run(tmp_path, model, addresses, rows).train(
         f"algorithm={algorithm}", *settings, *overrides

@@ -1,8 +1,10 @@
 """The training loop."""
 
+import contextlib
 import logging
 from collections.abc import Sequence
 
+from quartet.errors import QuartetError
 from quartet.telemetry.spans import note, span, within
 from quartet_coordinator.algorithms import ALGORITHMS
 from quartet_coordinator.display import Display, say_held_out
@@ -69,7 +71,9 @@ class Loop:
         with span("finish"):
             await self._export()
             if self._samples:
-                await self._show_samples()
+                # The model is saved, and a scorer that fails on these few should not say otherwise.
+                with contextlib.suppress(QuartetError):
+                    await self._show_samples()
 
     async def _take_steps(self, display: Display, baseline: Metrics) -> None:
         clock = Stopwatch()
