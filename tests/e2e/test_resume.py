@@ -75,7 +75,7 @@ def test_a_folder_has_one_coordinator(run):
     try:
         run.wait_for_step(process, 1)
         assert (
-            "another quartet train is running" in run.train("train.steps=100000", status=1).stderr
+            "another quartet command is running" in run.train("train.steps=100000", status=1).stderr
         )
         assert (run.dir / "services.json").exists()
     finally:
