@@ -32,7 +32,7 @@ def answers(response):
 
 
 class Rollout(rollout_pb2_grpc.RolloutServiceServicer):
-    Load = answers(rollout_pb2.RolloutServiceLoadResponse())
+    Load = answers(rollout_pb2.RolloutServiceLoadResponse(devices=[{}]))
     JoinRoute = answers(rollout_pb2.JoinRouteResponse())
     ReceiveWeights = answers(rollout_pb2.ReceiveWeightsResponse())
 
@@ -77,6 +77,7 @@ class Reward(
 class Trainer(trainer_pb2_grpc.TrainerServiceServicer):
     Load = answers(trainer_pb2.TrainerServiceLoadResponse(devices=[{}]))
     OpenRoutes = answers(trainer_pb2.OpenRoutesResponse())
+    FinishSave = answers(trainer_pb2.FinishSaveResponse())
     Publish = answers(trainer_pb2.PublishResponse())
 
     async def Step(self, requests, context):

@@ -20,8 +20,9 @@ transformers.logging.disable_progress_bar()
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
+    for mark in item.iter_markers("gpu"):
+        if torch.cuda.device_count() < (count := mark.args[0] if mark.args else 1):
+            pytest.skip(f"needs {count} GPUs" if count > 1 else "needs a GPU")
     if item.get_closest_marker("vllm") and not find_spec("vllm"):
         pytest.skip("needs vLLM")
 

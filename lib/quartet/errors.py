@@ -1,5 +1,7 @@
 """Failures with a known cause. Their messages are shown to the user as they are."""
 
+import re
+
 
 class QuartetError(Exception):
     """The command exits with status 1."""
@@ -15,6 +17,10 @@ class StateError(QuartetError):
 
 class NotLoadedError(QuartetError):
     """The request names something that the service does not hold."""
+
+
+class EvictedError(QuartetError):
+    """Another coordinator of the same run has taken over."""
 
 
 class ForbiddenError(QuartetError):
@@ -33,3 +39,30 @@ def summary(error: BaseException) -> str:
     """An exception's type and the start of its message, on one line."""
     text = " ".join(str(error).split())
     return f"{type(error).__name__}: {text[:400]}" if text else type(error).__name__
+
+
+_LESS_MEMORY = {
+    "trainer": "lower train.micro_batch_tokens, or set train.zero_stage = 3, train.offload or "
+    "model.lora_rank",
+    "rollout": "lower rollout.gpu_memory_fraction or rollout.max_new_tokens, or raise "
+    "rollout.tensor_parallel",
+    "reward": "raise placement.reward_gpus, or lower data.max_length",
+}
+_LESS_MEMORY["critic"] = _LESS_MEMORY["trainer"]
+# As CUDA, torch's CPU allocator, vLLM and C++ put it.
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|can't allocate memory|Cannot allocate memory|bad_alloc|No available memory"
+    r"|available KV cache memory|less than desired GPU memory"
+)
+
+
+def lacks_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+def memory_advice(role: str) -> str:
+    return f"{_LESS_MEMORY.get(role, _LESS_MEMORY['reward'])}; `quartet plan` shows what fits"
+
+
+def out_of_memory(role: str) -> str:
+    return f"the {role} ran out of memory; {memory_advice(role)}"

@@ -14,7 +14,7 @@ def model_files(folder: Path, suffixes: tuple[str, ...] = SENT_SUFFIXES) -> list
     )
 
 
-def fingerprint(folder: Path) -> str:
+def fingerprint(folder: Path, *, times: bool = True) -> str:
     """Of the files' names, sizes and times, and of a MiB from all over each.
 
     Hashing all of a large model would take minutes, on every host and for every run.
@@ -22,7 +22,7 @@ def fingerprint(folder: Path) -> str:
     digest = hashlib.sha256()
     for path in model_files(folder, (*SENT_SUFFIXES, ".bin")):
         status = path.stat()
-        digest.update(repr((path.name, status.st_size, status.st_mtime_ns)).encode())
+        digest.update(repr((path.name, status.st_size, status.st_mtime_ns * times)).encode())
         with path.open("rb") as file:
             for start in range(0, status.st_size, max(_SAMPLE_BYTES, status.st_size // _SAMPLES)):
                 file.seek(start)

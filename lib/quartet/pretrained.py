@@ -1,6 +1,7 @@
 """A pretrained model's config and tokenizer. Nothing here needs torch."""
 
 import hashlib
+import os
 from typing import Any, cast
 
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
@@ -8,10 +9,21 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrained
 from quartet.errors import InputError, summary
 
 
+def source_of(name: str) -> dict[str, Any]:
+    """The arguments of `from_pretrained` for a folder, a hub id, or `ID@REVISION`."""
+    path, _, revision = (name, "", "") if os.path.isdir(name) else name.partition("@")  # noqa: PTH112
+    pinned = {"revision": revision} if revision else {}
+    return {"pretrained_model_name_or_path": path, "trust_remote_code": False, **pinned}
+
+
 def load_config(name: str) -> PreTrainedConfig:
     try:
-        return cast(PreTrainedConfig, AutoConfig.from_pretrained(name, trust_remote_code=False))
+        return cast(PreTrainedConfig, AutoConfig.from_pretrained(**source_of(name)))
     except Exception as error:
+        if os.path.exists(f"{name}/adapter_config.json"):  # noqa: PTH110
+            raise InputError(
+                f"{name} is an adapter; `quartet export --merged` makes a model"
+            ) from None
         raise InputError(
             f"cannot load the model {name}; it should be a folder or a hub id ({summary(error)})"
         ) from error
@@ -19,7 +31,7 @@ def load_config(name: str) -> PreTrainedConfig:
 
 def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
     try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer: Any = AutoTokenizer.from_pretrained(**source_of(name))
     except Exception as error:
         raise InputError(f"cannot load the tokenizer of {name}: {summary(error)}") from error
     # Given a folder with no tokenizer files, transformers builds an empty tokenizer.

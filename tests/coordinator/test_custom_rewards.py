@@ -96,7 +96,7 @@ async def score(**settings):
     reward = Reward(**settings)
     host = scoring.custom_host(reward)
     try:
-        (result,) = await scoring.ScorerClient(reward, [host]).score([SAMPLE])
+        (result,) = await scoring.ScorerClient(reward, host).score([SAMPLE])
     finally:
         await host.close()
     return result and result.reward

@@ -1,12 +1,17 @@
 import pytest
+from transformers import AutoConfig
 
 from quartet.errors import InputError
 from quartet_coordinator.launch.ray_layout import Layout
+from quartet_coordinator.sizing.demand import Demand, Work
+from quartet_coordinator.sizing.shape import Shape
+
+SHAPES = dict.fromkeys(["trainer", "critic", "rollout"], Shape.of(AutoConfig.for_model("llama")))
 
 
 def seats(config, gpus):
     resources = {"GPU": gpus, "CPU": 16, "a": 1, "b": 1}
-    layout = Layout.plan(config, resources, resources)
+    layout = Layout.plan(Demand(config, Work(1, 1, 1, 1, 2), SHAPES, []), resources, resources)
     found = {}
     for placement, bundles in zip(layout.placements, layout.seats, strict=True):
         found.setdefault(placement.role, []).extend(bundles)
@@ -33,7 +38,7 @@ def test_it_takes_what_the_run_needs_and_keeps_the_roles_apart(
 
 
 def test_colocated_roles_are_on_every_gpu(configure):
-    found, _ = seats(configure("ray.address=auto", "ray.colocate=true", "algorithm=ppo"), 4)
+    found, _ = seats(configure("ray.address=auto", "placement.colocate=true", "algorithm=ppo"), 4)
     assert found["trainer"] == found["critic"] == found["rollout"] == [0, 1, 2, 3]
 
 

@@ -38,7 +38,7 @@ async def rewards(mangle):
     address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
     await server.start()
     specs = [Reward(address=address, weight=weight) for weight in (2.0, -0.5)]
-    hosts = {spec: [scoring.custom_host(spec)] for spec in specs}
+    hosts = {spec: scoring.custom_host(spec) for spec in specs}
     try:
         attempt = Attempt(0, Prompt(1, "p", (), "null", "p", ONE, 1), [0, 1, 2])
         trajectories = [
@@ -47,7 +47,7 @@ async def rewards(mangle):
         scores = await scoring.Scorers(hosts, {1: "</s>"}).score([Group(attempt, trajectories)])
         return [score.reward for score in scores]
     finally:
-        for (host,) in hosts.values():
+        for host in hosts.values():
             await host.close()
         await server.stop(None)
 

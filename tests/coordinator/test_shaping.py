@@ -5,7 +5,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quartet_coordinator.clients.balancer import Balancer
 from quartet_coordinator.config.schema import Shaping
 from quartet_coordinator.controls import adapted_kl_coef, kl_estimate, rate_share
 from quartet_coordinator.shaping import Moments, shape_rewards
@@ -64,12 +63,3 @@ def test_the_kl_controller(configure, kl, factor):
 def test_kl_estimates():
     values = [kl_estimate(np.float32([0.5]), name)[0] for name in ("k1", "k2", "k3")]
     assert values == pytest.approx([0.5, 0.125, math.exp(-0.5) - 0.5])
-
-
-def test_work_goes_to_the_replica_with_the_least_outstanding():
-    balancer = Balancer("ab")
-    assert [balancer.assign(work) for work in (10, 3, 3, 5, 1)] == [0, 1, 1, 1, 0]
-    balancer.finish(1, 6)
-    with balancer.lend(100) as replica:
-        assert (replica, balancer.assign(1)) == ("b", 0)
-    assert balancer.assign(1) == 1

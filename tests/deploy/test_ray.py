@@ -90,7 +90,7 @@ def test_colocated_roles_share_gpus_and_die_with_the_coordinator(run, cluster, t
     prepare = f'mount -t tmpfs none {code} && cp {REWARDS} {code} && exec "$@"'
     run.prefix = [*run.prefix, shutil.which("unshare"), "--mount", "sh", "-c", prepare, "sh"]
     reward = f"rewards=[{{function={json.dumps(f'{code}/rewards.py:letters')}}}]"
-    process = run.start("train.steps=100000", "ray.colocate=true", "ray.gpus=1", reward)
+    process = run.start("train.steps=100000", "placement.colocate=true", "ray.gpus=1", reward)
     run.wait_for_step(process, 2)
     processes, gpus = services(cluster)
     assert gpus["trainer"] == gpus["rollout"] == gpus["reward"] != []

@@ -66,25 +66,6 @@ def test_no_process_outlives_the_coordinator(tmp_path, tiny, addresses, how):
     assert how == signal.SIGKILL or (process.returncode, stderr.split(".")[0]) == (1, "Interrupted")
 
 
-@pytest.mark.parametrize("victim", ["rollout", "reward", "trainer", "rank"])
-def test_a_death_ends_the_run_with_its_name(tmp_path, tiny, addresses, victim):
-    role = "trainer" if victim == "rank" else victim
-    run = Run(tmp_path, tiny(), {name: at for name, at in addresses.items() if name != role})
-    process = run.start(FOREVER, "train.kl_coef=0", f"train.ranks={1 + (victim == 'rank')}")
-    run.wait_for_step(process, 1)
-    children = psutil.Process(process.pid).children(recursive=True)
-    service = psutil.Process(services_of(run)[role]["pid"])
-    (service.children()[0] if victim == "rank" else service).kill()
-    _, stderr = process.communicate(timeout=60)
-
-    assert process.returncode == 1
-    assert f"the {role} service" in stderr
-    assert ("rank 1" if victim == "rank" else "SIGKILL") in stderr
-    wait_until(lambda: not alive(children), 10)
-    # The services that were not killed serve the next run.
-    Run(tmp_path / "next", tiny(), addresses).train("train.steps=1")
-
-
 def test_a_function_that_cannot_be_imported_is_a_config_error(tmp_path, tiny, addresses):
     run = Run(tmp_path, tiny(), {name: at for name, at in addresses.items() if name != "reward"})
     (tmp_path / "mine.py").write_text("import json\nimport absent_module\n")

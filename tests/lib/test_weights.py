@@ -15,7 +15,7 @@ from quartet.rpc.rendezvous import Rendezvous
 from quartet.rpc.server import Server
 from quartet.v1.types_pb2 import Route
 from quartet.weights.manifest import Manifest, seal, verify
-from quartet.weights.route import WeightReceiver, open_route, send
+from quartet.weights.route import WeightReceiver, WeightSender, send
 
 CPU = torch.device("cpu")
 DTYPES = [torch.float32, torch.bfloat16, torch.int64]
@@ -88,7 +88,7 @@ async def test_either_end_of_a_stream_notices_that_the_other_has_gone(served, le
     route, tensors = route_of(served, "TRANSPORT_STREAM", 1), {"t": torch.zeros(1 << 23)}
     manifest = plan(tensors, 1 << 20)
     link, receiver = await asyncio.gather(
-        asyncio.to_thread(open_route, route, manifest, CPU, served[0]),
+        asyncio.to_thread(WeightSender, route, manifest, CPU, served[0]),
         asyncio.to_thread(WeightReceiver, route, 0, CPU),
     )
     (link if leaver == "sender" else receiver).close()
@@ -115,7 +115,7 @@ async def test_every_receiver_gets_every_update_even_after_refusing_one(
         return {k: v.clone() for bucket in receiver.receive(version) for k, v in bucket.items()}
 
     link, *receivers = await asyncio.gather(
-        asyncio.to_thread(open_route, route, manifest, CPU, served[0]),
+        asyncio.to_thread(WeightSender, route, manifest, CPU, served[0]),
         *(asyncio.to_thread(WeightReceiver, route, index, CPU) for index in range(2)),
     )
     assert not list(SHARED_MEMORY.glob("quartet-*"))

@@ -171,3 +171,94 @@ async def test_a_trainers_ranks_outlive_a_replica_that_has_gone(
             await trainer.step(training_batch(oracle.random_pairs()), learning_rate=1e-2)
             await trainer.publish([rollout], 1)
             await assert_samples_from(rollout, trainer, tmp_path)
+
+
+LORA = {"adapter": {"rank": 4, "alpha": 8}}
+
+
+async def assert_keeps_up(rollout, trainer, folder, *, sleeping=False):
+    pairs, before = await assert_samples_from(rollout, trainer, folder)
+    for _ in range(2):
+        if sleeping:
+            await rollout.sleep()
+        await trainer.step(training_batch(pairs), learning_rate=1e-2)
+        assert np.abs(await trainer.forward(Batch.of(pairs), 0.7) - before).max() > 0.1
+        if sleeping:
+            await trainer.sleep(keep_weights=True)
+        await trainer.publish([rollout], rollout.version + 1)
+        if sleeping:
+            await trainer.sleep()
+            await rollout.sleep()
+        pairs, before = await assert_samples_from(rollout, trainer, folder)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "spec"),
+    [("qwen3", {}), ("qwen3", LORA), ("gpt2", LORA), ("llama", {**LORA, "four_bit": True})],
+    ids=["whole", "adapter", "fused adapter", "4-bit"],
+)
+async def test_the_sampler_keeps_up_with_adapters_and_through_sleep(
+    services, tiny, tmp_path, engine_and_gpus, architecture, spec
+):
+    (engine, gpus), model = engine_and_gpus, tiny(architecture)
+    async with services.trainer(gpus=gpus) as trainer, services.rollout(gpus=gpus) as rollout:
+        if engine == "vllm" and architecture != "qwen3":
+            with refused("INVALID_ARGUMENT", "no adapter" if spec == LORA else "no 4-bit"):
+                await rollout.load(model, engine, spec=spec)
+            return
+        await asyncio.gather(
+            trainer.load(model, spec=spec), rollout.load(model, engine, spec=spec, sleeps=True)
+        )
+        await trainer.connect([rollout], "stream")
+        await assert_keeps_up(rollout, trainer, tmp_path / "awake")
+        await assert_keeps_up(rollout, trainer, tmp_path / "in turns", sleeping=True)
+
+
+@pytest.mark.parametrize("spec", [{}, LORA], ids=["whole", "adapter"])
+async def test_weights_are_put_together_from_divided_ranks(services, tiny, tmp_path, spec):
+    layout = {"zero_stage": 3, "tensor_parallel": 2, "sequence_parallel": 2}
+    async with services.trainer(4) as trainer, services.rollout() as rollout:
+        await asyncio.gather(
+            trainer.load(tiny("qwen3"), spec=spec, **layout), rollout.load(tiny("qwen3"), spec=spec)
+        )
+        await trainer.connect([rollout], "collective")
+        await assert_keeps_up(rollout, trainer, tmp_path)
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize("gpus", ["", pytest.param("0,1", marks=pytest.mark.gpu(2))])
+@pytest.mark.parametrize("kind", ["tensor_parallel", "pipeline_parallel"])
+async def test_weights_reach_each_worker_of_a_divided_vllm(services, tiny, tmp_path, gpus, kind):
+    async with services.trainer(gpus=gpus) as trainer, services.rollout(gpus=gpus) as rollout:
+        await asyncio.gather(
+            trainer.load(tiny("qwen3")),
+            rollout.load(
+                tiny("qwen3"), "vllm", engine_args_json='{"max_num_seqs": 8}', **{kind: 2}
+            ),
+        )
+        assert len(rollout.loaded.devices) == 2
+        for transport in ["stream", *([] if gpus else ["collective", "shared"])]:
+            await trainer.connect([rollout], transport)
+            await assert_keeps_up(rollout, trainer, tmp_path)
+
+
+@pytest.mark.vllm
+@pytest.mark.gpu
+@pytest.mark.parametrize("drafts", [False, True])
+async def test_speculation_reports_the_policys_own_log_probabilities(
+    services, tiny, tmp_path, drafts
+):
+    draft = {"name": tiny(seed=1), "precision": "PRECISION_FLOAT32"} if drafts else None
+    async with services.trainer(gpus="0") as trainer, services.rollout(gpus="0") as rollout:
+        await rollout.load(tiny(), "vllm", speculative_tokens=3, draft=draft)
+        await trainer.load(tiny())
+        await trainer.connect([rollout], "shared")
+        await assert_keeps_up(rollout, trainer, tmp_path)
+
+
+@pytest.mark.vllm
+async def test_vllm_takes_only_listed_arguments(services, tiny):
+    async with services.rollout() as rollout:
+        for arguments in ['{"worker_cls": "os.system"}', '{"max_num_seqs": "a.b"}', "[", "[]"]:
+            with refused("INVALID_ARGUMENT", "engine"):
+                await rollout.load(tiny(), "vllm", engine_args_json=arguments)

@@ -44,6 +44,8 @@ SETTINGS = {
     },
     "mixtral": {**_GROUPED, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 9},
     "mistral": {**_GROUPED, "sliding_window": 9},
+    # Enough heads to divide four ways, and norms within each head.
+    "qwen3": {**_SIZES, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32},
     # A bias in the output layer, and scaled logits.
     "phi": _SIZES,
     "granite": {**_GROUPED, "logits_scaling": 2.0},

@@ -1,6 +1,7 @@
 """Real service processes, and thin callers of their contracts."""
 
 import contextlib
+import itertools
 import json
 import secrets
 from pathlib import Path
@@ -18,6 +19,7 @@ from quartet.v1.rollout_pb2_grpc import RolloutServiceStub
 from quartet.v1.trainer_pb2_grpc import TrainerServiceStub
 from quartet_coordinator.concurrency import together
 from quartet_coordinator.launch.environment import service_command, service_environment
+from quartet_coordinator.launch.launcher import ServiceDied
 from quartet_coordinator.launch.process import ServiceProcess
 from tests.support.models import CONTEXT
 
@@ -33,9 +35,15 @@ class Services:
     def __init__(self, root):
         self.root = root
         self._started = {}
+        self._numbers = itertools.count()
 
     async def address(self, role, *arguments, name="", gpus="", **variables):
         key = (role, arguments, name, gpus, *variables.items())
+        if key in self._started:
+            try:
+                self._started[key][0].check_alive()
+            except ServiceDied:
+                self._started.pop(key)[0].stop()
         if key not in self._started:
             if role == "trainer":
                 arguments = (
@@ -46,7 +54,7 @@ class Services:
                 )
             environment = service_environment({"OMP_NUM_THREADS": "1"})
             environment |= {"QUARTET_TOKEN": TOKEN, "CUDA_VISIBLE_DEVICES": gpus, **variables}
-            log = self.root / f"{role}-{len(self._started)}.log"
+            log = self.root / f"{role}-{next(self._numbers)}.log"
             process = ServiceProcess(role, [*service_command(role), *arguments], environment, log)
             self._started[key] = process, await process.address()
         return self._started[key][1]
@@ -68,7 +76,8 @@ class Services:
 
     @contextlib.asynccontextmanager
     async def rollout(self, **options):
-        async with self.peer("rollout", **options) as peer:
+        several = ["--gpus", "2"] if "," in options.get("gpus", "") else []
+        async with self.peer("rollout", *several, **options) as peer:
             yield Rollout(peer)
 
     def stop(self):
@@ -103,11 +112,12 @@ class Trainer(Caller):
         precision="FLOAT32",
         max_grad_norm=0,
         optimizer=None,
+        spec=None,
         **fields,
     ):
         self.updates = 0
-        request = trainer_pb2.TrainerServiceLoadRequest(
-            model={"name": model, "precision": f"PRECISION_{precision}"},
+        request = self.request = trainer_pb2.TrainerServiceLoadRequest(
+            model={"name": model, "precision": f"PRECISION_{precision}", **(spec or {})},
             head=head,
             optimizer={
                 "beta1": BETA1,
@@ -131,8 +141,9 @@ class Trainer(Caller):
         self.updates += 1
         return response
 
-    async def forward(self, batch, temperature=1.0):
-        requests = batch_requests(trainer_pb2.ForwardRequest, {"temperature": temperature}, [batch])
+    async def forward(self, batch, temperature=1.0, **spec):
+        spec["temperature"] = temperature
+        requests = batch_requests(trainer_pb2.ForwardRequest, spec, [batch])
         parts = [response.data async for response in self.call("Forward", requests)]
         return np.frombuffer(b"".join(parts), "<f4")
 
@@ -145,8 +156,13 @@ class Trainer(Caller):
             await self.call("Restore", trainer_pb2.RestoreRequest(path=str(folder)))
         ).update
 
-    async def export(self, folder):
-        await self.call("Export", trainer_pb2.ExportRequest(path=str(folder)))
+    async def sleep(self, **fields):
+        return (await self.call("Sleep", trainer_pb2.TrainerServiceSleepRequest(**fields))).freed
+
+    async def export(self, folder, **fields):
+        await self.save(state := f"{folder}-state")
+        fields |= {"path": str(folder), "state_path": state, "loaded": self.request}
+        await self.call("Export", trainer_pb2.ExportRequest(**fields))
         return folder
 
     async def gradients(self, batch, folder, **loss):
@@ -161,13 +177,13 @@ class Trainer(Caller):
             transport=f"TRANSPORT_{transport.upper()}",
             rendezvous=self.peer.address,
             rendezvous_token=self.loaded.rendezvous_token,
-            receivers=len(replicas),
+            receivers=sum(len(replica.loaded.devices) for replica in replicas),
         )
         calls = [self.call("OpenRoutes", trainer_pb2.OpenRoutesRequest(routes=[route]))]
-        for index, replica in enumerate(replicas):
-            calls.append(
-                replica.call("JoinRoute", rollout_pb2.JoinRouteRequest(route=route, index=index))
-            )
+        places = itertools.count()
+        for replica in replicas:
+            workers = [{"route": route, "index": next(places)} for _ in replica.loaded.devices]
+            calls.append(replica.call("JoinRoute", rollout_pb2.JoinRouteRequest(workers=workers)))
         await together(map(_awaited, calls))
 
     async def publish(self, replicas, version):
@@ -195,15 +211,15 @@ class Rollout(Caller):
     stub_class = RolloutServiceStub
 
     async def load(
-        self, model, engine="torch", precision="FLOAT32", max_length=CONTEXT, **truncation
+        self, model, engine="torch", precision="FLOAT32", max_length=CONTEXT, spec=None, **fields
     ):
         self.version = 0
         request = rollout_pb2.RolloutServiceLoadRequest(
-            model={"name": model, "precision": f"PRECISION_{precision}"},
+            model={"name": model, "precision": f"PRECISION_{precision}", **(spec or {})},
             engine=f"ENGINE_{engine.upper()}",
             max_length=max_length,
             gpu_memory_fraction=0.2,
-            **truncation,
+            **fields,
         )
         self.loaded = await self.call("Load", request)
 
@@ -237,6 +253,9 @@ class Rollout(Caller):
     async def generate(self, prompts, **options):
         completions = [c async for r in self.stream(prompts, **options) for c in r.completions]
         return sorted(completions, key=lambda completion: (completion.group, completion.index))
+
+    async def sleep(self):
+        await self.call("Sleep", rollout_pb2.RolloutServiceSleepRequest())
 
     async def receive(self, version):
         await self.call("ReceiveWeights", rollout_pb2.ReceiveWeightsRequest(policy_version=version))

@@ -2,18 +2,21 @@
 
 import contextlib
 import logging
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from transformers import PreTrainedModel
 
 from quartet.batch import Batch
-from quartet.errors import InputError, summary
+from quartet.errors import InputError, lacks_memory, summary
 from quartet.models import attention
 from quartet.models.last_layer import LastLayer
 from quartet.models.packing import Bundle, MicroBatch, find_trees, plan_micro_batches, split_trees
 from quartet.models.segments import Segment, SegmentLayout
+from quartet.models.ulysses import Ulysses
 from quartet.pretrained import context_length
 
 log = logging.getLogger(__name__)
@@ -32,10 +35,16 @@ class Decoder:
         self.model = model
         self.config = model.config.get_text_config()
         self.packs = False
+        # Set by a trainer: the ranks that divide each row, and who wants to know how many sequences
+        # each of this rank's tokens stands for.
+        self.sequence_group: ProcessGroup | None = None
+        self.on_tokens: Callable[[Tensor], None] | None = None
         plain = model.config._attn_implementation
         try:
             self._start_packing()
         except Exception as error:
+            if lacks_memory(error):
+                raise
             log.info("%s runs padded: %s", type(model).__name__, summary(error))
             self.packs = False
             model.set_attn_implementation(plain)
@@ -88,20 +97,19 @@ class Decoder:
 
     def hidden_states(self, batch: Batch, micro: MicroBatch) -> Tensor:
         """[targets, hidden]: for each target, the final state of the token before it."""
-        run = self._packed if self.packs else self._padded
-        hidden, rows = run(batch, micro)
-        return hidden.index_select(0, self._tensor(np.concatenate(rows)))
+        return self._packed(batch, micro) if self.packs else self._padded(batch, micro)
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.as_tensor(array).to(self.model.device, torch.long)
 
-    def _packed(self, batch: Batch, micro: MicroBatch) -> tuple[Tensor, list[np.ndarray]]:
-        segments, inputs, rows = [], [], []
+    def _packed(self, batch: Batch, micro: MicroBatch) -> Tensor:
+        segments, inputs, rows, copies = [], [], [], []
         end = 0
         for tree in micro:
             prompt = range(end, end + tree.shared)
             segments.append(Segment(prompt))
             inputs.append(batch.token_ids[batch.span(tree.sequences[0])][: tree.shared])
+            copies.append(len(tree.sequences))
             end = prompt.stop
             for sequence, length in zip(tree.sequences, tree.branches, strict=True):
                 span = batch.span(sequence)
@@ -110,22 +118,38 @@ class Decoder:
                 if length:
                     segments.append(branch)
                     inputs.append(batch.token_ids[span][tree.shared : tree.shared + length])
+                    copies.append(1)
                     end += length
+        group = self.sequence_group
+        if padding := -end % (group.size() if group else 1):
+            segments.append(Segment(range(end, end + padding)))
+            inputs.append(np.zeros(padding, np.int32))
+            copies.append(0)
         layout = SegmentLayout(segments, self.model.device)
-        layout.read = self._tensor(np.unique(np.concatenate(rows)))
-        ids = self._tensor(np.concatenate(inputs))
-        return attention.run_layers(self.model, ids, layout.positions, layout), rows
+        ids, read = self._tensor(np.concatenate(inputs)), self._tensor(np.concatenate(rows))
+        split = Ulysses(layout, len(ids), group) if group else None
+        own = split.own if split else slice(None)
+        if self.on_tokens:
+            self.on_tokens(self._tensor(np.repeat(copies, list(map(len, inputs))))[own])
+        else:
+            layout.read = read.unique()
+        hidden = attention.run_layers(self.model, ids[own], layout.positions[own], split or layout)
+        return split.rows(hidden, read) if split else hidden.index_select(0, read.to(hidden.device))
 
-    def _padded(self, batch: Batch, micro: MicroBatch) -> tuple[Tensor, list[np.ndarray]]:
+    def _padded(self, batch: Batch, micro: MicroBatch) -> Tensor:
         # Padding on the right needs no mask: a causal model never looks at it.
-        ids = np.zeros((len(micro), max(tree.tokens for tree in micro)), np.int32)
+        lengths = np.array([tree.tokens for tree in micro])
+        ids = np.zeros((len(micro), lengths.max()), np.int32)
         rows = []
         for row, tree in enumerate(micro):
             span = batch.span(tree.sequences[0])
             ids[row, : tree.tokens] = batch.token_ids[span][: tree.tokens]
             rows.append(row * ids.shape[1] + np.flatnonzero(batch.mask[span]) - 1)
+        if self.on_tokens:
+            self.on_tokens(self._tensor(np.arange(ids.shape[1]) < lengths[:, None]).flatten())
         output = self.model.base_model(input_ids=self._tensor(ids), use_cache=False)
-        return output.last_hidden_state.flatten(0, 1), rows
+        hidden: Tensor = output.last_hidden_state.flatten(0, 1)
+        return hidden.index_select(0, self._tensor(np.concatenate(rows)).to(hidden.device))
 
 
 def agree(actual: Tensor, expected: Tensor) -> bool:

@@ -9,6 +9,11 @@ import torch
 from quartet.v1 import types_pb2
 
 SHARED_MEMORY = Path("/dev/shm")
+DTYPES = {
+    types_pb2.PRECISION_FLOAT32: torch.float32,
+    types_pb2.PRECISION_BFLOAT16: torch.bfloat16,
+    types_pb2.PRECISION_FLOAT16: torch.float16,
+}
 
 
 def local_device() -> torch.device:
@@ -20,7 +25,7 @@ def local_device() -> torch.device:
 def dtype_for(precision: types_pb2.Precision.ValueType, device: torch.device) -> torch.dtype:
     if precision == types_pb2.PRECISION_UNSPECIFIED:
         return torch.bfloat16 if device.type == "cuda" else torch.float32
-    return torch.bfloat16 if precision == types_pb2.PRECISION_BFLOAT16 else torch.float32
+    return DTYPES[precision]
 
 
 def describe(device: torch.device) -> types_pb2.Device:

@@ -48,6 +48,8 @@ class HeadLoss:
     of: Callable[[slice, TokenStats], Tensor]
     # If a token's loss depends on others, it is taken once for all, which may cost a further pass.
     tokenwise: bool = True
+    # The gradient is formed at this multiple of its size, or float16 would round it to zero.
+    scale: float = 1.0
 
 
 _CHUNK_LOGITS = {"cpu": 3 << 24, "cuda": 1 << 28}
@@ -193,10 +195,10 @@ class _Softmax:
         watched = watched - self._norm.log()[:, None]
         self.stats = TokenStats(sampled, full, self._norm.log() - self._mean, watched)
 
-    def gradient(self, slopes: Sequence[Tensor | None]) -> Tensor:
+    def gradient(self, slopes: Sequence[Tensor | None], scale: float) -> Tensor:
         """d logp / dz = onehot - p, over the kept tokens or all; dH / dz = p (mean z - z)."""
         sampled, full, entropy, watched = (
-            torch.zeros_like(stat) if slope is None else slope * self._factor
+            torch.zeros_like(stat) if slope is None else slope * (self._factor * scale)
             for stat, slope in zip(self.stats, slopes, strict=True)
         )
         over_all = (full + sampled if self._kept is None else full) + watched.sum(1)
@@ -241,8 +243,9 @@ class _FusedLoss(torch.autograd.Function):
         if not at_once:
             parts = [_Softmax(head, hidden, targets, chunk, temperature).stats for chunk in chunks]
             total, all_slopes = _value_and_slopes(loss, slice(None), _joined(parts))
-        grad_hidden, grad_weight = torch.empty_like(hidden), torch.empty_like(weight)
-        grad_bias = None if bias is None else torch.zeros_like(bias)
+        grad_hidden = torch.empty_like(hidden)
+        grad_weight = torch.empty_like(weight) if weight.requires_grad else None
+        grad_bias = torch.zeros_like(bias) if bias is not None and bias.requires_grad else None
         for chunk in chunks:
             softmax = _Softmax(head, hidden, targets, chunk, temperature)
             if at_once:
@@ -251,13 +254,14 @@ class _FusedLoss(torch.autograd.Function):
                 total += value
             else:
                 slopes = tuple(None if slope is None else slope[chunk] for slope in all_slopes)
-            gradient = softmax.gradient(slopes).to(weight.dtype)
+            gradient = softmax.gradient(slopes, loss.scale).to(weight.dtype)
             grad_hidden[chunk] = gradient @ weight
-            grad_weight.addmm_(gradient.T, hidden[chunk], beta=1 if chunk.start else 0)
+            if grad_weight is not None:
+                grad_weight.addmm_(gradient.T, hidden[chunk], beta=1 if chunk.start else 0)
             if grad_bias is not None:
                 grad_bias += gradient.sum(0)
             del softmax, gradient
-        ctx.gradients = [grad_hidden, grad_weight, grad_bias]
+        ctx.gradients, ctx.scale = [grad_hidden, grad_weight, grad_bias], loss.scale
         outputs = _joined(parts)
         ctx.mark_non_differentiable(*outputs)
         return *outputs, total
@@ -266,5 +270,6 @@ class _FusedLoss(torch.autograd.Function):
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         # Giving up the references lets autograd take these tensors instead of copying them.
         gradients, ctx.gradients = ctx.gradients, None
-        scaled = [None if grad is None else grad.mul_(grad_outputs[-1]) for grad in gradients]
+        factor = grad_outputs[-1] / ctx.scale
+        scaled = [None if grad is None else grad.mul_(factor) for grad in gradients]
         return *scaled, None, None, None, None

@@ -32,9 +32,10 @@ class LastLayer:
     def _run_block(self, hidden: Tensor) -> Any:
         if self._read is None:
             return self._block(hidden)
-        output = self._block(hidden.index_select(1, self._read))
-        return output.new_zeros(hidden.shape).index_copy_(1, self._read, output)
+        read = self._read.to(hidden.device)
+        output = self._block(hidden.index_select(1, read))
+        return output.new_zeros(hidden.shape).index_copy_(1, read, output)
 
     def undo(self) -> None:
-        for module in self._modules:
-            del module.forward
+        layer, block = self._modules
+        layer.forward, block.forward = self._layer, self._block

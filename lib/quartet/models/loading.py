@@ -6,21 +6,22 @@ from typing import Any, cast
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import BitsAndBytesConfig, PreTrainedModel
 from transformers.activations import NewGELUActivation
 
-from quartet.errors import InputError, summary
+from quartet.errors import InputError, lacks_memory, summary
 from quartet.models.device import dtype_for
+from quartet.pretrained import source_of
 from quartet.v1 import types_pb2
 
 log = logging.getLogger(__name__)
 
+# As in QLoRA (arXiv 2305.14314).
+FOUR_BIT: dict[str, Any] = {"quant_type": "nf4", "compress_statistics": True}
 
-def load_model(
-    auto_class: Any,
-    spec: types_pb2.ModelSpec,
-    device: torch.device,
-    new_head: Mapping[str, Any] = {},
+
+def from_pretrained(
+    auto_class: Any, name: str, new_head: Mapping[str, Any], **options: Any
 ) -> PreTrainedModel:
     """The model stays in eval mode for good: dropout would make the first ratio differ from 1.
 
@@ -28,29 +29,62 @@ def load_model(
     """
     try:
         model, report = auto_class.from_pretrained(
-            spec.name,
-            dtype=dtype_for(spec.precision, device),
-            trust_remote_code=False,
+            **source_of(name),
             output_loading_info=True,
+            # By default it would fetch kernels from the hub, and run them.
+            use_kernels=False,
             **new_head,
+            **options,
         )
     except Exception as error:
-        raise InputError(f"cannot load the model {spec.name}: {summary(error)}") from error
+        if lacks_memory(error):
+            raise
+        raise InputError(f"cannot load the model {name}: {summary(error)}") from error
     layers = f"{model.base_model_prefix}." if new_head else ""
     if missing := sorted(key for key in report["missing_keys"] if key.startswith(layers)):
         raise InputError(
-            f"{spec.name} has no weights for {', '.join(missing[:4])}, which a "
+            f"{name} has no weights for {', '.join(missing[:4])}, which a "
             f"{type(model).__name__} needs; they would start at random"
         )
-    for parameter in model.parameters():
-        parameter.data = parameter.contiguous()
     for module in list(model.modules()):
-        for name, child in module.named_children():
+        for key, child in module.named_children():
             if isinstance(child, NewGELUActivation):
                 # The same formula as one kernel in place of eight.
-                setattr(module, name, nn.GELU(approximate="tanh"))
+                setattr(module, key, nn.GELU(approximate="tanh"))
+    return cast(PreTrainedModel, model.eval())
+
+
+def load_model(
+    auto_class: Any,
+    spec: types_pb2.ModelSpec,
+    device: torch.device,
+    new_head: Mapping[str, Any] = {},
+    *,
+    spread: bool = False,
+) -> PreTrainedModel:
+    """Without its adapter. With `spread`, its layers are divided among all the visible GPUs."""
+    options: dict[str, Any] = {"dtype": dtype_for(spec.precision, device), "device_map": device}
+    if spread and torch.cuda.device_count() > 1:
+        options["device_map"] = "balanced"
+    if spec.four_bit:
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type=FOUR_BIT["quant_type"],
+            bnb_4bit_use_double_quant=FOUR_BIT["compress_statistics"],
+            bnb_4bit_compute_dtype=options["dtype"],
+        )
+    model = from_pretrained(auto_class, spec.name, new_head, **options)
+    if any(parameter.is_meta for parameter in model.parameters()):
+        # What "balanced" cannot place, it leaves on the host.
+        raise MemoryError
+    for parameter in model.parameters():
+        parameter.data = parameter.contiguous()
+    for module in model.modules() if spec.four_bit else ():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            # On such a CPU, bitsandbytes would repack it for a kernel that has no backward pass.
+            module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
     log.info("loaded %s as %s in %s", spec.name, type(model).__name__, model.dtype)
-    return cast(PreTrainedModel, model.to(device).eval())
+    return model
 
 
 def named_weights(model: nn.Module) -> dict[str, torch.Tensor]:

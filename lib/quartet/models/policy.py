@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from quartet.batch import Batch, offsets_of
 from quartet.errors import InputError
+from quartet.models.adapters import add_adapter
 from quartet.models.decoder import Decoder, agree
 from quartet.models.head import HeadLoss, OutputHead, TargetTokens
 from quartet.models.loading import load_model
@@ -27,8 +28,11 @@ class Policy(nn.Module):
         self.eval()
 
     @classmethod
-    def load(cls, spec: types_pb2.ModelSpec, device: torch.device) -> Self:
-        return cls(load_model(AutoModelForCausalLM, spec, device))
+    def load(cls, spec: types_pb2.ModelSpec, device: torch.device, *, spread: bool = False) -> Self:
+        model = load_model(AutoModelForCausalLM, spec, device, spread=spread)
+        if spec.HasField("adapter"):
+            add_adapter(model, spec.adapter)
+        return cls(model)
 
     def freeze(self) -> Self:
         """For inference only, which a CPU can do faster."""
@@ -48,19 +52,24 @@ class Policy(nn.Module):
         ids = torch.arange(1, 5, device=self.model.device)[None]
         expected = self.model(input_ids=ids, use_cache=False).logits[0]
         hidden = self.model.base_model(input_ids=ids, use_cache=False).last_hidden_state[0]
+        device = self.head.weight.device
         if hidden.shape[1] != self.head.weight.shape[1] or not agree(
-            self.head.logits(hidden), expected.to(hidden.dtype)
+            self.head.logits(hidden.to(device)), expected.to(device, hidden.dtype)
         ):
             raise InputError(
                 f"{type(self.model).__name__} is not supported: its logits are not a linear, "
                 "scaled or soft-capped function of its last hidden state"
             )
 
+    def hidden_states(self, batch: Batch, micro: MicroBatch) -> Tensor:
+        """On the head's device, which may not be the last layer's."""
+        return self.decoder.hidden_states(batch, micro).to(self.head.weight.device)
+
     def forward(
         self, batch: Batch, micro: MicroBatch, temperature: float, loss: HeadLoss | None = None
     ) -> tuple[Tensor, ...]:
         """What `OutputHead` returns, for the targets in the order of `target_index`."""
-        hidden = self.decoder.hidden_states(batch, micro)
+        hidden = self.hidden_states(batch, micro)
         targets = _target_tokens(batch, micro, hidden.device)
         outputs: tuple[Tensor, ...] = self.head(hidden, targets, temperature, loss)
         return outputs

@@ -82,6 +82,7 @@ class SegmentLayout:
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
         self._segments = segments
         self._device = device
+        self._elsewhere: dict[torch.device, SegmentLayout] = {}
         self.read: Tensor | None = None  # if not all, the tokens whose final state is needed
 
     @property
@@ -92,6 +93,11 @@ class SegmentLayout:
     def attend(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, rules: LayerRules
     ) -> Tensor:
+        if q.device != self._device:
+            # The model's layers are spread over several GPUs.
+            if q.device not in self._elsewhere:
+                self._elsewhere[q.device] = SegmentLayout(self._segments, q.device)
+            return self._elsewhere[q.device].attend(layer, q, k, v, rules)
         if rules.softcap is None and _flash_attention_takes(q, v):
             return self._fused(q, k, v, rules)
         blocks, order = self._blocks
@@ -147,7 +153,7 @@ def _flash_attention_takes(q: Tensor, v: Tensor) -> bool:
     size = q.shape[-1]
     return (
         q.is_cuda
-        and q.dtype == torch.bfloat16
+        and q.dtype != torch.float32
         and size == v.shape[-1]
         and size % 8 == 0
         and size <= 256

@@ -5,6 +5,7 @@ import contextlib
 import errno
 import hmac
 import logging
+import sys
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ import grpc
 from quartet import errors
 from quartet.rpc.credentials import TOKEN_VARIABLE
 from quartet.rpc.lease import Leases
+from quartet.rpc.process import exit_now
 from quartet.rpc.rendezvous import Rendezvous
 from quartet.rpc.settings import LEASE_KEY
 from quartet.telemetry.activity import activity
@@ -24,10 +26,13 @@ _CODES = {
     errors.InputError: grpc.StatusCode.INVALID_ARGUMENT,
     errors.StateError: grpc.StatusCode.FAILED_PRECONDITION,
     errors.NotLoadedError: grpc.StatusCode.NOT_FOUND,
+    errors.EvictedError: grpc.StatusCode.ABORTED,
     errors.ForbiddenError: grpc.StatusCode.PERMISSION_DENIED,
     errors.LimitError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.DamagedError: grpc.StatusCode.DATA_LOSS,
 }
+# Of CUDA and of vLLM. Only a new process gets over them.
+_INCURABLE = ("AcceleratorError", "EngineDeadError")
 _DISCARD_SECONDS = 1
 _OPEN = "/grpc.health.v1.Health/"
 _RENDEZVOUS = "/quartet.v1.RendezvousService/"
@@ -36,18 +41,30 @@ _LEASED = ("/quartet.v1.RolloutService/", "/quartet.v1.TrainerService/")
 _WORK = (*_LEASED, "/quartet.v1.Scor", "/quartet.v1.ReferenceService/", "/quartet.v1.ModelStore")
 
 
-def _status(error: Exception) -> tuple[grpc.StatusCode, str]:
+def _status(error: Exception, role: str) -> tuple[grpc.StatusCode, str]:
     if isinstance(error, errors.QuartetError):
         return _CODES.get(type(error), grpc.StatusCode.INTERNAL), str(error)[:2000]
     if isinstance(error, OSError) and error.errno == errno.ENOSPC:
         return grpc.StatusCode.RESOURCE_EXHAUSTED, "the disk is full"
+    if errors.lacks_memory(error):
+        return grpc.StatusCode.RESOURCE_EXHAUSTED, errors.out_of_memory(role)
+    if type(error).__name__ in _INCURABLE:
+        print(f"error: {errors.summary(error)}", file=sys.stderr)
+        # The delay lets the caller get its reply.
+        asyncio.get_running_loop().call_later(0.5, exit_now, 1)
+        return grpc.StatusCode.UNAVAILABLE, errors.summary(error)
     return grpc.StatusCode.INTERNAL, errors.summary(error)
 
 
 class Guard(grpc.aio.ServerInterceptor):
     def __init__(
-        self, token: str, leases: Leases | None = None, rendezvous: Rendezvous | None = None
+        self,
+        token: str,
+        leases: Leases | None = None,
+        rendezvous: Rendezvous | None = None,
+        role: str = "",
     ) -> None:
+        self._role = role
         self.ready = False
         self._token = token
         self._rendezvous = rendezvous
@@ -73,7 +90,7 @@ class Guard(grpc.aio.ServerInterceptor):
         if leases and method.startswith(_LEASED) and metadata.get(LEASE_KEY) not in leases.runs:
             return _refusal(grpc.StatusCode.ABORTED, "the caller does not hold the lease")
         handler = await continuation(handler_call_details)
-        return handler and _supervised(handler, method, metadata)
+        return handler and _supervised(handler, method, metadata, self._role)
 
 
 def _refusal(code: grpc.StatusCode, message: str) -> Any:
@@ -106,7 +123,7 @@ async def _discard(requests: Any) -> None:
                 pass
 
 
-def _supervised(handler: Any, method: str, metadata: Mapping[str, str]) -> Any:
+def _supervised(handler: Any, method: str, metadata: Mapping[str, str], role: str) -> Any:
     streaming = (handler.request_streaming, handler.response_streaming)
     kind = "_".join("stream" if side else "unary" for side in streaming)
     behaviour = getattr(handler, kind)
@@ -123,6 +140,6 @@ def _supervised(handler: Any, method: str, metadata: Mapping[str, str]) -> Any:
         except Exception as error:
             if handler.request_streaming:
                 await _discard(request)
-            await context.abort(*_status(error))
+            await context.abort(*_status(error, role))
 
     return handler._replace(**{kind: respond})

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
+import psutil
+
 from quartet.errors import ForbiddenError, InputError
 from quartet.gpus import driver_version, read_gpus
 from quartet.rpc.lease import Leases
@@ -28,6 +30,7 @@ class Profile:
     gpus: Sequence[str] = ()
     functions: Sequence[types_pb2.Function] = ()
     root: Path | None = None
+    ranks: Sequence[types_pb2.Device] = ()  # filled once they have met
 
 
 def versions() -> dict[str, str]:
@@ -57,9 +60,11 @@ class Info(info_pb2_grpc.InfoServiceServicer):
             role=self._profile.role,
             instance=self._instance,
             gpus=await asyncio.to_thread(read_gpus, self._profile.gpus),
-            runs=self._leases.runs.values(),
+            runs=[request.run for request in self._leases.runs.values()],
             functions=self._profile.functions,
             activity=activity.read(),
+            ranks=self._profile.ranks,
+            host_memory=psutil.virtual_memory().total,
         )
 
     async def Examine(self, request: pb.ExamineRequest, context: object) -> pb.ExamineResponse:

@@ -2,11 +2,15 @@
 
 import asyncio
 import contextlib
+import hmac
+import itertools
 import logging
+import math
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass, field
 
-from quartet.errors import StateError
+from quartet.errors import EvictedError, StateError
 from quartet.v1 import lease_pb2, lease_pb2_grpc
 
 log = logging.getLogger(__name__)
@@ -15,40 +19,84 @@ log = logging.getLogger(__name__)
 _HANDOVER_SECONDS = 2
 
 
+@dataclass(eq=False)
+class _Claim:
+    request: lease_pb2.AcquireRequest
+    news: asyncio.Queue[Exception | None] = field(default_factory=asyncio.Queue)  # None: leaving
+
+    def supersedes(self, other: "_Claim") -> bool:
+        own, theirs = self.request, other.request
+        same = own.owner and hmac.compare_digest(own.owner.encode(), theirs.owner.encode())
+        return bool(same) and own.started >= theirs.started
+
+
 class Leases(lease_pb2_grpc.LeaseServiceServicer):
     """`unload` is called whenever a lease has ended, and finishes before the next is granted."""
 
     def __init__(self, unload: Callable[[], Awaitable[None]], *, exclusive: bool = True) -> None:
-        self.runs: dict[str, str] = {}  # by lease id
+        self.runs: dict[str, lease_pb2.AcquireRequest] = {}  # by lease id
         self._exclusive = exclusive
-        self._holder = ""
         self._unload = unload
-        self._free = asyncio.Event()
-        self._free.set()
+        self._holders: list[_Claim] = []
+        self._queue: dict[_Claim, tuple[float, int]] = {}  # the least is next
+        self._arrivals = itertools.count()
+        self._moved = asyncio.Event()
+        self._leaving = False
         self._unloading: asyncio.Future[None] | None = None
 
-    async def _take_turn(self, run: str) -> None:
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._free.wait(), _HANDOVER_SECONDS)
-        if not self._free.is_set():
-            raise StateError(f"it is in use by the run {self._holder!r}")
-        self._free.clear()
-        self._holder = run
+    def _move(self) -> None:
+        self._moved.set()
+        self._moved = asyncio.Event()
+
+    async def _take_turn(self, claim: _Claim) -> None:
+        request, urgency = claim.request, float(claim.request.priority)
+        for holder in filter(claim.supersedes, self._holders):
+            holder.news.put_nowait(EvictedError("another coordinator of this run has taken it"))
+            urgency = math.inf
+        self._queue[claim] = place = -urgency, next(self._arrivals)
+        try:
+            async with asyncio.timeout(None if request.wait else _HANDOVER_SECONDS):
+                while self._holders or place != min(self._queue.values()):
+                    await self._moved.wait()
+        except TimeoutError:
+            first = [*self._holders, *self._queue][0].request.run
+            raise StateError(
+                f"it is in use by the run {first!r}; services.queue = true waits"
+            ) from None
+        finally:
+            del self._queue[claim]
+            self._move()
 
     async def Acquire(
         self, request: lease_pb2.AcquireRequest, context: object
     ) -> AsyncIterator[lease_pb2.AcquireResponse]:
+        claim, lease = _Claim(request), secrets.token_hex(16)
         if self._exclusive:
-            await self._take_turn(request.run)
-        lease = secrets.token_hex(16)
+            await self._take_turn(claim)
+        self._holders.append(claim)
+        if self._leaving:
+            claim.news.put_nowait(None)
         try:
             if self._unloading is not None:
                 await asyncio.wait([self._unloading])
-            self.runs[lease] = request.run
+            self.runs[lease] = request
             log.info("leased to %r", request.run)
             yield lease_pb2.AcquireResponse(lease_id=lease)
-            await asyncio.Event().wait()
+            while (ending := await claim.news.get()) is None:
+                yield lease_pb2.AcquireResponse(lease_id=lease, leaving=True)
+            raise ending
         finally:
             if self.runs.pop(lease, None) is not None:
                 self._unloading = asyncio.ensure_future(self._unload())
-            self._free.set()
+            self._holders.remove(claim)
+            self._move()
+
+    async def drain(self, seconds: float) -> None:
+        """Tells the runs that the service is about to stop, and waits for them to let go."""
+        self._leaving = True
+        for holder in self._holders:
+            holder.news.put_nowait(None)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self._holders:
+                    await self._moved.wait()

@@ -10,7 +10,7 @@ from typing import Any, Self
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from quartet.errors import InputError, QuartetError
+from quartet.errors import EvictedError, InputError, QuartetError
 from quartet.rpc.credentials import Credentials, Tls
 from quartet.rpc.settings import LEASE_KEY
 from quartet.telemetry.spans import carrier
@@ -21,10 +21,24 @@ _EXAMINE_SECONDS = 300
 _DISTRUST = re.compile("CERTIFICATE_VERIFY|verification|not in peer certificate|_ALERT_", re.I)
 
 
+# It has died, cannot be reached, or was restarted and has forgotten the run.
+_LOSSES = {
+    getattr(grpc.StatusCode, c) for c in ("UNAVAILABLE", "ABORTED", "NOT_FOUND", "CANCELLED")
+}
+_DYING_SECONDS = 2
+
+
 class ServiceError(QuartetError):
-    def __init__(self, message: str, code: grpc.StatusCode) -> None:
+    def __init__(self, message: str, code: grpc.StatusCode, peer: "Peer") -> None:
         super().__init__(message)
-        self.code = code
+        self.code, self.peer = code, peer
+
+    async def is_loss(self) -> bool:
+        """A death can break a call a moment before it shows."""
+        if self.code in (grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN):
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.peer.gone.wait(), _DYING_SECONDS)
+        return self.peer.gone.is_set() and self.code is not grpc.StatusCode.RESOURCE_EXHAUSTED
 
 
 class Peer:
@@ -43,6 +57,11 @@ class Peer:
         self.channel: grpc.aio.Channel = credentials.dial(grpc.aio, address, options)
         self._credentials = credentials
         self._lease: Any = None
+        self._closed = False
+        # A service that comes back gets a new peer, since it has forgotten the run.
+        self.gone, self.cause = asyncio.Event(), ""
+        self.leaving = False
+        self._borrowers = 0
 
     def __str__(self) -> str:
         return f"the {self.role} service at {self.address}"
@@ -71,7 +90,43 @@ class Peer:
                 details = f"it has died, is frozen or cannot be reached ({details})"
             if details == "Internal error from Core":
                 details = "it ended the call while the request was being sent; its log says why"
-            raise ServiceError(f"{self}: {details}", code) from error
+            if code in _LOSSES:
+                self.fail(f"{self}: {details}")
+            raise ServiceError(f"{self}: {details}", code, self) from error
+        except (asyncio.CancelledError, grpc.aio.UsageError) as error:
+            # Closing a channel cancels its calls.
+            task = asyncio.current_task()
+            if not self._closed or (task and task.cancelling()):
+                raise
+            raise self.loss from error
+
+    def fail(self, cause: str) -> None:
+        self.cause = self.cause or cause
+        self.gone.set()
+
+    @property
+    def loss(self) -> ServiceError:
+        return ServiceError(self.cause, grpc.StatusCode.UNAVAILABLE, self)
+
+    @property
+    def takes_work(self) -> bool:
+        return not (self.leaving or self.gone.is_set())
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[None]:
+        self._borrowers += 1
+        try:
+            yield
+        finally:
+            self._borrowers -= 1
+            if self.leaving:
+                self.drain()
+
+    def drain(self) -> None:
+        """It is gone once no one has it borrowed."""
+        self.leaving = True
+        if not self._borrowers:
+            self.fail(f"{self} has left")
 
     async def connect(self, seconds: float, *, ready: bool = True) -> None:
         """Wait until it is `ready` or, if not that or without health checks, until it answers."""
@@ -82,7 +137,10 @@ class Peer:
                 health = await stub.Check(health_pb2.HealthCheckRequest(), timeout=_ANSWER_SECONDS)
                 if not ready or health.status == health_pb2.HealthCheckResponse.SERVING:
                     return
-                obstacle, lasting = "is still starting; a trainer waits for all its ranks", False
+                obstacle, lasting = (
+                    "is still starting, or is stopping; a trainer waits for all its ranks",
+                    False,
+                )
             except grpc.aio.AioRpcError as error:
                 late = error.code() is grpc.StatusCode.DEADLINE_EXCEEDED
                 if not late and error.code() is not grpc.StatusCode.UNAVAILABLE:
@@ -90,7 +148,10 @@ class Peer:
                 obstacle, lasting = self._diagnose(error.details() or "")
             if lasting or time.monotonic() >= deadline:
                 waited = f" (waited {seconds:g} s)" if seconds and not lasting else ""
-                raise ServiceError(f"{self} {obstacle}{waited}", grpc.StatusCode.UNAVAILABLE)
+                code = (
+                    grpc.StatusCode.FAILED_PRECONDITION if lasting else grpc.StatusCode.UNAVAILABLE
+                )
+                raise ServiceError(f"{self} {obstacle}{waited}", code, self)
             await asyncio.sleep(0.2)
 
     def _diagnose(self, details: str) -> tuple[str, bool]:
@@ -126,20 +187,31 @@ class Peer:
             response = await stub.Examine(request, metadata=self.metadata, timeout=_EXAMINE_SECONDS)
         return response.digest
 
-    async def lease(self, run: str) -> None:
+    async def lease(self, run: str, **claim: Any) -> None:
         """Hold the service until this peer is closed."""
         stub = lease_pb2_grpc.LeaseServiceStub(self.channel)
-        self._lease = stub.Acquire(lease_pb2.AcquireRequest(run=run), metadata=self.metadata)
+        self._lease = stub.Acquire(
+            lease_pb2.AcquireRequest(run=run, **claim), metadata=self.metadata
+        )
         with self.errors():
             self.lease_id = (await self._lease.read()).lease_id
 
     async def watch_lease(self) -> None:
         """Wait, and raise as soon as the service goes away."""
-        with self.errors():
-            await self._lease.read()
-        raise ServiceError(f"{self} ended the lease", grpc.StatusCode.UNAVAILABLE)
+        try:
+            with self.errors():
+                while await self._lease.read():
+                    self.drain()
+        except ServiceError as error:
+            if error.code is grpc.StatusCode.ABORTED:
+                raise EvictedError(str(error)) from error
+            self.fail(str(error))
+        self.fail(f"{self} ended the lease")
+        raise self.loss
 
     async def close(self) -> None:
+        self._closed = True
+        self.fail(f"{self} was let go")
         await self.channel.close()
 
 

@@ -2,24 +2,31 @@
 
 import argparse
 import asyncio
+import contextlib
 import ctypes
 import logging
 import os
+import select
 import signal
 import sys
 import threading
+import time
+from collections import Counter
 from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any, NoReturn
 
-from quartet.errors import InputError, QuartetError
-from quartet.gpus import CLAIMS_VARIABLE, claim_gpus
+import psutil
+
+from quartet.errors import InputError, QuartetError, lacks_memory, out_of_memory
+from quartet.gpus import CLAIMS_VARIABLE, claim_gpus, visible_gpus
 from quartet.rpc.credentials import Credentials
 from quartet.rpc.network import bind_collectives, split_address
-from quartet.rpc.settings import MAX_BATCH_MIB
+from quartet.rpc.settings import DRAIN_SECONDS, MAX_BATCH_MIB
 from quartet.telemetry.export import flush_exports, start_exporting, start_logging
 
 _PR_SET_PDEATHSIG = 1
+_CHECK_SECONDS, _FROZEN_CHECKS = 3, 4
 
 
 def service_parser(role: str, description: str) -> argparse.ArgumentParser:
@@ -42,6 +49,17 @@ def add_interface_option(parser: argparse.ArgumentParser) -> None:
         "--interface",
         metavar="NAME",
         help="where NCCL and gloo listen (default: that of --listen, or of the default route)",
+    )
+
+
+def add_gpus_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--gpus",
+        type=int,
+        default=1,
+        dest="ranks",
+        metavar="N",
+        help="how many of the visible GPUs to spread a model over (default: 1)",
     )
 
 
@@ -79,6 +97,42 @@ def hold_lifeline(end: Callable[[], None]) -> None:
     threading.Thread(target=watch, name="lifeline", daemon=True).start()
 
 
+def is_stopped(process: psutil.Process) -> bool:
+    try:
+        return process.status() == psutil.STATUS_STOPPED
+    except psutil.NoSuchProcess:
+        return False
+
+
+def end_frozen_children() -> NoReturn:
+    """A stopped rank or worker would hold up a service that still answers its pings."""
+    checks: Counter[psutil.Process] = Counter()
+    while True:
+        time.sleep(_CHECK_SECONDS)
+        stopped = filter(is_stopped, psutil.Process().children(recursive=True))
+        checks = Counter({child: checks[child] + 1 for child in stopped})
+        for child in (child for child, count in checks.items() if count > _FROZEN_CHECKS):
+            logging.error("process %d has been stopped for too long, and is killed", child.pid)
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.kill()
+
+
+def outlast_sigterm() -> None:
+    """For a rank that ends with rank 0, which first lets its run save."""
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    # A handler would run only after a collective, but this is written to at once.
+    signal.set_wakeup_fd(writer)
+    signal.signal(signal.SIGTERM, lambda *_: None)
+
+    def end() -> None:
+        os.read(reader, 1)
+        select.select([reader], [], [], DRAIN_SECONDS)
+        exit_now(0)
+
+    threading.Thread(target=end, name="sigterm", daemon=True).start()
+
+
 def exit_now(status: int) -> NoReturn:
     """Exit without joining threads, which may be in a collective or a user's function."""
     flush_exports()
@@ -99,6 +153,10 @@ def _set_up(options: argparse.Namespace) -> None:
             raise InputError(f"cannot write to {claims}: {error.strerror}") from error
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         logging.getLogger(__name__).info("claimed GPU %s", ", ".join(gpus))
+    elif options.role in ("rollout", "reward") and (gpus := visible_gpus()):
+        if not 0 < options.ranks <= len(gpus):
+            raise InputError(f"--gpus is {options.ranks}, but {len(gpus)} are visible")
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[: options.ranks])
     start_exporting(options.role)
 
 
@@ -119,7 +177,9 @@ def run_service(
         exit_now(2 if isinstance(error, InputError) else 1)
     except KeyboardInterrupt:
         exit_now(1)
-    except Exception:
+    except Exception as error:
         logging.exception("the service failed")
+        if lacks_memory(error):
+            print(f"error: {out_of_memory(options.role)}", file=sys.stderr)
         exit_now(1)
     exit_now(0)

@@ -5,8 +5,8 @@ torch's TCPStore would do for the tables, but it is an open port without credent
 
 import asyncio
 import secrets
-from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,25 +45,40 @@ class Rendezvous(rendezvous_pb2_grpc.RendezvousServiceServicer):
     def __init__(self, on_rank_lost: Callable[[], None] = lambda: None) -> None:
         self.loop = asyncio.get_running_loop()
         self._on_rank_lost = on_rank_lost
-        self._tables: defaultdict[str, _Table] = defaultdict(_Table)
+        self._tables: dict[str, _Table] = {}
+        # An end that comes late must not wait for the others.
+        self._closed: deque[str] = deque(maxlen=4096)
         self.reset()
 
     def reset(self) -> None:
         """Forget all routes, and shut out whoever knew of them."""
         self.token = secrets.token_hex(16)
-        for name in self._tables.keys() - {RANKS_TABLE}:
-            self.close_route(name)
+        self.replace_routes([])
 
-    def close_route(self, route_id: str) -> None:
-        self._tables.pop(route_id, _Table()).close()
+    def replace_routes(self, route_ids: Collection[str]) -> None:
+        for name in self._tables.keys() - {RANKS_TABLE, *route_ids}:
+            self._close_route(name)
+        for name in route_ids:
+            self._table(name)
+
+    def _close_route(self, route_id: str) -> None:
+        if table := self._tables.pop(route_id, None):
+            self._closed.append(route_id)
+            table.close()
+
+    def _table(self, name: str) -> _Table:
+        if name in self._closed:
+            (closed := _Table()).close()
+            return closed
+        return self._tables.setdefault(name, _Table())
 
     async def Meet(
         self, request_iterator: AsyncIterator[pb.MeetRequest], context: object
     ) -> AsyncIterator[pb.MeetResponse]:
         requests = aiter(request_iterator)
         name = (await anext(requests, pb.MeetRequest())).table
-        table, inbox = self._tables[name], _Inbox()
-        inbox.put_nowait(dict(table.entries))
+        table, inbox = self._table(name), _Inbox()
+        inbox.put_nowait(None if table.closed.is_set() else dict(table.entries))
         table.inboxes.add(inbox)
         reading = asyncio.create_task(table.take_from(requests, inbox))
         try:
@@ -74,11 +89,13 @@ class Rendezvous(rendezvous_pb2_grpc.RendezvousServiceServicer):
             table.inboxes.remove(inbox)
             if name == RANKS_TABLE:
                 self._on_rank_lost()
+            else:
+                self._close_route(name)
 
     async def PullWeights(
         self, request: pb.PullWeightsRequest, context: object
     ) -> AsyncIterator[pb.PullWeightsResponse]:
-        table = self._tables[request.route_id]
+        table = self._table(request.route_id)
         table.outlets.add(context)
         try:
             yield pb.PullWeightsResponse()
@@ -87,7 +104,7 @@ class Rendezvous(rendezvous_pb2_grpc.RendezvousServiceServicer):
             table.outlets.remove(context)
 
     async def push(self, route_id: str, receivers: int, pieces: Iterable[bytes]) -> None:
-        outlets = list(self._tables[route_id].outlets)
+        outlets = list(self._table(route_id).outlets)
         for piece in pieces:
             response = pb.PullWeightsResponse(data=piece)
             writes = (outlet.write(response) for outlet in outlets)

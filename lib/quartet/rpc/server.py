@@ -5,6 +5,7 @@ import importlib
 import logging
 import os
 import signal
+import threading
 from argparse import Namespace
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 
@@ -18,8 +19,9 @@ from quartet.rpc.info import Info, Profile
 from quartet.rpc.lease import Leases
 from quartet.rpc.model_store import ModelStore
 from quartet.rpc.network import join_address, split_address
+from quartet.rpc.process import end_frozen_children
 from quartet.rpc.rendezvous import Rendezvous
-from quartet.rpc.settings import CHANNEL_OPTIONS, MAX_CALLS
+from quartet.rpc.settings import CHANNEL_OPTIONS, DRAIN_SECONDS, MAX_CALLS
 from quartet.telemetry.meters import watch_activity, watch_gpus
 
 log = logging.getLogger(__name__)
@@ -63,6 +65,9 @@ class Server:
 
     async def set_ready(self, ready: bool) -> None:
         self._guard.ready = ready
+        await self.set_health(ready)
+
+    async def set_health(self, ready: bool) -> None:
         for name in ["", *self._names]:
             await self._health.set(name, _Status.SERVING if ready else _Status.NOT_SERVING)
 
@@ -81,7 +86,7 @@ async def serve(
     """Serve until SIGTERM or SIGINT. `prepare` gets the address, and the service waits for it."""
     credentials = Credentials.from_environment()
     servicers = [service, leases, rendezvous, Info(profile, leases), ModelStore()]
-    server = Server(servicers, Guard(credentials.token, leases, rendezvous))
+    server = Server(servicers, Guard(credentials.token, leases, rendezvous, options.role))
     address = await server.start(options.listen, credentials)
     log.info("listening on %s%s", address, " with mutual TLS" if credentials.tls else "")
     if options.address_fd is not None:
@@ -91,9 +96,15 @@ async def serve(
     watch_gpus(profile.gpus)
     if prepare is not None:
         await prepare(address)
+    threading.Thread(target=end_frozen_children, name="children", daemon=True).start()
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     await server.set_ready(True)
     await stop.wait()
+    stop.clear()
+    await server.set_health(False)
+    log.info("stopping once its runs have let go, or at a second signal")
+    ends = [asyncio.create_task(end) for end in (leases.drain(DRAIN_SECONDS), stop.wait())]
+    await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
     await server.stop()

@@ -4,6 +4,8 @@ PROTOCOL_VERSION = 1
 LEASE_KEY = "quartet-lease"
 MAX_MESSAGE_BYTES = 256 << 20
 MAX_CALLS = 4096
+# After SIGTERM, how long a service goes on for the runs that use it.
+DRAIN_SECONDS = 300
 MAX_BATCH_MIB = 16384
 
 # Pings are answered below Python, so a busy peer passes and a frozen or cut-off one does not.
@@ -13,7 +15,7 @@ CHANNEL_OPTIONS = [
     ("grpc.keepalive_timeout_ms", 60_000),
     ("grpc.http2.ping_timeout_ms", 60_000),
     ("grpc.http2.max_pings_without_data", 0),
-    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+    ("grpc.http2.min_ping_interval_without_data_ms", 100),
     # Batches are large: fewer frames, and fewer reads.
     ("grpc.http2.max_frame_size", 4 << 20),
     ("grpc.experimental.tcp_read_chunk_size", 1 << 20),
@@ -26,3 +28,13 @@ CLIENT_OPTIONS = [
     ("grpc.max_reconnect_backoff_ms", 1_000),
     ("grpc.use_local_subchannel_pool", 1),
 ]
+
+
+def impatience(seconds: float) -> list[tuple[str, int]]:
+    """Options under which a caller gives up on a peer that has been silent for so long."""
+    third = int(min(seconds, 1e6) * 1000 / 3)
+    return [
+        ("grpc.keepalive_time_ms", third),
+        ("grpc.keepalive_timeout_ms", 2 * third),
+        ("grpc.http2.ping_timeout_ms", 2 * third),
+    ]

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from quartet.v1 import info_pb2 as quartet_dot_v1_dot_info__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cquartet/v1/coordinator.proto\x12\nquartet.v1\x1a\x15quartet/v1/info.proto\"\x12\n\x10GetStatusRequest\"\x7f\n\rReplicaStatus\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12)\n\x03now\x18\x03 \x01(\x0b\x32\x1c.quartet.v1.DescribeResponse\x12$\n\x06\x62\x65\x66ore\x18\x04 \x01(\x0b\x32\x14.quartet.v1.Activity\"\xb4\x02\n\x11GetStatusResponse\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\r\n\x05steps\x18\x02 \x01(\x04\x12;\n\x07metrics\x18\x03 \x03(\x0b\x32*.quartet.v1.GetStatusResponse.MetricsEntry\x12\x39\n\x06queues\x18\x04 \x03(\x0b\x32).quartet.v1.GetStatusResponse.QueuesEntry\x12+\n\x08replicas\x18\x05 \x03(\x0b\x32\x19.quartet.v1.ReplicaStatus\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a-\n\x0bQueuesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x32^\n\x12\x43oordinatorService\x12H\n\tGetStatus\x12\x1c.quartet.v1.GetStatusRequest\x1a\x1d.quartet.v1.GetStatusResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cquartet/v1/coordinator.proto\x12\nquartet.v1\x1a\x15quartet/v1/info.proto\"\x12\n\x10GetStatusRequest\"\x7f\n\rReplicaStatus\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12)\n\x03now\x18\x03 \x01(\x0b\x32\x1c.quartet.v1.DescribeResponse\x12$\n\x06\x62\x65\x66ore\x18\x04 \x01(\x0b\x32\x14.quartet.v1.Activity\"\xb4\x02\n\x11GetStatusResponse\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\r\n\x05steps\x18\x02 \x01(\x04\x12;\n\x07metrics\x18\x03 \x03(\x0b\x32*.quartet.v1.GetStatusResponse.MetricsEntry\x12\x39\n\x06queues\x18\x04 \x03(\x0b\x32).quartet.v1.GetStatusResponse.QueuesEntry\x12+\n\x08replicas\x18\x05 \x03(\x0b\x32\x19.quartet.v1.ReplicaStatus\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a-\n\x0bQueuesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\",\n\x0bJoinRequest\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\"\x0e\n\x0cJoinResponse\"\x1f\n\x0cLeaveRequest\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\"\x0f\n\rLeaveResponse2\xd7\x01\n\x12\x43oordinatorService\x12H\n\tGetStatus\x12\x1c.quartet.v1.GetStatusRequest\x1a\x1d.quartet.v1.GetStatusResponse\x12\x39\n\x04Join\x12\x17.quartet.v1.JoinRequest\x1a\x18.quartet.v1.JoinResponse\x12<\n\x05Leave\x12\x18.quartet.v1.LeaveRequest\x1a\x19.quartet.v1.LeaveResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -46,6 +46,14 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETSTATUSRESPONSE_METRICSENTRY']._serialized_end=478
   _globals['_GETSTATUSRESPONSE_QUEUESENTRY']._serialized_start=480
   _globals['_GETSTATUSRESPONSE_QUEUESENTRY']._serialized_end=525
-  _globals['_COORDINATORSERVICE']._serialized_start=527
-  _globals['_COORDINATORSERVICE']._serialized_end=621
+  _globals['_JOINREQUEST']._serialized_start=527
+  _globals['_JOINREQUEST']._serialized_end=571
+  _globals['_JOINRESPONSE']._serialized_start=573
+  _globals['_JOINRESPONSE']._serialized_end=587
+  _globals['_LEAVEREQUEST']._serialized_start=589
+  _globals['_LEAVEREQUEST']._serialized_end=620
+  _globals['_LEAVERESPONSE']._serialized_start=622
+  _globals['_LEAVERESPONSE']._serialized_end=637
+  _globals['_COORDINATORSERVICE']._serialized_start=640
+  _globals['_COORDINATORSERVICE']._serialized_end=855
 # @@protoc_insertion_point(module_scope)

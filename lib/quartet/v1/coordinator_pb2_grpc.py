@@ -41,6 +41,16 @@ class CoordinatorServiceStub:
                 request_serializer=quartet_dot_v1_dot_coordinator__pb2.GetStatusRequest.SerializeToString,
                 response_deserializer=quartet_dot_v1_dot_coordinator__pb2.GetStatusResponse.FromString,
                 _registered_method=True)
+        self.Join = channel.unary_unary(
+                '/quartet.v1.CoordinatorService/Join',
+                request_serializer=quartet_dot_v1_dot_coordinator__pb2.JoinRequest.SerializeToString,
+                response_deserializer=quartet_dot_v1_dot_coordinator__pb2.JoinResponse.FromString,
+                _registered_method=True)
+        self.Leave = channel.unary_unary(
+                '/quartet.v1.CoordinatorService/Leave',
+                request_serializer=quartet_dot_v1_dot_coordinator__pb2.LeaveRequest.SerializeToString,
+                response_deserializer=quartet_dot_v1_dot_coordinator__pb2.LeaveResponse.FromString,
+                _registered_method=True)
 
 
 class CoordinatorServiceServicer:
@@ -55,6 +65,25 @@ class CoordinatorServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Join(self, request, context):
+        """Adds a replica, and returns once it has loaded its models. The run calls it with the
+        credentials of its own environment.
+
+        INVALID_ARGUMENT: the run has no such role or already has the replica, or it cannot be used.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Leave(self, request, context):
+        """Gives a replica no more work, and returns once it has finished what it has and been let go.
+
+        INVALID_ARGUMENT: the run has no such replica, or no other in its role.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_CoordinatorServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -62,6 +91,16 @@ def add_CoordinatorServiceServicer_to_server(servicer, server):
                     servicer.GetStatus,
                     request_deserializer=quartet_dot_v1_dot_coordinator__pb2.GetStatusRequest.FromString,
                     response_serializer=quartet_dot_v1_dot_coordinator__pb2.GetStatusResponse.SerializeToString,
+            ),
+            'Join': grpc.unary_unary_rpc_method_handler(
+                    servicer.Join,
+                    request_deserializer=quartet_dot_v1_dot_coordinator__pb2.JoinRequest.FromString,
+                    response_serializer=quartet_dot_v1_dot_coordinator__pb2.JoinResponse.SerializeToString,
+            ),
+            'Leave': grpc.unary_unary_rpc_method_handler(
+                    servicer.Leave,
+                    request_deserializer=quartet_dot_v1_dot_coordinator__pb2.LeaveRequest.FromString,
+                    response_serializer=quartet_dot_v1_dot_coordinator__pb2.LeaveResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -93,6 +132,60 @@ class CoordinatorService:
             '/quartet.v1.CoordinatorService/GetStatus',
             quartet_dot_v1_dot_coordinator__pb2.GetStatusRequest.SerializeToString,
             quartet_dot_v1_dot_coordinator__pb2.GetStatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Join(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/quartet.v1.CoordinatorService/Join',
+            quartet_dot_v1_dot_coordinator__pb2.JoinRequest.SerializeToString,
+            quartet_dot_v1_dot_coordinator__pb2.JoinResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Leave(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/quartet.v1.CoordinatorService/Leave',
+            quartet_dot_v1_dot_coordinator__pb2.LeaveRequest.SerializeToString,
+            quartet_dot_v1_dot_coordinator__pb2.LeaveResponse.FromString,
             options,
             channel_credentials,
             insecure,

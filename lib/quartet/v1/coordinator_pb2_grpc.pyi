@@ -37,6 +37,17 @@ class CoordinatorServiceStub:
     def __new__(cls, channel: _aio.Channel) -> CoordinatorServiceAsyncStub: ...
     GetStatus: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.GetStatusRequest, _coordinator_pb2.GetStatusResponse]
     """Asks each of the run's services how it is doing."""
+    Join: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.JoinRequest, _coordinator_pb2.JoinResponse]
+    """Adds a replica, and returns once it has loaded its models. The run calls it with the
+    credentials of its own environment.
+
+    INVALID_ARGUMENT: the run has no such role or already has the replica, or it cannot be used.
+    """
+    Leave: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.LeaveRequest, _coordinator_pb2.LeaveResponse]
+    """Gives a replica no more work, and returns once it has finished what it has and been let go.
+
+    INVALID_ARGUMENT: the run has no such replica, or no other in its role.
+    """
 
 @_typing.type_check_only
 class CoordinatorServiceAsyncStub(CoordinatorServiceStub):
@@ -47,6 +58,17 @@ class CoordinatorServiceAsyncStub(CoordinatorServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetStatus: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.GetStatusRequest, _coordinator_pb2.GetStatusResponse]  # type: ignore[assignment]
     """Asks each of the run's services how it is doing."""
+    Join: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.JoinRequest, _coordinator_pb2.JoinResponse]  # type: ignore[assignment]
+    """Adds a replica, and returns once it has loaded its models. The run calls it with the
+    credentials of its own environment.
+
+    INVALID_ARGUMENT: the run has no such role or already has the replica, or it cannot be used.
+    """
+    Leave: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.LeaveRequest, _coordinator_pb2.LeaveResponse]  # type: ignore[assignment]
+    """Gives a replica no more work, and returns once it has finished what it has and been let go.
+
+    INVALID_ARGUMENT: the run has no such replica, or no other in its role.
+    """
 
 class CoordinatorServiceServicer(metaclass=_abc_1.ABCMeta):
     """Served on the coordinator's loopback, with a token of its own. Its address and token are in the
@@ -60,5 +82,28 @@ class CoordinatorServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_coordinator_pb2.GetStatusResponse, _abc.Awaitable[_coordinator_pb2.GetStatusResponse]]:
         """Asks each of the run's services how it is doing."""
+
+    @_abc_1.abstractmethod
+    def Join(
+        self,
+        request: _coordinator_pb2.JoinRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_coordinator_pb2.JoinResponse, _abc.Awaitable[_coordinator_pb2.JoinResponse]]:
+        """Adds a replica, and returns once it has loaded its models. The run calls it with the
+        credentials of its own environment.
+
+        INVALID_ARGUMENT: the run has no such role or already has the replica, or it cannot be used.
+        """
+
+    @_abc_1.abstractmethod
+    def Leave(
+        self,
+        request: _coordinator_pb2.LeaveRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_coordinator_pb2.LeaveResponse, _abc.Awaitable[_coordinator_pb2.LeaveResponse]]:
+        """Gives a replica no more work, and returns once it has finished what it has and been let go.
+
+        INVALID_ARGUMENT: the run has no such replica, or no other in its role.
+        """
 
 def add_CoordinatorServiceServicer_to_server(servicer: CoordinatorServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

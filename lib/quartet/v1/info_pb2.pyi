@@ -171,12 +171,16 @@ class DescribeResponse(_message.Message):
     RUNS_FIELD_NUMBER: _builtins.int
     FUNCTIONS_FIELD_NUMBER: _builtins.int
     ACTIVITY_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
+    HOST_MEMORY_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     """It changes when callers and services of two releases cannot work together."""
     role: _builtins.str
     """`rollout`, `trainer` or `reward`."""
     instance: _builtins.str
     """Different for each process."""
+    host_memory: _builtins.int
+    """Its host's memory, in bytes."""
     @_builtins.property
     def versions(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Of Quartet and the libraries that matter, by package name; and of the NVIDIA `driver`."""
@@ -197,6 +201,10 @@ class DescribeResponse(_message.Message):
     def activity(self) -> Global___Activity:
         """Its work so far."""
 
+    @_builtins.property
+    def ranks(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Device]:
+        """For a trainer, each rank's device."""
+
     def __init__(
         self,
         *,
@@ -208,10 +216,12 @@ class DescribeResponse(_message.Message):
         runs: _abc.Iterable[_builtins.str] | None = ...,
         functions: _abc.Iterable[_types_pb2.Function] | None = ...,
         activity: Global___Activity | None = ...,
+        ranks: _abc.Iterable[_types_pb2.Device] | None = ...,
+        host_memory: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "functions", b"functions", "gpus", b"gpus", "instance", b"instance", "protocol_version", b"protocol_version", "role", b"role", "runs", b"runs", "versions", b"versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "functions", b"functions", "gpus", b"gpus", "host_memory", b"host_memory", "instance", b"instance", "protocol_version", b"protocol_version", "ranks", b"ranks", "role", b"role", "runs", b"runs", "versions", b"versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

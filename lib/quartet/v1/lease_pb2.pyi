@@ -23,16 +23,34 @@ class AcquireRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     RUN_FIELD_NUMBER: _builtins.int
+    OWNER_FIELD_NUMBER: _builtins.int
+    STARTED_FIELD_NUMBER: _builtins.int
+    WAIT_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
     run: _builtins.str
     """The run's name, shown to callers that are refused."""
+    owner: _builtins.str
+    """If given, a secret that lasts as long as the run does. The lease passes at once to a call with
+    the holder's, unless that has an earlier `started`.
+    """
+    started: _builtins.int
+    """When the caller's process started, in nanoseconds since 1970."""
+    wait: _builtins.bool
+    """Queue for a lease that another run holds."""
+    priority: _builtins.int
+    """The highest goes first in that queue. A reward service divides its time in this proportion."""
     def __init__(
         self,
         *,
         run: _builtins.str = ...,
+        owner: _builtins.str = ...,
+        started: _builtins.int = ...,
+        wait: _builtins.bool = ...,
+        priority: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["run", b"run"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["owner", b"owner", "priority", b"priority", "run", b"run", "started", b"started", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -45,16 +63,22 @@ class AcquireResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     LEASE_ID_FIELD_NUMBER: _builtins.int
+    LEAVING_FIELD_NUMBER: _builtins.int
     lease_id: _builtins.str
     """The value for `quartet-lease` metadata."""
+    leaving: _builtins.bool
+    """Set in a second response, when the service is told to stop. It goes on serving for a while, so
+    that the run can finish its calls, save, and end the lease.
+    """
     def __init__(
         self,
         *,
         lease_id: _builtins.str = ...,
+        leaving: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease_id", b"lease_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease_id", b"lease_id", "leaving", b"leaving"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

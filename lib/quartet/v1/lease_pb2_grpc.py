@@ -57,10 +57,11 @@ class LeaseServiceServicer:
     """
 
     def Acquire(self, request, context):
-        """Takes the lease. The service sends one response and keeps the stream open. The lease ends with
+        """Takes the lease. The service sends a response and keeps the stream open. The lease ends with
         the stream, whether it is cancelled or its connection is lost, and the service then unloads.
 
-        FAILED_PRECONDITION: another run holds the lease.
+        FAILED_PRECONDITION: another run holds the lease, and the caller does not wait.
+        ABORTED: a later call of the same owner has taken the lease over.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -40,10 +40,11 @@ class LeaseServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> LeaseServiceAsyncStub: ...
     Acquire: _grpc.UnaryStreamMultiCallable[_lease_pb2.AcquireRequest, _lease_pb2.AcquireResponse]
-    """Takes the lease. The service sends one response and keeps the stream open. The lease ends with
+    """Takes the lease. The service sends a response and keeps the stream open. The lease ends with
     the stream, whether it is cancelled or its connection is lost, and the service then unloads.
 
-    FAILED_PRECONDITION: another run holds the lease.
+    FAILED_PRECONDITION: another run holds the lease, and the caller does not wait.
+    ABORTED: a later call of the same owner has taken the lease over.
     """
 
 @_typing.type_check_only
@@ -58,10 +59,11 @@ class LeaseServiceAsyncStub(LeaseServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Acquire: _aio.UnaryStreamMultiCallable[_lease_pb2.AcquireRequest, _lease_pb2.AcquireResponse]  # type: ignore[assignment]
-    """Takes the lease. The service sends one response and keeps the stream open. The lease ends with
+    """Takes the lease. The service sends a response and keeps the stream open. The lease ends with
     the stream, whether it is cancelled or its connection is lost, and the service then unloads.
 
-    FAILED_PRECONDITION: another run holds the lease.
+    FAILED_PRECONDITION: another run holds the lease, and the caller does not wait.
+    ABORTED: a later call of the same owner has taken the lease over.
     """
 
 class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -79,10 +81,11 @@ class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _lease_pb2.AcquireRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_lease_pb2.AcquireResponse], _abc.AsyncIterator[_lease_pb2.AcquireResponse]]:
-        """Takes the lease. The service sends one response and keeps the stream open. The lease ends with
+        """Takes the lease. The service sends a response and keeps the stream open. The lease ends with
         the stream, whether it is cancelled or its connection is lost, and the service then unloads.
 
-        FAILED_PRECONDITION: another run holds the lease.
+        FAILED_PRECONDITION: another run holds the lease, and the caller does not wait.
+        ABORTED: a later call of the same owner has taken the lease over.
         """
 
 def add_LeaseServiceServicer_to_server(servicer: LeaseServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

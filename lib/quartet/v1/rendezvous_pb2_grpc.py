@@ -55,7 +55,8 @@ class RendezvousServiceServicer:
 
     def Meet(self, request_iterator, context):
         """Shares a table with all who name it: the layout of the buckets, and what NCCL, gloo or shared
-        memory needs in order to connect. It ends when the caller's stream does.
+        memory needs in order to connect. Members stay as long as the route lasts: when one's
+        stream ends, so do all the others', and they give up any transfer.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

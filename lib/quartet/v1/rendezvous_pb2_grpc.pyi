@@ -37,7 +37,8 @@ class RendezvousServiceStub:
     def __new__(cls, channel: _aio.Channel) -> RendezvousServiceAsyncStub: ...
     Meet: _grpc.StreamStreamMultiCallable[_rendezvous_pb2.MeetRequest, _rendezvous_pb2.MeetResponse]
     """Shares a table with all who name it: the layout of the buckets, and what NCCL, gloo or shared
-    memory needs in order to connect. It ends when the caller's stream does.
+    memory needs in order to connect. Members stay as long as the route lasts: when one's
+    stream ends, so do all the others', and they give up any transfer.
     """
     PullWeights: _grpc.UnaryStreamMultiCallable[_rendezvous_pb2.PullWeightsRequest, _rendezvous_pb2.PullWeightsResponse]
     """Carries the buckets of a TRANSPORT_STREAM route to one receiver, update after update."""
@@ -51,7 +52,8 @@ class RendezvousServiceAsyncStub(RendezvousServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Meet: _aio.StreamStreamMultiCallable[_rendezvous_pb2.MeetRequest, _rendezvous_pb2.MeetResponse]  # type: ignore[assignment]
     """Shares a table with all who name it: the layout of the buckets, and what NCCL, gloo or shared
-    memory needs in order to connect. It ends when the caller's stream does.
+    memory needs in order to connect. Members stay as long as the route lasts: when one's
+    stream ends, so do all the others', and they give up any transfer.
     """
     PullWeights: _aio.UnaryStreamMultiCallable[_rendezvous_pb2.PullWeightsRequest, _rendezvous_pb2.PullWeightsResponse]  # type: ignore[assignment]
     """Carries the buckets of a TRANSPORT_STREAM route to one receiver, update after update."""
@@ -68,7 +70,8 @@ class RendezvousServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_rendezvous_pb2.MeetResponse], _abc.AsyncIterator[_rendezvous_pb2.MeetResponse]]:
         """Shares a table with all who name it: the layout of the buckets, and what NCCL, gloo or shared
-        memory needs in order to connect. It ends when the caller's stream does.
+        memory needs in order to connect. Members stay as long as the route lasts: when one's
+        stream ends, so do all the others', and they give up any transfer.
         """
 
     @_abc_1.abstractmethod

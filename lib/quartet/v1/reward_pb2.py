@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from quartet.v1 import types_pb2 as quartet_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17quartet/v1/reward.proto\x12\nquartet.v1\x1a\x16quartet/v1/types.proto\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\xa9\x01\n\x06Sample\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x01(\t\x12\x10\n\x08response\x18\x03 \x01(\t\x12\x12\n\nlabel_json\x18\x04 \x01(\t\x12)\n\x08messages\x18\x05 \x03(\x0b\x32\x17.quartet.v1.ChatMessage\x12\x17\n\x0frendered_prompt\x18\x06 \x01(\t\x12\x19\n\x11rendered_response\x18\x07 \x01(\t\"F\n\x0cScoreRequest\x12#\n\x07samples\x18\x01 \x03(\x0b\x32\x12.quartet.v1.Sample\x12\x11\n\tscorer_id\x18\x02 \x01(\t\"\xae\x01\n\x0bScoreResult\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x06reward\x18\x02 \x01(\x01H\x00\x12\x0f\n\x05\x65rror\x18\x03 \x01(\tH\x00\x12\x35\n\x07\x64\x65tails\x18\x04 \x03(\x0b\x32$.quartet.v1.ScoreResult.DetailsEntry\x1a.\n\x0c\x44\x65tailsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\t\n\x07outcome\"9\n\rScoreResponse\x12(\n\x07results\x18\x01 \x03(\x0b\x32\x17.quartet.v1.ScoreResult\"B\n\x0bModelScorer\x12$\n\x05model\x18\x01 \x01(\x0b\x32\x15.quartet.v1.ModelSpec\x12\r\n\x05label\x18\x02 \x01(\t\"\x81\x01\n\x11LoadScorerRequest\x12(\n\x05model\x18\x01 \x01(\x0b\x32\x17.quartet.v1.ModelScorerH\x00\x12(\n\x08\x66unction\x18\x02 \x01(\x0b\x32\x14.quartet.v1.FunctionH\x00\x12\x0e\n\x04rule\x18\x03 \x01(\tH\x00\x42\x08\n\x06scorer\"\'\n\x12LoadScorerResponse\x12\x11\n\tscorer_id\x18\x01 \x01(\t\"<\n\x14LoadReferenceRequest\x12$\n\x05model\x18\x01 \x01(\x0b\x32\x15.quartet.v1.ModelSpec\"-\n\x15LoadReferenceResponse\x12\x14\n\x0creference_id\x18\x01 \x01(\t\"\\\n\x0cLogProbsSpec\x12\x14\n\x0creference_id\x18\x01 \x01(\t\x12\x13\n\x0btemperature\x18\x02 \x01(\x01\x12\r\n\x05top_k\x18\x03 \x01(\r\x12\x12\n\nvocab_size\x18\x04 \x01(\r\"a\n\x0fLogProbsRequest\x12&\n\x04spec\x18\x01 \x01(\x0b\x32\x18.quartet.v1.LogProbsSpec\x12&\n\x06\x63hunks\x18\x02 \x03(\x0b\x32\x16.quartet.v1.BatchChunk\"-\n\x10LogProbsResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0b\n\x03ids\x18\x02 \x01(\x0c\x32N\n\x0eScoringService\x12<\n\x05Score\x12\x18.quartet.v1.ScoreRequest\x1a\x19.quartet.v1.ScoreResponse2d\n\x15ScorerRegistryService\x12K\n\nLoadScorer\x12\x1d.quartet.v1.LoadScorerRequest\x1a\x1e.quartet.v1.LoadScorerResponse2\xb3\x01\n\x10ReferenceService\x12T\n\rLoadReference\x12 .quartet.v1.LoadReferenceRequest\x1a!.quartet.v1.LoadReferenceResponse\x12I\n\x08LogProbs\x12\x1b.quartet.v1.LogProbsRequest\x1a\x1c.quartet.v1.LogProbsResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17quartet/v1/reward.proto\x12\nquartet.v1\x1a\x16quartet/v1/types.proto\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\xa9\x01\n\x06Sample\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x01(\t\x12\x10\n\x08response\x18\x03 \x01(\t\x12\x12\n\nlabel_json\x18\x04 \x01(\t\x12)\n\x08messages\x18\x05 \x03(\x0b\x32\x17.quartet.v1.ChatMessage\x12\x17\n\x0frendered_prompt\x18\x06 \x01(\t\x12\x19\n\x11rendered_response\x18\x07 \x01(\t\"F\n\x0cScoreRequest\x12#\n\x07samples\x18\x01 \x03(\x0b\x32\x12.quartet.v1.Sample\x12\x11\n\tscorer_id\x18\x02 \x01(\t\"\xae\x01\n\x0bScoreResult\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x06reward\x18\x02 \x01(\x01H\x00\x12\x0f\n\x05\x65rror\x18\x03 \x01(\tH\x00\x12\x35\n\x07\x64\x65tails\x18\x04 \x03(\x0b\x32$.quartet.v1.ScoreResult.DetailsEntry\x1a.\n\x0c\x44\x65tailsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\t\n\x07outcome\"9\n\rScoreResponse\x12(\n\x07results\x18\x01 \x03(\x0b\x32\x17.quartet.v1.ScoreResult\"B\n\x0bModelScorer\x12$\n\x05model\x18\x01 \x01(\x0b\x32\x15.quartet.v1.ModelSpec\x12\r\n\x05label\x18\x02 \x01(\t\"\x81\x01\n\x11LoadScorerRequest\x12(\n\x05model\x18\x01 \x01(\x0b\x32\x17.quartet.v1.ModelScorerH\x00\x12(\n\x08\x66unction\x18\x02 \x01(\x0b\x32\x14.quartet.v1.FunctionH\x00\x12\x0e\n\x04rule\x18\x03 \x01(\tH\x00\x42\x08\n\x06scorer\"\'\n\x12LoadScorerResponse\x12\x11\n\tscorer_id\x18\x01 \x01(\t\"#\n!ScorerRegistryServiceSleepRequest\"3\n\"ScorerRegistryServiceSleepResponse\x12\r\n\x05\x66reed\x18\x01 \x01(\x04\"<\n\x14LoadReferenceRequest\x12$\n\x05model\x18\x01 \x01(\x0b\x32\x15.quartet.v1.ModelSpec\"-\n\x15LoadReferenceResponse\x12\x14\n\x0creference_id\x18\x01 \x01(\t\"\\\n\x0cLogProbsSpec\x12\x14\n\x0creference_id\x18\x01 \x01(\t\x12\x13\n\x0btemperature\x18\x02 \x01(\x01\x12\r\n\x05top_k\x18\x03 \x01(\r\x12\x12\n\nvocab_size\x18\x04 \x01(\r\"a\n\x0fLogProbsRequest\x12&\n\x04spec\x18\x01 \x01(\x0b\x32\x18.quartet.v1.LogProbsSpec\x12&\n\x06\x63hunks\x18\x02 \x03(\x0b\x32\x16.quartet.v1.BatchChunk\"-\n\x10LogProbsResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0b\n\x03ids\x18\x02 \x01(\x0c\x32N\n\x0eScoringService\x12<\n\x05Score\x12\x18.quartet.v1.ScoreRequest\x1a\x19.quartet.v1.ScoreResponse2\xcc\x01\n\x15ScorerRegistryService\x12K\n\nLoadScorer\x12\x1d.quartet.v1.LoadScorerRequest\x1a\x1e.quartet.v1.LoadScorerResponse\x12\x66\n\x05Sleep\x12-.quartet.v1.ScorerRegistryServiceSleepRequest\x1a..quartet.v1.ScorerRegistryServiceSleepResponse2\xb3\x01\n\x10ReferenceService\x12T\n\rLoadReference\x12 .quartet.v1.LoadReferenceRequest\x1a!.quartet.v1.LoadReferenceResponse\x12I\n\x08LogProbs\x12\x1b.quartet.v1.LogProbsRequest\x1a\x1c.quartet.v1.LogProbsResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -52,20 +52,24 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LOADSCORERREQUEST']._serialized_end=787
   _globals['_LOADSCORERRESPONSE']._serialized_start=789
   _globals['_LOADSCORERRESPONSE']._serialized_end=828
-  _globals['_LOADREFERENCEREQUEST']._serialized_start=830
-  _globals['_LOADREFERENCEREQUEST']._serialized_end=890
-  _globals['_LOADREFERENCERESPONSE']._serialized_start=892
-  _globals['_LOADREFERENCERESPONSE']._serialized_end=937
-  _globals['_LOGPROBSSPEC']._serialized_start=939
-  _globals['_LOGPROBSSPEC']._serialized_end=1031
-  _globals['_LOGPROBSREQUEST']._serialized_start=1033
-  _globals['_LOGPROBSREQUEST']._serialized_end=1130
-  _globals['_LOGPROBSRESPONSE']._serialized_start=1132
-  _globals['_LOGPROBSRESPONSE']._serialized_end=1177
-  _globals['_SCORINGSERVICE']._serialized_start=1179
-  _globals['_SCORINGSERVICE']._serialized_end=1257
-  _globals['_SCORERREGISTRYSERVICE']._serialized_start=1259
-  _globals['_SCORERREGISTRYSERVICE']._serialized_end=1359
-  _globals['_REFERENCESERVICE']._serialized_start=1362
-  _globals['_REFERENCESERVICE']._serialized_end=1541
+  _globals['_SCORERREGISTRYSERVICESLEEPREQUEST']._serialized_start=830
+  _globals['_SCORERREGISTRYSERVICESLEEPREQUEST']._serialized_end=865
+  _globals['_SCORERREGISTRYSERVICESLEEPRESPONSE']._serialized_start=867
+  _globals['_SCORERREGISTRYSERVICESLEEPRESPONSE']._serialized_end=918
+  _globals['_LOADREFERENCEREQUEST']._serialized_start=920
+  _globals['_LOADREFERENCEREQUEST']._serialized_end=980
+  _globals['_LOADREFERENCERESPONSE']._serialized_start=982
+  _globals['_LOADREFERENCERESPONSE']._serialized_end=1027
+  _globals['_LOGPROBSSPEC']._serialized_start=1029
+  _globals['_LOGPROBSSPEC']._serialized_end=1121
+  _globals['_LOGPROBSREQUEST']._serialized_start=1123
+  _globals['_LOGPROBSREQUEST']._serialized_end=1220
+  _globals['_LOGPROBSRESPONSE']._serialized_start=1222
+  _globals['_LOGPROBSRESPONSE']._serialized_end=1267
+  _globals['_SCORINGSERVICE']._serialized_start=1269
+  _globals['_SCORINGSERVICE']._serialized_end=1347
+  _globals['_SCORERREGISTRYSERVICE']._serialized_start=1350
+  _globals['_SCORERREGISTRYSERVICE']._serialized_end=1554
+  _globals['_REFERENCESERVICE']._serialized_start=1557
+  _globals['_REFERENCESERVICE']._serialized_end=1736
 # @@protoc_insertion_point(module_scope)

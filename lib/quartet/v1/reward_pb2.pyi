@@ -296,6 +296,45 @@ class LoadScorerResponse(_message.Message):
 Global___LoadScorerResponse: _TypeAlias = LoadScorerResponse  # noqa: Y015
 
 @_typing.final
+class ScorerRegistryServiceSleepRequest(_message.Message):
+    """Asks it to sleep."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ScorerRegistryServiceSleepRequest: _TypeAlias = ScorerRegistryServiceSleepRequest  # noqa: Y015
+
+@_typing.final
+class ScorerRegistryServiceSleepResponse(_message.Message):
+    """It is asleep."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FREED_FIELD_NUMBER: _builtins.int
+    freed: _builtins.int
+    """The bytes that this call freed on its devices."""
+    def __init__(
+        self,
+        *,
+        freed: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["freed", b"freed"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ScorerRegistryServiceSleepResponse: _TypeAlias = ScorerRegistryServiceSleepResponse  # noqa: Y015
+
+@_typing.final
 class LoadReferenceRequest(_message.Message):
     """Which model to load."""
 

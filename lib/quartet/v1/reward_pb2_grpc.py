@@ -121,6 +121,11 @@ class ScorerRegistryServiceStub:
                 request_serializer=quartet_dot_v1_dot_reward__pb2.LoadScorerRequest.SerializeToString,
                 response_deserializer=quartet_dot_v1_dot_reward__pb2.LoadScorerResponse.FromString,
                 _registered_method=True)
+        self.Sleep = channel.unary_unary(
+                '/quartet.v1.ScorerRegistryService/Sleep',
+                request_serializer=quartet_dot_v1_dot_reward__pb2.ScorerRegistryServiceSleepRequest.SerializeToString,
+                response_deserializer=quartet_dot_v1_dot_reward__pb2.ScorerRegistryServiceSleepResponse.FromString,
+                _registered_method=True)
 
 
 class ScorerRegistryServiceServicer:
@@ -138,6 +143,13 @@ class ScorerRegistryServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Sleep(self, request, context):
+        """Moves all the service's models, references too, to host memory until each is next used.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ScorerRegistryServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -145,6 +157,11 @@ def add_ScorerRegistryServiceServicer_to_server(servicer, server):
                     servicer.LoadScorer,
                     request_deserializer=quartet_dot_v1_dot_reward__pb2.LoadScorerRequest.FromString,
                     response_serializer=quartet_dot_v1_dot_reward__pb2.LoadScorerResponse.SerializeToString,
+            ),
+            'Sleep': grpc.unary_unary_rpc_method_handler(
+                    servicer.Sleep,
+                    request_deserializer=quartet_dot_v1_dot_reward__pb2.ScorerRegistryServiceSleepRequest.FromString,
+                    response_serializer=quartet_dot_v1_dot_reward__pb2.ScorerRegistryServiceSleepResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -175,6 +192,33 @@ class ScorerRegistryService:
             '/quartet.v1.ScorerRegistryService/LoadScorer',
             quartet_dot_v1_dot_reward__pb2.LoadScorerRequest.SerializeToString,
             quartet_dot_v1_dot_reward__pb2.LoadScorerResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Sleep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/quartet.v1.ScorerRegistryService/Sleep',
+            quartet_dot_v1_dot_reward__pb2.ScorerRegistryServiceSleepRequest.SerializeToString,
+            quartet_dot_v1_dot_reward__pb2.ScorerRegistryServiceSleepResponse.FromString,
             options,
             channel_credentials,
             insecure,

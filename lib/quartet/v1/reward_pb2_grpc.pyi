@@ -86,6 +86,8 @@ class ScorerRegistryServiceStub:
     INVALID_ARGUMENT: an unknown rule, class label or function, a function whose file differs or
       cannot be imported, or a model that cannot be loaded or lacks a trained head.
     """
+    Sleep: _grpc.UnaryUnaryMultiCallable[_reward_pb2.ScorerRegistryServiceSleepRequest, _reward_pb2.ScorerRegistryServiceSleepResponse]
+    """Moves all the service's models, references too, to host memory until each is next used."""
 
 @_typing.type_check_only
 class ScorerRegistryServiceAsyncStub(ScorerRegistryServiceStub):
@@ -99,6 +101,8 @@ class ScorerRegistryServiceAsyncStub(ScorerRegistryServiceStub):
     INVALID_ARGUMENT: an unknown rule, class label or function, a function whose file differs or
       cannot be imported, or a model that cannot be loaded or lacks a trained head.
     """
+    Sleep: _aio.UnaryUnaryMultiCallable[_reward_pb2.ScorerRegistryServiceSleepRequest, _reward_pb2.ScorerRegistryServiceSleepResponse]  # type: ignore[assignment]
+    """Moves all the service's models, references too, to host memory until each is next used."""
 
 class ScorerRegistryServiceServicer(metaclass=_abc_1.ABCMeta):
     """Sets up the scorers of Quartet's own reward service, which several runs may share."""
@@ -115,6 +119,14 @@ class ScorerRegistryServiceServicer(metaclass=_abc_1.ABCMeta):
         INVALID_ARGUMENT: an unknown rule, class label or function, a function whose file differs or
           cannot be imported, or a model that cannot be loaded or lacks a trained head.
         """
+
+    @_abc_1.abstractmethod
+    def Sleep(
+        self,
+        request: _reward_pb2.ScorerRegistryServiceSleepRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_reward_pb2.ScorerRegistryServiceSleepResponse, _abc.Awaitable[_reward_pb2.ScorerRegistryServiceSleepResponse]]:
+        """Moves all the service's models, references too, to host memory until each is next used."""
 
 def add_ScorerRegistryServiceServicer_to_server(servicer: ScorerRegistryServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 

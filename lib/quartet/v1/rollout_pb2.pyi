@@ -80,6 +80,12 @@ class RolloutServiceLoadRequest(_message.Message):
     GPU_MEMORY_FRACTION_FIELD_NUMBER: _builtins.int
     TOP_K_FIELD_NUMBER: _builtins.int
     TOP_P_FIELD_NUMBER: _builtins.int
+    TENSOR_PARALLEL_FIELD_NUMBER: _builtins.int
+    PIPELINE_PARALLEL_FIELD_NUMBER: _builtins.int
+    SPECULATIVE_TOKENS_FIELD_NUMBER: _builtins.int
+    DRAFT_FIELD_NUMBER: _builtins.int
+    ENGINE_ARGS_JSON_FIELD_NUMBER: _builtins.int
+    SLEEPS_FIELD_NUMBER: _builtins.int
     engine: Global___Engine.ValueType
     """The engine to use."""
     max_length: _builtins.int
@@ -92,9 +98,23 @@ class RolloutServiceLoadRequest(_message.Message):
     """If below 1 and above 0, from only the fewest of those that hold this share of their mass. It
     needs top_k, which bounds the sets that are reported.
     """
+    tensor_parallel: _builtins.int
+    """For vLLM. If above 1, so many workers divide each layer."""
+    pipeline_parallel: _builtins.int
+    """For vLLM. If above 1, so many such sets of workers divide the layers."""
+    speculative_tokens: _builtins.int
+    """For vLLM. If above 0, so many tokens are guessed ahead and then verified."""
+    engine_args_json: _builtins.str
+    """For vLLM, further arguments as a JSON object. Only those of a fixed list are taken."""
+    sleeps: _builtins.bool
+    """Whether Sleep will be called."""
     @_builtins.property
     def model(self) -> _types_pb2.ModelSpec:
         """The policy's starting point. Its tokenizer must lie beside it."""
+
+    @_builtins.property
+    def draft(self) -> _types_pb2.ModelSpec:
+        """The model that guesses. If unset, guesses are looked up in the text so far."""
 
     def __init__(
         self,
@@ -105,10 +125,16 @@ class RolloutServiceLoadRequest(_message.Message):
         gpu_memory_fraction: _builtins.float = ...,
         top_k: _builtins.int = ...,
         top_p: _builtins.float = ...,
+        tensor_parallel: _builtins.int = ...,
+        pipeline_parallel: _builtins.int = ...,
+        speculative_tokens: _builtins.int = ...,
+        draft: _types_pb2.ModelSpec | None = ...,
+        engine_args_json: _builtins.str = ...,
+        sleeps: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["draft", b"draft", "model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["engine", b"engine", "gpu_memory_fraction", b"gpu_memory_fraction", "max_length", b"max_length", "model", b"model", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft", b"draft", "engine", b"engine", "engine_args_json", b"engine_args_json", "gpu_memory_fraction", b"gpu_memory_fraction", "max_length", b"max_length", "model", b"model", "pipeline_parallel", b"pipeline_parallel", "sleeps", b"sleeps", "speculative_tokens", b"speculative_tokens", "tensor_parallel", b"tensor_parallel", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -122,25 +148,25 @@ class RolloutServiceLoadResponse(_message.Message):
 
     ENGINE_FIELD_NUMBER: _builtins.int
     ENGINE_REASON_FIELD_NUMBER: _builtins.int
-    DEVICE_FIELD_NUMBER: _builtins.int
+    DEVICES_FIELD_NUMBER: _builtins.int
     engine: Global___Engine.ValueType
     """The engine that was taken."""
     engine_reason: _builtins.str
     """Why vLLM was passed over, if the choice was left open and it was."""
     @_builtins.property
-    def device(self) -> _types_pb2.Device:
-        """Where the weights are."""
+    def devices(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Device]:
+        """Where each worker receives weights."""
 
     def __init__(
         self,
         *,
         engine: Global___Engine.ValueType = ...,
         engine_reason: _builtins.str = ...,
-        device: _types_pb2.Device | None = ...,
+        devices: _abc.Iterable[_types_pb2.Device] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["device", b"device"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "engine", b"engine", "engine_reason", b"engine_reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "engine", b"engine", "engine_reason", b"engine_reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -333,15 +359,15 @@ class GenerateResponse(_message.Message):
 Global___GenerateResponse: _TypeAlias = GenerateResponse  # noqa: Y015
 
 @_typing.final
-class JoinRouteRequest(_message.Message):
-    """Which route to join."""
+class Membership(_message.Message):
+    """A worker's place."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     ROUTE_FIELD_NUMBER: _builtins.int
     INDEX_FIELD_NUMBER: _builtins.int
     index: _builtins.int
-    """This replica's place among the route's receivers, from 0."""
+    """Its place among the route's receivers, from 0."""
     @_builtins.property
     def route(self) -> _types_pb2.Route:
         """The route, as the trainer was given it."""
@@ -355,6 +381,30 @@ class JoinRouteRequest(_message.Message):
     _HasFieldArgType: _TypeAlias = _typing.Literal["route", b"route"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
     _ClearFieldArgType: _TypeAlias = _typing.Literal["index", b"index", "route", b"route"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Membership: _TypeAlias = Membership  # noqa: Y015
+
+@_typing.final
+class JoinRouteRequest(_message.Message):
+    """Which routes to join."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKERS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Membership]:
+        """One for each worker, in the order of their devices."""
+
+    def __init__(
+        self,
+        *,
+        workers: _abc.Iterable[Global___Membership] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -415,3 +465,37 @@ class ReceiveWeightsResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ReceiveWeightsResponse: _TypeAlias = ReceiveWeightsResponse  # noqa: Y015
+
+@_typing.final
+class RolloutServiceSleepRequest(_message.Message):
+    """Asks it to sleep."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RolloutServiceSleepRequest: _TypeAlias = RolloutServiceSleepRequest  # noqa: Y015
+
+@_typing.final
+class RolloutServiceSleepResponse(_message.Message):
+    """It is asleep."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RolloutServiceSleepResponse: _TypeAlias = RolloutServiceSleepResponse  # noqa: Y015

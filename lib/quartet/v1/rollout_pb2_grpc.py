@@ -56,6 +56,11 @@ class RolloutServiceStub:
                 request_serializer=quartet_dot_v1_dot_rollout__pb2.ReceiveWeightsRequest.SerializeToString,
                 response_deserializer=quartet_dot_v1_dot_rollout__pb2.ReceiveWeightsResponse.FromString,
                 _registered_method=True)
+        self.Sleep = channel.unary_unary(
+                '/quartet.v1.RolloutService/Sleep',
+                request_serializer=quartet_dot_v1_dot_rollout__pb2.RolloutServiceSleepRequest.SerializeToString,
+                response_deserializer=quartet_dot_v1_dot_rollout__pb2.RolloutServiceSleepResponse.FromString,
+                _registered_method=True)
 
 
 class RolloutServiceServicer:
@@ -85,7 +90,8 @@ class RolloutServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def JoinRoute(self, request, context):
-        """Joins a route, in place of any other. Returns when the sender and all receivers have joined.
+        """Joins each worker to a route, in place of any other. Returns when the senders and all receivers
+        have joined.
 
         INVALID_ARGUMENT: an unknown transport, or an index outside the route.
         DATA_LOSS: the trainer's tensors are not this model's.
@@ -101,6 +107,14 @@ class RolloutServiceServicer:
 
         FAILED_PRECONDITION: no route was joined.
         DATA_LOSS: a bucket has the wrong version, position or checksum.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Sleep(self, request, context):
+        """Moves its weights to host memory and drops its cache. ReceiveWeights brings back the weights,
+        and Generate both. It first waits for any sampling to end.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -128,6 +142,11 @@ def add_RolloutServiceServicer_to_server(servicer, server):
                     servicer.ReceiveWeights,
                     request_deserializer=quartet_dot_v1_dot_rollout__pb2.ReceiveWeightsRequest.FromString,
                     response_serializer=quartet_dot_v1_dot_rollout__pb2.ReceiveWeightsResponse.SerializeToString,
+            ),
+            'Sleep': grpc.unary_unary_rpc_method_handler(
+                    servicer.Sleep,
+                    request_deserializer=quartet_dot_v1_dot_rollout__pb2.RolloutServiceSleepRequest.FromString,
+                    response_serializer=quartet_dot_v1_dot_rollout__pb2.RolloutServiceSleepResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -240,6 +259,33 @@ class RolloutService:
             '/quartet.v1.RolloutService/ReceiveWeights',
             quartet_dot_v1_dot_rollout__pb2.ReceiveWeightsRequest.SerializeToString,
             quartet_dot_v1_dot_rollout__pb2.ReceiveWeightsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Sleep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/quartet.v1.RolloutService/Sleep',
+            quartet_dot_v1_dot_rollout__pb2.RolloutServiceSleepRequest.SerializeToString,
+            quartet_dot_v1_dot_rollout__pb2.RolloutServiceSleepResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -49,7 +49,8 @@ class RolloutServiceStub:
     FAILED_PRECONDITION: the replica does not wholly hold policy_version or a later one.
     """
     JoinRoute: _grpc.UnaryUnaryMultiCallable[_rollout_pb2.JoinRouteRequest, _rollout_pb2.JoinRouteResponse]
-    """Joins a route, in place of any other. Returns when the sender and all receivers have joined.
+    """Joins each worker to a route, in place of any other. Returns when the senders and all receivers
+    have joined.
 
     INVALID_ARGUMENT: an unknown transport, or an index outside the route.
     DATA_LOSS: the trainer's tensors are not this model's.
@@ -61,6 +62,10 @@ class RolloutServiceStub:
 
     FAILED_PRECONDITION: no route was joined.
     DATA_LOSS: a bucket has the wrong version, position or checksum.
+    """
+    Sleep: _grpc.UnaryUnaryMultiCallable[_rollout_pb2.RolloutServiceSleepRequest, _rollout_pb2.RolloutServiceSleepResponse]
+    """Moves its weights to host memory and drops its cache. ReceiveWeights brings back the weights,
+    and Generate both. It first waits for any sampling to end.
     """
 
 @_typing.type_check_only
@@ -84,7 +89,8 @@ class RolloutServiceAsyncStub(RolloutServiceStub):
     FAILED_PRECONDITION: the replica does not wholly hold policy_version or a later one.
     """
     JoinRoute: _aio.UnaryUnaryMultiCallable[_rollout_pb2.JoinRouteRequest, _rollout_pb2.JoinRouteResponse]  # type: ignore[assignment]
-    """Joins a route, in place of any other. Returns when the sender and all receivers have joined.
+    """Joins each worker to a route, in place of any other. Returns when the senders and all receivers
+    have joined.
 
     INVALID_ARGUMENT: an unknown transport, or an index outside the route.
     DATA_LOSS: the trainer's tensors are not this model's.
@@ -96,6 +102,10 @@ class RolloutServiceAsyncStub(RolloutServiceStub):
 
     FAILED_PRECONDITION: no route was joined.
     DATA_LOSS: a bucket has the wrong version, position or checksum.
+    """
+    Sleep: _aio.UnaryUnaryMultiCallable[_rollout_pb2.RolloutServiceSleepRequest, _rollout_pb2.RolloutServiceSleepResponse]  # type: ignore[assignment]
+    """Moves its weights to host memory and drops its cache. ReceiveWeights brings back the weights,
+    and Generate both. It first waits for any sampling to end.
     """
 
 class RolloutServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -134,7 +144,8 @@ class RolloutServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _rollout_pb2.JoinRouteRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_rollout_pb2.JoinRouteResponse, _abc.Awaitable[_rollout_pb2.JoinRouteResponse]]:
-        """Joins a route, in place of any other. Returns when the sender and all receivers have joined.
+        """Joins each worker to a route, in place of any other. Returns when the senders and all receivers
+        have joined.
 
         INVALID_ARGUMENT: an unknown transport, or an index outside the route.
         DATA_LOSS: the trainer's tensors are not this model's.
@@ -152,6 +163,16 @@ class RolloutServiceServicer(metaclass=_abc_1.ABCMeta):
 
         FAILED_PRECONDITION: no route was joined.
         DATA_LOSS: a bucket has the wrong version, position or checksum.
+        """
+
+    @_abc_1.abstractmethod
+    def Sleep(
+        self,
+        request: _rollout_pb2.RolloutServiceSleepRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_rollout_pb2.RolloutServiceSleepResponse, _abc.Awaitable[_rollout_pb2.RolloutServiceSleepResponse]]:
+        """Moves its weights to host memory and drops its cache. ReceiveWeights brings back the weights,
+        and Generate both. It first waits for any sampling to end.
         """
 
 def add_RolloutServiceServicer_to_server(servicer: RolloutServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -56,6 +56,30 @@ HEAD_STEPS: Head.ValueType  # 4
 """Likewise, the two logits of a token-classification head: a bad step, and a good one."""
 Global___Head: _TypeAlias = Head  # noqa: Y015
 
+class _Offload:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _OffloadEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Offload.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    OFFLOAD_UNSPECIFIED: _Offload.ValueType  # 0
+    """Nothing."""
+    OFFLOAD_OPTIMIZER: _Offload.ValueType  # 1
+    """The optimizer's state and the gradients."""
+    OFFLOAD_ALL: _Offload.ValueType  # 2
+    """The weights too. It needs ZeRO-3."""
+
+class Offload(_Offload, metaclass=_OffloadEnumTypeWrapper):
+    """What stays in host memory during an update."""
+
+OFFLOAD_UNSPECIFIED: Offload.ValueType  # 0
+"""Nothing."""
+OFFLOAD_OPTIMIZER: Offload.ValueType  # 1
+"""The optimizer's state and the gradients."""
+OFFLOAD_ALL: Offload.ValueType  # 2
+"""The weights too. It needs ZeRO-3."""
+Global___Offload: _TypeAlias = Offload  # noqa: Y015
+
 class _KlEstimator:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -193,11 +217,15 @@ class TrainerServiceLoadRequest(_message.Message):
     OUTPUTS_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
     SHARED_FOLDER_FIELD_NUMBER: _builtins.int
+    OFFLOAD_FIELD_NUMBER: _builtins.int
+    TENSOR_PARALLEL_FIELD_NUMBER: _builtins.int
+    SEQUENCE_PARALLEL_FIELD_NUMBER: _builtins.int
+    ROUTER_COEF_FIELD_NUMBER: _builtins.int
     head: Global___Head.ValueType
     """What it is trained as."""
     zero_stage: _builtins.int
-    """0 to 3. By default 0 for one float32 rank, otherwise 2. Under bfloat16, 0 is taken as 1, the
-    lowest stage at which DeepSpeed accumulates gradients in float32.
+    """0 to 3. By default 0 for one float32 rank, otherwise 2. 0 is taken as 1 under 16 bits, offload
+    or tensor parallelism, for which DeepSpeed needs it.
     """
     micro_batch_tokens: _builtins.int
     """The most tokens in one pass on one rank; a longer sequence goes alone. 0 lets the device decide."""
@@ -207,6 +235,14 @@ class TrainerServiceLoadRequest(_message.Message):
     """Decides the weights of a new head."""
     shared_folder: _builtins.str
     """If given, a folder that the host of every rank must see."""
+    offload: Global___Offload.ValueType
+    """What stays in host memory."""
+    tensor_parallel: _builtins.int
+    """If above 1, so many neighbouring ranks divide each layer's matrices."""
+    sequence_parallel: _builtins.int
+    """If above 1, so many such sets of ranks divide each micro-batch's tokens."""
+    router_coef: _builtins.float
+    """For a mixture of experts, the weight of the load-balancing loss over the whole update."""
     @_builtins.property
     def model(self) -> _types_pb2.ModelSpec:
         """The starting point."""
@@ -231,10 +267,14 @@ class TrainerServiceLoadRequest(_message.Message):
         outputs: _abc.Iterable[_builtins.str] | None = ...,
         seed: _builtins.int = ...,
         shared_folder: _builtins.str = ...,
+        offload: Global___Offload.ValueType = ...,
+        tensor_parallel: _builtins.int = ...,
+        sequence_parallel: _builtins.int = ...,
+        router_coef: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_activation_checkpointing", b"_activation_checkpointing", "_zero_stage", b"_zero_stage", "activation_checkpointing", b"activation_checkpointing", "model", b"model", "optimizer", b"optimizer", "zero_stage", b"zero_stage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_activation_checkpointing", b"_activation_checkpointing", "_zero_stage", b"_zero_stage", "activation_checkpointing", b"activation_checkpointing", "head", b"head", "micro_batch_tokens", b"micro_batch_tokens", "model", b"model", "optimizer", b"optimizer", "outputs", b"outputs", "seed", b"seed", "shared_folder", b"shared_folder", "zero_stage", b"zero_stage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_activation_checkpointing", b"_activation_checkpointing", "_zero_stage", b"_zero_stage", "activation_checkpointing", b"activation_checkpointing", "head", b"head", "micro_batch_tokens", b"micro_batch_tokens", "model", b"model", "offload", b"offload", "optimizer", b"optimizer", "outputs", b"outputs", "router_coef", b"router_coef", "seed", b"seed", "sequence_parallel", b"sequence_parallel", "shared_folder", b"shared_folder", "tensor_parallel", b"tensor_parallel", "zero_stage", b"zero_stage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__activation_checkpointing: _TypeAlias = _typing.Literal["activation_checkpointing"]  # noqa: Y015
     _WhichOneofArgType__activation_checkpointing: _TypeAlias = _typing.Literal["_activation_checkpointing", b"_activation_checkpointing"]  # noqa: Y015
@@ -652,7 +692,8 @@ class StepResponse(_message.Message):
     """If asked for, as in ForwardResponse."""
     @_builtins.property
     def metrics(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
-        """`loss` and `grad_norm`. A policy adds `entropy`, `kl` given REFERENCE_LOGPROBS, and given
+        """`loss` and `grad_norm`, and `router_loss` and `loss_scale` where they apply. A policy
+        adds `entropy`, `kl` given REFERENCE_LOGPROBS, and given
         SAMPLER_LOGPROBS `logprob_gap/mean`, `/p99` and `/max`. All are from before the update.
         """
 
@@ -678,16 +719,20 @@ class ForwardSpec(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     TEMPERATURE_FIELD_NUMBER: _builtins.int
+    WITHOUT_ADAPTER_FIELD_NUMBER: _builtins.int
     temperature: _builtins.float
     """Divides a policy's logits, above 0. A critic ignores it."""
+    without_adapter: _builtins.bool
+    """Run the model as it was loaded, with its adapter switched off."""
     def __init__(
         self,
         *,
         temperature: _builtins.float = ...,
+        without_adapter: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["temperature", b"temperature"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["temperature", b"temperature", "without_adapter", b"without_adapter"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -752,16 +797,20 @@ class SaveRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     PATH_FIELD_NUMBER: _builtins.int
+    BACKGROUND_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """A folder, made if it is missing."""
+    background: _builtins.bool
+    """Return once what is not yet written has been copied to host memory."""
     def __init__(
         self,
         *,
         path: _builtins.str = ...,
+        background: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["path", b"path"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["background", b"background", "path", b"path"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -769,7 +818,7 @@ Global___SaveRequest: _TypeAlias = SaveRequest  # noqa: Y015
 
 @_typing.final
 class SaveResponse(_message.Message):
-    """The state is on disk."""
+    """The state is on disk, or on its way there."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -783,6 +832,84 @@ class SaveResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SaveResponse: _TypeAlias = SaveResponse  # noqa: Y015
+
+@_typing.final
+class FinishSaveRequest(_message.Message):
+    """Asks to wait."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FinishSaveRequest: _TypeAlias = FinishSaveRequest  # noqa: Y015
+
+@_typing.final
+class FinishSaveResponse(_message.Message):
+    """The state is on disk."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FinishSaveResponse: _TypeAlias = FinishSaveResponse  # noqa: Y015
+
+@_typing.final
+class TrainerServiceSleepRequest(_message.Message):
+    """What to move."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEEP_WEIGHTS_FIELD_NUMBER: _builtins.int
+    keep_weights: _builtins.bool
+    """Leave the weights where they are, since they are about to be published."""
+    def __init__(
+        self,
+        *,
+        keep_weights: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keep_weights", b"keep_weights"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TrainerServiceSleepRequest: _TypeAlias = TrainerServiceSleepRequest  # noqa: Y015
+
+@_typing.final
+class TrainerServiceSleepResponse(_message.Message):
+    """It is asleep."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FREED_FIELD_NUMBER: _builtins.int
+    freed: _builtins.int
+    """The bytes that this call freed on rank 0's device."""
+    def __init__(
+        self,
+        *,
+        freed: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["freed", b"freed"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TrainerServiceSleepResponse: _TypeAlias = TrainerServiceSleepResponse  # noqa: Y015
 
 @_typing.final
 class RestoreRequest(_message.Message):
@@ -839,12 +966,19 @@ class ExportRequest(_message.Message):
     STEP_SEPARATOR_FIELD_NUMBER: _builtins.int
     CHAT_TEMPLATE_FIELD_NUMBER: _builtins.int
     STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    STATE_PATH_FIELD_NUMBER: _builtins.int
+    LOADED_FIELD_NUMBER: _builtins.int
+    ADAPTER_ONLY_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """A folder, made if it is missing."""
     step_separator: _builtins.str
     """For HEAD_STEPS, the text that ends each step."""
     chat_template: _builtins.str
     """The tokenizer's chat template, if that is to change. Empty removes it."""
+    state_path: _builtins.str
+    """A folder that Save wrote."""
+    adapter_only: _builtins.bool
+    """Write the adapter as peft loads it, and not the model with the adapter merged in."""
     @_builtins.property
     def reward_offsets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """For HEAD_REWARD, what a scorer takes from each output."""
@@ -852,6 +986,10 @@ class ExportRequest(_message.Message):
     @_builtins.property
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """For HEAD_POLICY, tokens that its generation config is to stop at, among others."""
+
+    @_builtins.property
+    def loaded(self) -> Global___TrainerServiceLoadRequest:
+        """What was loaded then."""
 
     def __init__(
         self,
@@ -861,10 +999,13 @@ class ExportRequest(_message.Message):
         step_separator: _builtins.str = ...,
         chat_template: _builtins.str | None = ...,
         stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        state_path: _builtins.str = ...,
+        loaded: Global___TrainerServiceLoadRequest | None = ...,
+        adapter_only: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "chat_template", b"chat_template"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "chat_template", b"chat_template", "loaded", b"loaded"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "chat_template", b"chat_template", "path", b"path", "reward_offsets", b"reward_offsets", "step_separator", b"step_separator", "stop_token_ids", b"stop_token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "adapter_only", b"adapter_only", "chat_template", b"chat_template", "loaded", b"loaded", "path", b"path", "reward_offsets", b"reward_offsets", "state_path", b"state_path", "step_separator", b"step_separator", "stop_token_ids", b"stop_token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__chat_template: _TypeAlias = _typing.Literal["chat_template"]  # noqa: Y015
     _WhichOneofArgType__chat_template: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template"]  # noqa: Y015
@@ -898,7 +1039,7 @@ class OpenRoutesRequest(_message.Message):
     ROUTES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def routes(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Route]:
-        """Together they reach every replica once."""
+        """Together they reach every worker once."""
 
     def __init__(
         self,

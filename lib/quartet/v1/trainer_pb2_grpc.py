@@ -27,7 +27,7 @@ if _version_not_supported:
 
 class TrainerServiceStub:
     """Hosts a policy, a critic or a reward model on one or more ranks. It knows losses, not algorithms. Every method
-    needs the lease (see LeaseService), and every method but Load fails with FAILED_PRECONDITION until
+    needs the lease (see LeaseService), and every method but Load and Export fails with FAILED_PRECONDITION until
     a model is loaded. Calls are carried out one at a time. After INTERNAL or RESOURCE_EXHAUSTED the
     model is gone: a single rank unloads it, and several ranks exit.
 
@@ -60,6 +60,11 @@ class TrainerServiceStub:
                 request_serializer=quartet_dot_v1_dot_trainer__pb2.SaveRequest.SerializeToString,
                 response_deserializer=quartet_dot_v1_dot_trainer__pb2.SaveResponse.FromString,
                 _registered_method=True)
+        self.FinishSave = channel.unary_unary(
+                '/quartet.v1.TrainerService/FinishSave',
+                request_serializer=quartet_dot_v1_dot_trainer__pb2.FinishSaveRequest.SerializeToString,
+                response_deserializer=quartet_dot_v1_dot_trainer__pb2.FinishSaveResponse.FromString,
+                _registered_method=True)
         self.Restore = channel.unary_unary(
                 '/quartet.v1.TrainerService/Restore',
                 request_serializer=quartet_dot_v1_dot_trainer__pb2.RestoreRequest.SerializeToString,
@@ -69,6 +74,11 @@ class TrainerServiceStub:
                 '/quartet.v1.TrainerService/Export',
                 request_serializer=quartet_dot_v1_dot_trainer__pb2.ExportRequest.SerializeToString,
                 response_deserializer=quartet_dot_v1_dot_trainer__pb2.ExportResponse.FromString,
+                _registered_method=True)
+        self.Sleep = channel.unary_unary(
+                '/quartet.v1.TrainerService/Sleep',
+                request_serializer=quartet_dot_v1_dot_trainer__pb2.TrainerServiceSleepRequest.SerializeToString,
+                response_deserializer=quartet_dot_v1_dot_trainer__pb2.TrainerServiceSleepResponse.FromString,
                 _registered_method=True)
         self.OpenRoutes = channel.unary_unary(
                 '/quartet.v1.TrainerService/OpenRoutes',
@@ -84,7 +94,7 @@ class TrainerServiceStub:
 
 class TrainerServiceServicer:
     """Hosts a policy, a critic or a reward model on one or more ranks. It knows losses, not algorithms. Every method
-    needs the lease (see LeaseService), and every method but Load fails with FAILED_PRECONDITION until
+    needs the lease (see LeaseService), and every method but Load and Export fails with FAILED_PRECONDITION until
     a model is loaded. Calls are carried out one at a time. After INTERNAL or RESOURCE_EXHAUSTED the
     model is gone: a single rank unloads it, and several ranks exit.
 
@@ -102,7 +112,7 @@ class TrainerServiceServicer:
 
     def Step(self, request_iterator, context):
         """Makes one optimizer update on the streamed batch. The result does not depend on the token
-        budget, the number of ranks or the ZeRO stage.
+        budget, the layout of the ranks or the ZeRO stage.
 
         INVALID_ARGUMENT: a malformed batch, a value that is not finite, a column that the loss needs
         and lacks, a loss that is not for this head, or a function that is not registered.
@@ -122,16 +132,24 @@ class TrainerServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Save(self, request, context):
-        """Writes the float32 weights and the optimizer's state as safetensors files, and syncs them.
+        """Writes the trained float32 weights and the optimizer's state as safetensors files, and syncs
+        them. Each rank writes a share. It first waits for any save in the background.
 
-        RESOURCE_EXHAUSTED: the disk is full.
+        DATA_LOSS: the files cannot be written, as on a full disk. The model stays loaded.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FinishSave(self, request, context):
+        """Waits for the last save to be on disk, without holding up other calls. It fails as Save does.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Restore(self, request, context):
-        """Reads what Save wrote, on any number of ranks and at any ZeRO stage.
+        """Verifies and reads what Save wrote, in any layout of ranks and at any ZeRO stage.
 
         DATA_LOSS: files are missing or damaged, or belong to another model.
         """
@@ -140,17 +158,27 @@ class TrainerServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Export(self, request, context):
-        """Writes the model and its tokenizer as a folder that transformers loads.
+        """Turns what Save wrote into a folder that transformers loads, a few tensors at a time. It needs
+        no model to be loaded.
 
-        FAILED_PRECONDITION: the model is a critic.
+        INVALID_ARGUMENT: the model is a critic, or has no adapter to write.
+        DATA_LOSS: as for Restore.
         RESOURCE_EXHAUSTED: the disk is full.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Sleep(self, request, context):
+        """Moves what it holds on its devices to host memory. The next call brings back what it needs.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def OpenRoutes(self, request, context):
-        """Opens routes, in place of any others. Returns when all their receivers have joined.
+        """Opens routes, in place of any others, whose transfers it breaks off. Returns when all their
+        receivers have joined.
 
         INVALID_ARGUMENT: an unknown transport, or a sender that is not one of the ranks, or for a
         stream is not rank 0.
@@ -191,6 +219,11 @@ def add_TrainerServiceServicer_to_server(servicer, server):
                     request_deserializer=quartet_dot_v1_dot_trainer__pb2.SaveRequest.FromString,
                     response_serializer=quartet_dot_v1_dot_trainer__pb2.SaveResponse.SerializeToString,
             ),
+            'FinishSave': grpc.unary_unary_rpc_method_handler(
+                    servicer.FinishSave,
+                    request_deserializer=quartet_dot_v1_dot_trainer__pb2.FinishSaveRequest.FromString,
+                    response_serializer=quartet_dot_v1_dot_trainer__pb2.FinishSaveResponse.SerializeToString,
+            ),
             'Restore': grpc.unary_unary_rpc_method_handler(
                     servicer.Restore,
                     request_deserializer=quartet_dot_v1_dot_trainer__pb2.RestoreRequest.FromString,
@@ -200,6 +233,11 @@ def add_TrainerServiceServicer_to_server(servicer, server):
                     servicer.Export,
                     request_deserializer=quartet_dot_v1_dot_trainer__pb2.ExportRequest.FromString,
                     response_serializer=quartet_dot_v1_dot_trainer__pb2.ExportResponse.SerializeToString,
+            ),
+            'Sleep': grpc.unary_unary_rpc_method_handler(
+                    servicer.Sleep,
+                    request_deserializer=quartet_dot_v1_dot_trainer__pb2.TrainerServiceSleepRequest.FromString,
+                    response_serializer=quartet_dot_v1_dot_trainer__pb2.TrainerServiceSleepResponse.SerializeToString,
             ),
             'OpenRoutes': grpc.unary_unary_rpc_method_handler(
                     servicer.OpenRoutes,
@@ -221,7 +259,7 @@ def add_TrainerServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class TrainerService:
     """Hosts a policy, a critic or a reward model on one or more ranks. It knows losses, not algorithms. Every method
-    needs the lease (see LeaseService), and every method but Load fails with FAILED_PRECONDITION until
+    needs the lease (see LeaseService), and every method but Load and Export fails with FAILED_PRECONDITION until
     a model is loaded. Calls are carried out one at a time. After INTERNAL or RESOURCE_EXHAUSTED the
     model is gone: a single rank unloads it, and several ranks exit.
 
@@ -337,6 +375,33 @@ class TrainerService:
             _registered_method=True)
 
     @staticmethod
+    def FinishSave(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/quartet.v1.TrainerService/FinishSave',
+            quartet_dot_v1_dot_trainer__pb2.FinishSaveRequest.SerializeToString,
+            quartet_dot_v1_dot_trainer__pb2.FinishSaveResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Restore(request,
             target,
             options=(),
@@ -380,6 +445,33 @@ class TrainerService:
             '/quartet.v1.TrainerService/Export',
             quartet_dot_v1_dot_trainer__pb2.ExportRequest.SerializeToString,
             quartet_dot_v1_dot_trainer__pb2.ExportResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Sleep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/quartet.v1.TrainerService/Sleep',
+            quartet_dot_v1_dot_trainer__pb2.TrainerServiceSleepRequest.SerializeToString,
+            quartet_dot_v1_dot_trainer__pb2.TrainerServiceSleepResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -28,7 +28,7 @@ GRPC_VERSION: str
 
 class TrainerServiceStub:
     """Hosts a policy, a critic or a reward model on one or more ranks. It knows losses, not algorithms. Every method
-    needs the lease (see LeaseService), and every method but Load fails with FAILED_PRECONDITION until
+    needs the lease (see LeaseService), and every method but Load and Export fails with FAILED_PRECONDITION until
     a model is loaded. Calls are carried out one at a time. After INTERNAL or RESOURCE_EXHAUSTED the
     model is gone: a single rank unloads it, and several ranks exit.
 
@@ -46,7 +46,7 @@ class TrainerServiceStub:
     """
     Step: _grpc.StreamUnaryMultiCallable[_trainer_pb2.StepRequest, _trainer_pb2.StepResponse]
     """Makes one optimizer update on the streamed batch. The result does not depend on the token
-    budget, the number of ranks or the ZeRO stage.
+    budget, the layout of the ranks or the ZeRO stage.
 
     INVALID_ARGUMENT: a malformed batch, a value that is not finite, a column that the loss needs
       and lacks, a loss that is not for this head, or a function that is not registered.
@@ -58,23 +58,31 @@ class TrainerServiceStub:
     INVALID_ARGUMENT: a malformed batch.
     """
     Save: _grpc.UnaryUnaryMultiCallable[_trainer_pb2.SaveRequest, _trainer_pb2.SaveResponse]
-    """Writes the float32 weights and the optimizer's state as safetensors files, and syncs them.
+    """Writes the trained float32 weights and the optimizer's state as safetensors files, and syncs
+    them. Each rank writes a share. It first waits for any save in the background.
 
-    RESOURCE_EXHAUSTED: the disk is full.
+    DATA_LOSS: the files cannot be written, as on a full disk. The model stays loaded.
     """
+    FinishSave: _grpc.UnaryUnaryMultiCallable[_trainer_pb2.FinishSaveRequest, _trainer_pb2.FinishSaveResponse]
+    """Waits for the last save to be on disk, without holding up other calls. It fails as Save does."""
     Restore: _grpc.UnaryUnaryMultiCallable[_trainer_pb2.RestoreRequest, _trainer_pb2.RestoreResponse]
-    """Reads what Save wrote, on any number of ranks and at any ZeRO stage.
+    """Verifies and reads what Save wrote, in any layout of ranks and at any ZeRO stage.
 
     DATA_LOSS: files are missing or damaged, or belong to another model.
     """
     Export: _grpc.UnaryUnaryMultiCallable[_trainer_pb2.ExportRequest, _trainer_pb2.ExportResponse]
-    """Writes the model and its tokenizer as a folder that transformers loads.
+    """Turns what Save wrote into a folder that transformers loads, a few tensors at a time. It needs
+    no model to be loaded.
 
-    FAILED_PRECONDITION: the model is a critic.
+    INVALID_ARGUMENT: the model is a critic, or has no adapter to write.
+    DATA_LOSS: as for Restore.
     RESOURCE_EXHAUSTED: the disk is full.
     """
+    Sleep: _grpc.UnaryUnaryMultiCallable[_trainer_pb2.TrainerServiceSleepRequest, _trainer_pb2.TrainerServiceSleepResponse]
+    """Moves what it holds on its devices to host memory. The next call brings back what it needs."""
     OpenRoutes: _grpc.UnaryUnaryMultiCallable[_trainer_pb2.OpenRoutesRequest, _trainer_pb2.OpenRoutesResponse]
-    """Opens routes, in place of any others. Returns when all their receivers have joined.
+    """Opens routes, in place of any others, whose transfers it breaks off. Returns when all their
+    receivers have joined.
 
     INVALID_ARGUMENT: an unknown transport, or a sender that is not one of the ranks, or for a
       stream is not rank 0.
@@ -88,7 +96,7 @@ class TrainerServiceStub:
 @_typing.type_check_only
 class TrainerServiceAsyncStub(TrainerServiceStub):
     """Hosts a policy, a critic or a reward model on one or more ranks. It knows losses, not algorithms. Every method
-    needs the lease (see LeaseService), and every method but Load fails with FAILED_PRECONDITION until
+    needs the lease (see LeaseService), and every method but Load and Export fails with FAILED_PRECONDITION until
     a model is loaded. Calls are carried out one at a time. After INTERNAL or RESOURCE_EXHAUSTED the
     model is gone: a single rank unloads it, and several ranks exit.
 
@@ -103,7 +111,7 @@ class TrainerServiceAsyncStub(TrainerServiceStub):
     """
     Step: _aio.StreamUnaryMultiCallable[_trainer_pb2.StepRequest, _trainer_pb2.StepResponse]  # type: ignore[assignment]
     """Makes one optimizer update on the streamed batch. The result does not depend on the token
-    budget, the number of ranks or the ZeRO stage.
+    budget, the layout of the ranks or the ZeRO stage.
 
     INVALID_ARGUMENT: a malformed batch, a value that is not finite, a column that the loss needs
       and lacks, a loss that is not for this head, or a function that is not registered.
@@ -115,23 +123,31 @@ class TrainerServiceAsyncStub(TrainerServiceStub):
     INVALID_ARGUMENT: a malformed batch.
     """
     Save: _aio.UnaryUnaryMultiCallable[_trainer_pb2.SaveRequest, _trainer_pb2.SaveResponse]  # type: ignore[assignment]
-    """Writes the float32 weights and the optimizer's state as safetensors files, and syncs them.
+    """Writes the trained float32 weights and the optimizer's state as safetensors files, and syncs
+    them. Each rank writes a share. It first waits for any save in the background.
 
-    RESOURCE_EXHAUSTED: the disk is full.
+    DATA_LOSS: the files cannot be written, as on a full disk. The model stays loaded.
     """
+    FinishSave: _aio.UnaryUnaryMultiCallable[_trainer_pb2.FinishSaveRequest, _trainer_pb2.FinishSaveResponse]  # type: ignore[assignment]
+    """Waits for the last save to be on disk, without holding up other calls. It fails as Save does."""
     Restore: _aio.UnaryUnaryMultiCallable[_trainer_pb2.RestoreRequest, _trainer_pb2.RestoreResponse]  # type: ignore[assignment]
-    """Reads what Save wrote, on any number of ranks and at any ZeRO stage.
+    """Verifies and reads what Save wrote, in any layout of ranks and at any ZeRO stage.
 
     DATA_LOSS: files are missing or damaged, or belong to another model.
     """
     Export: _aio.UnaryUnaryMultiCallable[_trainer_pb2.ExportRequest, _trainer_pb2.ExportResponse]  # type: ignore[assignment]
-    """Writes the model and its tokenizer as a folder that transformers loads.
+    """Turns what Save wrote into a folder that transformers loads, a few tensors at a time. It needs
+    no model to be loaded.
 
-    FAILED_PRECONDITION: the model is a critic.
+    INVALID_ARGUMENT: the model is a critic, or has no adapter to write.
+    DATA_LOSS: as for Restore.
     RESOURCE_EXHAUSTED: the disk is full.
     """
+    Sleep: _aio.UnaryUnaryMultiCallable[_trainer_pb2.TrainerServiceSleepRequest, _trainer_pb2.TrainerServiceSleepResponse]  # type: ignore[assignment]
+    """Moves what it holds on its devices to host memory. The next call brings back what it needs."""
     OpenRoutes: _aio.UnaryUnaryMultiCallable[_trainer_pb2.OpenRoutesRequest, _trainer_pb2.OpenRoutesResponse]  # type: ignore[assignment]
-    """Opens routes, in place of any others. Returns when all their receivers have joined.
+    """Opens routes, in place of any others, whose transfers it breaks off. Returns when all their
+    receivers have joined.
 
     INVALID_ARGUMENT: an unknown transport, or a sender that is not one of the ranks, or for a
       stream is not rank 0.
@@ -144,7 +160,7 @@ class TrainerServiceAsyncStub(TrainerServiceStub):
 
 class TrainerServiceServicer(metaclass=_abc_1.ABCMeta):
     """Hosts a policy, a critic or a reward model on one or more ranks. It knows losses, not algorithms. Every method
-    needs the lease (see LeaseService), and every method but Load fails with FAILED_PRECONDITION until
+    needs the lease (see LeaseService), and every method but Load and Export fails with FAILED_PRECONDITION until
     a model is loaded. Calls are carried out one at a time. After INTERNAL or RESOURCE_EXHAUSTED the
     model is gone: a single rank unloads it, and several ranks exit.
 
@@ -169,7 +185,7 @@ class TrainerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_trainer_pb2.StepResponse, _abc.Awaitable[_trainer_pb2.StepResponse]]:
         """Makes one optimizer update on the streamed batch. The result does not depend on the token
-        budget, the number of ranks or the ZeRO stage.
+        budget, the layout of the ranks or the ZeRO stage.
 
         INVALID_ARGUMENT: a malformed batch, a value that is not finite, a column that the loss needs
           and lacks, a loss that is not for this head, or a function that is not registered.
@@ -193,10 +209,19 @@ class TrainerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _trainer_pb2.SaveRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_trainer_pb2.SaveResponse, _abc.Awaitable[_trainer_pb2.SaveResponse]]:
-        """Writes the float32 weights and the optimizer's state as safetensors files, and syncs them.
+        """Writes the trained float32 weights and the optimizer's state as safetensors files, and syncs
+        them. Each rank writes a share. It first waits for any save in the background.
 
-        RESOURCE_EXHAUSTED: the disk is full.
+        DATA_LOSS: the files cannot be written, as on a full disk. The model stays loaded.
         """
+
+    @_abc_1.abstractmethod
+    def FinishSave(
+        self,
+        request: _trainer_pb2.FinishSaveRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_trainer_pb2.FinishSaveResponse, _abc.Awaitable[_trainer_pb2.FinishSaveResponse]]:
+        """Waits for the last save to be on disk, without holding up other calls. It fails as Save does."""
 
     @_abc_1.abstractmethod
     def Restore(
@@ -204,7 +229,7 @@ class TrainerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _trainer_pb2.RestoreRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_trainer_pb2.RestoreResponse, _abc.Awaitable[_trainer_pb2.RestoreResponse]]:
-        """Reads what Save wrote, on any number of ranks and at any ZeRO stage.
+        """Verifies and reads what Save wrote, in any layout of ranks and at any ZeRO stage.
 
         DATA_LOSS: files are missing or damaged, or belong to another model.
         """
@@ -215,11 +240,21 @@ class TrainerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _trainer_pb2.ExportRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_trainer_pb2.ExportResponse, _abc.Awaitable[_trainer_pb2.ExportResponse]]:
-        """Writes the model and its tokenizer as a folder that transformers loads.
+        """Turns what Save wrote into a folder that transformers loads, a few tensors at a time. It needs
+        no model to be loaded.
 
-        FAILED_PRECONDITION: the model is a critic.
+        INVALID_ARGUMENT: the model is a critic, or has no adapter to write.
+        DATA_LOSS: as for Restore.
         RESOURCE_EXHAUSTED: the disk is full.
         """
+
+    @_abc_1.abstractmethod
+    def Sleep(
+        self,
+        request: _trainer_pb2.TrainerServiceSleepRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_trainer_pb2.TrainerServiceSleepResponse, _abc.Awaitable[_trainer_pb2.TrainerServiceSleepResponse]]:
+        """Moves what it holds on its devices to host memory. The next call brings back what it needs."""
 
     @_abc_1.abstractmethod
     def OpenRoutes(
@@ -227,7 +262,8 @@ class TrainerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _trainer_pb2.OpenRoutesRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_trainer_pb2.OpenRoutesResponse, _abc.Awaitable[_trainer_pb2.OpenRoutesResponse]]:
-        """Opens routes, in place of any others. Returns when all their receivers have joined.
+        """Opens routes, in place of any others, whose transfers it breaks off. Returns when all their
+        receivers have joined.
 
         INVALID_ARGUMENT: an unknown transport, or a sender that is not one of the ranks, or for a
           stream is not rank 0.

@@ -14,8 +14,10 @@ These hold for every Quartet service:
   - INTERNAL means a fault in the service. Its log has the traceback.
 """
 
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
@@ -40,6 +42,8 @@ class _PrecisionEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Precision.V
     """IEEE single precision."""
     PRECISION_BFLOAT16: _Precision.ValueType  # 2
     """bfloat16. A trainer also keeps float32 master weights."""
+    PRECISION_FLOAT16: _Precision.ValueType  # 3
+    """IEEE half precision. A trainer also keeps float32 master weights, and scales its loss."""
 
 class Precision(_Precision, metaclass=_PrecisionEnumTypeWrapper):
     """The number type of a model's weights and activations."""
@@ -50,6 +54,8 @@ PRECISION_FLOAT32: Precision.ValueType  # 1
 """IEEE single precision."""
 PRECISION_BFLOAT16: Precision.ValueType  # 2
 """bfloat16. A trainer also keeps float32 master weights."""
+PRECISION_FLOAT16: Precision.ValueType  # 3
+"""IEEE half precision. A trainer also keeps float32 master weights, and scales its loss."""
 Global___Precision: _TypeAlias = Precision  # noqa: Y015
 
 class _Column:
@@ -189,6 +195,38 @@ TRANSPORT_STREAM: Transport.ValueType  # 3
 Global___Transport: _TypeAlias = Transport  # noqa: Y015
 
 @_typing.final
+class Adapter(_message.Message):
+    """LoRA: a frozen layer's output gains alpha / rank times B A x, where B starts at zero."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RANK_FIELD_NUMBER: _builtins.int
+    ALPHA_FIELD_NUMBER: _builtins.int
+    TARGETS_FIELD_NUMBER: _builtins.int
+    rank: _builtins.int
+    """The inner size of A and B, at least 1."""
+    alpha: _builtins.float
+    """Above 0."""
+    @_builtins.property
+    def targets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The last parts of the names of the linear layers to adapt. If empty, all in the model's blocks."""
+
+    def __init__(
+        self,
+        *,
+        rank: _builtins.int = ...,
+        alpha: _builtins.float = ...,
+        targets: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alpha", b"alpha", "rank", b"rank", "targets", b"targets"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Adapter: _TypeAlias = Adapter  # noqa: Y015
+
+@_typing.final
 class ModelSpec(_message.Message):
     """A model that transformers can load without running the model's own code."""
 
@@ -197,22 +235,32 @@ class ModelSpec(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     PRECISION_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
+    FOUR_BIT_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """A hub id, or a folder on the service's host."""
+    """A hub id, with `@REVISION` if not the newest, or a folder on the service's host."""
     precision: Global___Precision.ValueType
     """The number type to compute in."""
     fingerprint: _builtins.str
     """For a folder, a SHA-256 in hexadecimal that changes with its files."""
+    four_bit: _builtins.bool
+    """Keep the blocks' linear layers as 4-bit NormalFloat."""
+    @_builtins.property
+    def adapter(self) -> Global___Adapter:
+        """If set, it alone is trained, and it alone travels from a trainer to replicas."""
+
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         precision: Global___Precision.ValueType = ...,
         fingerprint: _builtins.str = ...,
+        four_bit: _builtins.bool = ...,
+        adapter: Global___Adapter | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "name", b"name", "precision", b"precision"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "fingerprint", b"fingerprint", "four_bit", b"four_bit", "name", b"name", "precision", b"precision"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -298,7 +346,7 @@ Global___BatchChunk: _TypeAlias = BatchChunk  # noqa: Y015
 
 @_typing.final
 class Route(_message.Message):
-    """A standing connection for weights, from one trainer rank to some rollout replicas."""
+    """A standing connection for weights, from one trainer rank to some rollout workers."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -308,6 +356,7 @@ class Route(_message.Message):
     SENDER_RANK_FIELD_NUMBER: _builtins.int
     RECEIVERS_FIELD_NUMBER: _builtins.int
     RENDEZVOUS_TOKEN_FIELD_NUMBER: _builtins.int
+    SILENCE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique among the trainer's routes, past and present."""
     transport: Global___Transport.ValueType
@@ -317,9 +366,11 @@ class Route(_message.Message):
     sender_rank: _builtins.int
     """The trainer rank that sends."""
     receivers: _builtins.int
-    """The number of rollout replicas that receive."""
+    """The number of rollout workers that receive."""
     rendezvous_token: _builtins.str
     """From the trainer's Load."""
+    silence: _builtins.float
+    """If above 0, an end gives the route up after so many seconds without a sign from the trainer."""
     def __init__(
         self,
         *,
@@ -329,10 +380,11 @@ class Route(_message.Message):
         sender_rank: _builtins.int = ...,
         receivers: _builtins.int = ...,
         rendezvous_token: _builtins.str = ...,
+        silence: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "receivers", b"receivers", "rendezvous", b"rendezvous", "rendezvous_token", b"rendezvous_token", "sender_rank", b"sender_rank", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "receivers", b"receivers", "rendezvous", b"rendezvous", "rendezvous_token", b"rendezvous_token", "sender_rank", b"sender_rank", "silence", b"silence", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -3,6 +3,7 @@
 The group is made directly, so it is separate from DeepSpeed's and from vLLM's.
 """
 
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,65 +11,99 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from quartet.errors import QuartetError
 from quartet.weights.link import JOIN_TIMEOUT, SLOTS, TIMEOUT
+from quartet.weights.meeting import Meeting
+
+_POLL_SECONDS = 0.0002
+# Read when a group is made. By default torch ends the process on an error in any NCCL group.
+_ON_ERROR = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+# gloo cannot break a broadcast off, and would wait for it on being collected.
+_abandoned: list[tuple[Any, list[Any]]] = []
+
+
+def _make_group(store: dist.Store, rank: int, size: int, device: torch.device) -> Any:
+    if device.type != "cuda":
+        return dist.ProcessGroupGloo(store, rank, size, JOIN_TIMEOUT)
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = TIMEOUT
+    usual, os.environ[_ON_ERROR] = os.environ.get(_ON_ERROR, "3"), "0"
+    try:
+        return dist.ProcessGroupNCCL(store, rank, size, options)
+    finally:
+        os.environ[_ON_ERROR] = usual
 
 
 class _Member:
     def __init__(
-        self, store: dist.Store, rank: int, receivers: int, capacity: int, device: torch.device
+        self, meeting: Meeting, rank: int, receivers: int, capacity: int, device: torch.device
     ) -> None:
-        self._group: Any
-        if device.type == "cuda":
-            options = dist.ProcessGroupNCCL.Options()
-            options._timeout = TIMEOUT
-            self._group = dist.ProcessGroupNCCL(store, rank, receivers + 1, options)
-        else:
-            self._group = dist.ProcessGroupGloo(store, rank, receivers + 1, JOIN_TIMEOUT)
+        self._meeting = meeting
+        self._pending: list[Any] = []
         self._slots = torch.zeros((SLOTS, capacity), dtype=torch.uint8, device=device)
+        self._group = meeting.run(lambda: _make_group(meeting.store, rank, receivers + 1, device))
         # NCCL connects on first use. A broken link should fail now, not in the first update.
-        self._broadcast(self._slots[0, :8]).wait()
-        self._slots[0, 0].item()
+        meeting.run(lambda: self._broadcast(self._slots[0, :8]))
+        self._finish_oldest()
 
-    def _broadcast(self, bucket: Tensor) -> Any:
+    def _finish_oldest(self) -> None:
+        work = self._pending[0]
+        try:
+            self._meeting.wait(work.is_completed, "an end", pause=_POLL_SECONDS)
+            self._pending.pop(0).wait()
+        except Exception:
+            # Under NCCL this frees the GPU from a kernel that would spin for ever.
+            self.close()
+            raise
+
+    def _broadcast(self, bucket: Tensor) -> None:
+        if self._group is None:
+            raise QuartetError("the route for weights has been closed")
         options = dist.BroadcastOptions()
         options.timeout = TIMEOUT
-        return self._group.broadcast([bucket], options)
+        self._pending.append(self._group.broadcast([bucket], options))
 
     def _views(self, sizes: Sequence[int]) -> list[Tensor]:
         return [self._slots[position % SLOTS, :size] for position, size in enumerate(sizes)]
 
     def close(self) -> None:
-        self._group.abort()
+        group, self._group = self._group, None
+        if group is not None:
+            group.abort()
+            _abandoned[:] = [
+                (own, works)
+                for own, works in [*_abandoned, (group, self._pending)]
+                if not (self._slots.is_cuda or all(work.is_completed() for work in works))
+            ]
 
 
 class Sender(_Member):
     def __init__(
-        self, store: dist.Store, receivers: int, capacity: int, device: torch.device
+        self, meeting: Meeting, receivers: int, capacity: int, device: torch.device
     ) -> None:
-        super().__init__(store, 0, receivers, capacity, device)
+        super().__init__(meeting, 0, receivers, capacity, device)
 
     def buckets(self, sizes: Sequence[int]) -> Iterator[Tensor]:
-        sending: list[Any] = []
         for bucket in self._views(sizes):
-            if len(sending) == SLOTS:
-                sending.pop(0).wait()
+            if len(self._pending) == SLOTS:
+                self._finish_oldest()
             yield bucket
-            sending.append(self._broadcast(bucket))
-        for work in sending:
-            work.wait()
+            self._broadcast(bucket)
+        while self._pending:
+            self._finish_oldest()
 
 
 class Receiver(_Member):
     def __init__(
-        self, store: dist.Store, index: int, receivers: int, capacity: int, device: torch.device
+        self, meeting: Meeting, index: int, receivers: int, capacity: int, device: torch.device
     ) -> None:
-        super().__init__(store, index + 1, receivers, capacity, device)
+        super().__init__(meeting, index + 1, receivers, capacity, device)
 
     def buckets(self, sizes: Sequence[int]) -> Iterator[Tensor]:
         views = self._views(sizes)
-        arriving = self._broadcast(views[0])
+        self._broadcast(views[0])
         for position, bucket in enumerate(views, 1):
-            arriving.wait()
+            self._finish_oldest()
             if position < len(views):
-                arriving = self._broadcast(views[position])
+                self._broadcast(views[position])
             yield bucket

@@ -3,19 +3,24 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 from torch.distributed import HashStore
 
-from quartet.errors import QuartetError
+from quartet.errors import DamagedError, QuartetError
 from quartet.rpc.credentials import Credentials, Tls
+from quartet.rpc.settings import impatience
 from quartet.v1 import rendezvous_pb2 as pb
 from quartet.v1 import types_pb2
 from quartet.v1.rendezvous_pb2_grpc import RendezvousServiceStub
 from quartet.weights.link import JOIN_TIMEOUT, TIMEOUT
+from quartet.weights.manifest import REFUSED
+
+T = TypeVar("T")
 
 _POLL_SECONDS = 0.02
 
@@ -24,6 +29,7 @@ class Meeting:
     """A local store that comes to hold whatever any member sets in its own.
 
     NCCL and gloo thus get one of torch's own stores, and never call back into Python.
+    The trainer closes the table when a member leaves it, and so all learn of that.
     """
 
     def __init__(
@@ -31,6 +37,7 @@ class Meeting:
         address: str,
         table: str,
         credentials: Credentials,
+        options: Sequence[tuple[str, object]] = (),
         on_lost: Callable[[str], None] = lambda _: None,
     ) -> None:
         self.store = HashStore()
@@ -38,54 +45,87 @@ class Meeting:
         self._address, self._on_lost = address, on_lost
         self._known: set[str] = set()
         self._leaving = threading.Event()
-        self._loss = ""
-        self._channel = credentials.dial(grpc, address)
+        self._loss: QuartetError = DamagedError(f"{REFUSED}: an end has left the route for weights")
+        self._pause: float | None = _POLL_SECONDS
+        self._channel = credentials.dial(grpc, address, options)
         stub = RendezvousServiceStub(self._channel)
         call = stub.Meet(self._requests(table), metadata=credentials.metadata)
-        self._reader = threading.Thread(target=self._read, args=[call], daemon=True)
-        self._reader.start()
+        threading.Thread(target=self._read, args=[call], daemon=True).start()
 
     def _requests(self, table: str) -> Iterator[pb.MeetRequest]:
         yield pb.MeetRequest(table=table)
-        last = False
-        while not last:
-            last = self._leaving.wait(_POLL_SECONDS)
-            if self.store.num_keys() == len(self._known):
-                continue
-            new = set(self.store.list_keys()) - self._known
-            self._known.update(new)
-            yield pb.MeetRequest(entries={key: self.store.get(key) for key in new})
+        while not self._leaving.is_set():
+            pause = self._pause
+            if self.store.num_keys() != len(self._known):
+                new = set(self.store.list_keys()) - self._known
+                self._known.update(new)
+                yield pb.MeetRequest(entries={key: self.store.get(key) for key in new})
+            self._leaving.wait(pause)
 
     def _read(self, call: Any) -> None:
-        cause = "it closed the table"
         try:
             for response in call:
                 self._known.update(response.entries)
                 for key, value in response.entries.items():
                     self.store.set(key, value)
         except grpc.RpcError as error:
-            cause = str(error.details())
+            self._loss = QuartetError(
+                f"no contact with the trainer at {self._address}: {error.details()}"
+            )
         if not self._leaving.is_set():
-            self._loss = f"no contact with the trainer at {self._address}: {cause}"
             self._leaving.set()
-            self._on_lost(self._loss)
+            self._on_lost(str(self._loss))
+
+    def wait(
+        self,
+        done: Callable[[], object],
+        what: str,
+        patience: timedelta = TIMEOUT,
+        pause: float = 0,
+    ) -> None:
+        """Unlike torch's waits, this ends as soon as any member has gone."""
+        deadline = time.monotonic() + patience.total_seconds()
+        while not done():
+            if self._leaving.is_set() and not done():
+                raise self._loss
+            if time.monotonic() > deadline:
+                raise DamagedError(f"no word from {what} in {patience}")
+            time.sleep(pause)
 
     def wait_for_all(self, name: str, member: int, members: int, patience: timedelta) -> None:
-        """Unlike the store's own waits, this one ends as soon as the trainer gives up."""
         self.store.set(f"{name}/{member}", "")
-        deadline = time.monotonic() + patience.total_seconds()
-        for other in range(members):
-            while not self.store.check([f"{name}/{other}"]):
-                if self._leaving.wait(_POLL_SECONDS):
-                    raise QuartetError(self._loss)
-                if time.monotonic() > deadline:
-                    raise QuartetError(
-                        f"no word from {name} {other} in {patience}; can it reach {self._address}?"
-                    )
+        keys = [f"{name}/{other}" for other in range(members)]
+        self.wait(
+            lambda: self.store.check(keys),
+            f"some {name} that is to meet at {self._address}",
+            patience,
+            _POLL_SECONDS,
+        )
+
+    def get(self, key: str) -> bytes:
+        self.wait(lambda: self.store.check([key]), "the sender", pause=_POLL_SECONDS)
+        return self.store.get(key)
+
+    def run(self, connect: Callable[[], T]) -> T:
+        """On a thread that is left behind if a member goes, since torch would wait for it."""
+        outcome: futures.Future[T] = futures.Future()
+
+        def work() -> None:
+            try:
+                outcome.set_result(connect())
+            except Exception as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=work, daemon=True).start()
+        self.wait(lambda: futures.wait([outcome], _POLL_SECONDS).done, "an end", JOIN_TIMEOUT)
+        return outcome.result()
+
+    def settle(self) -> None:
+        """Nothing more will be set. From here on it only notices that a member has gone."""
+        self._pause = None
 
     def close(self) -> None:
         self._leaving.set()
-        self._reader.join(JOIN_TIMEOUT.total_seconds())
         self._channel.close()
 
 
@@ -95,10 +135,19 @@ def route_credentials(route: types_pb2.Route) -> Credentials:
     return credentials
 
 
+def route_options(route: types_pb2.Route) -> list[tuple[str, int]]:
+    return impatience(route.silence) if route.silence > 0 else []
+
+
 @contextlib.contextmanager
 def meet(route: types_pb2.Route, end: int) -> Iterator[Meeting]:
-    """End 0 is the sender. The block starts once all ends have come."""
-    meeting = Meeting(route.rendezvous, route.id, route_credentials(route))
-    with contextlib.closing(meeting):
+    """End 0 is the sender. The block links it up, between two waits for all the ends."""
+    meeting = Meeting(route.rendezvous, route.id, route_credentials(route), route_options(route))
+    try:
         meeting.wait_for_all("end", end, route.receivers + 1, TIMEOUT)
         yield meeting
+        meeting.wait_for_all("linked end", end, route.receivers + 1, JOIN_TIMEOUT)
+    except BaseException:
+        meeting.close()
+        raise
+    meeting.settle()

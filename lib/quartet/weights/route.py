@@ -10,8 +10,8 @@ from quartet.errors import DamagedError, InputError, QuartetError, summary
 from quartet.rpc.rendezvous import RANKS_TABLE, Rendezvous
 from quartet.v1 import types_pb2
 from quartet.weights import collective, shared, stream
-from quartet.weights.link import JOIN_TIMEOUT, Link
-from quartet.weights.manifest import Entry, Manifest, seal, verify
+from quartet.weights.link import Link
+from quartet.weights.manifest import REFUSED, Entry, Manifest, seal, verify
 from quartet.weights.meeting import meet, route_credentials
 
 _TRANSPORTS = {types_pb2.TRANSPORT_COLLECTIVE: collective, types_pb2.TRANSPORT_SHARED: shared}
@@ -28,26 +28,35 @@ def check_route(route: types_pb2.Route, index: int = 0) -> None:
     route_credentials(route)
 
 
-def open_route(
-    route: types_pb2.Route, manifest: Manifest, device: torch.device, rendezvous: Rendezvous | None
-) -> Link:
-    """`rendezvous` is the one that this process serves, if it is rank 0."""
-    link: Link
-    with meet(route, 0) as meeting:
-        store, capacity = meeting.store, max(manifest.sizes)
-        store.set("manifest", manifest.model_dump_json())
-        if route.transport == types_pb2.TRANSPORT_STREAM:
-            assert rendezvous is not None
-            link = stream.Sender(rendezvous, route, capacity)
-        else:
-            link = _TRANSPORTS[route.transport].Sender(store, route.receivers, capacity, device)
-        meeting.wait_for_all("linked end", 0, route.receivers + 1, JOIN_TIMEOUT)
-    return link
+class WeightSender:
+    def __init__(
+        self,
+        route: types_pb2.Route,
+        manifest: Manifest,
+        device: torch.device,
+        rendezvous: Rendezvous | None,
+    ) -> None:
+        """`rendezvous` is the one that this process serves, if it is rank 0."""
+        self._link: Link
+        with meet(route, 0) as meeting:
+            self._meeting, capacity = meeting, max(manifest.sizes)
+            meeting.store.set("manifest", manifest.model_dump_json())
+            if route.transport == types_pb2.TRANSPORT_STREAM:
+                assert rendezvous is not None
+                self._link = stream.Sender(meeting, rendezvous, route, capacity)
+            else:
+                sender = _TRANSPORTS[route.transport].Sender
+                self._link = sender(meeting, route.receivers, capacity, device)
+        self.buckets = self._link.buckets
+
+    def close(self) -> None:
+        self._meeting.close()
+        self._link.close()
 
 
 @torch.no_grad()
 def send(
-    links: Sequence[Link],
+    links: Sequence[WeightSender],
     manifest: Manifest,
     gathered: Iterable[Mapping[str, Tensor]],
     version: int,
@@ -64,6 +73,8 @@ def send(
                     entry.in_bucket(bucket).copy_(entry.in_tensor(tensors[entry.name]))
                 seal(bucket, version, position)
     except (QuartetError, OSError, RuntimeError) as error:
+        for link in links:
+            link.close()
         for _ in remaining:
             pass
         raise DamagedError(f"a route for weights has broken: {summary(error)}") from error
@@ -73,14 +84,14 @@ class WeightReceiver:
     def __init__(self, route: types_pb2.Route, index: int, device: torch.device) -> None:
         self._link: Link
         with meet(route, index + 1) as meeting:
-            self.manifest = Manifest.model_validate_json(meeting.store.get("manifest"))
+            self._meeting = meeting
+            self.manifest = Manifest.model_validate_json(meeting.get("manifest"))
             capacity = max(self.manifest.sizes)
             if route.transport == types_pb2.TRANSPORT_STREAM:
                 self._link = stream.Receiver(route, capacity)
             else:
                 receiver = _TRANSPORTS[route.transport].Receiver
-                self._link = receiver(meeting.store, index, route.receivers, capacity, device)
-            meeting.wait_for_all("linked end", index + 1, route.receivers + 1, JOIN_TIMEOUT)
+                self._link = receiver(meeting, index, route.receivers, capacity, device)
 
     def _verified(self, version: int) -> Iterator[list[tuple[Entry, Tensor]]]:
         buckets = self._link.buckets(self.manifest.sizes)
@@ -90,6 +101,10 @@ class WeightReceiver:
                 yield [
                     (entry, entry.in_bucket(bucket)) for entry in self.manifest.buckets[position]
                 ]
+        except (QuartetError, OSError, RuntimeError) as error:
+            if isinstance(error, DamagedError):
+                raise
+            raise DamagedError(f"{REFUSED}: their route has broken: {summary(error)}") from error
         finally:
             # A refused update is still taken to its end, so that both ends stay in step.
             for _ in buckets:
@@ -115,4 +130,5 @@ class WeightReceiver:
                 yield {entry.name: whole}
 
     def close(self) -> None:
+        self._meeting.close()
         self._link.close()

@@ -8,17 +8,18 @@ import json
 import mmap
 import os
 import secrets
+import select
 import socket
 import tempfile
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
-from torch.distributed import Store
 
 from quartet.errors import QuartetError
 from quartet.models.device import SHARED_MEMORY
 from quartet.weights.link import SLOTS, TIMEOUT
+from quartet.weights.meeting import Meeting
 
 
 def _unix_socket() -> socket.socket:
@@ -27,8 +28,16 @@ def _unix_socket() -> socket.socket:
     return end
 
 
-def _wait_for(peer: socket.socket) -> None:
-    if not peer.recv(1):
+def _ready(meeting: Meeting, end: socket.socket) -> socket.socket:
+    """Once it can be read."""
+    poll = select.poll()
+    poll.register(end, select.POLLIN)
+    meeting.wait(lambda: poll.poll(50), "the other end")
+    return end
+
+
+def _wait_for(meeting: Meeting, peer: socket.socket) -> None:
+    if not _ready(meeting, peer).recv(1):
         raise QuartetError("the other end of the route for weights has gone")
 
 
@@ -44,15 +53,18 @@ def _map(descriptor: int) -> Tensor:
 
 
 class Sender:
-    def __init__(self, store: Store, receivers: int, capacity: int, device: torch.device) -> None:
+    def __init__(
+        self, meeting: Meeting, receivers: int, capacity: int, device: torch.device
+    ) -> None:
+        self._meeting = meeting
         path = SHARED_MEMORY / f"quartet-{secrets.token_hex(8)}"
         with _unix_socket() as listener:
             listener.bind(str(path))
             try:
                 path.chmod(0o600)
                 listener.listen(receivers)
-                store.set("socket", str(path))
-                self._peers = [listener.accept()[0] for _ in range(receivers)]
+                meeting.store.set("socket", str(path))
+                self._peers = [_ready(meeting, listener).accept()[0] for _ in range(receivers)]
             finally:
                 path.unlink()
         for peer in self._peers:
@@ -85,12 +97,12 @@ class Sender:
     def buckets(self, sizes: Sequence[int]) -> Iterator[Tensor]:
         for position, size in enumerate(sizes):
             for peer in self._peers if position >= SLOTS else ():
-                _wait_for(peer)
+                _wait_for(self._meeting, peer)
             yield self._slots[position % SLOTS, :size]
             for peer in self._peers:
                 _signal(peer, self._slots)
         for peer in self._peers * min(SLOTS, len(sizes)):
-            _wait_for(peer)
+            _wait_for(self._meeting, peer)
 
     def close(self) -> None:
         for peer in self._peers:
@@ -99,11 +111,11 @@ class Sender:
 
 class Receiver:
     def __init__(
-        self, store: Store, index: int, receivers: int, capacity: int, device: torch.device
+        self, meeting: Meeting, index: int, receivers: int, capacity: int, device: torch.device
     ) -> None:
-        self._sender = _unix_socket()
-        self._sender.connect(store.get("socket"))
-        message, descriptors, _, _ = socket.recv_fds(self._sender, 4096, 1)
+        self._meeting, self._sender = meeting, _unix_socket()
+        self._sender.connect(meeting.get("socket"))
+        message, descriptors, _, _ = socket.recv_fds(_ready(meeting, self._sender), 4096, 1)
         if not message:
             raise QuartetError("the trainer could not share its memory; see its log")
         if device.type == "cuda":
@@ -117,7 +129,7 @@ class Receiver:
 
     def buckets(self, sizes: Sequence[int]) -> Iterator[Tensor]:
         for position, size in enumerate(sizes):
-            _wait_for(self._sender)
+            _wait_for(self._meeting, self._sender)
             yield self._slots[position % SLOTS, :size]
             _signal(self._sender, self._slots)
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 
 import grpc
 import numpy as np
@@ -14,13 +14,15 @@ from quartet.errors import QuartetError
 from quartet.rpc.rendezvous import Rendezvous
 from quartet.v1 import rendezvous_pb2, types_pb2
 from quartet.v1.rendezvous_pb2_grpc import RendezvousServiceStub
-from quartet.weights.link import SLOTS, TIMEOUT
-from quartet.weights.meeting import route_credentials
+from quartet.weights.link import SLOTS
+from quartet.weights.meeting import Meeting, route_credentials, route_options
 
 
 class Sender:
-    def __init__(self, rendezvous: Rendezvous, route: types_pb2.Route, capacity: int) -> None:
-        self._rendezvous, self._route = rendezvous, route
+    def __init__(
+        self, meeting: Meeting, rendezvous: Rendezvous, route: types_pb2.Route, capacity: int
+    ) -> None:
+        self._meeting, self._rendezvous, self._route = meeting, rendezvous, route
         self._slots = torch.zeros((SLOTS, capacity), dtype=torch.uint8)
 
     def buckets(self, sizes: Sequence[int]) -> Iterator[Tensor]:
@@ -29,16 +31,23 @@ class Sender:
         for position, size in enumerate(sizes):
             bucket = self._slots[position % SLOTS, :size]
             yield bucket
-            sending.result(TIMEOUT.total_seconds())
+            self._finish(sending)
             pieces = byte_chunks(bucket.numpy())
             sending = asyncio.run_coroutine_threadsafe(
                 self._rendezvous.push(self._route.id, self._route.receivers, pieces),
                 self._rendezvous.loop,
             )
-        sending.result(TIMEOUT.total_seconds())
+        self._finish(sending)
+
+    def _finish(self, sending: Future[None]) -> None:
+        try:
+            self._meeting.wait(lambda: wait([sending], 0.05).done, "a replica")
+            sending.result()
+        finally:
+            sending.cancel()
 
     def close(self) -> None:
-        self._rendezvous.loop.call_soon_threadsafe(self._rendezvous.close_route, self._route.id)
+        """Its calls end with the meeting."""
 
 
 class Receiver:
@@ -47,7 +56,7 @@ class Receiver:
     def __init__(self, route: types_pb2.Route, capacity: int) -> None:
         credentials = route_credentials(route)
         self._slot = np.empty(capacity, np.uint8)
-        self._channel = credentials.dial(grpc, route.rendezvous)
+        self._channel = credentials.dial(grpc, route.rendezvous, route_options(route))
         self._pieces = RendezvousServiceStub(self._channel).PullWeights(
             rendezvous_pb2.PullWeightsRequest(route_id=route.id), metadata=credentials.metadata
         )

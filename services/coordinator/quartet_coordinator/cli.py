@@ -93,6 +93,36 @@ def train(
         train(select_stages(stages, stage), stages, dry_run=dry_run)
 
 
+@app.command()
+def plan(
+    config: Annotated[Path, typer.Argument(help="A TOML file.", metavar="CONFIG")],
+    overrides: Overrides = None,
+    gpu: Annotated[
+        str | None,
+        typer.Option(help="Such as H100, or cpu. Default: this machine's.", metavar="TYPE"),
+    ] = None,
+    gpus: Annotated[
+        int | None, typer.Option(help="How many.", min=1, max=65536, metavar="N")
+    ] = None,
+    tokens: Annotated[
+        int | None,
+        typer.Option(
+            help="Take each prompt or example as so long, and read no data.",
+            min=1,
+            max=1 << 24,
+            metavar="N",
+        ),
+    ] = None,
+) -> None:
+    """Show the memory, layout and speed that a run would have. It reads no weights."""
+    with _reporting():
+        _keep_torch_out()
+        from quartet_coordinator.commands.plan import plan
+        from quartet_coordinator.config.stages import load_stages
+
+        plan(load_stages(config, overrides or []), gpu, gpus, tokens)
+
+
 def _sampling(overrides: list[str] | None, **options: float | None) -> list[str]:
     keys = {
         "samples": "rollout.samples_per_prompt",
@@ -162,13 +192,17 @@ def export(
     run: Annotated[Path, typer.Argument(help="A run folder.", metavar="RUN")],
     out: Annotated[Path, typer.Option(help="A new folder.", metavar="DIR")],
     step: Annotated[int | None, typer.Option(help="By default, the newest checkpoint's.")] = None,
+    adapter: Annotated[
+        bool | None,
+        typer.Option("--adapter/--merged", help="Of a LoRA run. By default as model.save has it."),
+    ] = None,
 ) -> None:
     """Write a checkpoint as a folder that transformers loads."""
     with _reporting():
         _keep_torch_out()
         from quartet_coordinator.commands.export import export
 
-        export(run, out, step)
+        export(run, out, step, adapter)
 
 
 @app.command(
@@ -201,6 +235,33 @@ def status(
         from quartet_coordinator.commands.status import show_status
 
         asyncio.run(show_status(run, every))
+
+
+@app.command()
+def join(
+    run: Annotated[Path, typer.Argument(help="A run folder.", metavar="RUN")],
+    role: Annotated[
+        str, typer.Argument(help="rollout, reward, reference or teacher.", metavar="ROLE")
+    ],
+    address: Annotated[str, typer.Argument(metavar="HOST:PORT")],
+) -> None:
+    """Add a running service to a live run, as a further replica."""
+    with _reporting():
+        from quartet_coordinator.commands.replicas import join
+
+        asyncio.run(join(run, role, address))
+
+
+@app.command()
+def leave(
+    run: Annotated[Path, typer.Argument(help="A run folder.", metavar="RUN")],
+    address: Annotated[str, typer.Argument(metavar="HOST:PORT")],
+) -> None:
+    """Take a replica out of a live run, once it has finished its work."""
+    with _reporting():
+        from quartet_coordinator.commands.replicas import leave
+
+        asyncio.run(leave(run, address))
 
 
 @app.command()

@@ -17,6 +17,7 @@ from quartet_coordinator.concurrency import together
 from quartet_coordinator.config.schema import Config
 from quartet_coordinator.controls import adapted_kl_coef, kl_estimate, kl_estimator, rate_share
 from quartet_coordinator.metrics import Metrics, oldest_version
+from quartet_coordinator.needs import base_is_reference
 from quartet_coordinator.shaping import Moments, shape_rewards, whiten
 from quartet_coordinator.types import Episode
 from quartet_coordinator.updates import SkipCounter, Updates, policy_loss
@@ -54,6 +55,15 @@ class Learner:
     async def update(self, episodes: Sequence[Episode], step: int, steps: int) -> Metrics:
         train, coef = self._train, self.state.kl_coef
         batch = EpisodeBatch(episodes)
+        if base_is_reference(self._config):
+            temperature = self._config.rollout.temperature
+            parts = batch.split(
+                await self._policy.forward(batch, temperature, without_adapter=True)
+            )
+            episodes = [
+                replace(e, reference_logprobs=p) for e, p in zip(episodes, parts, strict=True)
+            ]
+            batch = EpisodeBatch(episodes)
         experience, metrics = await self._experience(batch)
         estimate = self._estimate(experience)
         advantages = estimate.advantages

@@ -1,7 +1,9 @@
 """The training loop."""
 
+import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Sequence
 
 from quartet.errors import QuartetError
@@ -9,6 +11,7 @@ from quartet.telemetry.spans import note, span, within
 from quartet_coordinator.algorithms import ALGORITHMS
 from quartet_coordinator.display import Display, say_held_out
 from quartet_coordinator.evaluation import Evaluator
+from quartet_coordinator.interruption import Interruption
 from quartet_coordinator.learner import Learner
 from quartet_coordinator.metrics import Metrics, Stopwatch, oldest_version
 from quartet_coordinator.monitor import Monitor
@@ -19,11 +22,11 @@ from quartet_coordinator.run.journal import Journal
 from quartet_coordinator.source import NothingToLearn, OfflineSource, OnlineSource, Round, Source
 from quartet_coordinator.student import Student
 from quartet_coordinator.team import Team
-from quartet_coordinator.terminal import printable, say
+from quartet_coordinator.terminal import printable, report, say
 
 log = logging.getLogger(__name__)
 
-_SHOWN_SAMPLES = 4
+_SHOWN_SAMPLES, _SHOWING_SECONDS = 4, 300
 
 
 class Loop:
@@ -32,6 +35,7 @@ class Loop:
         self._plan, self._team, self._start = plan, team, start
         self._step = start.step
         self._monitor = monitor
+        self._saved_at = time.monotonic()
         algorithm, trainers = ALGORITHMS[config.algorithm], team.trainers
         self._samples = algorithm.samples
         player = Player(plan, team, monitor.queues)
@@ -56,31 +60,37 @@ class Loop:
     async def run(self) -> None:
         with span("begin"):
             baseline = await self._begin()
-        display = Display(self._step, self._steps, self._config)
+        display, interruption = Display(self._step, self._steps, self._config), Interruption.current
         try:
-            with display.showing():
+            with display.showing(), interruption.heeding():
                 await self._take_steps(display, baseline)
+                if interruption.asked.is_set() and self._step > self._start.step:
+                    await self._checkpoint()
+                    report(f"Saved step {self._step}.")
         except NothingToLearn:
             if self._step:
                 await self._export()
             raise
         finally:
             await self._source.close()
+        # An interruption takes effect here.
+        await asyncio.sleep(0)
         if not self._step:
             raise NothingToLearn("rollout.filter dropped every group, so nothing was trained")
         with span("finish"):
             await self._export()
             if self._samples:
                 # The model is saved, and a scorer that fails on these few should not say otherwise.
-                with contextlib.suppress(QuartetError):
-                    await self._show_samples()
+                with contextlib.suppress(QuartetError, TimeoutError):
+                    await asyncio.wait_for(self._show_samples(), _SHOWING_SECONDS)
 
     async def _take_steps(self, display: Display, baseline: Metrics) -> None:
         clock = Stopwatch()
-        while self._step < self._steps and (played := await self._source.next(self._step + 1)).kept:
+        while played := await self._next_round():
             clock.lap("wait")
             step = self._step = self._step + 1
             with within(played.span):
+                await self._team.weights.hold()
                 with span("train", episodes=len(played.kept)):
                     metrics = await self._learner.update(played.kept, step, self._steps)
                 clock.lap("train")
@@ -93,9 +103,29 @@ class Loop:
                 self._record(display, played, metrics | (baseline if step == 1 else {}), clock)
                 del played
                 clock.lap("record")
-                if step % self._config.train.checkpoint_every == 0:
-                    await self._checkpoint()
+                if self._is_checkpoint_due():
+                    await self._checkpoint(background=True)
                     clock.lap("checkpoint")
+
+    async def _next_round(self) -> Round | None:
+        """None at the end of the run, or when it is interrupted."""
+        interruption = Interruption.current
+        if self._step >= self._steps or interruption.asked.is_set():
+            return None
+        for trainer in self._team.trainers.values():
+            if trainer.peer.leaving:
+                if self._step:
+                    await self._checkpoint()
+                trainer.peer.fail(f"{trainer.peer} has left")
+                raise trainer.peer.loss
+        played = await interruption.unless_asked(self._source.next(self._step + 1))
+        return played if played and played.kept else None
+
+    def _is_checkpoint_due(self) -> bool:
+        """The last step's is written with the export."""
+        train, minutes = self._config.train, (time.monotonic() - self._saved_at) / 60
+        due = self._step % train.checkpoint_every == 0 or minutes >= train.checkpoint_minutes
+        return due and self._step < self._steps
 
     def _record(self, display: Display, played: Round, learned: Metrics, clock: Stopwatch) -> None:
         step, phases = self._step, clock.take()
@@ -112,8 +142,11 @@ class Loop:
     async def _begin(self) -> Metrics:
         """Bring every service to the starting point. Returns the evaluation before training."""
         step = self._start.step
+        checkpoints = self._plan.checkpoints
+        for later in (own for own in checkpoints.steps if own > step):
+            checkpoints.set_aside(later, "its manifest cannot be read")
         if step:
-            await self._plan.checkpoints.restore(step, self._team.trainers)
+            await checkpoints.restore(step, self._team.trainers)
         self._journal.rewind(self._start.journal_sizes)
         if self._samples:
             await self._team.weights.publish(step)
@@ -122,26 +155,33 @@ class Loop:
             say_held_out(baseline, "eval/before", "before training", self._config)
         return baseline
 
-    async def _checkpoint(self, *, exported: bool = False, offsets: Sequence[float] = ()) -> None:
+    async def _checkpoint(
+        self, *, background: bool = False, exported: bool = False, offsets: Sequence[float] = ()
+    ) -> None:
         progress = Progress(
             step=self._step,
             position=self._source.position,
             untrained=self._source.untrained,
             learner=self._learner.state,
             data_fingerprint=self._start.data_fingerprint,
+            models=self._start.models,
             journal_sizes=self._journal.sync(),
             exported=exported,
             heads=self._plan.dataset.heads,
             reward_offsets=list(offsets),
         )
         with span("checkpoint"):
-            await self._plan.checkpoints.save(progress, self._team.trainers)
+            await self._plan.checkpoints.save(progress, self._team.trainers, background=background)
+        self._saved_at = time.monotonic()
 
     async def _export(self) -> None:
         await self._checkpoint()
         offsets = await self._student.reward_offsets() if self._student else []
+        state = self._plan.checkpoints.folder(self._step) / "trainer"
         with self._plan.folder.replacing_model() as folder:
-            await self._team.trainers["trainer"].export(folder, self._plan.dataset.encoder, offsets)
+            await self._team.trainers["trainer"].export(
+                state, folder, self._plan.dataset.encoder, offsets
+            )
         await self._checkpoint(exported=True, offsets=offsets)
 
     async def _show_samples(self) -> None:

@@ -1,23 +1,27 @@
 """A run as seen from outside: its metrics for OpenTelemetry, and CoordinatorService."""
 
+import asyncio
 import contextlib
 import json
 import socket
 from collections import Counter, deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from functools import partial
 from typing import ClassVar
 
 from opentelemetry.metrics import Observation
 
+from quartet.errors import InputError
 from quartet.rpc.credentials import Credentials
 from quartet.rpc.guard import Guard
-from quartet.rpc.peer import Peer, ServiceError
+from quartet.rpc.peer import ServiceError
 from quartet.rpc.server import Server
 from quartet.telemetry.meters import gauge
 from quartet.v1 import coordinator_pb2 as pb
 from quartet.v1 import coordinator_pb2_grpc, info_pb2
 from quartet_coordinator.concurrency import together
+from quartet_coordinator.launch.cluster import Cluster
+from quartet_coordinator.launch.service import Service
 from quartet_coordinator.metrics import Metrics
 from quartet_coordinator.run.folder import RunFolder
 
@@ -40,31 +44,61 @@ class Monitor(coordinator_pb2_grpc.CoordinatorServiceServicer):
         self.queues = Counter(sampling=0, scoring=0, training=0)  # episodes
         self._step, self._steps = step, steps
         self._recent: deque[Metrics] = deque(maxlen=_RECENT_STEPS)
-        self._before: dict[Peer, info_pb2.Activity] = {}
+        self._before: dict[str, info_pb2.Activity] = {}  # by instance
+        self._furthest = step
+        self.cluster: Cluster | None = None
+        self.listeners: list[Callable[[Metrics], None]] = []
         Monitor.current = self
 
     def latest(self, key: str) -> list[Observation]:
         return [Observation(metrics[key]) for metrics in list(self._recent)[-1:] if key in metrics]
 
-    async def watch(self, peers: list[Peer]) -> None:
+    async def watch(self, cluster: Cluster) -> None:
         """Idle shares are counted from here."""
-        abouts = await together(peer.describe() for peer in peers)
-        self._before = {peer: about.activity for peer, about in zip(peers, abouts, strict=True)}
+        self.cluster = cluster
+        replicas = await together(map(self._replica, cluster.services))
+        self._before = {replica.now.instance: replica.now.activity for replica in replicas}
+
+    def begin(self, step: int) -> None:
+        self._step = step
+        self.queues.subtract(self.queues.copy())
 
     def record(self, step: int, steps: int, metrics: Metrics) -> None:
         self._step, self._steps = step, steps
         self._recent.append({"step": step, **metrics})
+        if self.cluster and step > self._furthest:
+            self._furthest = step
+            self.cluster.note_progress()
+        for listener in self.listeners:
+            listener(metrics)
 
-    async def _replica(self, peer: Peer) -> pb.ReplicaStatus:
-        status = pb.ReplicaStatus(role=peer.role, address=peer.address, before=self._before[peer])
-        with contextlib.suppress(ServiceError):
-            status.now.CopyFrom(await peer.describe(_ANSWER_SECONDS))
+    async def _replica(self, service: Service) -> pb.ReplicaStatus:
+        status = pb.ReplicaStatus(role=service.role, address=service.address)
+        if service.peer and service.about:
+            status.before.CopyFrom(self._before.get(service.about.instance, service.about.activity))
+            with contextlib.suppress(ServiceError):
+                status.now.CopyFrom(await service.peer.describe(_ANSWER_SECONDS))
         return status
+
+    @property
+    def _live(self) -> Cluster:
+        if self.cluster is None:
+            raise InputError("the run's services are still starting")
+        return self.cluster
+
+    async def Join(self, request: pb.JoinRequest, context: object) -> pb.JoinResponse:
+        await asyncio.shield(self._live.join(request.role, request.address))
+        return pb.JoinResponse()
+
+    async def Leave(self, request: pb.LeaveRequest, context: object) -> pb.LeaveResponse:
+        await asyncio.shield(self._live.leave(request.address))
+        return pb.LeaveResponse()
 
     async def GetStatus(
         self, request: pb.GetStatusRequest, context: object
     ) -> pb.GetStatusResponse:
-        replicas = await together(map(self._replica, self._before))
+        services = self.cluster.services if self.cluster else []
+        replicas = await together(self._replica(s) for s in services if not s.twin)
         means = {
             key: sum(metrics.get(key, 0) for metrics in self._recent) / len(self._recent)
             for key in set().union(*self._recent)

@@ -15,12 +15,20 @@ def uses_reference(config: Config) -> bool:
     return method.needs_reference if method else bool(config.train.kl_coef)
 
 
+def base_is_reference(config: Config) -> bool:
+    """Whether the trainer gives the reference's log-probabilities, with its adapter off."""
+    model = config.model
+    elsewhere = model.reference or config.services.reference
+    return bool(model.lora_rank and uses_reference(config) and not elsewhere)
+
+
 def needed_roles(config: Config) -> set[str]:
     """Named as in `[services]`."""
     if config.job in _JOBS:
         return _JOBS[config.job]
     algorithm, given = ALGORITHMS[config.algorithm], config.services
-    frozen = {"reference": uses_reference(config), "teacher": algorithm.has_teacher}
+    apart = uses_reference(config) and not base_is_reference(config)
+    frozen = {"reference": apart, "teacher": algorithm.has_teacher}
     roles = {
         "trainer": True,
         "critic": algorithm.has_critic,

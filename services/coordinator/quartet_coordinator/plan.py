@@ -1,6 +1,5 @@
 """Everything that can be known and checked before a model loads."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -8,7 +7,6 @@ from typing import Self
 
 from quartet.errors import InputError
 from quartet.functions import FunctionFile
-from quartet.gpus import visible_gpus
 from quartet.rpc.credentials import Tls
 from quartet.rpc.info import versions
 from quartet.v1.trainer_pb2 import HEAD_POLICY
@@ -19,33 +17,42 @@ from quartet_coordinator.data.dataset import Dataset
 from quartet_coordinator.data.schedule import Schedule
 from quartet_coordinator.data.summary import findings, first_example, length_distribution
 from quartet_coordinator.launch.addresses import PROGRAMS, check_addresses, given_addresses
-from quartet_coordinator.launch.placement import Placement, place
 from quartet_coordinator.learner import LearnerState
 from quartet_coordinator.run.checkpoints import Checkpoints, Progress
 from quartet_coordinator.run.folder import RunFolder
+from quartet_coordinator.run.provenance import revisions
+from quartet_coordinator.sizing.choice import Choice, check_divisions, choose
+from quartet_coordinator.sizing.demand import Demand, Work
+from quartet_coordinator.sizing.fit import Fit
+from quartet_coordinator.sizing.hardware import this_machine
 
 
-def placements_of(config: Config) -> list[Placement]:
+def layout_of(demand: Demand) -> Choice:
     """Of the local launcher. It also checks all that can be known of other services."""
+    config = demand.config
     if config.ray.address and find_spec("ray") is None:
         raise InputError("[ray] needs Ray, from Quartet's `ray` extra")
     check_addresses(config)
     Tls.from_environment()
-    placements = [] if config.ray.address else place(config, len(visible_gpus()))
-    for role in {placement.role for placement in placements} - {"reward"}:
+    check_divisions(demand)
+    if config.model.four_bit and not config.services.trainer and not find_spec("bitsandbytes"):
+        raise InputError("model.four_bit needs bitsandbytes, from Quartet's `qlora` extra")
+    choice = Choice([], Fit(), []) if config.ray.address else choose(demand, *this_machine())
+    for role in {placement.role for placement in choice.placements} - {"reward"}:
         if not {"torch", "torch" if role == "rollout" else "deepspeed"} <= versions().keys():
             raise InputError(
                 f"the run needs a {role} service; name one in services.{role}, or install "
                 f"Quartet's `{PROGRAMS[role]}` extra to have it started here"
             )
-    return placements
+    return choice
 
 
 @dataclass(frozen=True)
 class Plan:
     config: Config
     folder: RunFolder
-    placements: Sequence[Placement]
+    demand: Demand
+    layout: Choice
     dataset: Dataset
     schedule: Schedule
     checkpoints: Checkpoints
@@ -54,16 +61,18 @@ class Plan:
     def make(cls, config: Config) -> Self:
         folder = RunFolder(Path(config.run.dir))
         folder.check(config)
-        placements = placements_of(config)
+        check_addresses(config)
         for reward in config.scorers:
             check_custom(reward)
         if config.train.estimator:
             FunctionFile.read(config.train.estimator).load()
         dataset = Dataset(config)
         checkpoints = Checkpoints(folder.checkpoints, config.train.keep_checkpoints)
-        return cls(
-            config, folder, placements, dataset, Schedule(dataset.train, config), checkpoints
+        demand, schedule = (
+            Demand.of(config, Work.in_data(config, dataset)),
+            Schedule(dataset.train, config),
         )
+        return cls(config, folder, demand, layout_of(demand), dataset, schedule, checkpoints)
 
     def starting_point(self) -> Progress:
         path, fingerprint = self.folder.path, self.dataset.fingerprint()
@@ -76,6 +85,7 @@ class Plan:
                 )
             return Progress(
                 data_fingerprint=fingerprint,
+                models=revisions(self.config, {}),
                 learner=LearnerState(kl_coef=self.config.train.kl_coef),
             )
         if progress.data_fingerprint != fingerprint:
@@ -87,6 +97,7 @@ class Plan:
             raise InputError(
                 f"{path} is already at step {progress.step}, past the end that is asked for"
             )
+        revisions(self.config, progress.models)
         return progress
 
     def steps(self, start: Progress) -> int:
@@ -113,7 +124,7 @@ class Plan:
                 "rewards  " + " + ".join(f"{r.weight:g} x {r.title}" for r in config.rewards)
             )
         places = [f"{role} at {address}" for role, address in given_addresses(config)]
-        for placement in self.placements:
+        for placement in self.layout.placements:
             gpus = ",".join(map(str, placement.gpus))
             places.append(f"{placement.role} on {f'GPU {gpus}' if gpus else 'the CPU'}")
         if config.ray.address:
@@ -122,6 +133,7 @@ class Plan:
         return [
             *lines,
             f"services {', '.join(places)}",
+            *(f"layout   {reason}" for reason in self.layout.reasons),
             f"folder   {self.folder.path}{resuming}",
         ]
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from quartet.batch import Floats
 from quartet.errors import QuartetError
-from quartet.telemetry.spans import span
 from quartet_coordinator.algorithms import ALGORITHMS
-from quartet_coordinator.clients.balancer import Balancer
 from quartet_coordinator.clients.reference import ReferenceClient
+from quartet_coordinator.clients.rollout import Sampling
+from quartet_coordinator.clients.samplers import OnGroups
 from quartet_coordinator.concurrency import task_group, together
 from quartet_coordinator.metrics import Stopwatch
 from quartet_coordinator.plan import Plan
@@ -22,17 +22,12 @@ _CALL_SAMPLES = 64
 _CALLS_PER_STEP = 128
 
 
-def _work(attempt: Attempt) -> int:
-    return len(attempt.prompt.token_ids) + len(attempt.seeds) * attempt.prompt.max_new_tokens
-
-
 class Player:
     def __init__(self, plan: Plan, team: Team, queues: Counter[str]) -> None:
         # Where only some responses are trained on, the frozen models get only those, later.
         self._reinforces = bool(ALGORITHMS[plan.config.algorithm].estimate)
         self.queues = queues
         self._team = team
-        self._balancer = Balancer(team.replicas)
         self._stops = list(plan.dataset.encoder.stop_texts), plan.config.rollout.stop
 
     async def play(
@@ -49,37 +44,29 @@ class Player:
         played = sum(len(attempt.seeds) for attempt in attempts)
         self.queues.update(sampling=played)
         context = contextvars.copy_context()
-        shares: dict[int, list[Attempt]] = {}
-        for attempt in attempts:
-            shares.setdefault(self._balancer.assign(_work(attempt)), []).append(attempt)
 
         async def judge(groups: list[Group]) -> None:
             episodes.extend(await self._judge(groups, to_train))
             self.queues["scoring"] -= sum(len(group.trajectories) for group in groups)
 
-        async def sample(replica: int, share: Sequence[Attempt]) -> None:
-            most = max(1, _CALL_SAMPLES // len(share[0].seeds))
-            least = min(most, len(attempts) // _CALLS_PER_STEP or 1)
+        def listener() -> OnGroups:
             waiting: list[Group] = []
-            remaining = len(share)
 
-            def on_groups(groups: list[Group]) -> None:
-                nonlocal remaining
-                self._balancer.finish(replica, sum(_work(group.attempt) for group in groups))
+            def on_groups(groups: list[Group], to_come: int) -> None:
+                most = max(1, _CALL_SAMPLES // len(groups[0].trajectories))
+                least = min(most, len(attempts) // _CALLS_PER_STEP or 1)
                 ended = sum(len(group.trajectories) for group in groups)
                 self.queues.update(sampling=-ended, scoring=ended)
                 waiting.extend(groups)
-                while waiting and len(waiting) >= min(least, remaining):
+                while waiting and (len(waiting) >= least or not to_come):
                     call, waiting[:] = waiting[:most], waiting[most:]
-                    remaining -= len(call)
                     tasks.create_task(judge(call), context=context.copy())
 
-            client = self._team.replicas[replica]
-            with span("sample", prompts=len(share), policy_version=version):
-                await client.generate(share, temperature, *self._stops, version, on_groups)
+            return on_groups
 
         async with task_group() as tasks:
-            await together(sample(replica, share) for replica, share in shares.items())
+            sampling = Sampling(temperature, *self._stops, version)
+            await self._team.samplers.generate(attempts, sampling, listener)
             if stopwatch:
                 stopwatch.lap("sample")
         if stopwatch:

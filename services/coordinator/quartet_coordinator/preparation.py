@@ -7,9 +7,10 @@ import numpy as np
 
 from quartet.batch import offsets_of
 from quartet_coordinator.algorithms.method import Method
-from quartet_coordinator.clients.reference import ReferenceClient
+from quartet_coordinator.clients.reference import BaseReference, ReferenceClient
 from quartet_coordinator.concurrency import together
 from quartet_coordinator.data.readers import scored_sequences
+from quartet_coordinator.needs import base_is_reference
 from quartet_coordinator.plan import Plan
 from quartet_coordinator.team import Team
 from quartet_coordinator.types import Example, Tokens, joined
@@ -54,14 +55,17 @@ class Preparer:
     def __init__(self, plan: Plan, team: Team, method: Method) -> None:
         self._config, self._encoder, self._team = plan.config, plan.dataset.encoder, team
         self._conditions = method.conditions and bool(plan.config.rewards)
-        if self._conditions or team.reference:
+        self._reference: ReferenceClient | BaseReference | None = team.reference
+        if base_is_reference(plan.config):
+            self._reference = BaseReference(team.trainers["trainer"])
+        if self._conditions or self._reference:
             self._notes = _Notes(plan)
 
     async def prepare(self, examples: Sequence[Example]) -> list[Example]:
         """Without any that could not be scored."""
         if self._conditions:
             return await self._conditioned(examples)
-        if reference := self._team.reference:
+        if reference := self._reference:
             return await self._with_reference(examples, reference)
         if teacher := self._team.teacher:
             parts = _shares(examples, teacher.replicas)
@@ -71,7 +75,7 @@ class Preparer:
         return list(examples)
 
     async def _with_reference(
-        self, examples: Sequence[Example], model: ReferenceClient
+        self, examples: Sequence[Example], model: ReferenceClient | BaseReference
     ) -> list[Example]:
         known = {example: self._notes.get(example) for example in examples}
         parts = _shares(

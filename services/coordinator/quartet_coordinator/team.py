@@ -1,124 +1,127 @@
 """The run's services, loaded with its models and joined to each other."""
 
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Coroutine
+from typing import Any
 
-from quartet.rpc.peer import Peer
-from quartet.v1 import rollout_pb2, types_pb2
-from quartet_coordinator.clients.reference import ReferenceClient
-from quartet_coordinator.clients.rollout import RolloutClient
-from quartet_coordinator.clients.score_hosts import GrpcHost, ScoreHost
-from quartet_coordinator.clients.scoring import Scorers
+from quartet.rpc.peer import Peer, ServiceError
+from quartet.v1 import reward_pb2, rollout_pb2, trainer_pb2, types_pb2
+from quartet.v1.reward_pb2_grpc import ScorerRegistryServiceStub
+from quartet_coordinator.clients.scoring import PooledHost, Scorers
 from quartet_coordinator.clients.trainer import TrainerClient
 from quartet_coordinator.concurrency import together
-from quartet_coordinator.config.schema import Config, Reward
 from quartet_coordinator.launch.cluster import Cluster
+from quartet_coordinator.loading import Loader
 from quartet_coordinator.needs import needed_roles
 from quartet_coordinator.plan import Plan
+from quartet_coordinator.sizing.fit import TRAINERS
+from quartet_coordinator.turns import Phase, Turns
 from quartet_coordinator.weight_sync import WeightSync
 
-_GPU_SHARE_ALONE, _GPU_SHARE_CROWDED = 0.85, 0.3
 
-
-async def load_replica(
-    peer: Peer, cluster: Cluster, config: Config, max_length: int
-) -> RolloutClient:
-    share, replica = config.rollout.gpu_memory_fraction, RolloutClient(peer)
-    if share == "auto":
-        share = _GPU_SHARE_CROWDED if cluster.shares_gpu(peer, config) else _GPU_SHARE_ALONE
-    await replica.load(config, max_length, share)
-    return replica
-
-
-def score_hosts(reward: Reward, cluster: Cluster) -> list[ScoreHost]:
-    if reward.is_custom:
-        return [cluster.custom[reward]]
-    return [GrpcHost(reward, peer) for peer in cluster.peers["reward"]]
-
-
-@dataclass(frozen=True)
 class Team:
-    trainers: dict[str, TrainerClient]  # by role
-    replicas: list[RolloutClient]
-    scorers: Scorers
-    examiners: Scorers  # the same and, at no weight, those that are only watched
-    reference: ReferenceClient | None
-    teacher: ReferenceClient | None
-    weights: WeightSync
-
-    @classmethod
-    async def load(cls, plan: Plan, cluster: Cluster) -> Self:
-        config, dataset, peers, roles = (
-            plan.config,
-            plan.dataset,
-            cluster.peers,
-            needed_roles(plan.config),
-        )
-        trainers: dict[str, TrainerClient] = {
-            r: TrainerClient(peers[r][0]) for r in ("trainer", "critic") if r in roles
-        }
-        hosts = {reward: score_hosts(reward, cluster) for reward in config.rewards}
-        watched = {
-            r.model_copy(update={"weight": 0.0}): score_hosts(r, cluster)
-            for r in config.eval.rewards
-        }
-        stops = dataset.encoder.stop_texts
-        scorers, examiners = Scorers(hosts, stops), Scorers(hosts | watched, stops)
-        names = {"reference": config.model.reference, "teacher": config.model.teacher}
-        frozen = {
-            role: ReferenceClient(
-                peers.get(role) or peers["reward"], name or config.model.name, config
-            )
-            for role, name in names.items()
+    def __init__(self, plan: Plan, cluster: Cluster) -> None:
+        config, dataset, roles = plan.config, plan.dataset, needed_roles(plan.config)
+        self.cluster, self._loader = cluster, Loader(plan.demand, cluster)
+        loader, turns = self._loader, Turns(self._clear_for if self._loader.sleeps else None)
+        sampling, self._training = turns.of(Phase.SAMPLING), turns.of(Phase.TRAINING)
+        self._trainers = {
+            role: loader.trainer(role, dataset.heads, self._training)
+            for role in TRAINERS
             if role in roles
         }
-        replicas: dict[Peer, RolloutClient] = {}
+        self.trainers: dict[str, TrainerClient] = {}  # by role, since the last `regroup`
+        self.samplers = loader.samplers(dataset.max_length, sampling)
+        self._samples = "rollout" in roles
+        self.reference, self.teacher = (
+            loader.frozen(role, sampling) if role in roles else None
+            for role in ("reference", "teacher")
+        )
+        watched = [reward.model_copy(update={"weight": 0.0}) for reward in config.eval.rewards]
+        hosts = {reward: loader.score_host(reward, sampling) for reward in config.rewards}
+        self._hosts = hosts | {
+            own: loader.score_host(reward, sampling)
+            for own, reward in zip(watched, config.eval.rewards, strict=True)
+        }
+        self.scorers = Scorers(hosts, dataset.encoder.stop_texts)
+        # The same and, at no weight, those that are only watched.
+        self.examiners = Scorers(self._hosts, dataset.encoder.stop_texts)
+        self.weights = WeightSync(self.samplers.pool, config, turns.of(Phase.SYNC))
+        self.samplers.catch_up = self.weights.catch_up
 
-        async def add_replica(peer: Peer) -> None:
-            replicas[peer] = await load_replica(peer, cluster, config, dataset.max_length)
-
-        samplers = peers.get("rollout", [])
+    async def load(self) -> None:
+        scorers = {r: host.pool for r, host in self._hosts.items() if isinstance(host, PooledHost)}
         # A fault in a user's function should not wait for the models.
-        await examiners.load(config, models=False)
-        # vLLM sizes its cache from the memory that is free, which must not move while it looks.
-        await together(add_replica(peer) for peer in samplers if cluster.shares_gpu(peer, config))
-        await together(
-            [
-                *(add_replica(peer) for peer in samplers if peer not in replicas),
-                *(trainer.load(config, dataset.heads) for trainer in trainers.values()),
-                examiners.load(config, models=True),
-                *(model.load() for model in frozen.values()),
-            ]
-        )
-        ordered = [replicas[peer] for peer in samplers]
-        weights = WeightSync(trainers["trainer"], ordered)
-        await weights.connect(config.weights.transport)
-        return cls(
-            trainers,
-            ordered,
-            scorers,
-            examiners,
-            frozen.get("reference"),
-            frozen.get("teacher"),
-            weights,
-        )
+        await together(pool.open() for reward, pool in scorers.items() if not reward.model)
+        pools: list[Any] = [self.samplers.pool] * self._samples
+        if pools and self._loader.replicas_have_neighbours:
+            # vLLM sizes its cache from the memory that is free, which must not move while it looks.
+            await pools.pop().open()
+        pools += [pool for reward, pool in scorers.items() if reward.model]
+        pools += [model.pool for model in (self.reference, self.teacher) if model]
+        await together(pool.open() for pool in [*pools, *self._trainers.values()])
+
+    async def regroup(self, *, afresh: bool) -> None:
+        """Waits for every trainer. If `afresh`, one that has trained loads its model again."""
+        for role, pool in self._trainers.items():
+            await pool.wait(lambda: pool.members)  # noqa: B023
+            (self.trainers[role],) = pool.members.values()
+        for trainer in self.trainers.values():
+            if afresh and not trainer.untouched:
+                async with self._training():
+                    await trainer.load()
+        await self.weights.connect(self.trainers["trainer"])
+
+    async def _clear_for(self, phase: Phase) -> None:
+        calls: list[Coroutine[Any, Any, None]] = []
+        if phase is not Phase.SAMPLING:
+            replicas, meets = self.samplers.pool.members, self._loader.meets_trainers
+            calls += [replica.sleep() for peer, replica in replicas.items() if meets(peer)]
+            holders = (
+                p for role in ("reward", "reference", "teacher") for p in self.cluster.peers(role)
+            )
+            calls += map(_put_to_sleep, filter(meets, holders))
+        for role, pool in self._trainers.items() if phase is not Phase.TRAINING else ():
+            keep = phase is Phase.SYNC and role == "trainer"
+            calls += [trainer.sleep(keep_weights=keep) for trainer in pool.members.values()]
+        await together(map(_unless_lost, calls))
 
     def describe(self) -> list[str]:
         engines = {
             _word(rollout_pb2.Engine.Name(replica.loaded.engine))
             + (f" ({replica.loaded.engine_reason})" if replica.loaded.engine_reason else "")
-            for replica in self.replicas
+            for replica in self.samplers.pool.members.values()
         }
         transports = {_word(types_pb2.Transport.Name(r.transport)) for r in self.weights.routes}
-        trainer = self.trainers["trainer"].loaded
-        ranks = f"{len(trainer.devices)} rank{'s' * (len(trainer.devices) > 1)}"
-        precision = _word(types_pb2.Precision.Name(trainer.precision))
+        loaded, request = self.trainers["trainer"].loaded, self.trainers["trainer"].request
+        trainer = [
+            f"DeepSpeed ZeRO-{loaded.zero_stage}",
+            f"{len(loaded.devices)} rank{'s' * (len(loaded.devices) > 1)}",
+            _word(types_pb2.Precision.Name(loaded.precision)),
+            *[f"offload of {_word(trainer_pb2.Offload.Name(request.offload))}"]
+            * bool(request.offload),
+            *[f"{'Q' * request.model.four_bit}LoRA"] * request.model.HasField("adapter"),
+            *["in turns with sampling"] * self._loader.sleeps,
+        ]
         lines = [
             f"engine   {', '.join(sorted(engines))}",
-            f"trainer  DeepSpeed ZeRO-{trainer.zero_stage}, {ranks}, {precision}",
+            f"trainer  {', '.join(trainer)}",
             f"weights  {', '.join(sorted(transports))}",
         ]
-        return lines if self.replicas else lines[1:2]
+        return lines if self._samples else lines[1:2]
+
+
+async def _put_to_sleep(peer: Peer) -> None:
+    request = reward_pb2.ScorerRegistryServiceSleepRequest()
+    with peer.errors():
+        await ScorerRegistryServiceStub(peer.channel).Sleep(request, metadata=peer.metadata)
+
+
+async def _unless_lost(call: Coroutine[Any, Any, None]) -> None:
+    try:
+        await call
+    except ServiceError as error:
+        if not await error.is_loss():
+            raise
 
 
 def _word(enum_name: str) -> str:

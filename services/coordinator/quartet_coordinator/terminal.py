@@ -1,6 +1,8 @@
 """Text for a terminal."""
 
+import logging
 import sys
+from collections.abc import Sequence
 from typing import TextIO
 
 
@@ -11,3 +13,16 @@ def printable(text: str, keep: str = "") -> str:
 
 def say(text: str = "", file: TextIO | None = None) -> None:
     print(printable(text, keep="\n"), file=file or sys.stdout, flush=True)
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The first row is the headings. Empty columns are left out."""
+    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    widths = [max(map(len, column)) for column in columns]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in zip(*columns, strict=True)]
+
+
+def report(event: str) -> None:
+    """Something that happened to the run, for the terminal and the log."""
+    logging.getLogger("quartet_coordinator").warning("%s", event)
+    say(event)

@@ -83,7 +83,7 @@ class Updates:
         for mini in self._mini_batches(
             batch.adding(sampler_logprobs=[t.logprobs for t in trajectories])
         ):
-            if not (loss.kl_coef or loss.entropy_coef or train.loss):
+            if not (loss.kl_coef or loss.entropy_coef or train.loss or train.router_coef):
                 # Then an episode with no advantage adds nothing to the loss or its gradient. One
                 # always stays, since momentum moves the weights even at a zero gradient.
                 useful = [i for i, own in enumerate(mini.columns["advantages"]) if own.any()]

@@ -1,7 +1,13 @@
 import argparse
 
 from quartet.gpus import visible_gpus
-from quartet.rpc.process import add_batch_option, add_function_option, run_service, service_parser
+from quartet.rpc.process import (
+    add_batch_option,
+    add_function_option,
+    add_gpus_option,
+    run_service,
+    service_parser,
+)
 
 
 async def main(options: argparse.Namespace) -> None:
@@ -16,7 +22,7 @@ async def main(options: argparse.Namespace) -> None:
 
     functions = Registry(options.function)
     service = RewardService(functions, options.max_batch_mib)
-    profile = Profile("reward", visible_gpus()[:1], functions.messages)
+    profile = Profile("reward", visible_gpus(), functions.messages)
     await serve(options, profile, service, service.leases)
 
 
@@ -24,6 +30,7 @@ if __name__ == "__main__":
     parser = service_parser("reward", "Score responses, and serve a reference model.")
     add_function_option(parser, "scoring")
     add_batch_option(parser)
+    add_gpus_option(parser)
     # For launchers: import torch while the other services do, and not at the first request.
     parser.add_argument("--expect-models", action="store_true", help=argparse.SUPPRESS)
     run_service(parser.parse_args(), main)

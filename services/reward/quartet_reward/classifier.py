@@ -12,14 +12,18 @@ from quartet.pretrained import context_length, is_a, load_config, load_tokenizer
 from quartet.rpc.worker import Worker
 from quartet.v1 import reward_pb2
 from quartet_reward.batches import batches_by_length, padded
+from quartet_reward.frozen import Frozen
 from quartet_reward.process import ProcessScorer
 from quartet_reward.scorer import Score, Scorer, conversation
 
 
-class ModelScorer:
+class ModelScorer(Frozen):
     def __init__(self, spec: reward_pb2.ModelScorer, worker: Worker) -> None:
         self._worker = worker
-        self._model = load_model(AutoModelForSequenceClassification, spec.model, local_device())
+        self._model = load_model(
+            AutoModelForSequenceClassification, spec.model, local_device(), spread=True
+        )
+        super().__init__(self._model)
         config = self._model.config
         classes = {name: int(index) for index, name in (config.id2label or {}).items()}
         if (spec.label or len(classes) > 1) and spec.label not in classes:
@@ -55,6 +59,7 @@ class ModelScorer:
         ), True
 
     def _score(self, samples: Sequence[reward_pb2.Sample]) -> list[Score]:
+        self.wake()
         encoded = [self._encode(sample) for sample in samples]
         rewards: dict[int, float] = {}
         for rows in batches_by_length([len(ids) for ids, _ in encoded], self._model.device):

@@ -12,6 +12,7 @@ from typing import Any, SupportsFloat
 from quartet.errors import InputError
 from quartet.functions import FunctionFile
 from quartet.v1 import reward_pb2
+from quartet_reward.fairness import FairQueue
 from quartet_reward.scorer import Failure, Score, conversation
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,7 @@ class FunctionScorer:
             ) from error
         self._function = function
         self._threads = ThreadPoolExecutor(_THREADS, file.name)
+        self._queue = FairQueue(_THREADS)
 
     async def score(self, samples: Sequence[reward_pb2.Sample]) -> list[Score | Failure]:
         return await asyncio.gather(*map(self._score, samples))
@@ -42,7 +44,8 @@ class FunctionScorer:
         extra = {"messages": conversation(sample)} if self._takes_messages else {}
         call = partial(self._function, sample.prompt, sample.response, label, **extra)
         try:
-            value = await asyncio.wrap_future(self._threads.submit(_guarded, call))
+            async with self._queue.turn():
+                value = await asyncio.wrap_future(self._threads.submit(_guarded, call))
             return _as_score(await value if inspect.isawaitable(value) else value)
         except (Exception, SystemExit) as error:
             log.exception("%s failed", self._file.name)

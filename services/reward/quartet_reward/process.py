@@ -13,13 +13,17 @@ from quartet.rpc.worker import Worker
 from quartet.steps import encode_steps
 from quartet.v1 import reward_pb2
 from quartet_reward.batches import batches_by_length, padded
+from quartet_reward.frozen import Frozen
 from quartet_reward.scorer import Failure, Score, conversation
 
 
-class ProcessScorer:
+class ProcessScorer(Frozen):
     def __init__(self, spec: reward_pb2.ModelScorer, worker: Worker) -> None:
         self._worker = worker
-        self._model = load_model(AutoModelForTokenClassification, spec.model, local_device())
+        self._model = load_model(
+            AutoModelForTokenClassification, spec.model, local_device(), spread=True
+        )
+        super().__init__(self._model)
         if self._model.config.num_labels != 2 or spec.label:
             raise InputError("a process reward model has two outputs, bad and good, and no `label`")
         self._tokenizer = load_tokenizer(spec.model.name)
@@ -43,6 +47,7 @@ class ProcessScorer:
 
     @torch.no_grad()
     def _score(self, samples: Sequence[reward_pb2.Sample]) -> list[Score | Failure]:
+        self.wake()
         encoded = list(map(self._encode, samples))
         fitting = [row for row, (ids, _) in enumerate(encoded) if len(ids) <= self._limit]
         scores: dict[int, Score] = {}

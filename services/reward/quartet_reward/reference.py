@@ -10,19 +10,22 @@ from quartet.models.device import local_device
 from quartet.models.packing import target_index
 from quartet.models.policy import Policy
 from quartet.v1 import types_pb2
+from quartet_reward.frozen import Frozen
 
 _MOST_LIKELIEST = 1024
 
 
-class Reference:
+class Reference(Frozen):
     def __init__(self, spec: types_pb2.ModelSpec) -> None:
         self._device = local_device()
-        self._policy = Policy.load(spec, self._device).freeze()
+        self._policy = Policy.load(spec, self._device, spread=True).freeze()
+        super().__init__(self._policy)
 
     @torch.no_grad()
     def logprobs(self, batch: Batch, temperature: float) -> Floats:
         decoder = self._policy.decoder
         decoder.check(batch)
+        self.wake()
         result = np.empty(batch.targets, np.float32)
         (micro_batches,) = decoder.plan(batch, default_token_budget(self._device))
         for micro in filter(None, micro_batches):
@@ -35,6 +38,7 @@ class Reference:
         """[targets x count] each."""
         decoder, head = self._policy.decoder, self._policy.head
         decoder.check(batch)
+        self.wake()
         among = min(among or len(head.weight), len(head.weight))
         if count > min(among, _MOST_LIKELIEST):
             raise InputError(f"top_k is at most {_MOST_LIKELIEST}, and at most the vocabulary")
@@ -42,7 +46,7 @@ class Reference:
         ids = np.empty((batch.targets, count), np.int32)
         (micro_batches,) = decoder.plan(batch, default_token_budget(self._device))
         for micro in filter(None, micro_batches):
-            found = head.likeliest(decoder.hidden_states(batch, micro), count, among)
+            found = head.likeliest(self._policy.hidden_states(batch, micro), count, among)
             index = target_index(batch, micro)
             logprobs[index], ids[index] = (part.cpu().numpy() for part in found)
         return logprobs.ravel(), ids.ravel()

@@ -12,11 +12,11 @@ from quartet.functions import Registry
 from quartet.rpc.lease import Leases
 from quartet.rpc.settings import LEASE_KEY
 from quartet.rpc.streams import check_temperature, read_batch
-from quartet.rpc.worker import Worker
 from quartet.telemetry.activity import activity
 from quartet.telemetry.spans import note
 from quartet.v1 import reward_pb2 as pb
 from quartet.v1 import reward_pb2_grpc as stubs
+from quartet_reward.fairness import USUAL_PRIORITY, FairWorker, caller
 from quartet_reward.function import FunctionScorer
 from quartet_reward.rules import RULES
 from quartet_reward.scorer import Scorer, to_result
@@ -53,7 +53,7 @@ class RewardService(
         self.leases = Leases(self._unload, exclusive=False)
         self._functions = functions
         self._max_batch_mib = max_batch_mib
-        self._worker = Worker()
+        self._worker = FairWorker()
         self._scorers: Shelf[Scorer] = Shelf()
         self._references: Shelf[Reference] = Shelf()
         self._only_function = ""
@@ -67,6 +67,10 @@ class RewardService(
                     torch.cuda.empty_cache()
 
         await self._worker.run(unload)
+
+    def _note_caller(self, context: object) -> None:
+        if claim := self.leases.runs.get(lease := _lease(context)):
+            caller.set((lease, claim.priority or USUAL_PRIORITY))
 
     def _make_scorer(self, request: pb.LoadScorerRequest) -> Scorer:
         if request.HasField("model"):
@@ -90,6 +94,15 @@ class RewardService(
     ) -> pb.LoadScorerResponse:
         return pb.LoadScorerResponse(scorer_id=await self._load_scorer(request, _lease(context)))
 
+    async def Sleep(
+        self, request: pb.ScorerRegistryServiceSleepRequest, context: object
+    ) -> pb.ScorerRegistryServiceSleepResponse:
+        def sleep() -> int:
+            held = [*self._scorers, *self._references]
+            return sum(model.sleep() for model in held if hasattr(model, "sleep"))
+
+        return pb.ScorerRegistryServiceSleepResponse(freed=await self._worker.run(sleep))
+
     async def _default_scorer(self) -> str:
         """For a caller that takes this for a custom service."""
         if len(functions := self._functions.messages) != 1:
@@ -103,6 +116,7 @@ class RewardService(
         if (count := len(request.samples)) > _MOST_SAMPLES:
             raise LimitError(f"a call may score {_MOST_SAMPLES} samples, not {count}")
         note(samples=count)
+        self._note_caller(context)
         scorer = self._scorers[request.scorer_id or await self._default_scorer()]
         outcomes = await scorer.score(request.samples)
         activity.count(scores=count)
@@ -125,6 +139,7 @@ class RewardService(
         self, request_iterator: AsyncIterator[pb.LogProbsRequest], context: object
     ) -> AsyncIterator[pb.LogProbsResponse]:
         spec, batch = await read_batch(request_iterator, self._max_batch_mib)
+        self._note_caller(context)
         reference = self._references[spec.reference_id]
         check_temperature(spec.temperature)
         if spec.top_k:

@@ -1,7 +1,7 @@
 """Scorers and models, loaded once for all the runs that use them."""
 
 import hashlib
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from typing import Generic, TypeVar
 
 from google.protobuf.message import Message
@@ -30,6 +30,9 @@ class Shelf(Generic[T]):
         if key not in self._items:
             raise NotLoadedError(f"nothing is loaded as {key!r:.40}; was the service restarted?")
         return self._items[key][0]
+
+    def __iter__(self) -> Iterator[T]:
+        return (item for item, _ in self._items.values())
 
     def keep_for(self, leases: Container[str]) -> int:
         """Drop the rest, and count them. What was loaded without a lease stays for good."""

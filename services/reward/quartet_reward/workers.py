@@ -7,6 +7,7 @@ import os
 import sys
 from asyncio.subprocess import PIPE, Process
 
+from quartet_reward.fairness import FairQueue
 from quartet_reward.scorer import Failure, Score
 
 SECONDS = 5
@@ -20,10 +21,10 @@ class KillableWorkers:
     def __init__(self, module: str) -> None:
         self._module = module
         self._idle: list[Process] = []
-        self._places = asyncio.Semaphore(min(_MOST_WORKERS, len(os.sched_getaffinity(0))))
+        self._places = FairQueue(min(_MOST_WORKERS, len(os.sched_getaffinity(0))))
 
     async def score(self, task: object) -> Score | Failure:
-        async with self._places:
+        async with self._places.turn():
             worker = self._idle.pop() if self._idle else None
             try:
                 if worker is None:

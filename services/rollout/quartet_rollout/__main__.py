@@ -1,7 +1,7 @@
 import argparse
 
 from quartet.gpus import visible_gpus
-from quartet.rpc.process import add_interface_option, run_service, service_parser
+from quartet.rpc.process import add_gpus_option, add_interface_option, run_service, service_parser
 
 
 async def main(options: argparse.Namespace) -> None:
@@ -12,9 +12,7 @@ async def main(options: argparse.Namespace) -> None:
 
     service = RolloutService()
     try:
-        await serve(
-            options, Profile("rollout", visible_gpus()[:1]), service, Leases(service.unload)
-        )
+        await serve(options, Profile("rollout", visible_gpus()), service, Leases(service.unload))
     finally:
         service.shut_down()
 
@@ -22,4 +20,5 @@ async def main(options: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = service_parser("rollout", "Sample from a policy.")
     add_interface_option(parser)
+    add_gpus_option(parser)
     run_service(parser.parse_args(), main)

@@ -47,16 +47,19 @@ class Response:
 
 
 class Engine(Protocol):
-    device: types_pb2.Device
+    devices: list[types_pb2.Device]  # of each worker that receives weights
 
     def generate(
         self, groups: Sequence[Group], sampling: Sampling
     ) -> AsyncGenerator[list[Response], None]:
         """Yield responses as they end. Closing the generator abandons the others."""
 
-    async def join_route(self, route: types_pb2.Route, index: int) -> None: ...
+    async def join_route(self, workers: Sequence[rollout_pb2.Membership]) -> None: ...
 
     async def receive_weights(self, version: int) -> None:
         """Running samples go on as if the new weights had read their text. On failure they fail."""
+
+    async def sleep(self) -> None:
+        """Only while idle. It wakes by itself, as far as each later call needs."""
 
     def close(self) -> None: ...

@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Sequence
 
-from quartet.errors import StateError
-from quartet.v1 import types_pb2
+from quartet.errors import InputError, StateError
+from quartet.v1 import rollout_pb2
 from quartet_rollout.engine import Engine, Group, Response, Sampling
 
 
@@ -14,6 +14,7 @@ class Replica:
         self.engine = engine
         self._version: int | None = 0
         self._joined = False
+        self._calls = 0
         self._updating = asyncio.Lock()
 
     async def generate(
@@ -23,14 +24,20 @@ class Replica:
             if self._version is None or self._version < version:
                 held = "no whole version" if self._version is None else f"version {self._version}"
                 raise StateError(f"policy version {version} was asked for, but it holds {held}")
-        async with contextlib.aclosing(self.engine.generate(groups, sampling)) as stream:
-            async for responses in stream:
-                yield responses
+            self._calls += 1
+        try:
+            async with contextlib.aclosing(self.engine.generate(groups, sampling)) as stream:
+                async for responses in stream:
+                    yield responses
+        finally:
+            self._calls -= 1
 
-    async def join_route(self, route: types_pb2.Route, index: int) -> None:
+    async def join_route(self, workers: Sequence[rollout_pb2.Membership]) -> None:
+        if len(workers) != len(self.engine.devices):
+            raise InputError(f"each of its {len(self.engine.devices)} workers needs a route")
         async with self._updating:
             self._joined = False
-            await self.engine.join_route(route, index)
+            await self.engine.join_route(workers)
             self._joined = True
 
     async def receive_weights(self, version: int) -> None:
@@ -40,3 +47,10 @@ class Replica:
             self._version = None
             await self.engine.receive_weights(version)
             self._version = version
+
+    async def sleep(self) -> None:
+        async with self._updating:
+            # A call that was cancelled takes a moment to end.
+            while self._calls:
+                await asyncio.sleep(0.01)
+            await self.engine.sleep()

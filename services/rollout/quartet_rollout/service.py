@@ -174,13 +174,21 @@ class RolloutService(rollout_pb2_grpc.RolloutServiceServicer):
     async def JoinRoute(
         self, request: pb.JoinRouteRequest, context: object
     ) -> pb.JoinRouteResponse:
-        check_route(request.route, request.index)
-        await self._loaded.replica.join_route(request.route, request.index)
+        for worker in request.workers:
+            check_route(worker.route, worker.index)
+        await asyncio.shield(self._loaded.replica.join_route(request.workers))
         return pb.JoinRouteResponse()
 
     async def ReceiveWeights(
         self, request: pb.ReceiveWeightsRequest, context: object
     ) -> pb.ReceiveWeightsResponse:
-        await self._loaded.replica.receive_weights(request.policy_version)
+        # An engine that was left in mid-update could not take the next.
+        await asyncio.shield(self._loaded.replica.receive_weights(request.policy_version))
         activity.hold_version(request.policy_version)
         return pb.ReceiveWeightsResponse()
+
+    async def Sleep(
+        self, request: pb.RolloutServiceSleepRequest, context: object
+    ) -> pb.RolloutServiceSleepResponse:
+        await asyncio.shield(self._loaded.replica.sleep())
+        return pb.RolloutServiceSleepResponse()

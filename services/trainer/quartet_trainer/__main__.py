@@ -44,7 +44,7 @@ async def main(options: argparse.Namespace) -> None:
     service = TrainerService(root, functions, rendezvous, options.max_batch_mib)
     await serve(
         options,
-        Profile("trainer", gpus, functions.messages, root),
+        Profile("trainer", gpus, functions.messages, root, service.devices),
         service,
         Leases(service.unload),
         rendezvous,

@@ -1,24 +1,21 @@
 """A language model's layers under a small head: a critic, or a reward model of either kind."""
 
-from collections.abc import Callable, Sequence
-from typing import Self, cast
+from collections.abc import Callable
+from typing import cast
 
 import torch
+import transformers
 from torch import Tensor, nn
-from transformers import (
-    AutoModelForCausalLM,
-    AutoModelForSequenceClassification,
-    AutoModelForTokenClassification,
-    PreTrainedModel,
-)
+from transformers import PreTrainedModel
 
 from quartet.batch import Batch
 from quartet.errors import InputError
 from quartet.models.decoder import Decoder
-from quartet.models.loading import load_model
+from quartet.models.device import dtype_for
 from quartet.models.packing import MicroBatch
 from quartet.pretrained import is_a, load_config
 from quartet.v1 import trainer_pb2 as pb
+from quartet_trainer.stored import StoredModel
 
 # From [targets, outputs] to the summed loss.
 CriticLoss = Callable[[Tensor], Tensor]
@@ -33,70 +30,68 @@ def _head_of(model: PreTrainedModel) -> nn.Linear:
     return heads[0]
 
 
+def _outputs(request: pb.TrainerServiceLoadRequest) -> list[str]:
+    return list(_STEP_OUTPUTS if request.head == pb.HEAD_STEPS else request.outputs)
+
+
+def _task(request: pb.TrainerServiceLoadRequest) -> str:
+    return "TokenClassification" if request.head == pb.HEAD_STEPS else "SequenceClassification"
+
+
+def stored_model(request: pb.TrainerServiceLoadRequest, device: torch.device) -> StoredModel:
+    """The starting point, as the class that the head calls for."""
+    name, dtype = request.model.name, dtype_for(request.model.precision, device)
+    config = load_config(name)
+    has_head, outputs = is_a(config, _task(request)), _outputs(request)
+    kind = getattr(transformers, f"AutoModelFor{_task(request)}")
+    if request.head in (pb.HEAD_POLICY, pb.HEAD_VALUE):
+        rewards = has_head and request.head == pb.HEAD_VALUE
+        return StoredModel(kind if rewards else transformers.AutoModelForCausalLM, name, dtype)
+    names = list(map(str, (config.id2label or {}).values()))
+    if has_head and names != outputs and not len(names) == len(outputs) == 1:
+        raise InputError(f"{name} has the heads {names}, not {outputs}")
+    labels = dict(enumerate(outputs))
+    return StoredModel(
+        kind, name, dtype, {"id2label": labels, "label2id": {v: k for k, v in labels.items()}}
+    )
+
+
+@torch.no_grad()
+def _value_head(model: PreTrainedModel, has_head: bool) -> nn.Linear:
+    """A reward model's with its offset, or for a language model a new one at zero."""
+    head = _head_of(model) if has_head else model.get_output_embeddings()
+    if has_head and head.out_features != 1:
+        raise InputError(f"{model.name_or_path} is not a causal reward model with a single output")
+    value = nn.Linear(head.in_features, 1, device=model.device, dtype=model.dtype)
+    # From zero, the first advantages are the returns, with no noise from an untrained head.
+    value.weight.copy_(head.weight) if has_head else value.weight.zero_()
+    value.bias.fill_(-sum(getattr(model.config, "reward_offsets", ())))
+    if has_head and head.bias is not None:
+        value.bias.add_(head.bias)
+    return value
+
+
+@torch.no_grad()
+def _start_head(head: nn.Linear, seed: int) -> None:
+    """The same on every rank and device, at the deviation of arXiv 2403.17031."""
+    weight = torch.randn(head.weight.shape, generator=torch.Generator().manual_seed(seed))
+    head.weight.copy_(weight / (head.in_features + 1) ** 0.5)
+    if head.bias is not None:
+        head.bias.zero_()
+
+
 class Critic(nn.Module):
-    def __init__(self, model: PreTrainedModel, value: nn.Linear) -> None:
-        """`value` may be part of `model`."""
+    def __init__(self, model: PreTrainedModel, request: pb.TrainerServiceLoadRequest) -> None:
+        """`model` is of `stored_model`'s class. One that already has such a head keeps it."""
         super().__init__()
-        self.model = model
+        has_head, values = is_a(model.config, _task(request)), request.head == pb.HEAD_VALUE
+        head = _value_head(model, has_head) if values else _head_of(model)
+        if not (values or has_head):
+            _start_head(head, request.seed)
+        self.model = cast(PreTrainedModel, model.base_model) if values else model
         self.decoder = Decoder(cast(PreTrainedModel, model.base_model))
-        self.value = value
+        self.value = head.requires_grad_()
         self.eval()
-
-    @classmethod
-    def load(cls, request: pb.TrainerServiceLoadRequest, device: torch.device) -> Self:
-        if request.head == pb.HEAD_VALUE:
-            return cls._for_values(request, device)
-        if request.head == pb.HEAD_STEPS:
-            return cls._classifier(AutoModelForTokenClassification, _STEP_OUTPUTS, request, device)
-        return cls._classifier(AutoModelForSequenceClassification, request.outputs, request, device)
-
-    @classmethod
-    def _for_values(cls, request: pb.TrainerServiceLoadRequest, device: torch.device) -> Self:
-        """From a reward model with its head and offset, or from a language model at zero."""
-        spec = request.model
-        rewards = is_a(load_config(spec.name), "SequenceClassification")
-        kind = AutoModelForSequenceClassification if rewards else AutoModelForCausalLM
-        model = load_model(kind, spec, device)
-        head = _head_of(model) if rewards else model.get_output_embeddings()
-        if rewards and head.out_features != 1:
-            raise InputError(f"{spec.name} is not a causal reward model with a single output")
-        value = nn.Linear(head.weight.shape[1], 1, device=device, dtype=model.dtype)
-        with torch.no_grad():
-            # From zero, the first advantages are the returns, with no noise from an untrained head.
-            value.weight.copy_(head.weight) if rewards else value.weight.zero_()
-            value.bias.fill_(-sum(getattr(model.config, "reward_offsets", ())))
-            if rewards and head.bias is not None:
-                value.bias.add_(head.bias)
-        return cls(cast(PreTrainedModel, model.base_model), value)
-
-    @classmethod
-    def _classifier(
-        cls,
-        kind: type,
-        outputs: Sequence[str],
-        request: pb.TrainerServiceLoadRequest,
-        device: torch.device,
-    ) -> Self:
-        """A model that already has such a head keeps it."""
-        config = load_config(request.model.name)
-        has_head = is_a(config, kind.__name__.removeprefix("AutoModelFor"))
-        names = list(map(str, (config.id2label or {}).values()))
-        if has_head and names != list(outputs) and not len(names) == len(outputs) == 1:
-            raise InputError(f"{request.model.name} has the heads {names}, not {list(outputs)}")
-        model = load_model(kind, request.model, device, {"id2label": dict(enumerate(outputs))})
-        model.config.label2id = {name: index for index, name in enumerate(outputs)}
-        head = _head_of(model)
-        if not has_head:
-            # The same on every rank and device, at the deviation of arXiv 2403.17031.
-            random = torch.Generator().manual_seed(request.seed)
-            weight = (
-                torch.randn(head.weight.shape, generator=random) / (head.in_features + 1) ** 0.5
-            )
-            with torch.no_grad():
-                head.weight.copy_(weight)
-                if head.bias is not None:
-                    head.bias.zero_()
-        return cls(model, head)
 
     def forward(
         self, batch: Batch, micro: MicroBatch, temperature: float, loss: CriticLoss | None = None

@@ -12,17 +12,71 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from quartet.models.device import dtype_for
+from quartet.models.sleep import Parked, tensors_of
 from quartet.v1 import trainer_pb2
 from quartet_trainer import muon
+from quartet_trainer.mesh import Mesh
+from quartet_trainer.ranks import Ranks
 
 # On a CPU, DeepSpeed would otherwise compile a shared-memory collective at start-up.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
-def _zero_stage(request: trainer_pb2.TrainerServiceLoadRequest, bf16: bool, ranks: int) -> int:
+_FIRST_SCALE_POWER = 16
+
+
+def join_deepspeed() -> None:
+    deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False)
+    if torch.distributed.get_backend() == "gloo":
+        # It asks oneDNN, though torch computes in float16 on any CPU.
+        deepspeed.get_accelerator().is_fp16_supported = lambda: True
+
+
+def zero_stage(request: trainer_pb2.TrainerServiceLoadRequest, ranks: Ranks) -> int:
+    # Only ZeRO's optimizers accumulate in float32, offload, and take a norm over divided matrices.
+    halved = dtype_for(request.model.precision, ranks.device) != torch.float32
+    needs_zero = bool(halved or request.offload or request.tensor_parallel > 1)
     if request.HasField("zero_stage"):
-        return max(request.zero_stage, int(bf16))
-    return 2 if bf16 or ranks > 1 else 0
+        return max(request.zero_stage, int(needs_zero))
+    return 3 if request.offload == trainer_pb2.OFFLOAD_ALL else 2 * (needs_zero or ranks.size > 1)
+
+
+def deepspeed_config(
+    request: trainer_pb2.TrainerServiceLoadRequest, ranks: Ranks, parameters: int
+) -> dict[str, Any]:
+    stage, dtype = zero_stage(request, ranks), dtype_for(request.model.precision, ranks.device)
+    # DeepSpeed's buckets, of up to 1,000M elements, would dwarf a small model.
+    bucket = min(200_000_000, max(4096, parameters // 16)) // 2 * 2
+    zero: dict[str, Any] = {
+        "stage": stage,
+        "reduce_bucket_size": bucket,
+        "allgather_bucket_size": bucket,
+        "stage3_prefetch_bucket_size": bucket,
+        "stage3_max_live_parameters": 2 * bucket,
+        "stage3_max_reuse_distance": 2 * bucket,
+        "sub_group_size": bucket,
+    }
+    host = {"device": "cpu", "pin_memory": ranks.device.type == "cuda"}
+    zero |= {"offload_optimizer": host} if request.offload else {}
+    zero |= {"offload_param": host} if request.offload == trainer_pb2.OFFLOAD_ALL else {}
+    return {
+        # The caller says where an update ends and scales the loss, so these counts are unused.
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 1,
+        "gradient_clipping": request.optimizer.max_grad_norm if stage else 0,
+        "zero_optimization": zero,
+        # DeepSpeed's own Adam for the host needs a compiler, and torch's is fused there too.
+        "zero_force_ds_cpu_optimizer": False,
+        "bf16": {"enabled": dtype == torch.bfloat16, "check_grad_overflow": True},
+        "fp16": {
+            "enabled": dtype == torch.float16,
+            "initial_scale_power": _FIRST_SCALE_POWER,
+            "hysteresis": 1,
+        },
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "communication_data_type": "fp32",
+    }
 
 
 def _recompute_layers(network: nn.Module) -> None:
@@ -34,32 +88,38 @@ def _recompute_layers(network: nn.Module) -> None:
 
 class Engine:
     def __init__(
-        self, network: nn.Module, request: trainer_pb2.TrainerServiceLoadRequest, ranks: int
+        self,
+        network: nn.Module,
+        request: trainer_pb2.TrainerServiceLoadRequest,
+        ranks: Ranks,
+        mesh: Mesh,
     ) -> None:
-        first = next(network.parameters())
-        bf16, spec = first.dtype == torch.bfloat16, request.optimizer
-        self.stage = _zero_stage(request, bf16, ranks)
+        spec = request.optimizer
+        self.stage = zero_stage(request, ranks)
+        self.trained = {name: p for name, p in network.named_parameters() if p.requires_grad}
         self.applied_updates = 0
-        self._ranks = ranks
+        self._network, self._device, self._mesh = network, ranks.device, mesh
+        self._parked_weights, self._parked_state = Parked(), Parked()
         self._max_norm = spec.max_grad_norm
         self._norm = math.nan
         chosen = request.HasField("activation_checkpointing")
-        if request.activation_checkpointing if chosen else first.is_cuda:
+        if request.activation_checkpointing if chosen else ranks.device.type == "cuda":
             _recompute_layers(network)
         # ZeRO flattens what an optimizer sees, and Muon needs whole matrices. So Adam, at a rate of
         # 0, only keeps their momentum, sharded and saved like the rest, and `step` applies it.
-        self._matrices = muon.matrices(network) if spec.muon_momentum else []
+        matrices = muon.matrices(network) if spec.muon_momentum else []
+        self._matrices = [matrix for matrix in matrices if matrix.requires_grad]
         self._weight_decay = spec.weight_decay
         taken = set(map(id, self._matrices))
         groups: list[dict[str, Any]] = [
-            {"params": [p for p in network.parameters() if id(p) not in taken]}
+            {"params": [p for p in self.trained.values() if id(p) not in taken]}
         ]
         if self._matrices:
             groups.append(
                 {"params": list(self._matrices), "lr": 0, "betas": (spec.muon_momentum, spec.beta2)}
             )
         self.adam = torch.optim.AdamW(
-            groups,
+            [group for group in groups if group["params"]],
             betas=(spec.beta1, spec.beta2),
             eps=spec.epsilon,
             weight_decay=spec.weight_decay,
@@ -67,19 +127,17 @@ class Engine:
         )
         if self.stage == 0:
             self.adam.register_step_pre_hook(self._clip_or_skip)
-        config = {
-            # The caller says where an update ends and scales the loss, so these counts are unused.
-            "train_micro_batch_size_per_gpu": 1,
-            "gradient_accumulation_steps": 1,
-            "gradient_clipping": self._max_norm if self.stage else 0,
-            "zero_optimization": {"stage": self.stage, **_bucket_sizes(network)},
-            "bf16": {"enabled": bf16, "check_grad_overflow": True},
-            "data_types": {"grad_accum_dtype": "fp32"},
-            "communication_data_type": "fp32",
-        }
-        deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False)
-        self._engine = deepspeed.initialize(model=network, optimizer=self.adam, config=config)[0]
-        if self.stage == 0 and ranks == 1:
+        size = sum(getattr(p, "ds_numel", p.numel()) for p in network.parameters())
+        config = deepspeed_config(request, ranks, size)
+        # DeepSpeed would keep the last model's.
+        deepspeed.utils.groups.mpu = mpu = mesh if mesh.tensor > 1 else None
+        self._engine, *_ = deepspeed.initialize(
+            model=network, optimizer=self.adam, config=config, mpu=mpu
+        )
+        self.scaler = self._engine.optimizer.loss_scaler if config["fp16"]["enabled"] else None
+        if self.scaler:
+            self.scaler.raise_error_at_min_scale = False
+        if self.stage == 0 and ranks.size == 1:
             # It would copy the whole gradient out and back, to average it with nothing.
             self._engine.enable_backward_allreduce = False
 
@@ -98,12 +156,13 @@ class Engine:
         return outputs
 
     def backward(self, loss: Tensor) -> None:
-        # DeepSpeed averages over ranks, but the update's loss is their sum.
-        self._engine.backward(loss * self._ranks)
+        # DeepSpeed averages over ranks, but the update's loss is the sum of the teams'.
+        self._engine.backward(loss * self._mesh.teams)
 
     def step(self, learning_rate: float) -> float:
         """Returns the gradient's norm before clipping. If it is not finite, nothing changed."""
-        self.adam.param_groups[0]["lr"] = learning_rate
+        if len(self._matrices) < len(self.trained):
+            self.adam.param_groups[0]["lr"] = learning_rate
         self._engine.step()
         if self.stage:
             skipped = not self._engine.was_step_applied()
@@ -137,10 +196,11 @@ class Engine:
             state = deepspeed.utils.safe_get_full_fp32_param(parameter)
         else:
             state = deepspeed.utils.safe_get_full_optimizer_state(parameter, key)
-        return state.detach()
+        return self._mesh.whole(parameter, state.detach())
 
     @torch.no_grad()
     def write_state(self, parameter: nn.Parameter, key: str, value: Tensor) -> None:
+        value = self._mesh.part(parameter, value)
         if key == "weight":
             with self.gathered([parameter], writing=True):
                 parameter.copy_(value)
@@ -155,11 +215,30 @@ class Engine:
         for state in self.adam.state.values():
             state["step"].fill_(count)
 
+    def sleep(self, *, keep_weights: bool) -> int:
+        """Returns the bytes that were freed."""
+        weights = list(tensors_of(self._network))
+        kept = {weight.untyped_storage().data_ptr() for weight in weights}
+        optimizer = self._engine.optimizer
+        state = _tensors_in([vars(optimizer), self.adam.state, self.adam.param_groups])
+        others = [tensor for tensor in state if tensor.untyped_storage().data_ptr() not in kept]
+        freed = self._parked_state.add(others, self._device)
+        return freed + (0 if keep_weights else self._parked_weights.add(weights, self._device))
+
+    def wake(self, *, weights_only: bool = False) -> None:
+        self._parked_weights.restore()
+        if not weights_only:
+            self._parked_state.restore()
+
     def close(self) -> None:
         self._engine.destroy()
 
 
-def _bucket_sizes(network: nn.Module) -> dict[str, int]:
-    # DeepSpeed's buckets of 500M elements would dwarf a small model.
-    size = min(200_000_000, max(4096, sum(p.numel() for p in network.parameters()) // 8))
-    return {"reduce_bucket_size": size, "allgather_bucket_size": size // 2 * 2}
+def _tensors_in(value: object, depth: int = 4) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+        if value.is_leaf and value.grad is not None:
+            yield value.grad
+    elif depth and isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_in(item, depth - 1)

@@ -1,63 +1,70 @@
-"""The model as a folder that transformers loads."""
+"""A saved state as a folder that transformers loads."""
 
-import copy
 import json
 from pathlib import Path
 from typing import Any
 
 import torch
 from tokenizers import processors
-from transformers import GenerationConfig
 
-from quartet.errors import QuartetError
+from quartet.errors import InputError, QuartetError
 from quartet.files import sync_folder
+from quartet.models.adapters import save_adapter
 from quartet.pretrained import load_tokenizer, opening_ids
 from quartet.v1 import trainer_pb2 as pb
-from quartet_trainer.trainer import Trainer
+from quartet_trainer.critic import stored_model
+from quartet_trainer.export_weights import Merger, Trained, write_weights
+from quartet_trainer.state_files import State
+
+_TASKS = {pb.HEAD_POLICY: "CAUSAL_LM", pb.HEAD_REWARD: "SEQ_CLS", pb.HEAD_STEPS: "TOKEN_CLS"}
 
 
-def export(trainer: Trainer, request: pb.ExportRequest) -> None:
-    weights: dict[str, torch.Tensor] = {}
-    for bucket in trainer.gathered_buckets():
-        if trainer.ranks.rank == 0:
-            weights |= {
-                name: tensor.detach().to("cpu", copy=True)
-                for name, tensor in bucket.items()
-                if name not in weights
-            }
-    if trainer.ranks.rank != 0:
-        return
-    for name, average in trainer.average.weights.items() if trainer.average else ():
-        weights[name.removeprefix("model.")].copy_(average)
-    folder, tokenizer = Path(request.path), load_tokenizer(trainer.request.model.name)
+def export(request: pb.ExportRequest, device: torch.device) -> None:
+    loaded, spec, folder = request.loaded, request.loaded.model, Path(request.path)
+    if loaded.head not in _TASKS:
+        raise InputError("a critic cannot be exported")
+    if request.adapter_only and not spec.HasField("adapter"):
+        raise InputError("the model was trained whole, so there is no adapter to export")
+    trained = Trained(State(Path(request.state_path)))
+    tokenizer = load_tokenizer(spec.name)
     if request.HasField("chat_template"):
         tokenizer.chat_template = request.chat_template or None
-    # A shallow copy shares the layers, and leaves the live model's configs alone.
-    model: Any = copy.copy(trainer.network.model)
-    if trainer.request.head == pb.HEAD_POLICY:
-        # transformers loads generation configs that it refuses to save, such as greedy with top_p.
-        generation, model.generation_config = model.generation_config, GenerationConfig()
-        model.save_pretrained(folder, state_dict=weights)
+    if loaded.head == pb.HEAD_REWARD:
+        _end_plain_text(tokenizer)
+    folder.mkdir(parents=True, exist_ok=True)
+    if request.adapter_only:
+        save_adapter(
+            folder, {name: trained[name] for name in trained.keys}, spec, _TASKS[loaded.head]
+        )
+    else:
+        stored = stored_model(loaded, device)
+        model = stored.skeleton()
+        _write_settings(model, tokenizer, request)
+        write_weights(folder, stored, model, Merger(model, trained, spec, device))
+    tokenizer.save_pretrained(folder)
+    if loaded.head == pb.HEAD_REWARD:
+        _keep_ending(folder)
+    sync_folder(folder)
+
+
+def _write_settings(model: Any, tokenizer: Any, request: pb.ExportRequest) -> None:
+    config, loaded = model.config, request.loaded
+    if loaded.head == pb.HEAD_POLICY:
+        generation = model.generation_config
         known = generation.eos_token_id
         known = known if isinstance(known, list) else [] if known is None else [known]
         if further := [stop for stop in request.stop_token_ids if stop not in known]:
-            generation = copy.deepcopy(generation)
             generation.eos_token_id = [*known, *further]
-        generation.to_json_file(folder / "generation_config.json")
+        # transformers loads generation configs that it refuses to save, such as greedy with top_p.
+        generation.to_json_file(Path(request.path, "generation_config.json"))
+    elif loaded.head == pb.HEAD_STEPS:
+        config.step_separator = request.step_separator
     else:
-        model.config = copy.deepcopy(model.config)
-        if trainer.request.head == pb.HEAD_STEPS:
-            model.config.step_separator = request.step_separator
-        else:
-            model.config.problem_type = "regression"
-            model.config.reward_offsets = list(request.reward_offsets) or [0.0] * trainer.outputs
-            _end_plain_text(tokenizer)
-            _give_padding(model, tokenizer, weights)
-        model.save_pretrained(folder, state_dict=weights)
-    tokenizer.save_pretrained(folder)
-    if trainer.request.head == pb.HEAD_REWARD:
-        _keep_ending(folder)
-    sync_folder(folder)
+        config.problem_type = "regression"
+        config.reward_offsets = list(request.reward_offsets) or [0.0] * len(loaded.outputs)
+        _give_padding(config.get_text_config(), tokenizer)
+    config.architectures = [type(model).__name__]
+    config.save_pretrained(request.path)
 
 
 def _end_plain_text(tokenizer: Any) -> None:
@@ -85,15 +92,10 @@ def _keep_ending(folder: Path) -> None:
         raise QuartetError("the saved tokenizer would not end a text with EOS, where its score is")
 
 
-def _give_padding(model: Any, tokenizer: Any, weights: dict[str, torch.Tensor]) -> None:
+def _give_padding(config: Any, tokenizer: Any) -> None:
     """transformers reads the score at the last token that is not PAD, so PAD must end no text."""
     pad = tokenizer.pad_token
     if pad in (None, tokenizer.eos_token) or pad in str(tokenizer.chat_template):
         tokenizer.add_special_tokens({"pad_token": "[PAD]"})
-    config = model.config.get_text_config()
     config.pad_token_id = tokenizer.pad_token_id
-    if (lacking := tokenizer.pad_token_id + 1 - config.vocab_size) > 0:
-        embedding = model.get_input_embeddings().weight
-        name = next(name for name, parameter in model.named_parameters() if parameter is embedding)
-        weights[name] = torch.nn.functional.pad(weights[name], (0, 0, 0, lacking))
-        config.vocab_size += lacking
+    config.vocab_size = max(config.vocab_size, tokenizer.pad_token_id + 1)

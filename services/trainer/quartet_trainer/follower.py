@@ -6,9 +6,9 @@ import signal
 import sys
 from typing import NoReturn
 
-from quartet.errors import DamagedError, InputError, QuartetError
+from quartet.errors import DamagedError, InputError, QuartetError, lacks_memory, out_of_memory
 from quartet.functions import Registry
-from quartet.rpc.process import exit_now, hold_lifeline
+from quartet.rpc.process import exit_now, hold_lifeline, outlast_sigterm
 from quartet.telemetry.export import start_exporting, start_logging
 from quartet.telemetry.spans import note, remote_span
 from quartet_trainer.followers import give_up
@@ -20,6 +20,7 @@ def follow(seat: Seat, functions: Registry) -> NoReturn:
     from quartet_trainer.ranks import Ranks
 
     ranks = Ranks(seat)
+    outlast_sigterm()
     host = Host(ranks, functions, None)
     while True:
         command = ranks.receive_command()
@@ -42,6 +43,8 @@ if __name__ == "__main__":
         follow(own, Registry(sys.argv[2:]))
     except QuartetError as failure:
         give_up(str(failure))
-    except Exception:
+    except Exception as failure:
         logging.exception("rank %d failed", own.rank)
+        if lacks_memory(failure):
+            give_up(out_of_memory("trainer"))
         exit_now(1)

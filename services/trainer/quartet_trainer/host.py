@@ -1,7 +1,9 @@
 """What every rank does for each command."""
 
+import contextlib
 import gc
 from collections.abc import Iterable
+from concurrent import futures
 from pathlib import Path
 
 import torch
@@ -9,13 +11,12 @@ import torch
 from quartet.batch import Floats
 from quartet.errors import DamagedError, QuartetError, StateError, summary
 from quartet.functions import Registry
+from quartet.models.adapters import adapter_off
 from quartet.rpc.rendezvous import Rendezvous
 from quartet.v1 import trainer_pb2 as pb
 from quartet.v1.types_pb2 import Route
-from quartet.weights.link import Link
-from quartet.weights.route import open_route, send
+from quartet.weights.route import WeightSender, send
 from quartet_trainer import storage
-from quartet_trainer.export import export
 from quartet_trainer.ranks import Command, Ranks
 from quartet_trainer.trainer import Trainer
 
@@ -26,7 +27,9 @@ class Host:
         self._functions = functions
         self._ranks = ranks
         self._trainer: Trainer | None = None
-        self._links: list[Link] = []
+        self._links: list[WeightSender] = []
+        self.saving: futures.Future[None] = futures.Future()  # the last save
+        self.saving.set_result(None)
 
     @property
     def trainer(self) -> Trainer:
@@ -34,13 +37,18 @@ class Host:
             raise StateError("no model is loaded")
         return self._trainer
 
-    def execute(self, command: Command) -> pb.StepResponse | Floats | None:
+    def execute(self, command: Command) -> pb.StepResponse | Floats | int | None:
         request = command.request
+        if self._trainer and not isinstance(
+            request, pb.TrainerServiceSleepRequest | pb.OpenRoutesRequest
+        ):
+            self._trainer.engine.wake(weights_only=isinstance(request, pb.PublishRequest))
         match request, command.batch:
             case pb.StepSpec() as spec, batch if batch:
                 return self.trainer.step(batch, spec)
-            case pb.ForwardSpec(temperature=temperature), batch if batch:
-                return self.trainer.forward(batch, temperature)
+            case pb.ForwardSpec(temperature=temperature, without_adapter=off), batch if batch:
+                with adapter_off(self.trainer.network) if off else contextlib.nullcontext():
+                    return self.trainer.forward(batch, temperature)
             case pb.PublishRequest(policy_version=version), _:
                 with self._ranks.agreeing():
                     send(
@@ -49,12 +57,13 @@ class Host:
             case pb.OpenRoutesRequest(routes=routes), _:
                 with self._ranks.agreeing():
                     self._open_routes(routes)
-            case pb.SaveRequest(path=path), _:
-                storage.save(self.trainer, Path(path))
+            case pb.SaveRequest(path=path, background=background), _:
+                futures.wait([self.saving])
+                self.saving = storage.save(self.trainer, Path(path), background=background)
             case pb.RestoreRequest(path=path), _:
                 storage.restore(self.trainer, Path(path))
-            case pb.ExportRequest() as wanted, _:
-                export(self.trainer, wanted)
+            case pb.TrainerServiceSleepRequest(keep_weights=keep), _:
+                return self.trainer.engine.sleep(keep_weights=keep)
             case _:
                 self.unload()
                 if isinstance(request, pb.TrainerServiceLoadRequest):
@@ -66,7 +75,7 @@ class Host:
         manifest, ranks = self.trainer.manifest, self._ranks
         try:
             for route in filter(lambda route: route.sender_rank == ranks.rank, routes):
-                self._links.append(open_route(route, manifest, ranks.device, self._rendezvous))
+                self._links.append(WeightSender(route, manifest, ranks.device, self._rendezvous))
         except (QuartetError, OSError, RuntimeError) as error:
             raise DamagedError(f"a route for weights did not open: {summary(error)}") from error
 
@@ -75,6 +84,8 @@ class Host:
             self._links.pop().close()
 
     def unload(self) -> None:
+        # The next run may clear the folder.
+        futures.wait([self.saving])
         self._close_routes()
         if self._trainer is not None:
             self._trainer.engine.close()

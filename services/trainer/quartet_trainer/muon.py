@@ -12,7 +12,8 @@ def matrices(network: nn.Module) -> list[nn.Parameter]:
     ]
     others += [module for name, module in network.named_children() if name != "model"]
     excluded = {id(parameter) for module in others for parameter in module.parameters()}
-    return [p for p in network.parameters() if p.ndim >= 2 and id(p) not in excluded]
+    stacks = (p for p in network.parameters() if len(getattr(p, "ds_shape", p.shape)) >= 2)
+    return [p for p in stacks if id(p) not in excluded]
 
 
 def direction(momentum: Tensor) -> Tensor:

@@ -57,7 +57,12 @@ def _meet(seat: Seat) -> dist.Store:
     if seat.rank:
         with ThreadPoolExecutor(1) as thread:
             thread.submit(asyncio.run, _wait_for_first(seat.address, credentials)).result()
-    meeting = Meeting(seat.address, RANKS_TABLE, credentials, on_lost=give_up)
+    meeting = Meeting(
+        seat.address,
+        RANKS_TABLE,
+        credentials,
+        on_lost=lambda cause: give_up(f"the ranks have parted ({cause})"),
+    )
     meeting.wait_for_all("rank", seat.rank, seat.size, _COLLECTIVE_TIMEOUT)
     return meeting.store
 
@@ -78,23 +83,28 @@ class Ranks:
         )
         self._commands = dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT)
         self._results = dist.new_group(backend="gloo", timeout=_COLLECTIVE_TIMEOUT)
+        self._saves = dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT)
         own = describe(self.device).SerializeToString()
         self.devices = [
             types_pb2.Device.FromString(self._broadcast_bytes(own, source))
             for source in range(size)
         ]
 
-    def _broadcast(self, array: np.ndarray, source: int = 0) -> None:
-        dist.broadcast(torch.from_numpy(array.view(np.uint8)), source, self._commands)
+    def _broadcast(self, array: np.ndarray, source: int = 0, group: Any = None) -> None:
+        dist.broadcast(torch.from_numpy(array.view(np.uint8)), source, group or self._commands)
 
-    def _broadcast_bytes(self, data: bytes, source: int = 0) -> bytes:
+    def _broadcast_bytes(self, data: bytes, source: int = 0, group: Any = None) -> bytes:
         size = np.array([len(data)])
-        self._broadcast(size, source)
+        self._broadcast(size, source, group)
         array = np.zeros(size[0], np.uint8)
         if self.rank == source:
             array[:] = np.frombuffer(data, np.uint8)
-        self._broadcast(array, source)
+        self._broadcast(array, source, group)
         return array.tobytes()
+
+    def gather_in_background(self, data: bytes) -> list[bytes]:
+        """Every rank's, for the one thread that may run beside the commands."""
+        return [self._broadcast_bytes(data, source, self._saves) for source in range(self.size)]
 
     def send_command(self, command: Command) -> None:
         if self.size == 1:

@@ -7,11 +7,10 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from quartet.batch import byte_chunks
 from quartet.errors import DamagedError, InputError, StateError, summary
 from quartet.functions import Registry
+from quartet.models.device import DTYPES, dtype_for
 from quartet.rpc.info import check_under_root
 from quartet.rpc.process import exit_now
 from quartet.rpc.rendezvous import Rendezvous
@@ -22,6 +21,8 @@ from quartet.telemetry.spans import note
 from quartet.v1 import trainer_pb2 as pb
 from quartet.v1 import trainer_pb2_grpc, types_pb2
 from quartet.weights.route import check_route
+from quartet_trainer.engine import zero_stage
+from quartet_trainer.export import export
 from quartet_trainer.host import Host
 from quartet_trainer.losses import check_step
 from quartet_trainer.ranks import Command, Ranks
@@ -40,6 +41,7 @@ class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
         self._rendezvous = rendezvous
         self._max_batch_mib = max_batch_mib
         self._worker = Worker()
+        self.devices: list[types_pb2.Device] = []
         self._loop = asyncio.get_running_loop()
 
     async def join_ranks(self, seat: Seat) -> None:
@@ -47,6 +49,7 @@ class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
         # A thread has its own current GPU, so the ranks are joined on the one that will use them.
         self._ranks = await self._worker.run(Ranks, seat)
         self._host = Host(self._ranks, self._functions, self._rendezvous)
+        self.devices += self._ranks.devices
 
     async def _run(self, command: Command, check: Callable[[Trainer], object] | None) -> Any:
         """Carry out a command on all ranks. With a check, a loaded model must pass it first."""
@@ -87,6 +90,8 @@ class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
         adam = request.optimizer
         if not pb.HEAD_POLICY <= request.head <= pb.HEAD_STEPS or request.zero_stage > 3:
             raise InputError("the request needs a head, and a ZeRO stage from 0 to 3")
+        if request.offload == pb.OFFLOAD_ALL and zero_stage(request, self._ranks) != 3:
+            raise InputError("only ZeRO-3 can offload the weights")
         if request.head == pb.HEAD_REWARD and not 0 < len(set(request.outputs)) == len(
             request.outputs
         ):
@@ -96,19 +101,22 @@ class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
                 0 <= beta < 1
                 for beta in (adam.beta1, adam.beta2, adam.muon_momentum, adam.ema_decay)
             )
-            and all(0 <= value < math.inf for value in (adam.weight_decay, adam.max_grad_norm))
+            and all(
+                0 <= value < math.inf
+                for value in (adam.weight_decay, adam.max_grad_norm, request.router_coef)
+            )
             and adam.epsilon > 0
         ):
             raise InputError("the optimizer's settings are out of range")
         self._rendezvous.reset()
         await self._run(Command(request), None)
         trainer = self._host.trainer
-        bf16 = trainer.network.model.dtype == torch.bfloat16
+        dtype = dtype_for(request.model.precision, self._ranks.device)
         return pb.TrainerServiceLoadResponse(
             devices=self._ranks.devices,
             rendezvous_token=self._rendezvous.token,
             zero_stage=trainer.engine.stage,
-            precision=types_pb2.PRECISION_BFLOAT16 if bf16 else types_pb2.PRECISION_FLOAT32,
+            precision=next(precision for precision, own in DTYPES.items() if own == dtype),
         )
 
     async def Step(
@@ -141,20 +149,32 @@ class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
 
     async def Save(self, request: pb.SaveRequest, context: object) -> pb.SaveResponse:
         await self._run(Command(request), lambda _: self._check_path(request.path))
+        if not request.background:
+            await self.FinishSave(pb.FinishSaveRequest(), context)
         return pb.SaveResponse()
+
+    async def FinishSave(
+        self, request: pb.FinishSaveRequest, context: object
+    ) -> pb.FinishSaveResponse:
+        await asyncio.shield(asyncio.wrap_future(self._host.saving))
+        return pb.FinishSaveResponse()
 
     async def Restore(self, request: pb.RestoreRequest, context: object) -> pb.RestoreResponse:
         await self._run(Command(request), lambda _: self._check_path(request.path))
         return pb.RestoreResponse(update=self._host.trainer.updates)
 
     async def Export(self, request: pb.ExportRequest, context: object) -> pb.ExportResponse:
-        def check(trainer: Trainer) -> None:
-            self._check_path(request.path)
-            if trainer.request.head == pb.HEAD_VALUE:
-                raise StateError("a critic cannot be exported")
-
-        await self._run(Command(request), check)
+        self._check_path(request.path)
+        self._check_path(request.state_path)
+        await self._worker.run(export, request, self._ranks.device)
         return pb.ExportResponse()
+
+    async def Sleep(
+        self, request: pb.TrainerServiceSleepRequest, context: object
+    ) -> pb.TrainerServiceSleepResponse:
+        return pb.TrainerServiceSleepResponse(
+            freed=await self._run(Command(request), lambda _: None)
+        )
 
     async def OpenRoutes(
         self, request: pb.OpenRoutesRequest, context: object
@@ -165,6 +185,8 @@ class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
                 if route.sender_rank >= self._ranks.size:
                     raise InputError(f"there is no rank {route.sender_rank}")
 
+        # Not in its turn, since a transfer that is stuck would never let that come.
+        self._rendezvous.replace_routes([route.id for route in request.routes])
         await self._run(Command(request), check)
         return pb.OpenRoutesResponse()
 

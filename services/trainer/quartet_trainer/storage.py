@@ -1,22 +1,22 @@
-"""A trainer's state on disk, for resuming.
+"""Saving a trainer's state and restoring it. All ranks take part, and each writes a share."""
 
-The state is whole tensors under their names, so it does not depend on ranks or ZeRO stage, and
-nothing in it is pickled.
-"""
-
-import contextlib
 import json
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-import safetensors.torch
+import psutil
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
 from quartet.errors import DamagedError, summary
-from quartet.files import write_durably
+from quartet_trainer.ranks import Ranks
+from quartet_trainer.state_files import Index, State, StateWriter
 from quartet_trainer.trainer import Trainer
 
-_FILE_BYTES = 256 << 20
+_FILE_BYTES = {"cpu": 32 << 20, "cuda": 512 << 20}
+# Of the host's free memory, what all its ranks may fill with state that is still to be written.
+_BACKGROUND_SHARE = 0.5
+_SCALER = ("cur_scale", "cur_iter", "last_overflow_iter")
 
 
 def _keys(trainer: Trainer, applied_updates: int) -> list[str]:
@@ -24,76 +24,72 @@ def _keys(trainer: Trainer, applied_updates: int) -> list[str]:
     return ["weight", *moments, *(["average"] if trainer.average else [])]
 
 
-def save(trainer: Trainer, folder: Path) -> None:
-    engine, writes = trainer.engine, trainer.ranks.rank == 0
-    if writes:
-        folder.mkdir(parents=True, exist_ok=True)
-    files: list[str] = []
+def save(trainer: Trainer, folder: Path, *, background: bool) -> Future[None]:
+    """Returns once training may go on. The result is done when the state is on disk."""
+    engine, ranks = trainer.engine, trainer.ranks
+    limit = _FILE_BYTES[ranks.device.type]
+    neighbours = sum(device.host == ranks.devices[ranks.rank].host for device in ranks.devices)
+    room = psutil.virtual_memory().available * _BACKGROUND_SHARE / neighbours if background else 0
+    writer = StateWriter(folder, ranks.rank, int(room // (2 * limit)))
     pending: dict[str, torch.Tensor] = {}
-
-    def flush() -> None:
-        files.append(f"state-{len(files):05}.safetensors")
-        write_durably(folder / files[-1], safetensors.torch.save(pending))
-        pending.clear()
-
-    for name, parameter in trainer.network.named_parameters():
+    for name, parameter in engine.trained.items():
         for key in _keys(trainer, engine.applied_updates):
             if trainer.average and key == "average":
                 tensor = trainer.average.weights.get(name)
             else:
                 tensor = engine.read_state(parameter, key)
-            if writes and tensor is not None:
-                if sum(t.nbytes for t in pending.values()) >= _FILE_BYTES:
-                    flush()
-                pending[f"{key}/{name}"] = tensor.cpu().contiguous()
-    if writes:
-        flush()
-        index = {
-            "updates": trainer.updates,
-            "applied_updates": engine.applied_updates,
-            "files": files,
-        }
-        write_durably(folder / "index.json", json.dumps(index).encode())
+            if tensor is not None and name in trainer.own:
+                pending[f"{key}/{name}"] = tensor.to("cpu", copy=True).contiguous()
+                if sum(own.nbytes for own in pending.values()) >= limit:
+                    writer.add(pending)
+                    pending = {}
+    if pending:
+        writer.add(pending)
+    index = Index(
+        updates=trainer.updates,
+        applied_updates=engine.applied_updates,
+        scaler={key: getattr(engine.scaler, key) for key in _SCALER if engine.scaler},
+    )
+    return ThreadPoolExecutor(1, "commit").submit(_commit, writer, index, folder, ranks)
+
+
+def _commit(writer: StateWriter, index: Index, folder: Path, ranks: Ranks) -> None:
+    own: dict[str, int] | str
+    try:
+        own = writer.finish()
+    except (OSError, SafetensorError) as error:
+        own = summary(error)
+    parts = [json.loads(part) for part in ranks.gather_in_background(json.dumps(own).encode())]
+    failures = [part for part in parts if isinstance(part, str)]
+    if ranks.rank == 0 and not failures:
+        files = {name: checksum for part in parts for name, checksum in part.items()}
+        try:
+            index.model_copy(update={"files": files}).write(folder)
+        except OSError as error:
+            failures.append(summary(error))
+    if failures:
+        raise DamagedError(f"cannot write to {folder}: {failures[0]}")
 
 
 def restore(trainer: Trainer, folder: Path) -> None:
-    engine = trainer.engine
-    with contextlib.ExitStack() as stack:
-        with trainer.ranks.agreeing():
-            try:
-                index = json.loads((folder / "index.json").read_bytes())
-                files = [
-                    stack.enter_context(safe_open(folder / name, "pt")) for name in index["files"]
-                ]
-                updates, applied = int(index["updates"]), int(index["applied_updates"])
-            except (OSError, ValueError, KeyError, SafetensorError) as error:
-                raise DamagedError(
-                    f"cannot read the state in {folder}: {summary(error)}"
-                ) from error
-            holders = {name: file for file in files for name in file.keys()}  # noqa: SIM118
-            found = {name: file.get_slice(name).get_shape() for name, file in holders.items()}
-            if found != {
-                f"{k}/{n}": shape
-                for n, shape in trainer.shapes.items()
-                for k in _keys(trainer, applied)
-            }:
-                raise DamagedError(f"the state in {folder} belongs to another model")
-
-        if not engine.applied_updates:
-            # Adam's moments come into being with its first step.
-            trainer.idle_pass(ends_update=True)
-            engine.step(learning_rate=0)
-        for name, parameter in trainer.network.named_parameters():
-            for key in _keys(trainer, True):
-                stored = f"{key}/{name}"
-                value = (
-                    holders[stored].get_tensor(stored)
-                    if stored in holders
-                    else torch.zeros(trainer.shapes[name])
-                )
-                if key != "average":
-                    engine.write_state(parameter, key, value.to(trainer.ranks.device))
-                elif trainer.average and name in trainer.average.weights:
-                    trainer.average.weights[name].copy_(value)
-    engine.set_applied_updates(applied)
-    trainer.updates = updates
+    engine, ranks = trainer.engine, trainer.ranks
+    with ranks.agreeing():
+        state = State(folder, ranks.rank, ranks.size)
+        keys = _keys(trainer, state.index.applied_updates)
+        if state.shapes != {f"{k}/{n}": shape for n, shape in trainer.shapes.items() for k in keys}:
+            raise DamagedError(f"the state in {folder} belongs to another model")
+    if not engine.applied_updates:
+        # Adam's moments come into being with its first step.
+        trainer.idle_pass(ends_update=True)
+        engine.step(learning_rate=0)
+    for name, parameter in engine.trained.items():
+        for key in _keys(trainer, True):
+            value = state[f"{key}/{name}"] if key in keys else torch.zeros(trainer.shapes[name])
+            if key != "average":
+                engine.write_state(parameter, key, value.to(ranks.device))
+            elif trainer.average and name in trainer.own:
+                trainer.average.weights[name].copy_(value)
+    for key, number in state.index.scaler.items() if engine.scaler else ():
+        setattr(engine.scaler, key, number)
+    engine.set_applied_updates(state.index.applied_updates)
+    trainer.updates = state.index.updates

@@ -3,7 +3,8 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +14,9 @@ from torch import Tensor
 from quartet.batch import Batch, Floats
 from quartet.errors import InputError
 from quartet.functions import Registry
+from quartet.models.adapters import synced_weights
 from quartet.models.decoder import default_token_budget
 from quartet.models.head import HeadLoss, TokenStats
-from quartet.models.loading import named_weights
 from quartet.models.packing import MicroBatch, find_trees, target_index
 from quartet.models.policy import Policy
 from quartet.telemetry.spans import span
@@ -24,11 +25,14 @@ from quartet.weights.manifest import Manifest
 from quartet.weights.route import BUCKET_BYTES
 from quartet_trainer.average import WeightAverage
 from quartet_trainer.critic import Critic
-from quartet_trainer.engine import Engine
+from quartet_trainer.engine import Engine, join_deepspeed
 from quartet_trainer.losses import NEEDS, make_loss
 from quartet_trainer.losses.reinforcement import kl_estimate
 from quartet_trainer.losses.targets import Targets
+from quartet_trainer.mesh import Mesh
+from quartet_trainer.network import build_network
 from quartet_trainer.ranks import Ranks
+from quartet_trainer.router import RouterLoss
 
 # Each pass holds collectives, so a rank with nothing left runs this, at no weight.
 _IDLE_BATCH = Batch.of([(np.zeros(1, np.int32), np.zeros(1, np.int32))])
@@ -39,6 +43,16 @@ def _nothing(chunk: slice, stats: TokenStats) -> Tensor:
     return stats.logprobs.sum() * 0
 
 
+def _share_of(shapes: Mapping[str, list[int]], ranks: Ranks) -> set[str]:
+    """The tensors that this rank saves and averages. All ranks have about as many bytes."""
+    loads, own = np.zeros(ranks.size), set()
+    for name in sorted(shapes, key=lambda name: -math.prod(shapes[name])):
+        rank = loads.argmin()
+        loads[rank] += math.prod(shapes[name])
+        own |= {name} if rank == ranks.rank else set()
+    return own
+
+
 class Trainer:
     def __init__(
         self, request: pb.TrainerServiceLoadRequest, ranks: Ranks, functions: Registry
@@ -47,26 +61,24 @@ class Trainer:
         self.request = request
         self.ranks = ranks
         self.updates = 0
-        self.network: Policy | Critic
+        self.mesh = mesh = Mesh(request.tensor_parallel or 1, request.sequence_parallel or 1)
         with ranks.agreeing():
             if not Path(request.shared_folder).is_dir():
                 raise InputError(f"there is no {request.shared_folder}; mount the run's disk there")
-            if request.head == pb.HEAD_POLICY:
-                self.network = Policy.load(request.model, ranks.device)
-            else:
-                self.network = Critic.load(request, ranks.device)
+        join_deepspeed()
+        self.network = build_network(request, ranks, mesh)
         self.outputs = self.network.value.out_features if isinstance(self.network, Critic) else 1
-        self._budget = request.micro_batch_tokens or default_token_budget(ranks.device)
-        # Before ZeRO-3 empties the tensors.
-        self._weights = named_weights(self.network.model)
-        shapes = [(name, tensor.dtype, tensor.shape) for name, tensor in self._weights.items()]
+        budget = request.micro_batch_tokens or default_token_budget(ranks.device)
+        self._budget = budget * mesh.sequence
+        self._router = RouterLoss(self.network.decoder, mesh) if request.router_coef else None
+        self._weights = synced_weights(self.network.model)
+        shapes = [(name, t.dtype, mesh.whole_shape(t)) for name, t in self._weights.items()]
         self.manifest = Manifest.plan(shapes, BUCKET_BYTES[ranks.device.type])
-        self.shapes = {name: list(p.shape) for name, p in self.network.named_parameters()}
-        self.engine = Engine(self.network, request, ranks.size)
+        self.engine = Engine(self.network, request, ranks, mesh)
+        self.shapes = {name: list(mesh.whole_shape(p)) for name, p in self.engine.trained.items()}
+        self.own = _share_of(self.shapes, ranks)
         decay = request.optimizer.ema_decay
-        self.average = (
-            WeightAverage(self.network, self.engine, decay, ranks.rank) if decay else None
-        )
+        self.average = WeightAverage(self.engine, decay, self.own) if decay else None
 
     @contextlib.contextmanager
     def _phase(self, name: str, micro: MicroBatch = ()) -> Iterator[None]:
@@ -77,8 +89,13 @@ class Trainer:
                 torch.cuda.current_stream().synchronize()
 
     def _micro_batches(self, batch: Batch, *, paired: bool = False) -> list[MicroBatch]:
-        plan = self.network.decoder.plan(batch, self._budget, self.ranks.size, paired=paired)
-        return plan[self.ranks.rank]
+        plan = self.network.decoder.plan(batch, self._budget, self.mesh.teams, paired=paired)
+        return plan[self.mesh.team]
+
+    def _sum_to_first(self, array: np.ndarray) -> None:
+        if not self.mesh.leads:
+            array[:] = 0
+        self.ranks.sum_to_first(array)
 
     @torch.no_grad()
     def forward(self, batch: Batch, temperature: float) -> Floats:
@@ -91,7 +108,7 @@ class Trainer:
             with self._phase("forward", micro):
                 (values,) = self.engine.forward(batch, micro, temperature)
             outputs[target_index(batch, micro)] = values.view(-1, self.outputs).cpu().numpy()
-        self.ranks.sum_to_first(outputs)
+        self._sum_to_first(outputs)
         return outputs.ravel()
 
     def step(self, batch: Batch, spec: pb.StepSpec) -> pb.StepResponse:
@@ -99,25 +116,35 @@ class Trainer:
         if spec.policy.HasField("function"):
             with self.ranks.agreeing():
                 self.functions[spec.policy.function].load()
-        with torch.set_grad_enabled(not spec.measure_only):
-            outputs, totals = self._passes(batch, spec)
+        micro_batches = self._micro_batches(batch, paired=NEEDS[str(spec.WhichOneof("loss"))].pairs)
         metrics, applied = {}, False
-        if not spec.measure_only:
+        if self._router:
+            metrics["router_loss"] = self._count_routes(self._router, batch, micro_batches)
+        while True:
+            with torch.set_grad_enabled(not spec.measure_only):
+                outputs, totals = self._passes(batch, spec, micro_batches)
+            if spec.measure_only:
+                break
+            if self.engine.scaler:
+                metrics["loss_scale"] = self.engine.scaler.cur_scale
             with self._phase("optimizer"):
                 metrics["grad_norm"] = self.engine.step(spec.learning_rate)
-            self.updates += 1
             applied = math.isfinite(metrics["grad_norm"])
+            # An overflow has halved the scale, and the batch is taken again, so that none is lost.
+            if applied or metrics.get("loss_scale", 1) <= 1:
+                self.updates += 1
+                break
         if self.average is not None and applied:
             self.average.update()
 
-        self.ranks.sum_to_first(totals)
-        metrics["loss"] = totals[0]
+        self._sum_to_first(totals)
+        metrics["loss"] = totals[0] + self.request.router_coef * metrics.get("router_loss", 0)
         if isinstance(self.network, Policy):
             metrics["entropy"] = totals[1] / batch.targets
         if batch.reference_logprobs is not None:
             metrics["kl"] = totals[2] / batch.targets
         if batch.sampler_logprobs is not None or spec.return_outputs:
-            self.ranks.sum_to_first(outputs)
+            self._sum_to_first(outputs)
         if batch.sampler_logprobs is not None:
             gap = np.abs(outputs[:, 0] - batch.sampler_logprobs)
             metrics["logprob_gap/mean"] = gap.mean(dtype=np.float64)
@@ -126,10 +153,23 @@ class Trainer:
         returned = outputs.tobytes() if spec.return_outputs else b""
         return pb.StepResponse(applied=applied, metrics=metrics, outputs=returned)
 
-    def _passes(self, batch: Batch, spec: pb.StepSpec) -> tuple[np.ndarray, np.ndarray]:
-        """This rank's outputs, and its sums of loss, entropy and KL."""
+    @torch.no_grad()
+    def _count_routes(
+        self, router: RouterLoss, batch: Batch, micro_batches: list[MicroBatch]
+    ) -> float:
+        for micro in micro_batches:
+            if micro:
+                self.engine.forward(batch, micro, 1.0)
+            else:
+                self.idle_pass()
+            router.count(idle=not micro)
+        return router.settle()
+
+    def _passes(
+        self, batch: Batch, spec: pb.StepSpec, micro_batches: list[MicroBatch]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """This team's outputs, and its sums of loss, entropy and KL."""
         outputs, totals = np.zeros((batch.targets, self.outputs), np.float32), np.zeros(3)
-        micro_batches = self._micro_batches(batch, paired=NEEDS[str(spec.WhichOneof("loss"))].pairs)
         for number, micro in enumerate(micro_batches, 1):
             last = number == len(micro_batches) and not spec.measure_only
             if not micro:
@@ -138,13 +178,15 @@ class Trainer:
             index = target_index(batch, micro)
             targets = Targets.select(batch, index, self.ranks.device)
             arguments = batch, micro, spec.policy.temperature or 1.0
+            objective = make_loss(spec, targets, self.functions)
+            if self.engine.scaler and isinstance(objective, HeadLoss):
+                objective = replace(objective, scale=self.engine.scaler.cur_scale)
             with self._phase("forward", micro):
-                *results, loss = self.engine.forward(
-                    *arguments, make_loss(spec, targets, self.functions), ends_update=last
-                )
+                *results, loss = self.engine.forward(*arguments, objective, ends_update=last)
             if not spec.measure_only:
+                balance = self._router.share() if self._router else 0
                 with self._phase("backward", micro):
-                    self.engine.backward(loss)
+                    self.engine.backward(loss + self.request.router_coef * balance)
             totals[0] += loss.item()
             outputs[index] = results[0].view(-1, self.outputs).cpu().numpy()
             if isinstance(self.network, Policy):
@@ -166,4 +208,5 @@ class Trainer:
         for names, buckets in itertools.groupby(self.manifest.names):
             tensors = {name: self._weights[name] for name in names}
             with self.engine.gathered(tensors.values()):
-                yield from (tensors for _ in buckets)
+                whole = {name: self.mesh.whole(part, part) for name, part in tensors.items()}
+                yield from (whole for _ in buckets)

@@ -66,6 +66,7 @@ class HttpHost:
     def __init__(self, reward: Reward) -> None:
         self._reward = reward
         self._host, self._port, credentials = http_settings(reward)
+        self.away = False
         self._places = asyncio.Semaphore(_CONNECTIONS)
         self._client = httpx2.AsyncClient(
             headers=credentials.metadata,
@@ -91,6 +92,7 @@ class HttpHost:
             await asyncio.sleep(0.2)
 
     async def score(self, samples: Sequence[pb.Sample]) -> Sequence[pb.ScoreResult]:
+        self.away = False
         return await asyncio.gather(*map(self._score, samples))
 
     async def _score(self, sample: pb.Sample) -> pb.ScoreResult:
@@ -106,6 +108,7 @@ class HttpHost:
         except TimeoutError:
             return pb.ScoreResult(id=sample.id, error=lateness(self._reward))
         except (httpx2.HTTPError, OSError, ValueError) as error:
+            self.away |= isinstance(error, httpx2.ConnectError)
             return pb.ScoreResult(id=sample.id, error=f"{self._reward.url}: {summary(error)}")
 
     async def _post(self, request: object) -> bytes:

@@ -1,44 +1,65 @@
-"""The rollout replicas of a run."""
+"""One rollout replica."""
 
+import json
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from quartet.rpc.peer import Peer
 from quartet.v1 import rollout_pb2 as pb
-from quartet.v1 import types_pb2
 from quartet.v1.rollout_pb2_grpc import RolloutServiceStub
-from quartet_coordinator.clients.specs import model_spec
+from quartet_coordinator.clients.specs import model_spec, policy_spec, unless_auto
 from quartet_coordinator.config.schema import Config
+from quartet_coordinator.sizing.fit import Fit
 from quartet_coordinator.types import Attempt, Group, Trajectory
 
 
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float
+    stop_token_ids: Sequence[int]
+    stop_strings: Sequence[str]
+    version: int = 0
+
+
 class RolloutClient:
+    NO_VERSION = -1
+
     def __init__(self, peer: Peer) -> None:
         self.peer = peer
         self.loaded = pb.RolloutServiceLoadResponse()
+        self.version = self.NO_VERSION  # of the run's weights, that it wholly holds
         self._stub = RolloutServiceStub(peer.channel)
 
-    async def load(self, config: Config, max_length: int, gpu_memory_fraction: float) -> None:
-        engine = config.rollout.engine.replace("auto", "unspecified")
+    async def load(self, config: Config, max_length: int, fit: Fit, gpus: int) -> None:
+        rollout, peer = config.rollout, self.peer
+        engine = rollout.engine.replace("auto", "unspecified")
         request = pb.RolloutServiceLoadRequest(
-            model=await model_spec(self.peer, config.model.name, config),
+            model=await policy_spec(peer, config.model.name, config),
             engine=pb.Engine.Value(f"ENGINE_{engine.upper()}"),
             max_length=max_length,
-            gpu_memory_fraction=gpu_memory_fraction,
-            top_k=config.rollout.kept_tokens,
-            top_p=config.rollout.top_p,
+            gpu_memory_fraction=fit.replica_share,
+            top_k=rollout.kept_tokens,
+            top_p=rollout.top_p,
+            tensor_parallel=unless_auto(rollout.tensor_parallel)
+            or gpus // rollout.pipeline_parallel,
+            pipeline_parallel=rollout.pipeline_parallel,
+            speculative_tokens=rollout.speculative_tokens * bool(rollout.speculate),
+            engine_args_json=json.dumps(rollout.engine_args),
+            sleeps=fit.sleeps,
         )
-        with self.peer.errors(users_input=True):
-            self.loaded = await self._stub.Load(request, metadata=self.peer.metadata)
+        if rollout.speculate and rollout.speculate != "ngram":
+            request.draft.CopyFrom(await model_spec(peer, rollout.speculate, config))
+        with peer.errors(users_input=True):
+            self.loaded = await self._stub.Load(request, metadata=peer.metadata)
+        if config.job != "train":
+            self.version = 0
 
     async def generate(
         self,
         attempts: Sequence[Attempt],
-        temperature: float,
-        stop_token_ids: Sequence[int],
-        stop_strings: Sequence[str],
-        version: int,
+        sampling: Sampling,
         on_groups: Callable[[list[Group]], None],
     ) -> None:
         """Calls `on_groups` as soon as groups end, with all that ended at once."""
@@ -51,10 +72,10 @@ class RolloutClient:
                 )
                 for attempt in attempts
             ],
-            temperature=temperature,
-            stop_token_ids=stop_token_ids,
-            stop_strings=stop_strings,
-            policy_version=version,
+            temperature=sampling.temperature,
+            stop_token_ids=sampling.stop_token_ids,
+            stop_strings=sampling.stop_strings,
+            policy_version=sampling.version,
         )
         arrived: list[dict[int, Trajectory]] = [{} for _ in attempts]
         with self.peer.errors():
@@ -78,12 +99,21 @@ class RolloutClient:
                 if ended:
                     on_groups(ended)
 
-    async def join_route(self, route: types_pb2.Route, index: int) -> None:
-        request = pb.JoinRouteRequest(route=route, index=index)
+    async def join_route(self, workers: Sequence[pb.Membership]) -> None:
+        request = pb.JoinRouteRequest(workers=workers)
         with self.peer.errors():
             await self._stub.JoinRoute(request, metadata=self.peer.metadata)
 
     async def receive_weights(self, version: int) -> None:
         request = pb.ReceiveWeightsRequest(policy_version=version)
+        try:
+            with self.peer.errors():
+                await self._stub.ReceiveWeights(request, metadata=self.peer.metadata)
+        except BaseException:
+            self.version = self.NO_VERSION
+            raise
+        self.version = version
+
+    async def sleep(self) -> None:
         with self.peer.errors():
-            await self._stub.ReceiveWeights(request, metadata=self.peer.metadata)
+            await self._stub.Sleep(pb.RolloutServiceSleepRequest(), metadata=self.peer.metadata)

@@ -24,6 +24,8 @@ class ScoreHost(Protocol):
 
 
 class CustomHost(ScoreHost, Protocol):
+    away: bool  # the last call could not reach it
+
     async def connect(self, seconds: float) -> None: ...
 
     async def close(self) -> None: ...
@@ -46,6 +48,7 @@ class GrpcHost:
         self._reward, self._peer = reward, peer
         self._stub = ScoringServiceStub(peer.channel)
         self._id = ""
+        self.away = False
 
     async def load(self, config: Config) -> None:
         reward, peer = self._reward, self._peer
@@ -61,6 +64,7 @@ class GrpcHost:
 
     async def score(self, samples: Sequence[pb.Sample]) -> Sequence[pb.ScoreResult]:
         request = pb.ScoreRequest(samples=samples, scorer_id=self._id)
+        self.away = False
         try:
             with self._peer.errors():
                 response = await self._stub.Score(
@@ -74,6 +78,7 @@ class GrpcHost:
             late = error.code is grpc.StatusCode.DEADLINE_EXCEEDED
             if not (late or self._reward.is_custom or error.code is grpc.StatusCode.INTERNAL):
                 raise
+            self.away = error.code is grpc.StatusCode.UNAVAILABLE
             fault = lateness(self._reward) if late else f"{error} [{error.code.name}]"
             return [pb.ScoreResult(id=sample.id, error=fault) for sample in samples]
         return response.results

@@ -3,13 +3,14 @@
 import asyncio
 import logging
 import math
+import time
 from collections.abc import Iterator, Mapping, Sequence
 
 from quartet.errors import QuartetError
 from quartet.telemetry.spans import span
 from quartet.v1 import reward_pb2 as pb
-from quartet_coordinator.clients.balancer import Balancer
 from quartet_coordinator.clients.http_host import HttpHost, http_settings
+from quartet_coordinator.clients.pool import Pool
 from quartet_coordinator.clients.score_hosts import (
     CustomGrpcHost,
     CustomHost,
@@ -18,7 +19,8 @@ from quartet_coordinator.clients.score_hosts import (
     custom_credentials,
 )
 from quartet_coordinator.concurrency import together
-from quartet_coordinator.config.schema import Config, Reward
+from quartet_coordinator.config.schema import Reward
+from quartet_coordinator.terminal import report
 from quartet_coordinator.types import Group, Messages, Prompt, Score
 
 log = logging.getLogger(__name__)
@@ -40,15 +42,41 @@ def custom_host(reward: Reward) -> CustomHost:
     return HttpHost(reward) if reward.url else CustomGrpcHost(reward)
 
 
-class ScorerClient:
-    def __init__(self, reward: Reward, hosts: Sequence[ScoreHost]) -> None:
-        self.reward = reward
-        self._balancer = Balancer(hosts)
-        self._calls = asyncio.Semaphore(_CALLS_PER_REPLICA * len(hosts))
+class PooledHost:
+    """Quartet's own reward services, as one."""
 
-    async def load(self, config: Config) -> None:
-        hosts = self._balancer.replicas
-        await together(host.load(config) for host in hosts if isinstance(host, GrpcHost))
+    def __init__(self, pool: Pool[GrpcHost]) -> None:
+        self.pool = pool
+
+    async def score(self, samples: Sequence[pb.Sample]) -> Sequence[pb.ScoreResult]:
+        return await self.pool.call(len(samples), lambda host: host.score(samples))
+
+
+class PatientHost:
+    """A user's service. While it cannot be reached, as in a restart, calls wait for it."""
+
+    def __init__(self, host: CustomHost, patience: float) -> None:
+        self._host, self._patience = host, patience
+        self._missed = False
+
+    async def score(self, samples: Sequence[pb.Sample]) -> Sequence[pb.ScoreResult]:
+        deadline = time.monotonic() + self._patience
+        while True:
+            results = await self._host.score(samples)
+            faults = [result.error for result in results if result.error]
+            missed, self._missed = self._missed, self._host.away and bool(faults)
+            if not self._missed or time.monotonic() > deadline:
+                return results
+            if not missed:
+                report(f"{faults[0]}\nWaiting for its return.")
+            await asyncio.sleep(1)
+
+
+class ScorerClient:
+    def __init__(self, reward: Reward, host: ScoreHost) -> None:
+        self.reward, self._host = reward, host
+        replicas = host.pool.seats if isinstance(host, PooledHost) else 1
+        self._calls = asyncio.Semaphore(_CALLS_PER_REPLICA * replicas)
 
     async def score(self, samples: Sequence[pb.Sample]) -> list[pb.ScoreResult | None]:
         """None for a sample that is to be dropped."""
@@ -74,8 +102,7 @@ class ScorerClient:
     async def _call(self, samples: Sequence[pb.Sample]) -> dict[str, list[pb.ScoreResult]]:
         with span("score", reward=self.reward.title, samples=len(samples)):
             async with self._calls:
-                with self._balancer.lend(len(samples)) as host:
-                    return by_id(await host.score(samples))
+                return by_id(await self._host.score(samples))
 
 
 def by_id(results: Sequence[pb.ScoreResult]) -> dict[str, list[pb.ScoreResult]]:
@@ -98,18 +125,10 @@ def chat_messages(messages: Messages) -> list[pb.ChatMessage]:
 
 
 class Scorers:
-    def __init__(
-        self, hosts: Mapping[Reward, Sequence[ScoreHost]], stop_texts: Mapping[int, str]
-    ) -> None:
+    def __init__(self, hosts: Mapping[Reward, ScoreHost], stop_texts: Mapping[int, str]) -> None:
         self._scorers = [ScorerClient(reward, own) for reward, own in hosts.items()]
         self._renders = any(reward.is_custom for reward in hosts)
         self._stop_texts = stop_texts
-
-    async def load(self, config: Config, *, models: bool) -> None:
-        """Load the scorers that are models, or those that are not."""
-        for scorer in self._scorers:
-            if bool(scorer.reward.model) == models and not scorer.reward.is_custom:
-                await scorer.load(config)
 
     async def score(self, groups: Sequence[Group]) -> list[Score | None]:
         """None for an episode that is dropped."""

@@ -14,6 +14,7 @@ from quartet.v1 import model_store_pb2 as pb
 from quartet.v1 import types_pb2
 from quartet.v1.model_store_pb2_grpc import ModelStoreServiceStub
 from quartet_coordinator.config.schema import Config
+from quartet_coordinator.run.provenance import pinned
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,21 @@ async def model_spec(peer: Peer, name: str, config: Config) -> types_pb2.ModelSp
     if Path(name).is_dir():
         spec.fingerprint = await asyncio.to_thread(fingerprint, Path(name))
         spec.name = await _deliver(peer, Path(name), spec.fingerprint)
+    else:
+        spec.name = await asyncio.to_thread(pinned, name)
+    return spec
+
+
+async def policy_spec(peer: Peer, name: str, config: Config) -> types_pb2.ModelSpec:
+    """Of a model that is trained, or that samples."""
+    model, spec = config.model, await model_spec(peer, name, config)
+    spec.four_bit = model.four_bit
+    if model.lora_rank:
+        spec.adapter.CopyFrom(
+            types_pb2.Adapter(
+                rank=model.lora_rank, alpha=model.lora_alpha, targets=model.lora_targets
+            )
+        )
     return spec
 
 

@@ -21,9 +21,10 @@ from quartet_coordinator.data.rows import BadRow
 from quartet_coordinator.data.schedule import seeds
 from quartet_coordinator.data.tokens import Encoder
 from quartet_coordinator.launch.cluster import start_cluster
-from quartet_coordinator.plan import placements_of
+from quartet_coordinator.loading import Loader
+from quartet_coordinator.plan import layout_of
 from quartet_coordinator.run.folder import RunFolder
-from quartet_coordinator.team import load_replica
+from quartet_coordinator.sizing.demand import Demand, Work
 from quartet_coordinator.terminal import printable, say
 from quartet_coordinator.types import Attempt, Prompt
 
@@ -59,10 +60,9 @@ def _prompt(history: list[dict[str, str]], encoder: Encoder) -> Prompt:
 
 
 async def _converse(config: Config, encoder: Encoder, folder: RunFolder) -> None:
-    async with start_cluster(config, placements_of(config), folder) as cluster:
-        replica = await load_replica(
-            cluster.peers["rollout"][0], cluster, config, encoder.max_length
-        )
+    demand = Demand.of(config, Work(1, 1, 1, encoder.max_length, encoder.max_length))
+    async with start_cluster(demand, layout_of(demand).placements, folder) as cluster:
+        await (samplers := Loader(demand, cluster).samplers(encoder.max_length)).pool.open()
         kind = "`clear` forgets the conversation" if encoder.chat else "it continues each line"
         say(f"{config.model.name}: {kind}, and `exit` ends.", sys.stderr)
         history: list[dict[str, str]] = []
@@ -83,7 +83,8 @@ async def _converse(config: Config, encoder: Encoder, folder: RunFolder) -> None
                 say(f"error: {error}", sys.stderr)
                 history.pop()
                 continue
-            (reply,) = await respond(replica, [attempt], encoder, config)
+            (reply,) = await respond(samplers, [attempt], encoder, config)
+            cluster.note_progress()
             history.append({"role": "assistant", "content": reply.text.strip()})
             print(printable(reply.text.strip(), keep="\n\t"), flush=True)
 

@@ -6,38 +6,42 @@ import tempfile
 from pathlib import Path
 
 from quartet.errors import InputError
-from quartet_coordinator.clients.trainer import TrainerClient
+from quartet_coordinator.clients.trainer import TrainerClient, load_request
 from quartet_coordinator.commands.running import run_logged
-from quartet_coordinator.config.schema import Config, GpuPlan, Ray, Services
+from quartet_coordinator.config.deployment import Ray, Services
+from quartet_coordinator.config.schema import Config
 from quartet_coordinator.data.tokens import Encoder
 from quartet_coordinator.launch.cluster import start_cluster
 from quartet_coordinator.launch.placement import Placement
 from quartet_coordinator.run.checkpoints import Checkpoints, Progress
 from quartet_coordinator.run.folder import RunFolder
+from quartet_coordinator.run.provenance import revisions
+from quartet_coordinator.sizing.demand import Demand, Work
 from quartet_coordinator.terminal import say
 
 
-def _for_one_cpu(config: Config, folder: Path) -> Config:
+def _for_one_cpu(config: Config, folder: Path, adapter: bool | None) -> Config:
     """So that it takes nothing from a run that is going on."""
+    save = {None: config.model.save, True: "adapter", False: "merged"}[adapter]
     changes = {
         "run": config.run.model_copy(update={"dir": str(folder)}),
-        "train": config.train.model_copy(update={"zero_stage": "auto", "loss": None}),
+        "model": config.model.model_copy(update={"save": save}),
+        "train": config.train.model_copy(update={"loss": None}),
         "services": Services(),
-        "gpus": GpuPlan(),
         "ray": Ray(),
     }
     return config.model_copy(update=changes).for_job("export")
 
 
 async def _export(config: Config, progress: Progress, work: RunFolder) -> None:
-    async with start_cluster(config, [Placement("trainer")], work) as cluster:
-        trainer = TrainerClient(cluster.peers["trainer"][0])
-        await trainer.load(config, progress.heads)
-        await trainer.restore(work.checkpoints)
-        await trainer.export(work.model, Encoder(config), progress.reward_offsets)
+    demand = Demand(config, Work.of(config, 1, 1), {}, [])
+    async with start_cluster(demand, [Placement("trainer")], work) as cluster:
+        (peer,) = cluster.peers("trainer")
+        trainer = TrainerClient(peer, await load_request(peer, config, progress.heads))
+        await trainer.export(work.checkpoints, work.model, Encoder(config), progress.reward_offsets)
 
 
-def export(run: Path, out: Path, step: int | None) -> None:
+def export(run: Path, out: Path, step: int | None, adapter: bool | None) -> None:
     folder = RunFolder(run.resolve())
     checkpoints = Checkpoints(folder.checkpoints, keep=1)
     if not (steps := checkpoints.steps):
@@ -46,14 +50,19 @@ def export(run: Path, out: Path, step: int | None) -> None:
         raise InputError(f"{run} has checkpoints of the steps {', '.join(map(str, steps))} only")
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise InputError(f"{out} exists; choose another --out")
-    progress = checkpoints.read(steps[-1] if step is None else step)
+    progress, stored = checkpoints.read(steps[-1] if step is None else step), folder.stored_config()
+    if adapter and not stored.model.lora_rank:
+        raise InputError(f"{run} trained the whole model, so it has no adapter")
+    revisions(stored.model_copy(update={"rewards": []}), progress.models)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         work = RunFolder(Path(tempfile.mkdtemp(prefix=".export-", dir=out.parent)).resolve())
         try:
-            # Copied, since a live run prunes its checkpoints.
-            shutil.copytree(checkpoints.folder(progress.step) / "trainer", work.checkpoints)
-            config = _for_one_cpu(folder.stored_config(), work.path)
+            # Linked or copied, since a live run prunes its checkpoints.
+            state = checkpoints.folder(progress.step) / "trainer"
+            take = os.link if state.stat().st_dev == work.path.stat().st_dev else shutil.copyfile
+            shutil.copytree(state, work.checkpoints, copy_function=take)
+            config = _for_one_cpu(stored, work.path, adapter)
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
             run_logged(work, lambda: _export(config, progress, work))
         finally:

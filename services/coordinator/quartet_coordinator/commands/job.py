@@ -24,9 +24,12 @@ from quartet_coordinator.config.schema import Config
 from quartet_coordinator.data.readers import Reading
 from quartet_coordinator.data.rows import Row, read_rows
 from quartet_coordinator.data.store import Store
-from quartet_coordinator.launch.cluster import Cluster, start_cluster
-from quartet_coordinator.plan import placements_of
+from quartet_coordinator.launch.cluster import start_cluster
+from quartet_coordinator.loading import Loader
+from quartet_coordinator.plan import layout_of
 from quartet_coordinator.run.folder import RunFolder, differences
+from quartet_coordinator.sizing.demand import Demand
+from quartet_coordinator.sizing.demand import Work as StepWork
 from quartet_coordinator.terminal import say
 
 Record = Mapping[str, Any]
@@ -49,6 +52,9 @@ class Worker:
     work: Work
     rows_at_once: int
     calls_at_once: int
+
+
+Start = Callable[[Loader], Coroutine[None, None, Worker]]
 
 
 def job_config(job: str, raw: dict[str, Any], overrides: Sequence[str], folder: Path) -> Config:
@@ -78,7 +84,6 @@ class Job:
     ) -> None:
         self._config, self._out, self._lines_per_row = config, out, lines_per_row
         self._folder = RunFolder(Path(config.run.dir))
-        self._placements = placements_of(config)
         data, self.store = config.data, Store[Item]()
         rows = itertools.islice(read_rows(str(data.train), data.split, data), data.rows)
         self.store.add(rows, lambda row: Reading([Item(row.record, read(row))], ""))
@@ -119,7 +124,10 @@ class Job:
         os.truncate(self._out, size)
         return rows
 
-    def run(self, start: Callable[[Cluster], Coroutine[None, None, Worker]]) -> None:
+    def run(self, start: Start, longest: int = 1) -> None:
+        """`longest` is in tokens, of a prompt."""
+        self._demand = Demand.of(self._config, StepWork.of(self._config, longest, longest))
+        self._placements = layout_of(self._demand).placements
         if self._out.is_dir():
             raise InputError(f"--out is {self._out}, which is a folder")
         with self._folder.lock():
@@ -147,9 +155,7 @@ class Job:
             for _, _, task in running:
                 task.cancel()
 
-    async def _work(
-        self, start: Callable[[Cluster], Coroutine[None, None, Worker]], done: int
-    ) -> None:
+    async def _work(self, start: Start, done: int) -> None:
         total = len(self.store)
         bar = Progress(
             *Progress.get_default_columns(), MofNCompleteColumn(), disable=not sys.stdout.isatty()
@@ -157,8 +163,8 @@ class Job:
         task = bar.add_task("rows", total=total, completed=done)
         if done:
             say(f"going on after row {done}")
-        async with start_cluster(self._config, self._placements, self._folder) as cluster:
-            worker = await start(cluster)
+        async with start_cluster(self._demand, self._placements, self._folder) as cluster:
+            worker = await start(Loader(self._demand, cluster))
             with (
                 self._out.open("a", encoding="utf-8") as file,
                 contextlib.nullcontext() if bar.disable else bar,
@@ -167,6 +173,7 @@ class Job:
                     lines = list(window)
                     file.writelines(lines)
                     file.flush()
+                    cluster.note_progress()
                     done += len(lines) // self._lines_per_row
                     bar.update(task, completed=done)
                     if bar.disable:

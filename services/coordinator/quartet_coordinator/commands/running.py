@@ -1,12 +1,13 @@
 """Running a command's work, with its log, its telemetry and its signals."""
 
 import asyncio
+import errno
 import logging
-import signal
 from collections.abc import Callable, Coroutine
 
 from quartet.errors import QuartetError, summary
 from quartet.telemetry.export import start_exporting, start_logging
+from quartet_coordinator.interruption import Interruption
 from quartet_coordinator.launch.environment import keep_freed_memory
 from quartet_coordinator.run.folder import RunFolder
 
@@ -17,13 +18,14 @@ def run_logged(folder: RunFolder, work: Callable[[], Coroutine[None, None, None]
     async def interruptible() -> None:
         task = asyncio.current_task()
         assert task is not None
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        Interruption(task)
         await work()
 
     folder.logs.mkdir(exist_ok=True)
     path = folder.logs / "coordinator.log"
     start_logging(path)
+    # Or a full disk would bring a traceback for each line.
+    logging.raiseExceptions = False
     start_exporting("coordinator")
     keep_freed_memory()
     try:
@@ -34,4 +36,8 @@ def run_logged(folder: RunFolder, work: Callable[[], Coroutine[None, None, None]
         log.exception("it failed")
         if isinstance(error, QuartetError):
             raise
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise QuartetError(
+                f"the disk of {folder.path} is full; make room, and run the same command again"
+            ) from error
         raise QuartetError(f"{summary(error)}\nThe traceback is in {path}") from error

@@ -5,14 +5,14 @@ from pathlib import Path
 
 from quartet.pretrained import load_config
 from quartet.v1 import reward_pb2 as pb
-from quartet_coordinator.clients.scoring import Scorers, chat_messages
+from quartet_coordinator.clients.scoring import PooledHost, Scorers, chat_messages
 from quartet_coordinator.commands.job import Job, Record, Worker, batch_config
+from quartet_coordinator.concurrency import together
 from quartet_coordinator.config.load import anchored
 from quartet_coordinator.data.exchanges import as_conversation, at_last_answer
 from quartet_coordinator.data.rows import BadRow, Content, Row
 from quartet_coordinator.data.tokens import last_question
-from quartet_coordinator.launch.cluster import Cluster
-from quartet_coordinator.team import score_hosts
+from quartet_coordinator.loading import Loader
 
 _SAMPLES_IN_A_CALL = 64
 
@@ -56,16 +56,17 @@ def score(model: str, data: str, out: Path, label: str | None, overrides: Sequen
             messages=[] if isinstance(prompt, str) else chat_messages(prompt),
         )
 
-    async def start(cluster: Cluster) -> Worker:
-        scorers = Scorers({reward: score_hosts(reward, cluster) for reward in config.rewards}, {})
-        for models in (False, True):
-            await scorers.load(config, models=models)
+    async def start(loader: Loader) -> Worker:
+        hosts = {reward: loader.score_host(reward) for reward in config.rewards}
+        pools = [host.pool for host in hosts.values() if isinstance(host, PooledHost)]
+        await together(pool.open() for pool in pools)
+        scorers = Scorers(hosts, {})
 
         async def work(samples: Sequence[pb.Sample]) -> list[Record]:
             return [
                 {"score": found and found.reward} for found in await scorers.score_samples(samples)
             ]
 
-        return Worker(work, _SAMPLES_IN_A_CALL, calls_at_once=2 * len(cluster.peers["reward"]))
+        return Worker(work, _SAMPLES_IN_A_CALL, calls_at_once=2 * pools[0].seats)
 
     Job(config, out, read).run(start)

@@ -1,20 +1,14 @@
 """`quartet status`: each replica of a live run, and what holds the run back."""
 
 import asyncio
-import json
-import socket
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from quartet.errors import InputError, QuartetError
-from quartet.rpc.credentials import Credentials
-from quartet.rpc.peer import Peer, ServiceError
 from quartet.telemetry.activity import idle_share
 from quartet.v1 import coordinator_pb2 as pb
 from quartet.v1 import info_pb2
-from quartet.v1.coordinator_pb2_grpc import CoordinatorServiceStub
-from quartet_coordinator.run.folder import RunFolder
-from quartet_coordinator.terminal import say
+from quartet_coordinator.commands.replicas import call_run
+from quartet_coordinator.terminal import say, table
 
 _REMEDIES = {
     "rollout": "add rollout replicas",
@@ -80,11 +74,7 @@ def _lines(status: pb.GetStatusResponse) -> Iterator[str]:
         pace += f"  {name.partition('/')[0]} {metrics[name]:.3f}"
         pace += f"  staleness {metrics['staleness/max']:.1f}"
     yield f"step {status.step}/{status.steps}{pace}\n"
-    rows = [_HEADINGS, *map(_row, status.replicas)]
-    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
-    widths = [max(map(len, column)) for column in columns]
-    for row in zip(*columns, strict=True):
-        yield "  ".join(map(str.ljust, row, widths)).rstrip()
+    yield from table([_HEADINGS, *map(_row, status.replicas)])
     stages = ("sampling", "scoring", "training")
     yield "\nepisodes waiting: " + ", ".join(f"{status.queues[s]} for {s}" for s in stages)
     if metrics:
@@ -93,27 +83,9 @@ def _lines(status: pb.GetStatusResponse) -> Iterator[str]:
 
 
 async def show_status(path: Path, every: float | None) -> None:
-    folder = RunFolder(path)
-    if not folder.logs.is_dir():
-        raise InputError(f"{path} is not a run folder")
-    try:
-        control = json.loads(folder.control.read_bytes())
-    except (FileNotFoundError, ValueError):
-        raise QuartetError(f"{path} is not running") from None
-    except OSError as error:
-        raise QuartetError(f"only the run's owner can ask it: {error.strerror}") from error
-    if control["host"] != socket.gethostname():
-        raise QuartetError(f"{path} was started on {control['host']}; ask there")
-    async with Peer("coordinator", control["address"], Credentials(control["token"])) as peer:
-        stub, request = CoordinatorServiceStub(peer.channel), pb.GetStatusRequest()
-        while True:
-            try:
-                with peer.errors():
-                    status = await stub.GetStatus(request, metadata=peer.metadata, timeout=30)
-            except ServiceError as error:
-                raise QuartetError(f"{path} is not running, or does not answer") from error
-            say("\n".join(_lines(status)))
-            if every is None:
-                return
-            await asyncio.sleep(every)
-            say()
+    while True:
+        say("\n".join(_lines(await call_run(path, "GetStatus", pb.GetStatusRequest(), 30))))
+        if every is None:
+            return
+        await asyncio.sleep(every)
+        say()

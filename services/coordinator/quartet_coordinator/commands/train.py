@@ -1,21 +1,26 @@
 """`quartet train`: check, start the services, run the loop; and so for each stage."""
 
+import contextlib
 import logging
 from collections.abc import Sequence
 from pathlib import Path
 
 from quartet.errors import InputError
+from quartet.rpc.peer import ServiceError
 from quartet.telemetry.spans import span
 from quartet_coordinator.commands.running import run_logged
 from quartet_coordinator.config.stages import Stage
+from quartet_coordinator.launch.autoscale import autoscaling
 from quartet_coordinator.launch.cluster import start_cluster
 from quartet_coordinator.loop import Loop
 from quartet_coordinator.monitor import Monitor
 from quartet_coordinator.plan import Plan
-from quartet_coordinator.run.checkpoints import Progress
+from quartet_coordinator.run.checkpoints import DamagedCheckpoint, Progress
 from quartet_coordinator.run.folder import RunFolder
+from quartet_coordinator.run.provenance import record
+from quartet_coordinator.sizing.fit import TRAINERS
 from quartet_coordinator.team import Team
-from quartet_coordinator.terminal import say
+from quartet_coordinator.terminal import report, say
 
 log = logging.getLogger(__name__)
 
@@ -60,13 +65,38 @@ async def _run(plan: Plan, start: Progress) -> None:
     monitor = Monitor(start.step, plan.steps(start))
     async with (
         monitor.serving(plan.folder),
-        start_cluster(plan.config, plan.placements, plan.folder) as cluster,
+        start_cluster(plan.demand, plan.layout.placements, plan.folder) as cluster,
     ):
+        origin = {"models": start.models, "data": start.data_fingerprint}
+        record(plan.folder, start.step, origin, filter(None, (s.about for s in cluster.services)))
         with span("load"):
-            team = await Team.load(plan, cluster)
-        _announce(team.describe())
-        await monitor.watch(list(cluster.described))
-        await Loop(plan, team, start, monitor).run()
+            await (team := Team(plan, cluster)).load()
+        with autoscaling(cluster, monitor):
+            while not await _attempt(plan, team, start, monitor):
+                await plan.checkpoints.settle()
+                start = plan.starting_point()
+                report(f"Going back to {f'step {start.step}' if start.step else 'the start'}.")
+
+
+async def _attempt(plan: Plan, team: Team, start: Progress, monitor: Monitor) -> bool:
+    """False if the run has to go back to a checkpoint."""
+    try:
+        await team.regroup(afresh=not start.step)
+        if not monitor.cluster:
+            _announce(team.describe())
+            await monitor.watch(team.cluster)
+        with contextlib.ExitStack() as stack:
+            for trainer in team.trainers.values():
+                stack.enter_context(trainer.peer.borrowed())
+            monitor.begin(start.step)
+            await Loop(plan, team, start, monitor).run()
+    except DamagedCheckpoint:
+        return False
+    except ServiceError as error:
+        if error.peer.role not in TRAINERS or not await error.is_loss():
+            raise
+        return False
+    return True
 
 
 def _announce(lines: list[str]) -> None:

@@ -7,17 +7,19 @@ from collections.abc import Iterator
 
 from quartet.errors import InputError
 from quartet.functions import FunctionFile
+from quartet.layouts import engine_arguments_obstacle
 from quartet.rpc.network import split_address
 from quartet.v1.trainer_pb2 import HEAD_POLICY, HEAD_REWARD
 from quartet_coordinator.algorithms.base import Algorithm
-from quartet_coordinator.config.schema import Config, GpuPlan, Ray, Shaping
+from quartet_coordinator.config.deployment import GpuPlan, Ray
+from quartet_coordinator.config.schema import Config, Model, Shaping
 
 # Pairs of a condition and why it makes no sense.
 Faults = Iterator[tuple[object, str]]
 
 
 def check_config(config: Config, algorithm: Algorithm) -> None:
-    checks = _of_placement(config)
+    checks: Faults = itertools.chain(_of_placement(config), _of_large_models(config))
     if config.job == "train":
         own = _of_sampling if algorithm.samples else _of_data_sets
         checks = itertools.chain(checks, _of_any_run(config, algorithm), own(config, algorithm))
@@ -153,6 +155,63 @@ def _of_placement(config: Config) -> Faults:
     )
     yield ray.address == "local", "ray.address must name a cluster that is running"
     yield (
-        ray.colocate and (ray.pools or config.gpus != GpuPlan()),
-        "ray.colocate leaves no choice for ray.pools or [gpus]",
+        config.placement.colocate is True and (ray.pools or config.gpus != GpuPlan()),
+        "placement.colocate leaves no choice for ray.pools or [gpus]",
     )
+    replicas = config.rollout.replicas
+    yield (
+        ray.max_replicas
+        and (replicas == "auto" or replicas > ray.max_replicas or config.services.rollout),
+        "ray.max_replicas needs rollout.replicas, which is the least, and no services.rollout",
+    )
+    yield (
+        config.placement.sleep is True and config.rollout.max_staleness,
+        "services that take turns cannot overlap; set rollout.max_staleness = 0, or leave "
+        "placement.sleep open",
+    )
+
+
+def _of_large_models(config: Config) -> Faults:
+    model, train, rollout = config.model, config.train, config.rollout
+    adapted = [
+        key
+        for key in ("lora_alpha", "lora_targets", "save")
+        if getattr(model, key) != Model.model_fields[key].default
+    ]
+    for key in [*adapted, *["four_bit"] * (model.four_bit and config.job == "train")]:
+        yield not model.lora_rank, f"model.{key} needs model.lora_rank, such as 16"
+    yield model.lora_rank and config.job != "train", "model.lora_rank applies only to training"
+    yield (
+        model.precision == "float16" and (model.four_bit or train.tensor_parallel > 1),
+        'float16 cannot go with model.four_bit or train.tensor_parallel; use "bfloat16"',
+    )
+    yield (
+        model.four_bit
+        and (train.tensor_parallel > 1 or train.zero_stage == 3 or train.offload == "all"),
+        "4-bit weights cannot be divided or offloaded; use train.zero_stage = 2, "
+        'train.tensor_parallel = 1 and at most train.offload = "optimizer"',
+    )
+    yield (
+        train.offload == "all" and train.zero_stage not in ("auto", 3),
+        'train.offload = "all" needs train.zero_stage = 3',
+    )
+    team = train.tensor_parallel * train.sequence_parallel
+    if train.ranks != "auto":
+        yield (
+            train.ranks % team,
+            f"train.tensor_parallel x train.sequence_parallel is {team}, which does not divide "
+            f"{train.ranks} ranks; set train.ranks = {-(-train.ranks // team) * team}",
+        )
+    divided = rollout.tensor_parallel not in ("auto", 1) or rollout.pipeline_parallel > 1
+    needs_vllm = divided or rollout.speculate or rollout.engine_args
+    yield (
+        rollout.engine == "torch" and needs_vllm,
+        "rollout.tensor_parallel, pipeline_parallel, speculate and engine_args are vLLM's; set "
+        'rollout.engine = "vllm"',
+    )
+    yield (
+        model.four_bit and (needs_vllm or rollout.engine == "vllm"),
+        'vLLM has no 4-bit NormalFloat weights; use rollout.engine = "torch", or plain LoRA',
+    )
+    obstacle = engine_arguments_obstacle(rollout.engine_args)
+    yield obstacle, obstacle

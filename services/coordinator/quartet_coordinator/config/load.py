@@ -28,6 +28,7 @@ _PATHS = {
 }
 MODEL_KEYS = {
     *(f"model.{key}" for key in ("name", "reference", "critic", "teacher")),
+    "rollout.speculate",
     "rewards.model",
     "eval.rewards.model",
 }

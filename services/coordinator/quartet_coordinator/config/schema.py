@@ -3,23 +3,20 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, field_validator, model_validator
+from pydantic import Field, PrivateAttr, field_validator, model_validator
 
-Count = Annotated[int, Field(ge=1, lt=2**31)]
-Amount = Annotated[float, Field(ge=0)]
-Positive = Annotated[float, Field(gt=0)]
-Fraction = Annotated[float, Field(ge=0, le=1)]
-Decay = Annotated[float, Field(ge=0, lt=1)]
-Temperature = Annotated[float, Field(ge=0.01)]
-Text = Annotated[str, Field(min_length=1)]
-Gpus = Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)]
-Auto = Literal["auto"]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True
-    )
+from quartet_coordinator.config.deployment import GpuPlan, Layout, Ray, Services, Weights
+from quartet_coordinator.config.section import (
+    Amount,
+    Auto,
+    Count,
+    Decay,
+    Fraction,
+    Positive,
+    Section,
+    Temperature,
+    Text,
+)
 
 
 class Run(Section):
@@ -29,19 +26,31 @@ class Run(Section):
     """Decides the order of prompts and every sample."""
     logged_samples: Annotated[int, Field(ge=0)] = 1024
     """The most episodes of a step that go into `samples.jsonl`."""
+    priority: Annotated[int, Field(ge=1, le=100)] = 10
+    """Its weight at a shared reward service, and its rank in a queue for other services."""
 
 
 class Model(Section):
     name: Text
-    """The starting point: a hub id or a folder."""
+    """The starting point: a folder, or a hub id, which may end in `@REVISION`."""
     reference: Text | None = None
     """What the policy is kept close to, if not its starting point. It needs the same tokenizer."""
     critic: Text | None = None
     """The critic's starting point, such as a reward model with the policy's tokenizer."""
     teacher: Text | None = None
     """The model to imitate, for `distill` and `on-policy-distill`. It needs the same tokenizer."""
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """For every model of the run. `auto` is bfloat16 on CUDA and float32 on a CPU."""
+    lora_rank: Annotated[int, Field(ge=1, le=512)] | None = None
+    """Train a LoRA adapter of this rank, and leave the model's own weights alone."""
+    lora_alpha: Positive = 16.0
+    """The adapter's output is multiplied by this, over its rank."""
+    lora_targets: list[Text] = []
+    """The linear layers to adapt, such as `q_proj`. By default all but experts and routers."""
+    four_bit: bool = False
+    """Keep the frozen weights in 4 bits (QLoRA). It needs `lora_rank`."""
+    save: Literal["merged", "adapter"] = "merged"
+    """With `lora_rank`, what `model/` holds."""
 
 
 class Source(Section):
@@ -237,9 +246,19 @@ class Rollout(Section):
     engine: Literal["auto", "vllm", "torch"] = "auto"
     """`auto` takes vLLM where it can run the model."""
     replicas: Count | Auto = "auto"
-    """Replicas to start. `auto` is one per GPU of `gpus.rollout`, or one on a CPU."""
+    """Replicas to start. `auto` is as many as their GPUs hold, or one on a CPU."""
+    tensor_parallel: Count | Auto = "auto"
+    """For vLLM, the GPUs that divide each layer. `auto` is the fewest that hold the model."""
+    pipeline_parallel: Count = 1
+    """For vLLM, how many such sets of GPUs divide the layers."""
+    speculate: Text | None = None
+    """For vLLM, what guesses tokens ahead: `ngram`, or a small model with the same tokenizer."""
+    speculative_tokens: Annotated[int, Field(ge=1, le=32)] = 4
+    """How many it guesses at a time."""
+    engine_args: dict[str, Any] = {}
+    """Further arguments for vLLM, from [a fixed list](large-models.md#rollout)."""
     gpu_memory_fraction: Annotated[float, Field(gt=0, le=1)] | Auto = "auto"
-    """A replica's share of its GPU. `auto` is 0.85 if it is alone there, otherwise 0.3."""
+    """A replica's share of its GPU. `auto` is up to 0.85, or 0.3 beside a waking trainer."""
 
     @property
     def kept_tokens(self) -> int:
@@ -368,15 +387,25 @@ class Train(Section):
     max_logprob_gap: Positive = 0.5
     """The run stops if `logprob_gap/mean` passes this, times 1 + the step's staleness."""
     micro_batch_tokens: Count | Auto = "auto"
-    """The most tokens in one pass on one rank. `auto` is 16384 on CUDA and 2048 on a CPU."""
+    """The most tokens in one pass on one rank. `auto` is 2048 on a CPU, and up to 16384."""
     activation_checkpointing: bool | Auto = "auto"
     """Recompute layers in the backward pass, to save memory. `auto` does so on CUDA."""
     ranks: Count | Auto = "auto"
     """Trainer processes to start. `auto` is one per GPU of `gpus.trainer`, or one on a CPU."""
     zero_stage: Literal[0, 1, 2, 3] | Auto = "auto"
-    """`auto` is 0 for one float32 rank, otherwise 2. Under bfloat16, 0 is taken as 1."""
+    """`auto` is 0 for one float32 rank, otherwise 2, or 3 if that does not fit."""
+    offload: Literal["auto", "none", "optimizer", "all"] = "auto"
+    """What stays in host memory; `all` needs ZeRO-3. `auto` is the least with which it fits."""
+    tensor_parallel: Count = 1
+    """Ranks that divide each layer's matrices."""
+    sequence_parallel: Count = 1
+    """Ranks, or such sets of them, that divide each micro-batch's tokens."""
+    router_coef: Amount = 0.0
+    """For a mixture of experts, the weight of the load-balancing loss."""
     checkpoint_every: Count = 50
     """Steps between checkpoints. The last step always has one."""
+    checkpoint_minutes: Positive = 15.0
+    """A step that ends so long after the last checkpoint gets one too."""
     keep_checkpoints: Count = 2
     """How many of the newest checkpoints to keep."""
 
@@ -406,66 +435,6 @@ class Eval(Section):
         return value
 
 
-class Weights(Section):
-    transport: Literal["auto", "collective", "shared", "stream"] = "auto"
-    """`auto` shares memory on one device, broadcasts where it can, and else streams over gRPC."""
-
-
-class Services(Section):
-    """`HOST:PORT` of services that are already running. Those left out are started by the run."""
-
-    rollout: list[str] = []
-    """Rollout replicas. In any list here, a name with several IP addresses stands for them all."""
-    trainer: Text | None = None
-    """The policy's trainer."""
-    critic: Text | None = None
-    """The critic's trainer."""
-    reward: list[str] = []
-    """Reward replicas."""
-    reference: list[str] = []
-    """Reward services that hold the reference model. By default those of `reward`."""
-    teacher: list[str] = []
-    """Reward services that hold the teacher. By default those of `reward`."""
-    wait: Amount = 60.0
-    """Seconds to wait at the start for a service, or one of `[[rewards]]`, to come up."""
-
-    @property
-    def addresses(self) -> list[tuple[str, str]]:
-        """Each with its role."""
-        given = self.model_dump(exclude_none=True, exclude={"wait"})
-        return [
-            (role, address)
-            for role, addresses in given.items()
-            for address in (addresses if isinstance(addresses, list) else [addresses])
-        ]
-
-
-class Ray(Section):
-    """With an `address`, the services that the run starts are placed on a Ray cluster."""
-
-    address: Text | None = None
-    """`HOST:PORT` of the cluster's head, or `auto` on one of its nodes."""
-    gpus: Count | Auto = "auto"
-    """GPUs to take. `auto` is what `train.ranks` and `rollout.replicas` need, or else all free."""
-    colocate: bool = False
-    """Put the trainer and a rollout replica on each of them, and not on separate ones."""
-    pools: dict[Literal["trainer", "critic", "rollout", "reward"], Text] = {}
-    """For a role, a custom Ray resource that its nodes must have."""
-
-
-class GpuPlan(Section):
-    """GPUs for the services that the run starts, numbered among the visible ones, or Ray's."""
-
-    trainer: Gpus | None = None
-    """One per rank."""
-    critic: Gpus | None = None
-    """One per rank. By default the trainer's."""
-    rollout: Gpus | None = None
-    """One per replica."""
-    reward: Gpus | None = None
-    """One per reward replica, each with the scorers and the reference."""
-
-
 class Config(Section):
     algorithm: str = "grpo"
     """The training method. It sets the defaults of some other settings."""
@@ -479,6 +448,7 @@ class Config(Section):
     eval: Eval = Eval()
     weights: Weights = Weights()
     services: Services = Services()
+    placement: Layout = Layout()
     gpus: GpuPlan = GpuPlan()
     ray: Ray = Ray()
 

@@ -54,9 +54,8 @@ async def resolved(host: str, seconds: float) -> list[str]:
 
 
 async def replicas_at(role: str, address: str, seconds: float) -> list[str]:
-    """A name with several IP addresses stands for a replica at each."""
+    """A name stands for a replica at each of its IP addresses."""
     host, port = split_address(address)
     if PROGRAMS[role] == "trainer" or is_loopback(host):
         return [address]
-    ips = await resolved(host, seconds)
-    return [join_address(ip, port) for ip in ips] if len(ips) > 1 else [address]
+    return [join_address(ip, port) for ip in await resolved(host, seconds)]

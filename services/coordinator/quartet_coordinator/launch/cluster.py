@@ -2,152 +2,195 @@
 
 import asyncio
 import contextlib
-import tempfile
+import time
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
-
-import grpc
 
 from quartet.errors import InputError, QuartetError
 from quartet.rpc.credentials import Credentials
-from quartet.rpc.peer import Peer, ServiceError
-from quartet.rpc.settings import PROTOCOL_VERSION
+from quartet.rpc.network import is_loopback, split_address
+from quartet.rpc.peer import Peer
 from quartet.v1.info_pb2 import DescribeResponse
 from quartet_coordinator.clients.score_hosts import CustomHost
 from quartet_coordinator.clients.scoring import custom_host
-from quartet_coordinator.concurrency import task_group, together
+from quartet_coordinator.concurrency import task_group, together, until
+from quartet_coordinator.config.deployment import ROLES
 from quartet_coordinator.config.schema import Config, Reward
-from quartet_coordinator.launch.addresses import PROGRAMS, given_addresses, replicas_at
-from quartet_coordinator.launch.launcher import START_SECONDS, Launched, Member
+from quartet_coordinator.launch.addresses import PROGRAMS, given_addresses, is_remote, replicas_at
+from quartet_coordinator.launch.launcher import Handle, Launched
 from quartet_coordinator.launch.local import launch_locally
 from quartet_coordinator.launch.placement import Placement
-from quartet_coordinator.needs import holds_models, scorers_of
+from quartet_coordinator.launch.service import Loader, Service
+from quartet_coordinator.needs import scorers_of
 from quartet_coordinator.run.folder import RunFolder
+from quartet_coordinator.sizing.demand import Demand
 
-_POLL_SECONDS = 0.25
+_DNS_SECONDS = 3
 
 
-@dataclass
 class Cluster:
-    described: dict[Peer, DescribeResponse] = field(default_factory=dict)
-    custom: dict[Reward, CustomHost] = field(default_factory=dict)  # users' own scoring services
+    def __init__(
+        self, config: Config, folder: RunFolder, launched: Launched, tasks: asyncio.TaskGroup
+    ) -> None:
+        self.config, self.folder, self.launched = config, folder, launched
+        self.services: list[Service] = []
+        self.custom: dict[Reward, CustomHost] = {}  # users' own scoring services
+        self.started = False
+        self._tasks = tasks
+        self._watchers: list[asyncio.Task[None]] = []
+        self._loaders: list[tuple[str, Loader]] = []
 
-    @property
-    def peers(self) -> dict[str, list[Peer]]:
-        """By role."""
-        roles: dict[str, list[Peer]] = {}
-        for peer in self.described:
-            roles.setdefault(peer.role, []).append(peer)
-        return roles
+    def in_role(self, role: str) -> list[Service]:
+        """Whether or not they are there at the moment."""
+        return [s for s in self.services if s.role == role and not (s.twin or s.ending)]
 
-    def shares_gpu(self, peer: Peer, config: Config) -> bool:
-        own = {gpu.uuid for gpu in self.described[peer].gpus}
-        return any(
-            gpu.uuid in own
-            for other, about in self.described.items()
-            if other is not peer and (about.role != "reward" or holds_models(config))
-            for gpu in about.gpus
-        )
+    def peers(self, role: str) -> list[Peer]:
+        return [s.peer for s in self.services if s.role == role and s.peer]
 
+    def about(self, peer: Peer) -> DescribeResponse:
+        if about := next((s.about for s in self.services if s.peer is peer), None):
+            return about
+        raise peer.loss
 
-def check_fits_role(peer: Peer, about: DescribeResponse) -> None:
-    if about.protocol_version != PROTOCOL_VERSION:
-        raise QuartetError(
-            f"{peer} speaks protocol {about.protocol_version}, not {PROTOCOL_VERSION}; "
-            "install the same release on both hosts"
-        )
-    if about.role != PROGRAMS[peer.role]:
-        raise InputError(f"{peer.address} is a {about.role} service; correct services.{peer.role}")
+    def holds_all_before(self, role: str) -> bool:
+        earlier = ROLES[: min(2, ROLES.index(role))]
+        return all(service.peer for own in earlier for service in self.in_role(own))
 
+    def add(self, role: str, address: str = "", handle: Handle | None = None) -> Service:
+        async def keep() -> None:
+            await service.keep()
+            self._list()
+            if handle:
+                await handle.release()
 
-async def check_sees(trainer: Peer, folder: Path) -> None:
-    """Or the run would fail at its first checkpoint."""
-    with tempfile.NamedTemporaryFile(dir=folder, prefix=".probe-") as probe:
+        self.services.append(service := Service(self, role, address, handle))
+        service.task = self._tasks.create_task(keep())
+        return service
+
+    async def remove(self, service: Service) -> None:
+        """Once it has finished its work."""
+        service.dismiss()
+        await asyncio.wait([service.task] if service.task else [])
+        if service in self.services:
+            self.services.remove(service)
+        if service.handle:
+            await service.handle.release()
+
+    def load(self, role: str, loader: Loader) -> None:
+        """On each service in that role, now and whenever one joins or comes back."""
+        self._loaders.append((role, loader))
+        for service in self.in_role(role):
+            service.load(loader)
+
+    def welcome(self, service: Service) -> None:
+        self._list()
+        for role, loader in self._loaders:
+            if role == service.role:
+                service.load(loader)
+
+    def _list(self) -> None:
+        entries = [
+            {"role": s.role, "address": s.address, "pid": s.handle.pid if s.handle else None}
+            for s in self.services
+            if s.peer
+        ]
+        # A full disk is reported by what cannot do without it.
+        with contextlib.suppress(OSError):
+            self.folder.list_services(entries)
+
+    def note_progress(self) -> None:
+        """The run is further than it has ever been, so what works now is in no crash loop."""
+        for service in self.services:
+            service.note_progress()
+
+    async def join(self, role: str, address: str) -> None:
+        if PROGRAMS.get(role) not in ("rollout", "reward") or not self.in_role(role):
+            roles = {s.role for s in self.services if PROGRAMS[s.role] != "trainer"}
+            raise InputError(
+                f"replicas can join this run as {' or '.join(sorted(roles)) or 'nothing'}"
+            )
+        if any(service.address == address for service in self.in_role(role)):
+            raise InputError(f"the run already has {address}")
+        Credentials.from_environment().check_protects(address)
+        trainer = self.in_role("trainer")[0].address
+        if role == "rollout" and is_remote(address) and not is_remote(trainer):
+            raise InputError(f"{address} could not reach the trainer, which is at {trainer}")
         try:
-            await trainer.examine(file=probe.name)
-        except ServiceError as error:
-            if error.code is grpc.StatusCode.INVALID_ARGUMENT:
-                remedy = "put run.dir on a disk that both hosts mount at the same path"
-            elif error.code is grpc.StatusCode.PERMISSION_DENIED:
-                remedy = "it is outside the trainer's --root"
-            else:
-                raise
-            raise InputError(f"{trainer} cannot see {folder}; {remedy}") from error
+            async with Peer(role, address, Credentials.from_environment()) as peer:
+                await peer.connect(0)
+        except QuartetError as error:
+            raise InputError(str(error)) from error
+        service = self.add(role, address)
+        await until(lambda: service.is_ready or service.ending or service.twin)
+        if not service.is_ready:
+            cause = service.ending or f"the run already has {address}, under another address"
+            await self.remove(service)
+            raise InputError(cause)
 
+    async def leave(self, address: str) -> None:
+        if not (found := [s for s in self.services if s.address == address and not s.ending]):
+            raise InputError(f"the run has no {address}; `quartet status` lists its services")
+        for service in found:
+            if not any(s.is_ready for s in self.in_role(service.role) if s is not service):
+                raise InputError(f"{address} is the run's last {service.role} service")
+        await together(map(self.remove, found))
 
-async def _greet(peer: Peer, seconds: float) -> DescribeResponse:
-    await peer.connect(seconds)
-    about = await peer.describe()
-    check_fits_role(peer, about)
-    return about
+    async def _follow(self, role: str, name: str, known: dict[str, Service]) -> None:
+        """The replicas that a name stands for. While it cannot be resolved, they all stay."""
+        while True:
+            await asyncio.sleep(_DNS_SECONDS)
+            with contextlib.suppress(QuartetError):
+                addresses = set(await replicas_at(role, name, 0))
+                known |= {new: self.add(role, new) for new in sorted(addresses - known.keys())}
+                for old in known.keys() - addresses:
+                    self._watchers.append(self._tasks.create_task(self.remove(known.pop(old))))
 
+    async def gather(self) -> None:
+        """Returns once all are leased or, after `services.wait`, one in each role is."""
+        wait = self.config.services.wait
+        for handle in self.launched.handles:
+            self.add(handle.role, handle=handle)
+        for role, name in given_addresses(self.config):
+            known = {own: self.add(role, own) for own in await replicas_at(role, name, wait)}
+            if PROGRAMS[role] != "trainer" and not is_loopback(split_address(name)[0]):
+                self._watchers.append(self._tasks.create_task(self._follow(role, name, known)))
+        await together(host.connect(wait) for host in self.custom.values())
+        deadline = time.monotonic() + wait
 
-async def _watch(launched: Launched) -> None:
-    while True:
-        await launched.check_alive()
-        await asyncio.sleep(_POLL_SECONDS)
+        def is_there(service: Service) -> object:
+            spared = time.monotonic() > deadline and not service.handle and self.peers(service.role)
+            return service.peer or service.twin or service.ending or spared
+
+        await until(lambda: all(map(is_there, self.services)))
+        self.started = True
+
+    def disband(self) -> None:
+        for task in filter(None, [*self._watchers, *(service.task for service in self.services)]):
+            task.cancel()
 
 
 def _launcher(
-    config: Config, placements: Sequence[Placement], folder: RunFolder
+    demand: Demand, placements: Sequence[Placement], folder: RunFolder
 ) -> contextlib.AbstractAsyncContextManager[Launched]:
-    if not config.ray.address:
-        return launch_locally(config, placements, folder)
+    if not demand.config.ray.address:
+        return launch_locally(demand.config, placements, folder)
     from quartet_coordinator.launch.on_ray import launch_on_ray
 
-    return launch_on_ray(config, folder)
+    return launch_on_ray(demand, folder)
 
 
 @contextlib.asynccontextmanager
 async def start_cluster(
-    config: Config, placements: Sequence[Placement], folder: RunFolder
+    demand: Demand, placements: Sequence[Placement], folder: RunFolder
 ) -> AsyncIterator[Cluster]:
-    """The body is interrupted as soon as a service dies. However it ends, no process is left."""
-    cluster, wait = Cluster(), config.services.wait
+    """The body is interrupted if a role cannot be kept. However it ends, no process is left."""
     async with contextlib.AsyncExitStack() as stack:
-        given = [
-            Member(role, replica, Credentials.from_environment())
-            for role, address in given_addresses(config)
-            for replica in await replicas_at(role, address, wait)
-        ]
-        launched = await stack.enter_async_context(_launcher(config, placements, folder))
-        members = {
-            await stack.enter_async_context(Peer(m.role, m.address, m.credentials)): m
-            for m in [*given, *launched.members]
-        }
-        for reward in filter(lambda reward: reward.is_custom, scorers_of(config)):
-            cluster.custom[reward] = custom_host(reward)
-            stack.push_async_callback(cluster.custom[reward].close)
-        try:
-            async with task_group() as tasks:
-                watchers = [tasks.create_task(_watch(launched))]
-                await together(host.connect(wait) for host in cluster.custom.values())
-                abouts = await together(
-                    _greet(peer, wait if member in given else START_SECONDS)
-                    for peer, member in members.items()
-                )
-                # A host with several addresses is still one replica.
-                distinct = {
-                    (p.role, a.instance): (p, a) for p, a in zip(members, abouts, strict=True)
-                }
-                cluster.described.update(distinct.values())
-                for peer in cluster.described:
-                    await peer.lease(folder.path.name)
-                    watchers.append(tasks.create_task(peer.watch_lease()))
-                    if PROGRAMS[peer.role] == "trainer":
-                        await check_sees(peer, folder.path)
-                folder.list_services(
-                    [
-                        {"role": peer.role, "address": peer.address, "pid": members[peer].pid}
-                        for peer in cluster.described
-                    ]
-                )
-                yield cluster
-                for watcher in watchers:
-                    watcher.cancel()
-        except ServiceError as error:
-            # A death is the better report, but it breaks calls a moment before it shows.
-            await asyncio.sleep(1 if error.code is grpc.StatusCode.UNAVAILABLE else 0.3)
-            await launched.check_alive()
-            raise
+        launched = await stack.enter_async_context(_launcher(demand, placements, folder))
+        hosts = {r: custom_host(r) for r in scorers_of(demand.config) if r.is_custom}
+        for host in hosts.values():
+            stack.push_async_callback(host.close)
+        async with task_group() as tasks:
+            cluster = Cluster(demand.config, folder, launched, tasks)
+            cluster.custom = hosts
+            await cluster.gather()
+            yield cluster
+            cluster.disband()

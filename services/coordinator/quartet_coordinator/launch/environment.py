@@ -26,6 +26,8 @@ def service_environment(defaults: Mapping[str, str] = {}) -> dict[str, str]:
     return {
         # Both ends of an NCCL group must allocate alike or it hangs, and only one runs vLLM.
         "NCCL_CUMEM_ENABLE": "0",
+        # Or an error in the group for weights, which is made anew, would end the process.
+        "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
         # cuDNN's attention builds a plan for each new shape, and shapes here rarely repeat.
         "TORCH_CUDNN_SDPA_DEPRIORITIZED": "1",
         # vLLM's Triton kernels would otherwise round float32 to TF32.

@@ -2,7 +2,9 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
+from quartet.errors import QuartetError
 from quartet.rpc.credentials import Credentials
 from quartet_coordinator.config.schema import Config
 from quartet_coordinator.launch.placement import Placement
@@ -11,18 +13,35 @@ from quartet_coordinator.needs import holds_models, scorers_of
 START_SECONDS = 600
 
 
-@dataclass(frozen=True)
-class Member:
+class ServiceDied(QuartetError):
+    pass
+
+
+class Handle(Protocol):
+    """A service that the run starts, as often as it has to."""
+
     role: str
-    address: str
     credentials: Credentials
-    pid: int | None = None  # if it is this process's child
+    pid: int | None  # if it is this process's child
+
+    async def start(self) -> str:
+        """Its address, once it listens."""
+
+    async def watch(self) -> None:
+        """Raises ServiceDied when it has."""
+
+    async def stop(self) -> None:
+        """Ends whatever is left of it."""
+
+    async def release(self) -> None:
+        """It will not be started again."""
 
 
 @dataclass(frozen=True)
 class Launched:
-    members: Sequence[Member]
-    check_alive: Callable[[], Awaitable[None]]  # raises if one has died
+    handles: Sequence[Handle]
+    # A further rollout replica, if there is room for one.
+    add_replica: Callable[[], Awaitable[Handle | None]] | None = None
 
 
 def names_of(placements: Sequence[Placement]) -> list[str]:
@@ -45,3 +64,8 @@ def arguments_of(role: str, config: Config) -> list[str]:
     return (
         [] if role == "rollout" else ["--root", config.run.dir, *["--critic"] * (role == "critic")]
     )
+
+
+def gpu_arguments(placement: Placement) -> list[str]:
+    spans = placement.role in ("rollout", "reward") and len(placement.gpus) > 1
+    return [f"--gpus={len(placement.gpus)}"] * spans

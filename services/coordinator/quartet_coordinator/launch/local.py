@@ -1,8 +1,10 @@
 """The local launcher: services as child processes."""
 
+import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
+from functools import partial
 
 from quartet.gpus import visible_gpus
 from quartet.rpc.credentials import TOKEN_VARIABLE, Credentials, Tls
@@ -12,9 +14,9 @@ from quartet_coordinator.launch.addresses import PROGRAMS, is_remote, resolved
 from quartet_coordinator.launch.environment import launched_environment, service_command
 from quartet_coordinator.launch.launcher import (
     Launched,
-    Member,
     arguments_of,
     functions_of,
+    gpu_arguments,
     names_of,
 )
 from quartet_coordinator.launch.placement import Placement
@@ -42,34 +44,50 @@ def _environment(placement: Placement, name: str, siblings: int, token: str) -> 
     return environment | {TOKEN_VARIABLE: token}
 
 
+class _Child:
+    def __init__(
+        self, role: str, credentials: Credentials, start: Callable[[], ServiceProcess]
+    ) -> None:
+        self.role, self.credentials, self._start = role, credentials, start
+        self.process: ServiceProcess | None = None
+        self.pid: int | None = None
+
+    async def start(self) -> str:
+        self.process = self._start()
+        self.pid = self.process.pid
+        return await self.process.address()
+
+    async def watch(self) -> None:
+        assert self.process is not None
+        await self.process.watch()
+
+    async def stop(self) -> None:
+        process, self.process = self.process, None
+        if process is not None:
+            # A GPU's driver may take seconds to let a process go.
+            await asyncio.to_thread(process.stop)
+
+    async def release(self) -> None:
+        await self.stop()
+
+
 @contextlib.asynccontextmanager
 async def launch_locally(
     config: Config, placements: Sequence[Placement], folder: RunFolder
 ) -> AsyncIterator[Launched]:
     credentials = Credentials(tls=Tls.from_environment()).with_new_token()
-    roles = [placement.role for placement in placements]
-    processes: list[ServiceProcess] = []
-
-    async def check_alive() -> None:
-        for process in processes:
-            process.check_alive()
-
+    roles, children = [placement.role for placement in placements], []
+    for placement, name in zip(placements, names_of(placements), strict=True):
+        role = placement.role
+        command = [*service_command(PROGRAMS[role]), *arguments_of(role, config)]
+        command += [f"--function={function}" for function in functions_of(role, config)]
+        command += [f"--ranks={placement.ranks}"] * (placement.ranks > 1) + gpu_arguments(placement)
+        environment = _environment(placement, name, roles.count(role), credentials.token)
+        host = await _host_for_weights(config) if role in ("trainer", "rollout") else "127.0.0.1"
+        log, silence = folder.logs / f"{name}.log", config.services.silence_of(role)
+        start = partial(ServiceProcess, name, command, environment, log, host, silence=silence)
+        children.append(_Child(role, credentials, start))
     try:
-        for placement, name in zip(placements, names_of(placements), strict=True):
-            role = placement.role
-            command = [*service_command(PROGRAMS[role]), *arguments_of(role, config)]
-            command += [f"--function={function}" for function in functions_of(role, config)]
-            command += [f"--ranks={placement.ranks}"] * (placement.ranks > 1)
-            environment = _environment(placement, name, roles.count(role), credentials.token)
-            host = (
-                await _host_for_weights(config) if role in ("trainer", "rollout") else "127.0.0.1"
-            )
-            log = folder.logs / f"{name}.log"
-            processes.append(ServiceProcess(name, command, environment, log, host))
-        members = [
-            Member(role, await process.address(), credentials, process.pid)
-            for role, process in zip(roles, processes, strict=True)
-        ]
-        yield Launched(members, check_alive)
+        yield Launched(children)
     finally:
-        stop_all(processes)
+        stop_all([child.process for child in children if child.process])

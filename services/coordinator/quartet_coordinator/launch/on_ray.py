@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import os
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import ray
-from ray.exceptions import GetTimeoutError, RayError
+from ray.exceptions import RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from quartet.errors import InputError, QuartetError, summary
@@ -22,19 +23,23 @@ from quartet_coordinator.config.schema import Config
 from quartet_coordinator.launch.addresses import PROGRAMS
 from quartet_coordinator.launch.launcher import (
     START_SECONDS,
+    Handle,
     Launched,
-    Member,
+    ServiceDied,
     arguments_of,
     functions_of,
+    gpu_arguments,
     names_of,
 )
-from quartet_coordinator.launch.process import ServiceDied
+from quartet_coordinator.launch.placement import Placement
 from quartet_coordinator.launch.ray_actor import Keeper, Order
 from quartet_coordinator.launch.ray_layout import Layout
 from quartet_coordinator.run.folder import RunFolder
+from quartet_coordinator.sizing.demand import Demand
 
 _PLACING_SECONDS = 15
 _STOP_SECONDS = 10
+_POLL_SECONDS = 0.25
 # Up to four services share a bundle.
 _SHARE = 0.25
 _PASSED_ON = ("OTEL_", "HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE")
@@ -84,98 +89,155 @@ def _connected(address: str) -> Iterator[None]:
         ray.shutdown()
 
 
-def _reserve(layout: Layout) -> Any:
-    group = ray.util.placement_group(list(layout.bundles), strategy="PACK")
-    if not group.wait(_PLACING_SECONDS):
-        raise InputError(
-            f"the Ray cluster is too small: no free nodes hold {layout.bundles}; see `ray status`"
+async def _reserve(bundles: Sequence[dict[str, float]]) -> tuple[Any, list[int]] | None:
+    """The group, and which of its bundles to take for each: those alike lie in order of node."""
+    group = ray.util.placement_group(list(bundles), strategy="PACK")
+    if not await asyncio.to_thread(group.wait, _PLACING_SECONDS):
+        ray.util.remove_placement_group(group)
+        return None
+    nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
+    left = sorted(range(len(bundles)), key=nodes.__getitem__)
+    return group, [left.pop([bundles[index] for index in left].index(own)) for own in bundles]
+
+
+def _orders(
+    config: Config, placement: Placement, name: str, credentials: Credentials, folder: RunFolder
+) -> list[Order]:
+    """One for each rank."""
+    role, functions = placement.role, functions_of(placement.role, config)
+    variables = {key: value for key, value in os.environ.items() if key.startswith(_PASSED_ON)}
+    if "OTEL_SERVICE_NAME" in variables:
+        variables["OTEL_SERVICE_NAME"] += f"-{role}"
+    files = [Path(function.rpartition(":")[0]) for function in functions]
+    sources = {p: p.read_bytes() for f in files for p in (f, *f.parent.glob("*.py"))}
+    names = [name, *(f"{name}-rank-{rank}" for rank in range(1, placement.ranks))]
+    return [
+        Order(
+            each,
+            PROGRAMS[role],
+            [*arguments_of(role, config), *gpu_arguments(placement)],
+            variables | {"RANK": str(rank), "WORLD_SIZE": str(placement.ranks)},
+            credentials,
+            functions,
+            sources,
+            folder.logs / f"{each}.log",
+            config.services.silence_of(role),
         )
-    return group
+        for rank, each in enumerate(names)
+    ]
 
 
-def _orders(config: Config, layout: Layout, folder: RunFolder) -> Iterator[list[Order]]:
-    """For each placement, one for each of its ranks."""
-    tls = Tls.from_environment()
-    credentials = Credentials(tls=tls).with_new_token() if tls else Credentials.generate()
-    passed = {key: value for key, value in os.environ.items() if key.startswith(_PASSED_ON)}
-    for placement, name in zip(layout.placements, names_of(layout.placements), strict=True):
-        role = placement.role
-        functions = functions_of(role, config)
-        files = [Path(function.rpartition(":")[0]) for function in functions]
-        sources = {p: p.read_bytes() for f in files for p in (f, *f.parent.glob("*.py"))}
-        own = {
-            key: f"{value}-{role}" for key, value in passed.items() if key == "OTEL_SERVICE_NAME"
+class _Actors:
+    """A service as an actor in each of its bundles. Ray puts a lost node's bundles on another."""
+
+    pid: int | None = None
+
+    def __init__(
+        self,
+        role: str,
+        orders: Sequence[Order],
+        group: Any,
+        seats: Sequence[int],
+        *,
+        owns: bool = False,
+    ) -> None:
+        self.role, self.credentials = role, orders[0].credentials
+        self._orders, self._group, self._seats, self._owns = orders, group, seats, owns
+        self._actors: list[Any] = []
+        self._ranks: list[_Kept] = []
+
+    def _actor(self, bundle: int) -> Any:
+        options = {
+            "num_cpus": 0,
+            "num_gpus": _SHARE * self._group.bundle_specs[bundle].get("GPU", 0),
+            "scheduling_strategy": PlacementGroupSchedulingStrategy(self._group, bundle),
         }
-        names = [name, *(f"{name}-rank-{rank}" for rank in range(1, placement.ranks))]
-        yield [
-            Order(
-                each,
-                PROGRAMS[role],
-                arguments_of(role, config),
-                passed | own | {"RANK": str(rank), "WORLD_SIZE": str(placement.ranks)},
-                credentials,
-                functions,
-                sources,
-                folder.logs / f"{each}.log",
-            )
-            for rank, each in enumerate(names)
+        return ray.remote(Keeper).options(**options).remote()
+
+    async def _start(self) -> str:
+        """Rank 0 picks a port, and the others are told it."""
+        actors = self._actors = list(map(self._actor, self._seats))
+        host = await actors[0].host.remote()
+        variables = {"MASTER_ADDR": host}
+        if len(actors) > len(self._orders):
+            # One process on several GPUs, which the other actors only hold for it.
+            if {await actor.host.remote() for actor in actors} != {host}:
+                raise InputError(f"a {self.role} replica needs {len(actors)} free GPUs on one node")
+            gpus = [gpu for actor in actors for gpu in await actor.gpus.remote()]
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        first, *others = self._ranks = [
+            _Kept(actor, replace(order, variables={**order.variables, **variables}))
+            for actor, order in zip(actors, self._orders, strict=False)
         ]
+        await first.start()
+        _, port = split_address(await first.listening())
+        for kept in others:
+            kept.order = replace(kept.order, port=port)
+            await kept.start()
+        return first.address
 
+    async def start(self) -> str:
+        try:
+            return await asyncio.wait_for(self._start(), START_SECONDS)
+        except (RayError, TimeoutError) as error:
+            cause = str(error).strip().rpartition("\n")[2] or f"not in {START_SECONDS} s"
+            raise ServiceDied(
+                f"Ray could not start the {self.role} service; is Quartet on each node? ({cause})"
+            ) from error
 
-async def _start(ranks: Sequence[_Kept]) -> str:
-    """Rank 0 picks a port, and the others are told it."""
-    first = ranks[0]
-    host = await first.actor.host.remote()
-    for kept in ranks:
-        kept.order = replace(kept.order, variables={**kept.order.variables, "MASTER_ADDR": host})
-    await first.start()
-    _, port = split_address(await first.listening())
-    for kept in ranks[1:]:
-        kept.order = replace(kept.order, port=port)
-        await kept.start()
-    return first.address
+    async def watch(self) -> None:
+        while True:
+            await together(kept.poll() for kept in self._ranks)
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def stop(self) -> None:
+        stopping = [(kept, kept.actor.stop.remote()) for kept in self._ranks]
+        for kept, rest in stopping:
+            with contextlib.suppress(RayError, TimeoutError):
+                kept.keep_log(await asyncio.wait_for(rest, _STOP_SECONDS))
+        for actor in self._actors:
+            ray.kill(actor)
+        self._actors, self._ranks = [], []
+
+    async def release(self) -> None:
+        await self.stop()
+        if self._owns:
+            self._owns = False
+            ray.util.remove_placement_group(self._group)
 
 
 @contextlib.asynccontextmanager
-async def launch_on_ray(config: Config, folder: RunFolder) -> AsyncIterator[Launched]:
+async def launch_on_ray(demand: Demand, folder: RunFolder) -> AsyncIterator[Launched]:
+    config, tls = demand.config, Tls.from_environment()
+    credentials = Credentials(tls=tls).with_new_token() if tls else Credentials.generate()
     with _connected(str(config.ray.address)):
-        layout = Layout.plan(config, ray.cluster_resources(), ray.available_resources())
-        group, keeper = _reserve(layout), ray.remote(Keeper)
-
-        def actor(bundle: int) -> Any:
-            return keeper.options(
-                num_cpus=0,
-                num_gpus=_SHARE * layout.bundles[bundle].get("GPU", 0),
-                scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle),
-            ).remote()
-
-        services = [
-            [_Kept(actor(bundle), order) for bundle, order in zip(seats, orders, strict=True)]
-            for seats, orders in zip(layout.seats, _orders(config, layout, folder), strict=True)
+        layout = Layout.plan(demand, ray.cluster_resources(), ray.available_resources())
+        if not (reserved := await _reserve(layout.bundles)):
+            raise InputError(f"the Ray cluster is too small: no free nodes hold {layout.bundles}")
+        (group, taken), placements = reserved, layout.placements
+        handles = [
+            _Actors(
+                own.role,
+                _orders(config, own, name, credentials, folder),
+                group,
+                [taken[s] for s in seats],
+            )
+            for own, name, seats in zip(placements, names_of(placements), layout.seats, strict=True)
         ]
-        everyone = [kept for ranks in services for kept in ranks]
+        numbers = itertools.count(sum(own.role == "rollout" for own in placements))
 
-        async def check_alive() -> None:
-            await together(kept.poll() for kept in everyone)
+        async def add_replica() -> Handle | None:
+            like = [own.role for own in placements].index("rollout")
+            if not (further := await _reserve([layout.bundles[s] for s in layout.seats[like]])):
+                return None
+            orders = _orders(
+                config, placements[like], f"rollout-{next(numbers)}", credentials, folder
+            )
+            handles.append(_Actors("rollout", orders, *further, owns=True))
+            return handles[-1]
 
         try:
-            try:
-                addresses = await asyncio.wait_for(together(map(_start, services)), START_SECONDS)
-            except (RayError, TimeoutError) as error:
-                cause = str(error).strip().rpartition("\n")[2] or f"not in {START_SECONDS} s"
-                raise QuartetError(
-                    f"Ray could not start the services; is Quartet on each node? ({cause})"
-                ) from error
-            members = [
-                Member(placement.role, address, ranks[0].order.credentials)
-                for placement, address, ranks in zip(
-                    layout.placements, addresses, services, strict=True
-                )
-            ]
-            yield Launched(members, check_alive)
+            yield Launched(list(handles), add_replica)
         finally:
-            stopping = [(kept, kept.actor.stop.remote()) for kept in everyone]
             flush_exports()
-            for kept, rest in stopping:
-                with contextlib.suppress(RayError, GetTimeoutError):
-                    kept.keep_log(ray.get(rest, timeout=_STOP_SECONDS))
+            await together(handle.stop() for handle in handles)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import re
 import signal
@@ -10,17 +11,16 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from quartet.errors import QuartetError
+import psutil
+
+from quartet.errors import QuartetError, memory_advice
 from quartet.rpc.network import join_address
+from quartet.rpc.process import is_stopped
 from quartet.telemetry.export import FLUSH_SECONDS, exports, flush_exports
-from quartet_coordinator.launch.launcher import START_SECONDS
+from quartet_coordinator.launch.launcher import START_SECONDS, ServiceDied
 
 _POLL_SECONDS = 0.1
 _ERROR_LINE = re.compile(r"^error: |\b(ERROR|CRITICAL)\b|^[\w.]*(Error|Exception)\b")
-
-
-class ServiceDied(QuartetError):
-    pass
 
 
 class ServiceProcess:
@@ -36,7 +36,10 @@ class ServiceProcess:
         log: Path,
         host: str = "127.0.0.1",
         port: int = 0,
+        silence: float = math.inf,
     ) -> None:
+        """It counts as dead once it has been stopped for `silence` seconds."""
+        self._silence, self._last_running = silence, time.monotonic()
         self.name = name
         self._log = self.shown_log = log
         self._address = ""
@@ -62,6 +65,7 @@ class ServiceProcess:
             )
         os.close(writer)
         self.pid = self._process.pid
+        self._state = psutil.Process(self.pid)
 
     def announced(self) -> str:
         """Its address, once it listens."""
@@ -87,10 +91,15 @@ class ServiceProcess:
     def check_alive(self) -> None:
         status = self._process.poll()
         if status is None:
+            if not is_stopped(self._state):
+                self._last_running = time.monotonic()
+            elif time.monotonic() - self._last_running > self._silence:
+                raise ServiceDied(f"the {self.name} service has been stopped by a signal")
             return
         ending = f"exited with status {status}"
         if status < 0:
-            hint = ", perhaps for lack of memory" if status == -signal.SIGKILL else ""
+            advice = memory_advice(self.name.partition("-")[0])
+            hint = f". If for lack of memory, {advice}" if status == -signal.SIGKILL else ""
             ending = f"was killed by {signal.Signals(-status).name}{hint}"
         with self._log.open("rb") as file:
             file.seek(max(self._log_start, self._log.stat().st_size - (1 << 16)))

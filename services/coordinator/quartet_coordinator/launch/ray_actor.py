@@ -12,7 +12,8 @@ import ray
 from quartet.rpc.credentials import CERTS_VARIABLE, TOKEN_VARIABLE, Credentials
 from quartet.telemetry.export import FLUSH_SECONDS
 from quartet_coordinator.launch.environment import launched_environment, service_command
-from quartet_coordinator.launch.process import ServiceDied, ServiceProcess
+from quartet_coordinator.launch.launcher import ServiceDied
+from quartet_coordinator.launch.process import ServiceProcess
 
 
 @dataclass(frozen=True, repr=False)
@@ -25,6 +26,7 @@ class Order:
     functions: Sequence[str]
     sources: Mapping[Path, bytes]  # their files and those beside them, for a node that lacks them
     log_copy: Path  # on the coordinator's host
+    silence: float
     port: int = 0
 
 
@@ -54,6 +56,9 @@ class Keeper:
     def host(self) -> str:
         return str(ray.util.get_node_ip_address())
 
+    def gpus(self) -> list[str]:
+        return list(map(str, ray.get_gpu_ids()))
+
     def start(self, order: Order) -> None:
         order.credentials.write(self._home / "certs")
         environment = launched_environment(order.name) | dict(order.variables)
@@ -64,7 +69,7 @@ class Keeper:
         command = [*service_command(order.program), *order.arguments]
         command += [f"--function={self._function(f, order.sources)}" for f in order.functions]
         self._process = ServiceProcess(
-            order.name, command, environment, self._log_path, self.host(), order.port
+            order.name, command, environment, self._log_path, self.host(), order.port, order.silence
         )
         self._process.shown_log = order.log_copy
 

@@ -1,16 +1,22 @@
-"""Checkpoints. One exists once its manifest does, and the manifest is written last."""
+"""Checkpoints. Each is written under a name of its own, and gets its step's once it is whole."""
 
+import asyncio
+import contextlib
+import secrets
 import shutil
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+import grpc
+from pydantic import BaseModel
 
-from quartet.errors import InputError
-from quartet.files import write_durably
+from quartet.errors import InputError, QuartetError, summary
+from quartet.files import seal, sync_file, unseal, write_durably
+from quartet.rpc.peer import ServiceError
 from quartet_coordinator.clients.trainer import TrainerClient
 from quartet_coordinator.concurrency import together
 from quartet_coordinator.learner import LearnerState
+from quartet_coordinator.terminal import report
 
 FORMAT_VERSION = 1
 _MANIFEST = "manifest.json"
@@ -29,6 +35,7 @@ class Progress(_Versioned, frozen=True):
     untrained: list[int] = []
     learner: LearnerState
     data_fingerprint: str
+    models: dict[str, str] = {}  # each one's commit or, for a folder, its fingerprint
     journal_sizes: dict[str, int] = {}
     exported: bool = False  # model/ holds this step's policy
     # Of a reward model. Its offsets are measured when a run ends.
@@ -36,10 +43,15 @@ class Progress(_Versioned, frozen=True):
     reward_offsets: list[float] = []
 
 
+class DamagedCheckpoint(InputError):
+    pass
+
+
 class Checkpoints:
     def __init__(self, root: Path, keep: int) -> None:
         self._root = root
         self._keep = keep
+        self._committing: asyncio.Task[None] | None = None
 
     def folder(self, step: int) -> Path:
         return self._root / f"step-{step:08}"
@@ -54,7 +66,11 @@ class Checkpoints:
         return [int(folder.name.removeprefix("step-")) for folder in self._committed()]
 
     def latest(self) -> Progress | None:
-        return self.read(steps[-1]) if (steps := self.steps) else None
+        """The newest whose manifest is sound."""
+        for step in self.steps[:0:-1]:
+            with contextlib.suppress(DamagedCheckpoint):
+                return self.read(step)
+        return self.read(steps[0]) if (steps := self.steps) else None
 
     def read(self, step: int) -> Progress:
         path = self.folder(step) / _MANIFEST
@@ -62,23 +78,80 @@ class Checkpoints:
             version = _Versioned.model_validate_json(path.read_bytes()).format_version
             if version > FORMAT_VERSION:
                 raise InputError(f"{path} has format {version}, which needs a newer Quartet")
-            return Progress.model_validate_json(path.read_bytes())
-        except ValidationError as error:
-            raise InputError(
-                f"{path} is damaged; remove {path.parent} to resume from the checkpoint before it"
+            return Progress.model_validate(unseal(path.read_bytes()))
+        except ValueError as error:
+            raise DamagedCheckpoint(
+                f"{path} is damaged; restore it, or choose another run.dir"
             ) from error
 
-    async def save(self, progress: Progress, trainers: Mapping[str, TrainerClient]) -> None:
-        folder = self.folder(progress.step)
-        if folder not in self._committed():
-            shutil.rmtree(folder, ignore_errors=True)
-            await together(trainer.save(folder / role) for role, trainer in trainers.items())
-        write_durably(folder / _MANIFEST, progress.model_dump_json(indent=2).encode())
+    def set_aside(self, step: int, cause: str) -> None:
+        aside = self._root / f"damaged-{step:08}-{secrets.token_hex(2)}"
+        self.folder(step).rename(aside)
+        report(f"the checkpoint of step {step} is damaged, and was moved to {aside}: {cause}")
+
+    async def save(
+        self, progress: Progress, trainers: Mapping[str, TrainerClient], *, background: bool = False
+    ) -> None:
+        """In the `background`, a failure is only reported: the checkpoint before is still good."""
+        await self.settle()
+        if progress.step in self.steps:
+            write_durably(self.folder(progress.step) / _MANIFEST, seal(progress.model_dump()))
+            return
+        # A trainer that was given up for lost may still be writing to the last such folder.
+        staging = self._root / f".saving-{secrets.token_hex(4)}"
+        await asyncio.to_thread(self._prune)
+        try:
+            await together(
+                t.save(staging / role, background=background) for role, t in trainers.items()
+            )
+        except QuartetError:
+            shutil.rmtree(staging, ignore_errors=True)
+            raise
+        commit = self._commit(staging, progress, list(trainers.values()))
+        if background:
+            self._committing = asyncio.create_task(_reporting(commit, progress.step))
+        else:
+            await commit
+
+    async def _commit(
+        self, staging: Path, progress: Progress, trainers: list[TrainerClient]
+    ) -> None:
+        try:
+            finishing = (trainer.finish_save() for trainer in trainers)
+            for failure in filter(None, await asyncio.gather(*finishing, return_exceptions=True)):
+                raise failure
+            write_durably(staging / _MANIFEST, seal(progress.model_dump()))
+            shutil.rmtree(self.folder(progress.step), ignore_errors=True)
+            staging.rename(self.folder(progress.step))
+            sync_file(self._root)
+        finally:
+            await asyncio.to_thread(self._prune)
+
+    def _prune(self) -> None:
         kept = self._committed()[-self._keep :]
-        for other in self._root.glob(f"step-{'[0-9]' * 8}"):
-            if other not in kept:
-                (other / _MANIFEST).unlink(missing_ok=True)
-                shutil.rmtree(other)
+        for folder in [*self._root.glob(f"step-{'[0-9]' * 8}"), *self._root.glob(".saving-*")]:
+            if folder not in kept:
+                (folder / _MANIFEST).unlink(missing_ok=True)
+                shutil.rmtree(folder, ignore_errors=True)
+
+    async def settle(self) -> None:
+        """Waits for a save in the background."""
+        if self._committing:
+            await asyncio.shield(self._committing)
 
     async def restore(self, step: int, trainers: Mapping[str, TrainerClient]) -> None:
-        await together(t.restore(self.folder(step) / role) for role, t in trainers.items())
+        try:
+            await together(t.restore(self.folder(step) / role) for role, t in trainers.items())
+        except ServiceError as error:
+            if error.code is not grpc.StatusCode.DATA_LOSS or step == self.steps[0]:
+                raise
+            self.set_aside(step, str(error))
+            raise DamagedCheckpoint(str(error)) from error
+
+
+async def _reporting(commit: Awaitable[None], step: int) -> None:
+    try:
+        await commit
+    except (QuartetError, OSError) as error:
+        cause = error if isinstance(error, QuartetError) else summary(error)
+        report(f"the checkpoint of step {step} was not written, and the run goes on: {cause}")

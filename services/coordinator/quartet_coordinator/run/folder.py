@@ -2,7 +2,9 @@
 
 import contextlib
 import fcntl
+import hashlib
 import json
+import secrets
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -21,6 +23,8 @@ from quartet_coordinator.config.schema import Config
 _MAY_CHANGE = (
     "run.dir",
     "run.logged_samples",
+    "run.priority",
+    "model.save",
     "data.train",
     "data.eval",
     "data.eval_rows",
@@ -39,6 +43,11 @@ _MAY_CHANGE = (
     "rewards.token_env",
     "rollout.engine",
     "rollout.replicas",
+    "rollout.tensor_parallel",
+    "rollout.pipeline_parallel",
+    "rollout.speculate",
+    "rollout.speculative_tokens",
+    "rollout.engine_args",
     "rollout.gpu_memory_fraction",
     "train.steps",
     "train.epochs",
@@ -47,11 +56,16 @@ _MAY_CHANGE = (
     "train.max_logprob_gap",
     "train.ranks",
     "train.zero_stage",
+    "train.offload",
+    "train.tensor_parallel",
+    "train.sequence_parallel",
+    "train.checkpoint_minutes",
     "train.checkpoint_every",
     "train.keep_checkpoints",
     "eval",
     "weights",
     "services",
+    "placement",
     "gpus",
     "ray",
 )
@@ -81,6 +95,8 @@ class RunFolder:
         self.samples = path / "samples.jsonl"
         self._config = path / "config.toml"
         self.control = path / ".control.json"
+        self.provenance = path / "provenance.json"
+        self.owner = secrets.token_hex(16)  # once locked, the same whenever this run is resumed
         self._services = path / "services.json"
 
     def check(self, config: Config) -> None:
@@ -118,7 +134,7 @@ class RunFolder:
     def lock(self) -> Iterator[None]:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            file = (self.path / ".lock").open("w")
+            file = (self.path / ".lock").open("a+")
         except OSError as error:
             raise InputError(f"cannot write to {self.path}: {error.strerror}") from error
         with file:
@@ -126,6 +142,11 @@ class RunFolder:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise QuartetError(f"another quartet command is running in {self.path}") from None
+            file.seek(0)
+            if not (secret := file.read()):
+                print(secret := secrets.token_hex(16), end="", file=file, flush=True)
+            # With the path, since a copy of the folder is another run.
+            self.owner = hashlib.sha256(f"{secret}{self.path}".encode()).hexdigest()
             try:
                 yield
             finally:

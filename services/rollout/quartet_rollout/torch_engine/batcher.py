@@ -1,7 +1,9 @@
 """The continuous batch: families join when there is room, and samples leave as they end."""
 
+import gc
 from collections import deque
 from collections.abc import Collection, Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -17,7 +19,6 @@ _MOST_SAMPLES = {"cpu": 256, "cuda": 1024}
 
 
 class Batcher:
-    @torch.no_grad()
     def __init__(
         self, policy: Policy, cache_bytes: int, truncation: Truncation | None = None
     ) -> None:
@@ -25,13 +26,22 @@ class Batcher:
         self._version = 0
         self._head = policy.head
         self._device = policy.model.device
-        self._runner: Runner = (
-            SharedPromptRunner(policy.model, cache_bytes)
-            if policy.decoder.packs
-            else PlainRunner(policy.model)
-        )
+        self._policy, self._cache_bytes = policy, cache_bytes
         self._waiting: deque[Family] = deque()
         self._running: list[Family] = []
+
+    @cached_property
+    def _runner(self) -> Runner:
+        if self._policy.decoder.packs:
+            return SharedPromptRunner(self._policy.model, self._cache_bytes)
+        return PlainRunner(self._policy.model)
+
+    def drop_cache(self) -> None:
+        """With any graphs, which hold addresses, and any samples."""
+        self._waiting.clear()
+        self._running.clear()
+        vars(self).pop("_runner", None)
+        gc.collect()
 
     @property
     def busy(self) -> bool:

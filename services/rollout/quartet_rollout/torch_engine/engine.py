@@ -8,11 +8,12 @@ from typing import Self
 import torch
 
 from quartet.errors import StateError
+from quartet.models.adapters import synced_weights
 from quartet.models.device import describe, local_device
-from quartet.models.loading import named_weights
 from quartet.models.policy import Policy
+from quartet.models.sleep import Parked, tensors_of
 from quartet.rpc.worker import Worker
-from quartet.v1 import rollout_pb2, types_pb2
+from quartet.v1 import rollout_pb2
 from quartet.weights.route import WeightReceiver
 from quartet_rollout.engine import Group, Response, Sampling, Truncation
 from quartet_rollout.torch_engine.batcher import Batcher
@@ -32,7 +33,8 @@ class TorchEngine:
             self._policy, self._cache_bytes(request.gpu_memory_fraction), Truncation.of(request)
         )
         self._torn = False
-        self.device = describe(self._device)
+        self._parked = Parked()
+        self.devices = [describe(self._device)]
         self._receiver: WeightReceiver | None = None
         self._ids = itertools.count()
         self._outboxes: dict[int, asyncio.Queue[list[Response] | Exception]] = {}
@@ -90,6 +92,8 @@ class TorchEngine:
                     self._outboxes[request].put_nowait([response for _, response in pairs])
 
     def _step(self, arrived: list[Family], abandoned: set[int]) -> list[tuple[int, Response]]:
+        if arrived:
+            self._parked.restore()
         self._batcher.add(arrived)
         if abandoned:
             self._batcher.drop(abandoned)
@@ -97,10 +101,11 @@ class TorchEngine:
             raise StateError("an update of the weights failed while it was sampling")
         return self._batcher.step() if self._batcher.busy else []
 
-    async def join_route(self, route: types_pb2.Route, index: int) -> None:
-        self._leave_route()
+    async def join_route(self, workers: Sequence[rollout_pb2.Membership]) -> None:
+        await self._worker.run(self._leave_route)
+        route, index = workers[0].route, workers[0].index
         self._receiver = await self._worker.run(WeightReceiver, route, index, self._device)
-        self._receiver.manifest.check_fits(named_weights(self._policy.model))
+        self._receiver.manifest.check_fits(synced_weights(self._policy.model))
 
     async def receive_weights(self, version: int) -> None:
         await self._worker.run(self._update, version)
@@ -108,10 +113,15 @@ class TorchEngine:
     def _update(self, version: int) -> None:
         """On the worker, and so between two steps."""
         assert self._receiver is not None
+        self._parked.restore()
         self._torn = True
-        self._receiver.receive_into(named_weights(self._policy.model), version)
+        self._receiver.receive_into(synced_weights(self._policy.model), version)
         self._batcher.restart(version)
         self._torn = False
+
+    async def sleep(self) -> None:
+        await self._worker.run(self._batcher.drop_cache)
+        await self._worker.run(self._parked.add, tensors_of(self._policy), self._device)
 
     def _leave_route(self) -> None:
         receiver, self._receiver = self._receiver, None

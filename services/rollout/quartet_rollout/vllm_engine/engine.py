@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from google.protobuf import json_format
 from transformers import PreTrainedConfig
-from vllm import AsyncEngineArgs, ModelRegistry, SamplingParams
-from vllm.config import WeightTransferConfig
+from vllm import ModelRegistry, SamplingParams
+from vllm.config import ModelConfig
 from vllm.distributed.weight_transfer.base import (
     WeightTransferInitRequest,
     WeightTransferUpdateRequest,
@@ -23,55 +23,42 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from quartet.errors import DamagedError, QuartetError
-from quartet.models.device import describe, dtype_for, local_device
+from quartet.errors import DamagedError, QuartetError, StateError
+from quartet.models.device import describe, local_device
 from quartet.v1 import rollout_pb2, types_pb2
 from quartet.weights.manifest import REFUSED
 from quartet_rollout.engine import Group, Response, Sampling, Truncation
-from quartet_rollout.vllm_plugin import BACKEND
+from quartet_rollout.vllm_engine import adapter
+from quartet_rollout.vllm_engine.adapter import AdapterInbox
+from quartet_rollout.vllm_engine.arguments import engine_arguments, model_of, workers_of
 
-# On a CPU, vLLM would otherwise compile for minutes and claim most of the host's memory.
-_CPU_ARGUMENTS = {"enforce_eager": True, "kv_cache_memory_bytes": 1 << 30, "block_size": 32}
 
-
-def obstacle(config: PreTrainedConfig, device: torch.device) -> str:
+def obstacle(spec: types_pb2.ModelSpec, config: PreTrainedConfig, device: torch.device) -> str:
     """Why vLLM cannot run this model here, or nothing if it can."""
     if current_platform.device_type != device.type:
         return f"the installed vLLM has no {device.type.upper()} kernels"
     if not set(config.architectures or ()) & set(ModelRegistry.get_supported_archs()):
         return f"vLLM has no implementation of {config.model_type}"
+    if spec.HasField("adapter") and not ModelConfig(**model_of(spec.name)).is_lora_supported:
+        return f"vLLM takes no adapter for {config.model_type}"
     return ""
 
 
 class VllmEngine:
     def __init__(self, request: rollout_pb2.RolloutServiceLoadRequest) -> None:
         device = local_device()
-        self.device = describe(device)
+        arguments, workers = engine_arguments(request, device), workers_of(request)
+        self._inbox = AdapterInbox(request.model) if request.model.HasField("adapter") else None
+        places = [torch.device(device.type, worker) for worker in range(workers)]
+        self.devices = list(map(describe, [adapter.DEVICE] if self._inbox else places))
         self._model = request.model.name
         self._truncation = Truncation.of(request)
         self._ids = itertools.count()
+        self._asleep: list[str] = []  # in vLLM's words
+        self._waking = asyncio.Lock()
         if device.type == "cpu":
-            # As on one GPU, the model then runs in the engine's own process.
-            os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
-        arguments = AsyncEngineArgs(
-            model=request.model.name,
-            dtype=str(dtype_for(request.model.precision, device)).removeprefix("torch."),
-            max_model_len=request.max_length,
-            return_sampling_mask=self._truncation is not None,
-            generation_config="vllm",
-            logprobs_mode="processed_logprobs",
-            enable_prefix_caching=True,
-            disable_log_stats=True,
-            weight_transfer_config=WeightTransferConfig(backend=BACKEND),
-            **(
-                _CPU_ARGUMENTS
-                if device.type == "cpu"
-                else {
-                    "gpu_memory_utilization": request.gpu_memory_fraction,
-                    "hf_overrides": {"head_dtype": "float32"},
-                }
-            ),
-        )
+            # As on one GPU, a single worker then runs in the engine's own process.
+            os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = str(int(workers > 1))
         # This context has the batch limits for throughput; by default it runs 128 samples at once.
         self._llm = AsyncLLM.from_engine_args(arguments, usage_context=UsageContext.LLM_CLASS)
 
@@ -82,6 +69,7 @@ class VllmEngine:
     async def generate(
         self, groups: Sequence[Group], sampling: Sampling
     ) -> AsyncGenerator[list[Response], None]:
+        await self._wake("weights", "kv_cache")
         ended: asyncio.Queue[asyncio.Task[Response]] = asyncio.Queue()
         tasks = [
             asyncio.create_task(self._sample(position, index, group, sampling))
@@ -123,8 +111,15 @@ class VllmEngine:
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
         prompt = tokens_input(group.prompt.tolist())
-        results = [r async for r in self._llm.generate(prompt, parameters, str(next(self._ids)))]
-        output = results[-1].outputs[0]
+        stream = self._llm.generate(
+            prompt,
+            parameters,
+            str(next(self._ids)),
+            lora_request=self._inbox and self._inbox.request,
+        )
+        output = [result async for result in stream][-1].outputs[0]
+        if output.finish_reason == "abort":
+            raise StateError("an update of the weights failed while it was sampling")
         if output.finish_reason not in ("stop", "length"):
             raise QuartetError(f"vLLM ended a sample early: {output.finish_reason}")
         logprobs = np.array(output.logprobs.logprobs, "<f4")
@@ -136,26 +131,61 @@ class VllmEngine:
             position, index, np.array(output.token_ids, "<i4"), logprobs, versions, kept
         )
 
-    async def join_route(self, route: types_pb2.Route, index: int) -> None:
-        route_json = json_format.MessageToJson(route)
-        membership = {"model": self._model, "route_json": route_json, "index": index}
+    async def join_route(self, workers: Sequence[rollout_pb2.Membership]) -> None:
+        if self._inbox:
+            await asyncio.to_thread(self._inbox.join_route, workers[0])
+            return
+        places = {"model": self._model, "workers": list(map(json_format.MessageToJson, workers))}
         with _worker_errors():
-            await self._llm.init_weight_transfer_engine(WeightTransferInitRequest(membership))
+            await self._llm.init_weight_transfer_engine(WeightTransferInitRequest(places))
 
     async def receive_weights(self, version: int) -> None:
-        # The pause drops the prefix cache, and running samples are computed again on resuming.
-        await self._llm.pause_generation(mode="keep", clear_cache=True)
+        await self._wake("weights")
+        if not self._asleep:
+            # The pause drops the prefix cache, and running samples are computed again on resuming.
+            await self._llm.pause_generation(mode="keep", clear_cache=True)
         try:
-            await self._llm.start_weight_update()
-            with _worker_errors():
-                await self._llm.update_weights(WeightTransferUpdateRequest({"version": version}))
-            await self._llm.finish_weight_update(str(version))
+            await (
+                self._replace_adapter(self._inbox, version)
+                if self._inbox
+                else self._reload(version)
+            )
         except Exception:
-            await self._llm.pause_generation(mode="abort")
+            if not self._asleep:
+                await self._llm.pause_generation(mode="abort")
             raise
-        await self._llm.resume_generation()
+        if not self._asleep:
+            await self._llm.resume_generation()
+
+    async def _reload(self, version: int) -> None:
+        await self._llm.start_weight_update()
+        with _worker_errors():
+            await self._llm.update_weights(WeightTransferUpdateRequest({"version": version}))
+        await self._llm.finish_weight_update(str(version))
+
+    async def _replace_adapter(self, inbox: AdapterInbox, version: int) -> None:
+        await asyncio.to_thread(inbox.receive, version)
+        # Running samples name it by its number, so it keeps that.
+        await self._llm.engine_core.remove_lora_async(inbox.request.lora_int_id)
+        await self._llm.engine_core.add_lora_async(inbox.request)
+        await self._llm.update_weight_version(str(version))
+
+    async def sleep(self) -> None:
+        if "weights" not in self._asleep:
+            # vLLM would skip this while its cache is still away.
+            await self._wake("kv_cache")
+            await self._llm.sleep(level=1)
+            self._asleep = ["weights", "kv_cache"]
+
+    async def _wake(self, *parts: str) -> None:
+        async with self._waking:
+            if tags := [part for part in parts if part in self._asleep]:
+                await self._llm.wake_up(tags)
+                self._asleep = [part for part in self._asleep if part not in tags]
 
     def close(self) -> None:
+        if self._inbox:
+            self._inbox.leave_route()
         self._llm.shutdown()
 
 

@@ -16,15 +16,14 @@ from vllm.model_executor.model_loader.reload.direct import reloads_directly
 
 from quartet.models.loading import named_weights
 from quartet.pretrained import load_config
-from quartet.v1 import types_pb2
+from quartet.v1 import rollout_pb2
 from quartet.weights.route import WeightReceiver
 
 
 @dataclass
 class Membership(WeightTransferInitInfo):
     model: str
-    route_json: str
-    index: int
+    workers: list[str]  # rollout.proto's Membership, as JSON
 
 
 @dataclass
@@ -39,8 +38,10 @@ class RouteTransferEngine(WeightTransferEngine[Membership, Update]):
 
     def init_transfer_engine(self, init_info: Membership) -> None:
         self.shutdown()
-        route = json_format.Parse(init_info.route_json, types_pb2.Route())
-        self._receiver = WeightReceiver(route, init_info.index, self.device)
+        own = json_format.Parse(
+            init_info.workers[self.parallel_config.rank], rollout_pb2.Membership()
+        )
+        self._receiver = WeightReceiver(own.route, own.index, self.device)
         # The trainer sends tensors as transformers holds them, with experts stacked, for instance.
         # vLLM expects them as a checkpoint does. A model without weights knows the mapping.
         with torch.device("meta"):
@@ -55,6 +56,7 @@ class RouteTransferEngine(WeightTransferEngine[Membership, Update]):
         assert self._receiver is not None
         # A layerwise reload keeps tensors until their layer is whole, which outlasts the bucket.
         keeps = not reloads_directly(self.model)
+        # Every worker gets whole tensors, and takes the part that is its own.
         self.model.load_weights(
             (name, tensor.clone() if keeps else tensor)
             for bucket in self._receiver.receive(update_info.version)

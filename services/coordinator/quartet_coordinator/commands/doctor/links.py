@@ -21,8 +21,8 @@ from quartet_coordinator.launch.addresses import (
     given_addresses,
     replicas_at,
 )
-from quartet_coordinator.launch.cluster import check_fits_role, check_sees
 from quartet_coordinator.launch.launcher import functions_of
+from quartet_coordinator.launch.service import check_fits_role, check_sees
 
 
 class _Link:

@@ -1,0 +1,113 @@
+"""LoRA (arXiv 2106.09685), through peft. An adapter is never merged into a live model."""
+
+import contextlib
+import hashlib
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.pytorch_utils import Conv1D
+
+from quartet.errors import InputError
+from quartet.models.loading import named_weights
+from quartet.v1 import types_pb2
+
+# What peft adds to a layer's name for its frozen part and for its two matrices.
+BASE, DOWN, UP = ".base_layer", ".lora_A.default", ".lora_B.default"
+# These choose experts, and vLLM takes no adapter for them.
+_ROUTERS = {"gate", "router", "shared_expert_gate"}
+
+
+def _targets(model: PreTrainedModel, wanted: list[str]) -> dict[str, nn.Module]:
+    layers = {
+        name: layer
+        for prefix, block in model.named_modules()
+        if isinstance(block, GradientCheckpointingLayer)
+        for name, layer in block.named_modules(prefix=prefix)
+        if isinstance(layer, nn.Linear | Conv1D) and not _ROUTERS & set(name.split("."))
+    }
+    known = sorted({name.rpartition(".")[2] for name in layers})
+    if not known or set(wanted) - set(known):
+        raise InputError(f"model.lora_targets must be among {type(model).__name__}'s {known}")
+    return {n: layer for n, layer in layers.items() if n.rpartition(".")[2] in (wanted or known)}
+
+
+def add_adapter(model: PreTrainedModel, spec: types_pb2.Adapter, seed: int | None = 0) -> None:
+    """Freezes all else. Without a seed, the adapter is left on the meta device."""
+    from peft import LoraConfig, inject_adapter_in_model
+
+    if not (spec.rank and spec.alpha > 0):
+        raise InputError("an adapter needs a rank and an alpha above 0")
+    targets = _targets(model, list(spec.targets))
+    config = LoraConfig(
+        r=spec.rank,
+        lora_alpha=spec.alpha,  # type: ignore[arg-type]
+        target_modules=list(targets),
+        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in targets.values()),
+    )
+    inject_adapter_in_model(config, model, low_cpu_mem_usage=seed is None)
+    model.eval()
+    dtype = next(model.get_input_embeddings().parameters()).dtype
+    for name, weight in adapter_weights(model).items():
+        start = weight if seed is None else first_weight(name, weight.shape, seed)
+        weight.data = start.to(weight.device, dtype)
+
+
+def first_weight(name: str, shape: torch.Size, seed: int) -> Tensor:
+    """peft's start, but the same on any device and in any layout of ranks."""
+    if UP in name:
+        return torch.zeros(shape)
+    digest = hashlib.sha256(f"{seed}/{name}".encode()).digest()
+    random = torch.Generator().manual_seed(int.from_bytes(digest[:8]))
+    return torch.empty(shape).uniform_(-1, 1, generator=random) / math.sqrt(shape[1])
+
+
+def adapter_weights(model: nn.Module) -> dict[str, Tensor]:
+    return {name: p for name, p in model.named_parameters() if DOWN in name or UP in name}
+
+
+def synced_weights(model: nn.Module) -> dict[str, Tensor]:
+    """What goes from a trainer to a replica."""
+    return adapter_weights(model) or named_weights(model)
+
+
+@contextlib.contextmanager
+def adapter_off(model: nn.Module) -> Iterator[None]:
+    # peft's own switch also flips `requires_grad`, on which DeepSpeed's bookkeeping rests.
+    layers: list[Any] = [module for module in model.modules() if hasattr(module, "lora_A")]
+    for layer in layers:
+        layer._disable_adapters = True
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer._disable_adapters = False
+
+
+def save_adapter(
+    folder: Path, weights: Mapping[str, Tensor], spec: types_pb2.ModelSpec, task: str = "CAUSAL_LM"
+) -> None:
+    """In peft's format. `weights` may also hold a classifier's head."""
+    from peft import LoraConfig
+
+    name, _, revision = (spec.name, "", "") if spec.fingerprint else spec.name.partition("@")
+    layers = {key.partition(DOWN)[0].rpartition(".")[2] for key in weights if DOWN in key}
+    LoraConfig(
+        task_type=task,
+        base_model_name_or_path=name,
+        revision=revision or None,
+        r=spec.adapter.rank,
+        lora_alpha=spec.adapter.alpha,  # type: ignore[arg-type]
+        target_modules=sorted(layers),
+    ).save_pretrained(str(folder))
+    stored = {
+        f"base_model.model.{key.replace('.default.', '.')}": weight.contiguous()
+        for key, weight in weights.items()
+    }
+    safetensors.torch.save_file(stored, folder / "adapter_model.safetensors")

@@ -1,0 +1,73 @@
+"""Sequence parallelism after DeepSpeed-Ulysses (arXiv 2309.14509).
+
+Each rank takes a slice of a micro-batch's tokens through the layers. For attention the ranks trade,
+so that each has all tokens for some of the heads, and any layout and kernel works as on one rank.
+"""
+
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from quartet.models.attention import LayerRules, Layout
+
+
+def _traded(parts: Tensor, group: dist.ProcessGroup) -> Tensor:
+    parts = parts.contiguous()
+    received = torch.empty_like(parts)
+    dist.all_to_all_single(received, parts, group=group)
+    return received
+
+
+class _Trade(torch.autograd.Function):
+    """Part i goes to rank i, and what rank i sent takes its place."""
+
+    @staticmethod
+    def forward(ctx: Any, parts: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.group = group
+        return _traded(parts, group)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return _traded(gradients[0], ctx.group), None
+
+
+class Ulysses:
+    """A layout for this rank's slice of a row, whose length the group's size divides."""
+
+    def __init__(self, whole: Layout, tokens: int, group: dist.ProcessGroup) -> None:
+        self._whole, self._group, self._size = whole, group, group.size()
+        share = tokens // self._size
+        self.own = slice(group.rank() * share, (group.rank() + 1) * share)
+
+    def _trade(self, parts: Tensor) -> Tensor:
+        traded: Tensor = _Trade.apply(parts, self._group)  # type: ignore[no-untyped-call]
+        return traded
+
+    def _by_heads(self, tensor: Tensor) -> Tensor:
+        return self._trade(torch.unflatten(tensor, 1, (self._size, -1)).transpose(0, 1)).flatten(
+            0, 1
+        )
+
+    def attend(
+        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, rules: LayerRules
+    ) -> Tensor:
+        if (heads := k.shape[1]) % self._size:
+            k, v = (t.repeat_interleave(math.lcm(heads, self._size) // heads, 1) for t in (k, v))
+        q, k, v = map(self._by_heads, (q, k, v))
+        output = torch.unflatten(self._whole.attend(layer, q, k, v, rules), 0, (self._size, -1))
+        return self._trade(output).transpose(0, 1).flatten(1, 2)
+
+    def rows(self, hidden: Tensor, rows: Tensor) -> Tensor:
+        """Rows of the whole, on every rank, from each one's slice.
+
+        All ranks then take the same loss, so each row's gradient is the group's size times its own.
+        """
+        here = ((self.own.start <= rows) & (rows < self.own.stop)).nonzero()[:, 0]
+        own = hidden.new_zeros(len(rows), hidden.shape[1])
+        own = own.index_copy(0, here, hidden.index_select(0, rows[here] - self.own.start))
+        whole = own.detach().clone()
+        dist.all_reduce(whole, group=self._group)
+        return whole + (own - own.detach()) * self._size

@@ -1,0 +1,94 @@
+"""Sharing prompts out among the rollout replicas, and again if one is lost."""
+
+import heapq
+from collections.abc import Awaitable, Callable, Sequence
+
+import grpc
+
+from quartet.rpc.peer import Peer, ServiceError
+from quartet.telemetry.spans import span
+from quartet_coordinator.clients.pool import Pool
+from quartet_coordinator.clients.rollout import RolloutClient, Sampling
+from quartet_coordinator.concurrency import together
+from quartet_coordinator.turns import Turn
+from quartet_coordinator.types import Attempt, Group
+
+# Takes groups as they end, all that ended at once, and how many more their share has.
+OnGroups = Callable[[list[Group], int], None]
+
+
+def _work(attempt: Attempt) -> int:
+    return len(attempt.prompt.token_ids) + len(attempt.seeds) * attempt.prompt.max_new_tokens
+
+
+def divide(attempts: Sequence[Attempt], loads: Sequence[int]) -> list[list[Attempt]]:
+    """Each goes to the replica that would then have the least, given what they have already."""
+    heap = sorted((load, index) for index, load in enumerate(loads))
+    shares: list[list[Attempt]] = [[] for _ in loads]
+    for attempt in attempts:
+        load, index = heap[0]
+        shares[index].append(attempt)
+        heapq.heapreplace(heap, (load + _work(attempt), index))
+    return [
+        shares[index] for index in sorted(range(len(loads)), key=loads.__getitem__) if shares[index]
+    ]
+
+
+class Samplers:
+    """If `exact`, no loss changes a batch, whose shape decides the low bits: a share has a replica
+    to itself, and one that was broken off is sampled again whole.
+    """
+
+    def __init__(self, pool: Pool[RolloutClient], turn: Turn, *, exact: bool) -> None:
+        self.pool, self._turn, self._exact = pool, turn, exact
+        # Gives the current weights to replicas that lack them.
+        self.catch_up: Callable[[], Awaitable[None]] | None = None
+
+    def _serving(self, version: int) -> list[Peer]:
+        return [peer for peer, own in self.pool.members.items() if own.version >= version]
+
+    async def generate(
+        self, attempts: Sequence[Attempt], sampling: Sampling, listener: Callable[[], OnGroups]
+    ) -> None:
+        """`listener` makes what takes the groups of one share."""
+        loads = [self.pool.outstanding[peer] for peer in self._serving(sampling.version)]
+        loads = [0] * self.pool.seats if self._exact else loads or [0]
+        await together(
+            self._sample(share, sampling, listener()) for share in divide(attempts, loads)
+        )
+
+    async def _choose(self, version: int) -> Peer:
+        def free() -> list[Peer]:
+            return [
+                p for p in self._serving(version) if not (self._exact and self.pool.outstanding[p])
+            ]
+
+        async def nudge() -> None:
+            if self.catch_up and not self._serving(version):
+                await self.catch_up()
+
+        await self.pool.wait(free, nudge)
+        return min(free(), key=self.pool.outstanding.__getitem__)
+
+    async def _sample(self, share: list[Attempt], sampling: Sampling, on_groups: OnGroups) -> None:
+        missing = {attempt.group: attempt for attempt in share}
+
+        def on_ended(groups: list[Group]) -> None:
+            if new := [group for group in groups if missing.pop(group.attempt.group, None)]:
+                on_groups(new, len(missing))
+
+        while missing:
+            asked = share if self._exact else list(missing.values())
+            with self.pool.lend(
+                await self._choose(sampling.version), sum(map(_work, asked))
+            ) as replica:
+                try:
+                    async with self._turn():
+                        with span("sample", prompts=len(asked), policy_version=sampling.version):
+                            await replica.generate(asked, sampling, on_ended)
+                except ServiceError as error:
+                    if error.code is grpc.StatusCode.FAILED_PRECONDITION and self.catch_up:
+                        # An update of its weights was broken off.
+                        replica.version = RolloutClient.NO_VERSION
+                    elif not await error.is_loss():
+                        raise

@@ -1,0 +1,184 @@
+"""Choosing a layout that fits, or refusing with one that would."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from quartet.errors import InputError
+from quartet.layouts import head_counts, sequence_parallel_obstacle, tensor_parallel_obstacle
+from quartet_coordinator.config.deployment import GpuPlan
+from quartet_coordinator.launch.placement import Placement, Widths, place, roles_to_start
+from quartet_coordinator.sizing.demand import Demand
+from quartet_coordinator.sizing.fit import TRAINERS, USABLE, Fit, Seat, fit
+from quartet_coordinator.sizing.hardware import GIB, Hardware
+from quartet_coordinator.sizing.memory import frozen_memory, replica_memory
+
+_WIDTHS = (1, 2, 4, 8)
+# Of a GPU, what a replica's weights may take, so that its cache has room.
+_WEIGHTS_SHARE = 0.55
+
+
+@dataclass(frozen=True)
+class Choice:
+    placements: Sequence[Placement]
+    fit: Fit
+    reasons: Sequence[str]
+
+    @property
+    def seats(self) -> list[Seat]:
+        return seats_of(self.placements)
+
+
+def seats_of(placements: Sequence[Placement]) -> list[Seat]:
+    return [Seat(placement.role, placement.gpus, placement.ranks) for placement in placements]
+
+
+def gib(size: float) -> str:
+    return f"{size / GIB:,.{int(size < 100 * GIB)}f} GiB"
+
+
+def check_divisions(demand: Demand) -> None:
+    train, tensor = demand.config.train, demand.config.rollout.tensor_parallel
+    for role, shape in demand.shapes.items():
+        heads, obstacle = head_counts(shape.config)[0], ""
+        if role in TRAINERS:
+            obstacle = tensor_parallel_obstacle(shape.config, train.tensor_parallel)
+            obstacle = obstacle or sequence_parallel_obstacle(
+                shape.config, train.sequence_parallel, train.tensor_parallel
+            )
+            if train.router_coef and role == "trainer" and not shape.experts:
+                obstacle = f"a {shape.config.model_type} has no router for train.router_coef"
+        elif role == "rollout" and tensor != "auto" and heads % tensor:
+            sizes = ", ".join(str(size) for size in range(1, heads + 1) if heads % size == 0)
+            obstacle = f"rollout.tensor_parallel must divide {heads} heads; use {sizes}"
+        elif role == "rollout" and demand.config.rollout.pipeline_parallel > shape.layers:
+            obstacle = (
+                f"rollout.pipeline_parallel can be at most {shape.layers}, one for each layer"
+            )
+        if obstacle:
+            raise InputError(obstacle)
+
+
+def widths_for(demand: Demand, hardware: Hardware, gpus: int) -> Widths:
+    """What is `auto` becomes the fewest GPUs that hold the models."""
+    config, widths = demand.config, Widths.of(demand.config)
+    divides = config.rollout.engine != "torch" and not config.model.four_bit
+    if "rollout" in demand.shapes and config.rollout.tensor_parallel == "auto" and divides:
+        heads, stages = head_counts(demand.shapes["rollout"].config)[0], widths.rollout
+        for workers in (size * stages for size in _WIDTHS if heads % size == 0):
+            if workers <= len(config.gpus.rollout or range(gpus)):
+                widths = replace(widths, rollout=workers)
+            if (
+                replica_memory(demand, workers, 0, hardware).weights
+                <= _WEIGHTS_SHARE * hardware.memory
+            ):
+                break
+    if config.placement.reward_gpus == "auto":
+        for count in (size for size in _WIDTHS if size <= len(config.gpus.reward or range(gpus))):
+            widths = replace(widths, reward=count)
+            if (
+                frozen_memory(demand, demand.frozen, count, hardware).total
+                <= USABLE * hardware.memory
+            ):
+                break
+    return widths
+
+
+def explain(demand: Demand, seats: Sequence[Seat], found: Fit) -> Iterator[str]:
+    """Why each choice that is not the plainest was made."""
+    config, memory = demand.config, found.memory
+    for role in ("rollout", "reward"):
+        if (gpus := max((len(s.gpus) for s in seats if s.role == role), default=0)) > 1:
+            size = gib(gpus * memory[role].weights)
+            yield f"a {role} replica spans {gpus} GPUs, for {size} of weights"
+    if found.sleeps:
+        cause = "as set" if config.placement.sleep is True else "since all do not fit at once"
+        yield f"services on the same devices sleep and wake in turn, {cause}"
+    elif any(
+        a.meets(b) for a in seats for b in seats if (a.role, b.role) == ("trainer", "rollout")
+    ):
+        yield f"a replica beside the trainer keeps {found.replica_share:.0%} of its GPU, awake"
+    if layout := found.trainers.get("trainer"):
+        if layout.zero_stage == 3 and config.train.zero_stage == "auto":
+            yield "ZeRO-3, since a whole copy of the weights leaves a rank too little room"
+        if layout.offload != "none" and config.train.offload == "auto":
+            yield f"offload of {layout.offload}, since the GPUs alone are too few"
+
+
+def _best(demand: Demand, hardware: Hardware, gpus: int) -> Choice:
+    config, widths = demand.config, widths_for(demand, hardware, gpus)
+    wanted = config.placement.colocate
+    may = (
+        len(roles_to_start(config)) > 1
+        and not config.rollout.max_staleness
+        and config.gpus == GpuPlan()
+        and not config.ray.pools
+    )
+    choices: list[Choice] = []
+    for colocate in [False, True][: 1 + may] if wanted == "auto" else [wanted]:
+        placements = place(config, gpus, widths, colocate=colocate)
+        found = fit(demand, seats_of(placements), hardware)
+        reasons = list(explain(demand, seats_of(placements), found))
+        if choices:
+            reasons.insert(
+                0, "all roles share all GPUs, since pools of their own would be too small"
+            )
+        choices.append(Choice(placements, found, reasons))
+
+    def cost(choice: Choice) -> tuple[object, ...]:
+        found = choice.fit
+        return (
+            bool(found.impossible(hardware)),
+            bool(found.tight(hardware)),
+            found.offloads,
+            found.sleeps,
+        )
+
+    return min(choices, key=cost)
+
+
+def _remedy(demand: Demand, hardware: Hardware, gpus: int) -> str:
+    config = demand.config
+
+    def works(count: int, **model: object) -> bool:
+        opened = dict.fromkeys(["ranks", "zero_stage", "offload", "micro_batch_tokens"], "auto")
+        changes = {
+            "model": config.model.model_copy(update=model),
+            "train": config.train.model_copy(update=opened),
+            "rollout": config.rollout.model_copy(
+                update={"replicas": "auto", "tensor_parallel": "auto"}
+            ),
+            "placement": type(config.placement)(),
+            "gpus": GpuPlan(),
+        }
+        other = Demand.of(config.model_copy(update=changes).for_job(config.job), demand.work)
+        return not _best(other, hardware, count).fit.tight(hardware)
+
+    if works(gpus):
+        return "with [gpus], [placement], the counts, train.zero_stage and train.offload left open"
+    remedies = []
+    if "trainer" in demand.shapes and config.train.tensor_parallel == 1:
+        if works(gpus, lora_rank=16):
+            remedies.append("with model.lora_rank = 16")
+        elif works(gpus, lora_rank=16, four_bit=True):
+            remedies.append("with model.lora_rank = 16 and model.four_bit = true")
+    more = (count for count in (2**power for power in range(1, 11)) if count > gpus > 0)
+    remedies += [f"on {count} such GPUs" for count in [next(filter(works, more), 0)] if count]
+    return ", or ".join(remedies) or "only on larger devices"
+
+
+def refusal(role: str, found: Fit, hardware: Hardware) -> str:
+    kind = "each GPU" if hardware.cuda else "its host"
+    return (
+        f"the {role} cannot fit: weights and state alone take {gib(found.floor[role])} on {kind}, "
+        f"which has {gib(hardware.memory)}"
+    )
+
+
+def choose(demand: Demand, hardware: Hardware, gpus: int) -> Choice:
+    """For the services that the run starts."""
+    check_divisions(demand)
+    choice = _best(demand, hardware, gpus)
+    for role in choice.fit.impossible(hardware):
+        remedy = _remedy(demand, hardware, gpus)
+        raise InputError(f"{refusal(role, choice.fit, hardware)}.\nIt would fit {remedy}.")
+    return choice

@@ -1,0 +1,85 @@
+"""A run's models, and the work of one step."""
+
+import contextlib
+from dataclasses import dataclass
+from typing import Self
+
+from quartet.errors import InputError
+from quartet.pretrained import load_config
+from quartet.v1.trainer_pb2 import HEAD_POLICY
+from quartet_coordinator.algorithms import ALGORITHMS
+from quartet_coordinator.config.schema import Config
+from quartet_coordinator.data.dataset import Dataset
+from quartet_coordinator.needs import needed_roles, scorers_of
+from quartet_coordinator.sizing.shape import Shape
+
+
+@dataclass(frozen=True)
+class Work:
+    """Of a data set's examples, each counts as one group with one response."""
+
+    groups: int
+    samples: int
+    prompt: float  # the mean number of tokens
+    response: float  # at most
+    longest: int
+
+    @classmethod
+    def of(cls, config: Config, mean: float, longest: int) -> Self:
+        """From the lengths of the prompts, or of the examples."""
+        rollout = config.rollout
+        if config.job == "train" and not ALGORITHMS[config.algorithm].samples:
+            return cls(config.train.batch_size, 1, 0, mean, longest)
+        most = rollout.max_new_tokens
+        return cls(rollout.prompts_per_step, rollout.samples_per_prompt, mean, most, longest + most)
+
+    @classmethod
+    def in_data(cls, config: Config, dataset: Dataset) -> Self:
+        lengths = dataset.store.column("length")[dataset.distinct]
+        first = dataset.train[0]
+        sides = len(getattr(first, "sequences", [first]))
+        return cls.of(config, sides * float(lengths.mean()), sides * int(lengths.max()))
+
+    @property
+    def sequences(self) -> int:
+        return self.groups * self.samples
+
+    @property
+    def targets(self) -> float:
+        return self.sequences * self.response
+
+    @property
+    def tokens(self) -> float:
+        """With each prompt once."""
+        return self.groups * self.prompt + self.targets
+
+
+@dataclass(frozen=True)
+class Demand:
+    config: Config
+    work: Work
+    # By role: `rollout`, `trainer`, `critic`, `reference` and `teacher`.
+    shapes: dict[str, Shape]
+    scorers: list[Shape]
+
+    @classmethod
+    def of(cls, config: Config, work: Work) -> Self:
+        model, method, shapes = config.model, ALGORITHMS[config.algorithm].method, {}
+        for role in needed_roles(config) - {"reward"}:
+            logits = role != "critic" and not (method and method.head != HEAD_POLICY)
+            name = getattr(model, role, None) or model.name
+            shapes[role] = Shape.of(load_config(name), has_logits=logits)
+        scorers = []
+        for name in filter(None, (reward.model for reward in scorers_of(config))):
+            # It may be known only to the host of a reward service.
+            with contextlib.suppress(InputError):
+                scorers.append(Shape.of(load_config(name), has_logits=False))
+        return cls(config, work, shapes, scorers)
+
+    @property
+    def frozen(self) -> list[Shape]:
+        """What a replica of `reward` holds."""
+        roles = [
+            role for role in ("reference", "teacher") if not getattr(self.config.services, role)
+        ]
+        return [*self.scorers, *(self.shapes[role] for role in roles if role in self.shapes)]

@@ -1,0 +1,149 @@
+"""The settings under which services fit the devices that they are on."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from quartet_coordinator.sizing.demand import Demand
+from quartet_coordinator.sizing.hardware import Hardware
+from quartet_coordinator.sizing.memory import (
+    MICRO_BATCH_TOKENS,
+    Memory,
+    TrainerLayout,
+    frozen_memory,
+    number_bytes,
+    replica_memory,
+    trainer_memory,
+)
+
+TRAINERS = ("trainer", "critic")
+USABLE = 0.95
+# A replica's share of its GPUs: if it has them to itself, and at least if it does not.
+_SHARE_ALONE, _SHARE_CROWDED = 0.85, 0.3
+# Below this a GPU's matrix products slow down, and offload is the smaller evil.
+_LEAST_MICRO_BATCH = 4096
+# A replica should have room for so many of the longest sequences.
+_LEAST_CACHED = 4
+
+
+@dataclass(frozen=True)
+class Seat:
+    role: str
+    gpus: Sequence[Hashable] = ()
+    ranks: int = 1
+
+    def meets(self, other: "Seat") -> bool:
+        return other is not self and not set(self.gpus).isdisjoint(other.gpus)
+
+
+@dataclass(frozen=True)
+class Fit:
+    sleeps: bool = False  # the trainers and the services on their GPUs take turns
+    trainers: dict[str, TrainerLayout] = field(default_factory=dict)
+    replica_share: float = _SHARE_ALONE
+    memory: dict[str, Memory] = field(default_factory=dict)  # by role, on each of its devices
+    # By role: the most that one of its devices holds at once, with all that are there.
+    peak: dict[str, float] = field(default_factory=dict)
+    floor: dict[str, float] = field(default_factory=dict)
+
+    def tight(self, hardware: Hardware) -> list[str]:
+        return [role for role, peak in self.peak.items() if peak > USABLE * hardware.memory]
+
+    def impossible(self, hardware: Hardware) -> list[str]:
+        return [role for role, floor in self.floor.items() if floor > hardware.memory]
+
+    @property
+    def offloads(self) -> bool:
+        return any(layout.offload != "none" for layout in self.trainers.values())
+
+
+def _ladder(demand: Demand, ranks: int, hardware: Hardware) -> Iterator[TrainerLayout]:
+    """What the config leaves open, from the fastest to the smallest."""
+    config, train = demand.config, demand.config.train
+    plain = ranks == 1 and number_bytes(demand, hardware) == 4
+    offloads: list[str] = ["none", "optimizer", "all"][: 3 if hardware.cuda else 1]
+    for offload in offloads if train.offload == "auto" else [train.offload]:
+        lowest = int(not (plain and offload == "none"))
+        stages = [2 * lowest, 3] if train.zero_stage == "auto" else [max(lowest, train.zero_stage)]
+        budgets = [MICRO_BATCH_TOKENS[hardware.cuda]]
+        while budgets[-1] > _LEAST_MICRO_BATCH:
+            budgets.append(budgets[-1] // 2)
+        for stage in stages:
+            if (stage < 3 and offload == "all") or (stage == 3 and config.model.four_bit):
+                continue
+            for budget in budgets if (own := train.micro_batch_tokens) == "auto" else [own]:
+                yield TrainerLayout(ranks, stage, offload, int(budget))
+
+
+def _memory(demand: Demand, seat: Seat, hardware: Hardware) -> Memory:
+    """Of a service that is not a trainer; for a replica, the least that will do."""
+    gpus = len(seat.gpus) or 1
+    if seat.role == "rollout":
+        tokens = _LEAST_CACHED * demand.work.longest if hardware.cuda else demand.work.tokens
+        return replica_memory(demand, gpus, tokens, hardware)
+    shapes = demand.frozen if seat.role == "reward" else [demand.shapes[seat.role]]
+    return frozen_memory(demand, shapes, gpus, hardware)
+
+
+def _with_loads(fit: Fit, seats: Sequence[Seat], hardware: Hardware) -> Fit:
+    peak, floor = dict.fromkeys(fit.memory, 0.0), dict.fromkeys(fit.memory, 0.0)
+    roles: dict[Hashable, list[str]] = {}
+    for seat in seats:
+        for device in seat.gpus or [seat.role]:
+            roles.setdefault(device, []).append(seat.role)
+    for here in set(map(tuple, roles.values())):
+        for role in here:
+            awake = [r for r in here if not fit.sleeps or (r in TRAINERS) == (role in TRAINERS)]
+            load = sum(fit.memory[r].total if r in awake else fit.memory[r].process for r in here)
+            if fit.sleeps and role == "rollout" and "trainer" in here:
+                # In a sync, both have their weights there.
+                both = load - fit.memory[role].state + fit.memory["trainer"].weights
+                load = max(load, both) if load <= USABLE * hardware.memory else load
+            peak[role] = max(peak[role], load)
+            least = (
+                fit.memory[r].weights if r == "rollout" else fit.memory[r].floor for r in awake
+            )
+            floor[role] = max(floor[role], sum(least))
+    return replace(fit, peak=peak, floor=floor)
+
+
+def _fit(demand: Demand, seats: Sequence[Seat], hardware: Hardware, sleeps: bool) -> Fit:
+    memory = {s.role: _memory(demand, s, hardware) for s in seats if s.role not in TRAINERS}
+    share = _SHARE_ALONE
+    if hardware.cuda and "rollout" in memory:
+        replicas, least = [s for s in seats if s.role == "rollout"], memory["rollout"]
+        others = {s.role for s in seats if any(map(s.meets, replicas))}
+        share -= sum(memory[role].total for role in others - {*TRAINERS}) / hardware.memory
+        crowded = "rollout" in others or (others & {*TRAINERS} and not sleeps)
+        share = _SHARE_CROWDED if crowded else share
+        needed = (least.total - least.process) / hardware.memory
+        chosen = demand.config.rollout.gpu_memory_fraction
+        share = min(USABLE, max(share, needed, 0.05)) if chosen == "auto" else chosen
+        if hardware.memory < float("inf"):
+            cache = max(0, share * hardware.memory - least.weights - least.passing)
+            memory["rollout"] = replace(least, state=cache)
+    trainers = [seat for seat in seats if seat.role in TRAINERS]
+    fits = [Fit(sleeps, {}, share, memory)] * (not trainers)
+    # A critic goes down the ladder with the policy.
+    for layouts in zip(*(_ladder(demand, s.ranks, hardware) for s in trainers), strict=False):
+        chosen_layouts = {s.role: layout for s, layout in zip(trainers, layouts, strict=True)}
+        own = {
+            r: trainer_memory(demand, r, layout, hardware) for r, layout in chosen_layouts.items()
+        }
+        fits.append(Fit(sleeps, chosen_layouts, share, own | memory))
+    fits = [_with_loads(each, seats, hardware) for each in fits]
+    roomy = (each for each in fits if not set(each.tight(hardware)) & {*TRAINERS})
+    return next(roomy, fits[-1])
+
+
+def fit(demand: Demand, seats: Sequence[Seat], hardware: Hardware) -> Fit:
+    """They sleep if told to, or if awake they would be too many for a GPU or have to offload."""
+    config = demand.config
+    if config.placement.sleep != "auto":
+        return _fit(demand, seats, hardware, config.placement.sleep)
+    awake = _fit(demand, seats, hardware, False)
+    shared = any(
+        a.meets(b) for a in seats for b in seats if a.role in TRAINERS and b.role == "rollout"
+    )
+    if not shared or config.rollout.max_staleness or not (awake.tight(hardware) or awake.offloads):
+        return awake
+    return _fit(demand, seats, hardware, True)

@@ -1,0 +1,64 @@
+"""Devices, by their makers' figures."""
+
+from dataclasses import dataclass, replace
+
+import psutil
+
+from quartet.errors import InputError
+from quartet.gpus import read_gpus, visible_gpus
+
+GIB = 1 << 30
+
+
+@dataclass(frozen=True)
+class Hardware:
+    name: str
+    memory: float  # bytes on a GPU; for CPUs, on the host
+    flops: float = 0  # dense, in 16 bits; 0 if unknown
+    bandwidth: float = 0  # of its memory, in bytes a second
+    link: float = 0  # to a GPU of the same node, each way
+    cuda: bool = True
+
+
+GPUS = {
+    gpu.name: gpu
+    for gpu in [
+        Hardware("B200", 178 * GIB, 2250e12, 8.0e12, 900e9),
+        Hardware("H200", 140 * GIB, 989e12, 4.8e12, 450e9),
+        Hardware("H100", 79 * GIB, 989e12, 3.35e12, 450e9),
+        Hardware("A100-80GB", 79 * GIB, 312e12, 2.0e12, 300e9),
+        Hardware("A100-40GB", 39 * GIB, 312e12, 1.55e12, 300e9),
+        Hardware("L40S", 44 * GIB, 362e12, 0.86e12, 25e9),
+        Hardware("RTX-4090", 23 * GIB, 165e12, 1.0e12, 25e9),
+        Hardware("A10G", 22 * GIB, 70e12, 0.6e12, 25e9),
+        Hardware("L4", 22 * GIB, 121e12, 0.3e12, 25e9),
+    ]
+}
+
+
+def cpu(memory: float) -> Hardware:
+    cores = len(psutil.Process().cpu_affinity())
+    return Hardware("CPU", memory, cores * 90e9, 20e9, 3e9, cuda=False)
+
+
+def gpu(name: str, memory: float) -> Hardware:
+    """By the name that NVML or Ray gives it."""
+    words = set(name.upper().replace("-", " ").split())
+    known = (own for key, own in GPUS.items() if set(key.split("-")) <= words)
+    return replace(next(known, Hardware(name, memory)), memory=memory)
+
+
+def named(name: str) -> Hardware:
+    if name.lower() == "cpu":
+        return cpu(psutil.virtual_memory().total)
+    if name.upper() not in GPUS:
+        raise InputError(f"--gpu should be cpu, or one of {', '.join(GPUS)}")
+    return GPUS[name.upper()]
+
+
+def this_machine() -> tuple[Hardware, int]:
+    """Its smallest GPU and their number, or its CPUs and 0."""
+    if not (found := read_gpus(visible_gpus())):
+        return named("cpu"), 0
+    least = min(found, key=lambda own: own.memory_total)
+    return gpu(least.name, least.memory_total or float("inf")), len(found)

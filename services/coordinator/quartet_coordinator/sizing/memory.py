@@ -1,0 +1,130 @@
+"""The most bytes that each kind of process holds on its device."""
+
+from dataclasses import dataclass
+
+from quartet_coordinator.sizing.demand import Demand
+from quartet_coordinator.sizing.hardware import GIB, Hardware
+from quartet_coordinator.sizing.shape import Shape
+
+# CUDA's context with NCCL's buffers; on a CPU, Python with torch and transformers.
+_PROCESS = {True: 1.5 * GIB, False: 0.4 * GIB}
+# What the allocator loses between tensors that come and go.
+_SLACK = {True: 1.15, False: 1.3}
+_FOUR_BIT = 0.516
+# By whether the device is a GPU, as the services have them.
+MICRO_BATCH_TOKENS = {True: 16384, False: 2048}
+_CHUNK_LOGITS = {True: 1 << 28, False: 3 << 24}
+_ROUTE_BYTES = {True: 512 << 20, False: 16 << 20}
+
+
+@dataclass(frozen=True)
+class Memory:
+    process: float
+    weights: float
+    state: float = 0  # an optimizer's and the gradients, or a cache
+    passing: float = 0  # activations and buffers
+    host: float = 0  # offloaded, and not part of the total
+
+    @property
+    def floor(self) -> float:
+        """What no setting but the layout changes. It is counted, where the rest is estimated."""
+        return self.weights + self.state
+
+    @property
+    def total(self) -> float:
+        return self.process + self.floor + self.passing
+
+
+@dataclass(frozen=True)
+class TrainerLayout:
+    ranks: int
+    zero_stage: int
+    offload: str
+    micro_batch_tokens: int
+
+
+def number_bytes(demand: Demand, hardware: Hardware) -> int:
+    precision = demand.config.model.precision
+    return 4 if precision == "float32" or (precision == "auto" and not hardware.cuda) else 2
+
+
+def _weights(shape: Shape, size: int, parts: int = 1, *, four_bit: bool = False) -> float:
+    divided = shape.linear * (_FOUR_BIT if four_bit else size) / parts
+    return divided + (shape.parameters - shape.linear) * size
+
+
+def _layer_activations(shape: Shape, parts: int = 1) -> float:
+    """The numbers that one layer keeps for each token, for the backward pass."""
+    divided = 4 * shape.queries + 4 * shape.keys + (shape.matrices + 1) * shape.inner
+    return 6 * shape.hidden + divided / parts
+
+
+def _logits(shape: Shape, tokens: float, hardware: Hardware) -> float:
+    return 4 * min(_CHUNK_LOGITS[hardware.cuda], tokens * shape.vocabulary)
+
+
+def trainer_memory(demand: Demand, role: str, layout: TrainerLayout, hardware: Hardware) -> Memory:
+    """Of one rank."""
+    shape, config, size = demand.shapes[role], demand.config, number_bytes(demand, hardware)
+    train, rank, stage = config.train, config.model.lora_rank, layout.zero_stage
+    parts, shards = train.tensor_parallel, layout.ranks // train.tensor_parallel
+    weights = _weights(shape, size, parts, four_bit=config.model.four_bit)
+    trained = shape.adapter(rank) / parts if rank else weights / size
+    weights += size * trained if rank else 0
+    bucket = min(200e6, weights / size / 16)
+    # Without ZeRO: gradients and two moments. With it: master weights too, and for a moment
+    # the gradients twice.
+    state = trained * (12 if stage == 0 else 16 / shards + (4 + size) * (stage == 1))
+    buffers = 0.0 if stage == 0 else 8 * bucket + (stage < 3) * 4 * trained / shards
+    if stage == 3:
+        block = shape.attention + max(shape.experts, shape.feed_forward)
+        weights, buffers = (
+            weights / shards,
+            buffers + size * (2 * bucket + block + shape.embeddings),
+        )
+    host = 0.0
+    if hardware.cuda and layout.offload != "none":
+        host, state, buffers = state, 0, buffers - (stage < 3) * 4 * trained / shards
+        if layout.offload == "all":
+            host, weights = host + weights, 0
+
+    work, sequence = demand.work, train.sequence_parallel
+    longest = work.longest / sequence
+    tokens = max(longest, min(layout.micro_batch_tokens, work.tokens / shards))
+    layer = _layer_activations(shape, parts)
+    recomputes = hardware.cuda if (own := train.activation_checkpointing) == "auto" else own
+    kept = shape.layers * shape.hidden + 2 * layer if recomputes else (shape.layers + 1) * layer
+    head = _logits(shape, tokens, hardware) * (1 + (size == 2) / 2)
+    head += size * shape.hidden * (2 * tokens * sequence + (0 if rank else 2 * shape.vocabulary))
+    passing = size * tokens * kept + head + buffers
+    passing += _ROUTE_BYTES[hardware.cuda] if "rollout" in demand.shapes else 0
+    return Memory(_PROCESS[hardware.cuda], weights, state, passing * _SLACK[hardware.cuda], host)
+
+
+def cache_per_token(demand: Demand, hardware: Hardware) -> int:
+    shape = demand.shapes["rollout"]
+    return 2 * shape.layers * shape.keys * number_bytes(demand, hardware)
+
+
+def _inference(shape: Shape, size: int, tokens: float, logits: float, hardware: Hardware) -> float:
+    passing = size * tokens * _layer_activations(shape) + _logits(shape, logits, hardware)
+    return passing * _SLACK[hardware.cuda]
+
+
+def replica_memory(demand: Demand, workers: int, tokens: float, hardware: Hardware) -> Memory:
+    """Of one of its workers, with a cache for so many tokens."""
+    shape, size, work = demand.shapes["rollout"], number_bytes(demand, hardware), demand.work
+    weights = _weights(shape, size, four_bit=demand.config.model.four_bit) / workers
+    at_once = min(MICRO_BATCH_TOKENS[hardware.cuda], max(work.groups * work.prompt, work.sequences))
+    passing = _inference(shape, size, at_once / workers, min(work.sequences, 1024), hardware)
+    cache = cache_per_token(demand, hardware) * tokens / workers
+    return Memory(_PROCESS[hardware.cuda], weights, cache, passing + _ROUTE_BYTES[hardware.cuda])
+
+
+def frozen_memory(demand: Demand, shapes: list[Shape], gpus: int, hardware: Hardware) -> Memory:
+    """Of a reward service, on each of its devices."""
+    size, work = number_bytes(demand, hardware), demand.work
+    tokens = max(work.longest, min(MICRO_BATCH_TOKENS[hardware.cuda], work.tokens))
+    passing = [_inference(shape, size, tokens, tokens, hardware) for shape in shapes]
+    weights = sum(_weights(shape, size) for shape in shapes) / gpus
+    return Memory(_PROCESS[hardware.cuda] if shapes else 0, weights, 0, max(passing, default=0))

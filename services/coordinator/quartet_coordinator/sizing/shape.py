@@ -1,0 +1,86 @@
+"""A model's size, from its config alone."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from transformers import PreTrainedConfig
+
+from quartet.layouts import head_counts
+
+# Their feed-forward blocks have two matrices, where newer models have a third as a gate.
+_UNGATED = {
+    *("gpt2", "gpt_neo", "gpt_neox", "gptj", "gpt_bigcode", "opt", "bloom", "falcon", "phi"),
+    *("starcoder2", "bert", "distilbert", "roberta", "xlm-roberta", "deberta-v2"),
+}
+
+
+def _first(config: PreTrainedConfig, *names: str) -> Any:
+    return next(filter(None, (getattr(config, name, None) for name in names)), 0)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Norms and biases are left out. Of a model that is not a plain transformer, it is a guess."""
+
+    config: PreTrainedConfig
+    layers: int
+    hidden: int
+    queries: int  # the width of all heads together
+    keys: int
+    inner: int  # the width that a token has in the feed-forward block
+    matrices: int  # of that block, or of each expert
+    experts: int  # the parameters of one layer's
+    vocabulary: int
+    embeddings: int  # parameters, with the output layer's
+
+    @classmethod
+    def of(cls, whole: PreTrainedConfig, *, has_logits: bool = True) -> Self:
+        config = whole.get_text_config()
+        hidden, (heads, key_heads) = config.hidden_size, head_counts(config)
+        head = _first(config, "head_dim") or hidden // heads
+        matrices = 2 if config.model_type in _UNGATED else 3
+        inner = _first(config, "moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim")
+        inner = inner or 4 * hidden
+        count = _first(config, "num_local_experts", "num_experts", "n_routed_experts")
+        shared = _first(config, "shared_expert_intermediate_size")
+        shared += _first(config, "n_shared_experts") * inner
+        untied = has_logits and not getattr(whole, "tie_word_embeddings", False)
+        return cls(
+            config,
+            layers=config.num_hidden_layers,
+            hidden=hidden,
+            queries=heads * head,
+            keys=key_heads * head,
+            inner=inner * (_first(config, "num_experts_per_tok") or 1) + shared,
+            matrices=matrices,
+            experts=matrices * hidden * (count * inner + shared) if count else 0,
+            vocabulary=config.vocab_size if has_logits else 0,
+            embeddings=config.vocab_size * hidden * (1 + untied),
+        )
+
+    @property
+    def attention(self) -> int:
+        return 2 * self.hidden * (self.queries + self.keys)
+
+    @property
+    def feed_forward(self) -> int:
+        """The parameters that one token meets."""
+        return self.matrices * self.hidden * self.inner
+
+    @property
+    def linear(self) -> int:
+        """The parameters of all layers that can be adapted, rounded to 4 bits or divided."""
+        return self.layers * (self.attention + (0 if self.experts else self.feed_forward))
+
+    @property
+    def parameters(self) -> int:
+        return self.linear + self.layers * self.experts + self.embeddings
+
+    def adapter(self, rank: int) -> int:
+        sides = 4 * self.hidden + 2 * (self.queries + self.keys)
+        sides += 0 if self.experts else self.matrices * (self.hidden + self.inner)
+        return self.layers * rank * sides
+
+    def flops(self, context: float) -> float:
+        """For one token's way through the layers, with so many before it."""
+        return self.layers * (2 * (self.attention + self.feed_forward) + 4 * self.queries * context)

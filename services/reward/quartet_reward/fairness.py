@@ -1,0 +1,79 @@
+"""Dividing the service's time among runs, in proportion to their priorities."""
+
+import asyncio
+import contextlib
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import ParamSpec, TypeVar
+
+from quartet.rpc.worker import Worker
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+USUAL_PRIORITY = 10
+# The lease and the priority of the run that the current call is for.
+caller: ContextVar[tuple[str, int]] = ContextVar("caller", default=("", USUAL_PRIORITY))
+
+
+@dataclass
+class _Account:
+    priority: int
+    used: float  # seconds, over the priority
+    running: int = 0
+    waiting: deque[asyncio.Future[None]] = field(default_factory=deque)
+
+
+class FairQueue:
+    """A free place goes to the run that has used the least. Being idle earns no credit."""
+
+    def __init__(self, places: int) -> None:
+        self._free = places
+        self._accounts: dict[str, _Account] = {}
+        self._clock = 0.0  # what the run that was last given a place had used
+        self._usual = 1e-3  # seconds in a turn
+
+    def _hand_out(self) -> None:
+        while self._free and (asking := [a for a in self._accounts.values() if a.waiting]):
+            # Turns that are under way count too, or one run would get all the places at once.
+            account = min(asking, key=lambda a: a.used + a.running * self._usual / a.priority)
+            if not (turn := account.waiting.popleft()).cancelled():
+                turn.set_result(None)
+                self._free, self._clock = self._free - 1, max(self._clock, account.used)
+                account.running += 1
+        for lease, account in list(self._accounts.items()):
+            if not (account.running or account.waiting) and account.used <= self._clock:
+                del self._accounts[lease]
+
+    @contextlib.asynccontextmanager
+    async def turn(self) -> AsyncIterator[None]:
+        lease, priority = caller.get()
+        account = self._accounts.setdefault(lease, _Account(priority, self._clock))
+        account.waiting.append(turn := asyncio.get_running_loop().create_future())
+        self._hand_out()
+        start = None
+        try:
+            await turn
+            start = time.monotonic()
+            yield
+        finally:
+            if not turn.cancelled():
+                seconds = time.monotonic() - start if start else 0
+                self._usual += (seconds - self._usual) / 8
+                account.used += seconds / priority
+                account.running -= 1
+                self._free += 1
+                self._hand_out()
+
+
+class FairWorker(Worker):
+    def __init__(self) -> None:
+        super().__init__()
+        self._queue = FairQueue(1)
+
+    async def run(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        async with self._queue.turn():
+            return await super().run(function, *args, **kwargs)

@@ -1,0 +1,19 @@
+"""What the service's models have in common."""
+
+from torch import nn
+
+from quartet.models.device import local_device
+from quartet.models.sleep import Parked, tensors_of
+
+
+class Frozen:
+    """A model that sleeps until it is next used."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._sleeper, self._parked = model, Parked()
+
+    def sleep(self) -> int:
+        return self._parked.add(tensors_of(self._sleeper), local_device())
+
+    def wake(self) -> None:
+        self._parked.restore()

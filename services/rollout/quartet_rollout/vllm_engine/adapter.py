@@ -1,0 +1,49 @@
+"""An adapter on its way into vLLM, which reads one only from a folder.
+
+It is small, so this process receives it for all the workers, in host memory.
+"""
+
+import tempfile
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM
+from vllm.lora.request import LoRARequest
+
+from quartet.models.adapters import adapter_weights, add_adapter, save_adapter
+from quartet.pretrained import load_config
+from quartet.v1 import rollout_pb2, types_pb2
+from quartet.weights.route import WeightReceiver
+
+DEVICE = torch.device("cpu")
+
+
+class AdapterInbox:
+    def __init__(self, spec: types_pb2.ModelSpec) -> None:
+        self._spec = spec
+        with torch.device("meta"):
+            skeleton = AutoModelForCausalLM.from_config(load_config(spec.name))
+        add_adapter(skeleton, spec.adapter, None)
+        self._weights = {
+            name: torch.zeros_like(weight, device=DEVICE, dtype=torch.float32)
+            for name, weight in adapter_weights(skeleton).items()
+        }
+        self._receiver: WeightReceiver | None = None
+        self._folder = tempfile.TemporaryDirectory(prefix="quartet-adapter-")
+        self.request = LoRARequest("policy", 1, self._folder.name)
+        save_adapter(Path(self._folder.name), self._weights, spec)
+
+    def join_route(self, membership: rollout_pb2.Membership) -> None:
+        self.leave_route()
+        self._receiver = WeightReceiver(membership.route, membership.index, DEVICE)
+        self._receiver.manifest.check_fits(self._weights)
+
+    def receive(self, version: int) -> None:
+        assert self._receiver is not None
+        self._receiver.receive_into(self._weights, version)
+        save_adapter(Path(self._folder.name), self._weights, self._spec)
+
+    def leave_route(self) -> None:
+        receiver, self._receiver = self._receiver, None
+        if receiver is not None:
+            receiver.close()

@@ -1,0 +1,90 @@
+"""From a request to vLLM's arguments."""
+
+import json
+import typing
+from typing import Any
+
+import torch
+from vllm import AsyncEngineArgs
+from vllm.config import WeightTransferConfig
+from vllm.config.lora import MaxLoRARanks
+
+from quartet.errors import InputError
+from quartet.layouts import engine_arguments_obstacle
+from quartet.models.device import dtype_for
+from quartet.pretrained import source_of
+from quartet.v1 import rollout_pb2
+from quartet_rollout.vllm_plugin import BACKEND
+
+# On a CPU, vLLM would otherwise compile for minutes and claim most of the host's memory.
+_CPU_ARGUMENTS = {"enforce_eager": True, "kv_cache_memory_bytes": 1 << 30, "block_size": 32}
+
+
+def workers_of(request: rollout_pb2.RolloutServiceLoadRequest) -> int:
+    return (request.tensor_parallel or 1) * (request.pipeline_parallel or 1)
+
+
+def model_of(name: str) -> dict[str, Any]:
+    source = source_of(name)
+    return {"model": source["pretrained_model_name_or_path"], "revision": source.get("revision")}
+
+
+def _speculation(request: rollout_pb2.RolloutServiceLoadRequest) -> dict[str, Any]:
+    method = {"method": "ngram"}
+    if request.HasField("draft"):
+        method = {"method": "draft_model", **model_of(request.draft.name)}
+    return {
+        **method,
+        "num_speculative_tokens": request.speculative_tokens,
+        # This keeps the policy's distribution, and its log-probabilities are the ones reported.
+        "rejection_sample_method": "standard",
+    }
+
+
+def _passed_on(request: rollout_pb2.RolloutServiceLoadRequest) -> dict[str, Any]:
+    try:
+        arguments: dict[str, Any] = json.loads(request.engine_args_json or "{}")
+    except (ValueError, RecursionError) as error:
+        raise InputError("engine_args_json is not JSON") from error
+    if obstacle := engine_arguments_obstacle(arguments):
+        raise InputError(obstacle)
+    return arguments
+
+
+def engine_arguments(
+    request: rollout_pb2.RolloutServiceLoadRequest, device: torch.device
+) -> AsyncEngineArgs:
+    arguments: dict[str, Any] = {"enable_prefix_caching": True}
+    if device.type == "cpu":
+        if request.speculative_tokens:
+            raise InputError("vLLM cannot speculate on a CPU; leave out rollout.speculate")
+        arguments |= _CPU_ARGUMENTS
+    else:
+        if (workers := workers_of(request)) > (gpus := torch.cuda.device_count()):
+            raise InputError(f"the replica needs --gpus {workers}, but was started with {gpus}")
+        arguments |= {
+            "gpu_memory_utilization": request.gpu_memory_fraction,
+            "hf_overrides": {"head_dtype": "float32"},
+            "enable_sleep_mode": request.sleeps,
+        }
+    if request.model.HasField("adapter"):
+        ranks = [
+            rank for rank in typing.get_args(MaxLoRARanks) if rank >= request.model.adapter.rank
+        ]
+        if not ranks:
+            raise InputError("model.lora_rank is more than vLLM takes")
+        arguments |= {"enable_lora": True, "max_loras": 1, "max_lora_rank": ranks[0]}
+    return AsyncEngineArgs(
+        **model_of(request.model.name),
+        dtype=str(dtype_for(request.model.precision, device)).removeprefix("torch."),
+        max_model_len=request.max_length,
+        tensor_parallel_size=request.tensor_parallel or 1,
+        pipeline_parallel_size=request.pipeline_parallel or 1,
+        speculative_config=_speculation(request) if request.speculative_tokens else None,
+        return_sampling_mask=bool(request.top_k),
+        generation_config="vllm",
+        logprobs_mode="processed_logprobs",
+        disable_log_stats=True,
+        weight_transfer_config=WeightTransferConfig(backend=BACKEND),
+        **arguments | _passed_on(request),
+    )

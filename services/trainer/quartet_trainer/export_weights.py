@@ -1,0 +1,133 @@
+"""An export's weights: the starting point's, replaced or adapted, and written a few at a time."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.pytorch_utils import Conv1D
+from transformers.quantizers.base import get_keys_to_not_convert
+from transformers.quantizers.quantizers_utils import should_convert_module
+
+from quartet.errors import DamagedError
+from quartet.models.adapters import DOWN, UP
+from quartet.models.loading import FOUR_BIT, named_weights
+from quartet.v1 import types_pb2
+from quartet_trainer.state_files import State
+from quartet_trainer.stored import StoredModel
+
+_LEAST_FILE_BYTES, _MOST_FILES = 64 << 20, 64
+
+
+class Trained:
+    """By their names in the transformers model. The moving average, if there is one."""
+
+    def __init__(self, state: State) -> None:
+        kind = "average/" if any(key.startswith("average/") for key in state) else "weight/"
+        self._state = state
+        self.keys = {key.partition(".")[2]: key for key in state if key.startswith(kind)}
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._state[self.keys[name]]
+
+
+class Merger:
+    """From a tensor of the starting point to that of the result."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        trained: Trained,
+        spec: types_pb2.ModelSpec,
+        device: torch.device,
+    ) -> None:
+        self._model, self._trained, self._spec, self._device = model, trained, spec, device
+        self._unquantised = get_keys_to_not_convert(model) if spec.four_bit else []
+        names = {re.sub(f"{DOWN}|{UP}", "", name) for name in trained.keys}
+        if not names <= named_weights(model).keys():
+            raise DamagedError("the state belongs to another model")
+
+    def __call__(self, name: str, start: Tensor) -> Tensor:
+        if name in self._trained.keys:
+            return self._trained[name].to(start.dtype)
+        path, _, kind = name.rpartition(".")
+        layer = self._model.get_submodule(path)
+        if kind != "weight" or not isinstance(layer, torch.nn.Linear | Conv1D):
+            return start
+        weight = start.T if isinstance(layer, Conv1D) else start
+        if self._spec.four_bit and should_convert_module(path, self._unquantised):
+            from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+            # The adapter was trained beside the rounded weights.
+            rounded = quantize_4bit(weight.to(self._device).contiguous(), **FOUR_BIT)
+            weight = dequantize_4bit(*rounded).cpu()
+        if f"{path}{UP}.weight" in self._trained.keys:
+            up, down = (self._trained[f"{path}{part}.weight"] for part in (UP, DOWN))
+            scale = self._spec.adapter.alpha / self._spec.adapter.rank
+            weight = torch.addmm(weight.float(), up, down, alpha=scale).to(start.dtype)
+        return weight.T if isinstance(layer, Conv1D) else weight
+
+
+class _Files:
+    """Safetensors files, and their index if there are several."""
+
+    def __init__(self, folder: Path, model: PreTrainedModel) -> None:
+        self._folder, self._model = folder, model
+        self._size = sum(weight.nbytes for weight in named_weights(model).values())
+        self._pending: dict[str, Tensor] = {}
+        self._block = ""
+        self._names: list[list[str]] = []
+
+    def add(self, name: str, tensor: Tensor) -> None:
+        # A block stays together, since transformers may store several of its tensors as one.
+        block = found[0] if (found := re.match(r".*?\.\d+\.", name)) else name
+        held = sum(own.nbytes for own in self._pending.values())
+        if block != self._block and held >= max(_LEAST_FILE_BYTES, self._size // _MOST_FILES):
+            self._flush()
+        self._block, self._pending[name] = block, tensor
+
+    def _flush(self) -> None:
+        stored = revert_weight_conversion(self._model, self._pending)
+        # Cloned, since experts are stored apart but lie in one tensor.
+        apart = {
+            name: t.contiguous() if t._base is None else t.contiguous().clone()
+            for name, t in stored.items()
+        }
+        path = self._folder / f"{len(self._names)}.part"
+        safetensors.torch.save_file(apart, path, {"format": "pt"})
+        self._names.append(list(stored))
+        self._pending = {}
+
+    def finish(self) -> None:
+        self._flush()
+        count, places = len(self._names), dict[str, str]()
+        for number, names in enumerate(self._names):
+            file = f"model{f'-{number + 1:05}-of-{count:05}' * (count > 1)}.safetensors"
+            (self._folder / f"{number}.part").rename(self._folder / file)
+            places |= dict.fromkeys(names, file)
+        if count > 1:
+            index = {"metadata": {"total_size": self._size}, "weight_map": places}
+            (self._folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def write_weights(folder: Path, stored: StoredModel, model: PreTrainedModel, merge: Merger) -> None:
+    files, remaining = _Files(folder, model), {id(t): n for n, t in named_weights(model).items()}
+    tensors: Mapping[str, Tensor] = model.state_dict(keep_vars=True)
+    embedding = next(model.get_input_embeddings().parameters())
+
+    def take(stored_name: str, start: Tensor) -> None:
+        if name := remaining.pop(id(tensors.get(stored_name)), None):
+            weight = merge(name, start)
+            lacking = model.config.get_text_config().vocab_size - len(embedding)
+            if tensors[name] is embedding and lacking > 0:
+                weight = torch.nn.functional.pad(weight, (0, 0, 0, lacking))
+            files.add(name, weight)
+
+    for name, buffer in stored.stream(take).named_buffers():
+        take(name, buffer)
+    files.finish()

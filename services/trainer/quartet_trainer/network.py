@@ -1,0 +1,124 @@
+"""Building what a trainer trains: whole on each rank, or loaded straight into its shards."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import deepspeed
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from quartet.errors import InputError
+from quartet.layouts import sequence_parallel_obstacle
+from quartet.models.adapters import adapter_weights, add_adapter, first_weight
+from quartet.models.loading import load_model
+from quartet.models.policy import Policy
+from quartet.v1 import trainer_pb2 as pb
+from quartet_trainer.critic import Critic, stored_model
+from quartet_trainer.engine import deepspeed_config, zero_stage
+from quartet_trainer.mesh import Mesh
+from quartet_trainer.ranks import Ranks
+from quartet_trainer.stored import StoredModel
+from quartet_trainer.tensor_parallel import divide
+
+
+def build_network(
+    request: pb.TrainerServiceLoadRequest, ranks: Ranks, mesh: Mesh
+) -> Policy | Critic:
+    """All ranks call it."""
+    spec, device = request.model, ranks.device
+    in_shards = mesh.tensor > 1 or zero_stage(request, ranks) == 3
+    with ranks.agreeing():
+        if spec.four_bit and (in_shards or not spec.HasField("adapter")):
+            raise InputError("4-bit weights need an adapter, and cannot be divided among ranks")
+        stored = stored_model(request, device)
+        if in_shards:
+            model = stored.skeleton()
+        else:
+            model = load_model(stored.kind, spec, device, stored.new_head)
+        config = model.config.get_text_config()
+        if obstacle := sequence_parallel_obstacle(config, mesh.sequence, mesh.tensor):
+            raise InputError(obstacle)
+        by_stored_name = dict(model.named_parameters(remove_duplicate=False))
+        if spec.HasField("adapter"):
+            add_adapter(model, spec.adapter, None if in_shards else request.seed)
+        finish = divide(model, mesh) if mesh.tensor > 1 else lambda: None
+    if in_shards:
+        _Shards(model, request, ranks, mesh).fill(stored, by_stored_name)
+    finish()
+    with _gathering(model):
+        network = Policy(model) if request.head == pb.HEAD_POLICY else Critic(model, request)
+    if mesh.sequence > 1 and not network.decoder.packs:
+        raise InputError(f"a {config.model_type} runs padded; set train.sequence_parallel = 1")
+    network.decoder.sequence_group = mesh.sequence_group
+    return network
+
+
+class _Shards:
+    """Gives a skeleton's parameters their values, and keeps only this rank's share of each."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        request: pb.TrainerServiceLoadRequest,
+        ranks: Ranks,
+        mesh: Mesh,
+    ) -> None:
+        self._model, self._seed, self._device, self._mesh = model, request.seed, ranks.device, mesh
+        # A classifier's head is still to be set up. It is small, and DeepSpeed shards it later.
+        large = [model.base_model, model.get_output_embeddings() or model.base_model]
+        self._large = {id(parameter) for module in large for parameter in module.parameters()}
+        self._zero = None
+        if zero_stage(request, ranks) == 3:
+            self._zero = deepspeed.zero.Init(
+                data_parallel_group=mesh.zero_group,
+                config_dict_or_path=deepspeed_config(request, ranks, parameters=0),
+                mpu=mesh if mesh.tensor > 1 else None,
+            )
+
+    def _place(self, parameter: Tensor, whole: Tensor) -> None:
+        if not parameter.is_meta:
+            return
+        part = self._mesh.part(parameter, whole)
+        value = torch.empty_like(parameter, device=self._device).copy_(part)
+        real = nn.Parameter(value, parameter.requires_grad)
+        vars(real).update(vars(parameter))
+        torch.utils.swap_tensors(parameter, real)
+        if self._zero is not None and id(parameter) in self._large:
+            self._zero._convert_to_zero_parameters([parameter])
+
+    def fill(self, stored: StoredModel, parameters: dict[str, nn.Parameter]) -> None:
+        stored.stream(lambda name, value: self._place(parameters[name], value))
+        for module in self._model.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(self._device, copy=True))
+        for name, weight in adapter_weights(self._model).items():
+            self._place(weight, first_weight(name, self._mesh.whole_shape(weight), self._seed))
+
+
+@contextlib.contextmanager
+def _gathering(model: PreTrainedModel) -> Iterator[None]:
+    """Lets a model in ZeRO-3's shards run before DeepSpeed has it, one block at a time."""
+    head = list((model.get_output_embeddings() or nn.Identity()).parameters())
+    taken = set(map(id, head))
+
+    def hook(module: nn.Module, parameters: list[nn.Parameter]) -> list[Any]:
+        held = contextlib.ExitStack()
+        return [
+            module.register_forward_pre_hook(
+                lambda *_: held.enter_context(deepspeed.zero.GatheredParameters(parameters))
+            ),
+            module.register_forward_hook(lambda *_: held.close(), always_call=True),
+        ]
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(deepspeed.zero.GatheredParameters(head))
+        for module in model.modules():
+            own = module.parameters(recurse=isinstance(module, GradientCheckpointingLayer))
+            if sharded := [p for p in own if hasattr(p, "ds_id") and id(p) not in taken]:
+                taken.update(map(id, sharded))
+                for handle in hook(module, sharded):
+                    stack.enter_context(handle)
+        yield

@@ -1,0 +1,61 @@
+"""The load-balancing loss of a mixture of experts (arXiv 2101.03961), over a whole update.
+
+It is E sum_e f_e P_e, where f_e is how often a token goes to expert e and P_e the mean probability
+of that, over all layers and all tokens. Taken per micro-batch it would depend on their size, so a
+pass without gradients first counts f.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from quartet.errors import InputError
+from quartet.models.decoder import Decoder
+from quartet_trainer.mesh import Mesh
+
+
+class RouterLoss:
+    def __init__(self, decoder: Decoder, mesh: Mesh) -> None:
+        self._mesh = mesh
+        self._chosen: int = getattr(decoder.config, "num_experts_per_tok", 0)
+        self._copies = self._slopes = torch.empty(0)
+        self._logits: tuple[Tensor, ...] = ()
+        self._sums: Tensor | None = None
+        layers: Any = decoder.model.base_model
+        if not self._chosen or "router_logits" not in layers.can_record_outputs:
+            raise InputError(f"a {decoder.config.model_type} has no router for train.router_coef")
+        decoder.on_tokens = lambda copies: setattr(self, "_copies", copies.float())
+        layers.register_forward_pre_hook(
+            lambda _, arguments, options: (arguments, options | {"output_router_logits": True}),
+            with_kwargs=True,
+        )
+        layers.register_forward_hook(lambda *call: setattr(self, "_logits", call[-1].router_logits))
+
+    def _probabilities(self) -> list[Tensor]:
+        """[tokens, experts] for each layer of the last pass."""
+        logits, self._logits = self._logits, ()
+        return [layer.float().softmax(-1).view(len(self._copies), -1) for layer in logits]
+
+    def count(self, *, idle: bool = False) -> None:
+        """After each pass of the first round."""
+        for layer in self._probabilities():
+            picks = torch.zeros_like(layer).scatter_(1, layer.topk(self._chosen).indices, 1)
+            sums = (self._copies @ torch.stack([picks, layer])).double() * (not idle)
+            self._sums = sums if self._sums is None else self._sums + sums
+
+    def settle(self) -> float:
+        """Between the rounds, on all ranks. Returns the loss."""
+        sums, self._sums = self._sums, None
+        assert sums is not None
+        dist.all_reduce(sums, group=self._mesh.zero_group)
+        picks, probabilities = sums
+        rows = picks.sum() / self._chosen
+        self._slopes = (len(picks) * picks / rows**2).float()
+        return float(self._slopes.double() @ probabilities)
+
+    def share(self) -> Tensor:
+        """After each pass of the second round: its part of the loss, as if for its whole team."""
+        parts = [self._copies @ layer @ self._slopes for layer in self._probabilities()]
+        return torch.stack(parts).sum() * self._mesh.sequence

@@ -1,0 +1,68 @@
+"""A pretrained model that is read one tensor at a time, and never held whole."""
+
+import contextlib
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as modules
+from transformers import PreTrainedModel
+
+from quartet.models.loading import from_pretrained
+
+# Or transformers would read ahead, as far as the whole model.
+_IN_ORDER = "HF_DEACTIVATE_ASYNC_LOAD"
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    kind: Any  # one of transformers' auto classes
+    name: str
+    dtype: torch.dtype
+    new_head: Mapping[str, Any] = field(default_factory=dict)
+
+    def skeleton(self) -> PreTrainedModel:
+        """With real buffers, and parameters on the meta device."""
+        return self.stream(lambda name, value: None)
+
+    def stream(self, take: Callable[[str, Tensor], None]) -> PreTrainedModel:
+        """Gives `take` each parameter as transformers would hold it, and returns the skeleton.
+
+        A tied one may come under either of its names, or both.
+        """
+        parents: dict[nn.Module, tuple[nn.Module, str]] = {}
+        failures: list[Exception] = []
+
+        def on_module(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+            if child is not None:
+                parents[child] = parent, name
+
+        def on_parameter(module: nn.Module, name: str, value: nn.Parameter) -> Any:
+            if value.is_meta:
+                return None
+            while module in parents:
+                module, outer = parents[module]
+                name = f"{outer}.{name}"
+            try:
+                take(name, value.detach())
+            except Exception as error:
+                failures.append(error)
+                raise
+            left = nn.Parameter(value.detach().to("meta"), value.requires_grad)
+            left._is_hf_initialized = True  # type: ignore[attr-defined]
+            return left
+
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(modules.register_module_module_registration_hook(on_module))
+            stack.enter_context(modules.register_module_parameter_registration_hook(on_parameter))
+            os.environ[_IN_ORDER] = "1"
+            stack.callback(os.environ.pop, _IN_ORDER)
+            try:
+                return from_pretrained(self.kind, self.name, self.new_head, dtype=self.dtype)
+            except Exception:
+                if failures:
+                    raise failures[0] from None
+                raise

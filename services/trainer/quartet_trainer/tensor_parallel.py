@@ -1,0 +1,56 @@
+"""Dividing a model's matrices among ranks: DeepSpeed's AutoTP, by its config's plan."""
+
+from collections.abc import Callable
+from fnmatch import fnmatch
+
+from deepspeed.module_inject.auto_tp import AutoTP
+from deepspeed.module_inject.autotp_config import AutoTPConfig
+from deepspeed.module_inject.tp_plan_converter import TPPlanConverter
+from torch import nn
+from transformers import PreTrainedModel
+
+from quartet.errors import InputError
+from quartet.layouts import tensor_parallel_obstacle
+from quartet.models.adapters import BASE, DOWN, UP
+from quartet_trainer.mesh import Mesh
+
+# Of an adapter, the matrix on the divided side is divided in the same way.
+_ADAPTED = {"colwise": UP, "rowwise": DOWN}
+
+
+def divide(model: PreTrainedModel, mesh: Mesh) -> Callable[[], object]:
+    """On the meta device. Call the result once the parameters have their values."""
+    config = model.config.get_text_config()
+    if obstacle := tensor_parallel_obstacle(config, mesh.tensor):
+        raise InputError(obstacle)
+    plan, layers = dict[str, str](), [name for name, _ in model.named_modules()]
+    for pattern, style in (config.base_model_tp_plan or {}).items():
+        adapted = style in _ADAPTED and any(fnmatch(name, f"*{pattern}{BASE}") for name in layers)
+        parts = [BASE, _ADAPTED[style]] if adapted else [""]
+        plan |= {pattern + part: style for part in parts}
+    shapes = {parameter: parameter.shape for parameter in model.parameters()}
+    # Through its config, DeepSpeed would do this on the loaded model, fix the group's size for the
+    # life of the process, and have the ranks exchange pickles.
+    divider = AutoTP(
+        module=model,
+        all_reduce_linears=(),
+        prefix="",
+        state_dict=None,
+        linear_layer_setting=(nn.Linear, nn.Embedding),
+        orig_layer_impl=None,
+        partition_config=AutoTPConfig(
+            tp_size=mesh.tensor, layer_specs=TPPlanConverter.convert(plan)
+        ),
+        model_config=config,
+        training_mode=True,
+    )
+    divider.mp_size, divider.mp_group = mesh.tensor, mesh.tensor_group
+    divider.update_linear_policies()
+    divider._replace_module(model)
+    for name, parameter in model.named_parameters():
+        for axis, (whole, part) in enumerate(zip(shapes[parameter], parameter.shape, strict=True)):
+            if whole != part:
+                if whole != part * mesh.tensor:
+                    raise InputError(f"{name} cannot be divided evenly among {mesh.tensor} ranks")
+                parameter.divided_axis = axis  # type: ignore[attr-defined]
+    return lambda: divider.register_replicated_grad_hooks(model)
