@@ -10,7 +10,7 @@ UV_PIP = $(BIN)/uv pip install --quiet --compile-bytecode $(addprefix --find-lin
 PYTEST = $(BIN)/pytest $(ARGS)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo test test-deploy test-slow test-vllm test-gpu bench lint generate constraints
+.PHONY: install demo test test-deploy test-slow test-vllm test-gpu chaos bench lint generate constraints
 
 install: .venv/installed-$(STACK)
 
@@ -45,13 +45,17 @@ demo: install
 	$(BIN)/quartet train examples/sentiment/sentiment.toml $(ARGS)
 
 test: install
-	$(PYTEST) -m 'not slow and not vllm and not deploy'
+	$(PYTEST) -m 'not slow and not vllm and not deploy and not chaos'
 
 test-deploy: install
 	$(PYTEST) -m deploy
 
 test-slow: install .venv-trl/installed
 	$(PYTEST) -m 'slow and not vllm'
+
+# As root, in a mount namespace of its own for the disks that it fills.
+chaos: install
+	unshare --mount $(PYTEST) -m chaos --capture=no --timeout=3600
 
 test-gpu: install
 	$(PYTEST) -m gpu

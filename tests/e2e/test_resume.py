@@ -4,14 +4,7 @@ import signal
 
 import pytest
 
-from tests.support.runs import PROMPTS, Run, write_lines
-
-
-def timeless(metrics):
-    return [
-        {k: v for k, v in row.items() if not k.startswith(("time/", "tokens_per"))}
-        for row in metrics
-    ]
+from tests.support.runs import PROMPTS, Run, timeless, write_lines
 
 
 def snapshot(folder):

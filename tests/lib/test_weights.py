@@ -79,7 +79,7 @@ async def test_an_end_that_waits_for_another_gives_up_with_the_run(served):
     joining = asyncio.ensure_future(asyncio.to_thread(WeightReceiver, route, 0, CPU))
     await asyncio.sleep(0.2)
     served[0].reset()
-    with pytest.raises(QuartetError, match="no contact with the trainer"):
+    with pytest.raises(QuartetError, match="an end has left"):
         await joining
 
 

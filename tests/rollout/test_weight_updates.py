@@ -262,3 +262,32 @@ async def test_vllm_takes_only_listed_arguments(services, tiny):
         for arguments in ['{"worker_cls": "os.system"}', '{"max_num_seqs": "a.b"}', "[", "[]"]:
             with refused("INVALID_ARGUMENT", "engine"):
                 await rollout.load(tiny(), "vllm", engine_args_json=arguments)
+
+
+@pytest.mark.parametrize("transport", ["shared", "collective", "stream"])
+async def test_a_transfer_to_a_frozen_replica_is_broken_off(services, tiny, tmp_path, transport):
+    model = tiny("qwen2", vocab_size=100_000)  # more buckets than slots
+    async with (
+        services.trainer(ranks=2) as trainer,
+        services.rollout() as first,
+        services.rollout(name="second") as second,
+    ):
+        await asyncio.gather(
+            trainer.load(model, zero_stage=3), first.load(model), second.load(model)
+        )
+        await trainer.connect([first, second], transport)
+        await trainer.step(training_batch(oracle.random_pairs()), learning_rate=1e-2)
+        frozen = services.process(second.peer.address)
+        frozen.suspend()
+        try:
+            publishing = trainer.call("Publish", trainer_pb2.PublishRequest(policy_version=1))
+            receiving = asyncio.create_task(first.receive(1))
+            assert not (await asyncio.wait([receiving], timeout=0.3))[0]
+            await trainer.connect([first], transport)
+            for call in (publishing, receiving):
+                with refused("DATA_LOSS", "route"):
+                    await call
+            await trainer.publish([first], 1)
+            await assert_samples_from(first, trainer, tmp_path)
+        finally:
+            frozen.resume()

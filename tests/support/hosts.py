@@ -81,6 +81,13 @@ class Host:
 
         wait_until(passes, 300, pause=2)
 
+    def plug(self, state):
+        """`up` or `down`, at the switch, so that the host itself sees only silence."""
+        port, joined = f"port{self.network.hosts.index(self) + 1}", state == "up"
+        self.network.switch.run(
+            "ip", "link", "set", port, *(["master", "bridge"] if joined else ["nomaster"])
+        )
+
     def listeners(self):
         """The addresses that TCP sockets listen on."""
         lines = self.run("ss", "--no-header", "--listening", "--tcp", "--numeric").stdout
@@ -105,8 +112,8 @@ class Network:
         self.names, self.resolver = folder / "hosts", folder / "resolv.conf"
         self.names.write_text("127.0.0.1 localhost\n")
         self.resolver.write_text("nameserver 127.0.0.1\n")
-        self._switch = Host(self, "switch", None)
-        self._switch.run("sh", "-c", "ip link add bridge type bridge && ip link set bridge up")
+        self.switch = Host(self, "switch", None)
+        self.switch.run("sh", "-c", "ip link add bridge type bridge && ip link set bridge up")
 
     def __enter__(self):
         return self
@@ -118,7 +125,7 @@ class Network:
         number = len(self.hosts) + 1
         host = Host(self, name, f"10.77.0.{number}", **options)
         self.hosts.append(host)
-        self._switch.run(
+        self.switch.run(
             "sh",
             "-c",
             f"ip link add port{number} type veth peer name eth0 netns {host.pid}"

@@ -53,6 +53,33 @@ SETTINGS = {
     "bloom": {"hidden_size": 64, "n_layer": 2, "n_head": 2, "tie_word_embeddings": False},
     "lfm2": {**_GROUPED, "layer_types": ["conv", "full_attention"]},
 }
+_HEADS = {"num_key_value_heads": 8, "vocab_size": 128256}
+# Only ever configs.
+LARGE = {
+    "0.5B": (
+        "qwen2",
+        {
+            "hidden_size": 896,
+            "intermediate_size": 4864,
+            "num_hidden_layers": 24,
+            "num_attention_heads": 14,
+            "num_key_value_heads": 2,
+            "tie_word_embeddings": True,
+        },
+    ),
+    "8B": ("llama", {**_HEADS, "intermediate_size": 14336}),
+    "70B": (
+        "llama",
+        {
+            **_HEADS,
+            "hidden_size": 8192,
+            "intermediate_size": 28672,
+            "num_hidden_layers": 80,
+            "num_attention_heads": 64,
+        },
+    ),
+    "8x7B": ("mixtral", {}),
+}
 PADDED = ["bloom", "lfm2"]
 ARCHITECTURES = list(SETTINGS)
 MAIN = ["gpt2", "llama", "qwen2", "gpt_neox", "gemma2", "mixtral"]

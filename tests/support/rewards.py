@@ -65,3 +65,12 @@ def quoting(prompt, response, label):
 
 def asked(prompt, response, label, messages):
     return (prompt, len(messages)) == ("?", 1)
+
+
+def moody(prompt, response, label):
+    """`letters`, after as many seconds as the file `label` says. If that is below 0, it fails."""
+    seconds = float(Path(label).read_text() or 0)
+    if seconds < 0:
+        raise ConnectionError("not now")
+    time.sleep(seconds)
+    return letters(prompt, response, label)

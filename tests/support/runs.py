@@ -26,6 +26,7 @@ FUNCTIONS = [
     "parity",
     "slow",
     "asked",
+    "moody",
 ]
 REWARD_ARGUMENTS = [f"--function={REWARDS}:{name}" for name in FUNCTIONS]
 PROMPTS = [{"prompt": f"the {word}"} for word in ("cat", "big dog", "abacus", "sun", "old tree")]
@@ -67,6 +68,13 @@ def alive(processes):
             return False
 
     return list(filter(running, processes))
+
+
+def timeless(metrics):
+    return [
+        {k: v for k, v in row.items() if not k.startswith(("time/", "tokens_per"))}
+        for row in metrics
+    ]
 
 
 def function(name, **fields):
@@ -112,10 +120,18 @@ class Run:
     def wait_for_step(self, process, step):
         def reached():
             assert process.poll() is None, process.communicate()
-            path = self.dir / "metrics.jsonl"
-            return path.exists() and path.read_text().count("\n") >= step
+            return self.step >= step
 
         wait_until(reached)
+
+    @property
+    def step(self):
+        path = self.dir / "metrics.jsonl"
+        return path.read_text().count("\n") if path.exists() else 0
+
+    def services(self, role):
+        entries = json.loads((self.dir / "services.json").read_text())
+        return [entry for entry in entries if entry["role"] == role]
 
     @property
     def metrics(self):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import grpc
 import numpy as np
+import psutil
 import pytest
 from safetensors.torch import load_file
 
@@ -58,6 +59,9 @@ class Services:
             process = ServiceProcess(role, [*service_command(role), *arguments], environment, log)
             self._started[key] = process, await process.address()
         return self._started[key][1]
+
+    def process(self, address):
+        return next(psutil.Process(own.pid) for own, at in self._started.values() if at == address)
 
     @contextlib.asynccontextmanager
     async def peer(self, role, *arguments, **options):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 import torch
-from torch import Tensor, UntypedStorage, nn
+from torch import Tensor, UntypedStorage
 
 
 class Parked:
@@ -39,7 +39,7 @@ def _bytes(storage: UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
-def tensors_of(model: nn.Module) -> Iterator[Tensor]:
-    """With ZeRO-3's shards of its parameters."""
-    for parameter in model.parameters():
+def tensors_of(parameters: Iterable[Tensor]) -> Iterator[Tensor]:
+    """With ZeRO-3's shards of them."""
+    for parameter in parameters:
         yield from (parameter, getattr(parameter, "ds_tensor", parameter))

@@ -91,10 +91,12 @@ class Loop:
             step = self._step = self._step + 1
             with within(played.span):
                 await self._team.weights.hold()
+                log.info("step %d: training", step)
                 with span("train", episodes=len(played.kept)):
                     metrics = await self._learner.update(played.kept, step, self._steps)
                 clock.lap("train")
                 if self._samples:
+                    log.info("step %d: syncing", step)
                     await self._team.weights.publish(version=step)
                     clock.lap("sync")
                 if self._evaluator.is_due(step, last=step == self._steps):
@@ -118,6 +120,7 @@ class Loop:
                     await self._checkpoint()
                 trainer.peer.fail(f"{trainer.peer} has left")
                 raise trainer.peer.loss
+        log.info("step %d: waiting", self._step + 1)
         played = await interruption.unless_asked(self._source.next(self._step + 1))
         return played if played and played.kept else None
 
@@ -170,6 +173,7 @@ class Loop:
             heads=self._plan.dataset.heads,
             reward_offsets=list(offsets),
         )
+        log.info("step %d: saving", self._step)
         with span("checkpoint"):
             await self._plan.checkpoints.save(progress, self._team.trainers, background=background)
         self._saved_at = time.monotonic()

@@ -3,7 +3,7 @@
 from torch import nn
 
 from quartet.models.device import local_device
-from quartet.models.sleep import Parked, tensors_of
+from quartet.models.sleep import Parked
 
 
 class Frozen:
@@ -13,7 +13,7 @@ class Frozen:
         self._sleeper, self._parked = model, Parked()
 
     def sleep(self) -> int:
-        return self._parked.add(tensors_of(self._sleeper), local_device())
+        return self._parked.add(self._sleeper.parameters(), local_device())
 
     def wake(self) -> None:
         self._parked.restore()

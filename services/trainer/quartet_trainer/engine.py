@@ -1,6 +1,7 @@
 """A network and its optimizer under DeepSpeed."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -216,11 +217,12 @@ class Engine:
             state["step"].fill_(count)
 
     def sleep(self, *, keep_weights: bool) -> int:
-        """Returns the bytes that were freed."""
-        weights = list(tensors_of(self._network))
+        """Returns the bytes that were freed. Frozen weights are never published, so they go too."""
+        weights = list(tensors_of(self.trained.values()))
         kept = {weight.untyped_storage().data_ptr() for weight in weights}
         optimizer = self._engine.optimizer
         state = _tensors_in([vars(optimizer), self.adam.state, self.adam.param_groups])
+        state = itertools.chain(state, tensors_of(self._network.parameters()))
         others = [tensor for tensor in state if tensor.untyped_storage().data_ptr() not in kept]
         freed = self._parked_state.add(others, self._device)
         return freed + (0 if keep_weights else self._parked_weights.add(weights, self._device))

@@ -72,11 +72,13 @@ def _on_gpus(config: Config, gpus: int, widths: Widths, colocate: bool) -> list[
     claimed = {gpu for own in plan.model_dump(exclude_none=True).values() for gpu in own}
     free = [gpu for gpu in range(gpus) if gpu not in claimed]
     wanted = [0 if plan.trainer else ranks or team, 0 if plan.rollout else workers or width]
-    reward = plan.reward
+    # Scoring is a forward pass, and takes about an eighth of a step's work.
+    reward, scoring = plan.reward, _whole(gpus // 8, reward_width)
     if colocate:
         ranks, workers = ranks or _whole(gpus, team), workers or _whole(gpus, width)
     elif not reward and needs_gpu and len(free) >= sum(wanted) + reward_width:
-        kept = len(free) - reward_width if team or width else len(free) % reward_width
+        scoring = min(scoring, _whole(len(free) - sum(wanted), reward_width))
+        kept = len(free) - scoring if team or width else len(free) % reward_width
         reward, free = free[kept:], free[:kept]
     if not (ranks or workers) and width:
         workers = _whole(len(free) - (len(free) + 1) // 2 * bool(wanted[0]), width)
@@ -87,7 +89,7 @@ def _on_gpus(config: Config, gpus: int, widths: Widths, colocate: bool) -> list[
         workers or _whole(len(free), width), free[::-1], range(gpus)[::-1]
     )
     critic = plan.critic or trainer
-    reward = reward or _take(reward_width, rollout[::-1], range(gpus)[::-1])
+    reward = reward or _take(scoring, rollout[::-1], range(gpus)[::-1])
     return [
         Placement("trainer", tuple(trainer), len(trainer)),
         Placement("critic", tuple(critic), len(critic)),

@@ -113,16 +113,22 @@ def _best(demand: Demand, hardware: Hardware, gpus: int) -> Choice:
         and config.gpus == GpuPlan()
         and not config.ray.pools
     )
-    choices: list[Choice] = []
-    for colocate in [False, True][: 1 + may] if wanted == "auto" else [wanted]:
-        placements = place(config, gpus, widths, colocate=colocate)
+    options = [
+        (colocate, widths)
+        for colocate in ([False, True][: 1 + may] if wanted == "auto" else [wanted])
+    ]
+    if config.placement.reward_gpus == "auto" and options[-1][0]:
+        # Beside a replica, its models may have to be spread further.
+        options += [(True, replace(widths, reward=n)) for n in _WIDTHS if widths.reward < n <= gpus]
+    choices = []
+    for colocate, own in options:
+        placements = place(config, gpus, own, colocate=colocate)
         found = fit(demand, seats_of(placements), hardware)
-        reasons = list(explain(demand, seats_of(placements), found))
-        if choices:
-            reasons.insert(
-                0, "all roles share all GPUs, since pools of their own would be too small"
-            )
-        choices.append(Choice(placements, found, reasons))
+        reasons = ["all roles share all GPUs, since a pool for each would be too small"]
+        reasons = reasons[: colocate and wanted == "auto"]
+        choices.append(
+            Choice(placements, found, [*reasons, *explain(demand, seats_of(placements), found)])
+        )
 
     def cost(choice: Choice) -> tuple[object, ...]:
         found = choice.fit

@@ -84,7 +84,7 @@ def _memory(demand: Demand, seat: Seat, hardware: Hardware) -> Memory:
     return frozen_memory(demand, shapes, gpus, hardware)
 
 
-def _with_loads(fit: Fit, seats: Sequence[Seat], hardware: Hardware) -> Fit:
+def _with_loads(fit: Fit, seats: Sequence[Seat], *, adapted: bool) -> Fit:
     peak, floor = dict.fromkeys(fit.memory, 0.0), dict.fromkeys(fit.memory, 0.0)
     roles: dict[Hashable, list[str]] = {}
     for seat in seats:
@@ -94,10 +94,10 @@ def _with_loads(fit: Fit, seats: Sequence[Seat], hardware: Hardware) -> Fit:
         for role in here:
             awake = [r for r in here if not fit.sleeps or (r in TRAINERS) == (role in TRAINERS)]
             load = sum(fit.memory[r].total if r in awake else fit.memory[r].process for r in here)
-            if fit.sleeps and role == "rollout" and "trainer" in here:
+            if fit.sleeps and role == "rollout" and "trainer" in here and not adapted:
                 # In a sync, both have their weights there.
-                both = load - fit.memory[role].state + fit.memory["trainer"].weights
-                load = max(load, both) if load <= USABLE * hardware.memory else load
+                weights = fit.memory[role].weights + fit.memory["trainer"].weights
+                load = max(load, weights + sum(fit.memory[r].process for r in here))
             peak[role] = max(peak[role], load)
             least = (
                 fit.memory[r].weights if r == "rollout" else fit.memory[r].floor for r in awake
@@ -130,7 +130,7 @@ def _fit(demand: Demand, seats: Sequence[Seat], hardware: Hardware, sleeps: bool
             r: trainer_memory(demand, r, layout, hardware) for r, layout in chosen_layouts.items()
         }
         fits.append(Fit(sleeps, chosen_layouts, share, own | memory))
-    fits = [_with_loads(each, seats, hardware) for each in fits]
+    fits = [_with_loads(each, seats, adapted=bool(demand.config.model.lora_rank)) for each in fits]
     roomy = (each for each in fits if not set(each.tight(hardware)) & {*TRAINERS})
     return next(roomy, fits[-1])
 

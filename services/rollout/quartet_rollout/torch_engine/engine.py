@@ -11,7 +11,7 @@ from quartet.errors import StateError
 from quartet.models.adapters import synced_weights
 from quartet.models.device import describe, local_device
 from quartet.models.policy import Policy
-from quartet.models.sleep import Parked, tensors_of
+from quartet.models.sleep import Parked
 from quartet.rpc.worker import Worker
 from quartet.v1 import rollout_pb2
 from quartet.weights.route import WeightReceiver
@@ -121,7 +121,7 @@ class TorchEngine:
 
     async def sleep(self) -> None:
         await self._worker.run(self._batcher.drop_cache)
-        await self._worker.run(self._parked.add, tensors_of(self._policy), self._device)
+        await self._worker.run(self._parked.add, self._policy.parameters(), self._device)
 
     def _leave_route(self) -> None:
         receiver, self._receiver = self._receiver, None

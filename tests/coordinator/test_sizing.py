@@ -1,0 +1,164 @@
+"""Layouts for models that are only a config."""
+
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from quartet.errors import InputError
+from quartet_coordinator.clients.samplers import divide
+from quartet_coordinator.launch.autoscale import Scale
+from quartet_coordinator.sizing.choice import choose
+from quartet_coordinator.sizing.demand import Demand, Work
+from quartet_coordinator.sizing.hardware import GPUS
+from quartet_coordinator.sizing.shape import Shape
+from quartet_coordinator.types import Attempt, Prompt
+from tests.support.models import LARGE
+from tests.support.runs import quartet
+
+
+@pytest.fixture(scope="session")
+def large(tmp_path_factory):
+    root = tmp_path_factory.mktemp("large")
+    for name, (kind, sizes) in LARGE.items():
+        transformers.AutoConfig.for_model(kind, **sizes).save_pretrained(root / name)
+    return root
+
+
+@pytest.fixture(scope="session")
+def chosen(configure, large):
+    def choice(model, gpus, *overrides, gpu="H100"):
+        settings = [f"model.name={large / model}", "rewards=[{rule='exact'}]", *overrides]
+        config = configure("rollout.max_new_tokens=2048", "rollout.prompts_per_step=128", *settings)
+        return choose(Demand.of(config, Work.of(config, 512, 1024)), GPUS[gpu], gpus)
+
+    return choice
+
+
+@pytest.mark.parametrize(
+    "kind", ["llama", "qwen3", "gpt2", "gpt_neox", "gemma2", "mixtral", "qwen2_moe", "phi"]
+)
+def test_parameters_are_counted_from_the_config(kind):
+    config = transformers.AutoConfig.for_model(kind)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    assert Shape.of(config).parameters == pytest.approx(model.num_parameters(), rel=0.01)
+
+
+def test_one_gpu_is_shared_awake_then_in_turns_then_with_offload(chosen):
+    small, adapted, whole = (
+        chosen("0.5B", 1),
+        chosen("8B", 1, "model.lora_rank=16", gpu="A100-40GB"),
+        chosen("8B", 1),
+    )
+    assert [(own.fit.sleeps, own.fit.offloads) for own in (small, adapted, whole)] == [
+        (False, False),
+        (True, False),
+        (True, True),
+    ]
+    assert "sleep and wake" in " ".join(adapted.reasons)
+
+
+def test_a_70b_model_is_sharded_and_its_replicas_span_gpus(chosen):
+    choice = chosen("70B", 32)
+    assert choice.fit.trainers["trainer"].zero_stage == 3
+    assert {len(own.gpus) for own in choice.placements if own.role == "rollout"} == {4}
+    assert not (choice.fit.offloads or choice.fit.tight(GPUS["H100"]))
+    assert "all roles share all GPUs" in choice.reasons[0]
+    pools = chosen("70B", 64, "rollout.max_staleness=1").placements
+    assert not {gpu for own in pools[1:] for gpu in own.gpus} & set(pools[0].gpus)
+
+
+@settings(max_examples=40)
+@given(
+    st.sampled_from(sorted(LARGE)),
+    st.integers(1, 40),
+    st.sampled_from(sorted(GPUS)),
+    st.sampled_from(["grpo", "ppo"]),
+)
+def test_a_layout_is_whole_or_is_refused_with_one_that_is_taken(
+    chosen, model, gpus, gpu, algorithm
+):
+    try:
+        choice = chosen(model, gpus, f"algorithm={algorithm}", gpu=gpu)
+    except InputError as error:
+        words = str(error).split()
+        if "such" in words:
+            assert chosen(
+                model, int(words[words.index("such") - 1]), f"algorithm={algorithm}", gpu=gpu
+            )
+        return
+    for own in choice.placements:
+        assert len(set(own.gpus)) == len(own.gpus)
+        assert set(own.gpus) <= set(range(gpus))
+    assert len({len(own.gpus) for own in choice.placements if own.role == "rollout"}) == 1
+
+
+@pytest.mark.parametrize(
+    ("model", "gpus", "overrides", "remedy"),
+    [
+        ("70B", 1, [], "model.four_bit = true, or on 16 such GPUs"),
+        ("8B", 2, ["train.zero_stage=1", "train.offload=none"], "left open"),
+        ("8B", 8, ["train.ranks=6", "train.tensor_parallel=4"], "train.ranks = 8"),
+        ("8B", 2, ["train.tensor_parallel=4"], "make that product 2"),
+        ("8B", 8, ["train.tensor_parallel=3"], "use 1, 2, 4, 8"),
+        ("8B", 8, ["train.sequence_parallel=5"], "use 1, 2, 4, 8, 16, 32"),
+        ("8B", 8, ["rollout.tensor_parallel=3"], "use 1, 2, 4"),
+        ("8B", 8, ["rollout.tensor_parallel=4", "rollout.replicas=3"], "set it to 2"),
+        ("8B", 8, ["model.precision=float16", "train.tensor_parallel=2"], "bfloat16"),
+        (
+            "8B",
+            8,
+            ["model={name='x', precision='float16', four_bit=true, lora_rank=8}"],
+            "bfloat16",
+        ),
+        ("8B", 8, ["model.four_bit=true"], "needs model.lora_rank"),
+        ("8B", 8, ["train.offload=all", "train.zero_stage=2"], "zero_stage = 3"),
+        ("8B", 8, ["train.router_coef=0.01"], "no router"),
+        ("8B", 8, ["rollout.engine_args={worker_cls='a.B'}"], "it takes async_scheduling"),
+        ("8B", 8, ["rollout.engine=torch", "rollout.speculate=ngram"], "vllm"),
+    ],
+)
+def test_an_impossible_layout_comes_with_a_remedy(chosen, model, gpus, overrides, remedy):
+    with pytest.raises(InputError, match=remedy):
+        chosen(model, gpus, *overrides)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "model", "gpus"), [("8b", "8B", 8), ("70b", "70B", 64), ("70b-qlora", "70B", 1)]
+)
+def test_the_recipes_fit(large, recipe, model, gpus):
+    options = ["--gpu=h100", f"--gpus={gpus}", "--tokens=512"]
+    shown = quartet(
+        "plan", f"examples/large/{recipe}.toml", f"model.name={large / model}", *options
+    )
+    assert "Scale first" in shown
+    assert "Tight" not in shown
+
+
+@given(
+    st.lists(st.integers(1, 50), min_size=1), st.lists(st.integers(0, 99), min_size=1, max_size=5)
+)
+def test_prompts_are_shared_out_once_each_and_evenly(lengths, loads):
+    attempts = [
+        Attempt(n, Prompt(n, "", (), "", "", [0] * own, 0), [1]) for n, own in enumerate(lengths)
+    ]
+    assert sorted(a.group for share in divide(attempts, loads) for a in share) == list(
+        range(len(lengths))
+    )
+    work = [sum(lengths[a.group] for a in share) for share in divide(attempts, [0] * len(loads))]
+    assert max(work) - min(work) <= max(lengths)
+
+
+def test_replicas_follow_the_wait_without_swinging():
+    scale = Scale()
+
+    def observe(wait, steps):
+        metrics = {"time/wait": wait, "time/step": 1, "time/sample": 1, "time/score": 0}
+        return [scale.observe(metrics) for _ in range(steps)]
+
+    assert observe(0.5, 5) == [0, 0, 0, 0, 1]
+    scale.forget()
+    assert observe(0.01, 50) == [0] * 49 + [-1]
+    assert set(observe(0.1, 100)) == {0}
