@@ -40,6 +40,8 @@ bench: install .venv-trl/installed
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.coordinator)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.overlap)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.tracing)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.recovery)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.memory)
 
 demo: install
 	$(BIN)/quartet train examples/sentiment/sentiment.toml $(ARGS)

@@ -15,36 +15,43 @@ from quartet_coordinator.launch.environment import service_environment
 from quartet_coordinator.launch.process import ServiceProcess
 
 PROMPT_TOKENS, TOKENS = 96, 4096
+REPLICAS = 64
 
 
 def main():
     os.environ["QUARTET_TOKEN"] = secrets.token_hex(16)
     with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
-        folder, overrides = Path(name), []
-        for role in ("rollout", "trainer", "reward"):
+        folder, processes = Path(name), []
+        for role in ("trainer", "reward", *["rollout"] * REPLICAS):
             command = [sys.executable, "-m", "benchmarks.synthetic", role]
-            process = ServiceProcess(role, command, service_environment(), folder / f"{role}.log")
-            stack.callback(process.stop)
-            address = asyncio.run(process.address())
-            overrides.append(f"services.{role}={address if role == 'trainer' else [address]}")
+            processes.append(
+                ServiceProcess(role, command, service_environment(), folder / f"{role}.log")
+            )
+            stack.callback(processes[-1].stop)
+        trainer, reward, *replicas = (asyncio.run(process.address()) for process in processes)
+        services = [f"services.trainer={trainer}", f"services.reward={[reward]}"]
         load = replace(
             TINY,
             prompts=1024,
             prompt_tokens=PROMPT_TOKENS,
             new_tokens=TOKENS - PROMPT_TOKENS,
             kl_coef=0.04,
-            overrides=overrides,
         )
         job = prepare(load, 6, folder / "job")
         print(f"\ncoordinator: GRPO with a reference, on trajectories of {TOKENS} tokens\n")
-        print("| trajectories | step s | coordinator's CPU s | PSS GB |\n| --- | --- | --- | --- |")
-        for prompts in (102, 1024):
+        print("| trajectories | replicas | step s | sync s | coordinator's CPU s | PSS GB |")
+        print("| --- " * 6 + "|")
+        for prompts, count in [(102, 1), (1024, 1), (1024, REPLICAS)]:
+            overrides = [*services, f"services.rollout={replicas[:count]}"]
             result = run_quartet(
-                job | {"prompts": prompts}, folder / str(prompts), memory_every=0.2
+                job | {"prompts": prompts, "overrides": overrides},
+                folder / f"{prompts}-{count}",
+                memory_every=0.2,
             )
             print(
-                f"| {prompts * load.samples} | {result.step:.2f} "
-                f"| {result.cpu_per_step:.2f} | {result.memory / 1e9:.2f} |"
+                f"| {prompts * load.samples} | {count} | {result.step:.2f} "
+                f"| {result.median('time/sync'):.3f} | {result.cpu_per_step:.2f} "
+                f"| {result.memory / 1e9:.2f} |"
             )
 
 

@@ -4,6 +4,8 @@ name: quartet
 
 x-service: &service
   init: true
+  # Time for a run to finish its step and save.
+  stop_grace_period: 5m
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
   environment:
@@ -97,6 +99,7 @@ services:
       train /srv/work/${QUARTET_CONFIG:-sentiment/sentiment.toml}
       'services={trainer="trainer:7102", critic="critic:7102", rollout=["rollout:7101"], reward=["reward:7103"]}'
       ${QUARTET_OVERRIDES:-}
+    restart: on-failure:3
     depends_on:
       trainer: *healthy
       critic: { <<: *healthy, required: false }

@@ -3,6 +3,7 @@
 #SBATCH --nodes=2
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
+#SBATCH --signal=B:TERM@600
 #
 # sbatch deploy/slurm/train.sbatch CONFIG [KEY=VALUE ...]
 #
@@ -24,8 +25,17 @@ export QUARTET_GPU_CLAIMS=/tmp/quartet-gpus-$SLURM_JOB_ID
 trap 'kill $(jobs -p) 2>/dev/null || true; rm -r "$QUARTET_CERTS"' EXIT
 quartet certs "$QUARTET_CERTS" >/dev/null
 
+# Starts a service, and again whenever it dies. Status 2 is a bad command.
 on() {
-    srun --overlap --nodes=1 --ntasks=1 --cpus-per-task="$SLURM_CPUS_ON_NODE" --nodelist="$1" "${@:2}" &
+    (
+        trap 'kill $!; exit' TERM
+        while :; do
+            srun --overlap --nodes=1 --ntasks=1 --cpus-per-task="$SLURM_CPUS_ON_NODE" \
+                --nodelist="$1" "${@:2}" &
+            wait $! || (($? != 2)) || exit
+            sleep 2
+        done
+    ) &
 }
 
 for rank in $(seq 0 $((trainers - 1))); do
@@ -48,4 +58,8 @@ for node in "${nodes[@]:trainers}"; do
 done
 
 quartet train "$1" \
-    "services={trainer='${nodes[0]}:7102', rollout=[$replicas], reward=['$last:7103'], wait=600}" "${@:2}"
+    "services={trainer='${nodes[0]}:7102', rollout=[$replicas], reward=['$last:7103'], wait=600}" "${@:2}" &
+# Before the time limit, the run is told to save. The signal also ends the first wait.
+run=$!
+trap 'kill $run' TERM
+wait $run || wait $run

@@ -98,7 +98,7 @@ def test_a_layout_is_whole_or_is_refused_with_one_that_is_taken(
 @pytest.mark.parametrize(
     ("model", "gpus", "overrides", "remedy"),
     [
-        ("70B", 1, [], "model.four_bit = true, or on 16 such GPUs"),
+        ("70B", 1, [], "model.four_bit = true, or on 8 such GPUs"),
         ("8B", 2, ["train.zero_stage=1", "train.offload=none"], "left open"),
         ("8B", 8, ["train.ranks=6", "train.tensor_parallel=4"], "train.ranks = 8"),
         ("8B", 2, ["train.tensor_parallel=4"], "make that product 2"),
@@ -130,6 +130,7 @@ def test_an_impossible_layout_comes_with_a_remedy(chosen, model, gpus, overrides
 )
 def test_the_recipes_fit(large, recipe, model, gpus):
     options = ["--gpu=h100", f"--gpus={gpus}", "--tokens=512"]
+    options += [f"rewards.0.model={large / '8B'}"] * ("qlora" not in recipe)
     shown = quartet(
         "plan", f"examples/large/{recipe}.toml", f"model.name={large / model}", *options
     )

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -107,6 +108,37 @@ def test_a_live_run_shows_its_replicas_and_listens_only_where_it_was_told(site):
         )
         == 2
     )
+
+
+def test_replicas_follow_their_name_and_a_partition_loses_nothing(site):
+    run, names, (first, second) = site.run("elastic"), site.network.names, site.samplers
+    both = names.read_text()
+    names.write_text(both.replace(f"{second.ip} samplers\n", ""))
+    process = run.start("train.steps=100000", "services.silence=2", stdout=subprocess.DEVNULL)
+
+    def replicas():
+        return [entry["address"].partition(":")[0] for entry in run.services("rollout")]
+
+    try:
+        run.wait_for_step(process, 2)
+        assert replicas() == [first.ip]
+        names.write_text(both)
+        wait_until(lambda: len(replicas()) == 2)
+        run.wait_for_step(process, run.step + 10)
+        first.plug("down")
+        run.wait_for_step(process, run.step + 10)
+        first.plug("up")
+        wait_until(
+            lambda: "has joined" in (run.dir / "logs/coordinator.log").read_text().split("died")[-1]
+        )
+        names.write_text(both.replace(f"{second.ip} samplers\n", ""))
+        wait_until(lambda: replicas() == [first.ip])
+        run.wait_for_step(process, run.step + 2)
+    finally:
+        names.write_text(both)
+        process.terminate()
+        process.communicate()
+    assert run.gap < 1e-3
 
 
 def test_the_run_starts_the_services_that_it_is_not_given(site):

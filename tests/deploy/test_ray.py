@@ -103,3 +103,37 @@ def test_a_cluster_that_is_too_small_is_reported(run):
     run.train("train.ranks=4", "rollout.replicas=2", status=2)
     assert "too small: the run needs 6 GPUs" in run.stderr
     assert "absent" in run.train("ray.pools={rollout='absent'}", *COUNTS, status=2).stderr
+
+
+def test_a_replica_spans_gpus_and_a_dead_trainer_is_started_again(run, cluster):
+    process = run.start(
+        "train.steps=100000", "placement.reward_gpus=2", "train.ranks=1", "rollout.replicas=1"
+    )
+    try:
+        run.wait_for_step(process, 2)
+        processes, gpus = services(cluster)
+        assert len(set(",".join(gpu for own in gpus.values() for gpu in own).split(","))) == 4
+        assert "," in gpus["reward"][0]
+        next(own for own in processes if "quartet_trainer" in own.cmdline()).kill()
+        log = run.dir / "logs/coordinator.log"
+        wait_until(lambda: log.read_text().count("step 1 took") == 2)
+    finally:
+        process.terminate()
+        process.communicate()
+
+
+def test_replicas_are_added_while_the_trainer_waits_up_to_the_bound(run, cluster):
+    settings = ["rollout.max_new_tokens=100", "train.kl_coef=0", "train.learning_rate=1e-9"]
+    process = run.start(
+        "train.steps=100000", "train.ranks=1", "rollout.replicas=1", "ray.max_replicas=2", *settings
+    )
+    try:
+        run.wait_for_step(process, 1)
+        wait_until(lambda: len(run.services("rollout")) == 2)
+        run.wait_for_step(process, run.step + 15)
+        assert len(set(services(cluster)[1]["rollout"])) == 2
+    finally:
+        process.terminate()
+        stdout, _ = process.communicate()
+    assert stdout.count("replica is added") == 1
+    assert run.gap < 1e-3

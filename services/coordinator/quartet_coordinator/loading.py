@@ -35,7 +35,9 @@ def _hardware(about: DescribeResponse) -> hardware.Hardware:
     if not (about.gpus and _seat("", about).gpus):
         return hardware.cpu(about.host_memory)
     least = min(about.gpus, key=lambda gpu: gpu.memory_total)
-    return hardware.gpu(least.name, least.memory_total or float("inf"))
+    return hardware.gpu(
+        least.name, least.memory_total or float("inf"), about.host_memory / len(about.gpus)
+    )
 
 
 class Loader:

@@ -48,6 +48,7 @@ volumes:
   {{- if $shares }}
   - { name: work, persistentVolumeClaim: { claimName: {{ $values.claim | quote }} } }
   {{- end }}
+terminationGracePeriodSeconds: 300
 containers:
   - name: {{ .role }}
     image: "{{ $values.image.prefix }}-{{ $own.target | default .role }}:{{ $values.image.tag | default .root.Chart.AppVersion }}"

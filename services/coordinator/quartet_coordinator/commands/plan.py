@@ -37,7 +37,7 @@ def _rows(choice: Choice) -> Iterator[list[str]]:
         layout = f"{len(own)} x {len(own[0].gpus) or 1}"
         if role in TRAINERS:
             chosen = choice.fit.trainers[role]
-            layout = f"{chosen.ranks} ranks, ZeRO-{chosen.zero_stage}"
+            layout = f"{chosen.ranks} x ZeRO-{chosen.zero_stage}"
             layout += f", {chosen.micro_batch_tokens} tokens"
         sizes = (
             memory.weights,
@@ -47,7 +47,8 @@ def _rows(choice: Choice) -> Iterator[list[str]]:
             memory.host,
         )
         gpus = _spans([gpu for placement in own for gpu in placement.gpus])
-        yield [role, layout, gpus, *(f"{size / GIB:.2f}" if size else "" for size in sizes)]
+        if memory.total:
+            yield [role, layout, gpus, *(f"{size / GIB:.2f}" if size else "" for size in sizes)]
 
 
 def _speed(demand: Demand, choice: Choice, hardware: Hardware) -> Iterator[str]:

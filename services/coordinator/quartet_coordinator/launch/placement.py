@@ -76,6 +76,7 @@ def _on_gpus(config: Config, gpus: int, widths: Widths, colocate: bool) -> list[
     reward, scoring = plan.reward, _whole(gpus // 8, reward_width)
     if colocate:
         ranks, workers = ranks or _whole(gpus, team), workers or _whole(gpus, width)
+        scoring = _whole(gpus, reward_width)
     elif not reward and needs_gpu and len(free) >= sum(wanted) + reward_width:
         scoring = min(scoring, _whole(len(free) - sum(wanted), reward_width))
         kept = len(free) - scoring if team or width else len(free) % reward_width

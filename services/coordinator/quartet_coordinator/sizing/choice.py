@@ -157,7 +157,8 @@ def _remedy(demand: Demand, hardware: Hardware, gpus: int) -> str:
             "gpus": GpuPlan(),
         }
         other = Demand.of(config.model_copy(update=changes).for_job(config.job), demand.work)
-        return not _best(other, hardware, count).fit.tight(hardware)
+        found = _best(other, hardware, count).fit
+        return not (found.tight(hardware) or found.impossible(hardware))
 
     if works(gpus):
         return "with [gpus], [placement], the counts, train.zero_stage and train.offload left open"
@@ -173,6 +174,11 @@ def _remedy(demand: Demand, hardware: Hardware, gpus: int) -> str:
 
 
 def refusal(role: str, found: Fit, hardware: Hardware) -> str:
+    if found.floor[role] <= hardware.memory:
+        return (
+            f"the {role} cannot fit: each rank would offload {gib(found.memory[role].host)}, and "
+            f"the host has {gib(hardware.host_share)} for each GPU"
+        )
     kind = "each GPU" if hardware.cuda else "its host"
     return (
         f"the {role} cannot fit: weights and state alone take {gib(found.floor[role])} on {kind}, "

@@ -49,7 +49,11 @@ class Fit:
         return [role for role, peak in self.peak.items() if peak > USABLE * hardware.memory]
 
     def impossible(self, hardware: Hardware) -> list[str]:
-        return [role for role, floor in self.floor.items() if floor > hardware.memory]
+        return [
+            role
+            for role, floor in self.floor.items()
+            if floor > hardware.memory or self.memory[role].host > hardware.host_share
+        ]
 
     @property
     def offloads(self) -> bool:

@@ -18,6 +18,12 @@ class Hardware:
     bandwidth: float = 0  # of its memory, in bytes a second
     link: float = 0  # to a GPU of the same node, each way
     cuda: bool = True
+    host: float = 0  # the host's memory for each of its GPUs; 0 if unknown
+
+    @property
+    def host_share(self) -> float:
+        """If unknown, what is usual in a node."""
+        return self.host or 3 * self.memory
 
 
 GPUS = {
@@ -41,11 +47,11 @@ def cpu(memory: float) -> Hardware:
     return Hardware("CPU", memory, cores * 90e9, 20e9, 3e9, cuda=False)
 
 
-def gpu(name: str, memory: float) -> Hardware:
+def gpu(name: str, memory: float, host: float) -> Hardware:
     """By the name that NVML or Ray gives it."""
     words = set(name.upper().replace("-", " ").split())
     known = (own for key, own in GPUS.items() if set(key.split("-")) <= words)
-    return replace(next(known, Hardware(name, memory)), memory=memory)
+    return replace(next(known, Hardware(name, memory)), memory=memory, host=host)
 
 
 def named(name: str) -> Hardware:
@@ -61,4 +67,5 @@ def this_machine() -> tuple[Hardware, int]:
     if not (found := read_gpus(visible_gpus())):
         return named("cpu"), 0
     least = min(found, key=lambda own: own.memory_total)
-    return gpu(least.name, least.memory_total or float("inf")), len(found)
+    host = psutil.virtual_memory().total / len(found)
+    return gpu(least.name, least.memory_total or float("inf"), host), len(found)
