@@ -31,6 +31,10 @@ CASES = {
             replace(CPU[0], model="gpt2", reward_model="", prompts=4),
             ["algorithm=ppo", "train.ranks=2"],
         ),
+        # The estimates were fitted to those above, and not to these.
+        (replace(CPU[1], model="gpt2", source="made-up", prompt_tokens=150), ["model.lora_rank=8"]),
+        (replace(CPU[1], new_tokens=16), [*SHARDED, "train.activation_checkpointing=true"]),
+        (replace(CPU[0], model="EleutherAI/pythia-70m", reward_model="", prompts=16), []),
     ],
     True: [(workload, extra) for workload in GPU for extra in ([], ["model.lora_rank=16"])],
 }

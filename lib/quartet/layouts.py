@@ -62,6 +62,16 @@ def tensor_parallel_obstacle(config: "PreTrainedConfig", size: int) -> str:
     return ""
 
 
+def vllm_sizes(config: "PreTrainedConfig") -> list[int]:
+    """The tensor-parallel sizes that vLLM takes."""
+    heads, key_heads = head_counts(config)
+    inner = (
+        getattr(config, "moe_intermediate_size", 0) or getattr(config, "intermediate_size", 0) or 0
+    )
+    sizes = (size for size in range(1, heads + 1) if heads % size == inner % size == 0)
+    return [size for size in sizes if key_heads % size == 0 or size % key_heads == 0]
+
+
 def sequence_parallel_obstacle(config: "PreTrainedConfig", size: int, tensor_size: int) -> str:
     if (heads := head_counts(config)[0] // tensor_size) % size:
         return f"train.sequence_parallel must divide a rank's {heads} heads; use {_divisors(heads)}"

@@ -1,11 +1,18 @@
 """Where a run's processes are, and who brings them back."""
 
 import contextlib
+from pathlib import Path
 
 import psutil
 
 from tests.support.runs import alive
 from tests.support.services import REWARDS
+
+
+def _network_of(pid):
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/ns/net").readlink()
+    return None
 
 
 class Launched:
@@ -14,10 +21,17 @@ class Launched:
     partitions = False
 
     def __init__(self, roles):
-        self.roles, self.services, self.seen = roles, {}, set()
+        self.roles, self.services = roles, {}
 
     def adopt(self, run):
         self._run = run
+        run.environment["STORM"] = self._mark = str(run.home)
+
+    def leftovers(self):
+        everyone = psutil.process_iter(["environ"])
+        return alive(
+            own for own in everyone if (own.info["environ"] or {}).get("STORM") == self._mark
+        )
 
     def tend(self):
         pass
@@ -27,7 +41,6 @@ class Launched:
             entries = self._run.services("trainer" if role == "rank" else role)
             found = [psutil.Process(entry["pid"]) for entry in entries if entry["pid"]]
             children = [child for process in found for child in process.children()]
-            self.seen.update(found, children)
             return alive(children if role == "rank" else found)
         return []
 
@@ -38,7 +51,7 @@ class Hosts:
     partitions = True
 
     def __init__(self, network, certs, disk, roles):
-        self.roles, self.services, self.seen = sorted(set(roles)), {"wait": 120.0}, set()
+        self.roles, self.services = sorted(set(roles)), {"wait": 120.0}
         self._head, self._started = network.host("head"), {}
         for number, role in enumerate(roles):
             host = network.host(f"{role}-{number}")
@@ -71,6 +84,12 @@ class Hosts:
         for host, process in self._started.items():
             if process is None or process.poll() is not None:
                 self._started[host] = host.start(*host.command)
+
+    def leftovers(self):
+        """On any host, besides its service and what holds its namespaces."""
+        hosts = {_network_of(host.pid) for host in (self._head, *self._started)}
+        expected = {own.pid for own in (self._head, *self._started, *self._started.values())}
+        return [pid for pid in psutil.pids() if pid not in expected and _network_of(pid) in hosts]
 
     def hosts(self, role):
         return (

@@ -11,9 +11,9 @@ from collections import Counter
 
 import psutil
 
-from tests.support.runs import PROMPTS, Run, alive, function, timeless, wait_until
+from tests.support.runs import PROMPTS, Run, function, timeless, wait_until
 
-PHASES = ["waiting", "training", "syncing", "saving"]
+PHASES = ["waiting", "training", "syncing", "saving", "writing", "evaluating"]
 SILENCE = 2
 # A step's pause in the scorer, which leaves the cores to services that are starting again.
 PACE = "0.2"
@@ -26,12 +26,14 @@ class Storm:
         home.mkdir(exist_ok=True)
         self._mood = (disk or home).parent / f"{home.name}.mood"
         self._set_mood(PACE)
-        rows = [row | {"label": str(self._mood)} for row in PROMPTS]
+        fields = {"label": str(self._mood), "chosen": " abc", "rejected": " 123"}
+        rows = [row | fields for row in PROMPTS]
         self._settings = [
             f"rewards=[{function('moody')}]",
             f"services.silence={SILENCE}",
-            "services.restarts=8",
             "train.checkpoint_every=2",
+            "data.eval=prompts.jsonl",
+            "eval.every=3",
             *settings,
         ]
         self._site, self._disk, self._home = site, disk, home
@@ -42,7 +44,7 @@ class Storm:
         site.adopt(self.run)
         self._output = self._mood.with_suffix(".out")
         self._timers, self._excused, self._furthest = [], False, 0
-        self.tally = Counter()  # by fault, victim and the phase that it hit
+        self.tally = Counter()  # by fault, victim and the phase that was last seen before it
 
     @property
     def said(self):
@@ -87,9 +89,9 @@ class Storm:
         return found[-1].decode() if found else "recovering"
 
     def _aim(self, phase):
-        """Saving goes on in the background, under the next step's first phase."""
-        saving = lambda: any(self.run.dir.glob("checkpoints/.saving-*"))  # noqa: E731
-        self._wait(saving if phase == "saving" else lambda: self._phase() == phase, 0.001)
+        """A checkpoint is written in the background, under the next step's first phase."""
+        writing = lambda: any(self.run.dir.glob("checkpoints/.saving-*"))  # noqa: E731
+        self._wait(writing if phase == "writing" else lambda: self._phase() == phase, 0.001)
 
     def _later(self, seconds, undo):
         def safely():
@@ -153,15 +155,19 @@ class Storm:
 
     def schedule(self, count, seed):
         dice, site = random.Random(seed), self._site
-        victims = [*site.roles, "rollout", "coordinator"]
-        faults = {"SIGKILL": 6, "SIGSTOP": 5, "SIGTERM": 1, "slow scorer": 1, "failing scorer": 1}
+        phases = [
+            own for own in PHASES if "rollout" in site.roles or own not in ("waiting", "syncing")
+        ]
+        victims = [*site.roles, *{"rollout"} & {*site.roles}, "coordinator"]
+        faults = {"SIGKILL": 6, "SIGSTOP": 5, "SIGTERM": 1}
+        faults |= {"slow scorer": 1, "failing scorer": 1} if "rollout" in site.roles else {}
         faults |= {"partition": 5} if site.partitions else {}
         faults |= {"full disk": 2} if self._disk else {}
         for _ in range(count):
             (fault,) = dice.choices(list(faults), list(faults.values()))
             role = dice.choice(victims) if fault.startswith(("SIG", "part")) else ""
             # Some strike while the run is still getting over the one before.
-            yield fault, role, dice.choice([*PHASES, *PHASES, "recovering"])
+            yield fault, role, dice.choice([*phases, *phases, "recovering", "recovering"])
 
     def weather(self, schedule, seed=0):
         self._start()
@@ -181,20 +187,25 @@ class Storm:
             self._advance()
             self._process.terminate()
             assert self._process.wait(HANG_SECONDS) == 1
+            assert "Saved step" in self.said[-400:], self.said[-400:]
             self._set_mood("0")
             # Whole epochs.
             self.steps = (self.run.step // len(PROMPTS) + 2) * len(PROMPTS)
             self._site.tend()
             self._start(self.steps)
-            assert self._process.wait(2 * HANG_SECONDS) == 0, self.said[-3000:]
+            self._aim("exporting")
+            self._prepare("SIGKILL", "trainer", random.Random(0))()
+            self.tally["SIGKILL", "trainer", "exporting"] += 1
+            wait_until(lambda: self._site.tend() or self._process.poll() is not None, HANG_SECONDS)
+            assert self._process.returncode == 0, self.said[-3000:]
         finally:
             self._process.kill()
             self._process.wait()
-        wait_until(lambda: not alive(self._site.seen), 20)
+        wait_until(lambda: not self._site.leftovers(), 20)
 
     def assert_each_prompt_once_an_epoch(self):
-        groups = [row["prompt_id"] for row in self.run.samples[::8]]
         assert [row["step"] for row in self.run.metrics] == list(range(1, self.steps + 1))
+        groups = [row["prompt_id"] for row in self.run.samples[::8]]
         assert len(groups) == 3 * self.steps
         for start in range(0, len(groups), len(PROMPTS)):
             assert len(set(groups[start : start + len(PROMPTS)])) == len(PROMPTS)

@@ -31,7 +31,7 @@ def disk(tmp_path):
     subprocess.run(["umount", "--lazy", folder], check=True)
 
 
-def test_a_run_that_loses_each_of_its_processes_ends_as_if_it_had_not(tmp_path, model):
+def test_a_run_that_loses_each_of_its_services_ends_as_if_it_had_not(tmp_path, model):
     storm = Storm(tmp_path / "runs", model, Launched([]), [*REPLICAS, "train.kl_coef=0"])
     storm.weather(
         [
@@ -49,7 +49,9 @@ def test_a_run_that_loses_each_of_its_processes_ends_as_if_it_had_not(tmp_path, 
     assert "Going back to step" in storm.said
 
 
-def summarise(storm):
+def summarise(storm, count):
+    # A few may miss a process that had just died.
+    assert sum(storm.tally.values()) >= count - 2
     print(f"\n{sum(storm.tally.values())} faults in {storm.steps} steps")
     for part in range(3):
         totals = Counter(key[part] for key in storm.tally.elements() if key[part])
@@ -64,16 +66,25 @@ def test_a_run_that_starts_its_own_services(disk, model):
     storm.weather(storm.schedule(30, SEED), SEED)
     storm.assert_each_prompt_once_an_epoch()
     storm.assert_same_as_a_calm_run()
-    summarise(storm)
+    summarise(storm, 30)
+
+
+@pytest.mark.chaos
+def test_a_run_that_learns_from_pairs(disk, model):
+    settings = ["algorithm=dpo", "rewards=[]", "train.batch_size=2", "model.lora_rank=4"]
+    storm = Storm(disk / "runs", model, Launched(["trainer"]), settings, disk)
+    storm.weather(storm.schedule(10, SEED + 1), SEED)
+    storm.assert_same_as_a_calm_run()
+    summarise(storm, 10)
 
 
 @pytest.mark.chaos
 @pytest.mark.parametrize(
     ("count", "roles", "settings"),
     [
-        (85, ["trainer", "critic", "rollout", "rollout", "reward", "reward"], ["algorithm=ppo"]),
+        (70, ["trainer", "critic", "rollout", "rollout", "reward", "reward"], ["algorithm=ppo"]),
         (
-            85,
+            100,
             ["trainer", "rollout", "rollout", "reward"],
             ["rollout.max_staleness=2", "train.kl_coef=0", "weights.transport=stream"],
         ),
@@ -89,7 +100,7 @@ def test_a_run_on_separate_hosts(tmp_path, disk, model, certs, count, roles, set
             storm.assert_same_as_a_calm_run()
         else:
             assert max(row["staleness/max"] for row in storm.run.metrics) == 2
-    summarise(storm)
+    summarise(storm, count)
 
 
 def holdings(processes):

@@ -115,6 +115,7 @@ def test_a_layout_is_whole_or_is_refused_with_one_that_is_taken(
         ),
         ("8B", 8, ["model.four_bit=true"], "needs model.lora_rank"),
         ("8B", 8, ["train.offload=all", "train.zero_stage=2"], "zero_stage = 3"),
+        ("0.5B", 8, ["rollout.tensor_parallel=7"], "use 1, 2$"),
         ("8B", 8, ["train.router_coef=0.01"], "no router"),
         ("8B", 8, ["rollout.engine_args={worker_cls='a.B'}"], "it takes async_scheduling"),
         ("8B", 8, ["rollout.engine=torch", "rollout.speculate=ngram"], "vllm"),

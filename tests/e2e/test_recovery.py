@@ -5,6 +5,7 @@ import json
 import shutil
 import signal
 import subprocess
+import time
 
 from tests.support.runs import (
     PROMPTS,
@@ -118,8 +119,9 @@ def test_a_coordinator_takes_its_runs_services_from_a_frozen_one_which_then_stop
     try:
         run.wait_for_step(new, run.step + 5)
         said = finish(old, signal.SIGCONT)
-        assert "another coordinator of this run has taken it" in said
+        assert "another coordinator of this run has taken" in said
         run.wait_for_step(new, run.step + 5)
+        assert run.services("trainer")
     finally:
         old.kill()
         finish(new)
@@ -153,3 +155,38 @@ async def test_a_run_waits_for_a_users_own_service_and_not_for_ever(
     stdout, stderr = await asyncio.to_thread(process.communicate)
     assert "Waiting for its return" in stdout
     assert judge in stderr
+
+
+def test_an_interrupted_evaluation_is_made_on_resuming_and_a_failed_one_loses_no_step(
+    tmp_path, tiny, addresses
+):
+    mood = tmp_path / "mood"
+    rows = [row | {"label": str(mood)} for row in PROMPTS]
+    settings = [
+        f"eval.rewards=[{function('moody')}]",
+        "data.held_out=1",
+        "eval.every=2",
+        "train.steps=1000",
+    ]
+    whole, broken = (Run(tmp_path / name, tiny(), addresses, rows) for name in ("whole", "broken"))
+    mood.write_text("0")
+    process = broken.start(*settings)
+    broken.wait_for_step(process, 1)
+    mood.write_text("20")
+    wait_until(
+        lambda: (
+            log_of(broken).endswith("evaluating\n")
+            and time.time() - (broken.dir / "metrics.jsonl").stat().st_mtime > 0.5
+        )
+    )
+    assert f"Saved step {broken.step + 1}." in finish(process)
+    mood.write_text("0")
+    process = broken.start(*settings)
+    broken.wait_for_step(process, broken.step + 2)
+    mood.write_text("-1")
+    stdout, stderr = process.communicate()
+    assert f"Saved step {broken.step + 1}." in stdout
+    assert "not now" in stderr
+    mood.write_text("0")
+    settings.append(f"train.steps={broken.step + 1}")
+    assert timeless(broken.train(*settings).metrics) == timeless(whole.train(*settings).metrics)

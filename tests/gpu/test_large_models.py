@@ -129,3 +129,27 @@ async def test_the_trainer_outlives_a_replica_that_is_lost_in_an_nccl_broadcast(
         await trainer.publish([rollout], 1)
         pairs, logprobs = sampled(PROMPTS, await rollout.generate(PROMPTS))
         np.testing.assert_allclose(logprobs, await trainer.forward(Batch.of(pairs)), atol=1e-3)
+
+
+def test_four_bit_weights_learn_and_merge(tmp_path, tiny):
+    run = Run(tmp_path, tiny(), gpus="0")
+    run.train(
+        "model.lora_rank=8", "model.four_bit=true", "train.learning_rate=1e-2", "train.steps=30"
+    )
+    assert run.gain > 0.15
+    assert max(row["logprob_gap/mean"] for row in run.metrics) < 0.05
+    assert oracle.logprobs(oracle.load(run.dir / "model"), PAIRS).isfinite().all()
+
+
+@pytest.mark.gpu(2)
+@pytest.mark.vllm
+def test_each_rank_feeds_the_worker_on_its_own_gpu(tmp_path, tiny):
+    run = Run(tmp_path, tiny("qwen3"), gpus="0,1")
+    run.train(
+        "placement={colocate=true, sleep=true}",
+        "rollout.engine=vllm",
+        "rollout.tensor_parallel=2",
+        "train.checkpoint_every=2",
+    )
+    assert "weights  shared" in run.stdout
+    assert max(row["logprob_gap/mean"] for row in run.metrics) < 0.05

@@ -226,20 +226,27 @@ async def test_weights_are_put_together_from_divided_ranks(services, tiny, tmp_p
 
 
 @pytest.mark.vllm
-@pytest.mark.parametrize("gpus", ["", pytest.param("0,1", marks=pytest.mark.gpu(2))])
+@pytest.mark.parametrize("gpus", ["", pytest.param("1,2", marks=pytest.mark.gpu(3))])
 @pytest.mark.parametrize("kind", ["tensor_parallel", "pipeline_parallel"])
 async def test_weights_reach_each_worker_of_a_divided_vllm(services, tiny, tmp_path, gpus, kind):
-    async with services.trainer(gpus=gpus) as trainer, services.rollout(gpus=gpus) as rollout:
+    async with (
+        services.trainer(gpus=gpus and "0") as trainer,
+        services.rollout(gpus=gpus) as rollout,
+    ):
         await asyncio.gather(
             trainer.load(tiny("qwen3")),
             rollout.load(
-                tiny("qwen3"), "vllm", engine_args_json='{"max_num_seqs": 8}', **{kind: 2}
+                tiny("qwen3"),
+                "vllm",
+                sleeps=True,
+                engine_args_json='{"max_num_seqs": 8}',
+                **{kind: 2},
             ),
         )
         assert len(rollout.loaded.devices) == 2
-        for transport in ["stream", *([] if gpus else ["collective", "shared"])]:
+        for transport in ["stream", "collective", *([] if gpus else ["shared"])]:
             await trainer.connect([rollout], transport)
-            await assert_keeps_up(rollout, trainer, tmp_path)
+            await assert_keeps_up(rollout, trainer, tmp_path, sleeping=transport == "collective")
 
 
 @pytest.mark.vllm

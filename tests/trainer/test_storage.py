@@ -4,10 +4,11 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from tests.support import oracle
-from tests.support.batches import training_batch
+from tests.support.batches import backward_policy_gradient, training_batch
 from tests.support.services import refused
 
 BATCHES = [training_batch(oracle.random_pairs(seed), seed) for seed in range(4)]
@@ -89,3 +90,41 @@ async def test_an_export_keeps_the_tokenizer_and_the_models_own_settings(service
     assert exported.generation_config.eos_token_id == [1, 2]
     assert "quartet" not in (tmp_path / "out" / "config.json").read_text()
     assert AutoTokenizer.from_pretrained(tmp_path / "out").chat_template
+
+
+async def test_zero_3_restores_tensors_that_the_ranks_do_not_divide(services, tiny, tmp_path):
+    zeros = np.zeros(BATCHES[0].targets)
+    batch = training_batch(oracle.random_pairs(), returns=zeros + 1, old_values=zeros)
+    async with services.trainer(2) as critic:
+        ends = []
+        for restores in (False, True):
+            await critic.load(tiny(), "HEAD_VALUE", zero_stage=3)
+            if restores:
+                await critic.restore(tmp_path / "first")
+            else:
+                await critic.step(batch, value={"clip": 9})
+                await critic.save(tmp_path / "first")
+            await critic.step(batch, value={"clip": 9})
+            ends.append(await critic.save(tmp_path / "second"))
+    torch.testing.assert_close(*ends, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("change", [0, 0.5], ids=["equal", "different"])
+async def test_tied_weights_that_are_stored_twice_train_as_in_transformers(
+    services, tiny, tmp_path, stage, change
+):
+    model = shutil.copytree(tiny("qwen2"), tmp_path / "in")
+    tensors = load_file(model / "model.safetensors")
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"] * (1 + change)
+    save_file(tensors, model / "model.safetensors", {"format": "pt"})
+    backward_policy_gradient(plain := oracle.load(model), oracle.random_pairs(), BATCHES[0])
+    async with services.trainer(2) as trainer:
+        await trainer.load(str(model), zero_stage=stage)
+        gradients = await trainer.gradients(BATCHES[0], tmp_path / "state", learning_rate=1e-2)
+        exported = oracle.load(await trainer.export(tmp_path / "out"))
+        logprobs = await trainer.forward(BATCHES[0])
+    oracle.assert_same_tensors(gradients, oracle.gradients(plain))
+    np.testing.assert_allclose(
+        oracle.logprobs(exported, oracle.random_pairs()).detach(), logprobs, atol=1e-4
+    )

@@ -49,9 +49,11 @@ class Leases(lease_pb2_grpc.LeaseServiceServicer):
         self._moved = asyncio.Event()
 
     async def _take_turn(self, claim: _Claim) -> None:
-        request, urgency = claim.request, float(claim.request.priority)
+        request, urgency = claim.request, claim.request.priority + 2.0**32 * claim.request.returning
         for holder in filter(claim.supersedes, self._holders):
-            holder.news.put_nowait(EvictedError("another coordinator of this run has taken it"))
+            later = request.started > holder.request.started
+            ending = EvictedError("another coordinator of this run has taken it")
+            holder.news.put_nowait(ending if later else StateError("the run has leased it again"))
             urgency = math.inf
         self._queue[claim] = place = -urgency, next(self._arrivals)
         try:

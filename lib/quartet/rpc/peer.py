@@ -96,7 +96,8 @@ class Peer:
         except (asyncio.CancelledError, grpc.aio.UsageError) as error:
             # Closing a channel cancels its calls.
             task = asyncio.current_task()
-            if not self._closed or (task and task.cancelling()):
+            wanted = isinstance(error, asyncio.CancelledError) and task and task.cancelling()
+            if wanted or not self._closed:
                 raise
             raise self.loss from error
 

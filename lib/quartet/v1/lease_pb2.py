@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16quartet/v1/lease.proto\x12\nquartet.v1\"]\n\x0e\x41\x63quireRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\r\n\x05owner\x18\x02 \x01(\t\x12\x0f\n\x07started\x18\x03 \x01(\x04\x12\x0c\n\x04wait\x18\x04 \x01(\x08\x12\x10\n\x08priority\x18\x05 \x01(\r\"4\n\x0f\x41\x63quireResponse\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x0f\n\x07leaving\x18\x02 \x01(\x08\x32T\n\x0cLeaseService\x12\x44\n\x07\x41\x63quire\x12\x1a.quartet.v1.AcquireRequest\x1a\x1b.quartet.v1.AcquireResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16quartet/v1/lease.proto\x12\nquartet.v1\"p\n\x0e\x41\x63quireRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\r\n\x05owner\x18\x02 \x01(\t\x12\x0f\n\x07started\x18\x03 \x01(\x04\x12\x0c\n\x04wait\x18\x04 \x01(\x08\x12\x10\n\x08priority\x18\x05 \x01(\r\x12\x11\n\treturning\x18\x06 \x01(\x08\"4\n\x0f\x41\x63quireResponse\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x0f\n\x07leaving\x18\x02 \x01(\x08\x32T\n\x0cLeaseService\x12\x44\n\x07\x41\x63quire\x12\x1a.quartet.v1.AcquireRequest\x1a\x1b.quartet.v1.AcquireResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,9 +32,9 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'quartet.v1.lease_pb2', _glo
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_ACQUIREREQUEST']._serialized_start=38
-  _globals['_ACQUIREREQUEST']._serialized_end=131
-  _globals['_ACQUIRERESPONSE']._serialized_start=133
-  _globals['_ACQUIRERESPONSE']._serialized_end=185
-  _globals['_LEASESERVICE']._serialized_start=187
-  _globals['_LEASESERVICE']._serialized_end=271
+  _globals['_ACQUIREREQUEST']._serialized_end=150
+  _globals['_ACQUIRERESPONSE']._serialized_start=152
+  _globals['_ACQUIRERESPONSE']._serialized_end=204
+  _globals['_LEASESERVICE']._serialized_start=206
+  _globals['_LEASESERVICE']._serialized_end=290
 # @@protoc_insertion_point(module_scope)

@@ -27,6 +27,7 @@ class AcquireRequest(_message.Message):
     STARTED_FIELD_NUMBER: _builtins.int
     WAIT_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
+    RETURNING_FIELD_NUMBER: _builtins.int
     run: _builtins.str
     """The run's name, shown to callers that are refused."""
     owner: _builtins.str
@@ -39,6 +40,8 @@ class AcquireRequest(_message.Message):
     """Queue for a lease that another run holds."""
     priority: _builtins.int
     """The highest goes first in that queue. A reward service divides its time in this proportion."""
+    returning: _builtins.bool
+    """The run has begun and lost this service, so it goes before all that have not begun."""
     def __init__(
         self,
         *,
@@ -47,10 +50,11 @@ class AcquireRequest(_message.Message):
         started: _builtins.int = ...,
         wait: _builtins.bool = ...,
         priority: _builtins.int = ...,
+        returning: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["owner", b"owner", "priority", b"priority", "run", b"run", "started", b"started", "wait", b"wait"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["owner", b"owner", "priority", b"priority", "returning", b"returning", "run", b"run", "started", b"started", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -61,7 +61,7 @@ class LeaseServiceServicer:
         the stream, whether it is cancelled or its connection is lost, and the service then unloads.
 
         FAILED_PRECONDITION: another run holds the lease, and the caller does not wait.
-        ABORTED: a later call of the same owner has taken the lease over.
+        ABORTED: a later process of the same owner has taken the lease over.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -44,7 +44,7 @@ class LeaseServiceStub:
     the stream, whether it is cancelled or its connection is lost, and the service then unloads.
 
     FAILED_PRECONDITION: another run holds the lease, and the caller does not wait.
-    ABORTED: a later call of the same owner has taken the lease over.
+    ABORTED: a later process of the same owner has taken the lease over.
     """
 
 @_typing.type_check_only
@@ -63,7 +63,7 @@ class LeaseServiceAsyncStub(LeaseServiceStub):
     the stream, whether it is cancelled or its connection is lost, and the service then unloads.
 
     FAILED_PRECONDITION: another run holds the lease, and the caller does not wait.
-    ABORTED: a later call of the same owner has taken the lease over.
+    ABORTED: a later process of the same owner has taken the lease over.
     """
 
 class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -85,7 +85,7 @@ class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
         the stream, whether it is cancelled or its connection is lost, and the service then unloads.
 
         FAILED_PRECONDITION: another run holds the lease, and the caller does not wait.
-        ABORTED: a later call of the same owner has taken the lease over.
+        ABORTED: a later process of the same owner has taken the lease over.
         """
 
 def add_LeaseServiceServicer_to_server(servicer: LeaseServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -43,7 +43,11 @@ class _Member:
         self._slots = torch.zeros((SLOTS, capacity), dtype=torch.uint8, device=device)
         self._group = meeting.run(lambda: _make_group(meeting.store, rank, receivers + 1, device))
         # NCCL connects on first use. A broken link should fail now, not in the first update.
-        meeting.run(lambda: self._broadcast(self._slots[0, :8]))
+        try:
+            meeting.run(lambda: self._broadcast(self._slots[0, :8]))
+        except Exception:
+            self.close()
+            raise
         self._finish_oldest()
 
     def _finish_oldest(self) -> None:
@@ -57,13 +61,15 @@ class _Member:
             raise
 
     def _broadcast(self, bucket: Tensor) -> None:
-        if self._group is None:
-            raise QuartetError("the route for weights has been closed")
         options = dist.BroadcastOptions()
         options.timeout = TIMEOUT
+        if self._group is None:
+            raise QuartetError("the route for weights has been closed")
         self._pending.append(self._group.broadcast([bucket], options))
 
     def _views(self, sizes: Sequence[int]) -> list[Tensor]:
+        if self._group is None:
+            raise QuartetError("the route for weights has been closed")
         return [self._slots[position % SLOTS, :size] for position, size in enumerate(sizes)]
 
     def close(self) -> None:
@@ -75,6 +81,7 @@ class _Member:
                 for own, works in [*_abandoned, (group, self._pending)]
                 if not (self._slots.is_cuda or all(work.is_completed() for work in works))
             ]
+            self._slots = self._slots.new_empty((SLOTS, 0))
 
 
 class Sender(_Member):

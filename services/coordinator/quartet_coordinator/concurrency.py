@@ -8,14 +8,38 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
+class _Group(asyncio.TaskGroup):
+    def __init__(self) -> None:
+        super().__init__()
+        self.running: set[asyncio.Task[Any]] = set()
+
+    def create_task(self, *arguments: Any, **options: Any) -> asyncio.Task[Any]:
+        task: asyncio.Task[Any] = super().create_task(*arguments, **options)
+        self.running.add(task)
+        task.add_done_callback(self.running.discard)
+        return task
+
+
 @contextlib.asynccontextmanager
 async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
-    """A task group that raises its first failure as it is; the others are usually its echoes."""
+    """A task group that raises its first failure as it is; the others are usually its echoes.
+
+    A cancellation from outside goes before any failure.
+    """
+    task = asyncio.current_task()
+    assert task is not None
+    cancellations = task.cancelling()
     try:
-        async with asyncio.TaskGroup() as group:
+        async with _Group() as group:
             yield group
+            # Before Python 3.13, a failure while the group itself waits leaves this task marked
+            # as cancelled for good.
+            while group.running:
+                await asyncio.wait(group.running)
     except ExceptionGroup as failures:
         first = failures.exceptions[0]
+        if task.cancelling() > cancellations:
+            raise asyncio.CancelledError from first
         raise first from first.__cause__
 
 

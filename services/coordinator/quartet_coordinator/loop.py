@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 
-from quartet.errors import QuartetError
+from quartet.errors import EvictedError, QuartetError
 from quartet.telemetry.spans import note, span, within
 from quartet_coordinator.algorithms import ALGORITHMS
 from quartet_coordinator.display import Display, say_held_out
@@ -36,6 +36,7 @@ class Loop:
         self._step = start.step
         self._monitor = monitor
         self._saved_at = time.monotonic()
+        self._in_mid_step, self._unrecorded = False, start.unrecorded
         algorithm, trainers = ALGORITHMS[config.algorithm], team.trainers
         self._samples = algorithm.samples
         player = Player(plan, team, monitor.queues)
@@ -60,19 +61,16 @@ class Loop:
     async def run(self) -> None:
         with span("begin"):
             baseline = await self._begin()
-        display, interruption = Display(self._step, self._steps, self._config), Interruption.current
+        display = Display(self._step, self._steps, self._config)
         try:
-            with display.showing(), interruption.heeding():
-                await self._take_steps(display, baseline)
-                if interruption.asked.is_set() and self._step > self._start.step:
-                    await self._checkpoint()
-                    report(f"Saved step {self._step}.")
+            with display.showing(), Interruption.current.heeding():
+                async with self._saving_at_the_end():
+                    await self._take_steps(display, baseline)
         except NothingToLearn:
             if self._step:
+                await self._checkpoint()
                 await self._export()
             raise
-        finally:
-            await self._source.close()
         # An interruption takes effect here.
         await asyncio.sleep(0)
         if not self._step:
@@ -86,9 +84,12 @@ class Loop:
 
     async def _take_steps(self, display: Display, baseline: Metrics) -> None:
         clock = Stopwatch()
+        if self._unrecorded:
+            await self._record(display, clock)
         while played := await self._next_round():
             clock.lap("wait")
             step = self._step = self._step + 1
+            self._in_mid_step = True
             with within(played.span):
                 await self._team.weights.hold()
                 log.info("step %d: training", step)
@@ -99,15 +100,40 @@ class Loop:
                     log.info("step %d: syncing", step)
                     await self._team.weights.publish(version=step)
                     clock.lap("sync")
-                if self._evaluator.is_due(step, last=step == self._steps):
-                    metrics |= await self._evaluator.evaluate(version=step)
-                    clock.lap("eval")
-                self._record(display, played, metrics | (baseline if step == 1 else {}), clock)
+                self._note(played, metrics | (baseline if step == 1 else {}), clock)
                 del played
-                clock.lap("record")
+                await self._record(display, clock)
                 if self._is_checkpoint_due():
                     await self._checkpoint(background=True)
                     clock.lap("checkpoint")
+
+    @contextlib.asynccontextmanager
+    async def _saving_at_the_end(self) -> AsyncIterator[None]:
+        """Whether the steps end, are interrupted, or fail and leave the trainer whole."""
+        try:
+            try:
+                yield
+            finally:
+                await self._source.close()
+        except QuartetError as error:
+            trainers = [trainer.peer for trainer in self._team.trainers.values()]
+            spoilt = self._in_mid_step or getattr(error, "peer", None) in trainers
+            if not (spoilt or isinstance(error, EvictedError)):
+                await self._try_to_save()
+            await self._plan.checkpoints.settle()
+            raise
+        if Interruption.current.asked.is_set():
+            await self._try_to_save()
+        elif self._step:
+            await self._checkpoint()
+
+    async def _try_to_save(self) -> None:
+        if self._step > self._start.step:
+            try:
+                await self._checkpoint()
+                report(f"Saved step {self._step}.")
+            except (QuartetError, OSError) as error:
+                report(f"Step {self._step} could not be saved: {error}")
 
     async def _next_round(self) -> Round | None:
         """None at the end of the run, or when it is interrupted."""
@@ -125,27 +151,44 @@ class Loop:
         return played if played and played.kept else None
 
     def _is_checkpoint_due(self) -> bool:
-        """The last step's is written with the export."""
+        """The last step's is written when the steps end."""
         train, minutes = self._config.train, (time.monotonic() - self._saved_at) / 60
         due = self._step % train.checkpoint_every == 0 or minutes >= train.checkpoint_minutes
         return due and self._step < self._steps
 
-    def _record(self, display: Display, played: Round, learned: Metrics, clock: Stopwatch) -> None:
+    def _note(self, played: Round, learned: Metrics, clock: Stopwatch) -> None:
+        """From here on the step can be saved, with what is known of it."""
         step, phases = self._step, clock.take()
-        seconds = sum(phases.values())
-        tokens, staleness = played.tokens, step - 1 - oldest_version(played.sampled, step - 1)
-        metrics = played.metrics | learned | {"tokens_per_second": tokens / seconds}
-        metrics |= {"staleness/max": staleness, "time/step": seconds, **phases}
-        self._journal.record(step, metrics, played.sampled)
+        staleness = step - 1 - oldest_version(played.sampled, step - 1)
+        totals = {"staleness/max": staleness, "time/step": sum(phases.values())}
+        self._unrecorded = played.metrics | learned | totals | phases | {"tokens": played.tokens}
+        self._journal.add_samples(step, played.sampled)
+        self._in_mid_step = False
+        note(step=step, tokens=played.tokens, policy_version=step - 1, staleness=staleness)
+
+    async def _record(self, display: Display, clock: Stopwatch) -> None:
+        """An evaluation that is interrupted is made on resuming."""
+        step, metrics = self._step, dict(self._unrecorded)
+        if self._evaluator.is_due(step, last=step == self._steps):
+            log.info("step %d: evaluating", step)
+            found = await Interruption.current.unless_asked(self._evaluator.evaluate(version=step))
+            if found is None:
+                return
+            clock.lap("eval")
+            metrics |= found | clock.take()
+            metrics["time/step"] += metrics["time/eval"]
+        metrics["tokens_per_second"] = metrics.pop("tokens") / metrics["time/step"]
+        self._journal.add_metrics(step, metrics)
+        self._unrecorded = {}
         self._monitor.record(step, self._steps, metrics)
         display.step(step, self._steps, metrics)
-        note(step=step, tokens=tokens, policy_version=step - 1, staleness=staleness)
-        log.info("step %d took %.2f s", step, seconds)
+        log.info("step %d took %.2f s", step, metrics["time/step"])
+        clock.lap("record")
 
     async def _begin(self) -> Metrics:
         """Bring every service to the starting point. Returns the evaluation before training."""
-        step = self._start.step
-        checkpoints = self._plan.checkpoints
+        self._plan.folder.check_claim()
+        step, checkpoints = self._start.step, self._plan.checkpoints
         for later in (own for own in checkpoints.steps if own > step):
             checkpoints.set_aside(later, "its manifest cannot be read")
         if step:
@@ -161,6 +204,7 @@ class Loop:
     async def _checkpoint(
         self, *, background: bool = False, exported: bool = False, offsets: Sequence[float] = ()
     ) -> None:
+        self._plan.folder.check_claim()
         progress = Progress(
             step=self._step,
             position=self._source.position,
@@ -169,6 +213,7 @@ class Loop:
             data_fingerprint=self._start.data_fingerprint,
             models=self._start.models,
             journal_sizes=self._journal.sync(),
+            unrecorded=self._unrecorded,
             exported=exported,
             heads=self._plan.dataset.heads,
             reward_offsets=list(offsets),
@@ -179,7 +224,8 @@ class Loop:
         self._saved_at = time.monotonic()
 
     async def _export(self) -> None:
-        await self._checkpoint()
+        """Of the checkpoint that the steps ended with."""
+        log.info("step %d: exporting", self._step)
         offsets = await self._student.reward_offsets() if self._student else []
         state = self._plan.checkpoints.folder(self._step) / "trainer"
         with self._plan.folder.replacing_model() as folder:

@@ -1,5 +1,6 @@
 """What examples need from the frozen models and the scorers, each asked for only once."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -30,7 +31,8 @@ class _Notes:
             other.unlink()
         # Zeros, which a crash may leave too, mean that nothing is known.
         with path.open("ab") as file:
-            file.truncate(16 * len(dataset.store))
+            # With a hole in it, a full disk would end the process by SIGBUS.
+            os.posix_fallocate(file.fileno(), 0, 16 * len(dataset.store))
         self.table = np.memmap(path, np.float64, "r+", shape=(len(dataset.store), 2))
 
     def get(self, example: Example) -> np.ndarray | None:

@@ -65,7 +65,7 @@ class WeightSync:
         self._replicas, self._config, self._turn = replicas, config, turn
         self._version: int | None = None  # that the trainer's weights are, unless in mid-step
         self._routed: list[RolloutClient] = []
-        self._has_worked = False
+        self._proven: list[RolloutClient] = []  # those of the last sync that worked
         self._lock = asyncio.Lock()
         self.routes: list[Route] = []
 
@@ -106,7 +106,7 @@ class WeightSync:
                     if not failures and version is not None:
                         failures = await self._send(replicas, version)
             if not failures:
-                self._routed, self._has_worked = replicas, True
+                self._routed = self._proven = replicas
                 return
             self._routed = []
             log.warning("the weights did not arrive: %s", "; ".join(map(str, failures.values())))
@@ -116,17 +116,32 @@ class WeightSync:
                 raise error or self._trainer.peer.loss
             await asyncio.sleep(0.1)
             strikes = 0 if any(replica.peer.gone.is_set() for replica in replicas) else strikes + 1
-            if strikes >= (_MOST_STRIKES if self._has_worked else 2):
+            if strikes >= (_MOST_STRIKES if self._proven else 2):
                 raise [*blamed.values(), *failures.values()][0]
+            # If all only saw it break, the newcomers are the likeliest cause.
+            blamed = blamed or dict.fromkeys(
+                self._newcomers(replicas), next(iter(failures.values()))
+            )
             for culprit, error in blamed.items() if strikes > 1 else ():
                 culprit.peer.fail(str(error))
+
+    def _newcomers(self, replicas: Sequence[RolloutClient]) -> list[RolloutClient]:
+        """If there are others to go on with."""
+        new = [replica for replica in replicas if replica not in self._proven]
+        return new if len(new) < len(replicas) else []
 
     async def _route(self, replicas: Sequence[RolloutClient]) -> Failures:
         loaded = self._trainer.loaded
         workers = [(replica, device) for replica in replicas for device in replica.loaded.devices]
-        plan = plan_routes(
-            list(loaded.devices), [device for _, device in workers], self._config.weights.transport
-        )
+        try:
+            transport = self._config.weights.transport
+            plan = plan_routes(list(loaded.devices), [device for _, device in workers], transport)
+        except InputError as error:
+            if not (newcomers := self._newcomers(replicas)):
+                raise
+            for replica in newcomers:
+                replica.peer.fail(f"{replica.peer}: {error}")
+            return {replica: replica.peer.loss for replica in newcomers}
         self.routes, places = [], dict[int, Membership]()
         for (kind, rank), members in plan.items():
             route = Route(

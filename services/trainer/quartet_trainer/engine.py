@@ -205,11 +205,18 @@ class Engine:
         if key == "weight":
             with self.gathered([parameter], writing=True):
                 parameter.copy_(value)
-            deepspeed.utils.safe_set_full_fp32_param(parameter, value)
+        if self.stage == 3:
+            # DeepSpeed's setters for whole tensors fail where the ranks do not divide one.
+            size, shards = parameter.ds_tensor.numel(), self._mesh.get_data_parallel_world_size()  # type: ignore[attr-defined]
+            padded = nn.functional.pad(value.flatten(), (0, size * shards - value.numel()))
+            value = padded.view(shards, size)[self._mesh.get_data_parallel_rank()]
+        extent = "local" if self.stage == 3 else "full"
+        if key == "weight":
+            getattr(deepspeed.utils, f"safe_set_{extent}_fp32_param")(parameter, value)
         elif self.stage == 0:
             self.adam.state[parameter][key].copy_(value)
         else:
-            deepspeed.utils.safe_set_full_optimizer_state(parameter, value, key)
+            getattr(deepspeed.utils, f"safe_set_{extent}_optimizer_state")(parameter, value, key)
 
     def set_applied_updates(self, count: int) -> None:
         self.applied_updates = count

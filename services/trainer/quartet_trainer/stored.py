@@ -15,6 +15,7 @@ from quartet.models.loading import from_pretrained
 
 # Or transformers would read ahead, as far as the whole model.
 _IN_ORDER = "HF_DEACTIVATE_ASYNC_LOAD"
+_SAMPLED = 256
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class StoredModel:
         """
         parents: dict[nn.Module, tuple[nn.Module, str]] = {}
         failures: list[Exception] = []
+        samples: dict[str, Tensor] = {}
 
         def on_module(parent: nn.Module, name: str, child: nn.Module | None) -> None:
             if child is not None:
@@ -46,6 +48,7 @@ class StoredModel:
             while module in parents:
                 module, outer = parents[module]
                 name = f"{outer}.{name}"
+            samples[name] = value.detach().flatten()[:: value.numel() // _SAMPLED + 1].clone()
             try:
                 take(name, value.detach())
             except Exception as error:
@@ -61,8 +64,14 @@ class StoredModel:
             os.environ[_IN_ORDER] = "1"
             stack.callback(os.environ.pop, _IN_ORDER)
             try:
-                return from_pretrained(self.kind, self.name, self.new_head, dtype=self.dtype)
+                model = from_pretrained(self.kind, self.name, self.new_head, dtype=self.dtype)
             except Exception:
                 if failures:
                     raise failures[0] from None
                 raise
+        # transformers ties two stored copies if they are equal, which it cannot see in a skeleton.
+        for copy, source in model.all_tied_weights_keys.items():
+            if {copy, source} <= samples.keys() and samples[copy].equal(samples[source]):
+                owner, _, key = copy.rpartition(".")
+                setattr(model.get_submodule(owner), key, model.get_parameter(source))
+        return model

@@ -39,7 +39,7 @@ class Pool(Generic[T]):
 
     @property
     def seats(self) -> int:
-        """With those that are lost, so that no loss changes how work is divided."""
+        """With those that are lost."""
         return sum(s.role == self.role and not s.twin for s in self._cluster.services)
 
     async def _add(self, peer: Peer) -> None:
@@ -60,6 +60,8 @@ class Pool(Generic[T]):
             if nudge:
                 await nudge()
             services = self._cluster.in_role(self.role)
+            if not services:
+                raise QuartetError(self._cluster.given_up.get(self.role, f"no {self.role} is left"))
             if any(service.peer or service.handle for service in services):
                 since = time.monotonic()
             elif time.monotonic() - since > patience:

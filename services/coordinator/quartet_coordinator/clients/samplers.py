@@ -41,6 +41,7 @@ class Samplers:
 
     def __init__(self, pool: Pool[RolloutClient], turn: Turn, *, exact: bool) -> None:
         self.pool, self._turn, self._exact = pool, turn, exact
+        self._shares = pool.seats
         # Gives the current weights to replicas that lack them.
         self.catch_up: Callable[[], Awaitable[None]] | None = None
 
@@ -52,7 +53,9 @@ class Samplers:
     ) -> None:
         """`listener` makes what takes the groups of one share."""
         loads = [self.pool.outstanding[peer] for peer in self._serving(sampling.version)]
-        loads = [0] * self.pool.seats if self._exact else loads or [0]
+        # It grows with the replicas that are really there, and no loss changes it.
+        self._shares = max(self._shares, len(loads))
+        loads = [0] * self._shares if self._exact else loads or [0]
         await together(
             self._sample(share, sampling, listener()) for share in divide(attempts, loads)
         )

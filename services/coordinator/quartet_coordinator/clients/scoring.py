@@ -57,18 +57,20 @@ class PatientHost:
 
     def __init__(self, host: CustomHost, patience: float) -> None:
         self._host, self._patience = host, patience
-        self._missed = False
+        self._deadline: float | None = None
 
     async def score(self, samples: Sequence[pb.Sample]) -> Sequence[pb.ScoreResult]:
-        deadline = time.monotonic() + self._patience
         while True:
             results = await self._host.score(samples)
             faults = [result.error for result in results if result.error]
-            missed, self._missed = self._missed, self._host.away and bool(faults)
-            if not self._missed or time.monotonic() > deadline:
+            if not (self._host.away and faults):
+                self._deadline = None
                 return results
-            if not missed:
+            if self._deadline is None:
+                self._deadline = time.monotonic() + self._patience
                 report(f"{faults[0]}\nWaiting for its return.")
+            if time.monotonic() > self._deadline:
+                return results
             await asyncio.sleep(1)
 
 

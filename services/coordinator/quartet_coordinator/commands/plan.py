@@ -44,7 +44,7 @@ def _rows(choice: Choice) -> Iterator[list[str]]:
             memory.state,
             memory.passing + memory.process,
             memory.total,
-            memory.host,
+            choice.fit.host[role],
         )
         gpus = _spans([gpu for placement in own for gpu in placement.gpus])
         if memory.total:

@@ -55,12 +55,12 @@ def _train(plan: Plan) -> None:
         if plan.is_done(start):
             say(f"The run has already taken its {start.step} steps. Raise train.steps to go on.")
         else:
-            plan.folder.begin(plan.config)
             run_logged(plan.folder, lambda: _run(plan, start))
     say(f"\nThe model is in {plan.folder.model}")
 
 
 async def _run(plan: Plan, start: Progress) -> None:
+    plan.folder.begin(plan.config)
     _announce(plan.describe(start))
     monitor = Monitor(start.step, plan.steps(start))
     async with (

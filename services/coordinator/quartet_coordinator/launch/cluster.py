@@ -35,6 +35,7 @@ class Cluster:
         self.services: list[Service] = []
         self.custom: dict[Reward, CustomHost] = {}  # users' own scoring services
         self.started = False
+        self.given_up: dict[str, str] = {}  # why a role has no service left
         self._tasks = tasks
         self._watchers: list[asyncio.Task[None]] = []
         self._loaders: list[tuple[str, Loader]] = []
@@ -154,13 +155,24 @@ class Cluster:
             if PROGRAMS[role] != "trainer" and not is_loopback(split_address(name)[0]):
                 self._watchers.append(self._tasks.create_task(self._follow(role, name, known)))
         await together(host.connect(wait) for host in self.custom.values())
-        deadline = time.monotonic() + wait
+        deadline = (held_since := time.monotonic()) + wait
 
         def is_there(service: Service) -> object:
             spared = time.monotonic() > deadline and not service.handle and self.peers(service.role)
             return service.peer or service.twin or service.ending or spared
 
-        await until(lambda: all(map(is_there, self.services)))
+        while not all(map(is_there, self.services)):
+            await asyncio.sleep(0.02)
+            trainers = [s.peer for s in self.services if s.peer and PROGRAMS[s.role] == "trainer"]
+            lacking = any(not (s.handle or is_there(s)) for s in self.services)
+            if not trainers:
+                held_since = time.monotonic()
+            elif (
+                self.config.services.queue and lacking and time.monotonic() > held_since + wait + 1
+            ):
+                # The run that has the rest may have lost this trainer, and be waiting for it.
+                for peer in trainers:
+                    peer.drain()
         self.started = True
 
     def disband(self) -> None:

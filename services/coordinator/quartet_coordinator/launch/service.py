@@ -116,14 +116,16 @@ class Service:
                 self._count(error)
             if self.handle:
                 await self.handle.stop()
-            await asyncio.sleep(_PAUSE_SECONDS * self._failures)
+            await asyncio.sleep(_PAUSE_SECONDS * max(self._failures, 0.1))
 
     def _count(self, error: QuartetError) -> None:
         """Raises if the run cannot go on."""
         cluster, lost = self._cluster, isinstance(error, ServiceDied)
-        self._failures += 1
+        # While a run only queues for a service, the restarts of that are not its concern.
+        self._failures += bool(self.handle or cluster.started or not lost)
+        others = [other for other in cluster.in_role(self.role) if other is not self]
         hopeless = isinstance(error, InputError) or not (lost or self._has_worked)
-        if hopeless and not self._joined_late:
+        if hopeless and not (self._joined_late or any(other._has_worked for other in others)):
             raise error
         if not hopeless and self._failures <= cluster.config.services.restarts:
             report(f"{error}\n{'Starting it again' if self.handle else 'Waiting for its return'}.")
@@ -131,8 +133,12 @@ class Service:
         self.ending = str(error)
         if self._failures > 1:
             self.ending = f"the {self.role} service failed {self._failures} times in a row: {error}"
-        if not any(other.peer or other._has_worked for other in cluster.in_role(self.role)):
-            raise QuartetError(self.ending) from error
+        if not any(other.peer or other._has_worked for other in others):
+            if not cluster.started:
+                raise QuartetError(self.ending) from error
+            # Whoever next needs the role raises it, and the run can then still save.
+            cluster.given_up[self.role] = self.ending
+            return
         report(f"{self.ending}\nGoing on without it.")
 
     async def _attend(self) -> None:
@@ -182,17 +188,18 @@ class Service:
 
     async def _lease(self, peer: Peer) -> None:
         cluster, config = self._cluster, self._cluster.config
-        await self._connect(peer)
-        about = await peer.describe()
-        check_fits_role(peer, about)
-
-        def has_twin() -> bool:
-            others = (other for other in cluster.in_role(self.role) if other is not self)
-            return any(other.about and other.about.instance == about.instance for other in others)
-
-        self.twin = has_twin()
-        await until(lambda: not has_twin(), 1)
-        self.about, self.twin = about, False
+        while True:
+            await self._connect(peer)
+            about = await peer.describe()
+            check_fits_role(peer, about)
+            others = (s for s in cluster.services if s.role == self.role and s is not self)
+            same = [s for s in others if s.about and s.about.instance == about.instance]
+            # One that is still draining only has to be waited for.
+            self.twin = any(not s.ending for s in same)
+            if not (self.twin or any(s.peer for s in same)):
+                break
+            await asyncio.sleep(1)
+        self.about = about
         if config.services.queue:
             # In one order, so that two runs never each hold what the other waits for.
             await until(lambda: cluster.holds_all_before(self.role))
@@ -204,6 +211,7 @@ class Service:
             started=_STARTED,
             wait=config.services.queue or self._was_leased,
             priority=config.run.priority,
+            returning=cluster.started and self._was_leased,
         )
         first, self._was_leased = not self._was_leased, True
         if first and about.role == "trainer":

@@ -37,6 +37,7 @@ class Progress(_Versioned, frozen=True):
     data_fingerprint: str
     models: dict[str, str] = {}  # each one's commit or, for a folder, its fingerprint
     journal_sizes: dict[str, int] = {}
+    unrecorded: dict[str, int | float] = {}  # the step's metrics, if it is still to be evaluated
     exported: bool = False  # model/ holds this step's policy
     # Of a reward model. Its offsets are measured when a run ends.
     heads: list[str] = []

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import hashlib
 import json
+import os
 import secrets
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +14,7 @@ from typing import Any
 import tomli_w
 from pydantic import ValidationError
 
-from quartet.errors import InputError, QuartetError
+from quartet.errors import EvictedError, InputError, QuartetError
 from quartet.files import write_durably
 from quartet_coordinator.config.load import read_toml
 from quartet_coordinator.config.schema import Config
@@ -97,6 +98,7 @@ class RunFolder:
         self.control = path / ".control.json"
         self.provenance = path / "provenance.json"
         self.owner = secrets.token_hex(16)  # once locked, the same whenever this run is resumed
+        self._claim = ""
         self._services = path / "services.json"
 
     def check(self, config: Config) -> None:
@@ -134,7 +136,8 @@ class RunFolder:
     def lock(self) -> Iterator[None]:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            file = (self.path / ".lock").open("a+")
+            (self.path / ".lock").touch()
+            file = (self.path / ".lock").open("r+")
         except OSError as error:
             raise InputError(f"cannot write to {self.path}: {error.strerror}") from error
         with file:
@@ -142,16 +145,26 @@ class RunFolder:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise QuartetError(f"another quartet command is running in {self.path}") from None
-            file.seek(0)
-            if not (secret := file.read()):
-                print(secret := secrets.token_hex(16), end="", file=file, flush=True)
+            secret = file.read(32) or secrets.token_hex(16)
             # With the path, since a copy of the folder is another run.
             self.owner = hashlib.sha256(f"{secret}{self.path}".encode()).hexdigest()
+            self._claim = secret + secrets.token_hex(16)
+            try:
+                os.pwrite(file.fileno(), self._claim.encode(), 0)
+            except OSError as error:
+                raise QuartetError(f"cannot write to {self.path}: {error.strerror}") from error
             try:
                 yield
             finally:
-                self._services.unlink(missing_ok=True)
-                self.control.unlink(missing_ok=True)
+                with contextlib.suppress(EvictedError, OSError):
+                    self.check_claim()
+                    self._services.unlink(missing_ok=True)
+                    self.control.unlink(missing_ok=True)
+
+    def check_claim(self) -> None:
+        """On some shared disks, locks do not reach other hosts."""
+        if self._claim and (self.path / ".lock").read_text() != self._claim:
+            raise EvictedError(f"another coordinator of this run has taken {self.path}")
 
     def begin(self, config: Config) -> None:
         self.logs.mkdir(exist_ok=True)

@@ -42,7 +42,7 @@ class Journal:
                 os.fsync(file)
         return {path.name: path.stat().st_size for path in self._files}
 
-    def record(self, step: int, metrics: Metrics, episodes: Sequence[Episode]) -> None:
+    def add_samples(self, step: int, episodes: Sequence[Episode]) -> None:
         samples = (
             {
                 "step": step,
@@ -54,6 +54,8 @@ class Journal:
             for episode in episodes[: self._logged_samples]
         )
         _append(self._folder.samples, samples)
+
+    def add_metrics(self, step: int, metrics: Metrics) -> None:
         # JSON has no NaN or infinity.
         figures = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
         _append(self._folder.metrics, [{"step": step, **figures}])

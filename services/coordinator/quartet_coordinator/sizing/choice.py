@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from quartet.errors import InputError
-from quartet.layouts import head_counts, sequence_parallel_obstacle, tensor_parallel_obstacle
+from quartet.layouts import sequence_parallel_obstacle, tensor_parallel_obstacle, vllm_sizes
 from quartet_coordinator.config.deployment import GpuPlan
 from quartet_coordinator.launch.placement import Placement, Widths, place, roles_to_start
 from quartet_coordinator.sizing.demand import Demand
@@ -39,7 +39,7 @@ def gib(size: float) -> str:
 def check_divisions(demand: Demand) -> None:
     train, tensor = demand.config.train, demand.config.rollout.tensor_parallel
     for role, shape in demand.shapes.items():
-        heads, obstacle = head_counts(shape.config)[0], ""
+        sizes, obstacle = vllm_sizes(shape.config), ""
         if role in TRAINERS:
             obstacle = tensor_parallel_obstacle(shape.config, train.tensor_parallel)
             obstacle = obstacle or sequence_parallel_obstacle(
@@ -47,9 +47,9 @@ def check_divisions(demand: Demand) -> None:
             )
             if train.router_coef and role == "trainer" and not shape.experts:
                 obstacle = f"a {shape.config.model_type} has no router for train.router_coef"
-        elif role == "rollout" and tensor != "auto" and heads % tensor:
-            sizes = ", ".join(str(size) for size in range(1, heads + 1) if heads % size == 0)
-            obstacle = f"rollout.tensor_parallel must divide {heads} heads; use {sizes}"
+        elif role == "rollout" and tensor != "auto" and tensor not in sizes:
+            listed = ", ".join(map(str, sizes))
+            obstacle = f"rollout.tensor_parallel must divide the model's heads; use {listed}"
         elif role == "rollout" and demand.config.rollout.pipeline_parallel > shape.layers:
             obstacle = (
                 f"rollout.pipeline_parallel can be at most {shape.layers}, one for each layer"
@@ -63,8 +63,8 @@ def widths_for(demand: Demand, hardware: Hardware, gpus: int) -> Widths:
     config, widths = demand.config, Widths.of(demand.config)
     divides = config.rollout.engine != "torch" and not config.model.four_bit
     if "rollout" in demand.shapes and config.rollout.tensor_parallel == "auto" and divides:
-        heads, stages = head_counts(demand.shapes["rollout"].config)[0], widths.rollout
-        for workers in (size * stages for size in _WIDTHS if heads % size == 0):
+        sizes, stages = vllm_sizes(demand.shapes["rollout"].config), widths.rollout
+        for workers in (size * stages for size in _WIDTHS if size in sizes):
             if workers <= len(config.gpus.rollout or range(gpus)):
                 widths = replace(widths, rollout=workers)
             if (
@@ -176,7 +176,7 @@ def _remedy(demand: Demand, hardware: Hardware, gpus: int) -> str:
 def refusal(role: str, found: Fit, hardware: Hardware) -> str:
     if found.floor[role] <= hardware.memory:
         return (
-            f"the {role} cannot fit: each rank would offload {gib(found.memory[role].host)}, and "
+            f"the {role} cannot fit: it would keep {gib(found.host[role])} on the host, and "
             f"the host has {gib(hardware.host_share)} for each GPU"
         )
     kind = "each GPU" if hardware.cuda else "its host"

@@ -58,7 +58,7 @@ class Work:
 class Demand:
     config: Config
     work: Work
-    # By role: `rollout`, `trainer`, `critic`, `reference` and `teacher`.
+    # By role: `rollout`, `trainer`, `critic`, `reference` and `teacher`; and `draft`.
     shapes: dict[str, Shape]
     scorers: list[Shape]
 
@@ -69,6 +69,8 @@ class Demand:
             logits = role != "critic" and not (method and method.head != HEAD_POLICY)
             name = getattr(model, role, None) or model.name
             shapes[role] = Shape.of(load_config(name), has_logits=logits)
+        if "rollout" in shapes and (draft := config.rollout.speculate) and draft != "ngram":
+            shapes["draft"] = Shape.of(load_config(draft))
         scorers = []
         for name in filter(None, (reward.model for reward in scorers_of(config))):
             # It may be known only to the host of a reward service.

@@ -9,6 +9,7 @@ from quartet_coordinator.sizing.memory import (
     MICRO_BATCH_TOKENS,
     Memory,
     TrainerLayout,
+    cache_per_token,
     frozen_memory,
     number_bytes,
     replica_memory,
@@ -21,8 +22,9 @@ USABLE = 0.95
 _SHARE_ALONE, _SHARE_CROWDED = 0.85, 0.3
 # Below this a GPU's matrix products slow down, and offload is the smaller evil.
 _LEAST_MICRO_BATCH = 4096
-# A replica should have room for so many of the longest sequences.
-_LEAST_CACHED = 4
+# A replica should have room for so many of the longest sequences, and for the step's or else this
+# share of its GPUs.
+_LEAST_CACHED, _LEAST_CACHE_SHARE = 4, 0.12
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Fit:
     # By role: the most that one of its devices holds at once, with all that are there.
     peak: dict[str, float] = field(default_factory=dict)
     floor: dict[str, float] = field(default_factory=dict)
+    host: dict[str, float] = field(default_factory=dict)  # offloaded or asleep, for such a device
 
     def tight(self, hardware: Hardware) -> list[str]:
         return [role for role, peak in self.peak.items() if peak > USABLE * hardware.memory]
@@ -52,7 +55,7 @@ class Fit:
         return [
             role
             for role, floor in self.floor.items()
-            if floor > hardware.memory or self.memory[role].host > hardware.host_share
+            if floor > hardware.memory or (hardware.cuda and self.host[role] > hardware.host_share)
         ]
 
     @property
@@ -82,7 +85,10 @@ def _memory(demand: Demand, seat: Seat, hardware: Hardware) -> Memory:
     """Of a service that is not a trainer; for a replica, the least that will do."""
     gpus = len(seat.gpus) or 1
     if seat.role == "rollout":
-        tokens = _LEAST_CACHED * demand.work.longest if hardware.cuda else demand.work.tokens
+        tokens = demand.work.tokens
+        if hardware.cuda:
+            room = _LEAST_CACHE_SHARE * gpus * hardware.memory / cache_per_token(demand, hardware)
+            tokens = max(_LEAST_CACHED * demand.work.longest, min(tokens, room))
         return replica_memory(demand, gpus, tokens, hardware)
     shapes = demand.frozen if seat.role == "reward" else [demand.shapes[seat.role]]
     return frozen_memory(demand, shapes, gpus, hardware)
@@ -90,6 +96,10 @@ def _memory(demand: Demand, seat: Seat, hardware: Hardware) -> Memory:
 
 def _with_loads(fit: Fit, seats: Sequence[Seat], *, adapted: bool) -> Fit:
     peak, floor = dict.fromkeys(fit.memory, 0.0), dict.fromkeys(fit.memory, 0.0)
+    host, counted = (
+        dict(peak),
+        {r: m.weights if r == "rollout" else m.floor for r, m in fit.memory.items()},
+    )
     roles: dict[Hashable, list[str]] = {}
     for seat in seats:
         for device in seat.gpus or [seat.role]:
@@ -103,11 +113,10 @@ def _with_loads(fit: Fit, seats: Sequence[Seat], *, adapted: bool) -> Fit:
                 weights = fit.memory[role].weights + fit.memory["trainer"].weights
                 load = max(load, weights + sum(fit.memory[r].process for r in here))
             peak[role] = max(peak[role], load)
-            least = (
-                fit.memory[r].weights if r == "rollout" else fit.memory[r].floor for r in awake
-            )
-            floor[role] = max(floor[role], sum(least))
-    return replace(fit, peak=peak, floor=floor)
+            floor[role] = max(floor[role], sum(counted[r] for r in awake))
+            away = (fit.memory[r].host + counted[r] * (r not in awake) for r in here)
+            host[role] = max(host[role], sum(away))
+    return replace(fit, peak=peak, floor=floor, host=host)
 
 
 def _fit(demand: Demand, seats: Sequence[Seat], hardware: Hardware, sleeps: bool) -> Fit:
@@ -140,7 +149,7 @@ def _fit(demand: Demand, seats: Sequence[Seat], hardware: Hardware, sleeps: bool
 
 
 def fit(demand: Demand, seats: Sequence[Seat], hardware: Hardware) -> Fit:
-    """They sleep if told to, or if awake they would be too many for a GPU or have to offload."""
+    """They sleep if told to, or if awake they would not fit, or would have to train slower."""
     config = demand.config
     if config.placement.sleep != "auto":
         return _fit(demand, seats, hardware, config.placement.sleep)
@@ -148,6 +157,7 @@ def fit(demand: Demand, seats: Sequence[Seat], hardware: Hardware) -> Fit:
     shared = any(
         a.meets(b) for a in seats for b in seats if a.role in TRAINERS and b.role == "rollout"
     )
-    if not shared or config.rollout.max_staleness or not (awake.tight(hardware) or awake.offloads):
+    if not shared or config.rollout.max_staleness:
         return awake
-    return _fit(demand, seats, hardware, True)
+    asleep = _fit(demand, seats, hardware, True)
+    return asleep if awake.tight(hardware) or awake.trainers != asleep.trainers else awake

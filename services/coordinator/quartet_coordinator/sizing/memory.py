@@ -7,7 +7,7 @@ from quartet_coordinator.sizing.hardware import GIB, Hardware
 from quartet_coordinator.sizing.shape import Shape
 
 # CUDA's context with NCCL's buffers; on a CPU, Python with torch and transformers.
-_PROCESS = {True: 1.5 * GIB, False: 0.4 * GIB}
+_PROCESS = {True: 1.5 * GIB, False: 0.5 * GIB}
 # What the allocator loses between tensors that come and go.
 _SLACK = {True: 1.15, False: 1.3}
 _FOUR_BIT = 0.516
@@ -55,7 +55,7 @@ def _weights(shape: Shape, size: int, parts: int = 1, *, four_bit: bool = False)
 
 def _layer_activations(shape: Shape, parts: int = 1) -> float:
     """The numbers that one layer keeps for each token, for the backward pass."""
-    divided = 4 * shape.queries + 4 * shape.keys + (shape.matrices + 1) * shape.inner
+    divided = 4 * shape.queries + 4 * shape.keys + 2 * (shape.matrices - 1) * shape.inner
     return 6 * shape.hidden + divided / parts
 
 
@@ -84,7 +84,9 @@ def trainer_memory(demand: Demand, role: str, layout: TrainerLayout, hardware: H
         )
     host = 0.0
     if hardware.cuda and layout.offload != "none":
-        host, state, buffers = state, 0, buffers - (stage < 3) * 4 * trained / shards
+        # Below ZeRO-3, float32 gradients are still summed on the GPU.
+        summed = (stage < 3) * 4 * trained / shards
+        host, state, buffers = state, summed * (size == 2), buffers - summed
         if layout.offload == "all":
             host, weights = host + weights, 0
 
@@ -93,17 +95,24 @@ def trainer_memory(demand: Demand, role: str, layout: TrainerLayout, hardware: H
     tokens = max(longest, min(layout.micro_batch_tokens, work.tokens / shards))
     layer = _layer_activations(shape, parts)
     recomputes = hardware.cuda if (own := train.activation_checkpointing) == "auto" else own
-    kept = shape.layers * shape.hidden + 2 * layer if recomputes else (shape.layers + 1) * layer
+    kept = shape.layers * shape.hidden + 2 * layer if recomputes else shape.layers * layer
+    if not hardware.cuda:
+        # Measured: glibc's heap regains only part of what recomputing frees, and of what
+        # DeepSpeed copies at the start.
+        kept, buffers = max(kept, 0.45 * shape.layers * layer), buffers + bool(stage) * 4 * trained
     head = _logits(shape, tokens, hardware) * (1 + (size == 2) / 2)
     head += size * shape.hidden * (2 * tokens * sequence + (0 if rank else 2 * shape.vocabulary))
     passing = size * tokens * kept + head + buffers
+    if stage == 0 and work.tokens / shards <= tokens:
+        # In a single pass, the gradients come as the activations go.
+        passing -= min(4 * trained, size * tokens * kept) / _SLACK[hardware.cuda]
     passing += _ROUTE_BYTES[hardware.cuda] if "rollout" in demand.shapes else 0
     return Memory(_PROCESS[hardware.cuda], weights, state, passing * _SLACK[hardware.cuda], host)
 
 
 def cache_per_token(demand: Demand, hardware: Hardware) -> int:
-    shape = demand.shapes["rollout"]
-    return 2 * shape.layers * shape.keys * number_bytes(demand, hardware)
+    shapes = [demand.shapes[role] for role in ("rollout", "draft") if role in demand.shapes]
+    return sum(2 * own.layers * own.keys for own in shapes) * number_bytes(demand, hardware)
 
 
 def _inference(shape: Shape, size: int, tokens: float, logits: float, hardware: Hardware) -> float:
@@ -115,6 +124,7 @@ def replica_memory(demand: Demand, workers: int, tokens: float, hardware: Hardwa
     """Of one of its workers, with a cache for so many tokens."""
     shape, size, work = demand.shapes["rollout"], number_bytes(demand, hardware), demand.work
     weights = _weights(shape, size, four_bit=demand.config.model.four_bit) / workers
+    weights += _weights(draft, size) / workers if (draft := demand.shapes.get("draft")) else 0
     at_once = min(MICRO_BATCH_TOKENS[hardware.cuda], max(work.groups * work.prompt, work.sequences))
     passing = _inference(shape, size, at_once / workers, min(work.sequences, 1024), hardware)
     cache = cache_per_token(demand, hardware) * tokens / workers

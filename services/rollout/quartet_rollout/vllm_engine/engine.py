@@ -39,6 +39,9 @@ def obstacle(spec: types_pb2.ModelSpec, config: PreTrainedConfig, device: torch.
         return f"the installed vLLM has no {device.type.upper()} kernels"
     if not set(config.architectures or ()) & set(ModelRegistry.get_supported_archs()):
         return f"vLLM has no implementation of {config.model_type}"
+    if config.get_text_config() is not config and not spec.HasField("adapter"):
+        # Its copy has further parts, and other names, than what the trainer would send.
+        return f"vLLM cannot take the weights of only the text part of {config.model_type}"
     if spec.HasField("adapter") and not ModelConfig(**model_of(spec.name)).is_lora_supported:
         return f"vLLM takes no adapter for {config.model_type}"
     return ""
@@ -172,8 +175,6 @@ class VllmEngine:
 
     async def sleep(self) -> None:
         if "weights" not in self._asleep:
-            # vLLM would skip this while its cache is still away.
-            await self._wake("kv_cache")
             await self._llm.sleep(level=1)
             self._asleep = ["weights", "kv_cache"]
 
