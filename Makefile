@@ -47,7 +47,7 @@ demo: install
 	$(BIN)/quartet train examples/sentiment/sentiment.toml $(ARGS)
 
 test: install
-	$(PYTEST) -m 'not slow and not vllm and not deploy and not chaos'
+	$(PYTEST) --numprocesses=2 --dist=loadfile -m 'not slow and not vllm and not deploy and not chaos'
 
 test-deploy: install
 	$(PYTEST) -m deploy

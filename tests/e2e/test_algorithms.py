@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from quartet_coordinator.algorithms import ALGORITHMS
-from quartet_coordinator.clients.trainer import TrainerClient
+from quartet_coordinator.clients.trainer import TrainerClient, load_request
 from quartet_coordinator.config.load import load_config
 from quartet_coordinator.learner import Learner, LearnerState
 from tests.support import oracle
@@ -190,8 +190,8 @@ async def test_whitened_advantages_have_a_mean_of_zero_and_a_deviation_of_one(
         for reward, response, own in zip(rewards, responses, logprobs, strict=True)
     ]
     async with services.trainer() as service:
-        trainer = TrainerClient(service.peer)
-        await trainer.load(config)
+        trainer = TrainerClient(service.peer, await load_request(service.peer, config, []))
+        await trainer.load()
         metrics = await Learner(config, trainer, None, LearnerState(kl_coef=0)).update(
             episodes, 1, 1
         )

@@ -80,9 +80,16 @@ def test_a_crash_loop_stops_with_its_cause(tmp_path, tiny, addresses):
 async def test_replicas_join_drain_and_leave_a_live_run(tmp_path, tiny, addresses, services):
     second = await services.address("rollout", name="second")
     judge = await services.address("reward", *REWARD_ARGUMENTS, name="leaves")
-    run = Run(tmp_path, tiny(), addresses)
+    (tmp_path / "mood").write_text("0.2")
+    run = Run(
+        tmp_path, tiny(), addresses, [row | {"label": str(tmp_path / "mood")} for row in PROMPTS]
+    )
     process = run.start(
-        FOREVER, "rollout.max_staleness=1", "train.kl_coef=0", stdout=subprocess.DEVNULL
+        FOREVER,
+        f"rewards=[{function('moody')}]",
+        "rollout.max_staleness=1",
+        "train.kl_coef=0",
+        stdout=subprocess.DEVNULL,
     )
     try:
         run.wait_for_step(process, 1)

@@ -11,7 +11,7 @@ def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("algorithm", ["grpo", "ppo"])
+@pytest.mark.parametrize("algorithm", [pytest.param("grpo", marks=pytest.mark.slow), "ppo"])
 def test_an_interrupted_run_equals_an_uninterrupted_one(tmp_path, tiny, addresses, algorithm):
     settings = [f"algorithm={algorithm}", "train.steps=30", "train.checkpoint_every=4"]
     whole = Run(tmp_path / "whole", tiny(), addresses).train(*settings)

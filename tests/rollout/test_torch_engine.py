@@ -82,6 +82,8 @@ def test_the_rounded_shapes_that_graphs_use_change_nothing(tiny, architecture):
 def test_the_model_sees_each_prompt_once_and_no_finished_sample(tiny):
     policy, seen = load(tiny()), []
     batcher = Batcher(policy, 1 << 30)
+    # Its first use also runs a token to size the cache.
+    finish(batcher, groups((1, 1)))
     policy.model.get_input_embeddings().register_forward_hook(
         lambda _, ids, __: seen.append(ids[0].numel())
     )

@@ -214,6 +214,7 @@ async def test_the_sampler_keeps_up_with_adapters_and_through_sleep(
         await assert_keeps_up(rollout, trainer, tmp_path / "in turns", sleeping=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spec", [{}, LORA], ids=["whole", "adapter"])
 async def test_weights_are_put_together_from_divided_ranks(services, tiny, tmp_path, spec):
     layout = {"zero_stage": 3, "tensor_parallel": 2, "sequence_parallel": 2}

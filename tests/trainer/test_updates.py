@@ -25,7 +25,9 @@ async def assert_plain_gradients(trainer, model, pairs, folder, batch=None, tole
 
 
 @pytest.mark.parametrize(("ranks", "stage"), LAYOUTS)
-@pytest.mark.parametrize("architecture", ["gpt2", "llama", "gemma2"])
+@pytest.mark.parametrize(
+    "architecture", ["gpt2", "llama", pytest.param("gemma2", marks=pytest.mark.slow)]
+)
 async def test_the_gradient_ignores_micro_batches_ranks_and_stage(
     services, tiny, tmp_path, architecture, ranks, stage
 ):
