@@ -34,18 +34,18 @@ USER 1000
 FROM with-torch AS reward
 ARG STACK PIP_EXTRA_INDEX_URL
 RUN --mount=target=/src --mount=type=cache,target=/var/cache/pip \
-    pip install --constraint "/src/constraints/$STACK.txt" "/src[reward,math,rouge]"
+    pip install --constraint "/src/constraints/$STACK.txt" "/src[reward,qlora,math,rouge]"
 USER 1000
 
 FROM with-torch AS rollout
 ARG STACK PIP_EXTRA_INDEX_URL
 RUN --mount=target=/src --mount=type=cache,target=/var/cache/pip \
     pip install --constraint "/src/constraints/$STACK.txt" \
-    "/src[rollout$([ "$STACK" = cpu ] || echo ,vllm)]"
+    "/src[rollout,qlora$([ "$STACK" = cpu ] || echo ,vllm)]"
 USER 1000
 
 FROM with-torch AS trainer
 ARG STACK PIP_EXTRA_INDEX_URL
 RUN --mount=target=/src --mount=type=cache,target=/var/cache/pip \
-    pip install --constraint "/src/constraints/$STACK.txt" "/src[trainer]"
+    pip install --constraint "/src/constraints/$STACK.txt" "/src[trainer,qlora]"
 USER 1000

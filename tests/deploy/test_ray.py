@@ -61,7 +61,7 @@ def services(cluster):
     for process in alive(psutil.Process(cluster.head.pid).children(recursive=True)):
         if role := next((a[8:] for a in process.cmdline() if a.startswith("quartet_")), None):
             processes.append(process)
-            gpus.setdefault(role, []).append(process.environ()["CUDA_VISIBLE_DEVICES"])
+            gpus.setdefault(role, []).append(process.environ().get("CUDA_VISIBLE_DEVICES", ""))
     return processes, {role: sorted(own) for role, own in gpus.items()}
 
 

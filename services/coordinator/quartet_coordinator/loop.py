@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Sequence
 from quartet.errors import EvictedError, QuartetError
 from quartet.telemetry.spans import note, span, within
 from quartet_coordinator.algorithms import ALGORITHMS
+from quartet_coordinator.comparison import show_before_and_after
 from quartet_coordinator.display import Display, say_held_out
 from quartet_coordinator.evaluation import Evaluator
 from quartet_coordinator.interruption import Interruption
@@ -22,11 +23,9 @@ from quartet_coordinator.run.journal import Journal
 from quartet_coordinator.source import NothingToLearn, OfflineSource, OnlineSource, Round, Source
 from quartet_coordinator.student import Student
 from quartet_coordinator.team import Team
-from quartet_coordinator.terminal import printable, report, say
+from quartet_coordinator.terminal import report
 
 log = logging.getLogger(__name__)
-
-_SHOWN_SAMPLES, _SHOWING_SECONDS = 4, 300
 
 
 class Loop:
@@ -78,9 +77,7 @@ class Loop:
         with span("finish"):
             await self._export()
             if self._samples:
-                # The model is saved, and a scorer that fails on these few should not say otherwise.
-                with contextlib.suppress(QuartetError, TimeoutError):
-                    await asyncio.wait_for(self._show_samples(), _SHOWING_SECONDS)
+                await show_before_and_after(self._plan, self._journal, self._evaluator, self._step)
 
     async def _take_steps(self, display: Display, baseline: Metrics) -> None:
         clock = Stopwatch()
@@ -233,17 +230,3 @@ class Loop:
                 state, folder, self._plan.dataset.encoder, offsets
             )
         await self._checkpoint(exported=True, offsets=offsets)
-
-    async def _show_samples(self) -> None:
-        before = {row["prompt_id"]: row for row in self._journal.first_samples(_SHOWN_SAMPLES)}
-        first = map(self._plan.schedule.item, range(self._plan.schedule.step_size))
-        prompts = list({prompt.id: prompt for prompt in first if prompt.id in before}.values())
-        for episode in await self._evaluator.play(prompts, 1, self._step):
-            row = before[episode.prompt.id]
-            say(f"\nprompt         {_excerpt(episode.prompt.text)}")
-            say(f"before {row['reward']:6.2f}  {_excerpt(row['response'])}")
-            say(f"after  {episode.score.reward:6.2f}  {_excerpt(episode.trajectory.text)}")
-
-
-def _excerpt(text: str) -> str:
-    return printable(text if len(text) <= 200 else f"{text[:200]}...")

@@ -7,6 +7,8 @@
 {{- $args := list "serve" (ternary "trainer" $role $trains) "--listen" (printf "0.0.0.0:%s" $port) }}
 {{- if $trains }}
 {{- $args = concat $args (list "--root" "/srv/work" "--ranks" (toString (max 1 $own.gpus))) }}
+{{- else if gt (int $own.gpus) 1 }}
+{{- $args = concat $args (list "--gpus" (toString $own.gpus)) }}
 {{- end }}
 {{- range $own.functions }}
 {{- $args = concat $args (list "--function" .) }}
