@@ -15,6 +15,8 @@ from tests.support.runs import Run
 
 SEED = int(os.environ.get("CHAOS_SEED", 0))
 REPLICAS = ["rollout.replicas=2", "weights.transport=collective"]
+# At the usual rate a tiny policy can move further in two updates than train.max_logprob_gap allows.
+AHEAD = ["rollout.max_staleness=2", "train.learning_rate=1e-3"]
 
 
 @pytest.fixture
@@ -86,7 +88,7 @@ def test_a_run_that_learns_from_pairs(disk, model):
         (
             100,
             ["trainer", "rollout", "rollout", "reward"],
-            ["rollout.max_staleness=2", "train.kl_coef=0", "weights.transport=stream"],
+            [*AHEAD, "train.kl_coef=0", "weights.transport=stream"],
         ),
     ],
     ids=["synchronous PPO", "asynchronous GRPO"],
