@@ -142,3 +142,31 @@ async def test_a_response_ends_with_the_token_that_completes_a_stop_string(rollo
         assert token_ids(after).tolist() == ids[: min(ends, default=40)]
         assert after.text == tokenizer.decode(token_ids(after).tolist())
         assert (after.finish_reason == rollout_pb2.FINISH_REASON_STOP) == bool(ends)
+
+
+async def test_a_chat_of_ten_turns_reads_each_token_about_once(services, tiny, engine_and_gpus):
+    engine, gpus = engine_and_gpus
+    model, random = tiny(max_position_embeddings=1024), np.random.default_rng(0)
+    plain, ids, work = oracle.load(model).requires_grad_(False), [], []
+    async with services.rollout(gpus=gpus, name="chats") as rollout:
+        await rollout.load(model, engine, max_length=1024)
+        for turn in range(10):
+            prompt = [*ids, *random.integers(VOCAB, size=70).tolist()]
+            (answer,) = await rollout.generate([prompt], seeds=[turn], continues=len(ids))
+            pairs, logprobs = sampled([prompt], [answer])
+            np.testing.assert_allclose(logprobs, oracle.logprobs(plain, pairs), atol=3e-4)
+            ids = [*prompt, *token_ids(answer)]
+            work.append(answer.prefilled_tokens)
+        print(f"{engine}: {work} tokens prefilled, in a chat of {len(ids)}")
+        # vLLM keeps only whole blocks, of up to 32 tokens.
+        assert all(70 <= own <= 71 + 31 * (engine == "vllm") for own in work)
+
+        other = tiny("qwen2")
+        await rollout.load(other, engine, frozen="other")
+        pairs, logprobs = sampled(PROMPTS, await rollout.generate(PROMPTS, frozen="other"))
+        expected = oracle.logprobs(oracle.load(other), pairs).detach()
+        np.testing.assert_allclose(logprobs, expected, atol=3e-4)
+        pairs, logprobs = sampled(PROMPTS, await rollout.generate(PROMPTS))
+        np.testing.assert_allclose(logprobs, oracle.logprobs(plain, pairs), atol=3e-4)
+        with refused("INVALID_ARGUMENT", "no frozen model"):
+            await rollout.generate(PROMPTS, frozen="third")

@@ -1,5 +1,7 @@
 """The torch engine's batching, without a socket."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -13,7 +15,7 @@ from quartet_rollout.torch_engine.batcher import Batcher
 from quartet_rollout.torch_engine.family import Family
 from quartet_rollout.torch_engine.sampler import draw
 from tests.support import oracle
-from tests.support.models import ARCHITECTURES
+from tests.support.models import ARCHITECTURES, PADDED
 
 SAMPLING = Sampling(0.8, frozenset(range(100, 115)))
 
@@ -109,3 +111,27 @@ def test_a_draw_inverts_the_distribution_function(vocabulary, seed, temperature,
     assert probabilities[token] > 0
     assert probabilities[:token].sum() - 1e-5 <= uniform <= probabilities[: token + 1].sum() + 1e-5
     assert logprob.item() == pytest.approx(probabilities[token].log().item(), abs=1e-3)
+
+
+@pytest.mark.parametrize("cache_bytes", [400_000, 1 << 30])
+@pytest.mark.parametrize("architecture", ["gpt2", "gemma2", "mistral", "bloom"])
+def test_later_turns_are_true_to_the_model_and_to_new_weights(
+    tiny, device, architecture, cache_bytes
+):
+    """With the small cache, some conversations are forgotten."""
+    policy, plain = load(tiny(architecture), device), oracle.load(tiny(architecture))
+    batcher = Batcher(policy, cache_bytes)
+    work = [replace(group, continues=0) for group in groups((9, 3), (1, 2), (20, 5))]
+    for turn in range(3):
+        if turn == 2:
+            for model in (policy.model, plain):
+                model.get_input_embeddings().weight.data *= 1.1
+            batcher.restart(1)
+        responses = finish(batcher, work)
+        assert_true_to(plain, work, responses)
+        if turn == 1 and cache_bytes > 400_000 and architecture not in PADDED:
+            assert sum(response.prefilled for response in responses) == 4 * len(work)
+        texts = [np.concatenate([work[r.group].prompt, r.token_ids]) for r in responses]
+        work = [
+            Group(np.r_[ids, ids[:3]], [turn, 9], 25, len(ids)) for ids in texts if len(ids) > 2
+        ]

@@ -1,5 +1,7 @@
 """Tiny, randomly initialised models and their tokenizer. Nothing here needs a network."""
 
+import itertools
+
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
@@ -121,4 +123,19 @@ def save_model(folder, architecture, chat=False, pad="</s>", **changes):
         model.generation_config.eos_token_id = [EOS, END_OF_TURN]
     model.save_pretrained(folder)
     make_tokenizer(chat, pad).save_pretrained(folder)
+    return str(folder)
+
+
+def save_parrot(folder, text):
+    """A chat model that always answers `text`, in which no token may come twice."""
+    tokenizer = make_tokenizer(chat=True)
+    model = make_model("llama", max_position_embeddings=8192, tie_word_embeddings=False)
+    chain = [*tokenizer.encode(f" {text}", add_special_tokens=False), EOS]
+    for name, parameter in model.named_parameters():
+        parameter.data.fill_("norm" in name)
+    for place, (token, following) in enumerate(itertools.pairwise(chain)):
+        model.model.embed_tokens.weight.data[token, place] = 1
+        model.lm_head.weight.data[following, place] = 10
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
     return str(folder)

@@ -236,12 +236,15 @@ class Rollout(Caller):
         stop=(),
         version=None,
         stop_strings=(),
+        continues=None,
+        frozen="",
     ):
         groups = [
             {
                 "prompt_ids": np.array(prompt, "<i4").tobytes(),
                 "seeds": seeds,
                 "max_new_tokens": tokens,
+                "continues": continues,
             }
             for prompt in prompts
         ]
@@ -250,6 +253,7 @@ class Rollout(Caller):
             temperature=temperature,
             stop_token_ids=stop,
             stop_strings=stop_strings,
+            frozen=frozen,
             policy_version=self.version if version is None else version,
         )
         return self.call("Generate", request)

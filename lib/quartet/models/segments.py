@@ -77,7 +77,7 @@ def _alike(pieces: list[tuple[Offsets, int]]) -> Iterator[list[tuple[Offsets, in
 
 
 class SegmentLayout:
-    """`segments` cover the packed row in order."""
+    """`segments` cover the packed row in order. Keys beyond its end can be a context."""
 
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
         self._segments = segments

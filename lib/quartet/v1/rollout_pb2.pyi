@@ -86,6 +86,7 @@ class RolloutServiceLoadRequest(_message.Message):
     DRAFT_FIELD_NUMBER: _builtins.int
     ENGINE_ARGS_JSON_FIELD_NUMBER: _builtins.int
     SLEEPS_FIELD_NUMBER: _builtins.int
+    FROZEN_FIELD_NUMBER: _builtins.int
     engine: Global___Engine.ValueType
     """The engine to use."""
     max_length: _builtins.int
@@ -108,6 +109,8 @@ class RolloutServiceLoadRequest(_message.Message):
     """For vLLM, further arguments as a JSON object. Only those of a fixed list are taken."""
     sleeps: _builtins.bool
     """Whether Sleep will be called."""
+    frozen: _builtins.str
+    """If not empty, the model is not the policy. It keeps its weights, and Generate asks for it so."""
     @_builtins.property
     def model(self) -> _types_pb2.ModelSpec:
         """The policy's starting point. Its tokenizer must lie beside it."""
@@ -131,10 +134,11 @@ class RolloutServiceLoadRequest(_message.Message):
         draft: _types_pb2.ModelSpec | None = ...,
         engine_args_json: _builtins.str = ...,
         sleeps: _builtins.bool = ...,
+        frozen: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["draft", b"draft", "model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft", b"draft", "engine", b"engine", "engine_args_json", b"engine_args_json", "gpu_memory_fraction", b"gpu_memory_fraction", "max_length", b"max_length", "model", b"model", "pipeline_parallel", b"pipeline_parallel", "sleeps", b"sleeps", "speculative_tokens", b"speculative_tokens", "tensor_parallel", b"tensor_parallel", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft", b"draft", "engine", b"engine", "engine_args_json", b"engine_args_json", "frozen", b"frozen", "gpu_memory_fraction", b"gpu_memory_fraction", "max_length", b"max_length", "model", b"model", "pipeline_parallel", b"pipeline_parallel", "sleeps", b"sleeps", "speculative_tokens", b"speculative_tokens", "tensor_parallel", b"tensor_parallel", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -181,10 +185,15 @@ class GroupRequest(_message.Message):
     PROMPT_IDS_FIELD_NUMBER: _builtins.int
     SEEDS_FIELD_NUMBER: _builtins.int
     MAX_NEW_TOKENS_FIELD_NUMBER: _builtins.int
+    CONTINUES_FIELD_NUMBER: _builtins.int
     prompt_ids: _builtins.bytes
     """int32[]. The prompt."""
     max_new_tokens: _builtins.int
     """The most tokens in a response, its stop token included. At least 1."""
+    continues: _builtins.int
+    """Set if a later prompt may begin with this one and a response. Above 0, the prompt itself begins
+    with an earlier prompt and its response, of so many tokens together. It changes only the work.
+    """
     @_builtins.property
     def seeds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """One sample is drawn for each seed. Seeds are below 2^63."""
@@ -195,12 +204,15 @@ class GroupRequest(_message.Message):
         prompt_ids: _builtins.bytes = ...,
         seeds: _abc.Iterable[_builtins.int] | None = ...,
         max_new_tokens: _builtins.int = ...,
+        continues: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_continues", b"_continues", "continues", b"continues"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_new_tokens", b"max_new_tokens", "prompt_ids", b"prompt_ids", "seeds", b"seeds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_continues", b"_continues", "continues", b"continues", "max_new_tokens", b"max_new_tokens", "prompt_ids", b"prompt_ids", "seeds", b"seeds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__continues: _TypeAlias = _typing.Literal["continues"]  # noqa: Y015
+    _WhichOneofArgType__continues: _TypeAlias = _typing.Literal["_continues", b"_continues"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__continues) -> _WhichOneofReturnType__continues | None: ...
 
 Global___GroupRequest: _TypeAlias = GroupRequest  # noqa: Y015
 
@@ -215,12 +227,15 @@ class GenerateRequest(_message.Message):
     STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     POLICY_VERSION_FIELD_NUMBER: _builtins.int
     STOP_STRINGS_FIELD_NUMBER: _builtins.int
+    FROZEN_FIELD_NUMBER: _builtins.int
     temperature: _builtins.float
     """Divides the logits. 0 takes the likeliest token, and reports log-probabilities at 1, or
     under top-k as 0.
     """
     policy_version: _builtins.int
     """The oldest version that may sample."""
+    frozen: _builtins.str
+    """The frozen model that samples, or empty for the policy."""
     @_builtins.property
     def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___GroupRequest]:
         """The prompts."""
@@ -241,10 +256,11 @@ class GenerateRequest(_message.Message):
         stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         policy_version: _builtins.int = ...,
         stop_strings: _abc.Iterable[_builtins.str] | None = ...,
+        frozen: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["groups", b"groups", "policy_version", b"policy_version", "stop_strings", b"stop_strings", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["frozen", b"frozen", "groups", b"groups", "policy_version", b"policy_version", "stop_strings", b"stop_strings", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -291,6 +307,7 @@ class Completion(_message.Message):
     TEXT_FIELD_NUMBER: _builtins.int
     KEPT_COUNTS_FIELD_NUMBER: _builtins.int
     KEPT_IDS_FIELD_NUMBER: _builtins.int
+    PREFILLED_TOKENS_FIELD_NUMBER: _builtins.int
     group: _builtins.int
     """The position of its group in the request."""
     index: _builtins.int
@@ -309,6 +326,10 @@ class Completion(_message.Message):
     """int32[]. Under top-k or top-p, how many tokens could have been drawn at each position."""
     kept_ids: _builtins.bytes
     """int32[]. Those tokens, for one position after another."""
+    prefilled_tokens: _builtins.int
+    """How many of the prompt's tokens were computed for this response, and not taken from a cache or
+    from another response.
+    """
     @_builtins.property
     def versions(self) -> _containers.RepeatedCompositeFieldContainer[Global___VersionSpan]:
         """The versions that sampled it, in order."""
@@ -325,10 +346,11 @@ class Completion(_message.Message):
         text: _builtins.str = ...,
         kept_counts: _builtins.bytes = ...,
         kept_ids: _builtins.bytes = ...,
+        prefilled_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "group", b"group", "index", b"index", "kept_counts", b"kept_counts", "kept_ids", b"kept_ids", "logprobs", b"logprobs", "text", b"text", "token_ids", b"token_ids", "versions", b"versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "group", b"group", "index", b"index", "kept_counts", b"kept_counts", "kept_ids", b"kept_ids", "logprobs", b"logprobs", "prefilled_tokens", b"prefilled_tokens", "text", b"text", "token_ids", b"token_ids", "versions", b"versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

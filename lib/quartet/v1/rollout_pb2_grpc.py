@@ -69,9 +69,10 @@ class RolloutServiceServicer:
     """
 
     def Load(self, request, context):
-        """Loads a model as policy version 0, in place of any other.
+        """Loads a model as policy version 0, in place of all others; or a frozen one beside it.
 
         INVALID_ARGUMENT: the model cannot be found or loaded, or the engine cannot run here.
+        FAILED_PRECONDITION: a frozen model comes before the policy.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -82,7 +83,8 @@ class RolloutServiceServicer:
         model's generation config has no effect. Cancelling the call stops its sampling.
 
         INVALID_ARGUMENT: an empty prompt, a token outside the vocabulary, no seeds, a temperature
-        below 0.01 other than 0, or a prompt and max_new_tokens that together pass max_length.
+        below 0.01 other than 0, a prompt and max_new_tokens that together pass max_length, or an
+        unknown frozen model.
         FAILED_PRECONDITION: the replica does not wholly hold policy_version or a later one.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

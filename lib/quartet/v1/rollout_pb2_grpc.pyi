@@ -36,16 +36,18 @@ class RolloutServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> RolloutServiceAsyncStub: ...
     Load: _grpc.UnaryUnaryMultiCallable[_rollout_pb2.RolloutServiceLoadRequest, _rollout_pb2.RolloutServiceLoadResponse]
-    """Loads a model as policy version 0, in place of any other.
+    """Loads a model as policy version 0, in place of all others; or a frozen one beside it.
 
     INVALID_ARGUMENT: the model cannot be found or loaded, or the engine cannot run here.
+    FAILED_PRECONDITION: a frozen model comes before the policy.
     """
     Generate: _grpc.UnaryStreamMultiCallable[_rollout_pb2.GenerateRequest, _rollout_pb2.GenerateResponse]
     """Samples from the softmax of logits / temperature, and streams each sample as it ends. The
     model's generation config has no effect. Cancelling the call stops its sampling.
 
     INVALID_ARGUMENT: an empty prompt, a token outside the vocabulary, no seeds, a temperature
-      below 0.01 other than 0, or a prompt and max_new_tokens that together pass max_length.
+      below 0.01 other than 0, a prompt and max_new_tokens that together pass max_length, or an
+      unknown frozen model.
     FAILED_PRECONDITION: the replica does not wholly hold policy_version or a later one.
     """
     JoinRoute: _grpc.UnaryUnaryMultiCallable[_rollout_pb2.JoinRouteRequest, _rollout_pb2.JoinRouteResponse]
@@ -76,16 +78,18 @@ class RolloutServiceAsyncStub(RolloutServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Load: _aio.UnaryUnaryMultiCallable[_rollout_pb2.RolloutServiceLoadRequest, _rollout_pb2.RolloutServiceLoadResponse]  # type: ignore[assignment]
-    """Loads a model as policy version 0, in place of any other.
+    """Loads a model as policy version 0, in place of all others; or a frozen one beside it.
 
     INVALID_ARGUMENT: the model cannot be found or loaded, or the engine cannot run here.
+    FAILED_PRECONDITION: a frozen model comes before the policy.
     """
     Generate: _aio.UnaryStreamMultiCallable[_rollout_pb2.GenerateRequest, _rollout_pb2.GenerateResponse]  # type: ignore[assignment]
     """Samples from the softmax of logits / temperature, and streams each sample as it ends. The
     model's generation config has no effect. Cancelling the call stops its sampling.
 
     INVALID_ARGUMENT: an empty prompt, a token outside the vocabulary, no seeds, a temperature
-      below 0.01 other than 0, or a prompt and max_new_tokens that together pass max_length.
+      below 0.01 other than 0, a prompt and max_new_tokens that together pass max_length, or an
+      unknown frozen model.
     FAILED_PRECONDITION: the replica does not wholly hold policy_version or a later one.
     """
     JoinRoute: _aio.UnaryUnaryMultiCallable[_rollout_pb2.JoinRouteRequest, _rollout_pb2.JoinRouteResponse]  # type: ignore[assignment]
@@ -119,9 +123,10 @@ class RolloutServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _rollout_pb2.RolloutServiceLoadRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_rollout_pb2.RolloutServiceLoadResponse, _abc.Awaitable[_rollout_pb2.RolloutServiceLoadResponse]]:
-        """Loads a model as policy version 0, in place of any other.
+        """Loads a model as policy version 0, in place of all others; or a frozen one beside it.
 
         INVALID_ARGUMENT: the model cannot be found or loaded, or the engine cannot run here.
+        FAILED_PRECONDITION: a frozen model comes before the policy.
         """
 
     @_abc_1.abstractmethod
@@ -134,7 +139,8 @@ class RolloutServiceServicer(metaclass=_abc_1.ABCMeta):
         model's generation config has no effect. Cancelling the call stops its sampling.
 
         INVALID_ARGUMENT: an empty prompt, a token outside the vocabulary, no seeds, a temperature
-          below 0.01 other than 0, or a prompt and max_new_tokens that together pass max_length.
+          below 0.01 other than 0, a prompt and max_new_tokens that together pass max_length, or an
+          unknown frozen model.
         FAILED_PRECONDITION: the replica does not wholly hold policy_version or a later one.
         """
 

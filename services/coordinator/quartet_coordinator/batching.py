@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from quartet.batch import Batch, Floats, offsets_of
-from quartet_coordinator.types import Episode
+from quartet_coordinator.types import Episode, Tokens, joined
 
 _PIECE_TOKENS = 1 << 16
 
@@ -35,15 +35,11 @@ class EpisodeBatch:
         return type(self)([self.episodes[i] for i in chosen], columns)
 
     def __iter__(self) -> Iterator[Batch]:
-        start = tokens = 0
+        start, tokens, sequences = 0, 0, list[Tokens]()
         for stop, episode in enumerate(self.episodes, 1):
-            tokens += len(episode.prompt.token_ids) + len(episode.trajectory.token_ids)
+            sequences.append(episode.tokens)
+            tokens += len(sequences[-1].ids)
             if tokens >= _PIECE_TOKENS or stop == len(self.episodes):
-                pairs = [
-                    (e.prompt.token_ids, e.trajectory.token_ids) for e in self.episodes[start:stop]
-                ]
-                columns: dict[str, Any] = {
-                    name: np.concatenate(parts[start:stop]) for name, parts in self.columns.items()
-                }
-                yield replace(Batch.of(pairs), **columns)
-                start, tokens = stop, 0
+                parts = {name: own[start:stop] for name, own in self.columns.items()}
+                yield joined(sequences, **{n: np.concatenate(own) for n, own in parts.items()})
+                start, tokens, sequences = stop, 0, []

@@ -56,7 +56,7 @@ class Display:
         if metrics.get("skipped_updates") or metrics.get("critic/skipped_updates"):
             say(f"step {step}: the gradient was not finite, so the update was skipped")
         if dropped := metrics.get("dropped_episodes"):
-            say(f"step {step}: {dropped:.0f} of its episodes could not be scored, and were dropped")
+            say(f"step {step}: {dropped:.0f} of its episodes were dropped; the log has the causes")
         say_held_out(metrics, "eval", f"after step {step}", self._config)
 
 

@@ -16,9 +16,10 @@ from quartet_coordinator.clients.trainer import TrainerClient
 from quartet_coordinator.concurrency import together
 from quartet_coordinator.config.schema import Config
 from quartet_coordinator.controls import adapted_kl_coef, kl_estimate, kl_estimator, rate_share
+from quartet_coordinator.credit import by_token, by_turn, cohort_ids, whiten_by_role
 from quartet_coordinator.metrics import Metrics, oldest_version
 from quartet_coordinator.needs import base_is_reference
-from quartet_coordinator.shaping import Moments, shape_rewards, whiten
+from quartet_coordinator.shaping import Moments, shape_rewards
 from quartet_coordinator.types import Episode
 from quartet_coordinator.updates import SkipCounter, Updates, policy_loss
 
@@ -49,6 +50,7 @@ class Learner:
         own = config.train.estimator
         assert algorithm.estimate is not None
         self._estimate = users_estimator(own, algorithm) if own else algorithm.estimate
+        self._credit = by_token if algorithm.discounts else by_turn
         self._loss = policy_loss(config)
         self._skips = SkipCounter()
 
@@ -65,10 +67,10 @@ class Learner:
             ]
             batch = EpisodeBatch(episodes)
         experience, metrics = await self._experience(batch)
-        estimate = self._estimate(experience)
+        estimate = self._credit(self._estimate, experience, episodes)
         advantages = estimate.advantages
         if train.whiten_advantages:
-            advantages = whiten(advantages.astype(np.float64)).astype(np.float32)
+            advantages = whiten_by_role(advantages, episodes, experience.lengths)
 
         share = rate_share(train, step, steps)
         updates = Updates(self._config, step, share)
@@ -113,7 +115,7 @@ class Learner:
         experience = Experience(
             self._config,
             rewards,
-            groups=np.array([episode.group for episode in episodes]),
+            groups=cohort_ids(episodes),
             lengths=np.array([len(episode.trajectory.token_ids) for episode in episodes]),
             values=await self._critic.forward(batch, 1) if self._critic else None,
         )

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 from quartet_coordinator.types import Episode
@@ -34,6 +34,21 @@ def mean_details(episodes: Sequence[Episode]) -> Metrics:
         for name, value in episode.score.details.items():
             values.setdefault(name, []).append(value)
     return {name: sum(column) / len(column) for name, column in values.items()}
+
+
+def count_episodes(episodes: Sequence[Episode]) -> int:
+    """Each counts once, however many of its agents are here."""
+    return len({(e.group, e.dialogue.number) if e.dialogue else e for e in episodes})
+
+
+def dialogue_metrics(episodes: Sequence[Episode], endings: Mapping[str, int]) -> Metrics:
+    kinds = ("failed", "timed_out", "at_limit/turns", "at_limit/tokens")
+    return {
+        **{f"episodes/{kind}": endings.get(kind, 0) for kind in kinds},
+        "turns/mean": fmean(len(episode.turn_lengths) for episode in episodes),
+        "chat_length/mean": fmean(len(episode.tokens.ids) for episode in episodes),
+        "prefilled_tokens": sum(episode.trajectory.prefilled for episode in episodes),
+    }
 
 
 def episode_metrics(episodes: Sequence[Episode]) -> Metrics:

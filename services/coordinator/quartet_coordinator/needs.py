@@ -32,8 +32,8 @@ def needed_roles(config: Config) -> set[str]:
     roles = {
         "trainer": True,
         "critic": algorithm.has_critic,
-        "rollout": algorithm.samples or bool(config.eval.rewards),
-        "reward": any(not reward.is_custom for reward in config.scorers)
+        "rollout": algorithm.samples or bool(config.eval.rewards or config.guests),
+        "reward": any(not (reward.is_custom or reward.judge) for reward in config.scorers)
         or any(used and not getattr(given, role) for role, used in frozen.items()),
         **frozen,
     }

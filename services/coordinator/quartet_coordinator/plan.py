@@ -11,7 +11,9 @@ from quartet.rpc.credentials import Tls
 from quartet.rpc.info import versions
 from quartet.v1.trainer_pb2 import HEAD_POLICY
 from quartet_coordinator.algorithms import ALGORITHMS
+from quartet_coordinator.clients.http_host import http_settings
 from quartet_coordinator.clients.scoring import check_custom
+from quartet_coordinator.config.agents import environment_title
 from quartet_coordinator.config.schema import Config
 from quartet_coordinator.data.dataset import Dataset
 from quartet_coordinator.data.schedule import Schedule
@@ -64,6 +66,9 @@ class Plan:
         check_addresses(config)
         for reward in config.scorers:
             check_custom(reward)
+        for frozen in config.frozen:
+            if frozen.url:
+                http_settings(frozen)
         if config.train.estimator:
             FunctionFile.read(config.train.estimator).load()
         dataset = Dataset(config)
@@ -119,6 +124,8 @@ class Plan:
             f"data     {first}",
             *(f"         {line}" for line in others),
         ]
+        if config.environments:
+            lines.append(f"episodes {', '.join(map(environment_title, config.environments))}")
         if config.rewards:
             lines.append(
                 "rewards  " + " + ".join(f"{r.weight:g} x {r.title}" for r in config.rewards)

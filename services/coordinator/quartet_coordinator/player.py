@@ -3,18 +3,21 @@
 import contextvars
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from quartet.batch import Floats
 from quartet.errors import QuartetError
+from quartet_coordinator.agents.director import Director, Tally
 from quartet_coordinator.algorithms import ALGORITHMS
 from quartet_coordinator.clients.reference import ReferenceClient
 from quartet_coordinator.clients.rollout import Sampling
 from quartet_coordinator.clients.samplers import OnGroups
+from quartet_coordinator.clients.scoring import Scorers
 from quartet_coordinator.concurrency import task_group, together
-from quartet_coordinator.metrics import Stopwatch
+from quartet_coordinator.metrics import Stopwatch, count_episodes
 from quartet_coordinator.plan import Plan
 from quartet_coordinator.team import Team
-from quartet_coordinator.types import Attempt, Episode, Group
+from quartet_coordinator.types import Attempt, Episode, Group, Tokens
 
 # Groups that end at once share their calls, which a model runs faster, up to this many samples.
 _CALL_SAMPLES = 64
@@ -27,8 +30,8 @@ class Player:
         # Where only some responses are trained on, the frozen models get only those, later.
         self._reinforces = bool(ALGORITHMS[plan.config.algorithm].estimate)
         self.queues = queues
-        self._team = team
-        self._stops = list(plan.dataset.encoder.stop_texts), plan.config.rollout.stop
+        self._team, self._most_lost = team, plan.config.environment.max_failure_share
+        self._stops = tuple(plan.dataset.encoder.stop_texts), tuple(plan.config.rollout.stop)
 
     async def play(
         self,
@@ -38,11 +41,54 @@ class Player:
         *,
         to_train: bool = False,
         stopwatch: Stopwatch | None = None,
+        tally: Tally | None = None,
     ) -> list[Episode]:
-        """Those that could be scored, by group id and seed, however they arrived."""
-        episodes: list[Episode] = []
+        """Those that could be scored, by group id, role and seed, however they arrived."""
         played = sum(len(attempt.seeds) for attempt in attempts)
         self.queues.update(sampling=played)
+        sampling = Sampling(temperature, *self._stops, version)
+        clock, tally = stopwatch or Stopwatch(), tally or Tally()
+        if director := self._team.director:
+            episodes = await self._in_environments(director, attempts, sampling, to_train, tally)
+            clock.lap("sample")
+        else:
+            episodes = await self._in_one_turn(attempts, sampling, to_train, clock)
+        if (lost := played - count_episodes(episodes)) > self._most_lost * played or not episodes:
+            fate = f"were lost. The last was in {tally.last_cause}\n" if tally.last_cause else ""
+            raise QuartetError(
+                f"{lost} of {played} episodes {fate or 'could not be scored; '}"
+                "logs/coordinator.log has the causes"
+            )
+        return sorted(episodes, key=lambda episode: episode.group)
+
+    def _scorers(self, to_train: bool) -> Scorers:
+        return self._team.scorers if to_train else self._team.examiners
+
+    async def _in_environments(
+        self,
+        director: Director,
+        attempts: Sequence[Attempt],
+        sampling: Sampling,
+        to_train: bool,
+        tally: Tally,
+    ) -> list[Episode]:
+        async def play(attempt: Attempt) -> list[Episode]:
+            episodes = await director.play(scene, attempt, self._scorers(to_train), tally)
+            self.queues["sampling"] -= len(attempt.seeds)
+            frozen = await self._frozen_logprobs([own.tokens for own in episodes], to_train)
+            return [
+                replace(episode, reference_logprobs=reference, teacher_logprobs=teacher)
+                for episode, reference, teacher in zip(episodes, *frozen, strict=True)
+            ]
+
+        async with director.scene(sampling, self._team.scorers, held_out=not to_train) as scene:
+            return [episode for group in await together(map(play, attempts)) for episode in group]
+
+    async def _in_one_turn(
+        self, attempts: Sequence[Attempt], sampling: Sampling, to_train: bool, clock: Stopwatch
+    ) -> list[Episode]:
+        """What the environment `single_turn` gives, without the way through a worker."""
+        episodes: list[Episode] = []
         context = contextvars.copy_context()
 
         async def judge(groups: list[Group]) -> None:
@@ -65,37 +111,32 @@ class Player:
             return on_groups
 
         async with task_group() as tasks:
-            sampling = Sampling(temperature, *self._stops, version)
             await self._team.samplers.generate(attempts, sampling, listener)
-            if stopwatch:
-                stopwatch.lap("sample")
-        if stopwatch:
-            stopwatch.lap("score")
-        if 2 * len(episodes) < played:
-            raise QuartetError(
-                f"{played - len(episodes)} of {played} episodes could not be scored; "
-                "logs/coordinator.log has the causes"
-            )
-        return sorted(episodes, key=lambda episode: episode.group)
+            clock.lap("sample")
+        clock.lap("score")
+        return episodes
+
+    async def _frozen_logprobs(
+        self, sequences: Sequence[Tokens], to_train: bool
+    ) -> list[Sequence[Floats | None]]:
+        """The reference's and the teacher's."""
+
+        async def logprobs(model: ReferenceClient | None) -> Sequence[Floats | None]:
+            if model and sequences and to_train and self._reinforces:
+                return await model.logprobs(sequences)
+            return [None] * len(sequences)
+
+        return await together(map(logprobs, (self._team.reference, self._team.teacher)))
 
     async def _judge(self, groups: list[Group], to_train: bool) -> list[Episode]:
         played = [(g.attempt, trajectory) for g in groups for trajectory in g.trajectories]
-
-        async def logprobs(model: ReferenceClient | None) -> Sequence[Floats | None]:
-            return (
-                await model.logprobs(groups)
-                if model and to_train and self._reinforces
-                else [None] * len(played)
-            )
-
         async with task_group() as tasks:
-            scores = tasks.create_task(
-                (self._team.scorers if to_train else self._team.examiners).score(groups)
-            )
-            frozen = await together(map(logprobs, (self._team.reference, self._team.teacher)))
+            scores = tasks.create_task(self._scorers(to_train).score(groups))
+            sequences = [Tokens.of(a.prompt.token_ids, own.token_ids) for a, own in played]
+            frozen = await self._frozen_logprobs(sequences, to_train)
         return [
-            Episode(attempt.group, attempt.prompt, trajectory, score, *own)
-            for (attempt, trajectory), score, *own in zip(
+            Episode(attempt.group, attempt.prompt, trajectory, score, reference, teacher)
+            for (attempt, trajectory), score, reference, teacher in zip(
                 played, scores.result(), *frozen, strict=True
             )
             if score is not None

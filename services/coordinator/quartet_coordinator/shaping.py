@@ -29,9 +29,10 @@ class Moments(BaseModel, frozen=True):
 def shape_rewards(
     episodes: Sequence[Episode], shaping: Shaping, moments: Moments
 ) -> tuple[Doubles, Moments]:
-    rewards = np.array([episode.score.reward for episode in episodes], np.float64)
+    """Without the rewards of single turns."""
+    rewards = np.array([e.score.reward - sum(e.turn_rewards) for e in episodes], np.float64)
     if shaping.overlong_share:
-        used = np.array([len(e.trajectory.token_ids) / e.prompt.max_new_tokens for e in episodes])
+        used = np.array([max(e.turn_lengths) / e.prompt.max_new_tokens for e in episodes])
         rewards -= shaping.overlong_penalty * (1 + (used - 1) / shaping.overlong_share).clip(0, 1)
     unfinished = np.array([not episode.trajectory.stopped for episode in episodes])
     rewards[unfinished] *= shaping.unfinished_scale

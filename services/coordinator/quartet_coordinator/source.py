@@ -18,13 +18,20 @@ from opentelemetry.trace import Span
 
 from quartet.errors import QuartetError
 from quartet.telemetry.spans import new_trace, span, within
+from quartet_coordinator.agents.director import Tally
 from quartet_coordinator.config.schema import Rollout
-from quartet_coordinator.metrics import Metrics, Stopwatch, episode_metrics
+from quartet_coordinator.metrics import (
+    Metrics,
+    Stopwatch,
+    count_episodes,
+    dialogue_metrics,
+    episode_metrics,
+)
 from quartet_coordinator.plan import Plan
 from quartet_coordinator.player import Player
 from quartet_coordinator.preparation import Preparer
 from quartet_coordinator.run.checkpoints import Progress
-from quartet_coordinator.types import Episode
+from quartet_coordinator.types import Episode, cohorts
 
 # Filtering gives up after so many times a step's prompts in a row, with none kept.
 _MOST_FRUITLESS_STEPS = 10
@@ -130,19 +137,19 @@ class OnlineSource(Source):
         super().__init__(plan, start, self._rollout.max_staleness, player.queues)
 
     async def _fill(self, round_: Round, places: list[int], version: int) -> None:
-        rollout, clock = self._rollout, Stopwatch()
+        rollout, clock, tally = self._rollout, Stopwatch(), Tally()
         groups = fruitless = 0
         while places:
             attempts = list(map(self._schedule.attempt, places))
             episodes = await self._player.play(
-                attempts, rollout.temperature, version, to_train=True, stopwatch=clock
+                attempts, rollout.temperature, version, to_train=True, stopwatch=clock, tally=tally
             )
             round_.sampled += episodes
-            by_group = (list(group) for _, group in itertools.groupby(episodes, lambda e: e.group))
-            kept = [group for group in by_group if keeps(rollout, group)]
+            kept = [cohort for cohort in cohorts(episodes) if keeps(rollout, cohort)]
             round_.kept += itertools.chain(*kept)
             self._queues.update(training=sum(map(len, kept)))
-            groups, fruitless = groups + len(kept), 0 if kept else fruitless + len(places)
+            groups += len({cohort[0].group for cohort in kept})
+            fruitless = 0 if kept else fruitless + len(places)
             if fruitless >= max(64, _MOST_FRUITLESS_STEPS * rollout.prompts_per_step):
                 raise NothingToLearn(
                     f"rollout.filter dropped {fruitless} groups in a row, at a mean reward of "
@@ -157,6 +164,8 @@ class OnlineSource(Source):
             round_.metrics = {
                 **episode_metrics(round_.sampled),
                 "filtered_groups": len(round_.places) - groups,
-                "dropped_episodes": played - len(round_.sampled),
+                "dropped_episodes": played - count_episodes(round_.sampled),
                 **clock.take(),
             }
+            if round_.sampled[0].dialogue:
+                round_.metrics |= dialogue_metrics(round_.sampled, tally.counts)

@@ -1,6 +1,5 @@
 """Learning from examples: a data set's, or those that are picked from what the policy samples."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,7 +17,7 @@ from quartet_coordinator.plan import Plan
 from quartet_coordinator.preparation import Preparer
 from quartet_coordinator.shaping import shape_rewards
 from quartet_coordinator.team import Team
-from quartet_coordinator.types import Episode, Example, Score, joined
+from quartet_coordinator.types import Episode, Example, Score, cohorts, joined
 from quartet_coordinator.updates import SkipCounter, summarise
 
 _LEAST_MEASURED_AT_ONCE = 64
@@ -59,8 +58,10 @@ class Student:
         assert self._select is not None
         rewards, moments = shape_rewards(episodes, self._config.shaping, self.state.rewards)
         self.state = self.state.model_copy(update={"rewards": moments})
-        episodes = [replace(e, score=Score(r, {})) for e, r in zip(episodes, rewards, strict=True)]
-        groups = (list(group) for _, group in itertools.groupby(episodes, lambda e: e.group))
+        totals = (
+            Score(r + sum(e.turn_rewards), {}) for e, r in zip(episodes, rewards, strict=True)
+        )
+        groups = cohorts(replace(e, score=own) for e, own in zip(episodes, totals, strict=True))
         examples = await self.preparer.prepare(list(filter(None, map(self._select, groups))))
         train, random = self._config.train, np.random.default_rng([self._config.run.seed, step])
         orders = [random.permutation(len(examples)) for _ in range(train.passes)]

@@ -3,12 +3,18 @@
 from collections.abc import Coroutine
 from typing import Any
 
+from quartet.environment.episode import POLICY
 from quartet.rpc.peer import Peer, ServiceError
 from quartet.v1 import reward_pb2, rollout_pb2, trainer_pb2, types_pb2
 from quartet.v1.reward_pb2_grpc import ScorerRegistryServiceStub
+from quartet_coordinator.agents.cast import LocalModel, RemoteModel, frozen_model
+from quartet_coordinator.agents.director import Director
+from quartet_coordinator.clients.judge import JudgeHost
+from quartet_coordinator.clients.score_hosts import ScoreHost
 from quartet_coordinator.clients.scoring import PooledHost, Scorers
 from quartet_coordinator.clients.trainer import TrainerClient
 from quartet_coordinator.concurrency import together
+from quartet_coordinator.config.schema import Reward
 from quartet_coordinator.launch.cluster import Cluster
 from quartet_coordinator.loading import Loader
 from quartet_coordinator.needs import needed_roles
@@ -36,11 +42,21 @@ class Team:
             loader.frozen(role, sampling) if role in roles else None
             for role in ("reference", "teacher")
         )
+        self._frozen = {own.name: frozen_model(own, config, self.samplers) for own in config.frozen}
+        self.director: Director | None = None
+        if config.environments:
+            models = {POLICY: LocalModel(dataset.encoder, self.samplers, dataset.max_length)}
+            self.director = Director(config, plan.folder, models | self._frozen, self.samplers)
+
+        def host(reward: Reward) -> ScoreHost:
+            if reward.judge:
+                return JudgeHost(reward, self._frozen[reward.judge])
+            return loader.score_host(reward, sampling)
+
         watched = [reward.model_copy(update={"weight": 0.0}) for reward in config.eval.rewards]
-        hosts = {reward: loader.score_host(reward, sampling) for reward in config.rewards}
+        hosts = {reward: host(reward) for reward in config.rewards}
         self._hosts = hosts | {
-            own: loader.score_host(reward, sampling)
-            for own, reward in zip(watched, config.eval.rewards, strict=True)
+            own: host(reward) for own, reward in zip(watched, config.eval.rewards, strict=True)
         }
         self.scorers = Scorers(hosts, dataset.encoder.stop_texts)
         # The same and, at no weight, those that are only watched.
@@ -51,6 +67,8 @@ class Team:
     async def load(self) -> None:
         scorers = {r: host.pool for r, host in self._hosts.items() if isinstance(host, PooledHost)}
         # A fault in a user's function should not wait for the models.
+        if self.director:
+            await self.director.start()
         await together(pool.open() for reward, pool in scorers.items() if not reward.model)
         pools: list[Any] = [self.samplers.pool] * self._samples
         if pools and self._loader.replicas_have_neighbours:
@@ -59,6 +77,11 @@ class Team:
         pools += [pool for reward, pool in scorers.items() if reward.model]
         pools += [model.pool for model in (self.reference, self.teacher) if model]
         await together(pool.open() for pool in [*pools, *self._trainers.values()])
+
+    async def aclose(self) -> None:
+        if self.director:
+            await self.director.close()
+        await together(own.close() for own in self._frozen.values() if isinstance(own, RemoteModel))
 
     async def regroup(self, *, afresh: bool) -> None:
         """Waits for every trainer. If `afresh`, one that has trained loads its model again."""

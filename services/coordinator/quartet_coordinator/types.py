@@ -1,6 +1,7 @@
 """The run's vocabulary."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -21,6 +22,12 @@ class Prompt:
     rendered: str  # as the policy sees it
     token_ids: Ints
     max_new_tokens: int
+    environment: str = ""  # FILE.py:NAME
+
+    @classmethod
+    def of_ids(cls, token_ids: ArrayLike, max_new_tokens: int) -> Self:
+        """One that only a sampler gets."""
+        return cls(0, "", (), "null", "", np.asarray(token_ids, "<i4"), max_new_tokens)
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +37,7 @@ class Attempt:
     group: int
     prompt: Prompt
     seeds: Sequence[int]
+    continues: int | None = None  # as in `GroupRequest`
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -44,6 +52,7 @@ class Trajectory:
     # Under top-k or top-p, the tokens that could have been drawn, as in a `Batch`.
     kept_counts: Ints
     kept_ids: Ints
+    prefilled: int = 0  # tokens before it that had to be computed
 
     @property
     def policy_version(self) -> int:
@@ -64,16 +73,49 @@ class Score:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
+class Dialogue:
+    """One of the policy's chats in an environment."""
+
+    number: int  # of its episode, within the group
+    environment: str
+    role: str
+    tokens: "Tokens"
+    turn_lengths: Sequence[int]  # in sampled tokens
+    turn_rewards: Sequence[float]  # a part of its score
+    messages: Sequence[Mapping[str, Any]]
+    limit: str = ""  # that the episode reached
+    records: Sequence[Mapping[str, Any]] = ()
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Episode:
+    """As one agent had it. With a dialogue, the trajectory is all its answers, end to end."""
+
     group: int
     prompt: Prompt
     trajectory: Trajectory
     score: Score
     reference_logprobs: Floats | None = None
     teacher_logprobs: Floats | None = None
+    dialogue: Dialogue | None = None
+
+    @property
+    def cohort(self) -> tuple[int, str]:
+        """Those that it is compared with have the same."""
+        return self.group, self.dialogue.role if self.dialogue else ""
+
+    @property
+    def turn_lengths(self) -> Sequence[int]:
+        return self.dialogue.turn_lengths if self.dialogue else [len(self.trajectory.token_ids)]
+
+    @property
+    def turn_rewards(self) -> Sequence[float]:
+        return self.dialogue.turn_rewards if self.dialogue else [0.0]
 
     @property
     def tokens(self) -> "Tokens":
+        if self.dialogue:
+            return self.dialogue.tokens
         return Tokens.of(self.prompt.token_ids, self.trajectory.token_ids)
 
 
@@ -93,6 +135,11 @@ class Tokens:
     def start(self) -> int:
         """Where its first target is."""
         return int(self.mask.argmax())
+
+
+def cohorts(episodes: Iterable[Episode]) -> list[list[Episode]]:
+    """Of episodes that are in the order of those."""
+    return [list(own) for _, own in itertools.groupby(episodes, lambda episode: episode.cohort)]
 
 
 def joined(sequences: Sequence[Tokens], **columns: Any) -> Batch:

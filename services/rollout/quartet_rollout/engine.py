@@ -34,6 +34,7 @@ class Group:
     prompt: Ints
     seeds: Sequence[int]
     max_new_tokens: int
+    continues: int | None = None  # as in `GroupRequest`
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Response:
     logprobs: Floats
     versions: Sequence[tuple[int, int]]  # where each policy version's tokens start, and the version
     kept: Sequence[Sequence[int]] = ()  # under truncation, what could have been drawn at each token
+    prefilled: int = 0  # of the prompt's tokens, those that were computed for it
 
 
 class Engine(Protocol):

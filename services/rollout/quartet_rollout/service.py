@@ -52,7 +52,10 @@ class _Loaded:
                 f"a prompt of {len(prompt)} tokens and max_new_tokens of {request.max_new_tokens} "
                 f"must leave room for a response within {self.max_length} tokens"
             )
-        return Group(prompt, list(request.seeds), request.max_new_tokens)
+        if request.continues > len(prompt):
+            raise InputError("a prompt cannot continue more tokens than it has")
+        continues = request.continues if request.HasField("continues") else None
+        return Group(prompt, list(request.seeds), request.max_new_tokens, continues)
 
     def text(self, prompt: Ints, response: Ints) -> str:
         # Decoded alone, a SentencePiece response would lose its leading space.
@@ -94,25 +97,24 @@ class _Loaded:
             text=self.text(group.prompt, ids[: -1 if by_token else None]),
             kept_counts=np.fromiter(map(len, response.kept), "<i4").tobytes(),
             kept_ids=np.fromiter(itertools.chain(*response.kept), "<i4").tobytes(),
+            prefilled_tokens=response.prefilled,
         )
 
 
 class RolloutService(rollout_pb2_grpc.RolloutServiceServicer):
     def __init__(self) -> None:
-        self._current: _Loaded | None = None
+        self._models: dict[str, _Loaded] = {}  # the policy has no name
         self._loading = asyncio.Lock()
 
     @property
     def _loaded(self) -> _Loaded:
-        if self._current is None:
+        if not self._models:
             raise StateError("no model is loaded")
-        return self._current
+        return self._models[""]
 
     def shut_down(self) -> None:
-        loaded, self._current = self._current, None
-        if loaded is not None:
-            loaded.replica.engine.close()
-            del loaded
+        while self._models:
+            self._models.popitem()[1].replica.engine.close()
             gc.collect()
             torch.cuda.empty_cache()
 
@@ -138,16 +140,24 @@ class RolloutService(rollout_pb2_grpc.RolloutServiceServicer):
             if 0 < request.top_p < 1 and not request.top_k:
                 raise InputError("top_p needs top_k")
             tokenizer = await asyncio.to_thread(load_tokenizer, request.model.name)
-            self.shut_down()
+            if not request.frozen:
+                self.shut_down()
+            elif not self._models or request.frozen in self._models:
+                raise StateError("a frozen model is loaded once, after the policy")
             engine, response = await start_engine(request, config)
             vocab_size = config.get_text_config().vocab_size
-            self._current = _Loaded(Replica(engine), tokenizer, vocab_size, request.max_length)
+            loaded = _Loaded(Replica(engine), tokenizer, vocab_size, request.max_length)
+            self._models[request.frozen] = loaded
             return response
 
     async def Generate(
         self, request: pb.GenerateRequest, context: object
     ) -> AsyncIterator[pb.GenerateResponse]:
         loaded, version = self._loaded, request.policy_version
+        if request.frozen:
+            if request.frozen not in self._models:
+                raise InputError(f"no frozen model is loaded as {request.frozen!r:.80}")
+            loaded, version = self._models[request.frozen], 0
         sampling = loaded.sampling(request)
         if (samples := sum(len(group.seeds) for group in request.groups)) > _MOST_SAMPLES:
             raise LimitError(f"a call may draw {_MOST_SAMPLES} samples, not {samples}")
@@ -190,5 +200,6 @@ class RolloutService(rollout_pb2_grpc.RolloutServiceServicer):
     async def Sleep(
         self, request: pb.RolloutServiceSleepRequest, context: object
     ) -> pb.RolloutServiceSleepResponse:
-        await asyncio.shield(self._loaded.replica.sleep())
+        for loaded in [self._loaded, *list(self._models.values())[1:]]:
+            await asyncio.shield(loaded.replica.sleep())
         return pb.RolloutServiceSleepResponse()

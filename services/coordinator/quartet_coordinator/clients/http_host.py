@@ -17,13 +17,14 @@ from quartet.rpc.network import is_loopback
 from quartet.telemetry.spans import carrier
 from quartet.v1 import reward_pb2 as pb
 from quartet_coordinator.clients.score_hosts import lateness, read_authority
+from quartet_coordinator.config.agents import Frozen
 from quartet_coordinator.config.schema import Reward
 
-_CONNECTIONS = 32
+CONNECTIONS = 32
 _MOST_REPLY_BYTES = 1 << 20
 
 
-def http_settings(reward: Reward) -> tuple[str, int, Credentials]:
+def http_settings(reward: Reward | Frozen) -> tuple[str, int, Credentials]:
     """Its host, its port and what it is called with."""
     try:
         parts = urlsplit(reward.url or "")
@@ -31,7 +32,7 @@ def http_settings(reward: Reward) -> tuple[str, int, Credentials]:
     except ValueError:
         host = None
     if not host or parts.scheme not in ("http", "https"):
-        raise InputError("a reward's url should have the form https://HOST:PORT/get_reward")
+        raise InputError("a url should have the form https://HOST:PORT/PATH")
     if "@" in parts.netloc:
         raise InputError("a password in a url would be kept in the run folder; use token_env")
     if parts.scheme == "http" and not (is_loopback(host) or reward.plaintext):
@@ -39,6 +40,26 @@ def http_settings(reward: Reward) -> tuple[str, int, Credentials]:
     token = read_token(reward.token_env) if reward.token_env else ""
     tls = Tls(read_authority(reward.ca_file)) if reward.ca_file else None
     return host, port or {"http": 80, "https": 443}[parts.scheme], Credentials(token, tls)
+
+
+def http_client(service: Reward | Frozen) -> httpx2.AsyncClient:
+    return httpx2.AsyncClient(
+        headers=http_settings(service)[2].metadata,
+        verify=ssl.create_default_context(cafile=service.ca_file),
+        limits=httpx2.Limits(max_keepalive_connections=CONNECTIONS),
+        timeout=None,
+        trust_env=False,
+    )
+
+
+async def post(client: httpx2.AsyncClient, url: str, request: object) -> tuple[int, bytes]:
+    """The reply's status and body."""
+    body = b""
+    async with client.stream("POST", url, json=request, headers=carrier()) as response:
+        async for piece in response.aiter_bytes():
+            if len(body := body + piece) > _MOST_REPLY_BYTES:
+                raise httpx2.HTTPError("its reply is over 1 MiB")
+    return response.status_code, body
 
 
 def _number(value: Any) -> float | None:
@@ -65,16 +86,10 @@ class HttpHost:
 
     def __init__(self, reward: Reward) -> None:
         self._reward = reward
-        self._host, self._port, credentials = http_settings(reward)
+        self._host, self._port, _ = http_settings(reward)
         self.away = False
-        self._places = asyncio.Semaphore(_CONNECTIONS)
-        self._client = httpx2.AsyncClient(
-            headers=credentials.metadata,
-            verify=ssl.create_default_context(cafile=reward.ca_file),
-            limits=httpx2.Limits(max_keepalive_connections=_CONNECTIONS),
-            timeout=None,
-            trust_env=False,
-        )
+        self._places = asyncio.Semaphore(CONNECTIONS)
+        self._client = http_client(reward)
 
     async def connect(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -112,13 +127,9 @@ class HttpHost:
             return pb.ScoreResult(id=sample.id, error=f"{self._reward.url}: {summary(error)}")
 
     async def _post(self, request: object) -> bytes:
-        url, body = str(self._reward.url), b""
-        async with self._client.stream("POST", url, json=request, headers=carrier()) as response:
-            async for piece in response.aiter_bytes():
-                if len(body := body + piece) > _MOST_REPLY_BYTES:
-                    raise httpx2.HTTPError("its reply is over 1 MiB")
-        if not response.is_success:
-            raise httpx2.HTTPError(f"status {response.status_code}, {body!r:.200}")
+        status, body = await post(self._client, str(self._reward.url), request)
+        if not 200 <= status < 300:
+            raise httpx2.HTTPError(f"status {status}, {body!r:.200}")
         return body
 
     async def close(self) -> None:

@@ -15,7 +15,7 @@ from quartet_coordinator.clients.pool import Pool
 from quartet_coordinator.clients.specs import model_spec
 from quartet_coordinator.clients.trainer import TrainerClient
 from quartet_coordinator.config.schema import Config
-from quartet_coordinator.types import Group
+from quartet_coordinator.types import Tokens, joined
 
 _CALLS_PER_REPLICA = 64
 # A service, and the id that the model has there.
@@ -44,10 +44,8 @@ class ReferenceClient:
     def replicas(self) -> int:
         return self.pool.seats
 
-    async def logprobs(self, groups: Sequence[Group]) -> list[Floats]:
-        batch = Batch.of(
-            [(g.attempt.prompt.token_ids, t.token_ids) for g in groups for t in g.trajectories]
-        )
+    async def logprobs(self, sequences: Sequence[Tokens]) -> list[Floats]:
+        batch = joined(sequences)
         parts = await self._call(batch, temperature=self._temperature)
         logprobs = np.frombuffer(b"".join(part.data for part in parts), "<f4")
         return np.split(logprobs, batch.target_offsets[1:-1])

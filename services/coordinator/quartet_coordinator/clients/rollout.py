@@ -11,6 +11,7 @@ from quartet.v1 import rollout_pb2 as pb
 from quartet.v1.rollout_pb2_grpc import RolloutServiceStub
 from quartet_coordinator.clients.specs import model_spec, policy_spec, unless_auto
 from quartet_coordinator.config.schema import Config
+from quartet_coordinator.sizing.demand import guest_length
 from quartet_coordinator.sizing.fit import Fit
 from quartet_coordinator.types import Attempt, Group, Trajectory
 
@@ -21,6 +22,7 @@ class Sampling:
     stop_token_ids: Sequence[int]
     stop_strings: Sequence[str]
     version: int = 0
+    frozen: str = ""  # the model's name, if it is not the policy
 
 
 class RolloutClient:
@@ -39,7 +41,7 @@ class RolloutClient:
             model=await policy_spec(peer, config.model.name, config),
             engine=pb.Engine.Value(f"ENGINE_{engine.upper()}"),
             max_length=max_length,
-            gpu_memory_fraction=fit.replica_share,
+            gpu_memory_fraction=max(0.01, fit.replica_share - sum(fit.guest_shares.values())),
             top_k=rollout.kept_tokens,
             top_p=rollout.top_p,
             tensor_parallel=unless_auto(rollout.tensor_parallel)
@@ -53,6 +55,17 @@ class RolloutClient:
             request.draft.CopyFrom(await model_spec(peer, rollout.speculate, config))
         with peer.errors(users_input=True):
             self.loaded = await self._stub.Load(request, metadata=peer.metadata)
+        for guest in config.guests:
+            request = pb.RolloutServiceLoadRequest(
+                model=await model_spec(peer, guest.model, config),
+                engine=request.engine,
+                max_length=guest_length(guest),
+                gpu_memory_fraction=fit.guest_shares.get(guest.name, 1),
+                sleeps=fit.sleeps,
+                frozen=guest.name,
+            )
+            with peer.errors(users_input=True):
+                await self._stub.Load(request, metadata=peer.metadata)
         if config.job != "train":
             self.version = 0
 
@@ -69,13 +82,15 @@ class RolloutClient:
                     prompt_ids=attempt.prompt.token_ids.tobytes(),
                     seeds=attempt.seeds,
                     max_new_tokens=attempt.prompt.max_new_tokens,
+                    continues=attempt.continues,
                 )
                 for attempt in attempts
             ],
             temperature=sampling.temperature,
             stop_token_ids=sampling.stop_token_ids,
             stop_strings=sampling.stop_strings,
-            policy_version=sampling.version,
+            policy_version=max(0, sampling.version),
+            frozen=sampling.frozen,
         )
         arrived: list[dict[int, Trajectory]] = [{} for _ in attempts]
         with self.peer.errors():
@@ -93,6 +108,7 @@ class RolloutClient:
                         text=completion.text,
                         kept_counts=np.frombuffer(completion.kept_counts, "<i4"),
                         kept_ids=np.frombuffer(completion.kept_ids, "<i4"),
+                        prefilled=completion.prefilled_tokens,
                     )
                     if len(group) == len(attempt.seeds):
                         ended.append(Group(attempt, [group[i] for i in range(len(group))]))

@@ -1,7 +1,7 @@
 """Sharing prompts out among the rollout replicas, and again if one is lost."""
 
 import heapq
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 import grpc
 
@@ -11,7 +11,7 @@ from quartet_coordinator.clients.pool import Pool
 from quartet_coordinator.clients.rollout import RolloutClient, Sampling
 from quartet_coordinator.concurrency import together
 from quartet_coordinator.turns import Turn
-from quartet_coordinator.types import Attempt, Group
+from quartet_coordinator.types import Attempt, Group, Trajectory
 
 # Takes groups as they end, all that ended at once, and how many more their share has.
 OnGroups = Callable[[list[Group], int], None]
@@ -40,7 +40,7 @@ class Samplers:
     """
 
     def __init__(self, pool: Pool[RolloutClient], turn: Turn, *, exact: bool) -> None:
-        self.pool, self._turn, self._exact = pool, turn, exact
+        self.pool, self._turn, self.exact = pool, turn, exact
         self._shares = pool.seats
         # Gives the current weights to replicas that lack them.
         self.catch_up: Callable[[], Awaitable[None]] | None = None
@@ -55,16 +55,34 @@ class Samplers:
         loads = [self.pool.outstanding[peer] for peer in self._serving(sampling.version)]
         # It grows with the replicas that are really there, and no loss changes it.
         self._shares = max(self._shares, len(loads))
-        loads = [0] * self._shares if self._exact else loads or [0]
+        loads = [0] * self._shares if self.exact else loads or [0]
         await together(
             self._sample(share, sampling, listener()) for share in divide(attempts, loads)
         )
 
-    async def _choose(self, version: int) -> Peer:
+    async def answer(self, attempts: Sequence[Attempt], sampling: Sampling) -> list[Trajectory]:
+        """In the order of the attempts' groups and their seeds."""
+        groups: list[Group] = []
+        await self.generate(attempts, sampling, lambda: lambda ended, _: groups.extend(ended))
+        groups.sort(key=lambda group: group.attempt.group)
+        return [trajectory for group in groups for trajectory in group.trajectories]
+
+    async def converse(
+        self, homes: Mapping[int, Sequence[Attempt]], sampling: Sampling, on_groups: OnGroups
+    ) -> None:
+        """While the replicas stay, each home is on the same one, which has its earlier turns."""
+        self._shares = max(self._shares, len(self._serving(sampling.version)))
+        shares: dict[int, list[Attempt]] = {}
+        count = self._shares if self.exact else len(self._serving(sampling.version)) or 1
+        for home, attempts in homes.items():
+            shares.setdefault(home % count, []).extend(attempts)
+        await together(self._sample(own, sampling, on_groups, at) for at, own in shares.items())
+
+    async def _choose(self, version: int, home: int | None) -> Peer:
         def free() -> list[Peer]:
-            return [
-                p for p in self._serving(version) if not (self._exact and self.pool.outstanding[p])
-            ]
+            peers = self._serving(version)
+            peers = [peers[home % len(peers)]] if peers and home is not None else peers
+            return [peer for peer in peers if not (self.exact and self.pool.outstanding[peer])]
 
         async def nudge() -> None:
             if self.catch_up and not self._serving(version):
@@ -73,7 +91,9 @@ class Samplers:
         await self.pool.wait(free, nudge)
         return min(free(), key=self.pool.outstanding.__getitem__)
 
-    async def _sample(self, share: list[Attempt], sampling: Sampling, on_groups: OnGroups) -> None:
+    async def _sample(
+        self, share: list[Attempt], sampling: Sampling, on_groups: OnGroups, home: int | None = None
+    ) -> None:
         missing = {attempt.group: attempt for attempt in share}
 
         def on_ended(groups: list[Group]) -> None:
@@ -81,9 +101,9 @@ class Samplers:
                 on_groups(new, len(missing))
 
         while missing:
-            asked = share if self._exact else list(missing.values())
+            asked = share if self.exact else list(missing.values())
             with self.pool.lend(
-                await self._choose(sampling.version), sum(map(_work, asked))
+                await self._choose(sampling.version, home), sum(map(_work, asked))
             ) as replica:
                 try:
                     async with self._turn():

@@ -84,7 +84,9 @@ class ScorerClient:
         """None for a sample that is to be dropped."""
         results: dict[str, pb.ScoreResult] = {}
         pending = samples
-        for pause in _PAUSES:
+        # A judge has tried again by itself, and would only say the same once more.
+        pauses = _PAUSES[: 1 if self.reward.judge else None]
+        for pause in pauses:
             await asyncio.sleep(pause)
             answers = await self._call(pending)
             faults = {sample.id: fault_of(answers.get(sample.id, [])) for sample in pending}
@@ -96,7 +98,8 @@ class ScorerClient:
         if self.reward.drops:
             return [results.get(sample.id) for sample in samples]
         raise QuartetError(
-            f"the reward {self.reward.title} failed {len(_PAUSES)} times on the prompt of line "
+            f"the reward {self.reward.title} failed{f' {len(pauses)} times' * (len(pauses) > 1)} "
+            "on the prompt of line "
             f"{pending[0].id.partition('.')[0]}: {faults[pending[0].id]}\n"
             f"The response was {pending[0].response!r:.200}"
         )
@@ -129,8 +132,16 @@ def chat_messages(messages: Messages) -> list[pb.ChatMessage]:
 class Scorers:
     def __init__(self, hosts: Mapping[Reward, ScoreHost], stop_texts: Mapping[int, str]) -> None:
         self._scorers = [ScorerClient(reward, own) for reward, own in hosts.items()]
-        self._renders = any(reward.is_custom for reward in hosts)
+        self.renders = any(reward.is_custom for reward in hosts)
         self._stop_texts = stop_texts
+
+    @property
+    def titles(self) -> list[str]:
+        return [scorer.reward.title for scorer in self._scorers]
+
+    async def score_alone(self, title: str, sample: pb.Sample) -> float | None:
+        (result,) = await self._scorers[self.titles.index(title)].score([sample])
+        return None if result is None else result.reward
 
     async def score(self, groups: Sequence[Group]) -> list[Score | None]:
         """None for an episode that is dropped."""
@@ -150,8 +161,8 @@ class Scorers:
             response=response,
             label_json=prompt.label_json,
             messages=chat_messages(prompt.messages),
-            rendered_prompt=prompt.rendered if self._renders else "",
-            rendered_response=response + ending if self._renders else "",
+            rendered_prompt=prompt.rendered if self.renders else "",
+            rendered_response=response + ending if self.renders else "",
         )
 
     def _samples(self, group: Group) -> Iterator[pb.Sample]:

@@ -12,7 +12,7 @@ from quartet_coordinator.data.rows import Row
 from quartet_coordinator.data.schedule import seeds
 from quartet_coordinator.data.tokens import Encoder
 from quartet_coordinator.loading import Loader
-from quartet_coordinator.types import Attempt, Group, Prompt, Trajectory
+from quartet_coordinator.types import Attempt, Prompt, Trajectory
 
 # For each replica: enough to fill its batch, and little to lose to an interruption.
 _SAMPLES_AT_ONCE = {"cpu": 64, "gpu": 1024}
@@ -22,12 +22,10 @@ async def respond(
     samplers: Samplers, attempts: Sequence[Attempt], encoder: Encoder, config: Config
 ) -> list[Trajectory]:
     """In the order of the attempts and their seeds."""
-    own, groups = config.eval.temperature, list[Group]()
+    own = config.eval.temperature
     temperature = config.rollout.temperature if own == "auto" else own
     sampling = Sampling(temperature, list(encoder.stop_texts), config.rollout.stop)
-    await samplers.generate(attempts, sampling, lambda: lambda ended, _: groups.extend(ended))
-    groups.sort(key=lambda group: group.attempt.group)
-    return [trajectory for group in groups for trajectory in group.trajectories]
+    return await samplers.answer(attempts, sampling)
 
 
 def generate(model: str, data: str, out: Path, overrides: Sequence[str]) -> None:

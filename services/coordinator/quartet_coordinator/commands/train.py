@@ -66,11 +66,12 @@ async def _run(plan: Plan, start: Progress) -> None:
     async with (
         monitor.serving(plan.folder),
         start_cluster(plan.demand, plan.layout.placements, plan.folder) as cluster,
+        contextlib.aclosing(Team(plan, cluster)) as team,
     ):
         origin = {"models": start.models, "data": start.data_fingerprint}
         record(plan.folder, start.step, origin, filter(None, (s.about for s in cluster.services)))
         with span("load"):
-            await (team := Team(plan, cluster)).load()
+            await team.load()
         with autoscaling(cluster, monitor):
             while not await _attempt(plan, team, start, monitor):
                 await plan.checkpoints.settle()

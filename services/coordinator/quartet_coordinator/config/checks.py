@@ -11,6 +11,7 @@ from quartet.layouts import engine_arguments_obstacle
 from quartet.rpc.network import split_address
 from quartet.v1.trainer_pb2 import HEAD_POLICY, HEAD_REWARD
 from quartet_coordinator.algorithms.base import Algorithm
+from quartet_coordinator.config.agents import Environment, environment_title
 from quartet_coordinator.config.deployment import GpuPlan, Ray
 from quartet_coordinator.config.schema import Config, Model, Shaping
 
@@ -19,7 +20,9 @@ Faults = Iterator[tuple[object, str]]
 
 
 def check_config(config: Config, algorithm: Algorithm) -> None:
-    checks: Faults = itertools.chain(_of_placement(config), _of_large_models(config))
+    checks: Faults = itertools.chain(
+        _of_placement(config), _of_large_models(config), _of_agents(config, algorithm)
+    )
     if config.job == "train":
         own = _of_sampling if algorithm.samples else _of_data_sets
         checks = itertools.chain(checks, _of_any_run(config, algorithm), own(config, algorithm))
@@ -27,7 +30,7 @@ def check_config(config: Config, algorithm: Algorithm) -> None:
         if wrong:
             raise InputError(reason)
     functions = [config.train.estimator, config.train.loss, *(r.function for r in config.scorers)]
-    for file in map(FunctionFile.read, filter(None, functions)):
+    for file in map(FunctionFile.read, filter(None, [*functions, *config.environments])):
         try:
             ast.parse(file.source)
         except (SyntaxError, ValueError) as error:
@@ -54,7 +57,8 @@ def _of_sampling(config: Config, algorithm: Algorithm) -> Faults:
         "rollout.filter_range must go from low to high",
     )
     yield (
-        not config.rewards and (not algorithm.has_teacher or rollout.filter != "none"),
+        not (config.rewards or all(config.environments or [""]))
+        and (not algorithm.has_teacher or rollout.filter != "none"),
         "there is no [[rewards]] table, so there is nothing to learn from or filter by",
     )
     yield (
@@ -139,6 +143,32 @@ def _of_any_run(config: Config, algorithm: Algorithm) -> Faults:
             titles.count(title) > 1 or title == "mean",
             f"give the reward {title} a `name` of its own",
         )
+
+
+def _of_agents(config: Config, algorithm: Algorithm) -> Faults:
+    names, judges = [own.name for own in config.frozen], [own.judge for own in config.scorers]
+    yield len(set(names)) < len(names), "give each [[frozen]] model a name of its own"
+    for judge in filter(None, judges):
+        yield judge not in names, f"the judge {judge} needs a [[frozen]] table with that name"
+    yield (
+        config.environments and not (algorithm.samples and config.job == "train"),
+        f"{algorithm.name if config.job == 'train' else config.job} plays no episodes, so an "
+        "environment does not apply",
+    )
+    yield (
+        not config.environments and config.environment != Environment(),
+        "[environment] needs a function",
+    )
+    titles = [*map(environment_title, config.environments), *(r.title for r in config.scorers)]
+    for title in map(environment_title, config.environments):
+        yield (
+            titles.count(title) > 1 or title == "mean",
+            f"rename the environment {title}, whose metrics would share that name with others",
+        )
+    yield (
+        config.environment.turn_discount < 1 and algorithm.discounts,
+        f"{algorithm.name} discounts by token; use train.gamma for environment.turn_discount",
+    )
 
 
 def _of_placement(config: Config) -> Faults:

@@ -24,11 +24,17 @@ _PATHS = {
     "run.dir",
     "train.estimator",
     "train.loss",
+    "environment.function",
+    "environment.response_template",
+    "data.environment",
+    "data.blend.environment",
+    "frozen.ca_file",
     *(f"{table}.{key}" for table in ("rewards", "eval.rewards") for key in _SCORER_PATHS),
 }
 MODEL_KEYS = {
     *(f"model.{key}" for key in ("name", "reference", "critic", "teacher")),
     "rollout.speculate",
+    "frozen.model",
     "rewards.model",
     "eval.rewards.model",
 }

@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PrivateAttr, field_validator, model_validator
+from pydantic import Field, PrivateAttr, model_validator
 
+from quartet_coordinator.config.agents import Environment, Frozen
 from quartet_coordinator.config.deployment import GpuPlan, Layout, Ray, Services, Weights
 from quartet_coordinator.config.section import (
     Amount,
@@ -15,6 +16,7 @@ from quartet_coordinator.config.section import (
     Positive,
     Section,
     Temperature,
+    TemperatureOrGreedy,
     Text,
 )
 
@@ -74,6 +76,8 @@ class Source(Section):
     """Read only so many rows of `eval` and of `reference`."""
     weight: Positive | None = None
     """Its share of a blend, relative to the others'. Without weights, each row counts once."""
+    environment: Text | None = None
+    """`FILE.py:NAME` of the environment for these rows, in place of `environment.function`."""
     prompt_key: Text = "prompt"
     """The field with the prompt: text, or chat messages. `a.b` and `a.0` reach into a field."""
     prompt_template: Text | None = None
@@ -160,7 +164,7 @@ class Data(Source):
 class Reward(Section):
     """The reward is their weighted sum.
 
-    Each is a `model`, `function`, `rule`, `address` or `url`.
+    Each is a `model`, `function`, `rule`, `judge`, `address` or `url`.
     """
 
     model: Text | None = None
@@ -171,6 +175,12 @@ class Reward(Section):
     """`FILE.py:NAME` of a function `(prompt, response, label)`."""
     rule: Literal["exact", "math", "rouge"] | None = None
     """A built-in check against the row's label."""
+    judge: Text | None = None
+    """The name of a `[[frozen]]` model, which grades each response by the `rubric`."""
+    rubric: Text | None = None
+    """What the judge is to look for."""
+    scale: Annotated[list[int], Field(min_length=2, max_length=2)] = [1, 10]
+    """The judge's lowest and highest grade, which become scores of 0 and 1."""
     address: Text | None = None
     """`HOST:PORT` of your own gRPC `ScoringService`."""
     url: Text | None = None
@@ -184,13 +194,13 @@ class Reward(Section):
     plaintext: bool = False
     """Call that service without TLS, although it is not on loopback."""
     name: Text | None = None
-    """Its name in the metrics. By default the model's, function's or rule's, or `service`."""
+    """Its name in the metrics. By default its model's, function's, rule's or judge's."""
     weight: float = 1.0
     """Multiplies its score."""
     timeout: Positive = 600.0
     """Seconds to wait for one call: a group, or up to 64 samples."""
     on_failure: Literal["auto", "stop", "drop"] = "auto"
-    """What becomes of an episode that cannot be scored. `auto` drops for `math`, and else stops."""
+    """What becomes of an episode that cannot be scored. `auto` drops for `math` and judges."""
 
     @property
     def is_custom(self) -> bool:
@@ -198,12 +208,21 @@ class Reward(Section):
 
     @property
     def drops(self) -> bool:
-        return self.on_failure == "drop" or (self.on_failure == "auto" and self.rule == "math")
+        by_text = self.rule == "math" or bool(self.judge)
+        return self.on_failure == "drop" or (self.on_failure == "auto" and by_text)
+
+    def __hash__(self) -> int:
+        return hash(self.model_dump_json())
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
-        if [self.model, self.function, self.rule, self.address, self.url].count(None) != 4:
-            raise ValueError("give exactly one of model, function, rule, address and url")
+        kinds = [self.model, self.function, self.rule, self.judge, self.address, self.url]
+        if sum(map(bool, kinds)) != 1:
+            raise ValueError("give exactly one of model, function, rule, judge, address and url")
+        if bool(self.judge) != bool(self.rubric):
+            raise ValueError("a judge and a rubric need each other")
+        if not 0 <= self.scale[0] < self.scale[1]:
+            raise ValueError("scale must go from low to high, and not below 0")
         if not self.is_custom and (self.token_env or self.ca_file or self.plaintext):
             raise ValueError("token_env, ca_file and plaintext are for an address or a url")
         if self.certs and not self.address:
@@ -218,8 +237,8 @@ class Reward(Section):
 
     @property
     def title(self) -> str:
-        source = Path(self.model).name if self.model else self.function or self.rule or "service"
-        return self.name or str(source).rpartition(":")[2]
+        source = Path(self.model).name if self.model else self.function or self.rule or self.judge
+        return self.name or (source or "service").rpartition(":")[2]
 
 
 class Rollout(Section):
@@ -424,15 +443,8 @@ class Eval(Section):
     """Also evaluate after every so many steps."""
     samples_per_prompt: Count = 1
     """Responses to each held-out prompt."""
-    temperature: Amount | Auto = "auto"
+    temperature: TemperatureOrGreedy | Auto = "auto"
     """0 is greedy. `auto` is `rollout.temperature`."""
-
-    @field_validator("temperature")
-    @classmethod
-    def _greedy_or_warm(cls, value: float | str) -> float | str:
-        if isinstance(value, float) and 0 < value < 0.01:
-            raise ValueError("it should be 0, or at least 0.01")
-        return value
 
 
 class Config(Section):
@@ -442,6 +454,8 @@ class Config(Section):
     model: Model
     data: Data
     rewards: list[Reward] = []
+    environment: Environment = Environment()
+    frozen: list[Frozen] = []
     shaping: Shaping = Shaping()
     rollout: Rollout = Rollout()
     train: Train = Train()
@@ -468,3 +482,19 @@ class Config(Section):
     def scorers(self) -> list[Reward]:
         """Those that are trained on, and those that are only watched."""
         return [*self.rewards, *self.eval.rewards]
+
+    def environment_of(self, source: Source) -> str:
+        """Empty for one scored turn."""
+        return source.environment or self.environment.function or ""
+
+    @property
+    def environments(self) -> list[str]:
+        """Those of all the data, or none if that is only ever one scored turn."""
+        used = (source for source in self.data.sources if source.train or source.eval)
+        references = list(dict.fromkeys(map(self.environment_of, used)))
+        return references if any(references) else []
+
+    @property
+    def guests(self) -> list[Frozen]:
+        """The frozen models that rollout replicas hold."""
+        return [model for model in self.frozen if not model.url]

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Amount = Annotated[float, Field(ge=0)]
@@ -13,6 +13,15 @@ Temperature = Annotated[float, Field(ge=0.01)]
 Text = Annotated[str, Field(min_length=1)]
 Gpus = Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)]
 Auto = Literal["auto"]
+
+
+def _greedy_or_warm(value: float) -> float:
+    if 0 < value < 0.01:
+        raise ValueError("it should be 0, or at least 0.01")
+    return value
+
+
+TemperatureOrGreedy = Annotated[Amount, AfterValidator(_greedy_or_warm)]
 
 
 class Section(BaseModel):

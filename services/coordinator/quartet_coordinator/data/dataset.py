@@ -37,6 +37,8 @@ class Dataset:
         self.cramped = 0  # prompts that leave less room than rollout.max_new_tokens
 
         read: readers.Reader[Any] = method.read if method else readers.prompts
+        if config.environments:
+            self.max_length = min(self.encoder.max_length, config.environment.max_tokens)
         sources = [source for source in data.sources if source.train]
         parts = [self._read(source, "train", read) for source in sources]
         held_out = np.concatenate([self._read(source, "eval", read) for source in data.sources])

@@ -51,7 +51,10 @@ def prompts(row: Row, encoder: Encoder) -> Reading[Prompt]:
         content = at_last_answer(row.content("messages_key"))[0]
     if any(reward.rule for reward in encoder.config.scorers):
         row.check_answer()
-    return Reading([encoder.prompt(content, row.id, row.label_json)], content)
+    prompt = encoder.prompt(content, row.id, row.label_json)
+    if environment := encoder.config.environment_of(row.source):
+        prompt = replace(prompt, environment=environment)
+    return Reading([prompt], content)
 
 
 def _fitted(

@@ -5,8 +5,9 @@ import contextlib
 import itertools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from transformers import GenerationConfig
@@ -38,6 +39,13 @@ def read_template(setting: str) -> str:
         raise InputError(f"cannot read data.chat_template: {summary(error)}") from error
 
 
+def continuation(encode: Callable[[str], list[int]], before: str, text: str) -> list[int]:
+    """The ids of `text` as within the whole, unless a token would then span the two."""
+    context = encode(before[-_CONTEXT_CHARACTERS:])
+    both = encode(before[-_CONTEXT_CHARACTERS:] + text)
+    return both[len(context) :] if both[: len(context)] == context else encode(text)
+
+
 class Encoder:
     def __init__(self, config: Config) -> None:
         self.config, self._name, self._data = config, config.model.name, config.data
@@ -48,7 +56,7 @@ class Encoder:
             )
         self.vocab_size: int = model.get_text_config().vocab_size
         self.tokenizer = load_tokenizer(self._name)
-        self._opening = opening_ids(self.tokenizer)
+        self.opening = opening_ids(self.tokenizer)
         limits = [context_length(model), self._data.max_length]
         self.max_length = min((n for n in limits if isinstance(n, int)), default=2**31 - 1)
         if self._data.chat_template:
@@ -102,18 +110,12 @@ class Encoder:
             raise BadRow("it has a token that the tokenizer knows, but the model lacks")
         return ids
 
-    def _continuation(self, before: str, text: str) -> list[int]:
-        """As within the whole text, unless a token would then span the two."""
-        context = self.ids(before[-_CONTEXT_CHARACTERS:])
-        both = self.ids(before[-_CONTEXT_CHARACTERS:] + text)
-        return both[len(context) :] if both[: len(context)] == context else self.ids(text)
-
     def encode(self, pieces: Sequence[Piece], *, plain: bool) -> Tokens:
         """Plain text gets the tokenizer's opening tokens and EOS; a template writes its own."""
-        ids, before = self._opening * plain, ""
+        ids, before = self.opening * plain, ""
         mask = [False] * len(ids)
         for text, trained in pieces:
-            ids += self._continuation(before, text) if before else self.ids(text)
+            ids += continuation(self.ids, before, text) if before else self.ids(text)
             mask += [trained] * (len(ids) - len(mask))
             before = text or before
         end = self.tokenizer.eos_token_id
@@ -136,11 +138,12 @@ class Encoder:
         cause = "data.chat is false" if self._data.chat is False else cause
         raise BadRow(f"chat messages need a chat template, but {cause}")
 
-    def render(self, messages: Messages, *, to_answer: bool) -> str:
+    def render(self, messages: Messages, *, to_answer: bool, tools: Sequence[Any] = ()) -> str:
         begun = to_answer and bool(messages) and messages[-1]["role"] == "assistant"
         try:
             text = self.tokenizer.apply_chat_template(
                 [dict(message) for message in messages],
+                tools=list(tools) or None,
                 tokenize=False,
                 add_generation_prompt=to_answer and not begun,
                 continue_final_message=begun,
@@ -225,7 +228,7 @@ class Encoder:
     def _prompt_ids(self, content: Content) -> tuple[Messages, str, list[int]]:
         if not self.chat:
             (text,) = self.check_plain(content)
-            return (), self.decode(self._opening) + text, self._opening + self.ids(text)
+            return (), self.decode(self.opening) + text, self.opening + self.ids(text)
         messages = self.conversation(content)
         rendered = self.render(messages, to_answer=True)
         return messages, rendered, self.ids(rendered)

@@ -42,6 +42,14 @@ _MAY_CHANGE = (
     "rewards.on_failure",
     "rewards.timeout",
     "rewards.token_env",
+    "environment.timeout",
+    "environment.max_failure_share",
+    "environment.workers",
+    "frozen.url",
+    "frozen.token_env",
+    "frozen.ca_file",
+    "frozen.plaintext",
+    "frozen.timeout",
     "rollout.engine",
     "rollout.replicas",
     "rollout.tensor_parallel",
@@ -94,6 +102,7 @@ class RunFolder:
         self.notes = path / "cache"
         self.metrics = path / "metrics.jsonl"
         self.samples = path / "samples.jsonl"
+        self.records = path / "records.jsonl"
         self._config = path / "config.toml"
         self.control = path / ".control.json"
         self.provenance = path / "provenance.json"

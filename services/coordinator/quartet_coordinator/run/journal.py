@@ -1,4 +1,4 @@
-"""metrics.jsonl and samples.jsonl."""
+"""The run's JSONL files, which go back with it to a checkpoint."""
 
 import itertools
 import json
@@ -10,7 +10,7 @@ from typing import Any
 
 from quartet_coordinator.metrics import Metrics
 from quartet_coordinator.run.folder import RunFolder
-from quartet_coordinator.types import Episode
+from quartet_coordinator.types import Dialogue, Episode
 
 
 def _append(path: Path, records: Iterable[Mapping[str, object]]) -> None:
@@ -23,24 +23,31 @@ def _read(path: Path) -> Iterator[dict[str, Any]]:
         yield from map(json.loads, file)
 
 
+def _dialogue_fields(dialogue: Dialogue | None) -> dict[str, object]:
+    names = ("environment", "number", "role", "limit", "turn_rewards", "messages")
+    return {name: getattr(dialogue, name) for name in names} if dialogue else {}
+
+
 class Journal:
     def __init__(self, folder: RunFolder, logged_samples: int) -> None:
         self._folder = folder
-        self._files = [folder.metrics, folder.samples]
+        self._files = [folder.metrics, folder.samples, folder.records]
         self._logged_samples = logged_samples
 
     def rewind(self, sizes: Mapping[str, int]) -> None:
         """Drop what came after a checkpoint, since those steps are about to be taken again."""
-        for path in self._files:
-            path.touch()
+        self._folder.metrics.touch()
+        for path in filter(Path.exists, self._files):
             os.truncate(path, min(path.stat().st_size, sizes.get(path.name, 0)))
 
     def sync(self) -> dict[str, int]:
         """Put the files on disk, and return their sizes for a checkpoint."""
-        for path in self._files:
+        sizes = {}
+        for path in filter(Path.exists, self._files):
             with path.open("a") as file:
                 os.fsync(file)
-        return {path.name: path.stat().st_size for path in self._files}
+            sizes[path.name] = path.stat().st_size
+        return sizes
 
     def add_samples(self, step: int, episodes: Sequence[Episode]) -> None:
         samples = (
@@ -50,10 +57,13 @@ class Journal:
                 "prompt": episode.prompt.text,
                 "response": episode.trajectory.text,
                 "reward": episode.score.reward,
+                **_dialogue_fields(episode.dialogue),
             }
             for episode in episodes[: self._logged_samples]
         )
         _append(self._folder.samples, samples)
+        if records := [own for e in episodes if e.dialogue for own in e.dialogue.records]:
+            _append(self._folder.records, records)
 
     def add_metrics(self, step: int, metrics: Metrics) -> None:
         # JSON has no NaN or infinity.

@@ -38,6 +38,7 @@ def revisions(config: Config, earlier: Mapping[str, str]) -> dict[str, str]:
     """A hub model stays at its `earlier` commit. A folder cannot, so a change to one is refused."""
     model, found = config.model, {}
     names = [model.name, model.reference, model.critic, model.teacher]
+    names += [guest.model for guest in config.guests]
     for name in filter(None, [*names, *(reward.model for reward in config.rewards)]):
         if not Path(name).is_dir():
             _commits.update({name: earlier[name]} if earlier.get(name) else {})

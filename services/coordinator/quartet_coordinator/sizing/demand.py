@@ -1,17 +1,22 @@
 """A run's models, and the work of one step."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 from quartet.errors import InputError
-from quartet.pretrained import load_config
+from quartet.pretrained import context_length, load_config
 from quartet.v1.trainer_pb2 import HEAD_POLICY
 from quartet_coordinator.algorithms import ALGORITHMS
+from quartet_coordinator.config.agents import Frozen
 from quartet_coordinator.config.schema import Config
 from quartet_coordinator.data.dataset import Dataset
 from quartet_coordinator.needs import needed_roles, scorers_of
 from quartet_coordinator.sizing.shape import Shape
+
+
+def guest_length(guest: Frozen) -> int:
+    return min(guest.max_length, context_length(load_config(guest.model)) or guest.max_length)
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,9 @@ class Work:
         if config.job == "train" and not ALGORITHMS[config.algorithm].samples:
             return cls(config.train.batch_size, 1, 0, mean, longest)
         most = rollout.max_new_tokens
+        if config.environments:
+            context = context_length(load_config(config.model.name)) or 2**31
+            most = max(1, min(config.environment.max_tokens, context) - longest)
         return cls(rollout.prompts_per_step, rollout.samples_per_prompt, mean, most, longest + most)
 
     @classmethod
@@ -61,6 +69,7 @@ class Demand:
     # By role: `rollout`, `trainer`, `critic`, `reference` and `teacher`; and `draft`.
     shapes: dict[str, Shape]
     scorers: list[Shape]
+    guests: dict[str, Shape] = field(default_factory=dict)  # frozen models on each replica
 
     @classmethod
     def of(cls, config: Config, work: Work) -> Self:
@@ -76,7 +85,8 @@ class Demand:
             # It may be known only to the host of a reward service.
             with contextlib.suppress(InputError):
                 scorers.append(Shape.of(load_config(name), has_logits=False))
-        return cls(config, work, shapes, scorers)
+        guests = {guest.name: Shape.of(load_config(guest.model)) for guest in config.guests}
+        return cls(config, work, shapes, scorers, guests)
 
     @property
     def frozen(self) -> list[Shape]:

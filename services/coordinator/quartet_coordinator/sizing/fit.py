@@ -11,6 +11,7 @@ from quartet_coordinator.sizing.memory import (
     TrainerLayout,
     cache_per_token,
     frozen_memory,
+    guest_memory,
     number_bytes,
     replica_memory,
     trainer_memory,
@@ -47,6 +48,7 @@ class Fit:
     peak: dict[str, float] = field(default_factory=dict)
     floor: dict[str, float] = field(default_factory=dict)
     host: dict[str, float] = field(default_factory=dict)  # offloaded or asleep, for such a device
+    guest_shares: dict[str, float] = field(default_factory=dict)  # parts of `replica_share`
 
     def tight(self, hardware: Hardware) -> list[str]:
         return [role for role, peak in self.peak.items() if peak > USABLE * hardware.memory]
@@ -145,7 +147,9 @@ def _fit(demand: Demand, seats: Sequence[Seat], hardware: Hardware, sleeps: bool
         fits.append(Fit(sleeps, chosen_layouts, share, own | memory))
     fits = [_with_loads(each, seats, adapted=bool(demand.config.model.lora_rank)) for each in fits]
     roomy = (each for each in fits if not set(each.tight(hardware)) & {*TRAINERS})
-    return next(roomy, fits[-1])
+    guests = guest_memory(demand, hardware).items() if hardware.cuda else ()
+    shares = {name: min(USABLE, max(0.01, size / hardware.memory)) for name, size in guests}
+    return replace(next(roomy, fits[-1]), guest_shares=shares)
 
 
 def fit(demand: Demand, seats: Sequence[Seat], hardware: Hardware) -> Fit:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from quartet_coordinator.sizing.demand import Demand
+from quartet_coordinator.sizing.demand import Demand, guest_length
 from quartet_coordinator.sizing.hardware import GIB, Hardware
 from quartet_coordinator.sizing.shape import Shape
 
@@ -11,6 +11,7 @@ _PROCESS = {True: 1.5 * GIB, False: 0.5 * GIB}
 # What the allocator loses between tensors that come and go.
 _SLACK = {True: 1.15, False: 1.3}
 _FOUR_BIT = 0.516
+_GUEST_CONVERSATIONS = 8
 # By whether the device is a GPU, as the services have them.
 MICRO_BATCH_TOKENS = {True: 16384, False: 2048}
 _CHUNK_LOGITS = {True: 1 << 28, False: 3 << 24}
@@ -120,11 +121,23 @@ def _inference(shape: Shape, size: int, tokens: float, logits: float, hardware: 
     return passing * _SLACK[hardware.cuda]
 
 
+def guest_memory(demand: Demand, hardware: Hardware) -> dict[str, float]:
+    """Of each frozen model, on a replica's first GPU, with a cache for a few conversations."""
+    size, needs = number_bytes(demand, hardware), {}
+    for guest in demand.config.guests:
+        shape, tokens = demand.guests[guest.name], MICRO_BATCH_TOKENS[hardware.cuda]
+        cache = 2 * shape.layers * shape.keys * size * _GUEST_CONVERSATIONS * guest_length(guest)
+        passing = _inference(shape, size, tokens, 1024, hardware)
+        needs[guest.name] = _weights(shape, size) + hardware.cuda * (cache + passing)
+    return needs
+
+
 def replica_memory(demand: Demand, workers: int, tokens: float, hardware: Hardware) -> Memory:
     """Of one of its workers, with a cache for so many tokens."""
     shape, size, work = demand.shapes["rollout"], number_bytes(demand, hardware), demand.work
     weights = _weights(shape, size, four_bit=demand.config.model.four_bit) / workers
     weights += _weights(draft, size) / workers if (draft := demand.shapes.get("draft")) else 0
+    weights += sum(guest_memory(demand, hardware).values())
     at_once = min(MICRO_BATCH_TOKENS[hardware.cuda], max(work.groups * work.prompt, work.sequences))
     passing = _inference(shape, size, at_once / workers, min(work.sequences, 1024), hardware)
     cache = cache_per_token(demand, hardware) * tokens / workers

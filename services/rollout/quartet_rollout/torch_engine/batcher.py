@@ -58,6 +58,8 @@ class Batcher:
     def restart(self, version: int) -> None:
         """The weights have changed: compute the running samples' keys and values again."""
         self._version = version
+        if "_runner" in vars(self):
+            self._runner.forget()
         for family in self._running[::-1]:
             self._runner.release(family)
         for family in self._running:
@@ -73,9 +75,12 @@ class Batcher:
             families = self._running
             logits = self._head.logits(self._runner.decode(families))
         self._sample(families, logits)
-        ended = [(family.request, response) for family in families for response in family.retire()]
+        ended = [(family, member) for family in families for member in family.retire()]
+        for family, member in ended:
+            if family.continues is not None:
+                self._runner.remember(family, member)
         self._release([family for family in families if not family.members])
-        return ended
+        return [(family.request, family.response(member)) for family, member in ended]
 
     def _admit(self) -> list[Family]:
         admitted: list[Family] = []
@@ -89,7 +94,7 @@ class Batcher:
                 and self._runner.fits([*self._running, family])
             ):
                 break
-            tokens += len(family.prompt)
+            tokens += len(family.prompt) - (family.continues or 0)
             admitted.append(self._waiting.popleft())
             self._running.append(family)
         return admitted

@@ -4,6 +4,7 @@ Decoding is bound by reading the cache. With a row per family, each step reads a
 its samples, in place, in a single attention call; a mask keeps siblings apart.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from quartet.models.attention import LayerRules, additive_mask, masked_attention
 from quartet.models.segments import SegmentLayout
+from quartet_rollout.torch_engine.prefixes import States
 
 PROMPT, _EMPTY = -1, -2
 
@@ -50,6 +52,14 @@ class FamilyCache:
             for tensor in pair:
                 tensor[target, :, :slots] = tensor[source, :, :slots]
 
+    def read(self, row: int, place: int) -> States:
+        """A copy of the prompt and of one member's tokens."""
+        slots = ((self.owners[row] == place) | (self.owners[row] == PROMPT)).nonzero()[:, 0]
+        return {
+            layer: [tensor[row].transpose(0, 1).index_select(0, slots) for tensor in pair]
+            for layer, pair in self.layers.items()
+        }
+
     def write(self, layer: nn.Module, rows: Tensor, slots: Tensor, k: Tensor, v: Tensor) -> None:
         if layer not in self.layers:
             height, width = self.owners.shape
@@ -66,6 +76,7 @@ class PrefillLayout:
 
     cache: FamilyCache
     packed: SegmentLayout
+    earlier: Sequence[States]  # of tokens that are not computed again, and come after all others
     rows: Tensor  # [tokens], like the three below
     slots: Tensor
     owners: Tensor
@@ -80,6 +91,8 @@ class PrefillLayout:
     def attend(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, rules: LayerRules
     ) -> Tensor:
+        if self.earlier:
+            k, v = map(torch.cat, zip((k, v), *(own[layer] for own in self.earlier), strict=True))
         self.cache.write(layer, self.rows, self.slots, k, v)
         return self.packed.attend(layer, q, k, v, rules)
 

@@ -51,7 +51,7 @@ class TorchEngine:
         if self._device.type == "cpu":
             return _CPU_CACHE_BYTES
         share = torch.cuda.get_device_properties(self._device).total_memory * fraction
-        return int((share - torch.cuda.memory_allocated(self._device)) * _GPU_CACHE_SHARE)
+        return int((share - self._policy.model.get_memory_footprint()) * _GPU_CACHE_SHARE)
 
     async def generate(
         self, groups: Sequence[Group], sampling: Sampling

@@ -38,6 +38,8 @@ class Family:
     max_new_tokens: int
     sampling: Sampling
     members: list[Member]  # those still running
+    continues: int | None = None  # as in `Group`
+    prefilled: int = 0  # tokens of its prompt that were computed, and not yet reported
     size: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -47,16 +49,15 @@ class Family:
     def split(cls, request: int, position: int, group: Group, sampling: Sampling) -> list["Family"]:
         members = [Member(i, i % MOST_MEMBERS, seed) for i, seed in enumerate(group.seeds)]
         parts = [members[i : i + MOST_MEMBERS] for i in range(0, len(members), MOST_MEMBERS)]
-        return [
-            cls(request, position, group.prompt, group.max_new_tokens, sampling, p) for p in parts
-        ]
+        shared = request, position, group.prompt, group.max_new_tokens, sampling
+        return [cls(*shared, part, group.continues) for part in parts]
 
     @property
     def most_tokens(self) -> int:
         """The most that it can ever have in the cache."""
         return len(self.prompt) + self.size * (self.max_new_tokens - 1)
 
-    def retire(self) -> list[Response]:
+    def retire(self) -> list[Member]:
         """Remove and return the members that have ended."""
         ended = [
             member
@@ -66,14 +67,11 @@ class Family:
             or self.sampling.completes_stop_string(member.token_ids)
         ]
         self.members = [member for member in self.members if member not in ended]
-        return [
-            Response(
-                self.group,
-                m.index,
-                np.array(m.token_ids, "<i4"),
-                np.array(m.logprobs, "<f4"),
-                m.versions,
-                m.kept,
-            )
-            for m in ended
-        ]
+        return ended
+
+    def response(self, member: Member) -> Response:
+        prefilled, self.prefilled = self.prefilled, 0
+        ids, logprobs = np.array(member.token_ids, "<i4"), np.array(member.logprobs, "<f4")
+        return Response(
+            self.group, member.index, ids, logprobs, member.versions, member.kept, prefilled
+        )

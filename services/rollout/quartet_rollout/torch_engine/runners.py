@@ -19,6 +19,7 @@ from quartet_rollout.torch_engine.cache import (
 )
 from quartet_rollout.torch_engine.family import Family, Member
 from quartet_rollout.torch_engine.graphs import CapturedSteps
+from quartet_rollout.torch_engine.prefixes import Prefixes, States
 
 
 class Runner(Protocol):
@@ -32,6 +33,11 @@ class Runner(Protocol):
         """Feed each member its last token. Returns [members, hidden]."""
 
     def release(self, family: Family) -> None: ...
+
+    def remember(self, family: Family, member: Member) -> None:
+        """It has ended, and a later prompt may go on from it."""
+
+    def forget(self) -> None: ...
 
 
 def _round_up(count: int, steps: int, least: int = 1) -> int:
@@ -49,40 +55,75 @@ class SharedPromptRunner:
         self._captured = CapturedSteps(self._step) if model.device.type == "cuda" else None
         # One token through the model shows the shape of each layer's keys and values.
         self._cache.resize(1, 1)
-        self._run_packed([0], [Segment(range(1))], [(0, 0, PROMPT)])
-        self._most_slots = cache_bytes // self._cache.bytes_per_slot
+        self._run_packed([0], [Segment(range(1))], [(0, 0, PROMPT)], [0], [])
+        self._all_slots = self._most_slots = cache_bytes // self._cache.bytes_per_slot
+        self._prefixes = Prefixes(self._all_slots // 2)
 
     def fits(self, families: Sequence[Family]) -> bool:
         slots = _round_up(max(family.most_tokens for family in families), 4, 64)
         return _round_up(len(families), 2) * slots <= self._most_slots
 
+    def remember(self, family: Family, member: Member) -> None:
+        self._most_slots = self._all_slots // 2
+        ids = np.concatenate([family.prompt, np.array(member.token_ids[:-1], "<i4")])
+        self._prefixes.put(ids, self._cache.read(self._rows.index(family), member.place))
+
+    def forget(self) -> None:
+        self._prefixes.clear()
+
+    def _recall(self, family: Family) -> tuple[int, States | None]:
+        """How many of its prompt's tokens are known. A response's last was never an input."""
+        count = max(0, (family.continues or 0) - 1)
+        states = self._prefixes.take(family.prompt[:count], family.size)
+        return count if states else 0, states
+
     def prefill(self, families: Sequence[Family]) -> Tensor:
+        recalled = list(map(self._recall, families))
+        runs = [
+            [(PROMPT, family.prompt[known:].tolist())]
+            + [(m.place, m.token_ids[:-1]) for m in family.members if len(m.token_ids) > 1]
+            for family, (known, _) in zip(families, recalled, strict=True)
+        ]
+        computed = sum(len(tokens) for own in runs for _, tokens in own)
         segments: list[Segment] = []
         ids: list[int] = []
+        ends: list[int] = []
         places: list[tuple[int, int, int]] = []  # each token's row, slot and owner
-        for family in families:
-            prompt = range(len(ids), len(ids) + len(family.prompt))
-            runs = [(PROMPT, family.prompt.tolist())]
-            runs += [(m.place, m.token_ids[:-1]) for m in family.members if len(m.token_ids) > 1]
-            for owner, tokens in runs:
+        earlier: list[tuple[int, int, int]] = []
+        for family, (known, _), own_runs in zip(families, recalled, runs, strict=True):
+            row, prompt = len(self._rows), range(len(ids), len(ids) + len(family.prompt) - known)
+            past = range(computed + len(earlier), computed + len(earlier) + known)
+            earlier += [(row, slot, PROMPT) for slot in range(known)]
+            for owner, tokens in own_runs:
                 own = range(len(ids), len(ids) + len(tokens))
-                segments.append(Segment(own) if owner == PROMPT else Segment(own, prompt))
-                places += [(len(self._rows), token - prompt.start, owner) for token in own]
+                # Members have tokens here only after an update, when nothing is known.
+                segments.append(Segment(own, past if owner == PROMPT else prompt))
+                places += [(row, known + token - prompt.start, owner) for token in own]
                 ids += tokens
+            ends.append(prompt[-1])
             self._rows.append(family)
-            self._used[family] = len(ids) - prompt.start
+            self._used[family] = known + len(ids) - prompt.start
+            family.prefilled += len(prompt)
         self._reserve()
-        return self._run_packed(ids, segments, places)
+        states = [own for _, own in recalled if own]
+        return self._run_packed(ids, segments, places + earlier, ends, states)
 
     def _run_packed(
-        self, ids: list[int], segments: list[Segment], places: list[tuple[int, int, int]]
+        self,
+        ids: list[int],
+        segments: list[Segment],
+        places: list[tuple[int, int, int]],
+        ends: list[int],
+        earlier: Sequence[States],
     ) -> Tensor:
-        """Returns the state at the end of each prompt."""
-        ends = self._tensor(np.array([s.own[-1] for s in segments if not s.context]))
-        packed = SegmentLayout(segments, self._model.device)
+        """Returns the states at `ends`."""
+        packed, read = SegmentLayout(segments, self._model.device), self._tensor(np.array(ends))
         rows, slots, owners = self._tensor(np.array(places).T)
-        layout = PrefillLayout(self._cache, packed, rows, slots, owners, packed.positions, ends)
-        return run_layers(self._model, self._tensor(np.array(ids)), layout.positions, layout)[ends]
+        # In a prompt, a token's slot is its position.
+        positions = torch.cat([packed.positions, slots[len(ids) :]])
+        layout = PrefillLayout(self._cache, packed, earlier, rows, slots, owners, positions, read)
+        inputs = self._tensor(np.array(ids))
+        return run_layers(self._model, inputs, positions[: len(ids)], layout)[read]
 
     def decode(self, families: Sequence[Family]) -> Tensor:
         rows = {family: row for row, family in enumerate(self._rows)}
@@ -150,6 +191,7 @@ class PlainRunner:
             rows = {member: row * begun for row, member in enumerate(family.members)}
             self._caches[family] = cache, rows
             states.append(hidden)
+            family.prefilled += len(family.prompt)
         return torch.cat(states)
 
     def decode(self, families: Sequence[Family]) -> Tensor:
@@ -171,3 +213,9 @@ class PlainRunner:
 
     def release(self, family: Family) -> None:
         del self._caches[family]
+
+    def remember(self, family: Family, member: Member) -> None:
+        """A model's own cache cannot be cut to one member, so each turn reads all before it."""
+
+    def forget(self) -> None:
+        pass

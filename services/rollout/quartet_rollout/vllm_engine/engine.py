@@ -120,7 +120,8 @@ class VllmEngine:
             str(next(self._ids)),
             lora_request=self._inbox and self._inbox.request,
         )
-        output = [result async for result in stream][-1].outputs[0]
+        result = [result async for result in stream][-1]
+        output, prefilled = result.outputs[0], len(group.prompt) - (result.num_cached_tokens or 0)
         if output.finish_reason == "abort":
             raise StateError("an update of the weights failed while it was sampling")
         if output.finish_reason not in ("stop", "length"):
@@ -130,9 +131,8 @@ class VllmEngine:
         labels = [(span.start, span.version) for span in output.weight_versions]
         versions = [(start, int(label) if label.isdecimal() else 0) for start, label in labels]
         kept = output.sampling_mask.token_ids if self._truncation else ()
-        return Response(
-            position, index, np.array(output.token_ids, "<i4"), logprobs, versions, kept
-        )
+        ids = np.array(output.token_ids, "<i4")
+        return Response(position, index, ids, logprobs, versions, kept, prefilled)
 
     async def join_route(self, workers: Sequence[rollout_pb2.Membership]) -> None:
         if self._inbox:

@@ -1,0 +1,32 @@
+"""Arithmetic that is too hard for the model without its calculator."""
+
+import operator
+import re
+
+import quartet
+
+OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+
+
+def calculator(expression: str) -> int:
+    """Work out an expression such as 12 * 34."""
+    found = re.fullmatch(r"(\d{1,12}) ?([-+*]) ?(\d{1,12})", expression.strip())
+    if not found:
+        raise ValueError("give two whole numbers, with +, - or * between them")
+    return OPERATIONS[found[2]](int(found[1]), int(found[3]))
+
+
+# A model this small has to be shown a call once.
+CALL = {"name": "calculator", "arguments": {"expression": "58 * 71"}}
+DEMONSTRATION = [
+    {"role": "user", "content": "What is 58 * 71?"},
+    {"role": "assistant", "tool_calls": [{"id": "call00001", "function": CALL}]},
+    {"role": "tool", "tool_call_id": "call00001", "content": "4118"},
+    {"role": "assistant", "content": "It is 4118."},
+]
+
+
+async def play(episode: quartet.Episode) -> None:
+    chat = episode.chat(tools=[calculator])
+    answer = await chat.send([*DEMONSTRATION, *episode.messages])
+    chat.reward = float(re.findall(r"-?\d+", answer)[-1:] == [str(episode.label)])

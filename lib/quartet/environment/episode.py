@@ -1,0 +1,168 @@
+"""What an environment is written against. Tokens and models stay with the coordinator."""
+
+import asyncio
+import math
+import random
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, SupportsFloat
+
+from quartet.environment.tools import Tool, answer_call
+
+Message = Mapping[str, Any]
+# Asks the coordinator, by the request's kind and its fields.
+Ask = Callable[..., Awaitable[Any]]
+POLICY = "policy"
+
+
+class LimitReached(Exception):
+    """The episode has used up its `turns` or its `tokens`. Uncaught, it ends the episode."""
+
+
+def _finite(value: object, what: str) -> float:
+    if not (isinstance(value, SupportsFloat) and math.isfinite(value)):
+        raise TypeError(f"{what} must be a finite number, not {value!r:.80}")
+    return float(value)
+
+
+class _Agent:
+    def __init__(self, number: int, role: str | None, *, train: bool) -> None:
+        self.role = str(role or ("agent" if number == 0 else f"agent-{number + 1}"))
+        self.reward: float | None = None
+        self._number, self._train = number, train
+        self._turn_rewards: list[float | None] = []
+
+    def _outcome(self) -> dict[str, Any]:
+        reward = None if self.reward is None else _finite(self.reward, f"{self.role}'s reward")
+        turns = self._turn_rewards if isinstance(self, Chat) else None
+        return {"role": self.role, "train": self._train, "reward": reward, "turn_rewards": turns}
+
+
+class Endpoint(_Agent):
+    """The policy behind OpenAI's chat completions API, for this episode only."""
+
+    base_url: str
+    api_key: str
+
+    @property
+    def environ(self) -> dict[str, str]:
+        """For a program that makes its own client."""
+        return {"OPENAI_BASE_URL": self.base_url, "OPENAI_API_KEY": self.api_key}
+
+
+class Chat(_Agent):
+    """One agent's conversation. If the policy speaks in it, it becomes one trajectory."""
+
+    def __init__(
+        self,
+        episode: "Episode",
+        number: int,
+        role: str | None,
+        model: str,
+        system: str | None,
+        tools: Sequence[Tool | Callable[..., Any]],
+        *,
+        train: bool,
+    ) -> None:
+        super().__init__(number, role, train=train)
+        self.messages: list[Message] = []
+        self._episode, self._model, self._system = episode, model, system
+        self._tools = {tool.name: tool for tool in map(Tool.of, tools)}
+        self._turn = asyncio.Lock()
+
+    async def send(
+        self, message: str | Sequence[Message], *, max_new_tokens: int | None = None
+    ) -> str:
+        """Add a user turn or some messages, run any tools that the model calls, and return the
+        text of its answer.
+        """
+        if not isinstance(message, str | list | tuple):
+            raise TypeError(f"send takes text or a list of messages, not {message!r:.80}")
+        async with self._turn:
+            new = self._opened(message) if not self.messages else _as_messages(message)
+            while True:
+                reply = await self._episode._ask(
+                    "turn",
+                    agent=self._number,
+                    turn=len(self._turn_rewards),
+                    model=self._model,
+                    messages=new,
+                    tools=[tool.schema for tool in self._tools.values()],
+                    max_new_tokens=max_new_tokens,
+                )
+                self.messages += [*new, reply["message"]]
+                self._turn_rewards.append(None)
+                if not (calls := reply["calls"]):
+                    return str(reply["message"]["content"])
+                new = await asyncio.gather(*(answer_call(own, self._tools) for own in calls))
+
+    def _opened(self, message: str | Sequence[Message]) -> list[Message]:
+        """The row's prompt comes with any turns that the row has before it."""
+        is_prompt = message == self._episode.prompt
+        messages = _as_messages(self._episode.messages if is_prompt else message)
+        if self._system is None:
+            return messages
+        others = [own for own in messages if own["role"] != "system"]
+        return [{"role": "system", "content": self._system}, *others]
+
+    def reward_turn(self, reward: float) -> None:
+        """Credit the latest answer and those before it, but none that follow."""
+        if not self._turn_rewards:
+            raise RuntimeError("reward_turn comes after the answer that it is for")
+        self._turn_rewards[-1] = (self._turn_rewards[-1] or 0) + _finite(reward, "a turn's reward")
+
+
+def _as_messages(message: str | Sequence[Message]) -> list[Message]:
+    return [{"role": "user", "content": message}] if isinstance(message, str) else list(message)
+
+
+class Episode:
+    """One attempt at a row of the data."""
+
+    def __init__(self, start: Mapping[str, Any], ask: Ask) -> None:
+        self.prompt: str = start["prompt"]  # of a conversation, the last user turn
+        self.messages: list[Message] = start["messages"] or _as_messages(self.prompt)
+        self.label: Any = start["label"]
+        self.held_out: bool = start["held_out"]
+        self.random = random.Random(start["seed"])  # alike in all of a group's episodes
+        self._ask = ask
+        self._agents: list[_Agent] = []
+        self._logged: dict[str, float] = {}
+        self._records: list[Mapping[str, Any]] = []
+
+    def chat(
+        self,
+        role: str | None = None,
+        *,
+        model: str = POLICY,
+        system: str | None = None,
+        tools: Sequence[Tool | Callable[..., Any]] = (),
+        train: bool = True,
+    ) -> Chat:
+        """A new agent. It is compared with those of the same `role` in the row's other episodes."""
+        chat = Chat(self, len(self._agents), role, model, system, tools, train=train)
+        self._agents.append(chat)
+        return chat
+
+    async def endpoint(self, role: str | None = None, *, train: bool = True) -> Endpoint:
+        """A new agent, whose conversations are held by an OpenAI client."""
+        self._agents.append(endpoint := Endpoint(len(self._agents), role, train=train))
+        endpoint.base_url, endpoint.api_key = await self._ask("endpoint", agent=endpoint._number)
+        return endpoint
+
+    async def score(
+        self, response: str, *, prompt: str | None = None, name: str | None = None
+    ) -> float:
+        """By the run's `[[rewards]]`: their weighted sum, or the score of the one so named."""
+        return float(await self._ask("score", response=response, prompt=prompt, name=name))
+
+    def log(self, **figures: float) -> None:
+        """Their means go into the metrics."""
+        self._logged |= {name: _finite(value, name) for name, value in figures.items()}
+
+    def write(self, record: Mapping[str, Any]) -> None:
+        """Add a line to the run's `records.jsonl`, once this episode has counted."""
+        self._records.append(dict(record))
+
+    def _outcome(self) -> dict[str, Any]:
+        agents = [agent._outcome() for agent in self._agents]
+        return {"agents": agents, "logged": self._logged, "records": self._records}

@@ -1,0 +1,203 @@
+"""A process that plays episodes on one event loop, so that they can share clients and locks.
+
+It exchanges lines of JSON with the coordinator, each a list of messages. In shared memory it shows
+whose code is running, which is how an episode that blocks the loop is told from the rest.
+"""
+
+import asyncio
+import contextvars
+import ctypes
+import faulthandler
+import inspect
+import itertools
+import json
+import mmap
+import os
+import resource
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable, Coroutine, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from types import FrameType
+from typing import Any
+
+from quartet.environment.episode import Episode, LimitReached
+from quartet.errors import InputError
+from quartet.functions import FunctionFile
+
+MOST_LINE_BYTES = 1 << 30
+_MOST_MESSAGE_BYTES = 16 << 20
+_MOST_THREADS = 4096
+_PR_SET_PDEATHSIG = 1
+_episode = contextvars.ContextVar("episode", default=0)
+
+
+class _Watched(Coroutine[Any, Any, Any]):
+    """A task's coroutine, which says whose it is whenever it runs."""
+
+    steps = 0
+
+    def __init__(self, inner: Any, running: memoryview) -> None:
+        self.inner, self._running = inner, running
+
+    def _step(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        self._running[0] = _episode.get()
+        _Watched.steps += 1
+        try:
+            return method(*arguments)
+        except (SystemExit, KeyboardInterrupt) as error:
+            # asyncio would let these end the loop.
+            raise RuntimeError(f"the episode raised {error!r}") from error
+        finally:
+            self._running[0] = 0
+
+    def send(self, value: Any) -> Any:
+        return self._step(self.inner.send, value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._step(self.inner.throw, *error)
+
+    def close(self) -> None:
+        self.inner.close()
+
+    def __await__(self) -> Generator[Any, Any, Any]:
+        raise TypeError("only a task runs this")
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.inner, name)
+
+
+def _frames(task: asyncio.Task[None]) -> Iterator[tuple[FrameType, int]]:
+    waiting: Any = task.get_coro()
+    while frame := getattr(waiting, "cr_frame", None):
+        yield frame, frame.f_lineno
+        waiting = waiting.cr_await
+
+
+def _limit_in(error: BaseException) -> str:
+    """Also if it comes through a task group, or as the endpoint's answer to an OpenAI client."""
+    if isinstance(error, BaseExceptionGroup):
+        limits = list(map(_limit_in, error.exceptions))
+        return limits[0] if all(limits) else ""
+    if isinstance(error, LimitReached):
+        return str(error)
+    return str(getattr(error, "param", "")) if getattr(error, "type", "") == "limit_reached" else ""
+
+
+async def single_turn(episode: Episode) -> None:
+    await episode.chat().send(episode.prompt)
+
+
+class _Worker:
+    def __init__(self, writer: asyncio.StreamWriter) -> None:
+        self._writer = writer
+        self._outbox: list[str] = []
+        self._calls: dict[int, asyncio.Future[dict[str, Any]]] = {}
+        self._call_ids = itertools.count()
+        self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._functions: dict[str, Callable[..., Any]] = {"": single_turn}
+
+    def load(self, references: list[str]) -> None:
+        try:
+            for reference in references:
+                self._functions[reference] = FunctionFile.read(reference).load()
+                if not inspect.iscoroutinefunction(self._functions[reference]):
+                    raise InputError(f"{reference} must be an `async def` that takes an episode")
+        except InputError as error:
+            traceback.print_exc()
+            self._post(kind="refused", cause=str(error))
+        else:
+            self._post(kind="ready")
+
+    def _post(self, **message: Any) -> None:
+        text = json.dumps(message)
+        if len(text) > _MOST_MESSAGE_BYTES:
+            if message["kind"] == "turn":
+                raise LimitReached("tokens")
+            raise ValueError(f"an episode may pass on {_MOST_MESSAGE_BYTES >> 20} MiB at a time")
+        if not self._outbox:
+            asyncio.get_running_loop().call_soon(self._flush, [])
+        self._outbox.append(text)
+
+    def _flush(self, seen: list[int]) -> None:
+        """Once no task moves any more, so that turns that are asked for together arrive so."""
+        if seen[-3:] != [_Watched.steps] * 3 and len(seen) < 64:
+            asyncio.get_running_loop().call_soon(self._flush, [*seen, _Watched.steps])
+            return
+        self._writer.write(f"[{','.join(self._outbox)}]\n".encode())
+        self._outbox.clear()
+
+    async def _ask(self, key: int, kind: str, **fields: Any) -> Any:
+        call = next(self._call_ids)
+        self._post(kind=kind, episode=key, call=call, **fields)
+        self._calls[call] = asyncio.get_running_loop().create_future()
+        try:
+            answer = await self._calls[call]
+        finally:
+            del self._calls[call]
+        if "limit" in answer:
+            raise LimitReached(answer["limit"])
+        if "error" in answer:
+            raise RuntimeError(answer["error"])
+        return answer["result"]
+
+    async def _play(self, start: dict[str, Any]) -> None:
+        key, limit = start["episode"], ""
+        episode = Episode(start, partial(self._ask, key))
+        try:
+            try:
+                await self._functions[start["function"]](episode)
+            except Exception as error:
+                if not (limit := _limit_in(error)):
+                    raise
+            self._post(kind="ended", episode=key, limit=limit, **episode._outcome())
+        except BaseException:
+            self._post(kind="failed", episode=key, cause=traceback.format_exc()[-20_000:])
+        finally:
+            del self._tasks[key]
+
+    def handle(self, message: dict[str, Any]) -> None:
+        if message["kind"] == "start":
+            context = contextvars.copy_context()
+            context.run(_episode.set, message["episode"])
+            task = asyncio.create_task(self._play(message), context=context)
+            self._tasks[message["episode"]] = task
+        elif message["kind"] == "answer":
+            if (future := self._calls.get(message["call"])) and not future.done():
+                future.set_result(message)
+        elif running := self._tasks.get(message["episode"]):
+            stack = "".join(traceback.StackSummary.extract(_frames(running)).format())
+            self._post(kind="stopped", episode=message["episode"], cause=stack)
+            running.cancel()
+
+
+async def _serve(link: int, shared: int, references: list[str]) -> None:
+    loop, running = asyncio.get_running_loop(), memoryview(mmap.mmap(shared, 8)).cast("q")
+    # Tools that block each get a thread, however many episodes there are.
+    loop.set_default_executor(ThreadPoolExecutor(_MOST_THREADS))
+    loop.set_task_factory(
+        lambda loop, inner, **options: asyncio.Task(_Watched(inner, running), loop=loop, **options)
+    )
+    os.set_inheritable(link, False)
+    reader, writer = await asyncio.open_connection(
+        sock=socket.socket(fileno=link), limit=MOST_LINE_BYTES
+    )
+    worker = _Worker(writer)
+    worker.load(references)
+    while (line := await reader.readline()).endswith(b"\n"):
+        for message in json.loads(line):
+            worker.handle(message)
+    os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    # A loop that is blocked would never see its link close.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1, all_threads=False)
+    asyncio.run(_serve(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:]))

@@ -1,0 +1,94 @@
+"""Running Python that a model wrote, inside bubblewrap and nowhere else."""
+
+import asyncio
+import contextlib
+import functools
+import os
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+_NOBODY = 65534
+_PYTHON = "/usr/bin/python3"
+_MOST_OUTPUT_BYTES = 1 << 20
+_places = asyncio.Semaphore(len(os.sched_getaffinity(0)))
+
+
+class NoSandbox(RuntimeError):
+    pass
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: int | None  # None if it passed its time or its limit of output
+    output: str  # standard output and errors
+
+
+def _command(memory_mib: int, processes: int) -> list[str]:
+    """It sees the system's programs, and a small /tmp of its own."""
+    folders = [own for own in ("/usr", "/bin", "/lib", "/lib64") if Path(own).exists()]
+    return [
+        *("bwrap", "--unshare-all", "--unshare-user", "--disable-userns", "--cap-drop", "ALL"),
+        *("--die-with-parent", "--new-session", "--clearenv"),
+        *(word for folder in folders for word in ("--ro-bind", folder, folder)),
+        *("--dev", "/dev", "--remount-ro", "/dev"),
+        *("--size", str(16 << 20), "--tmpfs", "/tmp", "--remount-ro", "/", "--chdir", "/tmp"),
+        # One more, for bubblewrap's own.
+        *("/usr/bin/prlimit", f"--as={memory_mib << 20}", f"--nproc={processes + 1}"),
+        *("--nofile=64", "--core=0", f"--fsize={16 << 20}", _PYTHON, "-I", "-"),
+    ]
+
+
+def _user() -> dict[str, Any]:
+    """The kernel does not hold root to a number of processes."""
+    return {"user": _NOBODY, "group": _NOBODY, "extra_groups": []} if os.geteuid() == 0 else {}
+
+
+@functools.cache
+def check() -> None:
+    """Raises NoSandbox unless code can be confined here."""
+    if not shutil.which("bwrap"):
+        raise NoSandbox("a model's code runs only in a sandbox; install bubblewrap 0.8 or newer")
+    trial = subprocess.run(_command(256, 1), input="", capture_output=True, text=True, **_user())
+    if trial.returncode:
+        raise NoSandbox(
+            "a model's code runs only in a sandbox, which needs bubblewrap 0.8 or newer, user "
+            f"namespaces and {_PYTHON}: {trial.stderr.strip():.300}"
+        )
+
+
+async def run_python(
+    code: str, *, seconds: float = 5, memory_mib: int = 256, processes: int = 1
+) -> Outcome:
+    """With no network and none of the user's files. The memory is per process or thread."""
+    check()
+    async with _places:
+        process = await asyncio.create_subprocess_exec(
+            *_command(memory_mib, processes),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            cwd="/",
+            env={"PATH": os.environ["PATH"]},
+            **_user(),
+        )
+        assert process.stdin is not None and process.stdout is not None
+        output, status = b"", None
+        try:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    process.stdin.write(code.encode(errors="replace"))
+                    process.stdin.close()
+                    while len(output) <= _MOST_OUTPUT_BYTES and (
+                        piece := await process.stdout.read(1 << 16)
+                    ):
+                        output += piece
+                    status = await process.wait() if len(output) <= _MOST_OUTPUT_BYTES else None
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                process.kill()
+            await process.stdout.read()
+            await process.wait()
+    return Outcome(status, output[:_MOST_OUTPUT_BYTES].decode(errors="replace"))

@@ -1,0 +1,1 @@
+"""Episodes of several turns: the coordinator's side of `quartet.environment`."""

@@ -1,0 +1,209 @@
+"""An episode while it is played: its conversations, its limits, and what it asks for."""
+
+import contextlib
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from quartet.environment.episode import LimitReached
+from quartet_coordinator.agents.cast import LocalModel, Model, NoAnswer
+from quartet_coordinator.agents.conversation import Conversation, Turn
+from quartet_coordinator.agents.template import Message, Schemas
+from quartet_coordinator.agents.tool_calls import Call, assistant_message, call_of
+from quartet_coordinator.agents.waves import Request, Waves
+from quartet_coordinator.clients.rollout import Sampling
+from quartet_coordinator.clients.scoring import Scorers
+from quartet_coordinator.config.agents import Environment
+from quartet_coordinator.data.rows import BadRow, as_messages
+from quartet_coordinator.data.schedule import seeds
+from quartet_coordinator.types import Attempt
+
+# No tokenizer comes near this, so longer text is over the limit without being tokenised.
+_MOST_CHARACTERS_PER_TOKEN = 64
+_SURROGATES = re.compile("[\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class Scene:
+    """What a batch of episodes has in common."""
+
+    settings: Environment
+    models: Mapping[str, Model]
+    scorers: Scorers
+    waves: Waves
+    sampling: Sampling
+    held_out: bool
+    # Gives an agent the URL and the key of an endpoint, for as long as the episode lasts.
+    open_endpoint: Callable[["LiveEpisode", int], Any]
+
+
+def checked_messages(given: Sequence[Any]) -> list[Message]:
+    """With the arguments of any tool calls as objects."""
+    text = _SURROGATES.sub("\ufffd", json.dumps(given, ensure_ascii=False))
+    messages: list[Any] = list(as_messages(json.loads(text), "messages"))
+    for message in messages:
+        made = message.pop("tool_calls", None) or []
+        if not (isinstance(made, list) and all(isinstance(call, dict) for call in made)):
+            raise BadRow("tool_calls must be a list of objects")
+        calls = [call_of(str(call.get("id", "")), call) for call in made]
+        if errors := [call.error for call in calls if call.error]:
+            raise BadRow(errors[0])
+        message |= assistant_message(message["content"], calls) if calls else {}
+    return messages
+
+
+class LiveEpisode:
+    def __init__(self, scene: Scene, attempt: Attempt, number: int) -> None:
+        self._scene, self.attempt, self.number = scene, attempt, number
+        self._seed = attempt.seeds[number]
+        self._turns_left, self._tokens_left = scene.settings.max_turns, scene.settings.max_tokens
+        self._scored = 0
+        self.conversations: dict[tuple[int, int], Conversation] = {}
+        self.limit = ""  # the last that it reached
+        self.waiting = 0
+        self.ending = contextlib.ExitStack()
+        self.ending.enter_context(scene.waves.expecting(self))
+
+    @property
+    def start(self) -> dict[str, Any]:
+        prompt = self.attempt.prompt
+        return {
+            "function": prompt.environment,
+            "prompt": prompt.text,
+            "messages": prompt.messages,
+            "label": json.loads(prompt.label_json),
+            "held_out": self._scene.held_out,
+            # The same in a group, whose episodes are compared with each other.
+            "seed": self.attempt.seeds[0],
+        }
+
+    @contextlib.contextmanager
+    def being_served(self) -> Iterator[None]:
+        self.waiting += 1
+        try:
+            yield
+        except LimitReached as limit:
+            self.limit = str(limit)
+            raise
+        finally:
+            self.waiting -= 1
+            self._scene.waves.stir()
+
+    async def answer(self, request: Mapping[str, Any]) -> dict[str, Any]:
+        serve = {"turn": self._turn, "score": self._score, "endpoint": self._endpoint}
+        try:
+            with self.being_served():
+                return {"result": await serve[request["kind"]](request)}
+        except LimitReached as limit:
+            return {"limit": str(limit)}
+        except (BadRow, NoAnswer) as error:
+            return {"error": str(error)}
+
+    async def _endpoint(self, request: Mapping[str, Any]) -> Any:
+        return await self._scene.open_endpoint(self, request["agent"])
+
+    async def _score(self, request: Mapping[str, Any]) -> float:
+        scorers, prompt, name = self._scene.scorers, self.attempt.prompt, request["name"]
+        if not scorers.titles or name not in (None, *scorers.titles):
+            raise NoAnswer(
+                f"the run's [[rewards]] are {scorers.titles}, which has no {name or 'any'}"
+            )
+        if request["prompt"] is not None:
+            text = checked_messages([{"role": "user", "content": request["prompt"]}])[0]["content"]
+            prompt = replace(prompt, text=text, rendered=text, messages=())
+        (response,) = checked_messages([{"role": "assistant", "content": request["response"]}])
+        self._scored += 1
+        key = f"{self.attempt.group}.{self.number}.asked-{self._scored}"
+        sample = scorers.sample(key, prompt, response["content"])
+        if name:
+            reward = await scorers.score_alone(name, sample)
+        else:
+            (score,) = await scorers.score_samples([sample])
+            reward = score.reward if score else None
+        if reward is None:
+            raise NoAnswer("the response could not be scored; the log has the cause")
+        return reward
+
+    def converse(self, agent: int, model: str, tools: Schemas) -> Conversation:
+        """A further conversation of that agent."""
+        if model not in self._scene.models:
+            raise NoAnswer(f"there is no model {model!r:.80}; give it a [[frozen]] table")
+        key = agent, sum(own == agent for own, _ in self.conversations)
+        self.conversations[key] = Conversation(key, self._scene.models[model], tools)
+        return self.conversations[key]
+
+    async def _turn(self, request: Mapping[str, Any]) -> dict[str, Any]:
+        chat = self.conversations.get((request["agent"], 0))
+        chat = chat or self.converse(request["agent"], request["model"], request["tools"])
+        async with chat.speaking:
+            # The environment may have given up waiting for an answer.
+            del chat.turns[request["turn"] :]
+            new = checked_messages(request["messages"])
+            turn = await self.take_turn(chat, new, request["max_new_tokens"])
+        return {"message": turn.message, "calls": list(map(asdict, turn.calls))}
+
+    async def take_turn(
+        self, chat: Conversation, new: Sequence[Message], most: Any, stop: Sequence[str] = ()
+    ) -> Turn:
+        if not new or not (most is None or (isinstance(most, int) and most > 0)):
+            raise BadRow("a turn needs a message, and any limit on its tokens must be 1 or more")
+        if not self._turns_left:
+            raise LimitReached("turns")
+        size = sum(len(message["content"]) for message in new)
+        if size > _MOST_CHARACTERS_PER_TOKEN * self._tokens_left:
+            raise LimitReached("tokens")
+        self._turns_left -= 1
+        place = (*chat.key, len(chat.turns))
+        seed = seeds(1, self._seed, place)[0] if any(place) else self._seed
+        if isinstance(chat.model, LocalModel):
+            turn = await self._sample(chat, chat.model, new, most, stop, seed)
+        else:
+            text, calls = await chat.model.answer(
+                [*chat.messages, *new], chat.tools, seed=seed >> 32, max_completion_tokens=most
+            )
+            turn = Turn(new, assistant_message(text, calls), calls)
+        chat.turns.append(turn)
+        return turn
+
+    async def _sample(
+        self,
+        chat: Conversation,
+        model: LocalModel,
+        new: Sequence[Message],
+        most: int | None,
+        stop: Sequence[str],
+        seed: int,
+    ) -> Turn:
+        known, template = chat.tokens.ids, model.template
+        context = (
+            template.bridge(chat.messages, new, chat.tools, int(known[-1]))
+            if chat.turns
+            else template.opening(new, chat.tools)
+        )
+        ids = np.concatenate([known, np.array(context, "<i4")])
+        wanted = min(most or model.max_new_tokens, model.max_new_tokens)
+        room = min(wanted, model.max_length - len(ids), self._tokens_left - len(context))
+        if room < 1:
+            raise LimitReached("tokens")
+        if not len(ids):
+            raise BadRow("the chat's first message has no tokens")
+        self._tokens_left -= len(context) + room
+        sampling = model.sampling(self._scene.sampling)
+        sampling = replace(sampling, stop_strings=tuple(stop)) if stop else sampling
+        order = (self.attempt.group, self.number, *chat.key)
+        request = Request(self, order, sampling, ids, len(known), room, seed)
+        answer = await self._scene.waves.sample(request)
+        self._tokens_left += room - len(answer.token_ids)
+        if room < wanted and not answer.stopped:
+            self.limit = "tokens"
+        # As in OpenAI's API, a client does not get its stop string.
+        text = min((answer.text.partition(own)[0] for own in stop), default=answer.text)
+        calls: list[Call] = []
+        if chat.tools:
+            before = model.encoder.decode(context[-64:])
+            text, calls = model.calls.read(text, before, chat.tools, len(chat.turns))
+        return Turn(new, assistant_message(text, calls), calls, (ids[len(known) :], answer))

@@ -1,0 +1,102 @@
+"""From an answer's text to its tool calls, by transformers' response templates."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from transformers.utils.chat_parsing.response_parser import parse_response
+from transformers.utils.chat_parsing.response_templates import load_response_template
+
+from quartet.errors import InputError, summary
+from quartet_coordinator.agents.template import Message, Schemas
+
+_MOST_CALLS = 64
+
+
+def _form(**calls: Any) -> dict[str, Any]:
+    text = {"content": "text", "repeats": True, "join": " "}
+    thought = {"open": "<think>", "close": "</think>", **text}
+    fields = {"content": text, "reasoning_content": thought, "tool_calls": calls}
+    return {"start_anchor": "\0", "fields": fields}
+
+
+_JSON = {"content": "json", "transform": {"function": "{content}"}}
+_TAGGED = _form(open="<tool_call>", close="</tool_call>", repeats=True, **_JSON)
+# By something that only a chat template of that kind holds.
+_FORMS = {
+    "<function=": _form(
+        open_pattern=r"<tool_call>\s*<function=(?P<name>[^>]*)>",
+        close="</tool_call>",
+        repeats=True,
+        content="xml-inline",
+        content_args={"tag_pattern": r"<parameter=(?P<key>[^>]*)>\n?(?P<value>.*?)\n?</parameter>"},
+        transform={"function": {"name": "{name}", "arguments": "{content}"}},
+    ),
+    "<tool_call>": _TAGGED,
+    "[TOOL_CALLS]": _form(open="[TOOL_CALLS]", content="json"),
+    "ipython": _form(
+        open_pattern=r'\A\s*(?:<\|python_tag\|>|(?=\{\s*"(?:name|type)"))', content="json"
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Call:
+    id: str
+    name: str = ""
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    error: str = ""  # why it could not be read
+
+
+def call_of(identity: str, given: Any) -> Call:
+    function = given.get("function", given) if isinstance(given, dict) else None
+    if isinstance(function, dict) and isinstance(name := function.get("name"), str):
+        arguments = function.get("arguments", function.get("parameters", {}))
+        try:
+            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        except (ValueError, RecursionError) as error:
+            return Call(identity, name, error=f"the arguments are not JSON ({error})")
+        if isinstance(arguments, dict):
+            return Call(identity, name, arguments)
+    return Call(identity, error='a call needs a "name", and its "arguments" as an object')
+
+
+def assistant_message(text: str, calls: list[Call]) -> Message:
+    made = [
+        {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+        for c in calls
+        if not c.error
+    ]
+    return {"role": "assistant", "content": text} | ({"tool_calls": made} if made else {})
+
+
+class CallReader:
+    def __init__(self, chat_template: str, own: Mapping[str, Any] | None, file: str | None) -> None:
+        """`own` is the tokenizer's response template, and `file` the user's."""
+        usual = next((form for sign, form in _FORMS.items() if sign in chat_template), _TAGGED)
+        try:
+            given = json.loads(Path(file).read_bytes()) if file else own
+            self._form = load_response_template(dict(given or usual))
+        except (OSError, TypeError, ValueError, RecursionError) as error:
+            raise InputError(f"cannot use the response template: {summary(error)}") from error
+        self._needs_prefix = bool(given)
+
+    def read(self, text: str, before: str, tools: Schemas, turn: int) -> tuple[str, list[Call]]:
+        """The text beside the calls; or all of it, if it has none or one is malformed."""
+        # Nine letters and digits, which some templates insist on.
+        identities = (f"c{turn % 10**5:05}{number:03}" for number in range(_MOST_CALLS))
+        try:
+            prefix = before if self._needs_prefix else ""
+            parsed = parse_response(text, self._form, prefix=prefix, tools=list(map(dict, tools)))
+        except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
+            cause = summary(error.__cause__ or error).partition(": ")[2]
+            return text, [Call(next(identities), error=f"the call cannot be read ({cause:.200})")]
+        given = parsed.get("tool_calls") or []
+        given = given if isinstance(given, list) else [given]
+        if len(given) > _MOST_CALLS:
+            return text, [Call(next(identities), error=f"make at most {_MOST_CALLS} calls at once")]
+        calls = list(map(call_of, identities, given))
+        clean = calls and not any(call.error for call in calls)
+        return str(parsed.get("content", "")).strip() if clean else text, calls

@@ -1,0 +1,79 @@
+"""The settings for episodes of several turns, and for the models that take part in them."""
+
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from quartet.environment.episode import POLICY
+from quartet_coordinator.config.section import (
+    Auto,
+    Count,
+    Fraction,
+    Positive,
+    Section,
+    TemperatureOrGreedy,
+    Text,
+)
+
+
+def environment_title(reference: str) -> str:
+    """Its name in the metrics: the function's or, if that is `play`, the file's."""
+    file, _, name = reference.rpartition(":")
+    return Path(file).stem if name == "play" else name or "single-turn"
+
+
+class Environment(Section):
+    """[Agents](agents.md) shows how to write one."""
+
+    function: Text | None = None
+    """`FILE.py:NAME` of an async function that plays an episode. By default, one scored turn."""
+    max_turns: Count = 32
+    """The most answers in an episode, from all its agents together."""
+    max_tokens: Annotated[int, Field(ge=2, lt=2**31)] = 8192
+    """The most tokens in all its chats together, prompts and tool output included."""
+    limit_reward: float = 0.0
+    """For an agent that has no reward when one of those limits ends the episode."""
+    timeout: Positive = 300.0
+    """Seconds that an episode may take, without its waits for models and scorers."""
+    max_failure_share: Fraction = 0.5
+    """The run stops if it loses more than this share of a batch of episodes."""
+    turn_discount: Fraction = 1.0
+    """For an answer, the weight of the next turn's reward; and so on from turn to turn."""
+    workers: Annotated[int, Field(ge=1, le=256)] | Auto = "auto"
+    """Processes that play episodes. `auto` is one for every four cores, and at most 8."""
+    response_template: Text | None = None
+    """A JSON file in transformers' format, if the policy's tool calls have a form of their own."""
+
+
+class Frozen(Section):
+    """Models that are not trained: further agents, and judges."""
+
+    name: Text
+    """What an environment or a `judge` calls it."""
+    model: Text
+    """A hub id or a folder, for each rollout replica to load. With `url`, the name it has there."""
+    url: Text | None = None
+    """The base of an OpenAI-compatible API, such as `http://localhost:8000/v1`."""
+    token_env: Text | None = None
+    """The environment variable with that API's key."""
+    ca_file: Text | None = None
+    """The authority that signed that server's certificate. By default, the system's."""
+    plaintext: bool = False
+    """Call it without TLS, although it is not on loopback."""
+    timeout: Positive = 600.0
+    """Seconds to wait for one of its answers."""
+    temperature: TemperatureOrGreedy = 1.0
+    """As an agent. A judge always takes the likeliest token."""
+    max_new_tokens: Count = 512
+    """The most tokens in an answer."""
+    max_length: Annotated[int, Field(ge=2, lt=2**31)] = 8192
+    """On a replica, the most tokens in a conversation, if its context allows so many."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.name == POLICY:
+            raise ValueError(f"{POLICY} is the name of the model that is trained")
+        if not self.url and (self.token_env or self.ca_file or self.plaintext):
+            raise ValueError("token_env, ca_file and plaintext are for a url")
+        return self

@@ -1,0 +1,48 @@
+"""The keys and values of conversations that are between two turns."""
+
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from quartet.batch import Ints
+
+# Per layer, keys and values of shape [tokens, heads, head size].
+States = dict[nn.Module, list[Tensor]]
+
+
+@dataclass
+class _Prefix:
+    states: States
+    tokens: int
+    users: int = 0
+
+
+class Prefixes:
+    """Each stays until all who left it have come back, or until newer ones need its room."""
+
+    def __init__(self, most_tokens: int) -> None:
+        self._room = most_tokens
+        self._kept: dict[bytes, _Prefix] = {}
+
+    def put(self, ids: Ints, states: States) -> None:
+        key = ids.tobytes()
+        if key not in self._kept:
+            self._kept[key] = _Prefix(states, len(ids))
+            self._room -= len(ids)
+        self._kept[key].users += 1
+        while self._room < 0:
+            self._drop(next(iter(self._kept)))
+
+    def take(self, ids: Ints, users: int) -> States | None:
+        if prefix := self._kept.get(key := ids.tobytes()):
+            prefix.users -= users
+            if prefix.users <= 0:
+                self._drop(key)
+        return prefix.states if prefix else None
+
+    def clear(self) -> None:
+        for key in list(self._kept):
+            self._drop(key)
+
+    def _drop(self, key: bytes) -> None:
+        self._room += self._kept.pop(key).tokens
