@@ -39,6 +39,7 @@ bench: install .venv-trl/installed
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.offline)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.coordinator)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.overlap)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.episodes)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.tracing)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.recovery)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.memory)

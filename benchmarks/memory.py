@@ -31,8 +31,9 @@ CASES = {
             replace(CPU[0], model="gpt2", reward_model="", prompts=4),
             ["algorithm=ppo", "train.ranks=2"],
         ),
-        # The estimates were fitted to those above, and not to these.
         (replace(CPU[1], model="gpt2", source="made-up", prompt_tokens=150), ["model.lora_rank=8"]),
+        # The estimates were fitted to those above, and not to these.
+        (replace(CPU[0], model="EleutherAI/pythia-160m", prompts=6), ["model.lora_rank=32"]),
         (replace(CPU[1], new_tokens=16), [*SHARDED, "train.activation_checkpointing=true"]),
         (replace(CPU[0], model="EleutherAI/pythia-70m", reward_model="", prompts=16), []),
     ],

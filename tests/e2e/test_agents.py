@@ -201,8 +201,8 @@ def test_limits_end_an_episode_and_are_recorded(run):
     ends = {(own["prompt"], own["limit"], len(own["messages"]) // 2) for own in run.samples}
     assert ends == {("row 0", "turns", 4), ("row 1", "tokens", 2), ("row 3", "turns", 4)}
     (row,) = run.metrics
-    assert (row["episodes/at_limit/turns"], row["episodes/at_limit/tokens"]) == (4, 2)
-    assert (row["reward/mean"], row["dropped_episodes"]) == (-3, 2)
+    assert (row["episodes/at_limit/turns"], row["episodes/at_limit/tokens"]) == (4, 4)
+    assert (row["reward/mean"], row["episodes/empty"], row["dropped_episodes"]) == (-3, 2, 0)
 
 
 def test_episodes_may_share_a_lock_and_give_up_on_a_turn(run):

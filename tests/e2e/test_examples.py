@@ -61,6 +61,30 @@ def test_held_out_accuracy_rises(tmp_path):
     assert metrics[-1]["eval/reward"] > metrics[0]["eval/before/reward"] + 0.3
 
 
+def play(name, folder, *overrides):
+    config = EXAMPLES / "agents" / f"{name}.toml"
+    subprocess.run([QUARTET, "train", config, f"run.dir={folder}", *overrides], check=True)
+    return read_lines(folder / "metrics.jsonl")
+
+
+@pytest.mark.parametrize("name", ["calculator", "nim"])
+def test_an_agent_improves_on_held_out_rows(tmp_path, name):
+    metrics = play(name, tmp_path)
+    assert metrics[-1]["eval/reward"] > metrics[0]["eval/before/reward"] + 0.1
+    assert max(row["logprob_gap/max"] for row in metrics) < 1e-3
+
+
+@pytest.mark.parametrize("name", ["guessing", "debate", "coding", "constitution"])
+def test_the_other_agents_take_a_step(tmp_path, name):
+    small = ["train.steps=1", "rollout.prompts_per_step=2", "rollout.samples_per_prompt=4"]
+    (row,) = play(name, tmp_path / "run", *small)
+    assert row["turns/mean"] > 1 and row["grad_norm"] > 0 and row["dropped_episodes"] < 3
+    if name == "constitution":
+        config = EXAMPLES / "methods/dpo.toml"
+        data = f"data={{train='{tmp_path}/run/records.jsonl'}}"
+        subprocess.run([QUARTET, "train", config, data, "--dry-run"], check=True)
+
+
 @pytest.mark.skipif("QUARTET_DATA" not in os.environ, reason="needs GSM8K under QUARTET_DATA")
 def test_the_gsm8k_recipe_runs_on_a_small_model(tmp_path):
     data = Path(os.environ["QUARTET_DATA"], "gsm8k")

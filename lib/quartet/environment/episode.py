@@ -160,7 +160,7 @@ class Episode:
         self._logged |= {name: _finite(value, name) for name, value in figures.items()}
 
     def write(self, record: Mapping[str, Any]) -> None:
-        """Add a line to the run's `records.jsonl`, once this episode has counted."""
+        """Add a line to the run's `records.jsonl`, unless this episode fails or is held out."""
         self._records.append(dict(record))
 
     def _outcome(self) -> dict[str, Any]:

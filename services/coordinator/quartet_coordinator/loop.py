@@ -160,6 +160,7 @@ class Loop:
         totals = {"staleness/max": staleness, "time/step": sum(phases.values())}
         self._unrecorded = played.metrics | learned | totals | phases | {"tokens": played.tokens}
         self._journal.add_samples(step, played.sampled)
+        self._journal.add_records(played.records)
         self._in_mid_step = False
         note(step=step, tokens=played.tokens, policy_version=step - 1, staleness=staleness)
 

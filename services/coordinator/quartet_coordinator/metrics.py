@@ -42,7 +42,7 @@ def count_episodes(episodes: Sequence[Episode]) -> int:
 
 
 def dialogue_metrics(episodes: Sequence[Episode], endings: Mapping[str, int]) -> Metrics:
-    kinds = ("failed", "timed_out", "at_limit/turns", "at_limit/tokens")
+    kinds = ("failed", "timed_out", "empty", "at_limit/turns", "at_limit/tokens")
     return {
         **{f"episodes/{kind}": endings.get(kind, 0) for kind in kinds},
         "turns/mean": fmean(len(episode.turn_lengths) for episode in episodes),

@@ -48,12 +48,20 @@ class Player:
         self.queues.update(sampling=played)
         sampling = Sampling(temperature, *self._stops, version)
         clock, tally = stopwatch or Stopwatch(), tally or Tally()
+        empty = tally.counts["empty"]
         if director := self._team.director:
             episodes = await self._in_environments(director, attempts, sampling, to_train, tally)
             clock.lap("sample")
         else:
             episodes = await self._in_one_turn(attempts, sampling, to_train, clock)
-        if (lost := played - count_episodes(episodes)) > self._most_lost * played or not episodes:
+        lost = played - count_episodes(episodes) - (tally.counts["empty"] - empty)
+        if not (episodes or lost):
+            raise QuartetError(
+                f"in {played} episodes, no chat that is trained got an answer from the policy"
+                + "; they reached environment.max_tokens or the model's context first"
+                * bool(tally.counts["at_limit/tokens"])
+            )
+        if lost > self._most_lost * played or not episodes:
             fate = f"were lost. The last was in {tally.last_cause}\n" if tally.last_cause else ""
             raise QuartetError(
                 f"{lost} of {played} episodes {fate or 'could not be scored; '}"

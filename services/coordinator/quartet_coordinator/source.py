@@ -48,6 +48,7 @@ class Round:
     places: list[int] = field(default_factory=list)  # in the schedule's stream
     sampled: list[Episode] = field(default_factory=list)
     kept: list[Any] = field(default_factory=list)  # episodes or examples
+    records: list[Any] = field(default_factory=list)  # that environments wrote
     tokens: int = 0  # sampled, or read
     metrics: Metrics = field(default_factory=dict)
     # Its sampling may start steps ahead, and the step's trace with it.
@@ -164,8 +165,9 @@ class OnlineSource(Source):
             round_.metrics = {
                 **episode_metrics(round_.sampled),
                 "filtered_groups": len(round_.places) - groups,
-                "dropped_episodes": played - count_episodes(round_.sampled),
+                "dropped_episodes": played - count_episodes(round_.sampled) - tally.counts["empty"],
                 **clock.take(),
             }
             if round_.sampled[0].dialogue:
                 round_.metrics |= dialogue_metrics(round_.sampled, tally.counts)
+                round_.records = [r for _, own in sorted(tally.records.items()) for r in own]

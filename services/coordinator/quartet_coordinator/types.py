@@ -84,7 +84,6 @@ class Dialogue:
     turn_rewards: Sequence[float]  # a part of its score
     messages: Sequence[Mapping[str, Any]]
     limit: str = ""  # that the episode reached
-    records: Sequence[Mapping[str, Any]] = ()
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -37,6 +37,7 @@ class Tally:
 
     counts: Counter[str] = field(default_factory=Counter)
     last_cause: str = ""
+    records: dict[tuple[int, int], list[Any]] = field(default_factory=dict)  # by group and number
 
 
 @dataclass(frozen=True)
@@ -83,17 +84,19 @@ class Director:
 
         async def one(number: int) -> list[_Part]:
             try:
-                parts = list(self._parts(*await self._perform(scene, attempt, number)))
-                if not parts:
-                    raise Lost("failed", "no chat that is trained got an answer from the policy")
+                live, outcome = await self._perform(scene, attempt, number)
+                parts = list(self._parts(live, outcome))
             except Lost as loss:
                 title = environment_title(attempt.prompt.environment)
                 log.warning("%s lost an episode of line %d:\n%s", title, attempt.prompt.id, loss)
                 tally.counts[loss.kind] += 1
                 tally.last_cause = f"{title}: {str(loss).strip().splitlines()[-1]:.300}"
                 return []
-            if limit := parts[0].dialogue.limit:
+            if limit := outcome["limit"] or live.limit:
                 tally.counts[f"at_limit/{limit}"] += 1
+            # As when the other player ends a game with its first move.
+            tally.counts["empty"] += not parts
+            tally.records[attempt.group, number] = outcome["records"]
             return parts
 
         played = await together(map(one, range(len(attempt.seeds))))
@@ -120,7 +123,7 @@ class Director:
         raise Lost("failed", cause)
 
     def _parts(self, live: LiveEpisode, outcome: Mapping[str, Any]) -> Iterator[_Part]:
-        title, records = environment_title(live.attempt.prompt.environment), outcome["records"]
+        title = environment_title(live.attempt.prompt.environment)
         for (number, _), chat in sorted(live.conversations.items()):
             agent = outcome["agents"][number]
             given = agent["turn_rewards"]
@@ -143,10 +146,8 @@ class Director:
                 [own or 0.0 for own in given],
                 chat.messages,
                 outcome["limit"] or live.limit,
-                records,
             )
             yield _Part(live, chat, dialogue, reward, outcome["logged"])
-            records = []
 
     async def _scored(
         self, parts: Sequence[_Part], scorers: Scorers, scene: Scene

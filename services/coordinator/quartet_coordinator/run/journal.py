@@ -62,7 +62,9 @@ class Journal:
             for episode in episodes[: self._logged_samples]
         )
         _append(self._folder.samples, samples)
-        if records := [own for e in episodes if e.dialogue for own in e.dialogue.records]:
+
+    def add_records(self, records: Sequence[Mapping[str, object]]) -> None:
+        if records:
             _append(self._folder.records, records)
 
     def add_metrics(self, step: int, metrics: Metrics) -> None:

@@ -99,8 +99,9 @@ def trainer_memory(demand: Demand, role: str, layout: TrainerLayout, hardware: H
     kept = shape.layers * shape.hidden + 2 * layer if recomputes else shape.layers * layer
     if not hardware.cuda:
         # Measured: glibc's heap regains only part of what recomputing frees, and of what
-        # DeepSpeed copies at the start.
-        kept, buffers = max(kept, 0.45 * shape.layers * layer), buffers + bool(stage) * 4 * trained
+        # DeepSpeed copies at the start; and an adapter's passing sums leave holes in it.
+        kept = max(kept, 0.45 * shape.layers * layer) * (1.5 if rank else 1)
+        buffers += bool(stage) * 4 * trained
     head = _logits(shape, tokens, hardware) * (1 + (size == 2) / 2)
     head += size * shape.hidden * (2 * tokens * sequence + (0 if rank else 2 * shape.vocabulary))
     passing = size * tokens * kept + head + buffers
@@ -148,6 +149,10 @@ def frozen_memory(demand: Demand, shapes: list[Shape], gpus: int, hardware: Hard
     """Of a reward service, on each of its devices."""
     size, work = number_bytes(demand, hardware), demand.work
     tokens = max(work.longest, min(MICRO_BATCH_TOKENS[hardware.cuda], work.tokens))
+    # On a CPU, calls come a group or two at a time, and do not fill a micro-batch.
+    tokens = (
+        tokens if hardware.cuda else max(work.longest, min(tokens, 2 * work.tokens / work.groups))
+    )
     passing = [_inference(shape, size, tokens, tokens, hardware) for shape in shapes]
     weights = sum(_weights(shape, size) for shape in shapes) / gpus
     return Memory(_PROCESS[hardware.cuda] if shapes else 0, weights, 0, max(passing, default=0))
