@@ -23,18 +23,18 @@ ENTRYPOINT ["quartet"]
 
 FROM without-torch AS coordinator
 RUN --mount=target=/src --mount=type=cache,target=/var/cache/pip \
-    pip install --constraint /src/constraints/cpu.txt /src
+    pip install --constraint /src/constraints/cpu.txt "/src[rouge,ifeval,tensorboard,wandb]"
 USER 1000
 
 FROM without-torch AS reward-rules
 RUN --mount=target=/src --mount=type=cache,target=/var/cache/pip \
-    pip install --constraint /src/constraints/cpu.txt "/src[math,rouge]"
+    pip install --constraint /src/constraints/cpu.txt "/src[math,rouge,ifeval]"
 USER 1000
 
 FROM with-torch AS reward
 ARG STACK PIP_EXTRA_INDEX_URL
 RUN --mount=target=/src --mount=type=cache,target=/var/cache/pip \
-    pip install --constraint "/src/constraints/$STACK.txt" "/src[reward,qlora,math,rouge]"
+    pip install --constraint "/src/constraints/$STACK.txt" "/src[reward,qlora,math,rouge,ifeval]"
 USER 1000
 
 FROM with-torch AS rollout

@@ -211,7 +211,8 @@ class Storm:
             assert len(set(groups[start : start + len(PROMPTS)])) == len(PROMPTS)
         index = self.run.dir / f"checkpoints/step-{self.steps:08}/trainer/index.json"
         assert f'"applied_updates": {self.steps},' in index.read_text()
-        assert len(list((self.run.dir / "checkpoints").iterdir())) == 2
+        # The newest two, and the best.
+        assert len(list((self.run.dir / "checkpoints").iterdir())) in (2, 3)
 
     def assert_same_as_a_calm_run(self):
         self.calm.train(

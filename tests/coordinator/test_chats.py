@@ -128,7 +128,7 @@ WRITTEN = {
     "": f"<tool_call>\n{_JSON}\n</tool_call>",
     "ipython": '{"name": "add", "parameters": {"a": 1}}',
     "[TOOL_CALLS]": f"[TOOL_CALLS] [{_JSON}]",
-    "<function=": "<tool_call>\n<function=add><parameter=a>\n1\n</parameter></function></tool_call>",
+    "<function=": "<tool_call>\n<function=add><parameter=a>\n1</parameter></function></tool_call>",
 }
 
 

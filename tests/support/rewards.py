@@ -74,3 +74,11 @@ def moody(prompt, response, label):
         raise ConnectionError("not now")
     time.sleep(seconds)
     return letters(prompt, response, label)
+
+
+def one_letter(prompt, response, label):
+    return response.count("e") / 16
+
+
+def variety(prompt, response, label):
+    return len(set(response)) / max(1, len(response))

@@ -27,6 +27,8 @@ FUNCTIONS = [
     "slow",
     "asked",
     "moody",
+    "one_letter",
+    "variety",
 ]
 REWARD_ARGUMENTS = [f"--function={REWARDS}:{name}" for name in FUNCTIONS]
 PROMPTS = [{"prompt": f"the {word}"} for word in ("cat", "big dog", "abacus", "sun", "old tree")]
@@ -77,7 +79,7 @@ def timeless(metrics):
     ]
 
 
-def function(name, **fields):
+def function(name, /, **fields):
     """A `[[rewards]]` table, for an override."""
     extra = "".join(f", {key}={value}" for key, value in fields.items())
     return f"{{function='{REWARDS}:{name}'{extra}}}"

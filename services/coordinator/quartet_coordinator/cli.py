@@ -65,6 +65,9 @@ def _keep_torch_out() -> None:
     logging.disable(logging.WARNING)
     import transformers
 
+    # It remembers this answer. SciPy would trip over the entry.
+    transformers.is_torch_available()
+    del sys.modules["torch"]
     logging.disable(logging.NOTSET)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -196,13 +199,108 @@ def export(
         bool | None,
         typer.Option("--adapter/--merged", help="Of a LoRA run. By default as model.save has it."),
     ] = None,
+    best: Annotated[bool, typer.Option("--best", help="The one that was evaluated best.")] = False,
 ) -> None:
     """Write a checkpoint as a folder that transformers loads."""
     with _reporting():
         _keep_torch_out()
         from quartet_coordinator.commands.export import export
 
-        export(run, out, step, adapter)
+        export(run, out, step, adapter, best=best)
+
+
+@app.command("eval")
+def evaluate(
+    suite: Annotated[
+        str,
+        typer.Option(
+            help="reward, gsm8k, rouge, ifeval, mt-bench, arena-hard or win-rate.", metavar="NAME"
+        ),
+    ],
+    data: Annotated[str, typer.Option(help="Its questions.", metavar="FILE")],
+    out: Annotated[Path, typer.Option(help="A JSON file.", metavar="FILE")],
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help="A hub id, a model's or a run's folder, or a checkpoint; then any settings.",
+            metavar="[MODEL] [KEY=VALUE]...",
+        ),
+    ] = None,
+    responses: Annotated[
+        str | None, typer.Option(help="Grade these, in place of a model's.", metavar="FILE")
+    ] = None,
+    against: Annotated[
+        str | None,
+        typer.Option(help="Answers to beat, or for mt-bench right ones.", metavar="FILE"),
+    ] = None,
+    judge: Annotated[str | None, typer.Option(help="The judge.", metavar="MODEL")] = None,
+    judge_url: Annotated[
+        str | None, typer.Option(help="An OpenAI-compatible API that serves it.", metavar="URL")
+    ] = None,
+    reward: Annotated[
+        str | None, typer.Option(help="A reward model, FILE.py:NAME or rule:NAME.", metavar="MODEL")
+    ] = None,
+    label: Annotated[str | None, typer.Option(help="That model's class or head.")] = None,
+    rows: Annotated[int | None, typer.Option(help="Only so many questions.")] = None,
+    samples: Annotated[int | None, typer.Option(help="Responses to each. Default: 1.")] = None,
+    max_new_tokens: Annotated[int | None, typer.Option(help="Default: 1024.")] = None,
+    temperature: Annotated[
+        float | None, typer.Option(help="Default: 0 for one sample, and else 1.")
+    ] = None,
+) -> None:
+    """Grade a model on a benchmark, with a confidence interval for each figure."""
+    with _reporting():
+        _keep_torch_out()
+        from quartet_coordinator.commands.evaluate import Request, evaluate
+
+        overrides = list(arguments or [])
+        names_model = overrides and ("=" not in overrides[0] or Path(overrides[0]).is_dir())
+        model = overrides.pop(0) if names_model else None
+        table = {"suite": suite, "data": data, "against": against, "rows": rows, "samples": samples}
+        table |= {"max_new_tokens": max_new_tokens}
+        settings = {**table, "temperature": temperature}
+        evaluate(
+            Request(model, responses, settings, judge, judge_url, reward, label, overrides), out
+        )
+
+
+@app.command()
+def compare(
+    before: Annotated[
+        Path, typer.Argument(help="From `quartet eval`, or a run.", metavar="BEFORE")
+    ],
+    after: Annotated[Path, typer.Argument(help="Likewise.", metavar="AFTER")],
+    gate: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="Fail if this figure fell. `main` is each suite's own; -NAME fails if it rose.",
+            metavar="NAME",
+        ),
+    ] = None,
+    tolerance: Annotated[float, typer.Option(help="How far it may fall.", min=0)] = 0,
+) -> None:
+    """Compare two evaluations prompt by prompt, as a release gate if you like."""
+    with _reporting():
+        _keep_torch_out()
+        from quartet_coordinator.commands.compare import compare
+
+        compare(before, after, gate or [], tolerance)
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(help="Several are overlaid.", metavar="RUN...")],
+    out: Annotated[
+        Path | None, typer.Option(help="Default: the first run's report.html.", metavar="FILE")
+    ] = None,
+    follow: Annotated[bool, typer.Option("--follow", help="Keep it up with a live run.")] = False,
+) -> None:
+    """Write one HTML page with a run's verdict, alerts, curves and transcripts."""
+    with _reporting():
+        _keep_torch_out()
+        from quartet_coordinator.commands.report import report
+
+        report(runs, out, follow=follow)
 
 
 @app.command(

@@ -7,7 +7,7 @@ from quartet.errors import QuartetError
 from quartet_coordinator.evaluation import Evaluator
 from quartet_coordinator.plan import Plan
 from quartet_coordinator.run.journal import Journal
-from quartet_coordinator.terminal import printable, say
+from quartet_coordinator.terminal import excerpt, say
 
 _PROMPTS, _SECONDS = 4, 300
 
@@ -22,10 +22,6 @@ async def show_before_and_after(
     with contextlib.suppress(QuartetError, TimeoutError):
         for episode in await asyncio.wait_for(evaluator.play(prompts, 1, step), _SECONDS):
             row = before[episode.prompt.id]
-            say(f"\nprompt         {_excerpt(episode.prompt.text)}")
-            say(f"before {row['reward']:6.2f}  {_excerpt(row['response'])}")
-            say(f"after  {episode.score.reward:6.2f}  {_excerpt(episode.trajectory.text)}")
-
-
-def _excerpt(text: str) -> str:
-    return printable(text if len(text) <= 200 else f"{text[:200]}...")
+            say(f"\nprompt         {excerpt(episode.prompt.text)}")
+            say(f"before {row['reward']:6.2f}  {excerpt(row['response'])}")
+            say(f"after  {episode.score.reward:6.2f}  {excerpt(episode.trajectory.text)}")

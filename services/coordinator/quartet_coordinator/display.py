@@ -10,6 +10,7 @@ from statistics import median
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from quartet_coordinator.config.schema import Config
+from quartet_coordinator.evaluation import watched_figures
 from quartet_coordinator.metrics import Metrics
 from quartet_coordinator.terminal import say
 
@@ -57,12 +58,13 @@ class Display:
             say(f"step {step}: the gradient was not finite, so the update was skipped")
         if dropped := metrics.get("dropped_episodes"):
             say(f"step {step}: {dropped:.0f} of its episodes were dropped; the log has the causes")
-        say_held_out(metrics, "eval", f"after step {step}", self._config)
+        say_held_out(metrics, f"after step {step}", self._config)
 
 
-def say_held_out(metrics: Metrics, prefix: str, when: str, config: Config) -> None:
-    for name in ("reward", "loss", "accuracy", *(reward.title for reward in config.eval.rewards)):
-        if (key := f"{prefix}/{name}") in metrics:
+def say_held_out(metrics: Metrics, when: str, config: Config) -> None:
+    names = ["reward", "loss", "accuracy", *watched_figures(config)]
+    for name in [*names, *(f"{suite.title}/reward" for suite in config.eval.suites)]:
+        if (key := f"eval/{name}") in metrics:
             low, high = metrics.get(f"{key}/low"), metrics.get(f"{key}/high")
             interval = "" if low is None or high is None else f" (95%: {low:.3f} to {high:.3f})"
             say(f"held-out {name} {when}: {metrics[key]:.3f}{interval}")

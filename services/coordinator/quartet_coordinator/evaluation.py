@@ -1,32 +1,63 @@
-"""Held-out data: a method's loss and figures, and the scores of what the policy samples."""
+"""Held-out data and suites: a method's loss and figures, and the marks of what is sampled."""
 
-from collections.abc import Sequence
-from statistics import fmean
+import itertools
+import json
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from quartet.errors import InputError
 from quartet.telemetry.spans import span
 from quartet_coordinator.algorithms import ALGORITHMS
+from quartet_coordinator.config.schema import Config
 from quartet_coordinator.data.schedule import seeds
-from quartet_coordinator.metrics import Metrics, mean_details
+from quartet_coordinator.metrics import Metrics
 from quartet_coordinator.plan import Plan
 from quartet_coordinator.player import Player
+from quartet_coordinator.results import Answered, Marks, Result, finite, identities, with_passes
 from quartet_coordinator.student import Student
-from quartet_coordinator.types import Attempt, Episode, Prompt
-from quartet_coordinator.weight_sync import WeightSync
+from quartet_coordinator.suites import SUITES
+from quartet_coordinator.suites.base import Graders
+from quartet_coordinator.team import Team
+from quartet_coordinator.types import Attempt, Episode, Prompt, spoken
+
+HELD_OUT = "held-out"
+
+
+def watched_figures(config: Config) -> dict[str, int]:
+    """Those that are measured but never trained on, by their keys after `eval/`. Each is 1 if
+    more is better, and else -1.
+    """
+    suites = (own for own in config.eval.suites if own.suite != "reward")
+    figures = {f"{own.title}/{SUITES[own.suite].main}": 1 for own in suites}
+    return figures | {own.title: -1 if own.weight < 0 else 1 for own in config.eval.rewards}
+
+
+def main_figure(config: Config, metrics: Collection[str]) -> tuple[str, int] | None:
+    """The one that the best checkpoint is kept by, with its sign."""
+    signs = watched_figures(config) | {"reward": 1}
+    signs |= {f"{own.title}/reward": 1 for own in config.eval.suites} | {"loss": -1}
+    names = signs if config.eval.best in ("auto", "none") else [config.eval.best]
+    return next(((own, signs.get(own, 1)) for own in names if f"eval/{own}" in metrics), None)
+
+
+@dataclass
+class Evaluation:
+    metrics: Metrics = field(default_factory=dict)
+    results: list[Result] = field(default_factory=list)
 
 
 class Evaluator:
-    def __init__(
-        self, plan: Plan, player: Player, weights: WeightSync, student: Student | None
-    ) -> None:
-        self._config, self._dataset = plan.config, plan.dataset
-        self._player, self._weights = player, weights
+    def __init__(self, plan: Plan, player: Player, team: Team, student: Student | None) -> None:
+        self._config, self._dataset, self._exams = plan.config, plan.dataset, plan.exams
+        self._player, self._team = player, team
         self._student = None if ALGORITHMS[plan.config.algorithm].samples else student
 
     def is_due(self, step: int, last: bool) -> bool:
         every = self._config.eval.every
-        return bool(self._dataset.held_out) and (last or (every is not None and step % every == 0))
+        scheduled = last or (every is not None and step % every == 0)
+        return bool(self._dataset.held_out or self._exams) and scheduled
 
     async def play(self, prompts: Sequence[Prompt], samples: int, version: int) -> list[Episode]:
         """With the same seeds each time, so that only the policy changes the result."""
@@ -37,7 +68,7 @@ class Evaluator:
             for place, prompt in enumerate(prompts)
         ]
         temperature = config.rollout.temperature if own == "auto" else own
-        await self._weights.publish(version)
+        await self._team.weights.publish(version)
         return await self._player.play(attempts, temperature, version)
 
     def _prompts(self) -> Sequence[Prompt]:
@@ -50,15 +81,54 @@ class Evaluator:
         )
         return [prompt for index in firsts if (prompt := held_out[index].prompt)]
 
-    async def evaluate(self, version: int, prefix: str = "eval") -> Metrics:
-        if not self._dataset.held_out:
-            return {}
+    def _marks(self, episode: Episode) -> Marks:
+        scores = {
+            **finite(episode.score.details),
+            "response_length": len(episode.trajectory.token_ids),
+        }
+        return Marks(scores=scores | ({} if self._student else {"reward": episode.score.reward}))
+
+    async def _held_out(self, prompts: Sequence[Prompt], version: int) -> Result:
+        episodes = await self.play(prompts, self._config.eval.samples_per_prompt, version)
+        groups = [list(own) for _, own in itertools.groupby(episodes, lambda e: e.group)]
+        ids = identities(json.dumps([own.text, *own.messages[:-1]]) for own in prompts)
+        main = self._config.eval.rewards[0].title if self._student else "reward"
+        marks: Sequence[Sequence[Marks]] = [list(map(self._marks, group)) for group in groups]
+        if not self._config.environments:
+            marks = with_passes(marks, main)
+        answered = [
+            Answered.of(ids[first.group], first.prompt.text, _answers(first), own)
+            for (first, *_), own in zip(groups, marks, strict=True)
+        ]
+        return Result(suite=HELD_OUT, main=main, prompts=answered)
+
+    async def evaluate(self, version: int) -> Evaluation:
+        found = Evaluation()
+        if not (self._dataset.held_out or self._exams):
+            return found
         with span("evaluate", policy_version=version):
-            metrics = await self._student.measure(self._dataset.held_out) if self._student else {}
+            if self._student and self._dataset.held_out:
+                measured = await self._student.measure(self._dataset.held_out)
+                found.metrics |= {f"eval/{name}": value for name, value in measured.items()}
             if prompts := self._prompts():
-                episodes = await self.play(prompts, self._config.eval.samples_per_prompt, version)
-                metrics |= mean_details(episodes)
-                metrics["response_length"] = fmean(len(e.trajectory.token_ids) for e in episodes)
-                if not self._student:
-                    metrics["reward"] = fmean(episode.score.reward for episode in episodes)
-        return {f"{prefix}/{name}": value for name, value in metrics.items()}
+                found.results.append(result := await self._held_out(prompts, version))
+                found.metrics |= result.metrics("eval")
+            for exam in self._exams:
+                await self._team.weights.publish(version)
+                graders = Graders(self._team.scorers, self._team.frozen.get(exam.suite.judge or ""))
+                result = await exam.grade(await exam.put_to(self._team.policy, version), graders)
+                found.results.append(result)
+                found.metrics |= result.metrics(f"eval/{result.suite}")
+                found.metrics[f"eval/{result.suite}/ungraded"] = result.ungraded
+        if self._config.eval.best not in ("auto", "none") and not main_figure(
+            self._config, found.metrics
+        ):
+            keys = [key[5:] for key in found.metrics if not key.endswith(("/low", "/high"))]
+            raise InputError(f"eval.best must be one of {', '.join(keys)}")
+        return found
+
+
+def _answers(episode: Episode) -> list[str]:
+    if not episode.dialogue:
+        return [episode.trajectory.text]
+    return [spoken(message) for message in episode.dialogue.messages[1:]]

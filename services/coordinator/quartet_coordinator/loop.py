@@ -8,18 +8,21 @@ from collections.abc import AsyncIterator, Sequence
 
 from quartet.errors import EvictedError, QuartetError
 from quartet.telemetry.spans import note, span, within
+from quartet_coordinator.alerts.watchdog import StoppedByAlert
 from quartet_coordinator.algorithms import ALGORITHMS
 from quartet_coordinator.comparison import show_before_and_after
 from quartet_coordinator.display import Display, say_held_out
-from quartet_coordinator.evaluation import Evaluator
+from quartet_coordinator.evaluation import Evaluation, Evaluator
 from quartet_coordinator.interruption import Interruption
 from quartet_coordinator.learner import Learner
 from quartet_coordinator.metrics import Metrics, Stopwatch, oldest_version
 from quartet_coordinator.monitor import Monitor
 from quartet_coordinator.plan import Plan
 from quartet_coordinator.player import Player
+from quartet_coordinator.recorder import Recorder
 from quartet_coordinator.run.checkpoints import Progress
 from quartet_coordinator.run.journal import Journal
+from quartet_coordinator.run.trackers import Tracker
 from quartet_coordinator.source import NothingToLearn, OfflineSource, OnlineSource, Round, Source
 from quartet_coordinator.student import Student
 from quartet_coordinator.team import Team
@@ -29,11 +32,13 @@ log = logging.getLogger(__name__)
 
 
 class Loop:
-    def __init__(self, plan: Plan, team: Team, start: Progress, monitor: Monitor) -> None:
+    def __init__(
+        self, plan: Plan, team: Team, start: Progress, monitor: Monitor, trackers: Sequence[Tracker]
+    ) -> None:
         config = self._config = plan.config
         self._plan, self._team, self._start = plan, team, start
         self._step = start.step
-        self._monitor = monitor
+        self._monitor, self._trackers = monitor, trackers
         self._saved_at = time.monotonic()
         self._in_mid_step, self._unrecorded = False, start.unrecorded
         algorithm, trainers = ALGORITHMS[config.algorithm], team.trainers
@@ -48,7 +53,7 @@ class Loop:
             # On a CPU, a frozen model that worked ahead would only take the trainer's cores.
             ahead = int(bool(trainers["trainer"].loaded.devices[0].gpu))
             self._source = OfflineSource(plan, start, ahead, monitor.queues, self._student.preparer)
-        self._evaluator = Evaluator(plan, player, team.weights, self._student)
+        self._evaluator = Evaluator(plan, player, team, self._student)
         self._journal = Journal(plan.folder, config.run.logged_samples)
 
     @property
@@ -70,6 +75,8 @@ class Loop:
                 await self._checkpoint()
                 await self._export()
             raise
+        except StoppedByAlert as stop:
+            raise QuartetError(f"{stop}. {await self._export_last_sound()}") from None
         # An interruption takes effect here.
         await asyncio.sleep(0)
         if not self._step:
@@ -83,6 +90,8 @@ class Loop:
         clock = Stopwatch()
         if self._unrecorded:
             await self._record(display, clock)
+            if self._is_checkpoint_due():
+                await self._checkpoint()
         while played := await self._next_round():
             clock.lap("wait")
             step = self._step = self._step + 1
@@ -151,7 +160,8 @@ class Loop:
         """The last step's is written when the steps end."""
         train, minutes = self._config.train, (time.monotonic() - self._saved_at) / 60
         due = self._step % train.checkpoint_every == 0 or minutes >= train.checkpoint_minutes
-        return due and self._step < self._steps
+        is_best = self._recorder.best is not None and self._recorder.best.step == self._step
+        return (due or is_best) and self._step < self._steps
 
     def _note(self, played: Round, learned: Metrics, clock: Stopwatch) -> None:
         """From here on the step can be saved, with what is known of it."""
@@ -173,15 +183,21 @@ class Loop:
             if found is None:
                 return
             clock.lap("eval")
-            metrics |= found | clock.take()
+            self._journal.add_results(step, found.results)
+            metrics |= found.metrics | clock.take()
             metrics["time/step"] += metrics["time/eval"]
         metrics["tokens_per_second"] = metrics.pop("tokens") / metrics["time/step"]
-        self._journal.add_metrics(step, metrics)
+        alerts = self._recorder.record(step, metrics)
         self._unrecorded = {}
         self._monitor.record(step, self._steps, metrics)
         display.step(step, self._steps, metrics)
         log.info("step %d took %.2f s", step, metrics["time/step"])
         clock.lap("record")
+        for alert in alerts:
+            alert.announce()
+        for alert in alerts:
+            if alert.kind in self._config.alerts.stop:
+                raise StoppedByAlert(alert)
 
     async def _begin(self) -> Metrics:
         """Bring every service to the starting point. Returns the evaluation before training."""
@@ -192,12 +208,13 @@ class Loop:
         if step:
             await checkpoints.restore(step, self._team.trainers)
         self._journal.rewind(self._start.journal_sizes)
+        self._recorder = Recorder(self._plan, self._journal, self._trackers)
         if self._samples:
             await self._team.weights.publish(step)
-        baseline = {} if step else await self._evaluator.evaluate(0, "eval/before")
-        if baseline:
-            say_held_out(baseline, "eval/before", "before training", self._config)
-        return baseline
+        found = Evaluation() if step else await self._evaluator.evaluate(0)
+        self._journal.add_results(0, found.results)
+        say_held_out(found.metrics, "before training", self._config)
+        return {key.replace("eval/", "eval/before/", 1): own for key, own in found.metrics.items()}
 
     async def _checkpoint(
         self, *, background: bool = False, exported: bool = False, offsets: Sequence[float] = ()
@@ -212,6 +229,7 @@ class Loop:
             models=self._start.models,
             journal_sizes=self._journal.sync(),
             unrecorded=self._unrecorded,
+            best=self._recorder.best,
             exported=exported,
             heads=self._plan.dataset.heads,
             reward_offsets=list(offsets),
@@ -225,9 +243,16 @@ class Loop:
         """Of the checkpoint that the steps ended with."""
         log.info("step %d: exporting", self._step)
         offsets = await self._student.reward_offsets() if self._student else []
-        state = self._plan.checkpoints.folder(self._step) / "trainer"
-        with self._plan.folder.replacing_model() as folder:
-            await self._team.trainers["trainer"].export(
-                state, folder, self._plan.dataset.encoder, offsets
-            )
+        await self._write_model(self._step, offsets)
         await self._checkpoint(exported=True, offsets=offsets)
+
+    async def _export_last_sound(self) -> str:
+        if (step := self._plan.checkpoints.last_sound()) is None:
+            return "No checkpoint is from before the trouble began."
+        await self._write_model(step)
+        return f"The model of step {step}, from before the trouble, is in {self._plan.folder.model}"
+
+    async def _write_model(self, step: int, offsets: Sequence[float] = ()) -> None:
+        state, trainer = self._plan.checkpoints.folder(step), self._team.trainers["trainer"]
+        with self._plan.folder.replacing_model() as folder:
+            await trainer.export(state / "trainer", folder, self._plan.dataset.encoder, offsets)

@@ -1,11 +1,14 @@
 """A step's figures."""
 
-import math
 import time
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
-from quartet_coordinator.types import Episode
+import numpy as np
+
+from quartet_coordinator.types import Episode, cohorts
+
+_INSPECTED = 64
 
 Metrics = dict[str, float]
 
@@ -51,6 +54,30 @@ def dialogue_metrics(episodes: Sequence[Episode], endings: Mapping[str, int]) ->
     }
 
 
+def _repetition(episode: Episode) -> float:
+    """The share of an answer's runs of three tokens that it has had before."""
+    ids = episode.trajectory.token_ids[-episode.turn_lengths[-1] :][-1024:].tolist()
+    runs = list(zip(ids, ids[1:], ids[2:], strict=False))
+    return 1 - len(set(runs)) / len(runs) if runs else 0
+
+
+def _signal_metrics(episodes: Sequence[Episode]) -> Metrics:
+    """Within groups, since only differences there are learned from; or else over the step."""
+    groups = [own for own in cohorts(episodes) if len(own) > 1]
+    parts = [
+        np.array([(e.score.reward, len(e.trajectory.token_ids)) for e in own], np.float64)
+        for own in groups or [list(episodes)]
+    ]
+    shifted = (part - part[0] for part in parts)
+    rewards, lengths = np.concatenate([own - own.mean(0) for own in shifted]).T
+    scale = np.linalg.norm(rewards) * np.linalg.norm(lengths)
+    return {
+        "length_correlation": float(rewards @ lengths / scale) if scale else 0.0,
+        "groups_without_signal": fmean(not np.ptp(part[:, 0]) for part in parts),
+        "repetition": fmean(map(_repetition, episodes[:: len(episodes) // _INSPECTED + 1])),
+    }
+
+
 def episode_metrics(episodes: Sequence[Episode]) -> Metrics:
     trajectories = [episode.trajectory for episode in episodes]
     ratios = [
@@ -64,15 +91,8 @@ def episode_metrics(episodes: Sequence[Episode]) -> Metrics:
         **{f"reward/{name}": value for name, value in mean_details(episodes).items()},
         "response_length/mean": fmean(len(trajectory.token_ids) for trajectory in trajectories),
         "response_length/at_limit": fmean(not trajectory.stopped for trajectory in trajectories),
+        **_signal_metrics(episodes),
     }
-
-
-def wilson_interval(share: float, count: int) -> tuple[float, float]:
-    """At 95%, for a share of so many independent trials."""
-    z = 1.959964
-    centre = (share + z**2 / (2 * count)) / (1 + z**2 / count)
-    spread = z * math.sqrt(share * (1 - share) / count + z**2 / (4 * count**2)) / (1 + z**2 / count)
-    return max(0, centre - spread), min(1, centre + spread)
 
 
 def oldest_version(episodes: Sequence[Episode], current: int) -> int:

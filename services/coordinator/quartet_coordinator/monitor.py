@@ -72,6 +72,10 @@ class Monitor(coordinator_pb2_grpc.CoordinatorServiceServicer):
         for listener in self.listeners:
             listener(metrics)
 
+    async def replicas(self) -> list[pb.ReplicaStatus]:
+        services = self.cluster.services if self.cluster else []
+        return await together(self._replica(s) for s in services if not s.twin)
+
     async def _replica(self, service: Service) -> pb.ReplicaStatus:
         status = pb.ReplicaStatus(role=service.role, address=service.address)
         if service.peer and service.about:
@@ -97,8 +101,7 @@ class Monitor(coordinator_pb2_grpc.CoordinatorServiceServicer):
     async def GetStatus(
         self, request: pb.GetStatusRequest, context: object
     ) -> pb.GetStatusResponse:
-        services = self.cluster.services if self.cluster else []
-        replicas = await together(self._replica(s) for s in services if not s.twin)
+        replicas = await self.replicas()
         means = {
             key: sum(metrics.get(key, 0) for metrics in self._recent) / len(self._recent)
             for key in set().union(*self._recent)

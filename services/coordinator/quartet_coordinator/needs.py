@@ -3,11 +3,18 @@
 from quartet_coordinator.algorithms import ALGORITHMS
 from quartet_coordinator.config.schema import Config, Reward
 
-_JOBS = {"generate": {"rollout"}, "score": {"reward"}, "export": {"trainer"}}
+# `grade` is `quartet eval` on given responses, with no judge to load.
+_JOBS: dict[str, set[str]] = {
+    "generate": {"rollout"},
+    "eval": {"rollout"},
+    "score": {"reward"},
+    "export": {"trainer"},
+    "grade": set(),
+}
 
 
 def scorers_of(config: Config) -> list[Reward]:
-    return config.scorers if config.job in ("train", "score") else []
+    return config.scorers if config.job in ("train", "score", "eval", "grade") else []
 
 
 def uses_reference(config: Config) -> bool:
@@ -24,17 +31,18 @@ def base_is_reference(config: Config) -> bool:
 
 def needed_roles(config: Config) -> set[str]:
     """Named as in `[services]`."""
+    scores = any(not (reward.is_custom or reward.judge) for reward in scorers_of(config))
     if config.job in _JOBS:
-        return _JOBS[config.job]
+        return _JOBS[config.job] | ({"reward"} if scores else set())
     algorithm, given = ALGORITHMS[config.algorithm], config.services
     apart = uses_reference(config) and not base_is_reference(config)
     frozen = {"reference": apart, "teacher": algorithm.has_teacher}
     roles = {
         "trainer": True,
         "critic": algorithm.has_critic,
-        "rollout": algorithm.samples or bool(config.eval.rewards or config.guests),
-        "reward": any(not (reward.is_custom or reward.judge) for reward in config.scorers)
-        or any(used and not getattr(given, role) for role, used in frozen.items()),
+        "rollout": algorithm.samples
+        or bool(config.eval.rewards or config.eval.suites or config.guests),
+        "reward": scores or any(used and not getattr(given, role) for role, used in frozen.items()),
         **frozen,
     }
     return {role for role, needed in roles.items() if needed}

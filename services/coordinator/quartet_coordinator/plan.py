@@ -27,6 +27,7 @@ from quartet_coordinator.sizing.choice import Choice, check_divisions, choose
 from quartet_coordinator.sizing.demand import Demand, Work
 from quartet_coordinator.sizing.fit import Fit
 from quartet_coordinator.sizing.hardware import this_machine
+from quartet_coordinator.suites.exam import Exam
 
 
 def layout_of(demand: Demand) -> Choice:
@@ -58,6 +59,7 @@ class Plan:
     dataset: Dataset
     schedule: Schedule
     checkpoints: Checkpoints
+    exams: list[Exam]
 
     @classmethod
     def make(cls, config: Config) -> Self:
@@ -72,12 +74,14 @@ class Plan:
         if config.train.estimator:
             FunctionFile.read(config.train.estimator).load()
         dataset = Dataset(config)
+        exams = [Exam(suite, config) for suite in config.eval.suites]
+        dataset.max_length = max([dataset.max_length, *(e.longest(dataset.encoder) for e in exams)])
         checkpoints = Checkpoints(folder.checkpoints, config.train.keep_checkpoints)
         demand, schedule = (
             Demand.of(config, Work.in_data(config, dataset)),
             Schedule(dataset.train, config),
         )
-        return cls(config, folder, demand, layout_of(demand), dataset, schedule, checkpoints)
+        return cls(config, folder, demand, layout_of(demand), dataset, schedule, checkpoints, exams)
 
     def starting_point(self) -> Progress:
         path, fingerprint = self.folder.path, self.dataset.fingerprint()

@@ -12,10 +12,11 @@ from quartet_coordinator.algorithms import ALGORITHMS
 from quartet_coordinator.algorithms.method import Lesson
 from quartet_coordinator.controls import rate_share
 from quartet_coordinator.learner import LearnerState
-from quartet_coordinator.metrics import Metrics, wilson_interval
+from quartet_coordinator.metrics import Metrics
 from quartet_coordinator.plan import Plan
 from quartet_coordinator.preparation import Preparer
 from quartet_coordinator.shaping import shape_rewards
+from quartet_coordinator.statistics import mean_interval, wilson_interval
 from quartet_coordinator.team import Team
 from quartet_coordinator.types import Episode, Example, Score, cohorts, joined
 from quartet_coordinator.updates import SkipCounter, summarise
@@ -97,18 +98,21 @@ class Student:
         return [slice(start, start + size) for start in range(0, len(examples), size)]
 
     async def measure(self, examples: Sequence[Example]) -> Metrics:
-        """The loss and the method's figures. An accuracy comes with its 95% interval."""
-        loss = units = 0.0
+        """The method's figures. An accuracy has its interval, and the loss one over batches."""
+        losses: list[tuple[float, int]] = []
         sums: dict[str, np.ndarray] = {}
         for part in self._batches(examples):
             if ready := await self.preparer.prepare(examples[part]):
                 response, figures, count = await self._step(ready, None)
-                loss, units = loss + count * response.metrics["loss"], units + count
+                losses.append((response.metrics["loss"], count))
                 for name, own in figures.items():
                     sums[name] = sums.get(name, 0) + np.array([own.sum(dtype=np.float64), len(own)])
-        if not units:
+        if not losses:
             raise QuartetError("none of the held-out rows could be scored")
-        metrics = {"loss": loss / units}
+        loss = mean_interval(*zip(*losses, strict=True), share=False)
+        metrics = {"loss": loss.value}
+        if len(losses) > 1:
+            metrics |= {"loss/low": loss.low, "loss/high": loss.high}
         for name, (total, count) in sums.items():
             if count:
                 metrics[name] = float(total / count)

@@ -1,6 +1,7 @@
 """The run's services, loaded with its models and joined to each other."""
 
 from collections.abc import Coroutine
+from functools import cached_property
 from typing import Any
 
 from quartet.environment.episode import POLICY
@@ -42,15 +43,16 @@ class Team:
             loader.frozen(role, sampling) if role in roles else None
             for role in ("reference", "teacher")
         )
-        self._frozen = {own.name: frozen_model(own, config, self.samplers) for own in config.frozen}
+        self.frozen = {own.name: frozen_model(own, config, self.samplers) for own in config.frozen}
         self.director: Director | None = None
+        self._dataset = dataset
         if config.environments:
-            models = {POLICY: LocalModel(dataset.encoder, self.samplers, dataset.max_length)}
-            self.director = Director(config, plan.folder, models | self._frozen, self.samplers)
+            models = {POLICY: self.policy, **self.frozen}
+            self.director = Director(config, plan.folder, models, self.samplers)
 
         def host(reward: Reward) -> ScoreHost:
             if reward.judge:
-                return JudgeHost(reward, self._frozen[reward.judge])
+                return JudgeHost(reward, self.frozen[reward.judge])
             return loader.score_host(reward, sampling)
 
         watched = [reward.model_copy(update={"weight": 0.0}) for reward in config.eval.rewards]
@@ -63,6 +65,10 @@ class Team:
         self.examiners = Scorers(self._hosts, dataset.encoder.stop_texts)
         self.weights = WeightSync(self.samplers.pool, config, turns.of(Phase.SYNC))
         self.samplers.catch_up = self.weights.catch_up
+
+    @cached_property
+    def policy(self) -> LocalModel:
+        return LocalModel(self._dataset.encoder, self.samplers, self._dataset.max_length)
 
     async def load(self) -> None:
         scorers = {r: host.pool for r, host in self._hosts.items() if isinstance(host, PooledHost)}
@@ -81,7 +87,7 @@ class Team:
     async def aclose(self) -> None:
         if self.director:
             await self.director.close()
-        await together(own.close() for own in self._frozen.values() if isinstance(own, RemoteModel))
+        await together(own.close() for own in self.frozen.values() if isinstance(own, RemoteModel))
 
     async def regroup(self, *, afresh: bool) -> None:
         """Waits for every trainer. If `afresh`, one that has trained loads its model again."""

@@ -11,6 +11,10 @@ def printable(text: str, keep: str = "") -> str:
     return "".join(c if c.isprintable() or c in keep else repr(c)[1:-1] for c in text)
 
 
+def excerpt(text: str) -> str:
+    return printable(text if len(text) <= 200 else f"{text[:200]}...")
+
+
 def say(text: str = "", file: TextIO | None = None) -> None:
     print(printable(text, keep="\n"), file=file or sys.stdout, flush=True)
 

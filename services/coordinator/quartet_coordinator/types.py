@@ -1,6 +1,7 @@
 """The run's vocabulary."""
 
 import itertools
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -134,6 +135,13 @@ class Tokens:
     def start(self) -> int:
         """Where its first target is."""
         return int(self.mask.argmax())
+
+
+def spoken(message: Mapping[str, Any]) -> str:
+    """For people to read."""
+    calls = [own["function"] for own in message.get("tool_calls", ())]
+    made = "".join(f" {call['name']}({json.dumps(call['arguments'])})" for call in calls)
+    return f"{message['role']}: {message['content']}{made}"
 
 
 def cohorts(episodes: Iterable[Episode]) -> list[list[Episode]]:

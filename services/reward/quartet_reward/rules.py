@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 
+from quartet import ifeval
 from quartet.errors import InputError
 from quartet.v1 import reward_pb2
 from quartet_reward.scorer import Failure, Score, Scorer
@@ -68,4 +69,24 @@ class Rouge:
         return Score(found["rougeL"].fmeasure, {n: found[f"rouge{n}"].fmeasure for n in "12"})
 
 
-RULES: dict[str, Callable[[], Scorer]] = {"exact": Exact, "math": Math, "rouge": Rouge}
+class IfEval:
+    """The share of the label's instructions that the response follows strictly."""
+
+    async def score(self, samples: Sequence[reward_pb2.Sample]) -> list[Score | Failure]:
+        return await asyncio.to_thread(lambda: list(map(self._score, samples)))
+
+    def _score(self, sample: reward_pb2.Sample) -> Score | Failure:
+        try:
+            checks = ifeval.instructions(json.loads(sample.label_json or "null"))
+        except ValueError as error:
+            return Failure(str(error))
+        figures = ifeval.grade(checks, sample.response)
+        return Score(figures.pop("instruction_strict"), figures)
+
+
+RULES: dict[str, Callable[[], Scorer]] = {
+    "exact": Exact,
+    "math": Math,
+    "rouge": Rouge,
+    "ifeval": IfEval,
+}

@@ -34,7 +34,7 @@ class LocalModel:
         self, encoder: Encoder, samplers: Samplers, max_length: int, frozen: Frozen | None = None
     ) -> None:
         config = encoder.config
-        self.encoder, self.template, self._samplers = encoder, Template(encoder), samplers
+        self.encoder, self.template, self.samplers = encoder, Template(encoder), samplers
         self.max_length, self._frozen = max_length, frozen
         self.max_new_tokens = (frozen or config.rollout).max_new_tokens
         self.calls = CallReader(
@@ -47,9 +47,8 @@ class LocalModel:
         return self._alone(self._frozen.temperature) if self._frozen else policy
 
     def _alone(self, temperature: float) -> Sampling:
-        assert self._frozen is not None
-        stops = tuple(self.encoder.stop_texts)
-        return Sampling(temperature, stops, (), RolloutClient.NO_VERSION, self._frozen.name)
+        stops, name = tuple(self.encoder.stop_texts), self._frozen.name if self._frozen else ""
+        return Sampling(temperature, stops, (), RolloutClient.NO_VERSION, name)
 
     async def likeliest(self, conversations: Sequence[Sequence[Message]]) -> list[str | NoAnswer]:
         answers: dict[int, str | NoAnswer] = {}
@@ -62,7 +61,7 @@ class LocalModel:
                 attempts.append(Attempt(number, Prompt.of_ids(ids, room), [0]))
             except BadRow as error:
                 answers[number] = NoAnswer(f"the question cannot be put: {error}")
-        found = await self._samplers.answer(attempts, self._alone(0))
+        found = await self.samplers.answer(attempts, self._alone(0))
         answers |= {own.group: answer.text for own, answer in zip(attempts, found, strict=True)}
         return [answers[number] for number in range(len(conversations))]
 

@@ -27,11 +27,15 @@ def quoted(tag: str, text: str) -> str:
     return f"<{tag}>\n{re.sub(f'(?i)<(?=/{tag})', '&lt;', text)}\n</{tag}>"
 
 
+def grade_form(low: int, high: int) -> str:
+    return f'"Score: N", where N is from {low} (worst) to {high} (best)'
+
+
 class JudgeHost:
     def __init__(self, reward: Reward, model: Model) -> None:
         self._rubric, self._model = reward.rubric, model
         self._low, self._high = reward.scale
-        self._form = f'"Score: N", where N is from {self._low} (worst) to {self._high} (best)'
+        self._form = grade_form(*reward.scale)
 
     def _question(self, sample: pb.Sample) -> str:
         turns = "\n\n".join(f"{turn.role}: {turn.content}" for turn in sample.messages)

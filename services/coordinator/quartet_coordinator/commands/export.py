@@ -41,11 +41,15 @@ async def _export(config: Config, progress: Progress, work: RunFolder) -> None:
         await trainer.export(work.checkpoints, work.model, Encoder(config), progress.reward_offsets)
 
 
-def export(run: Path, out: Path, step: int | None, adapter: bool | None) -> None:
+def export(run: Path, out: Path, step: int | None, adapter: bool | None, *, best: bool) -> None:
     folder = RunFolder(run.resolve())
     checkpoints = Checkpoints(folder.checkpoints, keep=1)
     if not (steps := checkpoints.steps):
         raise InputError(f"{run} has no checkpoint; if it has stages, name one's folder")
+    if best:
+        if step is not None or not (found := checkpoints.best()):
+            raise InputError("--best needs a run that was evaluated, and no --step")
+        step = found.step
     if step is not None and step not in steps:
         raise InputError(f"{run} has checkpoints of the steps {', '.join(map(str, steps))} only")
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):

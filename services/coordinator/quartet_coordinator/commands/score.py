@@ -17,7 +17,7 @@ from quartet_coordinator.loading import Loader
 _SAMPLES_IN_A_CALL = 64
 
 
-def _scorer(model: str, label: str | None) -> dict[str, object]:
+def scorer_table(model: str, label: str | None) -> dict[str, object]:
     if model.startswith("rule:"):
         return {"rule": model.removeprefix("rule:")}
     if ".py:" in model:
@@ -41,13 +41,15 @@ def _exchange(row: Row) -> tuple[Content, str]:
 
 
 def score(model: str, data: str, out: Path, label: str | None, overrides: Sequence[str]) -> None:
-    config = batch_config("score", model, data, out, overrides, rewards=[_scorer(model, label)])
+    config = batch_config(
+        "score", model, data, out, overrides, rewards=[scorer_table(model, label)]
+    )
     prefix = config.data.response_prefix
 
     def read(row: Row) -> pb.Sample:
         prompt, response = _exchange(row)
-        if config.rewards[0].rule:
-            row.check_answer()
+        if rule := config.rewards[0].rule:
+            row.check_label(rule)
         return pb.Sample(
             id=f"{row.id}.0",
             prompt=last_question(prompt),

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from quartet.errors import InputError
+from quartet.errors import InputError, QuartetError
 from quartet.rpc.peer import ServiceError
 from quartet.telemetry.spans import span
 from quartet_coordinator.commands.running import run_logged
@@ -15,9 +15,12 @@ from quartet_coordinator.launch.cluster import start_cluster
 from quartet_coordinator.loop import Loop
 from quartet_coordinator.monitor import Monitor
 from quartet_coordinator.plan import Plan
+from quartet_coordinator.report.page import write_report
+from quartet_coordinator.run.activity import noting_activity
 from quartet_coordinator.run.checkpoints import DamagedCheckpoint, Progress
 from quartet_coordinator.run.folder import RunFolder
 from quartet_coordinator.run.provenance import record
+from quartet_coordinator.run.trackers import TRACKERS, Tracker
 from quartet_coordinator.sizing.fit import TRAINERS
 from quartet_coordinator.team import Team
 from quartet_coordinator.terminal import report, say
@@ -55,12 +58,27 @@ def _train(plan: Plan) -> None:
         if plan.is_done(start):
             say(f"The run has already taken its {start.step} steps. Raise train.steps to go on.")
         else:
-            run_logged(plan.folder, lambda: _run(plan, start))
-    say(f"\nThe model is in {plan.folder.model}")
+            with contextlib.ExitStack() as stack:
+                stack.callback(_leave_report, plan.folder)
+                run_logged(plan.folder, lambda: _run(plan, start, stack))
+    say(f"The model is in {plan.folder.model}")
 
 
-async def _run(plan: Plan, start: Progress) -> None:
+def _leave_report(folder: RunFolder) -> None:
+    """However the run has ended. A failure here must not hide how."""
+    try:
+        folder.check_claim()
+        if folder.metrics.exists() and folder.metrics.stat().st_size:
+            write_report([folder], folder.report)
+            say(f"\nThe report is {folder.report}")
+    except (QuartetError, OSError) as error:
+        log.warning("no report was written: %s", error)
+
+
+async def _run(plan: Plan, start: Progress, stack: contextlib.ExitStack) -> None:
     plan.folder.begin(plan.config)
+    opened = (TRACKERS[name](plan.config, plan.folder) for name in set(plan.config.run.log_to))
+    trackers = [stack.enter_context(contextlib.closing(tracker)) for tracker in opened]
     _announce(plan.describe(start))
     monitor = Monitor(start.step, plan.steps(start))
     async with (
@@ -72,14 +90,17 @@ async def _run(plan: Plan, start: Progress) -> None:
         record(plan.folder, start.step, origin, filter(None, (s.about for s in cluster.services)))
         with span("load"):
             await team.load()
-        with autoscaling(cluster, monitor):
-            while not await _attempt(plan, team, start, monitor):
-                await plan.checkpoints.settle()
-                start = plan.starting_point()
-                report(f"Going back to {f'step {start.step}' if start.step else 'the start'}.")
+        async with noting_activity(monitor, plan.folder):
+            with autoscaling(cluster, monitor):
+                while not await _attempt(plan, team, start, monitor, trackers):
+                    await plan.checkpoints.settle()
+                    start = plan.starting_point()
+                    report(f"Going back to {f'step {start.step}' if start.step else 'the start'}.")
 
 
-async def _attempt(plan: Plan, team: Team, start: Progress, monitor: Monitor) -> bool:
+async def _attempt(
+    plan: Plan, team: Team, start: Progress, monitor: Monitor, trackers: Sequence[Tracker]
+) -> bool:
     """False if the run has to go back to a checkpoint."""
     try:
         await team.regroup(afresh=not start.step)
@@ -90,7 +111,7 @@ async def _attempt(plan: Plan, team: Team, start: Progress, monitor: Monitor) ->
             for trainer in team.trainers.values():
                 stack.enter_context(trainer.peer.borrowed())
             monitor.begin(start.step)
-            await Loop(plan, team, start, monitor).run()
+            await Loop(plan, team, start, monitor, trackers).run()
     except DamagedCheckpoint:
         return False
     except ServiceError as error:

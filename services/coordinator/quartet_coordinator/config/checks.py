@@ -4,6 +4,7 @@ import ast
 import itertools
 import re
 from collections.abc import Iterator
+from importlib.util import find_spec
 
 from quartet.errors import InputError
 from quartet.functions import FunctionFile
@@ -116,7 +117,8 @@ def _of_any_run(config: Config, algorithm: Algorithm) -> Faults:
         f"{name} has no critic, so model.critic and train.critic_warmup do not apply",
     )
     yield (
-        (config.eval.every or config.eval.rewards) and not data.holds_out,
+        (config.eval.rewards or (config.eval.every and not config.eval.suites))
+        and not data.holds_out,
         "[eval] needs held-out data, from data.eval or data.held_out",
     )
     for key in sorted(algorithm.ignores(train)):
@@ -137,7 +139,21 @@ def _of_any_run(config: Config, algorithm: Algorithm) -> Faults:
         not re.fullmatch(r"[^{}]*\{score(:\+?\.\df)?\}[^{}]*", data.condition),
         "data.condition should hold the score once, as {score} or {score:.2f}",
     )
+    yield (
+        config.eval.suites and method and method.head != HEAD_POLICY,
+        f"{name} trains no policy, so [[eval.suites]] have nothing to examine",
+    )
+    for kind in set(config.alerts.stop) & set(config.alerts.ignore):
+        yield True, f"{kind} is in both alerts.stop and alerts.ignore"
+    for tracker in config.run.log_to:
+        yield not find_spec(tracker), f"run.log_to needs Quartet's `{tracker}` extra"
     titles = [reward.title for reward in config.scorers]
+    suites = [suite.title for suite in config.eval.suites]
+    for title in suites:
+        yield (
+            [*suites, *titles, "before", "held-out"].count(title) > 1,
+            f"give the suite {title} a `name` of its own",
+        )
     for title in titles:
         yield (
             titles.count(title) > 1 or title == "mean",
@@ -147,6 +163,7 @@ def _of_any_run(config: Config, algorithm: Algorithm) -> Faults:
 
 def _of_agents(config: Config, algorithm: Algorithm) -> Faults:
     names, judges = [own.name for own in config.frozen], [own.judge for own in config.scorers]
+    judges += [suite.judge for suite in config.eval.suites]
     yield len(set(names)) < len(names), "give each [[frozen]] model a name of its own"
     for judge in filter(None, judges):
         yield judge not in names, f"the judge {judge} needs a [[frozen]] table with that name"

@@ -40,6 +40,7 @@ MODEL_KEYS = {
 }
 _FILES = ("train", "eval", "reference")
 _DATA_KEYS = {f"{table}.{key}" for table in ("data", "data.blend") for key in _FILES}
+_DATA_KEYS |= {"eval.suites.data", "eval.suites.against"}
 _REPLACES = {"steps": "epochs", "epochs": "steps"}
 _LONGEST_PATH = 4096
 

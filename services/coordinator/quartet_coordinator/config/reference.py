@@ -49,10 +49,15 @@ def _table(schema: type[BaseModel], path: str, shown: dict[type, str]) -> Iterat
         choices = (
             ALGORITHMS
             if key == "algorithm"
-            else schema.model_json_schema()["properties"][key].get("enum")
+            else (own := schema.model_json_schema()["properties"][key])
+            .get("items", own)
+            .get("enum")
         )
-        listed = f" One of {', '.join(f'`{choice}`' for choice in choices)}." if choices else ""
-        yield f"| `{key}` | {_default(path, key, field)} | {field.description}{listed} |"
+        meaning = " ".join(str(field.description).split())
+        words = ", ".join(f"`{own}`" for own in choices or ())
+        how_many = "Any" if field.default == [] else "One"
+        listed = f" {how_many} of {words}." if choices else ""
+        yield f"| `{key}` | {_default(path, key, field)} | {meaning}{listed} |"
     for name, section, repeated in nested:
         yield f"\n## `[[{name}]]`\n" if repeated else f"\n## `[{name}]`\n"
         if section.__doc__:

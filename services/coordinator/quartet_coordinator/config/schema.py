@@ -19,6 +19,7 @@ from quartet_coordinator.config.section import (
     TemperatureOrGreedy,
     Text,
 )
+from quartet_coordinator.config.watching import Alerts, Suite
 
 
 class Run(Section):
@@ -30,6 +31,8 @@ class Run(Section):
     """The most episodes of a step that go into `samples.jsonl`."""
     priority: Annotated[int, Field(ge=1, le=100)] = 10
     """Its weight at a shared reward service, and its rank in a queue for other services."""
+    log_to: list[Literal["tensorboard", "wandb"]] = []
+    """Where else the metrics go. Each needs the extra of its name."""
 
 
 class Model(Section):
@@ -173,7 +176,7 @@ class Reward(Section):
     """The class or head of `model` that is the score. Without it, the model's one output."""
     function: Text | None = None
     """`FILE.py:NAME` of a function `(prompt, response, label)`."""
-    rule: Literal["exact", "math", "rouge"] | None = None
+    rule: Literal["exact", "math", "rouge", "ifeval"] | None = None
     """A built-in check against the row's label."""
     judge: Text | None = None
     """The name of a `[[frozen]]` model, which grades each response by the `rubric`."""
@@ -436,9 +439,14 @@ class Train(Section):
 
 
 class Eval(Section):
-    """Held-out data is measured before training and after the last step."""
+    """Held-out data and suites are measured before training and after the last step."""
 
     rewards: list[Reward] = []
+    suites: list[Suite] = []
+    best: Text = "auto"
+    """The figure by which the best checkpoint is kept, as its key after `eval/`; or `none`.
+    `auto` is the first there is of a suite's, a watched scorer's, `reward` and `loss`.
+    """
     every: Count | None = None
     """Also evaluate after every so many steps."""
     samples_per_prompt: Count = 1
@@ -460,6 +468,7 @@ class Config(Section):
     rollout: Rollout = Rollout()
     train: Train = Train()
     eval: Eval = Eval()
+    alerts: Alerts = Alerts()
     weights: Weights = Weights()
     services: Services = Services()
     placement: Layout = Layout()

@@ -49,8 +49,8 @@ def prompts(row: Row, encoder: Encoder) -> Reading[Prompt]:
         content = encoder.fitted_prompt(row)
     else:
         content = at_last_answer(row.content("messages_key"))[0]
-    if any(reward.rule for reward in encoder.config.scorers):
-        row.check_answer()
+    for rule in filter(None, (reward.rule for reward in encoder.config.scorers)):
+        row.check_label(rule)
     prompt = encoder.prompt(content, row.id, row.label_json)
     if environment := encoder.config.environment_of(row.source):
         prompt = replace(prompt, environment=environment)

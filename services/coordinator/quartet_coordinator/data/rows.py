@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from quartet import ifeval
 from quartet_coordinator.config.schema import Source
 from quartet_coordinator.data.formats import read_records
 from quartet_coordinator.types import Messages
@@ -136,10 +137,19 @@ class Row:
 
     @property
     def label_json(self) -> str:
-        return json.dumps(self.get(self.source.label_key), default=str)
+        label = self.get(self.source.label_key)
+        if label is None and self.has("instruction_id_list"):
+            label = {key: self.get(key) for key in ("instruction_id_list", "kwargs")}
+        return json.dumps(label, default=str)
 
-    def check_answer(self) -> None:
-        """For a rule, the label must be something that a response can equal."""
+    def check_label(self, rule: str) -> None:
+        """It must be something that the rule can hold a response to."""
+        if rule == "ifeval":
+            try:
+                ifeval.instructions(json.loads(self.label_json))
+            except ValueError as error:
+                raise BadRow(str(error)) from None
+            return
         key, label = self.field("label_key")
         answers = label if isinstance(label, list) else [label]
         if not answers or not all(isinstance(answer, str | int | float) for answer in answers):

@@ -26,6 +26,12 @@ class _Versioned(BaseModel, frozen=True):
     format_version: int = FORMAT_VERSION
 
 
+class Quality(BaseModel, frozen=True):
+    step: int
+    name: str  # the figure's key after `eval/`
+    value: float  # signed, so that more is better
+
+
 class Progress(_Versioned, frozen=True):
     """A checkpoint's manifest. By default, the start of a run."""
 
@@ -38,6 +44,7 @@ class Progress(_Versioned, frozen=True):
     models: dict[str, str] = {}  # each one's commit or, for a folder, its fingerprint
     journal_sizes: dict[str, int] = {}
     unrecorded: dict[str, int | float] = {}  # the step's metrics, if it is still to be evaluated
+    best: Quality | None = None  # of the run's evaluations up to here
     exported: bool = False  # model/ holds this step's policy
     # Of a reward model. Its offsets are measured when a run ends.
     heads: list[str] = []
@@ -53,6 +60,7 @@ class Checkpoints:
         self._root = root
         self._keep = keep
         self._committing: asyncio.Task[None] | None = None
+        self.sound_until = 0  # the newest checkpoint up to this step is kept, for an alert's sake
 
     def folder(self, step: int) -> Path:
         return self._root / f"step-{step:08}"
@@ -72,6 +80,18 @@ class Checkpoints:
             with contextlib.suppress(DamagedCheckpoint):
                 return self.read(step)
         return self.read(steps[0]) if (steps := self.steps) else None
+
+    def best(self) -> Quality | None:
+        """Its checkpoint is kept."""
+        with contextlib.suppress(DamagedCheckpoint, FileNotFoundError):
+            latest = self.latest()
+            return (
+                latest.best if latest and latest.best and latest.best.step in self.steps else None
+            )
+        return None
+
+    def last_sound(self) -> int | None:
+        return max((step for step in self.steps if step <= self.sound_until), default=None)
 
     def read(self, step: int) -> Progress:
         path = self.folder(step) / _MANIFEST
@@ -129,7 +149,8 @@ class Checkpoints:
             await asyncio.to_thread(self._prune)
 
     def _prune(self) -> None:
-        kept = self._committed()[-self._keep :]
+        also = [best.step if (best := self.best()) else None, self.last_sound()]
+        kept = [*self._committed()[-self._keep :], *map(self.folder, filter(None, also))]
         for folder in [*self._root.glob(f"step-{'[0-9]' * 8}"), *self._root.glob(".saving-*")]:
             if folder not in kept:
                 (folder / _MANIFEST).unlink(missing_ok=True)

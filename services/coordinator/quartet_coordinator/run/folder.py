@@ -25,6 +25,7 @@ _MAY_CHANGE = (
     "run.dir",
     "run.logged_samples",
     "run.priority",
+    "run.log_to",
     "model.save",
     "data.train",
     "data.eval",
@@ -72,6 +73,7 @@ _MAY_CHANGE = (
     "train.checkpoint_every",
     "train.keep_checkpoints",
     "eval",
+    "alerts",
     "weights",
     "services",
     "placement",
@@ -103,12 +105,20 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.samples = path / "samples.jsonl"
         self.records = path / "records.jsonl"
+        self.evaluations = path / "evaluations.jsonl"
+        self.alerts = path / "alerts.jsonl"
+        self.activity = path / "activity.json"
+        self.report = path / "report.html"
         self._config = path / "config.toml"
         self.control = path / ".control.json"
         self.provenance = path / "provenance.json"
         self.owner = secrets.token_hex(16)  # once locked, the same whenever this run is resumed
         self._claim = ""
         self._services = path / "services.json"
+
+    @property
+    def public_id(self) -> str:
+        return hashlib.sha256(self.owner.encode()).hexdigest()[:16]
 
     def check(self, config: Config) -> None:
         """Refuse a folder that holds anything but this same run."""
@@ -169,6 +179,10 @@ class RunFolder:
                     self.check_claim()
                     self._services.unlink(missing_ok=True)
                     self.control.unlink(missing_ok=True)
+
+    def is_live(self) -> bool:
+        """A run that was killed counts as live until it is resumed and ends."""
+        return self.control.exists()
 
     def check_claim(self) -> None:
         """On some shared disks, locks do not reach other hosts."""

@@ -8,9 +8,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from quartet.errors import InputError
 from quartet_coordinator.metrics import Metrics
+from quartet_coordinator.results import Result
 from quartet_coordinator.run.folder import RunFolder
 from quartet_coordinator.types import Dialogue, Episode
+
+_KEPT_TEXTS = 64
 
 
 def _append(path: Path, records: Iterable[Mapping[str, object]]) -> None:
@@ -18,9 +22,17 @@ def _append(path: Path, records: Iterable[Mapping[str, object]]) -> None:
         file.writelines(json.dumps(record) + "\n" for record in records)
 
 
-def _read(path: Path) -> Iterator[dict[str, Any]]:
+def read_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """The whole ones, since a run may be writing the last."""
+    if not path.exists():
+        return
     with path.open("rb") as file:
-        yield from map(json.loads, file)
+        for number, line in enumerate(file, 1):
+            try:
+                if line.endswith(b"\n") and line.strip():
+                    yield dict(json.loads(line))
+            except (TypeError, ValueError, RecursionError):
+                raise InputError(f"{path}, line {number}: it is not a JSON object") from None
 
 
 def _dialogue_fields(dialogue: Dialogue | None) -> dict[str, object]:
@@ -32,6 +44,8 @@ class Journal:
     def __init__(self, folder: RunFolder, logged_samples: int) -> None:
         self._folder = folder
         self._files = [folder.metrics, folder.samples, folder.records]
+        self._files += [folder.evaluations, folder.alerts]
+        self.latest_samples: list[dict[str, object]] = []
         self._logged_samples = logged_samples
 
     def rewind(self, sizes: Mapping[str, int]) -> None:
@@ -50,7 +64,7 @@ class Journal:
         return sizes
 
     def add_samples(self, step: int, episodes: Sequence[Episode]) -> None:
-        samples = (
+        self.latest_samples = [
             {
                 "step": step,
                 "prompt_id": episode.prompt.id,
@@ -60,20 +74,32 @@ class Journal:
                 **_dialogue_fields(episode.dialogue),
             }
             for episode in episodes[: self._logged_samples]
-        )
-        _append(self._folder.samples, samples)
+        ]
+        _append(self._folder.samples, self.latest_samples)
+        del self.latest_samples[_KEPT_TEXTS:]
 
     def add_records(self, records: Sequence[Mapping[str, object]]) -> None:
         if records:
             _append(self._folder.records, records)
 
-    def add_metrics(self, step: int, metrics: Metrics) -> None:
+    def add_results(self, step: int, results: Sequence[Result]) -> None:
+        texts = min(_KEPT_TEXTS, self._logged_samples)
+        if results:
+            _append(self._folder.evaluations, ({"step": step, **r.record(texts)} for r in results))
+
+    def add_alert(self, record: Mapping[str, object]) -> None:
+        _append(self._folder.alerts, [record])
+
+    def add_metrics(self, step: int, metrics: Metrics) -> dict[str, float | None]:
         # JSON has no NaN or infinity.
         figures = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        _append(self._folder.metrics, [{"step": step, **figures}])
+        _append(self._folder.metrics, [row := {"step": step, **figures}])
+        return row
 
     def first_samples(self, count: int) -> list[dict[str, Any]]:
         """One episode of each of the first step's prompts."""
-        first_step = itertools.takewhile(lambda row: row["step"] == 1, _read(self._folder.samples))
+        first_step = itertools.takewhile(
+            lambda row: row["step"] == 1, read_lines(self._folder.samples)
+        )
         groups = itertools.groupby(first_step, lambda row: row["prompt_id"])
         return [next(group) for _, group in itertools.islice(groups, count)]

@@ -1,0 +1,1 @@
+"""Signs that a run has gone wrong although nothing has failed."""

@@ -1,0 +1,180 @@
+"""`quartet eval`: one suite, on a model, a checkpoint or a file of answers."""
+
+import contextlib
+import json
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from quartet.errors import InputError, QuartetError
+from quartet.files import write_durably
+from quartet_coordinator.agents.cast import LocalModel, Model, RemoteModel, frozen_model
+from quartet_coordinator.clients.judge import JudgeHost
+from quartet_coordinator.clients.scoring import PooledHost, Scorers
+from quartet_coordinator.commands.job import job_config
+from quartet_coordinator.commands.running import run_logged
+from quartet_coordinator.commands.score import scorer_table
+from quartet_coordinator.concurrency import together
+from quartet_coordinator.config.load import anchored
+from quartet_coordinator.config.schema import Config
+from quartet_coordinator.data.tokens import Encoder
+from quartet_coordinator.launch.cluster import start_cluster
+from quartet_coordinator.loading import Loader
+from quartet_coordinator.plan import layout_of
+from quartet_coordinator.results import Result
+from quartet_coordinator.run.folder import RunFolder
+from quartet_coordinator.sizing.demand import Demand, Work
+from quartet_coordinator.suites.base import Answer, Graders
+from quartet_coordinator.suites.exam import Exam
+from quartet_coordinator.terminal import say, table
+
+_NO_MODEL = "none"
+
+
+@dataclass(frozen=True)
+class Request:
+    model: str | None
+    responses: str | None
+    suite: dict[str, Any]  # as a table of `[[eval.suites]]`, with None for what was not given
+    judge: str | None
+    judge_url: str | None
+    reward: str | None
+    label: str | None
+    overrides: Sequence[str]
+
+
+@contextlib.contextmanager
+def _as_model(name: str, work: RunFolder) -> Iterator[str]:
+    """A run's folder stands for its result, and one of its checkpoints for that, exported."""
+    path, options = Path(name), ["--merged"]
+    if (found := re.fullmatch(r"step-(\d+)", path.name)) and (path / "manifest.json").exists():
+        path, options = path.parents[1], [*options, f"--step={int(found[1])}"]
+    elif (path / "model/config.json").exists():
+        name = str(path / "model")
+    if len(options) == 1 and not Path(name, "checkpoints").is_dir():
+        yield name
+        return
+    exported = work.path / "exported"
+    shutil.rmtree(exported, ignore_errors=True)
+    command = [sys.executable, "-m", "quartet_coordinator", "export", str(path), *options]
+    done = subprocess.run([*command, f"--out={exported}"], capture_output=True, text=True)
+    if done.returncode:
+        raise QuartetError(done.stderr.removeprefix("error: ").strip())
+    try:
+        yield str(exported)
+    finally:
+        shutil.rmtree(exported, ignore_errors=True)
+
+
+def _config(request: Request, model: str | None, folder: Path) -> Config:
+    suite = {key: value for key, value in request.suite.items() if value is not None}
+    suite |= {k: anchored(suite[k], "eval.suites.data") for k in suite.keys() & {"data", "against"}}
+    raw: dict[str, Any] = {"data": {}, "eval": {"suites": [suite]}}
+    if request.reward:
+        raw["rewards"] = [scorer_table(request.reward, request.label)]
+    if request.judge:
+        name = request.judge if request.judge_url else anchored(request.judge, "frozen.model")
+        raw["frozen"] = [{"name": "judge", "model": name, "max_new_tokens": 1024}]
+        raw["frozen"][0] |= {"url": request.judge_url} if request.judge_url else {}
+        suite["judge"] = "judge"
+    raw["model"] = {"name": model or _NO_MODEL}
+    config = job_config("eval" if model else "grade", raw, request.overrides, folder)
+    if model or not config.guests:
+        return config
+    # With nothing to sample, the judge is the one model that a replica holds.
+    judge = config.guests[0]
+    changes = {
+        "model": config.model.model_copy(update={"name": judge.model}),
+        "data": config.data.model_copy(update={"max_length": judge.max_length}),
+        "rollout": config.rollout.model_copy(update={"max_new_tokens": judge.max_new_tokens}),
+        "frozen": [],
+    }
+    return config.model_copy(update=changes).for_job("eval")
+
+
+class _Sitting:
+    def __init__(self, config: Config, responses: str | None, folder: RunFolder) -> None:
+        self._config, self._folder = config, folder
+        self._exam = Exam(config.eval.suites[0], config, config.data)
+        self._given: list[list[Answer]] | None = None
+        self._encoder = Encoder(config) if config.job == "eval" else None
+        self._longest = 2
+        if responses:
+            self._given = self._exam.given_answers(anchored(responses, "eval.suites.data"))
+        if self._encoder:
+            own = self._encoder.max_length if responses else self._exam.longest(self._encoder)
+            self._longest = own
+        work = Work(
+            len(self._exam.questions), self._exam.suite.samples, 1, self._longest, self._longest
+        )
+        self._demand = Demand.of(config, work)
+        self._placements = layout_of(self._demand).placements
+
+    async def take(self) -> None:
+        config = self._config
+        async with (
+            start_cluster(self._demand, self._placements, self._folder) as cluster,
+            contextlib.AsyncExitStack() as stack,
+        ):
+            loader = Loader(self._demand, cluster)
+            samplers = loader.samplers(self._longest)
+            own = LocalModel(self._encoder, samplers, self._longest) if self._encoder else None
+            models: dict[str, Model] = {
+                f.name: frozen_model(f, config, samplers) for f in config.frozen
+            }
+            for model in models.values():
+                if isinstance(model, RemoteModel):
+                    stack.push_async_callback(model.close)
+            judge = models.get(self._exam.suite.judge or "") or own
+            hosts = {
+                r: JudgeHost(r, models[r.judge]) if r.judge else loader.score_host(r)
+                for r in config.rewards
+            }
+            pools = [host.pool.open() for host in hosts.values() if isinstance(host, PooledHost)]
+            await together([*pools, *([samplers.pool.open()] if own else [])])
+            answers = self._given
+            if answers is None:
+                assert own is not None
+                say(f"answering {len(self._exam.questions)} questions")
+                answers = await self._exam.put_to(own, 0)
+            self.result = await self._exam.grade(answers, Graders(Scorers(hosts, {}), judge))
+
+
+def figure_lines(result: Result) -> list[str]:
+    rows = [
+        (name, f"{own.value:.4f}", f"{own.low:.4f} to {own.high:.4f}")
+        for name, own in result.figures.items()
+    ]
+    lines = table(
+        [(f"{result.suite}, {len(result.prompts)} prompts", "value", "95% interval"), *rows]
+    )
+    left_out = f"{result.ungraded} answers could not be graded, and are left out"
+    return lines + [left_out] * bool(result.ungraded)
+
+
+def evaluate(request: Request, out: Path) -> None:
+    if bool(request.model) == bool(request.responses):
+        raise InputError("give either a MODEL or --responses")
+    if request.judge_url and not request.judge:
+        raise InputError("--judge-url needs --judge, the model's name on that server")
+    if out.exists():
+        try:
+            Result.model_validate_json(out.read_bytes())
+        except (OSError, ValueError):
+            raise InputError(f"{out} exists, and is no evaluation; choose another --out") from None
+    folder = RunFolder(out.resolve().parent / f".{out.name}.job")
+    with folder.lock(), contextlib.ExitStack() as stack:
+        model = request.model and stack.enter_context(_as_model(request.model, folder))
+        config = _config(request, model and anchored(model, "model.name"), folder.path)
+        sitting = _Sitting(config, request.responses, folder)
+        run_logged(folder, sitting.take)
+    about = {"model": request.model, "responses": request.responses, "judge": request.judge}
+    record = {key: value for key, value in about.items() if value} | sitting.result.record()
+    write_durably(out, json.dumps(record, indent=1).encode())
+    shutil.rmtree(folder.path)
+    say("\n".join(figure_lines(sitting.result)))

@@ -1,0 +1,30 @@
+"""`quartet report`: one page for one or more runs."""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from quartet.errors import InputError
+from quartet_coordinator.report.page import write_report
+from quartet_coordinator.run.folder import RunFolder
+from quartet_coordinator.terminal import say
+
+_FOLLOW_SECONDS = 5
+
+
+def report(runs: Sequence[Path], out: Path | None, *, follow: bool) -> None:
+    folders = [RunFolder(run.resolve()) for run in runs]
+    for run, folder in zip(runs, folders, strict=True):
+        if not folder.metrics.exists():
+            raise InputError(f"{run} has no metrics.jsonl; if it has stages, name one's folder")
+    out = out or folders[0].report
+    try:
+        live = follow and any(folder.is_live() for folder in folders)
+        write_report(folders, out, _FOLLOW_SECONDS * live)
+        say(f"The report is {out}" + ". It follows the run, until that ends." * live)
+        while live:
+            time.sleep(_FOLLOW_SECONDS)
+            live = any(folder.is_live() for folder in folders)
+            write_report(folders, out, _FOLLOW_SECONDS * live)
+    except OSError as error:
+        raise InputError(f"cannot write {out}: {error.strerror}") from error

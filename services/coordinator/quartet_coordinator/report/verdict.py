@@ -1,0 +1,75 @@
+"""Whether the model got better, from the run's first and last evaluations."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from quartet_coordinator.config.schema import Config
+from quartet_coordinator.evaluation import HELD_OUT, main_figure, watched_figures
+from quartet_coordinator.results import Result
+
+Record = Mapping[str, Any]
+
+
+def _paired(config: Config, first: Record, last: Record) -> list[dict[str, Any]]:
+    old, new = Result.model_validate(first), Result.model_validate(last)
+    if not {own.id for own in old.prompts} & {own.id for own in new.prompts}:
+        return []
+    signs, rows = watched_figures(config), []
+    for name, own in old.changes(new).items():
+        key = name if old.suite == HELD_OUT else f"{old.suite}/{name}"
+        if name == old.main or key in signs:
+            figures = {"before": own.before, "after": own.before + own.by.value}
+            interval = [own.by.low, own.by.high] if own.prompts > 1 else None
+            direction = own.direction * signs.get(key, 1)
+            rows.append(figures | {"name": key, "interval": interval, "direction": direction})
+    return rows
+
+
+def _unpaired(first: Record, last: Record) -> list[dict[str, Any]]:
+    """A method's own figures, which have moved if their intervals do not meet."""
+    rows = []
+    for name, sign in (("accuracy", 1), ("loss", -1)):
+        old = [first.get(f"eval/before/{name}{end}") for end in ("", "/low", "/high")]
+        new = [last.get(f"eval/{name}{end}") for end in ("", "/low", "/high")]
+        if old[0] is not None and new[0] is not None:
+            bounds = [float(own) for own in (*old[1:], *new[1:]) if own is not None]
+            moved = (bounds[2] > bounds[1]) - (bounds[3] < bounds[0]) if len(bounds) == 4 else None
+            figures = {"before": old[0], "after": new[0], "interval": None}
+            rows.append(figures | {"name": name, "direction": moved and sign * moved})
+    return rows
+
+
+def verdict(
+    config: Config,
+    metrics: Sequence[Record],
+    evaluations: Sequence[Record],
+    alerts: Sequence[Record],
+) -> dict[str, Any]:
+    evaluated = [row for row in metrics if main_figure(config, row)]
+    firsts = {own["suite"]: own for own in reversed(evaluations)}
+    lasts = {own["suite"]: own for own in evaluations if own is not firsts[own["suite"]]}
+    rows = [row for suite, last in lasts.items() for row in _paired(config, firsts[suite], last)]
+    rows += _unpaired(metrics[0], evaluated[-1]) if evaluated else []
+    better, worse = ([row["name"] for row in rows if row["direction"] == way] for way in (1, -1))
+    hacked = any(alert["kind"].endswith("_hacking") for alert in alerts)
+    tone, title = "neutral", "No measurable change"
+    detail = "No held-out figure has moved by more than chance."
+    if not rows:
+        title, detail = "Not measured", "The run has no evaluation after training to go by."
+    elif all(row["direction"] is None for row in rows):
+        title, detail = "Too little held-out data", "There is not enough for an interval."
+    if better or worse:
+        parts = [
+            f"{word} in {', '.join(own)}"
+            for word, own in (("better", better), ("worse", worse))
+            if own
+        ]
+        detail = f"On held-out prompts it is {', but '.join(parts)}."
+        tone, title = ("bad", "Mixed" if better else "Worse") if worse else ("good", "Better")
+    if better and not watched_figures(config) and "reward" in better:
+        detail += " Only the reward that it trained on says so; watch another scorer to be sure."
+    if hacked:
+        tone, title = "bad", "The reward was hacked"
+    elif tone == "good" and alerts:
+        tone, title = "warning", "Better, with alerts"
+    return {"tone": tone, "title": title, "detail": detail, "figures": rows}

@@ -1,0 +1,70 @@
+"""Questions and files of answers, in the forms in which benchmarks publish them."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Sequence
+
+from quartet.errors import InputError
+from quartet_coordinator.config.schema import Source
+from quartet_coordinator.data.exchanges import at_last_answer
+from quartet_coordinator.data.rows import BadRow, Content, Row, read_rows
+from quartet_coordinator.suites.base import Answer
+
+_IDS = ("question_id", "uid", "key")
+# Quartet's, GSM8K's, AlpacaEval's, FastChat's, and Arena-Hard's.
+_ANSWERS = ("answer", "output", "choices.0.turns", "messages.1.content.answer")
+
+
+@contextlib.contextmanager
+def naming(row: Row) -> Iterator[None]:
+    try:
+        yield
+    except BadRow as error:
+        raise InputError(f"{row.where}: {error}") from None
+
+
+def turns_of(row: Row) -> Sequence[Content]:
+    if row.has_prompt or row.source.is_set("prompt_key"):
+        return [row.prompt()]
+    for key in ("question", "instruction", "turns"):
+        if given := row.get(key):
+            return _texts(given, key)
+    if row.has(row.source.messages_key):
+        return [at_last_answer(row.content("messages_key"))[0]]
+    return [row.prompt()]
+
+
+def _texts(given: object, key: str) -> list[str]:
+    turns = given if isinstance(given, list) else [given]
+    turns = [own.get("content") if isinstance(own, dict) else own for own in turns]
+    if not (turns and all(isinstance(own, str | int | float) for own in turns)):
+        raise BadRow(f"{key!r} must be text, or a list with a text for each turn")
+    return [own if isinstance(own, str) else json.dumps(own) for own in turns]
+
+
+def answer_of(row: Row) -> Answer:
+    own = row.source.response_key
+    keys = [own] if row.source.is_set("response_key") else [own, *_ANSWERS]
+    key = next(filter(row.has, keys), own)
+    return _texts(row.need(key, "response_key"), key)
+
+
+def _keys(row: Row) -> list[str]:
+    """What it can be matched by."""
+    keys = [f"{key} {row.get(key)}" for key in _IDS if row.has(key)][:1]
+    with contextlib.suppress(BadRow):
+        turns = [own.strip() if isinstance(own, str) else own for own in turns_of(row)]
+        keys.append(json.dumps(turns).replace("\\r\\n", "\\n"))
+    return keys
+
+
+def answers_to(questions: Sequence[Row], name: str, source: Source) -> list[list[Answer]]:
+    """Each question's, found by its id or else by its text."""
+    found: dict[str, list[Answer]] = {}
+    for row in read_rows(name, source.eval_split, source):
+        with naming(row):
+            if not (keys := _keys(row)):
+                raise BadRow(f"an answer needs its question's prompt, or its {' or '.join(_IDS)}")
+            for key in keys:
+                found.setdefault(key, []).append(answer_of(row))
+    return [next(filter(None, map(found.get, _keys(row))), []) for row in questions]

@@ -1,0 +1,27 @@
+"""ROUGE's F1 against the row's label or response, or the best of a list, without stemming."""
+
+from importlib.util import find_spec
+
+from quartet_coordinator.data.rows import BadRow, Row
+from quartet_coordinator.results import Marks
+from quartet_coordinator.suites.base import Benchmark, by_rule
+
+
+def _label(row: Row) -> list[str]:
+    if find_spec("rouge_score") is None:
+        raise BadRow("ROUGE needs Quartet's `rouge` extra")
+    key, given = row.field("label_key" if row.has(row.source.label_key) else "response_key")
+    texts = given if isinstance(given, list) else [given]
+    if not (texts and all(isinstance(text, str) for text in texts)):
+        raise BadRow(f"{key!r} must be text, or a list of texts")
+    return texts
+
+
+def _mark(texts: list[str], response: str) -> Marks:
+    from rouge_score.rouge_scorer import RougeScorer
+
+    found = RougeScorer(["rougeL", "rouge1", "rouge2"]).score_multi(texts, response)
+    return Marks(scores={name: own.fmeasure for name, own in found.items()})
+
+
+ROUGE = Benchmark("rougeL", by_rule(_mark), _label)
