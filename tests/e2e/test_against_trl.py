@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from quartet_coordinator.clients.trainer import TrainerClient
+from quartet_coordinator.clients.trainer import TrainerClient, load_request
 from quartet_coordinator.config.load import load_config
 from quartet_coordinator.learner import Learner, LearnerState
 from tests.support import oracle
@@ -99,12 +99,12 @@ async def test_loss_and_gradients(services, tiny, tmp_path, trl_results, name):
         )
 
     async with services.trainer() as service:
-        trainer = TrainerClient(service.peer)
+        trainer = TrainerClient(service.peer, await load_request(service.peer, config, []))
         Path(config.run.dir, "logs").mkdir(parents=True)
-        await trainer.load(config)
+        await trainer.load()
         learner = Learner(config, trainer, None, LearnerState(kl_coef=config.train.kl_coef))
         metrics = await learner.update(episodes, 1, 1)
-        await trainer.save(tmp_path / "state")
+        await trainer.save(tmp_path / "state", background=False)
 
     expected = trl_results[name]
     # TRL's RLOO reports a ratio per sequence, where Quartet sums the tokens': the gradient is one.

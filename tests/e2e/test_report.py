@@ -30,11 +30,8 @@ async def test_a_run_leaves_a_page_that_shows_its_text_as_text(run):
         curve = await page.evaluate("document.querySelector('.plot').data[0].y")
         assert curve == [float(f"{own['reward/mean']:.5g}") for own in run.metrics]
         assert "<b>v</b>" in await page.locator(".legendtext").all_text_contents()
-        assert re.findall(r"(\w+)\s+\d+%", await page.inner_text("#time"))[:3] == [
-            "trainer",
-            "rollout",
-            "reward",
-        ]
+        idle = re.findall(r"(\w+)\s+\d+%", await page.inner_text("#time"))
+        assert sorted(idle) == ["reward", "rollout", "trainer"]
 
         await page.fill("#search", "ONERROR")
         assert await page.locator(".prompt").all_inner_texts() == [HOSTILE]
