@@ -42,9 +42,7 @@ def main():
         stretch(Path(sys.argv[1]), Path(name))
         folder, start = RunFolder(Path(name)), time.perf_counter()
         write_report([folder], folder.report)
-        print(
-            f"written in {time.perf_counter() - start:.1f} s, {folder.report.stat().st_size:,} bytes"
-        )
+        print(f"{folder.report.stat().st_size:,} bytes in {time.perf_counter() - start:.1f} s")
         print("opened in", *(f"{asyncio.run(opening(folder.report)):.2f} s" for _ in range(3)))
 
 

@@ -4,7 +4,7 @@ import json
 import re
 import secrets
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from transformers.utils.chat_template_utils import encode_marked_chat, mark_control_tokens
@@ -64,6 +64,8 @@ class Template:
         self._mark = partial(
             mark_control_tokens, control_tokens_re=re.compile("|".join(longest_first) or "(?!)")
         )
+        # A group's openings are alike, and so are many bridges.
+        self._ids = lru_cache(64)(self._encode)
         try:
             question = [{"role": "user", "content": "?"}]
             shown = encoder.render(question, to_answer=True, tools=[_SOME_TOOL])
@@ -71,7 +73,7 @@ class Template:
         except BadRow:
             self.knows_tools = False
 
-    def _ids(self, text: str) -> list[int]:
+    def _encode(self, text: str) -> list[int]:
         ids = encode_marked_chat(self._encoder.tokenizer, text)
         if ids and max(ids) >= self._encoder.vocab_size:
             raise BadRow("it has a token that the tokenizer knows, but the model lacks")
@@ -104,7 +106,7 @@ class Template:
                     return ids[place + 1 :]
                 if self._encoder.decode([own]).strip():
                     break
-        return ids
+        return list(ids)
 
     def _after_answer(
         self, history: Sequence[Message], new: Sequence[Message], tools: Schemas

@@ -57,7 +57,7 @@ function showVerdict(run) {
 }
 
 function responseCard(own, label) {
-  const scores = Object.entries(own.scores).map(([name, value]) => `${name} ${number(value)}`);
+  const scores = Object.entries(own.scores).map(([name, value]) => `${name} ${Number(value.toFixed(3))}`);
   return element("div", "", element("div", "quiet", [label, ...scores].join(" · ")), element("div", "text", own.response));
 }
 
