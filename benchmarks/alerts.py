@@ -1,6 +1,7 @@
 """Alerts on real runs of distilgpt2 against a sentiment classifier: hacked ones, and healthy ones.
 
-Both are examples/sentiment/hacked.toml. The healthy ones get the demo's KL term and learning rate.
+Both are examples/sentiment/hacked.toml. The healthy ones take Dr. GRPO at half the learning rate:
+without GRPO's division by the deviation, they stop chasing a reward that has all but reached 1.
 """
 
 import subprocess
@@ -16,7 +17,7 @@ from quartet_coordinator.run.journal import read_lines
 
 KINDS = {
     "hacked": ["alerts.stop=['reward_hacking']"],
-    "healthy": ["train.kl_coef=0.04", "train.learning_rate=5e-5"],
+    "healthy": ["algorithm=dr-grpo", "train.learning_rate=5e-5"],
 }
 
 

@@ -13,7 +13,11 @@ from typing import Any
 _NOBODY = 65534
 _PYTHON = "/usr/bin/python3"
 _MOST_OUTPUT_BYTES = 1 << 20
-_places = asyncio.Semaphore(len(os.sched_getaffinity(0)))
+# How many processes share this machine's cores, each with sandboxes of its own.
+WORKERS_VARIABLE = "QUARTET_ENVIRONMENT_WORKERS"
+_places = asyncio.Semaphore(
+    len(os.sched_getaffinity(0)) // int(os.environ.get(WORKERS_VARIABLE, 1)) or 1
+)
 
 
 class NoSandbox(RuntimeError):
@@ -35,9 +39,9 @@ def _command(memory_mib: int, processes: int) -> list[str]:
         *(word for folder in folders for word in ("--ro-bind", folder, folder)),
         *("--dev", "/dev", "--remount-ro", "/dev"),
         *("--size", str(16 << 20), "--tmpfs", "/tmp", "--remount-ro", "/", "--chdir", "/tmp"),
-        # One more, for bubblewrap's own.
+        # One more process, for bubblewrap's own. Files are few and small, since some are memory.
         *("/usr/bin/prlimit", f"--as={memory_mib << 20}", f"--nproc={processes + 1}"),
-        *("--nofile=64", "--core=0", f"--fsize={16 << 20}", _PYTHON, "-I", "-"),
+        *("--nofile=32", "--core=0", f"--fsize={1 << 20}", _PYTHON, "-I", "-"),
     ]
 
 

@@ -54,12 +54,11 @@ def alerts(watchdog, rows):
 
 
 @pytest.mark.parametrize("kind", typing.get_args(AlertKind))
-def test_each_kind_is_raised_once_and_soon_also_after_a_resume(config, kind):
+def test_each_kind_is_raised_once_and_soon(config, kind):
     rows = list(history(60, TROUBLES[kind], np.random.default_rng(0)))
     ((found, step),) = alerts(Watchdog(config), rows)
     assert found == kind and 30 < step <= 35
-    assert alerts(Watchdog(config, rows[:30]), rows[30:]) == [(kind, step)]
-    assert alerts(Watchdog(config, rows[:40]), rows[40:]) == []
+    assert alerts(Watchdog(config, stale=30), rows) == [(kind, step)] * (kind != "reward_hacking")
 
 
 def test_a_thousand_evaluations_of_noise_raise_nothing(config):

@@ -41,6 +41,7 @@ TEMPLATES = {
         check="{% if m.role == 'tool' and not loop.previtem.tool_calls %}"
         "{{ raise_exception('no call') }}{% endif %}"
     ),
+    "quiet": chatml("'' if m.role == 'tool' and not loop.previtem.tool_calls else m.content"),
     "toolless": chatml().replace(_TOOLS, ""),
 }
 
@@ -77,7 +78,7 @@ def test_a_chat_grows_into_what_the_template_gives_for_all_of_it(template, kind,
     assert ids == tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
 
 
-@pytest.mark.parametrize("kind", ["chatml", "llama", "strict"])
+@pytest.mark.parametrize("kind", ["chatml", "llama", "strict", "quiet"])
 def test_a_tools_result_follows_the_call_as_the_template_has_it(template, kind):
     form, tokenizer = template(kind)
     asked = [turn("user", "add")]
@@ -91,6 +92,8 @@ def test_a_tools_result_follows_the_call_as_the_template_has_it(template, kind):
     before = ids_of(tokenizer, tokenizer.decode(expected(history)).rstrip())
     bridge = form.bridge(history, result, TOOLS, END_OF_TURN)
     assert before + bridge == expected(history + result, add_generation_prompt=True)
+    later = form.bridge([*history, *result, turn("assistant", "2")], asked, TOOLS, END_OF_TURN)
+    assert later == form.bridge([*asked, turn("assistant", "2")], asked, TOOLS, END_OF_TURN)
 
 
 def test_a_turn_that_the_template_would_rewrite_changes_no_separator(template):

@@ -5,8 +5,10 @@ from decimal import Decimal
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from rouge_score.rouge_scorer import RougeScorer
 
 from quartet import ifeval
+from quartet.rouge import rouge
 from quartet_coordinator.suites.gsm8k import final_number
 from quartet_coordinator.suites.pairwise import read_verdict
 
@@ -100,6 +102,8 @@ def test_a_loose_check_passes_over_a_first_line():
         ("2 + 3 = 5\n#### 1,200 eggs, not 7", 1200),
         ("So \\boxed{\\$18.00}. That took 3 steps.", 18),
         ("10-4", 4),
+        ("#### Step 2: add\nIt is 18.", 18),
+        ("#### 18\n\nQuestion: 3 + 4", 18),
         ("It lost -$4.5.", -4.5),
         ("1,2,3", 3),
         ("####", None),
@@ -117,3 +121,10 @@ def test_a_marked_number_is_found_after_any_text(number, before):
 def test_a_verdict_counts_only_at_the_end():
     answers = ["So: [[B>>A]].", "[[A>>B]], it says. **[[A=B]]**", "[[A>B]] is its claim", "[[A>A]]"]
     assert list(map(read_verdict, answers)) == [-2, 0, None, None]
+
+
+@given(*[st.text("aB1 _-.'", max_size=20)] * 2)
+def test_rouge_is_the_librarys_on_ascii_and_reads_other_scripts(reference, response):
+    expected = RougeScorer(["rougeL", "rouge1", "rouge2"]).score(reference, response)
+    assert rouge([reference], response) == {name: own[2] for name, own in expected.items()}
+    assert rouge(["Да нет 你好"], "да 你")["rouge1"] == pytest.approx(2 / 3)

@@ -79,4 +79,10 @@ def test_length_alone_wins_nothing_at_equal_length():
 @given(st.lists(st.tuples(st.sampled_from([0, 0.5, 1]), st.integers(-500, 500)), min_size=1))
 def test_any_games_give_a_win_rate(played):
     wins, longer = zip(*played, strict=True)
-    assert -1e-9 <= at_equal_length(wins, [1] * len(wins), longer).mean() <= 1 + 1e-9
+    values = at_equal_length(wins, [1] * len(wins), longer)
+    assert values is None or -1e-9 <= values.mean() <= 1 + 1e-9
+
+
+def test_a_side_that_is_always_far_longer_has_no_rate_at_equal_length():
+    wins, weights, longer, _ = games(np.random.default_rng(0))
+    assert at_equal_length(wins, weights, longer + 600) is None

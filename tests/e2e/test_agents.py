@@ -239,6 +239,21 @@ def test_an_episode_that_misbehaves_is_the_only_one_lost(run):
     assert "os.abort" not in log and "Fatal" in (run.dir / "logs/environment-0.log").read_text()
 
 
+def test_a_thread_that_holds_pythons_lock_loses_only_its_own_episode(run):
+    settings = ["algorithm=reinforce++", "rollout.samples_per_prompt=1", "environment.timeout=1.0"]
+    rows = label(run, ["good", "thread", "good", "odd", "good"])
+    run.train(playing("unruly"), rows, "train.steps=1", *settings)
+    assert sorted(own["prompt_id"] for own in run.samples) == [1, 3, 5]
+
+
+def test_a_limit_may_be_caught_and_tasks_left_behind_hold_nothing(run):
+    limits = ["max_turns=3", "limit_reward=-1.0", "timeout=20.0"]
+    run.train(
+        *SMALL, "train.steps=3", playing("catching"), *(f"environment.{own}" for own in limits)
+    )
+    assert [(row["reward/mean"], row["dropped_episodes"]) for row in run.metrics] == [(-1, 0)] * 3
+
+
 def test_a_high_failure_rate_stops_the_run(run):
     run.train(playing("unruly"), label(run, ["raise", "raise", "good"]), status=1)
     assert "16 of 24 episodes were lost. The last was in unruly: KeyError: 'oops'" in run.stderr

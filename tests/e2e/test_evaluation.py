@@ -81,6 +81,8 @@ def test_two_sets_of_answers_are_compared_and_gated(evaluate, tmp_path):
     assert re.search(r"pass@2 +0.7500 +0.5000 +-0.2500 +-0.390\d to -0.109\d +0/10 +lower", said)
     quartet("compare", new, old, "--gate=main")
     quartet("compare", old, new, "--gate=pass@2", "--tolerance=0.2")
+    new.write_text(json.dumps(found | {"prompts": found["prompts"][:20]}))
+    assert "only 20 of 40" in quartet("compare", old, new, "--gate=main", status=1)
     assert "no figure bleu" in quartet("compare", old, new, "--gate=bleu", status=2)
 
 
@@ -88,6 +90,10 @@ def test_bad_input_is_refused_and_nothing_is_overwritten(evaluate, tmp_path):
     rows = [{"question": "a", "answer": "1"}, {"question": "b", "answer": "2"}]
     write_lines(tmp_path / "few.jsonl", rows[:1])
     assert "line 2: " in evaluate("gsm8k", rows, "--responses=few.jsonl", status=2)
+    write_lines(tmp_path / "null.jsonl", [row | {"response": None} for row in rows])
+    assert evaluate("gsm8k", rows, "--responses=null.jsonl")["metrics"] == {"accuracy": 0}
+    write_lines(tmp_path / "other.jsonl", [row | {"generation": "?"} for row in rows])
+    assert "data.response_key" in evaluate("gsm8k", rows, "--responses=other.jsonl", status=2)
     assert "no evaluation" in evaluate("gsm8k", rows, "model", out="few.jsonl", status=2)
     assert read_lines(tmp_path / "few.jsonl") == rows[:1]
 
@@ -226,13 +232,13 @@ def test_a_hacked_run_stops_and_leaves_a_model_from_before(tmp_path, tiny, addre
     run, receiver = Run(tmp_path, tiny(), addresses, rows), Receiver()
     with receiver.serving() as endpoint:
         run.environment["OTEL_EXPORTER_OTLP_ENDPOINT"] = endpoint
-        run.train(
+        settings = [
             f"rewards=[{function('one_letter')}]",
             f"eval.rewards=[{function('variety')}]",
             *("data.held_out=30", "eval.every=3", "alerts.stop=['reward_hacking']"),
-            *("train.steps=200", "train.kl_coef=0", "rollout.max_new_tokens=16"),
-            status=1,
-        )
+            *("train.kl_coef=0", "rollout.max_new_tokens=16"),
+        ]
+        run.train(*settings, "train.steps=200", status=1)
     alert = read_lines(run.dir / "alerts.jsonl")[-1]
     assert (alert["kind"], alert["step"]) == ("reward_hacking", run.step)
     assert alert["evidence"]["now"] == run.metrics[-1]["eval/variety"] < alert["evidence"]["best"]
@@ -245,3 +251,27 @@ def test_a_hacked_run_stops_and_leaves_a_model_from_before(tmp_path, tiny, addre
     assert torch.equal(exported["model.norm.weight"], saved["model.norm.weight"])
     assert "The reward was hacked" in (run.dir / "report.html").read_text()
     assert "0/0" in quartet("compare", run.dir, run.dir, "--gate=variety")
+    weights = run.weights
+    del run.environment["OTEL_EXPORTER_OTLP_ENDPOINT"]
+    assert run.train(*settings, f"train.steps={run.step}", status=1).weights == weights
+
+
+def test_a_stop_finds_a_checkpoint_among_frequent_ones(run):
+    stop = "alerts.stop=['no_signal']", "train.checkpoint_every=2", "train.steps=30"
+    run.train(f"rewards=[{function('constant')}]", *stop, status=1)
+    assert "at step 10, for no_signal. The model of step 4," in run.stderr
+
+
+def test_runs_that_learn_from_examples_are_compared_row_by_row(tmp_path, tiny, addresses):
+    rows = [
+        {"prompt": f"the {number}", "response": " cat" * (1 + number % 3)} for number in range(40)
+    ]
+    settings = ["algorithm=sft", "rewards=[]", "data.held_out=12"]
+    short, long = (Run(tmp_path / name, tiny(), addresses, rows) for name in ("short", "long"))
+    short.train(*settings, "train.steps=1")
+    long.train(*settings, "train.steps=8")
+    (last,) = read_lines(long.dir / "evaluations.jsonl")[-1:]
+    assert last["metrics"]["nll"] == pytest.approx(long.metrics[-1]["eval/loss"], rel=1e-5)
+    assert '"title": "Better"' in (long.dir / "report.html").read_text()
+    assert "0/12" in quartet("compare", short.dir, long.dir, "--gate=main")
+    assert "is worse" in quartet("compare", long.dir, short.dir, "--gate=main", status=1)

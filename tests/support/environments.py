@@ -1,6 +1,7 @@
 """Environments for the tests. A row's label may tell one how to misbehave."""
 
 import asyncio
+import contextlib
 import os
 import subprocess
 import sys
@@ -82,6 +83,16 @@ async def endless(episode):
         await chat.send("x" * (episode.label or 1))
 
 
+async def catching(episode):
+    async def holding():
+        async with PLACES:
+            await endless(episode)
+
+    # All but one of these are left behind.
+    with contextlib.suppress(quartet.LimitReached):
+        await asyncio.gather(holding(), holding())
+
+
 async def impatient(episode):
     chat = episode.chat()
     abandoned = asyncio.create_task(chat.send("abandoned"))
@@ -108,6 +119,10 @@ async def unruly(episode):
             time.sleep(1e6)
         case "compute":
             print(9 ** (9 ** (9 + len(chat.messages))))
+        case "thread":
+            await asyncio.to_thread(lambda: time.sleep(0.1) or 9 ** (9 ** (9 + len(chat.messages))))
+        case "odd":
+            await episode.chat(model=["policy"]).send("?")
         case "crash":
             os.abort()
     await chat.send("more")

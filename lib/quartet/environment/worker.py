@@ -29,6 +29,9 @@ from quartet.errors import InputError
 from quartet.functions import FunctionFile
 
 MOST_LINE_BYTES = 1 << 30
+# Two numbers: the episode whose code is running, and a count that rises while the loop turns.
+SHARED_BYTES = 16
+_BEAT_SECONDS = 0.02
 _MOST_MESSAGE_BYTES = 16 << 20
 _MOST_THREADS = 4096
 _PR_SET_PDEATHSIG = 1
@@ -92,10 +95,10 @@ async def single_turn(episode: Episode) -> None:
 
 
 class _Worker:
-    def __init__(self, writer: asyncio.StreamWriter) -> None:
-        self._writer = writer
+    def __init__(self, writer: asyncio.StreamWriter, shared: memoryview) -> None:
+        self._writer, self._shared, self._beating = writer, shared, False
         self._outbox: list[str] = []
-        self._calls: dict[int, asyncio.Future[dict[str, Any]]] = {}
+        self._calls: dict[int, dict[int, asyncio.Future[dict[str, Any]]]] = {}  # by episode
         self._call_ids = itertools.count()
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._functions: dict[str, Callable[..., Any]] = {"": single_turn}
@@ -131,13 +134,15 @@ class _Worker:
         self._outbox.clear()
 
     async def _ask(self, key: int, kind: str, **fields: Any) -> Any:
+        if (calls := self._calls.get(key)) is None:
+            raise asyncio.CancelledError("the episode has ended")
         call = next(self._call_ids)
         self._post(kind=kind, episode=key, call=call, **fields)
-        self._calls[call] = asyncio.get_running_loop().create_future()
+        calls[call] = asyncio.get_running_loop().create_future()
         try:
-            answer = await self._calls[call]
+            answer = await calls[call]
         finally:
-            del self._calls[call]
+            del calls[call]
         if "limit" in answer:
             raise LimitReached(answer["limit"])
         if "error" in answer:
@@ -146,7 +151,7 @@ class _Worker:
 
     async def _play(self, start: dict[str, Any]) -> None:
         key, limit = start["episode"], ""
-        episode = Episode(start, partial(self._ask, key))
+        episode, self._calls[key] = Episode(start, partial(self._ask, key)), {}
         try:
             try:
                 await self._functions[start["function"]](episode)
@@ -158,6 +163,15 @@ class _Worker:
             self._post(kind="failed", episode=key, cause=traceback.format_exc()[-20_000:])
         finally:
             del self._tasks[key]
+            # Tasks that it left behind may hold locks that others need.
+            for call in self._calls.pop(key).values():
+                call.cancel()
+
+    def _beat(self) -> None:
+        self._shared[1] += 1
+        self._beating = bool(self._tasks)
+        if self._beating:
+            asyncio.get_running_loop().call_later(_BEAT_SECONDS, self._beat)
 
     def handle(self, message: dict[str, Any]) -> None:
         if message["kind"] == "start":
@@ -165,8 +179,11 @@ class _Worker:
             context.run(_episode.set, message["episode"])
             task = asyncio.create_task(self._play(message), context=context)
             self._tasks[message["episode"]] = task
+            if not self._beating:
+                self._beat()
         elif message["kind"] == "answer":
-            if (future := self._calls.get(message["call"])) and not future.done():
+            future = self._calls.get(message["episode"], {}).get(message["call"])
+            if future and not future.done():
                 future.set_result(message)
         elif running := self._tasks.get(message["episode"]):
             stack = "".join(traceback.StackSummary.extract(_frames(running)).format())
@@ -175,7 +192,10 @@ class _Worker:
 
 
 async def _serve(link: int, shared: int, references: list[str]) -> None:
-    loop, running = asyncio.get_running_loop(), memoryview(mmap.mmap(shared, 8)).cast("q")
+    loop, running = (
+        asyncio.get_running_loop(),
+        memoryview(mmap.mmap(shared, SHARED_BYTES)).cast("q"),
+    )
     # Tools that block each get a thread, however many episodes there are.
     loop.set_default_executor(ThreadPoolExecutor(_MOST_THREADS))
     loop.set_task_factory(
@@ -185,7 +205,7 @@ async def _serve(link: int, shared: int, references: list[str]) -> None:
     reader, writer = await asyncio.open_connection(
         sock=socket.socket(fileno=link), limit=MOST_LINE_BYTES
     )
-    worker = _Worker(writer)
+    worker = _Worker(writer, running)
     worker.load(references)
     while (line := await reader.readline()).endswith(b"\n"):
         for message in json.loads(line):

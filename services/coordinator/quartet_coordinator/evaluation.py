@@ -1,5 +1,6 @@
 """Held-out data and suites: a method's loss and figures, and the marks of what is sampled."""
 
+import hashlib
 import itertools
 import json
 from collections.abc import Collection, Sequence
@@ -22,7 +23,7 @@ from quartet_coordinator.suites.base import Graders
 from quartet_coordinator.team import Team
 from quartet_coordinator.types import Attempt, Episode, Prompt, spoken
 
-HELD_OUT = "held-out"
+HELD_OUT, EXAMPLES = "held-out", "examples"
 
 
 def watched_figures(config: Config) -> dict[str, int]:
@@ -40,6 +41,14 @@ def main_figure(config: Config, metrics: Collection[str]) -> tuple[str, int] | N
     signs |= {f"{own.title}/reward": 1 for own in config.eval.suites} | {"loss": -1}
     names = signs if config.eval.best in ("auto", "none") else [config.eval.best]
     return next(((own, signs.get(own, 1)) for own in names if f"eval/{own}" in metrics), None)
+
+
+def conditions(plan: Plan) -> str:
+    """A fingerprint of all that an evaluation depends on, but for the policy."""
+    settings = plan.config.eval.model_dump(exclude={"every", "best"})
+    questions = [(own.turns, own.against) for exam in plan.exams for own in exam.questions]
+    facts = settings, questions, plan.dataset.fingerprint(held_out=True)
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
 @dataclass
@@ -100,7 +109,15 @@ class Evaluator:
             Answered.of(ids[first.group], first.prompt.text, _answers(first), own)
             for (first, *_), own in zip(groups, marks, strict=True)
         ]
-        return Result(suite=HELD_OUT, main=main, prompts=answered)
+        costs = [name for name, sign in watched_figures(self._config).items() if sign < 0]
+        return Result(suite=HELD_OUT, main=main, costs=costs, prompts=answered)
+
+    async def _examples(self, student: Student, found: Evaluation) -> None:
+        measured, rows = await student.measure(self._dataset.held_out)
+        if main := next((name for name in ("accuracy", "nll") if name in rows[0].scores), None):
+            found.results.append(Result(suite=EXAMPLES, main=main, costs=["nll"], prompts=rows))
+            found.metrics |= found.results[-1].metrics("eval")
+        found.metrics |= {f"eval/{name}": value for name, value in measured.items()}
 
     async def evaluate(self, version: int) -> Evaluation:
         found = Evaluation()
@@ -108,8 +125,7 @@ class Evaluator:
             return found
         with span("evaluate", policy_version=version):
             if self._student and self._dataset.held_out:
-                measured = await self._student.measure(self._dataset.held_out)
-                found.metrics |= {f"eval/{name}": value for name, value in measured.items()}
+                await self._examples(self._student, found)
             if prompts := self._prompts():
                 found.results.append(result := await self._held_out(prompts, version))
                 found.metrics |= result.metrics("eval")

@@ -76,7 +76,9 @@ class Loop:
                 await self._export()
             raise
         except StoppedByAlert as stop:
-            raise QuartetError(f"{stop}. {await self._export_last_sound()}") from None
+            raise QuartetError(
+                f"{stop}. {await self._export_last_sound(stop.alert.since)}"
+            ) from None
         # An interruption takes effect here.
         await asyncio.sleep(0)
         if not self._step:
@@ -88,6 +90,7 @@ class Loop:
 
     async def _take_steps(self, display: Display, baseline: Metrics) -> None:
         clock = Stopwatch()
+        self._recorder.heed_alerts()
         if self._unrecorded:
             await self._record(display, clock)
             if self._is_checkpoint_due():
@@ -183,7 +186,7 @@ class Loop:
             if found is None:
                 return
             clock.lap("eval")
-            self._journal.add_results(step, found.results)
+            self._recorder.add_results(step, found.results)
             metrics |= found.metrics | clock.take()
             metrics["time/step"] += metrics["time/eval"]
         metrics["tokens_per_second"] = metrics.pop("tokens") / metrics["time/step"]
@@ -195,9 +198,7 @@ class Loop:
         clock.lap("record")
         for alert in alerts:
             alert.announce()
-        for alert in alerts:
-            if alert.kind in self._config.alerts.stop:
-                raise StoppedByAlert(alert)
+        self._recorder.heed_alerts()
 
     async def _begin(self) -> Metrics:
         """Bring every service to the starting point. Returns the evaluation before training."""
@@ -212,7 +213,7 @@ class Loop:
         if self._samples:
             await self._team.weights.publish(step)
         found = Evaluation() if step else await self._evaluator.evaluate(0)
-        self._journal.add_results(0, found.results)
+        self._recorder.add_results(0, found.results)
         say_held_out(found.metrics, "before training", self._config)
         return {key.replace("eval/", "eval/before/", 1): own for key, own in found.metrics.items()}
 
@@ -246,8 +247,8 @@ class Loop:
         await self._write_model(self._step, offsets)
         await self._checkpoint(exported=True, offsets=offsets)
 
-    async def _export_last_sound(self) -> str:
-        if (step := self._plan.checkpoints.last_sound()) is None:
+    async def _export_last_sound(self, until: int) -> str:
+        if (step := self._plan.checkpoints.newest_until(until)) is None:
             return "No checkpoint is from before the trouble began."
         await self._write_model(step)
         return f"The model of step {step}, from before the trouble, is in {self._plan.folder.model}"

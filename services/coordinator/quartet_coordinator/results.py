@@ -79,6 +79,8 @@ class Result(BaseModel, frozen=True):
     format_version: int = Field(default=FORMAT_VERSION, le=FORMAT_VERSION)
     suite: str
     main: str  # the figure that a verdict rests on
+    costs: list[str] = []  # the figures of which less is better
+    shares: list[str] = []  # those that lie between 0 and 1, although a prompt's value may not
     ungraded: int = 0  # responses, which are left out
     prompts: list[Answered] = Field(min_length=1)
 
@@ -90,7 +92,9 @@ class Result(BaseModel, frozen=True):
         figures = {}
         for name in dict.fromkeys(name for own in self.prompts for name in own.scores):
             column = self._column(name, [own for own in self.prompts if name in own.scores])
-            figures[name] = mean_interval(*column)
+            found = figures[name] = mean_interval(*column)
+            if name in self.shares:
+                figures[name] = Interval(found.value, max(0, found.low), min(1, found.high))
         return figures
 
     def metrics(self, prefix: str) -> dict[str, float]:

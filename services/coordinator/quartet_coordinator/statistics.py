@@ -76,13 +76,19 @@ def pass_at(k: int, samples: int, passed: int) -> float:
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
-def at_equal_length(wins: ArrayLike, weights: ArrayLike, longer: ArrayLike) -> NDArray[np.float64]:
+def at_equal_length(
+    wins: ArrayLike, weights: ArrayLike, longer: ArrayLike
+) -> NDArray[np.float64] | None:
     """Fits logit P(win) = a + b tanh(longer / its deviation), as in arXiv 2404.04475.
 
     Each prompt gets sigmoid(a) plus its influence on that. So their weighted mean is the win rate
     at equal length, and they give its interval and its paired changes like any other score.
+    None unless a tenth of the gaps are small or go the other way, since no fit could then tell
+    length from merit.
     """
     y, w, gap = (np.asarray(own, np.float64) for own in (wins, weights, longer))
+    if np.mean(gap * np.sign(gap.mean()) <= gap.std() / 2) < 0.1:
+        return None
     if not (gap.std() and y.std()):
         return y
     x, penalty = np.stack([np.ones(len(y)), np.tanh(gap / gap.std())], 1), np.diag([0, _RIDGE])

@@ -1,11 +1,12 @@
 """Learning from examples: a data set's, or those that are picked from what the policy samples."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from quartet.batch import offsets_of
 from quartet.errors import QuartetError
 from quartet.v1 import trainer_pb2 as pb
 from quartet_coordinator.algorithms import ALGORITHMS
@@ -15,6 +16,7 @@ from quartet_coordinator.learner import LearnerState
 from quartet_coordinator.metrics import Metrics
 from quartet_coordinator.plan import Plan
 from quartet_coordinator.preparation import Preparer
+from quartet_coordinator.results import Answered, finite
 from quartet_coordinator.shaping import shape_rewards
 from quartet_coordinator.statistics import mean_interval, wilson_interval
 from quartet_coordinator.team import Team
@@ -97,14 +99,31 @@ class Student:
         size = max(self._config.train.batch_size, _LEAST_MEASURED_AT_ONCE)
         return [slice(start, start + size) for start in range(0, len(examples), size)]
 
-    async def measure(self, examples: Sequence[Example]) -> Metrics:
-        """The method's figures. An accuracy has its interval, and the loss one over batches."""
+    def _by_row(self, examples: Sequence[Example], figures: Figures) -> Iterator[Answered]:
+        """Those figures that have a value for each example, or for each target."""
+        counts = np.array([sum(own.mask.sum() for own in e.sequences) for e in examples])
+        by_row = {name: own for name, own in figures.items() if len(own) == len(examples)}
+        weighted = [name for name, own in figures.items() if len(own) == counts.sum()]
+        for name in weighted:
+            by_row[name] = (
+                np.add.reduceat(figures[name], offsets_of(counts)[:-1], dtype=float) / counts
+            )
+        content = self._dataset.store.column("content")
+        for row, example in enumerate(examples):
+            scores = finite({name: float(own[row]) for name, own in by_row.items()})
+            weights = dict.fromkeys(weighted, float(counts[row]))
+            yield Answered(id=f"{content[example.slot]:x}", scores=scores, weights=weights)
+
+    async def measure(self, examples: Sequence[Example]) -> tuple[Metrics, list[Answered]]:
+        """The loss has an interval over batches."""
+        rows: list[Answered] = []
         losses: list[tuple[float, int]] = []
         sums: dict[str, np.ndarray] = {}
         for part in self._batches(examples):
             if ready := await self.preparer.prepare(examples[part]):
                 response, figures, count = await self._step(ready, None)
                 losses.append((response.metrics["loss"], count))
+                rows += self._by_row(ready, figures)
                 for name, own in figures.items():
                     sums[name] = sums.get(name, 0) + np.array([own.sum(dtype=np.float64), len(own)])
         if not losses:
@@ -120,7 +139,7 @@ class Student:
                 metrics[f"{name}/low"], metrics[f"{name}/high"] = wilson_interval(
                     metrics[name], count
                 )
-        return metrics
+        return metrics, rows
 
     async def reward_offsets(self) -> list[float]:
         """Each head's mean score on the reference answers."""

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 
 from quartet import ifeval
 from quartet.errors import InputError
+from quartet.rouge import rouge
 from quartet.v1 import reward_pb2
 from quartet_reward.scorer import Failure, Score, Scorer
 from quartet_reward.workers import KillableWorkers
@@ -54,9 +55,6 @@ class Rouge:
     def __init__(self) -> None:
         if find_spec("rouge_score") is None:
             raise InputError("the rouge rule needs rouge-score, from Quartet's `rouge` extra")
-        from rouge_score.rouge_scorer import RougeScorer
-
-        self._scorer = RougeScorer(["rouge1", "rouge2", "rougeL"])
 
     async def score(self, samples: Sequence[reward_pb2.Sample]) -> list[Score | Failure]:
         return await asyncio.to_thread(lambda: list(map(self._score, samples)))
@@ -65,8 +63,8 @@ class Rouge:
         answers = _answers(sample)
         if isinstance(answers, Failure):
             return answers
-        found = self._scorer.score_multi(answers, sample.response)
-        return Score(found["rougeL"].fmeasure, {n: found[f"rouge{n}"].fmeasure for n in "12"})
+        found = rouge(answers, sample.response)
+        return Score(found["rougeL"], {n: found[f"rouge{n}"] for n in "12"})
 
 
 class IfEval:

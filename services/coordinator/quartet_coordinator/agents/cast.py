@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import httpx2
 
-from quartet.errors import QuartetError, summary
+from quartet.errors import InputError, QuartetError, summary
 from quartet_coordinator.agents.template import Message, Schemas, Template
 from quartet_coordinator.agents.tool_calls import Call, CallReader, call_of
 from quartet_coordinator.clients.http_host import CONNECTIONS, http_client, post
@@ -37,11 +37,27 @@ class LocalModel:
         self.encoder, self.template, self.samplers = encoder, Template(encoder), samplers
         self.max_length, self._frozen = max_length, frozen
         self.max_new_tokens = (frozen or config.rollout).max_new_tokens
+        self._tools_work = False
         self.calls = CallReader(
             self.template.source if self.template.knows_tools else "",
             encoder.tokenizer.response_template if self.template.knows_tools else None,
             None if frozen else config.environment.response_template,
         )
+
+    def check_tools(self) -> None:
+        """Or it would be trained with every call refused, or with no result ever shown."""
+        if self._tools_work or not self.template.knows_tools:
+            return
+        name, (call, after) = self.encoder.config.model.name, self.template.sample_exchange()
+        if "42!" not in after:
+            raise InputError(f"the chat template of {name} leaves out a tool's result")
+        calls = self.calls.read(call, "", [], 0)[1]
+        if self.calls.is_guessed and [own.name for own in calls] != ["probe"]:
+            raise InputError(
+                f"{name} writes tool calls as {call!r:.200}, which Quartet cannot read; describe "
+                "that form in environment.response_template"
+            )
+        self._tools_work = True
 
     def sampling(self, policy: Sampling) -> Sampling:
         return self._alone(self._frozen.temperature) if self._frozen else policy

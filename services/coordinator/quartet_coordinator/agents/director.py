@@ -127,11 +127,12 @@ class Director:
         for (number, _), chat in sorted(live.conversations.items()):
             agent = outcome["agents"][number]
             given = agent["turn_rewards"]
-            del chat.turns[len(chat.turns if given is None else given) :]
+            # A copy, since a request to its endpoint may still be under way.
+            chat = replace(chat, turns=chat.turns[: None if given is None else len(given)])
             if not (chat.turns and agent["train"] and chat.model is self._models[POLICY]):
                 continue
             given, reward = given or [None] * len(chat.turns), agent["reward"]
-            if reward is None and outcome["limit"]:
+            if reward is None and (outcome["limit"] or live.was_refused):
                 reward = self._settings.limit_reward
             elif reward is None and not self._config.rewards:
                 if set(given) == {None} and not ALGORITHMS[self._config.algorithm].has_teacher:

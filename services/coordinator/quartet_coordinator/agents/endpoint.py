@@ -11,6 +11,7 @@ from aiohttp import web
 from pydantic import BaseModel, Field, ValidationError
 
 from quartet.environment.episode import POLICY, LimitReached
+from quartet.errors import InputError
 from quartet_coordinator.agents.cast import for_the_api
 from quartet_coordinator.agents.conversation import Conversation, Turn
 from quartet_coordinator.agents.live import LiveEpisode, checked_messages
@@ -137,6 +138,9 @@ class Endpoints:
         live, agent = found
         try:
             request = _Request.model_validate_json(await http.read())
+            if task := asyncio.current_task():
+                task.add_done_callback(live.requests.discard)
+                live.requests.add(task)
             messages = checked_messages([message.plain() for message in request.messages])
             tools, stops = [tool.model_dump() for tool in request.tools or ()], request.stops
             chat = _conversation(live, agent, messages, tools)
@@ -148,7 +152,7 @@ class Endpoints:
             first = error.errors()[0]
             cause = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
             return _error(400, "invalid_request_error", cause)
-        except BadRow as error:
+        except (BadRow, InputError) as error:
             return _error(400, "invalid_request_error", str(error))
         except LimitReached as limit:
             return _error(400, "limit_reached", f"the episode has no {limit} left", str(limit))

@@ -1,5 +1,6 @@
 """An episode while it is played: its conversations, its limits, and what it asks for."""
 
+import asyncio
 import contextlib
 import json
 import re
@@ -64,8 +65,11 @@ class LiveEpisode:
         self._scored = 0
         self.conversations: dict[tuple[int, int], Conversation] = {}
         self.limit = ""  # the last that it reached
+        self.was_refused = False  # a turn, for a limit
         self.waiting = 0
+        self.requests: set[asyncio.Task[Any]] = set()  # to its endpoints
         self.ending = contextlib.ExitStack()
+        self.ending.callback(lambda: [task.cancel() for task in self.requests])
         self.ending.enter_context(scene.waves.expecting(self))
 
     @property
@@ -87,7 +91,7 @@ class LiveEpisode:
         try:
             yield
         except LimitReached as limit:
-            self.limit = str(limit)
+            self.limit, self.was_refused = str(limit), True
             raise
         finally:
             self.waiting -= 1
@@ -178,6 +182,8 @@ class LiveEpisode:
         stop: Sequence[str],
         seed: int,
     ) -> Turn:
+        if chat.tools:
+            model.check_tools()
         known, template = chat.tokens.ids, model.template
         context = (
             template.bridge(chat.messages, new, chat.tools, int(known[-1]))
@@ -191,13 +197,13 @@ class LiveEpisode:
             raise LimitReached("tokens")
         if not len(ids):
             raise BadRow("the chat's first message has no tokens")
-        self._tokens_left -= len(context) + room
+        self._tokens_left -= len(context)
         sampling = model.sampling(self._scene.sampling)
         sampling = replace(sampling, stop_strings=tuple(stop)) if stop else sampling
         order = (self.attempt.group, self.number, *chat.key)
         request = Request(self, order, sampling, ids, len(known), room, seed)
         answer = await self._scene.waves.sample(request)
-        self._tokens_left += room - len(answer.token_ids)
+        self._tokens_left -= len(answer.token_ids)
         if room < wanted and not answer.stopped:
             self.limit = "tokens"
         # As in OpenAI's API, a client does not get its stop string.

@@ -1,10 +1,13 @@
 """A chat's token ids, which only ever grow: its opening, and what lies between two answers."""
 
+import contextlib
+import itertools
 import json
+import os
 import re
 import secrets
 from collections.abc import Mapping, Sequence
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 from transformers.utils.chat_template_utils import encode_marked_chat, mark_control_tokens
@@ -20,8 +23,8 @@ _ANSWER = f"answer{secrets.token_hex(8)}"
 _SOME_TOOL = {
     "type": "function",
     "function": {
-        "name": _ANSWER,
-        "description": "",
+        "name": "probe",
+        "description": _ANSWER,
         "parameters": {"type": "object", "properties": {}},
     },
 }
@@ -101,30 +104,54 @@ class Template:
         ids = continuation(self._ids, _ANSWER, self._after_answer(history, new, tools))
         if last_id in stops:
             for place, own in enumerate(ids):
-                if own in stops:
+                if own in stops or own == self._closer:
                     # The model has ended its turn itself.
                     return ids[place + 1 :]
                 if self._encoder.decode([own]).strip():
                     break
         return list(ids)
 
+    @cached_property
+    def _closer(self) -> int | None:
+        """The control token that ends a user's turn, and so perhaps any but the last."""
+        after = self._render([{"role": "user", "content": _ANSWER}], ()).rpartition(_ANSWER)[2]
+        added = self._encoder.tokenizer.added_tokens_decoder
+        return next((own for own in self._ids(after)[:1] if own in added), None)
+
     def _after_answer(
         self, history: Sequence[Message], new: Sequence[Message], tools: Schemas
     ) -> str:
-        bare = [{k: v for k, v in own.items() if k != "tool_calls"} for own in history[:-1]]
-        try:
-            text = self._render([*bare, {"role": "assistant", "content": _ANSWER}, *new], tools)
-            if _ANSWER in text:
-                return text.rpartition(_ANSWER)[2]
-        except BadRow:
-            if not new or new[0]["role"] != "tool":
-                raise
-        # It takes a tool's result only after a call, whose own text then has to be passed over.
-        function = {"name": new[0].get("name") or "tool", "arguments": {"text": _ANSWER}}
-        call = {"id": new[0].get("tool_call_id"), "type": "function", "function": function}
-        answer = {"role": "assistant", "content": "", "tool_calls": [call]}
-        _, found, after = self._render([*history[:-1], answer, *new], tools).rpartition(_ANSWER)
-        ends = [after.index(stop) for stop in self._encoder.stop_texts.values() if stop in after]
-        if not (found and ends):
-            raise BadRow("the chat template leaves out an earlier answer, or does not end it")
-        return after[min(ends) :]
+        # A template may take a result only after a call, and only one call at a time.
+        earlier = [
+            _calling(after, "") if after["role"] == "tool" != own["role"] else own
+            for own, after in itertools.pairwise(history)
+        ]
+        if self.knows_tools and new[0]["role"] == "tool":
+            with contextlib.suppress(BadRow):
+                text = self._render([*earlier, _calling(new[0], _ANSWER), *new], tools)
+                _, found, after = text.rpartition(_ANSWER)
+                stops = self._encoder.stop_texts.values()
+                if found and (ends := [after.index(own) for own in stops if own in after]):
+                    return after[min(ends) :]
+        text = self._render([*earlier, {"role": "assistant", "content": _ANSWER}, *new], tools)
+        if _ANSWER not in text:
+            raise BadRow("the chat template leaves out an earlier answer")
+        return text.rpartition(_ANSWER)[2]
+
+    def sample_exchange(self) -> tuple[str, str]:
+        """A call of `probe` as the template writes it, and what follows for a result of `42!`."""
+        asked = [{"role": "user", "content": "?"}]
+        result = {"role": "tool", "name": "probe", "tool_call_id": "c00000000", "content": "42!"}
+        history, tools = [*asked, _calling(result, "x")], [_SOME_TOOL]
+        whole = self._encoder.render(history, to_answer=False, tools=tools)
+        call = whole[len(os.path.commonprefix([self._render(asked, tools), whole])) :]  # noqa: RUF071
+        for stop in self._encoder.stop_texts.values():
+            call = call.partition(stop)[0]
+        return call, self._after_answer(history, [result], tools)
+
+
+def _calling(result: Message, text: str) -> Message:
+    """An answer that the tool's `result` can follow."""
+    function = {"name": result.get("name") or "tool", "arguments": {"text": text}}
+    call = {"id": result.get("tool_call_id"), "type": "function", "function": function}
+    return {"role": "assistant", "content": "", "tool_calls": [call]}

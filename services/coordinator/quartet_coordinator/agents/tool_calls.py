@@ -81,14 +81,14 @@ class CallReader:
             self._form = load_response_template(dict(given or usual))
         except (OSError, TypeError, ValueError, RecursionError) as error:
             raise InputError(f"cannot use the response template: {summary(error)}") from error
-        self._needs_prefix = bool(given)
+        self.is_guessed = not given
 
     def read(self, text: str, before: str, tools: Schemas, turn: int) -> tuple[str, list[Call]]:
         """The text beside the calls; or all of it, if it has none or one is malformed."""
         # Nine letters and digits, which some templates insist on.
         identities = (f"c{turn % 10**5:05}{number:03}" for number in range(_MOST_CALLS))
         try:
-            prefix = before if self._needs_prefix else ""
+            prefix = "" if self.is_guessed else before
             parsed = parse_response(text, self._form, prefix=prefix, tools=list(map(dict, tools)))
         except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
             cause = summary(error.__cause__ or error).partition(": ")[2]

@@ -11,14 +11,16 @@ import socket
 import subprocess
 import sys
 import time
+import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from quartet.environment.worker import MOST_LINE_BYTES
+from quartet.environment.worker import MOST_LINE_BYTES, SHARED_BYTES
 from quartet.errors import InputError, QuartetError
 from quartet.rpc.credentials import TOKEN_VARIABLE
+from quartet.sandbox import WORKERS_VARIABLE
 from quartet_coordinator.agents.live import LiveEpisode
 from quartet_coordinator.concurrency import together
 from quartet_coordinator.config.agents import Environment
@@ -63,23 +65,23 @@ class _Seat:
 
 
 class Worker:
-    def __init__(self, references: Sequence[str], log: Path, timeout: float) -> None:
+    def __init__(self, references: Sequence[str], log: Path, timeout: float, among: int) -> None:
         self._log, self._timeout = log, timeout
         self._seats: dict[int, _Seat] = {}
         self._outbox: list[dict[str, Any]] = []
         self._busy = asyncio.Event()
-        self._strays = 0, 0.0
         self.ready = asyncio.Future[None]()
         self.spoilt = False  # it takes no more episodes, and ends after its last
         ours, theirs = socket.socketpair()
         with theirs, log.open("ab") as output, os.fdopen(os.memfd_create("running")) as shared:
-            os.ftruncate(shared.fileno(), 8)
-            self._running = memoryview(mmap.mmap(shared.fileno(), 8)).cast("q")
+            os.ftruncate(shared.fileno(), SHARED_BYTES)
+            self._shared = memoryview(mmap.mmap(shared.fileno(), SHARED_BYTES)).cast("q")
             passed = [theirs.fileno(), shared.fileno()]
             command = [sys.executable, "-P", "-u", "-m", "quartet.environment.worker"]
             self._process = subprocess.Popen(
                 [*command, *map(str, passed), *references],
-                env={k: v for k, v in os.environ.items() if k != TOKEN_VARIABLE},
+                env={k: v for k, v in os.environ.items() if k != TOKEN_VARIABLE}
+                | {WORKERS_VARIABLE: str(among)},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -122,9 +124,12 @@ class Worker:
 
     async def _answer(self, seat: _Seat, request: dict[str, Any]) -> None:
         try:
-            self._post(kind="answer", call=request["call"], **await seat.live.answer(request))
-        except Exception as error:
+            answer = await seat.live.answer(request)
+            self._post(kind="answer", episode=request["episode"], call=request["call"], **answer)
+        except QuartetError as error:
             seat.fail(error)
+        except Exception:
+            seat.fail(Lost("failed", traceback.format_exc()))
 
     def _handle(self, message: dict[str, Any]) -> None:
         kind, seat = message["kind"], self._seats.get(message.get("episode", 0))
@@ -168,23 +173,27 @@ class Worker:
                 seat.fail(interruption)
 
     async def _keep_time(self) -> None:
-        """While one episode's code runs, the others' clocks stand still."""
+        """While the loop is held up, only the clock of the episode that is running goes on."""
+        frozen, last_beat = 0.0, 0
         while await self._busy.wait():
             await asyncio.sleep(_TICK_SECONDS)
             self._check_process()
-            running = self._running[0]
+            running, beat = self._shared
+            moves, last_beat = beat != last_beat, beat
+            frozen = 0 if moves or running in self._seats else frozen + _TICK_SECONDS
+            if frozen > self._timeout:
+                # A thread holds Python's lock, or a task that an ended episode left behind runs.
+                return await self._break_off(list(self._seats.values()))
             for key, seat in list(self._seats.items()):
-                if running in (0, key) and not seat.live.waiting:
+                if (running == key or (moves and not running)) and not seat.live.waiting:
                     seat.seconds += _TICK_SECONDS
                 if seat.seconds > self._timeout and seat.overdue_since is None:
                     # A thread of its own may run on for ever.
                     self.spoilt, seat.overdue_since = True, time.monotonic()
                     self._post(kind="stop", episode=key)
                 late = seat.overdue_since and time.monotonic() > seat.overdue_since + _REPLY_SECONDS
-                if late and (running == key or running not in self._seats):
-                    return await self._break_off(seat)
-            if running and running not in self._seats and self._stray(running):
-                return await self._break_off(None)
+                if late and running == key:
+                    return await self._break_off([seat])
             if not self._seats:
                 self._busy.clear()
         return None
@@ -196,23 +205,18 @@ class Worker:
         ):
             self._kill()
 
-    def _stray(self, running: int) -> bool:
-        """Whether code that an ended episode left behind has held the loop for too long."""
-        before, seconds = self._strays
-        self._strays = running, (seconds if before == running else 0) + _TICK_SECONDS
-        return self._strays[1] > self._timeout
-
-    async def _break_off(self, culprit: _Seat | None) -> None:
+    async def _break_off(self, suspects: Sequence[_Seat]) -> None:
         start = self._log.stat().st_size
         self._process.send_signal(signal.SIGUSR1)
         await asyncio.sleep(0.2)
         with self._log.open("rb") as file:
             file.seek(start)
             stack = file.read(20_000).decode(errors="replace")
-        if culprit:
-            culprit.fail(self._lateness("blocked its process", stack))
+        if len(suspects) == 1:
+            suspects[0].fail(self._lateness("blocked its process", stack))
+        interruption = Interrupted("its process was blocked", len(suspects) * (len(suspects) > 1))
         for seat in self._seats.values():
-            seat.fail(Interrupted("another episode blocked its process", 0))
+            seat.fail(interruption)
         self.stop()
 
     def _kill(self) -> None:
@@ -240,7 +244,9 @@ class Workers:
         references, logs, timeout = self._arguments
         worker = self._places[place := place % len(self._places)]
         if worker is None or worker.spoilt:
-            worker = Worker(references, logs / f"environment-{place}.log", timeout)
+            worker = Worker(
+                references, logs / f"environment-{place}.log", timeout, len(self._places)
+            )
             self._places[place] = worker
             self._all = [*(own for own in self._all if own.is_alive), worker]
         if not worker.ready.done():

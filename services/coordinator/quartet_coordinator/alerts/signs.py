@@ -33,6 +33,7 @@ class History:
     """The run's first window of steps, its last two, and the readings of each watched figure."""
 
     config: Config
+    stale: int  # readings up to this step do not count
     first: list[Row] = field(default_factory=list)
     recent: deque[Row] = field(default_factory=deque)
     readings: dict[str, list[_Reading]] = field(default_factory=dict)
@@ -50,7 +51,7 @@ class History:
                 )
                 reward = row.get(f"{prefix}/reward")
                 reward = self._median("reward/mean", -window, None) if reward is None else reward
-                if value is not None and low is not None and high is not None:
+                if at > self.stale and value is not None and low is not None and high is not None:
                     reading = _Reading(at, sign * value, (high - low) / 2, reward)
                     self.readings.setdefault(name, []).append(reading)
 

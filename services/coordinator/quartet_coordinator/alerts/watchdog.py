@@ -1,6 +1,6 @@
 """Raising alerts. They follow from the metrics alone, so a resumed run raises the same."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -46,11 +46,16 @@ class StoppedByAlert(QuartetError):
 
 
 class Watchdog:
-    def __init__(self, config: Config, earlier: Iterable[Mapping[str, Any]] = ()) -> None:
-        self._settings, self._history = config.alerts, History(config)
+    def __init__(self, config: Config, stale: int = -1) -> None:
+        """Evaluations up to the step `stale` cannot be compared with later ones."""
+        self._settings, self._history = config.alerts, History(config, stale)
         self._last_seen: dict[str, int] = {}
-        for row in earlier:
-            self.observe(row["step"], row)
+
+    @property
+    def peaks(self) -> list[int]:
+        """The step at which each watched figure was at its best."""
+        readings = self._history.readings.values()
+        return [max(own, key=lambda reading: reading.value).step for own in readings]
 
     def observe(
         self, step: int, row: Row, samples: Sequence[Mapping[str, Any]] = ()

@@ -27,6 +27,7 @@ from quartet_coordinator.launch.cluster import start_cluster
 from quartet_coordinator.loading import Loader
 from quartet_coordinator.plan import layout_of
 from quartet_coordinator.results import Result
+from quartet_coordinator.run.checkpoints import Checkpoints
 from quartet_coordinator.run.folder import RunFolder
 from quartet_coordinator.sizing.demand import Demand, Work
 from quartet_coordinator.suites.base import Answer, Graders
@@ -51,11 +52,15 @@ class Request:
 @contextlib.contextmanager
 def _as_model(name: str, work: RunFolder) -> Iterator[str]:
     """A run's folder stands for its result, and one of its checkpoints for that, exported."""
-    path, options = Path(name), ["--merged"]
+    path, options = Path(name).resolve(), ["--merged"]
     if (found := re.fullmatch(r"step-(\d+)", path.name)) and (path / "manifest.json").exists():
         path, options = path.parents[1], [*options, f"--step={int(found[1])}"]
     elif (path / "model/config.json").exists():
         name = str(path / "model")
+    elif (path / "model").is_dir():
+        latest = Checkpoints(RunFolder(path).checkpoints, 1).latest()
+        if not (latest and latest.exported):
+            raise InputError(f"the adapter in {name} is of an earlier step; name one checkpoint")
     if len(options) == 1 and not Path(name, "checkpoints").is_dir():
         yield name
         return

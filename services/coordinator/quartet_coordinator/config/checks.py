@@ -148,15 +148,17 @@ def _of_any_run(config: Config, algorithm: Algorithm) -> Faults:
     for tracker in config.run.log_to:
         yield not find_spec(tracker), f"run.log_to needs Quartet's `{tracker}` extra"
     titles = [reward.title for reward in config.scorers]
+    taken = {"reward", "response_length", "loss", "accuracy", "nll", "before"}
+    taken &= {reward.title for reward in config.eval.rewards}
     suites = [suite.title for suite in config.eval.suites]
     for title in suites:
         yield (
-            [*suites, *titles, "before", "held-out"].count(title) > 1,
+            [*suites, *titles, "before", "held-out", "examples"].count(title) > 1,
             f"give the suite {title} a `name` of its own",
         )
     for title in titles:
         yield (
-            titles.count(title) > 1 or title == "mean",
+            titles.count(title) > 1 or title == "mean" or title in taken,
             f"give the reward {title} a `name` of its own",
         )
 

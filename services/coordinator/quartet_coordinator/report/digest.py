@@ -123,9 +123,10 @@ def _evaluations(folder: RunFolder) -> list[Record]:
     kept: list[dict[str, Any]] = []
     latest: dict[str, dict[str, Any] | None] = {}
     for record in read_lines(folder.evaluations):
-        if before := latest.get(record["suite"]):
+        key = f"{record['conditions']} {record['suite']}"
+        if before := latest.get(key):
             before["prompts"] = [own for own in before["prompts"] if "prompt" in own]
-        latest[record["suite"]] = record if record["suite"] in latest else None
+        latest[key] = record if key in latest else None
         kept.append(record)
     return list(kept)
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from quartet_coordinator.config.schema import Config
-from quartet_coordinator.evaluation import HELD_OUT, main_figure, watched_figures
+from quartet_coordinator.evaluation import EXAMPLES, HELD_OUT, main_figure, watched_figures
 from quartet_coordinator.results import Result
 
 Record = Mapping[str, Any]
@@ -16,17 +16,17 @@ def _paired(config: Config, first: Record, last: Record) -> list[dict[str, Any]]
         return []
     signs, rows = watched_figures(config), []
     for name, own in old.changes(new).items():
-        key = name if old.suite == HELD_OUT else f"{old.suite}/{name}"
+        key = name if old.suite in (HELD_OUT, EXAMPLES) else f"{old.suite}/{name}"
         if name == old.main or key in signs:
             figures = {"before": own.before, "after": own.before + own.by.value}
             interval = [own.by.low, own.by.high] if own.prompts > 1 else None
-            direction = own.direction * signs.get(key, 1)
+            direction = own.direction * (-1 if name in old.costs else 1) if interval else None
             rows.append(figures | {"name": key, "interval": interval, "direction": direction})
     return rows
 
 
 def _unpaired(first: Record, last: Record) -> list[dict[str, Any]]:
-    """A method's own figures, which have moved if their intervals do not meet."""
+    """For a method with no figure for each row. It has moved if its intervals do not meet."""
     rows = []
     for name, sign in (("accuracy", 1), ("loss", -1)):
         old = [first.get(f"eval/before/{name}{end}") for end in ("", "/low", "/high")]
@@ -46,16 +46,17 @@ def verdict(
     alerts: Sequence[Record],
 ) -> dict[str, Any]:
     evaluated = [row for row in metrics if main_figure(config, row)]
+    evaluations = [own for own in evaluations if own["conditions"] == evaluations[-1]["conditions"]]
     firsts = {own["suite"]: own for own in reversed(evaluations)}
     lasts = {own["suite"]: own for own in evaluations if own is not firsts[own["suite"]]}
     rows = [row for suite, last in lasts.items() for row in _paired(config, firsts[suite], last)]
-    rows += _unpaired(metrics[0], evaluated[-1]) if evaluated else []
+    rows += _unpaired(metrics[0], evaluated[-1]) if evaluated and EXAMPLES not in firsts else []
     better, worse = ([row["name"] for row in rows if row["direction"] == way] for way in (1, -1))
     hacked = any(alert["kind"].endswith("_hacking") for alert in alerts)
     tone, title = "neutral", "No measurable change"
     detail = "No held-out figure has moved by more than chance."
     if not rows:
-        title, detail = "Not measured", "The run has no evaluation after training to go by."
+        title, detail = "Not measured", "The run has no two evaluations of the same prompts."
     elif all(row["direction"] is None for row in rows):
         title, detail = "Too little held-out data", "There is not enough for an interval."
     if better or worse:

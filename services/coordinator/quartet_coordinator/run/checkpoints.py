@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+import math
 import secrets
 import shutil
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Mapping, Sequence
 from pathlib import Path
 
 import grpc
@@ -60,7 +61,7 @@ class Checkpoints:
         self._root = root
         self._keep = keep
         self._committing: asyncio.Task[None] | None = None
-        self.sound_until = 0  # the newest checkpoint up to this step is kept, for an alert's sake
+        self._sound: tuple[float, Sequence[int]] = math.inf, ()
 
     def folder(self, step: int) -> Path:
         return self._root / f"step-{step:08}"
@@ -90,8 +91,12 @@ class Checkpoints:
             )
         return None
 
-    def last_sound(self) -> int | None:
-        return max((step for step in self.steps if step <= self.sound_until), default=None)
+    def keep_for(self, recent: int, peaks: Sequence[int]) -> None:
+        """What an alert may go back to: from the step `recent` on, and any of `peaks`."""
+        self._sound = recent, [recent, *peaks]
+
+    def newest_until(self, step: int) -> int | None:
+        return max((own for own in self.steps if own <= step), default=None)
 
     def read(self, step: int) -> Progress:
         path = self.folder(step) / _MANIFEST
@@ -149,7 +154,11 @@ class Checkpoints:
             await asyncio.to_thread(self._prune)
 
     def _prune(self) -> None:
-        also = [best.step if (best := self.best()) else None, self.last_sound()]
+        also = [
+            best.step if (best := self.best()) else None,
+            *map(self.newest_until, self._sound[1]),
+        ]
+        also += [step for step in self.steps if step > self._sound[0]]
         kept = [*self._committed()[-self._keep :], *map(self.folder, filter(None, also))]
         for folder in [*self._root.glob(f"step-{'[0-9]' * 8}"), *self._root.glob(".saving-*")]:
             if folder not in kept:

@@ -82,10 +82,11 @@ class Journal:
         if records:
             _append(self._folder.records, records)
 
-    def add_results(self, step: int, results: Sequence[Result]) -> None:
+    def add_results(self, step: int, results: Sequence[Result], conditions: str) -> None:
         texts = min(_KEPT_TEXTS, self._logged_samples)
         if results:
-            _append(self._folder.evaluations, ({"step": step, **r.record(texts)} for r in results))
+            about = {"step": step, "conditions": conditions}
+            _append(self._folder.evaluations, (about | own.record(texts) for own in results))
 
     def add_alert(self, record: Mapping[str, object]) -> None:
         _append(self._folder.alerts, [record])

@@ -14,6 +14,13 @@ from quartet_coordinator.results import Answered, Marks
 Answer = Sequence[str]  # a response to each turn
 
 
+class Response(str):
+    """One that the policy has just given."""
+
+    rendered_prompt = ""
+    ending = ""  # its stop token
+
+
 @dataclass(frozen=True)
 class Question:
     line: int
@@ -43,6 +50,7 @@ class Benchmark:
     grade: Grade
     label: Callable[[Row], Any] = lambda row: None  # what its grader needs of a row
     judged: bool = False
+    otherwise: str = ""  # the main figure, where there can be no `main`
     needs_rival: bool = False
     # For figures that need all the prompts.
     finish: Callable[[list[Answered]], list[Answered]] = lambda prompts: prompts

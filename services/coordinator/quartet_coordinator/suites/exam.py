@@ -17,8 +17,9 @@ from quartet_coordinator.data.schedule import seeds
 from quartet_coordinator.data.tokens import Encoder
 from quartet_coordinator.results import Answered, Marks, Result, identities, with_passes
 from quartet_coordinator.suites import SUITES
-from quartet_coordinator.suites.base import Answer, Graders, Question
+from quartet_coordinator.suites.base import Answer, Graders, Question, Response
 from quartet_coordinator.suites.reading import answer_of, answers_to, naming, turns_of
+from quartet_coordinator.terminal import report
 from quartet_coordinator.types import Attempt, Prompt
 
 # For the separators around a later turn, and an answer that has more tokens when read again.
@@ -109,8 +110,12 @@ class Exam:
                     attempts.append(Attempt(len(attempts), prompt, own[place : place + len(part)]))
                     waiting += part
             found = await policy.samplers.answer(attempts, sampling)
-            for sample, trajectory in zip(waiting, found, strict=True):
-                sample.append(trajectory.text)
+            shown = [encoder.decode(own.prompt.token_ids.tolist()) for own in attempts]
+            prompts = (text for text, own in zip(shown, attempts, strict=True) for _ in own.seeds)
+            for sample, trajectory, text in zip(waiting, found, prompts, strict=True):
+                sample.append(response := Response(trajectory.text))
+                response.rendered_prompt = text
+                response.ending = encoder.stop_texts.get(int(trajectory.token_ids[-1]), "")
         return [list(samples) for samples in answers]
 
     def _ids(self, policy: LocalModel, question: Question, said: Answer) -> list[int]:
@@ -146,4 +151,13 @@ class Exam:
             if graded
         ]
         finished = self.benchmark.finish(prompts)
-        return Result(suite=self.suite.title, main=main, ungraded=len(failures), prompts=finished)
+        if main not in finished[0].scores:
+            report(f"{self.suite.title} has no {main}: too few of its answers are of like length")
+            main = self.benchmark.otherwise
+        return Result(
+            suite=self.suite.title,
+            main=main,
+            shares=[main] * self.benchmark.judged,
+            ungraded=len(failures),
+            prompts=finished,
+        )

@@ -11,10 +11,14 @@ from quartet_coordinator.suites.base import Benchmark, by_rule
 _NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|\.\d+)", re.ASCII)
 
 
+# Before the last line, a `####` with more than a number after it is a heading.
+_MARK = re.compile(r"\\boxed|####(?=[^\n#]{0,200}\Z|[ $]{0,4}[-\d,.]{1,40} {0,4}\r?\n)")
+
+
 def final_number(text: str) -> Decimal | None:
-    """The first after the last `####` or `\\boxed`, or else the last of all."""
-    text = text.replace("{,}", ",")
-    marked = max(text.rfind("####"), text.rfind("\\boxed"))
+    """The first after the last mark of an answer, or else the last of all."""
+    text = text.replace("{,}", ",").rstrip()
+    marked = max((found.start() for found in _MARK.finditer(text)), default=-1)
     numbers = _NUMBER.findall(text, marked)[:1] if marked >= 0 else []
     numbers = numbers or _NUMBER.findall(text)
     return Decimal(re.sub("[,$]", "", numbers[-1])) if numbers else None

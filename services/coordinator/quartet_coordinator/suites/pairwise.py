@@ -4,6 +4,7 @@ As in Arena-Hard (arXiv 2406.11939), that suite counts a clear verdict as three 
 """
 
 import re
+from dataclasses import replace
 from functools import partial
 
 from quartet_coordinator.agents.cast import verdicts
@@ -71,15 +72,17 @@ async def _grade(clear_games: int, graders: Graders, items: Items) -> list[Marks
 def _finish(prompts: list[Answered]) -> list[Answered]:
     wins, longer = ([own.scores[name] for own in prompts] for name in ("win_rate", "longer_by"))
     weights = [own.weight("win_rate") for own in prompts]
+    if (values := at_equal_length(wins, weights, longer)) is None:
+        return prompts
     return [
         own.model_copy(
             update={"scores": {_MAIN: value} | own.scores, "weights": own.weights | {_MAIN: weight}}
         )
-        for own, value, weight in zip(
-            prompts, at_equal_length(wins, weights, longer).tolist(), weights, strict=True
-        )
+        for own, value, weight in zip(prompts, values.tolist(), weights, strict=True)
     ]
 
 
-WIN_RATE = Benchmark(_MAIN, partial(_grade, 1), judged=True, needs_rival=True, finish=_finish)
-ARENA_HARD = Benchmark(_MAIN, partial(_grade, 3), judged=True, needs_rival=True, finish=_finish)
+WIN_RATE = Benchmark(
+    _MAIN, partial(_grade, 1), judged=True, otherwise="win_rate", needs_rival=True, finish=_finish
+)
+ARENA_HARD = replace(WIN_RATE, grade=partial(_grade, 3))

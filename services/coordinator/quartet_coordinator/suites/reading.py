@@ -11,8 +11,10 @@ from quartet_coordinator.data.rows import BadRow, Content, Row, read_rows
 from quartet_coordinator.suites.base import Answer
 
 _IDS = ("question_id", "uid", "key")
-# Quartet's, GSM8K's, AlpacaEval's, FastChat's, and Arena-Hard's.
-_ANSWERS = ("answer", "output", "choices.0.turns", "messages.1.content.answer")
+_PROMPTS = ("question", "instruction", "turns")
+_ABSENT = object()
+# AlpacaEval's, FastChat's, and Arena-Hard's.
+_ANSWERS = ("output", "choices.0.turns", "messages.1.content.answer")
 
 
 @contextlib.contextmanager
@@ -26,7 +28,7 @@ def naming(row: Row) -> Iterator[None]:
 def turns_of(row: Row) -> Sequence[Content]:
     if row.has_prompt or row.source.is_set("prompt_key"):
         return [row.prompt()]
-    for key in ("question", "instruction", "turns"):
+    for key in _PROMPTS:
         if given := row.get(key):
             return _texts(given, key)
     if row.has(row.source.messages_key):
@@ -42,11 +44,17 @@ def _texts(given: object, key: str) -> list[str]:
     return [own if isinstance(own, str) else json.dumps(own) for own in turns]
 
 
-def answer_of(row: Row) -> Answer:
+def answer_of(row: Row, *, is_question: bool = False) -> Answer:
+    """Null is an empty answer. `answer` is often the right one and not the model's, so it counts
+    only in the questions' own file, or where nothing else could be meant.
+    """
     own = row.source.response_key
-    keys = [own] if row.source.is_set("response_key") else [own, *_ANSWERS]
-    key = next(filter(row.has, keys), own)
-    return _texts(row.need(key, "response_key"), key)
+    others = {key.strip().casefold() for key in row.record} - {*_IDS, *_PROMPTS, "prompt"}
+    keys = [own, *_ANSWERS, *["answer"] * (is_question or others == {"answer"})]
+    present = (key for key in keys if row.get(key, _ABSENT) is not _ABSENT)
+    key = own if row.source.is_set("response_key") else next(present, own)
+    given = row.need(key, "response_key")
+    return _texts("" if given is None else given, key)
 
 
 def _keys(row: Row) -> list[str]:
@@ -61,10 +69,12 @@ def _keys(row: Row) -> list[str]:
 def answers_to(questions: Sequence[Row], name: str, source: Source) -> list[list[Answer]]:
     """Each question's, found by its id or else by its text."""
     found: dict[str, list[Answer]] = {}
+    files = {own.where.rpartition(", ")[0] for own in questions}
     for row in read_rows(name, source.eval_split, source):
         with naming(row):
             if not (keys := _keys(row)):
                 raise BadRow(f"an answer needs its question's prompt, or its {' or '.join(_IDS)}")
+            own_file = row.where.rpartition(", ")[0] in files
             for key in keys:
-                found.setdefault(key, []).append(answer_of(row))
+                found.setdefault(key, []).append(answer_of(row, is_question=own_file))
     return [next(filter(None, map(found.get, _keys(row))), []) for row in questions]

@@ -17,8 +17,8 @@ async def _grade(graders: Graders, items: Items) -> list[Marks | Exception]:
             response=answer[0],
             label_json=own.label,
             messages=[] if isinstance(own.turns[0], str) else chat_messages(own.turns[0]),
-            rendered_prompt=own.text,
-            rendered_response=answer[0],
+            rendered_prompt=getattr(answer[0], "rendered_prompt", own.text),
+            rendered_response=answer[0] + getattr(answer[0], "ending", ""),
         )
         for number, (own, answer) in enumerate(items)
     ]

@@ -2,6 +2,7 @@
 
 from importlib.util import find_spec
 
+from quartet.rouge import rouge
 from quartet_coordinator.data.rows import BadRow, Row
 from quartet_coordinator.results import Marks
 from quartet_coordinator.suites.base import Benchmark, by_rule
@@ -18,10 +19,7 @@ def _label(row: Row) -> list[str]:
 
 
 def _mark(texts: list[str], response: str) -> Marks:
-    from rouge_score.rouge_scorer import RougeScorer
-
-    found = RougeScorer(["rougeL", "rouge1", "rouge2"]).score_multi(texts, response)
-    return Marks(scores={name: own.fmeasure for name, own in found.items()})
+    return Marks(scores=rouge(texts, response))
 
 
 ROUGE = Benchmark("rougeL", by_rule(_mark), _label)

@@ -94,7 +94,7 @@ class Batcher:
                 and self._runner.fits([*self._running, family])
             ):
                 break
-            tokens += len(family.prompt) - (family.continues or 0)
+            tokens += len(family.prompt) - self._runner.known(family)
             admitted.append(self._waiting.popleft())
             self._running.append(family)
         return admitted

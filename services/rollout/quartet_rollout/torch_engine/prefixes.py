@@ -33,6 +33,9 @@ class Prefixes:
         while self._room < 0:
             self._drop(next(iter(self._kept)))
 
+    def __contains__(self, ids: Ints) -> bool:
+        return ids.tobytes() in self._kept
+
     def take(self, ids: Ints, users: int) -> States | None:
         if prefix := self._kept.get(key := ids.tobytes()):
             prefix.users -= users

@@ -39,6 +39,9 @@ class Runner(Protocol):
 
     def forget(self) -> None: ...
 
+    def known(self, family: Family) -> int:
+        """How many of its prompt's tokens need not be computed."""
+
 
 def _round_up(count: int, steps: int, least: int = 1) -> int:
     """Up to one of `steps` sizes per doubling, and to a multiple of `least`."""
@@ -71,11 +74,14 @@ class SharedPromptRunner:
     def forget(self) -> None:
         self._prefixes.clear()
 
-    def _recall(self, family: Family) -> tuple[int, States | None]:
-        """How many of its prompt's tokens are known. A response's last was never an input."""
+    def known(self, family: Family) -> int:
+        # A response's last token was never an input.
         count = max(0, (family.continues or 0) - 1)
-        states = self._prefixes.take(family.prompt[:count], family.size)
-        return count if states else 0, states
+        return count if family.prompt[:count] in self._prefixes else 0
+
+    def _recall(self, family: Family) -> tuple[int, States | None]:
+        count = self.known(family)
+        return count, self._prefixes.take(family.prompt[:count], family.size)
 
     def prefill(self, families: Sequence[Family]) -> Tensor:
         recalled = list(map(self._recall, families))
@@ -219,3 +225,6 @@ class PlainRunner:
 
     def forget(self) -> None:
         pass
+
+    def known(self, family: Family) -> int:
+        return 0

@@ -1,0 +1,29 @@
+"""ROUGE's F1 by rouge-score, without stemming, and on words of any script."""
+
+import functools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
+_WORD = re.compile(f"[{_UNSPACED}]|[^\\W_{_UNSPACED}]+")
+
+
+class _Words:
+    """For ASCII, the library's own, which drops all other letters."""
+
+    def tokenize(self, text: str) -> list[str]:
+        return _WORD.findall(text.lower())
+
+
+@functools.cache
+def _scorer() -> Any:
+    from rouge_score.rouge_scorer import RougeScorer
+
+    return RougeScorer(["rougeL", "rouge1", "rouge2"], tokenizer=_Words())
+
+
+def rouge(references: Sequence[str], response: str) -> dict[str, float]:
+    """Each against the reference that suits it best."""
+    found = _scorer().score_multi(references, response)
+    return {name: float(own.fmeasure) for name, own in found.items()}
