@@ -75,6 +75,19 @@ def _keep_torch_out() -> None:
 
 
 @app.command()
+def init(
+    folder: Annotated[Path, typer.Argument(help="Where to.", metavar="DIR")] = Path(),
+    algorithm: Annotated[str, typer.Option(help="Such as sft, dpo or ppo.")] = "grpo",
+) -> None:
+    """Write a config that runs on this machine, with a few rows of data to replace."""
+    with _reporting():
+        _keep_torch_out()
+        from quartet_coordinator.commands.init import init
+
+        init(folder, algorithm)
+
+
+@app.command()
 def train(
     config: Annotated[Path, typer.Argument(help="A TOML file.", metavar="CONFIG")],
     overrides: Overrides = None,
