@@ -17,6 +17,7 @@ from tests.support.services import Services
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()
+gpu, vllm = pytest.mark.gpu, pytest.mark.vllm
 
 
 def pytest_runtest_setup(item):
@@ -86,3 +87,16 @@ def nvml(tmp_path_factory):
         ["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True
     )
     return {"LD_LIBRARY_PATH": str(folder), "CUDA_VISIBLE_DEVICES": "0,1,2"}
+
+
+@pytest.fixture(
+    scope="session",
+    params=[
+        pytest.param(("torch", ""), id="torch"),
+        pytest.param(("torch", "0"), id="torch-cuda", marks=gpu),
+        pytest.param(("vllm", ""), id="vllm", marks=vllm),
+        pytest.param(("vllm", "0"), id="vllm-cuda", marks=[gpu, vllm]),
+    ],
+)
+def engine_and_gpus(request):
+    return request.param

@@ -23,6 +23,8 @@ _DTYPES = {
     "kept_counts": "<i4",
     "kept_ids": "<i4",
     "teacher_ids": "<i4",
+    "image_sizes": "<i4",
+    "images": "u1",
 }
 PER_SEQUENCE = ("weights", "baselines", "classes")
 
@@ -30,6 +32,14 @@ PER_SEQUENCE = ("weights", "baselines", "classes")
 def offsets_of(lengths: NDArray[np.integer[Any]]) -> Offsets:
     """Where each of several runs starts, followed by their total length."""
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+
+
+def image_columns(shown: Sequence[bytes]) -> dict[str, Any]:
+    """From each sequence's packed images. A group's are sent once."""
+    repeats = [at > 0 and packed == shown[at - 1] for at, packed in enumerate(shown)]
+    kept = [b"" if repeat else packed for packed, repeat in zip(shown, repeats, strict=True)]
+    sizes = np.where(repeats, -1, list(map(len, kept))).astype(np.int32)
+    return {"image_sizes": sizes, "images": np.frombuffer(b"".join(kept), np.uint8)}
 
 
 def byte_chunks(array: NDArray[Any]) -> Iterator[bytes]:
@@ -59,6 +69,8 @@ class Batch:
     labels: Floats | None = None  # [N]
     teacher_ids: Ints | None = None  # [N x K]
     teacher_logprobs: Floats | None = None  # [N x K]
+    image_sizes: Ints | None = None  # [S]
+    images: NDArray[np.uint8] | None = None
 
     @classmethod
     def of(cls, pairs: Sequence[tuple[Ints, Ints]]) -> Self:
@@ -84,6 +96,16 @@ class Batch:
     def kept_offsets(self) -> Offsets:
         assert self.kept_counts is not None
         return offsets_of(self.kept_counts)
+
+    @cached_property
+    def shown(self) -> list[bytes]:
+        """Each sequence's packed images."""
+        if self.image_sizes is None or self.images is None:
+            return [b""] * len(self.lengths)
+        own = self.image_sizes >= 0
+        parts = np.split(self.images, offsets_of(self.image_sizes[own])[1:-1])
+        packed = [part.tobytes() for part in parts]
+        return [packed[index] for index in own.cumsum() - 1]
 
     @property
     def targets(self) -> int:
@@ -132,6 +154,12 @@ class Batch:
             raise InputError("each sequence needs a target, and its first token cannot be one")
         if self.kept_counts is not None or self.kept_ids is not None:
             self._check_kept(vocab_size)
+        if (sizes := self.image_sizes) is not None and (
+            len(sizes) != len(self.lengths)
+            or sizes[0] < 0
+            or sizes.clip(0).sum() != (0 if self.images is None else len(self.images))
+        ):
+            raise InputError("the batch's image sizes do not fit its sequences and its images")
         for name, array in self.columns().items():
             if name in _DTYPES:
                 continue

@@ -82,3 +82,8 @@ def one_letter(prompt, response, label):
 
 def variety(prompt, response, label):
     return len(set(response)) / max(1, len(response))
+
+
+def names_colour(prompt, response, label):
+    """Any of many tokens will do, so that a random model finds one."""
+    return float(len(response) == 1 and response.isalpha() and response.isupper() == (label == "a"))

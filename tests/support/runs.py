@@ -29,6 +29,7 @@ FUNCTIONS = [
     "moody",
     "one_letter",
     "variety",
+    "names_colour",
 ]
 REWARD_ARGUMENTS = [f"--function={REWARDS}:{name}" for name in FUNCTIONS]
 PROMPTS = [{"prompt": f"the {word}"} for word in ("cat", "big dog", "abacus", "sun", "old tree")]

@@ -15,7 +15,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from quartet.errors import InputError
-from quartet.models.loading import named_weights
+from quartet.models.loading import named_weights, text_part
 from quartet.v1 import types_pb2
 
 # What peft adds to a layer's name for its frozen part and for its two matrices.
@@ -25,10 +25,11 @@ _ROUTERS = {"gate", "router", "shared_expert_gate"}
 
 
 def _targets(model: PreTrainedModel, wanted: list[str]) -> dict[str, nn.Module]:
+    text = set(text_part(model).modules())
     layers = {
         name: layer
         for prefix, block in model.named_modules()
-        if isinstance(block, GradientCheckpointingLayer)
+        if isinstance(block, GradientCheckpointingLayer) and block in text
         for name, layer in block.named_modules(prefix=prefix)
         if isinstance(layer, nn.Linear | Conv1D) and not _ROUTERS & set(name.split("."))
     }
@@ -98,6 +99,9 @@ def save_adapter(
 
     name, _, revision = (spec.name, "", "") if spec.fingerprint else spec.name.partition("@")
     layers = {key.partition(DOWN)[0].rpartition(".")[2] for key in weights if DOWN in key}
+    if spec.sees:
+        # The tower has layers of the same names.
+        layers = {key.partition(DOWN)[0] for key in weights if DOWN in key}
     LoraConfig(
         task_type=task,
         base_model_name_or_path=name,

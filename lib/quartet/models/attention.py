@@ -28,15 +28,18 @@ class Layout(Protocol):
         """All tensors are [tokens, heads, head size]; `k` and `v` may have fewer heads."""
 
 
-def run_layers(model: PreTrainedModel, ids: Tensor, positions: Tensor, layout: Layout) -> Tensor:
-    """Final hidden states, [tokens, hidden], for `ids` and `positions` of shape [tokens]."""
+def run_layers(
+    model: PreTrainedModel, ids: Tensor, positions: Tensor, layout: Layout, **images: Tensor
+) -> Tensor:
+    """Final hidden states, [tokens, hidden], for `ids` [tokens] and `positions` [axes?, tokens]."""
     output = model.base_model(
         input_ids=ids[None],
-        position_ids=positions[None],
+        position_ids=positions.squeeze(0)[..., None, :] if positions.ndim > 1 else positions[None],
         # Without a mask, transformers would read the positions to work out a packing of its own.
         attention_mask=torch.ones_like(ids[None], dtype=torch.bool),
         use_cache=False,
         quartet_layout=layout,
+        **images,
     )
     hidden: Tensor = output.last_hidden_state[0]
     return hidden

@@ -3,6 +3,8 @@
 import contextlib
 import logging
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,12 +12,14 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from transformers import PreTrainedModel
 
-from quartet.batch import Batch
+from quartet.batch import Batch, image_columns
 from quartet.errors import InputError, lacks_memory, summary
 from quartet.models import attention
 from quartet.models.last_layer import LastLayer
+from quartet.models.loading import text_part
 from quartet.models.packing import Bundle, MicroBatch, find_trees, plan_micro_batches, split_trees
 from quartet.models.segments import Segment, SegmentLayout
+from quartet.models.sight import Sight
 from quartet.models.ulysses import Ulysses
 from quartet.pretrained import context_length
 
@@ -31,15 +35,15 @@ def default_token_budget(device: torch.device) -> int:
 class Decoder:
     """Runs a model packed if that gives what transformers' own attention gives, else padded."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
-        self.model = model
+    def __init__(self, model: PreTrainedModel, sight: Sight | None = None) -> None:
+        self.model, self.sight = model, sight
         self.config = model.config.get_text_config()
         self.packs = False
         # Set by a trainer: the ranks that divide each row, and who wants to know how many sequences
         # each of this rank's tokens stands for.
         self.sequence_group: ProcessGroup | None = None
         self.on_tokens: Callable[[Tensor], None] | None = None
-        plain = model.config._attn_implementation
+        plain = self.config._attn_implementation
         try:
             self._start_packing()
         except Exception as error:
@@ -47,8 +51,13 @@ class Decoder:
                 raise
             log.info("%s runs padded: %s", type(model).__name__, summary(error))
             self.packs = False
-            model.set_attn_implementation(plain)
+            self._attend_by(plain)
             self._check_causal()
+
+    def _attend_by(self, implementation: Any) -> None:
+        """A vision tower keeps its own."""
+        only_text = {"text_config": implementation}
+        self.model.set_attn_implementation(only_text if self.sight else implementation)
 
     @torch.no_grad()
     def _check_causal(self) -> None:
@@ -60,12 +69,14 @@ class Decoder:
     def _start_packing(self) -> None:
         if other := set(getattr(self.config, "layer_types", None) or ()) - _PACKABLE_LAYERS:
             raise NotImplementedError(f"layers of type {sorted(other)}")
+        if self.sight and not self.sight.is_causal:
+            raise NotImplementedError("an image's tokens look ahead")
         expected = self.probe()
-        self.model.set_attn_implementation(attention.IMPLEMENTATION)
+        self._attend_by(attention.IMPLEMENTATION)
         self.packs = True
         if not agree(self.probe(), expected):
             raise NotImplementedError("packed sequences give other results")
-        if last := LastLayer.of(self.model.base_model):
+        if last := LastLayer.of(text_part(self.model)):
             with contextlib.suppress(AttributeError, IndexError, RuntimeError, TypeError):
                 if agree(self.probe(), expected):
                     return
@@ -75,13 +86,23 @@ class Decoder:
     def probe(self) -> Tensor:
         """The hidden states of three short sequences, two of which share a prompt."""
         ids = np.random.default_rng(0).integers(self.config.vocab_size, size=16, dtype=np.int32)
-        batch = Batch.of([(ids[:3], ids[3:7]), (ids[:3], ids[7:11]), (ids[11:13], ids[13:])])
+        prompts, columns = [ids[:3], ids[:3], ids[11:13]], {}
+        if sight := self.sight:
+            ids[ids == sight.token] = 1
+            prompts = [np.concatenate([sight.card_ids, prompt]) for prompt in prompts]
+            columns = image_columns([sight.card] * 3)
+        pairs = zip(prompts, (ids[3:7], ids[7:11], ids[13:]), strict=True)
+        batch = replace(Batch.of(list(pairs)), **columns)
         return self.hidden_states(batch, find_trees(batch, share=self.packs))
 
     def check(self, batch: Batch) -> None:
         # A last target is never an input, so it needs no position.
         context = context_length(self.config)
         batch.check(self.config.vocab_size, context and context + 1)
+        if self.sight:
+            self.sight.check(batch)
+        elif any(batch.shown):
+            raise InputError("the batch has images, but the model was not loaded to see")
 
     def plan(
         self, batch: Batch, budget: int, ranks: int = 1, *, paired: bool = False
@@ -102,6 +123,11 @@ class Decoder:
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.as_tensor(array).to(self.model.device, torch.long)
 
+    def _shown(self, batch: Batch, micro: MicroBatch) -> list[bytes]:
+        """Each tree's images. Ranks that shard a tower must all run it, if need be on a card."""
+        shown = [batch.shown[tree.sequences[0]] for tree in micro]
+        return [*shown, self.sight.card] if self.sight and not any(shown) else shown
+
     def _packed(self, batch: Batch, micro: MicroBatch) -> Tensor:
         segments, inputs, rows, copies = [], [], [], []
         end = 0
@@ -120,6 +146,11 @@ class Decoder:
                     inputs.append(batch.token_ids[span][tree.shared : tree.shared + length])
                     copies.append(1)
                     end += length
+        shown = self._shown(batch, micro)
+        if self.sight and len(shown) > len(micro):
+            segments.append(Segment(range(end, end + len(self.sight.card_ids))))
+            inputs.append(self.sight.card_ids)
+            copies.append(0)
         group = self.sequence_group
         if padding := -end % (group.size() if group else 1):
             segments.append(Segment(range(end, end + padding)))
@@ -133,13 +164,21 @@ class Decoder:
             self.on_tokens(self._tensor(np.repeat(copies, list(map(len, inputs))))[own])
         else:
             layout.read = read.unique()
-        hidden = attention.run_layers(self.model, ids[own], layout.positions[own], split or layout)
+        positions, images = layout.positions[own], {}
+        if self.sight:
+            images = self.sight.inputs(ids[None], shown)
+            positions = positions + self.sight.shifts(ids, images, positions)
+        hidden = attention.run_layers(self.model, ids[own], positions, split or layout, **images)
         return split.rows(hidden, read) if split else hidden.index_select(0, read.to(hidden.device))
 
     def _padded(self, batch: Batch, micro: MicroBatch) -> Tensor:
         # Padding on the right needs no mask: a causal model never looks at it.
         lengths = np.array([tree.tokens for tree in micro])
-        ids = np.zeros((len(micro), lengths.max()), np.int32)
+        shown = self._shown(batch, micro)
+        card = self.sight.card_ids if self.sight and len(shown) > len(micro) else ()
+        lengths = np.append(lengths, [0] * bool(len(card))).astype(int)
+        ids = np.zeros((len(lengths), max(lengths.max(), len(card))), np.int32)
+        ids[-1, : len(card)] = card
         rows = []
         for row, tree in enumerate(micro):
             span = batch.span(tree.sequences[0])
@@ -147,7 +186,9 @@ class Decoder:
             rows.append(row * ids.shape[1] + np.flatnonzero(batch.mask[span]) - 1)
         if self.on_tokens:
             self.on_tokens(self._tensor(np.arange(ids.shape[1]) < lengths[:, None]).flatten())
-        output = self.model.base_model(input_ids=self._tensor(ids), use_cache=False)
+        inputs = self._tensor(ids)
+        images = self.sight.inputs(inputs, shown) if self.sight else {}
+        output = self.model.base_model(input_ids=inputs, use_cache=False, **images)
         hidden: Tensor = output.last_hidden_state.flatten(0, 1)
         return hidden.index_select(0, self._tensor(np.concatenate(rows)).to(hidden.device))
 

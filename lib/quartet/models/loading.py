@@ -87,6 +87,11 @@ def load_model(
     return model
 
 
+def text_part(model: PreTrainedModel) -> nn.Module:
+    """Its layers, without any vision tower."""
+    return model.get_decoder() if hasattr(model.config, "vision_config") else model.base_model
+
+
 def named_weights(model: nn.Module) -> dict[str, torch.Tensor]:
     """Parameters and stored buffers. A tied tensor appears once, under its first name."""
     first: dict[int, tuple[str, torch.Tensor]] = {}

@@ -44,13 +44,14 @@ Bundle = Sequence[Tree]
 
 
 def find_trees(batch: Batch, *, share: bool, among: Iterable[int] | None = None) -> list[Tree]:
-    """Group sequences by their tokens before the first target."""
-    members: dict[bytes | int, list[tuple[int, int, int]]] = {}
+    """Group sequences by their images, and their tokens before the first target."""
+    members: dict[object, list[tuple[int, int, int]]] = {}
     for sequence in range(len(batch.lengths)) if among is None else among:
         span = batch.span(sequence)
         mask = batch.mask[span]
         first, last = int(mask.argmax()), len(mask) - 1 - int(mask[::-1].argmax())
-        key = batch.token_ids[span][:first].tobytes() if share else sequence
+        prompt = batch.token_ids[span][:first].tobytes(), batch.shown[sequence]
+        key = prompt if share else sequence
         members.setdefault(key, []).append((sequence, first, last - first))
     return [
         Tree(tuple(m[0] for m in group), group[0][1], tuple(m[2] for m in group))

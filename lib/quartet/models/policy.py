@@ -5,40 +5,41 @@ from typing import Self
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
 from quartet.batch import Batch, offsets_of
 from quartet.errors import InputError
 from quartet.models.adapters import add_adapter
 from quartet.models.decoder import Decoder, agree
 from quartet.models.head import HeadLoss, OutputHead, TargetTokens
-from quartet.models.loading import load_model
+from quartet.models.loading import load_model, text_part
 from quartet.models.packing import MicroBatch, target_index
 from quartet.models.products import project_in_layers
+from quartet.models.sight import Sight, language_model_class
 from quartet.v1 import types_pb2
 
 
 class Policy(nn.Module):
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, model: PreTrainedModel, sight: Sight | None = None) -> None:
         super().__init__()
         self.model = model
         self.head = OutputHead(model)
         self._check_head()
-        self.decoder = Decoder(model)
+        self.decoder = Decoder(model, sight)
         self.eval()
 
     @classmethod
     def load(cls, spec: types_pb2.ModelSpec, device: torch.device, *, spread: bool = False) -> Self:
-        model = load_model(AutoModelForCausalLM, spec, device, spread=spread)
+        model = load_model(language_model_class(spec), spec, device, spread=spread)
         if spec.HasField("adapter"):
             add_adapter(model, spec.adapter)
-        return cls(model)
+        return cls(model, Sight.of(model, spec))
 
     def freeze(self) -> Self:
         """For inference only, which a CPU can do faster."""
         self.requires_grad_(False)
         if self.decoder.packs and self.model.device.type == "cpu":
-            layers = list(project_in_layers(self.model.base_model))
+            layers = list(project_in_layers(text_part(self.model)))
             try:
                 self.decoder.probe()
             except RuntimeError:

@@ -186,6 +186,8 @@ class GroupRequest(_message.Message):
     SEEDS_FIELD_NUMBER: _builtins.int
     MAX_NEW_TOKENS_FIELD_NUMBER: _builtins.int
     CONTINUES_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
+    MARKED_IDS_FIELD_NUMBER: _builtins.int
     prompt_ids: _builtins.bytes
     """int32[]. The prompt."""
     max_new_tokens: _builtins.int
@@ -194,6 +196,10 @@ class GroupRequest(_message.Message):
     """Set if a later prompt may begin with this one and a response. Above 0, the prompt itself begins
     with an earlier prompt and its response, of so many tokens together. It changes only the work.
     """
+    images: _builtins.bytes
+    """For a model that sees, a serialised `Images`. The prompt has the tokens that its processor gives."""
+    marked_ids: _builtins.bytes
+    """int32[]. With images, the prompt as it was before the processor, with one mark for each."""
     @_builtins.property
     def seeds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """One sample is drawn for each seed. Seeds are below 2^63."""
@@ -205,10 +211,12 @@ class GroupRequest(_message.Message):
         seeds: _abc.Iterable[_builtins.int] | None = ...,
         max_new_tokens: _builtins.int = ...,
         continues: _builtins.int | None = ...,
+        images: _builtins.bytes = ...,
+        marked_ids: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_continues", b"_continues", "continues", b"continues"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_continues", b"_continues", "continues", b"continues", "max_new_tokens", b"max_new_tokens", "prompt_ids", b"prompt_ids", "seeds", b"seeds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_continues", b"_continues", "continues", b"continues", "images", b"images", "marked_ids", b"marked_ids", "max_new_tokens", b"max_new_tokens", "prompt_ids", b"prompt_ids", "seeds", b"seeds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__continues: _TypeAlias = _typing.Literal["continues"]  # noqa: Y015
     _WhichOneofArgType__continues: _TypeAlias = _typing.Literal["_continues", b"_continues"]  # noqa: Y015
@@ -242,7 +250,7 @@ class GenerateRequest(_message.Message):
 
     @_builtins.property
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """A response ends with the first of these that it samples."""
+        """A response ends with the first of these that it samples, or with a seeing model's image token."""
 
     @_builtins.property
     def stop_strings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:

@@ -111,6 +111,12 @@ class _ColumnEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Column.ValueTy
     """int32[N x K]. The teacher's likeliest tokens at each target."""
     COLUMN_TEACHER_LOGPROBS: _Column.ValueType  # 17
     """float32[N x K]. Their log-probabilities."""
+    COLUMN_IMAGE_SIZES: _Column.ValueType  # 18
+    """int32[S]. For a model that sees, the size of each sequence's part of IMAGES, or -1 if it has the
+    images of the sequence before it. Their tokens all come before the first target.
+    """
+    COLUMN_IMAGES: _Column.ValueType  # 19
+    """uint8[]. Those parts, each a serialised `Images`."""
 
 class Column(_Column, metaclass=_ColumnEnumTypeWrapper):
     """One array of a batch. A batch has S sequences, T tokens in all, and N targets: the tokens whose
@@ -164,6 +170,12 @@ COLUMN_TEACHER_IDS: Column.ValueType  # 16
 """int32[N x K]. The teacher's likeliest tokens at each target."""
 COLUMN_TEACHER_LOGPROBS: Column.ValueType  # 17
 """float32[N x K]. Their log-probabilities."""
+COLUMN_IMAGE_SIZES: Column.ValueType  # 18
+"""int32[S]. For a model that sees, the size of each sequence's part of IMAGES, or -1 if it has the
+images of the sequence before it. Their tokens all come before the first target.
+"""
+COLUMN_IMAGES: Column.ValueType  # 19
+"""uint8[]. Those parts, each a serialised `Images`."""
 Global___Column: _TypeAlias = Column  # noqa: Y015
 
 class _Transport:
@@ -237,6 +249,7 @@ class ModelSpec(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     FOUR_BIT_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
+    SEES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """A hub id, with `@REVISION` if not the newest, or a folder on the service's host."""
     precision: Global___Precision.ValueType
@@ -245,6 +258,8 @@ class ModelSpec(_message.Message):
     """For a folder, a SHA-256 in hexadecimal that changes with its files."""
     four_bit: _builtins.bool
     """Keep the blocks' linear layers as 4-bit NormalFloat."""
+    sees: _builtins.bool
+    """Load a vision-language model whole, with its processor. Otherwise only its text part is loaded."""
     @_builtins.property
     def adapter(self) -> Global___Adapter:
         """If set, it alone is trained, and it alone travels from a trainer to replicas."""
@@ -257,14 +272,39 @@ class ModelSpec(_message.Message):
         fingerprint: _builtins.str = ...,
         four_bit: _builtins.bool = ...,
         adapter: Global___Adapter | None = ...,
+        sees: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "fingerprint", b"fingerprint", "four_bit", b"four_bit", "name", b"name", "precision", b"precision"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "fingerprint", b"fingerprint", "four_bit", b"four_bit", "name", b"name", "precision", b"precision", "sees", b"sees"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ModelSpec: _TypeAlias = ModelSpec  # noqa: Y015
+
+@_typing.final
+class Images(_message.Message):
+    """The images that a prompt shows, at most 64, and of at most 2^26 pixels together."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FILES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def files(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """PNG, JPEG, WebP, GIF, BMP or TIFF files, in the order in which they appear."""
+
+    def __init__(
+        self,
+        *,
+        files: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Images: _TypeAlias = Images  # noqa: Y015
 
 @_typing.final
 class Function(_message.Message):

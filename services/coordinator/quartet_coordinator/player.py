@@ -140,7 +140,7 @@ class Player:
         played = [(g.attempt, trajectory) for g in groups for trajectory in g.trajectories]
         async with task_group() as tasks:
             scores = tasks.create_task(self._scorers(to_train).score(groups))
-            sequences = [Tokens.of(a.prompt.token_ids, own.token_ids) for a, own in played]
+            sequences = [attempt.prompt.answered(own) for attempt, own in played]
             frozen = await self._frozen_logprobs(sequences, to_train)
         return [
             Episode(attempt.group, attempt.prompt, trajectory, score, reference, teacher)

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from quartet.batch import Batch, Floats, Ints
+from quartet.batch import Batch, Floats, Ints, image_columns
 
 Messages = Sequence[Mapping[str, str]]
 
@@ -24,11 +24,16 @@ class Prompt:
     token_ids: Ints
     max_new_tokens: int
     environment: str = ""  # FILE.py:NAME
+    images: bytes | None = None  # packed; None in a run without images
+    marked_ids: Sequence[int] = ()  # as in `GroupRequest`
 
     @classmethod
     def of_ids(cls, token_ids: ArrayLike, max_new_tokens: int) -> Self:
         """One that only a sampler gets."""
         return cls(0, "", (), "null", "", np.asarray(token_ids, "<i4"), max_new_tokens)
+
+    def answered(self, trajectory: "Trajectory") -> "Tokens":
+        return Tokens.of(self.token_ids, trajectory.token_ids, self.images)
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,7 +121,7 @@ class Episode:
     def tokens(self) -> "Tokens":
         if self.dialogue:
             return self.dialogue.tokens
-        return Tokens.of(self.prompt.token_ids, self.trajectory.token_ids)
+        return self.prompt.answered(self.trajectory)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -125,11 +130,12 @@ class Tokens:
 
     ids: Ints
     mask: NDArray[np.bool_]
+    images: bytes | None = None  # as in `Prompt`
 
     @classmethod
-    def of(cls, context: ArrayLike, targets: ArrayLike) -> Self:
+    def of(cls, context: ArrayLike, targets: ArrayLike, images: bytes | None = None) -> Self:
         ids = np.concatenate([np.asarray(part, np.int32) for part in (context, targets)])
-        return cls(ids, np.arange(len(ids)) >= max(1, np.size(context)))
+        return cls(ids, np.arange(len(ids)) >= max(1, np.size(context)), images)
 
     @property
     def start(self) -> int:
@@ -150,6 +156,8 @@ def cohorts(episodes: Iterable[Episode]) -> list[list[Episode]]:
 
 
 def joined(sequences: Sequence[Tokens], **columns: Any) -> Batch:
+    if sequences[0].images is not None:
+        columns |= image_columns([sequence.images or b"" for sequence in sequences])
     return Batch(
         lengths=np.array([len(sequence.ids) for sequence in sequences], np.int32),
         token_ids=np.concatenate([sequence.ids for sequence in sequences]),

@@ -34,7 +34,10 @@ class Group:
     prompt: Ints
     seeds: Sequence[int]
     max_new_tokens: int
-    continues: int | None = None  # as in `GroupRequest`
+    # As in `GroupRequest`.
+    continues: int | None = None
+    images: bytes = b""
+    marked_ids: Sequence[int] = ()
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from transformers import PreTrainedTokenizerBase
 
 from quartet.batch import Ints
 from quartet.errors import InputError, LimitError, QuartetError, StateError
+from quartet.images import image_token_of
 from quartet.pretrained import context_length, load_config, load_tokenizer
 from quartet.telemetry.activity import activity
 from quartet.telemetry.spans import note
@@ -38,6 +39,7 @@ class _Loaded:
     tokenizer: PreTrainedTokenizerBase
     vocab_size: int
     max_length: int
+    image_token: int | None
 
     def group(self, request: pb.GroupRequest) -> Group:
         if not request.prompt_ids or len(request.prompt_ids) % 4:
@@ -55,7 +57,11 @@ class _Loaded:
         if request.continues > len(prompt):
             raise InputError("a prompt cannot continue more tokens than it has")
         continues = request.continues if request.HasField("continues") else None
-        return Group(prompt, list(request.seeds), request.max_new_tokens, continues)
+        if len(request.marked_ids) % 4 or bool(request.images) != (self.image_token in prompt):
+            raise InputError("images need a model that sees, and a prompt with their tokens")
+        marked = np.frombuffer(request.marked_ids, "<i4").tolist()
+        seeds, most = list(request.seeds), request.max_new_tokens
+        return Group(prompt, seeds, most, continues, request.images, marked)
 
     def text(self, prompt: Ints, response: Ints) -> str:
         # Decoded alone, a SentencePiece response would lose its leading space.
@@ -79,7 +85,11 @@ class _Loaded:
             text = self._decode(list(ids[-tail:])) if strings else ""
             return any(string in text for string in strings)
 
-        return Sampling(request.temperature, frozenset(request.stop_token_ids), strings, completes)
+        # As an input, a sampled image token would be the place of an image that there is not.
+        stops = frozenset(
+            token for token in (*request.stop_token_ids, self.image_token) if token is not None
+        )
+        return Sampling(request.temperature, stops, strings, completes)
 
     def completion(self, response: Response, group: Group, sampling: Sampling) -> pb.Completion:
         ids = response.token_ids
@@ -146,7 +156,8 @@ class RolloutService(rollout_pb2_grpc.RolloutServiceServicer):
                 raise StateError("a frozen model is loaded once, after the policy")
             engine, response = await start_engine(request, config)
             vocab_size = config.get_text_config().vocab_size
-            loaded = _Loaded(Replica(engine), tokenizer, vocab_size, request.max_length)
+            token = image_token_of(config) if request.model.sees else None
+            loaded = _Loaded(Replica(engine), tokenizer, vocab_size, request.max_length, token)
             self._models[request.frozen] = loaded
             return response
 

@@ -13,6 +13,7 @@ from quartet.errors import InputError
 from quartet.models.decoder import Decoder
 from quartet.models.device import dtype_for
 from quartet.models.packing import MicroBatch
+from quartet.models.sight import Sight, language_model_class
 from quartet.pretrained import is_a, load_config
 from quartet.v1 import trainer_pb2 as pb
 from quartet_trainer.stored import StoredModel
@@ -46,7 +47,7 @@ def stored_model(request: pb.TrainerServiceLoadRequest, device: torch.device) ->
     kind = getattr(transformers, f"AutoModelFor{_task(request)}")
     if request.head in (pb.HEAD_POLICY, pb.HEAD_VALUE):
         rewards = has_head and request.head == pb.HEAD_VALUE
-        return StoredModel(kind if rewards else transformers.AutoModelForCausalLM, name, dtype)
+        return StoredModel(kind if rewards else language_model_class(request.model), name, dtype)
     names = list(map(str, (config.id2label or {}).values()))
     if has_head and names != outputs and not len(names) == len(outputs) == 1:
         raise InputError(f"{name} has the heads {names}, not {outputs}")
@@ -89,7 +90,9 @@ class Critic(nn.Module):
         if not (values or has_head):
             _start_head(head, request.seed)
         self.model = cast(PreTrainedModel, model.base_model) if values else model
-        self.decoder = Decoder(cast(PreTrainedModel, model.base_model))
+        self.decoder = Decoder(
+            cast(PreTrainedModel, model.base_model), Sight.of(model, request.model)
+        )
         self.value = head.requires_grad_()
         self.eval()
 

@@ -145,7 +145,12 @@ class Engine:
     def _clip_or_skip(self, adam: Any, *_: object) -> None:
         """At stage 0 DeepSpeed would apply a NaN gradient. Fused AdamW can skip it, and clip."""
         parameters = (p for group in adam.param_groups for p in group["params"])
-        gradients = [p.grad.view(-1) for p in parameters if p.grad is not None]
+        gradients = []
+        for parameter in parameters:
+            # As under ZeRO. LLaVA, for one, never runs its tower's last layer.
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            gradients.append(parameter.grad.view(-1))
         norm = torch.stack([gradient @ gradient for gradient in gradients]).sum().sqrt()
         self._norm = norm.item()
         adam.found_inf = (~norm.isfinite()).float()
@@ -223,9 +228,10 @@ class Engine:
         for state in self.adam.state.values():
             state["step"].fill_(count)
 
-    def sleep(self, *, keep_weights: bool) -> int:
-        """Returns the bytes that were freed. Frozen weights are never published, so they go too."""
-        weights = list(tensors_of(self.trained.values()))
+    def sleep(self, published: Iterable[Tensor], *, keep_weights: bool) -> int:
+        """Returns the bytes that were freed. `keep_weights` spares those that are published."""
+        parameters = [tensor for tensor in published if isinstance(tensor, nn.Parameter)]
+        weights = list(tensors_of([*self.trained.values(), *parameters]))
         kept = {weight.untyped_storage().data_ptr() for weight in weights}
         optimizer = self._engine.optimizer
         state = _tensors_in([vars(optimizer), self.adam.state, self.adam.param_groups])

@@ -1,16 +1,19 @@
 """A saved state as a folder that transformers loads."""
 
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
 from tokenizers import processors
+from transformers.utils import cached_file
 
 from quartet.errors import InputError, QuartetError
 from quartet.files import sync_folder
+from quartet.images import Processor
 from quartet.models.adapters import save_adapter
-from quartet.pretrained import load_tokenizer, opening_ids
+from quartet.pretrained import load_tokenizer, opening_ids, source_of
 from quartet.v1 import trainer_pb2 as pb
 from quartet_trainer.critic import stored_model
 from quartet_trainer.export_weights import Merger, Trained, write_weights
@@ -27,7 +30,7 @@ def export(request: pb.ExportRequest, device: torch.device) -> None:
         raise InputError("the model was trained whole, so there is no adapter to export")
     trained = Trained(State(Path(request.state_path)))
     tokenizer = load_tokenizer(spec.name)
-    if request.HasField("chat_template"):
+    if templated := request.HasField("chat_template"):
         tokenizer.chat_template = request.chat_template or None
     if loaded.head == pb.HEAD_REWARD:
         _end_plain_text(tokenizer)
@@ -42,6 +45,8 @@ def export(request: pb.ExportRequest, device: torch.device) -> None:
         _write_settings(model, tokenizer, request)
         write_weights(folder, stored, model, Merger(model, trained, spec, device))
     tokenizer.save_pretrained(folder)
+    if spec.sees:
+        _copy_processor(spec.name, folder, tokenizer.chat_template if templated else None)
     if loaded.head == pb.HEAD_REWARD:
         _keep_ending(folder)
     sync_folder(folder)
@@ -65,6 +70,20 @@ def _write_settings(model: Any, tokenizer: Any, request: pb.ExportRequest) -> No
         _give_padding(config.get_text_config(), tokenizer)
     config.architectures = [type(model).__name__]
     config.save_pretrained(request.path)
+
+
+def _copy_processor(name: str, folder: Path, template: Any) -> None:
+    source = source_of(name)
+    for file in ("processor", "preprocessor", "video_preprocessor"):
+        if found := cached_file(
+            source["pretrained_model_name_or_path"],
+            f"{file}_config.json",
+            revision=source.get("revision"),
+            _raise_exceptions_for_missing_entries=False,
+        ):
+            shutil.copyfile(found, folder / Path(found).name)
+    if template := template or Processor(name).chat_template:
+        (folder / "chat_template.jinja").write_text(template)
 
 
 def _end_plain_text(tokenizer: Any) -> None:

@@ -63,7 +63,7 @@ class Host:
             case pb.RestoreRequest(path=path), _:
                 storage.restore(self.trainer, Path(path))
             case pb.TrainerServiceSleepRequest(keep_weights=keep), _:
-                return self.trainer.engine.sleep(keep_weights=keep)
+                return self.trainer.engine.sleep(self.trainer.weights.values(), keep_weights=keep)
             case _:
                 self.unload()
                 if isinstance(request, pb.TrainerServiceLoadRequest):

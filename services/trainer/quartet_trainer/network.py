@@ -15,6 +15,7 @@ from quartet.layouts import sequence_parallel_obstacle
 from quartet.models.adapters import adapter_weights, add_adapter, first_weight
 from quartet.models.loading import load_model
 from quartet.models.policy import Policy
+from quartet.models.sight import Sight, vision_parameters
 from quartet.v1 import trainer_pb2 as pb
 from quartet_trainer.critic import Critic, stored_model
 from quartet_trainer.engine import deepspeed_config, zero_stage
@@ -33,6 +34,8 @@ def build_network(
     with ranks.agreeing():
         if spec.four_bit and (in_shards or not spec.HasField("adapter")):
             raise InputError("4-bit weights need an adapter, and cannot be divided among ranks")
+        if spec.sees and mesh.tensor * mesh.sequence > 1:
+            raise InputError("a model that sees cannot be divided by tensor or by sequence")
         stored = stored_model(request, device)
         if in_shards:
             model = stored.skeleton()
@@ -44,12 +47,15 @@ def build_network(
         by_stored_name = dict(model.named_parameters(remove_duplicate=False))
         if spec.HasField("adapter"):
             add_adapter(model, spec.adapter, None if in_shards else request.seed)
+        for parameter in vision_parameters(model) if spec.sees and request.freeze_vision else ():
+            parameter.requires_grad_(False)
         finish = divide(model, mesh) if mesh.tensor > 1 else lambda: None
     if in_shards:
         _Shards(model, request, ranks, mesh).fill(stored, by_stored_name)
     finish()
     with _gathering(model):
-        network = Policy(model) if request.head == pb.HEAD_POLICY else Critic(model, request)
+        is_policy = request.head == pb.HEAD_POLICY
+        network = Policy(model, Sight.of(model, spec)) if is_policy else Critic(model, request)
     if mesh.sequence > 1 and not network.decoder.packs:
         raise InputError(f"a {config.model_type} runs padded; set train.sequence_parallel = 1")
     network.decoder.sequence_group = mesh.sequence_group

@@ -71,8 +71,8 @@ class Trainer:
         budget = request.micro_batch_tokens or default_token_budget(ranks.device)
         self._budget = budget * mesh.sequence
         self._router = RouterLoss(self.network.decoder, mesh) if request.router_coef else None
-        self._weights = synced_weights(self.network.model)
-        shapes = [(name, t.dtype, mesh.whole_shape(t)) for name, t in self._weights.items()]
+        self.weights = synced_weights(self.network.model)
+        shapes = [(name, t.dtype, mesh.whole_shape(t)) for name, t in self.weights.items()]
         self.manifest = Manifest.plan(shapes, BUCKET_BYTES[ranks.device.type])
         self.engine = Engine(self.network, request, ranks, mesh)
         self.shapes = {name: list(mesh.whole_shape(p)) for name, p in self.engine.trained.items()}
@@ -206,7 +206,7 @@ class Trainer:
     def gathered_buckets(self) -> Iterator[dict[str, Tensor]]:
         """The manifest's buckets, each whole until the next. All ranks run through it."""
         for names, buckets in itertools.groupby(self.manifest.names):
-            tensors = {name: self._weights[name] for name in names}
+            tensors = {name: self.weights[name] for name in names}
             with self.engine.gathered(tensors.values()):
                 whole = {name: self.mesh.whole(part, part) for name, part in tensors.items()}
                 yield from (whole for _ in buckets)

@@ -27,6 +27,7 @@ async def load_reference(model: str, config: Config, peer: Peer) -> Held:
     request = pb.LoadReferenceRequest(model=await model_spec(peer, model, config))
     # The reference is where the policy starts from, rounding included.
     request.model.four_bit = config.model.four_bit and model == config.model.name
+    request.model.sees = config.data.has_images
     with peer.errors(users_input=True):
         return peer, (await stub.LoadReference(request, metadata=peer.metadata)).reference_id
 

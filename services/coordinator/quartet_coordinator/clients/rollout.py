@@ -83,6 +83,8 @@ class RolloutClient:
                     seeds=attempt.seeds,
                     max_new_tokens=attempt.prompt.max_new_tokens,
                     continues=attempt.continues,
+                    images=attempt.prompt.images,
+                    marked_ids=np.array(attempt.prompt.marked_ids, "<i4").tobytes(),
                 )
                 for attempt in attempts
             ],

@@ -1,6 +1,7 @@
 """Sharing prompts out among the rollout replicas, and again if one is lost."""
 
 import heapq
+import itertools
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 import grpc
@@ -34,6 +35,13 @@ def divide(attempts: Sequence[Attempt], loads: Sequence[int]) -> list[list[Attem
     ]
 
 
+def _sendable(share: list[Attempt]) -> list[list[Attempt]]:
+    """In parts whose images fit in a message."""
+    sizes = itertools.accumulate(len(attempt.prompt.images or b"") for attempt in share)
+    parts = itertools.groupby(zip(share, sizes, strict=True), lambda pair: pair[1] >> 27)
+    return [[attempt for attempt, _ in part] for _, part in parts]
+
+
 class Samplers:
     """If `exact`, no loss changes a batch, whose shape decides the low bits: a share has a replica
     to itself, and one that was broken off is sampled again whole.
@@ -56,9 +64,8 @@ class Samplers:
         # It grows with the replicas that are really there, and no loss changes it.
         self._shares = max(self._shares, len(loads))
         loads = [0] * self._shares if self.exact else loads or [0]
-        await together(
-            self._sample(share, sampling, listener()) for share in divide(attempts, loads)
-        )
+        shares = [part for share in divide(attempts, loads) for part in _sendable(share)]
+        await together(self._sample(share, sampling, listener()) for share in shares)
 
     async def answer(self, attempts: Sequence[Attempt], sampling: Sampling) -> list[Trajectory]:
         """In the order of the attempts' groups and their seeds."""

@@ -42,7 +42,7 @@ async def model_spec(peer: Peer, name: str, config: Config) -> types_pb2.ModelSp
 async def policy_spec(peer: Peer, name: str, config: Config) -> types_pb2.ModelSpec:
     """Of a model that is trained, or that samples."""
     model, spec = config.model, await model_spec(peer, name, config)
-    spec.four_bit = model.four_bit
+    spec.four_bit, spec.sees = model.four_bit, config.data.has_images
     if model.lora_rank:
         spec.adapter.CopyFrom(
             types_pb2.Adapter(

@@ -46,6 +46,7 @@ async def load_request(
             ema_decay=(train.ema_decay or 0) if policy else 0,
         ),
         activation_checkpointing=unless_auto(train.activation_checkpointing),
+        freeze_vision=config.model.freeze_vision,
         tensor_parallel=train.tensor_parallel,
         sequence_parallel=train.sequence_parallel,
         router_coef=train.router_coef if Shape.of(load_config(name)).experts else 0,

@@ -35,7 +35,7 @@ def generate(model: str, data: str, out: Path, overrides: Sequence[str]) -> None
     encoder, samples, longest = Encoder(config), config.rollout.samples_per_prompt, 2
 
     def read(row: Row) -> Prompt:
-        return readers.prompts(row, encoder).items[0]
+        return readers.prompts(row, encoder.of_row(row)).items[0]
 
     job = Job(config, out, read, samples)
     for slot in range(len(job.store)):

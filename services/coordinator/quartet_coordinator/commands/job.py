@@ -1,6 +1,7 @@
 """A batch job: rows in, lines out in the same order, and on from there after an interruption."""
 
 import asyncio
+import base64
 import contextlib
 import hashlib
 import itertools
@@ -69,13 +70,21 @@ def batch_config(
     return job_config(job, raw, overrides, out.parent / f".{out.name}.job")
 
 
+def _as_text(value: object) -> str:
+    return (
+        f"data:;base64,{base64.b64encode(value).decode()}"
+        if isinstance(value, bytes)
+        else str(value)
+    )
+
+
 def _line(record: Record, added: Record) -> str:
     """A field that the job would overwrite is kept under another name."""
     kept = dict(record)
     for name in added.keys() & kept.keys():
         spare = (f"{'original_' * count}{name}" for count in itertools.count(1))
         kept[next(other for other in spare if other not in kept)] = kept[name]
-    return json.dumps(kept | dict(added), ensure_ascii=False, default=str) + "\n"
+    return json.dumps(kept | dict(added), ensure_ascii=False, default=_as_text) + "\n"
 
 
 class Job:

@@ -22,7 +22,10 @@ Faults = Iterator[tuple[object, str]]
 
 def check_config(config: Config, algorithm: Algorithm) -> None:
     checks: Faults = itertools.chain(
-        _of_placement(config), _of_large_models(config), _of_agents(config, algorithm)
+        _of_placement(config),
+        _of_large_models(config),
+        _of_agents(config, algorithm),
+        _of_images(config, algorithm),
     )
     if config.job == "train":
         own = _of_sampling if algorithm.samples else _of_data_sets
@@ -187,6 +190,27 @@ def _of_agents(config: Config, algorithm: Algorithm) -> Faults:
     yield (
         config.environment.turn_discount < 1 and algorithm.discounts,
         f"{algorithm.name} discounts by token; use train.gamma for environment.turn_discount",
+    )
+
+
+def _of_images(config: Config, algorithm: Algorithm) -> Faults:
+    method, train = algorithm.method, config.train
+    if not config.data.has_images:
+        yield (
+            config.model.freeze_vision or config.data.max_image_pixels,
+            "model.freeze_vision and data.max_image_pixels need data.images_key",
+        )
+        return
+    yield (
+        method and (method.head != HEAD_POLICY or method.conditions),
+        f"{algorithm.name} takes no images",
+    )
+    yield config.data.train_on == "all", 'data.train_on = "all" would train on the images\' tokens'
+    yield config.environments, "an environment takes no images; use [[rewards]]"
+    yield (
+        train.tensor_parallel * train.sequence_parallel > 1 or config.rollout.speculate,
+        "train.tensor_parallel, train.sequence_parallel and rollout.speculate cannot go with "
+        "images; ZeRO-3 and rollout.tensor_parallel divide a large model",
     )
 
 

@@ -54,6 +54,8 @@ class Model(Section):
     """The linear layers to adapt, such as `q_proj`. By default all but experts and routers."""
     four_bit: bool = False
     """Keep the frozen weights in 4 bits (QLoRA). It needs `lora_rank`."""
+    freeze_vision: bool = False
+    """With `data.images_key`, leave the vision tower and its projector alone, as LoRA does."""
     save: Literal["merged", "adapter"] = "merged"
     """With `lora_rank`, what `model/` holds."""
 
@@ -87,6 +89,8 @@ class Source(Section):
     """Builds the prompt from fields, as in `"{title}: {info.post}"`."""
     shorten: Text | None = None
     """A field of that template that loses lines from its end, to fit `max_prompt_tokens`."""
+    images_key: Text | None = None
+    """The field with the prompt's [images](images.md), for a vision-language model."""
     response_key: Text = "response"
     """The field with the response to learn or to score."""
     messages_key: Text = "messages"
@@ -148,6 +152,8 @@ class Data(Source):
     """The tokens with a loss. `auto` is the response, or all assistant turns of a conversation."""
     max_prompt_tokens: Count | None = None
     """A row whose prompt is longer is shortened, or left out and counted."""
+    max_image_pixels: Count | None = None
+    """A larger image is scaled down to so many, before the model's processor gets it."""
     max_length: Annotated[int, Field(ge=2)] | Auto = "auto"
     """The most tokens in a prompt and its response. `auto` is the model's context."""
     overlong: Literal["drop", "cut"] = "drop"
@@ -158,6 +164,10 @@ class Data(Source):
     @property
     def sources(self) -> list[Source]:
         return [self, *self.blend]
+
+    @property
+    def has_images(self) -> bool:
+        return any(source.images_key for source in self.sources)
 
     @property
     def holds_out(self) -> bool:

@@ -79,22 +79,22 @@ class Dataset:
             return _NONE
         split = source.eval_split if part == "eval" else source.split
         most = source.rows if part == "train" else source.eval_rows
-        labelled, before = False, self.store.left_out.copy()
+        unseen = {key for key in ("label_key", "images_key") if source.is_set(key)}
+        before = self.store.left_out.copy()
 
         def rows() -> Iterator[Row]:
-            nonlocal labelled
             for row in itertools.islice(read_rows(name, split, source, self.store.last_id), most):
-                labelled = labelled or row.has(source.label_key)
+                unseen.difference_update([key for key in unseen if row.has(getattr(source, key))])
                 yield row
 
-        slots = self.store.add(rows(), lambda row: read(row, self.encoder), self._note)
+        slots = self.store.add(rows(), lambda row: read(row, self.encoder.of_row(row)), self._note)
         if not len(slots):
             reasons = "; ".join(
                 f"{n} have {why}" for why, n in (self.store.left_out - before).items()
             )
             raise InputError(f"{name} has no rows" + (f" to use: {reasons}" if reasons else ""))
-        if not labelled and source.is_set("label_key"):
-            raise InputError(f"{name}: no row has the field {source.label_key!r} of data.label_key")
+        for key in sorted(unseen):
+            raise InputError(f"{name}: no row has the field {getattr(source, key)!r} of data.{key}")
         return slots
 
     def _fetch(self, slot: int) -> Any:
@@ -105,7 +105,8 @@ class Dataset:
         if self._partners is not None:
             (own,), (other,) = sequences, self.store[int(self._partners[slot])].sequences
             room = self.encoder.max_length - own.start
-            sequences = [own, Tokens.of(own.ids[: own.start], other.ids[other.start :][:room])]
+            mismatched = other.ids[other.start :][:room]
+            sequences = [own, Tokens.of(own.ids[: own.start], mismatched, own.images)]
         return replace(item, slot=slot, sequences=sequences)
 
     def fingerprint(self, *, held_out: bool = False) -> str:

@@ -212,7 +212,10 @@ def _data_set(name: str, split: str, subset: str | None, *, saved: bool) -> Iter
         raise InputError(
             f"cannot load {name}, as a file, a folder or a hub data set ({summary(error)})"
         ) from error
-    return _numbered(_pick(found, split, name) if isinstance(found, dict) else found)
+    rows = _pick(found, split, name) if isinstance(found, dict) else found
+    # As in Parquet, so that an image is its file and not its pixels.
+    batches = rows.with_format("arrow").iter(_BATCH_ROWS)
+    return _numbered(record for batch in batches for record in batch.to_pylist())
 
 
 def read_records(

@@ -65,7 +65,7 @@ def _fitted(
     cut = any(len(sequence.ids) > most for sequence in sequences)
     if cut and encoder.config.data.overlong == "drop":
         raise Skip(f"over {encoder.max_length} tokens")
-    kept = [Tokens(sequence.ids[:most], sequence.mask[:most]) for sequence in sequences]
+    kept = [replace(own, ids=own.ids[:most], mask=own.mask[:most]) for own in sequences]
     if not all(sequence.mask.any() for sequence in kept):
         raise Skip(f"nothing to learn within {encoder.max_length} tokens")
     return kept, cut
@@ -98,7 +98,7 @@ def _answered(encoder: Encoder, prompt: Content, response: Content) -> list[Toke
 
 
 def _all_trained(sequence: Tokens) -> Tokens:
-    return Tokens.of(sequence.ids[:1], sequence.ids[1:])
+    return Tokens.of(sequence.ids[:1], sequence.ids[1:], sequence.images)
 
 
 def demonstrations(row: Row, encoder: Encoder) -> Reading[Example]:
@@ -119,11 +119,15 @@ def _plain_text(row: Row, encoder: Encoder) -> Reading[Example]:
     key, text = row.field("text_key")
     if not isinstance(text, str):
         raise BadRow(f"{key!r} must be text")
+    if encoder.images:
+        raise BadRow("images need a prompt and a response")
     ids, most = encoder.encode([(text, True)], plain=True).ids, encoder.max_length
     if len(ids) < 2 or not text.strip():
         raise Skip("no text")
     windows = [ids[start : start + most] for start in range(0, len(ids) - 1, most - 1)]
-    return Reading([Example([Tokens.of(window[:1], window[1:])]) for window in windows], text)
+    return Reading(
+        [Example([Tokens.of(own[:1], own[1:], encoder.images)]) for own in windows], text
+    )
 
 
 def conditioned(encoder: Encoder, prompt: Content, score: float) -> Content:

@@ -6,6 +6,7 @@ import math
 import string
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from quartet import ifeval
@@ -14,6 +15,8 @@ from quartet_coordinator.data.formats import read_records
 from quartet_coordinator.types import Messages
 
 Content = str | Messages
+# Where an image goes, in a source that has images.
+IMAGE = "<image>"
 
 _ABSENT: Any = object()
 _ROLES = {"human": "user", "gpt": "assistant"}
@@ -44,7 +47,19 @@ def _shown(value: Any) -> str:
     return f"{json.dumps(value, default=str):.40}"
 
 
-def as_messages(value: list[Any], key: str) -> Messages:
+def _joined(parts: list[Any], has_images: bool) -> str | None:
+    """A message's content that is a list of typed parts."""
+    kinds = [part.get("type") if isinstance(part, dict) else None for part in parts]
+    shown = [kind in ("image", "image_url") for kind in kinds]
+    if any(shown) and not has_images:
+        raise BadRow("a message has an image; name the field that holds it in data.images_key")
+    if not all(image or kind == "text" for kind, image in zip(kinds, shown, strict=True)):
+        return None
+    texts = [IMAGE if image else part.get("text") for part, image in zip(parts, shown, strict=True)]
+    return "".join(texts) if all(isinstance(text, str) for text in texts) else None
+
+
+def as_messages(value: list[Any], key: str, *, has_images: bool = False) -> Messages:
     messages = []
     for number, given in enumerate(value, 1):
         fields = (
@@ -52,6 +67,8 @@ def as_messages(value: list[Any], key: str) -> Messages:
         )
         if "from" in fields and "role" not in fields:
             fields = {"role": fields["from"], "content": fields.get("value")}
+        if isinstance(fields.get("content"), list):
+            fields["content"] = _joined(fields["content"], has_images)
         if "tool_calls" in fields:
             fields.setdefault("content", "")
         if not all(isinstance(fields.get(name), str) for name in ("role", "content")):
@@ -67,6 +84,7 @@ class Row:
     where: str
     record: Mapping[str, Any]
     source: Source
+    folder: Path = Path()  # of its file
 
     def get(self, key: str, default: Any = None) -> Any:
         value = _child(self.record, key)
@@ -96,7 +114,8 @@ class Row:
         if isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
             return value if isinstance(value, str) else json.dumps(value)
         if isinstance(value, dict | list) and value:
-            return as_messages(value if isinstance(value, list) else [value], key)
+            turns = value if isinstance(value, list) else [value]
+            return as_messages(turns, key, has_images=bool(self.source.images_key))
         raise BadRow(f"{key!r} must be text or a list of messages, not {_shown(value)}")
 
     def number(self, setting: str) -> float:
@@ -168,8 +187,8 @@ def as_number(value: Any, key: str) -> float:
 def read_rows(name: str, split: str, source: Source, first_id: int = 0) -> Iterator[Row]:
     """Ids count on from `first_id` by lines or rows."""
     for file, records in read_records(name, split, source.subset):
-        number = 0
+        number, folder = 0, Path(file).parent if Path(file).is_file() else Path(file)
         for number, unit, record in records:
             if any(value not in (None, "") for value in record.values()):
-                yield Row(first_id + number, f"{file}, {unit} {number}", record, source)
+                yield Row(first_id + number, f"{file}, {unit} {number}", record, source, folder)
         first_id += number

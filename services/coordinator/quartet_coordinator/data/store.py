@@ -33,14 +33,20 @@ def _hash(*parts: bytes) -> int:
     return int.from_bytes(digest.digest(), signed=True)
 
 
+def _images(item: object) -> list[bytes]:
+    holder = item.sequences[0] if isinstance(item, Example) else item
+    return list(filter(None, [getattr(holder, "images", None)]))
+
+
 def _facts(item: object) -> tuple[int, int]:
     """A hash of all that is learned from it, and its length in tokens."""
     if isinstance(item, Prompt):
-        return _hash(item.token_ids.tobytes(), item.label_json.encode()), len(item.token_ids)
+        parts = item.token_ids.tobytes(), item.label_json.encode(), *_images(item)
+        return _hash(*parts), len(item.token_ids)
     if isinstance(item, Example):
         arrays = [part.tobytes() for own in item.sequences for part in (own.ids, own.mask)]
         rest = repr((list(map(float, item.labels)), item.margin, item.head)).encode()
-        return _hash(*arrays, rest), max(len(own.ids) for own in item.sequences)
+        return _hash(*arrays, rest, *_images(item)), max(len(own.ids) for own in item.sequences)
     return _hash(repr(item).encode()), 0
 
 
@@ -88,7 +94,7 @@ class Store(Generic[T]):
                 self._ends.append(self._ends[-1] + self._file.write(pickle.dumps(item)))
                 content, length = _facts(item)
                 self._columns["content"].append(content)
-                self._columns["about"].append(_hash(_plain(reading.about).encode()))
+                self._columns["about"].append(_hash(_plain(reading.about).encode(), *_images(item)))
                 self._columns["length"].append(length)
         self._file.flush()
         return np.arange(first, len(self))
@@ -108,7 +114,7 @@ def _in_threads(
             return row, read(row)
         except Skip as skip:
             return row, skip
-        except BadRow as error:
+        except (BadRow, InputError) as error:
             raise InputError(f"{row.where}: {error}") from None
         except RecursionError:
             raise InputError(f"{row.where}: it is too deeply nested") from None

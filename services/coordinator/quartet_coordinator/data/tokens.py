@@ -2,20 +2,23 @@
 
 import bisect
 import contextlib
+import copy
 import itertools
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from transformers import GenerationConfig
 
 from quartet.errors import InputError, summary
+from quartet.images import Processor, image_token_of, open_images
 from quartet.pretrained import context_length, is_a, load_config, load_tokenizer, opening_ids
 from quartet_coordinator.config.schema import Config
-from quartet_coordinator.data.rows import BadRow, Content, Row, Skip
+from quartet_coordinator.data.images import images_of, in_parts, placed
+from quartet_coordinator.data.rows import IMAGE, BadRow, Content, Row, Skip
 from quartet_coordinator.types import Messages, Prompt, Tokens
 
 # For a base model: it needs no token that the model has not seen.
@@ -56,6 +59,12 @@ class Encoder:
             )
         self.vocab_size: int = model.get_text_config().vocab_size
         self.tokenizer = load_tokenizer(self._name)
+        self._processor = Processor(self._name) if self._data.has_images else None
+        self._could_see = image_token_of(model) is not None
+        self.images = b"" if self._processor else None  # of the row that is being read
+        self._shown: list[Any] = []
+        if self._processor and self._processor.chat_template:
+            self.tokenizer.chat_template = self._processor.chat_template
         self.opening = opening_ids(self.tokenizer)
         limits = [context_length(model), self._data.max_length]
         self.max_length = min((n for n in limits if isinstance(n, int)), default=2**31 - 1)
@@ -81,6 +90,36 @@ class Encoder:
         self.stop_texts = {i: self.decode([i]) for i in ids if i is not None}
         self.turns_end = not self.chat or self._note_end_of_turn()
 
+    def of_row(self, row: Row) -> Self:
+        """One that puts the row's images into its prompt."""
+        if self._processor is None:
+            if self._could_see and (key := next(filter(row.has, ("images", "image")), None)):
+                raise BadRow(f'it has {key}; set data.images_key = "{key}", or drop that field')
+            return self
+        own = copy.copy(self)
+        own.images = images_of(row, self._data.max_image_pixels)
+        own._shown = open_images(own.images)
+        return own
+
+    def _with_images(self, text: str) -> list[int]:
+        """The ids of a text that has a mark for each of the row's images."""
+        if not (processor := self._processor):
+            return self.ids(text)
+        if (marks := text.count(processor.mark)) != len(self._shown):
+            raise BadRow(f"it has {len(self._shown)} images, but {marks} before its first answer")
+        if not self._shown:
+            return self.ids(text)
+        ids: list[int] = processor([text], [self._shown])["input_ids"][0].tolist()
+        return ids
+
+    def _marked(self, plain: str) -> str:
+        processor = self._processor
+        return (
+            placed([plain], len(self._shown))[0].replace(IMAGE, processor.mark)
+            if processor
+            else plain
+        )
+
     def _note_end_of_turn(self) -> bool:
         """A base model's template may end turns with a special token that is not its EOS."""
         turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "answer"}]
@@ -100,6 +139,8 @@ class Encoder:
             self.tokenizer.get_vocab().items() <= load_tokenizer(name).get_vocab().items()
         ):
             raise InputError(f"{name} is sent the policy's token ids, but has another vocabulary")
+        if self._processor:
+            Processor(name)
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
@@ -115,13 +156,16 @@ class Encoder:
         ids, before = self.opening * plain, ""
         mask = [False] * len(ids)
         for text, trained in pieces:
-            ids += continuation(self.ids, before, text) if before else self.ids(text)
+            ids += continuation(self.ids, before, text) if before else self._with_images(text)
             mask += [trained] * (len(ids) - len(mask))
             before = text or before
         end = self.tokenizer.eos_token_id
         if plain and end is not None and not (ids[-1:] == [end] and mask[-1]):
             ids, mask = [*ids, end], [*mask, True]
-        return Tokens(np.array(ids, "<i4"), np.array([False, *mask[1:]]))
+        tokens = Tokens(np.array(ids, "<i4"), np.array([False, *mask[1:]]), self.images)
+        if self._processor and self._processor.token in ids[tokens.start :]:
+            raise BadRow("an image can only come before the first answer")
+        return tokens
 
     def conversation(self, content: Content) -> list[dict[str, str]]:
         turns = [{"role": "user", "content": content}] if isinstance(content, str) else content
@@ -140,9 +184,12 @@ class Encoder:
 
     def render(self, messages: Messages, *, to_answer: bool, tools: Sequence[Any] = ()) -> str:
         begun = to_answer and bool(messages) and messages[-1]["role"] == "assistant"
+        turns = (
+            in_parts(messages, len(self._shown)) if self._processor else list(map(dict, messages))
+        )
         try:
             text = self.tokenizer.apply_chat_template(
-                [dict(message) for message in messages],
+                turns,
                 tools=list(tools) or None,
                 tokenize=False,
                 add_generation_prompt=to_answer and not begun,
@@ -164,7 +211,7 @@ class Encoder:
             response = prefix + response
         if not self.chat:
             before, after = self.check_plain(prompt, response)
-            return [[(before, False), (after, True)]]
+            return [[(self._marked(before), False), (after, True)]]
         if not self.turns_end and self._data.chat_template:
             raise BadRow(
                 "data.chat_template ends an answer with no special token, so the model could not "
@@ -227,11 +274,11 @@ class Encoder:
 
     def _prompt_ids(self, content: Content) -> tuple[Messages, str, list[int]]:
         if not self.chat:
-            (text,) = self.check_plain(content)
-            return (), self.decode(self.opening) + text, self.opening + self.ids(text)
+            text = self._marked(*self.check_plain(content))
+            return (), self.decode(self.opening) + text, self.opening + self._with_images(text)
         messages = self.conversation(content)
         rendered = self.render(messages, to_answer=True)
-        return messages, rendered, self.ids(rendered)
+        return messages, rendered, self._with_images(rendered)
 
     def prompt(self, content: Content, number: int, label_json: str) -> Prompt:
         messages, rendered, ids = self._prompt_ids(content)
@@ -250,6 +297,8 @@ class Encoder:
             rendered=rendered,
             token_ids=np.array(ids, "<i4"),
             max_new_tokens=min(self.max_length - len(ids), self.config.rollout.max_new_tokens),
+            images=self.images,
+            marked_ids=self.ids(rendered) if self.images else (),
         )
 
 

@@ -77,7 +77,9 @@ class Demand:
         for role in needed_roles(config) - {"reward"}:
             logits = role != "critic" and not (method and method.head != HEAD_POLICY)
             name = getattr(model, role, None) or model.name
-            shapes[role] = Shape.of(load_config(name), has_logits=logits)
+            shapes[role] = Shape.of(
+                load_config(name), has_logits=logits, sees=config.data.has_images
+            )
         if "rollout" in shapes and (draft := config.rollout.speculate) and draft != "ngram":
             shapes["draft"] = Shape.of(load_config(draft))
         scorers = []

@@ -18,6 +18,12 @@ def _first(config: PreTrainedConfig, *names: str) -> Any:
     return next(filter(None, (getattr(config, name, None) for name in names)), 0)
 
 
+def _tower(whole: PreTrainedConfig) -> int:
+    config: Any = getattr(whole, "vision_config", None)
+    layers, hidden = _first(config, "depth", "num_hidden_layers"), _first(config, "hidden_size")
+    return int(12 * layers * hidden**2)
+
+
 @dataclass(frozen=True)
 class Shape:
     """Norms and biases are left out. Of a model that is not a plain transformer, it is a guess."""
@@ -32,9 +38,10 @@ class Shape:
     experts: int  # the parameters of one layer's
     vocabulary: int
     embeddings: int  # parameters, with the output layer's
+    tower: int = 0  # the parameters that read images
 
     @classmethod
-    def of(cls, whole: PreTrainedConfig, *, has_logits: bool = True) -> Self:
+    def of(cls, whole: PreTrainedConfig, *, has_logits: bool = True, sees: bool = False) -> Self:
         config = whole.get_text_config()
         hidden, (heads, key_heads) = config.hidden_size, head_counts(config)
         head = _first(config, "head_dim") or hidden // heads
@@ -56,6 +63,7 @@ class Shape:
             experts=matrices * hidden * (count * inner + shared) if count else 0,
             vocabulary=config.vocab_size if has_logits else 0,
             embeddings=config.vocab_size * hidden * (1 + untied),
+            tower=_tower(whole) if sees else 0,
         )
 
     @property
@@ -74,7 +82,7 @@ class Shape:
 
     @property
     def parameters(self) -> int:
-        return self.linear + self.layers * self.experts + self.embeddings
+        return self.linear + self.layers * self.experts + self.embeddings + self.tower
 
     def adapter(self, rank: int) -> int:
         sides = 4 * self.hidden + 2 * (self.queries + self.keys)

@@ -32,9 +32,10 @@ class Batcher:
 
     @cached_property
     def _runner(self) -> Runner:
-        if self._policy.decoder.packs:
-            return SharedPromptRunner(self._policy.model, self._cache_bytes)
-        return PlainRunner(self._policy.model)
+        model, decoder = self._policy.model, self._policy.decoder
+        if decoder.packs:
+            return SharedPromptRunner(model, self._cache_bytes, decoder.sight)
+        return PlainRunner(model, decoder.sight)
 
     def drop_cache(self) -> None:
         """With any graphs, which hold addresses, and any samples."""
@@ -77,7 +78,7 @@ class Batcher:
         self._sample(families, logits)
         ended = [(family, member) for family in families for member in family.retire()]
         for family, member in ended:
-            if family.continues is not None:
+            if family.continues is not None and not self._policy.decoder.sight:
                 self._runner.remember(family, member)
         self._release([family for family in families if not family.members])
         return [(family.request, family.response(member)) for family, member in ended]

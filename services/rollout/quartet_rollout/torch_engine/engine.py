@@ -56,6 +56,9 @@ class TorchEngine:
     async def generate(
         self, groups: Sequence[Group], sampling: Sampling
     ) -> AsyncGenerator[list[Response], None]:
+        if sight := self._policy.decoder.sight:
+            for group in groups:
+                await asyncio.to_thread(sight.check_prompt, group.prompt, group.images)
         request = next(self._ids)
         outbox = self._outboxes[request] = asyncio.Queue()
         for position, group in enumerate(groups):

@@ -39,6 +39,8 @@ class Family:
     sampling: Sampling
     members: list[Member]  # those still running
     continues: int | None = None  # as in `Group`
+    images: bytes = b""
+    shift: int = 0  # what those add to the positions of later tokens
     prefilled: int = 0  # tokens of its prompt that were computed, and not yet reported
     size: int = field(init=False)
 
@@ -50,7 +52,7 @@ class Family:
         members = [Member(i, i % MOST_MEMBERS, seed) for i, seed in enumerate(group.seeds)]
         parts = [members[i : i + MOST_MEMBERS] for i in range(0, len(members), MOST_MEMBERS)]
         shared = request, position, group.prompt, group.max_new_tokens, sampling
-        return [cls(*shared, part, group.continues) for part in parts]
+        return [cls(*shared, part, group.continues, group.images) for part in parts]
 
     @property
     def most_tokens(self) -> int:

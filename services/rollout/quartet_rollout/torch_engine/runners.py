@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from quartet.models.attention import run_layers
 from quartet.models.segments import Segment, SegmentLayout
+from quartet.models.sight import Sight
 from quartet_rollout.torch_engine.cache import (
     PROMPT,
     DecodeLayout,
@@ -50,15 +51,15 @@ def _round_up(count: int, steps: int, least: int = 1) -> int:
 
 
 class SharedPromptRunner:
-    def __init__(self, model: PreTrainedModel, cache_bytes: int) -> None:
-        self._model = model
+    def __init__(self, model: PreTrainedModel, cache_bytes: int, sight: Sight | None) -> None:
+        self._model, self._sight = model, sight
         self._cache = FamilyCache(model.device)
         self._rows: list[Family] = []
         self._used: dict[Family, int] = {}
         self._captured = CapturedSteps(self._step) if model.device.type == "cuda" else None
         # One token through the model shows the shape of each layer's keys and values.
         self._cache.resize(1, 1)
-        self._run_packed([0], [Segment(range(1))], [(0, 0, PROMPT)], [0], [])
+        self._run_packed([0], [Segment(range(1))], [(0, 0, PROMPT)], [0], [], [])
         self._all_slots = self._most_slots = cache_bytes // self._cache.bytes_per_slot
         self._prefixes = Prefixes(self._all_slots // 2)
 
@@ -112,7 +113,7 @@ class SharedPromptRunner:
             family.prefilled += len(prompt)
         self._reserve()
         states = [own for _, own in recalled if own]
-        return self._run_packed(ids, segments, places + earlier, ends, states)
+        return self._run_packed(ids, segments, places + earlier, ends, states, families)
 
     def _run_packed(
         self,
@@ -121,6 +122,7 @@ class SharedPromptRunner:
         places: list[tuple[int, int, int]],
         ends: list[int],
         earlier: Sequence[States],
+        families: Sequence[Family],
     ) -> Tensor:
         """Returns the states at `ends`."""
         packed, read = SegmentLayout(segments, self._model.device), self._tensor(np.array(ends))
@@ -129,7 +131,14 @@ class SharedPromptRunner:
         positions = torch.cat([packed.positions, slots[len(ids) :]])
         layout = PrefillLayout(self._cache, packed, earlier, rows, slots, owners, positions, read)
         inputs = self._tensor(np.array(ids))
-        return run_layers(self._model, inputs, positions[: len(ids)], layout)[read]
+        rotated, images = packed.positions, {}
+        if self._sight:
+            images = self._sight.inputs(inputs[None], [family.images for family in families])
+            shifts = self._sight.shifts(inputs, images, rotated)
+            for family, shift in zip(families, shifts[0, read].tolist(), strict=False):
+                family.shift = shift
+            rotated = rotated + shifts
+        return run_layers(self._model, inputs, rotated, layout, **images)[read]
 
     def decode(self, families: Sequence[Family]) -> Tensor:
         rows = {family: row for row, family in enumerate(self._rows)}
@@ -138,7 +147,8 @@ class SharedPromptRunner:
             for member in family.members:
                 position = len(family.prompt) + len(member.token_ids) - 1
                 slot = self._used[family]
-                tokens.append((member.token_ids[-1], rows[family], slot, member.place, position))
+                place = rows[family], slot, member.place, position
+                tokens.append((member.token_ids[-1], *place, position + family.shift))
                 self._used[family] += 1
         height, width = self._reserve()
         places = max(family.size for family in families)
@@ -151,9 +161,9 @@ class SharedPromptRunner:
         return self._captured(inputs, DecodeShape(height, width, places))[: len(tokens)]
 
     def _step(self, inputs: Tensor, shape: DecodeShape) -> Tensor:
-        ids, rows, slots, places, positions = inputs
+        ids, rows, slots, places, positions, rotated = inputs
         layout = DecodeLayout(self._cache, shape, rows, slots, places, positions)
-        return run_layers(self._model, ids, positions, layout)
+        return run_layers(self._model, ids, rotated, layout)
 
     def release(self, family: Family) -> None:
         row, last = self._rows.index(family), self._rows.pop()
@@ -181,8 +191,8 @@ class PlainRunner:
 
     _MOST_FAMILIES = 4
 
-    def __init__(self, model: PreTrainedModel) -> None:
-        self._model = model
+    def __init__(self, model: PreTrainedModel, sight: Sight | None) -> None:
+        self._model, self._sight = model, sight
         self._caches: dict[Family, tuple[Any, dict[Member, int]]] = {}
 
     def fits(self, families: Sequence[Family]) -> bool:
@@ -193,7 +203,7 @@ class PlainRunner:
         for family in families:
             begun = len(family.members[0].token_ids) > 1
             texts = [family.prompt.tolist() + member.token_ids[:-1] for member in family.members]
-            hidden, cache = self._run(texts if begun else texts[:1], None)
+            hidden, cache = self._run(family, texts if begun else texts[:1], None)
             rows = {member: row * begun for row, member in enumerate(family.members)}
             self._caches[family] = cache, rows
             states.append(hidden)
@@ -207,15 +217,29 @@ class PlainRunner:
             kept = [rows[member] for member in family.members]
             if kept != list(range(max(rows.values()) + 1)):
                 cache.reorder_cache(torch.tensor(kept, device=self._model.device))
-            hidden, cache = self._run([member.token_ids[-1:] for member in family.members], cache)
+            last = [member.token_ids[-1:] for member in family.members]
+            hidden, cache = self._run(family, last, cache)
             self._caches[family] = cache, {member: i for i, member in enumerate(family.members)}
             states.append(hidden)
         return torch.cat(states)
 
-    def _run(self, ids: list[list[int]], cache: Any) -> tuple[Tensor, Any]:
+    def _run(self, family: Family, ids: list[list[int]], cache: Any) -> tuple[Tensor, Any]:
         input_ids = torch.tensor(ids, device=self._model.device)
-        output = self._model.base_model(input_ids=input_ids, cache=cache, use_cache=True)
+        seen = self._seen(self._sight, family, input_ids, cache) if self._sight else {}
+        output = self._model.base_model(input_ids=input_ids, cache=cache, use_cache=True, **seen)
         return output.last_hidden_state[:, -1], output.cache
+
+    def _seen(self, sight: Sight, family: Family, ids: Tensor, cache: Any) -> dict[str, Tensor]:
+        if cache is None:
+            images = sight.inputs(ids, [family.images] * len(ids))
+            places = torch.arange(ids.shape[1], device=ids.device)
+            family.shift = int(sight.shifts(ids[0], images, places)[0, -1])
+            return images
+        if not sight.bends_positions:
+            return {}
+        # The model would take the shift of whichever prompt it read last.
+        position = len(family.prompt) + len(family.members[0].token_ids) - 1 + family.shift
+        return {"position_ids": torch.full_like(ids, position)}
 
     def release(self, family: Family) -> None:
         del self._caches[family]

@@ -7,10 +7,10 @@ import tempfile
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM
 from vllm.lora.request import LoRARequest
 
 from quartet.models.adapters import adapter_weights, add_adapter, save_adapter
+from quartet.models.sight import language_model_class
 from quartet.pretrained import load_config
 from quartet.v1 import rollout_pb2, types_pb2
 from quartet.weights.route import WeightReceiver
@@ -22,7 +22,7 @@ class AdapterInbox:
     def __init__(self, spec: types_pb2.ModelSpec) -> None:
         self._spec = spec
         with torch.device("meta"):
-            skeleton = AutoModelForCausalLM.from_config(load_config(spec.name))
+            skeleton = language_model_class(spec).from_config(load_config(spec.name))
         add_adapter(skeleton, spec.adapter, None)
         self._weights = {
             name: torch.zeros_like(weight, device=DEVICE, dtype=torch.float32)

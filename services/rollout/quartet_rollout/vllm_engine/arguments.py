@@ -10,6 +10,7 @@ from vllm.config import WeightTransferConfig
 from vllm.config.lora import MaxLoRARanks
 
 from quartet.errors import InputError
+from quartet.images import MOST_IMAGES
 from quartet.layouts import engine_arguments_obstacle
 from quartet.models.device import dtype_for
 from quartet.pretrained import source_of
@@ -66,6 +67,12 @@ def engine_arguments(
             "gpu_memory_utilization": request.gpu_memory_fraction,
             "hf_overrides": {"head_dtype": "float32"},
             "enable_sleep_mode": request.sleeps,
+        }
+    if request.model.sees:
+        arguments |= {
+            "limit_mm_per_prompt": {"image": MOST_IMAGES, "video": 0, "audio": 0},
+            # As in the trainer.
+            "mm_processor_kwargs": {"backend": "pil"},
         }
     if request.model.HasField("adapter"):
         ranks = [

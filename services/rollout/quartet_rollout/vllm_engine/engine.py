@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import os
 from collections.abc import AsyncGenerator, Iterator, Sequence
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -23,7 +23,8 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from quartet.errors import DamagedError, QuartetError, StateError
+from quartet.errors import DamagedError, InputError, QuartetError, StateError
+from quartet.images import open_images
 from quartet.models.device import describe, local_device
 from quartet.v1 import rollout_pb2, types_pb2
 from quartet.weights.manifest import REFUSED
@@ -39,7 +40,7 @@ def obstacle(spec: types_pb2.ModelSpec, config: PreTrainedConfig, device: torch.
         return f"the installed vLLM has no {device.type.upper()} kernels"
     if not set(config.architectures or ()) & set(ModelRegistry.get_supported_archs()):
         return f"vLLM has no implementation of {config.model_type}"
-    if config.get_text_config() is not config and not spec.HasField("adapter"):
+    if config.get_text_config() is not config and not (spec.sees or spec.HasField("adapter")):
         # Its copy has further parts, and other names, than what the trainer would send.
         return f"vLLM cannot take the weights of only the text part of {config.model_type}"
     if spec.HasField("adapter") and not ModelConfig(**model_of(spec.name)).is_lora_supported:
@@ -54,7 +55,7 @@ class VllmEngine:
         self._inbox = AdapterInbox(request.model) if request.model.HasField("adapter") else None
         places = [torch.device(device.type, worker) for worker in range(workers)]
         self.devices = list(map(describe, [adapter.DEVICE] if self._inbox else places))
-        self._model = request.model.name
+        self._model = request.model
         self._truncation = Truncation.of(request)
         self._ids = itertools.count()
         self._asleep: list[str] = []  # in vLLM's words
@@ -73,9 +74,10 @@ class VllmEngine:
         self, groups: Sequence[Group], sampling: Sampling
     ) -> AsyncGenerator[list[Response], None]:
         await self._wake("weights", "kv_cache")
+        shown = await asyncio.to_thread(lambda: [open_images(group.images) for group in groups])
         ended: asyncio.Queue[asyncio.Task[Response]] = asyncio.Queue()
         tasks = [
-            asyncio.create_task(self._sample(position, index, group, sampling))
+            asyncio.create_task(self._sample(position, index, group, shown[position], sampling))
             for position, group in enumerate(groups)
             for index in range(len(group.seeds))
         ]
@@ -92,7 +94,7 @@ class VllmEngine:
                 task.cancel()
 
     async def _sample(
-        self, position: int, index: int, group: Group, sampling: Sampling
+        self, position: int, index: int, group: Group, images: Sequence[Any], sampling: Sampling
     ) -> Response:
         temperature, cut = sampling.temperature, self._truncation or Truncation(0, 1.0)
         if self._truncation and not temperature:
@@ -113,7 +115,9 @@ class VllmEngine:
             detokenize=bool(sampling.stop_strings),
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
-        prompt = tokens_input(group.prompt.tolist())
+        prompt: Any = tokens_input(group.prompt.tolist())
+        if images:
+            prompt = {"prompt_token_ids": group.marked_ids, "multi_modal_data": {"image": images}}
         stream = self._llm.generate(
             prompt,
             parameters,
@@ -121,6 +125,8 @@ class VllmEngine:
             lora_request=self._inbox and self._inbox.request,
         )
         result = [result async for result in stream][-1]
+        if images and result.prompt_token_ids != group.prompt.tolist():
+            raise InputError('vLLM gives an image other tokens; set rollout.engine = "torch"')
         output, prefilled = result.outputs[0], len(group.prompt) - (result.num_cached_tokens or 0)
         if output.finish_reason == "abort":
             raise StateError("an update of the weights failed while it was sampling")
@@ -138,7 +144,8 @@ class VllmEngine:
         if self._inbox:
             await asyncio.to_thread(self._inbox.join_route, workers[0])
             return
-        places = {"model": self._model, "workers": list(map(json_format.MessageToJson, workers))}
+        model, *members = map(json_format.MessageToJson, [self._model, *workers])
+        places = {"model": model, "workers": members}
         with _worker_errors():
             await self._llm.init_weight_transfer_engine(WeightTransferInitRequest(places))
 

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import torch
 from google.protobuf import json_format
-from transformers import AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 from vllm.distributed.weight_transfer.base import (
     WeightTransferEngine,
@@ -15,15 +14,17 @@ from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 from vllm.model_executor.model_loader.reload.direct import reloads_directly
 
 from quartet.models.loading import named_weights
+from quartet.models.sight import language_model_class
 from quartet.pretrained import load_config
-from quartet.v1 import rollout_pb2
+from quartet.v1 import rollout_pb2, types_pb2
 from quartet.weights.route import WeightReceiver
 
 
 @dataclass
 class Membership(WeightTransferInitInfo):
+    # A ModelSpec, and rollout.proto's Memberships, as JSON.
     model: str
-    workers: list[str]  # rollout.proto's Membership, as JSON
+    workers: list[str]
 
 
 @dataclass
@@ -44,8 +45,9 @@ class RouteTransferEngine(WeightTransferEngine[Membership, Update]):
         self._receiver = WeightReceiver(own.route, own.index, self.device)
         # The trainer sends tensors as transformers holds them, with experts stacked, for instance.
         # vLLM expects them as a checkpoint does. A model without weights knows the mapping.
+        spec = json_format.Parse(init_info.model, types_pb2.ModelSpec())
         with torch.device("meta"):
-            self._skeleton = AutoModelForCausalLM.from_config(load_config(init_info.model))
+            self._skeleton = language_model_class(spec).from_config(load_config(spec.name))
         self._receiver.manifest.check_fits(named_weights(self._skeleton))
 
     def start_weight_update(self) -> None:

@@ -1,0 +1,84 @@
+"""A prompt's images as they travel, and the processor that reads them. Nothing here needs torch."""
+
+import io
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from google.protobuf.message import DecodeError
+from PIL import Image, ImageOps
+from transformers import PROCESSOR_MAPPING, PreTrainedConfig
+
+from quartet.errors import InputError, summary
+from quartet.pretrained import load_config, source_of
+from quartet.v1 import types_pb2
+
+MOST_IMAGES = 64
+MOST_PIXELS = 1 << 26
+# Pillow would hand some others to outside programs.
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+
+
+def pack_images(files: Iterable[bytes]) -> bytes:
+    """Empty if there are none."""
+    return types_pb2.Images(files=files).SerializeToString()
+
+
+def open_images(packed: bytes) -> list[Image.Image]:
+    """Upright, and in RGB."""
+    try:
+        files = types_pb2.Images.FromString(packed).files
+        if len(files) > MOST_IMAGES:
+            raise InputError(f"a prompt may have {MOST_IMAGES} images, not {len(files)}")
+        images = [Image.open(io.BytesIO(file), formats=_FORMATS) for file in files]
+        if sum(image.width * image.height for image in images) > MOST_PIXELS:
+            raise InputError(f"a prompt's images may have {MOST_PIXELS:,} pixels together")
+        return [_on_white(ImageOps.exif_transpose(image)) for image in images]
+    except Image.UnidentifiedImageError:
+        raise InputError(f"an image is not one of {', '.join(_FORMATS)}") from None
+    except (DecodeError, OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise InputError(f"an image cannot be read: {summary(error)}") from error
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    """Merely dropping its transparency would turn a black drawing into a black square."""
+    paper = Image.new("RGBA", image.size, "white")
+    return Image.alpha_composite(paper, image.convert("RGBA")).convert("RGB")
+
+
+def image_token_of(config: PreTrainedConfig) -> int | None:
+    """The token in whose places a model puts an image's features, if it takes any."""
+    return getattr(config, "image_token_id", None) if hasattr(config, "vision_config") else None
+
+
+class Processor:
+    def __init__(self, name: str) -> None:
+        config = load_config(name)
+        if (token := image_token_of(config)) is None or type(config) not in PROCESSOR_MAPPING:
+            raise InputError(f"{name} is not a vision-language model, so it cannot be sent images")
+        self.token = token
+        # The video part needs torchvision, and is never used.
+        kind: Any = PROCESSOR_MAPPING[type(config)]
+        still: Any = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: 0})
+        absent = {"video_processor": False} if "video_processor" in kind.get_attributes() else {}
+        try:
+            # Every service must get the same pixels, with torchvision or without.
+            self._processor = still.from_pretrained(**source_of(name), backend="pil", **absent)
+        except Exception as error:
+            raise InputError(f"cannot load the processor of {name}: {summary(error)}") from error
+        tokenizer = self._processor.tokenizer
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        self.mark: str = self._processor.image_token  # what a chat template writes for an image
+        self.chat_template = self._processor.chat_template
+
+    def __call__(self, texts: Sequence[str], images: Sequence[Any], tensors: str = "np") -> Any:
+        """`images` has a list for each text, with an image for each of its marks."""
+        try:
+            return self._processor(
+                text=list(texts),
+                images=list(images),
+                add_special_tokens=False,
+                padding=True,
+                return_tensors=tensors,
+            )
+        except (ValueError, ZeroDivisionError) as error:
+            raise InputError(f"the model's processor refuses an image: {summary(error)}") from error

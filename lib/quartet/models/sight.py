@@ -1,0 +1,90 @@
+"""What a vision-language model needs besides token ids."""
+
+import io
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
+
+from quartet.batch import Batch
+from quartet.errors import InputError
+from quartet.images import Processor, open_images, pack_images
+from quartet.models.loading import text_part
+from quartet.v1 import types_pb2
+
+_TOKEN_TYPES = {"mm_token_type_ids", "token_type_ids"}
+_CARD_SIDE = 64
+
+
+def language_model_class(spec: types_pb2.ModelSpec) -> Any:
+    return AutoModelForImageTextToText if spec.sees else AutoModelForCausalLM
+
+
+def vision_parameters(model: PreTrainedModel) -> list[nn.Parameter]:
+    """The tower's and the projector's."""
+    text = set(map(id, text_part(model).parameters()))
+    return [parameter for parameter in model.base_model.parameters() if id(parameter) not in text]
+
+
+class Sight:
+    def __init__(self, model: PreTrainedModel, name: str) -> None:
+        self._model, self._processor = model.base_model, Processor(name)
+        self.token = self._processor.token
+        # As in Qwen's models, an image's tokens have positions in two dimensions.
+        self.bends_positions = hasattr(self._model, "get_rope_index")
+        file, size = io.BytesIO(), (_CARD_SIDE, _CARD_SIDE)
+        Image.effect_mandelbrot(size, (-2, -1, 1, 1), 50).save(file, "PNG")
+        # A test card, and the tokens that show it.
+        self.card = pack_images([file.getvalue()])
+        shown = self._process([self.card])
+        self.card_ids = np.array([1, *shown["input_ids"][0].tolist(), 1], np.int32)
+        self._types = _TOKEN_TYPES & set(shown)
+        # Others use these to let an image's tokens see each other.
+        self.is_causal = self.bends_positions or not self._types
+
+    @classmethod
+    def of(cls, model: PreTrainedModel, spec: types_pb2.ModelSpec) -> "Sight | None":
+        return cls(model, spec.name) if spec.sees else None
+
+    def _process(self, packed: Sequence[bytes]) -> Any:
+        images = list(map(open_images, packed))
+        return self._processor([self._processor.mark * len(own) for own in images], images, "pt")
+
+    def check(self, batch: Batch) -> None:
+        """The model itself would refuse a wrong count, but only in the middle of an update."""
+        seen = set()
+        for sequence, packed in enumerate(batch.shown):
+            span = batch.span(sequence)
+            ids, start = batch.token_ids[span][:-1], batch.mask[span].argmax()
+            if self.token in ids[start:]:
+                raise InputError("a sequence has an image token after its first target")
+            if (key := (np.count_nonzero(ids == self.token), packed)) not in seen:
+                seen.add(key)
+                self.check_prompt(ids, packed)
+
+    def check_prompt(self, ids: np.ndarray, packed: bytes) -> None:
+        needed = int((self._process([packed])["input_ids"] == self.token).sum()) if packed else 0
+        if (places := np.count_nonzero(ids == self.token)) != needed:
+            raise InputError(f"a sequence has {places} image tokens, but its images need {needed}")
+
+    def inputs(self, ids: Tensor, packed: Sequence[bytes]) -> dict[str, Tensor]:
+        """For `ids` of [rows, tokens], which show the images of `packed` in that order."""
+        if not any(packed):
+            return {}
+        found = self._process(list(filter(None, packed))).to(ids.device, self._model.dtype)
+        inputs = {key: found[key] for key in found.keys() - {"input_ids", "attention_mask"}}
+        return inputs | dict.fromkeys(self._types, (ids == self.token).long())
+
+    def shifts(self, ids: Tensor, inputs: dict[str, Tensor], positions: Tensor) -> Tensor:
+        """[axes, tokens]: what images add to the plain `positions` of sequences end to end."""
+        if not (self.bends_positions and inputs):
+            return torch.zeros_like(positions)[None]
+        places = torch.arange(len(ids), device=ids.device)
+        get_rope_index: Any = self._model.get_rope_index
+        in_row: Tensor = get_rope_index(ids[None], **inputs)[0][:, 0] - places
+        starts = torch.where(positions == 0, places, 0).cummax(0).values
+        return in_row - in_row[:, starts]

@@ -1,0 +1,80 @@
+"""A row's images, and their places in its text."""
+
+import base64
+import io
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from quartet.images import open_images, pack_images
+from quartet_coordinator.data.rows import IMAGE, BadRow, Row
+from quartet_coordinator.types import Messages
+
+_MOST_BYTES = 32 << 20
+
+
+def _png(image: Image.Image) -> bytes:
+    image.save(file := io.BytesIO(), "PNG", compress_level=1)
+    return file.getvalue()
+
+
+def _file(value: Any, folder: Path) -> bytes:
+    if isinstance(value, dict):
+        value = value.get("bytes") or value.get("path")
+    if isinstance(value, bytes):
+        return value
+    if not isinstance(value, str) or re.match(r"https?://", value):
+        raise BadRow(f"an image must be a path, a data: URI or a file's bytes, not {value!r:.60}")
+    try:
+        if value.startswith("data:"):
+            return base64.b64decode(value.partition(",")[2])
+        with (folder / value).open("rb") as file:
+            return file.read(_MOST_BYTES + 1)
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", error)
+        raise BadRow(f"cannot read the image {value:.100}: {cause}") from error
+
+
+def _shrunk(image: Image.Image, most_pixels: int) -> Image.Image:
+    scale = min(1, math.sqrt(most_pixels / (image.width * image.height)))
+    return image.resize((max(1, int(image.width * scale)), max(1, int(image.height * scale))))
+
+
+def images_of(row: Row, most_pixels: int | None) -> bytes:
+    """Packed. A path is taken from the folder of the row's file."""
+    found = row.get(row.source.images_key) if row.source.images_key else None
+    values = found if isinstance(found, list) else [found]
+    files = [_file(value, row.folder) for value in values if value not in (None, "")]
+    if sum(map(len, files)) > _MOST_BYTES:
+        raise BadRow(f"its images are over {_MOST_BYTES >> 20} MiB together")
+    if most_pixels:
+        files = [
+            _png(_shrunk(image, most_pixels)) if image.width * image.height > most_pixels else file
+            for file, image in zip(files, open_images(pack_images(files)), strict=True)
+        ]
+    return pack_images(files)
+
+
+def placed(texts: Sequence[str], count: int, first: int = 0) -> list[str]:
+    """With a mark for each image. If they have none, the images open the text `first`."""
+    marks = sum(text.count(IMAGE) for text in texts)
+    if marks not in (0, count):
+        raise BadRow(f"its text has {marks} places for images, but data.images_key gives {count}")
+    return [IMAGE * (count - marks) * (at == first) + text for at, text in enumerate(texts)]
+
+
+def in_parts(messages: Messages, count: int) -> list[dict[str, Any]]:
+    """As a vision-language model's chat template takes them."""
+    first = next((at for at, message in enumerate(messages) if message["role"] == "user"), 0)
+    texts = placed([message["content"] for message in messages], count, first)
+
+    def parts(text: str) -> list[dict[str, str]]:
+        pieces = filter(None, re.split(f"({IMAGE})", text))
+        found = [{"type": "image"} if p == IMAGE else {"type": "text", "text": p} for p in pieces]
+        return found or [{"type": "text", "text": ""}]
+
+    return [{**m, "content": parts(text)} for m, text in zip(messages, texts, strict=True)]
