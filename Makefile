@@ -34,6 +34,11 @@ $(BIN)/uv:
 		$(UV_PIP) --python .venv-trl --requirement - --requirement benchmarks/peers/requirements.txt
 	@touch $@
 
+# Only its functions are called, so it needs none of its dependencies.
+.venv-openrlhf/installed: | $(BIN)/uv
+	$(UV_PIP) --python .venv --no-deps --target .venv-openrlhf openrlhf==0.11.0
+	@touch $@
+
 bench: install .venv-trl/installed
 	$(BIN)/python -m benchmarks $(ARGS)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.offline)
@@ -53,7 +58,7 @@ test: install
 test-deploy: install
 	$(PYTEST) -m deploy
 
-test-slow: install .venv-trl/installed
+test-slow: install .venv-trl/installed .venv-openrlhf/installed
 	$(PYTEST) -m 'slow and not vllm'
 
 # As root, in a mount namespace of its own for the disks that it fills.

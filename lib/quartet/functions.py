@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from quartet.dialects import dialects
 from quartet.errors import InputError, summary
 from quartet.v1 import types_pb2
 
@@ -43,6 +44,8 @@ class FunctionFile:
         name = f"quartet_user_{self.sha256[:16]}"
         if name not in sys.modules:
             sys.path.append(str(self.path.parent))
+            for dialect in dialects():
+                dialect.before_import()
             module = sys.modules[name] = types.ModuleType(name)
             module.__file__ = str(self.path)
             try:
@@ -53,6 +56,8 @@ class FunctionFile:
         function: Callable[..., Any] | None = getattr(sys.modules[name], self.name, None)
         if not callable(function):
             raise InputError(f"{self.path} has no function {self.name}")
+        for dialect in dialects():
+            function = dialect.function(function, self.name)
         return function
 
     def describe(self, error: BaseException) -> str:

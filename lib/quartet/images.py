@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from google.protobuf.message import DecodeError
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 from transformers import PROCESSOR_MAPPING, PreTrainedConfig
 
 from quartet.errors import InputError, summary
@@ -33,7 +33,7 @@ def open_images(packed: bytes) -> list[Image.Image]:
         if sum(image.width * image.height for image in images) > MOST_PIXELS:
             raise InputError(f"a prompt's images may have {MOST_PIXELS:,} pixels together")
         return [_on_white(ImageOps.exif_transpose(image)) for image in images]
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise InputError(f"an image is not one of {', '.join(_FORMATS)}") from None
     except (DecodeError, OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise InputError(f"an image cannot be read: {summary(error)}") from error

@@ -6,6 +6,7 @@ from typing import Any, cast
 
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
+from quartet.dialects import dialects
 from quartet.errors import InputError, summary
 
 
@@ -18,7 +19,7 @@ def source_of(name: str) -> dict[str, Any]:
 
 def load_config(name: str) -> PreTrainedConfig:
     try:
-        return cast(PreTrainedConfig, AutoConfig.from_pretrained(**source_of(name)))
+        config = cast(PreTrainedConfig, AutoConfig.from_pretrained(**source_of(name)))
     except Exception as error:
         if os.path.exists(f"{name}/adapter_config.json"):  # noqa: PTH110
             raise InputError(
@@ -27,6 +28,9 @@ def load_config(name: str) -> PreTrainedConfig:
         raise InputError(
             f"cannot load the model {name}; it should be a folder or a hub id ({summary(error)})"
         ) from error
+    for dialect in dialects():
+        dialect.amend_config(config)
+    return config
 
 
 def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
@@ -55,6 +59,12 @@ def context_length(config: PreTrainedConfig) -> int | None:
 def is_a(config: PreTrainedConfig, task: str) -> bool:
     """Whether the model was saved as a `...ForTask` class."""
     return any(kind.endswith(f"For{task}") for kind in config.architectures or ())
+
+
+def score_moments(config: PreTrainedConfig, output: int, *, raw: bool) -> tuple[float, float]:
+    """What is taken from a reward model's output, and what that is then divided by."""
+    offsets, scales = (getattr(config, f"reward_{key}", None) for key in ("offsets", "scales"))
+    return (0, 1) if raw else (offsets[output] if offsets else 0, scales[output] if scales else 1)
 
 
 def opening_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from transformers import AutoProcessor
 
 from quartet.batch import Batch, image_columns
 from quartet.errors import InputError
@@ -256,7 +257,11 @@ def test_a_bad_image_is_refused_with_its_line(read, row, data, message):
 @pytest.mark.slow
 def test_a_real_model_names_what_it_sees_and_is_trained(tmp_path):
     rows = [row | {"prompt": "What colour is this? Answer in one word."} for row in colours(1)]
-    run = Run(tmp_path, "HuggingFaceTB/SmolVLM-256M-Instruct", rows=rows).train(
+    name, folder = "HuggingFaceTB/SmolVLM-256M-Instruct", tmp_path / "start"
+    vision.load(name).save_pretrained(folder)
+    # One tile in place of 17.
+    AutoProcessor.from_pretrained(name, do_image_splitting=False).save_pretrained(folder)
+    run = Run(tmp_path, str(folder), rows=rows).train(
         "data.images_key=images",
         "model.freeze_vision=true",
         "rollout={prompts_per_step=1, samples_per_prompt=4, max_new_tokens=4}",

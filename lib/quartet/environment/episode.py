@@ -4,6 +4,7 @@ import asyncio
 import math
 import random
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, SupportsFloat
 
 from quartet.environment.tools import Tool, answer_call
@@ -24,17 +25,36 @@ def _finite(value: object, what: str) -> float:
     return float(value)
 
 
+@dataclass(frozen=True)
+class Completion:
+    text: str  # without any end token
+    token_ids: list[int]
+    logprobs: list[float]
+    stopped: bool  # and did not reach its limit
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The run's settings for the model that is trained."""
+
+    name: str
+    max_tokens: int  # in a chat
+    max_new_tokens: int
+    temperature: float
+    top_p: float
+
+
 class _Agent:
     def __init__(self, number: int, role: str | None, *, train: bool) -> None:
         self.role = str(role or ("agent" if number == 0 else f"agent-{number + 1}"))
         self.reward: float | None = None
-        self._number, self._train = number, train
+        self._number, self.train = number, train
         self._turn_rewards: list[float | None] = []
 
     def _outcome(self) -> dict[str, Any]:
         reward = None if self.reward is None else _finite(self.reward, f"{self.role}'s reward")
         turns = self._turn_rewards if isinstance(self, Chat) else None
-        return {"role": self.role, "train": self._train, "reward": reward, "turn_rewards": turns}
+        return {"role": self.role, "train": self.train, "reward": reward, "turn_rewards": turns}
 
 
 class Endpoint(_Agent):
@@ -95,6 +115,23 @@ class Chat(_Agent):
                     return str(reply["message"]["content"])
                 new = await asyncio.gather(*(answer_call(own, self._tools) for own in calls))
 
+    async def complete(
+        self, token_ids: Sequence[int], *, max_new_tokens: int, stop: Sequence[str] = ()
+    ) -> Completion:
+        """In place of `send`: add these tokens, with no template, and let the model go on."""
+        async with self._turn:
+            reply = await self._episode._ask(
+                "completion",
+                agent=self._number,
+                turn=len(self._turn_rewards),
+                model=self._model,
+                token_ids=list(map(int, token_ids)),
+                max_new_tokens=int(max_new_tokens),
+                stop=list(map(str, stop)),
+            )
+            self._turn_rewards.append(None)
+            return Completion(**reply)
+
     def _opened(self, message: str | Sequence[Message]) -> list[Message]:
         """The row's prompt comes with any turns that the row has before it."""
         is_prompt = message == self._episode.prompt
@@ -121,6 +158,8 @@ class Episode:
     def __init__(self, start: Mapping[str, Any], ask: Ask) -> None:
         self.prompt: str = start["prompt"]  # of a conversation, the last user turn
         self.messages: list[Message] = start["messages"] or _as_messages(self.prompt)
+        self.rendered: str = start["rendered"]  # as the policy would see it
+        self.policy = Policy(**start["policy"])
         self.label: Any = start["label"]
         self.held_out: bool = start["held_out"]
         self.random = random.Random(start["seed"])  # alike in all of a group's episodes

@@ -1,6 +1,7 @@
 """Loading a transformers model strictly, with dropout off."""
 
 import logging
+import re
 from collections.abc import Mapping
 from typing import Any, cast
 
@@ -11,7 +12,7 @@ from transformers.activations import NewGELUActivation
 
 from quartet.errors import InputError, lacks_memory, summary
 from quartet.models.device import dtype_for
-from quartet.pretrained import source_of
+from quartet.pretrained import load_config, source_of
 from quartet.v1 import types_pb2
 
 log = logging.getLogger(__name__)
@@ -27,13 +28,17 @@ def from_pretrained(
 
     With `new_head`, which is settings for its config, weights outside its layers may be missing.
     """
+    config = load_config(name)
+    if head := vars(config).pop("stored_head", None):
+        config.update(dict(new_head))
+        options |= {"config": config, "key_mapping": {rf"^{re.escape(head)}\.": "score."}}
     try:
         model, report = auto_class.from_pretrained(
             **source_of(name),
             output_loading_info=True,
             # By default it would fetch kernels from the hub, and run them.
             use_kernels=False,
-            **new_head,
+            **({} if head else new_head),
             **options,
         )
     except Exception as error:
@@ -46,6 +51,9 @@ def from_pretrained(
             f"{name} has no weights for {', '.join(missing[:4])}, which a "
             f"{type(model).__name__} needs; they would start at random"
         )
+    if head:
+        # Or an export would get the old name back.
+        model._weight_conversions = None
     for module in list(model.modules()):
         for key, child in module.named_children():
             if isinstance(child, NewGELUActivation):

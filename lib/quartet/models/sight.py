@@ -17,7 +17,8 @@ from quartet.models.loading import text_part
 from quartet.v1 import types_pb2
 
 _TOKEN_TYPES = {"mm_token_type_ids", "token_type_ids"}
-_CARD_SIDE = 64
+# Flat, since some processors cut an image into tiles after scaling up its longer side.
+_CARD_SIZE = (96, 24)
 
 
 def language_model_class(spec: types_pb2.ModelSpec) -> Any:
@@ -36,8 +37,7 @@ class Sight:
         self.token = self._processor.token
         # As in Qwen's models, an image's tokens have positions in two dimensions.
         self.bends_positions = hasattr(self._model, "get_rope_index")
-        file, size = io.BytesIO(), (_CARD_SIDE, _CARD_SIDE)
-        Image.effect_mandelbrot(size, (-2, -1, 1, 1), 50).save(file, "PNG")
+        Image.effect_mandelbrot(_CARD_SIZE, (-2, -1, 1, 1), 50).save(file := io.BytesIO(), "PNG")
         # A test card, and the tokens that show it.
         self.card = pack_images([file.getvalue()])
         shown = self._process([self.card])

@@ -67,8 +67,8 @@ class Sample(_message.Message):
     label_json: _builtins.str
     """The row's label as JSON; `null` if it has none."""
     rendered_prompt: _builtins.str
-    """The prompt as the policy saw it, special tokens included. This and rendered_response are sent
-    only to a custom service.
+    """The prompt as the policy saw it, special tokens included. This and rendered_response are
+    empty if no policy wrote the response, or if all the run's scorers are rules and judges.
     """
     rendered_response: _builtins.str
     """The response as the policy wrote it, its end token included."""

@@ -250,6 +250,7 @@ class ModelSpec(_message.Message):
     FOUR_BIT_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
     SEES_FIELD_NUMBER: _builtins.int
+    RAW_SCORES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """A hub id, with `@REVISION` if not the newest, or a folder on the service's host."""
     precision: Global___Precision.ValueType
@@ -260,6 +261,8 @@ class ModelSpec(_message.Message):
     """Keep the blocks' linear layers as 4-bit NormalFloat."""
     sees: _builtins.bool
     """Load a vision-language model whole, with its processor. Otherwise only its text part is loaded."""
+    raw_scores: _builtins.bool
+    """Of a reward model, leave out the offset and the scale that its config gives."""
     @_builtins.property
     def adapter(self) -> Global___Adapter:
         """If set, it alone is trained, and it alone travels from a trainer to replicas."""
@@ -273,10 +276,11 @@ class ModelSpec(_message.Message):
         four_bit: _builtins.bool = ...,
         adapter: Global___Adapter | None = ...,
         sees: _builtins.bool = ...,
+        raw_scores: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "fingerprint", b"fingerprint", "four_bit", b"four_bit", "name", b"name", "precision", b"precision", "sees", b"sees"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "fingerprint", b"fingerprint", "four_bit", b"four_bit", "name", b"name", "precision", b"precision", "raw_scores", b"raw_scores", "sees", b"sees"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

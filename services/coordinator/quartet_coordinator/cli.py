@@ -1,19 +1,18 @@
 """The `quartet` command. Each subcommand imports what it needs, so that --help is quick."""
 
 import asyncio
-import contextlib
 import enum
 import json
 import os
 import sys
-from collections.abc import Iterator
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from quartet.errors import InputError, QuartetError
-from quartet_coordinator.terminal import say
+from quartet.errors import InputError
+from quartet_coordinator.commands.frame import keep_torch_out, reporting
 
 app = typer.Typer(
     help="Train language models from feedback.",
@@ -41,47 +40,14 @@ class Role(enum.StrEnum):
     reward = enum.auto()
 
 
-@contextlib.contextmanager
-def _reporting(after_interruption: str = "") -> Iterator[None]:
-    # gRPC would print each failed handshake, beside the error that explains it.
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    # A model may write characters that the terminal's encoding lacks.
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    try:
-        yield
-    except QuartetError as error:
-        say(f"error: {error}", sys.stderr)
-        raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
-    except KeyboardInterrupt:
-        say(f"Interrupted. {after_interruption}".strip(), sys.stderr)
-        raise typer.Exit(1) from None
-
-
-def _keep_torch_out() -> None:
-    """transformers imports torch if it can, which costs seconds and is of no use here."""
-    import logging
-
-    sys.modules["torch"] = None  # type: ignore[assignment]
-    logging.disable(logging.WARNING)
-    import transformers
-
-    # It remembers this answer. SciPy would trip over the entry.
-    transformers.is_torch_available()
-    del sys.modules["torch"]
-    logging.disable(logging.NOTSET)
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-
-
 @app.command()
 def init(
     folder: Annotated[Path, typer.Argument(help="Where to.", metavar="DIR")] = Path(),
     algorithm: Annotated[str, typer.Option(help="Such as sft, dpo or ppo.")] = "grpo",
 ) -> None:
     """Write a config that runs on this machine, with a few rows of data to replace."""
-    with _reporting():
-        _keep_torch_out()
+    with reporting():
+        keep_torch_out()
         from quartet_coordinator.commands.init import init
 
         init(folder, algorithm)
@@ -100,8 +66,8 @@ def train(
     ] = None,
 ) -> None:
     """Train a model, or resume the run in its folder."""
-    with _reporting("The same command resumes from the last checkpoint."):
-        _keep_torch_out()
+    with reporting("The same command resumes from the last checkpoint."):
+        keep_torch_out()
         from quartet_coordinator.commands.train import train
         from quartet_coordinator.config.stages import load_stages, select_stages
 
@@ -131,8 +97,8 @@ def plan(
     ] = None,
 ) -> None:
     """Show the memory, layout and speed that a run would have. It reads no weights."""
-    with _reporting():
-        _keep_torch_out()
+    with reporting():
+        keep_torch_out()
         from quartet_coordinator.commands.plan import plan
         from quartet_coordinator.config.stages import load_stages
 
@@ -162,8 +128,8 @@ def generate(
     temperature: Temperature = None,
 ) -> None:
     """Write each row with a `response`, one JSON line for each sample."""
-    with _reporting("The same command goes on from there."):
-        _keep_torch_out()
+    with reporting("The same command goes on from there."):
+        keep_torch_out()
         from quartet_coordinator.commands.generate import generate
 
         options = {"samples": samples, "max_new_tokens": max_new_tokens, "temperature": temperature}
@@ -181,8 +147,8 @@ def score(
     label: Annotated[str | None, typer.Option(help="The model's class or head.")] = None,
 ) -> None:
     """Write each row with the `score` of its response."""
-    with _reporting("The same command goes on from there."):
-        _keep_torch_out()
+    with reporting("The same command goes on from there."):
+        keep_torch_out()
         from quartet_coordinator.commands.score import score
 
         score(model, data, out, label, overrides or [])
@@ -196,8 +162,8 @@ def chat(
     temperature: Temperature = None,
 ) -> None:
     """Talk to a model."""
-    with _reporting():
-        _keep_torch_out()
+    with reporting():
+        keep_torch_out()
         from quartet_coordinator.commands.chat import chat
 
         chat(model, _sampling(overrides, max_new_tokens=max_new_tokens, temperature=temperature))
@@ -215,8 +181,8 @@ def export(
     best: Annotated[bool, typer.Option("--best", help="The one that was evaluated best.")] = False,
 ) -> None:
     """Write a checkpoint as a folder that transformers loads."""
-    with _reporting():
-        _keep_torch_out()
+    with reporting():
+        keep_torch_out()
         from quartet_coordinator.commands.export import export
 
         export(run, out, step, adapter, best=best)
@@ -262,8 +228,8 @@ def evaluate(
     ] = None,
 ) -> None:
     """Grade a model on a benchmark, with a confidence interval for each figure."""
-    with _reporting():
-        _keep_torch_out()
+    with reporting():
+        keep_torch_out()
         from quartet_coordinator.commands.evaluate import Request, evaluate
 
         overrides = list(arguments or [])
@@ -293,8 +259,8 @@ def compare(
     tolerance: Annotated[float, typer.Option(help="How far it may fall.", min=0)] = 0,
 ) -> None:
     """Compare two evaluations prompt by prompt, as a release gate if you like."""
-    with _reporting():
-        _keep_torch_out()
+    with reporting():
+        keep_torch_out()
         from quartet_coordinator.commands.compare import compare
 
         compare(before, after, gate or [], tolerance)
@@ -309,8 +275,8 @@ def report(
     follow: Annotated[bool, typer.Option("--follow", help="Keep it up with a live run.")] = False,
 ) -> None:
     """Write one HTML page with a run's verdict, alerts, curves and transcripts."""
-    with _reporting():
-        _keep_torch_out()
+    with reporting():
+        keep_torch_out()
         from quartet_coordinator.commands.report import report
 
         report(runs, out, follow=follow)
@@ -342,7 +308,7 @@ def status(
     ] = None,
 ) -> None:
     """Show each replica of a live run, and its bottleneck."""
-    with _reporting():
+    with reporting():
         from quartet_coordinator.commands.status import show_status
 
         asyncio.run(show_status(run, every))
@@ -357,7 +323,7 @@ def join(
     address: Annotated[str, typer.Argument(metavar="HOST:PORT")],
 ) -> None:
     """Add a running service to a live run, as a further replica."""
-    with _reporting():
+    with reporting():
         from quartet_coordinator.commands.replicas import join
 
         asyncio.run(join(run, role, address))
@@ -369,7 +335,7 @@ def leave(
     address: Annotated[str, typer.Argument(metavar="HOST:PORT")],
 ) -> None:
     """Take a replica out of a live run, once it has finished its work."""
-    with _reporting():
+    with reporting():
         from quartet_coordinator.commands.replicas import leave
 
         asyncio.run(leave(run, address))
@@ -387,8 +353,8 @@ def doctor(
     ] = None,
 ) -> None:
     """Check this machine and the links to services, and say how to fix what is wrong."""
-    with _reporting():
-        _keep_torch_out()
+    with reporting():
+        keep_torch_out()
         from quartet_coordinator.commands.doctor import doctor
         from quartet_coordinator.config.stages import load_stages
 
@@ -399,7 +365,7 @@ def doctor(
 @app.command()
 def certs(folder: Annotated[Path, typer.Argument(help="Where to.", metavar="DIR")]) -> None:
     """Make a token and certificates for mutual TLS, unless DIR has them."""
-    with _reporting():
+    with reporting():
         from quartet_coordinator.commands.certs import make_certs
 
         make_certs(folder)
@@ -408,7 +374,7 @@ def certs(folder: Annotated[Path, typer.Argument(help="Where to.", metavar="DIR"
 @app.command()
 def health(address: Annotated[str, typer.Argument(metavar="HOST:PORT")]) -> None:
     """Exit with status 0 if the service is serving."""
-    with _reporting():
+    with reporting():
         from quartet.rpc.peer import check_health
 
         asyncio.run(check_health("Quartet", address))
@@ -426,7 +392,7 @@ def check_reward(
     timeout: Annotated[float, typer.Option(help="Seconds for one call.")] = 60,
 ) -> None:
     """Test your own reward service against the contract."""
-    with _reporting():
+    with reporting():
         from quartet_coordinator.commands.check_reward import check_reward
         from quartet_coordinator.config.load import load_reward
 
@@ -439,3 +405,7 @@ def check_reward(
             | {"token_env": token_env, "ca_file": ca_file, "certs": certs, "plaintext": plaintext}
         )
         asyncio.run(check_reward(reward, prompt, value))
+
+
+for entry in entry_points(group="quartet.commands"):
+    app.command(entry.name)(entry.load())

@@ -10,11 +10,12 @@ from quartet_coordinator.config.schema import Train
 
 def rate_share(train: Train, step: int, steps: int) -> float:
     """The share of the learning rate at `step`, from 1 to `steps`."""
-    if step <= train.warmup_steps:
-        return step / train.warmup_steps
+    warmup = max(train.warmup_steps, math.ceil(train.warmup_share * steps))
+    if step <= warmup:
+        return step / warmup
     if train.schedule == "constant":
         return 1.0
-    done = (step - train.warmup_steps - 1) / max(1, steps - train.warmup_steps - 1)
+    done = (step - warmup - 1) / max(1, steps - warmup - 1)
     left = 1 - done if train.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
     return train.final_rate_share + (1 - train.final_rate_share) * left
 

@@ -50,12 +50,15 @@ def by_turn(estimate: Estimator, experience: Experience, episodes: Sequence[Epis
     return Estimate(advantages)
 
 
-def whiten_by_role(advantages: Floats, episodes: Sequence[Episode], lengths: Offsets) -> Floats:
+def whiten_by_role(
+    advantages: Floats, episodes: Sequence[Episode], lengths: Offsets, *, scale: bool = True
+) -> Floats:
     """Each role of each environment has a baseline and a scale of its own."""
     ids: dict[object, int] = {}
     roles = (e.dialogue and (e.dialogue.environment, e.dialogue.role) for e in episodes)
     owners = np.repeat(np.array([ids.setdefault(r, len(ids)) for r in roles], np.int32), lengths)
     whitened = np.empty_like(advantages)
     for role in ids.values():
-        whitened[owners == role] = whiten(advantages[owners == role].astype(np.float64))
+        own = advantages[owners == role].astype(np.float64)
+        whitened[owners == role] = whiten(own) if scale else own - own.mean()
     return whitened

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from pydantic import BaseModel
@@ -9,7 +10,7 @@ from pydantic import BaseModel
 from quartet.batch import Floats
 from quartet.errors import QuartetError
 from quartet_coordinator.algorithms import ALGORITHMS
-from quartet_coordinator.algorithms.base import Experience
+from quartet_coordinator.algorithms.base import Estimate, Experience
 from quartet_coordinator.algorithms.custom import users_estimator
 from quartet_coordinator.batching import EpisodeBatch
 from quartet_coordinator.clients.trainer import TrainerClient
@@ -56,49 +57,25 @@ class Learner:
 
     async def update(self, episodes: Sequence[Episode], step: int, steps: int) -> Metrics:
         train, coef = self._train, self.state.kl_coef
-        batch = EpisodeBatch(episodes)
-        if base_is_reference(self._config):
-            temperature = self._config.rollout.temperature
-            parts = batch.split(
-                await self._policy.forward(batch, temperature, without_adapter=True)
-            )
-            episodes = [
-                replace(e, reference_logprobs=p) for e, p in zip(episodes, parts, strict=True)
-            ]
-            batch = EpisodeBatch(episodes)
-        experience, metrics = await self._experience(batch)
-        estimate = self._credit(self._estimate, experience, episodes)
-        advantages = estimate.advantages
-        if train.whiten_advantages:
-            advantages = whiten_by_role(advantages, episodes, experience.lengths)
-
+        batch = await self._with_reference(EpisodeBatch(episodes))
+        estimate, values, metrics = await self.estimate(batch)
         share = rate_share(train, step, steps)
-        updates = Updates(self._config, step, share)
-        jobs: list[Callable[[], Coroutine[None, None, Metrics]]] = []
+        updates, jobs = Updates(self._config, step, share), []
         if step > train.critic_warmup:
-            columns = {"advantages": batch.split(advantages)}
+            columns = {"advantages": batch.split(estimate.advantages)}
             if coef and train.kl_in == "loss":
                 self._loss.kl_coef = coef
-                columns["reference_logprobs"] = _present([e.reference_logprobs for e in episodes])
+                columns["reference_logprobs"] = _present(
+                    [e.reference_logprobs for e in batch.episodes]
+                )
             jobs.append(
-                lambda: updates.of_policy(self._policy, batch.adding(**columns), self._loss)
+                partial(updates.of_policy, self._policy, batch.adding(**columns), self._loss)
             )
-        if (
-            (critic := self._critic)
-            and estimate.returns is not None
-            and experience.values is not None
-        ):
-            targets = batch.adding(
-                returns=batch.split(estimate.returns), old_values=batch.split(experience.values)
-            )
-            jobs.append(lambda: updates.of_critic(critic, targets))
-        # On shared devices they would only take turns, with both their peaks of memory.
-        apart = critic and not any(d in self._policy.loaded.devices for d in critic.loaded.devices)
-        for part in (
-            await together(job() for job in jobs) if apart else [await job() for job in jobs]
-        ):
+        if self._critic and estimate.returns is not None and values is not None:
+            columns = {"returns": batch.split(estimate.returns), "old_values": batch.split(values)}
+            jobs.append(partial(updates.of_critic, self._critic, batch.adding(**columns)))
+        for part in await self._run(jobs):
             metrics |= part
-
         metrics["learning_rate"] = share * train.learning_rate
         if "kl" in metrics:
             metrics["kl_coef"] = coef
@@ -107,6 +84,34 @@ class Learner:
         metrics["staleness/max"] = step - 1 - oldest_version(episodes, step - 1)
         self._check(metrics)
         return metrics
+
+    async def estimate(self, batch: EpisodeBatch) -> tuple[Estimate, Floats | None, Metrics]:
+        """With the critic's values."""
+        experience, metrics = await self._experience(batch)
+        estimate = self._credit(self._estimate, experience, batch.episodes)
+        if how := self._train.whiten_advantages:
+            advantages = whiten_by_role(
+                estimate.advantages, batch.episodes, experience.lengths, scale=how != "centre"
+            )
+            estimate = replace(estimate, advantages=advantages)
+        return estimate, experience.values, metrics
+
+    async def _with_reference(self, batch: EpisodeBatch) -> EpisodeBatch:
+        if not base_is_reference(self._config):
+            return batch
+        temperature = self._config.rollout.temperature
+        parts = batch.split(await self._policy.forward(batch, temperature, without_adapter=True))
+        pairs = zip(batch.episodes, parts, strict=True)
+        return EpisodeBatch([replace(episode, reference_logprobs=own) for episode, own in pairs])
+
+    async def _run(
+        self, jobs: Sequence[Callable[[], Coroutine[None, None, Metrics]]]
+    ) -> list[Metrics]:
+        """On shared devices they would only take turns, with both their peaks of memory."""
+        devices = self._policy.loaded.devices
+        if self._critic and not any(own in devices for own in self._critic.loaded.devices):
+            return await together(job() for job in jobs)
+        return [await job() for job in jobs]
 
     async def _experience(self, batch: EpisodeBatch) -> tuple[Experience, Metrics]:
         episodes, train, metrics = batch.episodes, self._train, {}

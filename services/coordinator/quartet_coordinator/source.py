@@ -56,7 +56,10 @@ class Round:
 
 
 def keeps(rollout: Rollout, group: Sequence[Episode]) -> bool:
-    rewards = [episode.score.reward for episode in group]
+    key, scores = rollout.filter_by, [episode.score for episode in group]
+    if key and (lacking := next((own for own in scores if key not in own.details), None)):
+        raise QuartetError(f"rollout.filter_by must be one of {', '.join(lacking.details)}")
+    rewards = [score.details[key] if key else score.reward for score in scores]
     if rollout.filter == "range":
         return rollout.filter_range[0] < fmean(rewards) < rollout.filter_range[1]
     return rollout.filter == "none" or len(set(rewards)) > 1

@@ -8,7 +8,7 @@ from transformers import AutoModelForSequenceClassification
 from quartet.errors import InputError
 from quartet.models.device import local_device
 from quartet.models.loading import load_model
-from quartet.pretrained import context_length, is_a, load_config, load_tokenizer
+from quartet.pretrained import context_length, is_a, load_config, load_tokenizer, score_moments
 from quartet.rpc.worker import Worker
 from quartet.v1 import reward_pb2
 from quartet_reward.batches import batches_by_length, padded
@@ -29,6 +29,8 @@ class ModelScorer(Frozen):
         if (spec.label or len(classes) > 1) and spec.label not in classes:
             raise InputError(f"`label` for {spec.model.name} must be one of {', '.join(classes)}")
         self._class = classes.get(spec.label)
+        self._moments = score_moments(config, self._class or 0, raw=spec.model.raw_scores)
+        self.reads_policy_text = getattr(config, "reads_policy_text", False)
         self._independent = (
             config.num_labels == 1 or config.problem_type == "multi_label_classification"
         )
@@ -51,6 +53,10 @@ class ModelScorer(Frozen):
 
     def _encode(self, sample: reward_pb2.Sample) -> tuple[list[int], bool]:
         text, special = self._text(sample), not self._tokenizer.chat_template
+        if self.reads_policy_text:
+            end = self._tokenizer.eos_token or ""
+            ended = text.rstrip("\n").removesuffix(end) + end
+            text, special = sample.rendered_prompt + sample.rendered_response or ended, False
         ids = self._tokenizer.encode(text, add_special_tokens=special, verbose=False)
         if len(ids) <= self._limit:
             return ids, False
@@ -75,8 +81,8 @@ class ModelScorer(Frozen):
         logits = self._model(**padded(rows, filler, self._model.device)).logits.float()
         if self._class is not None and self._model.config.problem_type != "regression":
             logits = logits.sigmoid() if self._independent else logits.softmax(-1)
-        output, offsets = self._class or 0, getattr(self._model.config, "reward_offsets", None)
-        rewards: list[float] = (logits[:, output] - (offsets[output] if offsets else 0)).tolist()
+        offset, scale = self._moments
+        rewards: list[float] = ((logits[:, self._class or 0] - offset) / scale).tolist()
         return rewards
 
 

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import json
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, SupportsFloat
@@ -18,6 +18,12 @@ from quartet_reward.scorer import Failure, Score, conversation
 log = logging.getLogger(__name__)
 
 _THREADS = 32
+# What a function also gets, if it has a parameter of that name.
+_EXTRAS: dict[str, Callable[[reward_pb2.Sample], object]] = {
+    "messages": conversation,
+    "rendered_prompt": lambda sample: sample.rendered_prompt or sample.prompt,
+    "rendered_response": lambda sample: sample.rendered_response or sample.response,
+}
 
 
 class FunctionScorer:
@@ -25,9 +31,9 @@ class FunctionScorer:
         self._file = file
         function = file.load()
         signature = inspect.signature(function)
-        self._takes_messages = "messages" in signature.parameters
+        self._extras = _EXTRAS.keys() & signature.parameters.keys()
         try:
-            signature.bind("", "", None, **({"messages": []} if self._takes_messages else {}))
+            signature.bind("", "", None, **dict.fromkeys(self._extras))
         except TypeError as error:
             raise InputError(
                 f"{file.name} in {file.path} must take (prompt, response, label): {error}"
@@ -41,7 +47,7 @@ class FunctionScorer:
 
     async def _score(self, sample: reward_pb2.Sample) -> Score | Failure:
         label = json.loads(sample.label_json or "null")
-        extra = {"messages": conversation(sample)} if self._takes_messages else {}
+        extra = {name: _EXTRAS[name](sample) for name in self._extras}
         call = partial(self._function, sample.prompt, sample.response, label, **extra)
         try:
             async with self._queue.turn():

@@ -14,7 +14,7 @@ from quartet.models.decoder import Decoder
 from quartet.models.device import dtype_for
 from quartet.models.packing import MicroBatch
 from quartet.models.sight import Sight, language_model_class
-from quartet.pretrained import is_a, load_config
+from quartet.pretrained import is_a, load_config, score_moments
 from quartet.v1 import trainer_pb2 as pb
 from quartet_trainer.stored import StoredModel
 
@@ -58,17 +58,20 @@ def stored_model(request: pb.TrainerServiceLoadRequest, device: torch.device) ->
 
 
 @torch.no_grad()
-def _value_head(model: PreTrainedModel, has_head: bool) -> nn.Linear:
-    """A reward model's with its offset, or for a language model a new one at zero."""
+def _value_head(model: PreTrainedModel, has_head: bool, *, raw: bool) -> nn.Linear:
+    """A reward model's with its offset and scale, or for a language model a new one at zero."""
     head = _head_of(model) if has_head else model.get_output_embeddings()
     if has_head and head.out_features != 1:
         raise InputError(f"{model.name_or_path} is not a causal reward model with a single output")
     value = nn.Linear(head.in_features, 1, device=model.device, dtype=model.dtype)
     # From zero, the first advantages are the returns, with no noise from an untrained head.
     value.weight.copy_(head.weight) if has_head else value.weight.zero_()
-    value.bias.fill_(-sum(getattr(model.config, "reward_offsets", ())))
+    offset, scale = score_moments(model.config, 0, raw=raw)
+    value.bias.fill_(-offset)
     if has_head and head.bias is not None:
         value.bias.add_(head.bias)
+    value.weight.div_(scale)
+    value.bias.div_(scale)
     return value
 
 
@@ -86,7 +89,11 @@ class Critic(nn.Module):
         """`model` is of `stored_model`'s class. One that already has such a head keeps it."""
         super().__init__()
         has_head, values = is_a(model.config, _task(request)), request.head == pb.HEAD_VALUE
-        head = _value_head(model, has_head) if values else _head_of(model)
+        head = (
+            _value_head(model, has_head, raw=request.model.raw_scores)
+            if values
+            else _head_of(model)
+        )
         if not (values or has_head):
             _start_head(head, request.seed)
         self.model = cast(PreTrainedModel, model.base_model) if values else model

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from tokenizers import processors
-from transformers.utils import cached_file
+from transformers.utils.hub import cached_file
 
 from quartet.errors import InputError, QuartetError
 from quartet.files import sync_folder
@@ -66,6 +66,8 @@ def _write_settings(model: Any, tokenizer: Any, request: pb.ExportRequest) -> No
         config.step_separator = request.step_separator
     else:
         config.problem_type = "regression"
+        for outdated in ("reward_scales", "reads_policy_text"):
+            vars(config).pop(outdated, None)
         config.reward_offsets = list(request.reward_offsets) or [0.0] * len(loaded.outputs)
         _give_padding(config.get_text_config(), tokenizer)
     config.architectures = [type(model).__name__]

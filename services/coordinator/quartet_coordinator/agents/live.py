@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from quartet.environment.episode import LimitReached
+from quartet.batch import Ints
+from quartet.environment.episode import POLICY, LimitReached
 from quartet_coordinator.agents.cast import LocalModel, Model, NoAnswer
 from quartet_coordinator.agents.conversation import Conversation, Turn
 from quartet_coordinator.agents.template import Message, Schemas
@@ -21,10 +22,11 @@ from quartet_coordinator.clients.scoring import Scorers
 from quartet_coordinator.config.agents import Environment
 from quartet_coordinator.data.rows import BadRow, as_messages
 from quartet_coordinator.data.schedule import seeds
-from quartet_coordinator.types import Attempt
+from quartet_coordinator.types import Attempt, Trajectory
 
 # No tokenizer comes near this, so longer text is over the limit without being tokenised.
 _MOST_CHARACTERS_PER_TOKEN = 64
+_MOST_STOP_STRINGS = 4
 _SURROGATES = re.compile("[\ud800-\udfff]")
 
 
@@ -74,11 +76,21 @@ class LiveEpisode:
 
     @property
     def start(self) -> dict[str, Any]:
-        prompt = self.attempt.prompt
+        prompt, policy = self.attempt.prompt, self._scene.models[POLICY]
+        assert isinstance(policy, LocalModel)
+        config = policy.encoder.config
         return {
             "function": prompt.environment,
             "prompt": prompt.text,
             "messages": prompt.messages,
+            "rendered": prompt.rendered,
+            "policy": {
+                "name": config.model.name,
+                "max_tokens": min(policy.max_length, self._scene.settings.max_tokens),
+                "max_new_tokens": policy.max_new_tokens,
+                "temperature": self._scene.sampling.temperature,
+                "top_p": config.rollout.top_p,
+            },
             "label": json.loads(prompt.label_json),
             "held_out": self._scene.held_out,
             # The same in a group, whose episodes are compared with each other.
@@ -99,6 +111,7 @@ class LiveEpisode:
 
     async def answer(self, request: Mapping[str, Any]) -> dict[str, Any]:
         serve = {"turn": self._turn, "score": self._score, "endpoint": self._endpoint}
+        serve["completion"] = self._completion
         try:
             with self.being_served():
                 return {"result": await serve[request["kind"]](request)}
@@ -150,19 +163,46 @@ class LiveEpisode:
             turn = await self.take_turn(chat, new, request["max_new_tokens"])
         return {"message": turn.message, "calls": list(map(asdict, turn.calls))}
 
+    async def _completion(self, request: Mapping[str, Any]) -> dict[str, Any]:
+        chat = self.conversations.get((request["agent"], 0))
+        chat = chat or self.converse(request["agent"], request["model"], [])
+        model, stop = chat.model, request["stop"]
+        ids, most = request["token_ids"], request["max_new_tokens"]
+        if not isinstance(model, LocalModel):
+            raise NoAnswer("a model behind an API takes no token ids")
+        if not all(0 <= token < model.encoder.vocab_size for token in ids):
+            raise BadRow("a token is outside the vocabulary")
+        if most < 1 or len(stop) > _MOST_STOP_STRINGS or not all(stop):
+            raise BadRow(
+                f"it needs room for a token, and at most {_MOST_STOP_STRINGS} stop strings"
+            )
+        async with chat.speaking:
+            del chat.turns[request["turn"] :]
+            context, answer = await self._go_on(chat, model, ids, most, stop, self._next_seed(chat))
+            asked = [{"role": "user", "content": model.encoder.decode(ids)}]
+            chat.turns.append(
+                Turn(asked, assistant_message(answer.text, []), [], (context, answer))
+            )
+        numbers = {"token_ids": answer.token_ids.tolist(), "logprobs": answer.logprobs.tolist()}
+        return {"text": answer.text, "stopped": answer.stopped, **numbers}
+
+    def _next_seed(self, chat: Conversation) -> int:
+        """It uses up a turn."""
+        if not self._turns_left:
+            raise LimitReached("turns")
+        self._turns_left -= 1
+        place = (*chat.key, len(chat.turns))
+        return seeds(1, self._seed, place)[0] if any(place) else self._seed
+
     async def take_turn(
         self, chat: Conversation, new: Sequence[Message], most: Any, stop: Sequence[str] = ()
     ) -> Turn:
         if not new or not (most is None or (isinstance(most, int) and most > 0)):
             raise BadRow("a turn needs a message, and any limit on its tokens must be 1 or more")
-        if not self._turns_left:
-            raise LimitReached("turns")
         size = sum(len(message["content"]) for message in new)
         if size > _MOST_CHARACTERS_PER_TOKEN * self._tokens_left:
             raise LimitReached("tokens")
-        self._turns_left -= 1
-        place = (*chat.key, len(chat.turns))
-        seed = seeds(1, self._seed, place)[0] if any(place) else self._seed
+        seed = self._next_seed(chat)
         if isinstance(chat.model, LocalModel):
             turn = await self._sample(chat, chat.model, new, most, stop, seed)
         else:
@@ -190,8 +230,27 @@ class LiveEpisode:
             if chat.turns
             else template.opening(new, chat.tools)
         )
-        ids = np.concatenate([known, np.array(context, "<i4")])
         wanted = min(most or model.max_new_tokens, model.max_new_tokens)
+        sampled = await self._go_on(chat, model, context, wanted, stop, seed)
+        # As in OpenAI's API, a client does not get its stop string.
+        text = min((sampled[1].text.partition(own)[0] for own in stop), default=sampled[1].text)
+        calls: list[Call] = []
+        if chat.tools:
+            before = model.encoder.decode(context[-64:])
+            text, calls = model.calls.read(text, before, chat.tools, len(chat.turns))
+        return Turn(new, assistant_message(text, calls), calls, sampled)
+
+    async def _go_on(
+        self,
+        chat: Conversation,
+        model: LocalModel,
+        context: Sequence[int],
+        wanted: int,
+        stop: Sequence[str],
+        seed: int,
+    ) -> tuple[Ints, Trajectory]:
+        known = chat.tokens.ids
+        ids = np.concatenate([known, np.array(context, "<i4")])
         room = min(wanted, model.max_length - len(ids), self._tokens_left - len(context))
         if room < 1:
             raise LimitReached("tokens")
@@ -206,10 +265,4 @@ class LiveEpisode:
         self._tokens_left -= len(answer.token_ids)
         if room < wanted and not answer.stopped:
             self.limit = "tokens"
-        # As in OpenAI's API, a client does not get its stop string.
-        text = min((answer.text.partition(own)[0] for own in stop), default=answer.text)
-        calls: list[Call] = []
-        if chat.tools:
-            before = model.encoder.decode(context[-64:])
-            text, calls = model.calls.read(text, before, chat.tools, len(chat.turns))
-        return Turn(new, assistant_message(text, calls), calls, (ids[len(known) :], answer))
+        return ids[len(known) :], answer

@@ -83,7 +83,7 @@ class RolloutClient:
                     seeds=attempt.seeds,
                     max_new_tokens=attempt.prompt.max_new_tokens,
                     continues=attempt.continues,
-                    images=attempt.prompt.images,
+                    images=attempt.prompt.images or b"",
                     marked_ids=np.array(attempt.prompt.marked_ids, "<i4").tobytes(),
                 )
                 for attempt in attempts

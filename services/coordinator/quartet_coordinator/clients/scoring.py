@@ -132,7 +132,7 @@ def chat_messages(messages: Messages) -> list[pb.ChatMessage]:
 class Scorers:
     def __init__(self, hosts: Mapping[Reward, ScoreHost], stop_texts: Mapping[int, str]) -> None:
         self._scorers = [ScorerClient(reward, own) for reward, own in hosts.items()]
-        self.renders = any(reward.is_custom for reward in hosts)
+        self.renders = any(not (reward.rule or reward.judge) for reward in hosts)
         self._stop_texts = stop_texts
 
     @property

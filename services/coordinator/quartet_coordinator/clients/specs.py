@@ -31,6 +31,7 @@ async def model_spec(peer: Peer, name: str, config: Config) -> types_pb2.ModelSp
     spec = types_pb2.ModelSpec(
         name=name, precision=types_pb2.Precision.Value(f"PRECISION_{precision.upper()}")
     )
+    spec.raw_scores = config.model.raw_scores
     if Path(name).is_dir():
         spec.fingerprint = await asyncio.to_thread(fingerprint, Path(name))
         spec.name = await _deliver(peer, Path(name), spec.fingerprint)

@@ -44,6 +44,8 @@ class Model(Section):
     """The critic's starting point, such as a reward model with the policy's tokenizer."""
     teacher: Text | None = None
     """The model to imitate, for `distill` and `on-policy-distill`. It needs the same tokenizer."""
+    raw_scores: bool = False
+    """Take reward models' outputs, and a critic's, without the offset and scale that they store."""
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """For every model of the run. `auto` is bfloat16 on CUDA and float32 on a CPU."""
     lora_rank: Annotated[int, Field(ge=1, le=512)] | None = None
@@ -71,6 +73,8 @@ class Source(Section):
     """Prompts and answers on which a new reward model's score is to average 0."""
     subset: Text | None = None
     """The configuration of a hub data set."""
+    subfolder: Text | None = None
+    """Or the folder within it."""
     split: Text = "train"
     """The part of a folder or a hub data set to train on."""
     eval_split: Text = "auto"
@@ -83,8 +87,10 @@ class Source(Section):
     """Its share of a blend, relative to the others'. Without weights, each row counts once."""
     environment: Text | None = None
     """`FILE.py:NAME` of the environment for these rows, in place of `environment.function`."""
-    prompt_key: Text = "prompt"
-    """The field with the prompt: text, or chat messages. `a.b` and `a.0` reach into a field."""
+    prompt_key: str = "prompt"
+    """The field with the prompt: text, or chat messages. `a.b` and `a.0` reach into a field.
+    Empty if pairs or steps hold their prompt themselves.
+    """
     prompt_template: Text | None = None
     """Builds the prompt from fields, as in `"{title}: {info.post}"`."""
     shorten: Text | None = None
@@ -107,7 +113,7 @@ class Source(Section):
     """A field that says which of those two is better, if that varies."""
     choices: Annotated[list[int | str], Field(min_length=2, max_length=2)] = [0, 1]
     """Its values for the first and for the second. A row with another is a tie, and is left out."""
-    margin_key: Text = "margin"
+    margin_key: str = "margin"
     """If a pair has this field, a reward model learns to separate the two by so much."""
     head: Text = "reward"
     """The reward model's head that these pairs train."""
@@ -115,6 +121,10 @@ class Source(Section):
     """A field that names the head for each pair."""
     steps_key: Text = "steps"
     """The field with a solution's steps, as a list."""
+    step_mark: Text | None = None
+    """If they are one text, what ends each."""
+    step_verdicts: Annotated[list[Text], Field(min_length=2, max_length=2)] = ["+", "-"]
+    """The labels of a good and of a bad step, if those are text."""
     step_labels_key: Text = "labels"
     """The field that says of each step whether it is good, or how likely that is."""
     first_error_key: Text | None = None
@@ -132,12 +142,16 @@ class Data(Source):
     """[Data](data.md) describes the formats, and what each method reads."""
 
     blend: list[Source] = []
+    blend_rows: Count | None = None
+    """Train on only so many of the blend's rows."""
     held_out: Count | Annotated[float, Field(gt=0, lt=1)] | None = None
     """Hold out this number or share of the training rows. No prompt is on both sides."""
     chat: bool | Auto = "auto"
     """Wrap text in the model's chat template. `auto` does so if it has one."""
     chat_template: Text | None = None
     """In place of the model's: a `.jinja` file, or `plain`. It is saved with the result."""
+    opening_tokens: bool = True
+    """Open plain text with the special tokens that the tokenizer puts there, such as BOS."""
     system_prompt: Text | None = None
     """A system message for each conversation that has none."""
     chat_template_kwargs: dict[str, Any] = {}
@@ -151,13 +165,15 @@ class Data(Source):
     train_on: Literal["auto", "last", "assistant", "all"] = "auto"
     """The tokens with a loss. `auto` is the response, or all assistant turns of a conversation."""
     max_prompt_tokens: Count | None = None
-    """A row whose prompt is longer is shortened, or left out and counted."""
+    """A row whose prompt is longer is shortened, or else treated as `overlong` says."""
     max_image_pixels: Count | None = None
     """A larger image is scaled down to so many, before the model's processor gets it."""
     max_length: Annotated[int, Field(ge=2)] | Auto = "auto"
     """The most tokens in a prompt and its response. `auto` is the model's context."""
     overlong: Literal["drop", "cut"] = "drop"
-    """Whether a longer example is left out or loses its end. Either is counted."""
+    """Whether a longer example is left out or loses its end, and a prompt to sample from its
+    start. Either is counted.
+    """
     shuffle: bool = True
     """Take the rows in a new random order in each epoch."""
 
@@ -273,6 +289,8 @@ class Rollout(Section):
     """Replace groups whose rewards are all `equal`, or whose mean is outside `filter_range`."""
     filter_range: Annotated[list[float], Field(min_length=2, max_length=2)] = [0.0, 1.0]
     """A group is kept if its mean reward lies strictly between these."""
+    filter_by: Text | None = None
+    """Filter by this figure of a scorer's, such as `grader/correct`, and not by the reward."""
     max_staleness: Annotated[int, Field(ge=0, le=64)] = 0
     """How many steps sampling may run ahead of training. Above 0, the two overlap."""
     engine: Literal["auto", "vllm", "torch"] = "auto"
@@ -348,6 +366,8 @@ class Train(Section):
     """The highest learning rate."""
     warmup_steps: Annotated[int, Field(ge=0)] = 0
     """Steps over which the rate rises linearly."""
+    warmup_share: Fraction = 0.0
+    """Or that share of the run's steps, if it is more."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the rate then falls, up to the run's last step."""
     final_rate_share: Fraction = 0.1
@@ -388,8 +408,8 @@ class Train(Section):
     """`FILE.py:NAME` of your own function from a step's episodes to advantages."""
     loss: Text | None = None
     """`FILE.py:NAME` of your own function in place of the clipped objective."""
-    whiten_advantages: bool = False
-    """Standardise advantages over the step's tokens."""
+    whiten_advantages: bool | Literal["centre"] = False
+    """Standardise advantages over the step's tokens, or only take away their mean."""
     gamma: Fraction = 1.0
     """The discount per token, for `ppo` and `reinforce++`."""
     gae_lambda: Fraction = 0.95

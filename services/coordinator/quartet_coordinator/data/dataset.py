@@ -55,6 +55,9 @@ class Dataset:
             for slots in (self.distinct, held_out):
                 self._partners[slots] = strangers(slots, about)
         epoch = blended(parts, [source.weight for source in sources], config.run.seed)
+        if data.blend_rows:
+            epoch = epoch[: data.blend_rows]
+            self.distinct = np.unique(epoch)
         self.train, self.held_out = View(self._fetch, epoch), View(self._fetch, held_out)
         self.reference_answers = View(self._fetch, np.concatenate(answers))
 

@@ -105,7 +105,7 @@ def pair_of(row: Row, encoder: Encoder) -> tuple[Content, Content, Content]:
         raise Skip("two equal responses")
     if row.has_prompt and not _is_transcript(better):
         return encoder.fitted_prompt(row), better, worse
-    if source.is_set("prompt_key") and not row.has_prompt:
+    if source.prompt_key and source.is_set("prompt_key") and not row.has_prompt:
         row.field("prompt_key")
     if encoder.chat:
         better = as_conversation(better, source.chosen_key)

@@ -130,6 +130,12 @@ def _parquet(file: IO[bytes], path: Path) -> Iterator[Numbered]:
     return _numbered(record for batch in batches for record in batch.to_pylist())
 
 
+def _arrow(file: IO[bytes], path: Path) -> Iterator[Numbered]:
+    from pyarrow.ipc import open_stream
+
+    return _numbered(record for batch in open_stream(file) for record in batch.to_pylist())
+
+
 _READERS: dict[str, Callable[[IO[bytes], Path], Iterator[Numbered]]] = {
     ".jsonl": _json_lines,
     ".ndjson": _json_lines,
@@ -137,6 +143,7 @@ _READERS: dict[str, Callable[[IO[bytes], Path], Iterator[Numbered]]] = {
     ".csv": _table,
     ".tsv": _table,
     ".parquet": _parquet,
+    ".arrow": _arrow,
 }
 
 
@@ -202,12 +209,15 @@ def _files_in(folder: Path, split: str) -> list[Path]:
     return _pick(parts, split, str(folder)) if parts else files
 
 
-def _data_set(name: str, split: str, subset: str | None, *, saved: bool) -> Iterator[Numbered]:
+def _data_set(
+    name: str, split: str, subset: str | None, subfolder: str | None, *, saved: bool
+) -> Iterator[Numbered]:
     import datasets
 
     datasets.disable_progress_bars()
     try:
-        found = datasets.load_from_disk(name) if saved else datasets.load_dataset(name, subset)
+        load = partial(datasets.load_dataset, name=subset, data_dir=subfolder)
+        found = datasets.load_from_disk(name) if saved else load(name)
     except Exception as error:
         raise InputError(
             f"cannot load {name}, as a file, a folder or a hub data set ({summary(error)})"
@@ -219,13 +229,13 @@ def _data_set(name: str, split: str, subset: str | None, *, saved: bool) -> Iter
 
 
 def read_records(
-    name: str, split: str, subset: str | None
+    name: str, split: str, subset: str | None, subfolder: str | None = None
 ) -> Iterator[tuple[str, Iterator[Numbered]]]:
     """For each file, its name and its records."""
     path = Path(name)
     saved = any((path / mark).is_file() for mark in ("state.json", "dataset_dict.json"))
-    if saved or (subset and path.is_dir()) or not path.is_absolute():
-        yield name, _data_set(name, split, subset, saved=saved)
+    if saved or ((subset or subfolder) and path.is_dir()) or not path.is_absolute():
+        yield name, _data_set(name, split, subset, subfolder, saved=saved)
         return
     for file in _files_in(path, split) if path.is_dir() else [path]:
         yield str(file), _file(file)

@@ -7,7 +7,6 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from quartet.pretrained import opening_ids
 from quartet.steps import encode_steps
 from quartet_coordinator.data.exchanges import (
     about,
@@ -45,16 +44,20 @@ Reader = Callable[[Row, Encoder], Reading[T]]
 
 
 def prompts(row: Row, encoder: Encoder) -> Reading[Prompt]:
+    data = encoder.config.data
+    most = data.max_prompt_tokens if data.overlong == "cut" and not encoder.images else None
     if row.has_prompt or not row.has(row.source.messages_key):
-        content = encoder.fitted_prompt(row)
+        content = row.prompt() if most and not row.source.shorten else encoder.fitted_prompt(row)
     else:
         content = at_last_answer(row.content("messages_key"))[0]
     for rule in filter(None, (reward.rule for reward in encoder.config.scorers)):
         row.check_label(rule)
-    prompt = encoder.prompt(content, row.id, row.label_json)
+    prompt = encoder.prompt(content, row.id, row.label_json, most)
     if environment := encoder.config.environment_of(row.source):
         prompt = replace(prompt, environment=environment)
-    return Reading([prompt], content)
+    return Reading(
+        [prompt], content, cut=bool(most) and encoder.length_of(content) > len(prompt.token_ids)
+    )
 
 
 def _fitted(
@@ -211,7 +214,8 @@ def comparisons(row: Row, encoder: Encoder) -> Reading[Example]:
     shortest = min(len(one), len(other)) - 1
     shared = int(np.append(one[:shortest] != other[:shortest], True).argmax())
     source = row.source
-    own = row.get(source.margin_key) not in (None, "") or source.is_set("margin_key")
+    own = row.get(source.margin_key) not in (None, "")
+    own |= bool(source.margin_key) and source.is_set("margin_key")
     example = Example(
         [Tokens.of(ids[:shared], ids[shared:]) for ids in (one, other)],
         margin=row.number("margin_key") if own else encoder.config.train.margin,
@@ -233,7 +237,9 @@ def _step_labels(row: Row, count: int) -> list[float]:
     source = row.source
     if not source.first_error_key:
         key, given = row.field("step_labels_key")
-        labels = [as_number(label, key) for label in given] if isinstance(given, list) else []
+        verdicts = source.step_verdicts
+        given = given if isinstance(given, list) else []
+        labels = [as_number(own == verdicts[0] if own in verdicts else own, key) for own in given]
         if len(labels) != count or not all(0 <= label <= 1 for label in labels):
             raise BadRow(
                 f"{key!r} must hold a truth, or a number from 0 to 1, for each of {count} steps"
@@ -250,16 +256,21 @@ def _step_labels(row: Row, count: int) -> list[float]:
 
 def solutions(row: Row, encoder: Encoder) -> Reading[Example]:
     key, steps = row.field("steps_key")
+    if (mark := row.source.step_mark) and isinstance(steps, str):
+        steps = steps.split(mark)[:-1]
     if not (isinstance(steps, list) and steps and all(isinstance(step, str) for step in steps)):
         raise BadRow(f"{key!r} must be a list of texts")
-    prompt, labels = encoder.fitted_prompt(row), _step_labels(row, len(steps))
-    if encoder.chat:
+    labels = _step_labels(row, len(steps))
+    prompt = encoder.fitted_prompt(row) if row.source.prompt_key else ""
+    if encoder.chat and prompt:
         start = encoder.ids(encoder.render(encoder.conversation(prompt), to_answer=True))
     else:
-        start = opening_ids(encoder.tokenizer) + encoder.ids(*encoder.check_plain(prompt))
+        start = encoder.opening + encoder.ids(*encoder.check_plain(prompt))
     separator = encoder.config.data.step_separator
     ids, ends = encode_steps(encoder.tokenizer, start, steps[: len(labels)], separator)
     # A step is read at the token before a target.
     mask = np.isin(np.arange(len(ids) + 1) - 1, ends)
     (sequence,), cut = _fitted([Tokens(np.array([*ids, 0], "<i4"), mask)], encoder, extra=1)
-    return Reading([Example([sequence], labels=labels[: sequence.mask.sum()])], prompt, cut)
+    return Reading(
+        [Example([sequence], labels=labels[: sequence.mask.sum()])], prompt or steps[0], cut
+    )

@@ -186,7 +186,7 @@ def as_number(value: Any, key: str) -> float:
 
 def read_rows(name: str, split: str, source: Source, first_id: int = 0) -> Iterator[Row]:
     """Ids count on from `first_id` by lines or rows."""
-    for file, records in read_records(name, split, source.subset):
+    for file, records in read_records(name, split, source.subset, source.subfolder):
         number, folder = 0, Path(file).parent if Path(file).is_file() else Path(file)
         for number, unit, record in records:
             if any(value not in (None, "") for value in record.values()):

@@ -65,7 +65,7 @@ class Encoder:
         self._shown: list[Any] = []
         if self._processor and self._processor.chat_template:
             self.tokenizer.chat_template = self._processor.chat_template
-        self.opening = opening_ids(self.tokenizer)
+        self.opening = opening_ids(self.tokenizer) * self._data.opening_tokens
         limits = [context_length(model), self._data.max_length]
         self.max_length = min((n for n in limits if isinstance(n, int)), default=2**31 - 1)
         if self._data.chat_template:
@@ -251,19 +251,19 @@ class Encoder:
     def check_prompt(self, prompt: Content) -> None:
         """Of one that was part of a transcript, and cannot be shortened."""
         most = self._data.max_prompt_tokens
-        if most and prompt and len(self._prompt_ids(prompt)[2]) > most:
+        if most and prompt and self.length_of(prompt) > most:
             raise Skip(f"a prompt of over {most} tokens")
 
     def fitted_prompt(self, row: Row) -> Content:
         """Within data.max_prompt_tokens."""
         most, key = self._data.max_prompt_tokens, row.source.shorten
         prompt = row.prompt()
-        if most is None or len(self._prompt_ids(prompt)[2]) <= most:
+        if most is None or self.length_of(prompt) <= most:
             return prompt
         text = row.text(key) if key else ""
 
         def size(end: int) -> int:
-            return len(self._prompt_ids(row.prompt({str(key): text[:end]}))[2])
+            return self.length_of(row.prompt({str(key): text[:end]}))
 
         # If its first line alone is too long, that loses words.
         for boundary in (r"(?<=\S)\s*\n", r"(?<=\S)\s"):
@@ -271,6 +271,9 @@ class Encoder:
             if fitting := bisect.bisect_right(ends, most, key=size):
                 return row.prompt({str(key): text[: ends[fitting - 1]]})
         raise Skip(f"a prompt of over {most} tokens")
+
+    def length_of(self, prompt: Content) -> int:
+        return len(self._prompt_ids(prompt)[2])
 
     def _prompt_ids(self, content: Content) -> tuple[Messages, str, list[int]]:
         if not self.chat:
@@ -280,8 +283,13 @@ class Encoder:
         rendered = self.render(messages, to_answer=True)
         return messages, rendered, self._with_images(rendered)
 
-    def prompt(self, content: Content, number: int, label_json: str) -> Prompt:
+    def prompt(
+        self, content: Content, number: int, label_json: str, last: int | None = None
+    ) -> Prompt:
+        """With `last`, of no more than so many of its last tokens."""
         messages, rendered, ids = self._prompt_ids(content)
+        if last and len(ids) > last:
+            rendered, ids = self.decode(ids[-last:]), ids[-last:]
         if not ids:
             raise BadRow("the prompt has no tokens")
         if len(ids) >= self.max_length:

@@ -1,0 +1,1 @@
+"""What OpenRLHF's users bring along. Nothing else in Quartet imports this."""

@@ -1,0 +1,41 @@
+"""The `Dialect` through which Quartet takes reward files, agent files and checkpoints."""
+
+import sys
+import types
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any
+
+from quartet_openrlhf.agent_files import as_environment
+from quartet_openrlhf.reward_files import as_scorer
+from quartet_openrlhf.stand_in import agent, helpers
+
+
+def before_import() -> None:
+    if "openrlhf" in sys.modules or find_spec("openrlhf"):
+        return
+    root = types.ModuleType("openrlhf")
+    vars(root).update(utils=helpers, __path__=[])
+    vars(helpers).update(agent=agent, math_utils=helpers, logging_utils=helpers, __path__=[])
+    sys.modules.update({"openrlhf": root, "openrlhf.utils": helpers, "openrlhf.utils.agent": agent})
+    sys.modules.update({f"openrlhf.utils.{part}_utils": helpers for part in ("math", "logging")})
+
+
+def function(found: Callable[..., Any], name: str) -> Callable[..., Any]:
+    if name == "AgentExecutor" and isinstance(found, type):
+        return as_environment(found)
+    return as_scorer(found) if name == "reward_func" else found
+
+
+def amend_config(config: Any) -> None:
+    settings = vars(config)
+    if not settings.keys() & {"normalize_reward", "value_head_prefix"}:
+        return
+    settings.pop("normalize_reward", None)
+    # One that does not name its head has `score` already, or is from before v0.5.3.
+    config.stored_head = settings.pop("value_head_prefix", None) or "value_head"
+    config.reward_offsets = [settings.pop("mean", 0.0)]
+    config.reward_scales = [settings.pop("std", 1.0)]
+    config.reads_policy_text = True
+    config.num_labels, config.problem_type = 1, "regression"
+    config.architectures = [type(config).__name__.replace("Config", "ForSequenceClassification")]

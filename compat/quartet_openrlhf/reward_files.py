@@ -1,0 +1,41 @@
+"""A `reward_func(queries, prompts, labels)` as a scorer."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+
+def number(value: Any) -> float:
+    """Of a number, or of a list, an array or a tensor that holds one."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    while isinstance(value, list | tuple) and len(value) == 1:
+        value = value[0].tolist() if hasattr(value[0], "tolist") else value[0]
+    return float(value)
+
+
+def figures(result: Mapping[str, Any], reward: float) -> dict[str, float]:
+    """Its `scores`, and those of its `extra_logs` that are numbers."""
+    found = {}
+    for name, value in (result.get("extra_logs") or {}).items():
+        try:
+            found[str(name)] = number(value)
+        except (TypeError, ValueError):
+            continue
+    return found | {"scores": reward if result.get("scores") is None else number(result["scores"])}
+
+
+def as_scorer(function: Callable[..., Any]) -> Callable[..., Any]:
+    # One of Quartet's own may have the same name.
+    if "response" in inspect.signature(function).parameters:
+        return function
+
+    def score(
+        prompt: str, response: str, label: Any, rendered_prompt: str, rendered_response: str
+    ) -> dict[str, float]:
+        query = rendered_prompt + rendered_response
+        result = function([query], [rendered_prompt], ["" if label is None else label])
+        result = result if isinstance(result, Mapping) else {"rewards": result}
+        reward = number(result["rewards"])
+        return figures(result, reward) | {"reward": reward}
+
+    return score

@@ -1,0 +1,1 @@
+"""From a launch script to a config."""

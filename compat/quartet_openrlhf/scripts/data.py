@@ -1,0 +1,92 @@
+"""The flags for data sets and their fields."""
+
+from typing import Any
+
+from quartet_openrlhf.scripts.flags import Flags, real
+
+
+def _sources(flags: Flags, name: str, part: str) -> list[dict[str, Any]]:
+    found = []
+    for entry in flags.need(name).split(","):
+        path, _, subfolder = (own.strip() for own in entry.partition("@"))
+        if path.endswith(".py"):
+            flags.refuse(name, "`datasets` no longer runs loading scripts; save the rows as a file")
+        found.append({part: flags.path(path), **({"subfolder": subfolder} if subfolder else {})})
+    return found
+
+
+def sets(flags: Flags) -> None:
+    sources = _sources(flags, "data.dataset", "train")
+    if shares := flags.get("data.dataset_probs", ""):
+        try:
+            pairs = zip(sources, map(real, shares.split(",")), strict=True)
+            sources = [source | {"weight": weight} for source, weight in pairs]
+        except ValueError:
+            flags.refuse("data.dataset_probs", "it takes a number for each data set")
+    held_out = _sources(flags, "eval.dataset", "eval") if flags.get("eval.dataset", "") else []
+    if len(sources) == 1 and len(held_out) <= 1 and "subfolder" not in str([sources, held_out]):
+        own = sources[0] | (held_out or [{}])[0]
+        flags.settings.setdefault("data", {}).update(own)
+        flags.set("data.train", own["train"])
+    else:
+        flags.set("data.blend", sources + held_out)
+    flags.set("data.split", flags.get("data.dataset_split", "train"))
+    most = flags.get("data.max_samples", 10**8 if flags.program == "train_ppo_ray" else 10**6)
+    flags.set("data.rows", min(most, 2**31 - 1))
+    flags.set("data.blend_rows", min(most, 2**31 - 1) if len(sources) > 1 else None)
+    if held_out:
+        flags.set(
+            "data.eval_split",
+            flags.get("eval.split", "test" if flags.program == "train_dpo" else "train"),
+        )
+        flags.set("eval.every", max(0, flags.get("eval.steps", -1)) or None)
+
+
+def text(flags: Flags) -> None:
+    flags.set("data.chat", flags.on("data.apply_chat_template"))
+    flags.set("data.opening_tokens", False)
+    flags.set("data.overlong", "cut")
+    if "data.apply_chat_template" in flags:
+        # As its text, which the writer puts in a file.
+        flags.set("data.chat_template", flags.get("data.tokenizer_chat_template", "") or None)
+
+
+def prompt(flags: Flags, key: str, usual_template: str = "") -> None:
+    """`key` has just been read."""
+    template = (
+        ""
+        if "data.apply_chat_template" in flags
+        else flags.get("data.input_template", usual_template)
+    )
+    if key and "{}" in template:
+        flags.set("data.prompt_template", template.replace("{}", f"{{{key}}}"))
+    else:
+        flags.set("data.prompt_key", key)
+        flags.excuse("data.input_template", "OpenRLHF ignores it here too")
+
+
+def exchanges(flags: Flags) -> None:
+    """Of SFT, distillation and KTO."""
+    chat, key = "data.apply_chat_template" in flags, "data.input_key"
+    output = flags.get("data.output_key", "output" if flags.program == "train_kd" else "")
+    if flags.on("model.pretrain_mode_enable"):
+        flags.set("data.text_key", flags.get(key, "input"))
+        flags.set("data.chat", False)
+        flags.excuse("data.output_key", "pre-training reads only the input")
+        return
+    if output:
+        flags.set("data.response_key", output)
+        usual = "" if flags.program == "train_kto" else "User: {}\nAssistant: "
+        prompt(flags, flags.get(key, "input"), usual)
+    elif chat:
+        flags.set("data.messages_key", flags.get(key, "input"))
+    else:
+        flags.refuse("data.output_key", "without it or a chat template, there is no response")
+    if chat and flags.program != "train_kto":
+        flags.set("data.train_on", "assistant" if flags.on("data.multiturn") else "last")
+
+
+def pairs(flags: Flags) -> None:
+    prompt(flags, flags.get("data.prompt_key", ""))
+    flags.set("data.chosen_key", flags.get("data.chosen_key", "chosen"))
+    flags.set("data.rejected_key", flags.get("data.rejected_key", "rejected"))

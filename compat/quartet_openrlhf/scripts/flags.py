@@ -1,0 +1,176 @@
+"""One command's flags, and an account of what became of each."""
+
+import contextlib
+import difflib
+import math
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+from quartet_coordinator.data.formats import is_hub_id
+from quartet_openrlhf.scripts.names import NAMES, REFUSED, UNNEEDED
+from quartet_openrlhf.scripts.shell import Command
+from quartet_openrlhf.scripts.words import UNKNOWN
+
+T = TypeVar("T")
+TRANSLATED, NOT_NEEDED, REFUSAL = "translated", "not needed", "refused"
+
+
+class Refusal(Exception):
+    """It has been noted in the account."""
+
+
+def real(text: str) -> float:
+    if not math.isfinite(value := float(text)):
+        raise ValueError(text)
+    return value
+
+
+def whole(text: str) -> int:
+    if (value := real(text)) != int(value):
+        raise ValueError(text)
+    return int(value)
+
+
+class Flags:
+    """A setting is credited to the flags that were read since the one before it."""
+
+    def __init__(self, command: Command) -> None:
+        self.program, self.folder = command.program, command.folder
+        self.settings: dict[str, Any] = {}
+        self.notes: list[str] = []  # where the run will differ
+        self._values: dict[str, list[str]] = {}
+        self._spellings: dict[str, str] = {}
+        self._fates: dict[str, tuple[str, str]] = {}
+        self._read: list[str] = []
+        name = ""
+        for word in command.arguments:
+            if word.startswith("--") and not re.search(r"\s", word.partition("=")[0]):
+                spelling, equals, value = word.partition("=")
+                self._values[name := self._recognise(spelling)] = [value] * bool(equals)
+            elif name and not (UNKNOWN in word and self._values[name]):
+                self._values[name].append(word)
+            else:
+                self._spellings[word] = word.replace(UNKNOWN, "") if UNKNOWN in word else word
+                self._fates[word] = REFUSAL, "it is no flag, or only running the script would tell"
+
+    def _recognise(self, spelling: str) -> str:
+        key = spelling[2:]
+        # As argparse does, it takes the start of a name.
+        fitting = (
+            {NAMES[key]} if key in NAMES else {n for k, n in NAMES.items() if k.startswith(key)}
+        )
+        name = fitting.pop() if len(fitting) == 1 else spelling
+        self._spellings[name] = spelling
+        if name == spelling:
+            close = difflib.get_close_matches(key[:100], NAMES, n=1)
+            hint = f"; did you mean --{close[0]}?" if close else ""
+            self._fates[name] = REFUSAL, f"OpenRLHF v0.8 to v0.11 has no such flag{hint}"
+        return name
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._values
+
+    def mention(self, name: str) -> bool:
+        """Whether it is given, whatever its value."""
+        self._read.append(name)
+        return name in self
+
+    def on(self, name: str) -> bool:
+        self._read.append(name)
+        if self._values.get(name):
+            self.refuse(name, "it takes no value")
+        return name in self
+
+    def many(self, name: str, kind: Callable[[str], T], default: Sequence[T]) -> list[T]:
+        self._read.append(name)
+        if name not in self:
+            return list(default)
+        if not (values := self._values[name]):
+            self.refuse(name, "it has no value; is a variable unset?")
+        for value in (value for value in values if UNKNOWN in value):
+            what = value.split(UNKNOWN)[1]
+            self.refuse(name, f"its value depends on {what}; export that, or write the value in")
+        try:
+            return list(map(kind, values))
+        except ValueError:
+            self.refuse(name, f"{' '.join(values):.40} is not a {'whole ' * (kind is whole)}number")
+
+    def get(self, name: str, default: T) -> T:
+        """As the type of `default`, which is text if that is None."""
+        kind: Any = {int: whole, float: real}.get(type(default), str)
+        value, *more = self.many(name, kind, [default])
+        if more:
+            self.refuse(name, "it takes one value; put text with spaces in quotes")
+        return value
+
+    def need(self, name: str) -> str:
+        if not (value := self.get(name, "")):
+            self._spellings.setdefault(name, f"--{name}")
+            self.refuse(name, f"{self.program} needs it")
+        return value
+
+    def pair(self, name: str, default: Sequence[float]) -> list[float]:
+        if len(values := self.many(name, real, default)) != 2:
+            self.refuse(name, "it takes two numbers")
+        return values
+
+    def choice(self, name: str, meanings: dict[str, T]) -> T:
+        """The first is the default."""
+        if (value := self.get(name, next(iter(meanings)))) not in meanings:
+            self.refuse(name, f"Quartet has {', '.join(meanings)}, but not {value:.40}")
+        return meanings[value]
+
+    def is_known(self, name: str) -> bool:
+        return not any(UNKNOWN in value for value in self._values.get(name, ()))
+
+    def path(self, text: str, *, may_be_id: bool = False) -> str:
+        """From where the script would have run, since a config's paths are from its own folder."""
+        path = Path(os.path.normpath(self.folder / text[:4096]))
+        is_id = is_hub_id(text) or (may_be_id and re.fullmatch(r"\w[\w.-]*", text))
+        return text if is_id and not os.path.exists(path) else str(path)  # noqa: PTH110
+
+    def set(self, key: str, value: Any) -> None:
+        """None leaves it out."""
+        if value is not None:
+            *tables, last = key.split(".")
+            table = self.settings
+            for name in tables:
+                table = table.setdefault(name, {})
+            table[last] = value
+        for name in filter(self.__contains__, dict.fromkeys(self._read)):
+            fate, keys = self._fates.get(name, (TRANSLATED, ""))
+            if fate == TRANSLATED and value is not None:
+                self._fates[name] = fate, f"{keys}, {key}".removeprefix(", ")
+        self._read = []
+
+    def forget(self) -> None:
+        """What has been read led to no setting."""
+        self._read = []
+
+    def excuse(self, name: str, why: str) -> None:
+        if name in self:
+            self._fates[name] = NOT_NEEDED, why
+
+    def refuse(self, name: str, why: str) -> NoReturn:
+        self._spellings.setdefault(name, f"--{name}")
+        self._fates[name], self._read = (REFUSAL, why), []
+        raise Refusal
+
+    def translate(self, parts: Sequence[Callable[["Flags"], None]]) -> None:
+        for part in parts:
+            with contextlib.suppress(Refusal):
+                part(self)
+
+    def account(self) -> list[tuple[str, str, str]]:
+        """Each flag as it was spelled, its fate, and where to or why."""
+        refused = any(fate == REFUSAL for fate, _ in self._fates.values())
+        idle = "not looked at, for a refusal" if refused else "it has no effect beside these flags"
+        rows = []
+        for name, spelling in self._spellings.items():
+            why = UNNEEDED.get(name) or UNNEEDED.get(name.removeprefix("critic."), idle)
+            usual = (REFUSAL, REFUSED[name]) if name in REFUSED else (NOT_NEEDED, why)
+            rows.append((spelling, *self._fates.get(name, usual)))
+        return rows

@@ -1,0 +1,1 @@
+"""What users' files import from `openrlhf.utils`."""

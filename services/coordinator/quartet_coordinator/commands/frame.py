@@ -1,0 +1,44 @@
+"""What every command starts with."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+
+import typer
+
+from quartet.errors import InputError, QuartetError
+from quartet_coordinator.terminal import say
+
+
+@contextlib.contextmanager
+def reporting(after_interruption: str = "") -> Iterator[None]:
+    # gRPC would print each failed handshake, beside the error that explains it.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    # A model may write characters that the terminal's encoding lacks.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        yield
+    except QuartetError as error:
+        say(f"error: {error}", sys.stderr)
+        raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
+    except KeyboardInterrupt:
+        say(f"Interrupted. {after_interruption}".strip(), sys.stderr)
+        raise typer.Exit(1) from None
+
+
+def keep_torch_out() -> None:
+    """transformers imports torch if it can, which costs seconds and is of no use here."""
+    import logging
+
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    logging.disable(logging.WARNING)
+    import transformers
+
+    # It remembers this answer. SciPy would trip over the entry.
+    transformers.is_torch_available()
+    del sys.modules["torch"]
+    logging.disable(logging.NOTSET)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
