@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from quartet.batch import Batch
 from quartet_openrlhf.stand_in.helpers import extract_boxed_answer, grade_answer
 from tests.support import oracle
-from tests.support.models import make_model, make_tokenizer
+from tests.support.models import EOS, make_model, make_tokenizer
 from tests.support.runs import QUARTET, Run, quartet
 
 OWN = Path(__file__).with_name("own")
@@ -46,7 +46,8 @@ async def test_a_critic_starts_with_its_head_and_normalisation(services, tmp_pat
         await trainer.load(str(tmp_path), "HEAD_VALUE", spec={"raw_scores": True}, zero_stage=3)
         np.testing.assert_allclose(await trainer.forward(Batch.of(pairs)), wanted, atol=1e-4)
         await trainer.load(str(tmp_path), "HEAD_REWARD", outputs=["reward"])
-        folder = await trainer.export(tmp_path / "again")
+        folder = await trainer.export(tmp_path / "again", without_opening=True)
+    assert transformers.AutoTokenizer.from_pretrained(folder).encode("") == [EOS]
     again = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
     found = again(torch.tensor([[*prompt, *response[:-1]]])).logits.item()
     assert found == pytest.approx(wanted[-1], abs=1e-4)

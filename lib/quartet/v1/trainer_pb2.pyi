@@ -973,6 +973,7 @@ class ExportRequest(_message.Message):
     STATE_PATH_FIELD_NUMBER: _builtins.int
     LOADED_FIELD_NUMBER: _builtins.int
     ADAPTER_ONLY_FIELD_NUMBER: _builtins.int
+    WITHOUT_OPENING_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """A folder, made if it is missing."""
     step_separator: _builtins.str
@@ -983,6 +984,8 @@ class ExportRequest(_message.Message):
     """A folder that Save wrote."""
     adapter_only: _builtins.bool
     """Write the adapter as peft loads it, and not the model with the adapter merged in."""
+    without_opening: _builtins.bool
+    """For a scorer, plain text was learned without the tokenizer's opening tokens, so it gets none."""
     @_builtins.property
     def reward_offsets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """For HEAD_REWARD, what a scorer takes from each output."""
@@ -1006,10 +1009,11 @@ class ExportRequest(_message.Message):
         state_path: _builtins.str = ...,
         loaded: Global___TrainerServiceLoadRequest | None = ...,
         adapter_only: _builtins.bool = ...,
+        without_opening: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "chat_template", b"chat_template", "loaded", b"loaded"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "adapter_only", b"adapter_only", "chat_template", b"chat_template", "loaded", b"loaded", "path", b"path", "reward_offsets", b"reward_offsets", "state_path", b"state_path", "step_separator", b"step_separator", "stop_token_ids", b"stop_token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "adapter_only", b"adapter_only", "chat_template", b"chat_template", "loaded", b"loaded", "path", b"path", "reward_offsets", b"reward_offsets", "state_path", b"state_path", "step_separator", b"step_separator", "stop_token_ids", b"stop_token_ids", "without_opening", b"without_opening"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__chat_template: _TypeAlias = _typing.Literal["chat_template"]  # noqa: Y015
     _WhichOneofArgType__chat_template: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template"]  # noqa: Y015

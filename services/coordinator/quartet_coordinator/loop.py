@@ -1,12 +1,10 @@
 """The training loop."""
 
 import asyncio
-import contextlib
 import logging
-import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 
-from quartet.errors import EvictedError, QuartetError
+from quartet.errors import QuartetError
 from quartet.telemetry.spans import note, span, within
 from quartet_coordinator.alerts.watchdog import StoppedByAlert
 from quartet_coordinator.algorithms import ALGORITHMS
@@ -14,6 +12,7 @@ from quartet_coordinator.comparison import show_before_and_after
 from quartet_coordinator.display import Display, say_held_out
 from quartet_coordinator.evaluation import Evaluation, Evaluator
 from quartet_coordinator.interruption import Interruption
+from quartet_coordinator.keeper import Keeper
 from quartet_coordinator.learner import Learner
 from quartet_coordinator.metrics import Metrics, Stopwatch, oldest_version
 from quartet_coordinator.monitor import Monitor
@@ -26,7 +25,6 @@ from quartet_coordinator.run.trackers import Tracker
 from quartet_coordinator.source import NothingToLearn, OfflineSource, OnlineSource, Round, Source
 from quartet_coordinator.student import Student
 from quartet_coordinator.team import Team
-from quartet_coordinator.terminal import report
 
 log = logging.getLogger(__name__)
 
@@ -37,10 +35,9 @@ class Loop:
     ) -> None:
         config = self._config = plan.config
         self._plan, self._team, self._start = plan, team, start
-        self._step = start.step
+        self._keeper = Keeper(plan, team, start.step, self._progress)
         self._monitor, self._trackers = monitor, trackers
-        self._saved_at = time.monotonic()
-        self._in_mid_step, self._unrecorded = False, start.unrecorded
+        self._unrecorded = start.unrecorded
         algorithm, trainers = ALGORITHMS[config.algorithm], team.trainers
         self._samples = algorithm.samples
         player = Player(plan, team, monitor.queues)
@@ -57,6 +54,10 @@ class Loop:
         self._journal = Journal(plan.folder, config.run.logged_samples)
 
     @property
+    def _step(self) -> int:
+        return self._keeper.step
+
+    @property
     def _steps(self) -> int:
         """The run's length. Counted in epochs, it shrinks as filtering uses up prompts."""
         used = self._source.position - len(self._source.untrained)
@@ -68,16 +69,16 @@ class Loop:
         display = Display(self._step, self._steps, self._config)
         try:
             with display.showing(), Interruption.current.heeding():
-                async with self._saving_at_the_end():
+                async with self._keeper.saving_at_the_end(self._source.close):
                     await self._take_steps(display, baseline)
         except NothingToLearn:
             if self._step:
-                await self._checkpoint()
+                await self._keeper.save()
                 await self._export()
             raise
         except StoppedByAlert as stop:
             raise QuartetError(
-                f"{stop}. {await self._export_last_sound(stop.alert.since)}"
+                f"{stop}. {await self._keeper.export_last_sound(stop.alert.since)}"
             ) from None
         # An interruption takes effect here.
         await asyncio.sleep(0)
@@ -94,11 +95,11 @@ class Loop:
         if self._unrecorded:
             await self._record(display, clock)
             if self._is_checkpoint_due():
-                await self._checkpoint()
+                await self._keeper.save()
         while played := await self._next_round():
             clock.lap("wait")
-            step = self._step = self._step + 1
-            self._in_mid_step = True
+            step = self._keeper.step = self._step + 1
+            self._keeper.in_mid_step = True
             with within(played.span):
                 await self._team.weights.hold()
                 log.info("step %d: training", step)
@@ -113,58 +114,23 @@ class Loop:
                 del played
                 await self._record(display, clock)
                 if self._is_checkpoint_due():
-                    await self._checkpoint(background=True)
+                    await self._keeper.save(background=True)
                     clock.lap("checkpoint")
-
-    @contextlib.asynccontextmanager
-    async def _saving_at_the_end(self) -> AsyncIterator[None]:
-        """Whether the steps end, are interrupted, or fail and leave the trainer whole."""
-        try:
-            try:
-                yield
-            finally:
-                await self._source.close()
-        except QuartetError as error:
-            trainers = [trainer.peer for trainer in self._team.trainers.values()]
-            spoilt = self._in_mid_step or getattr(error, "peer", None) in trainers
-            if not (spoilt or isinstance(error, EvictedError)):
-                await self._try_to_save()
-            await self._plan.checkpoints.settle()
-            raise
-        if Interruption.current.asked.is_set():
-            await self._try_to_save()
-        elif self._step:
-            await self._checkpoint()
-
-    async def _try_to_save(self) -> None:
-        if self._step > self._start.step:
-            try:
-                await self._checkpoint()
-                report(f"Saved step {self._step}.")
-            except (QuartetError, OSError) as error:
-                report(f"Step {self._step} could not be saved: {error}")
 
     async def _next_round(self) -> Round | None:
         """None at the end of the run, or when it is interrupted."""
         interruption = Interruption.current
         if self._step >= self._steps or interruption.asked.is_set():
             return None
-        for trainer in self._team.trainers.values():
-            if trainer.peer.leaving:
-                if self._step:
-                    await self._checkpoint()
-                trainer.peer.fail(f"{trainer.peer} has left")
-                raise trainer.peer.loss
+        await self._keeper.see_off_leavers()
         log.info("step %d: waiting", self._step + 1)
         played = await interruption.unless_asked(self._source.next(self._step + 1))
         return played if played and played.kept else None
 
     def _is_checkpoint_due(self) -> bool:
         """The last step's is written when the steps end."""
-        train, minutes = self._config.train, (time.monotonic() - self._saved_at) / 60
-        due = self._step % train.checkpoint_every == 0 or minutes >= train.checkpoint_minutes
         is_best = self._recorder.best is not None and self._recorder.best.step == self._step
-        return (due or is_best) and self._step < self._steps
+        return (self._keeper.is_due or is_best) and self._step < self._steps
 
     def _note(self, played: Round, learned: Metrics, clock: Stopwatch) -> None:
         """From here on the step can be saved, with what is known of it."""
@@ -174,7 +140,7 @@ class Loop:
         self._unrecorded = played.metrics | learned | totals | phases | {"tokens": played.tokens}
         self._journal.add_samples(step, played.sampled)
         self._journal.add_records(played.records)
-        self._in_mid_step = False
+        self._keeper.in_mid_step = False
         note(step=step, tokens=played.tokens, policy_version=step - 1, staleness=staleness)
 
     async def _record(self, display: Display, clock: Stopwatch) -> None:
@@ -202,12 +168,8 @@ class Loop:
 
     async def _begin(self) -> Metrics:
         """Bring every service to the starting point. Returns the evaluation before training."""
-        self._plan.folder.check_claim()
-        step, checkpoints = self._start.step, self._plan.checkpoints
-        for later in (own for own in checkpoints.steps if own > step):
-            checkpoints.set_aside(later, "its manifest cannot be read")
-        if step:
-            await checkpoints.restore(step, self._team.trainers)
+        step = self._start.step
+        await self._keeper.restore()
         self._journal.rewind(self._start.journal_sizes)
         self._recorder = Recorder(self._plan, self._journal, self._trackers)
         if self._samples:
@@ -217,11 +179,8 @@ class Loop:
         say_held_out(found.metrics, "before training", self._config)
         return {key.replace("eval/", "eval/before/", 1): own for key, own in found.metrics.items()}
 
-    async def _checkpoint(
-        self, *, background: bool = False, exported: bool = False, offsets: Sequence[float] = ()
-    ) -> None:
-        self._plan.folder.check_claim()
-        progress = Progress(
+    def _progress(self) -> Progress:
+        return Progress(
             step=self._step,
             position=self._source.position,
             untrained=self._source.untrained,
@@ -231,29 +190,8 @@ class Loop:
             journal_sizes=self._journal.sync(),
             unrecorded=self._unrecorded,
             best=self._recorder.best,
-            exported=exported,
             heads=self._plan.dataset.heads,
-            reward_offsets=list(offsets),
         )
-        log.info("step %d: saving", self._step)
-        with span("checkpoint"):
-            await self._plan.checkpoints.save(progress, self._team.trainers, background=background)
-        self._saved_at = time.monotonic()
 
     async def _export(self) -> None:
-        """Of the checkpoint that the steps ended with."""
-        log.info("step %d: exporting", self._step)
-        offsets = await self._student.reward_offsets() if self._student else []
-        await self._write_model(self._step, offsets)
-        await self._checkpoint(exported=True, offsets=offsets)
-
-    async def _export_last_sound(self, until: int) -> str:
-        if (step := self._plan.checkpoints.newest_until(until)) is None:
-            return "No checkpoint is from before the trouble began."
-        await self._write_model(step)
-        return f"The model of step {step}, from before the trouble, is in {self._plan.folder.model}"
-
-    async def _write_model(self, step: int, offsets: Sequence[float] = ()) -> None:
-        state, trainer = self._plan.checkpoints.folder(step), self._team.trainers["trainer"]
-        with self._plan.folder.replacing_model() as folder:
-            await trainer.export(state / "trainer", folder, self._plan.dataset.encoder, offsets)
+        await self._keeper.export(await self._student.reward_offsets() if self._student else [])

@@ -32,8 +32,9 @@ def export(request: pb.ExportRequest, device: torch.device) -> None:
     tokenizer = load_tokenizer(spec.name)
     if templated := request.HasField("chat_template"):
         tokenizer.chat_template = request.chat_template or None
-    if loaded.head == pb.HEAD_REWARD:
-        _end_plain_text(tokenizer)
+    ends = loaded.head == pb.HEAD_REWARD
+    if framed := ends or (loaded.head == pb.HEAD_STEPS and request.without_opening):
+        _frame_plain_text(tokenizer, opens=not request.without_opening, ends=ends)
     folder.mkdir(parents=True, exist_ok=True)
     if request.adapter_only:
         save_adapter(
@@ -47,8 +48,8 @@ def export(request: pb.ExportRequest, device: torch.device) -> None:
     tokenizer.save_pretrained(folder)
     if spec.sees:
         _copy_processor(spec.name, folder, tokenizer.chat_template if templated else None)
-    if loaded.head == pb.HEAD_REWARD:
-        _keep_ending(folder)
+    if framed:
+        _keep_frame(folder, ends=ends)
     sync_folder(folder)
 
 
@@ -88,20 +89,20 @@ def _copy_processor(name: str, folder: Path, template: Any) -> None:
         (folder / "chat_template.jinja").write_text(template)
 
 
-def _end_plain_text(tokenizer: Any) -> None:
-    """The score was learned at EOS, so that is where any user of the tokenizer should read it."""
-    if tokenizer.eos_token_id is not None:
-        opening = opening_ids(tokenizer)
-        ids = [*opening, tokenizer.eos_token_id]
-        *before, end = tokens = tokenizer.convert_ids_to_tokens(ids)
-        tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
-            single=[*before, "$A", end],
-            pair=[*before, "$A", "$B", end],
-            special_tokens=list(zip(tokens, ids, strict=True)),
-        )
+def _frame_plain_text(tokenizer: Any, *, opens: bool, ends: bool) -> None:
+    """As in training. A reward was learned at EOS, so that is where any user should read it."""
+    opening, end = opening_ids(tokenizer) * opens, tokenizer.eos_token_id
+    ids = [*opening, *[end] * (ends and end is not None)]
+    tokens = tokenizer.convert_ids_to_tokens(ids)
+    before, after = tokens[: len(opening)], tokens[len(opening) :]
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        single=[*before, "$A", *after],
+        pair=[*before, "$A", "$B", *after],
+        special_tokens=list(zip(tokens, ids, strict=True)),
+    )
 
 
-def _keep_ending(folder: Path) -> None:
+def _keep_frame(folder: Path, *, ends: bool) -> None:
     """Some tokenizer classes rebuild their post-processor on loading; the generic one does not."""
     path = folder / "tokenizer_config.json"
     settings = json.loads(path.read_bytes()) | {"tokenizer_class": "PreTrainedTokenizerFast"}
@@ -109,7 +110,7 @@ def _keep_ending(folder: Path) -> None:
         settings.pop(rebuilds, None)
     path.write_text(json.dumps(settings, indent=2))
     tokenizer = load_tokenizer(str(folder))
-    if tokenizer.eos_token_id not in (None, tokenizer.encode("a")[-1]):
+    if ends and tokenizer.eos_token_id not in (None, tokenizer.encode("a")[-1]):
         raise QuartetError("the saved tokenizer would not end a text with EOS, where its score is")
 
 

@@ -73,7 +73,10 @@ def read_reply(sample_id: str, body: bytes) -> pb.ScoreResult:
         reply = json.loads(body)
         if isinstance(reply, dict) and (reward := _number(reply.get("rewards"))) is not None:
             logs = reply.get("extra_logs")
-            others = {**(logs if isinstance(logs, dict) else {}), "scores": reply.get("scores")}
+            others = {
+                **(logs if isinstance(logs, dict) else {}),
+                "scores": reply.get("scores", reward),
+            }
             details = {k: n for k, v in others.items() if (n := _number(v)) is not None}
             return pb.ScoreResult(id=sample_id, reward=reward, details=details)
     return pb.ScoreResult(

@@ -134,6 +134,7 @@ class TrainerClient:
             state_path=str(state),
             loaded=self.request,
             adapter_only=encoder.config.model.save == "adapter",
+            without_opening=not data.opening_tokens,
             reward_offsets=offsets,
             step_separator=data.step_separator,
             chat_template=template,

@@ -183,11 +183,11 @@ def section_of(annotation: Any) -> type[BaseModel] | None:
     return None
 
 
-def _known_keys(schema: type[BaseModel], prefix: str = "") -> Iterator[str]:
+def known_keys(schema: type[BaseModel], prefix: str = "") -> Iterator[str]:
     for name, field in schema.model_fields.items():
         yield prefix + name
         if section := section_of(field.annotation):
-            yield from _known_keys(section, f"{prefix}{name}.")
+            yield from known_keys(section, f"{prefix}{name}.")
 
 
 def _suggestion(unknown: str, known: Sequence[str]) -> str:
@@ -198,7 +198,7 @@ def _suggestion(unknown: str, known: Sequence[str]) -> str:
 
 
 def _explain(error: ValidationError) -> list[str]:
-    known = list(_known_keys(Config))
+    known = list(known_keys(Config))
     problems: dict[str, list[str]] = {}
     given = {}
     for problem in error.errors():
