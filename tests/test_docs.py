@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 import typer
-from pydantic import ValidationError
 
 from quartet_coordinator.cli import app
 from quartet_coordinator.config.load import known_keys, merged, overridden
@@ -62,11 +61,8 @@ def test_its_commands_are_understood(page, monkeypatch):
         overrides = list(given.get("overrides") or ())
         if str(given.get("config")).startswith("examples/"):
             load_stages(Path(given["config"]), overrides)
-        elif overrides:
-            try:
-                check_settings(overridden({}, overrides))
-            except ValidationError as error:
-                assert all(problem["type"] == "missing" for problem in error.errors())
+        else:
+            check_settings(overridden({"rewards": [{"rule": "exact"}]}, overrides))
     targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.M)
     for target in re.findall(r"(?:^|`)make ([a-z][\w-]*)", page.read_text(), re.M):
         assert target in targets
@@ -89,7 +85,8 @@ def test_its_code_parses_and_its_imports_exist(page):
 def test_its_links_paths_and_settings_exist(page):
     text = prose(page)
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
-        assert (target := page.parent / path if path else page).exists(), path
+        target = page.parent / path if path else page
+        assert target.exists(), path
         if anchor:
             titles = re.findall(r"^#+ (.*)", prose(target), re.M)
             assert anchor in [

@@ -11,7 +11,10 @@ from quartet_coordinator.config.load import load_config
 from quartet_coordinator.config.stages import load_stages
 from tests.coordinator.conftest import MINIMAL
 
-EXAMPLES = sorted(Path(__file__).parents[2].glob("examples/**/*.toml"))
+# The agents' base is only extended.
+EXAMPLES = sorted(
+    p for p in Path(__file__).parents[2].glob("examples/**/*.toml") if p.stem != "base"
+)
 KEYS = [
     "algorithm",
     "run",

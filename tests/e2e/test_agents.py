@@ -140,6 +140,7 @@ def test_each_algorithm_learns_over_two_turns(run, tiny, name, staleness):
     assert staleness or not ALGORITHMS[name].estimate or run.gap < 1e-3
 
 
+@pytest.mark.slow
 def test_a_resumed_run_of_several_turns_ends_with_the_same_weights(run, tmp_path, model, addresses):
     settings = [
         playing("with_frozen"),
@@ -212,6 +213,7 @@ def test_episodes_may_share_a_lock_and_give_up_on_a_turn(run):
     assert run.gap < 1e-3
 
 
+@pytest.mark.slow
 def test_two_hundred_episodes_are_inside_a_blocking_call_at_once(run):
     (folder := run.home / "arrivals").mkdir()
     rows = label(run, [str(folder)] * 25)
@@ -239,6 +241,7 @@ def test_an_episode_that_misbehaves_is_the_only_one_lost(run):
     assert "os.abort" not in log and "Fatal" in (run.dir / "logs/environment-0.log").read_text()
 
 
+@pytest.mark.slow
 def test_a_thread_that_holds_pythons_lock_loses_only_its_own_episode(run):
     settings = ["algorithm=reinforce++", "rollout.samples_per_prompt=1", "environment.timeout=1.0"]
     rows = label(run, ["good", "thread", "good", "odd", "good"])
@@ -285,6 +288,7 @@ def test_an_agent_written_for_the_openai_client_is_trained_unchanged(run):
     assert run.gap < 1e-3
 
 
+@pytest.mark.slow
 def test_a_program_finds_the_endpoint_in_its_environment(run):
     settings = ["algorithm=reinforce++", "rollout.samples_per_prompt=1", "environment.max_turns=2"]
     run.train(*SMALL, playing("through_a_program"), label(run, [None]), *settings)

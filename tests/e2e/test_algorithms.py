@@ -35,8 +35,15 @@ def teacher(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("staleness", [0, 2])
-@pytest.mark.parametrize("name", [name for name, found in ALGORITHMS.items() if found.estimate])
+@pytest.mark.parametrize(
+    ("name", "staleness"),
+    [
+        pytest.param(name, ahead, marks=[pytest.mark.slow] * (ahead > 0 and name != "ppo"))
+        for name, found in ALGORITHMS.items()
+        for ahead in (0, 2)
+        if found.estimate
+    ],
+)
 def test_each_algorithm_raises_the_reward_with_its_defaults(run, teacher, name, staleness):
     needs = [f"model.teacher={teacher}"] * ALGORITHMS[name].has_teacher
     # At this learning rate stale tokens can be nats off, and how many are stale depends on timing.
@@ -47,6 +54,7 @@ def test_each_algorithm_raises_the_reward_with_its_defaults(run, teacher, name, 
     assert staleness or run.gap < 1e-3
 
 
+@pytest.mark.slow
 def test_many_parts_at_once(run):
     run.train(
         "algorithm=ppo",
@@ -76,6 +84,7 @@ def test_many_parts_at_once(run):
     assert run.gain > 0.1
 
 
+@pytest.mark.slow
 def test_controllers_and_refills_resume_exactly(run):
     settings = [
         "algorithm=dapo",
@@ -160,6 +169,7 @@ def test_a_teacher_with_another_vocabulary_is_refused(run, tiny):
     assert "another vocabulary" in run.stderr
 
 
+@pytest.mark.slow
 async def test_several_replicas_share_an_asynchronous_run(tmp_path, tiny, services, addresses):
     rollout = await services.address("rollout", name="second")
     reward = await services.address("reward", *REWARD_ARGUMENTS, name="second")

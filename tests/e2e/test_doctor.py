@@ -39,6 +39,7 @@ def test_each_fault_is_named_with_its_remedy(run, addresses, tmp_path):
         assert remedy in shown
 
 
+@pytest.mark.slow
 async def test_a_host_with_another_revision_of_the_tokenizer_is_found(services, tiny, tmp_path):
     def cache(name, tokenizer):
         repository = tmp_path / name / "models--org--model"

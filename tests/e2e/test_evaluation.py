@@ -177,6 +177,7 @@ def test_a_judge_is_loaded_for_given_answers(evaluate, tmp_path, on):
     assert found["metrics"]["score"] == pytest.approx(0.7)
 
 
+@pytest.mark.slow
 def test_a_run_takes_suites_keeps_its_best_checkpoint_and_logs_elsewhere(run, evaluate, on):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
     from tensorboard.util.tensor_util import make_ndarray
@@ -216,6 +217,7 @@ def test_a_run_takes_suites_keeps_its_best_checkpoint_and_logs_elsewhere(run, ev
     assert b"abacus" not in stored
 
 
+@pytest.mark.slow
 def test_ifeval_is_a_reward(run):
     kinds = ["punctuation:no_comma", "startend:quotation"]
     write_lines(
@@ -262,6 +264,7 @@ def test_a_stop_finds_a_checkpoint_among_frequent_ones(run):
     assert "at step 10, for no_signal. The model of step 4," in run.stderr
 
 
+@pytest.mark.slow
 def test_runs_that_learn_from_examples_are_compared_row_by_row(tmp_path, tiny, addresses):
     rows = [
         {"prompt": f"the {number}", "response": " cat" * (1 + number % 3)} for number in range(40)

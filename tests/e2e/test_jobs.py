@@ -51,6 +51,7 @@ def test_generate_keeps_each_rows_fields_and_is_transformers_when_greedy(job, ru
     ]
 
 
+@pytest.mark.slow
 def test_a_killed_job_goes_on_to_the_same_file_and_no_other_is_overwritten(
     job, run, tiny, addresses
 ):
@@ -76,6 +77,7 @@ def test_a_killed_job_goes_on_to_the_same_file_and_no_other_is_overwritten(
     assert "is not this job's" in job(*arguments, "--out=rows.jsonl", status=2)
 
 
+@pytest.mark.slow
 def test_score_takes_a_function_or_a_rule_and_names_a_bad_row(job, run):
     chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "ab"}]
     rows = [

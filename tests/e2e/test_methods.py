@@ -264,6 +264,7 @@ def test_an_encoder_is_refused_since_it_would_see_ahead(train, tmp_path):
     assert "causal" in train("reward-model", str(tmp_path / "bert"), PAIRS, status=2).stderr
 
 
+@pytest.mark.slow
 async def test_the_reference_sees_each_pair_once_even_across_a_resume(services, train, tiny):
     settings = ["train.batch_size=2", "train.learning_rate=1e-3"]
     async with services.peer("reward", *REWARD_ARGUMENTS) as reward:
@@ -294,7 +295,9 @@ def test_conditional_sft_learns_each_response_after_its_score(train, tiny):
     assert_first_step(run, policy, -torch.cat(logprobs(policy, rows, "response")).mean())
 
 
-@pytest.mark.parametrize("name", ["rejection-sampling", "iterative-dpo"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("rejection-sampling", marks=pytest.mark.slow), "iterative-dpo"]
+)
 def test_rounds_of_picked_responses_raise_the_reward_and_resume(tmp_path, tiny, addresses, name):
     settings = [f"algorithm={name}", "rollout.prompts_per_step=10", "train.batch_size=4"]
     whole = Run(tmp_path / "whole", tiny(), addresses).train(*settings, "train.steps=16")
@@ -324,6 +327,7 @@ rewards = [{ model = "stage:rm" }]
 """
 
 
+@pytest.mark.slow
 def test_stages_feed_each_other_and_resume_where_they_were(tmp_path, tiny, addresses):
     run = Run(tmp_path, tiny(), addresses, PAIRS)
     run.config.write_text(run.config.read_text() + STAGES)

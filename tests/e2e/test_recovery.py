@@ -7,6 +7,8 @@ import signal
 import subprocess
 import time
 
+import pytest
+
 from tests.support.runs import (
     PROMPTS,
     REWARD_ARGUMENTS,
@@ -77,6 +79,7 @@ def test_a_crash_loop_stops_with_its_cause(tmp_path, tiny, addresses):
     assert "the grader has no licence" in run.stderr
 
 
+@pytest.mark.slow
 async def test_replicas_join_drain_and_leave_a_live_run(tmp_path, tiny, addresses, services):
     second = await services.address("rollout", name="second")
     judge = await services.address("reward", *REWARD_ARGUMENTS, name="leaves")
@@ -114,6 +117,7 @@ async def test_replicas_join_drain_and_leave_a_live_run(tmp_path, tiny, addresse
     assert {row["dropped_episodes"] for row in run.metrics} == {0}
 
 
+@pytest.mark.slow
 def test_a_coordinator_takes_its_runs_services_from_a_frozen_one_which_then_stops(run):
     old = run.start(FOREVER, "services.silence=60")
     run.wait_for_step(old, 2)
@@ -135,6 +139,7 @@ def test_a_coordinator_takes_its_runs_services_from_a_frozen_one_which_then_stop
     assert [row["step"] for row in run.metrics] == list(range(1, run.step + 1))
 
 
+@pytest.mark.slow
 def test_runs_queue_for_a_trainer_by_priority(tmp_path, tiny, addresses):
     holder, low, high = runs = [Run(tmp_path / name, tiny(), addresses) for name in "abc"]
     processes = [holder.start(FOREVER, "rewards=[" + function("slow") + "]")]
@@ -164,6 +169,7 @@ async def test_a_run_waits_for_a_users_own_service_and_not_for_ever(
     assert judge in stderr
 
 
+@pytest.mark.slow
 def test_an_interrupted_evaluation_is_made_on_resuming_and_a_failed_one_loses_no_step(
     tmp_path, tiny, addresses
 ):

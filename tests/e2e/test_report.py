@@ -6,6 +6,8 @@ import re
 import shutil
 import subprocess
 
+import pytest
+
 from tests.support.browser import browser_page, needs_chromium
 from tests.support.runs import QUARTET, function, quartet, write_lines
 
@@ -51,6 +53,7 @@ async def test_a_run_leaves_a_page_that_shows_its_text_as_text(run):
         assert page.faults == []
 
 
+@pytest.mark.slow
 async def test_the_page_follows_a_live_run(run):
     training = run.start(
         "train.steps=100000", f"rewards=[{function('slow')}]", stdout=subprocess.DEVNULL

@@ -68,6 +68,7 @@ def test_a_dead_collector_changes_nothing(run):
     assert len(run.metrics) == 4
 
 
+@pytest.mark.slow
 def test_status_shows_each_replica_and_names_a_slow_scorer(run):
     process = run.start("train.steps=1000", f"rewards=[{function('slow')}]")
     run.wait_for_step(process, 2)

@@ -209,6 +209,7 @@ def test_help_imports_nothing_heavy():
     assert not {"torch", "transformers", "grpc", "numpy", "pydantic"} & set(imported)
 
 
+@pytest.mark.slow
 def test_a_step_of_many_groups_scores_each_episode_once(run):
     run.train(
         "rollout.prompts_per_step=401",

@@ -98,7 +98,9 @@ def test_a_reward_file_runs_unchanged_and_its_scores_filter(tmp_path, tiny, addr
     assert run.step and run.metrics[0]["grad_norm"] > 0
 
 
-@pytest.mark.parametrize("file", ["agent", "older_agent", "executor"])
+@pytest.mark.parametrize(
+    "file", ["agent", pytest.param("older_agent", marks=pytest.mark.slow), "executor"]
+)
 def test_an_agent_file_runs_unchanged(tmp_path, tiny, addresses, file):
     flags = f"--agent_func_path {OWN}/{file}.py --advantage_estimator rloo --init_kl_coef 0"
     run = launch(tmp_path, tiny(), _plain(addresses), flags)

@@ -193,6 +193,7 @@ def known_keys(schema: type[BaseModel], prefix: str = "") -> Iterator[str]:
 def _suggestion(unknown: str, known: Sequence[str]) -> str:
     name = unknown.rpartition(".")[2]
     misplaced = [key for key in known if key.rpartition(".")[2] == name.lower()]
+    misplaced.sort(key=lambda key: not key.startswith(("rollout.", "train.")))
     close = misplaced or difflib.get_close_matches(unknown.lower(), known, n=1)
     return f"; did you mean {close[0]}?" if close else "; see docs/config.md"
 
