@@ -20,7 +20,7 @@ from quartet.v1.reward_pb2_grpc import ScoringServiceServicer, add_ScoringServic
 from quartet_coordinator.clients import scoring
 from quartet_coordinator.clients.http_host import read_reply
 from quartet_coordinator.commands.check_reward import check_reward
-from quartet_coordinator.config.schema import Reward
+from quartet_coordinator.config.rewards import Reward
 from tests.support.runs import PROMPTS, Run
 from tests.support.services import REWARDS, TOKEN
 

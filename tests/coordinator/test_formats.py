@@ -18,7 +18,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quartet.errors import InputError
-from quartet_coordinator.config.schema import Source
+from quartet_coordinator.config.data import Source
 from quartet_coordinator.data.rows import read_rows
 
 ROWS = [

@@ -10,7 +10,7 @@ from quartet.errors import QuartetError
 from quartet.v1 import reward_pb2 as pb
 from quartet.v1.reward_pb2_grpc import ScoringServiceServicer, add_ScoringServiceServicer_to_server
 from quartet_coordinator.clients import scoring
-from quartet_coordinator.config.schema import Reward
+from quartet_coordinator.config.rewards import Reward
 from quartet_coordinator.types import Attempt, Group, Prompt, Trajectory
 
 ONE = np.ones(1, np.int32)

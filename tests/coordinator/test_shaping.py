@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quartet_coordinator.config.schema import Shaping
+from quartet_coordinator.config.rewards import Shaping
 from quartet_coordinator.controls import adapted_kl_coef, kl_estimate, rate_share
 from quartet_coordinator.shaping import Moments, shape_rewards
 from tests.support.episodes import episode

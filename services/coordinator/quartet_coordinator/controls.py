@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from quartet.batch import Floats
-from quartet_coordinator.config.schema import Train
+from quartet_coordinator.config.steps import Train
 
 
 def rate_share(train: Train, step: int, steps: int) -> float:

@@ -15,7 +15,7 @@ from quartet_coordinator.clients.samplers import Samplers
 from quartet_coordinator.clients.score_hosts import GrpcHost, ScoreHost
 from quartet_coordinator.clients.scoring import PatientHost, PooledHost
 from quartet_coordinator.clients.trainer import TrainerClient, load_request
-from quartet_coordinator.config.schema import Reward
+from quartet_coordinator.config.rewards import Reward
 from quartet_coordinator.launch.cluster import Cluster
 from quartet_coordinator.launch.placement import team_size
 from quartet_coordinator.sizing import hardware

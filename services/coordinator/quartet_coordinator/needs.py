@@ -1,7 +1,8 @@
 """Which services a command needs."""
 
 from quartet_coordinator.algorithms import ALGORITHMS
-from quartet_coordinator.config.schema import Config, Reward
+from quartet_coordinator.config.rewards import Reward
+from quartet_coordinator.config.schema import Config
 
 # `grade` is `quartet eval` on given responses, with no judge to load.
 _JOBS: dict[str, set[str]] = {

@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from quartet_coordinator.algorithms.base import Doubles
-from quartet_coordinator.config.schema import Shaping
+from quartet_coordinator.config.rewards import Shaping
 from quartet_coordinator.types import Episode
 
 _EPSILON = 1e-8

@@ -19,7 +19,7 @@ from opentelemetry.trace import Span
 from quartet.errors import QuartetError
 from quartet.telemetry.spans import new_trace, span, within
 from quartet_coordinator.agents.director import Tally
-from quartet_coordinator.config.schema import Rollout
+from quartet_coordinator.config.steps import Rollout
 from quartet_coordinator.metrics import (
     Metrics,
     Stopwatch,

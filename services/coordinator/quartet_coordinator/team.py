@@ -15,7 +15,7 @@ from quartet_coordinator.clients.score_hosts import ScoreHost
 from quartet_coordinator.clients.scoring import PooledHost, Scorers
 from quartet_coordinator.clients.trainer import TrainerClient
 from quartet_coordinator.concurrency import together
-from quartet_coordinator.config.schema import Reward
+from quartet_coordinator.config.rewards import Reward
 from quartet_coordinator.launch.cluster import Cluster
 from quartet_coordinator.loading import Loader
 from quartet_coordinator.needs import needed_roles

@@ -16,7 +16,8 @@ from quartet_coordinator.clients.rollout import RolloutClient, Sampling
 from quartet_coordinator.clients.samplers import Samplers
 from quartet_coordinator.concurrency import together
 from quartet_coordinator.config.agents import Frozen
-from quartet_coordinator.config.schema import Config, Data
+from quartet_coordinator.config.data import Data
+from quartet_coordinator.config.schema import Config
 from quartet_coordinator.data.rows import BadRow
 from quartet_coordinator.data.tokens import Encoder
 from quartet_coordinator.types import Attempt, Prompt

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from quartet.batch import Floats, Offsets, offsets_of
 from quartet_coordinator.algorithms.method import Method
-from quartet_coordinator.config.schema import Config, Train
+from quartet_coordinator.config.schema import Config
+from quartet_coordinator.config.steps import Train
 from quartet_coordinator.types import Episode, Example
 
 Doubles = NDArray[np.float64]

@@ -18,7 +18,7 @@ from quartet.telemetry.spans import carrier
 from quartet.v1 import reward_pb2 as pb
 from quartet_coordinator.clients.score_hosts import lateness, read_authority
 from quartet_coordinator.config.agents import Frozen
-from quartet_coordinator.config.schema import Reward
+from quartet_coordinator.config.rewards import Reward
 
 CONNECTIONS = 32
 _MOST_REPLY_BYTES = 1 << 20

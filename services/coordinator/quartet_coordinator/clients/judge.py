@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from quartet.v1 import reward_pb2 as pb
 from quartet_coordinator.agents.cast import Model, verdicts
-from quartet_coordinator.config.schema import Reward
+from quartet_coordinator.config.rewards import Reward
 
 # It has to end the answer, so that a grade which the judge only quotes does not count.
 _GRADE = re.compile(

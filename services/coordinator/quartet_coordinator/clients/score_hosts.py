@@ -15,7 +15,8 @@ from quartet.rpc.peer import Peer, ServiceError
 from quartet.v1 import reward_pb2 as pb
 from quartet.v1.reward_pb2_grpc import ScorerRegistryServiceStub, ScoringServiceStub
 from quartet_coordinator.clients.specs import model_spec
-from quartet_coordinator.config.schema import Config, Reward
+from quartet_coordinator.config.rewards import Reward
+from quartet_coordinator.config.schema import Config
 
 
 class ScoreHost(Protocol):

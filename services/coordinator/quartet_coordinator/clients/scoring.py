@@ -19,7 +19,7 @@ from quartet_coordinator.clients.score_hosts import (
     custom_credentials,
 )
 from quartet_coordinator.concurrency import together
-from quartet_coordinator.config.schema import Reward
+from quartet_coordinator.config.rewards import Reward
 from quartet_coordinator.terminal import report
 from quartet_coordinator.types import Group, Messages, Prompt, Score
 

@@ -10,7 +10,7 @@ from quartet.errors import QuartetError
 from quartet.v1 import reward_pb2 as pb
 from quartet_coordinator.clients.scoring import by_id, custom_host, fault_of
 from quartet_coordinator.commands.report_card import Doubt, ReportCard
-from quartet_coordinator.config.schema import Reward
+from quartet_coordinator.config.rewards import Reward
 
 _RESPONSES = ("42", "It is forty-two.", "I do not know, but it was a wonderful question!")
 _AWKWARD = ("", " \n", 'é 漢字 🙂 \ufffd "quoted" \\ <b> {0} %s', "a\0b\x1b[0m\r\n")

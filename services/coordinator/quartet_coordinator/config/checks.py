@@ -14,7 +14,8 @@ from quartet.v1.trainer_pb2 import HEAD_POLICY, HEAD_REWARD
 from quartet_coordinator.algorithms.base import Algorithm
 from quartet_coordinator.config.agents import Environment, environment_title
 from quartet_coordinator.config.deployment import GpuPlan, Ray
-from quartet_coordinator.config.schema import Config, Model, Shaping
+from quartet_coordinator.config.rewards import Shaping
+from quartet_coordinator.config.schema import Config, Model
 
 # Pairs of a condition and why it makes no sense.
 Faults = Iterator[tuple[object, str]]

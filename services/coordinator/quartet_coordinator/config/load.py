@@ -15,7 +15,9 @@ from pydantic import BaseModel, ValidationError
 from quartet.errors import InputError
 from quartet_coordinator.algorithms import find_algorithm
 from quartet_coordinator.config.checks import check_config
-from quartet_coordinator.config.schema import Config, Reward, Source
+from quartet_coordinator.config.data import Source
+from quartet_coordinator.config.rewards import Reward
+from quartet_coordinator.config.schema import Config
 from quartet_coordinator.data.formats import is_hub_id
 
 _SCORER_PATHS = ("function", "ca_file", "certs")

@@ -8,8 +8,9 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from quartet_coordinator.algorithms import ALGORITHMS
+from quartet_coordinator.config.data import Source
 from quartet_coordinator.config.load import section_of
-from quartet_coordinator.config.schema import Config, Source
+from quartet_coordinator.config.schema import Config
 
 _HEAD = """\
 <!-- Generated from the schema by `make generate`. -->

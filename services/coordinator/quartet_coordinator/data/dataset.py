@@ -12,7 +12,8 @@ from quartet.batch import Offsets
 from quartet.errors import InputError
 from quartet.pretrained import load_config
 from quartet_coordinator.algorithms import ALGORITHMS
-from quartet_coordinator.config.schema import Config, Source
+from quartet_coordinator.config.data import Source
+from quartet_coordinator.config.schema import Config
 from quartet_coordinator.data import readers
 from quartet_coordinator.data.mixing import blended, held_out_of, strangers
 from quartet_coordinator.data.rows import Row, read_rows

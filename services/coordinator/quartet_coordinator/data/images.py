@@ -10,7 +10,7 @@ from typing import Any
 
 from PIL import Image
 
-from quartet.images import open_images, pack_images
+from quartet.images import Processor, open_images, pack_images
 from quartet_coordinator.data.rows import IMAGE, BadRow, Row
 from quartet_coordinator.types import Messages
 
@@ -59,22 +59,38 @@ def images_of(row: Row, most_pixels: int | None) -> bytes:
     return pack_images(files)
 
 
-def placed(texts: Sequence[str], count: int, first: int = 0) -> list[str]:
-    """With a mark for each image. If they have none, the images open the text `first`."""
-    marks = sum(text.count(IMAGE) for text in texts)
-    if marks not in (0, count):
-        raise BadRow(f"its text has {marks} places for images, but data.images_key gives {count}")
-    return [IMAGE * (count - marks) * (at == first) + text for at, text in enumerate(texts)]
+def _parts(text: str) -> list[dict[str, str]]:
+    pieces = list(filter(None, re.split(f"({IMAGE})", text))) or [""]
+    return [{"type": "image"} if own == IMAGE else {"type": "text", "text": own} for own in pieces]
 
 
-def in_parts(messages: Messages, count: int) -> list[dict[str, Any]]:
-    """As a vision-language model's chat template takes them."""
-    first = next((at for at, message in enumerate(messages) if message["role"] == "user"), 0)
-    texts = placed([message["content"] for message in messages], count, first)
+class ImageView:
+    """One row's images, as a model's processor shows them."""
 
-    def parts(text: str) -> list[dict[str, str]]:
-        pieces = filter(None, re.split(f"({IMAGE})", text))
-        found = [{"type": "image"} if p == IMAGE else {"type": "text", "text": p} for p in pieces]
-        return found or [{"type": "text", "text": ""}]
+    def __init__(self, processor: Processor, packed: bytes = b"") -> None:
+        self.processor, self.packed, self._images = processor, packed, open_images(packed)
+        self._known: dict[str, list[int]] = {}
 
-    return [{**m, "content": parts(text)} for m, text in zip(messages, texts, strict=True)]
+    def _placed(self, texts: Sequence[str], first: int = 0) -> list[str]:
+        """With a mark for each image. If they have none, the images open the text `first`."""
+        marks, count = sum(text.count(IMAGE) for text in texts), len(self._images)
+        if marks not in (0, count):
+            raise BadRow(f"its text has {marks} places for images, but it has {count}")
+        return [IMAGE * (count - marks) * (at == first) + text for at, text in enumerate(texts)]
+
+    def in_parts(self, messages: Messages) -> list[dict[str, Any]]:
+        """As a vision-language model's chat template takes them."""
+        first = next((at for at, message in enumerate(messages) if message["role"] == "user"), 0)
+        texts = self._placed([message["content"] for message in messages], first)
+        return [{**m, "content": _parts(text)} for m, text in zip(messages, texts, strict=True)]
+
+    def marked(self, plain: str) -> str:
+        return self._placed([plain])[0].replace(IMAGE, self.processor.mark)
+
+    def ids(self, text: str) -> list[int] | None:
+        """Of a text with the processor's mark for each image. None if there are no images."""
+        if (marks := text.count(self.processor.mark)) != len(self._images):
+            raise BadRow(f"it has {len(self._images)} images, but {marks} before its first answer")
+        if self._images and text not in self._known:
+            self._known[text] = self.processor([text], [self._images])["input_ids"][0].tolist()
+        return list(self._known[text]) if self._images else None

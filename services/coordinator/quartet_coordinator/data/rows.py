@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from quartet import ifeval
-from quartet_coordinator.config.schema import Source
+from quartet_coordinator.config.data import Source
 from quartet_coordinator.data.formats import read_records
 from quartet_coordinator.types import Messages
 

@@ -14,11 +14,11 @@ import numpy as np
 from transformers import GenerationConfig
 
 from quartet.errors import InputError, summary
-from quartet.images import Processor, image_token_of, open_images
+from quartet.images import Processor, image_token_of
 from quartet.pretrained import context_length, is_a, load_config, load_tokenizer, opening_ids
 from quartet_coordinator.config.schema import Config
-from quartet_coordinator.data.images import images_of, in_parts, placed
-from quartet_coordinator.data.rows import IMAGE, BadRow, Content, Row, Skip
+from quartet_coordinator.data.images import ImageView, images_of
+from quartet_coordinator.data.rows import BadRow, Content, Row, Skip
 from quartet_coordinator.types import Messages, Prompt, Tokens
 
 # For a base model: it needs no token that the model has not seen.
@@ -59,12 +59,10 @@ class Encoder:
             )
         self.vocab_size: int = model.get_text_config().vocab_size
         self.tokenizer = load_tokenizer(self._name)
-        self._processor = Processor(self._name) if self._data.has_images else None
         self._could_see = image_token_of(model) is not None
-        self.images = b"" if self._processor else None  # of the row that is being read
-        self._shown: list[Any] = []
-        if self._processor and self._processor.chat_template:
-            self.tokenizer.chat_template = self._processor.chat_template
+        self._view = ImageView(Processor(self._name)) if self._data.has_images else None
+        if self._view and self._view.processor.chat_template:
+            self.tokenizer.chat_template = self._view.processor.chat_template
         self.opening = opening_ids(self.tokenizer) * self._data.opening_tokens
         limits = [context_length(model), self._data.max_length]
         self.max_length = min((n for n in limits if isinstance(n, int)), default=2**31 - 1)
@@ -92,33 +90,23 @@ class Encoder:
 
     def of_row(self, row: Row) -> Self:
         """One that puts the row's images into its prompt."""
-        if self._processor is None:
+        if self._view is None:
             if self._could_see and (key := next(filter(row.has, ("images", "image")), None)):
                 raise BadRow(f'it has {key}; set data.images_key = "{key}", or drop that field')
             return self
         own = copy.copy(self)
-        own.images = images_of(row, self._data.max_image_pixels)
-        own._shown = open_images(own.images)
+        own._view = ImageView(self._view.processor, images_of(row, self._data.max_image_pixels))
         return own
 
+    @property
+    def images(self) -> bytes | None:
+        return self._view.packed if self._view else None
+
     def _with_images(self, text: str) -> list[int]:
-        """The ids of a text that has a mark for each of the row's images."""
-        if not (processor := self._processor):
-            return self.ids(text)
-        if (marks := text.count(processor.mark)) != len(self._shown):
-            raise BadRow(f"it has {len(self._shown)} images, but {marks} before its first answer")
-        if not self._shown:
-            return self.ids(text)
-        ids: list[int] = processor([text], [self._shown])["input_ids"][0].tolist()
-        return ids
+        return (self._view and self._view.ids(text)) or self.ids(text)
 
     def _marked(self, plain: str) -> str:
-        processor = self._processor
-        return (
-            placed([plain], len(self._shown))[0].replace(IMAGE, processor.mark)
-            if processor
-            else plain
-        )
+        return self._view.marked(plain) if self._view else plain
 
     def _note_end_of_turn(self) -> bool:
         """A base model's template may end turns with a special token that is not its EOS."""
@@ -139,7 +127,7 @@ class Encoder:
             self.tokenizer.get_vocab().items() <= load_tokenizer(name).get_vocab().items()
         ):
             raise InputError(f"{name} is sent the policy's token ids, but has another vocabulary")
-        if self._processor:
+        if self._view:
             Processor(name)
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -163,7 +151,7 @@ class Encoder:
         if plain and end is not None and not (ids[-1:] == [end] and mask[-1]):
             ids, mask = [*ids, end], [*mask, True]
         tokens = Tokens(np.array(ids, "<i4"), np.array([False, *mask[1:]]), self.images)
-        if self._processor and self._processor.token in ids[tokens.start :]:
+        if self._view and self._view.processor.token in ids[tokens.start :]:
             raise BadRow("an image can only come before the first answer")
         return tokens
 
@@ -184,9 +172,7 @@ class Encoder:
 
     def render(self, messages: Messages, *, to_answer: bool, tools: Sequence[Any] = ()) -> str:
         begun = to_answer and bool(messages) and messages[-1]["role"] == "assistant"
-        turns = (
-            in_parts(messages, len(self._shown)) if self._processor else list(map(dict, messages))
-        )
+        turns = self._view.in_parts(messages) if self._view else list(map(dict, messages))
         try:
             text = self.tokenizer.apply_chat_template(
                 turns,

@@ -14,7 +14,8 @@ from quartet_coordinator.clients.score_hosts import CustomHost
 from quartet_coordinator.clients.scoring import custom_host
 from quartet_coordinator.concurrency import task_group, together, until
 from quartet_coordinator.config.deployment import ROLES
-from quartet_coordinator.config.schema import Config, Reward
+from quartet_coordinator.config.rewards import Reward
+from quartet_coordinator.config.schema import Config
 from quartet_coordinator.launch.addresses import PROGRAMS, given_addresses, is_remote, replicas_at
 from quartet_coordinator.launch.launcher import Handle, Launched
 from quartet_coordinator.launch.local import launch_locally

@@ -10,7 +10,8 @@ from pydantic import ValidationError
 from quartet.errors import InputError, QuartetError
 from quartet_coordinator.agents.cast import LocalModel
 from quartet_coordinator.clients.rollout import Sampling
-from quartet_coordinator.config.schema import Config, Source
+from quartet_coordinator.config.data import Source
+from quartet_coordinator.config.schema import Config
 from quartet_coordinator.config.watching import Suite
 from quartet_coordinator.data.rows import BadRow, read_rows
 from quartet_coordinator.data.schedule import seeds

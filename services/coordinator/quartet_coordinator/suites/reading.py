@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator, Sequence
 
 from quartet.errors import InputError
-from quartet_coordinator.config.schema import Source
+from quartet_coordinator.config.data import Source
 from quartet_coordinator.data.exchanges import at_last_answer
 from quartet_coordinator.data.rows import BadRow, Content, Row, read_rows
 from quartet_coordinator.suites.base import Answer

@@ -14,7 +14,8 @@ from quartet.rpc.peer import Peer, ServiceError
 from quartet.v1.info_pb2 import DescribeResponse
 from quartet_coordinator.clients.scoring import custom_host
 from quartet_coordinator.commands.report_card import Doubt, ReportCard
-from quartet_coordinator.config.schema import Config, Reward
+from quartet_coordinator.config.rewards import Reward
+from quartet_coordinator.config.schema import Config
 from quartet_coordinator.launch.addresses import (
     PROGRAMS,
     check_addresses,
