@@ -4,6 +4,7 @@ import io
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 from google.protobuf.message import DecodeError
 from PIL import Image, ImageOps, UnidentifiedImageError
 from transformers import PROCESSOR_MAPPING, PreTrainedConfig
@@ -41,6 +42,12 @@ def open_images(packed: bytes) -> list[Image.Image]:
 
 def _on_white(image: Image.Image) -> Image.Image:
     """Merely dropping its transparency would turn a black drawing into a black square."""
+    if image.mode.startswith("I;16"):
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    elif image.mode in ("I", "F"):
+        raise InputError(
+            "an image has 32 bits a pixel, and so no known range; save it with 8 or 16"
+        )
     paper = Image.new("RGBA", image.size, "white")
     return Image.alpha_composite(paper, image.convert("RGBA")).convert("RGB")
 
@@ -69,6 +76,16 @@ class Processor:
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         self.mark: str = self._processor.image_token  # what a chat template writes for an image
         self.chat_template = self._processor.chat_template
+
+    def make_usual(self) -> None:
+        """Have those who load it again in this process, as vLLM does, get its Pillow form too."""
+        from transformers.models.auto import image_processing_auto as auto
+
+        name = type(self._processor.image_processor).__name__.removesuffix("Pil")
+        auto.DEFAULT_TO_PIL_BACKEND_IMAGE_PROCESSORS = [
+            *auto.DEFAULT_TO_PIL_BACKEND_IMAGE_PROCESSORS,
+            name,
+        ]
 
     def __call__(self, texts: Sequence[str], images: Sequence[Any], tensors: str = "np") -> Any:
         """`images` has a list for each text, with an image for each of its marks."""

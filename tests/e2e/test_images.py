@@ -104,6 +104,8 @@ async def test_sampler_and_trainer_see_what_transformers_sees_after_each_update(
     services, seer, prompts, tmp_path, engine_and_gpus, kind
 ):
     (engine, gpus), prompts = engine_and_gpus, prompts(kind)
+    if engine == "vllm" and not gpus and kind.startswith("qwen3"):
+        pytest.skip("on a CPU, vLLM needs Triton or bfloat16 for these")
     async with services.trainer(gpus=gpus) as trainer, services.rollout(gpus=gpus) as rollout:
         await asyncio.gather(
             trainer.load(seer(kind), spec=SEES), rollout.load(seer(kind), engine, spec=SEES)
@@ -178,7 +180,9 @@ def test_it_learns_what_only_the_image_tells(tmp_path, seer, addresses, frozen):
         "rollout={prompts_per_step=4, samples_per_prompt=32, max_new_tokens=1}",
         "train={steps=30, learning_rate=1e-3, kl_coef=0.001}",
         "eval.temperature=0",
+        "eval.suites=[{suite='reward', name='seen', data='prompts.jsonl', max_new_tokens=1}]",
     )
+    assert run.metrics[-1]["eval/seen/reward"] > 0.85
     # A model that did not look could at best be right half of the time.
     assert run.metrics[-1]["eval/reward"] > 0.85
     assert run.gap < 1e-3 and run.metrics[0]["kl"] < 1e-6 < run.metrics[-1]["kl"]
@@ -234,6 +238,13 @@ def test_a_photo_is_upright_and_a_drawing_is_on_white(read):
     row = {"prompt": "?", "images": [uri(photo.getvalue()), uri(drawing.getvalue())]}
     photo, drawing = open_images(read([row]).train[0].images)
     assert photo.size == (16, 24) and drawing.getpixel((0, 0)) == (255, 255, 255)
+    Image.fromarray(np.full((16, 16), 0x8000, np.uint16)).save(scan := io.BytesIO(), "PNG")
+    (grey,) = open_images(read([{"prompt": "?", "images": uri(scan.getvalue())}]).train[0].images)
+    assert grey.getpixel((0, 0)) == (128, 128, 128)
+
+
+def test_a_model_with_no_text_only_form_trains_on_text(tmp_path, seer, addresses):
+    assert Run(tmp_path, seer("llava"), addresses).train("train.steps=2").gap < 1e-3
 
 
 @pytest.mark.parametrize(
@@ -246,7 +257,8 @@ def test_a_photo_is_upright_and_a_drawing_is_on_white(read):
         ({"images": [uri(picture(0))] * 65}, {}, "may have 64 images"),
         ({"images": uri(picture(0)), "prompt": "<image><image>"}, {}, "2 places for images"),
         ({"images": uri(picture(0))}, {"images_key": None}, 'set data.images_key = "images"'),
-        ({}, {}, "no row has the field 'images'"),
+        ({"image": "a.png"}, {}, 'set data.images_key = "image"'),
+        ({}, {}, "no row has the field"),
     ],
 )
 def test_a_bad_image_is_refused_with_its_line(read, row, data, message):

@@ -70,6 +70,15 @@ def as_bash_runs_it(script, *arguments):
         "N=3\nread -r -d '' words <<EOF\nopenrlhf.cli.train_sft \\\n  --a $N \\\n  --b ${N}x\n"
         '  --c "" --d \\$N\nEOF\nif [[ ${1} != "slurm" ]]; then deepspeed --module $words; fi',
         "words=$(cat <<'END'\nopenrlhf.cli.train_sft --a $N\nEND\n)\npython -m $words",
+        """
+        M=$1; shift; N=${1:-none}; L=1; X=--x; R=0; (L=2; cd /); unset X
+        f() { local L=3; return; L=4; }; f
+        (( R > 0 )) && L=5; test "$R" = 1 && L=6; ! [ $R = 0 ] && L=7; [ -n a ] && [ ! -d / ] && L=8
+        for K in 1 2 3; do [ $K = 2 ] && break; done
+        python -m openrlhf.cli.train_sft --a $M $N $L $X $((R - 7 / 2)) $K
+        exit 0
+        python -m openrlhf.cli.train_sft --again
+        """,
         'N=1; bash -c "true && python -m openrlhf.cli.train_sft --a \'$N 2\' --b \\"$1\\""',
         'C="python -m openrlhf.cli.train_sft --a \'x y\'"; eval "$C --b 2" | cat',
     ],
@@ -177,6 +186,10 @@ def test_no_flag_is_dropped_silently(convert, flag):
         (PPO + "--use_kl_loss", "k1 in the loss"),
         (PPO + "--lora_rank 8 --lora_dropout 0.1", "dropout is always off"),
         (PPO + "--critic.max_norm 2", "the critic has the actor's"),
+        (PPO + "--actor.max_norm 2", "the critic has the actor's"),
+        (RL + "--remote_rm_url http://a:b@host/", "may hold a secret"),
+        ("A=(1 2); A[1]=5\n" + PPO + "--seed ${A[0]}", "the assignment to"),
+        ('[ -z "$1" ] && exit 1\n' + PPO, "may need its arguments"),
         (PPO + "--temperature hot", "hot is not a number"),
         (PPO + "--temperature 0", "rollout.temperature"),
         (PPO + "--seed $(date +%s)", r"depends on \$\(date"),
@@ -244,7 +257,11 @@ WORSE = [*TURNS[:3], {"role": "assistant", "content": "b"}]
             {"input": "q 1|2|", "label": ["y", "n"]},
             None,
         ),
-        ("kto --output_key o", {"input": "q", "o": "a", "label": 0}, ["q«a</s>»"] * 2),
+        (
+            "kto --output_key o",
+            {"input": "q", "o": "a", "label": 0},
+            ["User: q\nAssistant: «a</s>»"] * 2,
+        ),
     ],
 )
 def test_data_options_mean_the_same(convert, tiny, tmp_path, flags, row, wanted):

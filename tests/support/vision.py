@@ -8,13 +8,14 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 from tests.support.models import BOS, EOS, VOCAB, make_tokenizer
 
 _MARKS = ["<|image_pad|>", "<|vision_start|>", "<|vision_end|>", "<|video_pad|>"]
 IMAGE, START, END, VIDEO = range(VOCAB, VOCAB + 4)
 _TEXT = {
-    "vocab_size": VOCAB + 4,
+    "vocab_size": VOCAB + 8,
     "bos_token_id": BOS,
     "eos_token_id": EOS,
     "pad_token_id": EOS,
@@ -104,8 +105,16 @@ def save_seer(folder, architecture):
         if parameter.ndim == 1 or "mm_input_projection" in name:
             parameter.data += 0.1 * torch.randn_like(parameter)
     model.save_pretrained(folder)
+    # As on the hub.
+    weights = load_file(path := Path(folder, "model.safetensors"))
+    named = {
+        k.replace("vision_tower.", "vision_tower.vision_model."): v for k, v in weights.items()
+    }
+    save_file({name: own.clone() for name, own in named.items()}, path, {"format": "pt"})
     tokenizer = make_tokenizer()
     tokenizer.add_tokens(_MARKS, special_tokens=True)
+    # vLLM looks these up for Gemma.
+    tokenizer.add_tokens(["\n" * count for count in range(1, 5)])
     mark = {"llava": _MARKS[0], "gemma3": _MARKS[1]}.get(architecture)
     tokenizer.chat_template = _TEMPLATE.replace("MARK", mark or _MARKS[1] + _MARKS[0] + _MARKS[2])
     tokenizer.save_pretrained(folder)

@@ -76,11 +76,15 @@ def critics_optimizer(flags: Flags) -> None:
     }
     usual |= {"lr_scheduler": "cosine_with_min_lr", "lr_warmup_ratio": "0.03"}
     usual |= {"min_lr_ratio": "0.1", "max_norm": "1"}
-    for name in (name for name in OPTIMIZER if name in usual and f"critic.{name}" in flags):
+    for name in (name for name in OPTIMIZER if name in usual):
         kind = str if name in ("optim", "lr_scheduler") else real
         default = list(map(kind, usual[name].split()))
-        if flags.many(f"critic.{name}", kind, default) != flags.many(name, kind, default):
-            flags.refuse(f"critic.{name}", "but for its rate, the critic has the actor's optimizer")
+        actors = flags.many(name, kind, default)
+        # A flat flag is for both.
+        own = flags.many(f"critic.{name}", kind, default if flags.is_actors(name) else actors)
+        if own != actors:
+            why = f"the critic has the actor's optimizer; give it the same, with --critic.{name}"
+            flags.refuse(f"critic.{name}" if f"critic.{name}" in flags else name, why)
         flags.forget()
         flags.excuse(f"critic.{name}", "the critic has the actor's")
 

@@ -86,7 +86,8 @@ def _as_stages(runs: Sequence[Flags]) -> dict[str, Any]:
 def _commands(script: Script, path: Path) -> list[Command]:
     commands = script.commands
     if not commands:
-        raise InputError(f"{path} starts nothing of openrlhf.cli, as far as reading it can tell")
+        hint = "; it exits first, so it may need its arguments" * bool(script.early_end)
+        raise InputError(f"{path} starts nothing of openrlhf.cli, as far as reading can tell{hint}")
     if len(commands) > _MOST_COMMANDS:
         raise InputError(f"{path} has over {_MOST_COMMANDS} commands of OpenRLHF's")
     return commands

@@ -4,6 +4,8 @@ from typing import Any
 
 from quartet_openrlhf.scripts.flags import Flags, real
 
+_EVAL_ON_TRAIN = ("train_ppo_ray", "train_sft", "train_rm")
+
 
 def _sources(flags: Flags, name: str, part: str) -> list[dict[str, Any]]:
     found = []
@@ -23,13 +25,15 @@ def sets(flags: Flags) -> None:
             sources = [source | {"weight": weight} for source, weight in pairs]
         except ValueError:
             flags.refuse("data.dataset_probs", "it takes a number for each data set")
-    held_out = _sources(flags, "eval.dataset", "eval") if flags.get("eval.dataset", "") else []
-    if len(sources) == 1 and len(held_out) <= 1 and "subfolder" not in str([sources, held_out]):
-        own = sources[0] | (held_out or [{}])[0]
-        flags.settings.setdefault("data", {}).update(own)
-        flags.set("data.train", own["train"])
+    if is_blend := len(sources) > 1 or "subfolder" in sources[0]:
+        flags.set("data.blend", sources)
     else:
-        flags.set("data.blend", sources + held_out)
+        flags.set("data.train", sources[0]["train"])
+    held_out = _sources(flags, "eval.dataset", "eval") if flags.get("eval.dataset", "") else []
+    if len(held_out) == 1 and "subfolder" not in held_out[0]:
+        flags.set("data.eval", held_out[0]["eval"])
+    elif held_out:
+        flags.set("data.blend", sources * is_blend + held_out)
     flags.set("data.split", flags.get("data.dataset_split", "train"))
     most = flags.get("data.max_samples", 10**8 if flags.program == "train_ppo_ray" else 10**6)
     flags.set("data.rows", min(most, 2**31 - 1))
@@ -37,8 +41,10 @@ def sets(flags: Flags) -> None:
     if held_out:
         flags.set(
             "data.eval_split",
-            flags.get("eval.split", "test" if flags.program == "train_dpo" else "train"),
+            flags.get("eval.split", "train" if flags.program in _EVAL_ON_TRAIN else "test"),
         )
+        capped = flags.program in ("train_ppo_ray", "train_dpo")
+        flags.set("data.eval_rows", min(most, 2**31 - 1) if capped else None)
         flags.set("eval.every", max(0, flags.get("eval.steps", -1)) or None)
 
 
@@ -76,8 +82,7 @@ def exchanges(flags: Flags) -> None:
         return
     if output:
         flags.set("data.response_key", output)
-        usual = "" if flags.program == "train_kto" else "User: {}\nAssistant: "
-        prompt(flags, flags.get(key, "input"), usual)
+        prompt(flags, flags.get(key, "input"), "User: {}\nAssistant: ")
     elif chat:
         flags.set("data.messages_key", flags.get(key, "input"))
     else:

@@ -74,9 +74,9 @@ class Flags:
         return name in self._values
 
     def mention(self, name: str) -> bool:
-        """Whether it is given, whatever its value."""
+        """Whether it is given, and not as empty."""
         self._read.append(name)
-        return name in self
+        return name in self and self._values[name] != [""]
 
     def on(self, name: str) -> bool:
         self._read.append(name)
@@ -122,6 +122,13 @@ class Flags:
         if (value := self.get(name, next(iter(meanings)))) not in meanings:
             self.refuse(name, f"Quartet has {', '.join(meanings)}, but not {value:.40}")
         return meanings[value]
+
+    def is_actors(self, name: str) -> bool:
+        return self._spellings.get(name, "--actor.").startswith("--actor.")
+
+    @property
+    def is_flat(self) -> bool:
+        return not any("." in spelling for spelling in self._spellings.values())
 
     def is_known(self, name: str) -> bool:
         return not any(UNKNOWN in value for value in self._values.get(name, ()))

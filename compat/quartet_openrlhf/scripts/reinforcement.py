@@ -113,7 +113,8 @@ def sampling(flags: Flags) -> None:
 
 
 def lengths(flags: Flags) -> None:
-    if "prompt_max_len" in flags or "generate_max_len" in flags:
+    older = {"prompt_max_len", "generate_max_len", "bf16", "flash_attn"}
+    if any(map(flags.__contains__, older)) and "rollout.max_new_tokens" not in flags:
         flags.set("data.max_prompt_tokens", before := flags.get("prompt_max_len", 1024))
         flags.set("rollout.max_new_tokens", new := flags.get("generate_max_len", 1024))
         flags.set("data.max_length", total := flags.get("data.max_len", before + new))
@@ -121,6 +122,10 @@ def lengths(flags: Flags) -> None:
         flags.set("data.max_length", total := flags.get("data.max_len", 2048))
         flags.set("rollout.max_new_tokens", new := flags.get("rollout.max_new_tokens", total))
         flags.set("data.max_prompt_tokens", total - (new if new < total else 1))
+        if flags.is_flat and new == total:
+            flags.notes.append(
+                "Before v0.9.8 responses had 1,024 tokens; see rollout.max_new_tokens."
+            )
     if "train.agent_func_path" in flags:
         flags.set("environment.max_tokens", total)
         flags.set("environment.max_turns", total)
@@ -137,6 +142,7 @@ def prompts(flags: Flags) -> None:
     flags.set("data.label_key", flags.get("data.label_key", "") or None)
     if flags.get("data.max_images_per_prompt", 0):
         flags.set("data.images_key", flags.get("data.image_key", "images"))
+        flags.set("data.images_folder", str(flags.folder))
         flags.set("model.freeze_vision", flags.on("actor.freeze_visual_encoder"))
 
 
@@ -159,6 +165,10 @@ def _scorers(flags: Flags) -> str:
             url = urlsplit(first)
         except ValueError:
             flags.refuse("reward.remote_url", "it is neither a URL nor a .py file")
+        if url.username or url.query:
+            flags.refuse(
+                "reward.remote_url", "it may hold a secret; take that out, and use token_env"
+            )
         table = {"url": first, "timeout": 180.0}
         table |= (
             {"plaintext": True}

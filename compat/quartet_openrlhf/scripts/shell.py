@@ -23,6 +23,9 @@ from quartet_openrlhf.scripts.words import (
 _MOST_STATEMENTS = 20_000
 _PROGRAM = re.compile(r"(?:.*/)?openrlhf[./]cli[./](\w+)(?:\.py)?")
 _ONLY_TEXT = {"echo", "printf", "pkill", "pgrep", "grep", ":"}
+_JUMPS = ("exit", "return", "break", "continue")
+# Commands that are run for their status, which is not known.
+_QUESTIONS = {"grep", "pgrep", "command", "which", "type", "hash"}
 _COMPARISONS = {"-eq": "eq", "-ne": "ne", "-lt": "lt", "-le": "le", "-gt": "gt", "-ge": "ge"}
 
 
@@ -65,17 +68,34 @@ def _next_line(command: Node) -> str:
     return source[start:].decode() if re.search(rb"(?<!\\)\n", source[end:start]) else ""
 
 
+class _Jump(Exception):
+    """An `exit`, `return`, `break` or `continue` that is sure to be reached."""
+
+
+@contextlib.contextmanager
+def _landing(*kinds: str) -> Iterator[list[str]]:
+    taken: list[str] = []
+    try:
+        yield taken
+    except _Jump as jump:
+        if str(jump) not in kinds:
+            raise
+        taken.append(str(jump))
+
+
 class Script:
     def __init__(self, path: Path, arguments: Sequence[str]) -> None:
         self._parser = Parser(Language(tree_sitter_bash.language()))
         self._words = Words([str(path), *arguments], self._parse)
         self._functions: dict[str, Node] = {}
-        self._doubts, self._statements = 0, 0
-        self._path = path
+        self._doubts = self._statements = self._programs = 0
+        self._path, self._folders = path, list[Path]()
+        self._locals: list[dict[str, list[str] | None]] = []  # what each call has hidden
         self.commands: list[Command] = []
         self.stray_flags: list[str] = []  # that a comment or a lost backslash has cut off
         try:
-            self._run(self._parse(read_script(path)))
+            with _landing(*_JUMPS) as self.early_end:
+                self._run(self._parse(read_script(path)))
         except RecursionError:
             raise InputError(f"{path} is too deeply nested, or calls itself") from None
         self.taken_as_empty = sorted(self._words.taken_as_empty)
@@ -125,6 +145,17 @@ class Script:
             self._functions[text_of(node.named_children[0])] = node.named_children[-1]
         elif node.type == "test_command":
             return self._test([self._words.whole(leaf) for leaf in _leaves(node)])
+        elif node.type == "negated_command":
+            outcome = self._run(node.named_children[0])
+            return None if outcome is None else not outcome
+        elif node.type == "compound_statement" and text_of(node).startswith("(("):
+            return self._arithmetic(text_of(node)[2:-2])
+        elif node.type in ("declaration_command", "unset_command"):
+            self._declaration(node)
+        elif node.type == "subshell":
+            with self._apart():
+                for child in node.named_children:
+                    self._run(child)
         elif node.type == "redirected_statement" and (body := field("body")):
             documents = [own for own in node.children if own.type == "heredoc_redirect"]
             return self._run(body, self._words.here_document(documents[0]) if documents else None)
@@ -135,14 +166,45 @@ class Script:
         elif node.type == "for_statement" and (body := field("body")):
             for value in self._words.split(node.children_by_field_name("value")):
                 self._assign(text_of(node.named_children[0]), [value])
-                self._run(body)
+                with _landing("break", "continue") as jumps:
+                    self._run(body)
+                if "break" in jumps:
+                    break
         else:
             with self._perhaps(
                 node.type in ("while_statement", "case_statement", "c_style_for_statement")
             ):
                 for child in node.named_children:
                     self._run(child)
-        return None
+        return True
+
+    @contextlib.contextmanager
+    def _apart(self) -> Iterator[None]:
+        """As in a subshell."""
+        words = self._words
+        before = dict(words.variables), list(words.arguments), words.folder
+        with _landing(*_JUMPS):
+            yield
+        words.variables.clear()
+        words.variables.update(before[0])
+        words.arguments, words.folder = before[1:]
+
+    def _arithmetic(self, expression: str) -> bool | None:
+        for name in re.findall(r"(\w+)\s*(?:\+\+|--|[-+*/]?=(?!=))|(?:\+\+|--)(\w+)", expression):
+            self._assign("".join(name), [unknown(f"(({expression}))")])
+        value = self._words.calculate(expression)
+        return value != "0" if value else None
+
+    def _declaration(self, node: Node) -> None:
+        kind, variables = text_of(node.children[0]), self._words.variables
+        for child in (own for own in node.named_children if not text_of(own).startswith("-")):
+            name = re.split(r"\W", text_of(child))[0]
+            if self._locals and kind in ("local", "declare"):
+                self._locals[-1].setdefault(name, variables.get(name))
+            if child.type == "variable_assignment":
+                self._assignment(child)
+            elif kind in ("unset", "local"):
+                self._assign(name, [])
 
     def _check(self, node: Node) -> None:
         if re.search(r"\s--\w", text_of(node)):
@@ -155,7 +217,9 @@ class Script:
         name, value = text_of(node.named_children[0]), node.child_by_field_name("value")
         appends = any(child.type == "+=" for child in node.children)
         before = self._words.variables.get(name, []) if appends else []
-        if value is not None and value.type == "array":
+        if "[" in name:
+            self._assign(name.partition("[")[0], [unknown(f"the assignment to {name}")])
+        elif value is not None and value.type == "array":
             items = [child for child in value.named_children if child.type != "comment"]
             self._assign(name, before + self._words.split(items))
         else:
@@ -164,12 +228,17 @@ class Script:
     def _list(self, node: Node) -> bool | None:
         first, second = node.named_children[0], node.named_children[-1]
         outcome, needed = self._run(first), any(child.type == "&&" for child in node.children)
-        # A command is taken to succeed.
-        outcome = True if outcome is None and first.type != "test_command" else outcome
         if outcome is not None and outcome != needed:
             return outcome
         with self._perhaps(outcome is None):
-            return self._run(second)
+            last = self._run(second)
+        return None if outcome is None else last
+
+    def _ask(self, node: Node) -> bool | None:
+        """Elsewhere a program is taken to succeed. As a condition, it may not."""
+        programs = self._programs
+        outcome = self._run(node)
+        return outcome if programs == self._programs else None
 
     def _branches(self, node: Node) -> None:
         clauses = [own for own in node.children if own.type in ("elif_clause", "else_clause")]
@@ -177,7 +246,7 @@ class Script:
         for clause in (node, *clauses):
             parts = [own for own in clause.children if own not in clauses]
             then = next((at for at, own in enumerate(parts) if own.type == "then"), 0)
-            outcomes = [self._run(own) for own in parts[:then] if own.is_named]
+            outcomes = [self._ask(own) for own in parts[:then] if own.is_named]
             holds = outcomes[-1] if outcomes else True
             with self._perhaps(doubtful := doubtful or holds is None):
                 for own in parts[then:] if holds is not False else ():
@@ -190,6 +259,8 @@ class Script:
         if any(UNKNOWN in word for word in words):
             return None
         match words:
+            case ["!", *rest]:
+                return None if (holds := self._test(rest)) is None else not holds
             case ["-z" | "-n" as kind, value]:
                 return bool(value) == (kind == "-n")
             case ["-e" | "-f" | "-d", path]:
@@ -207,24 +278,52 @@ class Script:
             self.stray_flags += [word.partition("=")[0] for word in words if word.startswith("--")]
         elif name in ("true", "false"):
             return name == "true"
+        elif name == "test":
+            return self._test(words[1:])
+        elif name in _JUMPS and not self._doubts:
+            raise _Jump(name)
+        elif name == "let":
+            return self._arithmetic(" ".join(words[1:]))
+        elif name == "shift" or words[:2] == ["set", "--"]:
+            self._shift(words)
+        elif name in ("cd", "pushd", "popd"):
+            self._move(words)
         elif name == "read" and here is not None:
             self._assign(words[-1], [here.strip()])
-        elif name == "cd" and len(words) == 2 and UNKNOWN not in words[1]:
-            self._words.folder /= words[1]
         elif name in ("source", ".") and len(words) > 1:
             self._source(words[1], words[2:])
         elif name in self._functions:
             self._call(self._functions[name], words[1:])
         elif name == "eval":
             self._run(self._parse(" ".join(words[1:])))
-        elif name not in _ONLY_TEXT:
-            self._launcher(words, here)
-        return None
+        else:
+            self._programs += 1
+            if name not in _ONLY_TEXT:
+                self._launcher(words, here)
+        return None if name in _QUESTIONS else True
+
+    def _shift(self, words: Sequence[str]) -> None:
+        name, *given = self._words.arguments
+        count = self._words.calculate("".join(words[1:2]) or "1")
+        rest = words[2:] if words[0] == "set" else given[int(count or 0) :]
+        doubtful = self._doubts or not (count or words[0] == "set")
+        self._words.arguments = [name, *([unknown("shift")] * len(given) if doubtful else rest)]
+
+    def _move(self, words: Sequence[str]) -> None:
+        self._folders += [self._words.folder] * (words[0] == "pushd")
+        if words[0] == "popd" and self._folders:
+            self._words.folder = self._folders.pop()
+        elif len(words) == 2 and UNKNOWN not in words[1]:
+            self._words.folder /= words[1]
 
     def _call(self, body: Node, arguments: Sequence[str]) -> None:
         outer = self._words.arguments
         self._words.arguments = [outer[0], *arguments]
-        self._run(body)
+        self._locals.append({})
+        with _landing("return"):
+            self._run(body)
+        for name, values in self._locals.pop().items():
+            self._assign(name, values or [])
         self._words.arguments = outer
 
     def _source(self, name: str, arguments: Sequence[str]) -> None:
@@ -245,6 +344,8 @@ class Script:
                 first, *rest = words[at + 1 :] or [""]
                 if text := rest[0] if rest and re.fullmatch(r"-\w*c", first) else here:
                     # What is unknown must stay so, and be one word.
-                    self._run(self._parse(re.sub(f"{UNKNOWN}.*?{UNKNOWN}", "$(unknown)", text)))
+                    with self._apart():
+                        self._run(self._parse(re.sub(f"{UNKNOWN}.*?{UNKNOWN}", "$(unknown)", text)))
                     return
-                self._source(first, rest)
+                with self._apart():
+                    self._source(first, rest)

@@ -25,8 +25,14 @@ _ARITHMETIC: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
-    ast.Div: operator.floordiv,
-    ast.Mod: operator.mod,
+    ast.Div: lambda a, b: int(a / b),
+    ast.Mod: lambda a, b: a - b * int(a / b),
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
 }
 
 
@@ -166,7 +172,11 @@ class Words:
 
         def value(node: Any) -> int:
             if isinstance(node, ast.BinOp):
-                return _ARITHMETIC[type(node.op)](value(node.left), value(node.right)) % 2**63
+                exact = _ARITHMETIC[type(node.op)](value(node.left), value(node.right))
+                return (exact + 2**63) % 2**64 - 2**63
+            if isinstance(node, ast.Compare):
+                ((kind,), (right,)) = node.ops, node.comparators
+                return int(_ARITHMETIC[type(kind)](value(node.left), value(right)))
             if isinstance(node, ast.Name):
                 return int(self.variables[node.id][0])
             return operator.index(node.value)

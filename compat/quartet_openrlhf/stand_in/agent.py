@@ -21,6 +21,11 @@ class AgentExecutorBase:
         self.agent_instance_cls = agent_instance_cls
 
 
+class SingleTurnAgentExecutor(AgentExecutorBase):
+    def __init__(self, *_: Any, **__: Any) -> None:
+        raise NotImplementedError("for one turn, give the reward file or URL as [[rewards]]")
+
+
 class MultiTurnAgentExecutor(AgentExecutorBase):
     async def execute(
         self,

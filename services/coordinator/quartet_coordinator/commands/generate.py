@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from quartet.errors import InputError
 from quartet_coordinator.clients.rollout import Sampling
 from quartet_coordinator.clients.samplers import Samplers
 from quartet_coordinator.commands.job import Job, Record, Worker, batch_config
@@ -38,9 +39,13 @@ def generate(model: str, data: str, out: Path, overrides: Sequence[str]) -> None
         return readers.prompts(row, encoder.of_row(row)).items[0]
 
     job = Job(config, out, read, samples)
+    shows = False
     for slot in range(len(job.store)):
         prompt = job.store[slot].input
+        shows |= bool(prompt.images)
         longest = max(longest, len(prompt.token_ids) + prompt.max_new_tokens)
+    if config.data.has_images and not shows:
+        raise InputError("no row has the field that data.images_key names")
 
     async def start(loader: Loader) -> Worker:
         await (samplers := loader.samplers(longest)).pool.open()

@@ -48,6 +48,8 @@ class Source(Section):
     """A field of that template that loses lines from its end, to fit `max_prompt_tokens`."""
     images_key: Text | None = None
     """The field with the prompt's [images](images.md), for a vision-language model."""
+    images_folder: Text | None = None
+    """Where their paths start. By default, the data file's folder."""
     response_key: Text = "response"
     """The field with the response to learn or to score."""
     messages_key: Text = "messages"

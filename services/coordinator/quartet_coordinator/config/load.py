@@ -28,6 +28,8 @@ _PATHS = {
     "train.loss",
     "environment.function",
     "environment.response_template",
+    "data.images_folder",
+    "data.blend.images_folder",
     "data.environment",
     "data.blend.environment",
     "frozen.ca_file",

@@ -34,6 +34,7 @@ class Dataset:
         self.encoder, self.store = Encoder(config), Store[Any]()
         self._check_models()
         self.heads: list[str] = []
+        self._shows = False  # whether any row has images
         self.max_length = 2  # of any prompt with its longest response
         self.cramped = 0  # prompts that leave less room than rollout.max_new_tokens
 
@@ -44,6 +45,8 @@ class Dataset:
         parts = [self._read(source, "train", read) for source in sources]
         held_out = np.concatenate([self._read(source, "eval", read) for source in data.sources])
         answers = [self._read(s, "reference", readers.reference_answers) for s in data.sources]
+        if data.has_images and not self._shows:
+            raise InputError("no row has the field that data.images_key names")
         about = self.store.column("about")
         if data.held_out:
             split = held_out_of(np.concatenate(parts), about, data.held_out)
@@ -83,12 +86,13 @@ class Dataset:
             return _NONE
         split = source.eval_split if part == "eval" else source.split
         most = source.rows if part == "train" else source.eval_rows
-        unseen = {key for key in ("label_key", "images_key") if source.is_set(key)}
-        before = self.store.left_out.copy()
+        labelled, before = False, self.store.left_out.copy()
 
         def rows() -> Iterator[Row]:
+            nonlocal labelled
             for row in itertools.islice(read_rows(name, split, source, self.store.last_id), most):
-                unseen.difference_update([key for key in unseen if row.has(getattr(source, key))])
+                labelled = labelled or row.has(source.label_key)
+                self._shows |= bool(source.images_key and row.has(source.images_key))
                 yield row
 
         slots = self.store.add(rows(), lambda row: read(row, self.encoder.of_row(row)), self._note)
@@ -97,8 +101,8 @@ class Dataset:
                 f"{n} have {why}" for why, n in (self.store.left_out - before).items()
             )
             raise InputError(f"{name} has no rows" + (f" to use: {reasons}" if reasons else ""))
-        for key in sorted(unseen):
-            raise InputError(f"{name}: no row has the field {getattr(source, key)!r} of data.{key}")
+        if not labelled and source.is_set("label_key"):
+            raise InputError(f"{name}: no row has the field {source.label_key!r} of data.label_key")
         return slots
 
     def _fetch(self, slot: int) -> Any:

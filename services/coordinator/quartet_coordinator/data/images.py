@@ -10,11 +10,25 @@ from typing import Any
 
 from PIL import Image
 
-from quartet.images import Processor, open_images, pack_images
+from quartet.images import Processor, image_token_of, open_images, pack_images
+from quartet.pretrained import load_config
+from quartet_coordinator.config.schema import Config
 from quartet_coordinator.data.rows import IMAGE, BadRow, Row
 from quartet_coordinator.types import Messages
 
 _MOST_BYTES = 32 << 20
+
+
+def sees(config: Config) -> bool:
+    """Whether the policy is loaded with its vision tower. Some have no form without."""
+    if config.data.has_images:
+        return True
+    model = load_config(config.model.name)
+    if image_token_of(model) is None:
+        return False
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    return model.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 
 def _png(image: Image.Image) -> bytes:
@@ -30,13 +44,13 @@ def _file(value: Any, folder: Path) -> bytes:
     if not isinstance(value, str) or re.match(r"https?://", value):
         raise BadRow(f"an image must be a path, a data: URI or a file's bytes, not {value!r:.60}")
     try:
-        if value.startswith("data:"):
-            return base64.b64decode(value.partition(",")[2])
+        if value.startswith("data:") or re.fullmatch(r"[A-Za-z0-9+/\s]{256,}=*\s*", value):
+            return base64.b64decode(value.rpartition(",")[2])
         with (folder / value).open("rb") as file:
             return file.read(_MOST_BYTES + 1)
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", error)
-        raise BadRow(f"cannot read the image {value:.100}: {cause}") from error
+        raise BadRow(f"cannot read the image {value:.100} in {folder}: {cause}") from error
 
 
 def _shrunk(image: Image.Image, most_pixels: int) -> Image.Image:
@@ -45,10 +59,11 @@ def _shrunk(image: Image.Image, most_pixels: int) -> Image.Image:
 
 
 def images_of(row: Row, most_pixels: int | None) -> bytes:
-    """Packed. A path is taken from the folder of the row's file."""
+    """Packed."""
     found = row.get(row.source.images_key) if row.source.images_key else None
     values = found if isinstance(found, list) else [found]
-    files = [_file(value, row.folder) for value in values if value not in (None, "")]
+    folder = Path(row.source.images_folder or row.folder)
+    files = [_file(value, folder) for value in values if value not in (None, "")]
     if sum(map(len, files)) > _MOST_BYTES:
         raise BadRow(f"its images are over {_MOST_BYTES >> 20} MiB together")
     if most_pixels:
@@ -75,7 +90,9 @@ class ImageView:
         """With a mark for each image. If they have none, the images open the text `first`."""
         marks, count = sum(text.count(IMAGE) for text in texts), len(self._images)
         if marks not in (0, count):
-            raise BadRow(f"its text has {marks} places for images, but it has {count}")
+            raise BadRow(
+                f"its text has {marks} places for images, but data.images_key gives {count}"
+            )
         return [IMAGE * (count - marks) * (at == first) + text for at, text in enumerate(texts)]
 
     def in_parts(self, messages: Messages) -> list[dict[str, Any]]:

@@ -17,7 +17,7 @@ from quartet.errors import InputError, summary
 from quartet.images import Processor, image_token_of
 from quartet.pretrained import context_length, is_a, load_config, load_tokenizer, opening_ids
 from quartet_coordinator.config.schema import Config
-from quartet_coordinator.data.images import ImageView, images_of
+from quartet_coordinator.data.images import ImageView, images_of, sees
 from quartet_coordinator.data.rows import BadRow, Content, Row, Skip
 from quartet_coordinator.types import Messages, Prompt, Tokens
 
@@ -60,7 +60,7 @@ class Encoder:
         self.vocab_size: int = model.get_text_config().vocab_size
         self.tokenizer = load_tokenizer(self._name)
         self._could_see = image_token_of(model) is not None
-        self._view = ImageView(Processor(self._name)) if self._data.has_images else None
+        self._view = ImageView(Processor(self._name)) if sees(config) else None
         if self._view and self._view.processor.chat_template:
             self.tokenizer.chat_template = self._view.processor.chat_template
         self.opening = opening_ids(self.tokenizer) * self._data.opening_tokens
@@ -90,12 +90,12 @@ class Encoder:
 
     def of_row(self, row: Row) -> Self:
         """One that puts the row's images into its prompt."""
-        if self._view is None:
-            if self._could_see and (key := next(filter(row.has, ("images", "image")), None)):
+        own = copy.copy(self) if self._view else self
+        if self._view:
+            own._view = ImageView(self._view.processor, images_of(row, self._data.max_image_pixels))
+        for key in ("images", "image") if self._could_see and not own.images else ():
+            if key != row.source.images_key and row.get(key) not in (None, "", [], [None]):
                 raise BadRow(f'it has {key}; set data.images_key = "{key}", or drop that field')
-            return self
-        own = copy.copy(self)
-        own._view = ImageView(self._view.processor, images_of(row, self._data.max_image_pixels))
         return own
 
     @property

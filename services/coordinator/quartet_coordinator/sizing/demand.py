@@ -11,6 +11,7 @@ from quartet_coordinator.algorithms import ALGORITHMS
 from quartet_coordinator.config.agents import Frozen
 from quartet_coordinator.config.schema import Config
 from quartet_coordinator.data.dataset import Dataset
+from quartet_coordinator.data.images import sees
 from quartet_coordinator.needs import needed_roles, scorers_of
 from quartet_coordinator.sizing.shape import Shape
 
@@ -77,9 +78,7 @@ class Demand:
         for role in needed_roles(config) - {"reward"}:
             logits = role != "critic" and not (method and method.head != HEAD_POLICY)
             name = getattr(model, role, None) or model.name
-            shapes[role] = Shape.of(
-                load_config(name), has_logits=logits, sees=config.data.has_images
-            )
+            shapes[role] = Shape.of(load_config(name), has_logits=logits, sees=sees(config))
         if "rollout" in shapes and (draft := config.rollout.speculate) and draft != "ngram":
             shapes["draft"] = Shape.of(load_config(draft))
         scorers = []

@@ -13,7 +13,7 @@ from quartet_coordinator.clients.rollout import Sampling
 from quartet_coordinator.config.data import Source
 from quartet_coordinator.config.schema import Config
 from quartet_coordinator.config.watching import Suite
-from quartet_coordinator.data.rows import BadRow, read_rows
+from quartet_coordinator.data.rows import BadRow, Row, read_rows
 from quartet_coordinator.data.schedule import seeds
 from quartet_coordinator.data.tokens import Encoder
 from quartet_coordinator.results import Answered, Marks, Result, identities, with_passes
@@ -38,8 +38,9 @@ class Exam:
             raise InputError(f"{suite.suite} has no use for answers to be judged against")
         if suite.suite == "reward" and not config.rewards:
             raise InputError("the suite reward needs a scorer, from --reward or [[rewards]]")
+        shown = config.data.model_dump(include={"images_key", "images_folder"})
         try:
-            self._source = source = source or Source.model_validate(suite.fields)
+            self._source = source = source or Source.model_validate({**shown, **suite.fields})
         except ValidationError as error:
             raise InputError(
                 f"eval.suites.fields cannot have {error.errors()[0]['loc'][0]}"
@@ -74,7 +75,10 @@ class Exam:
         longest = 2
         for row, question in zip(self._rows, self.questions, strict=True):
             with naming(row):
-                asked = sum(len(encoder.prompt(own, 0, "").token_ids) for own in question.turns)
+                seeing = encoder.of_row(row)
+                if seeing.images and len(question.turns) > 1:
+                    raise BadRow("a question with images can have only one turn")
+                asked = sum(len(seeing.prompt(own, 0, "").token_ids) for own in question.turns)
             turns = len(question.turns)
             needed = asked + turns * self.suite.max_new_tokens + (turns - 1) * _SPARE_TOKENS
             longest = max(longest, needed)
@@ -98,16 +102,17 @@ class Exam:
         for turn in range(max(len(question.turns) for question in self.questions)):
             attempts: list[Attempt] = []
             waiting: list[list[str]] = []
-            for question, samples in zip(self.questions, answers, strict=True):
+            for row, question, samples in zip(self._rows, self.questions, answers, strict=True):
                 own = seeds(suite.samples, self._config.run.seed, question.line, turn)
                 # First turns share their prompt.
                 parts = [[sample] for sample in samples] if turn else [samples]
                 for place, part in enumerate(parts if turn < len(question.turns) else []):
-                    ids = self._ids(policy, question, part[0])
-                    if (room := min(suite.max_new_tokens, policy.max_length - len(ids))) < 1:
+                    prompt = self._prompt(policy, row, question, part[0])
+                    left = policy.max_length - len(prompt.token_ids)
+                    if (room := min(suite.max_new_tokens, left)) < 1:
                         part[0].append("")
                         continue
-                    prompt = Prompt.of_ids(ids, room)
+                    prompt = replace(prompt, max_new_tokens=room)
                     attempts.append(Attempt(len(attempts), prompt, own[place : place + len(part)]))
                     waiting += part
             found = await policy.samplers.answer(attempts, sampling)
@@ -119,14 +124,14 @@ class Exam:
                 response.ending = encoder.stop_texts.get(int(trajectory.token_ids[-1]), "")
         return [list(samples) for samples in answers]
 
-    def _ids(self, policy: LocalModel, question: Question, said: Answer) -> list[int]:
+    def _prompt(self, policy: LocalModel, row: Row, question: Question, said: Answer) -> Prompt:
         if not said:
-            return list(policy.encoder.prompt(question.turns[0], 0, "").token_ids)
+            return policy.encoder.of_row(row).prompt(question.turns[0], 0, "")
         messages = policy.encoder.conversation(question.turns[0])
         for response, asked in zip(said, question.turns[1:], strict=False):
             messages += [{"role": "assistant", "content": response}]
             messages += [{"role": "user", "content": str(asked)}]
-        return policy.template.opening(messages)
+        return Prompt.of_ids(policy.template.opening(messages), 0)
 
     async def grade(self, answers: Sequence[Sequence[Answer]], graders: Graders) -> Result:
         pairs = list(zip(self.questions, answers, strict=True))

@@ -69,11 +69,7 @@ def engine_arguments(
             "enable_sleep_mode": request.sleeps,
         }
     if request.model.sees:
-        arguments |= {
-            "limit_mm_per_prompt": {"image": MOST_IMAGES, "video": 0, "audio": 0},
-            # As in the trainer.
-            "mm_processor_kwargs": {"backend": "pil"},
-        }
+        arguments["limit_mm_per_prompt"] = {"image": MOST_IMAGES, "video": 0, "audio": 0}
     if request.model.HasField("adapter"):
         ranks = [
             rank for rank in typing.get_args(MaxLoRARanks) if rank >= request.model.adapter.rank

@@ -24,7 +24,7 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from quartet.errors import DamagedError, InputError, QuartetError, StateError
-from quartet.images import open_images
+from quartet.images import Processor, open_images
 from quartet.models.device import describe, local_device
 from quartet.v1 import rollout_pb2, types_pb2
 from quartet.weights.manifest import REFUSED
@@ -56,6 +56,8 @@ class VllmEngine:
         places = [torch.device(device.type, worker) for worker in range(workers)]
         self.devices = list(map(describe, [adapter.DEVICE] if self._inbox else places))
         self._model = request.model
+        if request.model.sees:
+            Processor(request.model.name).make_usual()
         self._truncation = Truncation.of(request)
         self._ids = itertools.count()
         self._asleep: list[str] = []  # in vLLM's words

@@ -13,7 +13,7 @@ from vllm.distributed.weight_transfer.base import (
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 from vllm.model_executor.model_loader.reload.direct import reloads_directly
 
-from quartet.models.loading import named_weights
+from quartet.models.loading import from_pretrained, named_weights
 from quartet.models.sight import language_model_class
 from quartet.pretrained import load_config
 from quartet.v1 import rollout_pb2, types_pb2
@@ -46,8 +46,13 @@ class RouteTransferEngine(WeightTransferEngine[Membership, Update]):
         # The trainer sends tensors as transformers holds them, with experts stacked, for instance.
         # vLLM expects them as a checkpoint does. A model without weights knows the mapping.
         spec = json_format.Parse(init_info.model, types_pb2.ModelSpec())
-        with torch.device("meta"):
-            self._skeleton = language_model_class(spec).from_config(load_config(spec.name))
+        kind = language_model_class(spec)
+        if spec.sees:
+            # A tower's names depend on which release of transformers saved it.
+            self._skeleton = from_pretrained(kind, spec.name, {}, device_map="meta")
+        else:
+            with torch.device("meta"):
+                self._skeleton = kind.from_config(load_config(spec.name))
         self._receiver.manifest.check_fits(named_weights(self._skeleton))
 
     def start_weight_update(self) -> None:
