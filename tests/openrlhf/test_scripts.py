@@ -73,7 +73,7 @@ def as_bash_runs_it(script, *arguments):
         """
         M=$1; shift; N=${1:-none}; L=1; X=--x; R=0; (L=2; cd /); unset X
         f() { local L=3; return; L=4; }; f
-        (( R > 0 )) && L=5; test "$R" = 1 && L=6; ! [ $R = 0 ] && L=7; [ -n a ] && [ ! -d / ] && L=8
+        (( R > 0 )) && L=5; test "$R" = 1 && L=6; ! [ $R = 0 ] && L=7; [ -n a ] && [ -z a ] && L=8
         for K in 1 2 3; do [ $K = 2 ] && break; done
         python -m openrlhf.cli.train_sft --a $M $N $L $X $((R - 7 / 2)) $K
         exit 0
@@ -190,6 +190,10 @@ def test_no_flag_is_dropped_silently(convert, flag):
         (RL + "--remote_rm_url http://a:b@host/", "may hold a secret"),
         ("A=(1 2); A[1]=5\n" + PPO + "--seed ${A[0]}", "the assignment to"),
         ('[ -z "$1" ] && exit 1\n' + PPO, "may need its arguments"),
+        (
+            "S=1; [ -n a ] && [ ! -d / ] && S=2\nfor K in 1; do :; done\n" + PPO + "--seed $S",
+            "depends on",
+        ),
         (PPO + "--temperature hot", "hot is not a number"),
         (PPO + "--temperature 0", "rollout.temperature"),
         (PPO + "--seed $(date +%s)", r"depends on \$\(date"),
