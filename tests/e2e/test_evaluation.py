@@ -278,3 +278,13 @@ def test_runs_that_learn_from_examples_are_compared_row_by_row(tmp_path, tiny, a
     assert '"title": "Better"' in (long.dir / "report.html").read_text()
     assert "0/12" in quartet("compare", short.dir, long.dir, "--gate=main")
     assert "is worse" in quartet("compare", long.dir, short.dir, "--gate=main", status=1)
+
+
+def test_kto_has_a_verdict_until_its_held_out_data_changes(tmp_path, tiny, addresses):
+    rows = [{"prompt": f"{n}", "response": "ab"[n % 2], "label": n % 2} for n in range(12)]
+    run = Run(tmp_path, tiny(), addresses, rows)
+    settings = ["algorithm=kto", "rewards=[]", "train.batch_size=4", "data.eval=held.jsonl"]
+    for steps, held_out, title in ((2, rows[:4], "Too little"), (3, rows[4:8], "Not measured")):
+        write_lines(tmp_path / "held.jsonl", held_out)
+        run.train(*settings, f"train.steps={steps}")
+        assert title in (run.dir / "report.html").read_text()

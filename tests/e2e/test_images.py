@@ -107,6 +107,10 @@ async def test_sampler_and_trainer_see_what_transformers_sees_after_each_update(
     if engine == "vllm" and not gpus and kind.startswith("qwen3"):
         pytest.skip("on a CPU, vLLM needs Triton or bfloat16 for these")
     async with services.trainer(gpus=gpus) as trainer, services.rollout(gpus=gpus) as rollout:
+        if (engine, gpus, kind) == ("vllm", "", "gemma3"):
+            with refused("INVALID_ARGUMENT", "see each other"):
+                await rollout.load(seer(kind), engine, spec=SEES)
+            return
         await asyncio.gather(
             trainer.load(seer(kind), spec=SEES), rollout.load(seer(kind), engine, spec=SEES)
         )

@@ -113,7 +113,7 @@ def save_seer(folder, architecture):
     save_file({name: own.clone() for name, own in named.items()}, path, {"format": "pt"})
     tokenizer = make_tokenizer()
     tokenizer.add_tokens(_MARKS, special_tokens=True)
-    # vLLM looks these up for Gemma.
+    # vLLM looks these up for Gemma, on a GPU.
     tokenizer.add_tokens(["\n" * count for count in range(1, 5)])
     mark = {"llava": _MARKS[0], "gemma3": _MARKS[1]}.get(architecture)
     tokenizer.chat_template = _TEMPLATE.replace("MARK", mark or _MARKS[1] + _MARKS[0] + _MARKS[2])

@@ -38,7 +38,7 @@ def watched_figures(config: Config) -> dict[str, int]:
 def main_figure(config: Config, metrics: Collection[str]) -> tuple[str, int] | None:
     """The one that the best checkpoint is kept by, with its sign."""
     signs = watched_figures(config) | {"reward": 1}
-    signs |= {f"{own.title}/reward": 1 for own in config.eval.suites} | {"loss": -1}
+    signs |= {f"{own.title}/reward": 1 for own in config.eval.suites} | {"loss": -1, "nll": -1}
     names = signs if config.eval.best in ("auto", "none") else [config.eval.best]
     return next(((own, signs.get(own, 1)) for own in names if f"eval/{own}" in metrics), None)
 
@@ -71,14 +71,12 @@ class Evaluator:
     async def play(self, prompts: Sequence[Prompt], samples: int, version: int) -> list[Episode]:
         """With the same seeds each time, so that only the policy changes the result."""
         config = self._config
-        own = config.eval.temperature
         attempts = [
             Attempt(place, prompt, seeds(samples, config.run.seed, "eval", place))
             for place, prompt in enumerate(prompts)
         ]
-        temperature = config.rollout.temperature if own == "auto" else own
         await self._team.weights.publish(version)
-        return await self._player.play(attempts, temperature, version)
+        return await self._player.play(attempts, config.eval_temperature, version)
 
     def _prompts(self) -> Sequence[Prompt]:
         held_out = self._dataset.held_out
@@ -117,6 +115,12 @@ class Evaluator:
         if main := next((name for name in ("accuracy", "nll") if name in rows[0].scores), None):
             found.results.append(Result(suite=EXAMPLES, main=main, costs=["nll"], prompts=rows))
             found.metrics |= found.results[-1].metrics("eval")
+        else:
+            # With no figure for each row, the journal must still know what was measured.
+            whole = Answered(id="all", scores=finite({"loss": measured["loss"]}))
+            found.results.append(
+                Result(suite=EXAMPLES, main="loss", costs=["loss"], prompts=[whole])
+            )
         found.metrics |= {f"eval/{name}": value for name, value in measured.items()}
 
     async def evaluate(self, version: int) -> Evaluation:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 
@@ -97,3 +98,12 @@ def episode_metrics(episodes: Sequence[Episode]) -> Metrics:
 
 def oldest_version(episodes: Sequence[Episode], current: int) -> int:
     return min((episode.trajectory.policy_version for episode in episodes), default=current)
+
+
+def waits(metrics: Mapping[str, Any]) -> tuple[float, float]:
+    """A step's wait, divided as sampling and scoring took their time. With overlap it is less than
+    theirs. A data set's rows only ever wait for frozen models, which counts as scoring.
+    """
+    wait, sample, score = (metrics.get(f"time/{own}") or 0 for own in ("wait", "sample", "score"))
+    share = sample / (sample + score) if sample else 0
+    return wait * share, wait * (1 - share)

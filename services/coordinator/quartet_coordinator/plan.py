@@ -11,7 +11,7 @@ from quartet.rpc.credentials import Tls
 from quartet.rpc.info import versions
 from quartet.v1.trainer_pb2 import HEAD_POLICY
 from quartet_coordinator.algorithms import ALGORITHMS
-from quartet_coordinator.clients.http_host import http_settings
+from quartet_coordinator.clients.http import http_settings
 from quartet_coordinator.clients.scoring import check_custom
 from quartet_coordinator.config.agents import environment_title
 from quartet_coordinator.config.schema import Config

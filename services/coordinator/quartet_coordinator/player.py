@@ -12,15 +12,13 @@ from quartet_coordinator.algorithms import ALGORITHMS
 from quartet_coordinator.clients.reference import ReferenceClient
 from quartet_coordinator.clients.rollout import Sampling
 from quartet_coordinator.clients.samplers import OnGroups
-from quartet_coordinator.clients.scoring import Scorers
+from quartet_coordinator.clients.scoring import CALL_SAMPLES, Scorers
 from quartet_coordinator.concurrency import task_group, together
 from quartet_coordinator.metrics import Stopwatch, count_episodes
 from quartet_coordinator.plan import Plan
 from quartet_coordinator.team import Team
 from quartet_coordinator.types import Attempt, Episode, Group, Tokens
 
-# Groups that end at once share their calls, which a model runs faster, up to this many samples.
-_CALL_SAMPLES = 64
 # Each call has a fixed cost, so in a step of many more groups than this, a few wait for each other.
 _CALLS_PER_STEP = 128
 
@@ -107,7 +105,8 @@ class Player:
             waiting: list[Group] = []
 
             def on_groups(groups: list[Group], to_come: int) -> None:
-                most = max(1, _CALL_SAMPLES // len(groups[0].trajectories))
+                # Groups that end at once share their calls, which a model runs faster.
+                most = max(1, CALL_SAMPLES // len(groups[0].trajectories))
                 least = min(most, len(attempts) // _CALLS_PER_STEP or 1)
                 ended = sum(len(group.trajectories) for group in groups)
                 self.queues.update(sampling=-ended, scoring=ended)

@@ -9,14 +9,13 @@ import numpy as np
 from quartet.batch import offsets_of
 from quartet_coordinator.algorithms.method import Method
 from quartet_coordinator.clients.reference import BaseReference, ReferenceClient
+from quartet_coordinator.clients.scoring import CALL_SAMPLES
 from quartet_coordinator.concurrency import together
 from quartet_coordinator.data.readers import scored_sequences
 from quartet_coordinator.needs import base_is_reference
 from quartet_coordinator.plan import Plan
 from quartet_coordinator.team import Team
 from quartet_coordinator.types import Example, Tokens, joined
-
-_SAMPLES_IN_A_CALL = 64
 
 
 class _Notes:
@@ -114,7 +113,7 @@ class Preparer:
                     self._notes.put(example, [found.reward, 1])
 
         unknown = [example for example in examples if self._notes.get(example) is None]
-        await together(map(score, _shares(unknown, len(unknown) // _SAMPLES_IN_A_CALL + 1)))
+        await together(map(score, _shares(unknown, len(unknown) // CALL_SAMPLES + 1)))
         ready, most = [], self._encoder.max_length
         for example in examples:
             if (noted := self._notes.get(example)) is not None and (prompt := example.prompt):

@@ -11,7 +11,7 @@ import httpx2
 from quartet.errors import InputError, QuartetError, summary
 from quartet_coordinator.agents.template import Message, Schemas, Template
 from quartet_coordinator.agents.tool_calls import Call, CallReader, call_of
-from quartet_coordinator.clients.http_host import CONNECTIONS, http_client, post
+from quartet_coordinator.clients.http import CONNECTIONS, http_client, post
 from quartet_coordinator.clients.rollout import RolloutClient, Sampling
 from quartet_coordinator.clients.samplers import Samplers
 from quartet_coordinator.concurrency import together

@@ -14,7 +14,7 @@ from quartet.environment.episode import POLICY, LimitReached
 from quartet.errors import InputError
 from quartet_coordinator.agents.cast import for_the_api
 from quartet_coordinator.agents.conversation import Conversation, Turn
-from quartet_coordinator.agents.live import LiveEpisode, checked_messages
+from quartet_coordinator.agents.live import MOST_STOP_STRINGS, LiveEpisode, checked_messages
 from quartet_coordinator.agents.template import Message
 from quartet_coordinator.data.rows import BadRow
 
@@ -60,8 +60,8 @@ class _Request(BaseModel):
     @property
     def stops(self) -> list[str]:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
-        if len(stops) > 4 or not all(stops):
-            raise BadRow("give at most 4 stop strings, none of them empty")
+        if len(stops) > MOST_STOP_STRINGS or not all(stops):
+            raise BadRow(f"give at most {MOST_STOP_STRINGS} stop strings, none of them empty")
         return stops
 
 

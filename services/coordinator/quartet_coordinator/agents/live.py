@@ -26,7 +26,7 @@ from quartet_coordinator.types import Attempt, Trajectory
 
 # No tokenizer comes near this, so longer text is over the limit without being tokenised.
 _MOST_CHARACTERS_PER_TOKEN = 64
-_MOST_STOP_STRINGS = 4
+MOST_STOP_STRINGS = 4
 _SURROGATES = re.compile("[\ud800-\udfff]")
 
 
@@ -172,10 +172,8 @@ class LiveEpisode:
             raise NoAnswer("a model behind an API takes no token ids")
         if not all(0 <= token < model.encoder.vocab_size for token in ids):
             raise BadRow("a token is outside the vocabulary")
-        if most < 1 or len(stop) > _MOST_STOP_STRINGS or not all(stop):
-            raise BadRow(
-                f"it needs room for a token, and at most {_MOST_STOP_STRINGS} stop strings"
-            )
+        if most < 1 or len(stop) > MOST_STOP_STRINGS or not all(stop):
+            raise BadRow(f"it needs room for a token, and at most {MOST_STOP_STRINGS} stop strings")
         async with chat.speaking:
             del chat.turns[request["turn"] :]
             context, answer = await self._go_on(chat, model, ids, most, stop, self._next_seed(chat))

@@ -9,7 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from quartet.errors import QuartetError
 from quartet.telemetry.spans import span
 from quartet.v1 import reward_pb2 as pb
-from quartet_coordinator.clients.http_host import HttpHost, http_settings
+from quartet_coordinator.clients.http import http_settings
+from quartet_coordinator.clients.http_host import HttpHost
 from quartet_coordinator.clients.pool import Pool
 from quartet_coordinator.clients.score_hosts import (
     CustomGrpcHost,
@@ -27,7 +28,8 @@ log = logging.getLogger(__name__)
 
 _PAUSES = (0, 0.5, 2)  # seconds before each try
 # A call's deadline should measure the scorer, not a queue of the run's own making.
-_CALLS_PER_REPLICA = 16
+# What a reward service can count on.
+CALL_SAMPLES, CALLS_PER_REPLICA = 64, 16
 
 
 def check_custom(reward: Reward) -> None:
@@ -78,7 +80,7 @@ class ScorerClient:
     def __init__(self, reward: Reward, host: ScoreHost) -> None:
         self.reward, self._host = reward, host
         replicas = host.pool.seats if isinstance(host, PooledHost) else 1
-        self._calls = asyncio.Semaphore(_CALLS_PER_REPLICA * replicas)
+        self._calls = asyncio.Semaphore(CALLS_PER_REPLICA * replicas)
 
     async def score(self, samples: Sequence[pb.Sample]) -> list[pb.ScoreResult | None]:
         """None for a sample that is to be dropped."""

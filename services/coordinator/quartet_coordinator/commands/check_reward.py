@@ -8,14 +8,19 @@ from collections.abc import Sequence
 
 from quartet.errors import QuartetError
 from quartet.v1 import reward_pb2 as pb
-from quartet_coordinator.clients.scoring import by_id, custom_host, fault_of
+from quartet_coordinator.clients.scoring import (
+    CALL_SAMPLES,
+    CALLS_PER_REPLICA,
+    by_id,
+    custom_host,
+    fault_of,
+)
 from quartet_coordinator.commands.report_card import Doubt, ReportCard
 from quartet_coordinator.config.rewards import Reward
 
 _RESPONSES = ("42", "It is forty-two.", "I do not know, but it was a wonderful question!")
 _AWKWARD = ("", " \n", 'é 漢字 🙂 \ufffd "quoted" \\ <b> {0} %s', "a\0b\x1b[0m\r\n")
 _LONG_CHARACTERS = 100_000
-_CALL_SAMPLES, _CALLS = 64, 16
 
 
 class _Checks:
@@ -62,10 +67,11 @@ class _Checks:
         await self._score(responses)
 
     async def under_load(self) -> str:
-        responses = [f"{_RESPONSES[i % len(_RESPONSES)]} {i}" for i in range(_CALL_SAMPLES)]
+        responses = [f"{_RESPONSES[i % len(_RESPONSES)]} {i}" for i in range(CALL_SAMPLES)]
         start = time.perf_counter()
-        await asyncio.gather(*(self._score(responses, call) for call in range(_CALLS)))
-        return f"{_CALLS * _CALL_SAMPLES / (time.perf_counter() - start):,.0f} samples a second"
+        await asyncio.gather(*(self._score(responses, call) for call in range(CALLS_PER_REPLICA)))
+        rate = CALLS_PER_REPLICA * CALL_SAMPLES / (time.perf_counter() - start)
+        return f"{rate:,.0f} samples a second"
 
 
 def _alike(some: Sequence[float], others: Sequence[float]) -> bool:
@@ -84,7 +90,9 @@ async def check_reward(reward: Reward, prompt: str, label: object) -> None:
             await card.check("empty and unusual text", checks.takes(_AWKWARD))
             long = "word " * (_LONG_CHARACTERS // 5)
             await card.check(f"a response of {_LONG_CHARACTERS:,} characters", checks.takes([long]))
-            await card.check(f"{_CALLS} calls of {_CALL_SAMPLES} at once", checks.under_load())
+            await card.check(
+                f"{CALLS_PER_REPLICA} calls of {CALL_SAMPLES} at once", checks.under_load()
+            )
     finally:
         await checks.host.close()
     card.conclude()

@@ -66,7 +66,7 @@ def _as_model(name: str, work: RunFolder) -> Iterator[str]:
         return
     exported = work.path / "exported"
     shutil.rmtree(exported, ignore_errors=True)
-    command = [sys.executable, "-m", "quartet_coordinator", "export", str(path), *options]
+    command = [sys.executable, "-P", "-m", "quartet_coordinator", "export", str(path), *options]
     done = subprocess.run([*command, f"--out={exported}"], capture_output=True, text=True)
     if done.returncode:
         raise QuartetError(done.stderr.removeprefix("error: ").strip())

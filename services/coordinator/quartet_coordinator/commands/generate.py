@@ -23,9 +23,7 @@ async def respond(
     samplers: Samplers, attempts: Sequence[Attempt], encoder: Encoder, config: Config
 ) -> list[Trajectory]:
     """In the order of the attempts and their seeds."""
-    own = config.eval.temperature
-    temperature = config.rollout.temperature if own == "auto" else own
-    sampling = Sampling(temperature, list(encoder.stop_texts), config.rollout.stop)
+    sampling = Sampling(config.eval_temperature, list(encoder.stop_texts), config.rollout.stop)
     return await samplers.answer(attempts, sampling)
 
 

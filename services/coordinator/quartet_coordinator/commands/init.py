@@ -9,6 +9,7 @@ from quartet.gpus import visible_gpus
 from quartet_coordinator.algorithms import find_algorithm
 from quartet_coordinator.algorithms.base import Algorithm
 from quartet_coordinator.config.json_schema import json_schema
+from quartet_coordinator.data import readers
 from quartet_coordinator.terminal import say
 
 # One tokenizer, so that each can teach the one before.
@@ -22,15 +23,16 @@ _REWARD = '''def score(prompt: str, response: str, label) -> float:
 def _row(algorithm: Algorithm, a: int, b: int) -> dict[str, Any]:
     right, wrong, good = f"It is {a + b}.", f"It is {a + b + 1}.", bool((a + b) % 2)
     either = right if good else wrong
-    own: dict[str, dict[str, Any]] = {
-        "sft": {"response": right},
-        "distill": {"response": right},
-        "kto": {"response": either, "label": good},
-        "conditional-sft": {"response": either, "score": float(good)},
-        "process-reward-model": {"steps": [f"Add {b} to {a}.", either], "labels": [True, good]},
+    by_reader: dict[object, dict[str, Any]] = {
+        readers.prompts: {"label": a + b},
+        readers.demonstrations: {"response": right},
+        readers.verdicts: {"response": either, "label": good},
+        readers.scored_demonstrations: {"response": either, "score": float(good)},
+        readers.solutions: {"steps": [f"Add {b} to {a}.", either], "labels": [True, good]},
     }
-    usual = {"label": a + b} if algorithm.samples else {"chosen": right, "rejected": wrong}
-    return {"prompt": f"What is {a} + {b}?", **own.get(algorithm.name, usual)}
+    read = algorithm.method.read if algorithm.method and not algorithm.samples else readers.prompts
+    pair = {"chosen": right, "rejected": wrong}
+    return {"prompt": f"What is {a} + {b}?", **by_reader.get(read, pair)}
 
 
 def _config(algorithm: Algorithm, gpus: int) -> str:

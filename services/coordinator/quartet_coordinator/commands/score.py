@@ -5,7 +5,7 @@ from pathlib import Path
 
 from quartet.pretrained import load_config
 from quartet.v1 import reward_pb2 as pb
-from quartet_coordinator.clients.scoring import PooledHost, Scorers, chat_messages
+from quartet_coordinator.clients.scoring import CALL_SAMPLES, PooledHost, Scorers, chat_messages
 from quartet_coordinator.commands.job import Job, Record, Worker, batch_config
 from quartet_coordinator.concurrency import together
 from quartet_coordinator.config.load import anchored
@@ -13,8 +13,6 @@ from quartet_coordinator.data.exchanges import as_conversation, at_last_answer
 from quartet_coordinator.data.rows import BadRow, Content, Row
 from quartet_coordinator.data.tokens import last_question
 from quartet_coordinator.loading import Loader
-
-_SAMPLES_IN_A_CALL = 64
 
 
 def scorer_table(model: str, label: str | None) -> dict[str, object]:
@@ -69,6 +67,6 @@ def score(model: str, data: str, out: Path, label: str | None, overrides: Sequen
                 {"score": found and found.reward} for found in await scorers.score_samples(samples)
             ]
 
-        return Worker(work, _SAMPLES_IN_A_CALL, calls_at_once=2 * pools[0].seats)
+        return Worker(work, CALL_SAMPLES, calls_at_once=2 * pools[0].seats)
 
     Job(config, out, read).run(start)

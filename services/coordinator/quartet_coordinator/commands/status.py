@@ -8,6 +8,7 @@ from quartet.telemetry.activity import idle_share
 from quartet.v1 import coordinator_pb2 as pb
 from quartet.v1 import info_pb2
 from quartet_coordinator.commands.replicas import call_run
+from quartet_coordinator.metrics import waits
 from quartet_coordinator.terminal import say, table
 
 _REMEDIES = {
@@ -24,12 +25,10 @@ _HEADINGS = ("role", "address", "state", "idle", "version", "done", "GPUs")
 def bottleneck(metrics: Mapping[str, float]) -> tuple[str, float]:
     """What most of a step is spent waiting for, and its share of the step."""
     time = {key.removeprefix("time/"): value for key, value in metrics.items()}
-    # With overlap, the loop waits for less than sampling and scoring take.
-    sample, score = time.get("sample", 0), time.get("score", 1)
-    waited = time["wait"] / (sample + score)
+    sample, score = waits(metrics)
     parts = {
-        "rollout": sample * waited,
-        "reward": score * waited,
+        "rollout": sample,
+        "reward": score,
         "trainer": time["train"],
         "weight sync": time.get("sync", 0),
         "evaluation": time.get("eval", 0),

@@ -110,6 +110,11 @@ class Config(Section):
         return other
 
     @property
+    def eval_temperature(self) -> float:
+        own = self.eval.temperature
+        return self.rollout.temperature if own == "auto" else own
+
+    @property
     def scorers(self) -> list[Reward]:
         """Those that are trained on, and those that are only watched."""
         return [*self.rewards, *self.eval.rewards]

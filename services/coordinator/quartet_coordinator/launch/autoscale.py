@@ -8,7 +8,7 @@ from statistics import median
 from quartet_coordinator.concurrency import until
 from quartet_coordinator.launch.cluster import Cluster
 from quartet_coordinator.launch.service import Service
-from quartet_coordinator.metrics import Metrics
+from quartet_coordinator.metrics import Metrics, waits
 from quartet_coordinator.monitor import Monitor
 from quartet_coordinator.terminal import report
 
@@ -29,8 +29,7 @@ class Scale:
         self._shares.clear()
 
     def observe(self, metrics: Metrics) -> int:
-        sample, score = metrics.get("time/sample", 0), metrics.get("time/score", 1)
-        share = metrics["time/wait"] / metrics["time/step"] * sample / (sample + score)
+        share = waits(metrics)[0] / metrics["time/step"]
         self._shares = [*self._shares, share][-_STEPS:]
         self._quiet -= 1
         if len(self._shares) < _STEPS:

@@ -9,6 +9,7 @@ import numpy as np
 
 from quartet_coordinator.config.schema import Config
 from quartet_coordinator.evaluation import HELD_OUT, watched_figures
+from quartet_coordinator.metrics import waits
 from quartet_coordinator.report.verdict import Record, verdict
 from quartet_coordinator.run.activity import read_activity
 from quartet_coordinator.run.checkpoints import Checkpoints
@@ -55,14 +56,12 @@ def _spread(items: Sequence[Any], most: int) -> list[Any]:
 
 
 def _time(rows: Sequence[Record]) -> dict[str, Any]:
-    """The wait for episodes is divided as sampling and scoring took their time."""
     parts = []
     for row in rows:
         own = {phase: row.get(f"time/{phase}") or 0 for phase in _PHASES}
-        sample, score = row.get("time/sample") or 0, row.get("time/score") or 0
-        if sample:
-            share = own.pop("wait") / (sample + score)
-            own = {"sample": sample * share, "score": score * share, **own}
+        if row.get("time/sample"):
+            del own["wait"]
+            own = dict(zip(("sample", "score"), waits(row), strict=True)) | own
         parts.append({"step": row["step"], **own})
     phases = dict.fromkeys(phase for part in parts for phase in part if part[phase])
     return {phase: _curve(parts, phase) for phase in phases if phase != "step"}

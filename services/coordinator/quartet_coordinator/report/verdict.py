@@ -49,8 +49,12 @@ def verdict(
     evaluations = [own for own in evaluations if own["conditions"] == evaluations[-1]["conditions"]]
     firsts = {own["suite"]: own for own in reversed(evaluations)}
     lasts = {own["suite"]: own for own in evaluations if own is not firsts[own["suite"]]}
-    rows = [row for suite, last in lasts.items() for row in _paired(config, firsts[suite], last)]
-    rows += _unpaired(metrics[0], evaluated[-1]) if evaluated and EXAMPLES not in firsts else []
+    rows = []
+    for suite, last in lasts.items():
+        if (suite, last["main"]) != (EXAMPLES, "loss"):
+            rows += _paired(config, firsts[suite], last)
+        elif evaluated and firsts[suite]["step"] == 0:
+            rows += _unpaired(metrics[0], evaluated[-1])
     better, worse = ([row["name"] for row in rows if row["direction"] == way] for way in (1, -1))
     hacked = any(alert["kind"].endswith("_hacking") for alert in alerts)
     tone, title = "neutral", "No measurable change"

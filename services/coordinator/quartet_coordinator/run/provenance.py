@@ -39,6 +39,10 @@ def revisions(config: Config, earlier: Mapping[str, str]) -> dict[str, str]:
     model, found = config.model, {}
     names = [model.name, model.reference, model.critic, model.teacher]
     names += [guest.model for guest in config.guests]
+    # `[eval]` may change, and so may its folders.
+    names += [
+        own.model for own in config.eval.rewards if own.model and not Path(own.model).is_dir()
+    ]
     for name in filter(None, [*names, *(reward.model for reward in config.rewards)]):
         if not Path(name).is_dir():
             _commits.update({name: earlier[name]} if earlier.get(name) else {})

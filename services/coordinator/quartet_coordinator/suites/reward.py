@@ -1,12 +1,10 @@
 """The config's own `[[rewards]]`, on other data."""
 
 from quartet.v1 import reward_pb2 as pb
-from quartet_coordinator.clients.scoring import chat_messages
+from quartet_coordinator.clients.scoring import CALL_SAMPLES, chat_messages
 from quartet_coordinator.concurrency import together
 from quartet_coordinator.results import Marks, finite
 from quartet_coordinator.suites.base import Benchmark, Graders, Items
-
-_SAMPLES_IN_A_CALL = 64
 
 
 async def _grade(graders: Graders, items: Items) -> list[Marks | Exception]:
@@ -22,8 +20,8 @@ async def _grade(graders: Graders, items: Items) -> list[Marks | Exception]:
         )
         for number, (own, answer) in enumerate(items)
     ]
-    starts = range(0, len(samples), _SAMPLES_IN_A_CALL)
-    calls = (graders.scorers.score_samples(samples[at : at + _SAMPLES_IN_A_CALL]) for at in starts)
+    starts = range(0, len(samples), CALL_SAMPLES)
+    calls = (graders.scorers.score_samples(samples[at : at + CALL_SAMPLES]) for at in starts)
     return [
         Marks(scores={"reward": own.reward, **finite(own.details)})
         if own

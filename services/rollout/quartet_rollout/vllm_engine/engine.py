@@ -43,6 +43,8 @@ def obstacle(spec: types_pb2.ModelSpec, config: PreTrainedConfig, device: torch.
     if config.get_text_config() is not config and not (spec.sees or spec.HasField("adapter")):
         # Its copy has further parts, and other names, than what the trainer would send.
         return f"vLLM cannot take the weights of only the text part of {config.model_type}"
+    if spec.sees and device.type == "cpu" and ModelConfig(**model_of(spec.name)).is_mm_prefix_lm:
+        return "on a CPU, vLLM would not let an image's tokens see each other"
     if spec.HasField("adapter") and not ModelConfig(**model_of(spec.name)).is_lora_supported:
         return f"vLLM takes no adapter for {config.model_type}"
     return ""
