@@ -146,7 +146,11 @@ def base_model(folder, spec, kind=transformers.AutoModelForCausalLM, **options):
         options["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
         )
-    return kind.from_pretrained(folder, dtype=torch.float32, device_map="cpu", **options)
+    model = kind.from_pretrained(folder, dtype=torch.float32, device_map="cpu", **options)
+    for module in model.modules():
+        # Where a CPU can, bitsandbytes would infer in bfloat16, and with no gradient.
+        module.support_avx512bf16_for_cpu = False
+    return model
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
