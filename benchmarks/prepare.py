@@ -13,7 +13,9 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+from quartet.models.device import local_device
+
+DEVICE = local_device().type
 DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float32
 
 

@@ -28,6 +28,7 @@ TUNING = {k: v for k, v in service_environment().items() if k.startswith(("MALLO
 PEERS = {
     "TRL": [TRL_PYTHON, "-m", "benchmarks.peers.with_trl"],
     "TRL+vLLM": [TRL_PYTHON, "-m", "benchmarks.peers.with_trl"],
+    "TRL+oneDNN": [TRL_PYTHON, "-m", "benchmarks.peers.with_trl"],
     "plain": [sys.executable, "-m", "benchmarks.peers.plain"],
 }
 
@@ -79,5 +80,5 @@ def run_quartet(job, folder, **options):
 def run_peer(name, job, folder):
     path = folder.with_suffix(".json")
     path.write_text(json.dumps(job))
-    flags = ["--vllm"] if name.endswith("vLLM") else []
+    flags = [f"--{addition.lower()}" for addition in name.split("+")[1:]]
     return measure([*PEERS[name], path, folder, *flags], folder, os.environ | QUIET | TUNING)

@@ -1,6 +1,8 @@
 """TRL's GRPOTrainer, with every setting that makes it faster at the same work."""
 
+import runpy
 import sys
+from pathlib import Path
 
 import torch
 import transformers
@@ -9,6 +11,11 @@ from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks.peers.common import CUDA, FOLDER, JOB, Recorder, make_reward
 from benchmarks.workloads import LEARNING_RATE
+
+if "--onednn" in sys.argv:
+    # No setting of TRL's or torch's does this. It shows how much of the ratio is the kernels'.
+    SOURCE = Path(__file__).parents[2] / "lib/quartet/models/onednn.py"
+    KERNELS = runpy.run_path(str(SOURCE))["take_over_products"]()
 
 
 def main():

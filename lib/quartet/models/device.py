@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from quartet.models.onednn import take_over_products
 from quartet.v1 import types_pb2
 
 SHARED_MEMORY = Path("/dev/shm")
@@ -17,8 +18,10 @@ DTYPES = {
 
 
 def local_device() -> torch.device:
+    """A CPU is given its fastest kernels on the way."""
     if torch.cuda.is_available():
         return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    take_over_products()
     return torch.device("cpu")
 
 

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers.pytorch_utils import Conv1D
 
+from quartet.models import onednn
+
 _VERY_FEW_ROWS, _FEW_ROWS = 64, 384
 _LARGE_WEIGHT = 1 << 19
 _VECTOR = 8
@@ -26,6 +28,9 @@ def project(x: Tensor, weight: Tensor) -> Tensor:
             return x @ weight.T
         # Rounded to bfloat16, a logit near 100 would be off by as much as a quarter.
         return torch.mm(x, weight.T, out_dtype=torch.float32)
+    if onednn.SUITS_THIS_CPU and x.dtype == torch.float32:
+        # There it is the left-hand operand that would be copied, unless it is row-major.
+        return (weight @ x.T).T if weight.is_contiguous() else x @ weight.T
     rows = len(x)
     if (
         _ONEDNN
