@@ -87,15 +87,15 @@ def test_two_sets_of_answers_are_compared_and_gated(evaluate, tmp_path):
 
 
 def test_bad_input_is_refused_and_nothing_is_overwritten(evaluate, tmp_path):
-    rows = [{"question": "a", "answer": "1"}, {"question": "b", "answer": "2"}]
-    write_lines(tmp_path / "few.jsonl", rows[:1])
-    assert "line 2: " in evaluate("gsm8k", rows, "--responses=few.jsonl", status=2)
+    rows = [{"question": "\xe9", "answer": "1"}, {"question": "b", "answer": "2"}]
+    write_lines(tmp_path / "few.jsonl", few := [rows[0] | {"question": "e\u0301"}])
+    assert "line 2: no row of" in evaluate("gsm8k", rows, "--responses=few.jsonl", status=2)
     write_lines(tmp_path / "null.jsonl", [row | {"response": None} for row in rows])
     assert evaluate("gsm8k", rows, "--responses=null.jsonl")["metrics"] == {"accuracy": 0}
     write_lines(tmp_path / "other.jsonl", [row | {"generation": "?"} for row in rows])
     assert "data.response_key" in evaluate("gsm8k", rows, "--responses=other.jsonl", status=2)
     assert "no evaluation" in evaluate("gsm8k", rows, "model", out="few.jsonl", status=2)
-    assert read_lines(tmp_path / "few.jsonl") == rows[:1]
+    assert read_lines(tmp_path / "few.jsonl") == few
 
 
 def test_a_models_greedy_answers_are_graded(evaluate, tiny, on):

@@ -203,6 +203,7 @@ def test_no_flag_is_dropped_silently(convert, flag):
         (PPO + "--save_path <YOUR_PATH> --seed 1", "placeholder"),
         (RL, "--reward.model_name_or_path: train_ppo_ray needs it"),
         ("echo python -m openrlhf.cli.train_sft", "starts nothing"),
+        (PPO.replace(" ", "\xa0"), "no-break spaces"),
         ("python -m openrlhf.cli.batch_inference", "rejection-sampling"),
         ("A=aaaaaaaa\n" + "A=$A$A\n" * 40, "grows past"),
         ("f() { f; }; f", "calls itself"),

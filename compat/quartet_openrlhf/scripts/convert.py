@@ -15,6 +15,7 @@ from quartet_coordinator.terminal import say
 from quartet_openrlhf.scripts import common, data, offline, reinforcement
 from quartet_openrlhf.scripts.flags import REFUSAL, Flags
 from quartet_openrlhf.scripts.shell import Command, Script
+from quartet_openrlhf.scripts.syntax import read_script
 
 _MOST_COMMANDS = 32
 _SHARED = [common.model, common.adapter, common.optimizer, common.schedule, common.run]
@@ -87,6 +88,7 @@ def _commands(script: Script, path: Path) -> list[Command]:
     commands = script.commands
     if not commands:
         hint = "; it exits first, so it may need its arguments" * bool(script.early_end)
+        hint += "; replace its no-break spaces" * ("\N{NO-BREAK SPACE}" in read_script(path))
         raise InputError(f"{path} starts nothing of openrlhf.cli, as far as reading can tell{hint}")
     if len(commands) > _MOST_COMMANDS:
         raise InputError(f"{path} has over {_MOST_COMMANDS} commands of OpenRLHF's")

@@ -87,7 +87,9 @@ class Exam:
     def given_answers(self, name: str) -> list[list[Answer]]:
         found = answers_to(self._rows, name, self._source)
         for row, question, answers in zip(self._rows, self.questions, found, strict=True):
-            if not answers or any(len(own) != len(question.turns) for own in answers):
+            if not answers:
+                raise InputError(f"{row.where}: no row of {name} has its id or its exact prompt")
+            if any(len(own) != len(question.turns) for own in answers):
                 raise InputError(f"{row.where}: {name} lacks an answer to each of its turns")
         return list(found)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import unicodedata
 from collections.abc import Iterator, Sequence
 
 from quartet.errors import InputError
@@ -62,7 +63,8 @@ def _keys(row: Row) -> list[str]:
     keys = [f"{key} {row.get(key)}" for key in _IDS if row.has(key)][:1]
     with contextlib.suppress(BadRow):
         turns = [own.strip() if isinstance(own, str) else own for own in turns_of(row)]
-        keys.append(json.dumps(turns).replace("\\r\\n", "\\n"))
+        text = json.dumps(turns, ensure_ascii=False).replace("\\r\\n", "\\n")
+        keys.append(unicodedata.normalize("NFC", text))
     return keys
 
 
