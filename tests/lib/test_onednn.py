@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 from hypothesis import given
@@ -5,6 +8,7 @@ from hypothesis import strategies as st
 from torch.profiler import profile
 
 from quartet.models import onednn
+from quartet_coordinator.launch.environment import service_environment
 
 pytestmark = pytest.mark.skipif(not onednn.SUITS_THIS_CPU, reason="needs AVX-512")
 LAYOUTS = {
@@ -54,6 +58,22 @@ def test_a_layer_runs_there_forward_and_backward():
     check(x.grad, slope @ layer.weight.detach().double())
     check(layer.weight.grad, slope.T @ x.detach().double())
     assert [event.name for event in seen.events()].count("mkldnn::_linear_pointwise") == 3
+
+
+MANY_SHAPES = """
+import psutil, torch
+from quartet.models.onednn import take_over_products
+take_over_products()
+start = psutil.Process().memory_info().rss
+for rows in range(1200, 0, -1):
+    torch.ones(rows, 256) @ torch.ones(256, 256)
+print(psutil.Process().memory_info().rss - start)
+"""
+
+
+def test_a_service_does_not_grow_with_the_shapes_that_it_sees():
+    grown = subprocess.check_output([sys.executable, "-c", MANY_SHAPES], env=service_environment())
+    assert int(grown) < 150e6
 
 
 def test_shapes_that_do_not_match_are_still_an_error():

@@ -38,6 +38,9 @@ def service_environment(defaults: Mapping[str, str] = {}) -> dict[str, str]:
         "MALLOC_MMAP_MAX_": "0",
         "MALLOC_TRIM_THRESHOLD_": str(1 << 34),
         "MALLOC_ARENA_MAX": "1",
+        # oneDNN and torch would each keep the kernels of 1,024 shapes, at over 0.5 MB apiece.
+        "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
+        "LRU_CACHE_CAPACITY": "64",
         # A waiting OpenMP thread would spin for milliseconds on a core that another service needs.
         "GOMP_SPINCOUNT": "10000",
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
