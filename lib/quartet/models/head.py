@@ -69,8 +69,8 @@ class OutputHead(nn.Module):
         self.scale: float = getattr(config, "logit_scale", None) or 1.0
         self.scale /= getattr(config, "logits_scaling", None) or 1.0
 
-    def chunks(self, tokens: int) -> Iterator[slice]:
-        most = max(1, _CHUNK_LOGITS[self.weight.device.type] // len(self.weight))
+    def chunks(self, tokens: int, share: float = 1) -> Iterator[slice]:
+        most = max(1, int(share * _CHUNK_LOGITS[self.weight.device.type]) // len(self.weight))
         size = -(-tokens // -(-tokens // most))
         return (slice(start, start + size) for start in range(0, tokens, size))
 
@@ -89,7 +89,8 @@ class OutputHead(nn.Module):
     @torch.no_grad()
     def logprobs(self, hidden: Tensor, targets: TargetTokens, temperature: float) -> Tensor:
         parts = []
-        for chunk in self.chunks(len(hidden)):
+        # Larger chunks pay only for the weight's gradient, and leave holes in a CPU's heap.
+        for chunk in self.chunks(len(hidden), 1 if hidden.is_cuda else 1 / 3):
             shifted = shift(self.logits(hidden[chunk]), temperature)
             chosen = shifted.gather(1, targets.ids[chunk, None])[:, 0]
             kept = targets.kept(chunk)
