@@ -66,6 +66,7 @@ def test_five_turns_with_tool_output_between_them_agree_with_the_trainer(run):
         "rollout.temperature=0.7",
         "rollout.top_p=0.9",
         "train.steps=2",
+        "train.entropy_coef=0.01",  # it earns no reward, and the weights must move
     )
     assert run.gap < 1e-3
     assert run.metrics[0]["kl"] < 1e-6 < run.metrics[1]["kl"]
