@@ -2,10 +2,11 @@
 
 import json
 import os
+import tempfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 
 def sync_file(path: Path) -> None:
@@ -44,3 +45,8 @@ def unseal(data: bytes) -> dict[str, Any]:
     if not isinstance(record, dict) or record.pop("checksum", None) != _checksum(record):
         raise ValueError("its checksum is wrong")
     return record
+
+
+def memory_file() -> IO[bytes]:
+    """An empty file in memory, to share with child processes. It has no name to leave behind."""
+    return tempfile.TemporaryFile(buffering=0, dir="/dev/shm")

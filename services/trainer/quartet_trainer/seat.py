@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from quartet.errors import InputError
+from quartet.files import memory_file
 from quartet.rpc.credentials import Credentials
 from quartet.rpc.network import join_address, split_address
 
@@ -25,8 +26,9 @@ class Seat:
             raise InputError("--ranks must be at least 1")
         commands = _number("WORLD_SIZE", 1)
         if commands <= 1:
-            # It has no name to leave behind.
-            return cls(0, ranks, 0, file=f"/dev/fd/{os.memfd_create('quartet-ranks')}")
+            with memory_file() as file:
+                # The duplicate stays open for the life of the process.
+                return cls(0, ranks, 0, file=f"/dev/fd/{os.dup(file.fileno())}")
         command, host = _number("RANK", commands), os.environ.get("MASTER_ADDR")
         if command >= commands or not host:
             raise InputError(f"with WORLD_SIZE={commands}, set MASTER_ADDR, and RANK below that")

@@ -19,6 +19,7 @@ from typing import Any
 
 from quartet.environment.worker import MOST_LINE_BYTES, SHARED_BYTES
 from quartet.errors import InputError, QuartetError
+from quartet.files import memory_file
 from quartet.rpc.credentials import TOKEN_VARIABLE
 from quartet.sandbox import WORKERS_VARIABLE
 from quartet_coordinator.agents.live import LiveEpisode
@@ -73,8 +74,8 @@ class Worker:
         self.ready = asyncio.Future[None]()
         self.spoilt = False  # it takes no more episodes, and ends after its last
         ours, theirs = socket.socketpair()
-        with theirs, log.open("ab") as output, os.fdopen(os.memfd_create("running")) as shared:
-            os.ftruncate(shared.fileno(), SHARED_BYTES)
+        with theirs, log.open("ab") as output, memory_file() as shared:
+            shared.write(bytes(SHARED_BYTES))
             self._shared = memoryview(mmap.mmap(shared.fileno(), SHARED_BYTES)).cast("q")
             passed = [theirs.fileno(), shared.fileno()]
             command = [sys.executable, "-P", "-u", "-m", "quartet.environment.worker"]
