@@ -24,6 +24,7 @@ from quartet.weights.route import check_route
 from quartet_rollout.choice import start_engine
 from quartet_rollout.engine import Group, Response, Sampling
 from quartet_rollout.replica import Replica
+from quartet_rollout.torch_engine.graphs import capture_lock
 
 # vLLM would quietly raise a lower temperature to this, and then disagree with the trainer.
 _LOWEST_TEMPERATURE = 0.01
@@ -124,9 +125,11 @@ class RolloutService(rollout_pb2_grpc.RolloutServiceServicer):
 
     def shut_down(self) -> None:
         while self._models:
-            self._models.popitem()[1].replica.engine.close()
-            gc.collect()
-            torch.cuda.empty_cache()
+            # An engine may still be in the last step of a call that was cancelled.
+            with capture_lock:
+                self._models.popitem()[1].replica.engine.close()
+                gc.collect()
+                torch.cuda.empty_cache()
 
     async def unload(self) -> None:
         async with self._loading:

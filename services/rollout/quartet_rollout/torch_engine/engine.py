@@ -23,10 +23,13 @@ _CPU_CACHE_BYTES = 2 << 30
 # The rest of a GPU share is for activations and logits.
 _GPU_CACHE_SHARE = 0.75
 
+# A policy and its frozen models take turns on one thread, so that none loads, steps, takes weights
+# or goes to sleep while another captures a CUDA graph.
+_worker = Worker()
+
 
 class TorchEngine:
-    def __init__(self, request: rollout_pb2.RolloutServiceLoadRequest, worker: Worker) -> None:
-        self._worker = worker
+    def __init__(self, request: rollout_pb2.RolloutServiceLoadRequest) -> None:
         self._device = local_device()
         self._policy = Policy.load(request.model, self._device).freeze()
         self._batcher = Batcher(
@@ -44,8 +47,7 @@ class TorchEngine:
 
     @classmethod
     async def start(cls, request: rollout_pb2.RolloutServiceLoadRequest) -> Self:
-        worker = Worker()
-        return await worker.run(cls, request, worker)
+        return await _worker.run(cls, request)
 
     def _cache_bytes(self, fraction: float) -> int:
         if self._device.type == "cpu":
@@ -84,9 +86,8 @@ class TorchEngine:
             self._arrived, self._abandoned = [], set()
             running = set(self._outboxes)
             try:
-                ended = await self._worker.run(self._step, arrived, abandoned)
+                ended = await _worker.run(self._step, arrived, abandoned)
             except Exception as error:
-                self._abandoned |= running
                 for request in running & self._outboxes.keys():
                     self._outboxes[request].put_nowait(error)
                 continue
@@ -95,23 +96,28 @@ class TorchEngine:
                     self._outboxes[request].put_nowait([response for _, response in pairs])
 
     def _step(self, arrived: list[Family], abandoned: set[int]) -> list[tuple[int, Response]]:
-        if arrived:
-            self._parked.restore()
-        self._batcher.add(arrived)
-        if abandoned:
-            self._batcher.drop(abandoned)
-        if self._torn and self._batcher.busy:
-            raise StateError("an update of the weights failed while it was sampling")
-        return self._batcher.step() if self._batcher.busy else []
+        try:
+            if arrived:
+                self._parked.restore()
+            self._batcher.add(arrived)
+            if abandoned:
+                self._batcher.drop(abandoned)
+            if self._torn and self._batcher.busy:
+                raise StateError("an update of the weights failed while it was sampling")
+            return self._batcher.step() if self._batcher.busy else []
+        except Exception:
+            # Every request in the batch fails, and the cache may be half written.
+            self._batcher.drop_cache()
+            raise
 
     async def join_route(self, workers: Sequence[rollout_pb2.Membership]) -> None:
-        await self._worker.run(self._leave_route)
+        await _worker.run(self._leave_route)
         route, index = workers[0].route, workers[0].index
-        self._receiver = await self._worker.run(WeightReceiver, route, index, self._device)
+        self._receiver = await _worker.run(WeightReceiver, route, index, self._device)
         self._receiver.manifest.check_fits(synced_weights(self._policy.model))
 
     async def receive_weights(self, version: int) -> None:
-        await self._worker.run(self._update, version)
+        await _worker.run(self._update, version)
 
     def _update(self, version: int) -> None:
         """On the worker, and so between two steps."""
@@ -123,8 +129,8 @@ class TorchEngine:
         self._torn = False
 
     async def sleep(self) -> None:
-        await self._worker.run(self._batcher.drop_cache)
-        await self._worker.run(self._parked.add, self._policy.parameters(), self._device)
+        await _worker.run(self._batcher.drop_cache)
+        await _worker.run(self._parked.add, self._policy.parameters(), self._device)
 
     def _leave_route(self) -> None:
         receiver, self._receiver = self._receiver, None

@@ -1,8 +1,15 @@
-"""Decode steps captured as CUDA graphs, which spare the launch of some thousand small kernels."""
+"""Decode steps captured as CUDA graphs, which spare the launch of some thousand small kernels.
 
+A capture concerns the whole process. Only one may be under way, a device-wide wait on any thread
+invalidates it, and the sync debug mode that precedes it makes every thread's waits raise. So all
+engines of a process share one thread, and any other holds `capture_lock` while it uses the GPU.
+"""
+
+import contextlib
 import gc
 import logging
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -12,6 +19,22 @@ from quartet_rollout.torch_engine.cache import DecodeShape
 log = logging.getLogger(__name__)
 
 DecodeStep = Callable[[Tensor, DecodeShape], Tensor]
+
+capture_lock = threading.Lock()
+
+# The sync debug mode raises a plain RuntimeError, so only its message tells it from a failure.
+_SYNC_MESSAGE = "called a synchronizing CUDA operation"
+
+
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Keep other threads off the GPU, and the garbage collector from freeing earlier graphs."""
+    with capture_lock:
+        gc.disable()
+        try:
+            yield
+        finally:
+            gc.enable()
 
 
 class CapturedSteps:
@@ -42,15 +65,20 @@ class CapturedSteps:
         return output.clone()
 
     def _never_waits(self, inputs: Tensor, shape: DecodeShape) -> bool:
+        """Whether the step runs without waiting for the GPU. Any other error is raised."""
+        # A first run may wait while libraries set themselves up.
         self._step(inputs, shape)
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            self._step(inputs, shape)
-        except RuntimeError:
-            log.info("decoding without CUDA graphs: the model reads values back from the GPU")
-            return False
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
+        with _undisturbed():
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                self._step(inputs, shape)
+            except RuntimeError as error:
+                if _SYNC_MESSAGE not in str(error):
+                    raise
+                log.info("decoding without CUDA graphs: the model reads values back from the GPU")
+                return False
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
         return True
 
     def _capture(
@@ -61,11 +89,7 @@ class CapturedSteps:
         # Only one graph runs at a time and its output is copied at once, so all share their memory.
         pool = next((graph.pool() for graph, _, _ in self._graphs.values()), None)
         graph = torch.cuda.CUDAGraph()
-        # Collecting an earlier model's graphs in the middle of a capture would break it.
-        gc.disable()
-        try:
-            with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
-                output = self._step(inputs, shape)
-        finally:
-            gc.enable()
+        # NCCL's watchdog thread queries events at any time, which the default mode would forbid.
+        with _undisturbed(), torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
+            output = self._step(inputs, shape)
         return graph, inputs, output
