@@ -11,7 +11,7 @@ from quartet_coordinator.clients.samplers import divide
 from quartet_coordinator.launch.autoscale import Scale
 from quartet_coordinator.sizing.choice import choose
 from quartet_coordinator.sizing.demand import Demand, Work
-from quartet_coordinator.sizing.hardware import GPUS
+from quartet_coordinator.sizing.hardware import GIB, GPUS
 from quartet_coordinator.sizing.shape import Shape
 from quartet_coordinator.types import Attempt, Prompt
 from tests.support.models import LARGE
@@ -98,7 +98,7 @@ def test_a_layout_is_whole_or_is_refused_with_one_that_is_taken(
 @pytest.mark.parametrize(
     ("model", "gpus", "overrides", "remedy"),
     [
-        ("70B", 1, [], "model.four_bit = true, or on 8 such GPUs"),
+        ("70B", 1, [], "model.four_bit = true, or on 16 such GPUs"),
         ("8B", 2, ["train.zero_stage=1", "train.offload=none"], "left open"),
         ("8B", 8, ["train.ranks=6", "train.tensor_parallel=4"], "train.ranks = 8"),
         ("8B", 2, ["train.tensor_parallel=4"], "make that product 2"),
@@ -164,3 +164,19 @@ def test_replicas_follow_the_wait_without_swinging():
     scale.forget()
     assert observe(0.01, 50) == [0] * 49 + [-1]
     assert set(observe(0.1, 100)) == {0}
+
+
+def test_pinned_buffers_count_as_the_powers_of_two_that_torch_takes(chosen):
+    fit = chosen("8B", 8, "train.ranks=4", "train.zero_stage=2", "train.offload=optimizer").fit
+    # A rank has 2.007B parameters: 7.48 GiB in float32 and 3.74 GiB in bfloat16. The master
+    # weights, the gradients and the bfloat16 copy are pinned, and Adam's moments are not.
+    assert fit.host["trainer"] / GIB == pytest.approx(8 + 8 + 4 + 2 * 7.48, abs=0.02)
+
+
+def test_vllm_keeps_its_sleeping_copy_on_the_host_while_it_is_awake(chosen):
+    vllm, torch_engine = (
+        chosen("8B", 1, "model.lora_rank=16", f"rollout.engine={engine}", gpu="A100-40GB").fit
+        for engine in ("auto", "torch")
+    )
+    assert vllm.host["rollout"] - torch_engine.host["rollout"] == pytest.approx(2 * 8.03e9, 1e-3)
+    assert vllm.host["trainer"] == torch_engine.host["trainer"]

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
-import psutil
-
 from quartet.errors import ForbiddenError, InputError
 from quartet.gpus import driver_version, read_gpus
+from quartet.host_memory import host_memory
 from quartet.rpc.lease import Leases
 from quartet.rpc.peer import ServiceError, check_health
 from quartet.rpc.settings import PROTOCOL_VERSION
@@ -64,7 +63,7 @@ class Info(info_pb2_grpc.InfoServiceServicer):
             functions=self._profile.functions,
             activity=activity.read(),
             ranks=self._profile.ranks,
-            host_memory=psutil.virtual_memory().total,
+            host_memory=host_memory().total,
         )
 
     async def Examine(self, request: pb.ExamineRequest, context: object) -> pb.ExamineResponse:

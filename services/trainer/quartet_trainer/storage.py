@@ -4,11 +4,11 @@ import json
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-import psutil
 import torch
 from safetensors import SafetensorError
 
 from quartet.errors import DamagedError, summary
+from quartet.host_memory import host_memory
 from quartet_trainer.ranks import Ranks
 from quartet_trainer.state_files import Index, State, StateWriter
 from quartet_trainer.trainer import Trainer
@@ -29,7 +29,7 @@ def save(trainer: Trainer, folder: Path, *, background: bool) -> Future[None]:
     engine, ranks = trainer.engine, trainer.ranks
     limit = _FILE_BYTES[ranks.device.type]
     neighbours = sum(device.host == ranks.devices[ranks.rank].host for device in ranks.devices)
-    room = psutil.virtual_memory().available * _BACKGROUND_SHARE / neighbours if background else 0
+    room = host_memory().available * _BACKGROUND_SHARE / neighbours if background else 0
     writer = StateWriter(folder, ranks.rank, int(room // (2 * limit)))
     pending: dict[str, torch.Tensor] = {}
     for name, parameter in engine.trained.items():

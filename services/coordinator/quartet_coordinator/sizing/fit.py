@@ -96,7 +96,7 @@ def _memory(demand: Demand, seat: Seat, hardware: Hardware) -> Memory:
     return frozen_memory(demand, shapes, gpus, hardware)
 
 
-def _with_loads(fit: Fit, seats: Sequence[Seat], *, adapted: bool) -> Fit:
+def _with_loads(fit: Fit, seats: Sequence[Seat], *, adapted: bool, vllm: bool) -> Fit:
     peak, floor = dict.fromkeys(fit.memory, 0.0), dict.fromkeys(fit.memory, 0.0)
     host, counted = (
         dict(peak),
@@ -116,7 +116,11 @@ def _with_loads(fit: Fit, seats: Sequence[Seat], *, adapted: bool) -> Fit:
                 load = max(load, weights + sum(fit.memory[r].process for r in here))
             peak[role] = max(peak[role], load)
             floor[role] = max(floor[role], sum(counted[r] for r in awake))
-            away = (fit.memory[r].host + counted[r] * (r not in awake) for r in here)
+            on_host = set(here) - set(awake)
+            if vllm and fit.sleeps and not set(here).isdisjoint(TRAINERS):
+                # Once vLLM has slept, it keeps the host's copy of its weights while awake too.
+                on_host.add("rollout")
+            away = (fit.memory[r].host + counted[r] * (r in on_host) for r in here)
             host[role] = max(host[role], sum(away))
     return replace(fit, peak=peak, floor=floor, host=host)
 
@@ -145,11 +149,15 @@ def _fit(demand: Demand, seats: Sequence[Seat], hardware: Hardware, sleeps: bool
             r: trainer_memory(demand, r, layout, hardware) for r, layout in chosen_layouts.items()
         }
         fits.append(Fit(sleeps, chosen_layouts, share, own | memory))
-    fits = [_with_loads(each, seats, adapted=bool(demand.config.model.lora_rank)) for each in fits]
-    roomy = (each for each in fits if not set(each.tight(hardware)) & {*TRAINERS})
+    model = demand.config.model
+    vllm = demand.config.rollout.engine != "torch" and not model.four_bit
+    fits = [_with_loads(each, seats, adapted=bool(model.lora_rank), vllm=vllm) for each in fits]
+    roomy = [each for each in fits if not set(each.tight(hardware)) & {*TRAINERS}] or fits[-1:]
+    # Pinned buffers are rounded, so the host may hold a later layout where it cannot an earlier.
+    best = min(roomy, key=lambda each: bool(each.impossible(hardware)))
     guests = guest_memory(demand, hardware).items() if hardware.cuda else ()
     shares = {name: min(USABLE, max(0.01, size / hardware.memory)) for name, size in guests}
-    return replace(next(roomy, fits[-1]), guest_shares=shares)
+    return replace(best, guest_shares=shares)
 
 
 def fit(demand: Demand, seats: Sequence[Seat], hardware: Hardware) -> Fit:

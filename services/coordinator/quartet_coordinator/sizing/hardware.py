@@ -6,6 +6,7 @@ import psutil
 
 from quartet.errors import InputError
 from quartet.gpus import read_gpus, visible_gpus
+from quartet.host_memory import host_memory
 
 GIB = 1 << 30
 
@@ -56,7 +57,7 @@ def gpu(name: str, memory: float, host: float) -> Hardware:
 
 def named(name: str) -> Hardware:
     if name.lower() == "cpu":
-        return cpu(psutil.virtual_memory().total)
+        return cpu(host_memory().total)
     if name.upper() not in GPUS:
         raise InputError(f"--gpu should be cpu, or one of {', '.join(GPUS)}")
     return GPUS[name.upper()]
@@ -67,5 +68,5 @@ def this_machine() -> tuple[Hardware, int]:
     if not (found := read_gpus(visible_gpus())):
         return named("cpu"), 0
     least = min(found, key=lambda own: own.memory_total)
-    host = psutil.virtual_memory().total / len(found)
+    host = host_memory().total / len(found)
     return gpu(least.name, least.memory_total or float("inf"), host), len(found)

@@ -1,5 +1,6 @@
 """The most bytes that each kind of process holds on its device."""
 
+import math
 from dataclasses import dataclass
 
 from quartet_coordinator.sizing.demand import Demand, guest_length
@@ -12,6 +13,8 @@ _PROCESS = {True: 1.5 * GIB, False: 0.5 * GIB}
 _SLACK = {True: 1.15, False: 1.3}
 _FOUR_BIT = 0.516
 _GUEST_CONVERSATIONS = 8
+# What rounding up to powers of two makes of many buffers of assorted sizes.
+_MEAN_ROUNDING = 1 / math.log(2)
 # By whether the device is a GPU, as the services have them.
 MICRO_BATCH_TOKENS = {True: 16384, False: 2048}
 _CHUNK_LOGITS = {True: 1 << 28, False: 3 << 24}
@@ -64,6 +67,23 @@ def _logits(shape: Shape, tokens: float, hardware: Hardware) -> float:
     return 4 * min(_CHUNK_LOGITS[hardware.cuda], tokens * shape.vocabulary)
 
 
+def _pinned(size: float) -> float:
+    """torch rounds each buffer of pinned memory up to a power of two."""
+    return 2.0 ** math.ceil(math.log2(size))
+
+
+def _offloaded_optimizer(count: float, size: int, stage: int, subgroup: float) -> float:
+    """The host memory in which DeepSpeed keeps the state of a rank's `count` trained parameters."""
+    moments = 8 * count
+    if stage < 3:
+        # The master weights and their gradients, and a copy of the weights on its way to the GPU.
+        # In float32, the gradients of the micro-batches are summed on the host too.
+        return moments + (2 + (size == 4)) * _pinned(4 * count) + _pinned(size * count)
+    # One buffer sums the gradients. The master weights and their gradients come in subgroups.
+    subgroup = min(count, subgroup)
+    return moments + _pinned(4 * count) + 2 * _pinned(4 * subgroup) * count / subgroup
+
+
 def trainer_memory(demand: Demand, role: str, layout: TrainerLayout, hardware: Hardware) -> Memory:
     """Of one rank."""
     shape, config, size = demand.shapes[role], demand.config, number_bytes(demand, hardware)
@@ -87,9 +107,15 @@ def trainer_memory(demand: Demand, role: str, layout: TrainerLayout, hardware: H
     if hardware.cuda and layout.offload != "none":
         # Below ZeRO-3, float32 gradients are still summed on the GPU.
         summed = (stage < 3) * 4 * trained / shards
-        host, state, buffers = state, summed * (size == 2), buffers - summed
+        # A subgroup ends with the matrix that takes it past a bucket, on average by half.
+        subgroup = bucket + shape.hidden * shape.inner / layout.ranks / 2
+        host = _offloaded_optimizer(trained / shards, size, stage, subgroup)
+        state, buffers = summed * (size == 2), buffers - summed
         if layout.offload == "all":
-            host, weights = host + weights, 0
+            # Each shard is pinned as it is loaded. The trained ones then move into one buffer,
+            # and torch keeps the blocks that they leave.
+            host += _MEAN_ROUNDING * weights + _pinned(size * trained / shards)
+            weights = 0
 
     work, sequence = demand.work, train.sequence_parallel
     longest = work.longest / sequence
