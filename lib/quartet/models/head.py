@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from quartet.models.products import project
+from quartet.models.products import project_to_float32
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class OutputHead(nn.Module):
     @torch.no_grad()
     def logits(self, hidden: Tensor) -> Tensor:
         """float32[tokens, vocabulary], before temperature."""
-        logits = project(hidden, self.weight).float()
+        logits = project_to_float32(hidden, self.weight)
         if self.bias is not None:
             logits += self.bias
         if self.scale != 1:

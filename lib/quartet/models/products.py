@@ -12,6 +12,7 @@ from quartet.models import onednn
 
 _VERY_FEW_ROWS, _FEW_ROWS = 64, 384
 _LARGE_WEIGHT = 1 << 19
+_CONVERTED_BLOCK = 1 << 21
 _VECTOR = 8
 _ONEDNN = torch.backends.mkldnn.is_available()
 
@@ -44,6 +45,18 @@ def project(x: Tensor, weight: Tensor) -> Tensor:
     if rows > _VECTOR and rows % _VECTOR:
         return (weight @ F.pad(x, (0, 0, 0, -rows % _VECTOR)).T).T[:rows]
     return (weight @ x.T).T
+
+
+def project_to_float32(x: Tensor, weight: Tensor) -> Tensor:
+    """Like `project`, with a result that is never rounded to half precision."""
+    if x.is_cuda or x.dtype == torch.float32:
+        return project(x, weight)
+    # A CPU has no kernel for this, so the weight is converted, a block at a time.
+    x, rows = x.float(), max(1, _CONVERTED_BLOCK // weight.shape[1])
+    product = x.new_empty(len(x), len(weight))
+    for columns, block in zip(product.split(rows, dim=1), weight.split(rows), strict=True):
+        columns.copy_(project(x, block.float()))
+    return product
 
 
 def _linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:

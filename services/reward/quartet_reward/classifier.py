@@ -6,13 +6,12 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from quartet.errors import InputError
-from quartet.models.device import local_device
-from quartet.models.loading import load_model
 from quartet.pretrained import context_length, is_a, load_config, load_tokenizer, score_moments
 from quartet.rpc.worker import Worker
 from quartet.v1 import reward_pb2
 from quartet_reward.batches import batches_by_length, padded
 from quartet_reward.frozen import Frozen
+from quartet_reward.loading import load_classifier
 from quartet_reward.process import ProcessScorer
 from quartet_reward.scorer import Score, Scorer, conversation
 
@@ -20,9 +19,7 @@ from quartet_reward.scorer import Score, Scorer, conversation
 class ModelScorer(Frozen):
     def __init__(self, spec: reward_pb2.ModelScorer, worker: Worker) -> None:
         self._worker = worker
-        self._model = load_model(
-            AutoModelForSequenceClassification, spec.model, local_device(), spread=True
-        )
+        self._model = load_classifier(AutoModelForSequenceClassification, spec.model)
         super().__init__(self._model)
         config = self._model.config
         classes = {name: int(index) for index, name in (config.id2label or {}).items()}
@@ -78,7 +75,7 @@ class ModelScorer(Frozen):
         # with an id that ends no row makes that the true last token, even where PAD is EOS.
         filler = min(set(range(len(rows) + 1)) - {row[-1] for row in rows})
         self._model.config.get_text_config().pad_token_id = filler
-        logits = self._model(**padded(rows, filler, self._model.device)).logits.float()
+        logits = self._model(**padded(rows, filler, self._model.device), use_cache=False).logits
         if self._class is not None and self._model.config.problem_type != "regression":
             logits = logits.sigmoid() if self._independent else logits.softmax(-1)
         offset, scale = self._moments

@@ -6,23 +6,20 @@ import torch
 from transformers import AutoModelForTokenClassification
 
 from quartet.errors import InputError
-from quartet.models.device import local_device
-from quartet.models.loading import load_model
 from quartet.pretrained import context_length, load_tokenizer, opening_ids
 from quartet.rpc.worker import Worker
 from quartet.steps import encode_steps
 from quartet.v1 import reward_pb2
 from quartet_reward.batches import batches_by_length, padded
 from quartet_reward.frozen import Frozen
+from quartet_reward.loading import load_classifier
 from quartet_reward.scorer import Failure, Score, conversation
 
 
 class ProcessScorer(Frozen):
     def __init__(self, spec: reward_pb2.ModelScorer, worker: Worker) -> None:
         self._worker = worker
-        self._model = load_model(
-            AutoModelForTokenClassification, spec.model, local_device(), spread=True
-        )
+        self._model = load_classifier(AutoModelForTokenClassification, spec.model)
         super().__init__(self._model)
         if self._model.config.num_labels != 2 or spec.label:
             raise InputError("a process reward model has two outputs, bad and good, and no `label`")
@@ -54,7 +51,7 @@ class ProcessScorer(Frozen):
         for places in batches_by_length([len(encoded[r][0]) for r in fitting], self._model.device):
             rows = [fitting[place] for place in places]
             inputs = padded([encoded[row][0] for row in rows], 0, self._model.device)
-            good = self._model(**inputs).logits.float().softmax(-1)[..., 1].cpu()
+            good = self._model(**inputs, use_cache=False).logits.softmax(-1)[..., 1].cpu()
             for row, own in zip(rows, good, strict=True):
                 steps = own[encoded[row][1]]
                 details = {"mean": steps.mean().item(), "steps": len(steps)}

@@ -1,6 +1,7 @@
 """A language model's layers under a small head: a critic, or a reward model of either kind."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import cast
 
 import torch
@@ -84,6 +85,12 @@ def _start_head(head: nn.Linear, seed: int) -> None:
         head.bias.zero_()
 
 
+def _project_in_float32(head: nn.Linear, hidden: Tensor) -> Tensor:
+    """DeepSpeed keeps all parameters in one precision, so the head's are converted on each use."""
+    bias = None if head.bias is None else head.bias.float()
+    return nn.functional.linear(hidden.float(), head.weight.float(), bias)
+
+
 class Critic(nn.Module):
     def __init__(self, model: PreTrainedModel, request: pb.TrainerServiceLoadRequest) -> None:
         """`model` is of `stored_model`'s class. One that already has such a head keeps it."""
@@ -101,11 +108,13 @@ class Critic(nn.Module):
             cast(PreTrainedModel, model.base_model), Sight.of(model, request.model)
         )
         self.value = head.requires_grad_()
+        # The head is still called as a module, since that is when ZeRO-3 gathers its parameters.
+        head.forward = partial(_project_in_float32, head)  # type: ignore[method-assign]
         self.eval()
 
     def forward(
         self, batch: Batch, micro: MicroBatch, temperature: float, loss: CriticLoss | None = None
     ) -> tuple[Tensor, ...]:
         """[targets, outputs] at the token before each target and, given a loss, that loss."""
-        values = self.value(self.decoder.hidden_states(batch, micro)).float()
+        values = self.value(self.decoder.hidden_states(batch, micro))
         return (values,) if loss is None else (values.detach(), loss(values))
