@@ -8,49 +8,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quartet.models.policy import Policy
-from quartet.v1.types_pb2 import ModelSpec
-from quartet_rollout.engine import Group, Sampling
+from quartet_rollout.engine import Group
 from quartet_rollout.torch_engine.batcher import Batcher
-from quartet_rollout.torch_engine.family import Family
 from quartet_rollout.torch_engine.sampler import draw
 from tests.support import oracle
+from tests.support.batcher import assert_true_to, finish, groups, load
 from tests.support.models import ARCHITECTURES, PADDED
-
-SAMPLING = Sampling(0.8, frozenset(range(100, 115)))
-
-
-def load(folder, device="cpu"):
-    spec = ModelSpec(name=folder, precision="PRECISION_FLOAT32")
-    return Policy.load(spec, torch.device(device)).freeze()
-
-
-def groups(*shapes):
-    random = np.random.default_rng(0)
-    return [
-        Group(
-            random.integers(200, size=length, dtype=np.int32),
-            random.integers(1 << 62, size=count).tolist(),
-            25,
-        )
-        for length, count in shapes
-    ]
-
-
-def finish(batcher, work):
-    for position, group in enumerate(work):
-        batcher.add(Family.split(0, position, group, SAMPLING))
-    responses = []
-    while batcher.busy:
-        responses += [response for _, response in batcher.step()]
-    assert len(responses) == sum(len(group.seeds) for group in work)
-    return responses
-
-
-def assert_true_to(plain, work, responses):
-    expected = oracle.logprobs(plain, [(work[r.group].prompt, r.token_ids) for r in responses], 0.8)
-    logprobs = np.concatenate([response.logprobs for response in responses])
-    np.testing.assert_allclose(logprobs, expected.detach(), atol=3e-4)
 
 
 @pytest.mark.parametrize("cache_bytes", [400_000, 1 << 30])

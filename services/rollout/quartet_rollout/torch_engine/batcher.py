@@ -1,21 +1,20 @@
 """The continuous batch: families join when there is room, and samples leave as they end."""
 
 import gc
-from collections import deque
 from collections.abc import Collection, Sequence
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from quartet.models.decoder import default_token_budget
 from quartet.models.policy import Policy
 from quartet_rollout.engine import Response, Truncation
 from quartet_rollout.torch_engine.family import Family
-from quartet_rollout.torch_engine.runners import PlainRunner, Runner, SharedPromptRunner
+from quartet_rollout.torch_engine.plain_runner import PlainRunner
+from quartet_rollout.torch_engine.runner import Runner
 from quartet_rollout.torch_engine.sampler import draw, draw_truncated
-
-_MOST_SAMPLES = {"cpu": 256, "cuda": 1024}
+from quartet_rollout.torch_engine.scheduler import Scheduler
+from quartet_rollout.torch_engine.shared_prompt_runner import SharedPromptRunner
 
 
 class Batcher:
@@ -27,78 +26,56 @@ class Batcher:
         self._head = policy.head
         self._device = policy.model.device
         self._policy, self._cache_bytes = policy, cache_bytes
-        self._waiting: deque[Family] = deque()
-        self._running: list[Family] = []
+        self._scheduler = Scheduler(self._device)
 
     @cached_property
     def _runner(self) -> Runner:
         model, decoder = self._policy.model, self._policy.decoder
-        if decoder.packs:
-            return SharedPromptRunner(model, self._cache_bytes, decoder.sight)
-        return PlainRunner(model, decoder.sight)
+        runner = SharedPromptRunner if decoder.packs else PlainRunner
+        return runner(model, self._cache_bytes, decoder.sight)
 
     def drop_cache(self) -> None:
         """With any graphs, which hold addresses, and any samples."""
-        self._waiting.clear()
-        self._running.clear()
+        self._scheduler = Scheduler(self._device)
         vars(self).pop("_runner", None)
         gc.collect()
 
     @property
     def busy(self) -> bool:
-        return bool(self._waiting or self._running)
+        return bool(self._scheduler.waiting or self._scheduler.running)
 
     def add(self, families: Sequence[Family]) -> None:
-        self._waiting += families
+        self._scheduler.waiting += families
 
     def drop(self, requests: Collection[int]) -> None:
-        self._waiting = deque(f for f in self._waiting if f.request not in requests)
-        self._release([family for family in self._running if family.request in requests])
+        self._release(self._scheduler.drop(requests))
 
-    @torch.no_grad()
     def restart(self, version: int) -> None:
-        """The weights have changed: compute the running samples' keys and values again."""
+        """The weights have changed, so all keys and values have to be computed again."""
         self._version = version
+        self._release(self._scheduler.preempt_all())
         if "_runner" in vars(self):
             self._runner.forget()
-        for family in self._running[::-1]:
-            self._runner.release(family)
-        for family in self._running:
-            self._runner.prefill([family])
 
     @torch.no_grad()
     def step(self) -> list[tuple[int, Response]]:
         """Give some samples one more token. Returns those that ended, each with its request."""
-        if families := self._admit():
-            sizes = torch.tensor([family.size for family in families], device=self._device)
-            logits = self._head.logits(self._runner.prefill(families)).repeat_interleave(sizes, 0)
+        self._release(self._scheduler.preempt(self._runner))
+        if families := self._scheduler.admit(self._runner):
+            logits = self._prefill(families)
         else:
-            families = self._running
+            families = self._scheduler.running
             logits = self._head.logits(self._runner.decode(families))
         self._sample(families, logits)
-        ended = [(family, member) for family in families for member in family.retire()]
-        for family, member in ended:
-            if family.continues is not None and not self._policy.decoder.sight:
-                self._runner.remember(family, member)
-        self._release([family for family in families if not family.members])
-        return [(family.request, family.response(member)) for family, member in ended]
+        return self._retire(families)
 
-    def _admit(self) -> list[Family]:
-        admitted: list[Family] = []
-        samples = sum(len(family.members) for family in self._running)
-        tokens = 0
-        while self._waiting and tokens < default_token_budget(self._device):
-            family = self._waiting[0]
-            samples += family.size
-            if self._running and not (
-                samples <= _MOST_SAMPLES[self._device.type]
-                and self._runner.fits([*self._running, family])
-            ):
-                break
-            tokens += len(family.prompt) - self._runner.known(family)
-            admitted.append(self._waiting.popleft())
-            self._running.append(family)
-        return admitted
+    def _prefill(self, families: Sequence[Family]) -> Tensor:
+        """Returns each member's logits. Those of a new family are computed once for all."""
+        copies: list[int] = []
+        for family in families:
+            copies += [1] * len(family.members) if family.generated else [len(family.members)]
+        logits = self._head.logits(self._runner.prefill(families))
+        return logits.repeat_interleave(torch.tensor(copies, device=self._device), 0)
 
     def _sample(self, families: Sequence[Family], logits: Tensor) -> None:
         members = [member for family in families for member in family.members]
@@ -117,7 +94,13 @@ class Batcher:
             for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
                 members[row].append(token, logprob, self._version)
 
+    def _retire(self, families: Sequence[Family]) -> list[tuple[int, Response]]:
+        ended = [(family, member) for family in families for member in family.retire()]
+        for family, member in ended:
+            self._runner.remember(family, member)
+        self._release(self._scheduler.remove_finished())
+        return [(family.request, family.response(member)) for family, member in ended]
+
     def _release(self, families: Sequence[Family]) -> None:
         for family in families:
-            self._running.remove(family)
             self._runner.release(family)

@@ -45,6 +45,29 @@ class FamilyCache:
         self.positions = resized(self.positions, (rows, slots), 1, 0)
         for pair in self.layers.values():
             pair[:] = [resized(t, (rows, t.shape[1], slots, t.shape[3]), 2, 0) for t in pair]
+            # Or the allocator would keep the whole old cache from the GPU's other processes.
+            torch.cuda.empty_cache()
+
+    def clear(self, rows: range) -> None:
+        self.owners[rows.start : rows.stop] = _EMPTY
+
+    def assign(self, rows: Tensor, slots: Tensor, owners: Tensor, positions: Tensor) -> None:
+        self.owners[rows, slots], self.positions[rows, slots] = owners, positions
+
+    def compact(self, row: int, places: Sequence[int]) -> int:
+        """Keep only the prompt and these members' tokens, in order. Returns how many those are."""
+        kept = self._slots_of(row, places)
+        for table in self.owners, self.positions:
+            table[row, : len(kept)] = table[row, kept]
+        self.owners[row, len(kept) :] = _EMPTY
+        for pair in self.layers.values():
+            for tensor in pair:
+                tensor[row, :, : len(kept)] = tensor[row].index_select(1, kept)
+        return len(kept)
+
+    def _slots_of(self, row: int, places: Sequence[int]) -> Tensor:
+        owners = torch.tensor([PROMPT, *places], device=self.owners.device)
+        return (self.owners[row, :, None] == owners).any(1).nonzero()[:, 0]
 
     def move(self, source: int, target: int, slots: int) -> None:
         self.owners[target], self.positions[target] = self.owners[source], self.positions[source]
@@ -54,7 +77,7 @@ class FamilyCache:
 
     def read(self, row: int, place: int) -> States:
         """A copy of the prompt and of one member's tokens."""
-        slots = ((self.owners[row] == place) | (self.owners[row] == PROMPT)).nonzero()[:, 0]
+        slots = self._slots_of(row, [place])
         return {
             layer: [tensor[row].transpose(0, 1).index_select(0, slots) for tensor in pair]
             for layer, pair in self.layers.items()
@@ -72,28 +95,26 @@ class FamilyCache:
 
 @dataclass
 class PrefillLayout:
-    """Packed families, whose keys and values go to the start of their rows."""
+    """Packed tokens, whose keys and values go to the cache, and which may attend to some there."""
 
     cache: FamilyCache
     packed: SegmentLayout
-    earlier: Sequence[States]  # of tokens that are not computed again, and come after all others
-    rows: Tensor  # [tokens], like the three below
+    rows: Tensor  # [tokens], like `slots`
     slots: Tensor
-    owners: Tensor
-    positions: Tensor
+    # The cached tokens that are a context. `packed` numbers them after its own.
+    context_rows: Tensor
+    context_slots: Tensor
     read: Tensor  # the tokens whose final state is needed
-
-    def __post_init__(self) -> None:
-        self.cache.owners[self.rows.unique()] = _EMPTY
-        self.cache.owners[self.rows, self.slots] = self.owners
-        self.cache.positions[self.rows, self.slots] = self.positions
 
     def attend(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, rules: LayerRules
     ) -> Tensor:
-        if self.earlier:
-            k, v = map(torch.cat, zip((k, v), *(own[layer] for own in self.earlier), strict=True))
         self.cache.write(layer, self.rows, self.slots, k, v)
+        if len(self.context_rows):
+            context = (
+                t[self.context_rows, :, self.context_slots] for t in self.cache.layers[layer]
+            )
+            k, v = map(torch.cat, zip((k, v), context, strict=True))
         return self.packed.attend(layer, q, k, v, rules)
 
 
@@ -119,8 +140,7 @@ class DecodeLayout:
     _masks: dict[tuple[int | None, int], Tensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.cache.owners[self.rows, self.slots] = self.places
-        self.cache.positions[self.rows, self.slots] = self.positions
+        self.cache.assign(self.rows, self.slots, self.places, self.positions)
 
     def attend(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, rules: LayerRules

@@ -1,6 +1,6 @@
 """Samples that grow from one prompt."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -14,9 +14,9 @@ MOST_MEMBERS = 16
 class Member:
     """One sample. Its randomness comes from its seed alone, whatever else is in the batch."""
 
-    def __init__(self, index: int, place: int, seed: int) -> None:
+    def __init__(self, index: int, seed: int) -> None:
         self.index = index  # in its group
-        self.place = place  # in its family
+        self.place = 0  # in its family, which sets it
         self.random = np.random.default_rng(seed)
         self.token_ids: list[int] = []
         self.logprobs: list[float] = []
@@ -32,6 +32,8 @@ class Member:
 
 @dataclass(eq=False)
 class Family:
+    """Samples of one prompt that run in step, so that all have the same number of tokens."""
+
     request: int
     group: int
     prompt: Ints
@@ -46,18 +48,35 @@ class Family:
 
     def __post_init__(self) -> None:
         self.size = len(self.members)
+        for place, member in enumerate(self.members):
+            member.place = place
 
     @classmethod
     def split(cls, request: int, position: int, group: Group, sampling: Sampling) -> list["Family"]:
-        members = [Member(i, i % MOST_MEMBERS, seed) for i, seed in enumerate(group.seeds)]
+        members = [Member(index, seed) for index, seed in enumerate(group.seeds)]
         parts = [members[i : i + MOST_MEMBERS] for i in range(0, len(members), MOST_MEMBERS)]
         shared = request, position, group.prompt, group.max_new_tokens, sampling
         return [cls(*shared, part, group.continues, group.images) for part in parts]
 
+    def halves(self) -> list["Family"]:
+        """Two families that share out its members. It must not be in a cache."""
+        middle = len(self.members) // 2
+        first, second = self.members[:middle], self.members[middle:]
+        return [replace(self, members=first), replace(self, members=second, prefilled=0)]
+
     @property
-    def most_tokens(self) -> int:
-        """The most that it can ever have in the cache."""
-        return len(self.prompt) + self.size * (self.max_new_tokens - 1)
+    def generated(self) -> int:
+        """How many tokens each member has sampled."""
+        return len(self.members[0].token_ids)
+
+    def response_inputs(self, ahead: int = 0) -> int:
+        """How many of a member's own tokens are in the cache after the next 1 + `ahead` steps."""
+        # A response's last token is never an input.
+        return min(self.generated + ahead, self.max_new_tokens - 1)
+
+    def cached_tokens(self, ahead: int = 0) -> int:
+        """The prompt, counted once, and the `response_inputs` of all members."""
+        return len(self.prompt) + len(self.members) * self.response_inputs(ahead)
 
     def retire(self) -> list[Member]:
         """Remove and return the members that have ended."""

@@ -36,12 +36,12 @@ class Prefixes:
     def __contains__(self, ids: Ints) -> bool:
         return ids.tobytes() in self._kept
 
-    def take(self, ids: Ints, users: int) -> States | None:
-        if prefix := self._kept.get(key := ids.tobytes()):
-            prefix.users -= users
-            if prefix.users <= 0:
-                self._drop(key)
-        return prefix.states if prefix else None
+    def take(self, ids: Ints, users: int) -> States:
+        prefix = self._kept[key := ids.tobytes()]
+        prefix.users -= users
+        if prefix.users <= 0:
+            self._drop(key)
+        return prefix.states
 
     def clear(self) -> None:
         for key in list(self._kept):

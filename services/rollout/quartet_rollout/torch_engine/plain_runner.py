@@ -1,0 +1,123 @@
+"""Running a model that cannot be packed: each family is a batch, with the model's own cache."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+from transformers import Cache, PreTrainedModel
+
+from quartet.models.decoder import default_token_budget
+from quartet.models.sight import Sight
+from quartet_rollout.torch_engine.family import Family, Member
+
+
+def _tensors_in(cache: Cache) -> list[Tensor]:
+    """Its keys and values, and any convolutional or recurrent states."""
+    leaves = tree_leaves([vars(layer) for layer in cache.layers])
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+
+
+class PlainRunner:
+    def __init__(self, model: PreTrainedModel, cache_bytes: int, sight: Sight | None) -> None:
+        self._model, self._cache_bytes, self._sight = model, cache_bytes, sight
+        # Each family's cache, and the row in it of each member.
+        self._caches: dict[Family, tuple[Any, dict[Member, int]]] = {}
+        # A sample holds some bytes for each token, and in a recurrent layer some at any length.
+        shorter, longer = self._measure_cache(2), self._measure_cache(3)
+        self._bytes_per_token = longer - shorter
+        self._bytes_per_sample = shorter - 2 * self._bytes_per_token
+
+    def _measure_cache(self, tokens: int) -> int:
+        ids = torch.ones((1, tokens), dtype=torch.long, device=self._model.device)
+        cache = self._model.base_model(input_ids=ids, use_cache=True).cache
+        return sum(tensor.nbytes for tensor in _tensors_in(cache))
+
+    def fits(self, families: Sequence[Family], ahead: int) -> bool:
+        return sum(self._bytes(family, ahead) for family in families) <= self._cache_bytes
+
+    def _bytes(self, family: Family, ahead: int) -> int:
+        """Each member has a copy of the prompt."""
+        tokens = len(family.prompt) + family.response_inputs(ahead)
+        # The rows of members that have just ended are only dropped by the next decode.
+        rows = self._caches[family][1] if family in self._caches else family.members
+        return len(rows) * (self._bytes_per_sample + self._bytes_per_token * tokens)
+
+    def prefill(self, families: Sequence[Family]) -> Tensor:
+        states = []
+        for family in families:
+            if family.generated:
+                hidden, cache = self._recompute(family)
+                rows = {member: row for row, member in enumerate(family.members)}
+            else:
+                hidden, cache = self._run(family, [family.prompt.tolist()], None)
+                rows = dict.fromkeys(family.members, 0)
+            self._caches[family] = cache, rows
+            states.append(hidden)
+            family.prefilled += len(family.prompt)
+        return torch.cat(states)
+
+    def _recompute(self, family: Family) -> tuple[Tensor, Any]:
+        """Run the members a few at a time, to stay within the token budget, and join their caches.
+
+        Texts are run whole, since Mamba layers ignore their cache when given several tokens.
+        """
+        texts = [family.prompt.tolist() + member.token_ids for member in family.members]
+        at_once = max(1, default_token_budget(self._model.device) // len(texts[0]))
+        hidden, cache = self._run(family, texts[:at_once], None)
+        states = [hidden]
+        if len(texts) > at_once:
+            cache.reorder_cache(torch.arange(len(texts), device=self._model.device) % at_once)
+        for start in range(at_once, len(texts), at_once):
+            hidden, part = self._run(family, texts[start : start + at_once], None)
+            states.append(hidden)
+            for joined, own in zip(_tensors_in(cache), _tensors_in(part), strict=True):
+                # The others are counters, which have no row for each member.
+                if joined.shape != own.shape:
+                    joined[start : start + at_once] = own
+        return torch.cat(states), cache
+
+    def decode(self, families: Sequence[Family]) -> Tensor:
+        states = []
+        for family in families:
+            cache, rows = self._caches[family]
+            kept = [rows[member] for member in family.members]
+            if kept != list(range(max(rows.values()) + 1)):
+                cache.reorder_cache(torch.tensor(kept, device=self._model.device))
+            last = [member.token_ids[-1:] for member in family.members]
+            hidden, cache = self._run(family, last, cache)
+            self._caches[family] = cache, {member: i for i, member in enumerate(family.members)}
+            states.append(hidden)
+        return torch.cat(states)
+
+    def _run(self, family: Family, ids: list[list[int]], cache: Any) -> tuple[Tensor, Any]:
+        input_ids = torch.tensor(ids, device=self._model.device)
+        seen = self._seen(self._sight, family, input_ids, cache) if self._sight else {}
+        output = self._model.base_model(input_ids=input_ids, cache=cache, use_cache=True, **seen)
+        # A view would keep the states of all the other tokens in memory.
+        return output.last_hidden_state[:, -1].clone(), output.cache
+
+    def _seen(self, sight: Sight, family: Family, ids: Tensor, cache: Any) -> dict[str, Tensor]:
+        if cache is None:
+            images = sight.inputs(ids, [family.images] * len(ids))
+            places = torch.arange(ids.shape[1], device=ids.device)
+            family.shift = int(sight.shifts(ids[0], images, places)[0, -1])
+            return images
+        if not sight.bends_positions:
+            return {}
+        # The model would take the shift of whichever prompt it read last.
+        position = len(family.prompt) + family.generated - 1 + family.shift
+        return {"position_ids": torch.full_like(ids, position)}
+
+    def release(self, family: Family) -> None:
+        del self._caches[family]
+
+    def remember(self, family: Family, member: Member) -> None:
+        """A model's own cache cannot be cut to one member, so each turn reads all before it."""
+
+    def forget(self) -> None:
+        pass
+
+    def known(self, family: Family) -> int:
+        return 0

@@ -1,0 +1,76 @@
+"""Which families run: as many as the cache holds now, oldest first.
+
+No room is set aside for tokens that may never be sampled. When the cache fills, the newest family
+is pre-empted: it keeps its tokens and its random state, and its keys and values are computed again
+once there is room. The oldest family never gives way to another, so every sample comes to its end.
+"""
+
+from collections import deque
+from collections.abc import Collection, Sequence
+
+import torch
+
+from quartet.models.decoder import default_token_budget
+from quartet_rollout.torch_engine.family import Family
+from quartet_rollout.torch_engine.runner import Runner
+
+_MOST_SAMPLES = {"cpu": 256, "cuda": 1024}
+# A family joins only if the batch then has room for this many steps, or it could be pre-empted
+# before it had repaid its prefill.
+_HEADROOM_STEPS = 256
+
+
+class Scheduler:
+    """It only decides. The caller prefills the families that start and releases those that stop."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._most_samples = _MOST_SAMPLES[device.type]
+        self._token_budget = default_token_budget(device)
+        self.waiting: deque[Family] = deque()
+        self.running: list[Family] = []
+
+    def admit(self, runner: Runner) -> list[Family]:
+        """Start the waiting families that fit, until they fill a prefill, and return them."""
+        already_running, tokens = len(self.running), 0
+        while self.waiting and tokens < self._token_budget:
+            family = self.waiting[0]
+            if self._fits(runner, [*self.running, family], _HEADROOM_STEPS):
+                tokens += family.cached_tokens() - runner.known(family)
+                self.running.append(self.waiting.popleft())
+            elif self.running:
+                break
+            else:
+                # It is too large even for an empty cache.
+                self.waiting.extendleft(reversed(self.waiting.popleft().halves()))
+        return self.running[already_running:]
+
+    def preempt(self, runner: Runner) -> list[Family]:
+        """Stop the newest families until the others can take their next step, and return them."""
+        stopped = []
+        while self.running and not self._fits(runner, self.running, 0):
+            stopped.append(self.running.pop())
+        self.waiting.extendleft(stopped)
+        return stopped
+
+    def preempt_all(self) -> list[Family]:
+        stopped, self.running = self.running[::-1], []
+        self.waiting.extendleft(stopped)
+        return stopped
+
+    def drop(self, requests: Collection[int]) -> list[Family]:
+        """Remove the families of these requests, and return those that were running."""
+        self.waiting = deque(family for family in self.waiting if family.request not in requests)
+        return self._remove([family for family in self.running if family.request in requests])
+
+    def remove_finished(self) -> list[Family]:
+        return self._remove([family for family in self.running if not family.members])
+
+    def _remove(self, families: list[Family]) -> list[Family]:
+        for family in families:
+            self.running.remove(family)
+        return families
+
+    def _fits(self, runner: Runner, families: Sequence[Family], ahead: int) -> bool:
+        """A single sample always runs, since nothing is left that could make room for it."""
+        samples = sum(len(family.members) for family in families)
+        return samples == 1 or (samples <= self._most_samples and runner.fits(families, ahead))

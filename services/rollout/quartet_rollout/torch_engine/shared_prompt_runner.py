@@ -1,0 +1,250 @@
+"""Running a model that can be packed, through the family cache."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from quartet.models.attention import run_layers
+from quartet.models.decoder import default_token_budget
+from quartet.models.segments import Segment, SegmentLayout
+from quartet.models.sight import Sight
+from quartet_rollout.torch_engine.cache import (
+    PROMPT,
+    DecodeLayout,
+    DecodeShape,
+    FamilyCache,
+    PrefillLayout,
+)
+from quartet_rollout.torch_engine.family import Family, Member
+from quartet_rollout.torch_engine.graphs import CapturedSteps
+from quartet_rollout.torch_engine.prefixes import Prefixes
+
+
+@dataclass(frozen=True)
+class _Span:
+    """Tokens of a prompt or of one response, which follow the first `context` slots of a row."""
+
+    token_ids: list[int]
+    row: int
+    owner: int
+    first_slot: int
+    context: int
+    shift: int = 0  # as in `Family`
+
+
+def _round_up(count: int, steps: int, least: int = 1) -> int:
+    """Up to one of `steps` sizes per doubling, and to a multiple of `least`."""
+    unit = max(least, (1 << count.bit_length()) // (2 * steps))
+    return -(-count // unit) * unit
+
+
+def _row_width(families: Sequence[Family], ahead: int = 0) -> int:
+    return _round_up(max(family.cached_tokens(ahead) for family in families), 4, 64)
+
+
+def _first_slots(counts: dict[int, int]) -> np.ndarray:
+    """[2, slots]: the rows and the slots of so many tokens from the start of each row."""
+    pairs = [np.stack([np.full(count, row), np.arange(count)]) for row, count in counts.items()]
+    return np.concatenate(pairs, axis=1)
+
+
+def _passes(spans: Sequence[_Span], budget: int) -> Iterator[Sequence[_Span]]:
+    """Consecutive spans with at most `budget` tokens in all, or one that is longer."""
+    start = tokens = 0
+    for end, span in enumerate(spans):
+        if tokens and tokens + len(span.token_ids) > budget:
+            yield spans[start:end]
+            start, tokens = end, 0
+        tokens += len(span.token_ids)
+    if tokens:
+        yield spans[start:]
+
+
+class SharedPromptRunner:
+    def __init__(self, model: PreTrainedModel, cache_bytes: int, sight: Sight | None) -> None:
+        self._model, self._sight = model, sight
+        self._cache = FamilyCache(model.device)
+        self._rows: list[Family] = []
+        self._used: dict[Family, int] = {}  # slots, with those of members that have ended
+        self._captured = CapturedSteps(self._step) if model.device.type == "cuda" else None
+        # One token through the model shows the shape of each layer's keys and values.
+        self._cache.resize(1, 1)
+        self._run_packed([_Span([0], row=0, owner=PROMPT, first_slot=0, context=0)])
+        self._all_slots = cache_bytes // self._cache.bytes_per_slot
+        self._prefixes = Prefixes(self._all_slots // 2)
+        self._keeps_prefixes = False
+
+    def fits(self, families: Sequence[Family], ahead: int) -> bool:
+        return len(families) * _row_width(families, ahead) <= self._most_slots(families)
+
+    def _most_slots(self, families: Sequence[Family]) -> int:
+        """From the first conversation on, half of the cache is for prefixes."""
+        shared = self._keeps_prefixes or any(map(self._leaves_prefixes, families))
+        return self._all_slots // 2 if shared else self._all_slots
+
+    def _leaves_prefixes(self, family: Family) -> bool:
+        return family.continues is not None and not self._sight
+
+    def remember(self, family: Family, member: Member) -> None:
+        if self._leaves_prefixes(family):
+            self._keeps_prefixes = True
+            ids = np.concatenate([family.prompt, np.array(member.token_ids[:-1], "<i4")])
+            self._prefixes.put(ids, self._cache.read(self._rows.index(family), member.place))
+
+    def forget(self) -> None:
+        self._prefixes.clear()
+
+    def known(self, family: Family) -> int:
+        # A family that was pre-empted has already taken its prefix.
+        if family.generated or not family.continues:
+            return 0
+        # A response's last token was never an input.
+        count = family.continues - 1
+        return count if family.prompt[:count] in self._prefixes else 0
+
+    def prefill(self, families: Sequence[Family]) -> Tensor:
+        rows = range(len(self._rows), len(self._rows) + len(families))
+        self._rows += families
+        self._reserve()
+        self._cache.clear(rows)
+        self._used |= {family: family.cached_tokens() for family in families}
+        placed = dict(zip(rows, families, strict=True))
+        prompts = self._prefill_prompts(placed)
+        responses = self._prefill_responses(placed)
+        states = []
+        for family, prompt in zip(families, prompts, strict=True):
+            states += [next(responses) for _ in family.members] if family.generated else [prompt]
+        return torch.stack(states)
+
+    def _prefill_prompts(self, families: dict[int, Family]) -> Tensor:
+        """`families` are keyed by row. Returns the final state of each prompt."""
+        recalled, spans = self._recall(families), []
+        for row, family in families.items():
+            known = recalled.get(row, 0)
+            spans.append(_Span(family.prompt[known:].tolist(), row, PROMPT, known, known))
+            family.prefilled += len(family.prompt) - known
+        return self._run_packed(spans, list(families.values()))
+
+    def _prefill_responses(self, families: dict[int, Family]) -> Iterator[Tensor]:
+        """Returns the final state of each member that has sampled before."""
+        spans = []
+        for row, family in families.items():
+            context = len(family.prompt)
+            for order, member in enumerate(family.members if family.generated else ()):
+                slot = context + order * family.generated
+                spans.append(
+                    _Span(member.token_ids, row, member.place, slot, context, family.shift)
+                )
+        passes = _passes(spans, default_token_budget(self._model.device))
+        return iter([state for own in passes for state in self._run_packed(own)])
+
+    def _recall(self, families: dict[int, Family]) -> dict[int, int]:
+        """Copy earlier turns to the start of their rows. Returns their lengths, by row."""
+        counts, prefixes = {}, []
+        for row, family in families.items():
+            if count := self.known(family):
+                counts[row] = count
+                prefixes.append(self._prefixes.take(family.prompt[:count], len(family.members)))
+        if counts:
+            rows, slots = self._tensor(_first_slots(counts))
+            # In a prompt, a token's slot is its position.
+            self._cache.assign(rows, slots, torch.full_like(rows, PROMPT), slots)
+            for layer in self._cache.layers:
+                k, v = map(torch.cat, zip(*(states[layer] for states in prefixes), strict=True))
+                self._cache.write(layer, rows, slots, k, v)
+        return counts
+
+    def _run_packed(self, spans: Sequence[_Span], prompts_of: Sequence[Family] = ()) -> Tensor:
+        """Returns each span's final state. If they are prompts, `prompts_of` has their images."""
+        layout, positions = self._lay_out(spans)
+        ids = self._tensor(np.concatenate([span.token_ids for span in spans]))
+        images = {}
+        if self._sight and prompts_of:
+            images = self._sight.inputs(ids[None], [family.images for family in prompts_of])
+            shifts = self._sight.shifts(ids, images, positions)
+            for family, shift in zip(prompts_of, shifts[0, layout.read].tolist(), strict=True):
+                family.shift = shift
+            positions = positions + shifts
+        return run_layers(self._model, ids, positions, layout, **images)[layout.read]
+
+    def _lay_out(self, spans: Sequence[_Span]) -> tuple[PrefillLayout, Tensor]:
+        """Assign the spans their slots. Also returns the positions that the model is given."""
+        lengths = [len(span.token_ids) for span in spans]
+        ends = np.cumsum(lengths)
+        # Spans of one row share their context, which is read from the cache once.
+        counts = {span.row: span.context for span in spans}
+        contexts, start = {}, int(ends[-1])
+        for row, count in counts.items():
+            contexts[row] = range(start, start + count)
+            start += count
+        segments = [
+            Segment(range(end - len(span.token_ids), end), contexts[span.row])
+            for span, end in zip(spans, ends.tolist(), strict=True)
+        ]
+        packed = SegmentLayout(segments, self._model.device)
+        columns = [(s.row, s.owner, s.first_slot - s.context, s.shift) for s in spans]
+        rows, owners, offsets, shifts = self._tensor(np.repeat(columns, lengths, axis=0).T)
+        positions = packed.positions
+        slots = positions + offsets
+        self._cache.assign(rows, slots, owners, positions)
+        context_rows, context_slots = self._tensor(_first_slots(counts))
+        read = self._tensor(ends - 1)
+        layout = PrefillLayout(self._cache, packed, rows, slots, context_rows, context_slots, read)
+        return layout, positions + shifts
+
+    def decode(self, families: Sequence[Family]) -> Tensor:
+        height, width = self._reserve()
+        rows = {family: row for row, family in enumerate(self._rows)}
+        tokens = []
+        for family in families:
+            for member in family.members:
+                position = len(family.prompt) + len(member.token_ids) - 1
+                slot = self._used[family]
+                place = rows[family], slot, member.place, position
+                tokens.append((member.token_ids[-1], *place, position + family.shift))
+                self._used[family] += 1
+        places = max(family.size for family in families)
+        if self._captured is None:
+            shape = DecodeShape(len(rows), max(self._used.values()), places)
+            return self._step(self._tensor(np.array(tokens).T), shape)
+        # Rounding keeps the graphs few. Copies of a token only write the same values again.
+        padded = tokens + tokens[-1:] * (_round_up(len(tokens), 1, 16) - len(tokens))
+        inputs = self._tensor(np.array(padded).T)
+        return self._captured(inputs, DecodeShape(height, width, places))[: len(tokens)]
+
+    def _step(self, inputs: Tensor, shape: DecodeShape) -> Tensor:
+        ids, rows, slots, places, positions, rotated = inputs
+        layout = DecodeLayout(self._cache, shape, rows, slots, places, positions)
+        return run_layers(self._model, ids, rotated, layout)
+
+    def release(self, family: Family) -> None:
+        row, last = self._rows.index(family), self._rows.pop()
+        if last is not family:
+            self._rows[row] = last
+            self._cache.move(len(self._rows), row, self._used[last])
+        del self._used[family]
+
+    def _reserve(self) -> tuple[int, int]:
+        """Make room for every row's next step. Returns the rows and slots needed, rounded up."""
+        width, most = _row_width(self._rows), self._most_slots(self._rows)
+        height = max(len(self._rows), min(_round_up(len(self._rows), 2), most // width))
+        for family, used in self._used.items():
+            # Only the slots of members that have ended can make a row overflow.
+            if used + len(family.members) > width:
+                places = [member.place for member in family.members]
+                self._used[family] = self._cache.compact(self._rows.index(family), places)
+        rows, slots = map(max, (height, width), self._cache.owners.shape)
+        if rows * slots > most:
+            rows, slots = height, width
+        if (rows, slots) != self._cache.owners.shape:
+            if self._captured is not None:
+                self._captured.clear()
+            self._cache.resize(rows, slots)
+        return height, width
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.tensor(array, dtype=torch.long, device=self._model.device)
