@@ -28,6 +28,9 @@ def load_config(name: str) -> PreTrainedConfig:
         raise InputError(
             f"cannot load the model {name}; it should be a folder or a hub id ({summary(error)})"
         ) from error
+    # A config can name kernels that transformers would fetch from the hub, or compile.
+    config._attn_implementation = "eager" if config._attn_implementation == "eager" else None
+    config._experts_implementation = None
     for dialect in dialects():
         dialect.amend_config(config)
     return config

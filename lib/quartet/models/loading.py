@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import torch
 from torch import nn
-from transformers import BitsAndBytesConfig, PreTrainedModel
+from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
 from transformers.activations import NewGELUActivation
 
 from quartet.errors import InputError, lacks_memory, summary
@@ -19,6 +19,21 @@ log = logging.getLogger(__name__)
 
 # As in QLoRA (arXiv 2305.14314).
 FOUR_BIT: dict[str, Any] = {"quant_type": "nf4", "compress_statistics": True}
+# transformers computes in these formats with kernels from the hub, and can convert only some.
+_CONVERTED_FORMATS, _REFUSED_FORMATS = {"fp8", "mxfp4", "mxfp8"}, {"eetq", "metal", "nvfp4"}
+
+
+def _avoid_hub_quantization(config: PreTrainedConfig, name: str) -> None:
+    for part in (config, config.get_text_config(decoder=True)):
+        quantization = getattr(part, "quantization_config", None) or {}
+        method = quantization.get("quant_method")
+        if method in _REFUSED_FORMATS:
+            raise InputError(
+                f"{name} is stored as {method}, which needs a kernel from the hub; "
+                "use the model's unquantized weights"
+            )
+        if method in _CONVERTED_FORMATS:
+            quantization["dequantize"] = True
 
 
 def from_pretrained(
@@ -29,16 +44,17 @@ def from_pretrained(
     With `new_head`, which is settings for its config, weights outside its layers may be missing.
     """
     config = load_config(name)
+    config.update(dict(new_head))
+    _avoid_hub_quantization(config, name)
     if head := vars(config).pop("stored_head", None):
-        config.update(dict(new_head))
-        options |= {"config": config, "key_mapping": {rf"^{re.escape(head)}\.": "score."}}
+        options["key_mapping"] = {rf"^{re.escape(head)}\.": "score."}
     try:
         model, report = auto_class.from_pretrained(
             **source_of(name),
+            config=config,
             output_loading_info=True,
             # By default it would fetch kernels from the hub, and run them.
             use_kernels=False,
-            **({} if head else new_head),
             **options,
         )
     except Exception as error:

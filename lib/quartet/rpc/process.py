@@ -20,6 +20,7 @@ import psutil
 
 from quartet.errors import InputError, QuartetError, lacks_memory, out_of_memory
 from quartet.gpus import CLAIMS_VARIABLE, claim_gpus, visible_gpus
+from quartet.kernels import use_only_installed_kernels
 from quartet.rpc.credentials import Credentials
 from quartet.rpc.network import bind_collectives, split_address
 from quartet.rpc.settings import DRAIN_SECONDS, MAX_BATCH_MIB
@@ -169,6 +170,7 @@ def run_service(
         # The launcher gave this process a group of its own, which holds all its descendants.
         hold_lifeline(lambda: os.killpg(0, signal.SIGKILL))
     start_logging()
+    use_only_installed_kernels()
     try:
         _set_up(options)
         asyncio.new_event_loop().run_until_complete(main(options))

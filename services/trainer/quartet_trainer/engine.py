@@ -20,9 +20,8 @@ from quartet_trainer import muon
 from quartet_trainer.mesh import Mesh
 from quartet_trainer.ranks import Ranks
 
-# On a CPU, DeepSpeed would otherwise compile a shared-memory collective at start-up.
-deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-
+# DeepSpeed would run a compiler to fill this in and then, on a CPU, build a collective of its own.
+deepspeed.ops.__compatible_ops__ = {}
 
 _FIRST_SCALE_POWER = 16
 

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from quartet.errors import DamagedError, InputError, QuartetError, lacks_memory, out_of_memory
 from quartet.functions import Registry
+from quartet.kernels import use_only_installed_kernels
 from quartet.rpc.process import exit_now, hold_lifeline, outlast_sigterm
 from quartet.telemetry.export import start_exporting, start_logging
 from quartet.telemetry.spans import note, remote_span
@@ -38,6 +39,7 @@ if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     own = Seat(**json.loads(sys.argv[1]))
     start_logging()
+    use_only_installed_kernels()
     start_exporting("trainer")
     try:
         follow(own, Registry(sys.argv[2:]))

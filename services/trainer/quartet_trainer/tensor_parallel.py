@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from fnmatch import fnmatch
 
+import deepspeed
 from deepspeed.module_inject.auto_tp import AutoTP
 from deepspeed.module_inject.autotp_config import AutoTPConfig
 from deepspeed.module_inject.tp_plan_converter import TPPlanConverter
@@ -13,6 +14,10 @@ from quartet.errors import InputError
 from quartet.layouts import tensor_parallel_obstacle
 from quartet.models.adapters import BASE, DOWN, UP
 from quartet_trainer.mesh import Mesh
+
+# AutoTP's layers call this one. For a pair of GPUs it would compile a kernel, and have the ranks
+# exchange pickles to set that up.
+deepspeed.comm.inference_all_reduce = deepspeed.comm.all_reduce
 
 # Of an adapter, the matrix on the divided side is divided in the same way.
 _ADAPTED = {"colwise": UP, "rowwise": DOWN}
