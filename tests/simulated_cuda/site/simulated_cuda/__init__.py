@@ -1,0 +1,1 @@
+"""Simulated CUDA devices, on a CPU. See the README two folders up."""
