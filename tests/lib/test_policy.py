@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from quartet.batch import Batch
 from quartet.errors import InputError
-from quartet.models import head, segments
+from quartet.models import attention_blocks, head
 from quartet.models.head import HeadLoss
 from quartet.models.packing import target_index
 from quartet.models.policy import Policy
@@ -42,7 +42,7 @@ def test_values_and_gradients_are_those_of_one_sequence_at_a_time(
     tiny, device, monkeypatch, architecture, budget
 ):
     monkeypatch.setitem(head._CHUNK_LOGITS, device.type, 2000)
-    monkeypatch.setattr(segments, "_PIECE_QUERIES", 8)
+    monkeypatch.setattr(attention_blocks, "PIECE_QUERIES", 8)
     pairs, plain = oracle.random_pairs(), oracle.load(tiny(architecture)).to(device)
     batch = Batch.of(pairs)
     slopes = torch.linspace(-1, 2, batch.targets, device=device)

@@ -1,0 +1,170 @@
+"""The calls of an attention kernel that together cover a packed row.
+
+Each call gets its own copy of the keys and values that its queries see, so a prompt is copied once
+for each sample. A block is limited in size, which limits the copies that exist at one time.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quartet.attention_limits import BLOCK_KEYS, BLOCK_SCORES, PIECE_QUERIES
+from quartet.batch import Offsets, offsets_of
+from quartet.models.attention import LayerRules, additive_mask, masked_attention
+
+_FREE_PADDING = 1 << 12
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Queries that follow each other. Their keys are `context` and then `own`, and end in them."""
+
+    context: range
+    own: range
+    queries: int
+
+    @property
+    def keys(self) -> int:
+        return len(self.context) + len(self.own)
+
+    def within(self, window: int | None) -> "Piece":
+        """The same queries, without the keys that are too far back for any of them."""
+        unseen = max(0, self.keys - self.queries - (window or self.keys) + 1)
+        own = self.own[max(0, unseen - len(self.context)) :]
+        return Piece(self.context[unseen:], own, self.queries)
+
+
+class Block(Protocol):
+    tokens: Offsets  # the token of each row of the output
+    keys: int  # how many keys it copies
+    scores: int  # how many elements its mask has
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, rules: LayerRules, keep: bool) -> Tensor:
+        """Takes the whole row, as [tokens, heads, head size]. With `keep`, it may keep its mask."""
+
+
+def flash_attention_takes(q: Tensor, v: Tensor, rules: LayerRules) -> bool:
+    size = q.shape[-1]
+    return (
+        q.is_cuda
+        and q.dtype != torch.float32
+        and rules.softcap is None
+        and size == v.shape[-1]
+        and size % 8 == 0
+        and size <= 256
+        and torch.cuda.get_device_capability(q.device) >= (8, 0)
+    )
+
+
+class FlashBlock:
+    """Neighbouring pieces, for one call of FlashAttention's variable-length kernel."""
+
+    scores = 0
+
+    def __init__(self, pieces: Sequence[Piece], device: torch.device) -> None:
+        self._queries = slice(pieces[0].own.stop - pieces[0].queries, pieces[-1].own.stop)
+        self.tokens = np.arange(self._queries.start, self._queries.stop)
+        runs = [np.arange(run.start, run.stop) for p in pieces for run in (p.context, p.own)]
+        self._keys = torch.as_tensor(np.concatenate(runs), device=device)
+        self.keys = len(self._keys)
+        counts = np.array([(piece.queries, piece.keys) for piece in pieces]).T
+        self._offsets = [
+            torch.as_tensor(offsets_of(count), dtype=torch.int32, device=device) for count in counts
+        ]
+        self._longest = counts.max(axis=1).tolist()
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, rules: LayerRules, keep: bool) -> Tensor:
+        # This is the kernel behind `varlen_attn`, whose arguments differ between torch's versions.
+        # It aligns the last query with the last key, which is what a piece needs.
+        output: Tensor = torch.ops.aten._flash_attention_forward(
+            q[self._queries],
+            k.index_select(0, self._keys).to(q.dtype),
+            v.index_select(0, self._keys).to(q.dtype),
+            *self._offsets,
+            *self._longest,
+            dropout_p=0.0,
+            is_causal=rules.window is None,
+            return_debug_mask=False,
+            scale=rules.scale,
+            window_size_left=-1 if rules.window is None else rules.window - 1,
+            window_size_right=0,
+        )[0]
+        return output
+
+
+def flash_blocks(pieces: Sequence[Piece], window: int | None) -> Iterator[list[Piece]]:
+    block: list[Piece] = []
+    keys = 0
+    for piece in (piece.within(window) for piece in pieces):
+        if block and keys + piece.keys > BLOCK_KEYS:
+            yield block
+            block, keys = [], 0
+        block.append(piece)
+        keys += piece.keys
+    yield block
+
+
+class MaskedBlock:
+    """Pieces that are padded to one shape, for one call of attention with a mask.
+
+    Padding repeats the last token. As a key it lies in the future; as a query it is dropped.
+    """
+
+    def __init__(self, pieces: Sequence[Piece], device: torch.device) -> None:
+        columns = [(p.context.start, len(p.context), p.own.start, p.keys) for p in pieces]
+        self._runs = torch.as_tensor(np.array(columns).T[:, :, None], device=device)
+        self._width = max(piece.keys for piece in pieces)
+        ends = np.array([(piece.own.stop, piece.keys) for piece in pieces]).T[:, :, None]
+        counts = np.array([piece.queries for piece in pieces])[:, None]
+        tokens, places = ends + np.minimum(np.arange(counts.max()) - counts, -1)
+        self._queries, self._places = torch.as_tensor(np.stack([tokens, places]), device=device)
+        self.tokens = tokens.ravel()
+        self.keys, self.scores = len(pieces) * self._width, tokens.size * self._width
+        self._kept: tuple[Tensor, Tensor] | None = None
+
+    def _keys_and_mask(self, window: int | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        context_start, context_length, own_start, length = self._runs
+        places = torch.arange(self._width, device=length.device)
+        real = places.minimum(length - 1)
+        keys = real + torch.where(real < context_length, context_start, own_start - context_length)
+        now = self._places[:, None, :, None]
+        visible = places <= now if window is None else (places <= now) & (places > now - window)
+        return keys, additive_mask(visible, dtype)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, rules: LayerRules, keep: bool) -> Tensor:
+        keys, mask = prepared = self._kept or self._keys_and_mask(rules.window, q.dtype)
+        if keep:
+            self._kept = prepared
+        k, v = _gather(k, keys).to(q.dtype), _gather(v, keys).to(q.dtype)
+        output = masked_attention(_gather(q, self._queries), k, v, mask, rules)
+        return output.transpose(1, 2).flatten(0, 1)
+
+
+def _gather(tensor: Tensor, index: Tensor) -> Tensor:
+    return torch.unflatten(tensor.index_select(0, index.flatten()), 0, index.shape).transpose(1, 2)
+
+
+def masked_blocks(pieces: Sequence[Piece], window: int | None) -> Iterator[list[Piece]]:
+    """Cuts the pieces into short ones, and groups those that need little padding."""
+    short = [
+        Piece(p.context, p.own[: start + PIECE_QUERIES], min(PIECE_QUERIES, len(p.own) - start))
+        for p in pieces
+        for start in range(len(p.own) - p.queries, len(p.own), PIECE_QUERIES)
+    ]
+    block: list[Piece] = []
+    scores = height = 0
+    for piece in sorted((p.within(window) for p in short), key=lambda p: (-p.keys, -p.queries)):
+        if block:
+            keys = (len(block) + 1) * block[0].keys
+            most_scores = 1.3 * (scores + piece.queries * piece.keys) + _FREE_PADDING
+            padded_scores = keys * max(height, piece.queries)
+            if keys > BLOCK_KEYS or padded_scores > min(BLOCK_SCORES, most_scores):
+                yield block
+                block, scores, height = [], 0, 0
+        block.append(piece)
+        scores, height = scores + piece.queries * piece.keys, max(height, piece.queries)
+    yield block
