@@ -60,6 +60,9 @@ def _read(name: str) -> info_pb2.Gpu:
         gpu.utilization = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100
     with contextlib.suppress(pynvml.NVMLError):
         gpu.power = pynvml.nvmlDeviceGetPowerUsage(handle) / 1000
+    with contextlib.suppress(pynvml.NVMLError):
+        major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+        gpu.compute_capability = 10 * major + minor
     return gpu
 
 

@@ -1,5 +1,7 @@
 """Layouts for models that are only a config."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import transformers
@@ -28,10 +30,11 @@ def large(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def chosen(configure, large):
-    def choice(model, gpus, *overrides, gpu="H100"):
+    def choice(model, gpus, *overrides, gpu="H100", vllm=True):
         settings = [f"model.name={large / model}", "rewards=[{rule='exact'}]", *overrides]
         config = configure("rollout.max_new_tokens=2048", "rollout.prompts_per_step=128", *settings)
-        return choose(Demand.of(config, Work.of(config, 512, 1024)), GPUS[gpu], gpus)
+        hardware = replace(GPUS[gpu], vllm=vllm)
+        return choose(Demand.of(config, Work.of(config, 512, 1024)), hardware, gpus)
 
     return choice
 
@@ -119,6 +122,8 @@ def test_a_layout_is_whole_or_is_refused_with_one_that_is_taken(
         ("8B", 8, ["train.router_coef=0.01"], "no router"),
         ("8B", 8, ["rollout.engine_args={worker_cls='a.B'}"], "it takes async_scheduling"),
         ("8B", 8, ["rollout.engine=torch", "rollout.speculate=ngram"], "vllm"),
+        ("27B", 8, ["model.precision=float32", "rollout.engine=vllm"], "no float32 kernels"),
+        ("27B", 8, ["model.precision=float32", "rollout.tensor_parallel=2"], "need vLLM, but"),
     ],
 )
 def test_an_impossible_layout_comes_with_a_remedy(chosen, model, gpus, overrides, remedy):
@@ -180,3 +185,38 @@ def test_vllm_keeps_its_sleeping_copy_on_the_host_while_it_is_awake(chosen):
     )
     assert vllm.host["rollout"] - torch_engine.host["rollout"] == pytest.approx(2 * 8.03e9, 1e-3)
     assert vllm.host["trainer"] == torch_engine.host["trainer"]
+
+
+def replica_widths(choice):
+    return {len(own.gpus) for own in choice.placements if own.role == "rollout"}
+
+
+def test_a_replica_spans_gpus_only_where_vllm_will_serve_it(chosen, large, tmp_path):
+    assert replica_widths(chosen("27B", 16)) == {2}
+    assert replica_widths(chosen("27B", 16, vllm=False)) == {1}
+    config = transformers.AutoConfig.from_pretrained(large / "27B")
+    config.architectures = ["UnheardOfForCausalLM"]
+    config.save_pretrained(tmp_path)
+    assert replica_widths(chosen(tmp_path, 16)) == {1}
+    with pytest.raises(InputError, match="Only vLLM spreads a replica over GPUs, but vLLM is not"):
+        chosen("70B", 64, vllm=False)
+
+
+def test_a_draft_model_needs_the_policys_vocabulary(chosen, large):
+    assert chosen("70B", 64, f"rollout.speculate={large / '8B'}")
+    with pytest.raises(
+        InputError, match="vocab_size of 151936, and vLLM needs the policy's 128256"
+    ):
+        chosen("70B", 64, f"rollout.speculate={large / '0.5B'}")
+
+
+def test_a_gpu_without_bfloat16_is_planned_in_float16_where_the_run_allows(chosen, tiny):
+    def bytes_per_weight(*overrides):
+        fit = chosen("0.5B", 4, *overrides, gpu="T4").fit
+        return round(fit.memory["rollout"].weights / 494e6, 1)
+
+    assert bytes_per_weight() == 2
+    assert bytes_per_weight("train.tensor_parallel=2") == 4
+    assert bytes_per_weight(f"rewards=[{{model='{tiny('gemma2')}'}}]") == 4
+    with pytest.raises(InputError, match=r"compute capability 8\.0, which the T4 lacks"):
+        bytes_per_weight("model.precision=bfloat16")

@@ -206,6 +206,10 @@ async def test_the_sampler_keeps_up_with_adapters_and_through_sleep(
             with refused("INVALID_ARGUMENT", "no adapter" if spec == LORA else "no 4-bit"):
                 await rollout.load(model, engine, spec=spec)
             return
+        if engine == "vllm" and gpus and spec:
+            with refused("INVALID_ARGUMENT", "no adapter in float32"):
+                await rollout.load(model, engine, spec=spec)
+            return
         await asyncio.gather(
             trainer.load(model, spec=spec), rollout.load(model, engine, spec=spec, sleeps=True)
         )

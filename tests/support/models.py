@@ -55,12 +55,13 @@ SETTINGS = {
     "bloom": {"hidden_size": 64, "n_layer": 2, "n_head": 2, "tie_word_embeddings": False},
     "lfm2": {**_GROUPED, "layer_types": ["conv", "full_attention"]},
 }
-_HEADS = {"num_key_value_heads": 8, "vocab_size": 128256}
+_LLAMA = {"architectures": ["LlamaForCausalLM"], "num_key_value_heads": 8, "vocab_size": 128256}
 # Only ever configs.
 LARGE = {
     "0.5B": (
         "qwen2",
         {
+            "architectures": ["Qwen2ForCausalLM"],
             "hidden_size": 896,
             "intermediate_size": 4864,
             "num_hidden_layers": 24,
@@ -69,18 +70,31 @@ LARGE = {
             "tie_word_embeddings": True,
         },
     ),
-    "8B": ("llama", {**_HEADS, "intermediate_size": 14336}),
+    "8B": ("llama", {**_LLAMA, "intermediate_size": 14336}),
     "70B": (
         "llama",
         {
-            **_HEADS,
+            **_LLAMA,
             "hidden_size": 8192,
             "intermediate_size": 28672,
             "num_hidden_layers": 80,
             "num_attention_heads": 64,
         },
     ),
-    "8x7B": ("mixtral", {}),
+    "8x7B": ("mixtral", {"architectures": ["MixtralForCausalLM"]}),
+    # With a vision tower, and linear attention in three layers of four.
+    "27B": (
+        "qwen3_5",
+        {
+            "architectures": ["Qwen3_5ForConditionalGeneration"],
+            "text_config": {
+                "hidden_size": 5120,
+                "intermediate_size": 17408,
+                "num_hidden_layers": 64,
+                "num_attention_heads": 24,
+            },
+        },
+    ),
 }
 PADDED = ["bloom", "lfm2"]
 ARCHITECTURES = list(SETTINGS)

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import torch
 
+from quartet.errors import InputError
 from quartet.models.onednn import take_over_products
+from quartet.precision import bfloat16_refusal, has_bfloat16
 from quartet.v1 import types_pb2
 
 SHARED_MEMORY = Path("/dev/shm")
@@ -25,9 +27,21 @@ def local_device() -> torch.device:
     return torch.device("cpu")
 
 
+def has_bfloat16_units(device: torch.device) -> bool:
+    """Whether it is a GPU that does more than emulate bfloat16."""
+    if device.type != "cuda":
+        return False
+    major, minor = torch.cuda.get_device_capability(device)
+    return has_bfloat16(10 * major + minor)
+
+
 def dtype_for(precision: types_pb2.Precision.ValueType, device: torch.device) -> torch.dtype:
+    """An older GPU defaults to float32. Only the caller knows whether float16 suits its run."""
+    native = has_bfloat16_units(device)
     if precision == types_pb2.PRECISION_UNSPECIFIED:
-        return torch.bfloat16 if device.type == "cuda" else torch.float32
+        return torch.bfloat16 if native else torch.float32
+    if precision == types_pb2.PRECISION_BFLOAT16 and device.type == "cuda" and not native:
+        raise InputError(bfloat16_refusal(torch.cuda.get_device_name(device)))
     return DTYPES[precision]
 
 

@@ -46,7 +46,8 @@ def _status(error: Exception, role: str) -> tuple[grpc.StatusCode, str]:
         return _CODES.get(type(error), grpc.StatusCode.INTERNAL), str(error)[:2000]
     if isinstance(error, OSError) and error.errno == errno.ENOSPC:
         return grpc.StatusCode.RESOURCE_EXHAUSTED, "the disk is full"
-    if errors.lacks_memory(error):
+    # A dead vLLM has to be replaced, even if it died for lack of memory.
+    if errors.lacks_memory(error) and type(error).__name__ != "EngineDeadError":
         return grpc.StatusCode.RESOURCE_EXHAUSTED, errors.out_of_memory(role)
     if type(error).__name__ in _INCURABLE:
         print(f"error: {errors.summary(error)}", file=sys.stderr)

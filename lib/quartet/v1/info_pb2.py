@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from quartet.v1 import types_pb2 as quartet_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15quartet/v1/info.proto\x12\nquartet.v1\x1a\x16quartet/v1/types.proto\"\x11\n\x0f\x44\x65scribeRequest\"\xbf\x01\n\x03Gpu\x12\x0c\n\x04uuid\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x18\n\x0butilization\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x18\n\x0bmemory_used\x18\x04 \x01(\x04H\x01\x88\x01\x01\x12\x19\n\x0cmemory_total\x18\x05 \x01(\x04H\x02\x88\x01\x01\x12\x12\n\x05power\x18\x06 \x01(\x01H\x03\x88\x01\x01\x42\x0e\n\x0c_utilizationB\x0e\n\x0c_memory_usedB\x0f\n\r_memory_totalB\x08\n\x06_power\"\x87\x01\n\x08\x41\x63tivity\x12\x0e\n\x06uptime\x18\x01 \x01(\x01\x12\x0c\n\x04\x62usy\x18\x02 \x01(\x01\x12\r\n\x05\x63\x61lls\x18\x03 \x01(\r\x12\x0e\n\x06tokens\x18\x04 \x01(\x04\x12\x0e\n\x06scores\x18\x05 \x01(\x04\x12\x1b\n\x0epolicy_version\x18\x06 \x01(\x04H\x00\x88\x01\x01\x42\x11\n\x0f_policy_version\"\xf1\x02\n\x10\x44\x65scribeResponse\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12<\n\x08versions\x18\x02 \x03(\x0b\x32*.quartet.v1.DescribeResponse.VersionsEntry\x12\x0c\n\x04role\x18\x03 \x01(\t\x12\x10\n\x08instance\x18\x04 \x01(\t\x12\x1d\n\x04gpus\x18\x05 \x03(\x0b\x32\x0f.quartet.v1.Gpu\x12\x0c\n\x04runs\x18\x06 \x03(\t\x12\'\n\tfunctions\x18\x07 \x03(\x0b\x32\x14.quartet.v1.Function\x12&\n\x08\x61\x63tivity\x18\x08 \x01(\x0b\x32\x14.quartet.v1.Activity\x12!\n\x05ranks\x18\t \x03(\x0b\x32\x12.quartet.v1.Device\x12\x13\n\x0bhost_memory\x18\n \x01(\x04\x1a/\n\rVersionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"S\n\x0e\x45xamineRequest\x12\x13\n\ttokenizer\x18\x01 \x01(\tH\x00\x12\x0e\n\x04\x66ile\x18\x02 \x01(\tH\x00\x12\x11\n\x07\x61\x64\x64ress\x18\x03 \x01(\tH\x00\x42\t\n\x07subject\"!\n\x0f\x45xamineResponse\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t2\x98\x01\n\x0bInfoService\x12\x45\n\x08\x44\x65scribe\x12\x1b.quartet.v1.DescribeRequest\x1a\x1c.quartet.v1.DescribeResponse\x12\x42\n\x07\x45xamine\x12\x1a.quartet.v1.ExamineRequest\x1a\x1b.quartet.v1.ExamineResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15quartet/v1/info.proto\x12\nquartet.v1\x1a\x16quartet/v1/types.proto\"\x11\n\x0f\x44\x65scribeRequest\"\xf7\x01\n\x03Gpu\x12\x0c\n\x04uuid\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x18\n\x0butilization\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x18\n\x0bmemory_used\x18\x04 \x01(\x04H\x01\x88\x01\x01\x12\x19\n\x0cmemory_total\x18\x05 \x01(\x04H\x02\x88\x01\x01\x12\x12\n\x05power\x18\x06 \x01(\x01H\x03\x88\x01\x01\x12\x1f\n\x12\x63ompute_capability\x18\x07 \x01(\rH\x04\x88\x01\x01\x42\x0e\n\x0c_utilizationB\x0e\n\x0c_memory_usedB\x0f\n\r_memory_totalB\x08\n\x06_powerB\x15\n\x13_compute_capability\"\x87\x01\n\x08\x41\x63tivity\x12\x0e\n\x06uptime\x18\x01 \x01(\x01\x12\x0c\n\x04\x62usy\x18\x02 \x01(\x01\x12\r\n\x05\x63\x61lls\x18\x03 \x01(\r\x12\x0e\n\x06tokens\x18\x04 \x01(\x04\x12\x0e\n\x06scores\x18\x05 \x01(\x04\x12\x1b\n\x0epolicy_version\x18\x06 \x01(\x04H\x00\x88\x01\x01\x42\x11\n\x0f_policy_version\"\xf1\x02\n\x10\x44\x65scribeResponse\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12<\n\x08versions\x18\x02 \x03(\x0b\x32*.quartet.v1.DescribeResponse.VersionsEntry\x12\x0c\n\x04role\x18\x03 \x01(\t\x12\x10\n\x08instance\x18\x04 \x01(\t\x12\x1d\n\x04gpus\x18\x05 \x03(\x0b\x32\x0f.quartet.v1.Gpu\x12\x0c\n\x04runs\x18\x06 \x03(\t\x12\'\n\tfunctions\x18\x07 \x03(\x0b\x32\x14.quartet.v1.Function\x12&\n\x08\x61\x63tivity\x18\x08 \x01(\x0b\x32\x14.quartet.v1.Activity\x12!\n\x05ranks\x18\t \x03(\x0b\x32\x12.quartet.v1.Device\x12\x13\n\x0bhost_memory\x18\n \x01(\x04\x1a/\n\rVersionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"S\n\x0e\x45xamineRequest\x12\x13\n\ttokenizer\x18\x01 \x01(\tH\x00\x12\x0e\n\x04\x66ile\x18\x02 \x01(\tH\x00\x12\x11\n\x07\x61\x64\x64ress\x18\x03 \x01(\tH\x00\x42\t\n\x07subject\"!\n\x0f\x45xamineResponse\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t2\x98\x01\n\x0bInfoService\x12\x45\n\x08\x44\x65scribe\x12\x1b.quartet.v1.DescribeRequest\x1a\x1c.quartet.v1.DescribeResponse\x12\x42\n\x07\x45xamine\x12\x1a.quartet.v1.ExamineRequest\x1a\x1b.quartet.v1.ExamineResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,17 +37,17 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DESCRIBEREQUEST']._serialized_start=61
   _globals['_DESCRIBEREQUEST']._serialized_end=78
   _globals['_GPU']._serialized_start=81
-  _globals['_GPU']._serialized_end=272
-  _globals['_ACTIVITY']._serialized_start=275
-  _globals['_ACTIVITY']._serialized_end=410
-  _globals['_DESCRIBERESPONSE']._serialized_start=413
-  _globals['_DESCRIBERESPONSE']._serialized_end=782
-  _globals['_DESCRIBERESPONSE_VERSIONSENTRY']._serialized_start=735
-  _globals['_DESCRIBERESPONSE_VERSIONSENTRY']._serialized_end=782
-  _globals['_EXAMINEREQUEST']._serialized_start=784
-  _globals['_EXAMINEREQUEST']._serialized_end=867
-  _globals['_EXAMINERESPONSE']._serialized_start=869
-  _globals['_EXAMINERESPONSE']._serialized_end=902
-  _globals['_INFOSERVICE']._serialized_start=905
-  _globals['_INFOSERVICE']._serialized_end=1057
+  _globals['_GPU']._serialized_end=328
+  _globals['_ACTIVITY']._serialized_start=331
+  _globals['_ACTIVITY']._serialized_end=466
+  _globals['_DESCRIBERESPONSE']._serialized_start=469
+  _globals['_DESCRIBERESPONSE']._serialized_end=838
+  _globals['_DESCRIBERESPONSE_VERSIONSENTRY']._serialized_start=791
+  _globals['_DESCRIBERESPONSE_VERSIONSENTRY']._serialized_end=838
+  _globals['_EXAMINEREQUEST']._serialized_start=840
+  _globals['_EXAMINEREQUEST']._serialized_end=923
+  _globals['_EXAMINERESPONSE']._serialized_start=925
+  _globals['_EXAMINERESPONSE']._serialized_end=958
+  _globals['_INFOSERVICE']._serialized_start=961
+  _globals['_INFOSERVICE']._serialized_end=1113
 # @@protoc_insertion_point(module_scope)

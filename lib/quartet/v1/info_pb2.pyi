@@ -48,6 +48,7 @@ class Gpu(_message.Message):
     MEMORY_USED_FIELD_NUMBER: _builtins.int
     MEMORY_TOTAL_FIELD_NUMBER: _builtins.int
     POWER_FIELD_NUMBER: _builtins.int
+    COMPUTE_CAPABILITY_FIELD_NUMBER: _builtins.int
     uuid: _builtins.str
     """Its UUID."""
     name: _builtins.str
@@ -60,6 +61,8 @@ class Gpu(_message.Message):
     """Bytes in all."""
     power: _builtins.float
     """Watts."""
+    compute_capability: _builtins.int
+    """CUDA's compute capability, as ten times the major version plus the minor: 75 for 7.5."""
     def __init__(
         self,
         *,
@@ -69,11 +72,14 @@ class Gpu(_message.Message):
         memory_used: _builtins.int | None = ...,
         memory_total: _builtins.int | None = ...,
         power: _builtins.float | None = ...,
+        compute_capability: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_memory_total", b"_memory_total", "_memory_used", b"_memory_used", "_power", b"_power", "_utilization", b"_utilization", "memory_total", b"memory_total", "memory_used", b"memory_used", "power", b"power", "utilization", b"utilization"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_compute_capability", b"_compute_capability", "_memory_total", b"_memory_total", "_memory_used", b"_memory_used", "_power", b"_power", "_utilization", b"_utilization", "compute_capability", b"compute_capability", "memory_total", b"memory_total", "memory_used", b"memory_used", "power", b"power", "utilization", b"utilization"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory_total", b"_memory_total", "_memory_used", b"_memory_used", "_power", b"_power", "_utilization", b"_utilization", "memory_total", b"memory_total", "memory_used", b"memory_used", "name", b"name", "power", b"power", "utilization", b"utilization", "uuid", b"uuid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_compute_capability", b"_compute_capability", "_memory_total", b"_memory_total", "_memory_used", b"_memory_used", "_power", b"_power", "_utilization", b"_utilization", "compute_capability", b"compute_capability", "memory_total", b"memory_total", "memory_used", b"memory_used", "name", b"name", "power", b"power", "utilization", b"utilization", "uuid", b"uuid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__compute_capability: _TypeAlias = _typing.Literal["compute_capability"]  # noqa: Y015
+    _WhichOneofArgType__compute_capability: _TypeAlias = _typing.Literal["_compute_capability", b"_compute_capability"]  # noqa: Y015
     _WhichOneofReturnType__memory_total: _TypeAlias = _typing.Literal["memory_total"]  # noqa: Y015
     _WhichOneofArgType__memory_total: _TypeAlias = _typing.Literal["_memory_total", b"_memory_total"]  # noqa: Y015
     _WhichOneofReturnType__memory_used: _TypeAlias = _typing.Literal["memory_used"]  # noqa: Y015
@@ -82,6 +88,8 @@ class Gpu(_message.Message):
     _WhichOneofArgType__power: _TypeAlias = _typing.Literal["_power", b"_power"]  # noqa: Y015
     _WhichOneofReturnType__utilization: _TypeAlias = _typing.Literal["utilization"]  # noqa: Y015
     _WhichOneofArgType__utilization: _TypeAlias = _typing.Literal["_utilization", b"_utilization"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__compute_capability) -> _WhichOneofReturnType__compute_capability | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_total) -> _WhichOneofReturnType__memory_total | None: ...
     @_typing.overload
@@ -180,7 +188,7 @@ class DescribeResponse(_message.Message):
     instance: _builtins.str
     """Different for each process."""
     host_memory: _builtins.int
-    """Its host's memory, in bytes."""
+    """The host memory that it may use, in bytes: the machine's, or its cgroup's limit."""
     @_builtins.property
     def versions(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Of Quartet and the libraries that matter, by package name; and of the NVIDIA `driver`."""

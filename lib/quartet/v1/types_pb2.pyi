@@ -37,7 +37,7 @@ class _Precision:
 class _PrecisionEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Precision.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     PRECISION_UNSPECIFIED: _Precision.ValueType  # 0
-    """bfloat16 on CUDA, float32 on a CPU."""
+    """bfloat16 on a GPU of compute capability 8.0 or more, and otherwise float32."""
     PRECISION_FLOAT32: _Precision.ValueType  # 1
     """IEEE single precision."""
     PRECISION_BFLOAT16: _Precision.ValueType  # 2
@@ -49,7 +49,7 @@ class Precision(_Precision, metaclass=_PrecisionEnumTypeWrapper):
     """The number type of a model's weights and activations."""
 
 PRECISION_UNSPECIFIED: Precision.ValueType  # 0
-"""bfloat16 on CUDA, float32 on a CPU."""
+"""bfloat16 on a GPU of compute capability 8.0 or more, and otherwise float32."""
 PRECISION_FLOAT32: Precision.ValueType  # 1
 """IEEE single precision."""
 PRECISION_BFLOAT16: Precision.ValueType  # 2

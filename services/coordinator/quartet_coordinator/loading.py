@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from quartet.errors import InputError
+from quartet.precision import bfloat16_refusal, has_bfloat16
 from quartet.rpc.peer import Peer
 from quartet.v1.info_pb2 import DescribeResponse
 from quartet_coordinator.clients.pool import Pool
@@ -34,16 +35,28 @@ def _seat(role: str, about: DescribeResponse) -> Seat:
 def _hardware(about: DescribeResponse) -> hardware.Hardware:
     if not (about.gpus and _seat("", about).gpus):
         return hardware.cpu(about.host_memory)
-    least = min(about.gpus, key=lambda gpu: gpu.memory_total)
-    return hardware.gpu(
-        least.name, least.memory_total or float("inf"), about.host_memory / len(about.gpus)
-    )
+    return hardware.smallest_gpu(about.gpus, about.host_memory, about.versions)
+
+
+def _with_precision(demand: Demand, cluster: Cluster) -> Demand:
+    """If any GPU that holds a model lacks bfloat16, all services are told one other precision."""
+    holders = (s for s in cluster.services if s.role != "reward" or demand.frozen)
+    gpus = (gpu for service in holders if service.about for gpu in service.about.gpus)
+    older = next((gpu for gpu in gpus if not has_bfloat16(gpu.compute_capability)), None)
+    config = demand.config
+    if older is not None and config.model.precision == "bfloat16":
+        raise InputError(bfloat16_refusal(older.name))
+    if older is None or config.model.precision != "auto":
+        return demand
+    model = config.model.model_copy(update={"precision": demand.precision_without_bfloat16})
+    return replace(demand, config=config.model_copy(update={"model": model}))
 
 
 class Loader:
     """Each method gives a pool, which loads once it is opened."""
 
     def __init__(self, demand: Demand, cluster: Cluster) -> None:
+        demand = _with_precision(demand, cluster)
         self._demand, self._cluster, self._config = demand, cluster, demand.config
         trainers = [s.about for s in cluster.in_role("trainer") if s.about]
         self.sleeps = bool(trainers) and fit(demand, self._seats(), _hardware(trainers[0])).sleeps

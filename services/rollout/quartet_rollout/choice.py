@@ -6,42 +6,53 @@ from importlib.util import find_spec
 from transformers import PreTrainedConfig
 
 from quartet.errors import InputError, summary
-from quartet.models.device import local_device
+from quartet.models.device import dtype_for, local_device
+from quartet.pretrained import load_config
 from quartet.v1 import rollout_pb2
+from quartet.vllm_support import NOT_INSTALLED, draft_obstacle, engine_refusal, model_obstacle
 from quartet_rollout.engine import Engine
 from quartet_rollout.torch_engine.engine import TorchEngine
 
 
 def _why_not_vllm(request: rollout_pb2.RolloutServiceLoadRequest, config: PreTrainedConfig) -> str:
-    if request.model.four_bit:
-        return "vLLM has no 4-bit NormalFloat weights"
+    spec, device = request.model, local_device()
+    precision = str(dtype_for(spec.precision, device)).removeprefix("torch.")
+    if reason := model_obstacle(
+        config,
+        precision,
+        cuda=device.type == "cuda",
+        adapter=spec.HasField("adapter"),
+        four_bit=spec.four_bit,
+    ):
+        return reason
     if find_spec("vllm") is None:
-        return "vLLM is not installed"
+        return NOT_INSTALLED
     try:
         from quartet_rollout.vllm_engine.engine import obstacle
     except ImportError as error:
         return f"vLLM cannot be imported ({summary(error)})"
-    return obstacle(request.model, config, local_device())
+    return obstacle(spec, device)
 
 
 async def start_engine(
     request: rollout_pb2.RolloutServiceLoadRequest, config: PreTrainedConfig
 ) -> tuple[Engine, rollout_pb2.RolloutServiceLoadResponse]:
-    reason = ""
-    if request.engine != rollout_pb2.ENGINE_TORCH:
+    if request.HasField("draft"):
+        draft = await asyncio.to_thread(load_config, request.draft.name)
+        if refusal := draft_obstacle(config, draft):
+            raise InputError(refusal)
+    reason, wants_torch = "", request.engine == rollout_pb2.ENGINE_TORCH
+    if not wants_torch:
         reason = await asyncio.to_thread(_why_not_vllm, request, config)
-    if reason and request.engine == rollout_pb2.ENGINE_VLLM:
-        raise InputError(f'{reason}; set rollout.engine to "torch" or "auto"')
     divided = max(request.tensor_parallel, request.pipeline_parallel) > 1
-    if (reason or request.engine == rollout_pb2.ENGINE_TORCH) and (
-        divided or request.speculative_tokens
+    if refusal := engine_refusal(
+        "rollout.engine is torch" if wants_torch else reason,
+        chosen=request.engine == rollout_pb2.ENGINE_VLLM,
+        needed=divided or bool(request.speculative_tokens),
     ):
-        raise InputError(
-            "rollout.tensor_parallel, pipeline_parallel and speculate need vLLM, "
-            f"but {reason or 'rollout.engine is torch'}"
-        )
+        raise InputError(refusal)
     engine: Engine
-    if reason or request.engine == rollout_pb2.ENGINE_TORCH:
+    if reason or wants_torch:
         engine, taken = await TorchEngine.start(request), rollout_pb2.ENGINE_TORCH
     else:
         from quartet_rollout.vllm_engine.engine import VllmEngine

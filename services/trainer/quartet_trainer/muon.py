@@ -2,6 +2,8 @@
 
 from torch import Tensor, nn
 
+from quartet.models.device import has_bfloat16_units
+
 _COEFFICIENTS, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
 
 
@@ -21,7 +23,7 @@ def direction(momentum: Tensor) -> Tensor:
     rows, columns = momentum.shape[-2:]
     x = momentum.mT if rows > columns else momentum
     x = x / x.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-12)
-    x = x.bfloat16() if x.is_cuda else x
+    x = x.bfloat16() if has_bfloat16_units(x.device) else x
     a, b, c = _COEFFICIENTS
     for _ in range(_ITERATIONS):
         gram = x @ x.mT

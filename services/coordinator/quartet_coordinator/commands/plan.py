@@ -70,11 +70,14 @@ def _lines(config: Config, hardware: Hardware, gpus: int, tokens: int | None) ->
     choice, size = choose(demand, hardware, gpus), demand.shapes["trainer"].parameters
     where = f"{gpus} x {hardware.name}" if gpus else "the CPU"
     yield f"{config.algorithm} on {config.model.name} ({size / 1e9:,.2f}B parameters)"
-    yield f"{where} of {gib(hardware.memory)}; a step has up to {work.tokens:,.0f} tokens\n"
+    where += f" of {gib(hardware.memory)}, in {demand.precision(hardware)}"
+    yield f"{where}; a step has up to {work.tokens:,.0f} tokens\n"
     yield "GiB on each GPU, or in each process. Weights and state are counted, the rest estimated."
     yield from table(list(_rows(choice)))
     yield ""
     yield from (f"Layout: {reason}." for reason in choice.reasons)
+    if "rollout" in demand.shapes and hardware.cuda and (why := demand.vllm_obstacle(hardware)):
+        yield f"Engine: torch, since {why}."
     for role in choice.fit.tight(hardware):
         yield f"Tight: the {role}'s device may need {gib(choice.fit.peak[role])}."
     if hardware.flops:

@@ -257,7 +257,8 @@ def _of_large_models(config: Config) -> Faults:
     yield model.lora_rank and config.job != "train", "model.lora_rank applies only to training"
     yield (
         model.precision == "float16" and (model.four_bit or train.tensor_parallel > 1),
-        'float16 cannot go with model.four_bit or train.tensor_parallel; use "bfloat16"',
+        "float16 cannot go with model.four_bit or train.tensor_parallel; leave model.precision "
+        'at "auto", which is bfloat16 where the GPU has it',
     )
     yield (
         model.four_bit

@@ -45,7 +45,9 @@ class Model(Section):
     raw_scores: bool = False
     """Take reward models' outputs, and a critic's, without the offset and scale that they store."""
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """For every model of the run. `auto` is bfloat16 on CUDA and float32 on a CPU."""
+    """For every model of the run. `auto` is bfloat16 on a GPU and float32 on a CPU.
+    [GPUs without bfloat16](large-models.md#precision) get float16 or float32.
+    """
     lora_rank: Annotated[int, Field(ge=1, le=512)] | None = None
     """Train a LoRA adapter of this rank, and leave the model's own weights alone."""
     lora_alpha: Positive = 16.0

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 
 from quartet.errors import InputError
 from quartet.layouts import sequence_parallel_obstacle, tensor_parallel_obstacle, vllm_sizes
+from quartet.precision import bfloat16_refusal
+from quartet.vllm_support import draft_obstacle, engine_refusal
 from quartet_coordinator.config.deployment import GpuPlan
 from quartet_coordinator.launch.placement import Placement, Widths, place, roles_to_start
 from quartet_coordinator.sizing.demand import Demand
@@ -54,15 +56,33 @@ def check_divisions(demand: Demand) -> None:
             obstacle = (
                 f"rollout.pipeline_parallel can be at most {shape.layers}, one for each layer"
             )
+        elif role == "draft":
+            obstacle = draft_obstacle(demand.shapes["rollout"].config, shape.config)
         if obstacle:
             raise InputError(obstacle)
+
+
+def _check_hardware(demand: Demand, hardware: Hardware) -> None:
+    """Refuses what the services that the run starts would refuse."""
+    config, rollout, starts = demand.config, demand.config.rollout, roles_to_start(demand.config)
+    computes = starts - {"reward"} or (starts and demand.frozen)
+    if computes and config.model.precision == "bfloat16" and not hardware.bfloat16:
+        raise InputError(bfloat16_refusal(hardware.name))
+    if "rollout" in starts and (
+        cause := engine_refusal(
+            demand.vllm_obstacle(hardware),
+            chosen=rollout.engine == "vllm",
+            needed=Widths.of(config).rollout > 1 or bool(rollout.speculate),
+        )
+    ):
+        raise InputError(cause)
 
 
 def widths_for(demand: Demand, hardware: Hardware, gpus: int) -> Widths:
     """What is `auto` becomes the fewest GPUs that hold the models."""
     config, widths = demand.config, Widths.of(demand.config)
-    divides = config.rollout.engine != "torch" and not config.model.four_bit
-    if "rollout" in demand.shapes and config.rollout.tensor_parallel == "auto" and divides:
+    divides = "rollout" in demand.shapes and not demand.vllm_obstacle(hardware)
+    if divides and config.rollout.tensor_parallel == "auto":
         sizes, stages = vllm_sizes(demand.shapes["rollout"].config), widths.rollout
         for workers in (size * stages for size in _WIDTHS if size in sizes):
             if workers <= len(config.gpus.rollout or range(gpus)):
@@ -189,8 +209,12 @@ def refusal(role: str, found: Fit, hardware: Hardware) -> str:
 def choose(demand: Demand, hardware: Hardware, gpus: int) -> Choice:
     """For the services that the run starts."""
     check_divisions(demand)
+    _check_hardware(demand, hardware)
     choice = _best(demand, hardware, gpus)
     for role in choice.fit.impossible(hardware):
         remedy = _remedy(demand, hardware, gpus)
-        raise InputError(f"{refusal(role, choice.fit, hardware)}.\nIt would fit {remedy}.")
+        cause = refusal(role, choice.fit, hardware)
+        if role == "rollout" and hardware.cuda and (obstacle := demand.vllm_obstacle(hardware)):
+            cause += f". Only vLLM spreads a replica over GPUs, but {obstacle}"
+        raise InputError(f"{cause}.\nIt would fit {remedy}.")
     return choice

@@ -5,14 +5,17 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from quartet.errors import InputError
+from quartet.precision import overflows_float16
 from quartet.pretrained import context_length, load_config
 from quartet.v1.trainer_pb2 import HEAD_POLICY
+from quartet.vllm_support import NOT_INSTALLED, model_obstacle
 from quartet_coordinator.algorithms import ALGORITHMS
 from quartet_coordinator.config.agents import Frozen
 from quartet_coordinator.config.schema import Config
 from quartet_coordinator.data.dataset import Dataset
 from quartet_coordinator.data.images import sees
 from quartet_coordinator.needs import needed_roles, scorers_of
+from quartet_coordinator.sizing.hardware import Hardware
 from quartet_coordinator.sizing.shape import Shape
 
 
@@ -96,3 +99,31 @@ class Demand:
             role for role in ("reference", "teacher") if not getattr(self.config.services, role)
         ]
         return [*self.scorers, *(self.shapes[role] for role in roles if role in self.shapes)]
+
+    def precision(self, hardware: Hardware) -> str:
+        """`model.precision`, or what its `auto` comes to on this hardware."""
+        if self.config.model.precision != "auto":
+            return self.config.model.precision
+        if not hardware.cuda:
+            return "float32"
+        return "bfloat16" if hardware.bfloat16 else self.precision_without_bfloat16
+
+    @property
+    def precision_without_bfloat16(self) -> str:
+        """float16 is several times as fast as float32, but does not suit every run."""
+        shapes = [*self.shapes.values(), *self.scorers, *self.guests.values()]
+        overflows = any(overflows_float16(shape.whole_config) for shape in shapes)
+        unsupported = self.config.model.four_bit or self.config.train.tensor_parallel > 1
+        return "float32" if overflows or unsupported else "float16"
+
+    def vllm_obstacle(self, hardware: Hardware) -> str:
+        """Why a replica would sample with the `torch` engine, or nothing if it would take vLLM."""
+        if self.config.rollout.engine == "torch":
+            return "rollout.engine is torch"
+        return model_obstacle(
+            self.shapes["rollout"].whole_config,
+            self.precision(hardware),
+            cuda=hardware.cuda,
+            adapter=bool(self.config.model.lora_rank),
+            four_bit=self.config.model.four_bit,
+        ) or ("" if hardware.vllm else NOT_INSTALLED)

@@ -149,9 +149,9 @@ def _fit(demand: Demand, seats: Sequence[Seat], hardware: Hardware, sleeps: bool
             r: trainer_memory(demand, r, layout, hardware) for r, layout in chosen_layouts.items()
         }
         fits.append(Fit(sleeps, chosen_layouts, share, own | memory))
-    model = demand.config.model
-    vllm = demand.config.rollout.engine != "torch" and not model.four_bit
-    fits = [_with_loads(each, seats, adapted=bool(model.lora_rank), vllm=vllm) for each in fits]
+    adapted = bool(demand.config.model.lora_rank)
+    vllm = "rollout" in memory and not demand.vllm_obstacle(hardware)
+    fits = [_with_loads(each, seats, adapted=adapted, vllm=vllm) for each in fits]
     roomy = [each for each in fits if not set(each.tight(hardware)) & {*TRAINERS}] or fits[-1:]
     # Pinned buffers are rounded, so the host may hold a later layout where it cannot an earlier.
     best = min(roomy, key=lambda each: bool(each.impossible(hardware)))

@@ -1,5 +1,6 @@
 """Devices, by their makers' figures."""
 
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import psutil
@@ -7,6 +8,9 @@ import psutil
 from quartet.errors import InputError
 from quartet.gpus import read_gpus, visible_gpus
 from quartet.host_memory import host_memory
+from quartet.precision import has_bfloat16
+from quartet.rpc.info import versions
+from quartet.v1 import info_pb2
 
 GIB = 1 << 30
 
@@ -20,6 +24,8 @@ class Hardware:
     link: float = 0  # to a GPU of the same node, each way
     cuda: bool = True
     host: float = 0  # the host's memory for each of its GPUs; 0 if unknown
+    bfloat16: bool = True  # whether a GPU has it
+    vllm: bool = True  # whether its host has that installed, as far as is known
 
     @property
     def host_share(self) -> float:
@@ -39,6 +45,7 @@ GPUS = {
         Hardware("RTX-4090", 23 * GIB, 165e12, 1.0e12, 25e9),
         Hardware("A10G", 22 * GIB, 70e12, 0.6e12, 25e9),
         Hardware("L4", 22 * GIB, 121e12, 0.3e12, 25e9),
+        Hardware("T4", 15 * GIB, 65e12, 0.32e12, 12e9, bfloat16=False),
     ]
 }
 
@@ -48,11 +55,19 @@ def cpu(memory: float) -> Hardware:
     return Hardware("CPU", memory, cores * 90e9, 20e9, 3e9, cuda=False)
 
 
-def gpu(name: str, memory: float, host: float) -> Hardware:
-    """By the name that NVML or Ray gives it."""
-    words = set(name.upper().replace("-", " ").split())
+def smallest_gpu(gpus: Sequence[info_pb2.Gpu], host: float, packages: Collection[str]) -> Hardware:
+    """Of a machine that has so much host memory, and these packages installed."""
+    least = min(gpus, key=lambda gpu: gpu.memory_total)
+    words = set(least.name.upper().replace("-", " ").split())
     known = (own for key, own in GPUS.items() if set(key.split("-")) <= words)
-    return replace(next(known, Hardware(name, memory)), memory=memory, host=host)
+    return replace(
+        next(known, Hardware(least.name, 0)),
+        memory=least.memory_total or float("inf"),
+        host=host / len(gpus),
+        # An older GPU beside newer ones may go unused. The loader looks at those that are taken.
+        bfloat16=any(has_bfloat16(gpu.compute_capability) for gpu in gpus),
+        vllm="vllm" in packages,
+    )
 
 
 def named(name: str) -> Hardware:
@@ -67,6 +82,4 @@ def this_machine() -> tuple[Hardware, int]:
     """Its smallest GPU and their number, or its CPUs and 0."""
     if not (found := read_gpus(visible_gpus())):
         return named("cpu"), 0
-    least = min(found, key=lambda own: own.memory_total)
-    host = host_memory().total / len(found)
-    return gpu(least.name, least.memory_total or float("inf"), host), len(found)
+    return smallest_gpu(found, host_memory().total, versions()), len(found)

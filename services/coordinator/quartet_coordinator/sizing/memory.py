@@ -48,8 +48,7 @@ class TrainerLayout:
 
 
 def number_bytes(demand: Demand, hardware: Hardware) -> int:
-    precision = demand.config.model.precision
-    return 4 if precision == "float32" or (precision == "auto" and not hardware.cuda) else 2
+    return 4 if demand.precision(hardware) == "float32" else 2
 
 
 def _weights(shape: Shape, size: int, parts: int = 1, *, four_bit: bool = False) -> float:

@@ -28,7 +28,8 @@ def _tower(whole: PreTrainedConfig) -> int:
 class Shape:
     """Norms and biases are left out. Of a model that is not a plain transformer, it is a guess."""
 
-    config: PreTrainedConfig
+    config: PreTrainedConfig  # of its text part
+    whole_config: PreTrainedConfig
     layers: int
     hidden: int
     queries: int  # the width of all heads together
@@ -54,6 +55,7 @@ class Shape:
         untied = has_logits and not getattr(whole, "tie_word_embeddings", False)
         return cls(
             config,
+            whole,
             layers=config.num_hidden_layers,
             hidden=hidden,
             queries=heads * head,

@@ -10,10 +10,9 @@ import torch
 from vllm.lora.request import LoRARequest
 
 from quartet.models.adapters import adapter_weights, add_adapter, save_adapter
-from quartet.models.sight import language_model_class
-from quartet.pretrained import load_config
 from quartet.v1 import rollout_pb2, types_pb2
 from quartet.weights.route import WeightReceiver
+from quartet_rollout.vllm_engine.names import names_in_whole, trained_skeleton, whole_skeleton
 
 DEVICE = torch.device("cpu")
 
@@ -21,9 +20,10 @@ DEVICE = torch.device("cpu")
 class AdapterInbox:
     def __init__(self, spec: types_pb2.ModelSpec) -> None:
         self._spec = spec
-        with torch.device("meta"):
-            skeleton = language_model_class(spec).from_config(load_config(spec.name))
+        skeleton = trained_skeleton(spec)
         add_adapter(skeleton, spec.adapter, None)
+        # vLLM passes over any layer of an adapter that it does not find under that name.
+        self._names = names_in_whole(skeleton, whole_skeleton(spec.name))
         self._weights = {
             name: torch.zeros_like(weight, device=DEVICE, dtype=torch.float32)
             for name, weight in adapter_weights(skeleton).items()
@@ -31,7 +31,11 @@ class AdapterInbox:
         self._receiver: WeightReceiver | None = None
         self._folder = tempfile.TemporaryDirectory(prefix="quartet-adapter-")
         self.request = LoRARequest("policy", 1, self._folder.name)
-        save_adapter(Path(self._folder.name), self._weights, spec)
+        self._save()
+
+    def _save(self) -> None:
+        weights = {self._names[name]: weight for name, weight in self._weights.items()}
+        save_adapter(Path(self._folder.name), weights, self._spec)
 
     def join_route(self, membership: rollout_pb2.Membership) -> None:
         self.leave_route()
@@ -41,7 +45,7 @@ class AdapterInbox:
     def receive(self, version: int) -> None:
         assert self._receiver is not None
         self._receiver.receive_into(self._weights, version)
-        save_adapter(Path(self._folder.name), self._weights, self._spec)
+        self._save()
 
     def leave_route(self) -> None:
         receiver, self._receiver = self._receiver, None

@@ -1,4 +1,4 @@
-"""From a request to vLLM's arguments."""
+"""From a request to vLLM's config."""
 
 import json
 import typing
@@ -6,17 +6,22 @@ from typing import Any
 
 import torch
 from vllm import AsyncEngineArgs
-from vllm.config import WeightTransferConfig
+from vllm.config import VllmConfig, WeightTransferConfig
 from vllm.config.lora import MaxLoRARanks
+from vllm.usage.usage_lib import UsageContext
 
-from quartet.errors import InputError
+from quartet.errors import InputError, summary
 from quartet.images import MOST_IMAGES
 from quartet.layouts import engine_arguments_obstacle
 from quartet.models.device import dtype_for
 from quartet.pretrained import source_of
 from quartet.v1 import rollout_pb2
+from quartet_rollout.vllm_engine import hybrid
+from quartet_rollout.vllm_engine.names import whole_skeleton
 from quartet_rollout.vllm_plugin import BACKEND
 
+# This context has the batch limits for throughput; by default it runs 128 samples at once.
+USAGE = UsageContext.LLM_CLASS
 # On a CPU, vLLM would otherwise compile for minutes and claim most of the host's memory.
 _CPU_ARGUMENTS = {"enforce_eager": True, "kv_cache_memory_bytes": 1 << 30, "block_size": 32}
 
@@ -52,10 +57,10 @@ def _passed_on(request: rollout_pb2.RolloutServiceLoadRequest) -> dict[str, Any]
     return arguments
 
 
-def engine_arguments(
-    request: rollout_pb2.RolloutServiceLoadRequest, device: torch.device
+def _engine_arguments(
+    request: rollout_pb2.RolloutServiceLoadRequest, device: torch.device, **derived: int
 ) -> AsyncEngineArgs:
-    arguments: dict[str, Any] = {"enable_prefix_caching": True}
+    arguments: dict[str, Any] = {"enable_prefix_caching": True, **derived}
     if device.type == "cpu":
         if request.speculative_tokens:
             raise InputError("vLLM cannot speculate on a CPU; leave out rollout.speculate")
@@ -70,6 +75,9 @@ def engine_arguments(
         }
     if request.model.sees:
         arguments["limit_mm_per_prompt"] = {"image": MOST_IMAGES, "video": 0, "audio": 0}
+    else:
+        # A vision tower is then neither loaded nor given room for images.
+        arguments["language_model_only"] = True
     if request.model.HasField("adapter"):
         ranks = [
             rank for rank in typing.get_args(MaxLoRARanks) if rank >= request.model.adapter.rank
@@ -91,3 +99,24 @@ def engine_arguments(
         weight_transfer_config=WeightTransferConfig(backend=BACKEND),
         **arguments | _passed_on(request),
     )
+
+
+def _checked(arguments: AsyncEngineArgs) -> VllmConfig:
+    try:
+        return arguments.create_engine_config(USAGE)
+    except (ValueError, NotImplementedError) as error:
+        raise InputError(f"vLLM refuses these settings: {summary(error)}") from error
+
+
+def engine_config(
+    request: rollout_pb2.RolloutServiceLoadRequest, device: torch.device
+) -> VllmConfig:
+    config = _checked(_engine_arguments(request, device))
+    if not hybrid.has_recurrent_state(config):
+        return config
+    models = filter(None, (request.model.name, request.draft.name))
+    parameters = sum(whole_skeleton(name).num_parameters() for name in models)
+    most = hybrid.most_sequences(config, hybrid.cache_bytes(config, parameters, device))
+    # vLLM derives other settings from this one, so the config is made again.
+    most = min(most, config.scheduler_config.max_num_seqs)
+    return _checked(_engine_arguments(request, device, max_num_seqs=most))

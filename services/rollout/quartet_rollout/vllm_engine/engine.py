@@ -10,8 +10,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from google.protobuf import json_format
-from transformers import PreTrainedConfig
-from vllm import ModelRegistry, SamplingParams
+from vllm import SamplingParams
 from vllm.config import ModelConfig
 from vllm.distributed.weight_transfer.base import (
     WeightTransferInitRequest,
@@ -20,7 +19,6 @@ from vllm.distributed.weight_transfer.base import (
 from vllm.inputs.engine import tokens_input
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
-from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from quartet.errors import DamagedError, InputError, QuartetError, StateError
@@ -31,29 +29,23 @@ from quartet.weights.manifest import REFUSED
 from quartet_rollout.engine import Group, Response, Sampling, Truncation
 from quartet_rollout.vllm_engine import adapter
 from quartet_rollout.vllm_engine.adapter import AdapterInbox
-from quartet_rollout.vllm_engine.arguments import engine_arguments, model_of, workers_of
+from quartet_rollout.vllm_engine.arguments import USAGE, engine_config, model_of, workers_of
+from quartet_rollout.vllm_engine.failures import Failures
 
 
-def obstacle(spec: types_pb2.ModelSpec, config: PreTrainedConfig, device: torch.device) -> str:
-    """Why vLLM cannot run this model here, or nothing if it can."""
+def obstacle(spec: types_pb2.ModelSpec, device: torch.device) -> str:
+    """What this machine's vLLM lacks for a model that it otherwise serves, if anything."""
     if current_platform.device_type != device.type:
         return f"the installed vLLM has no {device.type.upper()} kernels"
-    if not set(config.architectures or ()) & set(ModelRegistry.get_supported_archs()):
-        return f"vLLM has no implementation of {config.model_type}"
-    if config.get_text_config() is not config and not (spec.sees or spec.HasField("adapter")):
-        # Its copy has further parts, and other names, than what the trainer would send.
-        return f"vLLM cannot take the weights of only the text part of {config.model_type}"
     if spec.sees and device.type == "cpu" and ModelConfig(**model_of(spec.name)).is_mm_prefix_lm:
         return "on a CPU, vLLM would not let an image's tokens see each other"
-    if spec.HasField("adapter") and not ModelConfig(**model_of(spec.name)).is_lora_supported:
-        return f"vLLM takes no adapter for {config.model_type}"
     return ""
 
 
 class VllmEngine:
     def __init__(self, request: rollout_pb2.RolloutServiceLoadRequest) -> None:
         device = local_device()
-        arguments, workers = engine_arguments(request, device), workers_of(request)
+        config, workers = engine_config(request, device), workers_of(request)
         self._inbox = AdapterInbox(request.model) if request.model.HasField("adapter") else None
         places = [torch.device(device.type, worker) for worker in range(workers)]
         self.devices = list(map(describe, [adapter.DEVICE] if self._inbox else places))
@@ -67,8 +59,11 @@ class VllmEngine:
         if device.type == "cpu":
             # As on one GPU, a single worker then runs in the engine's own process.
             os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = str(int(workers > 1))
-        # This context has the batch limits for throughput; by default it runs 128 samples at once.
-        self._llm = AsyncLLM.from_engine_args(arguments, usage_context=UsageContext.LLM_CLASS)
+        self._failures = Failures()
+        with self._failures.starting():
+            self._llm = AsyncLLM.from_vllm_config(
+                config, usage_context=USAGE, disable_log_stats=True
+            )
 
     @classmethod
     async def start(cls, request: rollout_pb2.RolloutServiceLoadRequest) -> Self:
@@ -128,7 +123,8 @@ class VllmEngine:
             str(next(self._ids)),
             lora_request=self._inbox and self._inbox.request,
         )
-        result = [result async for result in stream][-1]
+        with self._failures.running():
+            result = [result async for result in stream][-1]
         if images and result.prompt_token_ids != group.prompt.tolist():
             raise InputError('vLLM gives an image other tokens; set rollout.engine = "torch"')
         output, prefilled = result.outputs[0], len(group.prompt) - (result.num_cached_tokens or 0)
@@ -199,6 +195,7 @@ class VllmEngine:
         if self._inbox:
             self._inbox.leave_route()
         self._llm.shutdown()
+        self._failures.close()
 
 
 @contextlib.contextmanager

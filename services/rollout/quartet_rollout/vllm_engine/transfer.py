@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import torch
 from google.protobuf import json_format
-from transformers.core_model_loading import revert_weight_conversion
 from vllm.distributed.weight_transfer.base import (
     WeightTransferEngine,
     WeightTransferInitInfo,
@@ -13,11 +12,10 @@ from vllm.distributed.weight_transfer.base import (
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 from vllm.model_executor.model_loader.reload.direct import reloads_directly
 
-from quartet.models.loading import from_pretrained, named_weights
-from quartet.models.sight import language_model_class
-from quartet.pretrained import load_config
+from quartet.models.loading import named_weights
 from quartet.v1 import rollout_pb2, types_pb2
 from quartet.weights.route import WeightReceiver
+from quartet_rollout.vllm_engine.names import CheckpointNames
 
 
 @dataclass
@@ -43,17 +41,8 @@ class RouteTransferEngine(WeightTransferEngine[Membership, Update]):
             init_info.workers[self.parallel_config.rank], rollout_pb2.Membership()
         )
         self._receiver = WeightReceiver(own.route, own.index, self.device)
-        # The trainer sends tensors as transformers holds them, with experts stacked, for instance.
-        # vLLM expects them as a checkpoint does. A model without weights knows the mapping.
-        spec = json_format.Parse(init_info.model, types_pb2.ModelSpec())
-        kind = language_model_class(spec)
-        if spec.sees:
-            # A tower's names depend on which release of transformers saved it.
-            self._skeleton = from_pretrained(kind, spec.name, {}, device_map="meta")
-        else:
-            with torch.device("meta"):
-                self._skeleton = kind.from_config(load_config(spec.name))
-        self._receiver.manifest.check_fits(named_weights(self._skeleton))
+        self._names = CheckpointNames(json_format.Parse(init_info.model, types_pb2.ModelSpec()))
+        self._receiver.manifest.check_fits(named_weights(self._names.trained))
 
     def start_weight_update(self) -> None:
         start_reload(self.model)
@@ -67,7 +56,7 @@ class RouteTransferEngine(WeightTransferEngine[Membership, Update]):
         self.model.load_weights(
             (name, tensor.clone() if keeps else tensor)
             for bucket in self._receiver.receive(update_info.version)
-            for name, tensor in revert_weight_conversion(self._skeleton, bucket).items()
+            for name, tensor in self._names.convert(bucket).items()
         )
 
     def finish_weight_update(self) -> None:

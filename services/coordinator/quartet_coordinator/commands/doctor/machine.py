@@ -14,8 +14,10 @@ from packaging.requirements import Requirement
 
 from quartet.errors import QuartetError
 from quartet.gpus import driver_version, read_gpus, visible_gpus
+from quartet.precision import has_bfloat16
 from quartet.rpc.credentials import CERTS_VARIABLE, TLS_NAME, TOKEN_VARIABLE, Credentials
 from quartet.rpc.info import versions
+from quartet.v1 import info_pb2
 from quartet_coordinator.commands.report_card import Doubt
 
 _SHARED_BYTES = 1 << 30
@@ -52,6 +54,11 @@ async def packages() -> str:
     return ", ".join(f"{name} {version}" for name, version in versions().items())
 
 
+def _card(gpu: info_pb2.Gpu) -> str:
+    older = "" if has_bfloat16(gpu.compute_capability) else ", no bfloat16"
+    return f"{gpu.name} ({gpu.memory_total / 2**30:.0f} GiB{older})"
+
+
 async def gpus() -> str:
     if not driver_version():
         if any(Path("/dev").glob("nvidia[0-9]*")):
@@ -63,7 +70,7 @@ async def gpus() -> str:
         )
     if not (cards := read_gpus(visible_gpus())):
         raise Doubt("none is visible; see CUDA_VISIBLE_DEVICES")
-    found = ", ".join(f"{card.name} ({card.memory_total / 2**30:.0f} GiB)" for card in cards)
+    found = ", ".join(map(_card, cards))
     if "torch" not in versions():
         raise Doubt(f"{found}, but no torch to use them; install a service's extra")
     try:

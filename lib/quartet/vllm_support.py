@@ -1,0 +1,65 @@
+"""Which models vLLM can serve. The planner and the replica both decide by this.
+
+The planner may run where vLLM is not installed, so vllm_models.txt lists the architectures of the
+pinned release, with `lora` after each that takes an adapter.
+"""
+
+import functools
+from importlib import resources
+
+from transformers import PreTrainedConfig
+
+from quartet.precision import overflows_float16
+
+NOT_INSTALLED = "vLLM is not installed"
+
+
+@functools.cache
+def architectures() -> dict[str, bool]:
+    """Whether each takes an adapter."""
+    lines = resources.files("quartet").joinpath("vllm_models.txt").read_text().splitlines()
+    return {line.split()[0]: line.endswith(" lora") for line in lines}
+
+
+def model_obstacle(
+    config: PreTrainedConfig, precision: str, *, cuda: bool, adapter: bool, four_bit: bool
+) -> str:
+    """Why vLLM cannot serve this model, or nothing if it can. `precision` is not `auto`."""
+    kind, known = config.model_type, architectures()
+    implemented = [name for name in config.architectures or () if name in known]
+    if four_bit:
+        return "vLLM has no 4-bit NormalFloat weights"
+    if not config.architectures:
+        return "vLLM needs the model's config.json to name its `architectures`"
+    if not implemented:
+        return f"vLLM has no implementation of {kind}"
+    if adapter and not known[implemented[0]]:
+        return f"vLLM takes no adapter for {kind}"
+    if adapter and cuda and precision == "float32":
+        return "on a GPU, vLLM takes no adapter in float32"
+    if precision == "float16" and overflows_float16(config):
+        return f"vLLM does not run {kind} in float16"
+    has_gated_delta_net = hasattr(config.get_text_config(), "linear_num_key_heads")
+    if has_gated_delta_net and precision != "bfloat16" and not (cuda and precision == "float16"):
+        return f"vLLM has no {precision} kernels for the linear attention of {kind}"
+    return ""
+
+
+def engine_refusal(obstacle: str, *, chosen: bool, needed: bool) -> str:
+    """Why the `torch` engine cannot stand in for a vLLM that has this obstacle, if it cannot."""
+    if obstacle and chosen:
+        return f'{obstacle}; set rollout.engine to "torch" or "auto"'
+    if obstacle and needed:
+        return f"rollout.tensor_parallel, pipeline_parallel and speculate need vLLM, but {obstacle}"
+    return ""
+
+
+def draft_obstacle(policy: PreTrainedConfig, draft: PreTrainedConfig) -> str:
+    """Models with one tokenizer can still pad their vocabularies differently, as Qwen2.5's do."""
+    needed, found = (config.get_text_config().vocab_size for config in (policy, draft))
+    if found != needed:
+        return (
+            f"the draft model has a vocab_size of {found}, and vLLM needs the policy's {needed}; "
+            'set rollout.speculate to a model that has it, or to "ngram"'
+        )
+    return ""

@@ -1,0 +1,58 @@
+"""Why one of vLLM's processes failed.
+
+They only log their exceptions, and the caller gets "see root cause above". So Quartet's plugin has
+them also write each exception to a file, which the engine reads.
+"""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from vllm.v1.engine.exceptions import EngineDeadError
+
+from quartet.errors import LimitError, QuartetError, lacks_memory, summary
+from quartet_rollout.vllm_plugin import FAILURES_VARIABLE
+
+_MEMORY_ADVICE = (
+    "vLLM's share of a GPU is rollout.gpu_memory_fraction, and its longest sequence follows from "
+    "rollout.max_new_tokens; `quartet plan` shows what fits"
+)
+
+
+class Failures:
+    def __init__(self) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="quartet-vllm-")
+        self._file = Path(self._folder.name, "failures")
+        self._file.touch()
+
+    def _first(self) -> str:
+        """The later ones only report that another process has failed."""
+        return self._file.read_text(errors="replace").partition("\n")[0]
+
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        """For the block that starts vLLM's processes. A service starts one engine at a time."""
+        os.environ[FAILURES_VARIABLE] = str(self._file)
+        try:
+            yield
+        except Exception as error:
+            cause = self._first() or summary(error)
+            if lacks_memory(RuntimeError(cause)):
+                raise LimitError(f"vLLM did not start: {cause}\n{_MEMORY_ADVICE}") from error
+            raise QuartetError(f"vLLM did not start: {cause}") from error
+        finally:
+            del os.environ[FAILURES_VARIABLE]
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        try:
+            yield
+        except EngineDeadError as error:
+            # It keeps its type, by which the service knows that it has to exit.
+            error.args = (self._first() or str(error),)
+            raise
+
+    def close(self) -> None:
+        self._folder.cleanup()

@@ -1,0 +1,56 @@
+"""How many sequences of a model with recurrent layers fit into vLLM's cache.
+
+Each running sequence takes a block for its recurrent state, however short it is. vLLM refuses to
+start with a `max_num_seqs` above its number of blocks, which it learns only after it has loaded
+the model. So this estimates it beforehand, from below.
+"""
+
+import torch
+from vllm import ModelRegistry
+from vllm.config import VllmConfig
+from vllm.v1.kv_cache_interface import MambaSpec
+
+# A layer's state is padded to a block of keys and values, which grows in steps of up to so many
+# tokens.
+_BLOCK_ALIGNMENT = 128
+# Of a GPU, what activations and CUDA graphs may take from the replica's share.
+_WORKING_SHARE = 0.1
+
+
+def has_recurrent_state(config: VllmConfig) -> bool:
+    return bool(config.model_config.is_hybrid or config.model_config.is_attention_free)
+
+
+def _state_bytes(config: VllmConfig) -> int:
+    """Of one sequence in one layer of one worker."""
+    model = config.model_config
+    kind, _ = ModelRegistry.resolve_model_cls(model.architecture, model_config=model)
+    if hasattr(kind, "get_mamba_specs_from_config"):
+        return int(max(spec.page_size_bytes for spec in kind.get_mamba_specs_from_config(config)))
+    shapes = kind.get_mamba_state_shape_from_config(config)
+    dtypes = kind.get_mamba_state_dtype_from_config(config)
+    return int(MambaSpec(shapes=shapes, dtypes=dtypes, block_size=1).page_size_bytes)
+
+
+def gpu_cache_bytes(memory: int, share: float, weights: float) -> float:
+    """What is left for the cache of a worker that has this share of a GPU's memory."""
+    spare = share * memory - weights
+    return max(spare - _WORKING_SHARE * memory, spare / 2)
+
+
+def cache_bytes(config: VllmConfig, parameters: int, device: torch.device) -> float:
+    """Of one worker. `parameters` are those of all the workers' models."""
+    cache, workers = config.cache_config, config.parallel_config.world_size
+    return cache.kv_cache_memory_bytes or gpu_cache_bytes(
+        torch.cuda.get_device_properties(device).total_memory,
+        cache.gpu_memory_utilization,
+        parameters * config.model_config.dtype.itemsize / workers,
+    )
+
+
+def most_sequences(config: VllmConfig, cache: float) -> int:
+    """So many can each have a block in every layer, in a cache of so many bytes."""
+    model, parallel = config.model_config, config.parallel_config
+    token = 2 * model.get_num_kv_heads(parallel) * model.get_head_size() * model.dtype.itemsize
+    block = _state_bytes(config) + token * max(_BLOCK_ALIGNMENT, config.cache_config.block_size)
+    return max(1, int(cache / (model.get_num_layers(parallel) * block)))
