@@ -5,8 +5,9 @@ is pre-empted: it keeps its tokens and its random state, and its keys and values
 once there is room. The oldest family never gives way to another, so every sample comes to its end.
 """
 
+from bisect import bisect_left
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import torch
 
@@ -31,18 +32,31 @@ class Scheduler:
 
     def admit(self, runner: Runner) -> list[Family]:
         """Start the waiting families that fit, until they fill a prefill, and return them."""
-        already_running, tokens = len(self.running), 0
-        while self.waiting and tokens < self._token_budget:
-            family = self.waiting[0]
-            if self._fits(runner, [*self.running, family], _HEADROOM_STEPS):
-                tokens += family.cached_tokens() - runner.known(family)
-                self.running.append(self.waiting.popleft())
-            elif self.running:
-                break
-            else:
-                # It is too large even for an empty cache.
-                self.waiting.extendleft(reversed(self.waiting.popleft().halves()))
-        return self.running[already_running:]
+
+        def overflow(joining: Sequence[Family]) -> bool:
+            return not self._fits(runner, [*self.running, *joining], _HEADROOM_STEPS)
+
+        while self.waiting and overflow([self.waiting[0]]):
+            if self.running:
+                return []
+            # It is too large even for an empty cache.
+            self.waiting.extendleft(reversed(self.waiting.popleft().halves()))
+        candidates = list(self._next_prefill(runner))
+        count = bisect_left(
+            range(len(candidates)), True, key=lambda i: overflow(candidates[: i + 1])
+        )
+        admitted = [self.waiting.popleft() for _ in range(count)]
+        self.running += admitted
+        return admitted
+
+    def _next_prefill(self, runner: Runner) -> Iterator[Family]:
+        """The first waiting families, until they reach the token budget."""
+        tokens = 0
+        for family in self.waiting:
+            yield family
+            tokens += family.cached_tokens() - runner.known(family)
+            if tokens >= self._token_budget:
+                return
 
     def preempt(self, runner: Runner) -> list[Family]:
         """Stop the newest families until the others can take their next step, and return them."""

@@ -48,8 +48,8 @@ def _row_width(families: Sequence[Family], ahead: int = 0) -> int:
 
 def _first_slots(counts: dict[int, int]) -> np.ndarray:
     """[2, slots]: the rows and the slots of so many tokens from the start of each row."""
-    pairs = [np.stack([np.full(count, row), np.arange(count)]) for row, count in counts.items()]
-    return np.concatenate(pairs, axis=1)
+    rows = np.repeat(list(counts), list(counts.values()))
+    return np.stack([rows, np.concatenate([np.arange(count) for count in counts.values()])])
 
 
 def _passes(spans: Sequence[_Span], budget: int) -> Iterator[Sequence[_Span]]:
