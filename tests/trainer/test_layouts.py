@@ -160,6 +160,7 @@ def base_model(folder, spec, kind=transformers.AutoModelForCausalLM, **options):
         ("gpt2", LORA, 1, {}),
         ("mixtral", LORA, 2, {"zero_stage": 3}),
         ("qwen3", LORA, 4, {"zero_stage": 3, "tensor_parallel": 2, "sequence_parallel": 2}),
+        ("phi", LORA, 2, {"zero_stage": 2, "tensor_parallel": 2}),
         ("qwen2", QLORA, 2, {}),
         ("gpt2", QLORA, 1, {}),
     ],
@@ -192,6 +193,23 @@ async def test_an_adapter_trains_as_in_peft_and_leaves_the_base_alone(
         {name: p.grad for name, p in plain.base_model.model.named_parameters() if p.requires_grad},
         1e-5,
     )
+
+
+@pytest.mark.parametrize("targets", [[], ["k_proj", "down_proj"]])
+async def test_tensor_parallelism_divides_the_layers_under_an_adapter(services, tiny, targets):
+    plain = oracle.load(tiny("qwen3"))
+    spec = {"adapter": {"rank": 1, "alpha": 2, "targets": targets}}
+    matrices = sum(p.nbytes for name, p in plain.named_parameters() if "_proj" in name)
+    norms = []
+    async with services.trainer(2) as trainer:
+        for parts in (1, 2):
+            await trainer.load(tiny("qwen3"), spec=spec, tensor_parallel=parts)
+            for _ in range(2):
+                norms.append((await trainer.step(BATCH)).metrics["grad_norm"])
+        held = await trainer.sleep()
+    assert norms[2:] == pytest.approx(norms[:2], rel=1e-4)
+    # Half of the matrices are on the other rank, and the adapter's state is far smaller.
+    assert 0 < held < 4 * plain.num_parameters() - matrices / 4
 
 
 async def test_a_reward_models_adapter_brings_its_head(services, tiny, tmp_path):

@@ -51,6 +51,9 @@ def divide(model: PreTrainedModel, mesh: Mesh) -> Callable[[], object]:
     )
     divider.mp_size, divider.mp_group = mesh.tensor, mesh.tensor_group
     divider.update_linear_policies()
+    # peft's layers have a `weight`, so AutoTP takes them for matrices and does not look inside.
+    for name in [name.removesuffix(BASE) for name in layers if name.endswith(BASE)]:
+        divider._replace_module(model.get_submodule(name), name)
     divider._replace_module(model)
     for name, parameter in model.named_parameters():
         for axis, (whole, part) in enumerate(zip(shapes[parameter], parameter.shape, strict=True)):
