@@ -1,20 +1,27 @@
 """The batch script on two hosts, with stand-ins for Slurm's two commands and for the GPU driver."""
 
+import re
 import shlex
 from pathlib import Path
 
 import pytest
 
-from tests.support.runs import Run
+from tests.support.runs import Run, wait_until
 from tests.support.services import REWARDS
 
 pytestmark = pytest.mark.deploy
 SCRIPT = Path(__file__).parents[2] / "deploy/slurm/train.sbatch"
 
 
-def test_the_script_trains_and_removes_its_credentials(network, tmp_path, tiny, nvml):
+@pytest.fixture
+def job(network, tmp_path, tiny, nvml):
+    """A run, and a function that starts the script. Each node has a second interface, ib0."""
     run, programs = Run(tmp_path / "work", tiny()), tmp_path / "bin"
     nodes = [network.host(name) for name in ("node1", "node2")]
+    cable = f"ip link add ib0 type veth peer name ib0 netns {nodes[1].pid}"
+    nodes[0].run(*cable.split())
+    for number, node in enumerate(nodes, start=1):
+        node.run("sh", "-c", f"ip address add 10.78.0.{number}/24 dev ib0 && ip link set ib0 up")
     cases = "".join(f'{n.name}) exec {shlex.join(n.enter(run.home))} "$@";;\n' for n in nodes)
     programs.mkdir()
     (programs / "scontrol").write_text("#!/bin/sh\nprintf 'node1\\nnode2\\n'\n")
@@ -33,12 +40,53 @@ def test_the_script_trains_and_removes_its_credentials(network, tmp_path, tiny, 
         "SLURM_CPUS_ON_NODE": "2",
         "QUARTET_FUNCTION": f"{REWARDS}:letters",
     }
-    script = nodes[0].start(
-        SCRIPT, "tiny.toml", "train.steps=3", folder=run.home, **variables, **nvml
-    )
-    assert script.wait() == 0, network.logs()
-    log = (tmp_path / "node1.log").read_text()
-    assert len(run.metrics) == 3
+
+    def submit(*overrides, **more):
+        return nodes[0].start(
+            SCRIPT, "tiny.toml", *overrides, folder=run.home, **variables, **nvml, **more
+        )
+
+    return run, submit
+
+
+def test_the_script_trains_on_its_interface_saves_in_time_and_removes_its_credentials(job, network):
+    run, submit = job
+    script = submit("train.steps=100000", QUARTET_INTERFACE="ib0")
+    wait_until(lambda: run.step >= 3 or script.poll() is not None, 300)
+    assert script.poll() is None, network.logs()
+    for number, node in enumerate(network.hosts, start=1):
+        # Besides gRPC's ports, what listens beyond loopback is gloo.
+        hosts = {address.rpartition(":")[0] for address in node.listeners()}
+        assert hosts - {"*", "0.0.0.0", "127.0.0.1"} == {f"10.78.0.{number}"}
+    script.terminate()
+    assert script.wait() == 1, network.logs()
+    (checkpoint,) = (run.dir / "checkpoints").iterdir()
+    assert int(checkpoint.name.rpartition("-")[2]) == run.step
+    log = (network.folder / "node1.log").read_text()
     assert "2 ranks" in log
     assert log.count("claimed GPU") == 3
     assert not list(run.home.glob(".quartet-certs*"))
+
+
+def test_a_run_that_finishes_ends_the_job_well(job, network):
+    run, submit = job
+    for node in network.hosts:
+        node.run("ip", "address", "flush", "dev", "ib0")
+    assert submit("train.steps=3").wait() == 0, network.logs()
+    assert len(run.metrics) == 3
+
+
+def test_a_service_that_refuses_its_command_ends_the_job(job, network):
+    run, submit = job
+    script = submit(QUARTET_INTERFACE="ib7")
+    assert script.wait() == 2, network.logs()
+    log = (network.folder / "node1.log").read_text()
+    assert "--interface must be one of" in log
+    assert "a service refused to start" in log
+    assert not list(run.home.glob(".quartet-certs*"))
+
+
+def test_the_job_asks_for_all_of_each_nodes_memory():
+    # sbatch reads directives only up to the first command.
+    header = re.match(r"(#.*\n)*", SCRIPT.read_text())[0]
+    assert {"--exclusive", "--mem=0"} <= set(re.findall(r"^#SBATCH (\S+)", header, re.M))
