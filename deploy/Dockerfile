@@ -8,8 +8,9 @@ FROM ubuntu:24.04 AS os-cpu
 RUN --mount=target=/src /src/deploy/prepare-image.sh
 
 # vLLM compiles some of its kernels on first use, so this has nvcc and Python's headers.
+# NCCL loads the verbs library and its drivers for InfiniBand and RoCE, and without them uses TCP.
 FROM nvidia/cuda:13.0.2-devel-ubuntu24.04 AS os-cuda
-RUN --mount=target=/src /src/deploy/prepare-image.sh python3-dev
+RUN --mount=target=/src /src/deploy/prepare-image.sh python3-dev libibverbs1 ibverbs-providers
 
 FROM os-cpu AS without-torch
 ENV PATH=/opt/quartet/bin:$PATH XDG_CACHE_HOME=/srv/cache PIP_CACHE_DIR=/var/cache/pip
@@ -18,6 +19,8 @@ ENTRYPOINT ["quartet"]
 
 FROM os-${STACK} AS with-torch
 ENV PATH=/opt/quartet/bin:$PATH XDG_CACHE_HOME=/srv/cache PIP_CACHE_DIR=/var/cache/pip
+# Triton and FlashInfer ignore XDG_CACHE_HOME, and what they compile should outlast a container.
+ENV TRITON_HOME=/srv/cache FLASHINFER_WORKSPACE_BASE=/srv/cache
 WORKDIR /srv
 ENTRYPOINT ["quartet"]
 
@@ -42,6 +45,10 @@ ARG STACK PIP_EXTRA_INDEX_URL
 RUN --mount=target=/src --mount=type=cache,target=/var/cache/pip \
     pip install --constraint "/src/constraints/$STACK.txt" \
     "/src[rollout,qlora$([ "$STACK" = cpu ] || echo ,vllm)]"
+# Without these wheels, FlashInfer downloads and compiles its kernels when vLLM starts.
+# The tmpfs keeps the files that this writes as root out of the cache volume.
+RUN --mount=type=tmpfs,target=/srv/cache --mount=type=cache,target=/var/cache/pip \
+    [ "$STACK" = cpu ] || flashinfer download-kernels
 USER 1000
 
 FROM with-torch AS trainer
