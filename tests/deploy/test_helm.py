@@ -1,3 +1,4 @@
+import re
 import subprocess
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from tests.support.runs import Run, read_lines
 
 pytestmark = pytest.mark.deploy
 CHART = Path(__file__).parents[2] / "deploy/helm/quartet"
+IPC_LOCK = 1 << 14  # as in linux/capability.h
 
 
 @pytest.fixture
@@ -26,6 +28,22 @@ def container(workload):
     return workload["spec"]["template"]["spec"]["containers"][0]
 
 
+def pods_of(objects):
+    """The pod template of each role."""
+    templates = (own["spec"]["template"] for own in objects.values() if "template" in own["spec"])
+    return {template["spec"]["containers"][0]["name"]: template for template in templates}
+
+
+def containers_of(objects):
+    return {role: pod["spec"]["containers"][0] for role, pod in pods_of(objects).items()}
+
+
+def variables_of(container):
+    variables = {entry["name"]: entry.get("value") for entry in container["env"]}
+    assert len(variables) == len(container["env"])
+    return variables
+
+
 def test_the_job_names_every_pod_and_each_gets_its_gpus(render, tmp_path, tiny):
     objects = render(
         "rollout.replicas=2", "trainer.gpus=8", "critic.replicas=1", "overrides={train.steps=7}"
@@ -41,6 +59,74 @@ def test_the_job_names_every_pod_and_each_gets_its_gpus(render, tmp_path, tiny):
     assert trainer["args"][-2:] == ["--ranks", "8"]
     assert "persistentVolumeClaim" not in str(objects["StatefulSet", "demo-rollout"])
     assert ("Job", "demo-coordinator-1") not in render("config=")
+
+
+def test_only_a_pod_that_asks_for_gpus_sees_any(render):
+    sliced = r"rollout.resources.limits.nvidia\.com/mig-3g\.40gb=1"
+    containers = containers_of(render("reward.gpus=0", "rollout.gpus=0", sliced))
+    assert {
+        role: variables_of(own).get("NVIDIA_VISIBLE_DEVICES") for role, own in containers.items()
+    } == {"coordinator": "void", "reward": "void", "rollout": None, "trainer": None}
+
+
+def test_the_cache_is_any_volume_and_a_role_may_have_its_own(render):
+    def caches(*settings):
+        return {
+            role: next(own for own in pod["spec"]["volumes"] if own.pop("name") == "cache")
+            for role, pod in pods_of(render(*settings)).items()
+        }
+
+    assert list(caches().values()) == [{"emptyDir": {}}] * 4
+    chosen = caches(
+        "cache.persistentVolumeClaim.claimName=models", "rollout.cache.hostPath.path=/a"
+    )
+    assert chosen.pop("rollout") == {"hostPath": {"path": "/a"}}
+    assert list(chosen.values()) == [{"persistentVolumeClaim": {"claimName": "models"}}] * 3
+
+
+def test_a_roles_secret_and_variables_reach_only_its_pods(render):
+    settings = ["envSecret=hub", "coordinator.envSecret=judge"]
+    settings += ["env.NCCL_DEBUG=WARN", "trainer.env.NCCL_DEBUG=INFO"]
+    for role, own in containers_of(render(*settings)).items():
+        secrets = [source["secretRef"]["name"] for source in own["envFrom"]]
+        assert secrets == (["hub", "judge"] if role == "coordinator" else ["hub"])
+        assert variables_of(own)["NCCL_DEBUG"] == ("INFO" if role == "trainer" else "WARN")
+
+
+def test_rdma_is_given_to_the_pods_that_use_nccl_and_only_when_asked_for(render):
+    settings = ["critic.replicas=1", "trainer.annotations.team=7"]
+    plain = pods_of(render(*settings))
+    assert "IPC_LOCK" not in str(plain)
+    settings += ["rdma.resources.rdma/ib=1", "rdma.annotations.networks=fabric"]
+    pods = pods_of(render(*settings, "trainer.resources.limits.rdma/ib=8"))
+    for role in ("coordinator", "reward"):
+        assert pods[role] == plain[role]
+    for role, devices in {"trainer": 8, "critic": 1, "rollout": 1}.items():
+        (own,) = pods[role]["spec"]["containers"]
+        assert own["resources"]["limits"] == {"nvidia.com/gpu": 1, "rdma/ib": devices}
+        assert pods[role]["metadata"]["annotations"]["networks"] == "fabric"
+    assert pods["trainer"]["metadata"]["annotations"]["team"] == "7"
+
+
+def test_a_service_with_rdma_runs_as_user_1000_and_keeps_only_ipc_lock(render, tool):
+    """The kernel's own account of the pod's command, started as a container runtime starts it."""
+    held = int(re.search(r"CapEff:\s+(\w+)", Path("/proc/self/status").read_text())[1], 16)
+    if not held & IPC_LOCK:
+        pytest.skip("needs root, with IPC_LOCK")
+    own = containers_of(render("rdma.resources.rdma/ib=1"))["trainer"]
+    context = own["securityContext"]
+    assert (context["runAsUser"], context["allowPrivilegeEscalation"]) == (0, False)
+    added = "".join(f",+{name.lower()}" for name in context["capabilities"]["add"])
+    runtime = [tool("setpriv"), "--no-new-privs", f"--bounding-set=-all{added}"]
+    runtime += [f"--regid={context['runAsGroup']}", "--clear-groups"]
+    *wrapper, program = own["command"]
+    assert program == "quartet"
+    # It is a child that answers, since a trainer's ranks and vLLM's workers are children.
+    child = ["sh", "-c", "cat /proc/self/status; true"]
+    lines = subprocess.check_output([*runtime, *wrapper, *child], text=True).splitlines()
+    status = {name: values for name, *values in map(str.split, lines)}
+    assert status["Uid:"] == status["Gid:"] == ["1000"] * 4
+    assert int(status["CapEff:"][0], 16) == int(status["CapPrm:"][0], 16) == IPC_LOCK
 
 
 def test_its_pods_train_with_a_trainer_on_two(render, network, tmp_path, tiny, certs):

@@ -7,7 +7,7 @@ image:
 
 # A secret made from the folder that `quartet certs` wrote.
 certsSecret: quartet-certs
-# A secret whose keys, such as HF_TOKEN, become variables in every pod.
+# A secret whose keys, such as HF_TOKEN, become variables in every pod. Keep others in a role's own.
 envSecret: ""
 # Further variables for every pod, such as OTEL_EXPORTER_OTLP_ENDPOINT.
 env: {}
@@ -19,6 +19,19 @@ config: run.toml
 # KEY=VALUE settings.
 overrides: []
 
+# The volume for downloaded models and compiled kernels, as any source that user 1000 can write to:
+#   { persistentVolumeClaim: { claimName: quartet-cache } }  or  { hostPath: { path: /mnt/nvme/quartet } }
+# By default it is an emptyDir, so each new pod downloads its models again.
+cache: {}
+
+# InfiniBand or RoCE for the trainer's, the critic's and rollout's pods. Setting either of these
+# turns it on, and gives those pods IPC_LOCK. Without it, NCCL crosses between pods by TCP.
+rdma:
+  # What each pod asks of the cluster's device plugin, such as { rdma/rdma_shared_device_a: 1 }.
+  resources: {}
+  # For a secondary network, such as { k8s.v1.cni.cncf.io/networks: ib-network }.
+  annotations: {}
+
 # NCCL and gloo have no credentials, so only this release's pods may connect to its pods.
 networkPolicy: true
 
@@ -28,9 +41,15 @@ trainer:
   gpus: 1
   # FILE.py:NAME in the volume.
   functions: []
+  # Every role has the settings from here on. `env` and `envSecret` add to the ones above, and
+  # `cache` replaces it.
   resources: {}
   nodeSelector: {}
   tolerations: []
+  annotations: {}
+  env: {}
+  envSecret: ""
+  cache: {}
 
 # For PPO. Its pods are like the trainer's.
 critic:
@@ -59,6 +78,8 @@ reward:
   tolerations: []
 
 coordinator:
+  # The place for WANDB_API_KEY and for a judge's key, which no other role needs.
+  envSecret: ""
   resources: {}
   nodeSelector: {}
   tolerations: []

@@ -23,7 +23,7 @@ spec:
       - { action: FailJob, onExitCodes: { operator: In, values: [2] } }
   template:
     metadata:
-      labels: {{- include "quartet.labels" $context | nindent 8 }}
+      {{- include "quartet.podMetadata" $context | nindent 6 }}
     spec:
       restartPolicy: Never
       {{- include "quartet.pod" (merge (dict "args" (concat $args .Values.overrides)) $context) | nindent 6 }}

@@ -39,7 +39,7 @@ spec:
     matchLabels: {{- include "quartet.labels" $context | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "quartet.labels" $context | nindent 8 }}
+      {{- include "quartet.podMetadata" $context | nindent 6 }}
     spec:
       {{- include "quartet.pod" (merge (dict "args" $args) $context) | nindent 6 }}
             {{- if $trains }}
@@ -52,7 +52,7 @@ spec:
           readinessProbe:
             # Of a trainer's pods, only the first listens.
             exec:
-              command: [sh, -c, '[ "${RANK:-0}" != 0 ] || quartet health 127.0.0.1:{{ $port }}']
+              command: [sh, -c, '[ "${RANK:-0}" != 0 ] || {{ include "quartet.command" $context | fromJsonArray | join " " }} health 127.0.0.1:{{ $port }}']
             periodSeconds: 30
             timeoutSeconds: 15
 {{- end }}
