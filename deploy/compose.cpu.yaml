@@ -8,16 +8,7 @@ x-service: &service
   stop_grace_period: 5m
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
-  environment:
-    QUARTET_CERTS: /srv/certs
-    HF_TOKEN:
-    OTEL_EXPORTER_OTLP_ENDPOINT:
-    OTEL_EXPORTER_OTLP_HEADERS:
-    OTEL_EXPORTER_OTLP_PROTOCOL:
-    OTEL_METRIC_EXPORT_INTERVAL:
-    OTEL_RESOURCE_ATTRIBUTES:
-    OTEL_TRACES_SAMPLER:
-    OTEL_TRACES_SAMPLER_ARG:
+  environment: { QUARTET_CERTS: /srv/certs }
 
 x-server: &server
   <<: *service
@@ -53,6 +44,10 @@ services:
     command: >-
       serve trainer --listen 0.0.0.0:7102 --root /srv/runs --ranks ${QUARTET_RANKS:-1}
       ${QUARTET_LOSS:+--function /srv/work/$QUARTET_LOSS}
+    env_file:
+      - variables/common.env
+      - variables/nccl.env
+      - { path: trainer.env, required: false }
     healthcheck: { <<: *health, test: [CMD, quartet, health, "127.0.0.1:7102"] }
     depends_on:
       certs: { condition: service_completed_successfully }
@@ -66,11 +61,19 @@ services:
     <<: *trainer
     profiles: [ppo]
     command: serve trainer --critic --listen 0.0.0.0:7102 --root /srv/runs --ranks ${QUARTET_RANKS:-1}
+    env_file:
+      - variables/common.env
+      - variables/nccl.env
+      - { path: critic.env, required: false }
 
   rollout:
     <<: *server
     build: { <<: *build, target: rollout }
     command: serve rollout --listen 0.0.0.0:7101
+    env_file:
+      - variables/common.env
+      - variables/nccl.env
+      - { path: rollout.env, required: false }
     healthcheck: { <<: *health, test: [CMD, quartet, health, "127.0.0.1:7101"] }
     depends_on:
       certs: { condition: service_completed_successfully }
@@ -84,6 +87,9 @@ services:
     command: >-
       serve reward --listen 0.0.0.0:7103
       ${QUARTET_FUNCTION:+--function /srv/work/$QUARTET_FUNCTION}
+    env_file:
+      - variables/common.env
+      - { path: reward.env, required: false }
     healthcheck: { <<: *health, test: [CMD, quartet, health, "127.0.0.1:7103"] }
     depends_on:
       certs: { condition: service_completed_successfully }
@@ -99,6 +105,10 @@ services:
       train /srv/work/${QUARTET_CONFIG:-sentiment/sentiment.toml}
       'services={trainer="trainer:7102", critic="critic:7102", rollout=["rollout:7101"], reward=["reward:7103"]}'
       ${QUARTET_OVERRIDES:-}
+    env_file:
+      - variables/common.env
+      - variables/coordinator.env
+      - { path: coordinator.env, required: false }
     restart: on-failure:3
     depends_on:
       trainer: *healthy

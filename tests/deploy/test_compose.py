@@ -18,8 +18,8 @@ SERVERS = ("trainer", "critic", "rollout", "reward")
 
 @pytest.fixture
 def resolve(tool):
-    def resolve(*files, **variables):
-        command = [tool("docker-compose"), *(f"--file={ROOT}/deploy/{file}" for file in files)]
+    def resolve(*files, folder=ROOT / "deploy", **variables):
+        command = [tool("docker-compose"), *(f"--file={folder / file}" for file in files)]
         environment = {"PATH": os.environ["PATH"], **variables}
         return json.loads(
             subprocess.check_output([*command, "config", "--format=json"], env=environment)
@@ -122,3 +122,42 @@ def test_the_gpu_file_only_adds_gpus(resolve):
         assert service["environment"]["QUARTET_GPU_CLAIMS"] in [
             v["target"] for v in service["volumes"]
         ]
+
+
+@pytest.mark.parametrize("file", ["compose.yaml", "compose.cpu.yaml"])
+def test_each_variable_reaches_only_the_services_that_need_it(resolve, tmp_path, file):
+    folder = shutil.copytree(ROOT / "deploy", tmp_path / "deploy")
+    (folder / ".env").write_text("JUDGE_API_KEY=given\n")
+    (folder / "coordinator.env").write_text("WANDB_ENTITY=given\nSEARCH_KEY=given\n")
+    (folder / "reward.env").write_text("GRADER_KEY=given\n")
+    (folder / "critic.env").write_text("NCCL_BUFFSIZE=given\n")
+    from_shell = {
+        "HF_TOKEN": {"coordinator", *SERVERS},
+        "HF_ENDPOINT": {"coordinator", *SERVERS},
+        "HF_HUB_OFFLINE": {"coordinator", *SERVERS},
+        "OTEL_EXPORTER_OTLP_HEADERS": {"coordinator", *SERVERS},
+        "NCCL_DEBUG": {"trainer", "critic", "rollout"},
+        "NCCL_P2P_DISABLE": {"trainer", "critic", "rollout"},
+        "WANDB_API_KEY": {"coordinator"},
+        "WANDB_PROJECT": {"coordinator"},
+        # These describe the host, or are none of Quartet's business.
+        "HF_HOME": set(),
+        "NCCL_SOCKET_IFNAME": set(),
+        "AWS_SECRET_ACCESS_KEY": set(),
+    }
+    expected = from_shell | {
+        "JUDGE_API_KEY": {"coordinator"},
+        "WANDB_ENTITY": {"coordinator"},
+        "SEARCH_KEY": {"coordinator"},
+        "GRADER_KEY": {"reward"},
+        "NCCL_BUFFSIZE": {"critic"},
+    }
+    shell = dict.fromkeys(from_shell, "given") | {"COMPOSE_PROFILES": "telemetry,ppo"}
+    project = resolve(file, "compose.custom-reward.yaml", folder=folder, **shell)
+    environments = {name: own.get("environment", {}) for name, own in project["services"].items()}
+    assert expected == {
+        variable: {name for name, own in environments.items() if own.get(variable) == "given"}
+        for variable in expected
+    }
+    # One that is not set stays unset, since an empty value would replace its default.
+    assert "NCCL_CUMEM_ENABLE" not in environments["trainer"]
