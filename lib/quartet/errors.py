@@ -60,6 +60,15 @@ def lacks_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
+# As CUDA, its libraries and torch's checks of devices put it.
+_DEVICE_FAULT = re.compile(r"CUDA|CUBLAS|cuDNN|CUDNN|NCCL|[Gg]loo|same device|kernel image")
+
+
+def is_device_error(error: BaseException) -> bool:
+    """Whether the hardware or its libraries failed, as opposed to a model's own code."""
+    return lacks_memory(error) or bool(_DEVICE_FAULT.search(str(error)))
+
+
 def memory_advice(role: str) -> str:
     return f"{_LESS_MEMORY.get(role, _LESS_MEMORY['reward'])}; `quartet plan` shows what fits"
 

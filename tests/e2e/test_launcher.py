@@ -30,7 +30,7 @@ def test_services_stay_on_loopback_with_a_token_of_their_own_and_leave_nothing(t
     stdout, _ = process.communicate()
 
     assert process.returncode == 0
-    assert "ZeRO-2, 2 ranks" in stdout
+    assert "ZeRO-2, 2 ranks, float32, packed" in stdout
     assert "weights  collective" in stdout
     assert len(children) == 4
     wait_until(lambda: not alive(children), 10)

@@ -13,11 +13,12 @@ from torch.distributed import ProcessGroup
 from transformers import PreTrainedModel
 
 from quartet.batch import Batch, image_columns
-from quartet.errors import InputError, lacks_memory, summary
+from quartet.errors import InputError, is_device_error, summary
 from quartet.models import attention
 from quartet.models.last_layer import LastLayer
 from quartet.models.loading import text_part
 from quartet.models.packing import Bundle, MicroBatch, find_trees, plan_micro_batches, split_trees
+from quartet.models.promotion import Float32Activations
 from quartet.models.segments import Segment, SegmentLayout
 from quartet.models.sight import Sight
 from quartet.models.ulysses import Ulysses
@@ -26,6 +27,10 @@ from quartet.pretrained import context_length
 log = logging.getLogger(__name__)
 
 _PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
+
+
+class _UnsuitedError(Exception):
+    """The model's architecture does not allow what was tried."""
 
 
 def default_token_budget(device: torch.device) -> int:
@@ -39,6 +44,8 @@ class Decoder:
         self.model, self.sight = model, sight
         self.config = model.config.get_text_config()
         self.packs = False
+        self.padding_reason = ""
+        self.trims_last_layer = False
         # Set by a trainer: the ranks that divide each row, and who wants to know how many sequences
         # each of this rank's tokens stands for.
         self.sequence_group: ProcessGroup | None = None
@@ -46,13 +53,14 @@ class Decoder:
         plain = self.config._attn_implementation
         try:
             self._start_packing()
-        except Exception as error:
-            if lacks_memory(error):
-                raise
-            log.info("%s runs padded: %s", type(model).__name__, summary(error))
-            self.packs = False
+        except _UnsuitedError as error:
+            self.packs, self.padding_reason = False, str(error)
+            log.info("%s runs padded: %s", type(model).__name__, error)
             self._attend_by(plain)
             self._check_causal()
+        if self.packs and model.dtype != torch.float32:
+            # The trials ran in float32, so they have not called the kernels that training will.
+            self.probe()
 
     def _attend_by(self, implementation: Any) -> None:
         """A vision tower keeps its own."""
@@ -68,19 +76,31 @@ class Decoder:
 
     def _start_packing(self) -> None:
         if other := set(getattr(self.config, "layer_types", None) or ()) - _PACKABLE_LAYERS:
-            raise NotImplementedError(f"layers of type {sorted(other)}")
+            raise _UnsuitedError(f"it has {' and '.join(sorted(other))} layers")
         if self.sight and not self.sight.is_causal:
-            raise NotImplementedError("an image's tokens look ahead")
-        expected = self.probe()
+            raise _UnsuitedError("an image's tokens look ahead")
+        expected = self._trial()
         self._attend_by(attention.IMPLEMENTATION)
         self.packs = True
-        if not agree(self.probe(), expected):
-            raise NotImplementedError("packed sequences give other results")
+        if not agree(self._trial(), expected):
+            raise _UnsuitedError("packed sequences give other results")
         if last := LastLayer.of(text_part(self.model)):
-            with contextlib.suppress(AttributeError, IndexError, RuntimeError, TypeError):
-                if agree(self.probe(), expected):
-                    return
-            last.undo()
+            with contextlib.suppress(_UnsuitedError):
+                self.trims_last_layer = agree(self._trial(), expected)
+            if not self.trims_last_layer:
+                last.undo()
+
+    def _trial(self) -> Tensor:
+        """The probe in float32: 16-bit rounding could both hide a difference and feign one."""
+        halved = self.model.dtype != torch.float32
+        try:
+            with Float32Activations() if halved else contextlib.nullcontext():
+                return self.probe()
+        except Exception as error:
+            if is_device_error(error):
+                raise
+            log.info("a trial of %s failed: %s", type(self.model).__name__, summary(error))
+            raise _UnsuitedError("its layers cannot take packed sequences") from error
 
     @torch.no_grad()
     def probe(self) -> Tensor:

@@ -301,12 +301,15 @@ class TrainerServiceLoadResponse(_message.Message):
     RENDEZVOUS_TOKEN_FIELD_NUMBER: _builtins.int
     ZERO_STAGE_FIELD_NUMBER: _builtins.int
     PRECISION_FIELD_NUMBER: _builtins.int
+    PADDING_REASON_FIELD_NUMBER: _builtins.int
     rendezvous_token: _builtins.str
     """Admits the ends of routes to RendezvousService, until the model is unloaded."""
     zero_stage: _builtins.int
     """The ZeRO stage in use."""
     precision: _types_pb2.Precision.ValueType
     """The number type in use."""
+    padding_reason: _builtins.str
+    """Why sequences are padded. Empty if they are packed, with each shared prompt computed once."""
     @_builtins.property
     def devices(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Device]:
         """Each rank's device, by rank."""
@@ -318,10 +321,11 @@ class TrainerServiceLoadResponse(_message.Message):
         rendezvous_token: _builtins.str = ...,
         zero_stage: _builtins.int = ...,
         precision: _types_pb2.Precision.ValueType = ...,
+        padding_reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "precision", b"precision", "rendezvous_token", b"rendezvous_token", "zero_stage", b"zero_stage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "padding_reason", b"padding_reason", "precision", b"precision", "rendezvous_token", b"rendezvous_token", "zero_stage", b"zero_stage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

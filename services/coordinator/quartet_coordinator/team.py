@@ -126,6 +126,7 @@ class Team:
             f"DeepSpeed ZeRO-{loaded.zero_stage}",
             f"{len(loaded.devices)} rank{'s' * (len(loaded.devices) > 1)}",
             _word(types_pb2.Precision.Name(loaded.precision)),
+            f"padded ({loaded.padding_reason})" if loaded.padding_reason else "packed",
             *[f"offload of {_word(trainer_pb2.Offload.Name(request.offload))}"]
             * bool(request.offload),
             *[f"{'Q' * request.model.four_bit}LoRA"] * request.model.HasField("adapter"),

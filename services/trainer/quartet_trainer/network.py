@@ -13,6 +13,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from quartet.errors import InputError
 from quartet.layouts import sequence_parallel_obstacle
 from quartet.models.adapters import adapter_weights, add_adapter, first_weight
+from quartet.models.decoder import Decoder
 from quartet.models.loading import load_model
 from quartet.models.policy import Policy
 from quartet.models.sight import Sight, vision_parameters
@@ -56,10 +57,25 @@ def build_network(
     with _gathering(model):
         is_policy = request.head == pb.HEAD_POLICY
         network = Policy(model, Sight.of(model, spec)) if is_policy else Critic(model, request)
+    _check_ranks_run_alike(network.decoder, ranks)
     if mesh.sequence > 1 and not network.decoder.packs:
         raise InputError(f"a {config.model_type} runs padded; set train.sequence_parallel = 1")
     network.decoder.sequence_group = mesh.sequence_group
     return network
+
+
+def _check_ranks_run_alike(decoder: Decoder, ranks: Ranks) -> None:
+    """Each rank plans the micro-batches for all, so ranks that differ would train wrongly."""
+    own = "packed" if decoder.packs else "padded"
+    if decoder.trims_last_layer:
+        own += " with a trimmed last layer"
+    first, *others = ranks.gather_text(own)
+    for rank, other in enumerate(others, 1):
+        if other != first:
+            raise InputError(
+                f"rank 0 runs the model {first}, but rank {rank} runs it {other}; "
+                "check that their devices are sound and that their libraries are the same"
+            )
 
 
 class _Shards:

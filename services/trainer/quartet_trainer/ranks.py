@@ -102,6 +102,13 @@ class Ranks:
         self._broadcast(array, source, group)
         return array.tobytes()
 
+    def gather_text(self, text: str) -> list[str]:
+        """Returns each rank's text. All ranks call it."""
+        data = text.encode()
+        return [
+            self._broadcast_bytes(data, rank, self._results).decode() for rank in range(self.size)
+        ]
+
     def gather_in_background(self, data: bytes) -> list[bytes]:
         """Every rank's, for the one thread that may run beside the commands."""
         return [self._broadcast_bytes(data, source, self._saves) for source in range(self.size)]

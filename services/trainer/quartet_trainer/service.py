@@ -117,6 +117,7 @@ class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
             rendezvous_token=self._rendezvous.token,
             zero_stage=trainer.engine.stage,
             precision=next(precision for precision, own in DTYPES.items() if own == dtype),
+            padding_reason=trainer.network.decoder.padding_reason,
         )
 
     async def Step(
