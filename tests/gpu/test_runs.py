@@ -16,8 +16,11 @@ TWO = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 )
 def test_the_reward_rises(tmp_path, tiny, gpus, transport, engine, algorithm):
     run = Run(tmp_path, tiny(), gpus=gpus)
+    # torch recommends this setting when memory runs out, and it must not break CUDA IPC.
+    run.environment["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     run.train(f"algorithm={algorithm}", f"rollout.engine={engine}", "train.steps=30")
-    assert "ZeRO-2, 1 rank, bfloat16" in run.stdout
+    print(run.stdout)
+    assert "ZeRO-2, 1 rank, bfloat16, packed" in run.stdout
     assert f"weights  {transport}" in run.stdout
     assert run.gain > 0.15
     assert max(row["logprob_gap/mean"] for row in run.metrics) < 0.05

@@ -52,6 +52,16 @@ def _map(descriptor: int) -> Tensor:
     return torch.frombuffer(mmap.mmap(descriptor, 0), dtype=torch.uint8)
 
 
+def _shareable_gpu_memory(size: int, device: torch.device) -> Tensor:
+    """Not in an expandable segment, which a process can only map if it may trace the owner."""
+    settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
+    try:
+        return torch.zeros(size, dtype=torch.uint8, device=device)
+    finally:
+        torch._C._accelerator_setAllocatorSettings(settings)
+
+
 class Sender:
     def __init__(
         self, meeting: Meeting, receivers: int, capacity: int, device: torch.device
@@ -73,7 +83,7 @@ class Sender:
         self._slots = share(SLOTS * capacity, device).view(SLOTS, capacity)
 
     def _share_gpu(self, size: int, device: torch.device) -> Tensor:
-        memory = torch.zeros(size, dtype=torch.uint8, device=device)
+        memory = _shareable_gpu_memory(size, device)
         for peer in self._peers:
             # Each handle counts one reference. The device's index differs between processes.
             _, *handle = memory.untyped_storage()._share_cuda_()
