@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from quartet_coordinator.sizing.attention import attention_memory
 from quartet_coordinator.sizing.demand import Demand, guest_length
 from quartet_coordinator.sizing.hardware import GIB, Hardware
 from quartet_coordinator.sizing.shape import Shape
@@ -129,7 +130,10 @@ def trainer_memory(demand: Demand, role: str, layout: TrainerLayout, hardware: H
         buffers += bool(stage) * 4 * trained
     head = _logits(shape, tokens, hardware) * (1 + (size == 2) / 2)
     head += size * shape.hidden * (2 * tokens * sequence + (0 if rank else 2 * shape.vocabulary))
-    passing = size * tokens * kept + head + buffers
+    # Under sequence parallelism, a rank attends with all tokens for its share of the heads.
+    attention = attention_memory(shape, work, tokens * sequence, size, hardware)
+    copies = (attention.passing + attention.kept * (1 if recomputes else shape.layers)) / parts
+    passing = size * tokens * kept + copies / sequence + head + buffers
     if stage == 0 and work.tokens / shards <= tokens:
         # In a single pass, the gradients come as the activations go.
         passing -= min(4 * trained, size * tokens * kept) / _SLACK[hardware.cuda]
@@ -178,6 +182,11 @@ def frozen_memory(demand: Demand, shapes: list[Shape], gpus: int, hardware: Hard
     tokens = (
         tokens if hardware.cuda else max(work.longest, min(tokens, 2 * work.tokens / work.groups))
     )
-    passing = [_inference(shape, size, tokens, tokens, hardware) for shape in shapes]
+    passing = [
+        _inference(shape, size, tokens, tokens, hardware)
+        # Without a backward pass, a call of attention needs half as much.
+        + attention_memory(shape, work, tokens, size, hardware).passing / 2
+        for shape in shapes
+    ]
     weights = sum(_weights(shape, size) for shape in shapes) / gpus
     return Memory(_PROCESS[hardware.cuda] if shapes else 0, weights, 0, max(passing, default=0))
