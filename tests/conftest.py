@@ -1,4 +1,5 @@
 import functools
+import os
 import shutil
 import subprocess
 from importlib.util import find_spec
@@ -17,6 +18,7 @@ from tests.support.services import Services
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()
+SIMULATED = "SIMULATED_STATE" in os.environ
 gpu, vllm = pytest.mark.gpu, pytest.mark.vllm
 
 
@@ -24,6 +26,8 @@ def pytest_runtest_setup(item):
     for mark in item.iter_markers("gpu"):
         if torch.cuda.device_count() < (count := mark.args[0] if mark.args else 1):
             pytest.skip(f"needs {count} GPUs" if count > 1 else "needs a GPU")
+    if item.get_closest_marker("simulated") and not SIMULATED:
+        pytest.skip("needs tests/simulated_cuda/run")
     if item.get_closest_marker("vllm") and not find_spec("vllm"):
         pytest.skip("needs vLLM")
 

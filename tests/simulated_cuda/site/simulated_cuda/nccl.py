@@ -82,6 +82,7 @@ def install():
         is_nccl = (group or dist.group.WORLD).group_name in _group_names
         return "nccl" if is_nccl else get_backend(group)
 
+    torch.cuda.nccl.version = lambda: (2, 28, 0)
     vars(dist).update(
         init_process_group=simulated_init,
         new_group=simulated_new_group,
