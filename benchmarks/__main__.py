@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import workloads
-from benchmarks.report import print_workload
+from benchmarks.report import print_trainer, print_workload
 from benchmarks.systems import PEERS, TRL_PYTHON, prepare, run_peer, run_quartet
 from quartet.gpus import visible_gpus
 
@@ -36,6 +36,7 @@ def services_seconds(workload, job, folder):
 def compare(workload, peers, steps, folder):
     job = prepare(workload, steps + 1, folder)
     results = {"Quartet": run_quartet(job, folder / "quartet")}
+    print_trainer(job, results["Quartet"])
     results |= {peer: run_peer(peer, job, folder / peer) for peer in peers}
     print_workload(job, results, services_seconds(workload, job, folder / "hollow"))
 

@@ -50,10 +50,13 @@ def layer_weights(model):
 def matmul_peak():
     size = 8192 if DEVICE == "cuda" else 2048
     x, best = torch.randn(size, size, device=DEVICE, dtype=DTYPE), float("inf")
+    deadline = time.perf_counter() + 5
     for _ in range(12):
         start = time.perf_counter()
         (x @ x)[0, 0].item()
         best = min(best, time.perf_counter() - start)
+        if time.perf_counter() > deadline:
+            break
     return 2 * size**3 / best
 
 

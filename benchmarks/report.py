@@ -1,5 +1,7 @@
 """The table of one workload."""
 
+from quartet_coordinator.sizing.hardware import this_machine
+
 PHASES = ("sample", "score", "train", "sync")
 
 
@@ -20,12 +22,23 @@ def step_flops(job, response_tokens):
     return passes * forward_flops(job, response_tokens) + 2 * job["reward_weights"] * scored
 
 
-def print_workload(job, results, services_seconds):
-    own = results["Quartet"]
+def print_trainer(job, own):
+    """This comes before the peers run, so that a benchmark that is cut short still gives it."""
+    training = 3 * forward_flops(job, own.median("response_length/mean")) / own.median("time/train")
+    hardware, _ = this_machine()
+    # Model FLOPs utilisation counts no recomputation, and is of the maker's peak.
+    mfu = f"; MFU {training / hardware.flops:.1%}" if hardware.cuda and hardware.flops else ""
     print(
         f"\n{job['name']}: {job['prompts']} prompts of {job['prompt_tokens']:.0f} tokens x "
-        f"{job['samples']} samples; matmul peak {job['peak'] / 1e9:,.0f} GFLOP/s\n"
+        f"{job['samples']} samples; matmul peak {job['peak'] / 1e9:,.0f} GFLOP/s\n\n"
+        f"Quartet's step: {own.step:.2f} s on {hardware.name}. Its trainer: "
+        f"{training / 1e9:,.0f} GFLOP/s, {training / job['peak']:.0%} of the peak{mfu}.\n",
+        flush=True,
     )
+
+
+def print_workload(job, results, services_seconds):
+    own = results["Quartet"]
     columns = [
         "system",
         "step s (range)",
@@ -51,12 +64,9 @@ def print_workload(job, results, services_seconds):
             f"{result.memory / 2**30:.2f}"
             + (f" + {result.gpu_memory / 2**30:.1f} GPU" if result.gpu_memory else ""),
         ]
-        print(f"| {' | '.join(cells)} |")
-    training = 3 * forward_flops(job, own.median("response_length/mean")) / own.median("time/train")
+        print(f"| {' | '.join(cells)} |", flush=True)
     boundaries = services_seconds + own.median("time/sync")
     print(
-        f"\nQuartet's trainer: {training / 1e9:,.0f} GFLOP/s, "
-        f"{training / job['peak']:.0%} of the peak. "
-        f"gRPC, coordination and weight sync: at most {boundaries / own.step:.1%} of a step.",
+        f"\ngRPC, coordination and weight sync: at most {boundaries / own.step:.1%} of a step.",
         flush=True,
     )
