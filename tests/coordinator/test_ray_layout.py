@@ -1,20 +1,28 @@
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from transformers import AutoConfig
 
 from quartet.errors import InputError
+from quartet_coordinator.launch.placement import Placement
 from quartet_coordinator.launch.ray_layout import Layout
 from quartet_coordinator.sizing.demand import Demand, Work
 from quartet_coordinator.sizing.shape import Shape
 
-SHAPES = dict.fromkeys(["trainer", "critic", "rollout"], Shape.of(AutoConfig.for_model("llama")))
+LLAMA = AutoConfig.for_model("llama", architectures=["LlamaForCausalLM"])
+SHAPES = dict.fromkeys(["trainer", "critic", "rollout"], Shape.of(LLAMA))
+
+
+def plan(config, nodes):
+    free = {name: sum(node.get(name, 0) for node in nodes) for name in ("GPU", "CPU", "a", "b")}
+    return Layout.plan(Demand(config, Work(1, 1, 1, 1, 2), SHAPES, []), nodes, free)
 
 
 def seats(config, gpus):
-    resources = {"GPU": gpus, "CPU": 16, "a": 1, "b": 1}
-    layout = Layout.plan(Demand(config, Work(1, 1, 1, 1, 2), SHAPES, []), resources, resources)
+    layout = plan(config, [{"GPU": gpus, "CPU": 16, "a": 1, "b": 1}])
     found = {}
-    for placement, bundles in zip(layout.placements, layout.seats, strict=True):
-        found.setdefault(placement.role, []).extend(bundles)
+    for placement, slots in zip(layout.placements, layout.slots, strict=True):
+        found.setdefault(placement.role, []).extend(slot.bundle for slot in slots)
     return found, layout.bundles
 
 
@@ -57,3 +65,32 @@ def test_pools_tie_bundles_to_nodes_and_a_cluster_without_gpus_gives_cpus(config
 def test_too_few_gpus_are_never_shared_unasked(configure):
     with pytest.raises(InputError, match="needs 2 GPUs, and 1 are free"):
         seats(configure("ray.address=auto"), 1)
+
+
+GPU_LISTS = st.lists(st.integers(0, 11), min_size=1, max_size=4, unique=True).map(tuple)
+
+
+@settings(derandomize=True, max_examples=50, deadline=None)
+@given(trainer=GPU_LISTS, replicas=st.lists(GPU_LISTS, max_size=4))
+def test_a_replica_is_in_one_bundle_and_each_gpu_has_one_slot(configure, trainer, replicas):
+    placements = [Placement("trainer", trainer, len(trainer))]
+    placements += [Placement("rollout", gpus) for gpus in replicas]
+    layout = Layout.of(configure("ray.address=auto"), placements)
+    assert all(len({slot.bundle for slot in slots}) == 1 for slots in layout.slots[1:])
+    pairs = {
+        (gpu, (slot.bundle, slot.gpu))
+        for placement, slots in zip(placements, layout.slots, strict=True)
+        for gpu, slot in zip(placement.gpus, slots, strict=True)
+    }
+    reserved = [(at, gpu) for at, own in enumerate(layout.bundles) for gpu in range(own["GPU"])]
+    assert sorted(slot for _, slot in pairs) == reserved
+    assert len(reserved) == len(set(trainer).union(*replicas))
+
+
+def test_a_replica_needs_a_node_of_its_pool_that_is_large_enough(configure):
+    counts = ["train.ranks=2", "rollout.replicas=1", "rollout.tensor_parallel=4"]
+    nodes = [{"GPU": 4, "CPU": 1, "a": 1}, *[{"GPU": 2, "CPU": 1, "b": 1}] * 2]
+    fitting = plan(configure("ray={address='auto', pools={rollout='a'}}", *counts), nodes)
+    assert fitting.describe() == "3 x (1 GPU), 1 x (4 GPU, a)"
+    with pytest.raises(InputError, match="needs 4 GPUs on one node, and the largest has 2; lower"):
+        plan(configure("ray={address='auto', pools={rollout='b'}}", *counts), nodes)

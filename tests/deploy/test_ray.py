@@ -1,4 +1,4 @@
-"""Real Ray with declared GPUs, on a host with no route out: Ray may probe cloud addresses."""
+"""Runs on real Ray clusters of several nodes, whose GPUs are only declared."""
 
 import json
 import shutil
@@ -6,53 +6,58 @@ import sys
 
 import psutil
 import pytest
+import transformers
 
-from tests.support.hosts import Network
+from tests.deploy.ray_cluster import ROOT, node_of, ray_cluster
+from tests.support.models import LARGE
 from tests.support.runs import Run, alive, wait_until
 from tests.support.services import REWARDS
 
 pytestmark = pytest.mark.deploy
 COUNTS = ["train.ranks=2", "rollout.replicas=1"]
-CLUSTER = """
-import pathlib, signal, sys, ray
-context = ray.init(address="local", include_dashboard=False, num_cpus=2, num_gpus=4,
-                   _node_ip_address="127.0.0.1", resources={"big": 1},
-                   object_store_memory=100 << 20)
-pathlib.Path(sys.argv[1]).write_text(context.address_info["gcs_address"])
-signal.pause()
+# Prints how many GPUs each service of the 70B recipe gets on each node.
+RESERVE = """
+import asyncio, collections, json, pathlib, sys, ray
+from quartet_coordinator.config.load import load_config
+from quartet_coordinator.launch.ray_layout import Layout
+from quartet_coordinator.launch.ray_reservation import Reservation
+from quartet_coordinator.sizing.demand import Demand, Work
+
+config = load_config(pathlib.Path("examples/large/70b.toml"), sys.argv[1:])
+ray.init(config.ray.address, log_to_driver=False)
+demand = Demand.of(config, Work.of(config, 512, 512))
+layout = Layout.plan(demand, [node["Resources"] for node in ray.nodes()], ray.available_resources())
+reservation = asyncio.run(Reservation.make(layout.bundles))
+nodes = ray.util.placement_group_table(reservation.group)["bundles_to_node_id"]
+counts = [
+    collections.Counter(nodes[reservation.order[slot.bundle]] for slot in slots)
+    for slots in layout.slots
+]
+print(json.dumps([(own.role, list(n.values())) for own, n in zip(layout.placements, counts)]))
 """
 
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    home = tmp_path_factory.mktemp("ray")
-    (home / "ray_bootstrap_config.yaml").write_text("{}")
-    with Network(home) as network:
-        host = network.host("head")
-        host.environment |= {
-            "HOME": str(home),
-            "RAY_TMPDIR": "/srv",
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-            "RAY_AUTH_MODE": "token",
-        }
-        (home / ".ray").mkdir()
-        (home / ".ray/auth_token").write_text("ab" * 32)
-        host.head = host.start(sys.executable, "-c", CLUSTER, home / "address")
-        host.wait_for(host.head, "test", "-s", home / "address")
-        host.address = (home / "address").read_text()
-        descendants = psutil.Process(host.head.pid).children(recursive=True)
+    nodes = [{"GPU": 1}, {"GPU": 2, "big": 1}, {"GPU": 1}]
+    with ray_cluster(tmp_path_factory.mktemp("ray"), nodes) as host:
         yield host
-        for process in alive(descendants):
-            process.kill()
+
+
+def run_on(cluster, folder, model):
+    run = Run(folder, model)
+    run.config.write_text(f'{run.config.read_text()}\n[ray]\naddress = "{cluster.address}"\n')
+    run.prefix, run.environment = cluster.enter(folder), cluster.environment
+    return run
 
 
 @pytest.fixture
 def run(tmp_path, tiny, cluster):
-    run = Run(tmp_path, tiny())
-    run.config.write_text(f'{run.config.read_text()}\n[ray]\naddress = "{cluster.address}"\n')
-    run.prefix, run.environment = cluster.enter(tmp_path), cluster.environment
-    return run
+    before = set(psutil.Process().children())
+    yield run_on(cluster, tmp_path, tiny())
+    # A run that a failed test left behind would hold the cluster's GPUs.
+    for process in set(psutil.Process().children()) - before:
+        process.kill()
 
 
 def services(cluster):
@@ -61,7 +66,7 @@ def services(cluster):
     for process in alive(psutil.Process(cluster.head.pid).children(recursive=True)):
         if role := next((a[8:] for a in process.cmdline() if a.startswith("quartet_")), None):
             processes.append(process)
-            gpus.setdefault(role, []).append(process.environ().get("CUDA_VISIBLE_DEVICES", ""))
+            gpus.setdefault(role, []).append(process.environ()["CUDA_VISIBLE_DEVICES"])
     return processes, {role: sorted(own) for role, own in gpus.items()}
 
 
@@ -76,7 +81,8 @@ def test_each_role_gets_gpus_of_its_own(run, cluster):
         "rollout": 1,
         "reward": 1,
     }
-    assert sorted(gpu for own in gpus.values() for gpu in own) == list("0123")
+    assert sorted(gpu for own in gpus.values() for gpu in own) == ["10", "20", "21", "30"]
+    assert gpus["trainer"] == ["20", "21"]
     assert "2 ranks" in stdout
     assert run.gap < 1e-3
     assert "with mutual TLS" in (run.dir / "logs/rollout.log").read_text()
@@ -103,6 +109,22 @@ def test_a_cluster_that_is_too_small_is_reported(run):
     run.train("train.ranks=4", "rollout.replicas=2", status=2)
     assert "too small: the run needs 6 GPUs" in run.stderr
     assert "absent" in run.train("ray.pools={rollout='absent'}", *COUNTS, status=2).stderr
+    run.train("placement.reward_gpus=3", "placement.colocate=true", status=2)
+    assert "needs 3 GPUs on one node, and the largest has 2" in run.stderr
+
+
+def test_a_run_saves_on_sigterm_and_a_service_that_reserved_no_gpu_sees_none(run, cluster):
+    process = run.start("train.steps=100000", "train.kl_coef=0", *COUNTS)
+    run.wait_for_step(process, 2)
+    processes, gpus = services(cluster)
+    process.terminate()
+    stdout, stderr = process.communicate()
+    assert process.returncode == 1, stdout + stderr
+    (checkpoint,) = (run.dir / "checkpoints").iterdir()
+    assert int(checkpoint.name.rpartition("-")[2]) == run.step
+    assert len({node_of(gpu) for gpu in gpus["trainer"] + gpus["rollout"]}) > 1
+    assert gpus["reward"] == [""]
+    wait_until(lambda: not alive(processes), 20)
 
 
 def test_a_replica_spans_gpus_and_a_dead_trainer_is_started_again(run, cluster):
@@ -113,7 +135,7 @@ def test_a_replica_spans_gpus_and_a_dead_trainer_is_started_again(run, cluster):
         run.wait_for_step(process, 2)
         processes, gpus = services(cluster)
         assert len(set(",".join(gpu for own in gpus.values() for gpu in own).split(","))) == 4
-        assert "," in gpus["reward"][0]
+        assert gpus["reward"] == ["20,21"]
         next(own for own in processes if "quartet_trainer" in own.cmdline()).kill()
         log = run.dir / "logs/coordinator.log"
         wait_until(lambda: log.read_text().count("step 1 took") == 2)
@@ -137,3 +159,42 @@ def test_replicas_are_added_while_the_trainer_waits_up_to_the_bound(run, cluster
         stdout, _ = process.communicate()
     assert stdout.count("replica is added") == 1
     assert run.gap < 1e-3
+
+
+def test_services_that_share_a_lost_node_move_to_another_together(tmp_path, tiny):
+    with ray_cluster(tmp_path, [{}, {"GPU": 2}, {"GPU": 2}]) as cluster:
+        run = run_on(cluster, tmp_path / "work", tiny())
+        shared = "gpus={trainer=[0], rollout=[1], reward=[0, 1]}"
+        process = run.start("train.steps=100000", "placement.reward_gpus=2", shared)
+        try:
+            run.wait_for_step(process, 2)
+            processes, before = services(cluster)
+            raylet = next(own for own in processes[0].parents() if own.name() == "raylet")
+            for own in [raylet, *raylet.children(recursive=True)]:
+                own.kill()
+            log = run.dir / "logs/coordinator.log"
+            wait_until(lambda: process.poll() or log.read_text().count("step 1 took") == 2, 300)
+            _, after = services(cluster)
+        finally:
+            process.terminate()
+            output = process.communicate()
+    assert after.keys() == before.keys(), output
+    for gpus in (before, after):
+        assert gpus["reward"] == [f"{gpus['trainer'][0]},{gpus['rollout'][0]}"]
+    assert {node_of(gpus["trainer"][0]) for gpus in (before, after)} == {2, 3}
+
+
+def test_the_70b_recipe_gets_each_replica_on_one_of_eight_nodes(tmp_path):
+    for name in ("8B", "70B"):
+        kind, sizes = LARGE[name]
+        transformers.AutoConfig.for_model(kind, **sizes).save_pretrained(tmp_path / name)
+    with ray_cluster(tmp_path, [{"GPU": 8, "accelerator_type:H100": 1}] * 8) as cluster:
+        settings = [f"model.name={tmp_path}/70B", f"rewards.0.model={tmp_path}/8B"]
+        settings.append(f"ray.address={cluster.address}")
+        shown = cluster.run(sys.executable, "-c", RESERVE, *settings, folder=ROOT).stdout
+    assert json.loads(shown) == [
+        ["trainer", [8] * 6],
+        ["rollout", [4]],
+        ["rollout", [4]],
+        ["reward", [1]],
+    ]

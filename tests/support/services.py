@@ -20,8 +20,7 @@ from quartet.v1.rollout_pb2_grpc import RolloutServiceStub
 from quartet.v1.trainer_pb2_grpc import TrainerServiceStub
 from quartet_coordinator.concurrency import together
 from quartet_coordinator.launch.environment import service_command, service_environment
-from quartet_coordinator.launch.launcher import ServiceDied
-from quartet_coordinator.launch.process import ServiceProcess
+from quartet_coordinator.launch.process import ServiceDied, ServiceProcess
 from tests.support.models import CONTEXT
 
 TOKEN = secrets.token_hex(16)

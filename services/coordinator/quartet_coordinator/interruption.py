@@ -9,6 +9,20 @@ from typing import Any, ClassVar, TypeVar
 from quartet_coordinator.terminal import report
 
 T = TypeVar("T")
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+@contextlib.contextmanager
+def keeping_signal_handlers() -> Iterator[None]:
+    """Undoes what a library does to the handlers within the block, from Python or from C."""
+    handlers = {number: signal.getsignal(number) for number in _SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+            # As asyncio had it: a system call that the signal meets is restarted.
+            signal.siginterrupt(number, False)
 
 
 class Interruption:
@@ -18,7 +32,7 @@ class Interruption:
         """`task` is cancelled, unless the first signal finds someone heeding it."""
         self.asked = asyncio.Event()
         self._task, self._heeded = task, False
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in _SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
         Interruption.current = self
 

@@ -25,7 +25,7 @@ from quartet.sandbox import WORKERS_VARIABLE
 from quartet_coordinator.agents.live import LiveEpisode
 from quartet_coordinator.concurrency import together
 from quartet_coordinator.config.agents import Environment
-from quartet_coordinator.launch.launcher import START_SECONDS
+from quartet_coordinator.launch.process import START_SECONDS
 
 _TICK_SECONDS = 0.05
 # For a worker to say where an episode is stuck, before it counts as stuck itself.

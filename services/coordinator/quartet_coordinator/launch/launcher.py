@@ -4,17 +4,10 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from quartet.errors import QuartetError
 from quartet.rpc.credentials import Credentials
 from quartet_coordinator.config.schema import Config
 from quartet_coordinator.launch.placement import Placement
 from quartet_coordinator.needs import holds_models, scorers_of
-
-START_SECONDS = 600
-
-
-class ServiceDied(QuartetError):
-    pass
 
 
 class Handle(Protocol):

@@ -12,7 +12,6 @@ from typing import Any
 
 import ray
 from ray.exceptions import RayError
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from quartet.errors import InputError, QuartetError, summary
 from quartet.rpc.credentials import Credentials, Tls
@@ -20,28 +19,26 @@ from quartet.rpc.network import split_address
 from quartet.telemetry.export import flush_exports
 from quartet_coordinator.concurrency import together
 from quartet_coordinator.config.schema import Config
+from quartet_coordinator.interruption import keeping_signal_handlers
 from quartet_coordinator.launch.addresses import PROGRAMS
 from quartet_coordinator.launch.launcher import (
-    START_SECONDS,
     Handle,
     Launched,
-    ServiceDied,
     arguments_of,
     functions_of,
     gpu_arguments,
     names_of,
 )
 from quartet_coordinator.launch.placement import Placement
-from quartet_coordinator.launch.ray_actor import Keeper, Order
-from quartet_coordinator.launch.ray_layout import Layout
+from quartet_coordinator.launch.process import START_SECONDS, ServiceDied
+from quartet_coordinator.launch.ray_actor import Order
+from quartet_coordinator.launch.ray_layout import Layout, Slot
+from quartet_coordinator.launch.ray_reservation import Reservation
 from quartet_coordinator.run.folder import RunFolder
 from quartet_coordinator.sizing.demand import Demand
 
-_PLACING_SECONDS = 15
 _STOP_SECONDS = 10
 _POLL_SECONDS = 0.25
-# Up to four services share a bundle.
-_SHARE = 0.25
 _PASSED_ON = ("OTEL_", "HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE")
 
 
@@ -79,25 +76,17 @@ class _Kept:
 @contextlib.contextmanager
 def _connected(address: str) -> Iterator[None]:
     try:
-        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        # Ray's own handler of SIGTERM would exit before the run had saved.
+        with keeping_signal_handlers():
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except Exception as error:
         raise QuartetError(f"cannot join the Ray cluster at {address}: {summary(error)}") from error
     try:
         yield
     finally:
         # The run's actors and its placement group end with its connection.
-        ray.shutdown()
-
-
-async def _reserve(bundles: Sequence[dict[str, float]]) -> tuple[Any, list[int]] | None:
-    """The group, and which of its bundles to take for each: those alike lie in order of node."""
-    group = ray.util.placement_group(list(bundles), strategy="PACK")
-    if not await asyncio.to_thread(group.wait, _PLACING_SECONDS):
-        ray.util.remove_placement_group(group)
-        return None
-    nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
-    left = sorted(range(len(bundles)), key=nodes.__getitem__)
-    return group, [left.pop([bundles[index] for index in left].index(own)) for own in bundles]
+        with keeping_signal_handlers():
+            ray.shutdown()
 
 
 def _orders(
@@ -128,7 +117,7 @@ def _orders(
 
 
 class _Actors:
-    """A service as an actor in each of its bundles. Ray puts a lost node's bundles on another."""
+    """A service on Ray, with an actor that keeps each of its processes."""
 
     pid: int | None = None
 
@@ -136,39 +125,30 @@ class _Actors:
         self,
         role: str,
         orders: Sequence[Order],
-        group: Any,
-        seats: Sequence[int],
+        reservation: Reservation,
+        slots: Sequence[Slot],
         *,
         owns: bool = False,
     ) -> None:
         self.role, self.credentials = role, orders[0].credentials
-        self._orders, self._group, self._seats, self._owns = orders, group, seats, owns
+        self._orders, self._reservation, self._slots, self._owns = orders, reservation, slots, owns
         self._actors: list[Any] = []
         self._ranks: list[_Kept] = []
 
-    def _actor(self, bundle: int) -> Any:
-        options = {
-            "num_cpus": 0,
-            "num_gpus": _SHARE * self._group.bundle_specs[bundle].get("GPU", 0),
-            "scheduling_strategy": PlacementGroupSchedulingStrategy(self._group, bundle),
-        }
-        return ray.remote(Keeper).options(**options).remote()
-
     async def _start(self) -> str:
         """Rank 0 picks a port, and the others are told it."""
-        actors = self._actors = list(map(self._actor, self._seats))
-        host = await actors[0].host.remote()
-        variables = {"MASTER_ADDR": host}
-        if len(actors) > len(self._orders):
-            # One process on several GPUs, which the other actors only hold for it.
-            if {await actor.host.remote() for actor in actors} != {host}:
-                raise InputError(f"a {self.role} replica needs {len(actors)} free GPUs on one node")
-            gpus = [gpu for actor in actors for gpu in await actor.gpus.remote()]
-            variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-        first, *others = self._ranks = [
-            _Kept(actor, replace(order, variables={**order.variables, **variables}))
-            for actor, order in zip(actors, self._orders, strict=False)
-        ]
+        # A trainer has a process for each slot, and a replica has one for all of its slots.
+        width = len(self._slots) // len(self._orders)
+        self._actors = list(map(self._reservation.keeper, self._slots[::width]))
+        # The actors are up before the GPUs are named, so if a bundle moves meanwhile, they fail.
+        host, *_ = await asyncio.gather(*(actor.host.remote() for actor in self._actors))
+        gpus = await self._reservation.gpus(self._slots)
+        self._ranks = []
+        for rank, (actor, order) in enumerate(zip(self._actors, self._orders, strict=True)):
+            visible = ",".join(gpus[rank * width : (rank + 1) * width])
+            variables = {**order.variables, "MASTER_ADDR": host, "CUDA_VISIBLE_DEVICES": visible}
+            self._ranks.append(_Kept(actor, replace(order, variables=variables)))
+        first, *others = self._ranks
         await first.start()
         _, port = split_address(await first.listening())
         for kept in others:
@@ -203,7 +183,7 @@ class _Actors:
         await self.stop()
         if self._owns:
             self._owns = False
-            ray.util.remove_placement_group(self._group)
+            self._reservation.release()
 
 
 @contextlib.asynccontextmanager
@@ -211,29 +191,27 @@ async def launch_on_ray(demand: Demand, folder: RunFolder) -> AsyncIterator[Laun
     config, tls = demand.config, Tls.from_environment()
     credentials = Credentials(tls=tls).with_new_token() if tls else Credentials.generate()
     with _connected(str(config.ray.address)):
-        layout = Layout.plan(demand, ray.cluster_resources(), ray.available_resources())
-        if not (reserved := await _reserve(layout.bundles)):
-            raise InputError(f"the Ray cluster is too small: no free nodes hold {layout.bundles}")
-        (group, taken), placements = reserved, layout.placements
-        handles = [
-            _Actors(
-                own.role,
-                _orders(config, own, name, credentials, folder),
-                group,
-                [taken[s] for s in seats],
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        layout = Layout.plan(demand, nodes, ray.available_resources())
+        if not (reservation := await Reservation.make(layout.bundles)):
+            raise InputError(
+                f"the Ray cluster is too small: its free nodes cannot hold {layout.describe()}, "
+                "each on one node; add nodes, or lower ray.gpus, train.ranks or rollout.replicas"
             )
-            for own, name, seats in zip(placements, names_of(placements), layout.seats, strict=True)
+        placements = layout.placements
+        handles = [
+            _Actors(own.role, _orders(config, own, name, credentials, folder), reservation, slots)
+            for own, name, slots in zip(placements, names_of(placements), layout.slots, strict=True)
         ]
-        numbers = itertools.count(sum(own.role == "rollout" for own in placements))
+        replicas = [own for own in placements if own.role == "rollout"]
+        numbers = itertools.count(len(replicas))
 
         async def add_replica() -> Handle | None:
-            like = [own.role for own in placements].index("rollout")
-            if not (further := await _reserve([layout.bundles[s] for s in layout.seats[like]])):
+            alone = Layout.of(config, replicas[:1])
+            if not (further := await Reservation.make(alone.bundles)):
                 return None
-            orders = _orders(
-                config, placements[like], f"rollout-{next(numbers)}", credentials, folder
-            )
-            handles.append(_Actors("rollout", orders, *further, owns=True))
+            orders = _orders(config, replicas[0], f"rollout-{next(numbers)}", credentials, folder)
+            handles.append(_Actors("rollout", orders, further, alone.slots[0], owns=True))
             return handles[-1]
 
         try:

@@ -17,10 +17,14 @@ from quartet.errors import QuartetError, memory_advice
 from quartet.rpc.network import join_address
 from quartet.rpc.process import is_stopped
 from quartet.telemetry.export import FLUSH_SECONDS, exports, flush_exports
-from quartet_coordinator.launch.launcher import START_SECONDS, ServiceDied
 
+START_SECONDS = 600
 _POLL_SECONDS = 0.1
 _ERROR_LINE = re.compile(r"^error: |\b(ERROR|CRITICAL)\b|^[\w.]*(Error|Exception)\b")
+
+
+class ServiceDied(QuartetError):
+    pass
 
 
 class ServiceProcess:

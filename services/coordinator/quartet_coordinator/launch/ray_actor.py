@@ -12,8 +12,7 @@ import ray
 from quartet.rpc.credentials import CERTS_VARIABLE, TOKEN_VARIABLE, Credentials
 from quartet.telemetry.export import FLUSH_SECONDS
 from quartet_coordinator.launch.environment import launched_environment, service_command
-from quartet_coordinator.launch.launcher import ServiceDied
-from quartet_coordinator.launch.process import ServiceProcess
+from quartet_coordinator.launch.process import ServiceDied, ServiceProcess
 
 
 @dataclass(frozen=True, repr=False)
@@ -55,9 +54,6 @@ class Keeper:
 
     def host(self) -> str:
         return str(ray.util.get_node_ip_address())
-
-    def gpus(self) -> list[str]:
-        return list(map(str, ray.get_gpu_ids()))
 
     def start(self, order: Order) -> None:
         order.credentials.write(self._home / "certs")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from quartet.errors import InputError
+from quartet_coordinator.config.schema import Config
 from quartet_coordinator.launch.placement import Placement, place, roles_to_start, team_size
 from quartet_coordinator.needs import holds_models
 from quartet_coordinator.sizing.choice import choose, widths_for
@@ -14,38 +15,112 @@ from quartet_coordinator.sizing.hardware import GPUS, Hardware
 
 # Enough to tie a bundle to the nodes that have a resource, and too little to use it up.
 _TRACE_AMOUNT = 0.001
+_WIDTH_SETTINGS = {
+    "rollout": "rollout.tensor_parallel or rollout.pipeline_parallel",
+    "reward": "placement.reward_gpus",
+}
+
+# Amounts of Ray resources, all of which lie on one node.
+Bundle = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Where a trainer rank runs, or where one of a replica's GPUs is."""
+
+    bundle: int
+    gpu: int | None = None  # among the bundle's
 
 
 @dataclass(frozen=True)
 class Layout:
     placements: Sequence[Placement]
-    bundles: Sequence[dict[str, float]]
-    seats: Sequence[Sequence[int]]  # for each placement, the bundle of each rank or GPU
+    bundles: Sequence[Bundle]
+    slots: Sequence[Sequence[Slot]]  # for each placement
 
     @classmethod
-    def plan(cls, demand: Demand, total: Mapping[str, float], free: Mapping[str, float]) -> Self:
-        """One bundle for each GPU, and one for each process that needs none."""
-        config, hardware = demand.config, _hardware(total)
-        placements = _place(demand, hardware, int(free.get("GPU", 0))) if total.get("GPU") else None
-        if placements is None and config.ray.gpus != "auto":
+    def plan(
+        cls, demand: Demand, nodes: Sequence[Mapping[str, float]], free: Mapping[str, float]
+    ) -> Self:
+        """`nodes` has all the resources of each node, and `free` the cluster's unused ones."""
+        config, total = demand.config, _sum(nodes)
+        if total.get("GPU"):
+            placements = _place(demand, _hardware(total), int(free.get("GPU", 0)))
+        elif config.ray.gpus == "auto":
+            placements = place(config, 0)
+        else:
             raise InputError(f"ray.gpus is {config.ray.gpus}, but the Ray cluster has no GPU")
-        placements = place(config, 0) if placements is None else placements
-        bundles: dict[object, dict[str, float]] = {}
-        seats = []
-        for placement in placements:
-            keys = placement.gpus or [object() for _ in range(placement.ranks)]
-            for key in keys:
-                bundle = bundles.setdefault(key, {"GPU": 1} if placement.gpus else {"CPU": 1})
-                if pool := dict(config.ray.pools.items()).get(placement.role):  # type: ignore[call-overload]
-                    bundle[pool] = _TRACE_AMOUNT
-            seats.append([list(bundles).index(key) for key in keys])
-        needed: Counter[str] = Counter()
-        for bundle in bundles.values():
-            needed.update(bundle)
-        for resource, amount in needed.items():
+        layout = cls.of(config, placements)
+        for resource, amount in _sum(layout.bundles).items():
             if amount > free.get(resource, 0):
                 raise _too_small(f"{amount:g} of {resource}", free.get(resource, 0))
-        return cls(placements, list(bundles.values()), seats)
+        layout._check_node_sizes(nodes)
+        return layout
+
+    @classmethod
+    def of(cls, config: Config, placements: Sequence[Placement]) -> Self:
+        """GPUs that must be on one node share a bundle. A process without a GPU has its own."""
+        bundles: list[Bundle] = []
+        slot_of: dict[int, Slot] = {}
+        for gpus in _gpus_by_bundle(placements):
+            slot_of |= {gpu: Slot(len(bundles), index) for index, gpu in enumerate(gpus)}
+            bundles.append({"GPU": len(gpus)})
+        slots = []
+        for placement in placements:
+            own = [slot_of[gpu] for gpu in placement.gpus]
+            if not own:
+                own = [Slot(len(bundles) + rank) for rank in range(placement.ranks)]
+                bundles += [{"CPU": 1} for _ in own]
+            if pool := dict(config.ray.pools.items()).get(placement.role):  # type: ignore[call-overload]
+                for slot in own:
+                    bundles[slot.bundle][pool] = _TRACE_AMOUNT
+            slots.append(own)
+        return cls(placements, bundles, slots)
+
+    def describe(self) -> str:
+        """The bundles, as in "2 x (4 GPU), 48 x (1 GPU, h100)"."""
+        kinds = Counter(
+            ", ".join(name if n == _TRACE_AMOUNT else f"{n:g} {name}" for name, n in own.items())
+            for own in self.bundles
+        )
+        return ", ".join(f"{count} x ({kind})" for kind, count in kinds.items())
+
+    def _check_node_sizes(self, nodes: Sequence[Mapping[str, float]]) -> None:
+        replicas = [
+            (placement, self.bundles[slots[0].bundle])
+            for placement, slots in zip(self.placements, self.slots, strict=True)
+            if _spans_gpus(placement)
+        ]
+        for replica, bundle in sorted(replicas, key=lambda pair: -len(pair[0].gpus)):
+            eligible = (node for node in nodes if bundle.keys() <= node.keys())
+            largest = max((node["GPU"] for node in eligible), default=0)
+            if bundle["GPU"] > largest:
+                others = ", with those that share its GPUs," * (bundle["GPU"] > len(replica.gpus))
+                raise InputError(
+                    f"a {replica.role} replica{others} needs {bundle['GPU']:g} GPUs on one node, "
+                    f"and the largest has {largest:g}; lower {_WIDTH_SETTINGS[replica.role]}"
+                )
+
+
+def _spans_gpus(placement: Placement) -> bool:
+    """Whether it is one process on several GPUs. A trainer has a process for each."""
+    return len(placement.gpus) > placement.ranks
+
+
+def _gpus_by_bundle(placements: Sequence[Placement]) -> list[list[int]]:
+    """A replica's GPUs stay together, and so do those of replicas that share a GPU."""
+    groups = [{gpu} for gpu in {gpu for placement in placements for gpu in placement.gpus}]
+    for replica in filter(_spans_gpus, placements):
+        joined = {gpu for group in groups if group.intersection(replica.gpus) for gpu in group}
+        groups = [joined, *(group for group in groups if group.isdisjoint(joined))]
+    return sorted(map(sorted, groups))
+
+
+def _sum(resources: Sequence[Mapping[str, float]]) -> Mapping[str, float]:
+    total: Counter[str] = Counter()
+    for amounts in resources:
+        total.update(amounts)
+    return total
 
 
 def _too_small(needed: str, free: float) -> InputError:

@@ -19,7 +19,8 @@ from quartet.rpc.settings import PROTOCOL_VERSION, impatience
 from quartet.v1.info_pb2 import DescribeResponse
 from quartet_coordinator.concurrency import task_group, until
 from quartet_coordinator.launch.addresses import PROGRAMS
-from quartet_coordinator.launch.launcher import START_SECONDS, Handle, ServiceDied
+from quartet_coordinator.launch.launcher import Handle
+from quartet_coordinator.launch.process import START_SECONDS, ServiceDied
 from quartet_coordinator.terminal import report
 
 if TYPE_CHECKING:
