@@ -141,6 +141,21 @@ def test_each_token_is_true_to_its_version_whether_it_ran_or_waited_at_an_update
     assert all(len(response.versions) > 1 for response in responses)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("architecture", ["llama", "mistral"])
+def test_preempted_samples_are_true_to_the_model_in_bfloat16(tiny, scaled_down, architecture):
+    """There the fused kernel computes the responses again, with their prompts from the cache."""
+    policy = Policy.load(ModelSpec(name=tiny(architecture)), torch.device("cuda")).freeze()
+    assert policy.decoder.packs
+    work = groups((3, 4), (20, 5), (12, 3), max_new_tokens=16)
+    batcher = Batcher(policy, ROOMY)
+    responses = finish(batcher, work, SELDOM_STOPS, lambda: batcher.restart(0))
+    pairs = [(work[response.group].prompt, response.token_ids) for response in responses]
+    expected = oracle.logprobs(oracle.load(tiny(architecture)), pairs, 0.8).detach().numpy()
+    logprobs = np.concatenate([response.logprobs for response in responses])
+    assert np.abs(logprobs - expected).mean() < 0.05
+
+
 @pytest.mark.parametrize("kind", ["qwen3_vl", "gemma3"])
 def test_a_preempted_sample_still_sees_its_image(tmp_path, scaled_down, kind):
     spec = ModelSpec(name=vision.save_seer(tmp_path, kind), sees=True)
