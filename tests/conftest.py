@@ -10,6 +10,7 @@ import torch
 import transformers
 from hypothesis import settings
 
+from quartet.kernels import use_only_installed_kernels
 from quartet_coordinator.concurrency import together
 from tests.support.models import save_model
 from tests.support.runs import REWARD_ARGUMENTS, Run, quartet
@@ -18,6 +19,8 @@ from tests.support.services import Services
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()
+# The models that give the expected values would otherwise fetch kernels from the hub.
+use_only_installed_kernels()
 SIMULATED = "SIMULATED_STATE" in os.environ
 gpu, vllm = pytest.mark.gpu, pytest.mark.vllm
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from quartet.errors import InputError
@@ -160,6 +161,29 @@ def test_a_config_cannot_choose_attention_that_is_fetched_or_compiled(tiny, tmp_
     folder = copy_with_config(tiny("lfm2"), tmp_path / "model", attn_implementation=named)
     policy = Policy.load(types_pb2.ModelSpec(name=folder), torch.device("cpu"))
     assert policy.model.config._attn_implementation == used
+
+
+def test_mxfp4_weights_are_converted(tmp_path, device):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 16, "num_hidden_layers": 1}
+    config = transformers.GptOssConfig(
+        vocab_size=32, num_attention_heads=2, num_key_value_heads=1, num_local_experts=4, **sizes
+    )
+    transformers.GptOssForCausalLM(config).save_pretrained(tmp_path / "plain")
+    quantization = {"quant_method": "mxfp4"}
+    folder = copy_with_config(
+        tmp_path / "plain", tmp_path / "fp4", quantization_config=quantization
+    )
+    stored = load_file(f"{folder}/model.safetensors")
+    names = [f"model.layers.0.mlp.experts.{part}_proj" for part in ("gate_up", "down")]
+    for name in names:
+        experts, _, outputs = stored.pop(name).shape
+        # The four bits 0b0011 are 1.5, and a scale of 125 is 2 ** (125 - 127).
+        stored[f"{name}_blocks"] = torch.full((experts, outputs, 1, 16), 0x33, dtype=torch.uint8)
+        stored[f"{name}_scales"] = torch.full((experts, outputs, 1), 125, dtype=torch.uint8)
+    save_file(stored, f"{folder}/model.safetensors", {"format": "pt"})
+    model = Policy.load(types_pb2.ModelSpec(name=folder), device).model
+    for name in names:
+        assert model.get_parameter(name).unique().tolist() == [1.5 / 4]
 
 
 def test_weights_that_only_a_hub_kernel_reads_are_refused(tiny, tmp_path):
