@@ -5,9 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from quartet.models.policy import Policy
 from quartet_rollout.engine import Group
 from quartet_rollout.torch_engine.batcher import Batcher
 from quartet_rollout.torch_engine.sampler import draw
@@ -28,6 +30,17 @@ def test_samples_are_true_to_the_model_as_families_come_and_go(
     )
     for work in groups((3, 2), (40, 5), (1, 1), (17, 18), (9, 3), (60, 1)), groups((90, 2)):
         assert_true_to(plain, work, finish(batcher, work))
+
+
+def test_a_model_that_does_not_read_positions_from_its_cache_is_told_them():
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "vocab_size": 200}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "mamba_n_heads": 2}
+    config = transformers.BambaConfig(
+        **sizes, **heads, attn_layer_indices=[1], mamba_d_state=8, initializer_range=0.3
+    )
+    torch.manual_seed(0)
+    model, work = transformers.BambaForCausalLM(config).eval(), groups((9, 2), max_new_tokens=6)
+    assert_true_to(model, work, finish(Batcher(Policy(model), 1 << 30), work))
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2"])

@@ -1,5 +1,6 @@
 """Running a model that cannot be packed: each family is a batch, with the model's own cache."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,6 +23,10 @@ def _tensors_in(cache: Cache) -> list[Tensor]:
 class PlainRunner:
     def __init__(self, model: PreTrainedModel, cache_bytes: int, sight: Sight | None) -> None:
         self._model, self._cache_bytes, self._sight = model, cache_bytes, sight
+        # Left to itself, Bamba would count from 0 at each step, and a model that sees would take
+        # the shift of whichever prompt it read last.
+        takes_positions = "position_ids" in inspect.signature(model.base_model.forward).parameters
+        self._needs_positions = sight.bends_positions if sight else takes_positions
         # Each family's cache, and the row in it of each member.
         self._caches: dict[Family, tuple[Any, dict[Member, int]]] = {}
         # A sample holds some bytes for each token, and in a recurrent layer some at any length.
@@ -93,20 +98,21 @@ class PlainRunner:
 
     def _run(self, family: Family, ids: list[list[int]], cache: Any) -> tuple[Tensor, Any]:
         input_ids = torch.tensor(ids, device=self._model.device)
-        seen = self._seen(self._sight, family, input_ids, cache) if self._sight else {}
-        output = self._model.base_model(input_ids=input_ids, cache=cache, use_cache=True, **seen)
+        if cache is None:
+            more = self._images(self._sight, family, input_ids) if self._sight else {}
+        else:
+            more = self._positions(family, input_ids) if self._needs_positions else {}
+        output = self._model.base_model(input_ids=input_ids, cache=cache, use_cache=True, **more)
         # A view would keep the states of all the other tokens in memory.
         return output.last_hidden_state[:, -1].clone(), output.cache
 
-    def _seen(self, sight: Sight, family: Family, ids: Tensor, cache: Any) -> dict[str, Tensor]:
-        if cache is None:
-            images = sight.inputs(ids, [family.images] * len(ids))
-            places = torch.arange(ids.shape[1], device=ids.device)
-            family.shift = int(sight.shifts(ids[0], images, places)[0, -1])
-            return images
-        if not sight.bends_positions:
-            return {}
-        # The model would take the shift of whichever prompt it read last.
+    def _images(self, sight: Sight, family: Family, ids: Tensor) -> dict[str, Tensor]:
+        images = sight.inputs(ids, [family.images] * len(ids))
+        places = torch.arange(ids.shape[1], device=ids.device)
+        family.shift = int(sight.shifts(ids[0], images, places)[0, -1])
+        return images
+
+    def _positions(self, family: Family, ids: Tensor) -> dict[str, Tensor]:
         position = len(family.prompt) + family.generated - 1 + family.shift
         return {"position_ids": torch.full_like(ids, position)}
 
