@@ -106,6 +106,8 @@ async def test_sampler_and_trainer_see_what_transformers_sees_after_each_update(
     (engine, gpus), prompts = engine_and_gpus, prompts(kind)
     if engine == "vllm" and not gpus and kind.startswith("qwen3"):
         pytest.skip("on a CPU, vLLM needs Triton or bfloat16 for these")
+    if engine == "vllm" and kind == "qwen3_5":
+        pytest.skip("vLLM has no float32 kernels for its linear attention")
     async with services.trainer(gpus=gpus) as trainer, services.rollout(gpus=gpus) as rollout:
         if (engine, gpus, kind) == ("vllm", "", "gemma3"):
             with refused("INVALID_ARGUMENT", "see each other"):
