@@ -24,6 +24,5 @@ def test_auto_takes_vllm_and_two_ranks_teach_it_over_the_collective(tmp_path, ti
 def test_the_cause_of_a_failed_start_reaches_the_terminal(tmp_path, tiny):
     too_small = "rollout.engine_args={kv_cache_memory_bytes=1024}"
     run = Run(tmp_path, tiny()).train("rollout.engine=vllm", too_small, status=1)
-    assert "vLLM did not start: ValueError" in run.stderr
-    assert "available KV cache memory" in run.stderr
+    assert "vLLM did not start: ValueError: No available memory for the cache" in run.stderr
     assert "rollout.gpu_memory_fraction" in run.stderr

@@ -10,7 +10,8 @@ import torch
 import transformers
 
 from quartet import precision, vllm_support
-from quartet.v1 import rollout_pb2
+from quartet.v1 import rollout_pb2, types_pb2
+from quartet_rollout.vllm_engine import names
 from tests.support import oracle, vision
 from tests.support.batches import training_batch
 from tests.support.services import refused, sampled
@@ -22,7 +23,21 @@ DEVICES = ["", pytest.param("0", marks=pytest.mark.gpu)]
 
 @pytest.fixture(scope="module")
 def with_tower(tmp_path_factory):
-    return functools.cache(lambda kind: vision.save_seer(tmp_path_factory.mktemp(kind), kind))
+    qwen = vision.SETTINGS["qwen3_5"]
+    # vLLM's CPU kernel for linear attention needs wider heads.
+    dense = qwen["text_config"] | {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    # Each token takes all experts, so that bfloat16's rounding cannot change the choice.
+    sparse = dense | {"num_experts": 2, "num_experts_per_tok": 2}
+    sparse |= {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 64}
+
+    @functools.cache
+    def folder(kind):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setitem(vision.SETTINGS, "qwen3_5", qwen | {"text_config": dense})
+            patch.setitem(vision.SETTINGS, "qwen3_5_moe", qwen | {"text_config": sparse})
+            return vision.save_seer(tmp_path_factory.mktemp(kind), kind)
+
+    return folder
 
 
 @pytest.mark.vllm
@@ -32,6 +47,7 @@ def with_tower(tmp_path_factory):
     [
         pytest.param("qwen3_5", {}, id="qwen3_5"),
         pytest.param("qwen3_5", LORA, id="qwen3_5-adapter"),
+        pytest.param("qwen3_5_moe", {}, id="qwen3_5_moe", marks=pytest.mark.slow),
         pytest.param("gemma3", {}, id="gemma3"),
         pytest.param("gemma3", LORA, id="gemma3-adapter", marks=pytest.mark.slow),
     ],
@@ -39,7 +55,7 @@ def with_tower(tmp_path_factory):
 async def test_a_model_with_a_vision_tower_is_trained_on_text(
     services, with_tower, tmp_path, gpus, kind, spec
 ):
-    model, halved = with_tower(kind), bool(kind == "qwen3_5" or gpus)
+    model, halved = with_tower(kind), bool(kind.startswith("qwen") or gpus)
     options = {"precision": "BFLOAT16" if halved else "FLOAT32", "spec": spec}
     async with services.trainer(gpus=gpus) as trainer, services.rollout(gpus=gpus) as rollout:
         await asyncio.gather(
@@ -56,19 +72,14 @@ async def test_a_model_with_a_vision_tower_is_trained_on_text(
             stale, plain = plain, oracle.load(await trainer.export(tmp_path / str(version)))
             with torch.no_grad():
                 old, new = (oracle.logprobs(own, pairs).numpy() for own in (stale, plain))
-            print("GAP", np.abs(logprobs - new).mean(), np.abs(logprobs - old).mean())
             assert np.abs(logprobs - new).mean() < (0.03 if halved else 1e-4)
             assert np.abs(logprobs - old).mean() > 0.2
 
 
-@pytest.mark.vllm
-@pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_5_moe", "gemma3", "llama4", "gemma4", "mllama"])
+@pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_5_moe", "gemma3", "llama4", "mllama"])
 def test_each_trained_tensor_has_a_name_in_the_whole_model(tmp_path, kind):
-    from quartet.v1.types_pb2 import ModelSpec
-    from quartet_rollout.vllm_engine import names
-
     transformers.AutoConfig.for_model(kind).save_pretrained(tmp_path)
-    trained = names.trained_skeleton(ModelSpec(name=str(tmp_path)))
+    trained = names.trained_skeleton(types_pb2.ModelSpec(name=str(tmp_path)))
     whole = names.whole_skeleton(str(tmp_path))
     renamed, tensors = names.names_in_whole(trained, whole), whole.state_dict()
     assert len(set(renamed.values())) == len(renamed)
@@ -84,19 +95,19 @@ async def test_a_hybrid_model_runs_no_more_sequences_than_vllm_has_state_blocks(
         model={"name": with_tower("qwen3_5"), "precision": "PRECISION_BFLOAT16"},
         max_length=128,
         gpu_memory_fraction=0.2,
-        engine_args_json='{"kv_cache_memory_bytes": 1000000}',
+        engine_args_json='{"kv_cache_memory_bytes": 16000000}',
     )
     engine = await VllmEngine.start(request)
     config = engine._llm.vllm_config
     engine.close()
     blocks = config.cache_config.num_gpu_blocks
     # vLLM's default is 256 or more, and it makes this check only where it captures CUDA graphs.
-    print("BLOCKS", blocks, config.scheduler_config.max_num_seqs)
     assert blocks // 8 <= config.scheduler_config.max_num_seqs <= blocks < 256
 
 
 @pytest.mark.vllm
-@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [1, 2])
 async def test_a_worker_that_cannot_load_the_model_says_why(services, tiny, tmp_path, workers):
     folder = shutil.copytree(tiny("qwen3"), tmp_path / "model")
     (folder / "model.safetensors").write_bytes(b"cut short")

@@ -27,9 +27,8 @@ class Failures:
         self._file = Path(self._folder.name, "failures")
         self._file.touch()
 
-    def _first(self) -> str:
-        """The later ones only report that another process has failed."""
-        return self._file.read_text(errors="replace").partition("\n")[0]
+    def _causes(self) -> list[str]:
+        return self._file.read_text(errors="replace").splitlines()
 
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:
@@ -38,7 +37,8 @@ class Failures:
         try:
             yield
         except Exception as error:
-            cause = self._first() or summary(error)
+            # The later ones only report that another process has failed.
+            cause, *_ = self._causes() or [summary(error)]
             if lacks_memory(RuntimeError(cause)):
                 raise LimitError(f"vLLM did not start: {cause}\n{_MEMORY_ADVICE}") from error
             raise QuartetError(f"vLLM did not start: {cause}") from error
@@ -50,8 +50,9 @@ class Failures:
         try:
             yield
         except EngineDeadError as error:
-            # It keeps its type, by which the service knows that it has to exit.
-            error.args = (self._first() or str(error),)
+            # It survived the earlier ones. The error keeps its type, by which the service knows
+            # that it has to exit.
+            error.args = tuple(self._causes()[-1:]) or error.args
             raise
 
     def close(self) -> None:

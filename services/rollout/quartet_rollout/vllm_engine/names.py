@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoModelForCausalLM,
@@ -19,7 +19,7 @@ from transformers import (
 )
 from transformers.core_model_loading import revert_weight_conversion
 
-from quartet.models.loading import from_pretrained, text_part
+from quartet.models.loading import from_pretrained
 from quartet.models.sight import language_model_class
 from quartet.pretrained import load_config
 from quartet.v1 import types_pb2
@@ -45,8 +45,11 @@ def trained_skeleton(spec: types_pb2.ModelSpec) -> PreTrainedModel:
     return model
 
 
-def _prefix(model: PreTrainedModel, part: nn.Module | None) -> str:
-    return next(f"{name}." for name, module in model.named_modules() if module is part)
+def _prefixes(model: PreTrainedModel) -> tuple[str, str]:
+    """Of the text layers, which lie beside the embeddings, and of the output layer."""
+    names = {module: name for name, module in model.named_modules()}
+    layers = names[model.get_input_embeddings()].rpartition(".")[0]
+    return f"{layers}.", f"{names[model.get_output_embeddings()]}."
 
 
 def names_in_whole(trained: PreTrainedModel, whole: PreTrainedModel) -> dict[str, str]:
@@ -54,12 +57,7 @@ def names_in_whole(trained: PreTrainedModel, whole: PreTrainedModel) -> dict[str
     names = {name: name for name in trained.state_dict()}
     if type(trained) is type(whole):
         return names
-    parts = [
-        (trained.get_decoder(), text_part(whole)),
-        (trained.get_output_embeddings(), whole.get_output_embeddings()),
-    ]
-    for own, other in parts:
-        old, new = _prefix(trained, own), _prefix(whole, other)
+    for old, new in zip(_prefixes(trained), _prefixes(whole), strict=True):
         names |= {name: new + name.removeprefix(old) for name in names if name.startswith(old)}
     return names
 
