@@ -132,6 +132,7 @@ async def test_the_trainer_outlives_a_replica_that_is_lost_in_an_nccl_broadcast(
 
 
 def test_four_bit_weights_learn_and_merge(tmp_path, tiny):
+    pytest.importorskip("bitsandbytes")
     run = Run(tmp_path, tiny(), gpus="0")
     run.train(
         "model.lora_rank=8", "model.four_bit=true", "train.learning_rate=1e-2", "train.steps=30"

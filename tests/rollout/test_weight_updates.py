@@ -200,6 +200,8 @@ async def assert_keeps_up(rollout, trainer, folder, *, sleeping=False):
 async def test_the_sampler_keeps_up_with_adapters_and_through_sleep(
     services, tiny, tmp_path, engine_and_gpus, architecture, spec
 ):
+    if spec.get("four_bit"):
+        pytest.importorskip("bitsandbytes")
     (engine, gpus), model = engine_and_gpus, tiny(architecture)
     async with services.trainer(gpus=gpus) as trainer, services.rollout(gpus=gpus) as rollout:
         if engine == "vllm" and architecture != "qwen3":

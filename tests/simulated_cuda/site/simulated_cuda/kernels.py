@@ -103,6 +103,12 @@ def _in_float32(product, *operands, **options):
     return product(*(operand.float() for operand in operands), **options).to(dtype)
 
 
+def _add_product(total, *operands, **options):
+    if total.dtype not in HALVES:
+        return total.addmm_(*operands, **options)
+    return total.copy_(_in_float32(aten.addmm.default, total, *operands, **options))
+
+
 def _product_into(a, b, dtype):
     _require(a.dtype == b.dtype and a.dtype in HALVES, "out_dtype needs two 16-bit operands")
     return (a.float() @ b.float()).to(dtype)
@@ -116,6 +122,7 @@ def _histogram(values, *args, **kwargs):
 KERNELS = {
     aten._flash_attention_forward.default: flash_forward,
     aten._flash_attention_backward.default: flash_backward,
+    aten.addmm_.default: _add_product,
     aten.mm.dtype: _product_into,
     aten.histc.default: _histogram,
 } | {

@@ -9,6 +9,7 @@ import re
 import threading
 
 import torch
+from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor
 
 from simulated_cuda import machine
 
@@ -101,6 +102,8 @@ def notice_resize(storage):
 
 def location(tensor):
     """The tensor's device, or UNKNOWN."""
+    while is_functorch_wrapped_tensor(tensor):  # as within `vmap`
+        tensor = get_unwrapped(tensor)
     if tensor.layout != torch.strided:
         return real_device(tensor)
     return getattr(tensor.untyped_storage(), "simulated_device", real_device(tensor))
