@@ -70,7 +70,7 @@ class Decoder:
     @torch.no_grad()
     def _check_causal(self) -> None:
         ids = self._tensor(np.array([[1, 2, 3, 4], [1, 2, 5, 6]]))
-        hidden = self.model.base_model(input_ids=ids).last_hidden_state
+        hidden = self.model.base_model(input_ids=ids, use_cache=False).last_hidden_state
         if not agree(hidden[0, :2], hidden[1, :2]):
             raise InputError(f"{type(self.model).__name__} is not causal: its tokens look ahead")
 

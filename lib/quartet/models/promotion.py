@@ -23,6 +23,9 @@ class Float32Activations(TorchDispatchMode):
     as ZeRO-3's gathering, are left as they are.
     """
 
+    def __init__(self) -> None:
+        super().__init__()
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if op is torch.ops.aten.embedding.default:
