@@ -1,5 +1,6 @@
 """Runs on real Ray clusters of several nodes, whose GPUs are only declared."""
 
+import contextlib
 import json
 import shutil
 import sys
@@ -171,7 +172,8 @@ def test_services_that_share_a_lost_node_move_to_another_together(tmp_path, tiny
             processes, before = services(cluster)
             raylet = next(own for own in processes[0].parents() if own.name() == "raylet")
             for own in [raylet, *raylet.children(recursive=True)]:
-                own.kill()
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    own.kill()
             log = run.dir / "logs/coordinator.log"
             wait_until(lambda: process.poll() or log.read_text().count("step 1 took") == 2, 300)
             _, after = services(cluster)
