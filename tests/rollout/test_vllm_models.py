@@ -49,7 +49,12 @@ def with_tower(tmp_path_factory):
         pytest.param("qwen3_5", LORA, id="qwen3_5-adapter"),
         pytest.param("qwen3_5_moe", {}, id="qwen3_5_moe", marks=pytest.mark.slow),
         pytest.param("gemma3", {}, id="gemma3"),
-        pytest.param("gemma3", LORA, id="gemma3-adapter", marks=pytest.mark.slow),
+        pytest.param(
+            "gemma3",
+            {"adapter": {"rank": 8, "alpha": 64}},
+            id="gemma3-adapter",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 async def test_a_model_with_a_vision_tower_is_trained_on_text(
