@@ -8,9 +8,12 @@ BIN := .venv/bin
 # uv does not read pip's settings, so a folder of local wheels is passed on to it.
 UV_PIP = $(BIN)/uv pip install --quiet --compile-bytecode $(addprefix --find-links ,$(PIP_FIND_LINKS))
 PYTEST = $(BIN)/pytest $(ARGS)
+SIMULATED = SIMULATED_GPUS=4 OMP_NUM_THREADS=1 tests/simulated_cuda/run
+ON_TWO_CORES = --numprocesses=2 --dist=loadfile
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo test test-deploy test-slow test-vllm test-gpu chaos bench lint generate constraints
+.PHONY: install demo test test-deploy test-slow test-vllm test-gpu test-simulated test-oldest
+.PHONY: chaos bench lint generate constraints
 
 install: .venv/installed-$(STACK)
 
@@ -26,6 +29,13 @@ $(BIN)/uv:
 	$(PYTHON) -m venv --without-pip .venv-vllm
 	$(UV_PIP) --python .venv-vllm --constraint constraints/cuda.txt --editable '.[all,vllm]' \
 		--group vllm-test --reinstall-package quartet-test-platform tests/vllm_cpu/plugin
+	@touch $@
+
+# The oldest torch that Quartet accepts, with the CUDA libraries that it asks for.
+.venv-oldest/installed: pyproject.toml constraints/cpu.txt | $(BIN)/uv
+	$(PYTHON) -m venv --without-pip .venv-oldest
+	grep -vE '^(torch|triton|cuda-.*|nvidia-[cn].*)==' constraints/cpu.txt | \
+		$(UV_PIP) --python .venv-oldest --constraint - --editable '.[all]' --group test pytest-xdist torch==2.11.0
 	@touch $@
 
 .venv-trl/installed: benchmarks/peers/requirements.txt constraints/$(STACK).txt | $(BIN)/uv
@@ -53,13 +63,14 @@ demo: install
 	$(BIN)/quartet train examples/sentiment/sentiment.toml $(ARGS)
 
 test: install
-	$(PYTEST) --numprocesses=2 --dist=loadfile -m 'not slow and not vllm and not deploy and not chaos'
+	$(PYTEST) $(ON_TWO_CORES) -m 'not slow and not vllm and not deploy and not chaos'
 
 test-deploy: install
 	$(PYTEST) -m deploy
 
 test-slow: install .venv-trl/installed .venv-openrlhf/installed
 	$(PYTEST) -m 'slow and not vllm'
+	$(SIMULATED) $(PYTEST) $(ON_TWO_CORES) -m '(gpu or simulated) and not vllm'
 
 # As root, in a mount namespace of its own for the disks that it fills.
 chaos: install
@@ -67,6 +78,13 @@ chaos: install
 
 test-gpu: install
 	$(PYTEST) -m gpu
+
+test-simulated: install
+	$(SIMULATED) $(PYTEST) $(ON_TWO_CORES) --no-loadscope-reorder -m 'gpu or simulated' \
+		'tests/gpu/test_demo.py::test_the_demo_learns[one-gpu-in-turns]' @tests/simulated_cuda/quick.txt
+
+test-oldest: .venv-oldest/installed
+	$(SIMULATED) .venv-oldest/bin/pytest $(ARGS) $(ON_TWO_CORES) @tests/simulated_cuda/quick.txt
 
 ifeq ($(shell uname -m)$(shell grep -qs avx2 /proc/cpuinfo && echo -avx2),x86_64-avx2)
 test-vllm: .venv-vllm/installed

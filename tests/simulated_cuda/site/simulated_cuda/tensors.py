@@ -84,6 +84,9 @@ def _default_device():
 def _factory(make, like=False):
     @functools.wraps(make)
     def simulated(*args, device=None, pin_memory=False, **options):
+        if memory.thread.target is not memory.UNKNOWN:
+            # A torch function mode has looked the method up again, and so called this twice.
+            return make(*args, device=device, **options)
         if device is None:
             device = (args[0] if args else options["input"]).device if like else _default_device()
         if (device := resolve(device)).type == "meta":
