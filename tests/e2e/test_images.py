@@ -131,9 +131,10 @@ async def test_sampler_and_trainer_see_what_transformers_sees_after_each_update(
 
 
 @pytest.mark.parametrize("kind", vision.SETTINGS)
-def test_a_group_shares_its_images_where_the_architecture_allows(seer, kind):
+def test_a_group_shares_its_images_where_the_architecture_allows(seer, device, kind):
+    """On a GPU it is in bfloat16."""
     spec = types_pb2.ModelSpec(name=seer(kind), sees=True)
-    assert Policy.load(spec, torch.device("cpu")).decoder.packs == (kind in vision.PACKED)
+    assert Policy.load(spec, device).decoder.packs == (kind in vision.PACKED)
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,7 @@ async def test_each_layout_gives_the_plain_gradient_and_survives_sleep_and_a_res
     backward_policy_gradient(plain := oracle.load(tiny("qwen3")), PAIRS, BATCH)
     async with services.trainer(ranks, gpus=",".join(map(str, range(ranks)))) as trainer:
         await trainer.load(tiny("qwen3"), precision=precision, micro_batch_tokens=20, **settings)
+        assert not trainer.loaded.padding_reason
         await trainer.sleep()
         gradients = await trainer.gradients(BATCH, tmp_path, learning_rate=1e-2)
         before = await trainer.forward(BATCH)
@@ -137,6 +138,7 @@ def test_four_bit_weights_learn_and_merge(tmp_path, tiny):
     run.train(
         "model.lora_rank=8", "model.four_bit=true", "train.learning_rate=1e-2", "train.steps=30"
     )
+    assert "bfloat16, packed" in run.stdout
     assert run.gain > 0.15
     assert max(row["logprob_gap/mean"] for row in run.metrics) < 0.05
     assert oracle.logprobs(oracle.load(run.dir / "model"), PAIRS).isfinite().all()

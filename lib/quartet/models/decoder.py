@@ -92,9 +92,10 @@ class Decoder:
 
     def _trial(self) -> Tensor:
         """The probe in float32: 16-bit rounding could both hide a difference and feign one."""
-        halved = self.model.dtype != torch.float32
         try:
-            with Float32Activations() if halved else contextlib.nullcontext():
+            if self.model.dtype == torch.float32:
+                return self.probe()
+            with Float32Activations():
                 return self.probe()
         except Exception as error:
             if is_device_error(error):
