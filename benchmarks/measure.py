@@ -56,8 +56,11 @@ def _gpu_memory():
     return pynvml.nvmlDeviceGetMemoryInfo(_gpu()).used if _gpu() else 0
 
 
-def measure(command, folder, environment=None, memory_every=1.0):
-    """`command` writes a line to `folder`/metrics.jsonl as each step ends."""
+def measure(command, folder, environment=None, memory_every=1.0, stop_after=None):
+    """`command` writes a line to `folder`/metrics.jsonl as each step ends.
+
+    With `stop_after`, it is killed once it has done so many steps.
+    """
     log, metrics = folder.with_suffix(".log"), folder / "metrics.jsonl"
     folder.mkdir()
     start = time.perf_counter()
@@ -66,8 +69,9 @@ def measure(command, folder, environment=None, memory_every=1.0):
             command, cwd=ROOT, env=environment, stdout=output, stderr=subprocess.STDOUT
         )
     memory, gpu_memory, sampled, size, marks = 0, 0, start, 0, []
+    stopped = False
     try:
-        while process.poll() is None:
+        while process.poll() is None and not stopped:
             time.sleep(0.05)
             with contextlib.suppress(psutil.Error):
                 if metrics.exists() and metrics.stat().st_size > size:
@@ -76,13 +80,17 @@ def measure(command, folder, environment=None, memory_every=1.0):
                     marks.append(
                         (time.perf_counter(), text.count("\n"), sum(process.cpu_times()[:2]))
                     )
-                if time.perf_counter() - sampled > memory_every:
+                    stopped = marks[-1][1] == stop_after
+                if stopped or time.perf_counter() - sampled > memory_every:
                     memory, sampled = max(memory, _pss(process)), time.perf_counter()
                     gpu_memory = max(gpu_memory, _gpu_memory())
     finally:
         if process.poll() is None:
+            # Its services end with it, and the next system needs their memory.
+            services = process.children(recursive=True)
             process.kill()
-    if process.returncode:
+            psutil.wait_procs([process, *services], timeout=10)
+    if process.returncode and not stopped:
         raise SystemExit(f"{folder.name} failed:\n{log.read_text()[-3000:]}")
     first, *rows = map(json.loads, metrics.read_text().splitlines())
     cpu = (marks[-1][2] - marks[0][2]) / max(1, marks[-1][1] - marks[0][1])

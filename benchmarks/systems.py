@@ -11,6 +11,7 @@ import tomli_w
 
 from benchmarks.measure import ROOT, measure
 from benchmarks.workloads import LEARNING_RATE
+from quartet.gpus import visible_gpus
 from quartet_coordinator.launch.environment import service_environment
 
 QUARTET = Path(sys.executable).with_name("quartet")
@@ -20,6 +21,7 @@ QUIET = {
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "VLLM_NO_USAGE_STATS": "1",
+    "USE_HUB_KERNELS": "NO",
     "DO_NOT_TRACK": "1",
     "VLLM_HOST_IP": "127.0.0.1",
 }
@@ -43,6 +45,7 @@ def prepare(workload, steps, folder):
         **os.environ,
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "TRANSFORMERS_VERBOSITY": "error",
+        "USE_HUB_KERNELS": "NO",
     }
     subprocess.run(
         [sys.executable, "-m", "benchmarks.prepare", path], cwd=ROOT, env=environment, check=True
@@ -71,6 +74,9 @@ def run_quartet(job, folder, **options):
     }
     if job["sampler_memory"]:
         settings["rollout"]["gpu_memory_fraction"] = job["sampler_memory"]
+    if visible_gpus():
+        # Its last checkpoint, of tens of GB, would take longer than all the steps.
+        options["stop_after"] = job["steps"]
     config.write_text(tomli_w.dumps(settings))
     return measure(
         [QUARTET, "train", config, *job["overrides"]], folder, os.environ | QUIET, **options

@@ -54,3 +54,11 @@ def test_the_stages_share_out_all_the_time():
     stages = check.ordered_stages("7b-width", 4, None)
     assert [stage.name for stage in stages] == ["grpo", "nccl", "tests", "mfu"]
     assert sum(stage.share for stage in stages) == pytest.approx(1)
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+def test_the_benchmark_gives_the_trainers_figure_before_any_peers(tmp_path):
+    assert run_stages(check.ordered_stages("tiny", 1, None)[-1:], 1500, tmp_path)
+    output = (tmp_path / "mfu.log").read_text()
+    assert output.index("Its trainer:") < output.index("| Quartet |") < output.index("| plain |")

@@ -147,6 +147,7 @@ async def test_reference_log_probabilities_are_the_models(peer, tiny, architectu
 
 
 async def test_the_math_rule_survives_an_answer_that_never_finishes(peer, tmp_path):
+    pytest.importorskip("math_verify")
     code = f"__import__('pathlib').Path('{tmp_path}/ran').touch()"
     cases = [
         (r"So it is $\boxed{\frac{1}{2}}$.", 0.5, 1),

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -119,7 +120,7 @@ async def test_a_trainer_runs_only_installed_code(
         await trainer.load(float8_folder, zero_stage=3)
         logprobs = await trainer.forward(batch)
         exported = oracle.load(await trainer.export(tmp_path / "export"))
-    assert watched.events == {ASKED}
+    assert watched.events == ({ASKED} if find_spec("bitsandbytes") else set())
     np.testing.assert_allclose(logprobs, oracle.logprobs(plain, PAIRS).detach(), atol=1e-4)
     oracle.assert_same_tensors(exported.state_dict(), plain.state_dict(), 0)
 
