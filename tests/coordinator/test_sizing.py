@@ -8,6 +8,7 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from benchmarks import workloads
 from quartet.errors import InputError
 from quartet_coordinator.clients.samplers import divide
 from quartet_coordinator.launch.autoscale import Scale
@@ -220,3 +221,25 @@ def test_a_gpu_without_bfloat16_is_planned_in_float16_where_the_run_allows(chose
     assert bytes_per_weight(f"rewards=[{{model='{tiny('gemma2')}'}}]") == 4
     with pytest.raises(InputError, match=r"compute capability 8\.0, which the T4 lacks"):
         bytes_per_weight("model.precision=bfloat16")
+
+
+@pytest.mark.parametrize("workload", workloads.GPU, ids=lambda workload: workload.name)
+def test_the_gpu_benchmark_stays_awake_on_an_h100(configure, tmp_path, workload):
+    """Waking would count as training, and so lower the MFU that it reports."""
+    transformers.LlamaConfig(**workload.model, max_position_embeddings=8192).save_pretrained(
+        tmp_path
+    )
+    share = workload.sampler_memory
+    config = configure(
+        f"model.name={tmp_path}",
+        "rewards=[{rule='exact'}]",
+        f"train.kl_coef={workload.kl_coef}",
+        f"rollout.prompts_per_step={workload.prompts}",
+        f"rollout.samples_per_prompt={workload.samples}",
+        f"rollout.max_new_tokens={workload.new_tokens}",
+        *([f"rollout.gpu_memory_fraction={share}"] if share else []),
+    )
+    work = Work.of(config, workload.prompt_tokens, round(1.5 * workload.prompt_tokens))
+    fit = choose(Demand.of(config, work), GPUS["H100"], 1).fit
+    assert not (fit.sleeps or fit.offloads)
+    assert fit.trainers["trainer"].micro_batch_tokens == 16384
