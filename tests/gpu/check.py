@@ -40,21 +40,26 @@ def ordered_stages(workload, workers, select):
     rest += ["-k", select] if select else []
     rest += [f"--numprocesses={workers}", "--dist=worksteal"] if workers > 1 else []
     return [
-        Stage("grpo", 0.15, [*pytest, _GRPO]),
+        Stage("grpo", 0.2, [*pytest, _GRPO]),
         Stage("nccl", 0.2, [*pytest, _NCCL, _ALONE]),
         Stage("tests", 0.3, [*pytest, *rest]),
-        Stage("mfu", 0.35, ["-m", "benchmarks", workload, "--steps=2", "--peers", "plain"]),
+        Stage("mfu", 0.3, ["-m", "benchmarks", workload, "--steps=2", "--peers", "plain"]),
     ]
 
 
 def run_stage(stage, seconds, folder):
     """Returns how it ended. No process of it is left, however it ends."""
-    results = str(folder / f"{stage.name}.jsonl")
+    variables = {
+        "QUARTET_TEST_RESULTS": str(folder / f"{stage.name}.jsonl"),
+        "PYTHONUNBUFFERED": "1",
+        # Tests that run side by side would otherwise each spin on every core.
+        "OMP_NUM_THREADS": "1",
+    }
     with (folder / f"{stage.name}.log").open("w") as log:
         process = subprocess.Popen(
             [sys.executable, *stage.arguments],
             cwd=ROOT,
-            env=os.environ | {"PYTHONUNBUFFERED": "1", "QUARTET_TEST_RESULTS": results},
+            env=os.environ | variables,
             stdout=log,
             stderr=subprocess.STDOUT,
             start_new_session=True,
