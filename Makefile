@@ -9,7 +9,7 @@ BIN := .venv/bin
 UV_PIP = $(BIN)/uv pip install --quiet --compile-bytecode $(addprefix --find-links ,$(PIP_FIND_LINKS))
 PYTEST = $(BIN)/pytest $(ARGS)
 SIMULATED = SIMULATED_GPUS=4 OMP_NUM_THREADS=1 tests/simulated_cuda/run
-ON_TWO_CORES = --numprocesses=2 --dist=loadfile
+ON_TWO_CORES = --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: install demo test test-deploy test-slow test-vllm test-gpu test-simulated test-oldest
@@ -80,7 +80,7 @@ test-gpu: install
 	$(PYTEST) -m gpu
 
 test-simulated: install
-	$(SIMULATED) $(PYTEST) $(ON_TWO_CORES) --no-loadscope-reorder -m 'gpu or simulated' \
+	$(SIMULATED) $(PYTEST) $(ON_TWO_CORES) -m 'gpu or simulated' \
 		'tests/gpu/test_demo.py::test_the_demo_learns[one-gpu-in-turns]' @tests/simulated_cuda/quick.txt
 
 test-oldest: .venv-oldest/installed

@@ -25,6 +25,17 @@ SIMULATED = "SIMULATED_STATE" in os.environ
 gpu, vllm = pytest.mark.gpu, pytest.mark.vllm
 
 
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):
+        # Each of xdist's workers has one core, on which a second thread would only spin.
+        torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    """The long tests go first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.parent.name not in ("chaos", "e2e", "gpu", "trainer"))
+
+
 def pytest_runtest_setup(item):
     for mark in item.iter_markers("gpu"):
         if torch.cuda.device_count() < (count := mark.args[0] if mark.args else 1):

@@ -5,16 +5,22 @@ import os
 from pathlib import Path
 
 
-def pytest_runtest_logreport(report):
-    # Under xdist, both the worker and the main process get each report.
-    if "PYTEST_XDIST_WORKER" in os.environ or (report.passed and report.when != "call"):
-        return
-    result = {
-        "test": report.nodeid,
-        "outcome": report.outcome,
-        "seconds": round(report.duration, 1),
-        "details": report.longreprtext,
-        "output": report.capstdout,
-    }
-    with Path(os.environ["QUARTET_TEST_RESULTS"]).open("a") as file:
-        print(json.dumps(result), file=file)
+class ResultWriter:
+    def pytest_runtest_logreport(self, report):
+        if report.passed and report.when != "call":
+            return
+        result = {
+            "test": report.nodeid,
+            "outcome": report.outcome,
+            "seconds": round(report.duration, 1),
+            "details": report.longreprtext,
+            "output": report.capstdout,
+        }
+        with Path(os.environ["QUARTET_TEST_RESULTS"]).open("a") as file:
+            print(json.dumps(result), file=file)
+
+
+def pytest_configure(config):
+    # xdist's workers pass their reports on to the main process.
+    if not hasattr(config, "workerinput"):
+        config.pluginmanager.register(ResultWriter())
