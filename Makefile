@@ -81,7 +81,8 @@ test-gpu: install
 
 test-simulated: install
 	$(SIMULATED) $(PYTEST) $(ON_TWO_CORES) -m 'gpu or simulated' \
-		'tests/gpu/test_demo.py::test_the_demo_learns[one-gpu-in-turns]' @tests/simulated_cuda/quick.txt
+		'tests/gpu/test_demo.py::test_the_demo_learns[one-gpu-in-turns]' \
+		@tests/simulated_cuda/quick.txt tests/gpu/test_methods.py
 
 test-oldest: .venv-oldest/installed
 	$(SIMULATED) .venv-oldest/bin/pytest $(ARGS) $(ON_TWO_CORES) @tests/simulated_cuda/quick.txt
