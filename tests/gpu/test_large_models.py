@@ -72,6 +72,7 @@ async def test_sleep_gives_the_gpus_memory_back(services, tiny):
         awake = (await trainer.peer.describe()).gpus[0].memory_used
         await trainer.sleep()
         assert awake - (await trainer.peer.describe()).gpus[0].memory_used > 14 * 64e6
+    services.discard(trainer.peer.address)
 
 
 @pytest.mark.gpu(2)
@@ -130,6 +131,8 @@ async def test_the_trainer_outlives_a_replica_that_is_lost_in_an_nccl_broadcast(
         await trainer.publish([rollout], 1)
         pairs, logprobs = sampled(PROMPTS, await rollout.generate(PROMPTS))
         np.testing.assert_allclose(logprobs, await trainer.forward(Batch.of(pairs)), atol=1e-3)
+    for service in (trainer, rollout):
+        services.discard(service.peer.address)
 
 
 def test_four_bit_weights_learn_and_merge(tmp_path, tiny):

@@ -83,6 +83,11 @@ class Services:
         async with self.peer("rollout", *several, **options) as peer:
             yield Rollout(peer)
 
+    def discard(self, address):
+        """Stops a service that would otherwise keep the host memory of a large model."""
+        key = next(key for key, (_, at) in self._started.items() if at == address)
+        self._started.pop(key)[0].stop()
+
     def stop(self):
         for process, _ in self._started.values():
             process.stop()

@@ -18,7 +18,7 @@ async def test_ranks_that_would_run_a_model_differently_refuse_it(services, tiny
             await trainer.load(tiny("gemma2"))
         await trainer.load(tiny("llama"))
         assert trainer.loaded.padding_reason == ""
-    services.process(trainer.peer.address).terminate()
+    services.discard(trainer.peer.address)
 
 
 async def test_a_trainer_says_why_it_pads(services, tiny):
