@@ -10,13 +10,13 @@ import os
 import secrets
 import select
 import socket
-import tempfile
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from quartet.errors import QuartetError
+from quartet.files import memory_file
 from quartet.models.device import SHARED_MEMORY
 from quartet.weights.link import SLOTS, TIMEOUT
 from quartet.weights.meeting import Meeting
@@ -92,7 +92,7 @@ class Sender:
         return memory
 
     def _share_file(self, size: int, device: torch.device) -> Tensor:
-        with tempfile.TemporaryFile(dir=SHARED_MEMORY) as file:
+        with memory_file() as file:
             try:
                 os.posix_fallocate(file.fileno(), 0, size)
             except OSError as error:

@@ -85,10 +85,7 @@ class Ranks:
         self._results = dist.new_group(backend="gloo", timeout=_COLLECTIVE_TIMEOUT)
         self._saves = dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT)
         own = describe(self.device).SerializeToString()
-        self.devices = [
-            types_pb2.Device.FromString(self._broadcast_bytes(own, source))
-            for source in range(size)
-        ]
+        self.devices = [types_pb2.Device.FromString(data) for data in self._gather(own)]
 
     def _broadcast(self, array: np.ndarray, source: int = 0, group: Any = None) -> None:
         dist.broadcast(torch.from_numpy(array.view(np.uint8)), source, group or self._commands)
@@ -102,16 +99,16 @@ class Ranks:
         self._broadcast(array, source, group)
         return array.tobytes()
 
+    def _gather(self, data: bytes, group: Any = None) -> list[bytes]:
+        return [self._broadcast_bytes(data, source, group) for source in range(self.size)]
+
     def gather_text(self, text: str) -> list[str]:
         """Returns each rank's text. All ranks call it."""
-        data = text.encode()
-        return [
-            self._broadcast_bytes(data, rank, self._results).decode() for rank in range(self.size)
-        ]
+        return [data.decode() for data in self._gather(text.encode(), self._results)]
 
     def gather_in_background(self, data: bytes) -> list[bytes]:
         """Every rank's, for the one thread that may run beside the commands."""
-        return [self._broadcast_bytes(data, source, self._saves) for source in range(self.size)]
+        return self._gather(data, self._saves)
 
     def send_command(self, command: Command) -> None:
         if self.size == 1:
