@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -233,3 +234,29 @@ torch.empty(1 << 30, device="cuda")
     )
     assert result.stdout == "1 True\n"
     assert "CUDA out of memory" in result.stderr
+
+
+@simulated
+def test_pytests_workers_do_not_see_each_others_memory(tmp_path):
+    """Both workers hold their tensor until each has read the GPU's memory."""
+    script = """
+import os, time, torch
+from pathlib import Path
+
+def meet(place):
+    Path(__file__).with_name(f"{place}-{os.getpid()}").touch()
+    while len(list(Path(__file__).parent.glob(f"{place}-*"))) < 2:
+        time.sleep(0.05)
+
+def test_memory():
+    tensor = torch.empty(1 << 24, dtype=torch.uint8, device="cuda")
+    meet("allocated")
+    free, total = torch.cuda.mem_get_info()
+    meet("read")
+    assert total - free == tensor.nbytes
+"""
+    (tmp_path / "test_memory.py").write_text(script)
+    run = Path(__file__).with_name("run")
+    command = [run, sys.executable, "-m", "pytest", "--numprocesses=2", "--dist=each"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    assert "2 passed" in result.stdout, result.stdout

@@ -12,7 +12,9 @@ CAPABILITY = tuple(map(int, os.environ.get("SIMULATED_CAPABILITY", "9.0").split(
 MEMORY = int(float(os.environ.get("SIMULATED_GIB", 80)) * 2**30)
 # The name of an operation that fails whenever a GPU runs it, such as `_flash_attention_forward`.
 BROKEN_KERNEL = os.environ.get("SIMULATED_BROKEN_KERNEL")
-STATE = Path(os.environ["SIMULATED_STATE"])
+# Each of pytest's workers has a machine of its own, shared with the services that it starts.
+STATE = Path(os.environ["SIMULATED_STATE"], os.environ.get("PYTEST_XDIST_WORKER", "main"))
+STATE.mkdir(exist_ok=True)
 
 
 @dataclass(frozen=True)
