@@ -9,3 +9,8 @@ BLOCK_SCORES = 1 << 21
 # backward pass makes them again, one block at a time.
 KEPT_KEYS_PER_TOKEN = 8
 KEPT_SCORES = 1 << 22
+
+
+def suits_flash_attention(key_size: int, value_size: int, *, capped: bool) -> bool:
+    """Whether torch's FlashAttention takes such heads. It cannot cap their scores."""
+    return not capped and key_size == value_size and key_size % 8 == 0 and key_size <= 256

@@ -1,5 +1,7 @@
 """Which ways of dividing a model its config allows. Nothing here needs torch."""
 
+import math
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 # A config is checked against the list below, before anything slow is imported.
@@ -38,10 +40,28 @@ def engine_arguments_obstacle(arguments: object) -> str:
     return ""
 
 
-def head_counts(config: "PreTrainedConfig") -> tuple[int, int]:
-    """Of queries, and of keys and values."""
-    heads = getattr(config, "num_attention_heads", 1)
-    return heads, getattr(config, "num_key_value_heads", None) or heads
+@dataclass(frozen=True)
+class Heads:
+    """The attention heads of one layer."""
+
+    queries: int
+    keys: int  # as many as there are heads of values
+    size: int  # the config's `head_dim`, which under latent attention is only a key's rotary part
+    key_size: int  # as the kernel gets them
+    value_size: int
+
+
+def heads_by_layer(config: "PreTrainedConfig") -> list[Heads]:
+    """Layers may differ: Gemma 4's global ones have fewer and larger heads."""
+    layers = []
+    for layer in config.per_layer_config:
+        queries = getattr(layer, "num_attention_heads", 1)
+        keys = getattr(layer, "num_key_value_heads", None) or queries
+        size = getattr(layer, "head_dim", None) or layer.hidden_size // queries
+        key_size = getattr(layer, "qk_head_dim", None) or size
+        value_size = getattr(layer, "v_head_dim", None) or size
+        layers.append(Heads(queries, keys, size, key_size, value_size))
+    return layers
 
 
 def _divisors(count: int) -> str:
@@ -57,22 +77,29 @@ def tensor_parallel_obstacle(config: "PreTrainedConfig", size: int) -> str:
             f"AutoTP cannot divide a {config.model_type}; set train.tensor_parallel = 1, and shard "
             "it with train.zero_stage = 3"
         )
-    if (heads := head_counts(config)[1]) % size:
+    heads = math.gcd(*(layer.keys for layer in heads_by_layer(config)))
+    if heads % size:
         return f"train.tensor_parallel must divide {heads} key-value heads; use {_divisors(heads)}"
     return ""
 
 
 def vllm_sizes(config: "PreTrainedConfig") -> list[int]:
     """The tensor-parallel sizes that vLLM takes."""
-    heads, key_heads = head_counts(config)
+    layers = set(heads_by_layer(config))
+    heads = math.gcd(*(layer.queries for layer in layers))
     inner = (
         getattr(config, "moe_intermediate_size", 0) or getattr(config, "intermediate_size", 0) or 0
     )
     sizes = (size for size in range(1, heads + 1) if heads % size == inner % size == 0)
-    return [size for size in sizes if key_heads % size == 0 or size % key_heads == 0]
+    return [
+        size
+        for size in sizes
+        if all(layer.keys % size == 0 or size % layer.keys == 0 for layer in layers)
+    ]
 
 
 def sequence_parallel_obstacle(config: "PreTrainedConfig", size: int, tensor_size: int) -> str:
-    if (heads := head_counts(config)[0] // tensor_size) % size:
+    heads = math.gcd(*(layer.queries for layer in heads_by_layer(config))) // tensor_size
+    if heads % size:
         return f"train.sequence_parallel must divide a rank's {heads} heads; use {_divisors(heads)}"
     return ""

@@ -50,6 +50,40 @@ def test_the_plan_covers_what_the_masked_path_holds(softcap, prompt, samples, re
     assert memory.peak <= plan < 1.5 * memory.peak
 
 
+_SMALL = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 64}
+UNUSUAL_HEADS = {
+    "phi": {**_SMALL, "hidden_size": 80},
+    "minicpm3": {**_SMALL, "num_key_value_heads": 4, "v_head_dim": 64},
+    # Its global layer, with heads of 512, needs more than the other on any GPU.
+    "gemma4_text": {
+        **_SMALL,
+        "head_dim": 16,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "vocab_size_per_layer_input": 64,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+    },
+}
+
+
+@pytest.mark.parametrize("kind", UNUSUAL_HEADS)
+def test_heads_that_flash_attention_refuses_are_planned_with_their_scores(kind):
+    shape, seen = shape_of(kind, **UNUSUAL_HEADS[kind]), set()
+
+    def record(module, q, k, v, *_, **__):
+        seen.add((q.shape[1], k.shape[1], k.shape[-1], v.shape[-1]))
+        return v.new_zeros(1, q.shape[2], q.shape[1], v.shape[-1]), None
+
+    transformers.AttentionInterface.register("recording", record)
+    model = transformers.AutoModel.from_config(shape.config, attn_implementation="recording")
+    model(torch.tensor([[1, 2, 3]]), use_cache=False)
+    assert {(h.queries, h.keys, h.key_size, h.value_size) for h in shape.heads} == seen
+
+    h100 = GPUS["H100"]
+    without_flash = planned(shape, 0, 1, 16384, 2, replace(h100, bfloat16=False))
+    assert planned(shape, 0, 1, 16384, 2, h100) == without_flash
+
+
 def test_a_long_prompt_with_many_samples_takes_under_2_gib_at_8b():
     kind, sizes = LARGE["8B"]
     shape, h100 = shape_of(kind, **sizes), GPUS["H100"]

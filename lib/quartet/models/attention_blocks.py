@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quartet.attention_limits import BLOCK_KEYS, BLOCK_SCORES, PIECE_QUERIES
+from quartet.attention_limits import BLOCK_KEYS, BLOCK_SCORES, PIECE_QUERIES, suits_flash_attention
 from quartet.batch import Offsets, offsets_of
 from quartet.models.attention import LayerRules, additive_mask, masked_attention
+from quartet.models.device import has_bfloat16_units
 
 _FREE_PADDING = 1 << 12
 
@@ -48,15 +49,11 @@ class Block(Protocol):
 
 
 def flash_attention_takes(q: Tensor, v: Tensor, rules: LayerRules) -> bool:
-    size = q.shape[-1]
+    """The GPUs that have the kernel are those that have bfloat16."""
     return (
-        q.is_cuda
-        and q.dtype != torch.float32
-        and rules.softcap is None
-        and size == v.shape[-1]
-        and size % 8 == 0
-        and size <= 256
-        and torch.cuda.get_device_capability(q.device) >= (8, 0)
+        q.dtype != torch.float32
+        and has_bfloat16_units(q.device)
+        and suits_flash_attention(q.shape[-1], v.shape[-1], capped=rules.softcap is not None)
     )
 
 

@@ -8,8 +8,9 @@ from quartet.attention_limits import (
     KEPT_KEYS_PER_TOKEN,
     KEPT_SCORES,
     PIECE_QUERIES,
+    suits_flash_attention,
 )
-from quartet.layouts import head_counts
+from quartet.layouts import Heads
 from quartet_coordinator.sizing.demand import Work
 from quartet_coordinator.sizing.hardware import Hardware
 from quartet_coordinator.sizing.shape import Shape
@@ -32,26 +33,35 @@ def attention_memory(
 ) -> AttentionMemory:
     """For a micro-batch of so many tokens, whose numbers have `size` bytes."""
     capped = bool(getattr(shape.config, "attn_logit_softcapping", None))
-    flash = hardware.cuda and hardware.bfloat16 and size == 2 and not capped
+    kinds = [_layer_memory(heads, capped, work, tokens, size, hardware) for heads in shape.heads]
+    return AttentionMemory(max(kind.kept for kind in kinds), max(kind.passing for kind in kinds))
+
+
+def _layer_memory(
+    heads: Heads, capped: bool, work: Work, tokens: float, size: int, hardware: Hardware
+) -> AttentionMemory:
+    flash = hardware.cuda and hardware.bfloat16 and size == 2
+    flash = flash and suits_flash_attention(heads.key_size, heads.value_size, capped=capped)
     piece = work.longest if flash else PIECE_QUERIES
     of_group = _copied_keys(0, work.prompt, piece)
     of_group += work.samples * _copied_keys(work.prompt, work.response, piece)
     keys = of_group * tokens / (work.tokens / work.groups)
     block_keys = max(work.longest, min(keys, BLOCK_KEYS))
     # Keys and values are copied by way of float32, and so are their gradients.
-    key_bytes = 2 * shape.keys * size
+    key_bytes = heads.keys * (heads.key_size + heads.value_size) * size
     passing = block_keys * (2 * key_bytes + (key_bytes * 2 if size == 2 else 0))
     kept = (keys - tokens) * key_bytes
     scores = 0.0
     if flash:
-        # Its backward pass has the gradients of keys and values for each query head.
-        passing += block_keys * 2 * shape.queries * size * (shape.queries > shape.keys)
+        if heads.queries > heads.keys:
+            # Its backward pass has the gradients of keys and values for each query head.
+            passing += block_keys * key_bytes * heads.queries / heads.keys
     else:
         queries = min(PIECE_QUERIES, work.response if work.samples > 1 else work.longest)
         scores = keys * queries
         block_scores = max(min(PIECE_QUERIES, work.longest) * work.longest, BLOCK_SCORES)
         # Only a CPU's kernel can be relied on never to hold all scores, in float32 for each head.
-        score_bytes = 4 * head_counts(shape.config)[0] if capped or hardware.cuda else 0
+        score_bytes = 4 * heads.queries if capped or hardware.cuda else 0
         # The weights are kept, and so are capped scores. The backward pass adds two gradients.
         passing += min(scores, block_scores) * (size + 2 + (3 + capped) * score_bytes)
         kept += scores * (1 + capped) * score_bytes

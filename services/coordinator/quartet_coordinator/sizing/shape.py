@@ -1,11 +1,12 @@
 """A model's size, from its config alone."""
 
 from dataclasses import dataclass
+from statistics import mean
 from typing import Any, Self
 
 from transformers import PreTrainedConfig
 
-from quartet.layouts import head_counts
+from quartet.layouts import Heads, heads_by_layer
 
 # Their feed-forward blocks have two matrices, where newer models have a third as a gate.
 _UNGATED = {
@@ -32,7 +33,8 @@ class Shape:
     whole_config: PreTrainedConfig
     layers: int
     hidden: int
-    queries: int  # the width of all heads together
+    heads: frozenset[Heads]  # each kind that a layer has
+    queries: int  # the width of all heads together, as a mean over the layers
     keys: int
     inner: int  # the width that a token has in the feed-forward block
     matrices: int  # of that block, or of each expert
@@ -44,8 +46,7 @@ class Shape:
     @classmethod
     def of(cls, whole: PreTrainedConfig, *, has_logits: bool = True, sees: bool = False) -> Self:
         config = whole.get_text_config()
-        hidden, (heads, key_heads) = config.hidden_size, head_counts(config)
-        head = _first(config, "head_dim") or hidden // heads
+        hidden, heads = config.hidden_size, heads_by_layer(config)
         matrices = 2 if config.model_type in _UNGATED else 3
         inner = _first(config, "moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim")
         inner = inner or 4 * hidden
@@ -58,8 +59,9 @@ class Shape:
             whole,
             layers=config.num_hidden_layers,
             hidden=hidden,
-            queries=heads * head,
-            keys=key_heads * head,
+            heads=frozenset(heads),
+            queries=round(mean(layer.queries * layer.size for layer in heads)),
+            keys=round(mean(layer.keys * layer.size for layer in heads)),
             inner=inner * (_first(config, "num_experts_per_tok") or 1) + shared,
             matrices=matrices,
             experts=matrices * hidden * (count * inner + shared) if count else 0,
