@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
 
+SHARED_MEMORY = Path("/dev/shm")
+
 
 def sync_file(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
@@ -49,4 +51,4 @@ def unseal(data: bytes) -> dict[str, Any]:
 
 def memory_file() -> IO[bytes]:
     """An empty file in memory, to share with child processes. It has no name to leave behind."""
-    return tempfile.TemporaryFile(buffering=0, dir="/dev/shm")
+    return tempfile.TemporaryFile(buffering=0, dir=SHARED_MEMORY)

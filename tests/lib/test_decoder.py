@@ -30,7 +30,7 @@ def test_a_model_that_magnifies_rounding_is_packed(device):
     decoder = Decoder(model)
     assert decoder.packs
     # In bfloat16 itself, the two ways of running it look different.
-    packed, decoder.packs = decoder.probe(), False
+    packed, decoder.padding_reason = decoder.probe(), "to compare"
     model.set_attn_implementation("eager")
     assert not agree(packed, decoder.probe())
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quartet.errors import DamagedError, QuartetError
-from quartet.models.device import SHARED_MEMORY
+from quartet.files import SHARED_MEMORY
 from quartet.rpc.credentials import Credentials
 from quartet.rpc.guard import Guard
 from quartet.rpc.rendezvous import Rendezvous

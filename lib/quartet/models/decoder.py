@@ -43,8 +43,7 @@ class Decoder:
     def __init__(self, model: PreTrainedModel, sight: Sight | None = None) -> None:
         self.model, self.sight = model, sight
         self.config = model.config.get_text_config()
-        self.packs = False
-        self.padding_reason = ""
+        self.padding_reason = "packing has not been tried"
         self.trims_last_layer = False
         # Set by a trainer: the ranks that divide each row, and who wants to know how many sequences
         # each of this rank's tokens stands for.
@@ -54,13 +53,17 @@ class Decoder:
         try:
             self._start_packing()
         except _UnsuitedError as error:
-            self.packs, self.padding_reason = False, str(error)
+            self.padding_reason = str(error)
             log.info("%s runs padded: %s", type(model).__name__, error)
             self._attend_by(plain)
             self._check_causal()
         if self.packs and model.dtype != torch.float32:
             # The trials ran in float32, so they have not called the kernels that training will.
             self.probe()
+
+    @property
+    def packs(self) -> bool:
+        return not self.padding_reason
 
     def _attend_by(self, implementation: Any) -> None:
         """A vision tower keeps its own."""
@@ -81,7 +84,7 @@ class Decoder:
             raise _UnsuitedError("an image's tokens look ahead")
         expected = self._trial()
         self._attend_by(attention.IMPLEMENTATION)
-        self.packs = True
+        self.padding_reason = ""
         if not agree(self._trial(), expected):
             raise _UnsuitedError("packed sequences give other results")
         if last := LastLayer.of(text_part(self.model)):

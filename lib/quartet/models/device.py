@@ -7,11 +7,11 @@ from pathlib import Path
 import torch
 
 from quartet.errors import InputError
+from quartet.files import SHARED_MEMORY
 from quartet.models.onednn import take_over_products
 from quartet.precision import bfloat16_refusal, has_bfloat16
 from quartet.v1 import types_pb2
 
-SHARED_MEMORY = Path("/dev/shm")
 DTYPES = {
     types_pb2.PRECISION_FLOAT32: torch.float32,
     types_pb2.PRECISION_BFLOAT16: torch.bfloat16,

@@ -16,8 +16,7 @@ import torch
 from torch import Tensor
 
 from quartet.errors import QuartetError
-from quartet.files import memory_file
-from quartet.models.device import SHARED_MEMORY
+from quartet.files import SHARED_MEMORY, memory_file
 from quartet.weights.link import SLOTS, TIMEOUT
 from quartet.weights.meeting import Meeting
 

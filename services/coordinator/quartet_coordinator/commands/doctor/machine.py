@@ -13,6 +13,7 @@ from cryptography import x509
 from packaging.requirements import Requirement
 
 from quartet.errors import QuartetError
+from quartet.files import SHARED_MEMORY
 from quartet.gpus import driver_version, read_gpus, visible_gpus
 from quartet.precision import has_bfloat16
 from quartet.rpc.credentials import CERTS_VARIABLE, TLS_NAME, TOKEN_VARIABLE, Credentials
@@ -86,9 +87,11 @@ async def gpus() -> str:
 
 
 async def shared_memory() -> str:
-    free = shutil.disk_usage("/dev/shm").free
+    free = shutil.disk_usage(SHARED_MEMORY).free
     if free < _SHARED_BYTES:
-        raise Doubt(f"only {free >> 20} MiB free in /dev/shm; give a container shm_size: 16gb")
+        raise Doubt(
+            f"only {free >> 20} MiB free in {SHARED_MEMORY}; give a container shm_size: 16gb"
+        )
     return f"{free / 2**30:.0f} GiB free"
 
 
