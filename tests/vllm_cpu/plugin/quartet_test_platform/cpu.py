@@ -5,6 +5,9 @@ from vllm.platforms.cpu import CpuPlatform
 
 from quartet_test_platform import KERNELS_VARIABLE
 
+# The kernels are built for AVX2, but vLLM picks among them by what the CPU has.
+torch.cpu._is_avx512_bf16_supported = torch.cpu._is_amx_tile_supported = lambda: False
+
 
 class TritonFreeCpu(CpuPlatform):
     """vLLM's CPU platform, with the model runner that it normally keeps for other CPU families."""
