@@ -22,6 +22,8 @@ DTYPES = {
 def local_device() -> torch.device:
     """A CPU is given its fastest kernels on the way."""
     if torch.cuda.is_available():
+        # By default cuDNN rounds a float32 convolution's inputs to TF32, as in a vision tower.
+        torch.backends.cudnn.allow_tf32 = False
         return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
     take_over_products()
     return torch.device("cpu")
