@@ -198,7 +198,11 @@ class Trainer:
         return outputs, totals
 
     def idle_pass(self, *, ends_update: bool = False) -> None:
-        loss = HeadLoss(_nothing) if isinstance(self.network, Policy) else lambda v: v.sum() * 0
+        # Left to the backward pass, a scale past float16's range would turn the zeros into NaN.
+        nothing = HeadLoss(
+            _nothing, scale=self.engine.scaler.cur_scale if self.engine.scaler else 1
+        )
+        loss = nothing if isinstance(self.network, Policy) else lambda v: v.sum() * 0
         outputs = self.engine.forward(_IDLE_BATCH, _IDLE_MICRO, 1.0, loss, ends_update=ends_update)
         if torch.is_grad_enabled():
             self.engine.backward(outputs[-1])
