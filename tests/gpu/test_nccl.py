@@ -36,7 +36,6 @@ async def test_weights_cross_by_broadcast(services, tiny, engine, precision, gap
             assert np.abs(await trainer.forward(Batch.of(pairs)) - before).mean() < gap
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
 async def test_two_ranks_give_the_plain_gradient(services, tiny, tmp_path, stage):
     pairs, plain = oracle.random_pairs(), oracle.load(tiny())

@@ -10,9 +10,11 @@ import grpc
 import numpy as np
 import psutil
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from quartet.rpc.credentials import Credentials
+from quartet.rpc.network import split_address
 from quartet.rpc.peer import Peer
 from quartet.rpc.streams import batch_requests
 from quartet.v1 import rollout_pb2, trainer_pb2, types_pb2
@@ -36,6 +38,7 @@ class Services:
         self.root = root
         self._started = {}
         self._numbers = itertools.count()
+        self._followers = []
 
     async def address(self, role, *arguments, name="", gpus="", **variables):
         key = (role, arguments, name, gpus, *variables.items())
@@ -54,10 +57,29 @@ class Services:
                 )
             environment = service_environment({"OMP_NUM_THREADS": "1"})
             environment |= {"QUARTET_TOKEN": TOKEN, "CUDA_VISIBLE_DEVICES": gpus, **variables}
-            log = self.root / f"{role}-{next(self._numbers)}.log"
-            process = ServiceProcess(role, [*service_command(role), *arguments], environment, log)
+            if role == "trainer" and gpus == "0,1" and torch.cuda.device_count() == 1:
+                process = await self._start_two_ranks_on_one_gpu(arguments, environment)
+            else:
+                process = self._start(role, arguments, environment)
             self._started[key] = process, await process.address()
         return self._started[key][1]
+
+    def _start(self, role, arguments, environment, port=0):
+        log = self.root / f"{role}-{next(self._numbers)}.log"
+        command = [*service_command(role), *arguments]
+        return ServiceProcess(role, command, environment, log, port=port)
+
+    async def _start_two_ranks_on_one_gpu(self, arguments, environment):
+        """NCCL allows that only if it takes them for two hosts. Returns rank 0."""
+
+        def start(rank, port=0):
+            variables = {"RANK": str(rank), "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
+            variables |= {"CUDA_VISIBLE_DEVICES": "0", "NCCL_HOSTID": f"rank-{rank}"}
+            return self._start("trainer", [*arguments, "--ranks=1"], environment | variables, port)
+
+        first = start(0)
+        self._followers.append(start(1, split_address(await first.address())[1]))
+        return first
 
     def process(self, address):
         return next(psutil.Process(own.pid) for own, at in self._started.values() if at == address)
@@ -89,7 +111,7 @@ class Services:
         self._started.pop(key)[0].stop()
 
     def stop(self):
-        for process, _ in self._started.values():
+        for process in [*self._followers, *(own for own, _ in self._started.values())]:
             process.stop()
 
 

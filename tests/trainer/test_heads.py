@@ -24,7 +24,7 @@ BATCH = training_batch(PAIRS, returns=np.ones(len(READ)), old_values=np.zeros(le
         (2, 2, ""),
         (2, 3, ""),
         pytest.param(1, 2, "0", marks=pytest.mark.gpu),
-        pytest.param(2, 3, "0,1", marks=pytest.mark.gpu(2)),
+        pytest.param(2, 3, "0,1", marks=pytest.mark.gpu),
     ],
 )
 async def test_a_critics_values_are_not_rounded_to_bfloat16(services, tmp_path, ranks, stage, gpus):

@@ -104,7 +104,7 @@ def float8(tiny, tmp_path):
     return folder, plain
 
 
-@pytest.mark.parametrize("gpus", ["", pytest.param("0,1", marks=pytest.mark.gpu(2))])
+@pytest.mark.parametrize("gpus", ["", pytest.param("0,1", marks=pytest.mark.gpu)])
 async def test_a_trainer_runs_only_installed_code(
     watched, tiny, names_kernels, float8, tmp_path, gpus
 ):
