@@ -5,10 +5,12 @@ its samples, in place, in a single attention call; a mask keeps siblings apart.
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from quartet.models.attention import LayerRules, additive_mask, masked_attention
 from quartet.models.segments import SegmentLayout
@@ -127,6 +129,17 @@ class DecodeShape:
     places: int
 
 
+def _decode_kernel(device: torch.device, rules: LayerRules) -> AbstractContextManager[object]:
+    """On Hopper, cuDNN's kernel is up to four times as fast as the default for a masked step.
+
+    It builds a plan for each shape, but a decode step's shapes are rounded to a few.
+    """
+    if device.type != "cuda" or rules.window or torch.cuda.get_device_capability(device)[0] != 9:
+        return nullcontext()
+    others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    return sdpa_kernel([SDPBackend.CUDNN_ATTENTION, *others], set_priority=True)
+
+
 @dataclass
 class DecodeLayout:
     """One new token for each running member. Nothing here waits for the device."""
@@ -156,7 +169,8 @@ class DecodeLayout:
         if (rules.window, repeats) not in self._masks:
             self._masks[rules.window, repeats] = self._mask(rules.window, repeats, q.dtype)
         mask = self._masks[rules.window, repeats]
-        output = masked_attention(grid.flatten(2, 3), keys, values, mask, rules)
+        with _decode_kernel(q.device, rules):
+            output = masked_attention(grid.flatten(2, 3), keys, values, mask, rules)
         output = torch.unflatten(output, 2, (shape.places, repeats))
         return output[self.rows, :, self.places].flatten(1, 2)
 
