@@ -242,4 +242,23 @@ def test_the_gpu_benchmark_stays_awake_on_an_h100(configure, tmp_path, workload)
     work = Work.of(config, workload.prompt_tokens, round(1.5 * workload.prompt_tokens))
     fit = choose(Demand.of(config, work), GPUS["H100"], 1).fit
     assert not (fit.sleeps or fit.offloads)
-    assert fit.trainers["trainer"].micro_batch_tokens == 16384
+    assert fit.trainers["trainer"].kept_layers == workload.model["num_hidden_layers"]
+
+
+def test_spare_memory_goes_to_activations_unless_the_user_chose(chosen):
+    def kept(*arguments, **options):
+        return chosen(*arguments, **options).fit.trainers["trainer"].kept_layers
+
+    assert kept("0.5B", 1) == 24
+    assert 0 < kept("8B", 4, "model.lora_rank=16") < 32
+    assert kept("0.5B", 1, "train.activation_checkpointing=true") == 0
+    # What experts and linear attention keep is not known well enough.
+    assert kept("8x7B", 8, "model.lora_rank=16") == kept("27B", 8, "model.lora_rank=16") == 0
+
+
+def test_memory_that_another_job_uses_is_not_spare(configure, large):
+    config = configure(f"model.name={large / '0.5B'}", "rewards=[{rule='exact'}]")
+    demand = Demand.of(config, Work.of(config, 512, 1024))
+    found = choose(demand, replace(GPUS["H100"], used=15 * GIB), 1).fit
+    assert 0 < found.trainers["trainer"].kept_layers < 24
+    assert found.peak["trainer"] < (79 - 15) * GIB

@@ -1,6 +1,7 @@
 """What only CUDA has of the means for large models."""
 
 import asyncio
+import os
 import signal
 
 import numpy as np
@@ -23,7 +24,7 @@ ENGINES = ["torch", pytest.param("vllm", marks=pytest.mark.vllm)]
 
 
 def on(count, **settings):
-    return pytest.param(count, settings, marks=pytest.mark.gpu(count), id=str(settings))
+    return pytest.param(count, settings, marks=pytest.mark.gpu, id=str(settings))
 
 
 @pytest.mark.parametrize(
@@ -159,3 +160,37 @@ def test_each_rank_feeds_the_worker_on_its_own_gpu(tmp_path, tiny):
     )
     assert "weights  shared" in run.stdout
     assert max(row["logprob_gap/mean"] for row in run.metrics) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings"),
+    [("qwen3", {"kept_layers": 1}), ("gemma2", {"zero_stage": 3})],
+    ids=["qwen3", "gemma2"],
+)
+async def test_compiled_kernels_give_the_plain_gradient(
+    services, tiny, tmp_path, architecture, settings
+):
+    """The tensors are large enough to be compiled, in micro-batches of different lengths."""
+    if "SIMULATED_STATE" in os.environ:
+        pytest.skip("Triton needs a real GPU")
+    sizes = {"hidden_size": 1024, "intermediate_size": 1024, "vocab_size": 2000, "head_dim": 64}
+    model = tiny(
+        architecture,
+        **sizes,
+        num_attention_heads=16,
+        num_key_value_heads=16,
+        initializer_range=0.02,
+    )
+    random = np.random.default_rng(0)
+    prompts = [random.integers(1, 2000, random.integers(5, 30), np.int32) for _ in range(80)]
+    pairs = [(p, random.integers(1, 2000, 30, np.int32)) for p in prompts for _ in range(3)]
+    batch = training_batch(pairs)
+    backward_policy_gradient(plain := oracle.load(model), pairs, batch, temperature=0.7)
+    cache = tmp_path / "compiled"
+    async with services.trainer(gpus="0", TORCHINDUCTOR_CACHE_DIR=str(cache)) as trainer:
+        await trainer.load(model, precision="BFLOAT16", micro_batch_tokens=4096, **settings)
+        gradients = await trainer.gradients(batch, tmp_path / "state", temperature=0.7)
+    services.discard(trainer.peer.address)
+    oracle.assert_same_tensors(gradients, oracle.gradients(plain), 0.05)
+    kernels = " ".join(path.name for path in cache.rglob("*.cubin"))
+    assert all(operation in kernels for operation in ("exp", "neg", "mul"))

@@ -15,6 +15,7 @@ from torch import Tensor
 from quartet.attention_limits import BLOCK_KEYS, BLOCK_SCORES, PIECE_QUERIES, suits_flash_attention
 from quartet.batch import Offsets, offsets_of
 from quartet.models.attention import LayerRules, additive_mask, masked_attention
+from quartet.models.compilation import compiled
 from quartet.models.device import has_bfloat16_units
 
 _FREE_PADDING = 1 << 12
@@ -57,6 +58,11 @@ def flash_attention_takes(q: Tensor, v: Tensor, rules: LayerRules) -> bool:
     )
 
 
+@compiled
+def _copy_keys_and_values(k: Tensor, v: Tensor, index: Tensor, dtype: torch.dtype) -> list[Tensor]:
+    return [tensor.index_select(0, index).to(dtype) for tensor in (k, v)]
+
+
 class FlashBlock:
     """Neighbouring pieces, for one call of FlashAttention's variable-length kernel."""
 
@@ -79,8 +85,7 @@ class FlashBlock:
         # It aligns the last query with the last key, which is what a piece needs.
         output: Tensor = torch.ops.aten._flash_attention_forward(
             q[self._queries],
-            k.index_select(0, self._keys).to(q.dtype),
-            v.index_select(0, self._keys).to(q.dtype),
+            *_copy_keys_and_values(k, v, self._keys, q.dtype),
             *self._offsets,
             *self._longest,
             dropout_p=0.0,

@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from quartet.batch import Batch, image_columns
 from quartet.errors import InputError, is_device_error, summary
 from quartet.models import attention
+from quartet.models.fusion import fuse_layers
 from quartet.models.last_layer import LastLayer
 from quartet.models.loading import text_part
 from quartet.models.packing import Bundle, MicroBatch, find_trees, plan_micro_batches, split_trees
@@ -49,6 +50,8 @@ class Decoder:
         # each of this rank's tokens stands for.
         self.sequence_group: ProcessGroup | None = None
         self.on_tokens: Callable[[Tensor], None] | None = None
+        if model.device.type == "cuda":
+            fuse_layers(text_part(model))
         plain = self.config._attn_implementation
         try:
             self._start_packing()

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from quartet.models.compilation import compiled
 from quartet.models.products import project_to_float32
 
 
@@ -93,8 +94,10 @@ class OutputHead(nn.Module):
         for chunk in self.chunks(len(hidden), 1 if hidden.is_cuda else 1 / 3):
             shifted = shift(self.logits(hidden[chunk]), temperature)
             chosen = shifted.gather(1, targets.ids[chunk, None])[:, 0]
-            kept = targets.kept(chunk)
-            norm = shifted.exp_().sum(1).log() if kept is None else _kept_log_norm(shifted, kept)
+            if (kept := targets.kept(chunk)) is None:
+                norm = shifted.exp_().sum(1).log()
+            else:
+                norm = _log_sum_exp_by_row(shifted[kept], kept[0], len(shifted))
             parts.append(chosen - norm)
             del shifted
         return torch.cat(parts)
@@ -149,20 +152,24 @@ def shift(logits: Tensor, temperature: float) -> Tensor:
     return logits if temperature == 1 else logits.div_(temperature)
 
 
-def _exponentiate(shifted: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """exp(z) in place of z, and each row's sums of exp(z) and of z exp(z)."""
-    norm, moment = shifted.new_zeros((2, len(shifted)))
-    width = shifted.shape[1] if shifted.is_cuda else max(1, _CACHED_LOGITS // len(shifted))
-    for block in shifted.split(width, dim=1):
-        terms = block.clone()
-        norm += block.exp_().sum(1)
-        moment += terms.mul_(block).sum(1)
-    return shifted, norm, moment
+@compiled
+def _exponentiate(logits: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Replaces the logits by exp(z), where z = (logit - top) / temperature.
+
+    Returns each row's top logit, and its sums of exp(z) and of z exp(z).
+    """
+    top = _row_maxima(logits)
+    norm = moment = torch.zeros_like(top)
+    for block in [logits] if logits.is_cuda else logits.split(_CACHED_LOGITS // len(top) + 1, 1):
+        z = block - top[:, None]
+        z = z if temperature == 1 else z.div_(temperature)
+        norm = norm + block.copy_(z).exp_().sum(1)
+        moment = moment + z.mul_(block).sum(1)
+    return top, norm, moment
 
 
-def _kept_log_norm(shifted: Tensor, kept: tuple[Tensor, Tensor]) -> Tensor:
-    rows, values = kept[0], shifted[kept]
-    top = values.new_full((len(shifted),), -torch.inf).scatter_reduce_(0, rows, values, "amax")
+def _log_sum_exp_by_row(values: Tensor, rows: Tensor, count: int) -> Tensor:
+    top = values.new_full((count,), -torch.inf).scatter_reduce_(0, rows, values, "amax")
     return top + torch.zeros_like(top).index_add_(0, rows, (values - top[rows]).exp()).log()
 
 
@@ -181,16 +188,19 @@ class _Softmax:
         self._factor = head.scale / temperature
         self._cap_slope = 1 - (logits / head.softcap).square_() if head.softcap else None
         self._ids, self._kept = targets.ids[chunk, None], targets.kept(chunk)
-        chosen = shift(logits, temperature).gather(1, self._ids)[:, 0]
         self._watched = (
             self._ids[:, :0] if targets.watched_ids is None else targets.watched_ids[chunk]
         )
-        watched = logits.gather(1, self._watched)
-        if self._kept is not None:
-            log_norm = _kept_log_norm(logits, self._kept)
-            self._kept_probabilities = (logits[self._kept] - log_norm[self._kept[0]]).exp()
-        self._mass, self._norm, moment = _exponentiate(logits)
-        self._mean = moment / self._norm
+        chosen, watched = logits.gather(1, self._ids)[:, 0], logits.gather(1, self._watched)
+        kept_logits = None if self._kept is None else logits[self._kept]
+        top, self._norm, moment = _exponentiate(logits, temperature)
+        self._mass, self._mean = logits, moment / self._norm
+        chosen, watched = (chosen - top) / temperature, (watched - top[:, None]) / temperature
+        if self._kept is not None and kept_logits is not None:
+            rows = self._kept[0]
+            shifted = (kept_logits - top[rows]) / temperature
+            log_norm = _log_sum_exp_by_row(shifted, rows, len(top))
+            self._kept_probabilities = (shifted - log_norm[rows]).exp()
         full = chosen - self._norm.log()
         sampled = full if self._kept is None else chosen - log_norm
         watched = watched - self._norm.log()[:, None]

@@ -222,6 +222,7 @@ class TrainerServiceLoadRequest(_message.Message):
     SEQUENCE_PARALLEL_FIELD_NUMBER: _builtins.int
     ROUTER_COEF_FIELD_NUMBER: _builtins.int
     FREEZE_VISION_FIELD_NUMBER: _builtins.int
+    KEPT_LAYERS_FIELD_NUMBER: _builtins.int
     head: Global___Head.ValueType
     """What it is trained as."""
     zero_stage: _builtins.int
@@ -246,6 +247,8 @@ class TrainerServiceLoadRequest(_message.Message):
     """For a mixture of experts, the weight of the load-balancing loss over the whole update."""
     freeze_vision: _builtins.bool
     """Of a model that sees, leave the vision tower and its projector as they are."""
+    kept_layers: _builtins.int
+    """Under activation checkpointing, so many of the last layers keep their activations all the same."""
     @_builtins.property
     def model(self) -> _types_pb2.ModelSpec:
         """The starting point."""
@@ -275,10 +278,11 @@ class TrainerServiceLoadRequest(_message.Message):
         sequence_parallel: _builtins.int = ...,
         router_coef: _builtins.float = ...,
         freeze_vision: _builtins.bool = ...,
+        kept_layers: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_activation_checkpointing", b"_activation_checkpointing", "_zero_stage", b"_zero_stage", "activation_checkpointing", b"activation_checkpointing", "model", b"model", "optimizer", b"optimizer", "zero_stage", b"zero_stage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_activation_checkpointing", b"_activation_checkpointing", "_zero_stage", b"_zero_stage", "activation_checkpointing", b"activation_checkpointing", "freeze_vision", b"freeze_vision", "head", b"head", "micro_batch_tokens", b"micro_batch_tokens", "model", b"model", "offload", b"offload", "optimizer", b"optimizer", "outputs", b"outputs", "router_coef", b"router_coef", "seed", b"seed", "sequence_parallel", b"sequence_parallel", "shared_folder", b"shared_folder", "tensor_parallel", b"tensor_parallel", "zero_stage", b"zero_stage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_activation_checkpointing", b"_activation_checkpointing", "_zero_stage", b"_zero_stage", "activation_checkpointing", b"activation_checkpointing", "freeze_vision", b"freeze_vision", "head", b"head", "kept_layers", b"kept_layers", "micro_batch_tokens", b"micro_batch_tokens", "model", b"model", "offload", b"offload", "optimizer", b"optimizer", "outputs", b"outputs", "router_coef", b"router_coef", "seed", b"seed", "sequence_parallel", b"sequence_parallel", "shared_folder", b"shared_folder", "tensor_parallel", b"tensor_parallel", "zero_stage", b"zero_stage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__activation_checkpointing: _TypeAlias = _typing.Literal["activation_checkpointing"]  # noqa: Y015
     _WhichOneofArgType__activation_checkpointing: _TypeAlias = _typing.Literal["_activation_checkpointing", b"_activation_checkpointing"]  # noqa: Y015

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from quartet.models.compilation import compiling
 from quartet.models.device import dtype_for
 from quartet.models.sleep import Parked, tensors_of
 from quartet.v1 import trainer_pb2
@@ -79,11 +80,20 @@ def deepspeed_config(
     }
 
 
-def _recompute_layers(network: nn.Module) -> None:
+def _recompute_layers(network: nn.Module, kept: int) -> None:
+    """The last `kept` layers keep their activations, which are the first to be freed."""
+    layers = [layer for layer in network.modules() if isinstance(layer, GradientCheckpointingLayer)]
     # transformers' own switch acts only in training mode, which would also turn dropout on.
-    for layer in network.modules():
-        if isinstance(layer, GradientCheckpointingLayer):
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    for layer in layers[: max(0, len(layers) - kept)]:
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+
+
+def _add_bucket_to_gradient(optimizer: Any, _: Tensor, dtype: torch.dtype) -> None:
+    """ZeRO-2's reduction for a single rank. DeepSpeed's own copies the bucket five times."""
+    for group, index, identifier in optimizer.ipg_buckets[dtype].params:
+        gradient = optimizer.bit16_groups[group][index].grad.view(-1)
+        total = optimizer._get_compact_grad_partition_slice(group, 0, identifier, len(gradient))
+        total.add_(gradient)
 
 
 class Engine:
@@ -104,7 +114,7 @@ class Engine:
         self._norm = math.nan
         chosen = request.HasField("activation_checkpointing")
         if request.activation_checkpointing if chosen else ranks.device.type == "cuda":
-            _recompute_layers(network)
+            _recompute_layers(network, request.kept_layers)
         # ZeRO flattens what an optimizer sees, and Muon needs whole matrices. So Adam, at a rate of
         # 0, only keeps their momentum, sharded and saved like the rest, and `step` applies it.
         matrices = muon.matrices(network) if spec.muon_momentum else []
@@ -140,6 +150,10 @@ class Engine:
         if self.stage == 0 and ranks.size == 1:
             # It would copy the whole gradient out and back, to average it with nothing.
             self._engine.enable_backward_allreduce = False
+        halved = config["bf16"]["enabled"] or config["fp16"]["enabled"]
+        if self.stage == 2 and ranks.size == 1 and halved and not request.offload:
+            optimizer = self._engine.optimizer
+            optimizer.average_tensor = partial(_add_bucket_to_gradient, optimizer)
 
     def _clip_or_skip(self, adam: Any, *_: object) -> None:
         """At stage 0 DeepSpeed would apply a NaN gradient. Fused AdamW can skip it, and clip."""
@@ -157,12 +171,14 @@ class Engine:
 
     def forward(self, *arguments: object, ends_update: bool = False) -> tuple[Tensor, ...]:
         self._engine.set_gradient_accumulation_boundary(ends_update)
-        outputs: tuple[Tensor, ...] = self._engine(*arguments)
+        with compiling():
+            outputs: tuple[Tensor, ...] = self._engine(*arguments)
         return outputs
 
     def backward(self, loss: Tensor) -> None:
         # DeepSpeed averages over ranks, but the update's loss is the sum of the teams'.
-        self._engine.backward(loss * self._mesh.teams)
+        with compiling():
+            self._engine.backward(loss * self._mesh.teams)
 
     def step(self, learning_rate: float) -> float:
         """Returns the gradient's norm before clipping. If it is not finite, nothing changed."""

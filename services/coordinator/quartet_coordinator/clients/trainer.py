@@ -68,6 +68,7 @@ class TrainerClient:
         self.request.offload = pb.Offload.Value(f"OFFLOAD_{offload.upper()}")
         self.request.zero_stage = layout.zero_stage
         self.request.micro_batch_tokens = layout.micro_batch_tokens
+        self.request.kept_layers = layout.kept_layers
 
     async def _call(self, method: str, request: object) -> Any:
         with self.peer.errors(users_input=method == "Load"):

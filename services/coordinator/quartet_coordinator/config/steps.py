@@ -167,7 +167,8 @@ class Train(Section):
     micro_batch_tokens: Count | Auto = "auto"
     """The most tokens in one pass on one rank. `auto` is 2048 on a CPU, and up to 16384."""
     activation_checkpointing: bool | Auto = "auto"
-    """Recompute layers in the backward pass, to save memory. `auto` does so on CUDA."""
+    """Recompute layers in the backward pass, to save memory. `auto` does so on CUDA, for the
+    layers whose activations do not fit."""
     ranks: Count | Auto = "auto"
     """Trainer processes to start. `auto` is one per GPU of `gpus.trainer`, or one on a CPU."""
     zero_stage: Literal[0, 1, 2, 3] | Auto = "auto"

@@ -122,6 +122,9 @@ def explain(demand: Demand, seats: Sequence[Seat], found: Fit) -> Iterator[str]:
             yield "ZeRO-3, since a whole copy of the weights leaves a rank too little room"
         if layout.offload != "none" and config.train.offload == "auto":
             yield f"offload of {layout.offload}, since the GPUs alone are too few"
+        if kept := layout.kept_layers:
+            layers = demand.shapes["trainer"].layers
+            yield f"{kept} of {layers} layers keep their activations, since there is room"
 
 
 def _best(demand: Demand, hardware: Hardware, gpus: int) -> Choice:

@@ -19,6 +19,10 @@ from quartet_coordinator.sizing.memory import (
 
 TRAINERS = ("trainer", "critic")
 USABLE = 0.95
+# Activations are kept, to save their recomputation, only until a GPU is this full.
+_USABLE_FOR_SPEED = 0.9
+# A micro-batch is halved for that only if its tokens times the model's width stay this large.
+_LEAST_HALVED_ACTIVATIONS = 1 << 24
 # A replica's share of its GPUs: if it has them to itself, and at least if it does not.
 _SHARE_ALONE, _SHARE_CROWDED = 0.85, 0.3
 # Below this a GPU's matrix products slow down, and offload is the smaller evil.
@@ -96,7 +100,9 @@ def _memory(demand: Demand, seat: Seat, hardware: Hardware) -> Memory:
     return frozen_memory(demand, shapes, gpus, hardware)
 
 
-def _with_loads(fit: Fit, seats: Sequence[Seat], *, adapted: bool, vllm: bool) -> Fit:
+def _with_loads(fit: Fit, demand: Demand, seats: Sequence[Seat], hardware: Hardware) -> Fit:
+    adapted = bool(demand.config.model.lora_rank)
+    vllm = "rollout" in fit.memory and not demand.vllm_obstacle(hardware)
     peak, floor = dict.fromkeys(fit.memory, 0.0), dict.fromkeys(fit.memory, 0.0)
     host, counted = (
         dict(peak),
@@ -149,9 +155,7 @@ def _fit(demand: Demand, seats: Sequence[Seat], hardware: Hardware, sleeps: bool
             r: trainer_memory(demand, r, layout, hardware) for r, layout in chosen_layouts.items()
         }
         fits.append(Fit(sleeps, chosen_layouts, share, own | memory))
-    adapted = bool(demand.config.model.lora_rank)
-    vllm = "rollout" in memory and not demand.vllm_obstacle(hardware)
-    fits = [_with_loads(each, seats, adapted=adapted, vllm=vllm) for each in fits]
+    fits = [_with_loads(each, demand, seats, hardware) for each in fits]
     roomy = [each for each in fits if not set(each.tight(hardware)) & {*TRAINERS}] or fits[-1:]
     # Pinned buffers are rounded, so the host may hold a later layout where it cannot an earlier.
     best = min(roomy, key=lambda each: bool(each.impossible(hardware)))
@@ -160,7 +164,49 @@ def _fit(demand: Demand, seats: Sequence[Seat], hardware: Hardware, sleeps: bool
     return replace(best, guest_shares=shares)
 
 
+def _keep_activations(
+    found: Fit, role: str, demand: Demand, seats: Sequence[Seat], hardware: Hardware
+) -> Fit:
+    """Gives spare memory to layers that then need no recomputation."""
+    shape, train, layout = demand.shapes[role], demand.config.train, found.trainers[role]
+
+    def most_layers(tokens: int) -> Fit:
+        best = found
+        for count in range(1, shape.layers + 1):
+            larger = replace(layout, micro_batch_tokens=tokens, kept_layers=count)
+            memory = found.memory | {role: trainer_memory(demand, role, larger, hardware)}
+            option = replace(found, trainers=found.trainers | {role: larger}, memory=memory)
+            option = _with_loads(option, demand, seats, hardware)
+            if option.peak[role] > _USABLE_FOR_SPEED * hardware.memory - hardware.used:
+                break
+            best = option
+        return best
+
+    whole, half = most_layers(layout.micro_batch_tokens), layout.micro_batch_tokens // 2
+    # Twice as many micro-batches cost about 2%, unless each moves the model's gradient or weights,
+    # or is too little work to hide the launch of its kernels. Recomputing all layers costs 20%.
+    moves_little = layout.ranks == 1 or demand.config.model.lora_rank
+    moves_little = moves_little and layout.zero_stage < 3 and layout.offload == "none"
+    if train.micro_batch_tokens != "auto" or not moves_little:
+        return whole
+    if half * shape.hidden < _LEAST_HALVED_ACTIVATIONS:
+        return whole
+    halved = most_layers(half)
+    gained = halved.trainers[role].kept_layers - whole.trainers[role].kept_layers
+    return halved if gained >= shape.layers / 4 else whole
+
+
 def fit(demand: Demand, seats: Sequence[Seat], hardware: Hardware) -> Fit:
+    found = _fit_awake_or_in_turns(demand, seats, hardware)
+    is_open = demand.config.train.activation_checkpointing == "auto"
+    if is_open and hardware.cuda and hardware.memory < float("inf"):
+        for role in TRAINERS:
+            if role in found.trainers and demand.shapes[role].is_plain:
+                found = _keep_activations(found, role, demand, seats, hardware)
+    return found
+
+
+def _fit_awake_or_in_turns(demand: Demand, seats: Sequence[Seat], hardware: Hardware) -> Fit:
     """They sleep if told to, or if awake they would not fit, or would have to train slower."""
     config = demand.config
     if config.placement.sleep != "auto":

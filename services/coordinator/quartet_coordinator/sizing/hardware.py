@@ -26,6 +26,7 @@ class Hardware:
     host: float = 0  # the host's memory for each of its GPUs; 0 if unknown
     bfloat16: bool = True  # whether a GPU has it
     vllm: bool = True  # whether its host has that installed, as far as is known
+    used: float = 0  # bytes that were already in use on a GPU, perhaps by someone else's job
 
     @property
     def host_share(self) -> float:
@@ -67,6 +68,7 @@ def smallest_gpu(gpus: Sequence[info_pb2.Gpu], host: float, packages: Collection
         # An older GPU beside newer ones may go unused. The loader looks at those that are taken.
         bfloat16=any(has_bfloat16(gpu.compute_capability) for gpu in gpus),
         vllm="vllm" in packages,
+        used=max(gpu.memory_used for gpu in gpus),
     )
 
 

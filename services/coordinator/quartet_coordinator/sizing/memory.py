@@ -46,10 +46,16 @@ class TrainerLayout:
     zero_stage: int
     offload: str
     micro_batch_tokens: int
+    kept_layers: int = 0  # where layers are recomputed, so many are not
 
 
 def number_bytes(demand: Demand, hardware: Hardware) -> int:
     return 4 if demand.precision(hardware) == "float32" else 2
+
+
+def recomputes_layers(demand: Demand, hardware: Hardware) -> bool:
+    chosen = demand.config.train.activation_checkpointing
+    return hardware.cuda if chosen == "auto" else chosen
 
 
 def _weights(shape: Shape, size: int, parts: int = 1, *, four_bit: bool = False) -> float:
@@ -93,10 +99,11 @@ def trainer_memory(demand: Demand, role: str, layout: TrainerLayout, hardware: H
     trained = shape.adapter(rank) / parts if rank else weights / size
     weights += size * trained if rank else 0
     bucket = min(200e6, weights / size / 16)
-    # Without ZeRO: gradients and two moments. With it: master weights too, and for a moment
-    # the gradients twice.
+    # Without ZeRO: gradients and two moments. With it: master weights too, and in float32 for a
+    # moment the gradients twice.
     state = trained * (12 if stage == 0 else 16 / shards + (4 + size) * (stage == 1))
-    buffers = 0.0 if stage == 0 else 8 * bucket + (stage < 3) * 4 * trained / shards
+    buffers = 0.0 if stage == 0 else 8 * bucket
+    twice = 4 * trained / shards if 0 < stage < 3 and (size == 4 or not hardware.cuda) else 0
     if stage == 3:
         block = shape.attention + max(shape.experts, shape.feed_forward)
         weights, buffers = (
@@ -110,7 +117,7 @@ def trainer_memory(demand: Demand, role: str, layout: TrainerLayout, hardware: H
         # A subgroup ends with the matrix that takes it past a bucket, on average by half.
         subgroup = bucket + shape.hidden * shape.inner / layout.ranks / 2
         host = _offloaded_optimizer(trained / shards, size, stage, subgroup)
-        state, buffers = summed * (size == 2), buffers - summed
+        state, twice = summed * (size == 2), 0
         if layout.offload == "all":
             # Each shard is pinned as it is loaded. The trained ones then move into one buffer,
             # and torch keeps the blocks that they leave.
@@ -121,7 +128,7 @@ def trainer_memory(demand: Demand, role: str, layout: TrainerLayout, hardware: H
     longest = work.longest / sequence
     tokens = max(longest, min(layout.micro_batch_tokens, work.tokens / shards))
     layer = _layer_activations(shape, parts)
-    recomputes = hardware.cuda if (own := train.activation_checkpointing) == "auto" else own
+    recomputes = recomputes_layers(demand, hardware)
     kept = shape.layers * shape.hidden + 2 * layer if recomputes else shape.layers * layer
     if not hardware.cuda:
         # Measured: glibc's heap regains only part of what recomputing frees, and of what
@@ -133,7 +140,15 @@ def trainer_memory(demand: Demand, role: str, layout: TrainerLayout, hardware: H
     # Under sequence parallelism, a rank attends with all tokens for its share of the heads.
     attention = attention_memory(shape, work, tokens * sequence, size, hardware)
     copies = (attention.passing + attention.kept * (1 if recomputes else shape.layers)) / parts
-    passing = size * tokens * kept + copies / sequence + head + buffers
+    passing = size * tokens * kept + copies / sequence + head + buffers + twice
+    # A kept layer is counted for a full micro-batch, since too little here would end the run.
+    # Under ZeRO-3 it also holds on to its gathered weights.
+    full = max(longest, layout.micro_batch_tokens)
+    if stage == 3:
+        passing += layout.kept_layers * size * (shape.attention + shape.feed_forward) / parts
+    passing += (
+        layout.kept_layers * (size * layer + attention.kept / tokens / parts / sequence) * full
+    )
     if stage == 0 and work.tokens / shards <= tokens:
         # In a single pass, the gradients come as the activations go.
         passing -= min(4 * trained, size * tokens * kept) / _SLACK[hardware.cuda]

@@ -71,6 +71,13 @@ class Shape:
         )
 
     @property
+    def is_plain(self) -> bool:
+        """Whether it has only attention and dense feed-forward blocks, whose sizes are known."""
+        kinds = set(getattr(self.config, "layer_types", None) or ())
+        other = self.experts or self.tower or _first(self.config, "mamba_d_state", "state_size")
+        return not other and kinds <= {"full_attention", "sliding_attention"}
+
+    @property
     def attention(self) -> int:
         return 2 * self.hidden * (self.queries + self.keys)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from quartet_coordinator.sizing.demand import Demand
 from quartet_coordinator.sizing.fit import TRAINERS, Fit, Seat
 from quartet_coordinator.sizing.hardware import Hardware
-from quartet_coordinator.sizing.memory import cache_per_token, number_bytes
+from quartet_coordinator.sizing.memory import cache_per_token, number_bytes, recomputes_layers
 from quartet_coordinator.sizing.shape import Shape
 
 _OF_FLOPS = {True: 0.4, False: 0.7}
@@ -45,8 +45,8 @@ def step_seconds(
         seconds["reward"] = sum(_forward(demand, own) for own in demand.frozen) / flops / services
     for role, layout in fit.trainers.items():
         shape, train = demand.shapes[role], config.train
-        recomputes = hardware.cuda if (own := train.activation_checkpointing) == "auto" else own
-        passes = train.passes * (3 + recomputes - bool(config.model.lora_rank))
+        recomputed = recomputes_layers(demand, hardware) * (1 - layout.kept_layers / shape.layers)
+        passes = train.passes * (3 + recomputed - bool(config.model.lora_rank))
         rounds = -(-work.tokens // (layout.ranks * layout.micro_batch_tokens))
         traffic = shape.parameters * (4 + 2 * size * (layout.zero_stage == 3)) * rounds / link
         seconds[role] = max(
