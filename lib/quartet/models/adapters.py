@@ -15,7 +15,9 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from quartet.errors import InputError
+from quartet.models.compilation import compiled
 from quartet.models.loading import named_weights, text_part
+from quartet.models.rounding import round_stochastically, rounding_noise
 from quartet.v1 import types_pb2
 
 # What peft adds to a layer's name for its frozen part and for its two matrices.
@@ -58,6 +60,50 @@ def add_adapter(model: PreTrainedModel, spec: types_pb2.Adapter, seed: int | Non
     for name, weight in adapter_weights(model).items():
         start = weight if seed is None else first_weight(name, weight.shape, seed)
         weight.data = start.to(weight.device, dtype)
+    if dtype != torch.float32:
+        for name in targets:
+            layer = model.get_submodule(name)
+            layer.forward = _UnbiasedForward(layer, name)
+
+
+@compiled
+def _add_and_round(base: Tensor, change: Tensor, noise: Tensor) -> Tensor:
+    return round_stochastically(base.float().add_(change), noise, base.dtype)
+
+
+class _UnbiasedSum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, base: Tensor, change: Tensor, noise: Tensor) -> Tensor:
+        return _add_and_round(base.detach(), change.detach(), noise)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        return gradient, gradient, None
+
+
+class _UnbiasedForward:
+    """An adapted layer in 16 bits, where peft's own sum would round most of the adapter away.
+
+    Each output keeps its random number, so that a sampler, a trainer and a recomputation agree.
+    """
+
+    def __init__(self, layer: Any, name: str) -> None:
+        self._layer, self._name = layer, name
+        self._noise: Tensor | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        layer = self._layer
+        base: Tensor = layer.base_layer(x)
+        if layer.disable_adapters:
+            return base
+        change: Tensor = layer.lora_B.default(layer.lora_A.default(x) * layer.scaling["default"])
+        if base.dtype == torch.float32:
+            # The decoder's trials run a 16-bit model in float32.
+            return base + change
+        if self._noise is None:
+            self._noise = rounding_noise(base.shape[-1:], base.dtype, self._name).to(base.device)
+        total: Tensor = _UnbiasedSum.apply(base, change, self._noise)  # type: ignore[no-untyped-call]
+        return total
 
 
 def first_weight(name: str, shape: torch.Size, seed: int) -> Tensor:

@@ -17,6 +17,7 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 from quartet.errors import DamagedError
 from quartet.models.adapters import DOWN, UP
 from quartet.models.loading import FOUR_BIT, named_weights
+from quartet.models.rounding import round_weight
 from quartet.v1 import types_pb2
 from quartet_trainer.state_files import State
 from quartet_trainer.stored import StoredModel
@@ -28,7 +29,8 @@ class Trained:
     """By their names in the transformers model. The moving average, if there is one."""
 
     def __init__(self, state: State) -> None:
-        kind = "average/" if any(key.startswith("average/") for key in state) else "weight/"
+        self.is_average = any(key.startswith("average/") for key in state)
+        kind = "average/" if self.is_average else "weight/"
         self._state = state
         self.keys = {key.partition(".")[2]: key for key in state if key.startswith(kind)}
 
@@ -54,6 +56,9 @@ class Merger:
 
     def __call__(self, name: str, start: Tensor) -> Tensor:
         if name in self._trained.keys:
+            if self._trained.is_average:
+                return round_weight(self._trained[name], start.dtype, name)
+            # Rounded to the nearest, these are the very weights that the run evaluated.
             return self._trained[name].to(start.dtype)
         path, _, kind = name.rpartition(".")
         layer = self._model.get_submodule(path)
@@ -69,7 +74,8 @@ class Merger:
         if f"{path}{UP}.weight" in self._trained.keys:
             up, down = (self._trained[f"{path}{part}.weight"] for part in (UP, DOWN))
             scale = self._spec.adapter.alpha / self._spec.adapter.rank
-            weight = torch.addmm(weight.float(), up, down, alpha=scale).to(start.dtype)
+            merged = torch.addmm(weight.float(), up, down, alpha=scale)
+            weight = round_weight(merged, start.dtype, name)
         return weight.T if isinstance(layer, Conv1D) else weight
 
 
