@@ -14,8 +14,6 @@ def main():
     model = transformers.AutoModelForCausalLM.from_pretrained(JOB["model"], dtype=torch.float32).to(
         DEVICE
     )
-    if CUDA:
-        model.gradient_checkpointing_enable()
     adam = torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=True)
     recorder, score, size = Recorder(), make_reward(), JOB["prompts"]
     precision = torch.autocast(DEVICE, torch.bfloat16, enabled=CUDA)
@@ -26,7 +24,7 @@ def main():
         ]
         prompts = tokenizer(texts, padding=True, return_tensors="pt").to(DEVICE)
         with recorder.phase("sample"), precision:
-            ids = model.eval().generate(
+            ids = model.generate(
                 **prompts, do_sample=True, top_k=0, max_new_tokens=JOB["new_tokens"]
             )
         responses = ids[:, prompts.input_ids.shape[1] :]
@@ -41,7 +39,6 @@ def main():
         weights = advantages.view(-1, 1) * sampled / sampled.sum(1, keepdim=True) / len(texts)
         mask = torch.cat([prompts.attention_mask, sampled], dim=1)
 
-        model.train(CUDA)
         for rows in torch.arange(len(texts)).split(JOB["peer_micro_batch"]):
             with precision:
                 logits = model(

@@ -53,7 +53,7 @@ def main():
         vllm_importance_sampling_correction=False,
         vllm_max_model_length=2048,
         disable_dropout=True,
-        gradient_checkpointing=CUDA,
+        gradient_checkpointing=False,
         optim="adamw_torch_fused",
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=sequences // micro_batch,
