@@ -3,6 +3,12 @@
 Both run in this process, without the services, on a workload whose model is built from a config.
 """
 
+# ruff: noqa: E402
+from quartet.kernels import use_only_installed_kernels
+
+# As in a service, this comes before torch and transformers are imported.
+use_only_installed_kernels()
+
 import argparse
 import gc
 import os
