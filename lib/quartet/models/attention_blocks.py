@@ -16,7 +16,7 @@ from quartet.attention_limits import BLOCK_KEYS, BLOCK_SCORES, PIECE_QUERIES, su
 from quartet.batch import Offsets, offsets_of
 from quartet.models.attention import LayerRules, additive_mask, masked_attention
 from quartet.models.compilation import compiled
-from quartet.models.device import has_bfloat16_units
+from quartet.models.device import has_bfloat16_units, to_device
 
 _FREE_PADDING = 1 << 12
 
@@ -72,12 +72,10 @@ class FlashBlock:
         self._queries = slice(pieces[0].own.stop - pieces[0].queries, pieces[-1].own.stop)
         self.tokens = np.arange(self._queries.start, self._queries.stop)
         runs = [np.arange(run.start, run.stop) for p in pieces for run in (p.context, p.own)]
-        self._keys = torch.as_tensor(np.concatenate(runs), device=device)
+        self._keys = to_device(np.concatenate(runs), device)
         self.keys = len(self._keys)
         counts = np.array([(piece.queries, piece.keys) for piece in pieces]).T
-        self._offsets = [
-            torch.as_tensor(offsets_of(count), dtype=torch.int32, device=device) for count in counts
-        ]
+        self._offsets = [to_device(offsets_of(count), device, torch.int32) for count in counts]
         self._longest = counts.max(axis=1).tolist()
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, rules: LayerRules, keep: bool) -> Tensor:
@@ -118,12 +116,12 @@ class MaskedBlock:
 
     def __init__(self, pieces: Sequence[Piece], device: torch.device) -> None:
         columns = [(p.context.start, len(p.context), p.own.start, p.keys) for p in pieces]
-        self._runs = torch.as_tensor(np.array(columns).T[:, :, None], device=device)
+        self._runs = to_device(np.array(columns).T[:, :, None], device)
         self._width = max(piece.keys for piece in pieces)
         ends = np.array([(piece.own.stop, piece.keys) for piece in pieces]).T[:, :, None]
         counts = np.array([piece.queries for piece in pieces])[:, None]
         tokens, places = ends + np.minimum(np.arange(counts.max()) - counts, -1)
-        self._queries, self._places = torch.as_tensor(np.stack([tokens, places]), device=device)
+        self._queries, self._places = to_device(np.stack([tokens, places]), device)
         self.tokens = tokens.ravel()
         self.keys, self.scores = len(pieces) * self._width, tokens.size * self._width
         self._kept: tuple[Tensor, Tensor] | None = None

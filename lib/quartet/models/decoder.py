@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from quartet.batch import Batch, image_columns
 from quartet.errors import InputError, is_device_error, summary
 from quartet.models import attention
+from quartet.models.device import to_device
 from quartet.models.fusion import fuse_layers
 from quartet.models.last_layer import LastLayer
 from quartet.models.loading import text_part
@@ -148,7 +149,7 @@ class Decoder:
         return self._packed(batch, micro) if self.packs else self._padded(batch, micro)
 
     def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.as_tensor(array).to(self.model.device, torch.long)
+        return to_device(array, self.model.device, torch.long)
 
     def _shown(self, batch: Batch, micro: MicroBatch) -> list[bytes]:
         """Each tree's images. Ranks that shard a tower must all run it, if need be on a card."""
@@ -190,7 +191,7 @@ class Decoder:
         if self.on_tokens:
             self.on_tokens(self._tensor(np.repeat(copies, list(map(len, inputs))))[own])
         else:
-            layout.read = read.unique()
+            layout.read = self._tensor(np.unique(np.concatenate(rows)))
         positions, images = layout.positions[own], {}
         if self.sight:
             images = self.sight.inputs(ids[None], shown)

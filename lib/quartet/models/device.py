@@ -4,6 +4,7 @@ import os
 import socket
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from quartet.errors import InputError
@@ -27,6 +28,16 @@ def local_device() -> torch.device:
         return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
     take_over_products()
     return torch.device("cpu")
+
+
+def to_device(
+    array: np.ndarray, device: torch.device, dtype: torch.dtype | None = None
+) -> torch.Tensor:
+    """An ordinary copy to a GPU would first wait for every kernel that is queued there."""
+    tensor = torch.as_tensor(array, dtype=dtype)
+    if device.type != "cuda":
+        return tensor
+    return tensor.contiguous().pin_memory().to(device, non_blocking=True)
 
 
 def has_bfloat16_units(device: torch.device) -> bool:

@@ -11,6 +11,7 @@ from quartet.batch import Batch, offsets_of
 from quartet.errors import InputError
 from quartet.models.adapters import add_adapter
 from quartet.models.decoder import Decoder, agree
+from quartet.models.device import to_device
 from quartet.models.head import HeadLoss, OutputHead, TargetTokens
 from quartet.models.loading import load_model, text_part
 from quartet.models.packing import MicroBatch, target_index
@@ -92,5 +93,5 @@ def _target_tokens(batch: Batch, micro: MicroBatch, device: torch.device) -> Tar
         by_target = batch.teacher_ids.reshape(batch.targets, -1)
         arrays["watched_ids"] = by_target[target_index(batch, micro)]
     return TargetTokens(
-        **{name: torch.as_tensor(array).to(device, torch.long) for name, array in arrays.items()}
+        **{name: to_device(array, device, torch.long) for name, array in arrays.items()}
     )

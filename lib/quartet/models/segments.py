@@ -20,6 +20,7 @@ from quartet.models.attention_blocks import (
     flash_blocks,
     masked_blocks,
 )
+from quartet.models.device import to_device
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class _Blocks:
         tokens = np.concatenate([block.tokens for block in self._blocks])
         _, rows = np.unique(tokens, return_index=True)
         # Masked blocks give their rows in another order, and some of them twice.
-        self._rows = None if flash else torch.as_tensor(rows, device=device)
+        self._rows = None if flash else to_device(rows, device)
         self._keeps = (
             sum(block.keys for block in self._blocks) <= KEPT_KEYS_PER_TOKEN * len(rows)
             and sum(block.scores for block in self._blocks) <= KEPT_SCORES
@@ -81,7 +82,7 @@ class SegmentLayout:
     @property
     def positions(self) -> Tensor:
         runs = [len(s.context) + np.arange(len(s.own)) for s in self._segments]
-        return torch.as_tensor(np.concatenate(runs), device=self._device)
+        return to_device(np.concatenate(runs), self._device)
 
     def attend(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, rules: LayerRules

@@ -32,6 +32,9 @@ def join_deepspeed() -> None:
     if torch.distributed.get_backend() == "gloo":
         # It asks oneDNN, though torch computes in float16 on any CPU.
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
+    else:
+        # It would copy each gradient to float64 for its norm. A GPU sums pairwise, so float32 does.
+        deepspeed.get_accelerator().is_fp64_supported = lambda: False
 
 
 def zero_stage(request: trainer_pb2.TrainerServiceLoadRequest, ranks: Ranks) -> int:

@@ -169,7 +169,7 @@ class Trainer:
         self, batch: Batch, spec: pb.StepSpec, micro_batches: list[MicroBatch]
     ) -> tuple[np.ndarray, np.ndarray]:
         """This team's outputs, and its sums of loss, entropy and KL."""
-        outputs, totals = np.zeros((batch.targets, self.outputs), np.float32), np.zeros(3)
+        parts, totals = [], torch.zeros(3, dtype=torch.float64, device=self.ranks.device)
         for number, micro in enumerate(micro_batches, 1):
             last = number == len(micro_batches) and not spec.measure_only
             if not micro:
@@ -187,15 +187,19 @@ class Trainer:
                 balance = self._router.share() if self._router else 0
                 with self._phase("backward", micro):
                     self.engine.backward(loss + self.request.router_coef * balance)
-            totals[0] += loss.item()
-            outputs[index] = results[0].view(-1, self.outputs).cpu().numpy()
+            parts.append((index, results[0].detach()))
+            totals[0] += loss.detach()
             if isinstance(self.network, Policy):
                 stats = TokenStats(*results)
-                totals[1] += stats.entropy.sum().item()
+                totals[1] += stats.entropy.sum()
                 if targets.reference_logprobs is not None:
                     log_ratio = stats.full_logprobs - targets.reference_logprobs
-                    totals[2] += kl_estimate(log_ratio, pb.KL_ESTIMATOR_UNSPECIFIED).sum().item()
-        return outputs, totals
+                    totals[2] += kl_estimate(log_ratio, pb.KL_ESTIMATOR_UNSPECIFIED).sum()
+        # Reading a result waits for the GPU, which would idle while the next pass is prepared.
+        outputs = np.zeros((batch.targets, self.outputs), np.float32)
+        for index, part in parts:
+            outputs[index] = part.view(-1, self.outputs).cpu().numpy()
+        return outputs, totals.cpu().numpy()
 
     def idle_pass(self, *, ends_update: bool = False) -> None:
         # Left to the backward pass, a scale past float16's range would turn the zeros into NaN.

@@ -4,9 +4,11 @@ import gc
 from collections.abc import Collection, Sequence
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from quartet.models.device import to_device
 from quartet.models.policy import Policy
 from quartet_rollout.engine import Response, Truncation
 from quartet_rollout.torch_engine.family import Family
@@ -84,7 +86,7 @@ class Batcher:
             rows = [row for row, own in enumerate(temperatures) if own == temperature]
             uniforms = [members[row].random.random() for row in rows]
             own = logits if len(rows) == len(members) else logits[rows]
-            points = torch.tensor(uniforms, dtype=torch.float64, device=self._device)
+            points = to_device(np.array(uniforms), self._device)
             if self._truncation is None:
                 tokens, logprobs = draw(own, temperature, points)
             else:

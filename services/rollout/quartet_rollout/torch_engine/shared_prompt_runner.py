@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from quartet.models.attention import run_layers
 from quartet.models.decoder import default_token_budget
+from quartet.models.device import to_device
 from quartet.models.segments import Segment, SegmentLayout
 from quartet.models.sight import Sight
 from quartet_rollout.torch_engine.cache import (
@@ -247,4 +248,4 @@ class SharedPromptRunner:
         return height, width
 
     def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.tensor(array, dtype=torch.long, device=self._model.device)
+        return to_device(array, self._model.device, torch.long)

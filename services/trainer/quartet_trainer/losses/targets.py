@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from quartet.batch import PER_SEQUENCE, Batch, Offsets
+from quartet.models.device import to_device
 
 
 @dataclass(frozen=True)
@@ -36,9 +37,7 @@ class Targets:
                 array = array.reshape(batch.targets, -1)
             if name in names:
                 arrays[name] = array[sequences if name in PER_SEQUENCE else index]
-        return cls(
-            **{name: torch.as_tensor(array, device=device) for name, array in arrays.items()}
-        )
+        return cls(**{name: to_device(array, device) for name, array in arrays.items()})
 
     def __getitem__(self, chunk: slice) -> Self:
         return type(self)(**{k: v[chunk] for k, v in vars(self).items() if v is not None})
