@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 
 from quartet.errors import InputError
 from quartet_coordinator.config.data import Source
+from quartet_coordinator.data.json_values import json_values
 from quartet_coordinator.data.rows import read_rows
 
 ROWS = [
@@ -155,6 +156,17 @@ def test_any_cells_come_back_as_written(folder, pairs, separator):
     assert read(folder / "p.csv") == rows
 
 
+class Trickle(io.StringIO):
+    def read(self, size):
+        return super().read(1)
+
+
+@given(st.lists(st.dictionaries(st.text(), JSON, max_size=2), max_size=3), st.booleans())
+def test_a_json_list_is_read_alike_wherever_its_chunks_end(rows, ascii_only):
+    text = json.dumps(rows, ensure_ascii=ascii_only, indent=1)
+    assert list(json_values(Trickle(text), 1 << 20)) == json.loads(text)
+
+
 @given(st.binary(max_size=40), st.sampled_from(["jsonl", "json", "csv", "parquet", "jsonl.gz"]))
 def test_any_bytes_give_rows_or_an_input_error(folder, content, suffix):
     (folder / f"any.{suffix}").write_bytes(content)
@@ -176,8 +188,12 @@ def test_any_bytes_give_rows_or_an_input_error(folder, content, suffix):
         ("a.jsonl.zst", zstd.compress(lines(ROWS).encode())[:-9], "cannot read"),
         ("a.jsonl.zip", zipped(lines(ROWS), "ab"), "holds 2 files"),
         ("a.json", b'[{"prompt": "\\ud83d"}]', "row 1: a string holds half"),
+        ("a.json", b'[{"prompt": "a"}, ' + b"[" * 500_000, "row 2: too deeply nested"),
+        ("a.json", b'[{"prompt": "a"}, {"prompt": "b"}', "row 3: not valid JSON"),
+        ("a.json", b'[{"prompt": "a"}, [{"prompt": "b"}]]', "row 2: each row must be one JSON"),
         ("a.xlsx", b"", "should be named .jsonl"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_broken_file_is_named_with_the_cause(folder, name, content, message):
     (folder / name).write_bytes(content)

@@ -15,6 +15,7 @@ from quartet_coordinator.algorithms import ALGORITHMS
 from quartet_coordinator.config.data import Source
 from quartet_coordinator.config.schema import Config
 from quartet_coordinator.data import readers
+from quartet_coordinator.data.formats import describe_folder
 from quartet_coordinator.data.mixing import blended, held_out_of, strangers
 from quartet_coordinator.data.rows import Row, read_rows
 from quartet_coordinator.data.store import Store, View
@@ -34,6 +35,7 @@ class Dataset:
         self.encoder, self.store = Encoder(config), Store[Any]()
         self._check_models()
         self.heads: list[str] = []
+        self.files: list[str] = []  # for each folder, which of its files were read
         self._shows = False  # whether any row has images
         self.max_length = 2  # of any prompt with its longest response
         self.cramped = 0  # prompts that leave less room than rollout.max_new_tokens
@@ -103,6 +105,8 @@ class Dataset:
             raise InputError(f"{name} has no rows" + (f" to use: {reasons}" if reasons else ""))
         if not labelled and source.is_set("label_key"):
             raise InputError(f"{name}: no row has the field {source.label_key!r} of data.label_key")
+        if files := describe_folder(name, split, source.subset, source.subfolder):
+            self.files.append(f"{part}: {files}")
         return slots
 
     def _fetch(self, slot: int) -> Any:

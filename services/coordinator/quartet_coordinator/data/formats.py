@@ -7,28 +7,42 @@ import itertools
 import json
 import re
 import zipfile
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 from quartet.errors import InputError, summary
+from quartet_coordinator.data.folders import (
+    ambiguous,
+    files_of_part,
+    is_named_after_a_part,
+    pick_part,
+    visible_files,
+)
+from quartet_coordinator.data.json_values import ValueTooLong, json_values
 
-T = TypeVar("T")
 # Its line or row, from 1, what that is called, and the record.
 Numbered = tuple[int, str, dict[str, Any]]
 
 MOST_ROW_CHARACTERS = 16 << 20
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zip": "zip"}
-_HELD_OUT_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
-_BATCH_ROWS = 256
+_TOO_LONG = "a row must be under 16 Mi characters"
+# A row of a columnar file may hold images, so it gets more room than one of text.
+_MAX_ROW_BYTES = 64 << 20
+# A dictionary can make each row as large as the largest, so only a few are decoded at once.
+_BATCH_ROWS = 16
+# Parquet unpacks a page whole. No ordinary row group is both this large and this well compressed.
+_SUSPECT_GROUP_BYTES, _SUSPECT_RATIO = 256 << 20, 200
+_SHOWN_FILES = 8
 
 
 def _lines(file: IO[bytes], path: Path, newline: str | None = None) -> Iterator[str]:
     text = io.TextIOWrapper(file, "utf-8-sig", newline=newline)
     for number, line in enumerate(iter(partial(text.readline, MOST_ROW_CHARACTERS), ""), 1):
         if len(line) == MOST_ROW_CHARACTERS:
-            raise InputError(f"{path}, line {number}: a row must be under 16 Mi characters")
+            raise InputError(f"{path}, line {number}: {_TOO_LONG}")
         yield line
 
 
@@ -65,25 +79,20 @@ def _json_lines(file: IO[bytes], path: Path) -> Iterator[Numbered]:
 
 def _json(file: IO[bytes], path: Path) -> Iterator[Numbered]:
     """A list of objects, or objects one after another."""
-    import ijson
-
-    text = io.TextIOWrapper(file, "utf-8-sig")
-    start = text.read(1 << 16)
-    chunks = (
-        chunk.encode() for chunk in itertools.chain([start], iter(partial(text.read, 1 << 16), ""))
-    )
-    prefix, number = "item" if start.lstrip().startswith("[") else "", 0
-    # Only this backend reads integers of any size.
-    parser = ijson.get_backend("python")
+    number = 1
     try:
-        values = parser.items(ijson.from_iter(chunks), prefix, use_float=True, multiple_values=True)
-        for number, value in enumerate(values if start.strip() else (), 1):
+        for value in json_values(io.TextIOWrapper(file, "utf-8-sig"), MOST_ROW_CHARACTERS):
             json.dumps(value, ensure_ascii=False).encode()
             yield number, "row", _object(value, f"{path}, row {number}", "row")
+            number += 1
+    except ValueTooLong:
+        raise InputError(f"{path}, row {number}: {_TOO_LONG}") from None
     except UnicodeEncodeError:
         raise InputError(f"{path}, row {number}: a string holds half of a surrogate pair") from None
-    except (ijson.JSONError, json.JSONDecodeError) as error:
-        raise InputError(f"{path}, row {number + 1}: not valid JSON ({error!s:.100})") from None
+    except RecursionError:
+        raise InputError(f"{path}, row {number}: too deeply nested") from None
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, row {number}: not valid JSON ({error.msg})") from None
 
 
 def _table(file: IO[bytes], path: Path) -> Iterator[Numbered]:
@@ -94,13 +103,21 @@ def _table(file: IO[bytes], path: Path) -> Iterator[Numbered]:
         skipped += 1
     separator = max(",;\t|", key=lambda mark: len(next(csv.reader([first], delimiter=mark), [])))
     spaced = first.count(f"{separator} ") == first.count(separator) > 0
-    reader = csv.reader(
-        itertools.chain([first], lines), delimiter=separator, strict=True, skipinitialspace=spaced
-    )
     number = skipped + 1
+
+    def bounded() -> Iterator[str]:
+        """Quoted cells let a row go on for any number of lines."""
+        row, size = number, 0
+        for line in itertools.chain([first], lines):
+            row, size = number, len(line) + (size if row == number else 0)
+            if size >= MOST_ROW_CHARACTERS:
+                raise InputError(f"{path}, line {number}: {_TOO_LONG}")
+            yield line
+
+    reader = csv.reader(bounded(), delimiter=separator, strict=True, skipinitialspace=spaced)
     try:
         names = [name.strip() for name in next(reader, [])]
-        if twice := [name for name in names if name and names.count(name) > 1]:
+        if twice := [name for name, count in Counter(names).items() if name and count > 1]:
             raise InputError(f"{path}: two columns are named {twice[0]!r}")
         number = skipped + reader.line_num + 1
         for cells in reader:
@@ -119,21 +136,50 @@ def _table(file: IO[bytes], path: Path) -> Iterator[Numbered]:
         ) from None
 
 
-def _numbered(records: Iterable[dict[str, Any]]) -> Iterator[Numbered]:
-    return ((number, "row", record) for number, record in enumerate(records, 1))
+def _columnar_rows(batches: Iterable[Any], name: object) -> Iterator[Numbered]:
+    """The rows of Arrow's batches or tables, each measured before it becomes Python objects."""
+    number = 0
+    for whole in batches:
+        for start in range(0, len(whole), _BATCH_ROWS):
+            batch = whole.slice(start, _BATCH_ROWS)
+            for offset in range(len(batch)) if batch.nbytes > _MAX_ROW_BYTES else ():
+                if batch.slice(offset, 1).nbytes > _MAX_ROW_BYTES:
+                    raise InputError(
+                        f"{name}, row {number + offset + 1}: a row must be under 64 MiB"
+                    )
+            for record in batch.to_pylist():
+                yield (number := number + 1), "row", record
+
+
+def _check_row_groups(metadata: Any, path: Path) -> None:
+    """Refuses by the sizes that the file states, before anything is unpacked."""
+    first = 1
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        columns = list(map(group.column, range(group.num_columns)))
+        packed = sum(column.total_compressed_size for column in columns)
+        # A run of equal values is stored as one, but each takes room once it is read.
+        size = sum(max(own.total_uncompressed_size, 4 * own.num_values) for own in columns)
+        is_suspect = group.total_byte_size > max(_SUSPECT_GROUP_BYTES, _SUSPECT_RATIO * packed)
+        if is_suspect or size > _MAX_ROW_BYTES * max(1, group.num_rows):
+            raise InputError(
+                f"{path}, from row {first}: {group.num_rows} rows unpack to {size >> 20} MiB; "
+                "a row must be under 64 MiB, and such repetitive data needs smaller row groups"
+            )
+        first += group.num_rows
 
 
 def _parquet(file: IO[bytes], path: Path) -> Iterator[Numbered]:
     from pyarrow.parquet import ParquetFile
 
-    batches = ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(_BATCH_ROWS)
-    return _numbered(record for batch in batches for record in batch.to_pylist())
+    parquet = ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+    _check_row_groups(parquet.metadata, path)
+    return _columnar_rows(parquet.iter_batches(_BATCH_ROWS, use_threads=False), path)
 
 
 def _arrow(file: IO[bytes], path: Path) -> Iterator[Numbered]:
     from pyarrow.ipc import open_stream
 
-    return _numbered(record for batch in open_stream(file) for record in batch.to_pylist())
+    return _columnar_rows(open_stream(file), path)
 
 
 _READERS: dict[str, Callable[[IO[bytes], Path], Iterator[Numbered]]] = {
@@ -189,24 +235,68 @@ def _file(path: Path) -> Iterator[Numbered]:
         raise InputError(f"cannot read {path}: {cause}") from error
 
 
-def _pick(parts: dict[str, T], split: str, name: str) -> T:
-    for candidate in _HELD_OUT_SPLITS if split == "auto" else [split]:
-        if candidate in parts:
-            return parts[candidate]
-    setting = "eval_split" if split == "auto" else "split or data.eval_split"
-    raise InputError(f"{name} has the parts {', '.join(parts)}; choose one with data.{setting}")
+def _name_in(folder: Path, path: Path) -> str:
+    """Without the suffixes of its format and compression."""
+    name = path.relative_to(folder)
+    name = name.with_suffix("") if name.suffix.lower() in _COMPRESSIONS else name
+    return str(name.with_suffix(""))
+
+
+def _first_fields(path: Path) -> set[str]:
+    with contextlib.suppress(InputError):
+        for _, _, record in _file(path):
+            return {field.strip().casefold() for field in record}
+    return set()
 
 
 def _files_in(folder: Path, split: str) -> list[Path]:
-    """If names of files or folders within it say which part they are, only those of one part."""
-    parts: dict[str, list[Path]] = {}
-    shown = (p for p in folder.rglob("*") if "/." not in f"/{p.relative_to(folder)}")
-    files = sorted(path for path in shown if _format_of(path) in _READERS and path.is_file())
-    for path in files:
-        words = re.split(r"[\W_]+", str(path.relative_to(folder)).lower())
-        for name in {"train", split, *_HELD_OUT_SPLITS}.intersection(words):
-            parts.setdefault(name, []).append(path)
-    return _pick(parts, split, str(folder)) if parts else files
+    names = {p: _name_in(folder, p) for p in visible_files(folder) if _format_of(p) in _READERS}
+    taken = files_of_part(names, split, folder)
+    # A file of no part may be notes or statistics. With the same fields, it may be more data.
+    unnamed = [path for path, name in names.items() if not is_named_after_a_part(name)]
+    if split == "train" and len(unnamed) < len(names):
+        fields = _first_fields(taken[0]) if unnamed else set()
+        for path in unnamed if fields else ():
+            if 2 * len(fields & _first_fields(path)) > len(fields):
+                problem = "hold rows of one kind, but only the first is named as training data"
+                raise ambiguous(folder, [taken[0], path], problem)
+    return taken
+
+
+def _is_saved_data_set(path: Path) -> bool:
+    if (path / "state.json").is_file():
+        return (path / "dataset_info.json").is_file()
+    return (path / "dataset_dict.json").is_file()
+
+
+def _is_read_by_datasets(name: str, subset: str | None, subfolder: str | None) -> bool:
+    path = Path(name)
+    in_parts = bool(subset or subfolder) and path.is_dir()
+    return _is_saved_data_set(path) or in_parts or not path.is_absolute()
+
+
+def local_files(name: str) -> list[Path]:
+    """The data file, or all those of a folder. A hub data set has none."""
+    if not (path := Path(name)).is_absolute():
+        return []
+    files = visible_files(path) if path.is_dir() else [path]
+    return [file for file in files if _format_of(file) in _READERS]
+
+
+def describe_folder(name: str, split: str, subset: str | None, subfolder: str | None) -> str:
+    """Which files of a folder are read, and which are not. Empty for any other kind of data."""
+    folder = Path(name)
+    if not folder.is_dir() or _is_read_by_datasets(name, subset, subfolder):
+        return ""
+
+    def listed(files: Iterable[Path]) -> str:
+        names = [str(file.relative_to(folder)) for file in sorted(files)]
+        more = f" and {len(names) - _SHOWN_FILES} more" * (len(names) > _SHOWN_FILES)
+        return ", ".join(names[:_SHOWN_FILES]) + more
+
+    taken = _files_in(folder, split)
+    others = listed(set(visible_files(folder)) - set(taken))
+    return f"{listed(taken)} in {folder}" + f" (not {others})" * bool(others)
 
 
 def _data_set(
@@ -222,10 +312,9 @@ def _data_set(
         raise InputError(
             f"cannot load {name}, as a file, a folder or a hub data set ({summary(error)})"
         ) from error
-    rows = _pick(found, split, name) if isinstance(found, dict) else found
+    rows = pick_part(found, split, name) if isinstance(found, dict) else found
     # As in Parquet, so that an image is its file and not its pixels.
-    batches = rows.with_format("arrow").iter(_BATCH_ROWS)
-    return _numbered(record for batch in batches for record in batch.to_pylist())
+    return _columnar_rows(rows.with_format("arrow").iter(256), name)
 
 
 def read_records(
@@ -233,9 +322,8 @@ def read_records(
 ) -> Iterator[tuple[str, Iterator[Numbered]]]:
     """For each file, its name and its records."""
     path = Path(name)
-    saved = any((path / mark).is_file() for mark in ("state.json", "dataset_dict.json"))
-    if saved or ((subset or subfolder) and path.is_dir()) or not path.is_absolute():
-        yield name, _data_set(name, split, subset, subfolder, saved=saved)
+    if _is_read_by_datasets(name, subset, subfolder):
+        yield name, _data_set(name, split, subset, subfolder, saved=_is_saved_data_set(path))
         return
     for file in _files_in(path, split) if path.is_dir() else [path]:
         yield str(file), _file(file)

@@ -1,7 +1,6 @@
 """Rows on disk, so that only an index of them is in memory."""
 
 import hashlib
-import itertools
 import os
 import pickle
 import tempfile
@@ -22,6 +21,7 @@ from quartet_coordinator.types import Example, Prompt
 T = TypeVar("T")
 
 _ROWS_AT_ONCE = 64
+_WINDOW_BYTES = 64 << 20
 # A tokenizer leaves the interpreter free while it works.
 _THREADS = min(8, len(os.sched_getaffinity(0)))
 
@@ -119,12 +119,23 @@ def _in_threads(
         except RecursionError:
             raise InputError(f"{row.where}: it is too deeply nested") from None
 
-    remaining = iter(rows)
-    parts = iter(lambda: list(itertools.islice(remaining, _ROWS_AT_ONCE)), [])
     with ThreadPoolExecutor(_THREADS) as threads:
-        while window := list(itertools.islice(parts, 2 * _THREADS)):
-            for part in threads.map(lambda part: list(map(one, part)), window):
+        for window in _windows(rows):
+            parts = (window[at : at + _ROWS_AT_ONCE] for at in range(0, len(window), _ROWS_AT_ONCE))
+            for part in threads.map(lambda part: list(map(one, part)), parts):
                 yield from part
+
+
+def _windows(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    """Enough rows to keep the threads busy, or fewer if they are large."""
+    window, size = list[Row](), 0
+    for row in rows:
+        window.append(row)
+        size += len(pickle.dumps(row.record))
+        if len(window) == 2 * _THREADS * _ROWS_AT_ONCE or size >= _WINDOW_BYTES:
+            yield window
+            window, size = [], 0
+    yield window
 
 
 class View(Sequence[T]):

@@ -19,6 +19,7 @@ def findings(dataset: Dataset) -> Iterator[str]:
     others = f" and {len(held_out)} held out" if len(held_out) else ""
     longest = store.column("length")[trained].max()
     yield f"{len(trained)} {unit}{others}, the longest of {longest} tokens"
+    yield from dataset.files
     if len(dataset.train) > len(trained):
         yield f"the blend's weights make an epoch {len(dataset.train)} of them"
     if dataset.cramped:

@@ -1,0 +1,76 @@
+"""Reading the rows of a `.json` file one at a time, with a bound on each one's size."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import IO, Any
+
+_CHUNK_CHARACTERS = 1 << 16
+_SPACE = re.compile(r"[ \t\r\n]*")
+# The decoder reports a token that was cut short at its start, and the longest is a surrogate pair.
+_LONGEST_TOKEN = len(r"\ud83d\ude42")
+
+
+class ValueTooLong(Exception):
+    pass
+
+
+class _Scanner:
+    def __init__(self, text: IO[str], limit: int) -> None:
+        self._text, self._limit = text, limit
+        self._buffer, self._position = "", 0
+        self._decode = json.JSONDecoder().raw_decode
+
+    def _read_more(self) -> bool:
+        """Doubles what is waiting to be decoded. False at the end of the file."""
+        waiting = self._buffer[self._position :]
+        if len(waiting) >= self._limit:
+            raise ValueTooLong
+        more = self._text.read(
+            min(max(_CHUNK_CHARACTERS, len(waiting)), self._limit - len(waiting))
+        )
+        self._buffer, self._position = waiting + more, 0
+        return bool(more)
+
+    def peek(self) -> str:
+        """The next character after any white space, or nothing at the end of the file."""
+        while True:
+            space = _SPACE.match(self._buffer, self._position)
+            self._position = space.end() if space else self._position
+            if self._position < len(self._buffer) or not self._read_more():
+                return self._buffer[self._position : self._position + 1]
+
+    def take(self, mark: str) -> bool:
+        found = self.peek() == mark
+        self._position += found
+        return found
+
+    def value(self) -> Any:
+        self.peek()
+        while True:
+            try:
+                value, self._position = self._decode(self._buffer, self._position)
+            except json.JSONDecodeError as error:
+                near_the_end = error.pos >= len(self._buffer) - _LONGEST_TOKEN
+                is_cut = near_the_end or error.msg.startswith("Unterminated string")
+                if not (is_cut and self._read_more()):
+                    raise
+            else:
+                return value
+
+
+def json_values(text: IO[str], limit: int) -> Iterator[Any]:
+    """The values at the top of the text or, for a list there, its items.
+
+    Raises JSONDecodeError, or ValueTooLong for a value of over `limit` characters.
+    """
+    scanner = _Scanner(text, limit)
+    while scanner.peek():
+        if not scanner.take("["):
+            yield scanner.value()
+        elif not scanner.take("]"):
+            yield scanner.value()
+            while scanner.take(","):
+                yield scanner.value()
+            if not scanner.take("]"):
+                raise json.JSONDecodeError("Expecting ',' or ']'", "", 0)

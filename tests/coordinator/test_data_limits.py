@@ -1,0 +1,70 @@
+"""A small file that unpacks to a huge row is refused before it fills the memory."""
+
+import gzip
+import tracemalloc
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from quartet.errors import InputError
+from quartet_coordinator.config.data import Source
+from quartet_coordinator.data.readers import Reading
+from quartet_coordinator.data.rows import BadRow, Row, read_rows
+from quartet_coordinator.data.store import Store
+
+MIB = 1 << 20
+
+
+def read(path):
+    return [row.record for row in read_rows(str(path), "train", Source())]
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "repeated"),
+    [
+        ("text.jsonl.gz", b'{"prompt": "', b"a" * 1024),
+        ("text.json.gz", b'[{"prompt": "a"}, {"prompt": "', b"a" * 1024),
+        ("list.json.gz", b'{"prompt": [', b'"' + b"a" * 1021 + b'",'),
+        ("cells.csv.gz", b"prompt\n", b'"' + b"a" * 1020 + b'\n",'),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_endless_row_of_text_is_refused(tmp_path, name, start, repeated):
+    # A gzip file may have many members, so 1 GiB costs one MiB's compression.
+    (tmp_path / name).write_bytes(gzip.compress(start) + gzip.compress(repeated * 1024) * 1024)
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError, match="a row must be under 16 Mi characters"):
+            read(tmp_path / name)
+        assert tracemalloc.get_traced_memory()[1] < 128 * MIB
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_json_file_may_be_larger_than_a_row(tmp_path):
+    row = b'{"prompt": "' + b"a" * MIB + b'"}'
+    (tmp_path / "rows.json").write_bytes(b"[" + b",".join([row] * 18) + b"]")
+    assert read(tmp_path / "rows.json") == [{"prompt": "a" * MIB}] * 18
+
+
+def test_a_huge_row_of_a_columnar_file_is_refused(tmp_path):
+    table = pyarrow.table({"prompt": ["short", "a" * 65 * MIB]})
+    for rows, message in [(1, "from row 2: 1 rows unpack to 65 MiB"), (2, "row 2: a row must be")]:
+        pyarrow.parquet.write_table(table, tmp_path / "a.parquet", rows, compression="zstd")
+        with pytest.raises(InputError, match=message):
+            read(tmp_path / "a.parquet")
+    with pyarrow.ipc.new_stream(tmp_path / "a.arrow", table.schema) as writer:
+        writer.write_table(table)
+    with pytest.raises(InputError, match="row 2: a row must be under 64 MiB"):
+        read(tmp_path / "a.arrow")
+
+
+def test_only_a_few_large_rows_are_read_ahead():
+    def refuse(row) -> Reading:
+        raise BadRow("too long")
+
+    rows = (Row(n, f"row {n}", {"prompt": "a" * 15 * MIB}, Source()) for n in range(1000))
+    with pytest.raises(InputError, match="row 0: too long"):
+        Store().add(rows, refuse)
+    assert next(rows).id < 10
