@@ -1,5 +1,6 @@
 """Writes that survive a crash or a power cut, and reads that notice damage."""
 
+import contextlib
 import json
 import os
 import tempfile
@@ -22,15 +23,33 @@ def sync_file(path: Path) -> None:
 def write_durably(path: Path, data: bytes) -> None:
     """The file has its old content or the new, never a part."""
     partial = path.with_name(f".{path.name}.partial")
+    # One that a crash left would keep its mode.
+    partial.unlink(missing_ok=True)
     partial.write_bytes(data)
     sync_file(partial)
     partial.replace(path)
     sync_file(path.parent)
 
 
+def match_folder_mode(path: Path) -> None:
+    """Makes a file as readable as its folder. safetensors writes for the owner alone."""
+    # Some mounted stores have no modes to change.
+    with contextlib.suppress(OSError):
+        path.chmod(path.parent.stat().st_mode & 0o666)
+
+
 def sync_folder(folder: Path) -> None:
-    for path in [*folder.iterdir(), folder]:
+    """Finishes a folder of a model's files: each is as readable as the folder, and on disk."""
+    for path in folder.iterdir():
+        if path.is_file():
+            match_folder_mode(path)
         sync_file(path)
+    sync_file(folder)
+
+
+def cache_folder() -> Path:
+    cache = os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser()
+    return Path(cache, "quartet").absolute()
 
 
 def _checksum(record: Mapping[str, Any]) -> int:

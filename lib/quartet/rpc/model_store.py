@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import re
 import shutil
 import tempfile
@@ -11,7 +10,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from quartet.errors import DamagedError, InputError, LimitError
-from quartet.files import sync_folder
+from quartet.files import cache_folder, sync_folder
 from quartet.model_files import SENT_SUFFIXES, fingerprint
 from quartet.v1 import model_store_pb2 as pb
 from quartet.v1 import model_store_pb2_grpc
@@ -23,8 +22,7 @@ class ModelStore(model_store_pb2_grpc.ModelStoreServiceServicer):
     """Several services may share its folder."""
 
     def __init__(self) -> None:
-        cache = os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser()
-        self._root = Path(cache, "quartet", "models").absolute()
+        self._root = cache_folder() / "models"
 
     def _folder(self, key: str) -> Path:
         if not re.fullmatch("[0-9a-f]{64}", key):

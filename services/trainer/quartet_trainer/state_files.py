@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from quartet.errors import DamagedError, summary
-from quartet.files import seal, sync_file, unseal, write_durably
+from quartet.files import match_folder_mode, seal, sync_file, unseal, write_durably
 
 _INDEX = "index.json"
 _READ_BYTES = 1 << 22
@@ -58,6 +58,7 @@ class StateWriter:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             safetensors.torch.save_file(tensors, path)
+            match_folder_mode(path)
             sync_file(path)
             return _checksum(path)
         finally:
