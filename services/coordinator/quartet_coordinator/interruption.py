@@ -1,4 +1,7 @@
-"""Ctrl-C and SIGTERM. The first lets a run save, and the second ends it at once."""
+"""Requests to stop: Ctrl-C, SIGTERM, SIGHUP, and a closed pipe on standard output.
+
+The first lets a run save. A second Ctrl-C or SIGTERM ends it at once.
+"""
 
 import asyncio
 import contextlib
@@ -6,6 +9,7 @@ import signal
 from collections.abc import Coroutine, Iterator
 from typing import Any, ClassVar, TypeVar
 
+from quartet_coordinator.streams import on_closed_pipe
 from quartet_coordinator.terminal import report
 
 T = TypeVar("T")
@@ -15,7 +19,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 @contextlib.contextmanager
 def keeping_signal_handlers() -> Iterator[None]:
     """Undoes what a library does to the handlers within the block, from Python or from C."""
-    handlers = {number: signal.getsignal(number) for number in _SIGNALS}
+    handlers = {number: signal.getsignal(number) for number in (*_SIGNALS, signal.SIGHUP)}
     try:
         yield
     finally:
@@ -31,12 +35,28 @@ class Interruption:
     def __init__(self, task: asyncio.Task[Any]) -> None:
         """`task` is cancelled, unless the first signal finds someone heeding it."""
         self.asked = asyncio.Event()
-        self._task, self._heeded = task, False
+        self._task, self._heeded, self._stopping = task, False, False
+        self._loop = asyncio.get_running_loop()
         for number in _SIGNALS:
-            asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
+            self._loop.add_signal_handler(number, self._on_signal)
+        # Under `nohup`, a run goes on.
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+            self._loop.add_signal_handler(signal.SIGHUP, self._on_hangup)
+        on_closed_pipe(self._on_closed_pipe)
         Interruption.current = self
 
+    def _on_closed_pipe(self) -> None:
+        # Once the work is over, the command only has its last lines to print.
+        if not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._on_hangup)
+
+    def _on_hangup(self) -> None:
+        """One lost terminal brings several of these, so none counts as a second request."""
+        if not self._stopping:
+            self._on_signal()
+
     def _on_signal(self) -> None:
+        self._stopping = True
         if self._heeded and not self.asked.is_set():
             self.asked.set()
             report("Saving, and then stopping. A second signal stops at once.")

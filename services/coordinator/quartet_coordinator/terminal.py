@@ -5,6 +5,8 @@ import sys
 from collections.abc import Sequence
 from typing import TextIO
 
+from quartet_coordinator.url_secrets import hide_secrets
+
 
 def printable(text: str, keep: str = "") -> str:
     """Escape control characters, so that a model's or a file's text cannot steer the terminal."""
@@ -29,4 +31,4 @@ def table(rows: Sequence[Sequence[str]]) -> list[str]:
 def report(event: str) -> None:
     """Something that happened to the run, for the terminal and the log."""
     logging.getLogger("quartet_coordinator").warning("%s", event)
-    say(event)
+    say(hide_secrets(event))

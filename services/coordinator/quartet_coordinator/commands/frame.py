@@ -8,19 +8,20 @@ from collections.abc import Iterator
 import typer
 
 from quartet.errors import InputError, QuartetError
+from quartet_coordinator.streams import guard_standard_streams
 from quartet_coordinator.terminal import say
+from quartet_coordinator.url_secrets import hide_secrets
 
 
 @contextlib.contextmanager
 def reporting(after_interruption: str = "") -> Iterator[None]:
     # gRPC would print each failed handshake, beside the error that explains it.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    # A model may write characters that the terminal's encoding lacks.
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    guard_standard_streams()
     try:
         yield
     except QuartetError as error:
-        say(f"error: {error}", sys.stderr)
+        say(hide_secrets(f"error: {error}"), sys.stderr)
         raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
     except KeyboardInterrupt:
         say(f"Interrupted. {after_interruption}".strip(), sys.stderr)

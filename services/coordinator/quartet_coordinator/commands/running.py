@@ -10,8 +10,18 @@ from quartet.telemetry.export import start_exporting, start_logging
 from quartet_coordinator.interruption import Interruption
 from quartet_coordinator.launch.environment import keep_freed_memory
 from quartet_coordinator.run.folder import RunFolder
+from quartet_coordinator.url_secrets import hide_secrets
 
 log = logging.getLogger(__name__)
+
+
+class _SecretHidingFormatter(logging.Formatter):
+    def __init__(self, inner: logging.Formatter | None) -> None:
+        super().__init__()
+        self._inner = inner or logging.Formatter()
+
+    def format(self, record: logging.LogRecord) -> str:
+        return hide_secrets(self._inner.format(record))
 
 
 def run_logged(folder: RunFolder, work: Callable[[], Coroutine[None, None, None]]) -> None:
@@ -24,6 +34,8 @@ def run_logged(folder: RunFolder, work: Callable[[], Coroutine[None, None, None]
     folder.logs.mkdir(exist_ok=True)
     path = folder.logs / "coordinator.log"
     start_logging(path)
+    for handler in logging.getLogger().handlers:
+        handler.setFormatter(_SecretHidingFormatter(handler.formatter))
     # Or a full disk would bring a traceback for each line.
     logging.raiseExceptions = False
     start_exporting("coordinator")

@@ -126,7 +126,8 @@ class Service:
         self._failures += bool(self.handle or cluster.started or not lost)
         others = [other for other in cluster.in_role(self.role) if other is not self]
         hopeless = isinstance(error, InputError) or not (lost or self._has_worked)
-        if hopeless and not (self._joined_late or any(other._has_worked for other in others)):
+        # Raising here cancels the run without a save, so it is only for a role that never worked.
+        if hopeless and not (self._joined_late or any(s._has_worked for s in [self, *others])):
             raise error
         if not hopeless and self._failures <= cluster.config.services.restarts:
             report(f"{error}\n{'Starting it again' if self.handle else 'Waiting for its return'}.")

@@ -24,6 +24,7 @@ from quartet_coordinator.launch.addresses import (
 )
 from quartet_coordinator.launch.launcher import functions_of
 from quartet_coordinator.launch.service import check_fits_role, check_sees
+from quartet_coordinator.url_secrets import hide_secrets
 
 
 class _Link:
@@ -137,4 +138,4 @@ async def check_links(card: ReportCard, config: Config) -> None:
         async with Peer(role, address, Credentials.from_environment()) as peer:
             await _Link(peer, config).check(card)
     for reward in filter(lambda reward: reward.is_custom, config.scorers):
-        await card.check(f"reward at {reward.address or reward.url}", _custom(reward))
+        await card.check(hide_secrets(f"reward at {reward.address or reward.url}"), _custom(reward))
