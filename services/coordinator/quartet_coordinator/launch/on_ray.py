@@ -14,6 +14,7 @@ import ray
 from ray.exceptions import RayError
 
 from quartet.errors import InputError, QuartetError, summary
+from quartet.local_imports import local_sources
 from quartet.rpc.credentials import Credentials, Tls
 from quartet.rpc.network import split_address
 from quartet.telemetry.export import flush_exports
@@ -98,7 +99,9 @@ def _orders(
     if "OTEL_SERVICE_NAME" in variables:
         variables["OTEL_SERVICE_NAME"] += f"-{role}"
     files = [Path(function.rpartition(":")[0]) for function in functions]
-    sources = {p: p.read_bytes() for f in files for p in (f, *f.parent.glob("*.py"))}
+    sources = {p: p.read_bytes() for f in files for p in f.parent.glob("*.py")}
+    for file in files:
+        sources |= local_sources(file)
     names = [name, *(f"{name}-rank-{rank}" for rank in range(1, placement.ranks))]
     return [
         Order(

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import ray
 
+from quartet.local_imports import local_sources
 from quartet.rpc.credentials import CERTS_VARIABLE, TOKEN_VARIABLE, Credentials
 from quartet.telemetry.export import FLUSH_SECONDS
 from quartet_coordinator.launch.environment import launched_environment, service_command
@@ -23,7 +24,7 @@ class Order:
     variables: Mapping[str, str]
     credentials: Credentials
     functions: Sequence[str]
-    sources: Mapping[Path, bytes]  # their files and those beside them, for a node that lacks them
+    sources: Mapping[Path, bytes]  # their files, neighbours and imports, for a node that lacks them
     log_copy: Path  # on the coordinator's host
     silence: float
     port: int = 0
@@ -43,14 +44,17 @@ class Keeper:
     def _function(self, reference: str, sources: Mapping[Path, bytes]) -> str:
         file, _, name = reference.rpartition(":")
         path = Path(file)
-        if path.is_file() and path.read_bytes() == sources[path]:
+        needed = {other: code for other, code in sources.items() if path.parent in other.parents}
+        here = local_sources(path) if path.is_file() else {}
+        # The node's own files are used, with any data beside them, only if all their code agrees.
+        if here and here.items() <= needed.items():
             return reference
-        folder = self._home / "code" / path.parent.relative_to("/")
-        folder.mkdir(parents=True, exist_ok=True)
-        for other, source in sources.items():
-            if other.parent == path.parent:
-                (folder / other.name).write_bytes(source)
-        return f"{folder / path.name}:{name}"
+        root = self._home / "code"
+        for other, source in needed.items():
+            copy = root / other.relative_to("/")
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.write_bytes(source)
+        return f"{root / path.relative_to('/')}:{name}"
 
     def host(self) -> str:
         return str(ray.util.get_node_ip_address())
