@@ -44,6 +44,9 @@ class Run:
 
 
 def _toml(value: object) -> str:
+    if value is None:
+        # It would arrive as the text "null".
+        raise InputError("a setting cannot be None; leave it out, and take it out of the config")
     if isinstance(value, Mapping):
         return f"{{{', '.join(f'{_toml(key)} = {_toml(own)}' for key, own in value.items())}}}"
     if isinstance(value, list | tuple):
@@ -55,10 +58,13 @@ def train(
     config: str | os.PathLike[str],
     folder: str | os.PathLike[str],
     settings: Mapping[str, object] = {},
+    *,
+    accept_code_changes: bool = False,
 ) -> Run:
     """As `quartet train`, with `settings` by their dotted keys. An interruption saves the run."""
     overrides = [f"{key}={_toml(own)}" for key, own in {**settings, "run.dir": folder}.items()]
     command = [sys.executable, "-P", "-m", "quartet_coordinator", "train", config, *overrides]
+    command += ["--accept-code-changes"] * accept_code_changes
     with (
         tempfile.TemporaryFile("w+") as errors,
         subprocess.Popen(

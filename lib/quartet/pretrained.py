@@ -1,20 +1,62 @@
 """A pretrained model's config and tokenizer. Nothing here needs torch."""
 
+import contextlib
 import hashlib
+import json
 import os
+from pathlib import Path
 from typing import Any, cast
 
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers.utils.hub import cached_file
 
 from quartet.dialects import dialects
 from quartet.errors import InputError, summary
+
+# By hub id, the commit that this process loads. Only a coordinator pins any.
+_commits: dict[str, str] = {}
 
 
 def source_of(name: str) -> dict[str, Any]:
     """The arguments of `from_pretrained` for a folder, a hub id, or `ID@REVISION`."""
     path, _, revision = (name, "", "") if os.path.isdir(name) else name.partition("@")  # noqa: PTH112
+    revision = _commits.get(name) or revision
     pinned = {"revision": revision} if revision else {}
     return {"pretrained_model_name_or_path": path, "trust_remote_code": False, **pinned}
+
+
+def _find_file(name: str, file: str) -> Path | None:
+    source = source_of(name)
+    with contextlib.suppress(OSError, ValueError):
+        path, revision = source["pretrained_model_name_or_path"], source.get("revision")
+        return Path(found) if (found := cached_file(path, file, revision=revision)) else None
+    return None
+
+
+def pin_revision(name: str, commit: str = "") -> str:
+    """Has this process load a hub model at `commit`, by default the one that it first saw.
+
+    Returns the commit, which is empty for a folder and for a model that cannot be found here.
+    """
+    if os.path.isdir(name):  # noqa: PTH112
+        return ""
+    if commit:
+        _commits[name] = commit
+    elif name not in _commits:
+        file = _find_file(name, "config.json")
+        _commits[name] = file.parent.name if file else ""
+    return _commits[name]
+
+
+def generation_stop_ids(name: str) -> list[int]:
+    """The EOS tokens of the model's generation config, if it has one."""
+    if (file := _find_file(name, "generation_config.json")) is None:
+        return []
+    try:
+        ids = json.loads(file.read_bytes()).get("eos_token_id")
+    except (OSError, ValueError, AttributeError) as error:
+        raise InputError(f"cannot read the stop tokens in {file}: {summary(error)}") from error
+    return [] if ids is None else ids if isinstance(ids, list) else [ids]
 
 
 def load_config(name: str) -> PreTrainedConfig:

@@ -1,5 +1,7 @@
 import os
 import shutil
+import time
+import types
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,7 @@ from quartet.rpc.peer import ServiceError
 from quartet.v1 import model_store_pb2 as pb
 from quartet.v1.model_store_pb2_grpc import ModelStoreServiceStub
 from tests.support.models import save_model
+from tests.support.runs import wait_until
 
 KEY = "ab" * 32
 
@@ -70,3 +73,25 @@ def test_other_weights_with_the_same_names_sizes_and_times_are_told_apart(tmp_pa
         os.utime(path, (0, 0))
     copy = shutil.copytree(folders[0], tmp_path / "copy")
     assert fingerprint(copy) == fingerprint(folders[0]) != fingerprint(folders[1])
+
+
+@pytest.mark.parametrize("mebibytes", [4, 33])
+def test_an_edit_of_one_byte_is_seen_although_size_and_time_stay(tmp_path, monkeypatch, mebibytes):
+    """The larger file's digest is cached, once the file is two seconds old."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    weights, later = tmp_path / "model.safetensors", time.time() + 60
+    weights.write_bytes(bytes(mebibytes << 20))
+    monkeypatch.setattr("quartet.model_files.time", types.SimpleNamespace(time=lambda: later))
+    before, status = fingerprint(tmp_path), weights.stat()
+    assert fingerprint(tmp_path) == before
+    assert (tmp_path / "cache").exists() == (mebibytes > 32)
+    with weights.open("r+b") as file:
+        file.seek(40_000)
+        file.write(b"\1")
+
+    def set_time_back():
+        os.utime(weights, ns=(status.st_atime_ns, status.st_mtime_ns))
+        return weights.stat().st_ctime_ns != status.st_ctime_ns
+
+    wait_until(set_time_back)
+    assert fingerprint(tmp_path) != before

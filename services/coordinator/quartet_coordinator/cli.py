@@ -13,6 +13,7 @@ import typer
 
 from quartet.errors import InputError
 from quartet_coordinator.commands.frame import keep_torch_out, reporting
+from quartet_coordinator.outputs import local_output
 
 app = typer.Typer(
     help="Train language models from feedback.",
@@ -32,6 +33,10 @@ DataName = Annotated[str, typer.Argument(help="A file, a folder or a hub id.", m
 OutFile = Annotated[Path, typer.Option(help="A JSONL file.", metavar="FILE")]
 MaxNewTokens = Annotated[int | None, typer.Option(help="In a response. Default: 256.")]
 Temperature = Annotated[float | None, typer.Option(help="0 takes the likeliest token.")]
+AcceptCodeChanges = Annotated[
+    bool,
+    typer.Option("--accept-code-changes", help="Go on although your Python files were edited."),
+]
 
 
 class Role(enum.StrEnum):
@@ -50,7 +55,7 @@ def init(
         keep_torch_out()
         from quartet_coordinator.commands.init import init
 
-        init(folder, algorithm)
+        init(local_output(folder, "DIR"), algorithm)
 
 
 @app.command()
@@ -64,6 +69,7 @@ def train(
     stage: Annotated[
         str | None, typer.Option(help="Run only this stage, and those that it builds on.")
     ] = None,
+    accept_code_changes: AcceptCodeChanges = False,
 ) -> None:
     """Train a model, or resume the run in its folder."""
     with reporting("The same command resumes from the last checkpoint."):
@@ -72,7 +78,8 @@ def train(
         from quartet_coordinator.config.stages import load_stages, select_stages
 
         stages = load_stages(config, overrides or [])
-        train(select_stages(stages, stage), stages, dry_run=dry_run)
+        selected = select_stages(stages, stage)
+        train(selected, stages, dry_run=dry_run, accept_code_changes=accept_code_changes)
 
 
 @app.command()
@@ -133,7 +140,7 @@ def generate(
         from quartet_coordinator.commands.generate import generate
 
         options = {"samples": samples, "max_new_tokens": max_new_tokens, "temperature": temperature}
-        generate(model, data, out, _sampling(overrides, **options))
+        generate(model, data, local_output(out, "--out"), _sampling(overrides, **options))
 
 
 @app.command()
@@ -145,13 +152,15 @@ def score(
     out: OutFile,
     overrides: Overrides = None,
     label: Annotated[str | None, typer.Option(help="The model's class or head.")] = None,
+    accept_code_changes: AcceptCodeChanges = False,
 ) -> None:
     """Write each row with the `score` of its response."""
     with reporting("The same command goes on from there."):
         keep_torch_out()
         from quartet_coordinator.commands.score import score
 
-        score(model, data, out, label, overrides or [])
+        out = local_output(out, "--out")
+        score(model, data, out, label, overrides or [], accept_code_changes=accept_code_changes)
 
 
 @app.command()
@@ -185,7 +194,7 @@ def export(
         keep_torch_out()
         from quartet_coordinator.commands.export import export
 
-        export(run, out, step, adapter, best=best)
+        export(run, local_output(out, "--out"), step, adapter, best=best)
 
 
 @app.command("eval")
@@ -232,7 +241,7 @@ def evaluate(
         keep_torch_out()
         from quartet_coordinator.commands.evaluate import Request, evaluate
 
-        overrides = list(arguments or [])
+        out, overrides = local_output(out, "--out"), list(arguments or [])
         names_model = overrides and ("=" not in overrides[0] or Path(overrides[0]).is_dir())
         model = overrides.pop(0) if names_model else None
         table = {"suite": suite, "data": data, "against": against, "rows": rows, "samples": samples}
@@ -279,7 +288,7 @@ def report(
         keep_torch_out()
         from quartet_coordinator.commands.report import report
 
-        report(runs, out, follow=follow)
+        report(runs, out and local_output(out, "--out"), follow=follow)
 
 
 @app.command(
@@ -368,7 +377,7 @@ def certs(folder: Annotated[Path, typer.Argument(help="Where to.", metavar="DIR"
     with reporting():
         from quartet_coordinator.commands.certs import make_certs
 
-        make_certs(folder)
+        make_certs(local_output(folder, "DIR"))
 
 
 @app.command()

@@ -19,6 +19,7 @@ from quartet_coordinator.clients.trainer import TrainerClient, load_request
 from quartet_coordinator.config.rewards import Reward
 from quartet_coordinator.launch.cluster import Cluster
 from quartet_coordinator.launch.placement import team_size
+from quartet_coordinator.run.code import code_digests, require_unchanged
 from quartet_coordinator.sizing import hardware
 from quartet_coordinator.sizing.choice import refusal
 from quartet_coordinator.sizing.demand import Demand
@@ -58,6 +59,7 @@ class Loader:
     def __init__(self, demand: Demand, cluster: Cluster) -> None:
         demand = _with_precision(demand, cluster)
         self._demand, self._cluster, self._config = demand, cluster, demand.config
+        self._code = code_digests(self._config)
         trainers = [s.about for s in cluster.in_role("trainer") if s.about]
         self.sleeps = bool(trainers) and fit(demand, self._seats(), _hardware(trainers[0])).sleeps
         self.sleeps &= "rollout" in demand.shapes
@@ -102,6 +104,7 @@ class Loader:
 
     def trainer(self, role: str, outputs: Sequence[str], turn: Turn) -> Pool[TrainerClient]:
         async def load(peer: Peer) -> TrainerClient:
+            require_unchanged(self._code, self._config.train.loss)
             ranks, team = len(self._cluster.about(peer).ranks) or 1, team_size(self._config)
             if ranks % team:
                 raise InputError(
@@ -134,6 +137,7 @@ class Loader:
 
     def score_host(self, reward: Reward, turn: Turn = contextlib.nullcontext) -> ScoreHost:
         async def load(peer: Peer) -> GrpcHost:
+            require_unchanged(self._code, reward.function)
             await (host := GrpcHost(reward, peer)).load(self._config)
             return host
 

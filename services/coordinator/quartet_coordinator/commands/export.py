@@ -9,7 +9,7 @@ from quartet.errors import InputError
 from quartet_coordinator.clients.trainer import TrainerClient, load_request
 from quartet_coordinator.commands.running import run_logged
 from quartet_coordinator.config.deployment import Ray, Services
-from quartet_coordinator.config.schema import Config
+from quartet_coordinator.config.schema import Config, Eval
 from quartet_coordinator.data.tokens import Encoder
 from quartet_coordinator.launch.cluster import start_cluster
 from quartet_coordinator.launch.placement import Placement
@@ -31,6 +31,12 @@ def _for_one_cpu(config: Config, folder: Path, adapter: bool | None) -> Config:
         "ray": Ray(),
     }
     return config.model_copy(update=changes).for_job("export")
+
+
+def _only_the_policy(config: Config) -> Config:
+    """An export needs none of the run's other models, so they may have changed."""
+    model = config.model.model_copy(update=dict.fromkeys(["reference", "critic", "teacher"]))
+    return config.model_copy(update={"model": model, "rewards": [], "frozen": [], "eval": Eval()})
 
 
 async def _export(config: Config, progress: Progress, work: RunFolder) -> None:
@@ -57,7 +63,7 @@ def export(run: Path, out: Path, step: int | None, adapter: bool | None, *, best
     progress, stored = checkpoints.read(steps[-1] if step is None else step), folder.stored_config()
     if adapter and not stored.model.lora_rank:
         raise InputError(f"{run} trained the whole model, so it has no adapter")
-    revisions(stored.model_copy(update={"rewards": []}), progress.models)
+    revisions(_only_the_policy(stored), progress.models)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         work = RunFolder(Path(tempfile.mkdtemp(prefix=".export-", dir=out.parent)).resolve())
@@ -76,3 +82,5 @@ def export(run: Path, out: Path, step: int | None, adapter: bool | None, *, best
         raise InputError(f"cannot export to {out}: {error}") from error
     shutil.rmtree(work.path)
     say(f"The model of step {progress.step} is in {out}")
+    if progress.heads and not progress.reward_offsets:
+        say("Its scores are not centred: a reward model's offsets are measured when its run ends.")

@@ -1,5 +1,6 @@
 """`quartet generate`: responses to a data set's prompts."""
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from quartet_coordinator.data.rows import Row
 from quartet_coordinator.data.schedule import seeds
 from quartet_coordinator.data.tokens import Encoder
 from quartet_coordinator.loading import Loader
+from quartet_coordinator.terminal import say
 from quartet_coordinator.types import Attempt, Prompt, Trajectory
 
 # For each replica: enough to fill its batch, and little to lose to an interruption.
@@ -36,8 +38,8 @@ def generate(model: str, data: str, out: Path, overrides: Sequence[str]) -> None
     def read(row: Row) -> Prompt:
         return readers.prompts(row, encoder.of_row(row)).items[0]
 
-    job = Job(config, out, read, samples)
-    shows = False
+    job = Job(config, out, read, "response", samples)
+    shows, cut = False, 0
     for slot in range(len(job.store)):
         prompt = job.store[slot].input
         shows |= bool(prompt.images)
@@ -51,13 +53,17 @@ def generate(model: str, data: str, out: Path, overrides: Sequence[str]) -> None
         size = max(1, _SAMPLES_AT_ONCE["gpu" if on_gpu else "cpu"] // samples)
 
         async def work(prompts: Sequence[Prompt]) -> list[Record]:
+            nonlocal cut
             attempts = [
                 Attempt(p.id, p, seeds(samples, config.run.seed, "generate", p.id)) for p in prompts
             ]
             responses = await respond(samplers, attempts, encoder, config)
+            cut += sum(not trajectory.stopped for trajectory in responses)
             return [{"response": trajectory.text} for trajectory in responses]
 
         # A second window keeps a GPU busy while the first one's longest responses end.
         return Worker(work, size * samplers.pool.seats, calls_at_once=1 + on_gpu)
 
     job.run(start, max(1, longest - config.rollout.max_new_tokens))
+    if cut:
+        say(f"{cut} responses were cut off at the length limit; see --max-new-tokens", sys.stderr)

@@ -11,24 +11,28 @@ import sys
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from rich.progress import MofNCompleteColumn, Progress
 
 from quartet.errors import InputError
-from quartet.files import write_durably
-from quartet.model_files import fingerprint
+from quartet.pretrained import pin_revision
+from quartet_coordinator.commands.job_record import CodeChange, JobRecord
 from quartet_coordinator.commands.running import run_logged
 from quartet_coordinator.config.load import anchored, make_config, overridden
 from quartet_coordinator.config.schema import Config
+from quartet_coordinator.data.formats import describe_folder
 from quartet_coordinator.data.readers import Reading
 from quartet_coordinator.data.rows import Row, read_rows
 from quartet_coordinator.data.store import Store
 from quartet_coordinator.launch.cluster import start_cluster
 from quartet_coordinator.loading import Loader
 from quartet_coordinator.plan import layout_of
-from quartet_coordinator.run.folder import RunFolder, differences
+from quartet_coordinator.run.code import ACCEPT_OPTION, changed_files, have_changed
+from quartet_coordinator.run.folder import RunFolder
+from quartet_coordinator.run.permissions import restrict
 from quartet_coordinator.sizing.demand import Demand
 from quartet_coordinator.sizing.demand import Work as StepWork
 from quartet_coordinator.terminal import say
@@ -67,7 +71,16 @@ def batch_config(
 ) -> Config:
     raw |= {"model": {"name": anchored(model, "model.name")}}
     raw |= {"data": {"train": anchored(data, "data.train")}}
-    return job_config(job, raw, overrides, out.parent / f".{out.name}.job")
+    config = job_config(job, raw, overrides, out.parent / f".{out.name}.job")
+    # A job that goes on must tokenise as it began: at its model's commit, and on its date.
+    begun = JobRecord.read(Path(config.run.dir)) if _has_lines(out) else None
+    if begun and begun.commit and begun.settings["model"]["name"] == config.model.name:
+        pin_revision(config.model.name, begun.commit)
+    return config.dated((begun and begun.template_date) or datetime.now())
+
+
+def _has_lines(out: Path) -> bool:
+    return out.is_file() and out.stat().st_size > 0
 
 
 def _as_text(value: object) -> str:
@@ -89,58 +102,101 @@ def _line(record: Record, added: Record) -> str:
 
 class Job:
     def __init__(
-        self, config: Config, out: Path, read: Callable[[Row], Any], lines_per_row: int = 1
+        self,
+        config: Config,
+        out: Path,
+        read: Callable[[Row], Any],
+        field: str,
+        lines_per_row: int = 1,
     ) -> None:
+        """`field` is the one that the job adds to each row."""
+        self._field = field
         self._config, self._out, self._lines_per_row = config, out, lines_per_row
         self._folder = RunFolder(Path(config.run.dir))
         data, self.store = config.data, Store[Item]()
         rows = itertools.islice(read_rows(str(data.train), data.split, data), data.rows)
         self.store.add(rows, lambda row: Reading([Item(row.record, read(row))], ""))
+        if files := describe_folder(str(data.train), data.split, data.subset, data.subfolder):
+            say(f"reading {files}", sys.stderr)
         for reason, count in self.store.left_out.items():
             say(f"{count} rows left out, with {reason}", sys.stderr)
         if not len(self.store):
             raise InputError(f"{data.train} has no rows")
 
-    def _identity(self) -> dict[str, Any]:
-        model = Path(self._config.model.name)
-        settings = self._config.model_dump(exclude={"run": {"dir"}})
-        return settings | {
-            "the data": hashlib.sha256(self.store.column("content").data).hexdigest()[:12],
-            "the model": fingerprint(model)[:12] if model.is_dir() else "",
-            "temperature": self._config.eval.temperature,
-        }
-
-    def _rows_done(self) -> int:
-        """Leaves only whole rows in the file."""
-        noted, identity = self._folder.path / "job.json", self._identity()
-        if not (self._out.exists() and self._out.stat().st_size):
-            write_durably(noted, json.dumps(identity, default=str).encode())
+    def _prepare_output(self, accept_code_changes: bool) -> int:
+        """Returns how many rows are done, and leaves only their lines in the file."""
+        folder, out = self._folder.path, self._out
+        now = JobRecord.of(
+            self._config, hashlib.sha256(self.store.column("content").data).hexdigest()
+        )
+        if not _has_lines(out):
+            now.write(folder)
+            out.touch(0o666 & ~self._folder.mask)
             return 0
-        if not noted.exists():
-            raise InputError(f"{self._out} exists, and is not this job's; choose another --out")
-        now = json.loads(json.dumps(identity, default=str))
-        if changes := list(differences(json.loads(noted.read_bytes()), now)):
+        if (begun := JobRecord.read(folder)) is None:
+            raise InputError(f"{out} exists, and is not this job's; choose another --out")
+        if changes := list(begun.differences(now)):
             raise InputError(
-                f"{self._out} was begun otherwise: {'; '.join(changes[:3])}.\n"
+                f"{out} was begun otherwise: {'; '.join(changes[:3])}.\n"
                 "Remove it, or choose another --out."
             )
+        rows, size = self._rows_written()
+        history = list(begun.changed_code)
+        if changed := changed_files(begun.code, now.code):
+            if not accept_code_changes:
+                keep = f", or keep those lines by {ACCEPT_OPTION}" * (self._config.job == "score")
+                raise InputError(
+                    f"{have_changed(changed)} since {rows} rows of {out} were written. Remove "
+                    f"that file to do them again, or choose another --out{keep}."
+                )
+            history.append(CodeChange(after_row=rows, files=changed))
+            say(
+                f"{have_changed(changed)}; the first {rows} rows stay as the earlier code left them"
+            )
+        now.model_copy(update={"changed_code": history}).write(folder)
+        os.truncate(out, size)
+        return rows
+
+    def _rows_written(self) -> tuple[int, int]:
+        """The number of whole rows in the file, and their size. Each line must be this job's."""
         rows = size = position = 0
         with self._out.open("rb") as file:
             for number, line in enumerate(file, 1):
+                if not self._wrote(line, (number - 1) // self._lines_per_row):
+                    raise InputError(
+                        f"{self._out} exists, and its line {number} is not this job's; remove the "
+                        "file, or choose another --out"
+                    )
                 position += len(line)
                 if line.endswith(b"\n") and number % self._lines_per_row == 0:
                     rows, size = rows + 1, position
-        os.truncate(self._out, size)
-        return rows
+        return rows, size
 
-    def run(self, start: Start, longest: int = 1) -> None:
+    def _wrote(self, line: bytes, row: int) -> bool:
+        if row >= len(self.store):
+            return False
+        record = self.store[row].record
+        if not line.endswith(b"\n"):
+            # A crash cut it short, and after a power cut it may end in zeros.
+            lines = [_line(record, {self._field: value}) for value in (0, 1)]
+            known = os.path.commonprefix(lines).encode()  # noqa: RUF071
+            return known.startswith(line.rstrip(b"\0")[: len(known)])
+        try:
+            return line == _line(record, {self._field: json.loads(line)[self._field]}).encode()
+        except (ValueError, TypeError, KeyError, RecursionError):
+            return False
+
+    def run(self, start: Start, longest: int = 1, *, accept_code_changes: bool = False) -> None:
         """`longest` is in tokens, of a prompt."""
         self._demand = Demand.of(self._config, StepWork.of(self._config, longest, longest))
         self._placements = layout_of(self._demand).placements
         if self._out.is_dir():
             raise InputError(f"--out is {self._out}, which is a folder")
         with self._folder.lock():
-            if (done := self._rows_done()) < len(self.store):
+            self._folder.protect(self._config)
+            done = self._prepare_output(accept_code_changes)
+            restrict(self._out, self._folder.mask)
+            if done < len(self.store):
                 run_logged(self._folder, lambda: self._work(start, done))
         say(f"{len(self.store) * self._lines_per_row} lines are in {self._out}")
 

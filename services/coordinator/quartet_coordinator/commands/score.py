@@ -1,5 +1,7 @@
 """`quartet score`: a score for each row's response."""
 
+import json
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from quartet_coordinator.data.exchanges import as_conversation, at_last_answer
 from quartet_coordinator.data.rows import BadRow, Content, Row
 from quartet_coordinator.data.tokens import last_question
 from quartet_coordinator.loading import Loader
+from quartet_coordinator.terminal import say
 
 
 def scorer_table(model: str, label: str | None) -> dict[str, object]:
@@ -38,7 +41,15 @@ def _exchange(row: Row) -> tuple[Content, str]:
     return before or row.prompt(), last["content"]
 
 
-def score(model: str, data: str, out: Path, label: str | None, overrides: Sequence[str]) -> None:
+def score(
+    model: str,
+    data: str,
+    out: Path,
+    label: str | None,
+    overrides: Sequence[str],
+    *,
+    accept_code_changes: bool = False,
+) -> None:
     config = batch_config(
         "score", model, data, out, overrides, rewards=[scorer_table(model, label)]
     )
@@ -69,4 +80,7 @@ def score(model: str, data: str, out: Path, label: str | None, overrides: Sequen
 
         return Worker(work, CALL_SAMPLES, calls_at_once=2 * pools[0].seats)
 
-    Job(config, out, read).run(start)
+    Job(config, out, read, "score").run(start, accept_code_changes=accept_code_changes)
+    with out.open("rb") as lines:
+        if failed := sum(json.loads(line)["score"] is None for line in lines):
+            say(f"{failed} of them could not be scored, and have a score of null", sys.stderr)

@@ -2,24 +2,34 @@
 
 import contextlib
 import logging
-from collections.abc import Sequence
+import shutil
+from collections.abc import Mapping, Sequence
+from datetime import datetime
 from pathlib import Path
 
 from quartet.errors import InputError, QuartetError
 from quartet.rpc.peer import ServiceError
 from quartet.telemetry.spans import span
+from quartet_coordinator.commands.report import write_private_report
 from quartet_coordinator.commands.running import run_logged
+from quartet_coordinator.config.schema import Config
 from quartet_coordinator.config.stages import Stage
 from quartet_coordinator.launch.autoscale import autoscaling
 from quartet_coordinator.launch.cluster import start_cluster
 from quartet_coordinator.loop import Loop
 from quartet_coordinator.monitor import Monitor
 from quartet_coordinator.plan import Plan
-from quartet_coordinator.report.page import write_report
 from quartet_coordinator.run.activity import noting_activity
-from quartet_coordinator.run.checkpoints import DamagedCheckpoint, Progress
+from quartet_coordinator.run.checkpoints import Checkpoints, DamagedCheckpoint, Progress
+from quartet_coordinator.run.code import code_digests, have_changed, require_unchanged
 from quartet_coordinator.run.folder import RunFolder
-from quartet_coordinator.run.provenance import record
+from quartet_coordinator.run.provenance import (
+    code_changes,
+    pin_hub_models,
+    record,
+    revisions,
+    template_date,
+)
 from quartet_coordinator.run.trackers import TRACKERS, Tracker
 from quartet_coordinator.sizing.fit import TRAINERS
 from quartet_coordinator.team import Team
@@ -28,11 +38,19 @@ from quartet_coordinator.terminal import report, say
 log = logging.getLogger(__name__)
 
 
-def train(stages: Sequence[Stage], everything: Sequence[Stage], *, dry_run: bool) -> None:
+def train(
+    stages: Sequence[Stage],
+    everything: Sequence[Stage],
+    *,
+    dry_run: bool,
+    accept_code_changes: bool = False,
+) -> None:
     """`stages` are those to run, of `everything` in the config."""
-    plans = [Plan.make(stage.preview) for stage in stages]
+    plans = [_make_plan(stage.preview) for stage in stages]
     for stage, plan in zip(stages, plans, strict=True):
-        if not plan.is_done(plan.starting_point()):
+        start = plan.starting_point()
+        code_changes(plan.folder, start.step, code_digests(plan.config), accept=accept_code_changes)
+        if not plan.is_done(start):
             _check_unused(stage, everything)
     for stage, plan in zip(stages, plans, strict=True):
         if stage.name:
@@ -40,7 +58,24 @@ def train(stages: Sequence[Stage], everything: Sequence[Stage], *, dry_run: bool
         if dry_run:
             say("\n".join([*plan.describe(plan.starting_point()), *plan.preview()]))
         else:
-            _train(plan if stage.config == stage.preview else Plan.make(stage.config))
+            final = plan if stage.config == stage.preview else _make_plan(stage.config)
+            _train(final, accept_code_changes)
+
+
+def _make_plan(config: Config) -> Plan:
+    """A run that resumes must tokenise as it began: at its models' commits, and on its date."""
+    folder, date = RunFolder(Path(config.run.dir)), None
+    folder.check(config)
+    if progress := Checkpoints(folder.checkpoints, config.train.keep_checkpoints).latest():
+        pin_hub_models(progress.models)
+        date = template_date(folder)
+    return Plan.make(config.dated(date or datetime.now()))
+
+
+def _starting_point(plan: Plan) -> Progress:
+    """With the models' fingerprints as they are computed today, for the checkpoints to come."""
+    start = plan.starting_point()
+    return start.model_copy(update={"models": start.models | revisions(plan.config, start.models)})
 
 
 def _check_unused(stage: Stage, everything: Sequence[Stage]) -> None:
@@ -52,15 +87,29 @@ def _check_unused(stage: Stage, everything: Sequence[Stage]) -> None:
             )
 
 
-def _train(plan: Plan) -> None:
+def _train(plan: Plan, accept_code_changes: bool) -> None:
     with plan.folder.lock():
-        start = plan.starting_point()
+        start, code = _starting_point(plan), code_digests(plan.config)
+        changed = code_changes(plan.folder, start.step, code, accept=accept_code_changes)
+        origin = {
+            "models": start.models,
+            "data": start.data_fingerprint,
+            "template_date": plan.dataset.encoder.date.isoformat(),
+            "code": code,
+            "changed_code": changed,
+        }
+        if changed:
+            say(f"{have_changed(changed)}, which {plan.folder.provenance.name} records.")
+            # It may hold scores that the earlier code gave.
+            shutil.rmtree(plan.folder.notes, ignore_errors=True)
         if plan.is_done(start):
+            if changed:
+                record(plan.folder, start.step, origin)
             say(f"The run has already taken its {start.step} steps. Raise train.steps to go on.")
         else:
             with contextlib.ExitStack() as stack:
                 stack.callback(_leave_report, plan.folder)
-                run_logged(plan.folder, lambda: _run(plan, start, stack))
+                run_logged(plan.folder, lambda: _run(plan, start, origin, stack))
     say(f"The model is in {plan.folder.model}")
 
 
@@ -69,13 +118,16 @@ def _leave_report(folder: RunFolder) -> None:
     try:
         folder.check_claim()
         if folder.metrics.exists() and folder.metrics.stat().st_size:
-            write_report([folder], folder.report)
+            write_private_report([folder], folder.report)
             say(f"\nThe report is {folder.report}")
     except (QuartetError, OSError) as error:
         log.warning("no report was written: %s", error)
 
 
-async def _run(plan: Plan, start: Progress, stack: contextlib.ExitStack) -> None:
+async def _run(
+    plan: Plan, start: Progress, origin: Mapping[str, object], stack: contextlib.ExitStack
+) -> None:
+    code = code_digests(plan.config)
     plan.folder.begin(plan.config)
     opened = (TRACKERS[name](plan.config, plan.folder) for name in set(plan.config.run.log_to))
     trackers = [stack.enter_context(contextlib.closing(tracker)) for tracker in opened]
@@ -86,7 +138,6 @@ async def _run(plan: Plan, start: Progress, stack: contextlib.ExitStack) -> None
         start_cluster(plan.demand, plan.layout.placements, plan.folder) as cluster,
         contextlib.aclosing(Team(plan, cluster)) as team,
     ):
-        origin = {"models": start.models, "data": start.data_fingerprint}
         record(plan.folder, start.step, origin, filter(None, (s.about for s in cluster.services)))
         with span("load"):
             await team.load()
@@ -94,7 +145,8 @@ async def _run(plan: Plan, start: Progress, stack: contextlib.ExitStack) -> None
             with autoscaling(cluster, monitor):
                 while not await _attempt(plan, team, start, monitor, trackers):
                     await plan.checkpoints.settle()
-                    start = plan.starting_point()
+                    start, config = _starting_point(plan), plan.config
+                    require_unchanged(code, config.train.estimator, *config.environments)
                     report(f"Going back to {f'step {start.step}' if start.step else 'the start'}.")
 
 

@@ -1,5 +1,6 @@
 """A config, from which docs/config.md is generated."""
 
+from datetime import datetime
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, PrivateAttr
@@ -100,6 +101,7 @@ class Config(Section):
     ray: Ray = Ray()
 
     _job: str = PrivateAttr("train")
+    _template_date: datetime | None = PrivateAttr(None)
 
     @property
     def job(self) -> str:
@@ -109,6 +111,16 @@ class Config(Section):
     def for_job(self, job: str) -> Self:
         other = self.model_copy()
         other._job = job
+        return other
+
+    @property
+    def template_date(self) -> datetime | None:
+        """What a chat template takes for now: when the run or the job began."""
+        return self._template_date
+
+    def dated(self, date: datetime) -> Self:
+        other = self.model_copy()
+        other._template_date = date
         return other
 
     @property

@@ -1,21 +1,29 @@
 """Where text becomes the model's token ids, once."""
 
 import bisect
-import contextlib
 import copy
-import itertools
+import functools
+import json
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from transformers import GenerationConfig
 
 from quartet.errors import InputError, summary
 from quartet.images import Processor, image_token_of
-from quartet.pretrained import context_length, is_a, load_config, load_tokenizer, opening_ids
+from quartet.pretrained import (
+    context_length,
+    generation_stop_ids,
+    is_a,
+    load_config,
+    load_tokenizer,
+    opening_ids,
+    pin_revision,
+)
 from quartet_coordinator.config.schema import Config
 from quartet_coordinator.data.images import ImageView, images_of, sees
 from quartet_coordinator.data.rows import BadRow, Content, Row, Skip
@@ -30,6 +38,7 @@ PLAIN_TEMPLATE = (
 )
 # Enough of the text before a piece for a tokenizer to treat the piece as a continuation.
 _CONTEXT_CHARACTERS = 32
+_DATE_CALL = re.compile(r"""\bstrftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 
 # A run of text, and whether it is trained on.
 Piece = tuple[str, bool]
@@ -42,6 +51,17 @@ def read_template(setting: str) -> str:
         raise InputError(f"cannot read data.chat_template: {summary(error)}") from error
 
 
+@functools.lru_cache
+def dated(template: str, date: datetime) -> str:
+    """A template such as Llama 3.2's writes today's date. The result always writes this one.
+
+    transformers passes no functions to a template, so each call is replaced by its value.
+    """
+    return _DATE_CALL.sub(
+        lambda call: json.dumps(date.strftime(call[2]), ensure_ascii=False), template
+    )
+
+
 def continuation(encode: Callable[[str], list[int]], before: str, text: str) -> list[int]:
     """The ids of `text` as within the whole, unless a token would then span the two."""
     context = encode(before[-_CONTEXT_CHARACTERS:])
@@ -52,6 +72,8 @@ def continuation(encode: Callable[[str], list[int]], before: str, text: str) -> 
 class Encoder:
     def __init__(self, config: Config) -> None:
         self.config, self._name, self._data = config, config.model.name, config.data
+        self.date = config.template_date or datetime.now()
+        pin_revision(self._name)
         model = load_config(self._name)
         if model.is_encoder_decoder or is_a(model, "MaskedLM"):
             raise InputError(
@@ -78,13 +100,9 @@ class Encoder:
             )
 
         # A chat model often ends its turn with a token that only its generation config names.
-        stops = [
-            self.tokenizer.eos_token_id,
-            getattr(model.get_text_config(), "eos_token_id", None),
-        ]
-        with contextlib.suppress(OSError):
-            stops.append(GenerationConfig.from_pretrained(self._name).eos_token_id)
-        ids = itertools.chain(*(stop if isinstance(stop, list) else [stop] for stop in stops))
+        own = getattr(model.get_text_config(), "eos_token_id", None)
+        ids = [self.tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])]
+        ids += generation_stop_ids(self._name)
         self.stop_texts = {i: self.decode([i]) for i in ids if i is not None}
         self.turns_end = not self.chat or self._note_end_of_turn()
 
@@ -174,13 +192,14 @@ class Encoder:
         begun = to_answer and bool(messages) and messages[-1]["role"] == "assistant"
         turns = self._view.in_parts(messages) if self._view else list(map(dict, messages))
         try:
+            template = dated(self.tokenizer.get_chat_template(tools=list(tools) or None), self.date)
             text = self.tokenizer.apply_chat_template(
                 turns,
                 tools=list(tools) or None,
                 tokenize=False,
                 add_generation_prompt=to_answer and not begun,
                 continue_final_message=begun,
-                **self._data.chat_template_kwargs,
+                **{"chat_template": template, **self._data.chat_template_kwargs},
             )
         except Exception as error:
             raise BadRow(f"the chat template refuses it: {summary(error)}") from error

@@ -17,6 +17,7 @@ from quartet.rpc.peer import ServiceError
 from quartet_coordinator.clients.trainer import TrainerClient
 from quartet_coordinator.concurrency import together
 from quartet_coordinator.learner import LearnerState
+from quartet_coordinator.run.folder import CHECKPOINTED
 from quartet_coordinator.terminal import report
 
 FORMAT_VERSION = 1
@@ -150,8 +151,14 @@ class Checkpoints:
             shutil.rmtree(self.folder(progress.step), ignore_errors=True)
             staging.rename(self.folder(progress.step))
             sync_file(self._root)
+            self._mark_run()
         finally:
             await asyncio.to_thread(self._prune)
+
+    def _mark_run(self) -> None:
+        """Notes beside the checkpoints that there were some, for when they have been deleted."""
+        with contextlib.suppress(OSError):
+            self._root.with_name(CHECKPOINTED).touch()
 
     def _prune(self) -> None:
         also = [

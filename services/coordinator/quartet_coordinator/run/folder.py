@@ -18,7 +18,12 @@ from quartet.errors import EvictedError, InputError, QuartetError
 from quartet.files import write_durably
 from quartet_coordinator.config.load import read_toml
 from quartet_coordinator.config.schema import Config
+from quartet_coordinator.outputs import local_output
+from quartet_coordinator.run.permissions import data_mask, masked, restrict
+from quartet_coordinator.url_secrets import HIDDEN, urls_in, without_secrets
 
+# This file is in a run folder from its first checkpoint on.
+CHECKPOINTED = ".checkpointed"
 # These say how long, where or how visibly a run goes on, not what it computes. The training file
 # may move, since its content is checked against the checkpoint.
 _MAY_CHANGE = (
@@ -43,6 +48,7 @@ _MAY_CHANGE = (
     "rewards.on_failure",
     "rewards.timeout",
     "rewards.token_env",
+    "rewards.workers",
     "environment.timeout",
     "environment.max_failure_share",
     "environment.workers",
@@ -112,9 +118,15 @@ class RunFolder:
         self._config = path / "config.toml"
         self.control = path / ".control.json"
         self.provenance = path / "provenance.json"
+        self.mask = 0  # the permission bits that are withheld from files which quote the data
         self.owner = secrets.token_hex(16)  # once locked, the same whenever this run is resumed
         self._claim = ""
         self._services = path / "services.json"
+
+    @property
+    def transcripts(self) -> list[Path]:
+        """The JSONL files that hold prompts or responses."""
+        return [self.samples, self.records, self.evaluations, self.alerts]
 
     @property
     def public_id(self) -> str:
@@ -122,11 +134,19 @@ class RunFolder:
 
     def check(self, config: Config) -> None:
         """Refuse a folder that holds anything but this same run."""
+        if any(HIDDEN in url for url in urls_in(config.model_dump())):
+            raise InputError(
+                f"a url has {HIDDEN} in place of its key, which a run folder does not keep; give "
+                "the url again, as in rewards.0.url=..."
+            )
+        if not self.has_progress():
+            local_output(self.path, "run.dir")
         if not self.path.exists():
             return
         if not self.path.is_dir():
             raise InputError(f"run.dir is {self.path}, which is not a folder")
-        if not (self._config.exists() and self.logs.is_dir()) and not self.has_progress():
+        begun = self._config.exists() and self.logs.is_dir() and (self.path / ".lock").exists()
+        if not begun and not self.has_progress():
             if any(not p.name.startswith(".") and p != self.logs for p in self.path.iterdir()):
                 raise InputError(
                     f"{self.path} holds files that are not a run's; choose another run.dir"
@@ -138,6 +158,16 @@ class RunFolder:
                     f"{self.path} holds a run with other settings: {'; '.join(changes[:4])}.\n"
                     "To start a new run, give it another folder, as in run.dir=runs/other."
                 )
+            self._check_checkpoints_remain()
+
+    def _check_checkpoints_remain(self) -> None:
+        """A run that was killed before its first checkpoint starts again, but no other may."""
+        had_one = self.model.exists() or (self.path / CHECKPOINTED).exists()
+        if had_one and not any(self.checkpoints.glob("step-*/manifest.json")):
+            raise InputError(
+                f"{self.path} holds a run's results but no checkpoint to go on from, and starting "
+                "again would replace them; restore checkpoints/, or choose another run.dir"
+            )
 
     def stored_config(self) -> Config:
         try:
@@ -190,8 +220,18 @@ class RunFolder:
             raise EvictedError(f"another coordinator of this run has taken {self.path}")
 
     def begin(self, config: Config) -> None:
+        self.protect(config)
+        settings = without_secrets(config.model_dump(exclude_none=True))
+        # What is left of a query may still be a key.
+        with masked(0o077 if any("?" in url for url in urls_in(settings)) else 0):
+            write_durably(self._config, tomli_w.dumps(settings).encode())
+
+    def protect(self, config: Config) -> None:
+        """Keeps the files that quote the data from those who cannot read the data."""
+        self.mask = data_mask(config, self.path)
         self.logs.mkdir(exist_ok=True)
-        write_durably(self._config, tomli_w.dumps(config.model_dump(exclude_none=True)).encode())
+        for path in [*self.transcripts, self.logs, self.report]:
+            restrict(path, self.mask)
 
     def list_services(self, services: Sequence[Mapping[str, object]]) -> None:
         write_durably(self._services, json.dumps(services, indent=2).encode())

@@ -17,11 +17,6 @@ from quartet_coordinator.types import Dialogue, Episode
 _KEPT_TEXTS = 64
 
 
-def _append(path: Path, records: Iterable[Mapping[str, object]]) -> None:
-    with path.open("a") as file:
-        file.writelines(json.dumps(record) + "\n" for record in records)
-
-
 def read_lines(path: Path) -> Iterator[dict[str, Any]]:
     """The whole ones, since a run may be writing the last."""
     if not path.exists():
@@ -43,10 +38,15 @@ def _dialogue_fields(dialogue: Dialogue | None) -> dict[str, object]:
 class Journal:
     def __init__(self, folder: RunFolder, logged_samples: int) -> None:
         self._folder = folder
-        self._files = [folder.metrics, folder.samples, folder.records]
-        self._files += [folder.evaluations, folder.alerts]
+        self._files = [folder.metrics, *folder.transcripts]
         self.latest_samples: list[dict[str, object]] = []
         self._logged_samples = logged_samples
+
+    def _append(self, path: Path, records: Iterable[Mapping[str, object]]) -> None:
+        if not path.exists():
+            path.touch(0o666 & ~self._folder.mask)
+        with path.open("a") as file:
+            file.writelines(json.dumps(record) + "\n" for record in records)
 
     def rewind(self, sizes: Mapping[str, int]) -> None:
         """Drop what came after a checkpoint, since those steps are about to be taken again."""
@@ -75,26 +75,26 @@ class Journal:
             }
             for episode in episodes[: self._logged_samples]
         ]
-        _append(self._folder.samples, self.latest_samples)
+        self._append(self._folder.samples, self.latest_samples)
         del self.latest_samples[_KEPT_TEXTS:]
 
     def add_records(self, records: Sequence[Mapping[str, object]]) -> None:
         if records:
-            _append(self._folder.records, records)
+            self._append(self._folder.records, records)
 
     def add_results(self, step: int, results: Sequence[Result], conditions: str) -> None:
         texts = min(_KEPT_TEXTS, self._logged_samples)
         if results:
             about = {"step": step, "conditions": conditions}
-            _append(self._folder.evaluations, (about | own.record(texts) for own in results))
+            self._append(self._folder.evaluations, (about | own.record(texts) for own in results))
 
     def add_alert(self, record: Mapping[str, object]) -> None:
-        _append(self._folder.alerts, [record])
+        self._append(self._folder.alerts, [record])
 
     def add_metrics(self, step: int, metrics: Metrics) -> dict[str, float | None]:
         # JSON has no NaN or infinity.
         figures = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        _append(self._folder.metrics, [row := {"step": step, **figures}])
+        self._append(self._folder.metrics, [row := {"step": step, **figures}])
         return row
 
     def first_samples(self, count: int) -> list[dict[str, Any]]:

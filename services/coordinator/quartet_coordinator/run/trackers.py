@@ -7,6 +7,7 @@ from typing import Protocol
 from quartet.errors import QuartetError, summary
 from quartet_coordinator.config.schema import Config
 from quartet_coordinator.run.folder import RunFolder
+from quartet_coordinator.url_secrets import without_secrets
 
 Row = Mapping[str, float | None]
 
@@ -58,7 +59,7 @@ class WeightsAndBiases:
                 id=folder.public_id,
                 name=folder.path.name,
                 dir=folder.path,
-                config=config.model_dump(exclude_none=True),
+                config=without_secrets(config.model_dump(exclude_none=True)),
                 resume="allow",
                 # The terminal shows transcripts.
                 settings=wandb.Settings(console="off", quiet=True),

@@ -1,0 +1,51 @@
+"""A run tokenises as it began, whatever the hub or the calendar does."""
+
+import shutil
+from datetime import datetime
+
+import pytest
+
+from quartet.errors import InputError
+from quartet_coordinator.data.tokens import Encoder
+from quartet_coordinator.run.provenance import pin_hub_models, pinned
+from tests.support.hub import FIRST, MODEL_ID, SECOND, publish
+from tests.support.models import END_OF_TURN, EOS, TEMPLATE
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch, tiny):
+    """Only the first commit has a chat template, and each has a stop token of its own."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("quartet.pretrained._commits", {})
+    publish(tmp_path, FIRST, tiny(chat=True), eos_token_id=[END_OF_TURN, 7])
+    publish(tmp_path, SECOND, tiny(), eos_token_id=9)
+
+
+def test_a_revision_keeps_its_own_stop_tokens(hub, configure):
+    encoder = Encoder(configure(f"model.name={MODEL_ID}@{FIRST}"))
+    assert encoder.stop_texts.keys() == {EOS, END_OF_TURN, 7}
+    assert Encoder(configure(f"model.name={MODEL_ID}")).stop_texts.keys() == {EOS, 9}
+
+
+def test_the_tokenizer_is_of_the_commit_that_the_services_load(hub, configure):
+    pin_hub_models({MODEL_ID: FIRST})
+    encoder = Encoder(configure(f"model.name={MODEL_ID}"))
+    assert pinned(MODEL_ID) == f"{MODEL_ID}@{FIRST}"
+    assert encoder.tokenizer.chat_template == TEMPLATE
+    assert 7 in encoder.stop_texts
+
+
+def test_a_broken_generation_config_is_an_error(tmp_path, tiny, configure):
+    model = shutil.copytree(tiny(), tmp_path / "model")
+    (model / "generation_config.json").write_text('{"eos_token_id": [1, 2')
+    with pytest.raises(InputError, match="cannot read the stop tokens"):
+        Encoder(configure(f"model.name={model}"))
+
+
+def test_a_template_writes_the_runs_date(tmp_path, tiny, configure):
+    dated = """{{ strftime_now("%d %b") if strftime_now is defined }} {{ strftime_now( '%Y' ) }}"""
+    (template := tmp_path / "dated.jinja").write_text(dated + TEMPLATE)
+    config = configure(f"model.name={tiny()}", f"data.chat_template={template}")
+    prompt = Encoder(config.dated(datetime(2024, 7, 26))).prompt("hello", 1, "null")
+    assert prompt.rendered == "26 Jul 2024<s>user: hello<end>assistant: "

@@ -1,0 +1,2 @@
+def score(prompt, response, label):
+    return sum(map(str.isalpha, response))
