@@ -32,7 +32,8 @@ def print_trainer(job, own):
         f"\n{job['name']}: {job['prompts']} prompts of {job['prompt_tokens']:.0f} tokens x "
         f"{job['samples']} samples; matmul peak {job['peak'] / 1e9:,.0f} GFLOP/s\n\n"
         f"Quartet's step: {own.step:.2f} s on {hardware.name}. Its trainer: "
-        f"{training / 1e9:,.0f} GFLOP/s, {training / job['peak']:.0%} of the peak{mfu}.\n",
+        f"{training / 1e9:,.0f} GFLOP/s, {training / job['peak']:.0%} of the peak{mfu}. "
+        f"Its sampler is within {own.median('logprob_gap/mean'):.4f} nats of the trainer.\n",
         flush=True,
     )
 

@@ -187,7 +187,9 @@ async def test_compiled_kernels_give_the_plain_gradient(
     batch = training_batch(pairs)
     backward_policy_gradient(plain := oracle.load(model), pairs, batch, temperature=0.7)
     cache = tmp_path / "compiled"
-    async with services.trainer(gpus="0", TORCHINDUCTOR_CACHE_DIR=str(cache)) as trainer:
+    # An earlier test that compiled has left Triton's variable in this process's environment.
+    folders = dict.fromkeys(["TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"], str(cache))
+    async with services.trainer(gpus="0", **folders) as trainer:
         await trainer.load(model, precision="BFLOAT16", micro_batch_tokens=4096, **settings)
         gradients = await trainer.gradients(batch, tmp_path / "state", temperature=0.7)
     services.discard(trainer.peer.address)

@@ -38,6 +38,7 @@ async def test_the_gradient_ignores_micro_batches_ranks_and_stage(
                 zero_stage=stage,
                 micro_batch_tokens=budget,
                 activation_checkpointing=recompute,
+                kept_layers=1,
             )
             await assert_plain_gradients(
                 trainer, tiny(architecture), oracle.random_pairs(), tmp_path

@@ -248,7 +248,9 @@ class TrainerServiceLoadRequest(_message.Message):
     freeze_vision: _builtins.bool
     """Of a model that sees, leave the vision tower and its projector as they are."""
     kept_layers: _builtins.int
-    """Under activation checkpointing, so many of the last layers keep their activations all the same."""
+    """Under activation checkpointing, so many of the last layers keep their activations all the same.
+    It does not apply to a model that runs padded.
+    """
     @_builtins.property
     def model(self) -> _types_pb2.ModelSpec:
         """The starting point."""

@@ -15,9 +15,11 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from quartet.models.compilation import compiling
 from quartet.models.device import dtype_for
+from quartet.models.policy import Policy
 from quartet.models.sleep import Parked, tensors_of
 from quartet.v1 import trainer_pb2
 from quartet_trainer import muon
+from quartet_trainer.critic import Critic
 from quartet_trainer.mesh import Mesh
 from quartet_trainer.ranks import Ranks
 
@@ -102,7 +104,7 @@ def _add_bucket_to_gradient(optimizer: Any, _: Tensor, dtype: torch.dtype) -> No
 class Engine:
     def __init__(
         self,
-        network: nn.Module,
+        network: Policy | Critic,
         request: trainer_pb2.TrainerServiceLoadRequest,
         ranks: Ranks,
         mesh: Mesh,
@@ -117,7 +119,8 @@ class Engine:
         self._norm = math.nan
         chosen = request.HasField("activation_checkpointing")
         if request.activation_checkpointing if chosen else ranks.device.type == "cuda":
-            _recompute_layers(network, request.kept_layers)
+            # What a padded model's own attention keeps may grow with the square of its length.
+            _recompute_layers(network, request.kept_layers if network.decoder.packs else 0)
         # ZeRO flattens what an optimizer sees, and Muon needs whole matrices. So Adam, at a rate of
         # 0, only keeps their momentum, sharded and saved like the rest, and `step` applies it.
         matrices = muon.matrices(network) if spec.muon_momentum else []
