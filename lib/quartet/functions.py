@@ -6,12 +6,43 @@ import traceback
 import types
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any, Self
 
 from quartet.dialects import dialects
 from quartet.errors import InputError, summary
 from quartet.v1 import types_pb2
+
+# The folders of the users' files that this process has imported.
+_user_folders: list[Path] = []
+
+
+def _modules_from(folder: Path) -> dict[str, Path]:
+    """The files of the modules that were imported through `folder` on the import path."""
+    found = {}
+    for name, module in list(sys.modules.items()):
+        # Reading the attribute would make a lazy module import itself.
+        file = vars(module).get("__file__") if type(module) is types.ModuleType else None
+        top_level = f"{folder / name.partition('.')[0]}"
+        if isinstance(file, str) and file.startswith((f"{top_level}.", f"{top_level}/")):
+            found[name] = Path(file)
+    return {name: path for name, path in found.items() if path.is_file()}
+
+
+def _prefer_folder(folder: Path) -> None:
+    """Put the folder on the import path, after installed packages and before other users' folders.
+
+    If two folders each have a `helpers.py`, the file that is imported next must get its own.
+    """
+    others = [other for other in _user_folders if other != folder]
+    for other in others:
+        for name in _modules_from(other):
+            if PathFinder.find_spec(name.partition(".")[0], [str(folder)]):
+                del sys.modules[name]
+    _user_folders[:] = [folder, *others]
+    ours = list(map(str, _user_folders))
+    sys.path[:] = [entry for entry in sys.path if entry not in ours] + ours
 
 
 @dataclass(frozen=True)
@@ -39,11 +70,12 @@ class FunctionFile:
     def message(self) -> types_pb2.Function:
         return types_pb2.Function(name=self.name, sha256=self.sha256)
 
-    def load(self) -> Callable[..., Any]:
+    def import_module(self) -> types.ModuleType:
         """Run the very bytes that were hashed, once. The file may import its neighbours."""
-        name = f"quartet_user_{self.sha256[:16]}"
+        identity = hashlib.sha256(bytes(self.path) + self.source).hexdigest()
+        name = f"quartet_user_{identity[:16]}"
         if name not in sys.modules:
-            sys.path.append(str(self.path.parent))
+            _prefer_folder(self.path.parent)
             for dialect in dialects():
                 dialect.before_import()
             module = sys.modules[name] = types.ModuleType(name)
@@ -53,7 +85,15 @@ class FunctionFile:
             except (Exception, SystemExit) as error:
                 del sys.modules[name]
                 raise InputError(f"importing {self.path} raised {self.describe(error)}") from error
-        function: Callable[..., Any] | None = getattr(sys.modules[name], self.name, None)
+        return sys.modules[name]
+
+    def imported_neighbours(self) -> dict[str, str]:
+        """The SHA-256 of each file that this process has imported from beside this one, by path."""
+        paths = _modules_from(self.path.parent).values()
+        return {str(path): hashlib.sha256(path.read_bytes()).hexdigest() for path in paths}
+
+    def load(self) -> Callable[..., Any]:
+        function: Callable[..., Any] | None = getattr(self.import_module(), self.name, None)
         if not callable(function):
             raise InputError(f"{self.path} has no function {self.name}")
         for dialect in dialects():
@@ -76,6 +116,10 @@ class Registry:
     @property
     def messages(self) -> list[types_pb2.Function]:
         return [file.message for file in self._files.values()]
+
+    def names_in(self, file: FunctionFile) -> list[str]:
+        """All the registered functions of that file."""
+        return [other.name for other in self._files.values() if other.path == file.path]
 
     def __getitem__(self, function: types_pb2.Function) -> FunctionFile:
         if file := self._files.get((function.name, function.sha256)):

@@ -180,6 +180,38 @@ def test_a_reply_gives_the_number_that_it_holds_or_an_error(reply):
         assert repr(result.reward) == repr(float(given))
 
 
+async def score_all(samples, **settings):
+    reward = Reward(**settings)
+    host = scoring.custom_host(reward)
+    try:
+        return [
+            own and own.reward for own in await scoring.ScorerClient(reward, host).score(samples)
+        ]
+    finally:
+        await host.close()
+
+
+async def test_calls_are_split_to_fit_a_grpc_servers_default_limit():
+    def labelled(mib):
+        return [pb.Sample(id=str(i), response="ab", label_json="1" * (mib << 20)) for i in range(8)]
+
+    calls = []
+    async with grpc_service(lambda own: calls.append(len(own)) or lengths(own)) as address:
+        assert await score_all(labelled(1), address=address) == [2] * 8
+        assert sorted(calls) == [2, 3, 3]
+        with pytest.raises(QuartetError, match=r"has 5\.0 MiB with its label.*max_receive_message"):
+            await score_all(labelled(5)[:1], address=address)
+
+
+async def test_a_sample_that_fails_a_whole_call_is_the_only_one_dropped():
+    def answer(samples):
+        return [{"id": sample.id, "reward": 1 / len(sample.response)} for sample in samples]
+
+    samples = [pb.Sample(id=response or "empty", response=response) for response in ("a", "", "ab")]
+    async with grpc_service(answer) as address:
+        assert await score_all(samples, address=address, on_failure="drop") == [1, None, 0.5]
+
+
 async def test_a_service_under_tls_is_trusted_only_by_its_authority(authority, tmp_path):
     ca_file, certificate = authority
     trustme.CA().cert_pem.write_to_path(tmp_path / "other.pem")

@@ -77,6 +77,14 @@ async def test_what_is_not_one_finite_reward_stops_the_run(mangle, message):
         await rewards(mangle)
 
 
+def test_only_a_sampled_response_follows_reasoning_that_the_template_opened():
+    scorers = scoring.Scorers({Reward(rule="math"): None}, {})
+    prompt = Prompt(1, "p", (), "null", "p<think>\n", ONE, 1)
+    assert scorers.sample("0", prompt, "7", ending="").rendered_prompt == "p<think>\n"
+    assert scorers.sample("0", prompt, "Hm.</think>7").rendered_prompt == "p<think>\n"
+    assert scorers.sample("0", prompt, "7").rendered_prompt == "p"
+
+
 async def test_a_run_trains_on_a_custom_service_and_sends_it_only_its_own_token(run):
     server, service = grpc.aio.server(), Lengths(list, ("", "</s>", "<end>"))
     add_ScoringServiceServicer_to_server(service, server)

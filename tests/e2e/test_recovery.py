@@ -68,7 +68,7 @@ def test_a_crash_loop_stops_with_its_cause(tmp_path, tiny, addresses):
         "import os, sys\n\n"
         "def score(prompt, response, label):\n"
         "    print('error: the grader has no licence', file=sys.stderr)\n"
-        "    os._exit(3)\n"
+        "    os.killpg(0, 9)  # the whole service, and not only its worker\n"
     )
     run = Run(tmp_path, tiny(), {name: at for name, at in addresses.items() if name != "reward"})
     run.train(

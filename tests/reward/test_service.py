@@ -155,6 +155,7 @@ async def test_the_math_rule_survives_an_answer_that_never_finishes(peer, tmp_pa
         (r"\boxed{2x + 2}", "2(x+1)", 1),
         (r"\boxed{7}", ["8", "9"], 0),
         ("I do not know.", 3, 0),
+        (r"\boxed{9^{9^{9^{9}}}}", 3, 0),
         (rf"\boxed{{{code}}}", 3, 0),
     ]
     samples = [
@@ -163,9 +164,9 @@ async def test_the_math_rule_survives_an_answer_that_never_finishes(peer, tmp_pa
     endless, *results = await score(
         peer,
         {"rule": "math"},
-        [{"response": r"\boxed{9^{9^{9^{9}}}}", "label_json": "3"}, *samples],
+        [{"response": r"\boxed{9^{9^{9^{9}}}}", "label_json": '"8^{8^{8^{8}}}"'}, *samples],
     )
-    assert endless.error.startswith("the grader")
+    assert endless.error == "no answer within its timeout of 5 s"
     assert [
         result.WhichOneof("outcome") and (result.error or result.reward) for result in results
     ] == [c[-1] for c in cases]

@@ -68,7 +68,7 @@ class Sample(_message.Message):
     """The row's label as JSON; `null` if it has none."""
     rendered_prompt: _builtins.str
     """The prompt as the policy saw it, special tokens included. This and rendered_response are
-    empty if no policy wrote the response, or if all the run's scorers are rules and judges.
+    empty if no policy wrote the response, or if none of the run's scorers reads them.
     """
     rendered_response: _builtins.str
     """The response as the policy wrote it, its end token included."""
@@ -105,8 +105,13 @@ class ScoreRequest(_message.Message):
 
     SAMPLES_FIELD_NUMBER: _builtins.int
     SCORER_ID_FIELD_NUMBER: _builtins.int
+    SAMPLE_TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
     scorer_id: _builtins.str
     """From LoadScorer. Empty for a custom service, and for the one --function of Quartet's own."""
+    sample_timeout_seconds: _builtins.float
+    """How long a function may take for each sample, not counting the wait for a worker. One that
+    takes longer gets an `error`. 0 means 600. A custom service may ignore it.
+    """
     @_builtins.property
     def samples(self) -> _containers.RepeatedCompositeFieldContainer[Global___Sample]:
         """Usually the responses to one prompt."""
@@ -116,10 +121,11 @@ class ScoreRequest(_message.Message):
         *,
         samples: _abc.Iterable[Global___Sample] | None = ...,
         scorer_id: _builtins.str = ...,
+        sample_timeout_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["samples", b"samples", "scorer_id", b"scorer_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sample_timeout_seconds", b"sample_timeout_seconds", "samples", b"samples", "scorer_id", b"scorer_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -246,8 +252,13 @@ class LoadScorerRequest(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     FUNCTION_FIELD_NUMBER: _builtins.int
     RULE_FIELD_NUMBER: _builtins.int
+    WORKERS_FIELD_NUMBER: _builtins.int
     rule: _builtins.str
-    """A built-in rule: `exact`, `math` or `rouge`."""
+    """A built-in rule: `exact`, `math`, `rouge` or `ifeval`."""
+    workers: _builtins.int
+    """For a function, the most worker processes, up to 256. With 0, the service chooses by the CPU
+    time and the memory that the function takes.
+    """
     @_builtins.property
     def model(self) -> Global___ModelScorer:
         """A classifier or a reward model."""
@@ -262,10 +273,11 @@ class LoadScorerRequest(_message.Message):
         model: Global___ModelScorer | None = ...,
         function: _types_pb2.Function | None = ...,
         rule: _builtins.str = ...,
+        workers: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["function", b"function", "model", b"model", "rule", b"rule", "scorer", b"scorer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["function", b"function", "model", b"model", "rule", b"rule", "scorer", b"scorer"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["function", b"function", "model", b"model", "rule", b"rule", "scorer", b"scorer", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_scorer: _TypeAlias = _typing.Literal["model", "function", "rule"]  # noqa: Y015
     _WhichOneofArgType_scorer: _TypeAlias = _typing.Literal["scorer", b"scorer"]  # noqa: Y015

@@ -31,13 +31,20 @@ class FairQueue:
     """A free place goes to the run that has used the least. Being idle earns no credit."""
 
     def __init__(self, places: int) -> None:
-        self._free = places
+        self._places = self._free = places
         self._accounts: dict[str, _Account] = {}
         self._clock = 0.0  # what the run that was last given a place had used
         self._usual = 1e-3  # seconds in a turn
 
+    def resize(self, places: int) -> None:
+        """With fewer places, turns that are under way go on."""
+        if places != self._places:
+            self._free += places - self._places
+            self._places = places
+            self._hand_out()
+
     def _hand_out(self) -> None:
-        while self._free and (asking := [a for a in self._accounts.values() if a.waiting]):
+        while self._free > 0 and (asking := [a for a in self._accounts.values() if a.waiting]):
             # Turns that are under way count too, or one run would get all the places at once.
             account = min(asking, key=lambda a: a.used + a.running * self._usual / a.priority)
             if not (turn := account.waiting.popleft()).cancelled():

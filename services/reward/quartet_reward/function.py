@@ -1,25 +1,24 @@
-"""A user's Python function as a scorer."""
+"""A user's Python function as a scorer. It runs in worker processes, which can be killed."""
 
 import asyncio
-import inspect
-import json
+import contextlib
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import Any, SupportsFloat
+from typing import Any
 
 from quartet.errors import InputError
 from quartet.functions import FunctionFile
 from quartet.v1 import reward_pb2
 from quartet_reward.fairness import FairQueue
-from quartet_reward.scorer import Failure, Score, conversation
+from quartet_reward.scorer import Failure, Score, conversation, sample_timeout
+from quartet_reward.usage import CallCost, cores
+from quartet_reward.worker_process import WorkerDied, WorkerProcess
+from quartet_reward.workers import shared_pool
 
 log = logging.getLogger(__name__)
 
-_THREADS = 32
-# What a function also gets, if it has a parameter of that name.
-_EXTRAS: dict[str, Callable[[reward_pb2.Sample], object]] = {
+_MOST_ASYNC_CALLS = 1024
+_OPTIONAL_ARGUMENTS: dict[str, Callable[[reward_pb2.Sample], object]] = {
     "messages": conversation,
     "rendered_prompt": lambda sample: sample.rendered_prompt or sample.prompt,
     "rendered_response": lambda sample: sample.rendered_response or sample.response,
@@ -27,49 +26,89 @@ _EXTRAS: dict[str, Callable[[reward_pb2.Sample], object]] = {
 
 
 class FunctionScorer:
-    def __init__(self, file: FunctionFile) -> None:
-        self._file = file
-        function = file.load()
-        signature = inspect.signature(function)
-        self._extras = _EXTRAS.keys() & signature.parameters.keys()
-        try:
-            signature.bind("", "", None, **dict.fromkeys(self._extras))
-        except TypeError as error:
-            raise InputError(
-                f"{file.name} in {file.path} must take (prompt, response, label): {error}"
-            ) from error
-        self._function = function
-        self._threads = ThreadPoolExecutor(_THREADS, file.name)
-        self._queue = FairQueue(_THREADS)
+    """A plain function has a worker to itself for each call. An async one shares one worker.
+
+    A sample's time starts when a worker gets it, so waiting behind other samples does not count.
+    """
+
+    def __init__(self, file: FunctionFile, siblings: Sequence[str] = (), workers: int = 0) -> None:
+        """`siblings` names the file's other scoring functions. 0 `workers` is as many as help."""
+        self._name, self._is_automatic = file.name, not workers
+        self._pool = shared_pool(file, sorted({file.name, *siblings}), workers)
+        description = self._pool.functions[file.name]
+        if "error" in description:
+            raise InputError(description["error"])
+        self._optional, self._is_async = description["optional"], description["is_async"]
+        self._cost = CallCost()
+        # The first call runs alone, since it may load a model and so show how many workers fit.
+        self._turns = FairQueue(workers or 1)
+        self._async_turns = FairQueue(_MOST_ASYNC_CALLS)
+        self._async_worker: WorkerProcess | None = None
+        self._finding_async_worker = asyncio.Lock()
 
     async def score(self, samples: Sequence[reward_pb2.Sample]) -> list[Score | Failure]:
-        return await asyncio.gather(*map(self._score, samples))
+        timeout = sample_timeout.get()
+        return await asyncio.gather(*(self.score_one(sample, timeout) for sample in samples))
 
-    async def _score(self, sample: reward_pb2.Sample) -> Score | Failure:
-        label = json.loads(sample.label_json or "null")
-        extra = {name: _EXTRAS[name](sample) for name in self._extras}
-        call = partial(self._function, sample.prompt, sample.response, label, **extra)
+    async def score_one(self, sample: reward_pb2.Sample, timeout: float) -> Score | Failure:
         try:
-            async with self._queue.turn():
-                value = await asyncio.wrap_future(self._threads.submit(_guarded, call))
-            return _as_score(await value if inspect.isawaitable(value) else value)
-        except (Exception, SystemExit) as error:
-            log.exception("%s failed", self._file.name)
-            return Failure(f"it raised {self._file.describe(error.__cause__ or error)}")
+            outcome = await self._call(sample, timeout)
+        except TimeoutError:
+            outcome = {"error": f"no answer within its timeout of {timeout:g} s"}
+        except WorkerDied:
+            outcome = {"error": "its process died; the reward service's log may say why"}
+        except InputError as error:
+            outcome = {"error": str(error)}
+        if "error" in outcome:
+            log.error("%s failed: %s", self._name, outcome.get("traceback", outcome["error"]))
+            return Failure(outcome["error"])
+        return Score(outcome["reward"], outcome["details"])
 
+    async def _call(self, sample: reward_pb2.Sample, timeout: float) -> Mapping[str, Any]:
+        if self._is_async:
+            # Another sample may have blocked or crashed the process, so only a failure in a
+            # process of its own counts against this one.
+            with contextlib.suppress(TimeoutError, WorkerDied):
+                return await self._call_beside_others(sample, timeout)
+        return await self._call_alone(sample, timeout)
 
-def _guarded(call: partial[Any]) -> Any:
-    # A future cannot carry StopIteration, which a bare next() raises; its caller would never wake.
-    try:
-        return call()
-    except StopIteration as error:
-        raise RuntimeError from error
+    def _request(self, sample: reward_pb2.Sample) -> dict[str, object]:
+        return {
+            "function": self._name,
+            "prompt": sample.prompt,
+            "response": sample.response,
+            "label_json": sample.label_json,
+            "optional": {name: _OPTIONAL_ARGUMENTS[name](sample) for name in self._optional},
+        }
 
+    async def _call_alone(self, sample: reward_pb2.Sample, timeout: float) -> Mapping[str, Any]:
+        async with self._turns.turn():
+            worker = await self._pool.acquire()
+            try:
+                reply = await worker.call(self._request(sample), timeout)
+                is_first = worker.calls_answered == 1
+                self._cost.add(reply.seconds, reply.cpu_seconds, is_first_in_process=is_first)
+                return reply.outcome
+            except TimeoutError:
+                self._cost.add(timeout, worker.measure_stuck_call(), is_first_in_process=False)
+                raise
+            finally:
+                self._pool.release(worker)
+                if self._is_automatic:
+                    self._turns.resize(min(self._pool.limit, self._cost.concurrency(cores())))
 
-def _as_score(value: object) -> Score | Failure:
-    details = dict(value) if isinstance(value, Mapping) else {"reward": value}
-    reward = details.pop("reward", None)
-    if not isinstance(reward, SupportsFloat):
-        return Failure(f'it returned {value!r:.80}, not a number or a dict with a "reward"')
-    numbers = {str(k): float(v) for k, v in details.items() if isinstance(v, SupportsFloat)}
-    return Score(float(reward), numbers)
+    async def _call_beside_others(
+        self, sample: reward_pb2.Sample, timeout: float
+    ) -> Mapping[str, Any]:
+        async with self._async_turns.turn():
+            async with self._finding_async_worker:
+                if self._async_worker is None or not self._async_worker.is_usable:
+                    self._async_worker = await self._pool.acquire()
+                worker = self._async_worker
+            try:
+                return (await worker.call(self._request(sample), timeout)).outcome
+            finally:
+                if not worker.is_busy:
+                    if worker is self._async_worker:
+                        self._async_worker = None
+                    self._pool.release(worker)

@@ -4,13 +4,22 @@ import asyncio
 import json
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
+from pathlib import Path
 
 from quartet import ifeval
 from quartet.errors import InputError
+from quartet.functions import FunctionFile
+from quartet.reasoning import after_reasoning
 from quartet.rouge import rouge
 from quartet.v1 import reward_pb2
-from quartet_reward.scorer import Failure, Score, Scorer
-from quartet_reward.workers import KillableWorkers
+from quartet_reward.function import FunctionScorer
+from quartet_reward.scorer import Failure, Score, Scorer, sample_timeout
+
+_MATH_SECONDS = 5
+
+
+def _without_reasoning(sample: reward_pb2.Sample) -> str:
+    return after_reasoning(sample.response, sample.rendered_prompt) or ""
 
 
 def _answers(sample: reward_pb2.Sample) -> list[str] | Failure:
@@ -32,12 +41,13 @@ class Exact:
 
 
 class Math:
-    """1 if the response's final answer equals the label as mathematics, by math-verify."""
+    """1 if the response's final answer equals the label as mathematics."""
 
     def __init__(self) -> None:
         if find_spec("math_verify") is None:
             raise InputError("the math rule needs math-verify, from Quartet's `math` extra")
-        self._workers = KillableWorkers("quartet_reward.math_worker")
+        grader = Path(__file__).with_name("math_grader.py")
+        self._grader = FunctionScorer(FunctionFile.read(f"{grader}:math"))
 
     async def score(self, samples: Sequence[reward_pb2.Sample]) -> list[Score | Failure]:
         return await asyncio.gather(*map(self._score, samples))
@@ -46,7 +56,12 @@ class Math:
         answers = _answers(sample)
         if isinstance(answers, Failure):
             return answers
-        return await self._workers.score({"answers": answers, "response": sample.response})
+        task = reward_pb2.Sample(
+            response=sample.response,
+            label_json=json.dumps(answers),
+            rendered_prompt=sample.rendered_prompt,
+        )
+        return await self._grader.score_one(task, min(_MATH_SECONDS, sample_timeout.get()))
 
 
 class Rouge:
@@ -63,7 +78,8 @@ class Rouge:
         answers = _answers(sample)
         if isinstance(answers, Failure):
             return answers
-        found = rouge(answers, sample.response)
+        references = [after_reasoning(answer) or answer for answer in answers]
+        found = rouge(references, _without_reasoning(sample))
         return Score(found["rougeL"], {n: found[f"rouge{n}"] for n in "12"})
 
 
@@ -78,7 +94,7 @@ class IfEval:
             checks = ifeval.instructions(json.loads(sample.label_json or "null"))
         except ValueError as error:
             return Failure(str(error))
-        figures = ifeval.grade(checks, sample.response)
+        figures = ifeval.grade(checks, _without_reasoning(sample))
         return Score(figures.pop("instruction_strict"), figures)
 
 

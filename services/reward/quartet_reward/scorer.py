@@ -2,10 +2,15 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from quartet.v1 import reward_pb2
+
+DEFAULT_TIMEOUT = 600.0
+# The seconds that a function may take for each sample of the current call.
+sample_timeout: ContextVar[float] = ContextVar("sample_timeout", default=DEFAULT_TIMEOUT)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from quartet.v1 import reward_pb2_grpc as stubs
 from quartet_reward.fairness import USUAL_PRIORITY, FairWorker, caller
 from quartet_reward.function import FunctionScorer
 from quartet_reward.rules import RULES
-from quartet_reward.scorer import Scorer, to_result
+from quartet_reward.scorer import DEFAULT_TIMEOUT, Scorer, sample_timeout, to_result
 from quartet_reward.shelf import NO_LEASE, Shelf
 
 # The modules that need torch are imported on first use: rules and functions run without it.
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from quartet_reward.reference import Reference
 
 _MOST_SAMPLES = 4096
+_MOST_WORKERS = 256
 
 
 def _lease(context: Any) -> str:
@@ -79,7 +80,10 @@ class RewardService(
 
             return model_scorer(request.model, self._worker)
         if request.HasField("function"):
-            return FunctionScorer(self._functions[request.function])
+            if request.workers > _MOST_WORKERS:
+                raise InputError(f"a function may have {_MOST_WORKERS} workers, not more")
+            file = self._functions[request.function]
+            return FunctionScorer(file, self._functions.names_in(file), request.workers)
         if request.rule not in RULES:
             raise InputError(f"there is no rule {request.rule!r}; choose from {', '.join(RULES)}")
         return RULES[request.rule]()
@@ -118,6 +122,8 @@ class RewardService(
         note(samples=count)
         self._note_caller(context)
         scorer = self._scorers[request.scorer_id or await self._default_scorer()]
+        timeout = request.sample_timeout_seconds
+        sample_timeout.set(timeout if timeout > 0 else DEFAULT_TIMEOUT)
         outcomes = await scorer.score(request.samples)
         activity.count(scores=count)
         ids = [sample.id for sample in request.samples]

@@ -135,7 +135,9 @@ class LiveEpisode:
         (response,) = checked_messages([{"role": "assistant", "content": request["response"]}])
         self._scored += 1
         key = f"{self.attempt.group}.{self.number}.asked-{self._scored}"
-        sample = scorers.sample(key, prompt, response["content"])
+        answers = (answer.text for chat in self.conversations.values() for answer in chat.answers)
+        is_sampled = response["content"] in answers
+        sample = scorers.sample(key, prompt, response["content"], "" if is_sampled else None)
         if name:
             reward = await scorers.score_alone(name, sample)
         else:

@@ -1,7 +1,8 @@
 """Whatever answers a scorer's calls over gRPC: Quartet's reward service, or a user's own."""
 
+import contextlib
 import ssl
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -12,11 +13,18 @@ from quartet.functions import FunctionFile
 from quartet.rpc.credentials import Credentials, Tls, read_token
 from quartet.rpc.network import is_loopback, split_address
 from quartet.rpc.peer import Peer, ServiceError
+from quartet.rpc.settings import MAX_MESSAGE_BYTES
 from quartet.v1 import reward_pb2 as pb
 from quartet.v1.reward_pb2_grpc import ScorerRegistryServiceStub, ScoringServiceStub
 from quartet_coordinator.clients.specs import model_spec
 from quartet_coordinator.config.rewards import Reward
 from quartet_coordinator.config.schema import Config
+
+# gRPC servers take messages of 4 MiB by default. The rest is room for the request's other fields.
+_CALL_BYTES = (4 << 20) - (64 << 10)
+_MOST_CALL_SAMPLES = 4096
+_DESCRIBE_SECONDS = 30
+_MOST_SAMPLE_BYTES = MAX_MESSAGE_BYTES - (64 << 10)
 
 
 class ScoreHost(Protocol):
@@ -44,12 +52,34 @@ def read_authority(path: str) -> bytes:
         raise InputError(f"ca_file: cannot read certificates from {path}") from error
 
 
+def split_into_calls(samples: Sequence[pb.Sample]) -> Iterator[Sequence[pb.Sample]]:
+    """Runs of samples that any gRPC server takes. A sample that is larger than that goes alone."""
+    start, size = 0, 0
+    for index, sample in enumerate(samples):
+        own = sample.ByteSize()
+        if index > start and (size + own > _CALL_BYTES or index - start == _MOST_CALL_SAMPLES):
+            yield samples[start:index]
+            start, size = index, 0
+        size += own
+    if samples:
+        yield samples[start:]
+
+
+def _too_large(sample: pb.Sample) -> str:
+    return (
+        f"the sample has {sample.ByteSize() / 2**20:,.1f} MiB with its label, which is more than "
+        "the reward service takes"
+    )
+
+
 class GrpcHost:
     def __init__(self, reward: Reward, peer: Peer) -> None:
         self._reward, self._peer = reward, peer
         self._stub = ScoringServiceStub(peer.channel)
         self._id = ""
         self.away = False
+        # Whether the service keeps the time for each sample, so that a call needs no deadline.
+        self._times_samples = bool(reward.function) or reward.rule == "math"
 
     async def load(self, config: Config) -> None:
         reward, peer = self._reward, self._peer
@@ -59,17 +89,25 @@ class GrpcHost:
             request.model.CopyFrom(pb.ModelScorer(model=spec, label=reward.label or ""))
         elif reward.function:
             request.function.CopyFrom(FunctionFile.read(reward.function).message)
+            request.workers = 0 if reward.workers == "auto" else reward.workers
         stub = ScorerRegistryServiceStub(peer.channel)
         with peer.errors(users_input=True):
             self._id = (await stub.LoadScorer(request, metadata=peer.metadata)).scorer_id
 
     async def score(self, samples: Sequence[pb.Sample]) -> Sequence[pb.ScoreResult]:
-        request = pb.ScoreRequest(samples=samples, scorer_id=self._id)
         self.away = False
+        if len(samples) == 1 and samples[0].ByteSize() > _MOST_SAMPLE_BYTES:
+            return [pb.ScoreResult(id=samples[0].id, error=_too_large(samples[0]))]
+        timeout = min(self._reward.timeout, 1e8)
+        request = pb.ScoreRequest(
+            samples=samples, scorer_id=self._id, sample_timeout_seconds=timeout
+        )
         try:
             with self._peer.errors():
                 response = await self._stub.Score(
-                    request, metadata=self._peer.metadata, timeout=min(self._reward.timeout, 1e8)
+                    request,
+                    metadata=self._peer.metadata,
+                    timeout=None if self._times_samples else timeout,
                 )
         except ServiceError as error:
             if self._reward.is_custom and error.code is grpc.StatusCode.UNAUTHENTICATED:
@@ -81,6 +119,8 @@ class GrpcHost:
                 raise
             self.away = error.code is grpc.StatusCode.UNAVAILABLE
             fault = lateness(self._reward) if late else f"{error} [{error.code.name}]"
+            if error.code is grpc.StatusCode.RESOURCE_EXHAUSTED and request.ByteSize() > 4 << 20:
+                fault = f"{_too_large(samples[0])}; raise its grpc.max_receive_message_length"
             return [pb.ScoreResult(id=sample.id, error=fault) for sample in samples]
         return response.results
 
@@ -113,6 +153,9 @@ class CustomGrpcHost(GrpcHost):
 
     async def connect(self, seconds: float) -> None:
         await self._peer.connect(seconds)
+        # A function behind `quartet serve reward` is timed by the sample, as a run's own is.
+        with contextlib.suppress(ServiceError):
+            self._times_samples = bool((await self._peer.describe(_DESCRIBE_SECONDS)).functions)
 
     async def close(self) -> None:
         await self._peer.close()

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 
 from quartet.errors import QuartetError
+from quartet.reasoning import prompt_for_given_text
 from quartet.telemetry.spans import span
 from quartet.v1 import reward_pb2 as pb
 from quartet_coordinator.clients.http import http_settings
@@ -18,6 +19,7 @@ from quartet_coordinator.clients.score_hosts import (
     GrpcHost,
     ScoreHost,
     custom_credentials,
+    split_into_calls,
 )
 from quartet_coordinator.concurrency import together
 from quartet_coordinator.config.rewards import Reward
@@ -88,9 +90,14 @@ class ScorerClient:
         pending = samples
         # A judge has tried again by itself, and would only say the same once more.
         pauses = _PAUSES[: 1 if self.reward.judge else None]
-        for pause in pauses:
+        for tries, pause in enumerate(pauses, 1):
             await asyncio.sleep(pause)
-            answers = await self._call(pending)
+            # One slow or bad sample can fail a whole call, so each gets its last try alone.
+            is_last_retry = tries == len(pauses) > 1
+            calls = ([sample] for sample in pending) if is_last_retry else split_into_calls(pending)
+            answers = by_id(
+                [own for part in await together(map(self._call, calls)) for own in part]
+            )
             faults = {sample.id: fault_of(answers.get(sample.id, [])) for sample in pending}
             results |= {key: answers[key][0] for key, fault in faults.items() if not fault}
             pending = [sample for sample in pending if faults[sample.id]]
@@ -106,10 +113,10 @@ class ScorerClient:
             f"The response was {pending[0].response!r:.200}"
         )
 
-    async def _call(self, samples: Sequence[pb.Sample]) -> dict[str, list[pb.ScoreResult]]:
+    async def _call(self, samples: Sequence[pb.Sample]) -> Sequence[pb.ScoreResult]:
         with span("score", reward=self.reward.title, samples=len(samples)):
             async with self._calls:
-                return by_id(await self._host.score(samples))
+                return await self._host.score(samples)
 
 
 def by_id(results: Sequence[pb.ScoreResult]) -> dict[str, list[pb.ScoreResult]]:
@@ -134,7 +141,8 @@ def chat_messages(messages: Messages) -> list[pb.ChatMessage]:
 class Scorers:
     def __init__(self, hosts: Mapping[Reward, ScoreHost], stop_texts: Mapping[int, str]) -> None:
         self._scorers = [ScorerClient(reward, own) for reward, own in hosts.items()]
-        self.renders = any(not (reward.rule or reward.judge) for reward in hosts)
+        # Rules need the rendered prompt to see whether the chat template has opened the reasoning.
+        self.renders = any(not (reward.rule == "exact" or reward.judge) for reward in hosts)
         self._stop_texts = stop_texts
 
     @property
@@ -155,16 +163,24 @@ class Scorers:
         columns = await together(scorer.score(samples) for scorer in self._scorers)
         return [self._combine(results) for results in zip(*columns, strict=True)]
 
-    def sample(self, key: str, prompt: Prompt, response: str, ending: str = "") -> pb.Sample:
-        """`key` sets it apart from others of its prompt."""
+    def sample(
+        self, key: str, prompt: Prompt, response: str, ending: str | None = None
+    ) -> pb.Sample:
+        """`key` sets it apart from others of its prompt.
+
+        `ending` is the stop token of a sampled response, if it has one. Other text has None.
+        """
+        rendered = prompt.rendered if self.renders else ""
         return pb.Sample(
             id=f"{prompt.id}.{key}",
             prompt=prompt.text,
             response=response,
             label_json=prompt.label_json,
             messages=chat_messages(prompt.messages),
-            rendered_prompt=prompt.rendered if self.renders else "",
-            rendered_response=response + ending if self.renders else "",
+            rendered_prompt=prompt_for_given_text(rendered, response)
+            if ending is None
+            else rendered,
+            rendered_response=response + (ending or "") if self.renders else "",
         )
 
     def _samples(self, group: Group) -> Iterator[pb.Sample]:

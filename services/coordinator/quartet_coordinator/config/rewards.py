@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 
 from quartet_coordinator.config.section import (
     Amount,
+    Auto,
     Fraction,
     Positive,
     Section,
@@ -51,7 +52,11 @@ class Reward(Section):
     weight: float = 1.0
     """Multiplies its score."""
     timeout: Positive = 600.0
-    """Seconds to wait for one call: a group, or up to 64 samples."""
+    """Seconds that a function or a `url` may take for one sample. For a model or your own gRPC
+    server, seconds for one call: a group, or up to 64 samples.
+    """
+    workers: Annotated[int, Field(ge=1, le=256)] | Auto = "auto"
+    """The most processes that run a `function`. `auto` goes by its CPU time and its memory."""
     on_failure: Literal["auto", "stop", "drop"] = "auto"
     """What becomes of an episode that cannot be scored. `auto` drops for `math` and judges."""
 
@@ -82,6 +87,8 @@ class Reward(Section):
             raise ValueError("certs is for an address")
         if sum(map(bool, (self.ca_file, self.certs, self.plaintext))) > 1:
             raise ValueError("give only one of ca_file, certs and plaintext")
+        if self.workers != "auto" and not self.function:
+            raise ValueError("workers is for a function")
         if self.label and not self.model:
             raise ValueError(
                 "label names a class of a model; a row's label comes from data.label_key"

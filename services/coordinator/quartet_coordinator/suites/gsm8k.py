@@ -1,30 +1,44 @@
-"""GSM8K (arXiv 2110.14168): whether the final number is the answer."""
+"""GSM8K (arXiv 2110.14168): whether the final answer is the right number."""
 
 import re
-from decimal import Decimal
+from fractions import Fraction
 
+from quartet.final_answer import final_answer
+from quartet.numerals import DECIMAL, POWER_OF_TEN, read_numeral
+from quartet.reasoning import after_reasoning
 from quartet_coordinator.data.rows import BadRow, Row
 from quartet_coordinator.results import Marks
 from quartet_coordinator.suites.base import Benchmark, by_rule
 
-# A minus after a digit or a bracket subtracts, and a comma counts only before three digits.
-_NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|\.\d+)", re.ASCII)
+# A minus after a digit or a bracket subtracts.
+_NUMBER = re.compile(
+    r"(?:(?<![\w)}])-(?:\\?\$)?)?"
+    rf"(?:[0-9]*\\frac\{{{DECIMAL}\}}\{{{DECIMAL}\}}|{DECIMAL}(?:/{DECIMAL}|{POWER_OF_TEN})?)"
+)
+# Such as the square of `cm^2`.
+_UNIT_POWER = re.compile(r"(?<=[a-zA-Z}])\^\{?[23]\}?")
+_OPERATION = re.compile(r"\\(?:sqrt|pi|frac|log|ln)|[\u221a\u03c0]")
 
 
-# Before the last line, a `####` with more than a number after it is a heading.
-_MARK = re.compile(r"\\boxed|####(?=[^\n#]{0,200}\Z|[ $]{0,4}[-\d,.]{1,40} {0,4}\r?\n)")
+def _number_in(part: str, *, is_marked: bool) -> Fraction | None:
+    result = _UNIT_POWER.sub("", part.rpartition("=")[2])
+    if numeral := read_numeral(result):
+        return numeral.value
+    numbers = [found[0] for found in _NUMBER.finditer(result)]
+    if not numbers or _OPERATION.search(_NUMBER.sub("", result)) or (is_marked and numbers[1:]):
+        return None
+    return numeral.value if (numeral := read_numeral(numbers[-1])) else None
 
 
-def final_number(text: str) -> Decimal | None:
-    """The first after the last mark of an answer, or else the last of all."""
-    text = text.replace("{,}", ",").rstrip()
-    marked = max((found.start() for found in _MARK.finditer(text)), default=-1)
-    numbers = _NUMBER.findall(text, marked)[:1] if marked >= 0 else []
-    numbers = numbers or _NUMBER.findall(text)
-    return Decimal(re.sub("[,$]", "", numbers[-1])) if numbers else None
+def final_number(text: str, rendered_prompt: str = "") -> Fraction | None:
+    """The final answer, as the `math` rule finds it. None unless that is one number."""
+    if not (answer := final_answer(after_reasoning(text, rendered_prompt) or "")):
+        return None
+    numbers = {_number_in(part, is_marked=answer.is_marked) for part in answer.parts}
+    return numbers.pop() if len(numbers) == 1 else None
 
 
-def _label(row: Row) -> Decimal:
+def _label(row: Row) -> Fraction:
     key = row.source.label_key
     key = key if row.has(key) or not row.has("answer") else "answer"
     if (number := final_number(str(row.need(key, "label_key")))) is None:
@@ -32,8 +46,9 @@ def _label(row: Row) -> Decimal:
     return number
 
 
-def _mark(label: Decimal, response: str) -> Marks:
-    return Marks(scores={"accuracy": float(final_number(response) == label)})
+def _mark(label: Fraction, response: str) -> Marks:
+    given = final_number(response, getattr(response, "rendered_prompt", ""))
+    return Marks(scores={"accuracy": float(given == label)})
 
 
 GSM8K = Benchmark("accuracy", by_rule(_mark), _label)

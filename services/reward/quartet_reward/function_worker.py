@@ -1,0 +1,228 @@
+"""The process in which a user's scoring functions run, on its main thread.
+
+It imports the user's file. If that leaves it safe to fork, it becomes a fork server, whose
+children share what the import loaded. Otherwise it scores samples itself. Messages are JSON,
+framed by `multiprocessing.connection`.
+"""
+
+import asyncio
+import ctypes
+import faulthandler
+import fcntl
+import gc
+import inspect
+import json
+import os
+import random
+import signal
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NoReturn, SupportsFloat
+
+import psutil
+
+from quartet.errors import InputError
+from quartet.functions import FunctionFile
+from quartet.kernels import use_only_installed_kernels
+from quartet_reward.usage import holds_gpu, open_files, own_usage
+
+_PR_SET_PDEATHSIG = 1
+# What a function also gets, if it has a parameter of that name.
+_OPTIONAL_PARAMETERS = ("messages", "rendered_prompt", "rendered_response")
+# A GPU context takes far more host memory than this, so less growth needs no look for one.
+_GPU_CHECK_BYTES = 8 << 20
+
+
+def _send(link: Connection, **message: object) -> None:
+    link.send_bytes(json.dumps(message).encode())
+
+
+def _describe_function(file: FunctionFile) -> dict[str, Any]:
+    try:
+        function = file.load()
+        signature = inspect.signature(function)
+        optional = [name for name in _OPTIONAL_PARAMETERS if name in signature.parameters]
+        signature.bind("", "", None, **dict.fromkeys(optional))
+    except InputError as error:
+        return {"error": str(error)}
+    except (TypeError, ValueError) as error:
+        return {"error": f"{file.name} in {file.path} must take (prompt, response, label): {error}"}
+    is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+    return {"optional": optional, "is_async": is_async}
+
+
+def _as_outcome(value: object) -> dict[str, Any]:
+    details = dict(value) if isinstance(value, Mapping) else {"reward": value}
+    reward = details.pop("reward", None)
+    if not isinstance(reward, SupportsFloat):
+        return {"error": f'it returned {value!r:.80}, not a number or a dict with a "reward"'}
+    numbers = {str(k): float(v) for k, v in details.items() if isinstance(v, SupportsFloat)}
+    return {"reward": float(reward), "details": numbers}
+
+
+class _Worker:
+    def __init__(self, file: FunctionFile, link: Connection, *, is_fork: bool) -> None:
+        self._file, self._link = file, link
+        self._functions: dict[str, Callable[..., Any]] = {}
+        self._process = psutil.Process()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._shared_memory = own_usage(self._process).memory if is_fork else 0
+        self._holds_gpu, self._memory_at_gpu_check = False, 0
+
+    def serve(self) -> NoReturn:
+        _send(self._link, pid=os.getpid(), shared_memory=self._shared_memory, **self._usage())
+        while True:
+            # Async functions go on while the next request is awaited. A plain function is called
+            # outside the event loop, so that it may start one of its own.
+            if self._loop and not self._link.poll():
+                self._loop.run_until_complete(self._readable())
+            self._call(json.loads(self._link.recv_bytes()))
+
+    async def _readable(self) -> None:
+        loop, readable = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(self._link.fileno(), readable.set)
+        await readable.wait()
+        loop.remove_reader(self._link.fileno())
+
+    def _call(self, request: dict[str, Any]) -> None:
+        name, start = request["function"], time.monotonic()
+        try:
+            if name not in self._functions:
+                self._functions[name] = replace(self._file, name=name).load()
+            label = json.loads(request["label_json"] or "null")
+            value = self._functions[name](
+                request["prompt"], request["response"], label, **request["optional"]
+            )
+            if inspect.isawaitable(value):
+                self._loop = self._loop or asyncio.new_event_loop()
+                self._tasks.add(task := self._loop.create_task(self._finish(request, start, value)))
+                task.add_done_callback(self._tasks.discard)
+                return
+            outcome = _as_outcome(value)
+        except BaseException as error:
+            outcome = self._failure(error)
+        self._reply(request, start, outcome)
+
+    async def _finish(self, request: dict[str, Any], start: float, value: Awaitable[Any]) -> None:
+        try:
+            outcome = _as_outcome(await value)
+        except BaseException as error:
+            outcome = self._failure(error)
+        self._reply(request, start, outcome)
+
+    def _failure(self, error: BaseException) -> dict[str, Any]:
+        cause = f"it raised {self._file.describe(error)}"
+        return {"error": cause, "traceback": traceback.format_exc()[-20_000:]}
+
+    def _reply(self, request: dict[str, Any], start: float, outcome: dict[str, Any]) -> None:
+        seconds = time.monotonic() - start
+        if os.getpid() != self._process.pid:
+            # The function forked, and this is the copy.
+            os._exit(0)
+        # An alarm that the function left running would go off in another sample's call.
+        if not self._tasks:
+            signal.alarm(0)
+        _send(self._link, id=request["id"], seconds=seconds, outcome=outcome, **self._usage())
+
+    def _usage(self) -> dict[str, Any]:
+        usage = own_usage(self._process)
+        if usage.memory > self._memory_at_gpu_check + _GPU_CHECK_BYTES:
+            self._holds_gpu, self._memory_at_gpu_check = holds_gpu(), usage.memory
+        memory = usage.memory - self._shared_memory
+        return {"cpu_seconds": usage.cpu_seconds, "memory": memory, "holds_gpu": self._holds_gpu}
+
+
+def _is_safe_to_fork(files_before: Mapping[str, str]) -> bool:
+    """Forks would lack the import's threads, and share its connections and child processes."""
+    opened = [int(number) for number, _ in open_files().items() - files_before.items()]
+    # Several processes can append to one log.
+    if not all(fcntl.fcntl(number, fcntl.F_GETFL) & os.O_APPEND for number in opened):
+        return False
+    if psutil.Process().children() or holds_gpu():
+        return False
+    # Some libraries, such as NumPy's BLAS, stop their threads for a fork and so do no harm.
+    if not (pid := os.fork()):
+        os._exit(0)
+    os.waitpid(pid, 0)
+    return psutil.Process().num_threads() == 1
+
+
+def _die_with_parent() -> None:
+    """A function that never returns would not see its link close."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _reseed() -> None:
+    """Python does this for `random`. Without it, all forks would draw the same numbers."""
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.seed()
+
+
+def _serve_forks(file: FunctionFile, link: Connection) -> None:
+    """Forks a worker for each socket that arrives."""
+    requests = socket.socket(fileno=os.dup(link.fileno()))
+    on_child_exit = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    # The collector would write to every object, and so copy the pages that the forks share.
+    gc.freeze()
+    random_state: Any = random.getstate()
+    while descriptors := socket.recv_fds(requests, 1, 1)[1]:
+        if not os.fork():
+            _die_with_parent()
+            signal.signal(signal.SIGCHLD, on_child_exit)
+            requests.close()
+            link.close()
+            # The first worker keeps any seeds that the file has set.
+            if random_state:
+                random.setstate(random_state)
+            else:
+                _reseed()
+            os.set_inheritable(descriptors[0], False)
+            _Worker(file, Connection(descriptors[0]), is_fork=True).serve()
+        random_state = None
+        os.close(descriptors[0])
+
+
+def main(link: Connection) -> None:
+    request = json.loads(link.recv_bytes())
+    file = FunctionFile(Path(request["path"]), "", link.recv_bytes())
+    files_before = open_files()
+    try:
+        file.import_module()
+    except InputError as error:
+        traceback.print_exc()
+        _send(link, error=str(error))
+        return
+    functions = {name: _describe_function(replace(file, name=name)) for name in request["names"]}
+    forks = _is_safe_to_fork(files_before)
+    _send(link, functions=functions, forks=forks, neighbours=file.imported_neighbours())
+    if forks:
+        _serve_forks(file, link)
+    else:
+        _Worker(file, link, is_fork=False).serve()
+
+
+if __name__ == "__main__":
+    _die_with_parent()
+    use_only_installed_kernels()
+    faulthandler.enable()
+    # Ctrl-C reaches the whole process group, and the service still finishes its runs' calls.
+    signal.signal(signal.SIGINT, lambda *_: None)
+    os.set_inheritable(descriptor := int(sys.argv.pop()), False)
+    try:
+        main(Connection(descriptor))
+    except (EOFError, ConnectionError):
+        pass
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        # The user's threads could otherwise keep the process alive.
+        os._exit(0)

@@ -1,0 +1,108 @@
+"""What a worker process costs, and how many such processes are worth running."""
+
+import contextlib
+import os
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+MOST_WORKERS = 32
+# The memory that a file's workers may take together, beyond what they share.
+MEMORY_BUDGET = 2 << 30
+# Below this, passing a sample to a process takes about as long as scoring it.
+_TRIVIAL_SECONDS = 1e-3
+# The weight that earlier calls keep when a new call is added to an average.
+_DECAY = 0.95
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+@dataclass(frozen=True)
+class Usage:
+    """The totals of a process and its descendants."""
+
+    cpu_seconds: float
+    memory: int  # resident bytes, without mapped files
+
+
+def _anonymous_memory(process: psutil.Process) -> int:
+    memory = process.memory_info()
+    return int(memory.rss - memory.shared)
+
+
+def usage_of(processes: list[psutil.Process]) -> Usage:
+    cpu_seconds, memory = 0.0, 0
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            times = process.cpu_times()
+            cpu_seconds += times.user + times.system + times.children_user + times.children_system
+            memory += _anonymous_memory(process)
+    return Usage(cpu_seconds, memory)
+
+
+def own_usage(process: psutil.Process) -> Usage:
+    """This process's usage. It is read after every call, so the usual case is cheap."""
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        children = usage_of(process.children(recursive=True))
+    except ChildProcessError:
+        children = Usage(0, 0)
+    times = os.times()
+    cpu_seconds = time.process_time() + times.children_user + times.children_system
+    return Usage(cpu_seconds + children.cpu_seconds, _anonymous_memory(process) + children.memory)
+
+
+def open_files() -> dict[str, str]:
+    """What each of this process's file descriptors refers to."""
+    targets = {}
+    for link in list(Path("/proc/self/fd").iterdir()):
+        with contextlib.suppress(OSError):
+            targets[link.name] = str(link.readlink())
+    return targets
+
+
+def holds_gpu() -> bool:
+    """Whether this process may have a model on a GPU."""
+    if torch := sys.modules.get("torch"):
+        # Merely asking torch whether there is a GPU opens the device.
+        return bool(torch.cuda.is_initialized())
+    return "/dev/nvidia-uvm" in open_files().values()
+
+
+def workers_within_memory(memory_each: int, budget: int) -> int:
+    return max(1, min(MOST_WORKERS, budget // max(1, memory_each)))
+
+
+class CallCost:
+    """Moving averages of a function's calls, from which follows how many to run at once."""
+
+    def __init__(self) -> None:
+        self._calls = self._seconds = self._cpu_seconds = 0.0
+        self._is_provisional = True
+
+    def add(self, seconds: float, cpu_seconds: float, *, is_first_in_process: bool) -> None:
+        """A process's first call may load things, so it counts only until a later call does."""
+        if is_first_in_process and not self._is_provisional:
+            return
+        kept = 0 if self._is_provisional else _DECAY
+        self._calls = self._calls * kept + 1
+        self._seconds = self._seconds * kept + seconds
+        self._cpu_seconds = self._cpu_seconds * kept + max(0, cpu_seconds)
+        self._is_provisional = is_first_in_process
+
+    def concurrency(self, cores: int) -> int:
+        """One call for each core if the function computes, and more the longer it waits.
+
+        Calls beyond one for each core may use only half of the cores' time. Otherwise calls that
+        wait for a core would look as if they waited for a network, and ever more would be started.
+        """
+        if self._seconds <= _TRIVIAL_SECONDS * self._calls:
+            return 1
+        cores_per_call = max(self._cpu_seconds / self._seconds, 1e-6)
+        wanted = max(cores / max(1, cores_per_call), cores / (2 * cores_per_call))
+        return max(1, min(MOST_WORKERS, round(wanted)))
