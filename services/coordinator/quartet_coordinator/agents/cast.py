@@ -1,17 +1,16 @@
 """The models that can take a turn: on the rollout replicas, or behind an OpenAI-compatible API."""
 
-import asyncio
-import contextlib
 import json
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, TypeVar
 
-import httpx2
-
-from quartet.errors import InputError, QuartetError, summary
+from quartet.errors import InputError
+from quartet.reasoning import after_reasoning
 from quartet_coordinator.agents.template import Message, Schemas, Template
 from quartet_coordinator.agents.tool_calls import Call, CallReader, call_of
-from quartet_coordinator.clients.http import CONNECTIONS, http_client, post
+from quartet_coordinator.clients.chat_api import ChatApi, Completion, RequestRefused
+from quartet_coordinator.clients.chat_api import NoAnswer as NoAnswer
 from quartet_coordinator.clients.rollout import RolloutClient, Sampling
 from quartet_coordinator.clients.samplers import Samplers
 from quartet_coordinator.concurrency import together
@@ -23,11 +22,17 @@ from quartet_coordinator.data.tokens import Encoder
 from quartet_coordinator.types import Attempt, Prompt
 
 T = TypeVar("T")
-_PAUSES = (0, 1, 4, 16)  # seconds before each try
+_REASONING_TOKENS: int = Frozen.model_fields["max_reasoning_tokens"].default
 
 
-class NoAnswer(Exception):
-    """It costs an episode or a score, and not the run."""
+def _verdict_text(text: str, opening: str = "", *, is_cut_off: bool) -> str:
+    """A judge's answer without its reasoning, in which a grade would only be a thought.
+
+    A verdict has to end the answer. One that was cut off gets an ending that is no verdict, since
+    its `Score: 1` might have become `Score: 10`.
+    """
+    answer = after_reasoning(text, opening)
+    return f"{answer or ''} [cut off]".lstrip() if is_cut_off or answer is None else answer
 
 
 class LocalModel:
@@ -67,19 +72,40 @@ class LocalModel:
         stops, name = tuple(self.encoder.stop_texts), self._frozen.name if self._frozen else ""
         return Sampling(temperature, stops, (), RolloutClient.NO_VERSION, name)
 
+    @cached_property
+    def _judge_template(self) -> Template:
+        """A judge gives its reasons in its answer, so it thinks only if the config asks for it."""
+        config = self.encoder.config
+        variables = {"enable_thinking": False} | config.data.chat_template_kwargs
+        if "enable_thinking" not in self.template.source:
+            return self.template
+        data = config.data.model_copy(update={"chat_template_kwargs": variables})
+        return Template(Encoder(config.model_copy(update={"data": data})))
+
     async def likeliest(self, conversations: Sequence[Sequence[Message]]) -> list[str | NoAnswer]:
+        """Its answers as a judge. One that is cut off while it reasons is asked for again."""
+        extra = self._frozen.max_reasoning_tokens if self._frozen else _REASONING_TOKENS
         answers: dict[int, str | NoAnswer] = {}
-        attempts = []
+        pending: dict[int, list[int]] = {}
         for number, messages in enumerate(conversations):
             try:
-                ids = self.template.opening(messages)
-                if (room := min(self.max_new_tokens, self.max_length - len(ids))) < 1:
+                if len(ids := self._judge_template.opening(messages)) >= self.max_length:
                     raise BadRow(f"it has {len(ids)} tokens, and max_length is {self.max_length}")
-                attempts.append(Attempt(number, Prompt.of_ids(ids, room), [0]))
+                pending[number] = ids
             except BadRow as error:
                 answers[number] = NoAnswer(f"the question cannot be put: {error}")
-        found = await self.samplers.answer(attempts, self._alone(0))
-        answers |= {own.group: answer.text for own, answer in zip(attempts, found, strict=True)}
+        for most in dict.fromkeys([self.max_new_tokens, self.max_new_tokens + extra]):
+            attempts = [
+                Attempt(number, Prompt.of_ids(ids, min(most, self.max_length - len(ids))), [0])
+                for number, ids in pending.items()
+            ]
+            found = await self.samplers.answer(attempts, self._alone(0)) if attempts else []
+            for (number, ids), answer in zip(list(pending.items()), found, strict=True):
+                opening, is_cut_off = self.encoder.decode(ids[-16:]), not answer.stopped
+                answers[number] = _verdict_text(answer.text, opening, is_cut_off=is_cut_off)
+                has_reasoned = after_reasoning(answer.text, opening) != answer.text
+                if not (is_cut_off and has_reasoned and len(ids) + most < self.max_length):
+                    del pending[number]
         return [answers[number] for number in range(len(conversations))]
 
 
@@ -94,59 +120,63 @@ def for_the_api(message: Message) -> Message:
 
 class RemoteModel:
     def __init__(self, frozen: Frozen) -> None:
-        self._frozen, self._client = frozen, http_client(frozen)
-        self._url = f"{str(frozen.url).rstrip('/')}/chat/completions"
-        self._places = asyncio.Semaphore(CONNECTIONS)
+        self._frozen, self._api = frozen, ChatApi(frozen)
+        # Once a judge has needed room to reason, it gets that at once and is not paid twice.
+        self._needs_room_to_reason = False
 
     async def answer(
         self, messages: Sequence[Message], tools: Schemas = (), **settings: Any
     ) -> tuple[str, list[Call]]:
+        """Its answer as an agent."""
         frozen = self._frozen
         usual = {"temperature": frozen.temperature, "max_completion_tokens": frozen.max_new_tokens}
-        request = usual | {key: value for key, value in settings.items() if value is not None}
-        request |= {"model": frozen.model, "messages": list(map(for_the_api, messages))}
-        body = await self._post(request | ({"tools": tools} if tools else {}))
-        with contextlib.suppress(
-            AttributeError, LookupError, TypeError, ValueError, RecursionError
-        ):
-            message = json.loads(body)["choices"][0]["message"]
-            calls = [call_of(call["id"], call) for call in message.get("tool_calls") or ()]
-            if isinstance(text := message.get("content") or "", str):
-                return text, calls
-        raise NoAnswer(f"{self._url} gave {body!r:.200}, which is no chat completion")
-
-    async def _post(self, request: object) -> bytes:
-        for pause in _PAUSES:
-            await asyncio.sleep(pause)
-            try:
-                async with self._places, asyncio.timeout(self._frozen.timeout):
-                    status, body = await post(self._client, self._url, request)
-            except (httpx2.HTTPError, OSError) as error:
-                fault = summary(error)
-                continue
-            if status == 200:
-                return body
-            fault = f"status {status}, {body!r:.200}"
-            if status in (401, 403, 404):
-                raise QuartetError(
-                    f"{self._url} answers with status {status}; check the url, model and "
-                    f"token_env of the frozen model {self._frozen.name}"
-                )
-            if status < 500 and status not in (408, 429):
-                break
-        raise NoAnswer(f"{self._url}: {fault}")
+        fields = usual | {key: value for key, value in settings.items() if value is not None}
+        fields |= {"messages": list(map(for_the_api, messages))}
+        fields |= {"tools": tools} if tools else {}
+        found = await self._api.complete(fields, needs_temperature=frozen.temperature != 1)
+        if found.is_cut_off and found.has_hidden_reasoning and not (found.text or found.tool_calls):
+            raise NoAnswer(
+                f"{frozen.name} used all its tokens before it began to answer; raise its "
+                "max_new_tokens"
+            )
+        return found.text, [call_of(call["id"], call) for call in found.tool_calls]
 
     async def likeliest(self, conversations: Sequence[Sequence[Message]]) -> list[str | NoAnswer]:
+        """Its answers as a judge. One that is cut off while it reasons is asked for again."""
+
         async def one(messages: Sequence[Message]) -> str | NoAnswer:
             try:
-                return (await self.answer(messages, temperature=0))[0]
+                found = await self._judge(messages)
             except NoAnswer as error:
                 return error
+            return _verdict_text(found.text, is_cut_off=found.is_cut_off)
 
         return await together(map(one, conversations))
 
+    async def _judge(self, messages: Sequence[Message]) -> Completion:
+        frozen = self._frozen
+
+        async def ask(most: int | None) -> Completion:
+            fields = {"messages": list(map(for_the_api, messages)), "temperature": 0}
+            limit = {"max_completion_tokens": most} if most else {}
+            return await self._api.complete(fields | limit, needs_temperature=False)
+
+        if not self._needs_room_to_reason:
+            found = await ask(frozen.max_new_tokens)
+            has_reasoned = found.has_hidden_reasoning or after_reasoning(found.text) != found.text
+            if not (found.is_cut_off and has_reasoned and frozen.max_reasoning_tokens):
+                return found
+            self._needs_room_to_reason = True
+        try:
+            return await ask(frozen.max_new_tokens + frozen.max_reasoning_tokens)
+        except RequestRefused as refusal:
+            if "token" not in str(refusal):
+                raise
+            # The limit is beyond the model's context, which then is the limit.
+            return await ask(None)
+
     async def close(self) -> None:
-        await self._client.aclose()
+        await self._api.close()
 
 
 Model = LocalModel | RemoteModel
@@ -156,9 +186,8 @@ def frozen_model(frozen: Frozen, config: Config, samplers: Samplers) -> Model:
     if frozen.url:
         return RemoteModel(frozen)
     model = config.model.model_copy(update={"name": frozen.model})
-    encoder = Encoder(
-        config.model_copy(update={"model": model, "data": Data(max_length=frozen.max_length)})
-    )
+    data = Data(max_length=frozen.max_length, chat_template_kwargs=frozen.chat_template_kwargs)
+    encoder = Encoder(config.model_copy(update={"model": model, "data": data}))
     return LocalModel(encoder, samplers, encoder.max_length, frozen)
 
 

@@ -1,6 +1,9 @@
 """Calling a user's HTTP service."""
 
+import asyncio
 import ssl
+from collections.abc import Mapping
+from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 import httpx2
@@ -17,6 +20,18 @@ CONNECTIONS = 32
 _MOST_REPLY_BYTES = 1 << 20
 
 
+@dataclass(frozen=True)
+class Reply:
+    status: int
+    headers: Mapping[str, str]
+    body: bytes
+
+
+def without_query(url: str | None) -> str:
+    """The URL as messages and logs may show it, since a query can hold a key."""
+    return (url or "").partition("?")[0]
+
+
 def http_settings(reward: Reward | Frozen) -> tuple[str, int, Credentials]:
     """Its host, its port and what it is called with."""
     try:
@@ -29,27 +44,44 @@ def http_settings(reward: Reward | Frozen) -> tuple[str, int, Credentials]:
     if "@" in parts.netloc:
         raise InputError("a password in a url would be kept in the run folder; use token_env")
     if parts.scheme == "http" and not (is_loopback(host) or reward.plaintext):
-        raise InputError(f"{reward.url} is not encrypted; use https, or set plaintext = true")
+        raise InputError(
+            f"{without_query(reward.url)} is not encrypted; use https, or set plaintext = true"
+        )
     token = read_token(reward.token_env) if reward.token_env else ""
     tls = Tls(read_authority(reward.ca_file)) if reward.ca_file else None
     return host, port or {"http": 80, "https": 443}[parts.scheme], Credentials(token, tls)
 
 
-def http_client(service: Reward | Frozen) -> httpx2.AsyncClient:
-    return httpx2.AsyncClient(
-        headers=http_settings(service)[2].metadata,
-        verify=ssl.create_default_context(cafile=service.ca_file),
-        limits=httpx2.Limits(max_keepalive_connections=CONNECTIONS),
-        timeout=None,
-        trust_env=False,
-    )
+def http_client(service: Reward | Frozen, *, use_proxy: bool = False) -> httpx2.AsyncClient:
+    """With `use_proxy`, `HTTPS_PROXY` and `NO_PROXY` apply to an https URL beyond loopback.
+
+    Plain HTTP never takes a proxy, which could read its key and its text.
+    """
+    host, _, credentials = http_settings(service)
+    is_remote_https = urlsplit(str(service.url)).scheme == "https" and not is_loopback(host)
+    try:
+        return httpx2.AsyncClient(
+            headers=credentials.metadata,
+            verify=ssl.create_default_context(cafile=service.ca_file),
+            limits=httpx2.Limits(max_keepalive_connections=CONNECTIONS),
+            timeout=None,
+            trust_env=use_proxy and is_remote_https,
+        )
+    except (ImportError, ValueError, httpx2.InvalidURL) as error:
+        # The error may quote the proxy's password.
+        raise InputError(
+            "a proxy variable, such as HTTPS_PROXY, cannot be used; it should have the form "
+            "http://HOST:PORT"
+        ) from error
 
 
-async def post(client: httpx2.AsyncClient, url: str, request: object) -> tuple[int, bytes]:
-    """The reply's status and body."""
+async def post(client: httpx2.AsyncClient, url: str, request: object, timeout: float) -> Reply:
     body = b""
-    async with client.stream("POST", url, json=request, headers=carrier()) as response:
+    async with (
+        asyncio.timeout(timeout),
+        client.stream("POST", url, json=request, headers=carrier()) as response,
+    ):
         async for piece in response.aiter_bytes():
             if len(body := body + piece) > _MOST_REPLY_BYTES:
                 raise httpx2.HTTPError("its reply is over 1 MiB")
-    return response.status_code, body
+    return Reply(response.status_code, response.headers, body)

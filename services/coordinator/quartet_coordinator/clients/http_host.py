@@ -5,13 +5,21 @@ import contextlib
 import json
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import httpx2
 
 from quartet.errors import QuartetError, summary
 from quartet.v1 import reward_pb2 as pb
-from quartet_coordinator.clients.http import CONNECTIONS, http_client, http_settings, post
+from quartet_coordinator.clients.http import (
+    CONNECTIONS,
+    http_client,
+    http_settings,
+    post,
+    without_query,
+)
+from quartet_coordinator.clients.rate_limits import RateLimit
 from quartet_coordinator.clients.score_hosts import lateness
 from quartet_coordinator.config.rewards import Reward
 
@@ -47,6 +55,8 @@ class HttpHost:
         self.away = False
         self._places = asyncio.Semaphore(CONNECTIONS)
         self._client = http_client(reward)
+        self._rate_limit = RateLimit()
+        self._name = without_query(reward.url)
 
     async def connect(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -58,7 +68,7 @@ class HttpHost:
             except OSError as error:
                 if time.monotonic() >= deadline:
                     raise QuartetError(
-                        f"the custom reward service at {self._reward.url} does not answer; "
+                        f"the custom reward service at {self._name} does not answer; "
                         f"is it running? ({summary(error)})"
                     ) from error
             await asyncio.sleep(0.2)
@@ -75,19 +85,20 @@ class HttpHost:
             "labels": ["" if label is None else label],
         }
         try:
-            async with self._places, asyncio.timeout(self._reward.timeout):
+            async with self._places:
                 return read_reply(sample.id, await self._post(request))
         except TimeoutError:
             return pb.ScoreResult(id=sample.id, error=lateness(self._reward))
         except (httpx2.HTTPError, OSError, ValueError) as error:
             self.away |= isinstance(error, httpx2.ConnectError)
-            return pb.ScoreResult(id=sample.id, error=f"{self._reward.url}: {summary(error)}")
+            return pb.ScoreResult(id=sample.id, error=f"{self._name}: {summary(error)}")
 
     async def _post(self, request: object) -> bytes:
-        status, body = await post(self._client, str(self._reward.url), request)
-        if not 200 <= status < 300:
-            raise httpx2.HTTPError(f"status {status}, {body!r:.200}")
-        return body
+        send = partial(post, self._client, str(self._reward.url), request, self._reward.timeout)
+        reply = await self._rate_limit.send(send)
+        if not 200 <= reply.status < 300:
+            raise httpx2.HTTPError(f"status {reply.status}, {reply.body!r:.200}")
+        return reply.body
 
     async def close(self) -> None:
         await self._client.aclose()

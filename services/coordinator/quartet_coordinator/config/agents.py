@@ -1,7 +1,8 @@
 """The settings for episodes of several turns, and for the models that take part in them."""
 
+import json
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
@@ -64,9 +65,17 @@ class Frozen(Section):
     timeout: Positive = 600.0
     """Seconds to wait for one of its answers."""
     temperature: TemperatureOrGreedy = 1.0
-    """As an agent. A judge always takes the likeliest token."""
+    """As an agent. A judge takes the likeliest token, if its API allows that."""
     max_new_tokens: Count = 512
     """The most tokens in an answer."""
+    max_reasoning_tokens: Annotated[int, Field(ge=0, lt=2**30)] = 8192
+    """So many more are given to a judge that reasons before it answers."""
+    chat_template_kwargs: dict[str, Any] = {}
+    """Variables for its chat template, such as `enable_thinking`. With `url`, they are sent in
+    the field of that name, which vLLM and SGLang read.
+    """
+    extra_body: dict[str, Any] = {}
+    """Further fields for each request to `url`, such as `reasoning_effort`."""
     max_length: Annotated[int, Field(ge=2, lt=2**31)] = 8192
     """On a replica, the most tokens in a conversation, if its context allows so many."""
 
@@ -76,4 +85,12 @@ class Frozen(Section):
             raise ValueError(f"{POLICY} is the name of the model that is trained")
         if not self.url and (self.token_env or self.ca_file or self.plaintext):
             raise ValueError("token_env, ca_file and plaintext are for a url")
+        if self.extra_body and not self.url:
+            raise ValueError("extra_body is for a url")
+        if fixed := sorted(self.extra_body.keys() & {"model", "messages", "tools", "stream", "n"}):
+            raise ValueError(f"extra_body cannot set {', '.join(fixed)}")
+        try:
+            json.dumps([self.extra_body, self.chat_template_kwargs], allow_nan=False)
+        except (TypeError, ValueError):
+            raise ValueError("extra_body and chat_template_kwargs take only JSON values") from None
         return self
