@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 import functools
 import os
+import select
 import shutil
 import subprocess
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -63,14 +65,39 @@ def check() -> None:
         )
 
 
+def _collect(process: subprocess.Popen[bytes], code: bytes, deadline: float) -> Outcome:
+    """Sends the code, reads the output until the process ends or passes a limit, and kills it."""
+    assert process.stdin is not None and process.stdout is not None
+    output, status = b"", None
+    poller = select.poll()
+    poller.register(process.stdout, select.POLLIN)
+    with process, contextlib.suppress(subprocess.TimeoutExpired):
+        try:
+            # Python reads all the code before it runs any, or stops at a syntax error.
+            with contextlib.suppress(BrokenPipeError), process.stdin:
+                process.stdin.write(code)
+            while len(output) <= _MOST_OUTPUT_BYTES:
+                if not poller.poll(min(max(0, deadline - time.monotonic()), 1e6) * 1000):
+                    break
+                if not (piece := os.read(process.stdout.fileno(), 1 << 16)):
+                    status = process.wait(max(0, deadline - time.monotonic()))
+                    break
+                output += piece
+        finally:
+            process.kill()
+            # The pipe closes once all the sandbox's processes are gone.
+            process.stdout.read()
+    return Outcome(status, output[:_MOST_OUTPUT_BYTES].decode(errors="replace"))
+
+
 async def run_python(
     code: str, *, seconds: float = 5, memory_mib: int = 256, processes: int = 1
 ) -> Outcome:
     """With no network and none of the user's files. The memory is per process or thread."""
     check()
     async with _places:
-        process = await asyncio.create_subprocess_exec(
-            *_command(memory_mib, processes),
+        process = subprocess.Popen(
+            _command(memory_mib, processes),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -78,21 +105,13 @@ async def run_python(
             env={"PATH": os.environ["PATH"]},
             **_user(),
         )
-        assert process.stdin is not None and process.stdout is not None
-        output, status = b"", None
+        # A thread keeps the time. On the event loop, another episode that blocked would make a
+        # program that had long finished look late.
+        collecting = asyncio.get_running_loop().run_in_executor(
+            None, _collect, process, code.encode(errors="replace"), time.monotonic() + seconds
+        )
         try:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(seconds):
-                    process.stdin.write(code.encode(errors="replace"))
-                    process.stdin.close()
-                    while len(output) <= _MOST_OUTPUT_BYTES and (
-                        piece := await process.stdout.read(1 << 16)
-                    ):
-                        output += piece
-                    status = await process.wait() if len(output) <= _MOST_OUTPUT_BYTES else None
+            return await asyncio.shield(collecting)
         finally:
-            with contextlib.suppress(ProcessLookupError):
-                process.kill()
-            await process.stdout.read()
-            await process.wait()
-    return Outcome(status, output[:_MOST_OUTPUT_BYTES].decode(errors="replace"))
+            process.kill()
+            await collecting

@@ -333,6 +333,14 @@ def test_functions_and_an_mcp_server_answer_calls(run):
     assert served["parameters"]["properties"]["text"]["type"] == "string"
 
 
+def test_code_that_captures_output_or_sets_alarms_works_as_it_does_alone(run):
+    run.environment |= {"https_proxy": "http://127.0.0.1:1", "no_proxy": "example.invalid"}
+    run.train(*SMALL, playing("ordinary_graders"), label(run, ["", "", "", "own thread"]))
+    assert [own["reward"] for own in run.samples] == [4] * 6
+    assert run.metrics[0]["episodes/failed"] == 2
+    assert "only on the main thread" in (run.dir / "logs/coordinator.log").read_text()
+
+
 def test_a_judge_scores_and_an_unreadable_verdict_drops_the_episode(run):
     def answer(request):
         question = request["messages"][0]["content"]
@@ -359,8 +367,24 @@ def test_a_judge_scores_and_an_unreadable_verdict_drops_the_episode(run):
     assert "secret" not in (run.dir / "config.toml").read_text()
 
 
-def test_a_judge_on_a_replica_scores(run, tmp_path):
-    judge = save_parrot(tmp_path / "judge", "Score:7")
-    rewards = "rewards=[{judge='grader', rubric='Be nice.', scale=[0, 10]}]"
-    run.train(*SMALL, rewards, f"frozen=[{{name='grader', model='{judge}'}}]")
-    assert [own["reward"] for own in run.samples] == [0.7] * 4
+def test_judges_on_a_replica_score_whether_or_not_they_think(run, tmp_path):
+    def judge(name, text, ending, settings=""):
+        folder = save_parrot(tmp_path / name, text)
+        template = "{% for m in messages %}{{ m.content }}<end>{% endfor %}" + ending
+        (tmp_path / name / "chat_template.jinja").write_text(template)
+        return f"{{name='{name}', model='{folder}'{settings}}}"
+
+    # Neither would give a grade if its template wrote the question mark.
+    switch = "{{ '%s' if enable_thinking is false else '%s' }}"
+    thinking = ", max_new_tokens=3, chat_template_kwargs={enable_thinking=true}"
+    frozen = [
+        judge("plain", "Score:7", switch % (" ", "?")),
+        judge("thinking", "</think>Score:2", switch % ("?", "<think> "), thinking),
+    ]
+    rewards = [
+        f"{{judge='{own}', rubric='Be nice.', scale=[0, 10]}}" for own in ("plain", "thinking")
+    ]
+    run.train(*SMALL, f"rewards=[{', '.join(rewards)}]", f"frozen=[{', '.join(frozen)}]")
+    (row,) = run.metrics
+    assert (row["reward/plain"], row["reward/thinking"]) == pytest.approx((0.7, 0.2))
+    assert row["dropped_episodes"] == 0

@@ -1,8 +1,10 @@
+import asyncio
 import os
 import shutil
 import socket
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -41,6 +43,15 @@ async def test_code_reaches_no_port_file_or_variable(tmp_path, monkeypatch):
 async def test_code_that_never_ends_is_ended(code):
     outcome = await run_python(code, seconds=1)
     assert outcome.status is None and len(outcome.output) <= 1 << 20
+
+
+@needs_sandbox
+async def test_a_blocked_event_loop_does_not_make_a_program_late():
+    running = asyncio.create_task(run_python("import time; time.sleep(0.2); print(1)", seconds=2))
+    await asyncio.sleep(0.1)
+    time.sleep(2.1)
+    outcome = await running
+    assert (outcome.status, outcome.output) == (0, "1\n")
 
 
 def test_without_bubblewrap_nothing_runs(tmp_path):

@@ -2,10 +2,14 @@
 
 import asyncio
 import contextlib
+import io
 import os
+import signal
 import subprocess
 import sys
+import threading
 import time
+import urllib.request
 from pathlib import Path
 
 import quartet
@@ -75,6 +79,43 @@ async def remote_tools(episode):
         helper = episode.chat(model="remote", tools=[add, *await quartet.mcp_tools(client)])
         episode.write({"answer": await helper.send("go"), "messages": helper.messages})
     await episode.chat().send(episode.prompt)
+
+
+def capture(text: str) -> str:
+    """Print it, from a thread of its own, and return the output."""
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        time.sleep(0.05)
+        (thread := threading.Thread(target=print, args=[text])).start()
+        thread.join()
+    return output.getvalue()
+
+
+def within_time(text: str) -> str:
+    """Set an alarm, as math-verify does."""
+    try:
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.alarm(60)
+        signal.alarm(0)
+    except BaseException:
+        return "failed"
+    return text
+
+
+async def ordinary_graders(episode):
+    """Its reward is the number of results that are as they would be in a program of their own."""
+    chat, name = episode.chat(), str(id(episode))
+    await chat.send(episode.prompt)
+    if episode.label == "own thread":
+        await asyncio.to_thread(within_time, name)
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        await asyncio.sleep(0.05)
+        print(name)
+    results = [await quartet.Tool.of(own).call({"text": name}) for own in (capture, within_time)]
+    endpoint = await episode.endpoint(train=False)
+    bypasses = "127.0.0.1" in endpoint.environ["no_proxy"] and urllib.request.proxy_bypass(
+        "127.0.0.1"
+    )
+    chat.reward = [text.strip() for text in (output.getvalue(), *results)].count(name) + bypasses
 
 
 async def endless(episode):

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import os
 import random
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,15 @@ Message = Mapping[str, Any]
 # Asks the coordinator, by the request's kind and its fields.
 Ask = Callable[..., Awaitable[Any]]
 POLICY = "policy"
+
+
+def loopback_without_proxy() -> dict[str, str]:
+    """Variables that keep HTTP clients from sending requests for this host to a proxy."""
+    if not any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in os.environ):
+        return {}
+    given = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+    hosts = dict.fromkeys([*filter(None, given.split(",")), "localhost", "127.0.0.1", "::1"])
+    return dict.fromkeys(("no_proxy", "NO_PROXY"), "*" if given == "*" else ",".join(hosts))
 
 
 class LimitReached(Exception):
@@ -66,7 +76,8 @@ class Endpoint(_Agent):
     @property
     def environ(self) -> dict[str, str]:
         """For a program that makes its own client."""
-        return {"OPENAI_BASE_URL": self.base_url, "OPENAI_API_KEY": self.api_key}
+        address = {"OPENAI_BASE_URL": self.base_url, "OPENAI_API_KEY": self.api_key}
+        return address | loopback_without_proxy()
 
 
 class Chat(_Agent):

@@ -1,12 +1,14 @@
 """Tools: typed Python functions, or those of an MCP server."""
 
-import asyncio
 import functools
 import inspect
 import json
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
+
+from quartet.environment.main_thread import call_plain_tool
+from quartet.environment.mcp_calls import call_mcp_tool
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Tool:
         async def call(arguments: Mapping[str, Any]) -> object:
             if inspect.iscoroutinefunction(function):
                 return await function(**check(arguments))
-            result = await asyncio.to_thread(function, **check(arguments))
+            result = await call_plain_tool(function, check(arguments))
             return await result if inspect.isawaitable(result) else result
 
         return Tool(function.__name__, inspect.getdoc(function) or "", schema, call)
@@ -83,14 +85,7 @@ def _checker(
 
 async def mcp_tools(client: Any) -> list[Tool]:
     """The tools of a connected `mcp.Client`."""
-
-    async def call(name: str, arguments: Mapping[str, Any]) -> str:
-        result = await client.call_tool(name, dict(arguments))
-        text = "\n".join(part.text for part in result.content if part.type == "text")
-        if result.is_error:
-            raise ValueError(text)
-        return text
-
+    call = functools.partial(call_mcp_tool, client)
     pages = [await client.list_tools()]
     while cursor := pages[-1].next_cursor:
         pages.append(await client.list_tools(cursor=cursor))

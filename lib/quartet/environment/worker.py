@@ -18,13 +18,15 @@ import signal
 import socket
 import sys
 import traceback
-from collections.abc import Callable, Coroutine, Generator, Iterator
+from collections.abc import Callable, Coroutine, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import FrameType
 from typing import Any
 
-from quartet.environment.episode import Episode, LimitReached
+from quartet.environment.episode import Episode, LimitReached, loopback_without_proxy
+from quartet.environment.main_thread import ThreadFaults, faults, watch_threads
+from quartet.environment.streams import make_streams_context_local
 from quartet.errors import InputError
 from quartet.functions import FunctionFile
 
@@ -33,9 +35,20 @@ MOST_LINE_BYTES = 1 << 30
 SHARED_BYTES = 16
 _BEAT_SECONDS = 0.02
 _MOST_MESSAGE_BYTES = 16 << 20
+_USUAL_LINE_BYTES = 32 << 20
 _MOST_THREADS = 4096
 _PR_SET_PDEATHSIG = 1
 _episode = contextvars.ContextVar("episode", default=0)
+
+
+def as_lines(messages: Sequence[str]) -> Iterator[bytes]:
+    """JSON messages as lists, one to a line. There are several only if the messages are large."""
+    start, size = 0, 0
+    for stop, message in enumerate(messages, 1):
+        size += len(message)
+        if size >= _USUAL_LINE_BYTES or stop == len(messages):
+            yield f"[{','.join(messages[start:stop])}]\n".encode()
+            start, size = stop, 0
 
 
 class _Watched(Coroutine[Any, Any, Any]):
@@ -130,7 +143,8 @@ class _Worker:
         if seen[-3:] != [_Watched.steps] * 3 and len(seen) < 64:
             asyncio.get_running_loop().call_soon(self._flush, [*seen, _Watched.steps])
             return
-        self._writer.write(f"[{','.join(self._outbox)}]\n".encode())
+        for line in as_lines(self._outbox):
+            self._writer.write(line)
         self._outbox.clear()
 
     async def _ask(self, key: int, kind: str, **fields: Any) -> Any:
@@ -152,13 +166,20 @@ class _Worker:
     async def _play(self, start: dict[str, Any]) -> None:
         key, limit = start["episode"], ""
         episode, self._calls[key] = Episode(start, partial(self._ask, key)), {}
+        faults.set(in_threads := ThreadFaults())
         try:
             try:
                 await self._functions[start["function"]](episode)
-            except Exception as error:
-                if not (limit := _limit_in(error)):
+            except BaseException as error:
+                limit = _limit_in(error)
+                if not (limit or in_threads.moved_a_tool or in_threads.error):
                     raise
-            self._post(kind="ended", episode=key, limit=limit, **episode._outcome())
+            if in_threads.error:
+                raise RuntimeError(in_threads.error)
+            if in_threads.moved_a_tool:
+                self._post(kind="replay", episode=key)
+            else:
+                self._post(kind="ended", episode=key, limit=limit, **episode._outcome())
         except BaseException:
             self._post(kind="failed", episode=key, cause=traceback.format_exc()[-20_000:])
         finally:
@@ -220,4 +241,7 @@ if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1, all_threads=False)
+    os.environ.update(loopback_without_proxy())
+    make_streams_context_local()
+    watch_threads()
     asyncio.run(_serve(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:]))

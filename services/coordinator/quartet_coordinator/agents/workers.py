@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from quartet.environment.worker import MOST_LINE_BYTES, SHARED_BYTES
+from quartet.environment.worker import MOST_LINE_BYTES, SHARED_BYTES, as_lines
 from quartet.errors import InputError, QuartetError
 from quartet.files import memory_file
 from quartet.rpc.credentials import TOKEN_VARIABLE
@@ -42,8 +42,8 @@ class Lost(Exception):
 
 
 class Interrupted(Exception):
-    """The episode's worker has ended. If any of several may be to blame, `gate` lets half of
-    them play at a time, so that the culprit is soon alone.
+    """The episode has to start again, usually since its worker has ended. If any of several may
+    be to blame, `gate` lets half of them play at a time, so that the culprit is soon alone.
     """
 
     def __init__(self, cause: str, suspects: int) -> None:
@@ -102,7 +102,8 @@ class Worker:
 
     def _flush(self) -> None:
         if not self._writer.is_closing():
-            self._writer.write(json.dumps(self._outbox).encode() + b"\n")
+            for line in as_lines(list(map(json.dumps, self._outbox))):
+                self._writer.write(line)
         self._outbox = []
 
     async def play(self, live: LiveEpisode) -> dict[str, Any]:
@@ -144,6 +145,8 @@ class Worker:
             seat.outcome.set_result(message)
         elif kind == "failed":
             seat.fail(Lost("failed", message["cause"]))
+        elif kind == "replay":
+            seat.fail(Interrupted("a tool had to move to the main thread", 0))
         elif kind == "stopped":
             seat.fail(self._lateness("waited", message["cause"]))
         else:

@@ -1,0 +1,81 @@
+"""Noticing code that works only on the main thread, and moving such tools there.
+
+A plain tool runs in a thread, so that it may block. But an alarm, which math-verify and many
+graders set, works only on the main thread, and all threads share one working folder. A grader
+that catches the resulting error would go on to give a wrong answer.
+"""
+
+import asyncio
+import functools
+import os
+import signal
+import threading
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+_TIMER_SIGNALS = (signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF)
+
+
+class NeedsMainThread(BaseException):
+    """Not an Exception, so that a grader's own handler lets it pass."""
+
+
+@dataclass
+class ThreadFaults:
+    """What an episode's threads tried to do. It is kept here since they may catch any error."""
+
+    moved_a_tool: bool = False  # so the episode has to be played again from its start
+    error: str = ""  # for a thread of the environment's own, which cannot be moved
+
+
+faults: ContextVar[ThreadFaults] = ContextVar("faults")
+_running_tool: ContextVar[object] = ContextVar("tool", default=None)
+_main_thread_tools: set[object] = set()
+
+
+async def call_plain_tool(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    # A function that each episode defines anew still has the same code.
+    identity = getattr(function, "__code__", None) or function.__name__
+    if identity in _main_thread_tools:
+        return function(**arguments)
+
+    def call() -> Any:
+        _running_tool.set(identity)
+        try:
+            return function(**arguments)
+        except StopIteration as error:
+            # A future cannot carry this, so the episode would never wake.
+            raise RuntimeError("the tool raised StopIteration") from error
+
+    return await asyncio.to_thread(call)
+
+
+def _guard(module: Any, name: str, applies: Callable[..., bool]) -> None:
+    original = getattr(module, name)
+
+    @functools.wraps(original)
+    def guarded(*arguments: Any, **options: Any) -> Any:
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main or (found := faults.get(None)) is None or not applies(*arguments):
+            return original(*arguments, **options)
+        if (tool := _running_tool.get()) is None:
+            found.error = (
+                f"a thread called signal.{name} for a time limit, which works only on the main "
+                "thread; call that code directly, or make it a function in [[rewards]]"
+            )
+        else:
+            _main_thread_tools.add(tool)
+            found.moved_a_tool = True
+        raise NeedsMainThread
+
+    setattr(module, name, guarded)
+
+
+def watch_threads() -> None:
+    """Call it before the user's code is imported."""
+    _guard(signal, "signal", lambda number=None, *_: number in _TIMER_SIGNALS)
+    _guard(signal, "alarm", lambda *_: True)
+    _guard(signal, "setitimer", lambda *_: True)
+    _guard(os, "chdir", lambda *_: _running_tool.get() is not None)
