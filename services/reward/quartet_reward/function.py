@@ -11,7 +11,7 @@ from quartet.functions import FunctionFile
 from quartet.v1 import reward_pb2
 from quartet_reward.fairness import FairQueue
 from quartet_reward.scorer import Failure, Score, conversation, sample_timeout
-from quartet_reward.usage import CallCost, cores
+from quartet_reward.usage import TRIVIAL_SECONDS, CallCost, cores, overload
 from quartet_reward.worker_process import WorkerDied, WorkerProcess
 from quartet_reward.workers import shared_pool
 
@@ -86,16 +86,20 @@ class FunctionScorer:
             worker = await self._pool.acquire()
             try:
                 reply = await worker.call(self._request(sample), timeout)
-                is_first = worker.calls_answered == 1
-                self._cost.add(reply.seconds, reply.cpu_seconds, is_first_in_process=is_first)
+                self._note_cost(reply.seconds, reply.cpu_seconds, worker.calls_answered == 1)
                 return reply.outcome
             except TimeoutError:
-                self._cost.add(timeout, worker.measure_stuck_call(), is_first_in_process=False)
+                self._note_cost(timeout, worker.measure_stuck_call(), is_first=False)
                 raise
             finally:
                 self._pool.release(worker)
                 if self._is_automatic:
                     self._turns.resize(min(self._pool.limit, self._cost.concurrency(cores())))
+
+    def _note_cost(self, seconds: float, cpu_seconds: float, is_first: bool) -> None:
+        # On an overloaded machine, a call also spends time waiting for a core.
+        cpu_seconds *= overload() if seconds > TRIVIAL_SECONDS else 1
+        self._cost.add(seconds, cpu_seconds, is_first_in_process=is_first)
 
     async def _call_beside_others(
         self, sample: reward_pb2.Sample, timeout: float

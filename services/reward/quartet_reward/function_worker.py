@@ -30,7 +30,7 @@ import psutil
 from quartet.errors import InputError
 from quartet.functions import FunctionFile
 from quartet.kernels import use_only_installed_kernels
-from quartet_reward.usage import holds_gpu, open_files, own_usage
+from quartet_reward.usage import TRIVIAL_SECONDS, holds_gpu, open_files, own_usage
 
 _PR_SET_PDEATHSIG = 1
 # What a function also gets, if it has a parameter of that name.
@@ -75,6 +75,8 @@ class _Worker:
         self._tasks: set[asyncio.Task[None]] = set()
         self._shared_memory = own_usage(self._process).memory if is_fork else 0
         self._holds_gpu, self._memory_at_gpu_check = False, 0
+        self._last_usage: dict[str, Any] = {}
+        self._measured_at = 0.0  # this process's CPU time then
 
     def serve(self) -> NoReturn:
         _send(self._link, pid=os.getpid(), shared_memory=self._shared_memory, **self._usage())
@@ -129,14 +131,26 @@ class _Worker:
         # An alarm that the function left running would go off in another sample's call.
         if not self._tasks:
             signal.alarm(0)
-        _send(self._link, id=request["id"], seconds=seconds, outcome=outcome, **self._usage())
+        usage = self._usage() if seconds > TRIVIAL_SECONDS else self._usage_after_trivial_call()
+        _send(self._link, id=request["id"], seconds=seconds, outcome=outcome, **usage)
+
+    def _usage_after_trivial_call(self) -> dict[str, Any]:
+        """Such a call has loaded and started nothing, and measuring would take longer than it."""
+        cpu_seconds = self._last_usage["cpu_seconds"] + time.process_time() - self._measured_at
+        return self._last_usage | {"cpu_seconds": cpu_seconds}
 
     def _usage(self) -> dict[str, Any]:
         usage = own_usage(self._process)
         if usage.memory > self._memory_at_gpu_check + _GPU_CHECK_BYTES:
             self._holds_gpu, self._memory_at_gpu_check = holds_gpu(), usage.memory
         memory = usage.memory - self._shared_memory
-        return {"cpu_seconds": usage.cpu_seconds, "memory": memory, "holds_gpu": self._holds_gpu}
+        self._measured_at = time.process_time()
+        self._last_usage = {
+            "cpu_seconds": usage.cpu_seconds,
+            "memory": memory,
+            "holds_gpu": self._holds_gpu,
+        }
+        return self._last_usage
 
 
 def _is_safe_to_fork(files_before: Mapping[str, str]) -> bool:

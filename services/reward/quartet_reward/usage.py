@@ -13,7 +13,7 @@ MOST_WORKERS = 32
 # The memory that a file's workers may take together, beyond what they share.
 MEMORY_BUDGET = 2 << 30
 # Below this, passing a sample to a process takes about as long as scoring it.
-_TRIVIAL_SECONDS = 1e-3
+TRIVIAL_SECONDS = 1e-3
 # The weight that earlier calls keep when a new call is added to an average.
 _DECAY = 0.95
 
@@ -46,7 +46,7 @@ def usage_of(processes: list[psutil.Process]) -> Usage:
 
 
 def own_usage(process: psutil.Process) -> Usage:
-    """This process's usage. It is read after every call, so the usual case is cheap."""
+    """This process's usage. Listing descendants is slow, so that is skipped if it has none."""
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         children = usage_of(process.children(recursive=True))
@@ -72,6 +72,12 @@ def holds_gpu() -> bool:
         # Merely asking torch whether there is a GPU opens the device.
         return bool(torch.cuda.is_initialized())
     return "/dev/nvidia-uvm" in open_files().values()
+
+
+def overload() -> float:
+    """By how much the machine's runnable threads exceed two for each core. It is at least 1."""
+    runnable = int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0])
+    return max(1, runnable / (2 * (os.cpu_count() or 1)))
 
 
 def workers_within_memory(memory_each: int, budget: int) -> int:
@@ -101,7 +107,7 @@ class CallCost:
         Calls beyond one for each core may use only half of the cores' time. Otherwise calls that
         wait for a core would look as if they waited for a network, and ever more would be started.
         """
-        if self._seconds <= _TRIVIAL_SECONDS * self._calls:
+        if self._seconds <= TRIVIAL_SECONDS * self._calls:
             return 1
         cores_per_call = max(self._cpu_seconds / self._seconds, 1e-6)
         wanted = max(cores / max(1, cores_per_call), cores / (2 * cores_per_call))
