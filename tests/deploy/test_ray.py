@@ -65,7 +65,8 @@ def services(cluster):
     """The processes, and the sorted GPUs of each role."""
     processes, gpus = [], {}
     for process in alive(psutil.Process(cluster.head.pid).children(recursive=True)):
-        if role := next((a[8:] for a in process.cmdline() if a.startswith("quartet_")), None):
+        role = next((a[8:] for a in process.cmdline() if a.startswith("quartet_")), None)
+        if role and role != "reward.function_worker":
             processes.append(process)
             gpus.setdefault(role, []).append(process.environ()["CUDA_VISIBLE_DEVICES"])
     return processes, {role: sorted(own) for role, own in gpus.items()}

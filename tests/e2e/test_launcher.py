@@ -16,6 +16,11 @@ def services_of(run):
     return {entry["role"]: entry for entry in json.loads((run.dir / "services.json").read_text())}
 
 
+def count_services(processes):
+    """Without the reward function's workers, whose number depends on how long its calls take."""
+    return sum("quartet_reward.function_worker" not in own.cmdline() for own in processes)
+
+
 def test_services_stay_on_loopback_with_a_token_of_their_own_and_leave_nothing(tmp_path, tiny):
     run = Run(tmp_path, tiny("gemma2"))
     process = run.start(
@@ -23,6 +28,7 @@ def test_services_stay_on_loopback_with_a_token_of_their_own_and_leave_nothing(t
     )
     run.wait_for_step(process, 1)
     children = psutil.Process(process.pid).children(recursive=True)
+    services = count_services(children)
     sockets = [socket for child in children for socket in child.net_connections()]
     tokens = {child.environ()["QUARTET_TOKEN"] for child in children}
     assert "libtorch" not in Path(f"/proc/{process.pid}/maps").read_text()
@@ -32,7 +38,7 @@ def test_services_stay_on_loopback_with_a_token_of_their_own_and_leave_nothing(t
     assert process.returncode == 0
     assert "ZeRO-2, 2 ranks, float32, packed" in stdout
     assert "weights  collective" in stdout
-    assert len(children) == 4
+    assert services == 4 < len(children)
     wait_until(lambda: not alive(children), 10)
     assert {socket.laddr.ip.removeprefix("::ffff:") for socket in sockets} == {"127.0.0.1"}
     (token,) = tokens
@@ -47,10 +53,11 @@ def test_no_process_outlives_the_coordinator(tmp_path, tiny, addresses, how):
     process = run.start(FOREVER, "train.ranks=2", "train.kl_coef=0")
     run.wait_for_step(process, 1)
     children = psutil.Process(process.pid).children(recursive=True)
+    services = count_services(children)
     psutil.Process(services_of(run)["reward"]["pid"]).suspend()
     process.send_signal(how)
     _, stderr = process.communicate()
-    assert len(children) == 3
+    assert services == 3 < len(children)
     wait_until(lambda: not alive(children), 10)
     assert how == signal.SIGKILL or (process.returncode, stderr.split(".")[0]) == (1, "Interrupted")
 

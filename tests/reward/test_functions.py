@@ -226,7 +226,8 @@ def test_concurrency_follows_the_share_of_time_spent_computing(cores, seconds):
     def concurrency(seconds, cpu_share):
         cost = CallCost()
         cost.add(seconds, seconds, is_first_in_process=True)
-        cost.add(seconds, seconds * cpu_share, is_first_in_process=False)
+        for _ in range(4):
+            cost.add(seconds, seconds * cpu_share, is_first_in_process=False)
         return cost.concurrency(cores)
 
     assert concurrency(seconds, 0.01) == 32

@@ -14,6 +14,7 @@ MOST_WORKERS = 32
 MEMORY_BUDGET = 2 << 30
 # Below this, passing a sample to a process takes about as long as scoring it.
 TRIVIAL_SECONDS = 1e-3
+_LONGEST_PREEMPTION_SECONDS = 0.15
 # The weight that earlier calls keep when a new call is added to an average.
 _DECAY = 0.95
 
@@ -88,7 +89,7 @@ class CallCost:
     """Moving averages of a function's calls, from which follows how many to run at once."""
 
     def __init__(self) -> None:
-        self._calls = self._seconds = self._cpu_seconds = 0.0
+        self._calls = self._slow_calls = self._seconds = self._cpu_seconds = 0.0
         self._is_provisional = True
 
     def add(self, seconds: float, cpu_seconds: float, *, is_first_in_process: bool) -> None:
@@ -97,6 +98,7 @@ class CallCost:
             return
         kept = 0 if self._is_provisional else _DECAY
         self._calls = self._calls * kept + 1
+        self._slow_calls = self._slow_calls * kept + (seconds > TRIVIAL_SECONDS)
         self._seconds = self._seconds * kept + seconds
         self._cpu_seconds = self._cpu_seconds * kept + max(0, cpu_seconds)
         self._is_provisional = is_first_in_process
@@ -107,7 +109,9 @@ class CallCost:
         Calls beyond one for each core may use only half of the cores' time. Otherwise calls that
         wait for a core would look as if they waited for a network, and ever more would be started.
         """
-        if self._seconds <= TRIVIAL_SECONDS * self._calls:
+        # A trivial call that the kernel happened to pre-empt is no reason for more workers.
+        is_often_slow = self._slow_calls > max(2, self._calls / 4)
+        if not is_often_slow and self._seconds < _LONGEST_PREEMPTION_SECONDS:
             return 1
         cores_per_call = max(self._cpu_seconds / self._seconds, 1e-6)
         wanted = max(cores / max(1, cores_per_call), cores / (2 * cores_per_call))
