@@ -21,7 +21,7 @@ SCORER_SECONDS = PROMPTS * SAMPLES * 0.02 / 2
 def main():
     os.environ["OMP_NUM_THREADS"] = "1"
     settings = [
-        f"rewards=[{{function='{ROOT}/benchmarks/reward.py:slow_evens'}}]",
+        f"rewards=[{{function='{ROOT}/benchmarks/reward.py:slow_evens', workers=2}}]",
         "train.learning_rate=1e-2",
         "rollout.stop=['w25']",
     ]

@@ -1,4 +1,3 @@
-import threading
 import time
 import zlib
 
@@ -8,12 +7,8 @@ def checksum(prompt, response, label=None):
     return zlib.crc32(response.encode()) / 2**32
 
 
-_GRADERS = threading.Semaphore(2)
-
-
 def slow_evens(prompt, response, label=None):
-    """The share of even words, from a grader that takes 20 ms and serves two samples at a time."""
-    with _GRADERS:
-        time.sleep(0.02)
+    """The share of even words, from a grader that takes 20 ms."""
+    time.sleep(0.02)
     words = response.split()
     return sum(int(word[1:]) % 2 == 0 for word in words) / max(1, len(words))

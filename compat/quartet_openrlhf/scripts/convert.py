@@ -11,6 +11,7 @@ import tomli_w
 
 from quartet.errors import InputError
 from quartet_coordinator.config.load import MODEL_KEYS, make_config, map_texts
+from quartet_coordinator.outputs import local_output
 from quartet_coordinator.terminal import say
 from quartet_openrlhf.scripts import common, data, offline, reinforcement
 from quartet_openrlhf.scripts.flags import REFUSAL, Flags
@@ -95,9 +96,14 @@ def _commands(script: Script, path: Path) -> list[Command]:
     return commands
 
 
+def _require_new(path: Path) -> None:
+    if path.exists():
+        raise InputError(f"{path} exists; choose another --out")
+
+
 def convert_file(path: Path, arguments: Sequence[str], out: Path) -> None:
-    if out.exists():
-        raise InputError(f"{out} exists; choose another --out")
+    out = local_output(out, "--out")
+    _require_new(out)
     script = Script(path, arguments)
     translated = list(map(translate, _commands(script, path)))
     runs = [flags for flags in translated if flags.program != "serve_rm"]
@@ -133,6 +139,7 @@ def _write(runs: Sequence[Flags], out: Path) -> None:
     for number, flags in enumerate(runs, 1):
         if template := flags.settings["data"].get("chat_template"):
             files[file := out.with_suffix(f".{number}.jinja")] = template
+            _require_new(file)
             flags.settings["data"]["chat_template"] = file.name
     settings = runs[0].settings if len(runs) == 1 else _as_stages(runs)
     try:

@@ -4,8 +4,8 @@ import ctypes
 import os
 import sys
 from collections.abc import Mapping
-from pathlib import Path
 
+from quartet.files import cache_folder
 from quartet.gpus import CLAIMS_VARIABLE
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -24,7 +24,6 @@ def service_command(role: str) -> list[str]:
 
 
 def service_environment(defaults: Mapping[str, str] = {}) -> dict[str, str]:
-    cache = os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser()
     return {
         # Both ends of an NCCL group must allocate alike or it hangs, and only one runs vLLM.
         "NCCL_CUMEM_ENABLE": "0",
@@ -35,7 +34,7 @@ def service_environment(defaults: Mapping[str, str] = {}) -> dict[str, str]:
         # vLLM's Triton kernels would otherwise round float32 to TF32.
         "TRITON_F32_DEFAULT": "ieee",
         # torch would keep compiled code in /tmp, where another user could put some first.
-        "TORCHINDUCTOR_CACHE_DIR": str(Path(cache, "quartet", "inductor")),
+        "TORCHINDUCTOR_CACHE_DIR": str(cache_folder() / "inductor"),
         # A trainer compiles a few small kernels, for which each rank would start 32 processes.
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
         # GPUs are numbered as nvidia-smi numbers them.
