@@ -572,6 +572,7 @@ class StepSpec(_message.Message):
     STEPS_FIELD_NUMBER: _builtins.int
     MEASURE_ONLY_FIELD_NUMBER: _builtins.int
     RETURN_OUTPUTS_FIELD_NUMBER: _builtins.int
+    MAX_LOGPROB_GAP_FIELD_NUMBER: _builtins.int
     update: _builtins.int
     """The number of this update, from 1."""
     learning_rate: _builtins.float
@@ -580,6 +581,10 @@ class StepSpec(_message.Message):
     """Only measure: take no gradient, change nothing, and use up no update number."""
     return_outputs: _builtins.bool
     """Also return what Forward would have."""
+    max_logprob_gap: _builtins.float
+    """If above 0, the update is withheld when `logprob_gap/mean` is above this, in nats. It needs
+    SAMPLER_LOGPROBS.
+    """
     @_builtins.property
     def policy(self) -> Global___PolicyLoss:
         """For HEAD_POLICY."""
@@ -622,10 +627,11 @@ class StepSpec(_message.Message):
         steps: Global___StepLoss | None = ...,
         measure_only: _builtins.bool = ...,
         return_outputs: _builtins.bool = ...,
+        max_logprob_gap: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["kto", b"kto", "loss", b"loss", "policy", b"policy", "preference", b"preference", "ranking", b"ranking", "steps", b"steps", "supervised", b"supervised", "value", b"value"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kto", b"kto", "learning_rate", b"learning_rate", "loss", b"loss", "measure_only", b"measure_only", "policy", b"policy", "preference", b"preference", "ranking", b"ranking", "return_outputs", b"return_outputs", "steps", b"steps", "supervised", b"supervised", "update", b"update", "value", b"value"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kto", b"kto", "learning_rate", b"learning_rate", "loss", b"loss", "max_logprob_gap", b"max_logprob_gap", "measure_only", b"measure_only", "policy", b"policy", "preference", b"preference", "ranking", b"ranking", "return_outputs", b"return_outputs", "steps", b"steps", "supervised", b"supervised", "update", b"update", "value", b"value"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_loss: _TypeAlias = _typing.Literal["policy", "value", "supervised", "preference", "kto", "ranking", "steps"]  # noqa: Y015
     _WhichOneofArgType_loss: _TypeAlias = _typing.Literal["loss", b"loss"]  # noqa: Y015
@@ -692,17 +698,24 @@ class StepResponse(_message.Message):
     APPLIED_FIELD_NUMBER: _builtins.int
     METRICS_FIELD_NUMBER: _builtins.int
     OUTPUTS_FIELD_NUMBER: _builtins.int
+    WITHHELD_FIELD_NUMBER: _builtins.int
     applied: _builtins.bool
-    """False if the gradient was not finite. The weights and the optimizer are then unchanged, though
-    the update's number is used up.
+    """False if the gradient was not finite, or the update was withheld. The weights and the optimizer
+    are then unchanged. A gradient that is not finite uses up the update's number.
     """
     outputs: _builtins.bytes
     """If asked for, as in ForwardResponse."""
+    withheld: _builtins.bool
+    """The gap passed `max_logprob_gap`, so no update was made. The state can be saved, but the trainer
+    makes no further update until the next Load.
+    """
     @_builtins.property
     def metrics(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """`loss` and `grad_norm`, and `router_loss` and `loss_scale` where they apply. A policy
         adds `entropy`, `kl` given REFERENCE_LOGPROBS, and given
-        SAMPLER_LOGPROBS `logprob_gap/mean`, `/p99` and `/max`. All are from before the update.
+        SAMPLER_LOGPROBS `logprob_gap/mean`, `/p99` and `/max`. Given OLD_LOGPROBS, a PolicyLoss adds
+        `ratio/mean`, `/min` and `/max` and, without a function, `clip_fraction`: the share of targets whose
+        gradient the clipping removed. A ValueLoss adds its `clip_fraction`. All are from before the update.
         """
 
     def __init__(
@@ -711,10 +724,11 @@ class StepResponse(_message.Message):
         applied: _builtins.bool = ...,
         metrics: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         outputs: _builtins.bytes = ...,
+        withheld: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["applied", b"applied", "metrics", b"metrics", "outputs", b"outputs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["applied", b"applied", "metrics", b"metrics", "outputs", b"outputs", "withheld", b"withheld"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

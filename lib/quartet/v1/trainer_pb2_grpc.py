@@ -115,7 +115,8 @@ class TrainerServiceServicer:
         budget, the layout of the ranks or the ZeRO stage.
 
         INVALID_ARGUMENT: a malformed batch, a value that is not finite, a column that the loss needs
-        and lacks, a loss that is not for this head, or a function that is not registered.
+        and lacks, a loss that is not for this head, a function that is not registered, or an update
+        after one that was withheld.
         FAILED_PRECONDITION: `update` is not the next one, as when a call is repeated.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

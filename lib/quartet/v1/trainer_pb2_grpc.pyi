@@ -49,7 +49,8 @@ class TrainerServiceStub:
     budget, the layout of the ranks or the ZeRO stage.
 
     INVALID_ARGUMENT: a malformed batch, a value that is not finite, a column that the loss needs
-      and lacks, a loss that is not for this head, or a function that is not registered.
+      and lacks, a loss that is not for this head, a function that is not registered, or an update
+      after one that was withheld.
     FAILED_PRECONDITION: `update` is not the next one, as when a call is repeated.
     """
     Forward: _grpc.StreamStreamMultiCallable[_trainer_pb2.ForwardRequest, _trainer_pb2.ForwardResponse]
@@ -114,7 +115,8 @@ class TrainerServiceAsyncStub(TrainerServiceStub):
     budget, the layout of the ranks or the ZeRO stage.
 
     INVALID_ARGUMENT: a malformed batch, a value that is not finite, a column that the loss needs
-      and lacks, a loss that is not for this head, or a function that is not registered.
+      and lacks, a loss that is not for this head, a function that is not registered, or an update
+      after one that was withheld.
     FAILED_PRECONDITION: `update` is not the next one, as when a call is repeated.
     """
     Forward: _aio.StreamStreamMultiCallable[_trainer_pb2.ForwardRequest, _trainer_pb2.ForwardResponse]  # type: ignore[assignment]
@@ -188,7 +190,8 @@ class TrainerServiceServicer(metaclass=_abc_1.ABCMeta):
         budget, the layout of the ranks or the ZeRO stage.
 
         INVALID_ARGUMENT: a malformed batch, a value that is not finite, a column that the loss needs
-          and lacks, a loss that is not for this head, or a function that is not registered.
+          and lacks, a loss that is not for this head, a function that is not registered, or an update
+          after one that was withheld.
         FAILED_PRECONDITION: `update` is not the next one, as when a call is repeated.
         """
 

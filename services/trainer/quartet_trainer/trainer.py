@@ -27,6 +27,7 @@ from quartet_trainer.average import WeightAverage
 from quartet_trainer.critic import Critic
 from quartet_trainer.engine import Engine, join_deepspeed
 from quartet_trainer.losses import NEEDS, make_loss
+from quartet_trainer.losses.diagnostics import update_diagnostics
 from quartet_trainer.losses.reinforcement import kl_estimate
 from quartet_trainer.losses.targets import Targets
 from quartet_trainer.mesh import Mesh
@@ -61,6 +62,7 @@ class Trainer:
         self.request = request
         self.ranks = ranks
         self.updates = 0
+        self._withheld = False  # the gradient of a withheld update is still in the engine
         self.mesh = mesh = Mesh(request.tensor_parallel or 1, request.sequence_parallel or 1)
         with ranks.agreeing():
             if not Path(request.shared_folder).is_dir():
@@ -113,18 +115,26 @@ class Trainer:
 
     def step(self, batch: Batch, spec: pb.StepSpec) -> pb.StepResponse:
         """The response is whole on rank 0."""
+        if self._withheld and not spec.measure_only:
+            raise InputError("an update was withheld; load the model again before the next")
         if spec.policy.HasField("function"):
             with self.ranks.agreeing():
                 self.functions[spec.policy.function].load()
         micro_batches = self._micro_batches(batch, paired=NEEDS[str(spec.WhichOneof("loss"))].pairs)
-        metrics, applied = {}, False
+        metrics, applied = dict[str, float](), False
         if self._router:
             metrics["router_loss"] = self._count_routes(self._router, batch, micro_batches)
         while True:
             with torch.set_grad_enabled(not spec.measure_only):
                 outputs, totals = self._passes(batch, spec, micro_batches)
+            self._sum_to_first(outputs)
+            if self.ranks.rank == 0:
+                metrics |= update_diagnostics(outputs[:, 0], batch, spec)
             if spec.measure_only:
                 break
+            if self._is_gap_too_wide(metrics, spec.max_logprob_gap):
+                self._withheld = True
+                return pb.StepResponse(withheld=True, metrics=metrics)
             if self.engine.scaler:
                 metrics["loss_scale"] = self.engine.scaler.cur_scale
             with self._phase("optimizer"):
@@ -143,15 +153,15 @@ class Trainer:
             metrics["entropy"] = totals[1] / batch.targets
         if batch.reference_logprobs is not None:
             metrics["kl"] = totals[2] / batch.targets
-        if batch.sampler_logprobs is not None or spec.return_outputs:
-            self._sum_to_first(outputs)
-        if batch.sampler_logprobs is not None:
-            gap = np.abs(outputs[:, 0] - batch.sampler_logprobs)
-            metrics["logprob_gap/mean"] = gap.mean(dtype=np.float64)
-            metrics["logprob_gap/p99"] = np.quantile(gap, 0.99)
-            metrics["logprob_gap/max"] = gap.max()
         returned = outputs.tobytes() if spec.return_outputs else b""
         return pb.StepResponse(applied=applied, metrics=metrics, outputs=returned)
+
+    def _is_gap_too_wide(self, metrics: Mapping[str, float], limit: float) -> bool:
+        """Only rank 0 has the gap, and all ranks must come to the same decision."""
+        if not limit:
+            return False
+        too_wide = metrics.get("logprob_gap/mean", 0) > limit
+        return any(self.ranks.gather_text("too wide" if too_wide else ""))
 
     @torch.no_grad()
     def _count_routes(

@@ -69,7 +69,8 @@ def check_step(spec: pb.StepSpec, batch: Batch, head: pb.Head.ValueType, outputs
     if kind is None or NEEDS[kind].head != head:
         raise InputError(f"the step has no loss for {pb.Head.Name(head)}")
     numbers = [value for _, value in getattr(spec, kind).ListFields() if isinstance(value, float)]
-    if not all(0 <= setting < math.inf for setting in [spec.learning_rate, *numbers]):
+    numbers += [spec.learning_rate, spec.max_logprob_gap]
+    if not all(0 <= setting < math.inf for setting in numbers):
         raise InputError(
             "the learning rate and the loss's settings must be finite and not negative"
         )
@@ -79,7 +80,7 @@ def check_step(spec: pb.StepSpec, batch: Batch, head: pb.Head.ValueType, outputs
         raise InputError("beta must be above 0")
     needed = {"weights", *NEEDS[kind].columns}
     needed |= {"reference_logprobs"} if spec.policy.kl_coef else set()
-    needed |= {"sampler_logprobs"} if spec.policy.correction else set()
+    needed |= {"sampler_logprobs"} if spec.policy.correction or spec.max_logprob_gap else set()
     needed |= {"teacher_logprobs"} if spec.supervised.distill_coef else set()
     if missing := needed - batch.columns().keys():
         raise InputError(f"the loss needs the batch's {', '.join(sorted(missing))}")

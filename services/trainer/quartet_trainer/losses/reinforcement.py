@@ -13,7 +13,7 @@ from quartet.v1 import trainer_pb2
 from quartet_trainer.losses.targets import Targets
 
 # Bounds the argument of exp(), so that one freak token cannot overflow the gradient.
-_LOG_RATIO_LIMIT = 20.0
+LOG_RATIO_LIMIT = 20.0
 
 
 # From log-probabilities and targets, whose `old_logprobs` are filled in, to each token's loss.
@@ -21,7 +21,7 @@ Objective = Callable[[Tensor, Targets], Tensor]
 
 
 def _bounded_exp(log_ratio: Tensor) -> Tensor:
-    return log_ratio.clamp(-_LOG_RATIO_LIMIT, _LOG_RATIO_LIMIT).exp()
+    return log_ratio.clamp(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT).exp()
 
 
 def clipped_objective(logprobs: Tensor, targets: Targets, spec: trainer_pb2.PolicyLoss) -> Tensor:
