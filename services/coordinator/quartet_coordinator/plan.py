@@ -15,6 +15,7 @@ from quartet_coordinator.clients.http import http_settings
 from quartet_coordinator.clients.scoring import check_custom
 from quartet_coordinator.config.agents import environment_title
 from quartet_coordinator.config.schema import Config
+from quartet_coordinator.config.unused import idle_settings
 from quartet_coordinator.data.dataset import Dataset
 from quartet_coordinator.data.schedule import Schedule
 from quartet_coordinator.data.summary import findings, first_example, length_distribution
@@ -134,6 +135,8 @@ class Plan:
             lines.append(
                 "rewards  " + " + ".join(f"{r.weight:g} x {r.title}" for r in config.rewards)
             )
+        if idle := idle_settings(config):
+            lines.append(f"unused   {', '.join(idle)}")
         places = [f"{role} at {address}" for role, address in given_addresses(config)]
         for placement in self.layout.placements:
             gpus = ",".join(map(str, placement.gpus))

@@ -1,15 +1,19 @@
 """One function for each kind of alert. Each looks at the run's history, and may find something."""
 
 import math
+import re
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from statistics import NormalDist, median
 
 from quartet_coordinator.config.schema import Config
+from quartet_coordinator.config.unused import inapplicable_settings
 from quartet_coordinator.evaluation import watched_figures
 
 Row = Mapping[str, float | None]
+# What keeps a policy near its reference: the first in reinforcement learning, the second in DPO.
+_STAY_CLOSE = "raise train.kl_coef", "raise train.beta"
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,12 @@ class History:
                     reading = _Reading(at, sign * value, (high - low) / 2, reward)
                     self.readings.setdefault(name, []).append(reading)
 
+    def advice(self, *remedies: str) -> str:
+        """Joins the remedies, without any that names a setting which this run would refuse."""
+        refused = inapplicable_settings(self.config).keys()
+        *usable, last = [own for own in remedies if not refused & re.findall(r"\w+\.\w+", own)]
+        return f"{', '.join(usable)}, or {last}" if usable else last
+
     def _median(self, key: str, start: int, stop: int | None) -> float:
         return _median(list(self.recent)[start:stop], key)
 
@@ -91,8 +101,11 @@ def reward_hacking(history: History) -> Finding | None:
                 f"the reward rose from {start.reward:.3g} to {now.reward:.3g}, but {name} went "
                 f"from {best:.3g} at step {peak.step} to {worst:.3g}",
                 {"reward_before": start.reward, "reward": now.reward, "best": best, "now": worst},
-                f"raise train.kl_coef, add {name} or its like to [[rewards]], or take the best "
-                "checkpoint with `quartet export RUN --best`",
+                history.advice(
+                    *_STAY_CLOSE,
+                    f"add {name} or its like to [[rewards]]",
+                    "take the best checkpoint with `quartet export RUN --best`",
+                ),
                 peak.step,
             )
     return None
@@ -106,8 +119,10 @@ def length_hacking(history: History) -> Finding | None:
             f"length alone explains {correlation**2:.0%} of the differences in reward, and "
             f"responses went from {start:.0f} to {now:.0f} tokens",
             {"correlation": correlation, "length_before": start, "length": now},
-            "see whether the scorer rewards padding or silence; shaping.overlong_share charges "
-            "for length",
+            history.advice(
+                "see whether the scorer rewards padding or silence",
+                "charge for length by shaping.overlong_share",
+            ),
         )
     return None
 
@@ -115,11 +130,18 @@ def length_hacking(history: History) -> Finding | None:
 def entropy_collapse(history: History) -> Finding | None:
     start, _, now = history.trend("entropy")
     if now < start / 10:
+        # The clipping binds only from a step's second update on.
+        clips = history.config.train.passes * history.config.train.mini_batches > 1
+        remedies = history.advice(
+            "lower train.learning_rate",
+            "raise train.entropy_coef",
+            *["raise train.clip_high"] * clips,
+            *_STAY_CLOSE,
+        )
         return Finding(
             f"entropy fell from {start:.3g} to {now:.3g} nats, so the policy has stopped exploring",
             {"before": start, "now": now},
-            "unless the task is solved, lower train.learning_rate, or raise train.entropy_coef, "
-            "train.clip_high or train.kl_coef",
+            f"unless the task is solved, {remedies}",
         )
     return None
 
@@ -130,7 +152,7 @@ def repetition(history: History) -> Finding | None:
         return Finding(
             f"{now:.0%} of each response repeats itself, up from {start:.0%}",
             {"before": start, "now": now},
-            "raise train.kl_coef, or add a scorer that charges for repetition",
+            history.advice(*_STAY_CLOSE, "add a scorer that charges for repetition"),
         )
     return None
 
@@ -160,7 +182,7 @@ def logprob_gap(history: History) -> Finding | None:
 
 def no_signal(history: History) -> Finding | None:
     share, reward = history.trend("groups_without_signal")[2], history.trend("reward/mean")[2]
-    if share >= 0.9 and not history.config.model.teacher:
+    if share >= 0.9:
         return Finding(
             f"in {share:.0%} of the groups all rewards are equal, at a mean of {reward:.3g}",
             {"share": share, "reward": reward},
@@ -176,8 +198,11 @@ def truncation(history: History) -> Finding | None:
         return Finding(
             f"{now:.0%} of the responses are cut off at the limit, up from {start:.0%}",
             {"before": start, "now": now},
-            "raise rollout.max_new_tokens, or set shaping.overlong_share or "
-            "shaping.unfinished_reward",
+            history.advice(
+                "raise rollout.max_new_tokens",
+                "set shaping.overlong_share",
+                "set shaping.unfinished_reward",
+            ),
         )
     return None
 

@@ -9,6 +9,7 @@ from opentelemetry import trace
 from quartet.errors import QuartetError
 from quartet_coordinator.alerts.signs import SIGNS, History, Row
 from quartet_coordinator.config.schema import Config
+from quartet_coordinator.config.unused import possible_alerts
 from quartet_coordinator.terminal import excerpt, report, say
 
 _EXAMPLES = 3
@@ -49,6 +50,7 @@ class Watchdog:
     def __init__(self, config: Config, stale: int = -1) -> None:
         """Evaluations up to the step `stale` cannot be compared with later ones."""
         self._settings, self._history = config.alerts, History(config, stale)
+        self._kinds = possible_alerts(config) - set(config.alerts.ignore)
         self._last_seen: dict[str, int] = {}
 
     @property
@@ -64,7 +66,7 @@ class Watchdog:
         self._history.add(step, row)
         settings, alerts = self._settings, []
         for sign in SIGNS:
-            if (kind := sign.__name__) in settings.ignore or not (found := sign(self._history)):
+            if (kind := sign.__name__) not in self._kinds or not (found := sign(self._history)):
                 continue
             last, self._last_seen[kind] = self._last_seen.get(kind), step
             if (

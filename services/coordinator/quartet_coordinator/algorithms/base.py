@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from quartet.batch import Floats, Offsets, offsets_of
 from quartet_coordinator.algorithms.method import Method
 from quartet_coordinator.config.schema import Config
-from quartet_coordinator.config.steps import Train
 from quartet_coordinator.types import Episode, Example
 
 Doubles = NDArray[np.float64]
@@ -85,14 +84,6 @@ class Estimate:
     returns: Floats | None = None  # [N], what the critic is trained towards
 
 
-# Settings of [train] that only some algorithms have a use for.
-_OF_REINFORCEMENT = {"kl_coef", "kl_target", "entropy_coef", "estimator", "loss", "mini_batches"}
-_OF_METHODS = {
-    *("beta", "label_smoothing", "nll_coef", "per_token", "margin"),
-    *("desirable_weight", "undesirable_weight", "distill_coef", "distill_top_k"),
-}
-
-
 @dataclass(frozen=True)
 class Algorithm:
     """It has an `estimate`, and reinforces; or a `method`, and learns from examples.
@@ -113,11 +104,3 @@ class Algorithm:
     @property
     def samples(self) -> bool:
         return bool(self.estimate or self.select)
-
-    def ignores(self, train: Train) -> set[str]:
-        """The settings that were changed, but would have no effect."""
-        unused = _OF_METHODS | {"batch_size"}
-        if self.method:
-            unused = _OF_REINFORCEMENT | _OF_METHODS - set(self.method.settings)
-            unused |= set() if self.select else {"passes"}
-        return {key for key in unused if getattr(train, key) != Train.model_fields[key].default}

@@ -43,6 +43,7 @@ KTO = Algorithm(
         pose,
         figures,
         settings=("beta", "desirable_weight", "undesirable_weight"),
+        averages=False,
         needs_reference=True,
         mismatches=True,
     ),

@@ -76,6 +76,7 @@ class Method:
     figures: Callable[[Lesson, Floats], Mapping[str, np.ndarray]]
     settings: Sequence[str] = ()  # of [train], besides those that all have
     head: pb.Head.ValueType = pb.HEAD_POLICY
+    averages: bool = True  # `train.average` weights its targets
     needs_reference: bool = False
     mismatches: bool = False  # it needs each prompt with another row's response, too
     conditions: bool = False  # it adds each response's score to its prompt

@@ -37,5 +37,12 @@ REWARD_MODEL = Algorithm(
     "reward-model",
     None,
     {"train": {"learning_rate": 1e-5}},
-    method=Method(readers.comparisons, pose, figures, settings=("margin",), head=pb.HEAD_REWARD),
+    method=Method(
+        readers.comparisons,
+        pose,
+        figures,
+        settings=("margin",),
+        head=pb.HEAD_REWARD,
+        averages=False,
+    ),
 )

@@ -125,8 +125,6 @@ def _of_any_run(config: Config, algorithm: Algorithm) -> Faults:
         and not data.holds_out,
         "[eval] needs held-out data, from data.eval or data.held_out",
     )
-    for key in sorted(algorithm.ignores(train)):
-        yield True, f"train.{key} does not apply to {name}"
     yield (
         any(s.reference for s in data.sources) and not (method and method.head == HEAD_REWARD),
         f"data.reference is for a reward model's offset, and {name} trains none",
@@ -152,7 +150,7 @@ def _of_any_run(config: Config, algorithm: Algorithm) -> Faults:
     for tracker in config.run.log_to:
         yield not find_spec(tracker), f"run.log_to needs Quartet's `{tracker}` extra"
     titles = [reward.title for reward in config.scorers]
-    taken = {"reward", "response_length", "loss", "accuracy", "nll", "before"}
+    taken = {"reward", "response_length", "loss", "accuracy", "nll", "before", "ungraded"}
     taken &= {reward.title for reward in config.eval.rewards}
     suites = [suite.title for suite in config.eval.suites]
     for title in suites:

@@ -1,5 +1,6 @@
 """From a TOML file and `key=value` overrides to a checked config."""
 
+import contextlib
 import difflib
 import os
 import re
@@ -18,6 +19,7 @@ from quartet_coordinator.config.checks import check_config
 from quartet_coordinator.config.data import Source
 from quartet_coordinator.config.rewards import Reward
 from quartet_coordinator.config.schema import Config
+from quartet_coordinator.config.unused import refused_settings, value_of
 from quartet_coordinator.data.formats import is_hub_id
 
 _SCORER_PATHS = ("function", "ca_file", "certs")
@@ -111,7 +113,21 @@ def make_config(raw: dict[str, Any], folder: Path, origin: str, job: str = "trai
     except ValidationError as error:
         raise InputError(f"{origin}: " + "\n".join(_explain(error))) from None
     check_config(config, algorithm)
+    if refused := refused_settings(config):
+        begun_with = _unused_at_start(config)
+        for key, reason in refused.items():
+            if (key, value_of(config, key)) not in begun_with:
+                raise InputError(reason)
     return config
+
+
+def _unused_at_start(config: Config) -> list[tuple[str, object]]:
+    """The unused settings that the run's folder was begun with, which a resume cannot change."""
+    with contextlib.suppress(InputError, ValidationError):
+        stored = Config.model_validate(read_toml(Path(config.run.dir, "config.toml")))
+        if stored.algorithm == config.algorithm:
+            return [(key, value_of(stored, key)) for key in refused_settings(stored)]
+    return []
 
 
 def anchored(text: str, key: str, base: Path = Path()) -> str:

@@ -163,7 +163,7 @@ class Train(Section):
     max_grad_norm: Amount = 1.0
     """The gradient is scaled down to this norm. 0 leaves it alone."""
     max_logprob_gap: Positive = 0.5
-    """The run stops if `logprob_gap/mean` passes this, times 1 + the step's staleness."""
+    """The run saves and stops if `logprob_gap/mean` passes this, times 1 + the step's staleness."""
     micro_batch_tokens: Count | Auto = "auto"
     """The most tokens in one pass on one rank. `auto` is 2048 on a CPU, and up to 16384."""
     activation_checkpointing: bool | Auto = "auto"

@@ -1,0 +1,154 @@
+"""Which settings have no effect on a run or a job, and why."""
+
+from collections.abc import Iterable, Iterator
+from functools import reduce
+from typing import Any, get_args
+
+from quartet_coordinator.algorithms import ALGORITHMS
+from quartet_coordinator.config.rewards import Shaping
+from quartet_coordinator.config.schema import Config, Eval
+from quartet_coordinator.config.steps import Train
+from quartet_coordinator.config.watching import AlertKind, Alerts
+
+# A condition, the settings that have no effect if it holds, and the end of a sentence about each.
+_Rules = Iterator[tuple[object, Iterable[str], str]]
+
+
+def _keys(section: str, *names: str) -> list[str]:
+    return [f"{section}.{name}" for name in names]
+
+
+_CLIPPING = _keys("train", "clip", "clip_high", "dual_clip", "ratio")
+_REINFORCEMENT = [
+    *_CLIPPING,
+    *_keys("train", "kl_coef", "kl_in", "kl_estimator", "kl_target", "kl_horizon"),
+    *_keys("train", "correction", "correction_low", "correction_high", "max_logprob_gap"),
+    *_keys("train", "entropy_coef", "estimator", "loss", "mini_batches", "whiten_advantages"),
+    *("train.gamma", "shaping.advantage_clip", "environment.turn_discount"),
+]
+_CRITIC = _keys("train", "gae_lambda", "value_clip", "critic_learning_rate")
+_METHODS = [
+    *_keys("train", "beta", "label_smoothing", "nll_coef", "per_token", "margin"),
+    *_keys("train", "desirable_weight", "undesirable_weight", "distill_coef", "distill_top_k"),
+]
+_FILTER = _keys("rollout", "filter", "filter_range", "filter_by")
+_SHAPING = _keys("shaping", *Shaping.model_fields)
+_STEP_SIZE = _keys("rollout", "prompts_per_step", "samples_per_prompt", "max_staleness")
+
+
+def _of_algorithm(config: Config) -> _Rules:
+    algorithm, train = ALGORITHMS[config.algorithm], config.train
+    method, reason = algorithm.method, f"does not apply to {algorithm.name}"
+    own = _keys("train", *method.settings) if method else []
+    yield True, [key for key in _METHODS if key not in own], reason
+    yield method, _REINFORCEMENT, reason
+    yield not method, ["train.batch_size"], reason
+    yield method and not method.averages, ["train.average"], reason
+    yield not algorithm.samples, ["train.passes", *_FILTER], reason
+    yield algorithm.samples, ["data.train_on"], reason
+    yield not (method and method.conditions), ["data.condition"], reason
+    yield method and not method.needs_reference, ["model.reference"], reason
+    # A user's estimator gets the whole config and the rewards, and may have a use for these.
+    if not train.estimator:
+        yield not algorithm.has_critic, _CRITIC, f"{reason}, which has no critic"
+        yield algorithm.has_teacher, _SHAPING, f"{reason}, which does not learn from rewards"
+
+
+def _of_features(config: Config) -> _Rules:
+    """Settings of a feature that is off unless it is asked for."""
+    train, rollout = config.train, config.rollout
+    yield train.loss, _CLIPPING, "is part of the clipped objective, which train.loss replaces"
+    yield train.optimizer != "muon", ["train.muon_momentum"], 'needs train.optimizer = "muon"'
+    yield not train.kl_target, ["train.kl_horizon"], "needs train.kl_target"
+    yield rollout.filter != "range", ["rollout.filter_range"], 'needs rollout.filter = "range"'
+    yield rollout.filter == "none", ["rollout.filter_by"], "needs rollout.filter"
+    yield not rollout.speculate, ["rollout.speculative_tokens"], "needs rollout.speculate"
+
+
+def _of_job(config: Config) -> _Rules:
+    training = [*_keys("train", *Train.model_fields), *_keys("alerts", *Alerts.model_fields)]
+    training += [*_SHAPING, *_FILTER, "rollout.prompts_per_step", "rollout.max_staleness"]
+    yield True, training, "applies only to training"
+    if config.job in ("eval", "grade"):
+        reason = "does not apply to `quartet eval`"
+        options = {
+            "--temperature": ["rollout.temperature", "eval.temperature"],
+            "--samples": ["rollout.samples_per_prompt", "eval.samples_per_prompt"],
+            "--max-new-tokens": ["rollout.max_new_tokens"],
+            "--rows": ["data.rows", "data.eval_rows"],
+        }
+        for option, keys in options.items():
+            yield True, keys, f"{reason}; use {option}"
+        yield True, _keys("eval", *Eval.model_fields.keys() - {"suites"}), reason
+
+
+def inapplicable_settings(config: Config) -> dict[str, str]:
+    """Every setting that is refused unless it is at its default, with the reason."""
+    rules = _of_algorithm(config) if config.job == "train" else _of_job(config)
+    found: dict[str, str] = {}
+    for holds, keys, reason in (*rules, *_of_features(config)):
+        for key in keys if holds else ():
+            found.setdefault(key, f"{key} {reason}")
+    return found
+
+
+def value_of(config: Config, key: str) -> Any:
+    return reduce(getattr, key.split("."), config)
+
+
+def _is_changed(config: Config, key: str) -> bool:
+    section, name = key.split(".")
+    default = type(getattr(config, section)).model_fields[name].default
+    default = ALGORITHMS[config.algorithm].defaults.get(section, {}).get(name, default)
+    return bool(value_of(config, key) != default)
+
+
+def refused_settings(config: Config) -> dict[str, str]:
+    """The inapplicable settings that were changed from their defaults, with the reasons."""
+    reasons = inapplicable_settings(config)
+    found = {key: reason for key, reason in reasons.items() if _is_changed(config, key)}
+    if config.job == "train" and (kinds := set(config.alerts.stop) - possible_alerts(config)):
+        found["alerts.stop"] = (
+            f"alerts.stop has {min(kinds)}, which this run lacks the figures to raise; "
+            "see docs/alerts.md"
+        )
+    return found
+
+
+def possible_alerts(config: Config) -> set[str]:
+    """The kinds that a run has the figures for. All are signs of trouble in what it samples."""
+    algorithm = ALGORITHMS[config.algorithm]
+    watches = config.eval.rewards or any(own.suite != "reward" for own in config.eval.suites)
+    needs = {
+        "reward_hacking": watches,
+        "runaway_kl": config.train.kl_coef,
+        "logprob_gap": algorithm.estimate,
+        "no_signal": not algorithm.has_teacher,
+    }
+    return {kind for kind in get_args(AlertKind) if algorithm.samples and needs.get(kind, True)}
+
+
+def idle_settings(config: Config) -> list[str]:
+    """Changed settings that do nothing in this run, and that a run announces.
+
+    Besides any that only a resumed run may keep, they are those that other stages of the config
+    share, and those that one further setting brings back into effect.
+    """
+    algorithm, train = ALGORITHMS[config.algorithm], config.train
+    keys = list(refused_settings(config))
+    if not algorithm.samples:
+        keys += _STEP_SIZE
+    if not (algorithm.samples or config.eval.rewards):
+        keys += ["rollout.temperature", "eval.temperature", "eval.samples_per_prompt"]
+        keys += ["rollout.max_new_tokens"] * (train.average != "constant")
+    if algorithm.estimate and train.passes * train.mini_batches == 1:
+        keys += [*_CLIPPING, "train.value_clip"]
+    if algorithm.estimate and not train.kl_coef:
+        keys += ["model.reference", "train.kl_in", "train.kl_estimator"]
+    if train.correction == "none":
+        keys += ["train.correction_low", "train.correction_high"]
+    if train.schedule == "constant":
+        keys.append("train.final_rate_share")
+    if not config.shaping.overlong_share:
+        keys.append("shaping.overlong_penalty")
+    return [key for key in dict.fromkeys(keys) if _is_changed(config, key)]
