@@ -1,9 +1,8 @@
 """From messages to ids, and from answers to tool calls."""
 
-import json
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import quartet
@@ -135,8 +134,13 @@ WRITTEN = {
 }
 
 
-@pytest.mark.parametrize("sign", WRITTEN)
-def test_each_form_of_call_is_read_and_any_other_text_is_survived(sign):
+CUT_OFF = pytest.mark.xfail(strict=True, reason="a call that is cut off loses its arguments")
+
+
+@pytest.mark.parametrize(
+    "sign", [pytest.param(sign, marks=[CUT_OFF] * (sign == "<function=")) for sign in WRITTEN]
+)
+def test_each_form_of_call_is_read_and_no_other_text_makes_up_a_call(sign):
     reader = CallReader(sign, None, None)
     text, (call,) = reader.read(WRITTEN[sign], "", TOOLS, 0)
     assert (text, call.name, call.arguments, call.error) == ("", "add", {"a": 1}, "")
@@ -144,9 +148,16 @@ def test_each_form_of_call_is_read_and_any_other_text_is_survived(sign):
     pieces = st.sampled_from([*WRITTEN.values(), "<tool_call>", "</tool_call>", "[" * 2000, "null"])
 
     @given(st.lists(pieces | st.text(max_size=5), max_size=4).map("".join), st.integers(0, 80))
+    @example(WRITTEN[sign], len("</parameter></function></tool_call>"))
     def check(text, cut):
-        for call in reader.read(text[: len(text) - cut], "", TOOLS, 0)[1]:
-            assert call.error or json.dumps([call.name, dict(call.arguments)])
+        written = text[: len(text) - cut]
+        beside, calls = reader.read(written, "", TOOLS, 0)
+        readable = [(call.name, call.arguments) for call in calls if not call.error]
+        assert readable == [("add", {"a": 1})] * len(readable)
+        assert len(readable) <= written.count("add")
+        assert len({call.id for call in calls}) == len(calls)
+        # Unless every call can be read, the chat keeps the answer as it was written.
+        assert beside == written or len(readable) == len(calls) > 0
 
     check()
 

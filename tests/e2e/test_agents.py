@@ -132,7 +132,8 @@ def test_each_algorithm_learns_over_two_turns(run, tiny, name, staleness):
         f"rollout.max_staleness={staleness}",
         "train.steps=25",
         *[f"model.teacher={teacher}"] * taught,
-        *["train.max_logprob_gap=100"] * bool(staleness),
+        # At the usual rate, two updates can move a tiny policy past train.max_logprob_gap.
+        *["train.learning_rate=2e-3"] * bool(staleness),
     )
     if taught:
         assert run.metrics[-1]["teacher_kl"] < run.metrics[0]["teacher_kl"]

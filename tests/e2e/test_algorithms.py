@@ -46,8 +46,9 @@ def teacher(tmp_path_factory):
 )
 def test_each_algorithm_raises_the_reward_with_its_defaults(run, teacher, name, staleness):
     needs = [f"model.teacher={teacher}"] * ALGORITHMS[name].has_teacher
-    # At this learning rate stale tokens can be nats off, and how many are stale depends on timing.
-    needs += ["train.max_logprob_gap=100"] * bool(staleness)
+    # At the tests' usual rate, two updates move a tiny policy as far as train.max_logprob_gap
+    # allows. At this one they move it half as far.
+    needs += ["train.learning_rate=2e-3"] * bool(staleness)
     run.train(f"algorithm={name}", f"rollout.max_staleness={staleness}", "train.steps=25", *needs)
     assert run.gain > 0.1
     assert max(row["staleness/max"] for row in run.metrics) in ({1, 2} if staleness else {0})

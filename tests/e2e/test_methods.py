@@ -312,6 +312,7 @@ algorithm = "sft"
 rewards = []
 data = { response_key = "chosen", chat_template = "plain", eval = "prompts.jsonl" }
 eval.rewards = [{ rule = "rouge" }]
+rollout.max_new_tokens = 16
 train.steps = 60
 
 [stages.rm]
@@ -336,7 +337,10 @@ def test_stages_feed_each_other_and_resume_where_they_were(tmp_path, tiny, addre
     assert not run.dir.exists()
 
     run.train("--stage=rm")
-    assert read_lines(run.dir / "sft/metrics.jsonl")[-1]["eval/rouge"] > 0.4
+    # It has learned all three answers, but "!" holds no word for ROUGE to match.
+    answered = read_lines(run.dir / "sft/evaluations.jsonl")[-1]["prompts"]
+    assert [own["responses"][0].strip() for own in answered] == ["sat down", "!", "is up"]
+    assert read_lines(run.dir / "sft/metrics.jsonl")[-1]["eval/rouge"] == pytest.approx(2 / 3)
     assert not (run.dir / "ppo").exists()
     assert run.train().stdout.count("already taken") == 2
     assert len(read_lines(run.dir / "ppo/metrics.jsonl")) == 4
