@@ -145,8 +145,9 @@ def test_pairs_are_judged_in_both_orders(evaluate, tmp_path):
             evaluate(suite, questions, *options) for suite in ("win-rate", "arena-hard")
         )
     assert (plain["ungraded"], plain["metrics"]["orders_agree"]) == (1, 0.75)
-    assert plain["metrics"]["win_rate"] == plain["metrics"]["win_rate_at_equal_length"] == 2.5 / 4
-    assert arena["metrics"]["win_rate"] == pytest.approx(13 / 20)
+    # The answer without a verdict counts as a clear loss in both orders.
+    assert plain["metrics"]["win_rate"] == plain["metrics"]["win_rate_at_equal_length"] == 2.5 / 5
+    assert arena["metrics"]["win_rate"] == pytest.approx(13 / 26)
 
 
 @needs_data

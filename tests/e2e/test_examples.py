@@ -9,6 +9,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.support.models import save_parrot
 from tests.support.runs import QUARTET, read_lines, write_lines
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
@@ -85,20 +86,34 @@ def test_the_other_agents_take_a_step(tmp_path, name):
         subprocess.run([QUARTET, "train", config, data, "--dry-run"], check=True)
 
 
-@pytest.mark.skipif("QUARTET_DATA" not in os.environ, reason="needs GSM8K under QUARTET_DATA")
-def test_the_gsm8k_recipe_runs_on_a_small_model(tmp_path):
+def train_on_gsm8k(folder, model):
+    """Two small steps, with the first four test questions held out."""
+    if "QUARTET_DATA" not in os.environ:
+        pytest.skip("needs GSM8K under QUARTET_DATA")
     data = Path(os.environ["QUARTET_DATA"], "gsm8k")
-    write_lines(tmp_path / "held_out.jsonl", read_lines(data / "test.jsonl")[:4])
-    metrics = train(
+    write_lines(folder / "held_out.jsonl", read_lines(data / "test.jsonl")[:4])
+    return train(
         "gsm8k",
-        tmp_path / "run",
-        "model.name=HuggingFaceTB/SmolLM2-135M-Instruct",
+        folder / "run",
+        f"model.name={model}",
         f"data.train={data}/train.jsonl",
-        f"data.eval={tmp_path}/held_out.jsonl",
+        f"data.eval={folder}/held_out.jsonl",
         "train.steps=2",
         "rollout.prompts_per_step=2",
         "rollout.samples_per_prompt=4",
         "rollout.max_new_tokens=64",
     )
+
+
+def test_the_gsm8k_recipe_grades_every_response_of_a_small_model(tmp_path):
+    metrics = train_on_gsm8k(tmp_path, "HuggingFaceTB/SmolLM2-135M-Instruct")
     assert [row["dropped_episodes"] for row in metrics] == [0, 0]
-    assert 0 <= metrics[-1]["eval/math"] <= 1
+    assert (metrics[0]["eval/before/ungraded"], metrics[-1]["eval/ungraded"]) == (0, 0)
+
+
+def test_the_gsm8k_recipe_marks_only_the_right_answer_right(tmp_path):
+    """The held-out answers are 18, 3, 70000 and 540, and the model always says 540."""
+    metrics = train_on_gsm8k(tmp_path, save_parrot(tmp_path / "model", "\\boxed{540}"))
+    answered = read_lines(tmp_path / "run/evaluations.jsonl")[-1]["prompts"]
+    assert [own["scores"]["math"] for own in answered] == [0, 0, 0, 1]
+    assert metrics[-1]["eval/math"] == 0.25

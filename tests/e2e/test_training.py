@@ -42,6 +42,10 @@ def test_the_reward_rises_and_the_sampler_stays_with_the_trainer(run, tiny, arch
     assert run.gain > 0.15
     assert run.gap < 1e-3
     assert run.metrics[0]["kl"] < 1e-6 < run.metrics[-1]["kl"]
+    # Only a step's later updates have a ratio other than 1, and can be clipped.
+    first, has_later_updates = run.metrics[0], "train.passes=2" in settings
+    assert (first["ratio/min"] < 1 < first["ratio/max"]) == has_later_updates
+    assert (0 < first["clip_fraction"] <= 0.5) == has_later_updates
 
 
 def test_the_run_folder(run, tiny):

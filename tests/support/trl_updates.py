@@ -44,7 +44,8 @@ def update(job, case, folder):
     moments = {
         name: trainer.optimizer.state[p]["exp_avg"] for name, p in trainer.model.named_parameters()
     }
-    return {"loss": trainer.state.log_history[0]["loss"], "moments": moments}
+    updates = trainer.state.log_history[: case["passes"]]
+    return {"loss": sum(own["loss"] for own in updates) / len(updates), "moments": moments}
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from statistics import median
 
@@ -12,6 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from quartet_coordinator.config.schema import Config
 from quartet_coordinator.evaluation import watched_figures
 from quartet_coordinator.metrics import Metrics
+from quartet_coordinator.results import Result
 from quartet_coordinator.terminal import say
 
 # The first three if anything is sampled, and else the rest.
@@ -63,8 +64,16 @@ class Display:
 
 def say_held_out(metrics: Metrics, when: str, config: Config) -> None:
     names = ["reward", "loss", "accuracy", *watched_figures(config)]
-    for name in [*names, *(f"{suite.title}/reward" for suite in config.eval.suites)]:
+    for suite in config.eval.suites:
+        names += [f"{suite.title}/{figure}" for figure in ("reward", "win_rate")]
+    for name in names:
         if (key := f"eval/{name}") in metrics:
             low, high = metrics.get(f"{key}/low"), metrics.get(f"{key}/high")
             interval = "" if low is None or high is None else f" (95%: {low:.3f} to {high:.3f})"
             say(f"held-out {name} {when}: {metrics[key]:.3f}{interval}")
+
+
+def say_caveats(results: Sequence[Result]) -> None:
+    for result in results:
+        for caveat in result.caveats():
+            say(f"{result.suite}: {caveat}")

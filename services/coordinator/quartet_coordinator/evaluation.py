@@ -1,22 +1,38 @@
 """Held-out data and suites: a method's loss and figures, and the marks of what is sampled."""
 
 import hashlib
-import itertools
 import json
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from statistics import fmean
 
 import numpy as np
 
 from quartet.errors import InputError
+from quartet.functions import FunctionFile
 from quartet.telemetry.spans import span
 from quartet_coordinator.algorithms import ALGORITHMS
+from quartet_coordinator.config.agents import environment_title
 from quartet_coordinator.config.schema import Config
 from quartet_coordinator.data.schedule import seeds
-from quartet_coordinator.metrics import Metrics
+from quartet_coordinator.metrics import Metrics, count_episodes
 from quartet_coordinator.plan import Plan
 from quartet_coordinator.player import Player
-from quartet_coordinator.results import Answered, Marks, Result, finite, identities, with_passes
+from quartet_coordinator.results import (
+    Answered,
+    Marks,
+    Ranges,
+    Result,
+    finite,
+    identities,
+    is_cost,
+    pass_marks,
+    score_ranges,
+    worst_marks,
+)
+from quartet_coordinator.run.journal import read_lines
 from quartet_coordinator.student import Student
 from quartet_coordinator.suites import SUITES
 from quartet_coordinator.suites.base import Graders
@@ -35,20 +51,49 @@ def watched_figures(config: Config) -> dict[str, int]:
     return figures | {own.title: -1 if own.weight < 0 else 1 for own in config.eval.rewards}
 
 
+def ranked_figures(config: Config) -> dict[str, int]:
+    """The figures that may choose the best checkpoint, the preferred first, with their signs."""
+    suites, signs = config.eval.suites, dict[str, int]()
+    for suite in (own for own in suites if own.suite != "reward"):
+        names = SUITES[suite.suite].main, SUITES[suite.suite].otherwise
+        signs |= {f"{suite.title}/{name}": 1 for name in names if name}
+    signs |= watched_figures(config) | {"reward": 1}
+    signs |= {f"{own.title}/reward": 1 for own in suites} | {"loss": -1, "nll": -1}
+    if (best := config.eval.best) in ("auto", "none"):
+        return signs
+    title, _, rest = best.partition("/")
+    name = rest if any(own.title == title for own in suites) else best
+    less_is_better = is_cost(name, config.scorers) or name in ("ungraded", "truncated")
+    return {best: signs.get(best, -1 if less_is_better else 1)}
+
+
 def main_figure(config: Config, metrics: Collection[str]) -> tuple[str, int] | None:
     """The one that the best checkpoint is kept by, with its sign."""
-    signs = watched_figures(config) | {"reward": 1}
-    signs |= {f"{own.title}/reward": 1 for own in config.eval.suites} | {"loss": -1, "nll": -1}
-    names = signs if config.eval.best in ("auto", "none") else [config.eval.best]
-    return next(((own, signs.get(own, 1)) for own in names if f"eval/{own}" in metrics), None)
+    ranked = ranked_figures(config).items()
+    return next(((name, sign) for name, sign in ranked if f"eval/{name}" in metrics), None)
 
 
 def conditions(plan: Plan) -> str:
-    """A fingerprint of all that an evaluation depends on, but for the policy."""
-    settings = plan.config.eval.model_dump(exclude={"every", "best"})
+    """A fingerprint of all that an evaluation depends on, but for the policy.
+
+    Its first part covers what is asked, and its second how the answers are graded.
+    """
+    config = plan.config
+    settings = config.eval.model_dump(
+        exclude={"every": True, "best": True, "rewards": {"__all__": {"workers"}}}
+    )
+    for suite, exam in zip(settings["suites"], plan.exams, strict=True):
+        suite["max_new_tokens"] = exam.max_new_tokens
     questions = [(own.turns, own.against) for exam in plan.exams for own in exam.questions]
-    facts = settings, questions, plan.dataset.fingerprint(held_out=True)
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+    asked = settings, questions, plan.dataset.fingerprint(held_out=True)
+    functions = filter(None, [*(own.function for own in config.scorers), *config.environments])
+    graded = [FunctionFile.read(own).sha256 for own in functions], [e.labels for e in plan.exams]
+    return "-".join(hashlib.sha256(repr(own).encode()).hexdigest()[:16] for own in (asked, graded))
+
+
+def comparable(earlier: str, current: str) -> bool:
+    """Whether two evaluations had the same conditions, as far as the earlier one recorded them."""
+    return current.startswith(earlier)
 
 
 @dataclass
@@ -56,19 +101,49 @@ class Evaluation:
     metrics: Metrics = field(default_factory=dict)
     results: list[Result] = field(default_factory=list)
 
+    def add(self, result: Result) -> None:
+        is_suite = result.suite not in (HELD_OUT, EXAMPLES)
+        prefix = f"eval/{result.suite}" if is_suite else "eval"
+        self.results.append(result)
+        self.metrics |= result.metrics(prefix)
+        key = f"{prefix}/ungraded"
+        self.metrics[key] = self.metrics.get(key, 0) + result.ungraded
+        if is_suite:
+            self.metrics[f"{prefix}/truncated"] = result.truncated
+
 
 class Evaluator:
     def __init__(self, plan: Plan, player: Player, team: Team, student: Student | None) -> None:
         self._config, self._dataset, self._exams = plan.config, plan.dataset, plan.exams
         self._player, self._team = player, team
+        self._journal_file, self.conditions = plan.folder.evaluations, conditions(plan)
         self._student = None if ALGORITHMS[plan.config.algorithm].samples else student
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._dataset.held_out or self._exams)
 
     def is_due(self, step: int, last: bool) -> bool:
         every = self._config.eval.every
-        scheduled = last or (every is not None and step % every == 0)
-        return bool(self._dataset.held_out or self._exams) and scheduled
+        return self.has_work and (last or (every is not None and step % every == 0))
 
-    async def play(self, prompts: Sequence[Prompt], samples: int, version: int) -> list[Episode]:
+    @cached_property
+    def _ranges(self) -> dict[str, Ranges]:
+        """For each suite, the ranges of its figures in the run's evaluations so far."""
+        ranges: dict[str, Ranges] = {}
+        for record in read_lines(self._journal_file):
+            if comparable(record["conditions"], self.conditions):
+                result = Result.model_validate(record)
+                ranges[result.suite] = score_ranges(result.prompts, ranges.get(result.suite, {}))
+        return ranges
+
+    async def play(
+        self,
+        prompts: Sequence[Prompt],
+        samples: int,
+        version: int,
+        empty: Counter[int] | None = None,
+    ) -> list[Episode]:
         """With the same seeds each time, so that only the policy changes the result."""
         config = self._config
         attempts = [
@@ -76,7 +151,7 @@ class Evaluator:
             for place, prompt in enumerate(prompts)
         ]
         await self._team.weights.publish(version)
-        return await self._player.play(attempts, config.eval_temperature, version)
+        return await self._player.play(attempts, config.eval_temperature, version, empty=empty)
 
     def _prompts(self) -> Sequence[Prompt]:
         held_out = self._dataset.held_out
@@ -95,51 +170,106 @@ class Evaluator:
         }
         return Marks(scores=scores | ({} if self._student else {"reward": episode.score.reward}))
 
+    def _ungraded_marks(self, worst: Marks, prompt: Prompt) -> Marks:
+        """A failed episode has no part in the figures of other environments."""
+        others = set(map(environment_title, self._config.environments))
+        others.discard(environment_title(prompt.environment))
+        scores = worst.scores.items()
+        return Marks(scores={k: own for k, own in scores if k.partition("/")[0] not in others})
+
     async def _held_out(self, prompts: Sequence[Prompt], version: int) -> Result:
-        episodes = await self.play(prompts, self._config.eval.samples_per_prompt, version)
-        groups = [list(own) for _, own in itertools.groupby(episodes, lambda e: e.group)]
-        ids = identities(json.dumps([own.text, *own.messages[:-1]]) for own in prompts)
-        main = self._config.eval.rewards[0].title if self._student else "reward"
-        marks: Sequence[Sequence[Marks]] = [list(map(self._marks, group)) for group in groups]
-        if not self._config.environments:
-            marks = with_passes(marks, main)
-        answered = [
-            Answered.of(ids[first.group], first.prompt.text, _answers(first), own)
-            for (first, *_), own in zip(groups, marks, strict=True)
+        config, samples, empty = self._config, self._config.eval.samples_per_prompt, Counter[int]()
+        groups: list[list[Episode]] = [[] for _ in prompts]
+        for episode in await self.play(prompts, samples, version, empty):
+            groups[episode.group].append(episode)
+        graded = [list(map(self._marks, group)) for group in groups]
+        names = dict.fromkeys(name for marks in graded for own in marks for name in own.scores)
+        costs = [name for name in names if is_cost(name, config.scorers)]
+        earlier = self._ranges.get(HELD_OUT, {})
+        worst = worst_marks([own for marks in graded for own in marks], earlier, costs)
+        worst = Marks(scores={k: own for k, own in worst.scores.items() if k != "response_length"})
+        failures = [samples - count_episodes(own) - empty[at] for at, own in enumerate(groups)]
+        marks = [
+            own + [self._ungraded_marks(worst, prompt)] * count
+            for own, prompt, count in zip(graded, prompts, failures, strict=True)
         ]
-        costs = [name for name, sign in watched_figures(self._config).items() if sign < 0]
-        return Result(suite=HELD_OUT, main=main, costs=costs, prompts=answered)
+        main = config.eval.rewards[0].title if self._student else "reward"
+        if not config.environments:
+            passes = pass_marks(marks, main)
+            marks = [[*own, passed] for own, passed in zip(marks, passes, strict=True)]
+        ids = identities(json.dumps([own.text, *own.messages[:-1]]) for own in prompts)
+        answered = [
+            Answered.of(ids[at], prompt.text, _answers(groups[at]), marks[at], failures[at])
+            for at, prompt in enumerate(prompts)
+            if marks[at]
+        ]
+        return Result(
+            suite=HELD_OUT,
+            main=main,
+            note=f"{empty.total()} episodes ended before the policy's first turn, and are left out."
+            * bool(empty.total()),
+            costs=costs,
+            attempted=samples * len(prompts),
+            ungraded=sum(failures),
+            ungraded_as=worst if any(failures) else Marks(scores={}),
+            prompts=answered,
+        )
 
     async def _examples(self, student: Student, found: Evaluation) -> None:
-        measured, rows = await student.measure(self._dataset.held_out)
-        if main := next((name for name in ("accuracy", "nll") if name in rows[0].scores), None):
-            found.results.append(Result(suite=EXAMPLES, main=main, costs=["nll"], prompts=rows))
-            found.metrics |= found.results[-1].metrics("eval")
-        else:
+        held_out = self._dataset.held_out
+        measured, rows = await student.measure(held_out)
+        if not (main := next((own for own in ("accuracy", "nll") if own in rows[0].scores), None)):
             # With no figure for each row, the journal must still know what was measured.
             whole = Answered(id="all", scores=finite({"loss": measured["loss"]}))
-            found.results.append(
-                Result(suite=EXAMPLES, main="loss", costs=["loss"], prompts=[whole])
-            )
-        found.metrics |= {f"eval/{name}": value for name, value in measured.items()}
+            found.add(Result(suite=EXAMPLES, main="loss", costs=["loss"], prompts=[whole]))
+            found.metrics |= {f"eval/{name}": value for name, value in measured.items()}
+            return
+        content = self._dataset.store.column("content")[held_out.slots]
+        unscored = Counter(f"{own:x}" for own in content) - Counter(row.id for row in rows)
+        worst = Marks(scores={})
+        if unscored:
+            # Only conditional SFT can lose rows, when a scorer fails. Its loss is an NLL.
+            scores = worst_marks(rows, self._ranges.get(EXAMPLES, {}), ["nll"]).scores
+            worst = Marks(scores=scores, weights={main: fmean(row.weight(main) for row in rows)})
+            rows += [Answered.of(own, "", (), [worst], ungraded=1) for own in unscored.elements()]
+            for name in measured.keys() & {"loss", "loss/low", "loss/high"}:
+                measured[name] += unscored.total() / len(rows) * (scores[main] - measured[name])
+        result = Result(
+            suite=EXAMPLES,
+            main=main,
+            costs=["nll"],
+            attempted=len(rows),
+            ungraded=unscored.total(),
+            ungraded_as=worst,
+            prompts=rows,
+        )
+        found.add(result)
+        # The main figure keeps its interval over rows, since a row's steps are not independent.
+        by_row = {main, f"{main}/low", f"{main}/high"}
+        is_finite = np.isfinite(measured[main])
+        found.metrics |= {
+            f"eval/{name}": own
+            for name, own in measured.items()
+            if not (is_finite and name in by_row)
+        }
 
     async def evaluate(self, version: int) -> Evaluation:
         found = Evaluation()
-        if not (self._dataset.held_out or self._exams):
+        if not self.has_work:
             return found
         with span("evaluate", policy_version=version):
             if self._student and self._dataset.held_out:
                 await self._examples(self._student, found)
             if prompts := self._prompts():
-                found.results.append(result := await self._held_out(prompts, version))
-                found.metrics |= result.metrics("eval")
+                found.add(await self._held_out(prompts, version))
             for exam in self._exams:
                 await self._team.weights.publish(version)
                 graders = Graders(self._team.scorers, self._team.frozen.get(exam.suite.judge or ""))
-                result = await exam.grade(await exam.put_to(self._team.policy, version), graders)
-                found.results.append(result)
-                found.metrics |= result.metrics(f"eval/{result.suite}")
-                found.metrics[f"eval/{result.suite}/ungraded"] = result.ungraded
+                answers = await exam.put_to(self._team.policy, version)
+                earlier = self._ranges.get(exam.suite.title, {})
+                found.add(await exam.grade(answers, graders, earlier))
+        for own in found.results:
+            self._ranges[own.suite] = score_ranges(own.prompts, self._ranges.get(own.suite, {}))
         if self._config.eval.best not in ("auto", "none") and not main_figure(
             self._config, found.metrics
         ):
@@ -148,7 +278,10 @@ class Evaluator:
         return found
 
 
-def _answers(episode: Episode) -> list[str]:
-    if not episode.dialogue:
-        return [episode.trajectory.text]
-    return [spoken(message) for message in episode.dialogue.messages[1:]]
+def _answers(group: Sequence[Episode]) -> list[str]:
+    """Those of the group's first episode, turn by turn."""
+    if not group:
+        return []
+    if not (dialogue := group[0].dialogue):
+        return [group[0].trajectory.text]
+    return [spoken(message) for message in dialogue.messages[1:]]

@@ -8,7 +8,6 @@ import numpy as np
 from pydantic import BaseModel
 
 from quartet.batch import Floats
-from quartet.errors import QuartetError
 from quartet_coordinator.algorithms import ALGORITHMS
 from quartet_coordinator.algorithms.base import Estimate, Experience
 from quartet_coordinator.algorithms.custom import users_estimator
@@ -18,11 +17,11 @@ from quartet_coordinator.concurrency import together
 from quartet_coordinator.config.schema import Config
 from quartet_coordinator.controls import adapted_kl_coef, kl_estimate, kl_estimator, rate_share
 from quartet_coordinator.credit import by_token, by_turn, cohort_ids, whiten_by_role
-from quartet_coordinator.metrics import Metrics, oldest_version
+from quartet_coordinator.metrics import Metrics
 from quartet_coordinator.needs import base_is_reference
 from quartet_coordinator.shaping import Moments, shape_rewards
 from quartet_coordinator.types import Episode
-from quartet_coordinator.updates import SkipCounter, Updates, policy_loss
+from quartet_coordinator.updates import LogprobGapError, Updates, policy_loss
 
 
 class LearnerState(BaseModel, frozen=True):
@@ -53,7 +52,6 @@ class Learner:
         self._estimate = users_estimator(own, algorithm) if own else algorithm.estimate
         self._credit = by_token if algorithm.discounts else by_turn
         self._loss = policy_loss(config)
-        self._skips = SkipCounter()
 
     async def update(self, episodes: Sequence[Episode], step: int, steps: int) -> Metrics:
         train, coef = self._train, self.state.kl_coef
@@ -81,8 +79,6 @@ class Learner:
             metrics["kl_coef"] = coef
             coef = adapted_kl_coef(train, coef, metrics["kl"], len(episodes))
             self.state = self.state.model_copy(update={"kl_coef": coef})
-        metrics["staleness/max"] = step - 1 - oldest_version(episodes, step - 1)
-        self._check(metrics)
         return metrics
 
     async def estimate(self, batch: EpisodeBatch) -> tuple[Estimate, Floats | None, Metrics]:
@@ -109,9 +105,22 @@ class Learner:
     ) -> list[Metrics]:
         """On shared devices they would only take turns, with both their peaks of memory."""
         devices = self._policy.loaded.devices
-        if self._critic and not any(own in devices for own in self._critic.loaded.devices):
-            return await together(job() for job in jobs)
-        return [await job() for job in jobs]
+        if not self._critic or any(own in devices for own in self._critic.loaded.devices):
+            return [await job() for job in jobs]
+        stops = []
+
+        async def run(job: Callable[[], Coroutine[None, None, Metrics]]) -> Metrics:
+            try:
+                return await job()
+            except LogprobGapError as error:
+                # The critic is about to be saved, so its call must end and not be cancelled.
+                stops.append(error)
+                return {}
+
+        parts = await together(map(run, jobs))
+        if stops:
+            raise stops[0]
+        return parts
 
     async def _experience(self, batch: EpisodeBatch) -> tuple[Experience, Metrics]:
         episodes, train, metrics = batch.episodes, self._train, {}
@@ -152,13 +161,3 @@ class Learner:
         if rollout.max_staleness or rollout.kept_tokens:
             return await self._policy.forward(batch, rollout.temperature)
         return np.concatenate([episode.trajectory.logprobs for episode in batch.episodes])
-
-    def _check(self, metrics: Metrics) -> None:
-        self._skips.check(metrics)
-        gap, staleness = metrics.get("logprob_gap/mean", 0), metrics["staleness/max"]
-        if gap > self._train.max_logprob_gap * (1 + staleness):
-            cure = "a lower learning rate" if staleness else "model.precision=float32"
-            raise QuartetError(
-                f"the sampler's log-probabilities are {gap:.2g} nats from the trainer's, more than "
-                f"train.max_logprob_gap allows; try another rollout.engine, or {cure}"
-            )

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Sequence
 
 from quartet.errors import QuartetError
@@ -9,7 +10,7 @@ from quartet.telemetry.spans import note, span, within
 from quartet_coordinator.alerts.watchdog import StoppedByAlert
 from quartet_coordinator.algorithms import ALGORITHMS
 from quartet_coordinator.comparison import show_before_and_after
-from quartet_coordinator.display import Display, say_held_out
+from quartet_coordinator.display import Display, say_caveats, say_held_out
 from quartet_coordinator.evaluation import Evaluation, Evaluator
 from quartet_coordinator.interruption import Interruption
 from quartet_coordinator.keeper import Keeper
@@ -25,11 +26,14 @@ from quartet_coordinator.run.trackers import Tracker
 from quartet_coordinator.source import NothingToLearn, OfflineSource, OnlineSource, Round, Source
 from quartet_coordinator.student import Student
 from quartet_coordinator.team import Team
+from quartet_coordinator.updates import SkipCounter
 
 log = logging.getLogger(__name__)
 
 
 class Loop:
+    _recorder: Recorder  # made once the journal has been rewound
+
     def __init__(
         self, plan: Plan, team: Team, start: Progress, monitor: Monitor, trackers: Sequence[Tracker]
     ) -> None:
@@ -52,6 +56,7 @@ class Loop:
             self._source = OfflineSource(plan, start, ahead, monitor.queues, self._student.preparer)
         self._evaluator = Evaluator(plan, player, team, self._student)
         self._journal = Journal(plan.folder, config.run.logged_samples)
+        self._skips = SkipCounter()
 
     @property
     def _step(self) -> int:
@@ -70,7 +75,12 @@ class Loop:
         try:
             with display.showing(), Interruption.current.heeding():
                 async with self._keeper.saving_at_the_end(self._source.close):
-                    await self._take_steps(display, baseline)
+                    try:
+                        await self._take_steps(display, baseline)
+                    except NothingToLearn:
+                        await self._evaluate_last_step(display)
+                        raise
+                    await self._evaluate_last_step(display)
         except NothingToLearn:
             if self._step:
                 await self._keeper.save()
@@ -98,24 +108,66 @@ class Loop:
                 await self._keeper.save()
         while played := await self._next_round():
             clock.lap("wait")
-            step = self._keeper.step = self._step + 1
-            self._keeper.in_mid_step = True
+            step = self._step + 1
             with within(played.span):
-                await self._team.weights.hold()
-                log.info("step %d: training", step)
-                with span("train", episodes=len(played.kept)):
-                    metrics = await self._learner.update(played.kept, step, self._steps)
-                clock.lap("train")
-                if self._samples:
-                    log.info("step %d: syncing", step)
-                    await self._team.weights.publish(version=step)
-                    clock.lap("sync")
-                self._note(played, metrics | (baseline if step == 1 else {}), clock)
+                await self._train(played, clock, baseline if step == 1 else {})
                 del played
+                self._skips.check(self._unrecorded)
                 await self._record(display, clock)
                 if self._is_checkpoint_due():
                     await self._keeper.save(background=True)
                     clock.lap("checkpoint")
+
+    async def _train(self, played: Round, clock: Stopwatch, baseline: Metrics) -> None:
+        """Makes the next step's updates, and gives the new weights to the samplers.
+
+        A failure before the policy's first update leaves the run at the previous step, and one
+        after its last update leaves it at this step. Either can be saved.
+        """
+        policy = self._team.trainers["trainer"]
+        updates, state = policy.updates, self._learner.state
+        step = self._keeper.step = self._step + 1
+        self._keeper.in_mid_step = True
+        try:
+            await self._team.weights.hold()
+            log.info("step %d: training", step)
+            with span("train", episodes=len(played.kept)):
+                metrics = await self._learner.update(played.kept, step, self._steps)
+        except QuartetError:
+            if policy.updates == updates:
+                self._keeper.step, self._keeper.in_mid_step = step - 1, False
+                self._learner.state = state
+                self._source.put_back(played)
+            raise
+        clock.lap("train")
+        try:
+            if self._samples:
+                log.info("step %d: syncing", step)
+                await self._team.weights.publish(version=step)
+                clock.lap("sync")
+        finally:
+            self._note(played, metrics | baseline, clock)
+
+    async def _evaluate_last_step(self, display: Display) -> None:
+        """Evaluates a step that was not known to be the last when it was recorded.
+
+        That happens if the filter drops all the remaining prompts, or a resumed run is shortened.
+        """
+        if Interruption.current.asked.is_set() or not self._evaluator.has_work:
+            return
+        row, sizes = self._recorder.last_record(self._step)
+        if not row or "time/eval" in row:
+            return
+        self._unrecorded = {key: math.nan if own is None else own for key, own in row.items()}
+        del self._unrecorded["step"]
+        self._unrecorded["tokens"] = (
+            self._unrecorded.pop("tokens_per_second") * self._unrecorded["time/step"]
+        )
+        # The checkpoint takes over the step's metrics first, so that a crash cannot lose them.
+        await self._keeper.save(journal_sizes=sizes)
+        self._journal.rewind(sizes)
+        self._recorder = self._new_recorder()
+        await self._record(display, Stopwatch(), last=True)
 
     async def _next_round(self) -> Round | None:
         """None at the end of the run, or when it is interrupted."""
@@ -143,16 +195,16 @@ class Loop:
         self._keeper.in_mid_step = False
         note(step=step, tokens=played.tokens, policy_version=step - 1, staleness=staleness)
 
-    async def _record(self, display: Display, clock: Stopwatch) -> None:
+    async def _record(self, display: Display, clock: Stopwatch, *, last: bool = False) -> None:
         """An evaluation that is interrupted is made on resuming."""
-        step, metrics = self._step, dict(self._unrecorded)
-        if self._evaluator.is_due(step, last=step == self._steps):
+        step, metrics, results = self._step, dict(self._unrecorded), []
+        if self._evaluator.is_due(step, last=last or step == self._steps):
             log.info("step %d: evaluating", step)
             found = await Interruption.current.unless_asked(self._evaluator.evaluate(version=step))
             if found is None:
                 return
             clock.lap("eval")
-            self._recorder.add_results(step, found.results)
+            self._recorder.add_results(step, results := found.results)
             metrics |= found.metrics | clock.take()
             metrics["time/step"] += metrics["time/eval"]
         metrics["tokens_per_second"] = metrics.pop("tokens") / metrics["time/step"]
@@ -160,6 +212,7 @@ class Loop:
         self._unrecorded = {}
         self._monitor.record(step, self._steps, metrics)
         display.step(step, self._steps, metrics)
+        say_caveats(results)
         log.info("step %d took %.2f s", step, metrics["time/step"])
         clock.lap("record")
         for alert in alerts:
@@ -171,13 +224,17 @@ class Loop:
         step = self._start.step
         await self._keeper.restore()
         self._journal.rewind(self._start.journal_sizes)
-        self._recorder = Recorder(self._plan, self._journal, self._trackers)
+        self._recorder = self._new_recorder()
         if self._samples:
             await self._team.weights.publish(step)
         found = Evaluation() if step else await self._evaluator.evaluate(0)
         self._recorder.add_results(0, found.results)
         say_held_out(found.metrics, "before training", self._config)
+        say_caveats(found.results)
         return {key.replace("eval/", "eval/before/", 1): own for key, own in found.metrics.items()}
+
+    def _new_recorder(self) -> Recorder:
+        return Recorder(self._plan, self._journal, self._trackers, self._evaluator.conditions)
 
     def _progress(self) -> Progress:
         return Progress(

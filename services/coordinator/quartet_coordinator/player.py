@@ -40,19 +40,26 @@ class Player:
         to_train: bool = False,
         stopwatch: Stopwatch | None = None,
         tally: Tally | None = None,
+        empty: Counter[int] | None = None,
     ) -> list[Episode]:
-        """Those that could be scored, by group id, role and seed, however they arrived."""
+        """Returns the episodes that could be scored, ordered by group id, role and seed.
+
+        `empty` counts, by group id, the episodes that ended before the policy had a turn. Any
+        other episode that is missing has failed.
+        """
         played = sum(len(attempt.seeds) for attempt in attempts)
         self.queues.update(sampling=played)
         sampling = Sampling(temperature, *self._stops, version)
         clock, tally = stopwatch or Stopwatch(), tally or Tally()
-        empty = tally.counts["empty"]
+        empty = Counter() if empty is None else empty
         if director := self._team.director:
-            episodes = await self._in_environments(director, attempts, sampling, to_train, tally)
+            episodes = await self._in_environments(
+                director, attempts, sampling, to_train, tally, empty
+            )
             clock.lap("sample")
         else:
             episodes = await self._in_one_turn(attempts, sampling, to_train, clock)
-        lost = played - count_episodes(episodes) - (tally.counts["empty"] - empty)
+        lost = played - count_episodes(episodes) - empty.total()
         if not (episodes or lost):
             raise QuartetError(
                 f"in {played} episodes, no chat that is trained got an answer from the policy"
@@ -77,9 +84,14 @@ class Player:
         sampling: Sampling,
         to_train: bool,
         tally: Tally,
+        empty: Counter[int],
     ) -> list[Episode]:
         async def play(attempt: Attempt) -> list[Episode]:
-            episodes = await director.play(scene, attempt, self._scorers(to_train), tally)
+            of_group = Tally(records=tally.records)
+            episodes = await director.play(scene, attempt, self._scorers(to_train), of_group)
+            empty[attempt.group] = of_group.counts["empty"]
+            tally.counts.update(of_group.counts)
+            tally.last_cause = of_group.last_cause or tally.last_cause
             self.queues["sampling"] -= len(attempt.seeds)
             frozen = await self._frozen_logprobs([own.tokens for own in episodes], to_train)
             return [

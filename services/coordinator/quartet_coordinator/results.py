@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -12,9 +12,20 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from quartet.errors import InputError
-from quartet_coordinator.statistics import Interval, mean_interval, paired_change, pass_at
+from quartet_coordinator.config.rewards import Reward
+from quartet_coordinator.statistics import (
+    Interval,
+    mean_interval,
+    narrowest_paired_change,
+    paired_change,
+    pass_at,
+)
 
 FORMAT_VERSION = 1
+# The lowest and the highest value of each figure.
+Ranges = Mapping[str, tuple[float, float]]
+# A figure's values over some prompts, and their weights.
+_Column = tuple[list[float], list[float]]
 
 
 class Marks(BaseModel, frozen=True, allow_inf_nan=False):
@@ -31,10 +42,16 @@ class Answered(Marks, frozen=True):
     id: str  # from the prompt alone
     prompt: str = ""
     responses: list[str] = []  # the first sample's, turn by turn
+    ungraded: int = 0  # samples that count as the result's `ungraded_as`
 
     @classmethod
     def of(
-        cls, identity: str, prompt: str, responses: Sequence[str], samples: Sequence[Marks]
+        cls,
+        identity: str,
+        prompt: str,
+        responses: Sequence[str],
+        samples: Sequence[Marks],
+        ungraded: int = 0,
     ) -> Self:
         scores, weights = {}, {}
         for name in dict.fromkeys(name for sample in samples for name in sample.scores):
@@ -43,7 +60,12 @@ class Answered(Marks, frozen=True):
             scores[name] = sum(s.scores[name] * s.weight(name) for s in own) / weights[name]
         weights = {name: weight for name, weight in weights.items() if weight != 1}
         return cls(
-            id=identity, prompt=prompt, responses=list(responses), scores=scores, weights=weights
+            id=identity,
+            prompt=prompt,
+            responses=list(responses),
+            scores=scores,
+            weights=weights,
+            ungraded=ungraded,
         )
 
 
@@ -61,31 +83,99 @@ def identities(prompts: Iterable[str]) -> list[str]:
     return found
 
 
-def with_passes(marks: Sequence[Sequence[Marks]], name: str) -> list[Sequence[Marks]]:
-    """If that score is a pass or fail: with pass@k, at powers of two and at all the samples."""
+def pass_marks(marks: Sequence[Sequence[Marks]], name: str) -> list[Marks]:
+    """Each prompt's pass@k, at powers of two and at all the samples.
+
+    They are empty unless there are several samples, and the score `name` is always 0 or 1.
+    """
     most = max(map(len, marks))
     if most < 2 or any(sample.scores.get(name) not in (0, 1) for own in marks for sample in own):
-        return list(marks)
+        return [Marks(scores={})] * len(marks)
     ks = sorted({*(1 << power for power in range(most.bit_length())), most})
-    extended: list[Sequence[Marks]] = []
+    passes = []
     for own in marks:
         passed = sum(sample.scores[name] == 1 for sample in own)
-        passes = {f"pass@{k}": pass_at(k, len(own), passed) for k in ks if k <= len(own)}
-        extended.append([*own, Marks(scores=passes)])
-    return extended
+        scores = {f"pass@{k}": pass_at(k, len(own), passed) for k in ks if k <= len(own)}
+        passes.append(Marks(scores=scores))
+    return passes
+
+
+def score_ranges(marks: Iterable[Marks], known: Ranges) -> Ranges:
+    """Each figure's range: from 0 to 1, widened to hold the `known` range and all the marks."""
+    ranges = dict(known)
+    for own in marks:
+        for name, value in own.scores.items():
+            low, high = ranges.get(name, (0.0, 1.0))
+            ranges[name] = min(low, value), max(high, value)
+    return ranges
+
+
+def is_cost(figure: str, scorers: Iterable[Reward]) -> bool:
+    """Whether less is better: the figure is a scorer's, and that has a negative weight."""
+    return any(own.weight < 0 and f"{figure}/".startswith(f"{own.title}/") for own in scorers)
+
+
+def worst_marks(graded: Sequence[Marks], earlier: Ranges, costs: Collection[str]) -> Marks:
+    """What a response that could not be graded counts as: the worst end of each figure's range.
+
+    Failures tend to fall on the worst responses, so leaving them out would flatter the model.
+    """
+    ranges = score_ranges(graded, earlier)
+    names = dict.fromkeys(name for own in graded for name in own.scores)
+    return Marks(scores={name: ranges[name][name in costs] for name in names})
 
 
 class Result(BaseModel, frozen=True):
     format_version: int = Field(default=FORMAT_VERSION, le=FORMAT_VERSION)
     suite: str
     main: str  # the figure that a verdict rests on
+    note: str = ""  # what a reader of the figures must know
     costs: list[str] = []  # the figures of which less is better
     shares: list[str] = []  # those that lie between 0 and 1, although a prompt's value may not
-    ungraded: int = 0  # responses, which are left out
+    attempted: int = 0  # responses, graded or not
+    ungraded: int = 0  # responses that failed, or could not be graded
+    ungraded_as: Marks = Marks(scores={})  # what each of those counts as
+    truncated: int = 0  # responses that reached the token limit
     prompts: list[Answered] = Field(min_length=1)
 
-    def _column(self, name: str, prompts: Sequence[Answered]) -> tuple[list[float], list[float]]:
+    def _column(self, name: str, prompts: Sequence[Answered]) -> _Column:
         return [own.scores[name] for own in prompts], [own.weight(name) for own in prompts]
+
+    def _column_assuming(self, name: str, prompts: Sequence[Answered], value: float) -> _Column:
+        """The column that there would be if each ungraded response had scored `value`."""
+        values, weights = self._column(name, prompts)
+        for index, own in enumerate(prompts):
+            if own.ungraded and name in self.ungraded_as.scores:
+                share = own.ungraded * self.ungraded_as.weight(name) / weights[index]
+                values[index] += share * (value - self.ungraded_as.scores[name])
+            elif own.ungraded and name.startswith("pass@"):
+                values[index] = max(values[index], value)
+        return values, weights
+
+    def _range(self, later: "Result", name: str) -> tuple[float, float]:
+        marks = [*self.prompts, *later.prompts, self.ungraded_as, later.ungraded_as]
+        values = [own.scores[name] for own in marks if name in own.scores]
+        return (0, 1) if name in self.shares else (min(0, *values), max(1, *values))
+
+    @property
+    def ungraded_share(self) -> float:
+        return self.ungraded / (self.attempted or len(self.prompts) + self.ungraded)
+
+    def caveats(self) -> list[str]:
+        """Sentences to show wherever the figures are shown."""
+        lines = []
+        if self.ungraded:
+            lines.append(
+                f"{self.ungraded} of {self.attempted} responses could not be graded, and count as "
+                "the worst score."
+                if self.attempted
+                else f"{self.ungraded} responses could not be graded, and are left out."
+            )
+        if self.truncated:
+            lines.append(
+                f"{self.truncated} of {self.attempted} responses were cut off at the token limit."
+            )
+        return [*lines, self.note] if self.note else lines
 
     @cached_property
     def figures(self) -> dict[str, Interval]:
@@ -121,19 +211,56 @@ class Result(BaseModel, frozen=True):
         }
 
     def changes(self, later: "Result") -> Mapping[str, "Change"]:
-        """Of each figure that both have, over the prompts that both have."""
+        """Of each figure that both have, over the prompts that both have.
+
+        An interval allows for the ungraded responses having had any score in the figure's range.
+        """
         theirs, changes = {own.id: own for own in later.prompts}, {}
         pairs = [(own, theirs[own.id]) for own in self.prompts if own.id in theirs]
         if not pairs:
             raise InputError("the two evaluations have no prompt in common")
         for name in self.figures:
             if both := [pair for pair in pairs if all(name in own.scores for own in pair)]:
-                old, new = (self._column(name, side) for side in zip(*both, strict=True))
+                mine, others = zip(*both, strict=True)
+                old, new = self._column(name, mine), later._column(name, others)
                 signs = np.sign(np.subtract(new[0], old[0]).round(12)).tolist()
+                low, high = self._range(later, name)
+                change, *extremes = (
+                    paired_change(old, new),
+                    *(
+                        paired_change(
+                            self._column_assuming(name, mine, first),
+                            later._column_assuming(name, others, second),
+                        )
+                        for first, second in ((high, low), (low, high))
+                    ),
+                )
+                by = Interval(
+                    change.value,
+                    min(own.low for own in (change, *extremes)),
+                    max(own.high for own in (change, *extremes)),
+                )
                 before = mean_interval(*old).value
-                change = paired_change(old, new)
-                changes[name] = Change(before, change, len(both), signs.count(1), signs.count(-1))
+                changes[name] = Change(before, by, len(both), signs.count(1), signs.count(-1))
         return changes
+
+    def worst_change(self, later: "Result", name: str, *, is_cost: bool) -> Interval:
+        """The change if all that is unknown went against `later`.
+
+        Its ungraded responses and the prompts that it lacks take the worst score, and this
+        result's ungraded responses take the best.
+        """
+        low, high = self._range(later, name)
+        worst, best = (high, low) if is_cost else (low, high)
+        mine = [own for own in self.prompts if name in own.scores]
+        theirs = {own.id: own for own in later.prompts if name in own.scores}
+        lacking = {"scores": {name: worst}, "ungraded": 0}
+        others = [theirs.get(own.id) or own.model_copy(update=lacking) for own in mine]
+        return narrowest_paired_change(
+            self._column_assuming(name, mine, best),
+            later._column_assuming(name, others, worst),
+            [own.id in theirs and not (own.ungraded or theirs[own.id].ungraded) for own in mine],
+        )
 
 
 @dataclass(frozen=True)

@@ -98,6 +98,10 @@ class Source(abc.ABC):
             round_.span.end()
         return await self.next(step) if not round_.kept and self.untrained else round_
 
+    def put_back(self, round_: Round) -> None:
+        """Its step was not taken, so a checkpoint must list its rows as untrained."""
+        self._put_back.extend(round_.places)
+
     async def close(self) -> None:
         for round_, task in self._under_way:
             task.cancel()
@@ -167,7 +171,7 @@ class OnlineSource(Source):
             played = len(round_.places) * rollout.samples_per_prompt
             round_.metrics = {
                 **episode_metrics(round_.sampled),
-                "filtered_groups": len(round_.places) - groups,
+                "filtered_groups": len({episode.group for episode in round_.sampled}) - groups,
                 "dropped_episodes": played - count_episodes(round_.sampled) - tally.counts["empty"],
                 **clock.take(),
             }

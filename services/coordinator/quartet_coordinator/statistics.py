@@ -71,6 +71,21 @@ def paired_change(
     return _around(new - old, new_deviations - old_deviations)
 
 
+def narrowest_paired_change(
+    before: tuple[ArrayLike, ArrayLike], after: tuple[ArrayLike, ArrayLike], known: ArrayLike
+) -> Interval:
+    """Like `paired_change`, but only the prompts that are `known` add to the interval's width.
+
+    The others hold assumed values, whose spread must not hide a change among the known ones.
+    """
+    mask = np.asarray(known, bool)
+    deviations = np.zeros(len(mask))
+    for sign, (values, weights) in ((-1, before), (1, after)) if mask.any() else ():
+        x, w = np.asarray(values, np.float64), np.asarray(weights, np.float64)
+        deviations[mask] += sign * _deviations(x[mask], w[mask])[1] * w[mask].sum() / w.sum()
+    return _around(paired_change(before, after).value, deviations)
+
+
 def pass_at(k: int, samples: int, passed: int) -> float:
     """The chance that k of the samples hold one that passed: unbiased (arXiv 2107.03374)."""
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)

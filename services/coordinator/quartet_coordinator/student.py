@@ -21,17 +21,21 @@ from quartet_coordinator.shaping import shape_rewards
 from quartet_coordinator.statistics import mean_interval, wilson_interval
 from quartet_coordinator.team import Team
 from quartet_coordinator.types import Episode, Example, Score, cohorts, joined
-from quartet_coordinator.updates import SkipCounter, summarise
+from quartet_coordinator.updates import summarise
 
 _LEAST_MEASURED_AT_ONCE = 64
 
 Figures = Mapping[str, np.ndarray]
 
 
-def _means(figures: Figures) -> Metrics:
-    return {
-        name: float(np.mean(own, dtype=np.float64)) for name, own in figures.items() if len(own)
-    }
+def _means(updates: Sequence[Figures]) -> Metrics:
+    """Each figure's mean over the examples, or the targets, of all the updates."""
+    pooled = {name: np.concatenate([own[name] for own in updates]) for name in updates[0]}
+    return {name: float(np.mean(own, dtype=np.float64)) for name, own in pooled.items() if len(own)}
+
+
+def _count_targets(examples: Sequence[Example]) -> int:
+    return sum(int(own.mask.sum()) for example in examples for own in example.sequences)
 
 
 class Student:
@@ -43,7 +47,6 @@ class Student:
         self._config, self._dataset = plan.config, plan.dataset
         self._method, self._select = algorithm.method, algorithm.select
         self._trainer = team.trainers["trainer"]
-        self._skips = SkipCounter()
 
     async def update(self, kept: Sequence[Any], step: int, steps: int) -> Metrics:
         train = self._config.train
@@ -52,8 +55,9 @@ class Student:
         outcomes = [await self._step(batch, rate) for batch in batches]
         metrics: Metrics = {"learning_rate": rate}
         if outcomes:
-            metrics |= summarise([response for response, _, _ in outcomes]) | _means(outcomes[0][1])
-        self._skips.check(metrics)
+            responses = [response for response, _, _ in outcomes]
+            metrics |= summarise(responses, list(map(_count_targets, batches)))
+            metrics |= _means([figures for _, figures, _ in outcomes])
         return metrics
 
     async def _picked(self, episodes: Sequence[Episode], step: int) -> list[list[Example]]:
@@ -115,7 +119,7 @@ class Student:
             yield Answered(id=f"{content[example.slot]:x}", scores=scores, weights=weights)
 
     async def measure(self, examples: Sequence[Example]) -> tuple[Metrics, list[Answered]]:
-        """The loss has an interval over batches."""
+        """Covers only the rows that could be scored. The loss has an interval over batches."""
         rows: list[Answered] = []
         losses: list[tuple[float, int]] = []
         sums: dict[str, np.ndarray] = {}

@@ -61,7 +61,7 @@ class TrainerClient:
         self.loaded = pb.TrainerServiceLoadResponse()
         self.untouched = True  # it holds the model as it was loaded
         self._stub = TrainerServiceStub(peer.channel)
-        self._updates = 0
+        self.updates = 0  # made so far, skipped ones included
 
     def lay_out(self, layout: TrainerLayout) -> None:
         offload = layout.offload.replace("none", "unspecified")
@@ -76,14 +76,14 @@ class TrainerClient:
     async def load(self) -> None:
         """In the caller's turn."""
         self.loaded = await self._call("Load", self.request)
-        self._updates, self.untouched = 0, True
+        self.updates, self.untouched = 0, True
 
     async def step(
         self, batch: Iterable[Batch], loss: pb.StepSpec, learning_rate: float | None
     ) -> pb.StepResponse:
         """Without a learning rate, it only measures."""
         spec = pb.StepSpec(
-            update=self._updates + 1,
+            update=self.updates + 1,
             learning_rate=learning_rate or 0,
             measure_only=learning_rate is None,
         )
@@ -93,7 +93,7 @@ class TrainerClient:
         # Never tried again: a trainer that is lost goes back to a checkpoint.
         async with self._turn():
             response: pb.StepResponse = await self._call("Step", requests)
-        self._updates += not spec.measure_only
+        self.updates += not (spec.measure_only or response.withheld)
         return response
 
     async def forward(
@@ -116,9 +116,7 @@ class TrainerClient:
     async def restore(self, folder: Path) -> None:
         self.untouched = False
         async with self._turn():
-            self._updates = (
-                await self._call("Restore", pb.RestoreRequest(path=str(folder)))
-            ).update
+            self.updates = (await self._call("Restore", pb.RestoreRequest(path=str(folder)))).update
 
     async def export(
         self, state: Path, folder: Path, encoder: Encoder, offsets: Sequence[float]

@@ -11,7 +11,7 @@ from quartet_coordinator.run.journal import read_lines
 from quartet_coordinator.terminal import say, table
 
 _HEADINGS = ("before", "after", "change", "95% interval", "prompts up/down", "")
-# Answers that could not be graded are often the worst.
+# Beyond this share of missing or ungraded responses, a figure is no evidence.
 _MOST_MISSING = 0.05
 
 
@@ -46,12 +46,21 @@ def _show(suite: str, changes: Mapping[str, Change]) -> None:
     say("\n".join(table([(f"{suite}, {shared} prompts in common", *_HEADINGS), *rows])))
 
 
-def _fault(old: Result, name: str, change: Change | None, is_cost: bool, tolerance: float) -> str:
+def _fault(
+    old: Result, new: Result | None, name: str, change: Change | None, is_cost: bool, limit: float
+) -> str:
     """Why the gate stays shut. Without evidence it does."""
     had = sum(name in own.scores for own in old.prompts)
-    if change is None or change.prompts < max(2, (1 - _MOST_MISSING) * had):
+    if new is None or change is None or change.prompts < max(2, (1 - _MOST_MISSING) * had):
         return f"can be compared on only {change.prompts if change else 0} of {had} prompts"
-    return "is worse" if (change.by.low if is_cost else -change.by.high) > tolerance else ""
+    if (share := max(old.ungraded_share, new.ungraded_share)) > _MOST_MISSING:
+        return f"cannot be compared, since {share:.0%} of one side's responses are ungraded"
+    worst = old.worst_change(new, name, is_cost=is_cost)
+    if (worst.low if is_cost else -worst.high) <= limit:
+        return ""
+    if (change.by.low if is_cost else -change.by.high) > limit:
+        return "is worse"
+    return f"changes by {worst.value:+.4f} if the ungraded or missing responses count against it"
 
 
 def compare(before: Path, after: Path, gated: Sequence[str], tolerance: float) -> None:
@@ -62,12 +71,16 @@ def compare(before: Path, after: Path, gated: Sequence[str], tolerance: float) -
     for suite, result in old.items():
         changes = result.changes(new[suite]) if suite in new else {}
         _show(suite, changes)
+        for side, own in (("before", result), ("after", new.get(suite))):
+            for caveat in own.caveats() if own else ():
+                say(f"{side}: {caveat}")
         for given in gated:
             name = result.main if given == "main" else given.removeprefix("-")
             if name in result.figures:
                 unused.discard(given)
                 is_cost = given.startswith("-") or name in result.costs
-                if fault := _fault(result, name, changes.get(name), is_cost, tolerance):
+                change = changes.get(name)
+                if fault := _fault(result, new.get(suite), name, change, is_cost, tolerance):
                     faults.append(f"{name} of {suite} {fault}")
     if unused:
         raise InputError(f"{before} has no figure {min(unused)}")

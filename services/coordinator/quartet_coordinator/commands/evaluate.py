@@ -13,6 +13,7 @@ from typing import Any
 
 from quartet.errors import InputError, QuartetError
 from quartet.files import write_durably
+from quartet.model_files import fingerprint
 from quartet_coordinator.agents.cast import LocalModel, Model, RemoteModel, frozen_model
 from quartet_coordinator.clients.judge import JudgeHost
 from quartet_coordinator.clients.scoring import PooledHost, Scorers
@@ -20,6 +21,7 @@ from quartet_coordinator.commands.job import job_config
 from quartet_coordinator.commands.running import run_logged
 from quartet_coordinator.commands.score import scorer_table
 from quartet_coordinator.concurrency import together
+from quartet_coordinator.config.agents import Frozen
 from quartet_coordinator.config.load import anchored
 from quartet_coordinator.config.schema import Config
 from quartet_coordinator.data.tokens import Encoder
@@ -29,12 +31,16 @@ from quartet_coordinator.plan import layout_of
 from quartet_coordinator.results import Result
 from quartet_coordinator.run.checkpoints import Checkpoints
 from quartet_coordinator.run.folder import RunFolder
+from quartet_coordinator.run.provenance import pinned
+from quartet_coordinator.saved_work import SavedWork
 from quartet_coordinator.sizing.demand import Demand, Work
 from quartet_coordinator.suites.base import Answer, Graders
 from quartet_coordinator.suites.exam import Exam
 from quartet_coordinator.terminal import say, table
 
 _NO_MODEL = "none"
+# Room for two answers of the longest that a suite allows by default, the question and a verdict.
+_JUDGE_TOKENS = 12288
 
 
 @dataclass(frozen=True)
@@ -85,7 +91,8 @@ def _config(request: Request, model: str | None, folder: Path) -> Config:
     if request.judge:
         name = request.judge if request.judge_url else anchored(request.judge, "frozen.model")
         raw["frozen"] = [{"name": "judge", "model": name, "max_new_tokens": 1024}]
-        raw["frozen"][0] |= {"url": request.judge_url} if request.judge_url else {}
+        place = {"url": request.judge_url} if request.judge_url else {"max_length": _JUDGE_TOKENS}
+        raw["frozen"][0] |= place
         suite["judge"] = "judge"
     raw["model"] = {"name": model or _NO_MODEL}
     config = job_config("eval" if model else "grade", raw, request.overrides, folder)
@@ -100,6 +107,38 @@ def _config(request: Request, model: str | None, folder: Path) -> Config:
         "frozen": [],
     }
     return config.model_copy(update=changes).for_job("eval")
+
+
+def _local_model(name: str, config: Config) -> object:
+    """What decides the outputs of a model on Quartet's own services, besides its inputs."""
+    settings = config.model_dump(
+        include={"model", "data", "rollout"},
+        exclude={"model": {"name"}, "rollout": {"replicas", "gpu_memory_fraction"}},
+    )
+    return [fingerprint(Path(name)) if Path(name).is_dir() else pinned(name), settings]
+
+
+def _judge(frozen: Frozen, config: Config) -> object:
+    """What decides a judge's verdicts. Its key and its timeout do not."""
+    settings = frozen.model_dump(exclude={"token_env", "ca_file", "plaintext", "timeout"})
+    return settings if frozen.url else [settings, _local_model(frozen.model, config)]
+
+
+def _saved_work(config: Config, folder: Path) -> tuple[SavedWork, SavedWork, SavedWork]:
+    """The answers, verdicts and scores of earlier attempts with the same models and settings."""
+    model = _local_model(config.model.name, config) if config.job == "eval" else None
+    judges = [_judge(frozen, config) for frozen in config.frozen] or model
+    scorers = [
+        [own.model_dump(exclude={"timeout"}), own.model and _local_model(own.model, config)]
+        for own in config.rewards
+    ]
+    # There is no telling whether a user's function or service would still give the same scores.
+    is_known = not any(own.function or own.is_custom for own in config.rewards)
+    return (
+        SavedWork(folder / "answers.jsonl", model),
+        SavedWork(folder / "verdicts.jsonl", [config.eval.suites[0].judge, judges]),
+        SavedWork(folder / "scores.jsonl" if is_known else None, [scorers, judges]),
+    )
 
 
 class _Sitting:
@@ -119,6 +158,7 @@ class _Sitting:
         )
         self._demand = Demand.of(config, work)
         self._placements = layout_of(self._demand).placements
+        self._answers, self._verdicts, self._scores = _saved_work(config, folder.path)
 
     async def take(self) -> None:
         config = self._config
@@ -146,8 +186,16 @@ class _Sitting:
             if answers is None:
                 assert own is not None
                 say(f"answering {len(self._exam.questions)} questions")
-                answers = await self._exam.put_to(own, 0)
-            self.result = await self._exam.grade(answers, Graders(Scorers(hosts, {}), judge))
+                answers = await self._exam.put_to(own, 0, self._answers)
+            graders = Graders(Scorers(hosts, {}), judge, self._verdicts, self._scores)
+            self.result = await self._exam.grade(answers, graders, {})
+        kinds = {
+            "prompts' answers": self._answers,
+            "verdicts": self._verdicts,
+            "scores": self._scores,
+        }
+        if reused := [f"{own.reused} {kind}" for kind, own in kinds.items() if own.reused]:
+            say(f"reused from an earlier attempt: {', '.join(reused)}")
 
 
 def figure_lines(result: Result) -> list[str]:
@@ -158,15 +206,28 @@ def figure_lines(result: Result) -> list[str]:
     lines = table(
         [(f"{result.suite}, {len(result.prompts)} prompts", "value", "95% interval"), *rows]
     )
-    left_out = f"{result.ungraded} answers could not be graded, and are left out"
-    return lines + [left_out] * bool(result.ungraded)
+    return lines + result.caveats()
 
 
-def evaluate(request: Request, out: Path) -> None:
+def _check(request: Request) -> None:
     if bool(request.model) == bool(request.responses):
         raise InputError("give either a MODEL or --responses")
     if request.judge_url and not request.judge:
         raise InputError("--judge-url needs --judge, the model's name on that server")
+    if request.label and not request.reward:
+        raise InputError("--label needs --reward, the model that has that class")
+    if request.reward and request.suite["suite"] != "reward":
+        raise InputError("--reward applies only to the suite reward")
+    for key in ("samples", "max_new_tokens", "temperature") if request.responses else ():
+        if request.suite.get(key) is not None:
+            raise InputError(
+                f"--{key.replace('_', '-')} does not apply to --responses, which are graded as "
+                "they are"
+            )
+
+
+def evaluate(request: Request, out: Path) -> None:
+    _check(request)
     if out.exists():
         try:
             Result.model_validate_json(out.read_bytes())
@@ -177,9 +238,17 @@ def evaluate(request: Request, out: Path) -> None:
         model = request.model and stack.enter_context(_as_model(request.model, folder))
         config = _config(request, model and anchored(model, "model.name"), folder.path)
         sitting = _Sitting(config, request.responses, folder)
-        run_logged(folder, sitting.take)
+        try:
+            run_logged(folder, sitting.take)
+        except (QuartetError, KeyboardInterrupt):
+            if any(folder.path.glob("*.jsonl")):
+                say(f"The work so far is in {folder.path}, and the same command goes on from it.")
+            raise
     about = {"model": request.model, "responses": request.responses, "judge": request.judge}
     record = {key: value for key, value in about.items() if value} | sitting.result.record()
     write_durably(out, json.dumps(record, indent=1).encode())
-    shutil.rmtree(folder.path)
     say("\n".join(figure_lines(sitting.result)))
+    if sitting.result.ungraded:
+        say(f"The same command tries those again, and takes the rest from {folder.path}.")
+    else:
+        shutil.rmtree(folder.path)

@@ -44,8 +44,8 @@ class Suite(Section):
     """Responses to each. With several, a pass or fail also gives pass@k."""
     temperature: TemperatureOrGreedy | Auto = "auto"
     """`auto` is greedy for one sample, and 1 for several."""
-    max_new_tokens: Count = 1024
-    """The most tokens in a response."""
+    max_new_tokens: Count | Auto = "auto"
+    """The most tokens in a response. `auto` is 4096 for `mt-bench` and `arena-hard`, else 1024."""
     fields: dict[str, str] = {}
     """Keys of `[data]` that say how to read it, such as `prompt_key`, `subset` or `eval_split`."""
 

@@ -4,7 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from quartet_coordinator.config.schema import Config
-from quartet_coordinator.evaluation import EXAMPLES, HELD_OUT, main_figure, watched_figures
+from quartet_coordinator.evaluation import (
+    EXAMPLES,
+    HELD_OUT,
+    comparable,
+    main_figure,
+    watched_figures,
+)
 from quartet_coordinator.results import Result
 
 Record = Mapping[str, Any]
@@ -46,7 +52,9 @@ def verdict(
     alerts: Sequence[Record],
 ) -> dict[str, Any]:
     evaluated = [row for row in metrics if main_figure(config, row)]
-    evaluations = [own for own in evaluations if own["conditions"] == evaluations[-1]["conditions"]]
+    evaluations = [
+        own for own in evaluations if comparable(own["conditions"], evaluations[-1]["conditions"])
+    ]
     firsts = {own["suite"]: own for own in reversed(evaluations)}
     lasts = {own["suite"]: own for own in evaluations if own is not firsts[own["suite"]]}
     rows = []
@@ -73,6 +81,13 @@ def verdict(
         tone, title = ("bad", "Mixed" if better else "Worse") if worse else ("good", "Better")
     if better and not watched_figures(config) and "reward" in better:
         detail += " Only the reward that it trained on says so; watch another scorer to be sure."
+    for suite, last in lasts.items():
+        shown = set()
+        for record in (firsts[suite], last):
+            result = Result.model_validate(record)
+            for caveat in (own for own in result.caveats() if own not in shown):
+                detail += f" {suite}, step {record['step']}: {caveat}"
+            shown.add(result.note)
     if hacked:
         tone, title = "bad", "The reward was hacked"
     elif tone == "good" and alerts:

@@ -2,16 +2,21 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
-from quartet_coordinator.agents.cast import Model
+from quartet_coordinator.agents.cast import Model, RemoteModel, verdicts
 from quartet_coordinator.clients.scoring import Scorers
+from quartet_coordinator.concurrency import together
 from quartet_coordinator.data.rows import Content, Row
 from quartet_coordinator.data.tokens import last_question
 from quartet_coordinator.results import Answered, Marks
+from quartet_coordinator.saved_work import SavedWork
 
+T = TypeVar("T")
 Answer = Sequence[str]  # a response to each turn
+# For a judge on the replicas: enough to fill a batch, and little to lose to an interruption.
+_VERDICTS_AT_ONCE = 256
 
 
 class Response(str):
@@ -19,6 +24,7 @@ class Response(str):
 
     rendered_prompt = ""
     ending = ""  # its stop token
+    truncated = False  # it reached the token limit
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,32 @@ class Question:
 class Graders:
     scorers: Scorers
     judge: Model | None = None
+    saved_verdicts: SavedWork = field(default_factory=SavedWork)
+    saved_scores: SavedWork = field(default_factory=SavedWork)
+
+    async def ask_judge(
+        self, questions: Sequence[str], read: Callable[[str], T | None], reminder: str
+    ) -> list[T | Exception]:
+        """The verdict on each question. Each is saved as it arrives, and never paid for twice."""
+        judge, saved = self.judge, self.saved_verdicts
+        assert judge is not None
+        found: dict[str, Any] = {question: saved.get(question) for question in questions}
+        missing = [question for question, verdict in found.items() if verdict is None]
+
+        async def ask(part: Sequence[str]) -> None:
+            answers = await verdicts(judge, part, read, reminder)
+            for question, verdict in zip(part, answers, strict=True):
+                found[question] = verdict
+                if not isinstance(verdict, Exception):
+                    saved.put(question, verdict)
+
+        if isinstance(judge, RemoteModel):
+            await together(ask([question]) for question in missing)
+        else:
+            size = _VERDICTS_AT_ONCE * judge.samplers.pool.seats if saved.path else len(questions)
+            for start in range(0, len(missing), size):
+                await ask(missing[start : start + size])
+        return [found[question] for question in questions]
 
 
 Items = Sequence[tuple[Question, Answer]]
@@ -52,7 +84,11 @@ class Benchmark:
     judged: bool = False
     otherwise: str = ""  # the main figure, where there can be no `main`
     needs_rival: bool = False
-    # For figures that need all the prompts.
+    max_new_tokens: int = 1024
+    grades_thinking: bool = False  # its grader gets a response's `<think>` text too
+    # The marks of an answer that could not be graded, if its figures have known limits.
+    worst: Callable[[Question], Marks] | None = None
+    # For figures that need all the graded prompts.
     finish: Callable[[list[Answered]], list[Answered]] = lambda prompts: prompts
 
 

@@ -1,9 +1,11 @@
 """A suite with its questions: put to the policy, graded, and summed up."""
 
+import hashlib
 import itertools
 import json
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -16,20 +18,78 @@ from quartet_coordinator.config.watching import Suite
 from quartet_coordinator.data.rows import BadRow, Row, read_rows
 from quartet_coordinator.data.schedule import seeds
 from quartet_coordinator.data.tokens import Encoder
-from quartet_coordinator.results import Answered, Marks, Result, identities, with_passes
+from quartet_coordinator.results import (
+    Answered,
+    Marks,
+    Ranges,
+    Result,
+    identities,
+    is_cost,
+    pass_marks,
+    worst_marks,
+)
+from quartet_coordinator.saved_work import SavedWork
 from quartet_coordinator.suites import SUITES
 from quartet_coordinator.suites.base import Answer, Graders, Question, Response
 from quartet_coordinator.suites.reading import answer_of, answers_to, naming, turns_of
+from quartet_coordinator.suites.thinking import without_thinking
 from quartet_coordinator.terminal import report
-from quartet_coordinator.types import Attempt, Prompt
+from quartet_coordinator.types import Attempt, Group, Prompt
 
 # For the separators around a later turn, and an answer that has more tokens when read again.
 _SPARE_TOKENS = 256
+_OWN_PROMPTS = (
+    "The judge's prompts are Quartet's own, so these figures cannot be compared with leaderboards."
+)
+
+
+def _final(answer: Answer) -> list[str]:
+    return [without_thinking(own, getattr(own, "rendered_prompt", "")) for own in answer]
+
+
+def _response(text: str, ending: str = "", truncated: bool = False, prompt: str = "") -> Response:
+    response = Response(text)
+    response.ending, response.truncated, response.rendered_prompt = ending, truncated, prompt
+    return response
+
+
+async def _sample(
+    policy: LocalModel, attempts: Sequence[Attempt], sampling: Sampling, saved: SavedWork
+) -> list[Response]:
+    """Responses in the order of the attempts and their seeds. Each group is saved as it ends."""
+
+    def inputs(attempt: Attempt) -> object:
+        prompt = attempt.prompt
+        digests = [
+            hashlib.sha256(own).hexdigest()
+            for own in (prompt.token_ids.tobytes(), prompt.images or b"")
+        ]
+        return [digests, prompt.max_new_tokens, list(attempt.seeds), repr(sampling)]
+
+    def on_groups(groups: list[Group], to_come: int) -> None:
+        for group in groups:
+            found[group.attempt.group] = [
+                (own.text, stop_texts.get(int(own.token_ids[-1]), ""), not own.stopped)
+                for own in group.trajectories
+            ]
+            saved.put(inputs(group.attempt), found[group.attempt.group])
+
+    stop_texts = policy.encoder.stop_texts
+    found: dict[int, Any] = {attempt.group: saved.get(inputs(attempt)) for attempt in attempts}
+    missing = [attempt for attempt in attempts if found[attempt.group] is None]
+    await policy.samplers.generate(missing, sampling, lambda: on_groups)
+    responses = []
+    for attempt in attempts:
+        prompt = policy.encoder.decode(attempt.prompt.token_ids.tolist())
+        responses += [_response(text, end, cut, prompt) for text, end, cut in found[attempt.group]]
+    return responses
 
 
 class Exam:
     def __init__(self, suite: Suite, config: Config, source: Source | None = None) -> None:
         self.suite, self._config, self.benchmark = suite, config, SUITES[suite.suite]
+        limit = suite.max_new_tokens
+        self.max_new_tokens = self.benchmark.max_new_tokens if limit == "auto" else limit
         if self.benchmark.judged != bool(suite.judge):
             raise InputError(
                 f"{suite.suite} {'needs a' if self.benchmark.judged else 'has no'} judge"
@@ -68,7 +128,15 @@ class Exam:
                         raise BadRow(
                             f"{suite.against or 'it'} lacks an answer to each of its turns"
                         )
-                self.questions.append(replace(question, against=against))
+                self.questions.append(replace(question, against=_final(against)))
+
+    @property
+    def labels(self) -> list[str]:
+        """What each question's answer is held to, as text."""
+        return [
+            row.label_json if self.suite.suite == "ifeval" else str(question.label)
+            for row, question in zip(self._rows, self.questions, strict=True)
+        ]
 
     def longest(self, encoder: Encoder) -> int:
         """The most tokens that the policy can need. It also checks that each question fits."""
@@ -80,7 +148,7 @@ class Exam:
                     raise BadRow("a question with images can have only one turn")
                 asked = sum(len(seeing.prompt(own, 0, "").token_ids) for own in question.turns)
             turns = len(question.turns)
-            needed = asked + turns * self.suite.max_new_tokens + (turns - 1) * _SPARE_TOKENS
+            needed = asked + turns * self.max_new_tokens + (turns - 1) * _SPARE_TOKENS
             longest = max(longest, needed)
         return min(longest, encoder.max_length)
 
@@ -93,7 +161,9 @@ class Exam:
                 raise InputError(f"{row.where}: {name} lacks an answer to each of its turns")
         return list(found)
 
-    async def put_to(self, policy: LocalModel, version: int) -> list[list[Answer]]:
+    async def put_to(
+        self, policy: LocalModel, version: int, saved: SavedWork | None = None
+    ) -> list[list[Answer]]:
         """With the same seeds each time. An answer that has no room in the context is empty."""
         suite, encoder, rollout = self.suite, policy.encoder, self._config.rollout
         temperature = float(suite.samples > 1) if suite.temperature == "auto" else suite.temperature
@@ -111,61 +181,98 @@ class Exam:
                 for place, part in enumerate(parts if turn < len(question.turns) else []):
                     prompt = self._prompt(policy, row, question, part[0])
                     left = policy.max_length - len(prompt.token_ids)
-                    if (room := min(suite.max_new_tokens, left)) < 1:
-                        part[0].append("")
+                    if (room := min(self.max_new_tokens, left)) < 1:
+                        for sample in part:
+                            sample.append(_response("", truncated=True))
                         continue
                     prompt = replace(prompt, max_new_tokens=room)
                     attempts.append(Attempt(len(attempts), prompt, own[place : place + len(part)]))
                     waiting += part
-            found = await policy.samplers.answer(attempts, sampling)
-            shown = [encoder.decode(own.prompt.token_ids.tolist()) for own in attempts]
-            prompts = (text for text, own in zip(shown, attempts, strict=True) for _ in own.seeds)
-            for sample, trajectory, text in zip(waiting, found, prompts, strict=True):
-                sample.append(response := Response(trajectory.text))
-                response.rendered_prompt = text
-                response.ending = encoder.stop_texts.get(int(trajectory.token_ids[-1]), "")
+            found = await _sample(policy, attempts, sampling, saved or SavedWork())
+            for sample, response in zip(waiting, found, strict=True):
+                sample.append(response)
         return [list(samples) for samples in answers]
 
     def _prompt(self, policy: LocalModel, row: Row, question: Question, said: Answer) -> Prompt:
         if not said:
             return policy.encoder.of_row(row).prompt(question.turns[0], 0, "")
         messages = policy.encoder.conversation(question.turns[0])
-        for response, asked in zip(said, question.turns[1:], strict=False):
+        for response, asked in zip(_final(said), question.turns[1:], strict=False):
             messages += [{"role": "assistant", "content": response}]
             messages += [{"role": "user", "content": str(asked)}]
         return Prompt.of_ids(policy.template.opening(messages), 0)
 
-    async def grade(self, answers: Sequence[Sequence[Answer]], graders: Graders) -> Result:
-        pairs = list(zip(self.questions, answers, strict=True))
-        found = await self.benchmark.grade(graders, [(q, own) for q, many in pairs for own in many])
+    async def grade(
+        self, answers: Sequence[Sequence[Answer]], graders: Graders, earlier: Ranges
+    ) -> Result:
+        """`earlier` holds the ranges of the figures in a run's earlier evaluations."""
+        benchmark, pairs = self.benchmark, zip(self.questions, answers, strict=True)
+        items = [
+            (question, answer if benchmark.grades_thinking else _final(answer))
+            for question, samples in pairs
+            for answer in samples
+        ]
+        found = await benchmark.grade(graders, items)
         failures = [own for own in found if isinstance(own, Exception)]
         if 2 * len(failures) > len(found):
             raise QuartetError(
                 f"{self.suite.title}: {len(failures)} of {len(found)} answers could not be graded. "
                 f"The first: {failures[0]}"
             )
-        remaining, main = iter(found), self.benchmark.main
-        marks = [
-            [own for own in itertools.islice(remaining, len(many)) if isinstance(own, Marks)]
-            for many in answers
+        if failures:
+            report(f"{self.suite.title}: an answer could not be graded, since {failures[0]}")
+        remaining = iter(found)
+        graded = [
+            [own for own in itertools.islice(remaining, len(samples)) if isinstance(own, Marks)]
+            for samples in answers
         ]
+        return self._result(answers, graded, earlier)
+
+    def _result(
+        self, answers: Sequence[Sequence[Answer]], graded: Sequence[list[Marks]], earlier: Ranges
+    ) -> Result:
+        """`graded` holds, for each question, the marks of those answers that have any."""
+        benchmark, main = self.benchmark, self.benchmark.main
         ids = identities(json.dumps(question.turns) for question in self.questions)
-        extended = marks if self.benchmark.judged else with_passes(marks, main)
-        prompts = [
-            Answered.of(identity, question.text, many[0], own)
-            for identity, (question, many), own, graded in zip(
-                ids, pairs, extended, marks, strict=True
-            )
-            if graded
-        ]
-        finished = self.benchmark.finish(prompts)
-        if main not in finished[0].scores:
+        means = [Answered.of(ids[at], "", (), marks) for at, marks in enumerate(graded) if marks]
+        finished = {own.id: own for own in benchmark.finish(means)}
+        names = {name for own in finished.values() for name in own.scores}
+        if main not in names:
             report(f"{self.suite.title} has no {main}: too few of its answers are of like length")
-            main = self.benchmark.otherwise
+            main = benchmark.otherwise
+        costs = [name for name in sorted(names) if is_cost(name, self._config.rewards)]
+        lowest = worst_marks([own for marks in graded for own in marks], earlier, costs)
+
+        def worst(question: Question) -> Marks:
+            marks = benchmark.worst(question) if benchmark.worst else lowest
+            scores = {name: own for name, own in marks.scores.items() if name in names}
+            return Marks(scores=scores, weights=marks.weights)
+
+        failed = [
+            [worst(question)] * (len(samples) - len(marks))
+            for question, samples, marks in zip(self.questions, answers, graded, strict=True)
+        ]
+        passes = pass_marks([[*own, *lost] for own, lost in zip(graded, failed, strict=True)], main)
+        prompts = []
+        for at, (identity, question) in enumerate(zip(ids, self.questions, strict=True)):
+            parts: list[Marks] = [finished[identity]] if graded[at] else []
+            parts += failed[at] if benchmark.judged else [*failed[at], passes[at]]
+            prompts.append(
+                Answered.of(identity, question.text, answers[at][0], parts, len(failed[at]))
+            )
+        stand_ins = [own for lost in failed for own in lost]
+        every_answer = [answer for samples in answers for answer in samples]
         return Result(
             suite=self.suite.title,
             main=main,
-            shares=[main] * self.benchmark.judged,
-            ungraded=len(failures),
-            prompts=finished,
+            note=_OWN_PROMPTS if benchmark.judged else "",
+            costs=costs,
+            shares=[main] * benchmark.judged,
+            attempted=len(every_answer),
+            ungraded=len(stand_ins),
+            ungraded_as=max(stand_ins, key=lambda own: len(own.scores), default=Marks(scores={})),
+            truncated=sum(
+                any(getattr(own, "truncated", False) for own in answer) for answer in every_answer
+            ),
+            prompts=prompts,
         )

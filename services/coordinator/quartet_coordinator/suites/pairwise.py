@@ -7,7 +7,6 @@ import re
 from dataclasses import replace
 from functools import partial
 
-from quartet_coordinator.agents.cast import verdicts
 from quartet_coordinator.clients.judge import quoted
 from quartet_coordinator.data.tokens import last_question
 from quartet_coordinator.results import Answered, Marks
@@ -43,13 +42,12 @@ def _question(own: Question, a: Answer, b: Answer) -> str:
 
 
 async def _grade(clear_games: int, graders: Graders, items: Items) -> list[Marks | Exception]:
-    assert graders.judge is not None
     orders = [
         _question(own, *order)
         for own, answer in items
         for order in ((answer, own.against), (own.against, answer))
     ]
-    found = await verdicts(graders.judge, orders, read_verdict, f"Now write only {_FORM}.")
+    found = await graders.ask_judge(orders, read_verdict, f"Now write only {_FORM}.")
     marks: list[Marks | Exception] = []
     for (own, answer), first, second in zip(items, found[::2], found[1::2], strict=True):
         if isinstance(first, Exception):
@@ -82,7 +80,20 @@ def _finish(prompts: list[Answered]) -> list[Answered]:
     ]
 
 
+def _clear_loss(clear_games: int, question: Question) -> Marks:
+    names = _MAIN, "win_rate"
+    return Marks(scores=dict.fromkeys(names, 0.0), weights=dict.fromkeys(names, float(clear_games)))
+
+
 WIN_RATE = Benchmark(
-    _MAIN, partial(_grade, 1), judged=True, otherwise="win_rate", needs_rival=True, finish=_finish
+    _MAIN,
+    partial(_grade, 1),
+    judged=True,
+    otherwise="win_rate",
+    needs_rival=True,
+    worst=partial(_clear_loss, 1),
+    finish=_finish,
 )
-ARENA_HARD = replace(WIN_RATE, grade=partial(_grade, 3))
+ARENA_HARD = replace(
+    WIN_RATE, grade=partial(_grade, 3), worst=partial(_clear_loss, 3), max_new_tokens=4096
+)

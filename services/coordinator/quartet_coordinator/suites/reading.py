@@ -28,6 +28,9 @@ def naming(row: Row) -> Iterator[None]:
 
 def turns_of(row: Row) -> Sequence[Content]:
     if row.has_prompt or row.source.is_set("prompt_key"):
+        given = None if row.source.prompt_template else row.get(row.source.prompt_key)
+        if isinstance(given, list) and all(isinstance(own, str) for own in given):
+            return _texts(given, row.source.prompt_key)
         return [row.prompt()]
     for key in _PROMPTS:
         if given := row.get(key):

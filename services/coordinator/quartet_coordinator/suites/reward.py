@@ -1,34 +1,50 @@
-"""The config's own `[[rewards]]`, on other data."""
+"""The config's own `[[rewards]]`, on other data. They score the last response, as in training."""
+
+from collections.abc import Sequence
 
 from quartet.v1 import reward_pb2 as pb
 from quartet_coordinator.clients.scoring import CALL_SAMPLES, chat_messages
 from quartet_coordinator.concurrency import together
 from quartet_coordinator.results import Marks, finite
-from quartet_coordinator.suites.base import Benchmark, Graders, Items
+from quartet_coordinator.suites.base import Answer, Benchmark, Graders, Items, Question
+
+
+def _sample(number: int, question: Question, answer: Answer) -> pb.Sample:
+    first, *later = question.turns
+    messages = [] if isinstance(first, str) else list(first)
+    if isinstance(first, str) and later:
+        messages.append({"role": "user", "content": first})
+    for response, asked in zip(answer, later, strict=False):
+        messages += [{"role": "assistant", "content": response}]
+        messages += [{"role": "user", "content": str(asked)}]
+    prompt = str(later[-1]) if later else question.text
+    return pb.Sample(
+        id=f"{question.line}.{number}",
+        prompt=prompt,
+        response=answer[-1],
+        label_json=question.label,
+        messages=chat_messages(messages),
+        rendered_prompt=getattr(answer[-1], "rendered_prompt", prompt),
+        rendered_response=answer[-1] + getattr(answer[-1], "ending", ""),
+    )
 
 
 async def _grade(graders: Graders, items: Items) -> list[Marks | Exception]:
-    samples = [
-        pb.Sample(
-            id=f"{own.line}.{number}",
-            prompt=own.text,
-            response=answer[0],
-            label_json=own.label,
-            messages=[] if isinstance(own.turns[0], str) else chat_messages(own.turns[0]),
-            rendered_prompt=getattr(answer[0], "rendered_prompt", own.text),
-            rendered_response=answer[0] + getattr(answer[0], "ending", ""),
-        )
-        for number, (own, answer) in enumerate(items)
-    ]
-    starts = range(0, len(samples), CALL_SAMPLES)
-    calls = (graders.scorers.score_samples(samples[at : at + CALL_SAMPLES]) for at in starts)
-    return [
-        Marks(scores={"reward": own.reward, **finite(own.details)})
-        if own
-        else RuntimeError("a scorer failed")
-        for part in await together(calls)
-        for own in part
-    ]
+    samples = [_sample(number, *item) for number, item in enumerate(items)]
+    keys = [sample.SerializeToString(deterministic=True).hex() for sample in samples]
+    found = list(map(graders.saved_scores.get, keys))
+    missing = [index for index, scores in enumerate(found) if scores is None]
+
+    async def score(part: Sequence[int]) -> None:
+        scores = await graders.scorers.score_samples([samples[index] for index in part])
+        for index, own in zip(part, scores, strict=True):
+            if own:
+                found[index] = {"reward": own.reward, **finite(own.details)}
+                graders.saved_scores.put(keys[index], found[index])
+
+    starts = range(0, len(missing), CALL_SAMPLES)
+    await together(score(missing[start : start + CALL_SAMPLES]) for start in starts)
+    return [Marks(scores=own) if own else RuntimeError("a scorer failed") for own in found]
 
 
-REWARD = Benchmark("reward", _grade, lambda row: row.label_json)
+REWARD = Benchmark("reward", _grade, lambda row: row.label_json, grades_thinking=True)

@@ -1,0 +1,115 @@
+"""What responses that could not be graded can do to figures, comparisons and the gate."""
+
+import contextlib
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from quartet.errors import QuartetError
+from quartet_coordinator.commands.compare import compare
+from quartet_coordinator.results import Answered, Marks, Result, worst_marks
+from quartet_coordinator.saved_work import SavedWork
+from quartet_coordinator.suites.thinking import without_thinking
+
+SEEDS = st.integers(0, 10_000)
+
+
+def result(scores, failed=None, cost=False):
+    """`scores` has a row for each prompt and a column for each sample."""
+    failed = np.zeros(scores.shape, bool) if failed is None else failed
+    graded = [
+        [Marks(scores={"x": x}) for x in row[~lost]]
+        for row, lost in zip(scores, failed, strict=True)
+    ]
+    costs = ["x"] * cost
+    worst = worst_marks([own for marks in graded for own in marks], {}, costs)
+    prompts = [
+        Answered.of(str(number), "", (), [*marks, *[worst] * lost], lost)
+        for number, (marks, lost) in enumerate(zip(graded, failed.sum(1).tolist(), strict=True))
+    ]
+    counts = {"attempted": scores.size, "ungraded": int(failed.sum())}
+    return Result(suite="s", main="x", costs=costs, ungraded_as=worst, prompts=prompts, **counts)
+
+
+@given(SEEDS, st.integers(1, 3), st.booleans())
+def test_failures_never_improve_a_figure_or_a_comparison(seed, samples, cost):
+    random, sign = np.random.default_rng(seed), -1 if cost else 1
+    old = random.uniform(0.1, 0.9, (30, samples))
+    new = old + random.normal(random.normal(0, 0.01), 0.02, old.shape).clip(-0.1, 0.1)
+    lost_old, lost_new = random.random((2, *old.shape)) < 0.04
+    before, after = result(old, lost_old, cost), result(new, lost_new, cost)
+    assert sign * after.figures["x"].value <= sign * new.mean() + 1e-12
+
+    truth = stats.ttest_rel(new.mean(1), old.mean(1)).confidence_interval()
+    worst = before.worst_change(after, "x", is_cost=cost)
+    assert worst.low >= truth.low - 1e-5 if cost else worst.high <= truth.high + 1e-5
+    shown = before.changes(after)["x"].by
+    assert shown.low <= new.mean() - old.mean() <= shown.high or not (lost_old | lost_new).any()
+
+
+def test_an_ungraded_response_counts_as_the_worst_score_so_far():
+    graded = [Marks(scores={"reward": -2, "toxicity": 0.2})]
+    assert worst_marks(graded, {}, ["toxicity"]).scores == {"reward": -2, "toxicity": 1}
+    assert worst_marks(graded, {"reward": (-9, 1)}, []).scores == {"reward": -9, "toxicity": 0}
+
+
+def passes(folder, before, after):
+    for name, own in (("before", before), ("after", after)):
+        (folder / name).write_text(json.dumps(own.record()))
+    with contextlib.suppress(QuartetError):
+        compare(folder / "before", folder / "after", ["main"], 0)
+        return True
+    return False
+
+
+def test_failures_cannot_open_the_gate(tmp_path, capsys):
+    ones, first = np.ones((100, 1)), np.arange(100)[:, None] < 5
+    assert passes(tmp_path, result(ones), result(ones))
+    # The five that it gets wrong are the five that fail.
+    assert not passes(tmp_path, result(ones), result(ones - first))
+    assert not passes(tmp_path, result(ones), result(ones - first, first))
+    assert "after: 5 of 100 responses could not be graded" in capsys.readouterr().out
+    # Failures in the baseline do not lower the bar.
+    assert not passes(tmp_path, result(ones, first), result(ones - first))
+    # One failure's spread does not hide a small, steady fall.
+    assert not passes(tmp_path, result(ones), result(ones - 0.001, np.arange(100)[:, None] < 1))
+    # A gain that holds whatever the failures would have scored is enough.
+    assert passes(tmp_path, result(ones / 2, first), result(ones, first))
+    assert not passes(tmp_path, result(ones / 2), result(ones, np.arange(100)[:, None] < 6))
+
+
+@pytest.mark.parametrize(
+    ("prompt", "response", "answer"),
+    [
+        ("", "<think>\nIs it 3?\n</think>\n\nIt is 4.", "It is 4."),
+        ("", "Is it 3?</think>It is 4.", "It is 4."),
+        ("", " <think>Is it 3, or", ""),
+        ("assistant<think>\n", "Is it 3, or", ""),
+        ("assistant<think>\n\n</think>\n\n", " It is 4.", " It is 4."),
+        ("", "Write <think> and </think> around it.", "Write <think> and </think> around it."),
+    ],
+)
+def test_only_the_text_after_the_thinking_is_the_answer(prompt, response, answer):
+    assert without_thinking(response, prompt) == answer
+
+
+@given(st.lists(st.text(max_size=9), min_size=1, max_size=3), st.text(max_size=9))
+def test_any_thoughts_are_removed(thoughts, answer):
+    response = "".join(f"<think>{own}</think>\n" for own in thoughts) + answer
+    assert without_thinking(response) == answer.lstrip()
+
+
+@given(st.lists(st.text(max_size=5), min_size=1, max_size=4, unique=True), st.integers(0, 300))
+def test_saved_work_survives_a_cut_anywhere(tmp_path_factory, texts, size):
+    path = tmp_path_factory.mktemp("work") / "saved.jsonl"
+    for text in texts:
+        SavedWork(path, "judge").put(text, [text])
+    path.write_bytes(path.read_bytes()[:size])
+    SavedWork(path, "judge").put(0, 0)
+    saved = SavedWork(path, "judge")
+    assert all(saved.get(text) in (None, [text]) for text in texts) and saved.get(0) == 0
+    assert SavedWork(path, "another judge").get(0) is None
