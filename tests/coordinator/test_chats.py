@@ -1,6 +1,5 @@
 """From messages to ids, and from answers to tool calls."""
 
-
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st

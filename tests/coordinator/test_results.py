@@ -11,7 +11,7 @@ from scipy import stats
 
 from quartet.errors import QuartetError
 from quartet_coordinator.commands.compare import compare
-from quartet_coordinator.results import Answered, Marks, Result, worst_marks
+from quartet_coordinator.results import Answered, Marks, Result, pass_marks, worst_marks
 from quartet_coordinator.saved_work import SavedWork
 from quartet_coordinator.suites.thinking import without_thinking
 
@@ -57,6 +57,14 @@ def test_an_ungraded_response_counts_as_the_worst_score_so_far():
     assert worst_marks(graded, {"reward": (-9, 1)}, []).scores == {"reward": -9, "toxicity": 0}
 
 
+def test_pass_at_k_covers_every_prompt():
+    marks = [[Marks(scores={"x": x}) for x in row] for row in ([1, 0, 0, 0], [0, 0])]
+    assert [own.scores for own in pass_marks(marks, "x")] == [
+        {"pass@1": 0.25, "pass@2": 0.5},
+        {"pass@1": 0, "pass@2": 0},
+    ]
+
+
 def passes(folder, before, after):
     for name, own in (("before", before), ("after", after)):
         (folder / name).write_text(json.dumps(own.record()))
@@ -80,6 +88,11 @@ def test_failures_cannot_open_the_gate(tmp_path, capsys):
     # A gain that holds whatever the failures would have scored is enough.
     assert passes(tmp_path, result(ones / 2, first), result(ones, first))
     assert not passes(tmp_path, result(ones / 2), result(ones, np.arange(100)[:, None] < 6))
+
+
+def test_the_gate_needs_one_judge(tmp_path):
+    a, b = (result(np.ones((9, 1))).model_copy(update={"judge": name}) for name in "ab")
+    assert passes(tmp_path, a, a) and not passes(tmp_path, a, b)
 
 
 @pytest.mark.parametrize(

@@ -221,7 +221,9 @@ class Evaluator:
         if not (main := next((own for own in ("accuracy", "nll") if own in rows[0].scores), None)):
             # With no figure for each row, the journal must still know what was measured.
             whole = Answered(id="all", scores=finite({"loss": measured["loss"]}))
-            found.add(Result(suite=EXAMPLES, main="loss", costs=["loss"], prompts=[whole]))
+            found.results.append(
+                Result(suite=EXAMPLES, main="loss", costs=["loss"], prompts=[whole])
+            )
             found.metrics |= {f"eval/{name}": value for name, value in measured.items()}
             return
         content = self._dataset.store.column("content")[held_out.slots]

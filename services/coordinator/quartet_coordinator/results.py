@@ -86,17 +86,17 @@ def identities(prompts: Iterable[str]) -> list[str]:
 def pass_marks(marks: Sequence[Sequence[Marks]], name: str) -> list[Marks]:
     """Each prompt's pass@k, at powers of two and at all the samples.
 
-    They are empty unless there are several samples, and the score `name` is always 0 or 1.
+    They are empty unless every prompt has several samples, and the score `name` is always 0 or 1.
+    k goes up to the fewest samples that any prompt has, so that each figure covers all prompts.
     """
-    most = max(map(len, marks))
-    if most < 2 or any(sample.scores.get(name) not in (0, 1) for own in marks for sample in own):
+    fewest = min(map(len, marks))
+    if fewest < 2 or any(sample.scores.get(name) not in (0, 1) for own in marks for sample in own):
         return [Marks(scores={})] * len(marks)
-    ks = sorted({*(1 << power for power in range(most.bit_length())), most})
+    ks = sorted({*(1 << power for power in range(fewest.bit_length())), fewest})
     passes = []
     for own in marks:
         passed = sum(sample.scores[name] == 1 for sample in own)
-        scores = {f"pass@{k}": pass_at(k, len(own), passed) for k in ks if k <= len(own)}
-        passes.append(Marks(scores=scores))
+        passes.append(Marks(scores={f"pass@{k}": pass_at(k, len(own), passed) for k in ks}))
     return passes
 
 
@@ -129,6 +129,7 @@ class Result(BaseModel, frozen=True):
     format_version: int = Field(default=FORMAT_VERSION, le=FORMAT_VERSION)
     suite: str
     main: str  # the figure that a verdict rests on
+    judge: str = ""  # the model that graded
     note: str = ""  # what a reader of the figures must know
     costs: list[str] = []  # the figures of which less is better
     shares: list[str] = []  # those that lie between 0 and 1, although a prompt's value may not

@@ -53,6 +53,9 @@ def _fault(
     had = sum(name in own.scores for own in old.prompts)
     if new is None or change is None or change.prompts < max(2, (1 - _MOST_MISSING) * had):
         return f"can be compared on only {change.prompts if change else 0} of {had} prompts"
+    # By their last parts, since one folder has many spellings.
+    if old.judge and new.judge and Path(old.judge).name != Path(new.judge).name:
+        return f"cannot be compared, since its judge was {old.judge} and is now {new.judge}"
     if (share := max(old.ungraded_share, new.ungraded_share)) > _MOST_MISSING:
         return f"cannot be compared, since {share:.0%} of one side's responses are ungraded"
     worst = old.worst_change(new, name, is_cost=is_cost)

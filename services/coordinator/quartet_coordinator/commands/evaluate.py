@@ -245,7 +245,7 @@ def evaluate(request: Request, out: Path) -> None:
                 say(f"The work so far is in {folder.path}, and the same command goes on from it.")
             raise
     about = {"model": request.model, "responses": request.responses, "judge": request.judge}
-    record = {key: value for key, value in about.items() if value} | sitting.result.record()
+    record = sitting.result.record() | {key: value for key, value in about.items() if value}
     write_durably(out, json.dumps(record, indent=1).encode())
     say("\n".join(figure_lines(sitting.result)))
     if sitting.result.ungraded:

@@ -24,7 +24,7 @@ _CHARACTERS = 4000
 _CURVES = (
     *("reward/mean", "loss", "accuracy", "kl", "teacher_kl", "entropy", "response_length/mean"),
     *("response_length/at_limit", "repetition", "groups_without_signal", "logprob_gap/mean"),
-    "grad_norm",
+    *("grad_norm", "clip_fraction"),
 )
 _PHASES = ("wait", "train", "sync", "eval", "checkpoint", "record")
 

@@ -16,6 +16,7 @@ const TITLES = {
   groups_without_signal: "Share of groups without signal",
   "logprob_gap/mean": "Gap between sampler and trainer",
   grad_norm: "Gradient norm",
+  clip_fraction: "Share of tokens clipped",
 };
 const PAGE = 12;
 const MOST_RESPONSES = 24;

@@ -232,7 +232,7 @@ class Exam:
         self, answers: Sequence[Sequence[Answer]], graded: Sequence[list[Marks]], earlier: Ranges
     ) -> Result:
         """`graded` holds, for each question, the marks of those answers that have any."""
-        benchmark, main = self.benchmark, self.benchmark.main
+        benchmark, main, frozen = self.benchmark, self.benchmark.main, self._config.frozen
         ids = identities(json.dumps(question.turns) for question in self.questions)
         means = [Answered.of(ids[at], "", (), marks) for at, marks in enumerate(graded) if marks]
         finished = {own.id: own for own in benchmark.finish(means)}
@@ -265,6 +265,7 @@ class Exam:
         return Result(
             suite=self.suite.title,
             main=main,
+            judge=next((own.model for own in frozen if own.name == self.suite.judge), ""),
             note=_OWN_PROMPTS if benchmark.judged else "",
             costs=costs,
             shares=[main] * benchmark.judged,
