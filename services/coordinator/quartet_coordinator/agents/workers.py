@@ -26,6 +26,7 @@ from quartet_coordinator.agents.live import LiveEpisode
 from quartet_coordinator.concurrency import together
 from quartet_coordinator.config.agents import Environment
 from quartet_coordinator.launch.process import START_SECONDS
+from quartet_coordinator.run.code import function_digests, require_unchanged
 
 _TICK_SECONDS = 0.05
 # For a worker to say where an episode is stuck, before it counts as stuck itself.
@@ -240,6 +241,7 @@ class Workers:
         count = settings.workers
         count = min(8, len(os.sched_getaffinity(0)) // 4 or 1) if count == "auto" else count
         self._arguments = list(filter(None, references)), logs, settings.timeout
+        self._code = function_digests(self._arguments[0])
         self._places: list[Worker | None] = [None] * count
         self._all: list[Worker] = []
 
@@ -248,6 +250,7 @@ class Workers:
         references, logs, timeout = self._arguments
         worker = self._places[place := place % len(self._places)]
         if worker is None or worker.spoilt:
+            require_unchanged(self._code, *references)
             worker = Worker(
                 references, logs / f"environment-{place}.log", timeout, len(self._places)
             )
