@@ -48,6 +48,12 @@ def zero_stage(request: trainer_pb2.TrainerServiceLoadRequest, ranks: Ranks) -> 
     return 3 if request.offload == trainer_pb2.OFFLOAD_ALL else 2 * (needs_zero or ranks.size > 1)
 
 
+def _needs_no_reduction(request: trainer_pb2.TrainerServiceLoadRequest, ranks: Ranks) -> bool:
+    """Whether ZeRO-2 only has to add a single rank's 16-bit gradients to their float32 sum."""
+    halved = dtype_for(request.model.precision, ranks.device) != torch.float32
+    return ranks.size == 1 and zero_stage(request, ranks) == 2 and halved and not request.offload
+
+
 def deepspeed_config(
     request: trainer_pb2.TrainerServiceLoadRequest, ranks: Ranks, parameters: int
 ) -> dict[str, Any]:
@@ -63,6 +69,9 @@ def deepspeed_config(
         "stage3_max_reuse_distance": 2 * bucket,
         "sub_group_size": bucket,
     }
+    if _needs_no_reduction(request, ranks):
+        # A gradient that is larger than the bucket is not copied into it.
+        zero["reduce_bucket_size"] = min(bucket, 1 << 20)
     host = {"device": "cpu", "pin_memory": ranks.device.type == "cuda"}
     zero |= {"offload_optimizer": host} if request.offload else {}
     zero |= {"offload_param": host} if request.offload == trainer_pb2.OFFLOAD_ALL else {}
@@ -156,8 +165,7 @@ class Engine:
         if self.stage == 0 and ranks.size == 1:
             # It would copy the whole gradient out and back, to average it with nothing.
             self._engine.enable_backward_allreduce = False
-        halved = config["bf16"]["enabled"] or config["fp16"]["enabled"]
-        if self.stage == 2 and ranks.size == 1 and halved and not request.offload:
+        if _needs_no_reduction(request, ranks):
             optimizer = self._engine.optimizer
             optimizer.average_tensor = partial(_add_bucket_to_gradient, optimizer)
 
