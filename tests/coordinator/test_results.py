@@ -4,7 +4,6 @@ import contextlib
 import json
 
 import numpy as np
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
@@ -13,7 +12,6 @@ from quartet.errors import QuartetError
 from quartet_coordinator.commands.compare import compare
 from quartet_coordinator.results import Answered, Marks, Result, pass_marks, worst_marks
 from quartet_coordinator.saved_work import SavedWork
-from quartet_coordinator.suites.thinking import without_thinking
 
 SEEDS = st.integers(0, 10_000)
 
@@ -93,27 +91,6 @@ def test_failures_cannot_open_the_gate(tmp_path, capsys):
 def test_the_gate_needs_one_judge(tmp_path):
     a, b = (result(np.ones((9, 1))).model_copy(update={"judge": name}) for name in "ab")
     assert passes(tmp_path, a, a) and not passes(tmp_path, a, b)
-
-
-@pytest.mark.parametrize(
-    ("prompt", "response", "answer"),
-    [
-        ("", "<think>\nIs it 3?\n</think>\n\nIt is 4.", "It is 4."),
-        ("", "Is it 3?</think>It is 4.", "It is 4."),
-        ("", " <think>Is it 3, or", ""),
-        ("assistant<think>\n", "Is it 3, or", ""),
-        ("assistant<think>\n\n</think>\n\n", " It is 4.", " It is 4."),
-        ("", "Write <think> and </think> around it.", "Write <think> and </think> around it."),
-    ],
-)
-def test_only_the_text_after_the_thinking_is_the_answer(prompt, response, answer):
-    assert without_thinking(response, prompt) == answer
-
-
-@given(st.lists(st.text(max_size=9), min_size=1, max_size=3), st.text(max_size=9))
-def test_any_thoughts_are_removed(thoughts, answer):
-    response = "".join(f"<think>{own}</think>\n" for own in thoughts) + answer
-    assert without_thinking(response) == answer.lstrip()
 
 
 @given(st.lists(st.text(max_size=5), min_size=1, max_size=4, unique=True), st.integers(0, 300))

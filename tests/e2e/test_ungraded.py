@@ -158,8 +158,10 @@ def test_paid_verdicts_outlast_an_interruption_and_a_failing_judge(tmp_path):
         asked.clear()
         answers |= {"c": "Score: 9", "d": "Score: 2"}
         write_lines(tmp_path / "questions.jsonl", [rows[0] | {"response": ["d"]}, *rows[1:]])
+        (tmp_path / "questions.jsonl").chmod(0o600)
         quartet(*words, **options)
     assert sorted(asked) == ["c", "d"]
+    assert (tmp_path / "out.json").stat().st_mode & 0o077 == 0
     found = json.loads((tmp_path / "out.json").read_text())
     assert found["metrics"]["score"] == pytest.approx((0.2 + 0.4 + 0.7 + 0.9) / 4)
     assert not saved.parent.exists()
@@ -214,3 +216,22 @@ def test_the_reward_suite_scores_the_last_turn_and_counts_failures(tmp_path, add
     )
     found = json.loads((tmp_path / "out.json").read_text())
     assert (found["metrics"], found["ungraded"]) == ({"reward": 2, "picky": 2}, 1)
+
+
+@pytest.mark.slow
+def test_a_judge_sees_nothing_of_thinking_that_never_ends(tmp_path, addresses):
+    shown = []
+
+    def judge(request):
+        shown.extend(re.findall(r"<response>\n(.*)", request["messages"][0]["content"]))
+        return "Score: 1"
+
+    write_lines(tmp_path / "questions.jsonl", [{"prompt": ["one"]}])
+    model = save_parrot(tmp_path / "model", "<think>AB")
+    with chat_api(judge) as url:
+        words, options = evaluation(
+            tmp_path, url, model, f"services.rollout={addresses['rollout']}"
+        )
+        quartet(*words, **options)
+    (answered,) = json.loads((tmp_path / "out.json").read_text())["prompts"]
+    assert (shown, answered["responses"]) == ([""], ["<think>AB"])

@@ -11,7 +11,6 @@ from statistics import fmean
 import numpy as np
 
 from quartet.errors import InputError
-from quartet.functions import FunctionFile
 from quartet.telemetry.spans import span
 from quartet_coordinator.algorithms import ALGORITHMS
 from quartet_coordinator.config.agents import environment_title
@@ -32,6 +31,7 @@ from quartet_coordinator.results import (
     score_ranges,
     worst_marks,
 )
+from quartet_coordinator.run.code import function_digests
 from quartet_coordinator.run.journal import read_lines
 from quartet_coordinator.student import Student
 from quartet_coordinator.suites import SUITES
@@ -87,7 +87,8 @@ def conditions(plan: Plan) -> str:
     questions = [(own.turns, own.against) for exam in plan.exams for own in exam.questions]
     asked = settings, questions, plan.dataset.fingerprint(held_out=True)
     functions = filter(None, [*(own.function for own in config.scorers), *config.environments])
-    graded = [FunctionFile.read(own).sha256 for own in functions], [e.labels for e in plan.exams]
+    code = [list(files.values()) for files in function_digests(functions).values()]
+    graded = code, [exam.labels for exam in plan.exams]
     return "-".join(hashlib.sha256(repr(own).encode()).hexdigest()[:16] for own in (asked, graded))
 
 

@@ -24,6 +24,7 @@ from quartet_coordinator.concurrency import together
 from quartet_coordinator.config.agents import Frozen
 from quartet_coordinator.config.load import anchored
 from quartet_coordinator.config.schema import Config
+from quartet_coordinator.data.formats import local_files
 from quartet_coordinator.data.tokens import Encoder
 from quartet_coordinator.launch.cluster import start_cluster
 from quartet_coordinator.loading import Loader
@@ -31,6 +32,7 @@ from quartet_coordinator.plan import layout_of
 from quartet_coordinator.results import Result
 from quartet_coordinator.run.checkpoints import Checkpoints
 from quartet_coordinator.run.folder import RunFolder
+from quartet_coordinator.run.permissions import data_mask, masked, privacy_mask
 from quartet_coordinator.run.provenance import pinned
 from quartet_coordinator.saved_work import SavedWork
 from quartet_coordinator.sizing.demand import Demand, Work
@@ -129,7 +131,10 @@ def _saved_work(config: Config, folder: Path) -> tuple[SavedWork, SavedWork, Sav
     model = _local_model(config.model.name, config) if config.job == "eval" else None
     judges = [_judge(frozen, config) for frozen in config.frozen] or model
     scorers = [
-        [own.model_dump(exclude={"timeout"}), own.model and _local_model(own.model, config)]
+        [
+            own.model_dump(exclude={"timeout", "workers"}),
+            own.model and _local_model(own.model, config),
+        ]
         for own in config.rewards
     ]
     # There is no telling whether a user's function or service would still give the same scores.
@@ -238,6 +243,7 @@ def evaluate(request: Request, out: Path) -> None:
         model = request.model and stack.enter_context(_as_model(request.model, folder))
         config = _config(request, model and anchored(model, "model.name"), folder.path)
         sitting = _Sitting(config, request.responses, folder)
+        folder.protect(config)
         try:
             run_logged(folder, sitting.take)
         except (QuartetError, KeyboardInterrupt):
@@ -246,7 +252,11 @@ def evaluate(request: Request, out: Path) -> None:
             raise
     about = {"model": request.model, "responses": request.responses, "judge": request.judge}
     record = sitting.result.record() | {key: value for key, value in about.items() if value}
-    write_durably(out, json.dumps(record, indent=1).encode())
+    given = (
+        local_files(anchored(request.responses, "eval.suites.data")) if request.responses else []
+    )
+    with masked(data_mask(config, out.parent) | privacy_mask(given, out.parent)):
+        write_durably(out, json.dumps(record, indent=1).encode())
     say("\n".join(figure_lines(sitting.result)))
     if sitting.result.ungraded:
         say(f"The same command tries those again, and takes the rest from {folder.path}.")

@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from quartet.errors import InputError, QuartetError
+from quartet.reasoning import after_reasoning
 from quartet_coordinator.agents.cast import LocalModel
 from quartet_coordinator.clients.rollout import Sampling
 from quartet_coordinator.config.data import Source
@@ -32,7 +33,6 @@ from quartet_coordinator.saved_work import SavedWork
 from quartet_coordinator.suites import SUITES
 from quartet_coordinator.suites.base import Answer, Graders, Question, Response
 from quartet_coordinator.suites.reading import answer_of, answers_to, naming, turns_of
-from quartet_coordinator.suites.thinking import without_thinking
 from quartet_coordinator.terminal import report
 from quartet_coordinator.types import Attempt, Group, Prompt
 
@@ -44,7 +44,8 @@ _OWN_PROMPTS = (
 
 
 def _final(answer: Answer) -> list[str]:
-    return [without_thinking(own, getattr(own, "rendered_prompt", "")) for own in answer]
+    """Each turn's text after its reasoning, which is empty if the reasoning never ends."""
+    return [after_reasoning(own, getattr(own, "rendered_prompt", "")) or "" for own in answer]
 
 
 def _response(text: str, ending: str = "", truncated: bool = False, prompt: str = "") -> Response:
