@@ -133,12 +133,7 @@ WRITTEN = {
 }
 
 
-CUT_OFF = pytest.mark.xfail(strict=True, reason="a call that is cut off loses its arguments")
-
-
-@pytest.mark.parametrize(
-    "sign", [pytest.param(sign, marks=[CUT_OFF] * (sign == "<function=")) for sign in WRITTEN]
-)
+@pytest.mark.parametrize("sign", WRITTEN)
 def test_each_form_of_call_is_read_and_no_other_text_makes_up_a_call(sign):
     reader = CallReader(sign, None, None)
     text, (call,) = reader.read(WRITTEN[sign], "", TOOLS, 0)

@@ -231,7 +231,9 @@ def evaluate(
     label: Annotated[str | None, typer.Option(help="That model's class or head.")] = None,
     rows: Annotated[int | None, typer.Option(help="Only so many questions.")] = None,
     samples: Annotated[int | None, typer.Option(help="Responses to each. Default: 1.")] = None,
-    max_new_tokens: Annotated[int | None, typer.Option(help="Default: 1024.")] = None,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(help="Default: 1024, or 4096 for mt-bench and arena-hard.")
+    ] = None,
     temperature: Annotated[
         float | None, typer.Option(help="Default: 0 for one sample, and else 1.")
     ] = None,

@@ -82,6 +82,7 @@ class CallReader:
         except (OSError, TypeError, ValueError, RecursionError) as error:
             raise InputError(f"cannot use the response template: {summary(error)}") from error
         self.is_guessed = not given
+        self._needs_end_tag = self.is_guessed and usual is _FORMS["<function="]
 
     def read(self, text: str, before: str, tools: Schemas, turn: int) -> tuple[str, list[Call]]:
         """The text beside the calls; or all of it, if it has none or one is malformed."""
@@ -97,6 +98,9 @@ class CallReader:
         given = given if isinstance(given, list) else [given]
         if len(given) > _MOST_CALLS:
             return text, [Call(next(identities), error=f"make at most {_MOST_CALLS} calls at once")]
+        # The parser would leave out the arguments that such a call never finished.
+        if given and self._needs_end_tag and text.rfind("<function=") > text.rfind("</function>"):
+            return text, [Call(next(identities), error="the call ends before its </function>")]
         calls = list(map(call_of, identities, given))
         clean = calls and not any(call.error for call in calls)
         return str(parsed.get("content", "")).strip() if clean else text, calls
