@@ -163,6 +163,27 @@ async def test_a_model_that_cannot_be_shared_is_loaded_once(write, noted, monkey
     assert len(noted("loaded")) == 1
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("loading", ["", "model()"], ids=["on-first-use", "on-import"])
+async def test_a_model_on_a_gpu_is_loaded_once(write, noted, loading):
+    source = f"""
+        import torch
+
+        @functools.cache
+        def model():
+            note("loaded")
+            return torch.full([4], 7.0, device="cuda")
+
+        {loading}
+
+        def score(prompt, response, label):
+            time.sleep(0.05)
+            return model().sum()
+    """
+    assert await scores(FunctionScorer(write(source)), range(32)) == [28] * 32
+    assert len(noted("loaded")) == 1
+
+
 async def test_workers_never_share_a_connection_that_the_import_opened(write, noted):
     source = f"note('loaded')\nOWNER, PIPE = os.getpid(), os.pipe()\n{MEETING}"
     scorer = FunctionScorer(write(source.replace("return 1", "return OWNER == os.getpid()")))

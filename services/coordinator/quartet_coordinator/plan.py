@@ -88,11 +88,6 @@ class Plan:
         path, fingerprint = self.folder.path, self.dataset.fingerprint()
         progress = self.checkpoints.latest()
         if progress is None:
-            if self.folder.model.exists() and not self.folder.checkpoints.exists():
-                raise InputError(
-                    f"{path} holds a trained model but no checkpoint to go on from; "
-                    "choose another run.dir"
-                )
             return Progress(
                 data_fingerprint=fingerprint,
                 models=revisions(self.config, {}),

@@ -102,9 +102,16 @@ def _config(request: Request, model: str | None, folder: Path) -> Config:
         return config
     # With nothing to sample, the judge is the one model that a replica holds.
     judge = config.guests[0]
+    if "max_reasoning_tokens" in judge.model_dump(exclude_defaults=True):
+        raise InputError(
+            "frozen.max_reasoning_tokens does not apply to a local judge of --responses; "
+            "raise its max_new_tokens instead"
+        )
     changes = {
         "model": config.model.model_copy(update={"name": judge.model}),
-        "data": config.data.model_copy(update={"max_length": judge.max_length}),
+        "data": config.data.model_copy(
+            update=judge.model_dump(include={"max_length", "chat_template_kwargs"})
+        ),
         "rollout": config.rollout.model_copy(update={"max_new_tokens": judge.max_new_tokens}),
         "frozen": [],
     }

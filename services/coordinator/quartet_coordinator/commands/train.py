@@ -111,6 +111,8 @@ def _train(plan: Plan, accept_code_changes: bool) -> None:
                 stack.callback(_leave_report, plan.folder)
                 run_logged(plan.folder, lambda: _run(plan, start, origin, stack))
     say(f"The model is in {plan.folder.model}")
+    if plan.config.train.ema_decay:
+        say("It is the moving average. The run's figures are of the live weights, and not of it.")
 
 
 def _leave_report(folder: RunFolder) -> None:
