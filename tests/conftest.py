@@ -42,6 +42,8 @@ def pytest_runtest_setup(item):
             pytest.skip(f"needs {count} GPUs" if count > 1 else "needs a GPU")
     if item.get_closest_marker("simulated") and not SIMULATED:
         pytest.skip("needs tests/simulated_cuda/run")
+    if item.get_closest_marker("real_gpu") and SIMULATED:
+        pytest.skip("needs what the simulated GPU lacks")
     if item.get_closest_marker("vllm") and not find_spec("vllm"):
         pytest.skip("needs vLLM")
 

@@ -1,7 +1,6 @@
 """What only CUDA has of the means for large models."""
 
 import asyncio
-import os
 import signal
 
 import numpy as np
@@ -162,6 +161,7 @@ def test_each_rank_feeds_the_worker_on_its_own_gpu(tmp_path, tiny):
     assert max(row["logprob_gap/mean"] for row in run.metrics) < 0.05
 
 
+@pytest.mark.real_gpu
 @pytest.mark.parametrize(
     ("architecture", "settings"),
     [("qwen3", {"kept_layers": 1}), ("gemma2", {"zero_stage": 3})],
@@ -171,8 +171,6 @@ async def test_compiled_kernels_give_the_plain_gradient(
     services, tiny, tmp_path, architecture, settings
 ):
     """The tensors are large enough to be compiled, in micro-batches of different lengths."""
-    if "SIMULATED_STATE" in os.environ:
-        pytest.skip("Triton needs a real GPU")
     sizes = {"hidden_size": 1024, "intermediate_size": 1024, "vocab_size": 2000, "head_dim": 64}
     model = tiny(
         architecture,

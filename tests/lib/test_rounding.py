@@ -55,6 +55,7 @@ def test_a_small_adapter_has_its_whole_effect_and_its_gradient(tiny, device, dty
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu
 def test_a_trainers_compiled_sum_is_the_samplers(tiny):
     model = oracle.load(tiny(intermediate_size=4096)).to("cuda", torch.bfloat16)
     add_adapter(model, types_pb2.Adapter(rank=4, alpha=8))

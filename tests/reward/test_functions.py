@@ -164,6 +164,7 @@ async def test_a_model_that_cannot_be_shared_is_loaded_once(write, noted, monkey
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu
 @pytest.mark.parametrize("loading", ["", "model()"], ids=["on-first-use", "on-import"])
 async def test_a_model_on_a_gpu_is_loaded_once(write, noted, loading):
     source = f"""
