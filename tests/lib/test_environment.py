@@ -3,12 +3,12 @@
 import json
 
 import pytest
-from mcp import Client, MCPError, types
-from mcp.server import Server
 
 from quartet import mcp_tools
 from quartet.environment.tools import answer_call
 from quartet.environment.worker import as_lines
+
+mcp, mcp_server = pytest.importorskip("mcp"), pytest.importorskip("mcp.server")
 
 FORECAST = {"city": "Brest", "degrees": 11.5}
 RESULTS = {
@@ -26,22 +26,26 @@ RESULTS = {
         ]
     },
 }
-ERRORS = {"refused": types.INVALID_PARAMS, "broken": types.INTERNAL_ERROR}
+ERRORS = {"refused": mcp.types.INVALID_PARAMS, "broken": mcp.types.INTERNAL_ERROR}
 
 
 async def list_tools(context, parameters):
-    tools = [types.Tool(name=own, input_schema={"type": "object"}) for own in [*RESULTS, *ERRORS]]
-    return types.ListToolsResult(tools=tools)
+    tools = [
+        mcp.types.Tool(name=own, input_schema={"type": "object"}) for own in [*RESULTS, *ERRORS]
+    ]
+    return mcp.types.ListToolsResult(tools=tools)
 
 
 async def call_tool(context, parameters):
     if parameters.name in ERRORS:
-        raise MCPError(ERRORS[parameters.name], "Invalid params", "city is missing")
-    return types.CallToolResult(**RESULTS[parameters.name])
+        raise mcp.MCPError(ERRORS[parameters.name], "Invalid params", "city is missing")
+    return mcp.types.CallToolResult(**RESULTS[parameters.name])
 
 
 async def test_results_and_refusals_reach_the_model():
-    async with Client(Server("test", on_list_tools=list_tools, on_call_tool=call_tool)) as client:
+    async with mcp.Client(
+        mcp_server.Server("test", on_list_tools=list_tools, on_call_tool=call_tool)
+    ) as client:
         tools = {tool.name: tool for tool in await mcp_tools(client)}
 
         async def result(name):
@@ -54,7 +58,7 @@ async def test_results_and_refusals_reach_the_model():
         assert await result("mixed") == "rain\n[resource file:///b.txt]\n[image]"
         assert await result("refused") == 'Error: Invalid params: "city is missing"'
         # The server's own failure is not the model's, and loses the episode.
-        with pytest.raises(MCPError):
+        with pytest.raises(mcp.MCPError):
             await result("broken")
 
 
