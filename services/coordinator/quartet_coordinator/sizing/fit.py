@@ -172,7 +172,8 @@ def _keep_activations(
 
     def most_layers(tokens: int) -> Fit:
         best = found
-        for count in range(1, shape.layers + 1):
+        # Fewer than an eighth of the layers would save too little to be worth a fuller GPU.
+        for count in range(-(-shape.layers // 8), shape.layers + 1):
             larger = replace(layout, micro_batch_tokens=tokens, kept_layers=count)
             memory = found.memory | {role: trainer_memory(demand, role, larger, hardware)}
             option = replace(found, trainers=found.trainers | {role: larger}, memory=memory)
