@@ -40,6 +40,8 @@ def own_reward(tmp_path, tiny, addresses):
 def test_a_hangup_saves_privately_and_emptied_checkpoints_are_refused(run):
     (run.home / "prompts.jsonl").chmod(0o600)
     controller, terminal = pty.openpty()
+    # The tests themselves may run under nohup, which a child inherits.
+    run.prefix = ["env", "--default-signal=HUP"]
     process = run.start("train.steps=100000", stdout=terminal, stderr=terminal, umask=0o022)
     try:
         os.close(terminal)

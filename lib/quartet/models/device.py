@@ -36,7 +36,7 @@ def to_device(
     """An ordinary copy to a GPU would first wait for every kernel that is queued there."""
     tensor = torch.as_tensor(array, dtype=dtype)
     if device.type != "cuda":
-        return tensor
+        return tensor.to(device)
     return tensor.contiguous().pin_memory().to(device, non_blocking=True)
 
 
