@@ -166,8 +166,8 @@ def test_a_wait_planted_in_the_engines_capture_is_caught():
 @simulated
 @pytest.mark.parametrize("block", [attention_blocks.FlashBlock, attention_blocks.MaskedBlock])
 def test_a_host_tensor_planted_in_packed_attention_is_caught(tiny, monkeypatch, block):
-    build = block.__init__
-    monkeypatch.setattr(block, "__init__", lambda self, pieces, _: build(self, pieces, "cpu"))
+    build, host = block.__init__, torch.device("cpu")
+    monkeypatch.setattr(block, "__init__", lambda self, pieces, _: build(self, pieces, host))
     with pytest.raises(RuntimeError, match="same device"):
         Policy.load(ModelSpec(name=tiny()), torch.device("cuda"))
 
