@@ -186,6 +186,7 @@ def test_a_run_and_a_job_go_on_the_next_day_although_the_hub_has_moved(tmp_path,
 def test_a_key_in_a_url_reaches_no_file_and_no_message(run):
     url = f"http://127.0.0.1:{free_port()}/score?key=hunter2"
     run.train(f"rewards=[{{url='{url}'}}]", "services.wait=1", status=1)
-    assert "/score?key=REDACTED" in run.stderr
+    assert "/score does not answer" in run.stderr
+    assert "/score?key=REDACTED" in (run.dir / "config.toml").read_text()
     files = [path.read_text() for path in run.dir.rglob("*") if path.is_file()]
     assert not any("hunter2" in text for text in [run.stdout, run.stderr, *files])
