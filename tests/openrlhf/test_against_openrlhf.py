@@ -117,7 +117,9 @@ async def test_advantages(theirs, name, stop, centre, kl):
 
 
 def ours(spec, batch, outputs):
-    loss = make_loss(spec, Targets.select(batch, np.arange(batch.targets), "cpu"), None)
+    loss = make_loss(
+        spec, Targets.select(batch, np.arange(batch.targets), torch.device("cpu")), None
+    )
     if callable(loss):
         return loss(outputs[:, None])
     return loss.of(slice(None), TokenStats(outputs, outputs, outputs * 0, None))
