@@ -6,7 +6,6 @@ whose code is running, which is how an episode that blocks the loop is told from
 
 import asyncio
 import contextvars
-import ctypes
 import faulthandler
 import inspect
 import itertools
@@ -29,6 +28,7 @@ from quartet.environment.main_thread import ThreadFaults, faults, watch_threads
 from quartet.environment.streams import make_streams_context_local
 from quartet.errors import InputError
 from quartet.functions import FunctionFile
+from quartet.parent_death import signal_on_parent_death
 
 MOST_LINE_BYTES = 1 << 30
 # Two numbers: the episode whose code is running, and a count that rises while the loop turns.
@@ -37,7 +37,6 @@ _BEAT_SECONDS = 0.02
 _MOST_MESSAGE_BYTES = 16 << 20
 _USUAL_LINE_BYTES = 32 << 20
 _MOST_THREADS = 4096
-_PR_SET_PDEATHSIG = 1
 _episode = contextvars.ContextVar("episode", default=0)
 
 
@@ -236,7 +235,7 @@ async def _serve(link: int, shared: int, references: list[str]) -> None:
 
 if __name__ == "__main__":
     # A loop that is blocked would never see its link close.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    signal_on_parent_death(signal.SIGKILL)
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     faulthandler.enable()

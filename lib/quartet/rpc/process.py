@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import contextlib
-import ctypes
 import logging
 import os
 import select
@@ -21,12 +20,12 @@ import psutil
 from quartet.errors import InputError, QuartetError, lacks_memory, out_of_memory
 from quartet.gpus import CLAIMS_VARIABLE, claim_gpus, visible_gpus
 from quartet.kernels import use_only_installed_kernels
+from quartet.parent_death import signal_on_parent_death
 from quartet.rpc.credentials import Credentials
 from quartet.rpc.network import bind_collectives, split_address
 from quartet.rpc.settings import DRAIN_SECONDS, MAX_BATCH_MIB
 from quartet.telemetry.export import flush_exports, start_exporting, start_logging
 
-_PR_SET_PDEATHSIG = 1
 _CHECK_SECONDS, _FROZEN_CHECKS = 3, 4
 
 
@@ -87,7 +86,7 @@ def add_function_option(parser: argparse.ArgumentParser, purpose: str) -> None:
 def hold_lifeline(end: Callable[[], None]) -> None:
     """Call `end` when standard input closes, as it does however the parent dies."""
     # A stopped process would never notice, so the parent's death also wakes it.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGCONT))
+    signal_on_parent_death(signal.SIGCONT)
     lifeline = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 

@@ -6,7 +6,6 @@ framed by `multiprocessing.connection`.
 """
 
 import asyncio
-import ctypes
 import faulthandler
 import fcntl
 import gc
@@ -30,9 +29,9 @@ import psutil
 from quartet.errors import InputError
 from quartet.functions import FunctionFile
 from quartet.kernels import use_only_installed_kernels
+from quartet.parent_death import signal_on_parent_death
 from quartet_reward.usage import TRIVIAL_SECONDS, holds_gpu, open_files, own_usage
 
-_PR_SET_PDEATHSIG = 1
 # What a function also gets, if it has a parameter of that name.
 _OPTIONAL_PARAMETERS = ("messages", "rendered_prompt", "rendered_response")
 # A GPU context takes far more host memory than this, so less growth needs no look for one.
@@ -170,7 +169,7 @@ def _is_safe_to_fork(files_before: Mapping[str, str]) -> bool:
 
 def _die_with_parent() -> None:
     """A function that never returns would not see its link close."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    signal_on_parent_death(signal.SIGKILL)
 
 
 def _reseed() -> None:
