@@ -1,5 +1,7 @@
 """The limits on what packed attention holds at once. The planner counts with the same numbers."""
 
+# The kinds of layer, in a config's `layer_types`, that can run packed.
+PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
 # One call of a kernel copies at most so many keys, or one sequence's if that is longer.
 BLOCK_KEYS = 1 << 15
 # A call with a mask takes so many queries of a sequence, and has at most so many scores for a head.

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from transformers import PreTrainedModel
 
+from quartet.attention_limits import PACKABLE_LAYERS
 from quartet.batch import Batch, image_columns
 from quartet.errors import InputError, is_device_error, summary
 from quartet.models import attention
@@ -27,8 +28,6 @@ from quartet.models.ulysses import Ulysses
 from quartet.pretrained import context_length
 
 log = logging.getLogger(__name__)
-
-_PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
 
 
 class _UnsuitedError(Exception):
@@ -82,7 +81,7 @@ class Decoder:
             raise InputError(f"{type(self.model).__name__} is not causal: its tokens look ahead")
 
     def _start_packing(self) -> None:
-        if other := set(getattr(self.config, "layer_types", None) or ()) - _PACKABLE_LAYERS:
+        if other := set(getattr(self.config, "layer_types", None) or ()) - PACKABLE_LAYERS:
             raise _UnsuitedError(f"it has {' and '.join(sorted(other))} layers")
         if self.sight and not self.sight.is_causal:
             raise _UnsuitedError("an image's tokens look ahead")

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from transformers import PreTrainedConfig
 
+from quartet.attention_limits import PACKABLE_LAYERS
 from quartet.layouts import Heads, heads_by_layer
 
 # Their feed-forward blocks have two matrices, where newer models have a third as a gate.
@@ -75,7 +76,7 @@ class Shape:
         """Whether it has only attention and dense feed-forward blocks, whose sizes are known."""
         kinds = set(getattr(self.config, "layer_types", None) or ())
         other = self.experts or self.tower or _first(self.config, "mamba_d_state", "state_size")
-        return not other and kinds <= {"full_attention", "sliding_attention"}
+        return not other and kinds <= PACKABLE_LAYERS
 
     @property
     def attention(self) -> int:
