@@ -6,8 +6,8 @@ from tests.support.services import refused
 OTHER_LIBRARY = """
 import sys
 if "quartet_trainer.follower" in sys.orig_argv:
-    from quartet.models import decoder
-    decoder._PACKABLE_LAYERS = {"full_attention"}
+    from quartet.attention_limits import PACKABLE_LAYERS
+    PACKABLE_LAYERS.remove("sliding_attention")
 """
 
 
