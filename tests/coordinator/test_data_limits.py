@@ -60,6 +60,20 @@ def test_a_huge_row_of_a_columnar_file_is_refused(tmp_path):
         read(tmp_path / "a.arrow")
 
 
+@pytest.mark.parametrize("compression", ["zstd", "lz4"])
+def test_a_compressed_arrow_batch_is_measured_before_it_is_unpacked(tmp_path, compression):
+    def write(texts):
+        table, path = pyarrow.table({"prompt": texts}), tmp_path / "a.arrow"
+        options = pyarrow.ipc.IpcWriteOptions(compression=compression)
+        with pyarrow.ipc.new_stream(path, table.schema, options=options) as writer:
+            writer.write_table(table)
+        return path
+
+    assert read(write(["a" * MIB, "b"])) == [{"prompt": "a" * MIB}, {"prompt": "b"}]
+    with pytest.raises(InputError, match="a batch unpacks to 260 MiB"):
+        read(write(["a" * 260 * MIB]))
+
+
 def test_only_a_few_large_rows_are_read_ahead():
     def refuse(row) -> Reading:
         raise BadRow("too long")

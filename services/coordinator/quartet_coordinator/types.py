@@ -12,6 +12,8 @@ from numpy.typing import ArrayLike, NDArray
 from quartet.batch import Batch, Floats, Ints, image_columns
 
 Messages = Sequence[Mapping[str, str]]
+# A record of a data file: its line or row, from 1, what that is called, and its fields.
+Numbered = tuple[int, str, dict[str, Any]]
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from quartet.errors import InputError, summary
+from quartet_coordinator.data.columnar import arrow_rows, columnar_rows, parquet_rows
 from quartet_coordinator.data.folders import (
     ambiguous,
     files_of_part,
@@ -22,19 +23,11 @@ from quartet_coordinator.data.folders import (
     visible_files,
 )
 from quartet_coordinator.data.json_values import ValueTooLong, json_values
-
-# Its line or row, from 1, what that is called, and the record.
-Numbered = tuple[int, str, dict[str, Any]]
+from quartet_coordinator.types import Numbered
 
 MOST_ROW_CHARACTERS = 16 << 20
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zip": "zip"}
 _TOO_LONG = "a row must be under 16 Mi characters"
-# A row of a columnar file may hold images, so it gets more room than one of text.
-_MAX_ROW_BYTES = 64 << 20
-# A dictionary can make each row as large as the largest, so only a few are decoded at once.
-_BATCH_ROWS = 16
-# Parquet unpacks a page whole. No ordinary row group is both this large and this well compressed.
-_SUSPECT_GROUP_BYTES, _SUSPECT_RATIO = 256 << 20, 200
 _SHOWN_FILES = 8
 
 
@@ -136,60 +129,14 @@ def _table(file: IO[bytes], path: Path) -> Iterator[Numbered]:
         ) from None
 
 
-def _columnar_rows(batches: Iterable[Any], name: object) -> Iterator[Numbered]:
-    """The rows of Arrow's batches or tables, each measured before it becomes Python objects."""
-    number = 0
-    for whole in batches:
-        for start in range(0, len(whole), _BATCH_ROWS):
-            batch = whole.slice(start, _BATCH_ROWS)
-            for offset in range(len(batch)) if batch.nbytes > _MAX_ROW_BYTES else ():
-                if batch.slice(offset, 1).nbytes > _MAX_ROW_BYTES:
-                    raise InputError(
-                        f"{name}, row {number + offset + 1}: a row must be under 64 MiB"
-                    )
-            for record in batch.to_pylist():
-                yield (number := number + 1), "row", record
-
-
-def _check_row_groups(metadata: Any, path: Path) -> None:
-    """Refuses by the sizes that the file states, before anything is unpacked."""
-    first = 1
-    for group in map(metadata.row_group, range(metadata.num_row_groups)):
-        columns = list(map(group.column, range(group.num_columns)))
-        packed = sum(column.total_compressed_size for column in columns)
-        # A run of equal values is stored as one, but each takes room once it is read.
-        size = sum(max(own.total_uncompressed_size, 4 * own.num_values) for own in columns)
-        is_suspect = group.total_byte_size > max(_SUSPECT_GROUP_BYTES, _SUSPECT_RATIO * packed)
-        if is_suspect or size > _MAX_ROW_BYTES * max(1, group.num_rows):
-            raise InputError(
-                f"{path}, from row {first}: {group.num_rows} rows unpack to {size >> 20} MiB; "
-                "a row must be under 64 MiB, and such repetitive data needs smaller row groups"
-            )
-        first += group.num_rows
-
-
-def _parquet(file: IO[bytes], path: Path) -> Iterator[Numbered]:
-    from pyarrow.parquet import ParquetFile
-
-    parquet = ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-    _check_row_groups(parquet.metadata, path)
-    return _columnar_rows(parquet.iter_batches(_BATCH_ROWS, use_threads=False), path)
-
-
-def _arrow(file: IO[bytes], path: Path) -> Iterator[Numbered]:
-    from pyarrow.ipc import open_stream
-
-    return _columnar_rows(open_stream(file), path)
-
-
 _READERS: dict[str, Callable[[IO[bytes], Path], Iterator[Numbered]]] = {
     ".jsonl": _json_lines,
     ".ndjson": _json_lines,
     ".json": _json,
     ".csv": _table,
     ".tsv": _table,
-    ".parquet": _parquet,
-    ".arrow": _arrow,
+    ".parquet": parquet_rows,
+    ".arrow": arrow_rows,
 }
 
 
@@ -314,7 +261,7 @@ def _data_set(
         ) from error
     rows = pick_part(found, split, name) if isinstance(found, dict) else found
     # As in Parquet, so that an image is its file and not its pixels.
-    return _columnar_rows(rows.with_format("arrow").iter(256), name)
+    return columnar_rows(rows.with_format("arrow").iter(256), name)
 
 
 def read_records(
