@@ -4,12 +4,14 @@ import shutil
 from datetime import datetime
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from quartet.errors import InputError
-from quartet_coordinator.data.tokens import Encoder
+from quartet_coordinator.data.tokens import Encoder, dated
 from quartet_coordinator.run.provenance import pin_hub_models, pinned
 from tests.support.hub import FIRST, MODEL_ID, SECOND, publish
-from tests.support.models import END_OF_TURN, EOS, TEMPLATE
+from tests.support.models import END_OF_TURN, EOS, TEMPLATE, make_tokenizer
 
 
 @pytest.fixture
@@ -43,9 +45,21 @@ def test_a_broken_generation_config_is_an_error(tmp_path, tiny, configure):
         Encoder(configure(f"model.name={model}"))
 
 
+DATE_PARTS = ["%d", "%-d", "%B", "%b", "%Y", "%H", "%j", "%%", "d", " ", "-", "\n", "年", "'"]
+
+
+@given(st.datetimes(datetime(2000, 1, 1)), st.lists(st.sampled_from(DATE_PARTS)).map("".join))
+def test_a_computed_date_format_gives_what_python_gives(date, format):
+    template = dated("\n{{ strftime_now(own) }}", date)
+    text = make_tokenizer().apply_chat_template(
+        [{"role": "user", "content": ""}], chat_template=template, tokenize=False, own=format
+    )
+    assert text == "\n" + date.strftime(format)
+
+
 def test_a_template_writes_the_runs_date(tmp_path, tiny, configure):
-    dated = """{{ strftime_now("%d %b") if strftime_now is defined }} {{ strftime_now( '%Y' ) }}"""
-    (template := tmp_path / "dated.jinja").write_text(dated + TEMPLATE)
+    start = """{{ strftime_now("%d %b") if strftime_now is defined }} {{ strftime_now( '%Y' ) }}"""
+    (template := tmp_path / "dated.jinja").write_text(start + TEMPLATE)
     config = configure(f"model.name={tiny()}", f"data.chat_template={template}")
     prompt = Encoder(config.dated(datetime(2024, 7, 26))).prompt("hello", 1, "null")
     assert prompt.rendered == "26 Jul 2024<s>user: hello<end>assistant: "

@@ -6,6 +6,7 @@ import functools
 import json
 import os
 import re
+import string
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -38,7 +39,14 @@ PLAIN_TEMPLATE = (
 )
 # Enough of the text before a piece for a tokenizer to treat the piece as a continuation.
 _CONTEXT_CHARACTERS = 32
-_DATE_CALL = re.compile(r"""\bstrftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
+# transformers passes no functions to a template, so a macro stands in for this one.
+_DATE_MACRO = (
+    "{% macro strftime_now(format) %}{% for text in format.split('%%') %}"
+    "{{ '%' if not loop.first }}{% for part in text.split('%') %}"
+    "{% set size = 1 if part[:1].isalpha() else 2 %}"
+    "{{ part if loop.first else DIRECTIVES[part[:size]] ~ part[size:] }}"
+    "{% endfor %}{% endfor %}{% endmacro %}\n"
+)
 
 # A run of text, and whether it is trained on.
 Piece = tuple[str, bool]
@@ -53,13 +61,12 @@ def read_template(setting: str) -> str:
 
 @functools.lru_cache
 def dated(template: str, date: datetime) -> str:
-    """A template such as Llama 3.2's writes today's date. The result always writes this one.
-
-    transformers passes no functions to a template, so each call is replaced by its value.
-    """
-    return _DATE_CALL.sub(
-        lambda call: json.dumps(date.strftime(call[2]), ensure_ascii=False), template
-    )
+    """A template such as Llama 3.2's writes today's date. The result always writes this one."""
+    if "strftime_now" not in template:
+        return template
+    names = [flag + letter for flag in ("", *"-_0^") for letter in string.ascii_letters]
+    values = json.dumps({name: date.strftime(f"%{name}") for name in names}, ensure_ascii=False)
+    return _DATE_MACRO.replace("DIRECTIVES", values) + template
 
 
 def continuation(encode: Callable[[str], list[int]], before: str, text: str) -> list[int]:
