@@ -50,6 +50,16 @@ def test_its_run_exports_and_resumes(project, addresses):
 
 
 @pytest.mark.slow
+def test_its_metrics_are_kept_when_they_are_all_that_is_left(project):
+    run = project / "runs/run"
+    for name in ("model", "checkpoints"):
+        shutil.rmtree(run / name)
+    metrics = (run / "metrics.jsonl").read_bytes()
+    assert "no checkpoint to go on from" in command(project, "train", "run.toml", status=2)
+    assert (run / "metrics.jsonl").read_bytes() == metrics
+
+
+@pytest.mark.slow
 def test_its_run_refuses_another_model(project):
     with (project / "base/model.safetensors").open("r+b") as file:
         file.seek(-1, os.SEEK_END)

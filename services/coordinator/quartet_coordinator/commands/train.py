@@ -25,6 +25,7 @@ from quartet_coordinator.run.code import code_digests, have_changed, require_unc
 from quartet_coordinator.run.folder import RunFolder
 from quartet_coordinator.run.provenance import (
     code_changes,
+    is_of_first_release,
     pin_hub_models,
     record,
     revisions,
@@ -66,6 +67,8 @@ def _make_plan(config: Config) -> Plan:
     """A run that resumes must tokenise as it began: at its models' commits, and on its date."""
     folder, date = RunFolder(Path(config.run.dir)), None
     folder.check(config)
+    if folder.has_progress() and is_of_first_release(folder):
+        folder.require_checkpoint()
     if progress := Checkpoints(folder.checkpoints, config.train.keep_checkpoints).latest():
         pin_hub_models(progress.models)
         date = template_date(folder)

@@ -158,12 +158,12 @@ class RunFolder:
                     f"{self.path} holds a run with other settings: {'; '.join(changes[:4])}.\n"
                     "To start a new run, give it another folder, as in run.dir=runs/other."
                 )
-            self._check_checkpoints_remain()
+            # A run that was killed before its first checkpoint starts again, but no other may.
+            if self.model.exists() or (self.path / CHECKPOINTED).exists():
+                self.require_checkpoint()
 
-    def _check_checkpoints_remain(self) -> None:
-        """A run that was killed before its first checkpoint starts again, but no other may."""
-        had_one = self.model.exists() or (self.path / CHECKPOINTED).exists()
-        if had_one and not any(self.checkpoints.glob("step-*/manifest.json")):
+    def require_checkpoint(self) -> None:
+        if not any(self.checkpoints.glob("step-*/manifest.json")):
             raise InputError(
                 f"{self.path} holds a run's results but no checkpoint to go on from, and starting "
                 "again would replace them; restore checkpoints/, or choose another run.dir"

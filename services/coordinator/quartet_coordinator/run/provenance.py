@@ -72,6 +72,11 @@ def read_entries(folder: RunFolder) -> list[dict[str, Any]]:
     return entries
 
 
+def is_of_first_release(folder: RunFolder) -> bool:
+    """Release 0.1.0 recorded neither a run's code nor that it had had a checkpoint."""
+    return any("code" not in entry for entry in read_entries(folder))
+
+
 def template_date(folder: RunFolder) -> datetime | None:
     """The date that the run's chat template has been writing."""
     with contextlib.suppress(IndexError, KeyError):
