@@ -1,6 +1,7 @@
 """Users' Python functions. A request carries a name and a hash, never code."""
 
 import hashlib
+import os
 import sys
 import traceback
 import types
@@ -12,6 +13,7 @@ from typing import Any, Self
 
 from quartet.dialects import dialects
 from quartet.errors import InputError, summary
+from quartet.local_imports import local_sources
 from quartet.v1 import types_pb2
 
 # The folders of the users' files that this process has imported.
@@ -68,7 +70,12 @@ class FunctionFile:
 
     @property
     def message(self) -> types_pb2.Function:
-        return types_pb2.Function(name=self.name, sha256=self.sha256)
+        imports = {
+            os.path.relpath(path, self.path.parent): hashlib.sha256(source).hexdigest()
+            for path, source in local_sources(self.path).items()
+            if path != self.path
+        }
+        return types_pb2.Function(name=self.name, sha256=self.sha256, imports=imports)
 
     def import_module(self) -> types.ModuleType:
         """Run the very bytes that were hashed, once. The file may import its neighbours."""
@@ -106,25 +113,38 @@ class FunctionFile:
         return summary(error) + (f" ({self.path.name}, line {lines[-1]})" if lines else "")
 
 
+def differing_imports(ours: types_pb2.Function, theirs: types_pb2.Function) -> list[str]:
+    """Of the files that both have. A coordinator needs no copy of what only a service imports."""
+    return sorted(
+        path for path, own in ours.imports.items() if theirs.imports.get(path, own) != own
+    )
+
+
 class Registry:
-    """The functions on a service's command line."""
+    """The functions on a service's command line, as their files were when it started."""
 
     def __init__(self, references: Iterable[str]) -> None:
         files = map(FunctionFile.read, references)
         self._files = {(file.name, file.sha256): file for file in files}
+        self._messages = {key: file.message for key, file in self._files.items()}
 
     @property
     def messages(self) -> list[types_pb2.Function]:
-        return [file.message for file in self._files.values()]
+        return list(self._messages.values())
 
     def names_in(self, file: FunctionFile) -> list[str]:
         """All the registered functions of that file."""
         return [other.name for other in self._files.values() if other.path == file.path]
 
     def __getitem__(self, function: types_pb2.Function) -> FunctionFile:
-        if file := self._files.get((function.name, function.sha256)):
-            return file
-        raise InputError(
-            f"the function {function.name} is not registered, or its file has changed; "
-            f"start the service with --function FILE.py:{function.name}"
-        )
+        if (key := (function.name, function.sha256)) not in self._files:
+            raise InputError(
+                f"the function {function.name} is not registered, or its file has changed; "
+                f"start the service with --function FILE.py:{function.name}"
+            )
+        if paths := differing_imports(self._messages[key], function):
+            raise InputError(
+                f"the function {function.name} imports {', '.join(paths)}, and the service was "
+                "started with another version; restart it with the current files"
+            )
+        return self._files[key]

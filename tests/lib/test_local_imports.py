@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -41,14 +42,53 @@ print(json.dumps([getattr(module, "__file__", None) or "" for module in sys.modu
 """
 
 
+def write(folder, files):
+    for name, source in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(source)
+
+
 def test_the_files_are_those_that_python_imports(tmp_path):
-    for name, source in FILES.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(source)
+    write(tmp_path, FILES)
     loaded = json.loads(subprocess.check_output([sys.executable, "-IS", "-c", IMPORT, tmp_path]))
     expected = {file for file in loaded if file.startswith(str(tmp_path))}
     assert len(expected) == len(FILES) - 3
     assert set(map(str, local_sources(tmp_path / "reward.py"))) == expected
+
+
+START = """
+import importlib, os, runpy, sys
+from pathlib import Path
+HERE, task = Path(__file__).parent, "marks"
+def score(): pass
+"""
+
+
+@pytest.mark.parametrize(
+    ("source", "place"),
+    [
+        ("sys.path.insert(0, str(HERE / 'lib')); import marks", "own/lib"),
+        ("sys.path += [os.path.join(HERE, 'src', 'lib')]; import marks", "own/src/lib"),
+        ("sys.path.append(str(HERE.parent)); from common import marks", "common"),
+        ("sys.path.append(os.path.join(HERE, '..', 'common')); import marks", "common"),
+        ("importlib.import_module(f'graders.{task}')", "own/graders"),
+        ("importlib.import_module('graders.' + task)", "own/graders"),
+        ("__import__(task)", "own"),
+        ("sys.path.append(str(HERE / 'graders')); __import__(task)", "own/graders"),
+        ("runpy.run_path(str(HERE / 'graders' / 'marks.py'))", "own/graders"),
+    ],
+)
+def test_a_changed_path_or_a_computed_name_hides_no_file(tmp_path, source, place):
+    marks, reward = f"{place}/marks.py", "own/reward.py"
+    write(tmp_path, {reward: START + source, marks: "print('ran')", "unused.py": ""})
+    command = [sys.executable, "-IS", "-c", IMPORT, tmp_path / "own"]
+    assert subprocess.check_output(command).startswith(b"ran")
+    assert set(local_sources(tmp_path / reward)) == {tmp_path / reward, tmp_path / marks}
+
+
+def test_a_program_that_a_grader_writes_is_not_its_code(tmp_path):
+    write(tmp_path, {"reward.py": "open('solution.py', 'w')", "solution.py": ""})
+    assert list(local_sources(tmp_path / "reward.py")) == [tmp_path / "reward.py"]
 
 
 PIECES = ["import ", "from ", ".", "..", "a", "*", "\n", "__import__('", "')", "/", "\0", " "]

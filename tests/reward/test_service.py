@@ -121,6 +121,23 @@ async def test_a_failure_is_not_a_score(peer, name, message):
     assert message in result.error
 
 
+async def test_a_service_with_another_version_of_an_import_refuses_the_function(services, tmp_path):
+    (tmp_path / "reward.py").write_text("from marks import score")
+    (marks := tmp_path / "marks.py").write_text("score = lambda *_: 1")
+    reference = f"{tmp_path}/reward.py:score"
+    async with services.peer("reward", "--function", reference) as peer:
+        (result,) = await score(peer, {"function": FunctionFile.read(reference).message}, [{}])
+        assert result.reward == 1
+        marks.write_text("score = lambda *_: -1")
+        with refused("INVALID_ARGUMENT", "imports marks.py, and the service was started with"):
+            await score(peer, {"function": FunctionFile.read(reference).message}, [{}])
+        # As from a coordinator whose host has only the function's own file.
+        marks.unlink()
+        (result,) = await score(peer, {"function": FunctionFile.read(reference).message}, [{}])
+        assert result.reward == 1
+    services.discard(peer.address)
+
+
 async def test_only_registered_code_runs(peer):
     changed = {"function": {"name": "letters", "sha256": "0" * 64}}
     for scorer in (changed, function_scorer("Path")):

@@ -44,13 +44,12 @@ class Keeper:
     def _function(self, reference: str, sources: Mapping[Path, bytes]) -> str:
         file, _, name = reference.rpartition(":")
         path = Path(file)
-        needed = {other: code for other, code in sources.items() if path.parent in other.parents}
         here = local_sources(path) if path.is_file() else {}
         # The node's own files are used, with any data beside them, only if all their code agrees.
-        if here and here.items() <= needed.items():
+        if here and here.items() <= sources.items():
             return reference
         root = self._home / "code"
-        for other, source in needed.items():
+        for other, source in sources.items():
             copy = root / other.relative_to("/")
             copy.parent.mkdir(parents=True, exist_ok=True)
             copy.write_bytes(source)

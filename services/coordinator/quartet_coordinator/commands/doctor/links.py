@@ -6,7 +6,7 @@ from pathlib import Path
 import grpc
 
 from quartet.errors import QuartetError
-from quartet.functions import FunctionFile
+from quartet.functions import FunctionFile, differing_imports
 from quartet.pretrained import tokenizer_digest
 from quartet.rpc.credentials import CERTS_VARIABLE, TOKEN_VARIABLE, Credentials
 from quartet.rpc.info import versions
@@ -79,10 +79,16 @@ class _Link:
     async def _readiness(self) -> None:
         about = self._about
         for file in map(FunctionFile.read, functions_of(self._peer.role, self._config)):
-            if file.message not in about.functions:
+            ours, key = file.message, (file.name, file.sha256)
+            theirs = next((own for own in about.functions if (own.name, own.sha256) == key), None)
+            if theirs is None:
                 raise QuartetError(
                     f"it lacks this {file.path.name}; copy the file there, and start the service "
                     f"with --function {file.path.name}:{file.name}"
+                )
+            if paths := differing_imports(ours, theirs):
+                raise QuartetError(
+                    f"it has another version of {', '.join(paths)}; copy yours there and restart"
                 )
         if about.runs and about.role != "reward":
             raise Doubt(f"it is in use by the run {about.runs[0]!r}")
