@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from quartet_coordinator.commands.frame import keep_torch_out, reporting
+from quartet_coordinator.commands.frame import importing_without_torch, reporting
 
 
 def openrlhf(
@@ -18,8 +18,8 @@ def openrlhf(
 ) -> None:
     """Turn an OpenRLHF launch script into a config, and say what became of each flag."""
     with reporting():
-        keep_torch_out()
-        from quartet_openrlhf.scripts.convert import convert_file
+        with importing_without_torch():
+            from quartet_openrlhf.scripts.convert import convert_file
 
         convert_file(script, arguments or [], out)
 

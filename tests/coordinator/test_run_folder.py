@@ -1,5 +1,6 @@
 """What a command refuses to write, and who can read what it does write."""
 
+import contextlib
 import os
 import stat
 import string
@@ -45,7 +46,7 @@ def test_a_url_is_no_run_folder(configure, url):
 def test_a_url_is_no_output(tmp_path, monkeypatch, command):
     monkeypatch.chdir(tmp_path)
     # This process has torch already, and needs to keep it.
-    monkeypatch.setattr("quartet_coordinator.cli.keep_torch_out", lambda: None)
+    monkeypatch.setattr("quartet_coordinator.cli.importing_without_torch", contextlib.nullcontext)
     result = CliRunner().invoke(app, [*command.split(), "s3://bucket/out"])
     assert (result.exit_code, list(tmp_path.iterdir())) == (2, [])
     assert "is a URL (s3://...)" in result.output

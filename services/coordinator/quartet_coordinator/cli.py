@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from quartet.errors import InputError
-from quartet_coordinator.commands.frame import keep_torch_out, reporting
+from quartet_coordinator.commands.frame import importing_without_torch, reporting
 from quartet_coordinator.outputs import local_output
 
 app = typer.Typer(
@@ -52,8 +52,8 @@ def init(
 ) -> None:
     """Write a config that runs on this machine, with a few rows of data to replace."""
     with reporting():
-        keep_torch_out()
-        from quartet_coordinator.commands.init import init
+        with importing_without_torch():
+            from quartet_coordinator.commands.init import init
 
         init(local_output(folder, "DIR"), algorithm)
 
@@ -73,9 +73,9 @@ def train(
 ) -> None:
     """Train a model, or resume the run in its folder."""
     with reporting("The same command resumes from the last checkpoint."):
-        keep_torch_out()
-        from quartet_coordinator.commands.train import train
-        from quartet_coordinator.config.stages import load_stages, select_stages
+        with importing_without_torch():
+            from quartet_coordinator.commands.train import train
+            from quartet_coordinator.config.stages import load_stages, select_stages
 
         stages = load_stages(config, overrides or [])
         selected = select_stages(stages, stage)
@@ -105,9 +105,9 @@ def plan(
 ) -> None:
     """Show the memory, layout and speed that a run would have. It reads no weights."""
     with reporting():
-        keep_torch_out()
-        from quartet_coordinator.commands.plan import plan
-        from quartet_coordinator.config.stages import load_stages
+        with importing_without_torch():
+            from quartet_coordinator.commands.plan import plan
+            from quartet_coordinator.config.stages import load_stages
 
         plan(load_stages(config, overrides or []), gpu, gpus, tokens)
 
@@ -136,8 +136,8 @@ def generate(
 ) -> None:
     """Write each row with a `response`, one JSON line for each sample."""
     with reporting("The same command goes on from there."):
-        keep_torch_out()
-        from quartet_coordinator.commands.generate import generate
+        with importing_without_torch():
+            from quartet_coordinator.commands.generate import generate
 
         options = {"samples": samples, "max_new_tokens": max_new_tokens, "temperature": temperature}
         generate(model, data, local_output(out, "--out"), _sampling(overrides, **options))
@@ -156,8 +156,8 @@ def score(
 ) -> None:
     """Write each row with the `score` of its response."""
     with reporting("The same command goes on from there."):
-        keep_torch_out()
-        from quartet_coordinator.commands.score import score
+        with importing_without_torch():
+            from quartet_coordinator.commands.score import score
 
         out = local_output(out, "--out")
         score(model, data, out, label, overrides or [], accept_code_changes=accept_code_changes)
@@ -172,8 +172,8 @@ def chat(
 ) -> None:
     """Talk to a model."""
     with reporting():
-        keep_torch_out()
-        from quartet_coordinator.commands.chat import chat
+        with importing_without_torch():
+            from quartet_coordinator.commands.chat import chat
 
         chat(model, _sampling(overrides, max_new_tokens=max_new_tokens, temperature=temperature))
 
@@ -191,8 +191,8 @@ def export(
 ) -> None:
     """Write a checkpoint as a folder that transformers loads."""
     with reporting():
-        keep_torch_out()
-        from quartet_coordinator.commands.export import export
+        with importing_without_torch():
+            from quartet_coordinator.commands.export import export
 
         export(run, local_output(out, "--out"), step, adapter, best=best)
 
@@ -240,8 +240,8 @@ def evaluate(
 ) -> None:
     """Grade a model on a benchmark, with a confidence interval for each figure."""
     with reporting():
-        keep_torch_out()
-        from quartet_coordinator.commands.evaluate import Request, evaluate
+        with importing_without_torch():
+            from quartet_coordinator.commands.evaluate import Request, evaluate
 
         out, overrides = local_output(out, "--out"), list(arguments or [])
         names_model = overrides and ("=" not in overrides[0] or Path(overrides[0]).is_dir())
@@ -271,8 +271,8 @@ def compare(
 ) -> None:
     """Compare two evaluations prompt by prompt, as a release gate if you like."""
     with reporting():
-        keep_torch_out()
-        from quartet_coordinator.commands.compare import compare
+        with importing_without_torch():
+            from quartet_coordinator.commands.compare import compare
 
         compare(before, after, gate or [], tolerance)
 
@@ -287,8 +287,8 @@ def report(
 ) -> None:
     """Write one HTML page with a run's verdict, alerts, curves and transcripts."""
     with reporting():
-        keep_torch_out()
-        from quartet_coordinator.commands.report import report
+        with importing_without_torch():
+            from quartet_coordinator.commands.report import report
 
         report(runs, out and local_output(out, "--out"), follow=follow)
 
@@ -365,9 +365,9 @@ def doctor(
 ) -> None:
     """Check this machine and the links to services, and say how to fix what is wrong."""
     with reporting():
-        keep_torch_out()
-        from quartet_coordinator.commands.doctor import doctor
-        from quartet_coordinator.config.stages import load_stages
+        with importing_without_torch():
+            from quartet_coordinator.commands.doctor import doctor
+            from quartet_coordinator.config.stages import load_stages
 
         stages = load_stages(config, overrides or []) if config else []
         asyncio.run(doctor([stage.preview for stage in stages], with_self_test=self_test))

@@ -2,13 +2,15 @@ import argparse
 
 from quartet.gpus import visible_gpus
 from quartet.rpc.process import add_gpus_option, add_interface_option, run_service, service_parser
+from quartet.start_up import importing_libraries
 
 
 async def main(options: argparse.Namespace) -> None:
-    from quartet.rpc.info import Profile
-    from quartet.rpc.lease import Leases
-    from quartet.rpc.server import serve
-    from quartet_rollout.service import RolloutService
+    with importing_libraries():
+        from quartet.rpc.info import Profile
+        from quartet.rpc.lease import Leases
+        from quartet.rpc.server import serve
+        from quartet_rollout.service import RolloutService
 
     service = RolloutService()
     try:

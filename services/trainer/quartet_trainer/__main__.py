@@ -12,6 +12,7 @@ from quartet.rpc.process import (
     run_service,
     service_parser,
 )
+from quartet.start_up import importing_libraries
 from quartet.telemetry.meters import watch_gpus
 from quartet_trainer.follower import follow
 from quartet_trainer.followers import give_up, start_followers
@@ -29,11 +30,12 @@ async def main(options: argparse.Namespace) -> None:
         watch_gpus(gpus)
         follow(seat, functions)
 
-    from quartet.rpc.info import Profile
-    from quartet.rpc.lease import Leases
-    from quartet.rpc.rendezvous import Rendezvous
-    from quartet.rpc.server import serve
-    from quartet_trainer.service import TrainerService
+    with importing_libraries():
+        from quartet.rpc.info import Profile
+        from quartet.rpc.lease import Leases
+        from quartet.rpc.rendezvous import Rendezvous
+        from quartet.rpc.server import serve
+        from quartet_trainer.service import TrainerService
 
     root = options.root.resolve()
     try:

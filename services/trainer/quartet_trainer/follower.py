@@ -10,6 +10,7 @@ from quartet.errors import DamagedError, InputError, QuartetError, lacks_memory,
 from quartet.functions import Registry
 from quartet.kernels import use_only_installed_kernels
 from quartet.rpc.process import exit_now, hold_lifeline, outlast_sigterm
+from quartet.start_up import importing_libraries
 from quartet.telemetry.export import start_exporting, start_logging
 from quartet.telemetry.spans import note, remote_span
 from quartet_trainer.followers import give_up
@@ -17,8 +18,9 @@ from quartet_trainer.seat import Seat
 
 
 def follow(seat: Seat, functions: Registry) -> NoReturn:
-    from quartet_trainer.host import Host
-    from quartet_trainer.ranks import Ranks
+    with importing_libraries():
+        from quartet_trainer.host import Host
+        from quartet_trainer.ranks import Ranks
 
     ranks = Ranks(seat)
     outlast_sigterm()

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import typer
 
 from quartet.errors import InputError, QuartetError
+from quartet.start_up import importing_libraries
 from quartet_coordinator.streams import guard_standard_streams
 from quartet_coordinator.terminal import say
 from quartet_coordinator.url_secrets import hide_secrets
@@ -28,7 +29,7 @@ def reporting(after_interruption: str = "") -> Iterator[None]:
         raise typer.Exit(1) from None
 
 
-def keep_torch_out() -> None:
+def _keep_torch_out() -> None:
     """transformers imports torch if it can, which costs seconds and is of no use here."""
     import logging
 
@@ -43,3 +44,11 @@ def keep_torch_out() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+
+
+@contextlib.contextmanager
+def importing_without_torch() -> Iterator[None]:
+    """For the imports at the start of a command that needs transformers."""
+    with importing_libraries():
+        _keep_torch_out()
+        yield
