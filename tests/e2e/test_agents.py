@@ -111,7 +111,7 @@ def test_only_sampled_tokens_carry_loss(run, model):
 
 
 SAMPLING = [name for name, found in ALGORITHMS.items() if found.samples]
-QUICK = [("grpo", 0), ("ppo", 2)]
+QUICK = [("ppo", 2)]
 
 
 @pytest.mark.parametrize(

@@ -230,6 +230,7 @@ def test_ifeval_is_a_reward(run):
         assert own["reward"] == 0.5 * ("," not in own["response"] and bool(own["response"].strip()))
 
 
+@pytest.mark.slow
 def test_a_hacked_run_stops_and_leaves_a_model_from_before(tmp_path, tiny, addresses):
     rows = [{"prompt": f"the {number}"} for number in range(60)]
     run, receiver = Run(tmp_path, tiny(), addresses, rows), Receiver()

@@ -177,7 +177,8 @@ def colours(count):
     ]
 
 
-@pytest.mark.parametrize("frozen", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("frozen", [False, True])
 def test_it_learns_what_only_the_image_tells(tmp_path, seer, addresses, frozen):
     run = Run(tmp_path, seer("qwen2_5_vl"), addresses, colours(12)).train(
         "data.images_key=images",

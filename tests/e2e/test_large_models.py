@@ -17,6 +17,7 @@ LORA = ["model.lora_rank=8", "train.learning_rate=1e-2"]
 PAIRS = [{"prompt": f"the {n}", "chosen": " abc", "rejected": " 123"} for n in range(6)]
 
 
+@pytest.mark.slow
 def test_an_adapter_learns_with_its_base_as_the_reference(tmp_path, tiny, addresses):
     run = Run(tmp_path / "own", tiny(), addresses).train(*LORA, "train.steps=20")
     apart = Run(tmp_path / "apart", tiny(), addresses).train(*LORA, f"model.reference={tiny()}")

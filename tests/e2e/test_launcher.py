@@ -47,7 +47,11 @@ def test_services_stay_on_loopback_with_a_token_of_their_own_and_leave_nothing(t
     assert run.gap < 1e-3
 
 
-@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=lambda s: s.name)
+@pytest.mark.parametrize(
+    "how",
+    [pytest.param(signal.SIGTERM, marks=pytest.mark.slow), signal.SIGKILL],
+    ids=lambda s: s.name,
+)
 def test_no_process_outlives_the_coordinator(tmp_path, tiny, addresses, how):
     run = Run(tmp_path, tiny(), {"rollout": addresses["rollout"]})
     process = run.start(FOREVER, "train.ranks=2", "train.kl_coef=0")

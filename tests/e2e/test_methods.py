@@ -168,7 +168,10 @@ def test_the_loss_and_the_gradient_are_the_formulas(
     assert_first_step(run, policy, formula(policy, oracle.load(other).requires_grad_(False)))
 
 
-@pytest.mark.parametrize(("architecture", "stage"), [("gpt2", 0), ("llama", 3), ("gpt_neox", 2)])
+@pytest.mark.parametrize(
+    ("architecture", "stage"),
+    [pytest.param("gpt2", 0, marks=pytest.mark.slow), ("llama", 3), ("gpt_neox", 2)],
+)
 def test_a_reward_model_loads_in_transformers_and_scores_as_it_was_trained(
     train, tiny, tmp_path, addresses, two_ranks, architecture, stage
 ):

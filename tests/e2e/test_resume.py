@@ -27,6 +27,7 @@ def test_an_interrupted_run_equals_an_uninterrupted_one(tmp_path, tiny, addresse
     assert broken.samples == whole.samples
 
 
+@pytest.mark.slow
 def test_a_finished_run_can_be_made_longer_and_a_torn_checkpoint_is_passed_over(
     tmp_path, tiny, addresses
 ):

@@ -158,7 +158,7 @@ def test_leaving_out_groups_without_advantage_leaves_the_gradient_as_it_was(run)
     ("reward", "message"),
     [
         (function("raises"), "KeyError: 'no such answer' (rewards.py, line"),
-        (function("not_a_number"), "returned nan"),
+        pytest.param(function("not_a_number"), "returned nan", marks=pytest.mark.slow),
         (function("hangs", timeout=0.1), "no answer within its timeout of 0.1 s"),
     ],
     ids=["raises", "nan", "hangs"],

@@ -99,7 +99,12 @@ def test_a_reward_file_runs_unchanged_and_its_scores_filter(tmp_path, tiny, addr
 
 
 @pytest.mark.parametrize(
-    "file", ["agent", pytest.param("older_agent", marks=pytest.mark.slow), "executor"]
+    "file",
+    [
+        "agent",
+        pytest.param("older_agent", marks=pytest.mark.slow),
+        pytest.param("executor", marks=pytest.mark.slow),
+    ],
 )
 def test_an_agent_file_runs_unchanged(tmp_path, tiny, addresses, file):
     flags = f"--agent_func_path {OWN}/{file}.py --advantage_estimator rloo --init_kl_coef 0"

@@ -20,10 +20,10 @@ LORA = {"adapter": {"rank": 4, "alpha": 8}}
 QLORA = {**LORA, "four_bit": True}
 
 
-def layout(ranks, stage, tensor=1, sequence=1, offload="UNSPECIFIED"):
+def layout(ranks, stage, tensor=1, sequence=1, offload="UNSPECIFIED", marks=()):
     settings = {"zero_stage": stage, "tensor_parallel": tensor, "sequence_parallel": sequence}
     name = f"{ranks} ranks, ZeRO-{stage}, {tensor}x{sequence}, offload {offload.lower()}"
-    return pytest.param(ranks, settings | {"offload": f"OFFLOAD_{offload}"}, id=name)
+    return pytest.param(ranks, settings | {"offload": f"OFFLOAD_{offload}"}, id=name, marks=marks)
 
 
 LAYOUTS = [
@@ -33,9 +33,9 @@ LAYOUTS = [
     layout(2, 2, offload="OPTIMIZER"),
     layout(2, 3, offload="ALL"),
     layout(4, 2, tensor=2),
-    layout(4, 3, tensor=2),
+    layout(4, 3, tensor=2, marks=pytest.mark.slow),
     layout(4, 2, sequence=4),
-    layout(4, 2, sequence=2),
+    layout(4, 2, sequence=2, marks=pytest.mark.slow),
     layout(4, 3, tensor=2, sequence=2),
 ]
 
