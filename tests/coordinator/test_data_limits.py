@@ -27,6 +27,7 @@ def read(path):
         ("text.json.gz", b'[{"prompt": "a"}, {"prompt": "', b"a" * 1024),
         ("list.json.gz", b'{"prompt": [', b'"' + b"a" * 1021 + b'",'),
         ("cells.csv.gz", b"prompt\n", b'"' + b"a" * 1020 + b'\n",'),
+        ("cell.tsv.gz", b'prompt\n"', b"a" * 1023 + b"\n"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -54,18 +55,38 @@ def test_a_huge_row_of_a_columnar_file_is_refused(tmp_path):
         pyarrow.parquet.write_table(table, tmp_path / "a.parquet", rows, compression="zstd")
         with pytest.raises(InputError, match=message):
             read(tmp_path / "a.parquet")
-    with pyarrow.ipc.new_stream(tmp_path / "a.arrow", table.schema) as writer:
+    for new in (pyarrow.ipc.new_stream, pyarrow.ipc.new_file):
+        with new(tmp_path / "a.arrow", table.schema) as writer:
+            writer.write_table(table)
+        with pytest.raises(InputError, match="row 2: a row must be under 64 MiB"):
+            read(tmp_path / "a.arrow")
+
+
+@pytest.mark.parametrize("kind", ["views", "nested views", "dictionary"])
+def test_rows_that_share_buffers_are_measured_each_alone(tmp_path, kind):
+    """Polars writes text as views, and pandas writes a category as a dictionary."""
+    texts = ["a" * 2 * MIB, "b" * 65 * MIB]
+    if kind == "dictionary":
+        column = pyarrow.array(texts).dictionary_encode()
+    elif kind == "views":
+        column = pyarrow.array(texts, pyarrow.string_view())
+    else:
+        turns = pyarrow.large_list(pyarrow.struct({"content": pyarrow.string_view()}))
+        column = pyarrow.array([[{"content": text}] for text in texts], turns)
+    table = pyarrow.table({"prompt": column})
+    with pyarrow.ipc.new_file(tmp_path / "a.arrow", table.schema) as writer:
         writer.write_table(table)
     with pytest.raises(InputError, match="row 2: a row must be under 64 MiB"):
         read(tmp_path / "a.arrow")
 
 
 @pytest.mark.parametrize("compression", ["zstd", "lz4"])
-def test_a_compressed_arrow_batch_is_measured_before_it_is_unpacked(tmp_path, compression):
+@pytest.mark.parametrize("new", [pyarrow.ipc.new_stream, pyarrow.ipc.new_file])
+def test_a_compressed_arrow_batch_is_measured_before_it_is_unpacked(tmp_path, compression, new):
     def write(texts):
         table, path = pyarrow.table({"prompt": texts}), tmp_path / "a.arrow"
         options = pyarrow.ipc.IpcWriteOptions(compression=compression)
-        with pyarrow.ipc.new_stream(path, table.schema, options=options) as writer:
+        with new(path, table.schema, options=options) as writer:
             writer.write_table(table)
         return path
 

@@ -7,6 +7,7 @@ from typing import IO, Any
 import numpy as np
 
 from quartet.errors import InputError
+from quartet_coordinator.data.arrow_values import record_converter
 from quartet_coordinator.types import Numbered
 
 # A row of a columnar file may hold images, so it gets more room than one of text.
@@ -17,21 +18,53 @@ _BATCH_ROWS = 16
 _SUSPECT_BYTES, _SUSPECT_RATIO = 256 << 20, 200
 # The first four bytes of a Zstandard frame and of an LZ4 frame.
 _FRAME_MAGICS = (0xFD2FB528, 0x184D2204)
+# Arrow's file format starts with this, and its stream format does not.
+_ARROW_FILE_MAGIC = b"ARROW1"
+
+
+def _size(array: Any) -> int:
+    """Its own bytes. `nbytes` also counts the texts of all rows that share its buffers."""
+    import pyarrow as pa
+
+    if isinstance(array, pa.ChunkedArray):
+        return sum(map(_size, array.chunks))
+    if isinstance(array, pa.StringViewArray | pa.BinaryViewArray) and len(array):
+        # Each view is four 32-bit words, and the first is its length.
+        views = np.frombuffer(array.buffers()[1], "<i4", 4 * len(array), 16 * array.offset)
+        return int(views[::4].sum(dtype=np.int64)) + views.nbytes
+    if isinstance(array, pa.DictionaryArray):
+        used = array.indices.drop_null().unique().to_pylist()
+        return _size(array.indices) + sum(_size(array.dictionary.slice(at, 1)) for at in used)
+    if isinstance(array, pa.StructArray):
+        return sum(map(_size, array.flatten()))
+    if type(array) in (pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray):
+        return 4 * len(array) + _size(array.flatten())
+    return int(array.nbytes)
+
+
+def _is_too_large(batch: Any) -> bool:
+    return bool(batch.nbytes > _MAX_ROW_BYTES) and sum(map(_size, batch.columns)) > _MAX_ROW_BYTES
 
 
 def columnar_rows(batches: Iterable[Any], name: object) -> Iterator[Numbered]:
     """The rows of Arrow's batches or tables, each measured before it becomes Python objects."""
-    number = 0
+    number, convert = 0, None
     for whole in batches:
+        convert = convert or record_converter(whole.schema)
         for start in range(0, len(whole), _BATCH_ROWS):
             batch = whole.slice(start, _BATCH_ROWS)
-            for offset in range(len(batch)) if batch.nbytes > _MAX_ROW_BYTES else ():
-                if batch.slice(offset, 1).nbytes > _MAX_ROW_BYTES:
+            for offset in range(len(batch)) if _is_too_large(batch) else ():
+                if _is_too_large(batch.slice(offset, 1)):
                     raise InputError(
                         f"{name}, row {number + offset + 1}: a row must be under 64 MiB"
                     )
             for record in batch.to_pylist():
-                yield (number := number + 1), "row", record
+                number += 1
+                try:
+                    converted = convert(record)
+                except ValueError as error:
+                    raise InputError(f"{name}, row {number}: {error}") from None
+                yield number, "row", converted
 
 
 def _is_suspect(size: int, packed: int) -> bool:
@@ -70,6 +103,7 @@ class _CheckedArrowFile:
 
     def __init__(self, file: IO[bytes], path: Path) -> None:
         self._file, self._path = file, path
+        self.seek, self.tell = file.seek, file.tell
 
     def read(self, size: int) -> bytes:
         data = self._file.read(size)
@@ -86,6 +120,12 @@ class _CheckedArrowFile:
 
 
 def arrow_rows(file: IO[bytes], path: Path) -> Iterator[Numbered]:
-    from pyarrow.ipc import open_stream
+    """Of the stream format, which `datasets` writes, or the file format, also called Feather."""
+    from pyarrow.ipc import open_file, open_stream
 
-    return columnar_rows(open_stream(_CheckedArrowFile(file, path)), path)
+    is_file_format = file.read(len(_ARROW_FILE_MAGIC)) == _ARROW_FILE_MAGIC
+    file.seek(0)
+    if not is_file_format:
+        return columnar_rows(open_stream(_CheckedArrowFile(file, path)), path)
+    reader = open_file(_CheckedArrowFile(file, path))
+    return columnar_rows(map(reader.get_batch, range(reader.num_record_batches)), path)

@@ -1,0 +1,83 @@
+"""Arrow's nested values, as the JSON values that they were made from.
+
+A column of objects is stored as a struct with the keys of all its rows, and each row has null for
+the keys that it lacked. A null that was written looks the same, so it is dropped too. Maps and the
+JSON type store each row's own keys, and keep their nulls.
+"""
+
+import json
+from collections.abc import Callable, Iterable
+from typing import Any
+
+Converter = Callable[[Any], Any]
+
+
+class _Unpadded(dict[str, Any]):
+    null_keys: tuple[str, ...] = ()
+
+
+def with_nulls(value: Any) -> Any:
+    """A struct with all its keys, so that a setting can name one that is null in some rows."""
+    return dict.fromkeys(value.null_keys) | value if isinstance(value, _Unpadded) else value
+
+
+def _unpadded(fields: dict[str, Any]) -> dict[str, Any]:
+    if not (null_keys := tuple(key for key, value in fields.items() if value is None)):
+        return fields
+    unpadded = _Unpadded((key, value) for key, value in fields.items() if value is not None)
+    unpadded.null_keys = null_keys
+    return unpadded
+
+
+def _parsed(text: str) -> Any:
+    try:
+        value = json.loads(text)
+        if "\\ud" in text.lower():
+            json.dumps(value, ensure_ascii=False).encode()
+    except json.JSONDecodeError:
+        # `datasets` stores text such as 007 without quotes, because its own parser accepts that.
+        return text
+    except UnicodeEncodeError:
+        raise ValueError("a string holds half of a surrogate pair") from None
+    except (RecursionError, ValueError):
+        raise ValueError("too deeply nested, or a number with too many digits") from None
+    return value
+
+
+def _object(pairs: list[tuple[Any, Any]], convert: Converter | None) -> dict[str, Any]:
+    found = {str(key): _converted(value, convert) for key, value in pairs}
+    if len(found) < len(pairs):
+        raise ValueError("a map has the same key twice")
+    return found
+
+
+def _converted(value: Any, convert: Converter | None) -> Any:
+    return value if value is None or convert is None else convert(value)
+
+
+def _converter(kind: Any) -> Converter | None:
+    """For what `to_pylist` gives of an Arrow type. None if that is right as it is."""
+    import pyarrow as pa
+
+    if isinstance(kind, pa.JsonType):
+        return _parsed
+    if isinstance(kind, pa.StructType):
+        convert_fields = record_converter(kind)
+        return lambda fields: _unpadded(convert_fields(fields))
+    if isinstance(kind, pa.MapType):
+        convert_item = _converter(kind.item_type)
+        return lambda pairs: _object(pairs, convert_item)
+    if isinstance(kind, pa.DictionaryType):
+        return _converter(kind.value_type)
+    # Each of Arrow's five list types has this attribute.
+    if hasattr(kind, "value_field") and (convert := _converter(kind.value_type)):
+        return lambda items: [_converted(item, convert) for item in items]
+    return None
+
+
+def record_converter(fields: Iterable[Any]) -> Callable[[dict[str, Any]], dict[str, Any]]:
+    """For the rows of a schema. Their own null fields stay. It may raise a ValueError."""
+    converters = {field.name: own for field in fields if (own := _converter(field.type))}
+    return lambda record: (
+        record | {name: _converted(record[name], own) for name, own in converters.items()}
+    )
