@@ -86,6 +86,7 @@ def zipped(data, names=("rows.jsonl", "__MACOSX/._rows.jsonl")):
         ("g.csv.bz2", bz2.compress(table(ROWS).encode())),
         ("h.json.xz", lzma.compress(json.dumps(ROWS).encode())),
         ("i.jsonl.zst", zstd.compress(lines(ROWS).encode())),
+        ("k.tsv.zip", zipped(table(ROWS, "\t"), ["rows.tsv"])),
         ("j.jsonl.zip", zipped(lines(ROWS))),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -167,7 +168,10 @@ def test_a_json_list_is_read_alike_wherever_its_chunks_end(rows, ascii_only):
     assert list(json_values(Trickle(text), 1 << 20)) == json.loads(text)
 
 
-@given(st.binary(max_size=40), st.sampled_from(["jsonl", "json", "csv", "parquet", "jsonl.gz"]))
+@given(
+    st.binary(max_size=40),
+    st.sampled_from(["jsonl", "json", "csv", "tsv", "parquet", "arrow", "jsonl.gz"]),
+)
 def test_any_bytes_give_rows_or_an_input_error(folder, content, suffix):
     (folder / f"any.{suffix}").write_bytes(content)
     with contextlib.suppress(InputError):

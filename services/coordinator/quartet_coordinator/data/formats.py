@@ -1,14 +1,10 @@
 """The records of a file, a folder or a hub data set, one at a time and with their types intact."""
 
 import contextlib
-import csv
-import io
-import itertools
 import json
 import re
 import zipfile
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -23,20 +19,12 @@ from quartet_coordinator.data.folders import (
     visible_files,
 )
 from quartet_coordinator.data.json_values import ValueTooLong, json_values
+from quartet_coordinator.data.lines import MOST_ROW_CHARACTERS, TOO_LONG, bounded_lines, decoded
+from quartet_coordinator.data.tables import table_rows
 from quartet_coordinator.types import Numbered
 
-MOST_ROW_CHARACTERS = 16 << 20
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zip": "zip"}
-_TOO_LONG = "a row must be under 16 Mi characters"
 _SHOWN_FILES = 8
-
-
-def _lines(file: IO[bytes], path: Path, newline: str | None = None) -> Iterator[str]:
-    text = io.TextIOWrapper(file, "utf-8-sig", newline=newline)
-    for number, line in enumerate(iter(partial(text.readline, MOST_ROW_CHARACTERS), ""), 1):
-        if len(line) == MOST_ROW_CHARACTERS:
-            raise InputError(f"{path}, line {number}: {_TOO_LONG}")
-        yield line
 
 
 def _object(value: Any, where: str, unit: str) -> dict[str, Any]:
@@ -48,7 +36,7 @@ def _object(value: Any, where: str, unit: str) -> dict[str, Any]:
 
 
 def _json_lines(file: IO[bytes], path: Path) -> Iterator[Numbered]:
-    for number, line in enumerate(_lines(file, path), 1):
+    for number, line in enumerate(bounded_lines(decoded(file), path), 1):
         if not line.strip():
             continue
         where = f"{path}, line {number}"
@@ -74,12 +62,12 @@ def _json(file: IO[bytes], path: Path) -> Iterator[Numbered]:
     """A list of objects, or objects one after another."""
     number = 1
     try:
-        for value in json_values(io.TextIOWrapper(file, "utf-8-sig"), MOST_ROW_CHARACTERS):
+        for value in json_values(decoded(file), MOST_ROW_CHARACTERS):
             json.dumps(value, ensure_ascii=False).encode()
             yield number, "row", _object(value, f"{path}, row {number}", "row")
             number += 1
     except ValueTooLong:
-        raise InputError(f"{path}, row {number}: {_TOO_LONG}") from None
+        raise InputError(f"{path}, row {number}: {TOO_LONG}") from None
     except UnicodeEncodeError:
         raise InputError(f"{path}, row {number}: a string holds half of a surrogate pair") from None
     except RecursionError:
@@ -88,56 +76,15 @@ def _json(file: IO[bytes], path: Path) -> Iterator[Numbered]:
         raise InputError(f"{path}, row {number}: not valid JSON ({error.msg})") from None
 
 
-def _table(file: IO[bytes], path: Path) -> Iterator[Numbered]:
-    """Every cell stays text. The header shows which separator is in use."""
-    csv.field_size_limit(MOST_ROW_CHARACTERS)
-    lines, skipped = _lines(file, path, newline=""), 0
-    while (first := next(lines, "")) and re.fullmatch(r'(sep=.)?[\s,;"]*', first):
-        skipped += 1
-    separator = max(",;\t|", key=lambda mark: len(next(csv.reader([first], delimiter=mark), [])))
-    spaced = first.count(f"{separator} ") == first.count(separator) > 0
-    number = skipped + 1
-
-    def bounded() -> Iterator[str]:
-        """Quoted cells let a row go on for any number of lines."""
-        row, size = number, 0
-        for line in itertools.chain([first], lines):
-            row, size = number, len(line) + (size if row == number else 0)
-            if size >= MOST_ROW_CHARACTERS:
-                raise InputError(f"{path}, line {number}: {_TOO_LONG}")
-            yield line
-
-    reader = csv.reader(bounded(), delimiter=separator, strict=True, skipinitialspace=spaced)
-    try:
-        names = [name.strip() for name in next(reader, [])]
-        if twice := [name for name, count in Counter(names).items() if name and count > 1]:
-            raise InputError(f"{path}: two columns are named {twice[0]!r}")
-        number = skipped + reader.line_num + 1
-        for cells in reader:
-            if any(map(str.strip, cells[len(names) :])):
-                raise InputError(
-                    f"{path}, line {number}: {len(cells)} cells under a header of {len(names)}; "
-                    f"the header must be the first line, and text with {separator!r} in quotes"
-                )
-            if any(map(str.strip, cells)):
-                row = itertools.zip_longest(names, cells, fillvalue="")
-                yield number, "line", {k: v.replace("\r\n", "\n") for k, v in row if k}
-            number = skipped + reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(
-            f'{path}, line {number}: {error}; end a quoted cell with a quote, and write one as ""'
-        ) from None
-
-
 _READERS: dict[str, Callable[[IO[bytes], Path], Iterator[Numbered]]] = {
     ".jsonl": _json_lines,
     ".ndjson": _json_lines,
     ".json": _json,
-    ".csv": _table,
-    ".tsv": _table,
     ".parquet": parquet_rows,
     ".arrow": arrow_rows,
+    ".feather": arrow_rows,
 }
+_FORMATS = (*_READERS, ".csv", ".tsv")
 
 
 def _format_of(path: Path) -> str:
@@ -146,17 +93,17 @@ def _format_of(path: Path) -> str:
 
 def is_hub_id(text: str) -> bool:
     return (
-        bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text)) and _format_of(Path(text)) not in _READERS
+        bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text)) and _format_of(Path(text)) not in _FORMATS
     )
 
 
-def _file(path: Path) -> Iterator[Numbered]:
+def _file(path: Path, fields: Collection[str] = ()) -> Iterator[Numbered]:
     try:
         with contextlib.ExitStack() as stack:
             file: IO[bytes] = stack.enter_context(path.open("rb"))
-            if _format_of(path) not in _READERS:
+            if _format_of(path) not in _FORMATS:
                 raise InputError(
-                    f"{path} should be named {', '.join(_READERS)}, and may be compressed"
+                    f"{path} should be named {', '.join(_FORMATS)}, and may be compressed"
                 )
             if path.suffix.lower() == ".zip":
                 archive = stack.enter_context(zipfile.ZipFile(file))
@@ -172,7 +119,10 @@ def _file(path: Path) -> Iterator[Numbered]:
                 from fsspec.compression import compr
 
                 file = stack.enter_context(compr[compression](file, mode="rb"))
-            yield from _READERS[_format_of(path)](file, path)
+            if read := _READERS.get(_format_of(path)):
+                yield from read(file, path)
+            else:
+                yield from table_rows(file, path, fields, is_tsv=_format_of(path) == ".tsv")
     except InputError:
         raise
     except UnicodeDecodeError as error:
@@ -197,7 +147,7 @@ def _first_fields(path: Path) -> set[str]:
 
 
 def _files_in(folder: Path, split: str) -> list[Path]:
-    names = {p: _name_in(folder, p) for p in visible_files(folder) if _format_of(p) in _READERS}
+    names = {p: _name_in(folder, p) for p in visible_files(folder) if _format_of(p) in _FORMATS}
     taken = files_of_part(names, split, folder)
     # A file of no part may be notes or statistics. With the same fields, it may be more data.
     unnamed = [path for path, name in names.items() if not is_named_after_a_part(name)]
@@ -227,7 +177,7 @@ def local_files(name: str) -> list[Path]:
     if not (path := Path(name)).is_absolute():
         return []
     files = visible_files(path) if path.is_dir() else [path]
-    return [file for file in files if _format_of(file) in _READERS]
+    return [file for file in files if _format_of(file) in _FORMATS]
 
 
 def describe_folder(name: str, split: str, subset: str | None, subfolder: str | None) -> str:
@@ -265,12 +215,19 @@ def _data_set(
 
 
 def read_records(
-    name: str, split: str, subset: str | None, subfolder: str | None = None
+    name: str,
+    split: str,
+    subset: str | None,
+    subfolder: str | None = None,
+    fields: Collection[str] = (),
 ) -> Iterator[tuple[str, Iterator[Numbered]]]:
-    """For each file, its name and its records."""
+    """For each file, its name and its records.
+
+    `fields` are names that the caller will look for. They tell a table's header from a title.
+    """
     path = Path(name)
     if _is_read_by_datasets(name, subset, subfolder):
         yield name, _data_set(name, split, subset, subfolder, saved=_is_saved_data_set(path))
         return
     for file in _files_in(path, split) if path.is_dir() else [path]:
-        yield str(file), _file(file)
+        yield str(file), _file(file, fields)
