@@ -35,6 +35,14 @@ class DamagedError(QuartetError):
     """Stored or received data is not what was written or sent."""
 
 
+class BadRow(ValueError):
+    """A row, a sample or a message cannot be used. Whoever read it adds where it is."""
+
+
+class TemplateError(BadRow):
+    """The row is sound, but the chat template cannot show it."""
+
+
 def summary(error: BaseException) -> str:
     """An exception's type and the start of its message, on one line."""
     text = " ".join(str(error).split())

@@ -9,6 +9,17 @@ _OPENING = re.compile(rf"(?<!`)<(?:{_TAGS})>|\[THINK]|<\|channel\|>analysis")
 _CLOSING = re.compile(rf"</(?:{_TAGS})>(?!`(?!`))|\[/THINK]|<\|channel\|>final<\|message\|>")
 _PROMPT_OPENS = re.compile(rf"(?:{_OPENING.pattern})\s*\Z")
 
+# The tags around reasoning that is written within an answer, each with the usual spacing.
+REASONING_FORMS = (
+    ("<think>\n", "\n</think>\n\n"),
+    ("<seed:think>", "</seed:think>"),
+    ("[THINK]", "[/THINK]"),
+    ("<|channel>thought\n", "\n<channel|>"),
+)
+# In a message these are markup, even where a tokenizer counts them as special tokens.
+REASONING_TAGS = {tag.strip() for form in REASONING_FORMS for tag in form}
+REASONING_START = re.compile("|".join(map(re.escape, sorted(REASONING_TAGS))))
+
 
 def prompt_for_given_text(rendered_prompt: str, response: str) -> str:
     """The prompt for a response that was not sampled after it, and may hold no reasoning at all."""

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from transformers import PreTrainedTokenizerBase
 
+from quartet.chat.control_tokens import encode
+
 
 def encode_steps(
     tokenizer: PreTrainedTokenizerBase, prompt: Sequence[int], steps: Sequence[str], separator: str
@@ -13,10 +15,8 @@ def encode_steps(
     Each is encoded alone, so that a step ends with the same token whatever follows it.
     """
     ids, ends = list(prompt), []
-    ending, *encoded = tokenizer([separator, *steps], add_special_tokens=False, verbose=False)[
-        "input_ids"
-    ]
-    for step in encoded:
-        ids += step + ending
+    ending = encode(tokenizer, separator)
+    for step in steps:
+        ids += encode(tokenizer, step) + ending
         ends.append(len(ids) - 1)
     return ids, ends

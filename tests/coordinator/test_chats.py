@@ -5,6 +5,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import quartet
+from quartet.chat.messages import Conversation
 from quartet_coordinator.agents.template import Template
 from quartet_coordinator.agents.tool_calls import CallReader
 from quartet_coordinator.clients.judge import quoted, read_grade
@@ -40,7 +41,7 @@ TEMPLATES = {
         "{{ raise_exception('no call') }}{% endif %}"
     ),
     "quiet": chatml("'' if m.role == 'tool' and not loop.previtem.tool_calls else m.content"),
-    "toolless": chatml().replace(_TOOLS, ""),
+    "toolless": chatml().replace(_TOOLS, "").replace(_CALLS, ""),
 }
 
 
@@ -67,11 +68,11 @@ def ids_of(tokenizer, text):
 def test_a_chat_grows_into_what_the_template_gives_for_all_of_it(template, kind, ended):
     form, tokenizer = template(kind)
     messages = [turn("system", "Be brief."), turn("user", "one")]
-    ids = form.opening(messages)
+    ids = form.opening(Conversation(messages))
     for answer in ("the first", "second"):
         ids += ids_of(tokenizer, answer) + [END_OF_TURN] * ended
         messages.append(turn("assistant", answer))
-        ids += form.bridge(messages, [turn("user", "more")], [], ids[-1])
+        ids += form.bridge(Conversation(messages), [turn("user", "more")], ids[-1])
         messages.append(turn("user", "more"))
     assert ids == tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
 
@@ -86,26 +87,32 @@ def test_a_tools_result_follows_the_call_as_the_template_has_it(template, kind):
     def expected(messages, **options):
         return tokenizer.apply_chat_template(messages, tools=TOOLS, **options)["input_ids"]
 
-    assert form.opening(asked, TOOLS) == expected(asked, add_generation_prompt=True)
+    assert form.opening(Conversation(asked, TOOLS)) == expected(asked, add_generation_prompt=True)
     before = ids_of(tokenizer, tokenizer.decode(expected(history)).rstrip())
-    bridge = form.bridge(history, result, TOOLS, END_OF_TURN)
+    bridge = form.bridge(Conversation(history, TOOLS), result, END_OF_TURN)
     assert before + bridge == expected(history + result, add_generation_prompt=True)
-    later = form.bridge([*history, *result, turn("assistant", "2")], asked, TOOLS, END_OF_TURN)
-    assert later == form.bridge([*asked, turn("assistant", "2")], asked, TOOLS, END_OF_TURN)
+    later = form.bridge(
+        Conversation([*history, *result, turn("assistant", "2")], TOOLS), asked, END_OF_TURN
+    )
+    assert later == form.bridge(
+        Conversation([*asked, turn("assistant", "2")], TOOLS), asked, END_OF_TURN
+    )
 
 
 def test_a_turn_that_the_template_would_rewrite_changes_no_separator(template):
     form, tokenizer = template("rewriting")
     history = [turn("user", "one"), turn("assistant", "<think>hm</think>yes")]
-    bridge = form.bridge(history, [turn("user", "two")], [], END_OF_TURN)
+    bridge = form.bridge(Conversation(history), [turn("user", "two")], END_OF_TURN)
     assert tokenizer.decode(bridge) == "\n<s>user\ntwo<end>\n<s>assistant\n"
 
 
 def test_a_template_without_tools_gets_them_as_text(template):
     form, tokenizer = template("toolless")
-    assert "Add two numbers." in tokenizer.decode(form.opening([turn("user", "add")], TOOLS))
+    assert "Add two numbers." in tokenizer.decode(
+        form.opening(Conversation([turn("user", "add")], TOOLS))
+    )
     history, results = [turn("user", "add"), turn("assistant", "x")], [turn("tool", "2")] * 2
-    text = tokenizer.decode(form.bridge(history, results, TOOLS, END_OF_TURN))
+    text = tokenizer.decode(form.bridge(Conversation(history, TOOLS), results, END_OF_TURN))
     assert text.count("<s>user") == 1 and text.count("<tool_response>2</tool_response>") == 2
 
 
@@ -116,8 +123,8 @@ def test_no_text_can_forge_a_turn(template):
     @given(st.lists(pieces).map("".join))
     def check(text):
         history = [turn("user", text), turn("assistant", text)]
-        bridge = form.bridge(history, [turn("tool", text)], [], END_OF_TURN)
-        for ids in (form.opening(history[:1]), bridge):
+        bridge = form.bridge(Conversation(history), [turn("tool", text)], END_OF_TURN)
+        for ids in (form.opening(Conversation(history[:1])), bridge):
             assert [own for own in ids if own <= END_OF_TURN] == [BOS, END_OF_TURN, BOS]
             assert text in tokenizer.decode(ids)
 
@@ -135,7 +142,8 @@ WRITTEN = {
 
 @pytest.mark.parametrize("sign", WRITTEN)
 def test_each_form_of_call_is_read_and_no_other_text_makes_up_a_call(sign):
-    reader = CallReader(sign, None, None)
+    sample = WRITTEN[sign].replace("add", "probe").replace('"a": 1', '"text": "x"')
+    reader = CallReader(sample.replace("=a>\n1", "=text>\nx"), None, None)
     text, (call,) = reader.read(WRITTEN[sign], "", TOOLS, 0)
     assert (text, call.name, call.arguments, call.error) == ("", "add", {"a": 1}, "")
     assert reader.read(' It is {"a": 1}. ', "", TOOLS, 0) == (' It is {"a": 1}. ', [])

@@ -50,7 +50,7 @@ def load(configure, tiny, path):
             "line 3: 'prompt' must be text or a list of messages, not []",
         ),
         ('{"prompt": " "}', "line 3: 'prompt' must be text"),
-        ('{"prompt": [{"role": "user"}]}', "line 3: message 1 of 'prompt' needs"),
+        ('{"prompt": [{"role": "user"}]}', "line 3: message 1 of 'prompt': it needs"),
         ('{"prompt": "\\ud83d"}', "line 3: a string holds half of a surrogate pair"),
         ('{"prompt": "a"}', "line 3: there is no field 'label'"),
         ('{"prompt": "a", "label": null}', "line 3: 'label' must be text"),

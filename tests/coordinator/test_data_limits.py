@@ -7,10 +7,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from quartet.errors import InputError
+from quartet.errors import BadRow, InputError
 from quartet_coordinator.config.data import Source
 from quartet_coordinator.data.readers import Reading
-from quartet_coordinator.data.rows import BadRow, Row, read_rows
+from quartet_coordinator.data.rows import Row, read_rows
 from quartet_coordinator.data.store import Store
 
 MIB = 1 << 20

@@ -203,12 +203,12 @@ def test_overlap_with_the_held_out_data_is_reported(load, tmp_path):
     [
         (
             "sft",
-            {"prompt": "a", "completion": "b"},
+            {"prompt": "a", "reply": "b"},
             [],
             "no field 'response' .*see data.response_key",
         ),
         ("sft", {"text": "a", "summary": "b"}, ["data.response_key=sumary"], "it has 'summary'"),
-        ("sft", {"prompt": turns("q", "r", "s"), "completion": "u"}, [], "no field 'response'"),
+        ("sft", {"prompt": turns("q", "r", "s"), "reply": "u"}, [], "no field 'response'"),
         ("sft", {"prompt": "a", "response": float("nan")}, [], "not NaN"),
         ("sft", {"prompt": "a", "response": None}, [], "'response' must be text"),
         ("sft", {"messages": turns("q", "r")}, [], 'data.chat_template = "plain"'),

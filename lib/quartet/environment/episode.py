@@ -169,6 +169,7 @@ class Episode:
     def __init__(self, start: Mapping[str, Any], ask: Ask) -> None:
         self.prompt: str = start["prompt"]  # of a conversation, the last user turn
         self.messages: list[Message] = start["messages"] or _as_messages(self.prompt)
+        self.tools: list[Mapping[str, Any]] = start["tools"]  # the schemas that the row has
         self.rendered: str = start["rendered"]  # as the policy would see it
         self.policy = Policy(**start["policy"])
         self.label: Any = start["label"]

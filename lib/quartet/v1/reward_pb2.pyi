@@ -27,19 +27,25 @@ class ChatMessage(_message.Message):
 
     ROLE_FIELD_NUMBER: _builtins.int
     CONTENT_FIELD_NUMBER: _builtins.int
+    FIELDS_JSON_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     """`system`, `user`, `assistant` or whatever else the data has."""
     content: _builtins.str
     """The turn's text."""
+    fields_json: _builtins.str
+    """Any other fields as a JSON object, or else empty: `tool_calls` with their arguments as objects,
+    `tool_call_id`, `name` and `reasoning_content`.
+    """
     def __init__(
         self,
         *,
         role: _builtins.str = ...,
         content: _builtins.str = ...,
+        fields_json: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "role", b"role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "fields_json", b"fields_json", "role", b"role"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -58,6 +64,9 @@ class Sample(_message.Message):
     MESSAGES_FIELD_NUMBER: _builtins.int
     RENDERED_PROMPT_FIELD_NUMBER: _builtins.int
     RENDERED_RESPONSE_FIELD_NUMBER: _builtins.int
+    TOOLS_JSON_FIELD_NUMBER: _builtins.int
+    CHAT_TEMPLATE_KWARGS_JSON_FIELD_NUMBER: _builtins.int
+    RESPONSE_MESSAGE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique in the request."""
     prompt: _builtins.str
@@ -72,10 +81,20 @@ class Sample(_message.Message):
     """
     rendered_response: _builtins.str
     """The response as the policy wrote it, its end token included."""
+    tools_json: _builtins.str
+    """The schemas of the conversation's tools as a JSON list, in OpenAI's form. Empty if it has none."""
+    chat_template_kwargs_json: _builtins.str
+    """The row's own variables for a chat template, as a JSON object. Empty if it has none."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChatMessage]:
         """The conversation before the response, if the policy saw one. If the last turn is the
         assistant's, the response continues it.
+        """
+
+    @_builtins.property
+    def response_message(self) -> Global___ChatMessage:
+        """Set if the response is a row's message with tool calls or reasoning in fields of their own.
+        `response` then has those as text, in `<tool_call>` and `<think>` tags.
         """
 
     def __init__(
@@ -88,10 +107,13 @@ class Sample(_message.Message):
         messages: _abc.Iterable[Global___ChatMessage] | None = ...,
         rendered_prompt: _builtins.str = ...,
         rendered_response: _builtins.str = ...,
+        tools_json: _builtins.str = ...,
+        chat_template_kwargs_json: _builtins.str = ...,
+        response_message: Global___ChatMessage | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["response_message", b"response_message"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "label_json", b"label_json", "messages", b"messages", "prompt", b"prompt", "rendered_prompt", b"rendered_prompt", "rendered_response", b"rendered_response", "response", b"response"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_template_kwargs_json", b"chat_template_kwargs_json", "id", b"id", "label_json", b"label_json", "messages", b"messages", "prompt", b"prompt", "rendered_prompt", b"rendered_prompt", "rendered_response", b"rendered_response", "response", b"response", "response_message", b"response_message", "tools_json", b"tools_json"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

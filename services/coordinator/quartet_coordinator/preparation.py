@@ -85,7 +85,9 @@ class Preparer:
         for part, found in zip(
             parts, await together(model.sums(joined(_sequences(p))) for p in parts), strict=True
         ):
-            for example, sums in zip(part, found.reshape(-1, 2), strict=True):
+            sizes = [len(response) for example in part for response in example.responses]
+            by_response = np.add.reduceat(found, offsets_of(np.array(sizes))[:-1])
+            for example, sums in zip(part, by_response.reshape(-1, 2), strict=True):
                 known[example] = sums
                 self._notes.put(example, sums.tolist())
         return [
@@ -117,8 +119,10 @@ class Preparer:
         ready, most = [], self._encoder.max_length
         for example in examples:
             if (noted := self._notes.get(example)) is not None and (prompt := example.prompt):
-                content = prompt.messages or prompt.text
-                sequences = scored_sequences(self._encoder, content, example.response, noted[0])
+                content, answer = prompt.messages or prompt.text, example.response
+                response = answer if isinstance(answer, str) else [answer]
+                encoder = self._encoder.of_prompt(prompt)
+                sequences = scored_sequences(encoder, content, response, noted[0])
                 fitted = [Tokens(own.ids[:most], own.mask[:most]) for own in sequences]
                 ready.append(replace(example, sequences=fitted, labels=[noted[0]]))
         return ready

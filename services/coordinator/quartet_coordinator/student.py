@@ -82,7 +82,10 @@ class Student:
         if not self._method.mismatches:
             return Lesson(self._config, examples, self._dataset.heads)
         own, others = (
-            [replace(e, sequences=e.sequences[half], reference=e.reference[half]) for e in examples]
+            [
+                replace(e.of_responses(e.responses[half]), reference=e.reference[half])
+                for e in examples
+            ]
             for half in (slice(1), slice(1, 2))
         )
         mismatched = Lesson(self._config, others)

@@ -3,15 +3,15 @@
 import itertools
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from quartet.batch import Batch, Floats, Ints, image_columns
+from quartet.batch import Batch, Floats, Ints, image_columns, offsets_of
+from quartet.chat.messages import Conversation, Message, Messages, Schemas
 
-Messages = Sequence[Mapping[str, str]]
 # A record of a data file: its line or row, from 1, what that is called, and its fields.
 Numbered = tuple[int, str, dict[str, Any]]
 
@@ -28,6 +28,12 @@ class Prompt:
     environment: str = ""  # FILE.py:NAME
     images: bytes | None = None  # packed; None in a run without images
     marked_ids: Sequence[int] = ()  # as in `GroupRequest`
+    tools: Schemas = ()
+    variables: Mapping[str, Any] = field(default_factory=dict)  # the row's, for the chat template
+
+    @property
+    def conversation(self) -> Conversation:
+        return Conversation(self.messages, self.tools, self.variables)
 
     @classmethod
     def of_ids(cls, token_ids: ArrayLike, max_new_tokens: int) -> Self:
@@ -176,10 +182,23 @@ class Example:
     labels: Sequence[float] = ()  # whether the response is desirable, or each step good
     margin: float = 0.0
     head: str = ""
-    response_tokens: Sequence[int] = ()  # how many end each sequence, if the prompt is trained too
+    # For each sequence, which of its targets are the response's, if the prompt is trained too.
+    in_response: Sequence[NDArray[np.bool_]] = ()
+    # How many sequences each response takes, if any takes several. Their log-probabilities add up.
+    response_sizes: Sequence[int] = ()
     prompt: Prompt | None = None  # with `response`, only if it is to be scored or sampled from
-    response: str = ""
+    response: Message | str = ""
     slot: int | None = None  # its place among the run's stored rows
     # From frozen models, when it is about to be used.
-    reference: Sequence[float] = ()  # each sequence's summed log-probability
+    reference: Sequence[float] = ()  # each response's summed log-probability
     teacher: tuple[Ints, Floats] | None = None  # the likeliest tokens at each target
+
+    @property
+    def responses(self) -> list[Sequence[Tokens]]:
+        sizes = np.array(self.response_sizes or [1] * len(self.sequences))
+        return [self.sequences[start:end] for start, end in itertools.pairwise(offsets_of(sizes))]
+
+    def of_responses(self, responses: Sequence[Sequence[Tokens]]) -> Self:
+        sizes = list(map(len, responses))
+        sequences = [sequence for response in responses for sequence in response]
+        return replace(self, sequences=sequences, response_sizes=sizes if max(sizes) > 1 else ())

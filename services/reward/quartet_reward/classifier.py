@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from transformers import AutoModelForSequenceClassification
 
+from quartet.chat.control_tokens import encode, framing_ids
+from quartet.chat.scored_text import ScoredText
 from quartet.errors import InputError
 from quartet.pretrained import context_length, is_a, load_config, load_tokenizer, score_moments
 from quartet.rpc.worker import Worker
@@ -13,7 +15,7 @@ from quartet_reward.batches import batches_by_length, padded
 from quartet_reward.frozen import Frozen
 from quartet_reward.loading import load_classifier
 from quartet_reward.process import ProcessScorer
-from quartet_reward.scorer import Score, Scorer, conversation
+from quartet_reward.scorer import Failure, Score, Scorer, encode_each
 
 
 class ModelScorer(Frozen):
@@ -32,42 +34,42 @@ class ModelScorer(Frozen):
             config.num_labels == 1 or config.problem_type == "multi_label_classification"
         )
         self._tokenizer = load_tokenizer(spec.model.name)
-        # The response is what is being judged, so an overlong text loses its start.
-        self._tokenizer.truncation_side = "left"
+        self._text = ScoredText(self._tokenizer)
+        is_plain = not (self._text.template or self.reads_policy_text)
+        self._frame = framing_ids(self._tokenizer) if is_plain else ([], [])
         self._limit = min(self._tokenizer.model_max_length, context_length(config) or 1 << 30)
 
-    async def score(self, samples: Sequence[reward_pb2.Sample]) -> list[Score]:
+    async def score(self, samples: Sequence[reward_pb2.Sample]) -> list[Score | Failure]:
         return await self._worker.run(self._score, samples)
 
-    def _text(self, sample: reward_pb2.Sample) -> str:
-        turns = conversation(sample)
-        if turns[-1]["role"] != "assistant":
-            turns.append({"role": "assistant", "content": ""})
-        turns[-1]["content"] += sample.response
-        if self._tokenizer.chat_template:
-            return str(self._tokenizer.apply_chat_template(turns, tokenize=False))
-        return ("\n\n" if sample.messages else "").join(turn["content"] for turn in turns)
+    def _policy_text(self, sample: reward_pb2.Sample) -> str:
+        mark, end = self._text.mark, self._tokenizer.eos_token or ""
+        if not (sample.rendered_prompt or sample.rendered_response):
+            return self._text.whole(sample).rstrip("\n").removesuffix(end) + end
+        prompt = sample.rendered_prompt
+        for message in sample.messages:
+            prompt = prompt.replace(message.content, mark(message.content), 1)
+        return prompt + sample.rendered_response.replace(sample.response, mark(sample.response), 1)
 
     def _encode(self, sample: reward_pb2.Sample) -> tuple[list[int], bool]:
-        text, special = self._text(sample), not self._tokenizer.chat_template
-        if self.reads_policy_text:
-            end = self._tokenizer.eos_token or ""
-            ended = text.rstrip("\n").removesuffix(end) + end
-            text, special = sample.rendered_prompt + sample.rendered_response or ended, False
-        ids = self._tokenizer.encode(text, add_special_tokens=special, verbose=False)
-        if len(ids) <= self._limit:
-            return ids, False
-        return self._tokenizer.encode(
-            text, add_special_tokens=special, truncation=True, max_length=self._limit
-        ), True
+        """Its ids, and whether they were cut."""
+        text = self._policy_text(sample) if self.reads_policy_text else self._text.whole(sample)
+        ids, opening, closing = encode(self._tokenizer, text), *self._frame
+        if opening and ids[: len(opening)] == opening:
+            ids = ids[len(opening) :]
+        # The response is what is being judged, so an overlong text loses its start.
+        room = self._limit - len(opening) - len(closing)
+        return opening + ids[-room:] + closing, len(ids) > room
 
-    def _score(self, samples: Sequence[reward_pb2.Sample]) -> list[Score]:
+    def _score(self, samples: Sequence[reward_pb2.Sample]) -> list[Score | Failure]:
         self.wake()
-        encoded = [self._encode(sample) for sample in samples]
-        rewards: dict[int, float] = {}
-        for rows in batches_by_length([len(ids) for ids, _ in encoded], self._model.device):
-            rewards.update(zip(rows, self._run([encoded[row][0] for row in rows]), strict=True))
-        return [Score(rewards[row], {"truncated": cut}) for row, (_, cut) in enumerate(encoded)]
+        encoded, outcomes = encode_each(samples, self._encode)
+        rows = list(encoded)
+        for places in batches_by_length([len(encoded[r][0]) for r in rows], self._model.device):
+            batch = [rows[place] for place in places]
+            for row, reward in zip(batch, self._run([encoded[r][0] for r in batch]), strict=True):
+                outcomes[row] = Score(reward, {"truncated": encoded[row][1]})
+        return [outcomes[row] for row in range(len(samples))]
 
     @torch.no_grad()
     def _run(self, rows: Sequence[list[int]]) -> list[float]:

@@ -6,11 +6,12 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from quartet.chat.samples import conversation_of, messages_of
 from quartet.errors import InputError
 from quartet.functions import FunctionFile
 from quartet.v1 import reward_pb2
 from quartet_reward.fairness import FairQueue
-from quartet_reward.scorer import Failure, Score, conversation, sample_timeout
+from quartet_reward.scorer import Failure, Score, sample_timeout
 from quartet_reward.usage import TRIVIAL_SECONDS, CallCost, cores, overload
 from quartet_reward.worker_process import WorkerDied, WorkerProcess
 from quartet_reward.workers import shared_pool
@@ -19,7 +20,8 @@ log = logging.getLogger(__name__)
 
 _MOST_ASYNC_CALLS = 1024
 _OPTIONAL_ARGUMENTS: dict[str, Callable[[reward_pb2.Sample], object]] = {
-    "messages": conversation,
+    "messages": messages_of,
+    "tools": lambda sample: conversation_of(sample).tools,
     "rendered_prompt": lambda sample: sample.rendered_prompt or sample.prompt,
     "rendered_response": lambda sample: sample.rendered_response or sample.response,
 }

@@ -33,7 +33,7 @@ from quartet.parent_death import signal_on_parent_death
 from quartet_reward.usage import TRIVIAL_SECONDS, holds_gpu, open_files, own_usage
 
 # What a function also gets, if it has a parameter of that name.
-_OPTIONAL_PARAMETERS = ("messages", "rendered_prompt", "rendered_response")
+_OPTIONAL_PARAMETERS = ("messages", "tools", "rendered_prompt", "rendered_response")
 # A GPU context takes far more host memory than this, so less growth needs no look for one.
 _GPU_CHECK_BYTES = 8 << 20
 

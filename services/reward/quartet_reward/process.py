@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from transformers import AutoModelForTokenClassification
 
+from quartet.chat.control_tokens import encode
+from quartet.chat.scored_text import ScoredText
 from quartet.errors import InputError
 from quartet.pretrained import context_length, load_tokenizer, opening_ids
 from quartet.rpc.worker import Worker
@@ -13,7 +15,7 @@ from quartet.v1 import reward_pb2
 from quartet_reward.batches import batches_by_length, padded
 from quartet_reward.frozen import Frozen
 from quartet_reward.loading import load_classifier
-from quartet_reward.scorer import Failure, Score, conversation
+from quartet_reward.scorer import Failure, Score, encode_each
 
 
 class ProcessScorer(Frozen):
@@ -24,6 +26,7 @@ class ProcessScorer(Frozen):
         if self._model.config.num_labels != 2 or spec.label:
             raise InputError("a process reward model has two outputs, bad and good, and no `label`")
         self._tokenizer = load_tokenizer(spec.model.name)
+        self._text, self._opening = ScoredText(self._tokenizer), opening_ids(self._tokenizer)
         self._separator = getattr(self._model.config, "step_separator", "\n")
         self._limit = context_length(self._model.config) or 1 << 30
 
@@ -31,23 +34,18 @@ class ProcessScorer(Frozen):
         return await self._worker.run(self._score, samples)
 
     def _encode(self, sample: reward_pb2.Sample) -> tuple[list[int], list[int]]:
-        tokenizer, turns = self._tokenizer, conversation(sample)
-        begun = turns.pop()["content"] if turns[-1]["role"] == "assistant" else ""
-        if tokenizer.chat_template:
-            text = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
-        else:
-            text = "\n\n".join(turn["content"] for turn in turns)
-        prompt = [] if tokenizer.chat_template else opening_ids(tokenizer)
-        prompt += tokenizer.encode(str(text), add_special_tokens=False, verbose=False)
-        steps = [step for step in (begun + sample.response).split(self._separator) if step.strip()]
-        return encode_steps(tokenizer, prompt, steps or [""], self._separator)
+        tokenizer, (text, answer) = self._tokenizer, self._text.in_two(sample)
+        prompt = encode(tokenizer, text)
+        if not self._text.template and prompt[: len(self._opening)] != self._opening:
+            prompt = self._opening + prompt
+        steps = [step for step in answer.split(self._separator) if step.strip()]
+        return encode_steps(tokenizer, prompt, self._text.mark(steps or [""]), self._separator)
 
     @torch.no_grad()
     def _score(self, samples: Sequence[reward_pb2.Sample]) -> list[Score | Failure]:
         self.wake()
-        encoded = list(map(self._encode, samples))
-        fitting = [row for row, (ids, _) in enumerate(encoded) if len(ids) <= self._limit]
-        scores: dict[int, Score] = {}
+        encoded, scores = encode_each(samples, self._encode)
+        fitting = [row for row, (ids, _) in encoded.items() if len(ids) <= self._limit]
         for places in batches_by_length([len(encoded[r][0]) for r in fitting], self._model.device):
             rows = [fitting[place] for place in places]
             inputs = padded([encoded[row][0] for row in rows], 0, self._model.device)

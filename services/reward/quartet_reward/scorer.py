@@ -1,12 +1,15 @@
 """What a scorer is."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, TypeVar
 
+from quartet.errors import BadRow
 from quartet.v1 import reward_pb2
+
+T = TypeVar("T")
 
 DEFAULT_TIMEOUT = 600.0
 # The seconds that a function may take for each sample of the current call.
@@ -37,7 +40,14 @@ def to_result(sample_id: str, outcome: Score | Failure) -> reward_pb2.ScoreResul
     return reward_pb2.ScoreResult(id=sample_id, reward=outcome.reward, details=outcome.details)
 
 
-def conversation(sample: reward_pb2.Sample) -> list[dict[str, str]]:
-    """The turns before the response. A plain prompt is a single user turn."""
-    turns = [{"role": message.role, "content": message.content} for message in sample.messages]
-    return turns or [{"role": "user", "content": sample.prompt}]
+def encode_each(
+    samples: Sequence[reward_pb2.Sample], encode: Callable[[reward_pb2.Sample], T]
+) -> tuple[dict[int, T], dict[int, Score | Failure]]:
+    """By their places: the samples that can be encoded, and the failures of the others."""
+    encoded, failures = dict[int, T](), dict[int, Score | Failure]()
+    for place, sample in enumerate(samples):
+        try:
+            encoded[place] = encode(sample)
+        except BadRow as error:
+            failures[place] = Failure(str(error))
+    return encoded, failures

@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
-from quartet.errors import InputError
+from quartet.chat.messages import Conversation, Message, Messages, Schemas, with_arguments
+from quartet.errors import BadRow, InputError
 from quartet.reasoning import after_reasoning
-from quartet_coordinator.agents.template import Message, Schemas, Template
+from quartet_coordinator.agents.template import Template
 from quartet_coordinator.agents.tool_calls import Call, CallReader, call_of
 from quartet_coordinator.clients.chat_api import ChatApi, Completion, RequestRefused
 from quartet_coordinator.clients.chat_api import NoAnswer as NoAnswer
@@ -17,7 +18,6 @@ from quartet_coordinator.concurrency import together
 from quartet_coordinator.config.agents import Frozen
 from quartet_coordinator.config.data import Data
 from quartet_coordinator.config.schema import Config
-from quartet_coordinator.data.rows import BadRow
 from quartet_coordinator.data.tokens import Encoder
 from quartet_coordinator.types import Attempt, Prompt
 
@@ -44,24 +44,27 @@ class LocalModel:
         self.max_length, self._frozen = max_length, frozen
         self.max_new_tokens = (frozen or config.rollout).max_new_tokens
         self._tools_work = False
-        self.calls = CallReader(
-            self.template.source if self.template.knows_tools else "",
-            encoder.tokenizer.response_template if self.template.knows_tools else None,
-            None if frozen else config.environment.response_template,
-        )
+        if config.environment.response_template and not frozen:
+            # A faulty file is an error at the start, and not at the first call.
+            CallReader("", None, config.environment.response_template)
+
+    @cached_property
+    def calls(self) -> CallReader:
+        own = self.encoder.tokenizer.response_template if self.template.has_own_calls else None
+        file = None if self._frozen else self.encoder.config.environment.response_template
+        return CallReader(self.template.sample_call, own, file)
 
     def check_tools(self) -> None:
         """Or it would be trained with every call refused, or with no result ever shown."""
-        if self._tools_work or not self.template.knows_tools:
+        if self._tools_work or not self.template.has_own_calls:
             return
-        name, (call, after) = self.encoder.config.model.name, self.template.sample_exchange()
-        if "42!" not in after:
+        name = self.encoder.config.model.name
+        if not self.template.shows_results():
             raise InputError(f"the chat template of {name} leaves out a tool's result")
-        calls = self.calls.read(call, "", [], 0)[1]
-        if self.calls.is_guessed and [own.name for own in calls] != ["probe"]:
+        if not self.calls.can_read:
             raise InputError(
-                f"{name} writes tool calls as {call!r:.200}, which Quartet cannot read; describe "
-                "that form in environment.response_template"
+                f"{name} writes tool calls as {self.template.sample_call!r:.200}, which Quartet "
+                "cannot read; describe that form in environment.response_template"
             )
         self._tools_work = True
 
@@ -72,15 +75,11 @@ class LocalModel:
         stops, name = tuple(self.encoder.stop_texts), self._frozen.name if self._frozen else ""
         return Sampling(temperature, stops, (), RolloutClient.NO_VERSION, name)
 
-    @cached_property
-    def _judge_template(self) -> Template:
+    def _question(self, messages: Messages) -> list[int]:
         """A judge gives its reasons in its answer, so it thinks only if the config asks for it."""
-        config = self.encoder.config
-        variables = {"enable_thinking": False} | config.data.chat_template_kwargs
-        if "enable_thinking" not in self.template.source:
-            return self.template
-        data = config.data.model_copy(update={"chat_template_kwargs": variables})
-        return Template(Encoder(config.model_copy(update={"data": data})))
+        is_open = "enable_thinking" not in self.encoder.config.data.chat_template_kwargs
+        variables = {"enable_thinking": False} if is_open else {}
+        return self.template.opening(Conversation(messages, variables=variables))
 
     async def likeliest(self, conversations: Sequence[Sequence[Message]]) -> list[str | NoAnswer]:
         """Its answers as a judge. One that is cut off while it reasons is asked for again."""
@@ -89,7 +88,7 @@ class LocalModel:
         pending: dict[int, list[int]] = {}
         for number, messages in enumerate(conversations):
             try:
-                if len(ids := self._judge_template.opening(messages)) >= self.max_length:
+                if len(ids := self._question(messages)) >= self.max_length:
                     raise BadRow(f"it has {len(ids)} tokens, and max_length is {self.max_length}")
                 pending[number] = ids
             except BadRow as error:
@@ -110,12 +109,7 @@ class LocalModel:
 
 
 def for_the_api(message: Message) -> Message:
-    calls = [
-        call | {"function": own | {"arguments": json.dumps(own["arguments"])}}
-        for call in message.get("tool_calls", ())
-        for own in [call["function"]]
-    ]
-    return {**message, "tool_calls": calls} if calls else message
+    return with_arguments(message, lambda call: json.dumps(call["arguments"]))
 
 
 class RemoteModel:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from quartet.batch import Ints
+from quartet.chat.messages import Message, Schemas
 from quartet_coordinator.agents.cast import Model
-from quartet_coordinator.agents.template import Message, Schemas
 from quartet_coordinator.agents.tool_calls import Call
 from quartet_coordinator.types import Tokens, Trajectory
 

@@ -183,6 +183,7 @@ class Director:
             before = part.dialogue.tokens.ids[: -len(answer.token_ids)].tolist()
             rendered = policy.encoder.decode(before) if scorers.renders else ""
             prompt = replace(prompt, messages=chat.messages[:-1], rendered=rendered)
+        prompt = replace(prompt, tools=chat.tools) if chat.tools else prompt
         key = ".".join(map(str, (attempt.group, part.live.number, *chat.key)))
         ending = policy.encoder.stop_texts.get(int(answer.token_ids[-1]), "")
         return scorers.sample(key, prompt, answer.text, ending)

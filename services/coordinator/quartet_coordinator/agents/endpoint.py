@@ -10,13 +10,12 @@ from typing import Any, Literal
 from aiohttp import web
 from pydantic import BaseModel, Field, ValidationError
 
+from quartet.chat.messages import Message
 from quartet.environment.episode import POLICY, LimitReached
-from quartet.errors import InputError
+from quartet.errors import BadRow, InputError
 from quartet_coordinator.agents.cast import for_the_api
 from quartet_coordinator.agents.conversation import Conversation, Turn
 from quartet_coordinator.agents.live import MOST_STOP_STRINGS, LiveEpisode, checked_messages
-from quartet_coordinator.agents.template import Message
-from quartet_coordinator.data.rows import BadRow
 
 _MOST_BODY_BYTES = 16 << 20
 

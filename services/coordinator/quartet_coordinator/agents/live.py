@@ -11,17 +11,19 @@ from typing import Any
 import numpy as np
 
 from quartet.batch import Ints
+from quartet.chat import messages as chat_messages
+from quartet.chat.messages import Message, Schemas, read_messages
 from quartet.environment.episode import POLICY, LimitReached
+from quartet.errors import BadRow
 from quartet_coordinator.agents.cast import LocalModel, Model, NoAnswer
 from quartet_coordinator.agents.conversation import Conversation, Turn
-from quartet_coordinator.agents.template import Message, Schemas
-from quartet_coordinator.agents.tool_calls import Call, assistant_message, call_of
+from quartet_coordinator.agents.tool_calls import Call, assistant_message
 from quartet_coordinator.agents.waves import Request, Waves
 from quartet_coordinator.clients.rollout import Sampling
 from quartet_coordinator.clients.scoring import Scorers
 from quartet_coordinator.config.agents import Environment
-from quartet_coordinator.data.rows import BadRow, as_messages
 from quartet_coordinator.data.schedule import seeds
+from quartet_coordinator.data.tokens import last_question
 from quartet_coordinator.types import Attempt, Trajectory
 
 # No tokenizer comes near this, so longer text is over the limit without being tokenised.
@@ -47,16 +49,7 @@ class Scene:
 def checked_messages(given: Sequence[Any]) -> list[Message]:
     """With the arguments of any tool calls as objects."""
     text = _SURROGATES.sub("\ufffd", json.dumps(given, ensure_ascii=False))
-    messages: list[Any] = list(as_messages(json.loads(text), "messages"))
-    for message in messages:
-        made = message.pop("tool_calls", None) or []
-        if not (isinstance(made, list) and all(isinstance(call, dict) for call in made)):
-            raise BadRow("tool_calls must be a list of objects")
-        calls = [call_of(str(call.get("id", "")), call) for call in made]
-        if errors := [call.error for call in calls if call.error]:
-            raise BadRow(errors[0])
-        message |= assistant_message(message["content"], calls) if calls else {}
-    return messages
+    return list(read_messages(json.loads(text), "messages"))
 
 
 class LiveEpisode:
@@ -83,6 +76,7 @@ class LiveEpisode:
             "function": prompt.environment,
             "prompt": prompt.text,
             "messages": prompt.messages,
+            "tools": prompt.tools,
             "rendered": prompt.rendered,
             "policy": {
                 "name": config.model.name,
@@ -213,6 +207,15 @@ class LiveEpisode:
         chat.turns.append(turn)
         return turn
 
+    def _so_far(self, chat: Conversation, new: Sequence[Message]) -> chat_messages.Conversation:
+        """The policy gets the row's variables, and its tools in a chat on the row's prompt."""
+        row, tools = self.attempt.prompt, chat.tools
+        if chat.model is not self._scene.models[POLICY]:
+            return chat_messages.Conversation(chat.messages, tools)
+        first = chat.turns[0].asked if chat.turns else new
+        tools = tools or (row.tools if last_question(first) == row.text else ())
+        return chat_messages.Conversation(chat.messages, tools, row.variables)
+
     async def _sample(
         self,
         chat: Conversation,
@@ -224,11 +227,11 @@ class LiveEpisode:
     ) -> Turn:
         if chat.tools:
             model.check_tools()
-        known, template = chat.tokens.ids, model.template
+        known, template, so_far = chat.tokens.ids, model.template, self._so_far(chat, new)
         context = (
-            template.bridge(chat.messages, new, chat.tools, int(known[-1]))
+            template.bridge(so_far, new, int(known[-1]))
             if chat.turns
-            else template.opening(new, chat.tools)
+            else template.opening(so_far.of(new))
         )
         wanted = min(most or model.max_new_tokens, model.max_new_tokens)
         sampled = await self._go_on(chat, model, context, wanted, stop, seed)

@@ -2,106 +2,49 @@
 
 import contextlib
 import itertools
-import json
-import os
-import re
-import secrets
-from collections.abc import Mapping, Sequence
-from functools import cached_property, lru_cache, partial
-from typing import Any
+from dataclasses import replace
+from functools import cached_property, lru_cache
 
-from transformers.utils.chat_template_utils import encode_marked_chat, mark_control_tokens
-
-from quartet_coordinator.data.rows import BadRow
-from quartet_coordinator.data.tokens import Encoder, continuation
-
-Message = Mapping[str, Any]
-Schemas = Sequence[Mapping[str, Any]]
-
-# Stands for an answer, whose real ids are never rendered again.
-_ANSWER = f"answer{secrets.token_hex(8)}"
-_SOME_TOOL = {
-    "type": "function",
-    "function": {
-        "name": "probe",
-        "description": _ANSWER,
-        "parameters": {"type": "object", "properties": {}},
-    },
-}
-
-
-def _spelled_out(messages: Sequence[Message], tools: Schemas) -> list[Message]:
-    """For a template that knows no tools: their schemas, calls and results as plain turns."""
-    turns: list[dict[str, Any]] = []
-    for before, message in zip([{}, *messages], messages, strict=False):
-        calls = (json.dumps(call["function"]) for call in message.get("tool_calls", ()))
-        text = message["content"] + "".join(f"<tool_call>{call}</tool_call>" for call in calls)
-        if message["role"] != "tool":
-            turns.append({"role": message["role"], "content": text})
-        elif before.get("role") == "tool":
-            turns[-1]["content"] += f"\n<tool_response>{text}</tool_response>"
-        else:
-            turns.append({"role": "user", "content": f"<tool_response>{text}</tool_response>"})
-    if tools:
-        turns[0]["content"] = (
-            "You can call these tools:\n"
-            + "".join(json.dumps(tool["function"]) + "\n" for tool in tools)
-            + 'To call one, write <tool_call>{"name": ..., "arguments": {...}}</tool_call>\n\n'
-            + turns[0]["content"]
-        )
-    return list(turns)
+from quartet.chat import plain_text, probes
+from quartet.chat.control_tokens import continuation
+from quartet.chat.messages import Conversation, Messages
+from quartet.errors import BadRow
+from quartet_coordinator.data.tokens import Encoder
 
 
 class Template:
     """A control token that a message spells out stays text."""
 
     def __init__(self, encoder: Encoder) -> None:
-        self._encoder, tokenizer = encoder, encoder.tokenizer
-        self.source = str(tokenizer.get_chat_template(tools=[_SOME_TOOL])) if encoder.chat else ""
-        controls = [
-            token.content
-            for token in tokenizer.added_tokens_decoder.values()
-            if token.special or (token.content.strip() and token.content in self.source)
-        ]
-        longest_first = map(re.escape, sorted(controls, key=len, reverse=True))
-        self._mark = partial(
-            mark_control_tokens, control_tokens_re=re.compile("|".join(longest_first) or "(?!)")
-        )
+        self._encoder = encoder
         # A group's openings are alike, and so are many bridges.
-        self._ids = lru_cache(64)(self._encode)
-        try:
-            question = [{"role": "user", "content": "?"}]
-            shown = encoder.render(question, to_answer=True, tools=[_SOME_TOOL])
-            self.knows_tools = encoder.chat and _ANSWER in shown
-        except BadRow:
-            self.knows_tools = False
+        self._ids = lru_cache(64)(encoder.ids)
+        self.has_own_calls = encoder.chat and not encoder.template.writes_calls_as_text
 
-    def _encode(self, text: str) -> list[int]:
-        ids = encode_marked_chat(self._encoder.tokenizer, text)
-        if ids and max(ids) >= self._encoder.vocab_size:
-            raise BadRow("it has a token that the tokenizer knows, but the model lacks")
-        return ids
+    def _completed(self, conversation: Conversation) -> Conversation:
+        whole = self._encoder.conversation(conversation.messages)
+        return replace(whole, tools=conversation.tools, variables=conversation.variables)
 
-    def _render(self, messages: Sequence[Message], tools: Schemas) -> str:
-        messages, tools = self._mark(self._encoder.conversation(messages)), self._mark(tools)
-        if not self.knows_tools:
-            messages, tools = _spelled_out(messages, tools), ()
-        if not self._encoder.chat:
-            return "".join(message["content"] for message in messages)
-        return self._encoder.render(messages, to_answer=True, tools=tools)
+    def _render(self, conversation: Conversation) -> str:
+        if self._encoder.chat:
+            return self._encoder.template.render(self._completed(conversation), to_answer=True)
+        turns = list(map(plain_text.with_calls_as_text, conversation.messages))
+        messages = plain_text.with_results_as_user_turns(turns)
+        if tools := conversation.tools:
+            messages = plain_text.with_schemas_as_text(messages, tools, explain_calls=True)
+        return str(self._encoder.mark("".join(message["content"] for message in messages)))
 
-    def opening(self, messages: Sequence[Message], tools: Schemas = ()) -> list[int]:
-        start = [] if self._encoder.chat else self._encoder.opening
-        return start + self._ids(self._render(messages, tools))
+    def opening(self, conversation: Conversation) -> list[int]:
+        if self._encoder.chat:
+            return list(self._ids(self._encoder.template.prompt(self._completed(conversation))))
+        return self._encoder.opening + self._ids(self._render(conversation))
 
-    def bridge(
-        self, history: Sequence[Message], new: Sequence[Message], tools: Schemas, last_id: int
-    ) -> list[int]:
+    def bridge(self, history: Conversation, new: Messages, last_id: int) -> list[int]:
         """From the end of the answer that ends `history`, whose last token is `last_id`, to the
         start of the next. What the template would change before that is left as it was.
         """
         stops = self._encoder.stop_texts
-        ids = continuation(self._ids, _ANSWER, self._after_answer(history, new, tools))
+        ids, _ = continuation(self._ids, probes.ANSWER, self._after_answer(history, new))
         if last_id in stops:
             for place, own in enumerate(ids):
                 if own in stops or own == self._closer:
@@ -114,44 +57,40 @@ class Template:
     @cached_property
     def _closer(self) -> int | None:
         """The control token that ends a user's turn, and so perhaps any but the last."""
-        after = self._render([{"role": "user", "content": _ANSWER}], ()).rpartition(_ANSWER)[2]
+        after = self._render(Conversation([probes.ASKING])).rpartition(probes.QUESTION)[2]
         added = self._encoder.tokenizer.added_tokens_decoder
         return next((own for own in self._ids(after)[:1] if own in added), None)
 
-    def _after_answer(
-        self, history: Sequence[Message], new: Sequence[Message], tools: Schemas
-    ) -> str:
+    def _after_answer(self, history: Conversation, new: Messages) -> str:
+        """A placeholder stands for the answer, whose real ids are never rendered again."""
         # A template may take a result only after a call, and only one call at a time.
         earlier = [
-            _calling(after, "") if after["role"] == "tool" != own["role"] else own
-            for own, after in itertools.pairwise(history)
+            probes.calling(after, "") if after["role"] == "tool" != own["role"] else own
+            for own, after in itertools.pairwise(history.messages)
         ]
-        if self.knows_tools and new[0]["role"] == "tool":
+        if self.has_own_calls and new[0]["role"] == "tool":
             with contextlib.suppress(BadRow):
-                text = self._render([*earlier, _calling(new[0], _ANSWER), *new], tools)
-                _, found, after = text.rpartition(_ANSWER)
+                calling = probes.calling(new[0], probes.ANSWER)
+                text = self._render(history.of([*earlier, calling, *new]))
+                _, found, after = text.rpartition(probes.ANSWER)
                 stops = self._encoder.stop_texts.values()
                 if found and (ends := [after.index(own) for own in stops if own in after]):
                     return after[min(ends) :]
-        text = self._render([*earlier, {"role": "assistant", "content": _ANSWER}, *new], tools)
-        if _ANSWER not in text:
+        text = self._render(history.of([*earlier, probes.ANSWERING, *new]))
+        if probes.ANSWER not in text:
             raise BadRow("the chat template leaves out an earlier answer")
-        return text.rpartition(_ANSWER)[2]
+        return text.rpartition(probes.ANSWER)[2]
 
-    def sample_exchange(self) -> tuple[str, str]:
-        """A call of `probe` as the template writes it, and what follows for a result of `42!`."""
-        asked = [{"role": "user", "content": "?"}]
-        result = {"role": "tool", "name": "probe", "tool_call_id": "c00000000", "content": "42!"}
-        history, tools = [*asked, _calling(result, "x")], [_SOME_TOOL]
-        whole = self._encoder.render(history, to_answer=False, tools=tools)
-        call = whole[len(os.path.commonprefix([self._render(asked, tools), whole])) :]  # noqa: RUF071
-        for stop in self._encoder.stop_texts.values():
-            call = call.partition(stop)[0]
-        return call, self._after_answer(history, [result], tools)
+    @cached_property
+    def sample_call(self) -> str:
+        """A call of `probe` as the model would write it. Empty if the template has no form."""
+        asked = Conversation([probes.ASKING], [probes.TOOL])
+        if not (self.has_own_calls and self._encoder.template.shows_calls):
+            return ""
+        answer = self._encoder.answers.write(asked, probes.calling(text="x"), 0, continues=False)
+        stop = next(filter(answer.text.endswith, self._encoder.answers.stops))
+        return answer.text.removesuffix(stop)
 
-
-def _calling(result: Message, text: str) -> Message:
-    """An answer that the tool's `result` can follow."""
-    function = {"name": result.get("name") or "tool", "arguments": {"text": text}}
-    call = {"id": result.get("tool_call_id"), "type": "function", "function": function}
-    return {"role": "assistant", "content": "", "tool_calls": [call]}
+    def shows_results(self) -> bool:
+        history = Conversation([probes.ASKING, probes.calling()], [probes.TOOL])
+        return probes.RESULT in self._after_answer(history, [probes.RETURNING])

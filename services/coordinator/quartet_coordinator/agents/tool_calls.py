@@ -9,37 +9,11 @@ from typing import Any
 from transformers.utils.chat_parsing.response_parser import parse_response
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
+from quartet.chat.messages import Message, Schemas, call_id
 from quartet.errors import InputError, summary
-from quartet_coordinator.agents.template import Message, Schemas
+from quartet_coordinator.agents.call_forms import CALL_FORMS
 
 _MOST_CALLS = 64
-
-
-def _form(**calls: Any) -> dict[str, Any]:
-    text = {"content": "text", "repeats": True, "join": " "}
-    thought = {"open": "<think>", "close": "</think>", **text}
-    fields = {"content": text, "reasoning_content": thought, "tool_calls": calls}
-    return {"start_anchor": "\0", "fields": fields}
-
-
-_JSON = {"content": "json", "transform": {"function": "{content}"}}
-_TAGGED = _form(open="<tool_call>", close="</tool_call>", repeats=True, **_JSON)
-# By something that only a chat template of that kind holds.
-_FORMS = {
-    "<function=": _form(
-        open_pattern=r"<tool_call>\s*<function=(?P<name>[^>]*)>",
-        close="</tool_call>",
-        repeats=True,
-        content="xml-inline",
-        content_args={"tag_pattern": r"<parameter=(?P<key>[^>]*)>\n?(?P<value>.*?)\n?</parameter>"},
-        transform={"function": {"name": "{name}", "arguments": "{content}"}},
-    ),
-    "<tool_call>": _TAGGED,
-    "[TOOL_CALLS]": _form(open="[TOOL_CALLS]", content="json"),
-    "ipython": _form(
-        open_pattern=r'\A\s*(?:<\|python_tag\|>|(?=\{\s*"(?:name|type)"))', content="json"
-    ),
-}
 
 
 @dataclass(frozen=True)
@@ -73,23 +47,32 @@ def assistant_message(text: str, calls: list[Call]) -> Message:
 
 
 class CallReader:
-    def __init__(self, chat_template: str, own: Mapping[str, Any] | None, file: str | None) -> None:
-        """`own` is the tokenizer's response template, and `file` the user's."""
-        usual = next((form for sign, form in _FORMS.items() if sign in chat_template), _TAGGED)
+    def __init__(self, sample: str, own: Mapping[str, Any] | None, file: str | None) -> None:
+        """`sample` is a call of `probe` as the chat template writes it, if that has a form.
+
+        `own` is the tokenizer's response template, and `file` the user's.
+        """
         try:
             given = json.loads(Path(file).read_bytes()) if file else own
-            self._form = load_response_template(dict(given or usual))
+            form = load_response_template(dict(given or CALL_FORMS["tagged"]))
         except (OSError, TypeError, ValueError, RecursionError) as error:
             raise InputError(f"cannot use the response template: {summary(error)}") from error
-        self.is_guessed = not given
-        self._needs_end_tag = self.is_guessed and usual is _FORMS["<function="]
+        self._form, self._is_guessed, self._needs_end_tag = form, not given, False
+        self.can_read = bool(given)
+        for name, known in () if given else CALL_FORMS.items():
+            self._form, self._needs_end_tag = load_response_template(known), name == "qwen3.5"
+            found = [(call.name, call.arguments) for call in self.read(sample, "", [], 0)[1]]
+            if found == [("probe", {"text": "x"})]:
+                self.can_read = True
+                break
+        if not self.can_read:
+            self._form, self._needs_end_tag = form, False
 
     def read(self, text: str, before: str, tools: Schemas, turn: int) -> tuple[str, list[Call]]:
         """The text beside the calls; or all of it, if it has none or one is malformed."""
-        # Nine letters and digits, which some templates insist on.
-        identities = (f"c{turn % 10**5:05}{number:03}" for number in range(_MOST_CALLS))
+        identities = (call_id(turn, number) for number in range(_MOST_CALLS))
         try:
-            prefix = "" if self.is_guessed else before
+            prefix = "" if self._is_guessed else before
             parsed = parse_response(text, self._form, prefix=prefix, tools=list(map(dict, tools)))
         except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
             cause = summary(error.__cause__ or error).partition(": ")[2]

@@ -13,11 +13,8 @@ from quartet_coordinator.data import readers
 
 def in_response(lesson: Lesson) -> np.ndarray | None:
     """[N], if the chosen sequences' prompts are trained too."""
-    if not lesson.examples[0].response_tokens:
-        return None
-    counts = [count for example in lesson.examples for count in example.response_tokens]
-    pairs = zip(lesson.lengths, counts, strict=True)
-    return np.concatenate([np.arange(length) >= length - count for length, count in pairs])
+    masks = [mask for example in lesson.examples for mask in example.in_response]
+    return np.concatenate(masks) if masks else None
 
 
 def pose(lesson: Lesson, kind: pb.Preference.ValueType) -> Exercise:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from quartet.batch import Batch, Floats, Offsets, offsets_of
+from quartet.batch import PER_SEQUENCE, Batch, Floats, Offsets, offsets_of
 from quartet.v1 import trainer_pb2 as pb
 from quartet_coordinator.config.schema import Config
 from quartet_coordinator.data.readers import Reader
@@ -31,7 +31,7 @@ def averaging(lengths: Offsets, config: Config) -> Floats:
 
 @dataclass(frozen=True)
 class Lesson:
-    """The examples of one update, whose S sequences have N targets."""
+    """The examples of one update, whose R responses have N targets."""
 
     config: Config
     examples: Sequence[Example]
@@ -39,26 +39,32 @@ class Lesson:
     kl: float = 0.0  # for a method with mismatches: the mean log-ratio of those
 
     @cached_property
-    def sequences(self) -> list[Tokens]:
-        return [sequence for example in self.examples for sequence in example.sequences]
+    def responses(self) -> list[Sequence[Tokens]]:
+        """Each one's sequences."""
+        return [response for example in self.examples for response in example.responses]
 
     @cached_property
     def lengths(self) -> Offsets:
-        """[S]: targets."""
-        return np.array([np.count_nonzero(sequence.mask) for sequence in self.sequences])
+        """[R]: targets."""
+        return np.array([sum(np.count_nonzero(s.mask) for s in own) for own in self.responses])
 
     @cached_property
     def reference(self) -> Floats:
-        """[S]."""
+        """[R]."""
         return np.concatenate([example.reference for example in self.examples], dtype=np.float32)
 
     def sums(self, per_target: ArrayLike) -> np.ndarray:
-        """[S]."""
+        """[R]."""
         return np.add.reduceat(np.asarray(per_target, np.float64), offsets_of(self.lengths)[:-1])
 
     def batch(self, **columns: Any) -> Batch:
+        """A column that a batch has for each sequence is given for each response."""
         arrays = {name: np.asarray(array) for name, array in columns.items() if array is not None}
-        return joined(self.sequences, **arrays)
+        sizes = list(map(len, self.responses))
+        if max(sizes) > 1:
+            arrays["responses"] = np.arange(len(sizes), dtype=np.int32)
+            arrays |= {k: v.repeat(sizes) for k, v in arrays.items() if k in PER_SEQUENCE}
+        return joined([sequence for response in self.responses for sequence in response], **arrays)
 
 
 @dataclass(frozen=True)

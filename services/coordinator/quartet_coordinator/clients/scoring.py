@@ -6,6 +6,9 @@ import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
+from quartet.chat.messages import Message
+from quartet.chat.plain_text import as_text
+from quartet.chat.samples import sample_of
 from quartet.errors import QuartetError
 from quartet.reasoning import prompt_for_given_text
 from quartet.telemetry.spans import span
@@ -24,7 +27,7 @@ from quartet_coordinator.clients.score_hosts import (
 from quartet_coordinator.concurrency import together
 from quartet_coordinator.config.rewards import Reward
 from quartet_coordinator.terminal import report
-from quartet_coordinator.types import Group, Messages, Prompt, Score
+from quartet_coordinator.types import Group, Prompt, Score
 
 log = logging.getLogger(__name__)
 
@@ -134,10 +137,6 @@ def fault_of(answers: Sequence[pb.ScoreResult]) -> str:
     return "" if math.isfinite(answers[0].reward) else f"it returned {answers[0].reward}"
 
 
-def chat_messages(messages: Messages) -> list[pb.ChatMessage]:
-    return [pb.ChatMessage(role=m["role"], content=m["content"]) for m in messages]
-
-
 class Scorers:
     def __init__(self, hosts: Mapping[Reward, ScoreHost], stop_texts: Mapping[int, str]) -> None:
         self._scorers = [ScorerClient(reward, own) for reward, own in hosts.items()]
@@ -164,23 +163,22 @@ class Scorers:
         return [self._combine(results) for results in zip(*columns, strict=True)]
 
     def sample(
-        self, key: str, prompt: Prompt, response: str, ending: str | None = None
+        self, key: str, prompt: Prompt, response: Message | str, ending: str | None = None
     ) -> pb.Sample:
         """`key` sets it apart from others of its prompt.
 
         `ending` is the stop token of a sampled response, if it has one. Other text has None.
         """
         rendered = prompt.rendered if self.renders else ""
-        return pb.Sample(
+        text = response if isinstance(response, str) else as_text(response)
+        return sample_of(
+            prompt.conversation,
+            response,
             id=f"{prompt.id}.{key}",
             prompt=prompt.text,
-            response=response,
             label_json=prompt.label_json,
-            messages=chat_messages(prompt.messages),
-            rendered_prompt=prompt_for_given_text(rendered, response)
-            if ending is None
-            else rendered,
-            rendered_response=response + (ending or "") if self.renders else "",
+            rendered_prompt=prompt_for_given_text(rendered, text) if ending is None else rendered,
+            rendered_response=text + (ending or "") if self.renders else "",
         )
 
     def _samples(self, group: Group) -> Iterator[pb.Sample]:

@@ -12,12 +12,12 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from pathlib import Path
 
+from quartet.errors import BadRow
 from quartet_coordinator.commands.generate import respond
 from quartet_coordinator.commands.job import job_config
 from quartet_coordinator.commands.running import run_logged
 from quartet_coordinator.config.load import anchored
 from quartet_coordinator.config.schema import Config
-from quartet_coordinator.data.rows import BadRow
 from quartet_coordinator.data.schedule import seeds
 from quartet_coordinator.data.tokens import Encoder
 from quartet_coordinator.launch.cluster import start_cluster

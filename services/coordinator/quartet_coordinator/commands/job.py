@@ -113,7 +113,10 @@ class Job:
         self._field = field
         self._config, self._out, self._lines_per_row = config, out, lines_per_row
         self._folder = RunFolder(Path(config.run.dir))
-        data, self.store = config.data, Store[Item]()
+        data, self.store = (
+            config.data,
+            Store[Item](drop_unshown=config.data.template_errors == "drop"),
+        )
         rows = itertools.islice(read_rows(str(data.train), data.split, data), data.rows)
         self.store.add(rows, lambda row: Reading([Item(row.record, read(row))], ""))
         if files := describe_folder(str(data.train), data.split, data.subset, data.subfolder):

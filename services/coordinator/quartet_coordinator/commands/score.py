@@ -5,14 +5,19 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from quartet.chat.messages import Message
+from quartet.chat.samples import sample_of
+from quartet.errors import BadRow
 from quartet.pretrained import load_config
 from quartet.v1 import reward_pb2 as pb
-from quartet_coordinator.clients.scoring import CALL_SAMPLES, PooledHost, Scorers, chat_messages
+from quartet_coordinator.clients.scoring import CALL_SAMPLES, PooledHost, Scorers
 from quartet_coordinator.commands.job import Job, Record, Worker, batch_config
 from quartet_coordinator.concurrency import together
 from quartet_coordinator.config.load import anchored
+from quartet_coordinator.data.context import as_turns, scored_conversation
 from quartet_coordinator.data.exchanges import as_conversation, at_last_answer
-from quartet_coordinator.data.rows import BadRow, Content, Row
+from quartet_coordinator.data.reward_templates import RewardTemplates
+from quartet_coordinator.data.rows import Content, Row
 from quartet_coordinator.data.tokens import last_question
 from quartet_coordinator.loading import Loader
 from quartet_coordinator.terminal import say
@@ -27,18 +32,18 @@ def scorer_table(model: str, label: str | None) -> dict[str, object]:
     return {"model": anchored(model, "rewards.model"), "label": label}
 
 
-def _exchange(row: Row) -> tuple[Content, str]:
-    source = row.source
-    whole = not row.has(source.response_key) and row.has(source.messages_key)
+def _exchange(row: Row) -> tuple[Content, Message | str]:
+    whole = not row.holds("response_key") and row.holds("messages_key")
     response = row.content("messages_key" if whole else "response_key")
-    if isinstance(response, str) and not whole:
-        if row.has_prompt or not row.has(source.messages_key):
-            return row.prompt(), response
-        return at_last_answer(row.content("messages_key"))[0], response
-    *before, last = as_conversation(response, source.messages_key)
-    if last["role"] != "assistant":
+    turns = as_conversation(response, row.key("messages_key")) if whole else response
+    before, last = ([], turns) if isinstance(turns, str) else (list(turns[:-1]), turns[-1])
+    if not isinstance(last, str) and last["role"] != "assistant":
         raise BadRow("its last message must be the assistant's, which is the one to score")
-    return before or row.prompt(), last["content"]
+    if before and (whole or before[0]["role"] != "assistant"):
+        return before, last
+    in_messages = not (row.has_prompt or whole) and row.holds("messages_key")
+    prompt = at_last_answer(row.content("messages_key"))[0] if in_messages else row.prompt()
+    return [*as_turns(prompt, "user"), *before] if before else prompt, last
 
 
 def score(
@@ -53,19 +58,23 @@ def score(
     config = batch_config(
         "score", model, data, out, overrides, rewards=[scorer_table(model, label)]
     )
-    prefix = config.data.response_prefix
+    prefix, templates = config.data.response_prefix, RewardTemplates(config)
 
     def read(row: Row) -> pb.Sample:
         prompt, response = _exchange(row)
         if rule := config.rewards[0].rule:
             row.check_label(rule)
-        return pb.Sample(
+        text = response if isinstance(response, str) else response["content"]
+        text = text if text.startswith(prefix) else prefix + text
+        sample = sample_of(
+            scored_conversation(row, prompt),
+            text if isinstance(response, str) else {**response, "content": text},
             id=f"{row.id}.0",
             prompt=last_question(prompt),
-            response=response if response.startswith(prefix) else prefix + response,
             label_json=row.label_json,
-            messages=[] if isinstance(prompt, str) else chat_messages(prompt),
         )
+        templates.check(sample)
+        return sample
 
     async def start(loader: Loader) -> Worker:
         hosts = {reward: loader.score_host(reward) for reward in config.rewards}

@@ -1,5 +1,6 @@
 """The settings for data sets."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -54,6 +55,10 @@ class Source(Section):
     """The field with the response to learn or to score."""
     messages_key: Text = "messages"
     """Without a response, the field with a whole conversation."""
+    system_key: str = "system"
+    """The field with the row's system message. Empty to read none."""
+    tools_key: str = "tools"
+    """The field with its tools' schemas, as a list or as JSON text. Empty to read none."""
     text_key: Text = "text"
     """Without either, the field with plain text to learn."""
     label_key: Text = "label"
@@ -87,6 +92,12 @@ class Source(Section):
     score_key: Text = "score"
     """For `conditional-sft` without `[[rewards]]`, the field with the response's score."""
 
+    @property
+    def prompt_fields(self) -> list[str]:
+        """The fields that the prompt is made from, in lower case."""
+        named = re.findall(r"{([^{}]+)}", self.prompt_template or f"{{{self.prompt_key}}}")
+        return [key.casefold() for key in named]
+
     def is_set(self, setting: str) -> bool:
         return bool(getattr(self, setting) != Source.model_fields[setting].default)
 
@@ -109,6 +120,8 @@ class Data(Source):
     """A system message for each conversation that has none."""
     chat_template_kwargs: dict[str, Any] = {}
     """Variables for the chat template, such as `enable_thinking`."""
+    template_errors: Literal["stop", "drop"] = "stop"
+    """Whether a row that a chat template cannot show is an error, or is left out and counted."""
     response_prefix: str = ""
     """Put before each response that does not start with it, such as a space."""
     step_separator: Text = "\n"

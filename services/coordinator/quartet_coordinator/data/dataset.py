@@ -10,13 +10,13 @@ import numpy as np
 
 from quartet.batch import Offsets
 from quartet.errors import InputError
-from quartet.pretrained import load_config
 from quartet_coordinator.algorithms import ALGORITHMS
 from quartet_coordinator.config.data import Source
 from quartet_coordinator.config.schema import Config
 from quartet_coordinator.data import readers
 from quartet_coordinator.data.formats import describe_folder
 from quartet_coordinator.data.mixing import blended, held_out_of, strangers
+from quartet_coordinator.data.reward_templates import RewardTemplates
 from quartet_coordinator.data.rows import Row, read_rows
 from quartet_coordinator.data.store import Store, View
 from quartet_coordinator.data.tokens import Encoder
@@ -32,8 +32,13 @@ class Dataset:
         self._config, data = config, config.data
         algorithm = ALGORITHMS[config.algorithm]
         method = None if algorithm.samples else algorithm.method
-        self.encoder, self.store = Encoder(config), Store[Any]()
-        self._check_models()
+        self.encoder = Encoder(config)
+        self.store = Store[Any](drop_unshown=data.template_errors == "drop")
+        self._reward_models = RewardTemplates(config)
+        for name in filter(
+            None, (config.model.reference, config.model.critic, config.model.teacher)
+        ):
+            self.encoder.check_reads_alike(name)
         self.heads: list[str] = []
         self.files: list[str] = []  # for each folder, which of its files were read
         self._shows = False  # whether any row has images
@@ -67,14 +72,6 @@ class Dataset:
         self.train, self.held_out = View(self._fetch, epoch), View(self._fetch, held_out)
         self.reference_answers = View(self._fetch, np.concatenate(answers))
 
-    def _check_models(self) -> None:
-        config, model = self._config, self._config.model
-        for reward in config.scorers:
-            if reward.model and not config.services.reward:
-                load_config(reward.model)
-        for name in filter(None, (model.reference, model.critic, model.teacher)):
-            self.encoder.check_reads_alike(name)
-
     def _note(self, item: Prompt | Example) -> None:
         if isinstance(item, Example) and item.head and item.head not in self.heads:
             self.heads.append(item.head)
@@ -97,7 +94,12 @@ class Dataset:
                 self._shows |= bool(source.images_key and row.has(source.images_key))
                 yield row
 
-        slots = self.store.add(rows(), lambda row: read(row, self.encoder.of_row(row)), self._note)
+        def checked(row: Row) -> readers.Reading[Any]:
+            reading = read(row, self.encoder.of_row(row))
+            self._reward_models.check_items(reading.items)
+            return reading
+
+        slots = self.store.add(rows(), checked, self._note)
         if not len(slots):
             reasons = "; ".join(
                 f"{n} have {why}" for why, n in (self.store.left_out - before).items()
@@ -113,13 +115,13 @@ class Dataset:
         item = self.store[slot]
         if not isinstance(item, Example):
             return item
-        sequences = item.sequences
         if self._partners is not None:
-            (own,), (other,) = sequences, self.store[int(self._partners[slot])].sequences
-            room = self.encoder.max_length - own.start
-            mismatched = other.ids[other.start :][:room]
-            sequences = [own, Tokens.of(own.ids[: own.start], mismatched, own.images)]
-        return replace(item, slot=slot, sequences=sequences)
+            own, other = item.sequences[0], self.store[int(self._partners[slot])].sequences[0]
+            end = other.start + self.encoder.max_length - own.start
+            ids = np.concatenate([own.ids[: own.start], other.ids[other.start : end]])
+            mask = np.concatenate([own.mask[: own.start], other.mask[other.start : end]])
+            item = item.of_responses([item.sequences, [Tokens(ids, mask, own.images)]])
+        return replace(item, slot=slot)
 
     def fingerprint(self, *, held_out: bool = False) -> str:
         """Of the training data as the model and the scorers get it."""

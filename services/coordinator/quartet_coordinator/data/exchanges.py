@@ -3,21 +3,35 @@
 import itertools
 import re
 
-from quartet_coordinator.data.rows import BadRow, Content, Row, Skip, as_messages
+from quartet.chat.messages import REASONING, Messages, read_messages
+from quartet.errors import BadRow
+from quartet_coordinator.data.context import as_turns
+from quartet_coordinator.data.rows import Content, Row, Skip
 from quartet_coordinator.data.tokens import Encoder
-from quartet_coordinator.types import Messages
 
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
 
 
+def _common_length(one: Content, other: Content) -> int:
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((at for at, (a, b) in pairs if a != b), min(len(one), len(other)))
+
+
 def split_transcripts(one: Content, other: Content) -> tuple[Content, Content, Content]:
     """What two have in common, up to where a turn or a word starts, and the rest of each."""
-    pairs = enumerate(zip(one, other, strict=False))
-    common = next((at for at, (a, b) in pairs if a != b), min(len(one), len(other)))
+    common = _common_length(one, other)
     if isinstance(one, str):
         turn, mark, _ = one[:common].rpartition("\n\nAssistant:")
         common = len(turn + mark) if mark else max(0, one.rfind(" ", 0, common))
     return one[:common], one[common:], other[common:]
+
+
+def _split_templated(one: str, other: str, encoder: Encoder) -> tuple[str, str, str]:
+    """At the last answer that both come to."""
+    starts = encoder.template.answer_starts(one[: _common_length(one, other)])
+    if not starts:
+        raise BadRow("its two texts are templated, and differ before their first answer")
+    return one[: starts[-1]], one[starts[-1] :], other[starts[-1] :]
 
 
 def as_conversation(transcript: Content, key: str) -> Messages:
@@ -29,7 +43,7 @@ def as_conversation(transcript: Content, key: str) -> Messages:
         raise BadRow(
             f"{key!r} is text, not a conversation; give a prompt, or set data.chat = false"
         )
-    return as_messages(
+    return read_messages(
         [{"role": r, "content": c} for r, c in zip(parts[::2], parts[1::2], strict=True)], key
     )
 
@@ -44,13 +58,9 @@ def _is_transcript(content: Content) -> bool:
     return not isinstance(content, str) and content[0]["role"] != "assistant"
 
 
-def text_of(response: Content) -> str:
-    return response if isinstance(response, str) else response[-1]["content"] if response else ""
-
-
 def may_lack(row: Row, setting: str) -> bool:
     """A field that the user has named must be there, so that a slip picks no other."""
-    return not (row.source.is_set(setting) or row.has(getattr(row.source, setting)))
+    return not (row.source.is_set(setting) or row.holds(setting))
 
 
 def _opening(messages: Messages) -> Messages:
@@ -58,30 +68,35 @@ def _opening(messages: Messages) -> Messages:
     return list(itertools.takewhile(lambda message: message["role"] != "assistant", messages))
 
 
-def check_answers(*responses: Content) -> None:
-    for response in responses:
-        turns = [] if isinstance(response, str) else response
-        if not (text_of(response).strip() or any("tool_calls" in turn for turn in turns)):
-            raise Skip("an empty response")
+def check_answer(response: Content) -> None:
+    turns = as_turns(response, "assistant")
+    has_more = any("tool_calls" in turn or REASONING in turn for turn in turns)
+    if not (has_more or (turns and turns[-1]["content"].strip())):
+        raise Skip("an empty response")
+
+
+def _prompt_of(row: Row, encoder: Encoder) -> Content:
+    """Without a prompt, it is the row's conversation up to any last answer."""
+    if row.has_prompt or not row.holds("messages_key"):
+        return encoder.fitted_prompt(row)
+    encoder.check_prompt(prompt := at_last_answer(row.content("messages_key"))[0])
+    return prompt
 
 
 def exchange_of(row: Row, encoder: Encoder) -> tuple[Content, Content]:
     """A prompt and its response, or nothing and a whole conversation."""
     if may_lack(row, "response_key"):
         key = "messages_key" if not may_lack(row, "messages_key") else "prompt_key"
-        whole = row.get(getattr(row.source, key))
+        whole = row.peek(row.key(key))
         if key == "messages_key" or (isinstance(whole, list) and whole):
-            turns = as_conversation(row.content(key), getattr(row.source, key))
+            turns = as_conversation(row.content(key), row.key(key))
             if key == "messages_key" or turns[-1]["role"] == "assistant":
                 encoder.check_prompt(_opening(turns))
                 return [], turns
     response = row.content("response_key")
     if _is_transcript(response):
         return [], response
-    if not row.has_prompt and row.has(row.source.messages_key):
-        encoder.check_prompt(prompt := at_last_answer(row.content("messages_key"))[0])
-        return prompt, response
-    return encoder.fitted_prompt(row), response
+    return _prompt_of(row, encoder), response
 
 
 def about(prompt: Content, response: Content) -> object:
@@ -103,15 +118,19 @@ def pair_of(row: Row, encoder: Encoder) -> tuple[Content, Content, Content]:
         better, worse = (better, worse) if choice == first else (worse, better)
     if better == worse:
         raise Skip("two equal responses")
-    if row.has_prompt and not _is_transcript(better):
-        return encoder.fitted_prompt(row), better, worse
+    is_whole = _is_transcript(better) or encoder.is_templated(better)
+    in_messages = bool(source.prompt_key) and encoder.chat and row.holds("messages_key")
+    if (row.has_prompt or in_messages) and not is_whole:
+        return _prompt_of(row, encoder), better, worse
     if source.prompt_key and source.is_set("prompt_key") and not row.has_prompt:
         row.field("prompt_key")
-    if encoder.chat:
-        better = as_conversation(better, source.chosen_key)
-        worse = as_conversation(worse, source.rejected_key)
+    parts: tuple[Content, Content, Content]
+    if encoder.is_templated(better) and encoder.is_templated(worse):
+        parts = _split_templated(str(better), str(worse), encoder)
+    elif encoder.chat:
+        better = as_conversation(better, row.key("chosen_key"))
+        parts = split_transcripts(better, as_conversation(worse, row.key("rejected_key")))
     else:
-        encoder.check_plain(better, worse)
-    parts = split_transcripts(better, worse)
+        parts = split_transcripts(*encoder.check_plain(better, worse))
     encoder.check_prompt(parts[0])
     return parts

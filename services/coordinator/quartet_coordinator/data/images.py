@@ -2,19 +2,22 @@
 
 import base64
 import io
+import itertools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
+from quartet.chat.control_tokens import MARKED
+from quartet.chat.messages import IMAGE, Messages
+from quartet.errors import BadRow
 from quartet.images import Processor, image_token_of, open_images, pack_images
 from quartet.pretrained import load_config
 from quartet_coordinator.config.schema import Config
-from quartet_coordinator.data.rows import IMAGE, BadRow, Row
-from quartet_coordinator.types import Messages
+from quartet_coordinator.data.rows import Row
 
 _MOST_BYTES = 32 << 20
 
@@ -104,10 +107,23 @@ class ImageView:
     def marked(self, plain: str) -> str:
         return self._placed([plain])[0].replace(IMAGE, self.processor.mark)
 
-    def ids(self, text: str) -> list[int] | None:
-        """Of a text with the processor's mark for each image. None if there are no images."""
-        if (marks := text.count(self.processor.mark)) != len(self._images):
+    def ids(self, text: str, encode: Callable[[str], list[int]]) -> list[int]:
+        """Of a text with the processor's mark for each image. `encode` takes text without any."""
+        # The processor would read a control token that a message spells out as that token.
+        pieces = re.split(f"({MARKED})", text)
+        counts = [0 if at % 2 else own.count(self.processor.mark) for at, own in enumerate(pieces)]
+        if (marks := sum(counts)) != len(self._images):
             raise BadRow(f"it has {len(self._images)} images, but {marks} before its first answer")
-        if self._images and text not in self._known:
-            self._known[text] = self.processor([text], [self._images])["input_ids"][0].tolist()
-        return list(self._known[text]) if self._images else None
+        if not self._images:
+            return encode(text)
+        if text not in self._known:
+            images, ids = iter(self._images), list[int]()
+            for piece, count in zip(pieces, counts, strict=True):
+                shown = list(itertools.islice(images, count))
+                ids += (
+                    self.processor([piece], [shown])["input_ids"][0].tolist()
+                    if shown
+                    else encode(piece)
+                )
+            self._known[text] = ids
+        return list(self._known[text])

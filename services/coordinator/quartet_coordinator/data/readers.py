@@ -7,23 +7,21 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from quartet.chat.messages import Message, is_trained, with_answer
+from quartet.chat.plain_text import as_text
+from quartet.errors import BadRow, TemplateError
 from quartet.steps import encode_steps
+from quartet_coordinator.data.context import as_turns
 from quartet_coordinator.data.exchanges import (
     about,
     at_last_answer,
-    check_answers,
+    check_answer,
     exchange_of,
     may_lack,
     pair_of,
-    text_of,
 )
-from quartet_coordinator.data.rows import (
-    BadRow,
-    Content,
-    Row,
-    Skip,
-    as_number,
-)
+from quartet_coordinator.data.rows import Content, Row, Skip, as_number
+from quartet_coordinator.data.sequences import plain_text_ids, scored_ids, trained_sequences
 from quartet_coordinator.data.tokens import Encoder
 from quartet_coordinator.types import Example, Prompt, Tokens
 
@@ -46,7 +44,7 @@ Reader = Callable[[Row, Encoder], Reading[T]]
 def prompts(row: Row, encoder: Encoder) -> Reading[Prompt]:
     data = encoder.config.data
     most = data.max_prompt_tokens if data.overlong == "cut" and not encoder.images else None
-    if row.has_prompt or not row.has(row.source.messages_key):
+    if row.has_prompt or not row.holds("messages_key"):
         content = row.prompt() if most and not row.source.shorten else encoder.fitted_prompt(row)
     else:
         content = at_last_answer(row.content("messages_key"))[0]
@@ -81,38 +79,51 @@ def _with_prompt(
     config = encoder.config
     if not config.scorers:
         return example
+    answer: Message | str = response if isinstance(response, str) else ""
     if not isinstance(response, str):
-        prompt, response = at_last_answer([*encoder.conversation(prompt), *response])
-    text = text_of(response)
-    label = row.label_json if row.has(row.source.label_key) else json.dumps(text)
-    return replace(example, prompt=encoder.prompt(prompt, row.id, label), response=text)
+        prompt, last = at_last_answer([*as_turns(prompt, "user"), *response])
+        answer = last[0] if last else ""
+    text = answer if isinstance(answer, str) else answer["content"]
+    label = row.label_json if row.holds("label_key") else json.dumps(text)
+    return replace(example, prompt=encoder.prompt(prompt, row.id, label), response=answer)
 
 
 def _answered(encoder: Encoder, prompt: Content, response: Content) -> list[Tokens]:
-    train_on = encoder.config.data.train_on
-    if train_on in ("last", "assistant") and encoder.chat:
-        turns = (
-            [{"role": "assistant", "content": response}] if isinstance(response, str) else response
-        )
-        whole = [*encoder.conversation(prompt), *turns]
-        prompt, response = at_last_answer(whole) if train_on == "last" else ([], whole)
-    texts = encoder.dialogue(prompt, response)
-    return [encoder.encode(pieces, plain=not encoder.chat) for pieces in texts]
+    train_on, turns = encoder.config.data.train_on, as_turns(response, "assistant")
+    if encoder.chat and turns and not encoder.is_templated(prompt, response):
+        before = as_turns(prompt, "user")
+        if train_on == "last" and len(turns) > 1:
+            prompt, response = at_last_answer([*with_answer(before, turns[0]), *turns[1:]])
+        elif train_on == "assistant" and any(map(is_trained, before)):
+            prompt, response = [], [*with_answer(before, turns[0]), *turns[1:]]
+    return trained_sequences(encoder, prompt, response)
 
 
-def _all_trained(sequence: Tokens) -> Tokens:
+def _all_trained(sequence: Tokens, *given: Content) -> Tokens:
+    if any("weight" in turn for content in given for turn in as_turns(content, "user")):
+        raise BadRow('a message has a weight of 0, but data.train_on = "all" would train on it')
     return Tokens.of(sequence.ids[:1], sequence.ids[1:], sequence.images)
 
 
+def _is_plain_text(row: Row, encoder: Encoder) -> bool:
+    """Alpaca's rows also have a `text`, which suits a model that has no template."""
+    if may_lack(row, "text_key") or row.source.is_set("prompt_key"):
+        return False
+    others = [s for s in ("response_key", "messages_key") if not may_lack(row, s)]
+    if any(row.key(setting) == getattr(row.source, setting) for setting in others):
+        return False
+    is_a_conversation = "messages_key" in others or (bool(others) and row.has_prompt)
+    return not (is_a_conversation and encoder.chat and not row.source.is_set("text_key"))
+
+
 def demonstrations(row: Row, encoder: Encoder) -> Reading[Example]:
-    lacks = (may_lack(row, setting) for setting in ("response_key", "messages_key"))
-    if not may_lack(row, "text_key") and all(lacks) and not row.source.is_set("prompt_key"):
+    if _is_plain_text(row, encoder):
         return _plain_text(row, encoder)
     prompt, response = exchange_of(row, encoder)
-    check_answers(response)
+    check_answer(response)
     sequences, cut = _fitted(_answered(encoder, prompt, response), encoder)
     if encoder.config.data.train_on == "all":
-        sequences = list(map(_all_trained, sequences))
+        sequences = [_all_trained(sequence, prompt, response) for sequence in sequences]
     example = _with_prompt(Example(sequences), row, encoder, prompt, response)
     return Reading([example], about(prompt, response), cut)
 
@@ -124,7 +135,7 @@ def _plain_text(row: Row, encoder: Encoder) -> Reading[Example]:
         raise BadRow(f"{key!r} must be text")
     if encoder.images:
         raise BadRow("images need a prompt and a response")
-    ids, most = encoder.encode([(text, True)], plain=True).ids, encoder.max_length
+    ids, most = plain_text_ids(encoder, text), encoder.max_length
     if len(ids) < 2 or not text.strip():
         raise Skip("no text")
     windows = [ids[start : start + most] for start in range(0, len(ids) - 1, most - 1)]
@@ -159,22 +170,47 @@ def scored_demonstrations(row: Row, encoder: Encoder) -> Reading[Example]:
     return Reading([example], prompt, cut)
 
 
+def _responses(
+    encoder: Encoder, prompt: Content, responses: Sequence[Content]
+) -> tuple[list[list[Tokens]], bool]:
+    """Each one's sequences, and whether the length limit cut any."""
+    fitted = [_fitted(trained_sequences(encoder, prompt, own), encoder) for own in responses]
+    return [sequences for sequences, _ in fitted], any(cut for _, cut in fitted)
+
+
+def _written(response: Content) -> list[str]:
+    """The words of the assistant's turns."""
+    turns = filter(is_trained, as_turns(response, "assistant"))
+    return " ".join(map(as_text, turns)).split()
+
+
+def _why_alike(responses: Sequence[Content], *, cut: bool) -> Exception:
+    """For a pair whose two sides came to the same trained tokens."""
+    if _written(responses[0]) == _written(responses[1]):
+        return Skip("two equal responses")
+    if cut:
+        return Skip("two responses that differ only past the length limit")
+    return TemplateError("its two responses differ only in what the chat template leaves out")
+
+
 def preferences(row: Row, encoder: Encoder) -> Reading[Example]:
     prompt, *responses = pair_of(row, encoder)
-    texts = [encoder.dialogue(prompt, response)[-1] for response in responses]
-    sequences, cut = _fitted([encoder.encode(t, plain=not encoder.chat) for t in texts], encoder)
-    if np.array_equal(sequences[0].ids, sequences[1].ids):
-        raise Skip("two equal responses")
-    example = Example(sequences)
+    (better, worse), cut = _responses(encoder, prompt, responses)
+    one, other = (np.concatenate([s.ids[s.mask] for s in own]) for own in (better, worse))
+    if np.array_equal(one, other):
+        raise _why_alike(responses, cut=cut)
+    example = Example(())
     if encoder.config.data.train_on == "all":
-        counts = [len(sequence.ids) - sequence.start for sequence in sequences]
-        example = Example([_all_trained(sequences[0]), sequences[1]], response_tokens=counts)
+        masks = [own.mask[1:] for own in better] + [own.mask[own.mask] for own in worse]
+        example = Example((), in_response=masks)
+        better = [_all_trained(sequence, prompt, responses[0]) for sequence in better]
+    example = example.of_responses([better, worse])
     return Reading([_with_prompt(example, row, encoder, prompt, responses[0])], prompt, cut)
 
 
 def verdicts(row: Row, encoder: Encoder) -> Reading[Example]:
     """Single responses, each desirable or not. A pair gives one of each."""
-    if row.has(row.source.chosen_key):
+    if row.holds("chosen_key"):
         prompt, *responses = pair_of(row, encoder)
         labels = [True, False]
     else:
@@ -182,19 +218,17 @@ def verdicts(row: Row, encoder: Encoder) -> Reading[Example]:
         if not prompt:
             prompt, response = at_last_answer(response)
         responses, labels = [response], [row.truth("label_key")]
-    texts = [encoder.dialogue(prompt, response)[-1] for response in responses]
-    sequences, cut = _fitted([encoder.encode(t, plain=not encoder.chat) for t in texts], encoder)
+    sequences, cut = _responses(encoder, prompt, responses)
     examples = [
-        _with_prompt(Example([sequence], labels=[label]), row, encoder, prompt, response)
-        for sequence, label, response in zip(sequences, labels, responses, strict=True)
+        _with_prompt(Example((), [label]).of_responses([own]), row, encoder, prompt, response)
+        for own, label, response in zip(sequences, labels, responses, strict=True)
     ]
     return Reading(examples, prompt, cut)
 
 
 def _as_scored(encoder: Encoder, prompt: Content, response: Content) -> Tokens:
-    """Tokenised as one text, as a scorer will, and with a target after its end to read it at."""
-    text = "".join(text for text, _ in encoder.dialogue(prompt, response)[-1])
-    ids = encoder.encode([(text, True)], plain=not encoder.chat).ids
+    """With a target after its end, to read its score at."""
+    ids = scored_ids(encoder, prompt, response)
     if len(ids) > encoder.max_length and encoder.config.data.overlong == "drop":
         raise Skip(f"over {encoder.max_length} tokens")
     # A scorer, too, keeps the end of an overlong text.
@@ -209,7 +243,7 @@ def comparisons(row: Row, encoder: Encoder) -> Reading[Example]:
     prompt, *responses = pair_of(row, encoder)
     one, other = (_as_scored(encoder, prompt, response).ids for response in responses)
     if np.array_equal(one, other):
-        raise Skip("two equal responses")
+        raise _why_alike(responses, cut=len(one) > encoder.max_length)
     # What comes before the first target is computed once for both.
     shortest = min(len(one), len(other)) - 1
     shared = int(np.append(one[:shortest] != other[:shortest], True).argmax())
@@ -225,7 +259,7 @@ def comparisons(row: Row, encoder: Encoder) -> Reading[Example]:
 
 
 def reference_answers(row: Row, encoder: Encoder) -> Reading[Example]:
-    if row.has(row.source.chosen_key):
+    if row.holds("chosen_key"):
         prompt, response, _ = pair_of(row, encoder)
     else:
         prompt, response = exchange_of(row, encoder)
@@ -262,12 +296,9 @@ def solutions(row: Row, encoder: Encoder) -> Reading[Example]:
         raise BadRow(f"{key!r} must be a list of texts")
     labels = _step_labels(row, len(steps))
     prompt = encoder.fitted_prompt(row) if row.source.prompt_key else ""
-    if encoder.chat and prompt:
-        start = encoder.ids(encoder.render(encoder.conversation(prompt), to_answer=True))
-    else:
-        start = encoder.opening + encoder.ids(*encoder.check_plain(prompt))
-    separator = encoder.config.data.step_separator
-    ids, ends = encode_steps(encoder.tokenizer, start, steps[: len(labels)], separator)
+    start = encoder.prompt_ids(prompt) if prompt else encoder.opening
+    separator, known = encoder.config.data.step_separator, encoder.mark(steps[: len(labels)])
+    ids, ends = encode_steps(encoder.tokenizer, start, known, separator)
     # A step is read at the token before a target.
     mask = np.isin(np.arange(len(ids) + 1) - 1, ends)
     (sequence,), cut = _fitted([Tokens(np.array([*ids, 0], "<i4"), mask)], encoder, extra=1)

@@ -1,31 +1,38 @@
 """A row's fields, in the shapes that users' data has."""
 
 import difflib
+import itertools
 import json
 import math
 import string
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from quartet import ifeval
+from quartet.chat.messages import Messages, from_json, read_messages
+from quartet.errors import BadRow
 from quartet_coordinator.config.data import Source
+from quartet_coordinator.data.arrow_values import with_nulls
 from quartet_coordinator.data.formats import read_records
-from quartet_coordinator.types import Messages
 
 Content = str | Messages
-# Where an image goes, in a source that has images.
-IMAGE = "<image>"
 
 _ABSENT: Any = object()
-_ROLES = {"human": "user", "gpt": "assistant"}
+# What TRL's, OpenAI's, ShareGPT's and Alpaca's layouts call a field, if not by its default name.
+_OTHER_NAMES = {
+    "prompt_key": ("instruction",),
+    "response_key": ("completion", "output"),
+    "messages_key": ("conversations", "conversation", "input.messages"),
+    "chosen_key": ("preferred_output",),
+    "rejected_key": ("non_preferred_output",),
+    "steps_key": ("completions",),
+    "label_key": ("kto_tag",),
+    "tools_key": ("functions", "input.tools"),
+}
 _TRUTHS = {"true": True, "yes": True, "1": True, "1.0": True}
 _TRUTHS |= {"false": False, "no": False, "0": False, "0.0": False}
-
-
-class BadRow(ValueError):
-    """The message lacks the row's place, which the reader adds."""
 
 
 class Skip(Exception):
@@ -33,6 +40,7 @@ class Skip(Exception):
 
 
 def _child(value: Any, name: str) -> Any:
+    value = with_nulls(value)
     if isinstance(value, list):
         return value[int(name)] if name.isdecimal() and int(name) < len(value) else _ABSENT
     if not isinstance(value, dict) or name in value:
@@ -47,37 +55,6 @@ def _shown(value: Any) -> str:
     return f"{json.dumps(value, default=str):.40}"
 
 
-def _joined(parts: list[Any], has_images: bool) -> str | None:
-    """A message's content that is a list of typed parts."""
-    kinds = [part.get("type") if isinstance(part, dict) else None for part in parts]
-    shown = [kind in ("image", "image_url") for kind in kinds]
-    if any(shown) and not has_images:
-        raise BadRow("a message has an image; name the field that holds it in data.images_key")
-    if not all(image or kind == "text" for kind, image in zip(kinds, shown, strict=True)):
-        return None
-    texts = [IMAGE if image else part.get("text") for part, image in zip(parts, shown, strict=True)]
-    return "".join(texts) if all(isinstance(text, str) for text in texts) else None
-
-
-def as_messages(value: list[Any], key: str, *, has_images: bool = False) -> Messages:
-    messages = []
-    for number, given in enumerate(value, 1):
-        fields = (
-            {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else {}
-        )
-        if "from" in fields and "role" not in fields:
-            fields = {"role": fields["from"], "content": fields.get("value")}
-        if isinstance(fields.get("content"), list):
-            fields["content"] = _joined(fields["content"], has_images)
-        if "tool_calls" in fields:
-            fields.setdefault("content", "")
-        if not all(isinstance(fields.get(name), str) for name in ("role", "content")):
-            raise BadRow(f"message {number} of {key!r} needs a 'role' and a 'content', as text")
-        role = fields["role"].strip().lower()
-        messages.append(fields | {"role": _ROLES.get(role, role)})
-    return messages
-
-
 @dataclass(frozen=True, slots=True)
 class Row:
     id: int
@@ -85,8 +62,15 @@ class Row:
     record: Mapping[str, Any]
     source: Source
     folder: Path = Path()  # of its file
+    _read: set[str] = field(default_factory=set)
+    _unread: set[str] = field(default_factory=set)
 
     def get(self, key: str, default: Any = None) -> Any:
+        self._read.update([key.casefold(), key.partition(".")[0].casefold()])
+        return self.peek(key, default)
+
+    def peek(self, key: str, default: Any = None) -> Any:
+        """Unlike `get`, it does not count the field as used."""
         value = _child(self.record, key)
         if value is _ABSENT and "." in key:
             value = self.record
@@ -95,7 +79,36 @@ class Row:
         return default if value is _ABSENT else value
 
     def has(self, key: str) -> bool:
-        return self.get(key) is not None
+        return self.peek(key) is not None
+
+    def leave_unread(self, variables: Iterable[str]) -> None:
+        """Notes the row's template variables that the template does not have."""
+        self._unread.update(f"chat_template_kwargs.{name}" for name in variables)
+
+    @property
+    def unused(self) -> set[str]:
+        """The fields with a value that nothing has read so far."""
+        given = (key for key, value in self.record.items() if value not in (None, "", []))
+        return {key for key in given if key.strip().casefold() not in self._read} | self._unread
+
+    def key(self, setting: str) -> str:
+        """The name of the setting's field. One that the user has left open may be a layout's."""
+        key: str = getattr(self.source, setting)
+        if setting not in _OTHER_NAMES or self.has(key) or self.source.is_set(setting):
+            return key
+        # Data sets often keep the fields that their conversation was made from.
+        if setting in ("prompt_key", "response_key") and self._has_answered_conversation():
+            return key
+        return next(filter(self.has, _OTHER_NAMES[setting]), key)
+
+    def _has_answered_conversation(self) -> bool:
+        if not isinstance(self.peek(key := self.key("messages_key")), list):
+            return False
+        turns = read_messages(self.peek(key), key, has_images=True)
+        return bool(turns) and turns[-1]["role"] == "assistant"
+
+    def holds(self, setting: str) -> bool:
+        return self.has(self.key(setting))
 
     def need(self, key: str, setting: str) -> Any:
         if (value := self.get(key, _ABSENT)) is not _ABSENT:
@@ -105,17 +118,19 @@ class Row:
         raise BadRow(f"there is no field {key!r} (it has {found}); see data.{setting}")
 
     def field(self, setting: str) -> tuple[str, Any]:
-        key = getattr(self.source, setting)
+        key = self.key(setting)
         return key, self.need(key, setting)
 
     def content(self, setting: str) -> Content:
         """Text or messages. A number is text, as it would be in a CSV file."""
         key, value = self.field(setting)
+        if setting == "messages_key" and isinstance(value, str) and value.lstrip().startswith("["):
+            value = from_json(value, repr(key))
         if isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
             return value if isinstance(value, str) else json.dumps(value)
         if isinstance(value, dict | list) and value:
             turns = value if isinstance(value, list) else [value]
-            return as_messages(turns, key, has_images=bool(self.source.images_key))
+            return read_messages(turns, key, has_images=bool(self.source.images_key))
         raise BadRow(f"{key!r} must be text or a list of messages, not {_shown(value)}")
 
     def number(self, setting: str) -> float:
@@ -130,13 +145,15 @@ class Row:
 
     @property
     def has_prompt(self) -> bool:
-        return bool(self.source.prompt_template) or self.has(self.source.prompt_key)
+        return bool(self.source.prompt_template) or self.holds("prompt_key")
 
     def prompt(self, replaced: Mapping[str, str] = {}) -> Content:
         if not self.source.prompt_template:
-            prompt = self.content("prompt_key")
+            key, prompt = self.key("prompt_key"), self.content("prompt_key")
+            if isinstance(prompt, str) and key != self.source.prompt_key:
+                prompt = self._as_in_alpaca(prompt)
             if isinstance(prompt, str) and not prompt.strip():
-                raise BadRow(f"{self.source.prompt_key!r} must be text, and it is empty")
+                raise BadRow(f"{key!r} must be text, and it is empty")
             return prompt
         try:
             parts = list(string.Formatter().parse(self.source.prompt_template))
@@ -147,6 +164,19 @@ class Row:
             for text, key, _, _ in parts
         )
 
+    def _as_in_alpaca(self, instruction: str) -> Content:
+        """The instruction and what it is about, after any earlier questions and answers."""
+        texts = [instruction, *(self.text(key) for key in ("input", "context") if self.has(key))]
+        question = "\n\n".join(text for text in texts if text.strip())
+        if not (history := from_json(self.get("history"), "'history'")):
+            return question
+        if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+            raise BadRow("'history' must be a list of pairs, each a question and its answer")
+        said = [*(text for pair in history for text in pair), question]
+        roles = itertools.cycle(["user", "assistant"])
+        turns = [{"role": role, "content": text} for role, text in zip(roles, said, strict=False)]
+        return read_messages(turns, "history")
+
     def text(self, key: str) -> str:
         """As a template shows it."""
         value = self.need(key, "prompt_template")
@@ -156,7 +186,7 @@ class Row:
 
     @property
     def label_json(self) -> str:
-        label = self.get(self.source.label_key)
+        label = self.get(self.key("label_key"))
         if label is None and self.has("instruction_id_list"):
             label = {key: self.get(key) for key in ("instruction_id_list", "kwargs")}
         return json.dumps(label, default=str)
@@ -186,7 +216,9 @@ def as_number(value: Any, key: str) -> float:
 
 def read_rows(name: str, split: str, source: Source, first_id: int = 0) -> Iterator[Row]:
     """Ids count on from `first_id` by lines or rows."""
-    for file, records in read_records(name, split, source.subset, source.subfolder):
+    fields = [key for setting, key in source if setting.endswith("_key") and key]
+    fields += [*source.prompt_fields, *itertools.chain(*_OTHER_NAMES.values())]
+    for file, records in read_records(name, split, source.subset, source.subfolder, fields):
         number, folder = 0, Path(file).parent if Path(file).is_file() else Path(file)
         for number, unit, record in records:
             if any(value not in (None, "") for value in record.values()):

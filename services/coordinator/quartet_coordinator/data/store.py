@@ -13,9 +13,9 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from quartet.batch import Offsets
-from quartet.errors import InputError
+from quartet.errors import BadRow, InputError, TemplateError
 from quartet_coordinator.data.readers import Reading
-from quartet_coordinator.data.rows import BadRow, Row, Skip
+from quartet_coordinator.data.rows import Row, Skip
 from quartet_coordinator.types import Example, Prompt
 
 T = TypeVar("T")
@@ -53,7 +53,10 @@ def _facts(item: object) -> tuple[int, int]:
 class Store(Generic[T]):
     """An item's slot is its place here. The file has no name, and only this process reads it."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, drop_unshown: bool = False) -> None:
+        """With `drop_unshown`, a row that a chat template cannot show is left out, and no error."""
+        self._drop_unshown = drop_unshown
+        self.unused: Counter[str] = Counter()  # for each field, the rows in which it went unread
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._ends = array("q", [0])
         self._columns = {name: array("q") for name in ("content", "about", "length")}
@@ -82,13 +85,14 @@ class Store(Generic[T]):
     ) -> Offsets:
         """Returns the slots that the rows' items got."""
         first = len(self)
-        for row, reading in _in_threads(rows, read):
+        for row, reading in _in_threads(rows, read, drop_unshown=self._drop_unshown):
             self.last_id = row.id
             if isinstance(reading, Skip):
                 self.left_out[str(reading)] += 1
                 self.first_left_out.setdefault(str(reading), row.where)
                 continue
             self.cut += reading.cut
+            self.unused.update(row.unused)
             for item in reading.items:
                 each(item)
                 self._ends.append(self._ends[-1] + self._file.write(pickle.dumps(item)))
@@ -107,13 +111,18 @@ def _plain(about: Any) -> str:
 
 
 def _in_threads(
-    rows: Iterable[Row], read: Callable[[Row], Reading[T]]
+    rows: Iterable[Row], read: Callable[[Row], Reading[T]], *, drop_unshown: bool
 ) -> Iterator[tuple[Row, Reading[T] | Skip]]:
     def one(row: Row) -> tuple[Row, Reading[T] | Skip]:
         try:
             return row, read(row)
         except Skip as skip:
             return row, skip
+        except TemplateError as error:
+            if drop_unshown:
+                return row, Skip("something that the chat template cannot show")
+            remedy = 'data.template_errors = "drop" leaves such rows out'
+            raise InputError(f"{row.where}: {error} ({remedy})") from None
         except (BadRow, InputError) as error:
             raise InputError(f"{row.where}: {error}") from None
         except RecursionError:

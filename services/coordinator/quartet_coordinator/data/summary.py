@@ -11,6 +11,7 @@ from quartet_coordinator.terminal import printable
 from quartet_coordinator.types import Prompt, Tokens
 
 _BINS, _BAR = 8, 40
+_SHOWN_FIELDS = 20
 
 
 def findings(dataset: Dataset) -> Iterator[str]:
@@ -27,6 +28,9 @@ def findings(dataset: Dataset) -> Iterator[str]:
         yield f"{dataset.cramped} of them leave room for fewer than {most} new tokens"
     for reason, count in store.left_out.items():
         yield f"{count} rows left out, with {reason} (the first: {store.first_left_out[reason]})"
+    if unused := sorted(store.unused):
+        more = f" and {len(unused) - _SHOWN_FIELDS} more" * (len(unused) > _SHOWN_FIELDS)
+        yield f"unused columns: {printable(', '.join(unused[:_SHOWN_FIELDS]))}{more}"
     if store.cut:
         yield f"{store.cut} rows cut to {dataset.encoder.max_length} tokens"
     if repeats := len(trained) - len(np.unique(store.column("content")[trained])):
@@ -60,7 +64,7 @@ def first_example(dataset: Dataset, *, classifies: bool) -> Iterator[str]:
         return
     marks = "scored at" if classifies else "trained on"
     yield f"The first example, as the model sees it; it is {marks} the tokens «within these»:"
-    for sequence in item.sequences[:1] if item.labels else item.sequences:
+    for sequence in item.responses[0] if item.labels else item.sequences:
         if classifies:
             yield f"  {printable(_marked_ends(sequence, encoder, last_only=bool(item.head)))}"
         else:

@@ -2,19 +2,22 @@
 
 import bisect
 import copy
-import functools
-import json
-import os
 import re
-import string
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
-from quartet.errors import InputError, summary
+from quartet.chat.control_tokens import encode, text_marker, unmarked
+from quartet.chat.messages import (
+    IMAGE,
+    Conversation,
+)
+from quartet.chat.template import ChatTemplate
+from quartet.errors import BadRow, InputError, summary
 from quartet.images import Processor, image_token_of
 from quartet.pretrained import (
     context_length,
@@ -26,9 +29,11 @@ from quartet.pretrained import (
     pin_revision,
 )
 from quartet_coordinator.config.schema import Config
+from quartet_coordinator.data.answers import AnswerWriter
+from quartet_coordinator.data.context import context_fields, context_of, within
 from quartet_coordinator.data.images import ImageView, images_of, sees
-from quartet_coordinator.data.rows import BadRow, Content, Row, Skip
-from quartet_coordinator.types import Messages, Prompt, Tokens
+from quartet_coordinator.data.rows import Content, Row, Skip
+from quartet_coordinator.types import Prompt
 
 # For a base model: it needs no token that the model has not seen.
 PLAIN_TEMPLATE = (
@@ -37,19 +42,6 @@ PLAIN_TEMPLATE = (
     "{{ eos_token if m.role == 'assistant' else '\\n\\n' }}{% endfor %}"
     "{{ 'Assistant:' if add_generation_prompt }}"
 )
-# Enough of the text before a piece for a tokenizer to treat the piece as a continuation.
-_CONTEXT_CHARACTERS = 32
-# transformers passes no functions to a template, so a macro stands in for this one.
-_DATE_MACRO = (
-    "{% macro strftime_now(format) %}{% for text in format.split('%%') %}"
-    "{{ '%' if not loop.first }}{% for part in text.split('%') %}"
-    "{% set size = 1 if part[:1].isalpha() else 2 %}"
-    "{{ part if loop.first else DIRECTIVES[part[:size]] ~ part[size:] }}"
-    "{% endfor %}{% endfor %}{% endmacro %}\n"
-)
-
-# A run of text, and whether it is trained on.
-Piece = tuple[str, bool]
 
 
 def read_template(setting: str) -> str:
@@ -57,23 +49,6 @@ def read_template(setting: str) -> str:
         return PLAIN_TEMPLATE if setting == "plain" else Path(setting).read_text("utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise InputError(f"cannot read data.chat_template: {summary(error)}") from error
-
-
-@functools.lru_cache
-def dated(template: str, date: datetime) -> str:
-    """A template such as Llama 3.2's writes today's date. The result always writes this one."""
-    if "strftime_now" not in template:
-        return template
-    names = [flag + letter for flag in ("", *"-_0^") for letter in string.ascii_letters]
-    values = json.dumps({name: date.strftime(f"%{name}") for name in names}, ensure_ascii=False)
-    return _DATE_MACRO.replace("DIRECTIVES", values) + template
-
-
-def continuation(encode: Callable[[str], list[int]], before: str, text: str) -> list[int]:
-    """The ids of `text` as within the whole, unless a token would then span the two."""
-    context = encode(before[-_CONTEXT_CHARACTERS:])
-    both = encode(before[-_CONTEXT_CHARACTERS:] + text)
-    return both[len(context) :] if both[: len(context)] == context else encode(text)
 
 
 class Encoder:
@@ -105,17 +80,32 @@ class Encoder:
             raise InputError(
                 "data.system_prompt and data.chat_template_kwargs need a chat template"
             )
+        self._row: Row | None = None
+        self._context: Conversation | None = None
 
         # A chat model often ends its turn with a token that only its generation config names.
         own = getattr(model.get_text_config(), "eos_token_id", None)
         ids = [self.tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])]
         ids += generation_stop_ids(self._name)
         self.stop_texts = {i: self.decode([i]) for i in ids if i is not None}
-        self.turns_end = not self.chat or self._note_end_of_turn()
+        markup = [IMAGE] * bool(self._view)
+        if self.chat:
+            self._open_template(markup)
+        self.mark = self.template.mark if self.chat else text_marker(self.tokenizer, markup)
+
+    def _open_template(self, markup: Sequence[str]) -> None:
+        variables, stops = self._data.chat_template_kwargs, list(self.stop_texts.values())
+        self.template = ChatTemplate(self.tokenizer, variables, self.date, markup)
+        # The user's own template can be mended, and a model's cannot.
+        fallback = None if self._data.chat_template else self.tokenizer.eos_token
+        self.answers = AnswerWriter(self.template, stops, fallback)
+        for stop in self.answers.stops[len(stops) :]:
+            self.stop_texts[self.tokenizer.get_added_vocab()[stop]] = stop
 
     def of_row(self, row: Row) -> Self:
-        """One that puts the row's images into its prompt."""
-        own = copy.copy(self) if self._view else self
+        """One that gives a conversation the row's images, system message, tools and variables."""
+        own = copy.copy(self)
+        own._row, own._context = row, None
         if self._view:
             own._view = ImageView(self._view.processor, images_of(row, self._data.max_image_pixels))
         for key in ("images", "image") if self._could_see and not own.images else ():
@@ -123,28 +113,19 @@ class Encoder:
                 raise BadRow(f'it has {key}; set data.images_key = "{key}", or drop that field')
         return own
 
+    def of_prompt(self, prompt: Prompt) -> Self:
+        """One that gives each conversation the prompt's tools and variables."""
+        own = copy.copy(self)
+        own._row, own._context = None, prompt.conversation.of(())
+        return own
+
     @property
     def images(self) -> bytes | None:
         return self._view.packed if self._view else None
 
-    def _with_images(self, text: str) -> list[int]:
-        return (self._view and self._view.ids(text)) or self.ids(text)
-
-    def _marked(self, plain: str) -> str:
-        return self._view.marked(plain) if self._view else plain
-
-    def _note_end_of_turn(self) -> bool:
-        """A base model's template may end turns with a special token that is not its EOS."""
-        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "answer"}]
-        try:
-            after = self.ids(self.render(turns, to_answer=False).rpartition("answer")[2])
-        except BadRow:
-            return True
-        added = self.tokenizer.added_tokens_decoder
-        special = [i for i in after if i in added and added[i].special][:1]
-        if not (stops := self.stop_texts.keys() & set(after)):
-            self.stop_texts |= {i: self.decode([i]) for i in special}
-        return bool(stops or special)
+    @property
+    def image_token(self) -> int | None:
+        return self._view.processor.token if self._view else None
 
     def check_reads_alike(self, name: str) -> None:
         """A model that is sent the policy's token ids must mean the same by them."""
@@ -159,106 +140,52 @@ class Encoder:
         return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
     def ids(self, text: str) -> list[int]:
-        ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        ids = encode(self.tokenizer, text)
         if ids and max(ids) >= self.vocab_size:
             raise BadRow("it has a token that the tokenizer knows, but the model lacks")
         return ids
 
-    def encode(self, pieces: Sequence[Piece], *, plain: bool) -> Tokens:
-        """Plain text gets the tokenizer's opening tokens and EOS; a template writes its own."""
-        ids, before = self.opening * plain, ""
-        mask = [False] * len(ids)
-        for text, trained in pieces:
-            ids += continuation(self.ids, before, text) if before else self._with_images(text)
-            mask += [trained] * (len(ids) - len(mask))
-            before = text or before
-        end = self.tokenizer.eos_token_id
-        if plain and end is not None and not (ids[-1:] == [end] and mask[-1]):
-            ids, mask = [*ids, end], [*mask, True]
-        tokens = Tokens(np.array(ids, "<i4"), np.array([False, *mask[1:]]), self.images)
-        if self._view and self._view.processor.token in ids[tokens.start :]:
-            raise BadRow("an image can only come before the first answer")
-        return tokens
+    def ids_with_images(self, text: str) -> list[int]:
+        return self._view.ids(text, self.ids) if self._view else self.ids(text)
 
-    def conversation(self, content: Content) -> list[dict[str, str]]:
-        turns = [{"role": "user", "content": content}] if isinstance(content, str) else content
-        messages = [dict(turn) for turn in turns]
-        if self._data.system_prompt and not (messages and messages[0]["role"] == "system"):
-            messages.insert(0, {"role": "system", "content": self._data.system_prompt})
-        return messages
+    def opened(self, ids: list[int]) -> list[int]:
+        """With the tokenizer's opening tokens, unless the text has spelled them out itself."""
+        return ids if ids[: len(self.opening)] == self.opening else self.opening + ids
+
+    def conversation(self, content: Content) -> Conversation:
+        """With all that the row and the settings add to it."""
+        if self._context is None:
+            self._context = context_of(self._row) if self._row and self.chat else Conversation()
+        if self._row and self._context.variables:
+            self._row.leave_unread(v for v in self._context.variables if not self.template.reads(v))
+        conversation = within(self._context, content, self._data.system_prompt)
+        return replace(conversation, in_parts=self._view.in_parts) if self._view else conversation
 
     def check_plain(self, *contents: Content) -> list[str]:
         texts = [content for content in contents if isinstance(content, str)]
-        if len(texts) == len(contents):
-            return texts
         cause = f'{self._name} has none; set data.chat_template = "plain"'
-        cause = "data.chat is false" if self._data.chat is False else cause
-        raise BadRow(f"chat messages need a chat template, but {cause}")
+        if len(texts) < len(contents):
+            cause = "data.chat is false" if self._data.chat is False else cause
+            raise BadRow(f"chat messages need a chat template, but {cause}")
+        if self._row and self._data.chat is not False and (keys := context_fields(self._row)):
+            raise BadRow(f"{keys[0]!r} needs a chat template, but {cause}, or data.chat = false")
+        return texts
 
-    def render(self, messages: Messages, *, to_answer: bool, tools: Sequence[Any] = ()) -> str:
-        begun = to_answer and bool(messages) and messages[-1]["role"] == "assistant"
-        turns = self._view.in_parts(messages) if self._view else list(map(dict, messages))
-        try:
-            template = dated(self.tokenizer.get_chat_template(tools=list(tools) or None), self.date)
-            text = self.tokenizer.apply_chat_template(
-                turns,
-                tools=list(tools) or None,
-                tokenize=False,
-                add_generation_prompt=to_answer and not begun,
-                continue_final_message=begun,
-                **{"chat_template": template, **self._data.chat_template_kwargs},
-            )
-        except Exception as error:
-            raise BadRow(f"the chat template refuses it: {summary(error)}") from error
-        return str(text)
+    def is_templated(self, *contents: Content) -> bool:
+        """Whether these are texts that together are already in the template's form."""
+        texts = [content for content in contents if isinstance(content, str)]
+        is_text = self.chat and len(texts) == len(contents)
+        return is_text and bool(self.template.answer_starts("".join(texts)))
 
-    def dialogue(self, prompt: Content, response: Content) -> list[list[Piece]]:
-        """The text of each sequence that trains the response's assistant turns.
-
-        There are several if the template rewrites earlier turns, so that each turn is learned
-        after the very text that it would be sampled after.
-        """
-        prefix = self._data.response_prefix
-        if isinstance(response, str) and not response.startswith(prefix):
-            response = prefix + response
-        if not self.chat:
-            before, after = self.check_plain(prompt, response)
-            return [[(self._marked(before), False), (after, True)]]
-        if not self.turns_end and self._data.chat_template:
-            raise BadRow(
-                "data.chat_template ends an answer with no special token, so the model could not "
-                "learn to stop; add {{ eos_token }} there"
-            )
-        sequences: list[list[Piece]] = []
-        covered = ""
-        for asked, answered in self._turns(self.conversation(prompt), response):
-            start = len(os.path.commonprefix([asked, answered]))  # noqa: RUF071
-            if not (sequences and answered[:start].startswith(covered)):
-                sequences.append([])
-                covered = ""
-            sequences[-1] += [(answered[len(covered) : start], False), (answered[start:], True)]
-            covered = answered
-        if not sequences:
-            raise Skip("no assistant turn")
-        return sequences
-
-    def _turns(
-        self, messages: list[dict[str, str]], response: Content
-    ) -> Iterator[tuple[str, str]]:
-        """The text before and after each assistant turn of the response."""
-        turns = (
-            [{"role": "assistant", "content": response}] if isinstance(response, str) else response
-        )
-        for number, turn in enumerate(map(dict, turns)):
-            if turn["role"] != "assistant" or not messages:
-                messages.append(turn)
-                continue
-            continues = number == 0 and messages[-1]["role"] == "assistant"
-            asked = self.render(messages, to_answer=True)
-            if continues:
-                turn["content"] = messages.pop()["content"] + turn["content"]
-            messages.append(turn)
-            yield asked, self.render(messages, to_answer=False)
+    def text_as_given(self, prompt: str) -> tuple[str, list[int]]:
+        """Of a prompt that gets no template: its text with any opening, and its ids."""
+        text = self._view.marked(prompt) if self._view and not self.chat else prompt
+        if self.chat:
+            text = self.template.with_opening(text)
+            return text, self.ids_with_images(text)
+        ids = self.ids_with_images(text)
+        opened = self.opened(ids)
+        return self.decode(opened[: len(opened) - len(ids)]) + text, opened
 
     def check_prompt(self, prompt: Content) -> None:
         """Of one that was part of a transcript, and cannot be shortened."""
@@ -285,21 +212,25 @@ class Encoder:
         raise Skip(f"a prompt of over {most} tokens")
 
     def length_of(self, prompt: Content) -> int:
-        return len(self._prompt_ids(prompt)[2])
+        return len(self.prompt_ids(prompt))
 
-    def _prompt_ids(self, content: Content) -> tuple[Messages, str, list[int]]:
+    def prompt_ids(self, prompt: Content) -> list[int]:
+        return self._rendered(prompt)[2]
+
+    def _rendered(self, content: Content) -> tuple[Conversation, str, list[int]]:
         if not self.chat:
-            text = self._marked(*self.check_plain(content))
-            return (), self.decode(self.opening) + text, self.opening + self._with_images(text)
-        messages = self.conversation(content)
-        rendered = self.render(messages, to_answer=True)
-        return messages, rendered, self._with_images(rendered)
+            return Conversation(), *self.text_as_given(*self.check_plain(content))
+        if isinstance(content, str) and self.is_templated(content):
+            return Conversation(), *self.text_as_given(content)
+        conversation = self.conversation(content)
+        rendered = self.template.prompt(conversation)
+        return replace(conversation, in_parts=None), rendered, self.ids_with_images(rendered)
 
     def prompt(
         self, content: Content, number: int, label_json: str, last: int | None = None
     ) -> Prompt:
         """With `last`, of no more than so many of its last tokens."""
-        messages, rendered, ids = self._prompt_ids(content)
+        conversation, rendered, ids = self._rendered(content)
         if last and len(ids) > last:
             rendered, ids = self.decode(ids[-last:]), ids[-last:]
         if not ids:
@@ -312,17 +243,19 @@ class Encoder:
         return Prompt(
             id=number,
             text=last_question(content),
-            messages=messages,
+            messages=conversation.messages,
             label_json=label_json,
-            rendered=rendered,
+            rendered=unmarked(rendered),
             token_ids=np.array(ids, "<i4"),
             max_new_tokens=min(self.max_length - len(ids), self.config.rollout.max_new_tokens),
             images=self.images,
             marked_ids=self.ids(rendered) if self.images else (),
+            tools=conversation.tools,
+            variables=conversation.variables,
         )
 
 
 def last_question(content: Content) -> str:
     if isinstance(content, str):
         return content
-    return next((m["content"] for m in reversed(content) if m["role"] == "user"), "")
+    return next((str(m["content"]) for m in reversed(content) if m["role"] == "user"), "")

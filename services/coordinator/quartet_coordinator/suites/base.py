@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from quartet.chat.messages import Conversation, Messages
 from quartet_coordinator.agents.cast import Model, RemoteModel, verdicts
 from quartet_coordinator.clients.scoring import Scorers
 from quartet_coordinator.concurrency import together
@@ -33,6 +34,16 @@ class Question:
     turns: Sequence[Content]
     label: Any
     against: Answer = ()  # another's answer
+    context: Conversation = field(default_factory=Conversation)  # from its row's other fields
+
+    def later_messages(self, answers: Answer) -> Messages:
+        """Each of the answers so far that has a further turn, and that turn."""
+        pairs = zip(answers, self.turns[1:], strict=False)
+        return [
+            {"role": role, "content": str(text)}
+            for pair in pairs
+            for role, text in zip(("assistant", "user"), pair, strict=True)
+        ]
 
     @property
     def text(self) -> str:

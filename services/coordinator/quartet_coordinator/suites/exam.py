@@ -9,14 +9,15 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from quartet.errors import InputError, QuartetError
+from quartet.errors import BadRow, InputError, QuartetError
 from quartet.reasoning import after_reasoning
 from quartet_coordinator.agents.cast import LocalModel
 from quartet_coordinator.clients.rollout import Sampling
 from quartet_coordinator.config.data import Source
 from quartet_coordinator.config.schema import Config
 from quartet_coordinator.config.watching import Suite
-from quartet_coordinator.data.rows import BadRow, Row, read_rows
+from quartet_coordinator.data.context import context_of
+from quartet_coordinator.data.rows import Row, read_rows
 from quartet_coordinator.data.schedule import seeds
 from quartet_coordinator.data.tokens import Encoder
 from quartet_coordinator.results import (
@@ -118,6 +119,7 @@ class Exam:
                 for rule in rules:
                     row.check_label(rule)
                 question = Question(row.id, turns_of(row), self.benchmark.label(row))
+                question = replace(question, context=context_of(row))
                 against = next(iter(rivals[number]), ()) if rivals else ()
                 if self.benchmark.needs_rival:
                     if not (rivals or row.has(source.response_key) or row.has("output")):
@@ -197,11 +199,9 @@ class Exam:
     def _prompt(self, policy: LocalModel, row: Row, question: Question, said: Answer) -> Prompt:
         if not said:
             return policy.encoder.of_row(row).prompt(question.turns[0], 0, "")
-        messages = policy.encoder.conversation(question.turns[0])
-        for response, asked in zip(_final(said), question.turns[1:], strict=False):
-            messages += [{"role": "assistant", "content": response}]
-            messages += [{"role": "user", "content": str(asked)}]
-        return Prompt.of_ids(policy.template.opening(messages), 0)
+        first = policy.encoder.of_row(row).conversation(question.turns[0])
+        later = question.later_messages(_final(said))
+        return Prompt.of_ids(policy.template.opening(first.plus(*later)), 0)
 
     async def grade(
         self, answers: Sequence[Sequence[Answer]], graders: Graders, earlier: Ranges

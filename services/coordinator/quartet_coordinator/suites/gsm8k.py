@@ -3,10 +3,11 @@
 import re
 from fractions import Fraction
 
+from quartet.errors import BadRow
 from quartet.final_answer import final_answer
 from quartet.numerals import DECIMAL, POWER_OF_TEN, read_numeral
 from quartet.reasoning import after_reasoning
-from quartet_coordinator.data.rows import BadRow, Row
+from quartet_coordinator.data.rows import Row
 from quartet_coordinator.results import Marks
 from quartet_coordinator.suites.base import Benchmark, by_rule
 

@@ -5,10 +5,10 @@ import json
 import unicodedata
 from collections.abc import Iterator, Sequence
 
-from quartet.errors import InputError
+from quartet.errors import BadRow, InputError
 from quartet_coordinator.config.data import Source
 from quartet_coordinator.data.exchanges import at_last_answer
-from quartet_coordinator.data.rows import BadRow, Content, Row, read_rows
+from quartet_coordinator.data.rows import Content, Row, read_rows
 from quartet_coordinator.suites.base import Answer
 
 _IDS = ("question_id", "uid", "key")
@@ -27,15 +27,17 @@ def naming(row: Row) -> Iterator[None]:
 
 
 def turns_of(row: Row) -> Sequence[Content]:
-    if row.has_prompt or row.source.is_set("prompt_key"):
-        given = None if row.source.prompt_template else row.get(row.source.prompt_key)
+    source = row.source
+    if source.prompt_template or row.has(source.prompt_key) or source.is_set("prompt_key"):
+        given = None if source.prompt_template else row.get(source.prompt_key)
         if isinstance(given, list) and all(isinstance(own, str) for own in given):
             return _texts(given, row.source.prompt_key)
         return [row.prompt()]
     for key in _PROMPTS:
         if given := row.get(key):
-            return _texts(given, key)
-    if row.has(row.source.messages_key):
+            is_alpacas = key == "instruction" and isinstance(given, str) and row.has_prompt
+            return [row.prompt()] if is_alpacas else _texts(given, key)
+    if row.holds("messages_key"):
         return [at_last_answer(row.content("messages_key"))[0]]
     return [row.prompt()]
 

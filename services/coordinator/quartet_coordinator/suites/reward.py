@@ -2,28 +2,28 @@
 
 from collections.abc import Sequence
 
+from quartet.chat.messages import Conversation
+from quartet.chat.samples import sample_of
 from quartet.v1 import reward_pb2 as pb
-from quartet_coordinator.clients.scoring import CALL_SAMPLES, chat_messages
+from quartet_coordinator.clients.scoring import CALL_SAMPLES
 from quartet_coordinator.concurrency import together
+from quartet_coordinator.data.context import within
 from quartet_coordinator.results import Marks, finite
 from quartet_coordinator.suites.base import Answer, Benchmark, Graders, Items, Question
 
 
 def _sample(number: int, question: Question, answer: Answer) -> pb.Sample:
     first, *later = question.turns
-    messages = [] if isinstance(first, str) else list(first)
-    if isinstance(first, str) and later:
-        messages.append({"role": "user", "content": first})
-    for response, asked in zip(answer, later, strict=False):
-        messages += [{"role": "assistant", "content": response}]
-        messages += [{"role": "user", "content": str(asked)}]
+    before = question.context
+    if later or not isinstance(first, str) or before != Conversation():
+        before = within(before, first, None).plus(*question.later_messages(answer))
     prompt = str(later[-1]) if later else question.text
-    return pb.Sample(
+    return sample_of(
+        before,
+        answer[-1],
         id=f"{question.line}.{number}",
         prompt=prompt,
-        response=answer[-1],
         label_json=question.label,
-        messages=chat_messages(messages),
         rendered_prompt=getattr(answer[-1], "rendered_prompt", prompt),
         rendered_response=answer[-1] + getattr(answer[-1], "ending", ""),
     )

@@ -2,8 +2,9 @@
 
 from importlib.util import find_spec
 
+from quartet.errors import BadRow
 from quartet.rouge import rouge
-from quartet_coordinator.data.rows import BadRow, Row
+from quartet_coordinator.data.rows import Row
 from quartet_coordinator.results import Marks
 from quartet_coordinator.suites.base import Benchmark, by_rule
 

@@ -1,0 +1,54 @@
+"""The text that a reward model reads of a sample. It needs no torch, so a dry run can try it."""
+
+from transformers import PreTrainedTokenizerBase
+
+from quartet.chat.control_tokens import text_marker
+from quartet.chat.messages import is_begun, with_answer
+from quartet.chat.plain_text import as_text, with_schemas_as_text
+from quartet.chat.samples import conversation_of, response_of
+from quartet.chat.template import ChatTemplate
+from quartet.v1 import reward_pb2 as pb
+
+
+class ScoredText:
+    """A control token that the sample spells out is marked, and so stays text."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.template = ChatTemplate(tokenizer) if tokenizer.chat_template else None
+        self.mark = self.template.mark if self.template else text_marker(tokenizer)
+
+    def _is_templated(self, sample: pb.Sample) -> bool:
+        return not sample.messages and bool(
+            self.template and self.template.answer_starts(sample.prompt)
+        )
+
+    def whole(self, sample: pb.Sample) -> str:
+        """The conversation with its response."""
+        before = conversation_of(sample)
+        if self.template and self._is_templated(sample):
+            return self.template.finished(sample.prompt + self.mark(sample.response))
+        conversation = before.of(with_answer(before.messages, response_of(sample)))
+        if self.template:
+            return self.template.whole(conversation)
+        if not sample.messages:
+            return str(sample.prompt + self.mark(sample.response))
+        messages = conversation.messages
+        if before.tools:
+            messages = with_schemas_as_text(messages, before.tools, explain_calls=False)
+        return str(self.mark("\n\n".join(map(as_text, messages))))
+
+    def in_two(self, sample: pb.Sample) -> tuple[str, str]:
+        """The prompt, and the whole answer with any start of it that the sample's turns hold."""
+        before = conversation_of(sample)
+        turns, begun = list(before.messages), ""
+        if is_begun(turns):
+            begun = turns.pop()["content"]
+        if self.template and self._is_templated(sample):
+            prompt = self.template.with_opening(sample.prompt)
+        elif self.template:
+            prompt = self.template.prompt(before.of(turns))
+        else:
+            prompt = (
+                self.mark("\n\n".join(map(as_text, turns))) if sample.messages else sample.prompt
+            )
+        return prompt, begun + sample.response

@@ -1,0 +1,208 @@
+"""What the model is to write for an assistant's turn: from the end of its prompt to a stop token.
+
+A template says how a turn looks once it is past, which may differ from how it is sampled. It may
+drop the reasoning, open the reasoning only in a prompt, or end a turn only when the next begins.
+"""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from quartet.chat import probes
+from quartet.chat.control_tokens import MARKED, any_of, unmarked
+from quartet.chat.messages import REASONING, Conversation, Message, with_answer
+from quartet.chat.template import ChatTemplate, common_start
+from quartet.errors import BadRow, TemplateError
+from quartet.reasoning import REASONING_FORMS
+
+_OPENING, _CLOSING = (any_of(form[side].strip() for form in REASONING_FORMS) for side in (0, 1))
+_OPENS = re.compile(rf"\s*(?:{_OPENING})\n?")
+_ENDS_OPEN, _ENDS_CLOSED = (re.compile(rf"({tag})\s*\Z") for tag in (_OPENING, _CLOSING))
+_THOUGHT = re.compile(rf"(\s*(?:{_OPENING}))?(.*?)({_CLOSING})\s*", re.S)
+_EMPTY_THOUGHT = re.compile(rf"\s*(?:(?:{_OPENING})\s*)?(?:{_CLOSING})\s*")
+# No tag is longer, with the space after it.
+_TAIL = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    prompt: str
+    text: str  # it ends with a stop token
+    after: str  # what the template writes after that, such as a line break
+
+
+def _holds(written: str, text: str) -> bool:
+    """Whether it is all there, spacing aside."""
+    if text.strip() in written:
+        return True
+    return "".join(unmarked(text).split()) in "".join(unmarked(written).split())
+
+
+def _without_opening(text: str) -> str:
+    return text[found.end() :] if (found := _OPENS.match(text)) else text
+
+
+class AnswerWriter:
+    def __init__(
+        self, template: ChatTemplate, stops: Collection[str], fallback: str | None
+    ) -> None:
+        """`fallback` ends a turn if the template ends it with no token at all."""
+        self._template, self.stops = template, list(stops)
+        thinking = {**probes.ANSWERING, REASONING: probes.THOUGHT}
+        self._end_of_answer = self._find_end(thinking, probes.ASKING) or fallback
+        self._end_of_call = self._find_end(probes.calling(), probes.RETURNING)
+        self._stop = re.compile(f"{MARKED}|({any_of(self.stops)})")
+        known = (form for form in REASONING_FORMS if form[0].strip() in template.source)
+        self._form = next(known, REASONING_FORMS[0])
+
+    def _find_end(self, turn: Message, following: Message) -> str | None:
+        """The token that ends such a turn. If sampling does not stop at it, it is made to."""
+        calls = "tool_calls" in turn
+        last, tools = (probes.ARGUMENT, [probes.TOOL]) if calls else (probes.ANSWER, [])
+        alone = self._template.try_render([probes.ASKING, turn], tools, to_answer=False)
+        followed = self._template.try_render(
+            [probes.ASKING, turn, following], tools, to_answer=True
+        )
+        before, found, tail = alone.rpartition(last)
+        if not found:
+            return None
+        stop = re.compile(any_of(self.stops))
+        if end := stop.search(tail) or stop.match(followed.rpartition(last)[2].removeprefix(tail)):
+            return end[0]
+        # A base model's EOS is often not its template's. One that also ends a thought cannot be.
+        within = before.partition(probes.THOUGHT)[2]
+        controls = re.findall(any_of(self._template.control_tokens), tail)
+        if not (ends := [token for token in controls if token not in within]):
+            return None
+        self.stops.append(ends[-1 if calls else 0])
+        return self.stops[-1]
+
+    def ended(self, text: str) -> str:
+        """Text that is already templated, up to a last stop token."""
+        if text.rstrip().endswith(tuple(self.stops)):
+            return text.rstrip()
+        return text + self._ending({})
+
+    def _ending(self, turn: Message) -> str:
+        if end := ("tool_calls" in turn and self._end_of_call) or self._end_of_answer:
+            return end
+        raise BadRow(
+            "data.chat_template ends an answer with no special token, so the model could not "
+            "learn to stop; add {{ eos_token }} there"
+        )
+
+    def write(self, before: Conversation, turn: Message, new: int, *, continues: bool) -> Answer:
+        """The messages from number `new` on must show. `continues` goes on with a begun answer."""
+        prompt = self._template.render(before, to_answer=True)
+        if continues:
+            if REASONING in turn:
+                raise BadRow("its response has reasoning, but continues an answer that has begun")
+            self._template.check_shown(before.plus(turn), self._shown_continued, new)
+            return self._answer(prompt, self._continued(prompt, before, turn), turn)
+        opened = _ENDS_OPEN.search(prompt[-_TAIL:])
+        thought = None if REASONING in turn else _THOUGHT.match(turn["content"])
+        plain = {key: own for key, own in turn.items() if key != REASONING}
+        if thought and (thought[1] or opened):
+            plain["content"] = turn["content"][thought.end() :]
+        else:
+            thought = None
+        self._template.check_shown(before.plus(plain), self._shown, new)
+        reasoning = thought[2].strip("\n") if thought else turn.get(REASONING)
+        if reasoning is None and not opened:
+            written = self._with_text(prompt, before, plain)
+        else:
+            written = self._with_reasoning(prompt, before, plain, reasoning, thought)
+        answer = self._answer(prompt, written, turn)
+        if not (_holds(answer.text, plain["content"]) and _holds(answer.text, reasoning or "")):
+            raise TemplateError("the chat template leaves out part of an answer")
+        return answer
+
+    def _answer(self, prompt: str, written: str, turn: Message) -> Answer:
+        for found in self._stop.finditer(written):
+            if found[1]:
+                return Answer(prompt, written[: found.end()], written[found.end() :])
+        return Answer(prompt, written + self._ending(turn), "")
+
+    def _shown(self, conversation: Conversation, *, continues: bool = False) -> str:
+        *earlier, turn = conversation.messages
+        prompt = self._template.render(before := conversation.of(earlier), to_answer=True)
+        written = (self._continued if continues else self._rendered)(prompt, before, turn)
+        return prompt + self._answer(prompt, written, turn).text
+
+    def _shown_continued(self, conversation: Conversation) -> str:
+        return self._shown(conversation, continues=True)
+
+    def _rendered(self, prompt: str, before: Conversation, turn: Message) -> str:
+        """The turn as the template writes it, from where its prompt ends."""
+        whole = self._template.render(before.plus(turn), to_answer=False)
+        if whole.startswith(prompt):
+            return whole[len(prompt) :]
+        # The turn changes what comes before it, so it is taken from after a single question.
+        alone = before.of([probes.ASKING])
+        asked, answered = (
+            self._template.render(own, to_answer=own is alone).partition(probes.QUESTION)[2]
+            for own in (alone, alone.plus(turn))
+        )
+        start = common_start(asked, answered)
+        opened = _ENDS_OPEN.search(asked[:start])
+        # Unlike that question's prompt, this one may leave it to the model to open its reasoning.
+        reopen = opened and not _ENDS_OPEN.search(prompt[-_TAIL:])
+        return answered[opened.start() if opened and reopen else start :]
+
+    def _with_text(self, prompt: str, before: Conversation, turn: Message) -> str:
+        """A template may take part of the text for reasoning, and drop it. It is put back."""
+        written, text = self._rendered(prompt, before, turn), turn["content"]
+        if _holds(written, text):
+            return written
+        hollow = {**turn, "content": text.replace(text.strip(), probes.ANSWER, 1)}
+        written = self._rendered(prompt, before, hollow)
+        return written.replace(probes.ANSWER, self._template.mark(text.strip()))
+
+    def _with_reasoning(
+        self,
+        prompt: str,
+        before: Conversation,
+        turn: Message,
+        reasoning: str | None,
+        inline: re.Match[str] | None,
+    ) -> str:
+        """In the template's own form if it has one, and else between tags, before the text."""
+        mark, core = self._template.mark, (reasoning or "").strip()
+        opened = _ENDS_OPEN.search(prompt[-_TAIL:])
+        if _ENDS_CLOSED.search(prompt[-_TAIL:]):
+            if not core:
+                return self._with_text(prompt, before, turn)
+            raise TemplateError(
+                "it has reasoning, but the chat template closes the reasoning in the prompt; turn "
+                "thinking on in data.chat_template_kwargs, as in {enable_thinking = true}"
+            )
+        if reasoning is not None:
+            hollow = reasoning.replace(core, probes.THOUGHT, 1)
+            written = self._with_text(prompt, before, {**turn, REASONING: hollow})
+            if probes.THOUGHT in written and core:
+                written = written.replace(probes.THOUGHT, mark(core))
+                return _without_opening(written) if opened else written
+            if probes.THOUGHT in written:
+                inline = None
+        written = self._with_text(prompt, before, turn)
+        empty = _EMPTY_THOUGHT.match(written)
+        if not (core or inline) and (empty or not opened):
+            return _without_opening(written) if opened else written
+        forms = (form for form in REASONING_FORMS if opened and form[0].strip() == opened[1])
+        opening, closing = next(forms, self._form)
+        is_as_given = inline and (not opened or inline[3] == closing.strip())
+        thought = mark(inline[0]) if inline and is_as_given else f"{opening}{mark(core)}{closing}"
+        rest = written[empty.end() :] if empty else written.lstrip()
+        if opened:
+            return _without_opening(thought) + rest
+        return str(written[: len(written) - len(written.lstrip())] + thought + rest)
+
+    def _continued(self, prompt: str, before: Conversation, turn: Message) -> str:
+        joined = before.of(with_answer(before.messages, turn))
+        whole = self._template.render(joined, to_answer=False)
+        if whole.startswith(prompt) and _holds(whole[len(prompt) :], turn["content"]):
+            return whole[len(prompt) :]
+        earlier = before.of(before.messages[:-1])
+        asked = self._template.render(earlier, to_answer=True)
+        written = self._rendered(asked, earlier, {**turn, "content": probes.ANSWER})
+        return str(self._template.mark(turn["content"]) + written.partition(probes.ANSWER)[2])

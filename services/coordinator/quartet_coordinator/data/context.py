@@ -1,0 +1,71 @@
+"""The fields beside a row's messages that its conversation takes: system, tools and variables."""
+
+from quartet.chat.messages import (
+    Conversation,
+    Messages,
+    from_json,
+    read_tools,
+    with_linked_results,
+    with_whole_numbers,
+)
+from quartet.errors import BadRow
+from quartet_coordinator.data.rows import Content, Row
+
+VARIABLES = "chat_template_kwargs"
+
+
+def _key_if_given(row: Row, setting: str) -> str:
+    """Empty if the field is, or if the prompt is made from it."""
+    key = row.key(setting)
+    is_given = key and row.peek(key) not in (None, "", [], "[]")
+    return key if is_given and key.casefold() not in row.source.prompt_fields else ""
+
+
+def context_fields(row: Row) -> list[str]:
+    """Those that only a chat template can show."""
+    keys = [_key_if_given(row, setting) for setting in ("system_key", "tools_key")]
+    return list(filter(None, [*keys, VARIABLES * bool(row.peek(VARIABLES))]))
+
+
+def context_of(row: Row) -> Conversation:
+    """Its only message is the row's system field, if there is one."""
+    system_key, tools_key = (_key_if_given(row, setting) for setting in ("system_key", "tools_key"))
+    system = row.get(system_key) if system_key else ""
+    if not isinstance(system, str):
+        raise BadRow(f'{system_key!r} must be text; to leave it unread, set data.system_key = ""')
+    try:
+        tools = read_tools(row.get(tools_key), tools_key) if tools_key else ()
+    except BadRow as error:
+        raise BadRow(f'{error}; to leave it unread, set data.tools_key = ""') from None
+    variables = from_json(row.get(VARIABLES), repr(VARIABLES)) or {}
+    if not isinstance(variables, dict):
+        raise BadRow(f"{VARIABLES!r} must be an object")
+    messages = [{"role": "system", "content": system}] * bool(system.strip())
+    return Conversation(messages, tools, {k: v for k, v in variables.items() if v is not None})
+
+
+def as_turns(content: Content, role: str) -> Messages:
+    """Text is a single turn of that role."""
+    return [{"role": role, "content": content}] if isinstance(content, str) else content
+
+
+def within(context: Conversation, content: Content, usual_system: str | None) -> Conversation:
+    """The whole conversation. `usual_system` is for one that has no system message of its own."""
+    messages, system, tools = list(as_turns(content, "user")), context.messages, context.tools
+    if not (messages and messages[0]["role"] == "system"):
+        messages[:0] = system or [{"role": "system", "content": usual_system}] * bool(usual_system)
+    elif system and system[0]["content"].strip() != messages[0]["content"].strip():
+        raise BadRow(
+            "it has a system field and a system message, which differ; drop one, or set "
+            'data.system_key = ""'
+        )
+    return context.of(
+        with_linked_results(with_whole_numbers(messages, tools) if tools else messages)
+    )
+
+
+def scored_conversation(row: Row, prompt: Content) -> Conversation:
+    """For a scorer. It has no messages if the prompt is plain text, and the row adds nothing."""
+    if isinstance(prompt, str) and not context_fields(row):
+        return Conversation()
+    return within(context_of(row), prompt, None)

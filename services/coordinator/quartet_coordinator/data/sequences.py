@@ -1,0 +1,172 @@
+"""From a prompt and its response to token sequences, with a loss on what the assistant wrote."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from quartet.chat.control_tokens import continuation
+from quartet.chat.messages import Conversation, is_begun, is_trained, with_answer
+from quartet.errors import BadRow, TemplateError
+from quartet_coordinator.data.answers import Answer
+from quartet_coordinator.data.context import as_turns
+from quartet_coordinator.data.rows import Content, Skip
+from quartet_coordinator.data.tokens import Encoder
+from quartet_coordinator.types import Tokens
+
+
+@dataclass
+class _Sequence:
+    encoder: Encoder
+    text: str
+    ids: list[int]
+
+    def __post_init__(self) -> None:
+        self.mask = [False] * len(self.ids)
+        # Whether `ids` are those that the whole of `text` would get, as a later prompt does.
+        self.is_canonical = True
+
+    def add(self, text: str, *, trained: bool) -> None:
+        ids, is_canonical = continuation(self.encoder.ids, self.text, text) if text else ([], True)
+        self.is_canonical &= is_canonical
+        self.text += text
+        self.ids += ids
+        self.mask += [trained] * len(ids)
+
+    def grow_to(self, prompt: str) -> bool:
+        """Unless the prompt's ids would not start with those that are here."""
+        if not (self.is_canonical and prompt.startswith(self.text)):
+            return False
+        ids, is_canonical = continuation(self.encoder.ids, self.text, prompt[len(self.text) :])
+        if is_canonical:
+            self.text, self.ids, self.mask = prompt, self.ids + ids, self.mask + [False] * len(ids)
+        return is_canonical
+
+    def end_plain_text(self) -> None:
+        """With EOS, unless it ends with a stop token of its own."""
+        end, stops = self.encoder.tokenizer.eos_token_id, self.encoder.stop_texts.values()
+        if end is not None and not (self.mask[-1:] == [True] and _ends_with(self.text, *stops)):
+            self.ids, self.mask = [*self.ids, end], [*self.mask, True]
+
+    def tokens(self) -> Tokens:
+        mask = np.array([False, *self.mask[1:]])
+        tokens = Tokens(np.array(self.ids, "<i4"), mask, self.encoder.images)
+        image = self.encoder.image_token
+        if image is not None and image in self.ids[tokens.start :]:
+            raise BadRow("an image can only come before the first answer")
+        return tokens
+
+
+def _ends_with(text: str, *endings: str) -> bool:
+    return text.rstrip().endswith(tuple(filter(None, endings)))
+
+
+def plain_text_ids(encoder: Encoder, text: str) -> list[int]:
+    """Between the tokenizer's opening tokens and EOS, each only once."""
+    sequence = _Sequence(encoder, text, encoder.opened(encoder.ids_with_images(text)))
+    sequence.mask[-1:] = [True]
+    sequence.end_plain_text()
+    return sequence.ids
+
+
+def _prefixed(encoder: Encoder, response: Content) -> Content:
+    prefix = encoder.config.data.response_prefix
+    is_lacking = isinstance(response, str) and not response.startswith(prefix)
+    return f"{prefix}{response}" if is_lacking else response
+
+
+def _without_own_end(encoder: Encoder, response: Content) -> Content:
+    """Data for other trainers often has EOS right after a response's last word."""
+    if isinstance(response, str):
+        for stop in filter(None, encoder.stop_texts.values()):
+            text = response.rstrip().removesuffix(stop)
+            if text != response.rstrip() and text and text == text.rstrip():
+                return text
+    return response
+
+
+def _as_conversation(
+    encoder: Encoder, prompt: Content, response: Content
+) -> tuple[Conversation, int]:
+    """All of it, and the number of the response's first message."""
+    turns = as_turns(_without_own_end(encoder, response), "assistant")
+    whole = encoder.conversation([*as_turns(prompt, "user"), *turns])
+    return whole, len(whole.messages) - len(turns)
+
+
+def _answers(encoder: Encoder, whole: Conversation, start: int) -> list[Answer]:
+    messages, answers, new = list(whole.messages[:start]), [], 0
+    for number, turn in enumerate(whole.messages[start:]):
+        continues = not number and turn["role"] == "assistant" and is_begun(messages)
+        trained = is_trained(turn) and bool(messages)
+        if trained:
+            answers.append(
+                encoder.answers.write(whole.of(messages), turn, new, continues=continues)
+            )
+        messages = list(with_answer(messages, turn)) if continues else [*messages, turn]
+        new = len(messages) if trained else new
+    return answers
+
+
+def trained_sequences(encoder: Encoder, prompt: Content, response: Content) -> list[Tokens]:
+    """The sequences that train the response's assistant turns, each turn once.
+
+    There are several if the template rewrites earlier turns, so that each turn is learned after
+    the very ids that it would be sampled after.
+    """
+    response = _prefixed(encoder, response)
+    if not encoder.chat:
+        prompt, response = encoder.check_plain(prompt, response)
+        sequence = _Sequence(encoder, *encoder.text_as_given(prompt))
+        sequence.add(response, trained=True)
+        sequence.end_plain_text()
+        return [sequence.tokens()]
+    if encoder.is_templated(prompt, response):
+        return [_templated_sequence(encoder, str(prompt), str(response))]
+    sequences: list[_Sequence] = []
+    after = ""
+    for answer in _answers(encoder, *_as_conversation(encoder, prompt, response)):
+        if not (sequences and sequences[-1].grow_to(answer.prompt)):
+            for finished in sequences[-1:]:
+                finished.add(after, trained=False)
+            ids = encoder.ids_with_images(answer.prompt)
+            sequences.append(_Sequence(encoder, answer.prompt, ids))
+        sequences[-1].add(answer.text, trained=True)
+        if sequences[-1].ids[-1] not in encoder.stop_texts:
+            raise TemplateError("the chat template ends an answer with no whole stop token")
+        after = answer.after
+    if not sequences:
+        raise Skip("no assistant turn to learn")
+    sequences[-1].add(after, trained=False)
+    return [sequence.tokens() for sequence in sequences]
+
+
+def _templated_sequence(encoder: Encoder, prompt: str, response: str) -> Tokens:
+    """The header of the answer may be at the start of the response, and is never trained."""
+    whole = prompt + response
+    starts = encoder.template.answer_starts(whole)
+    if later := [start for start in starts if start > len(prompt)]:
+        ends_with_header = any(not prompt[start:].strip() for start in starts if start not in later)
+        if len(later) > 1 or ends_with_header:
+            raise BadRow("its response is templated text of several turns; give them as messages")
+        prompt, response = whole[: later[0]], whole[later[0] :]
+    sequence = _Sequence(encoder, *encoder.text_as_given(prompt))
+    sequence.add(encoder.answers.ended(response), trained=True)
+    return sequence.tokens()
+
+
+def scored_ids(encoder: Encoder, prompt: Content, response: Content) -> list[int]:
+    """As a scorer will read the two, in one text."""
+    response = _prefixed(encoder, response)
+    if not encoder.chat:
+        before, after = encoder.check_plain(prompt, _without_own_end(encoder, response))
+        return plain_text_ids(encoder, before + encoder.mark(after))
+    if encoder.is_templated(prompt, response):
+        return encoder.ids(encoder.template.finished(f"{prompt}{response}"))
+    whole, start = _as_conversation(encoder, prompt, response)
+    messages, turns = whole.messages[:start], list(whole.messages[start:])
+    while turns and turns[-1]["role"] != "assistant":
+        turns.pop()
+    if not turns:
+        raise Skip("no assistant turn to learn")
+    joined = [*with_answer(messages, turns[0]), *turns[1:]]
+    return encoder.ids(encoder.template.whole(whole.of(joined)))
