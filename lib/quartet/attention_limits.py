@@ -1,7 +1,12 @@
 """The limits on what packed attention holds at once. The planner counts with the same numbers."""
 
-# The kinds of layer, in a config's `layer_types`, that can run packed.
+from typing import Any
+
+# The kinds of layer, in a config's `layer_types`, that can run packed in any model.
 PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
+# In these models, that kind is a gated-delta layer, which can too. Others give the name to Mamba's.
+GATED_DELTA_LAYER = "linear_attention"
+_GATED_DELTA_MODELS = {"qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"}
 # One call of a kernel copies at most so many keys, or one sequence's if that is longer.
 BLOCK_KEYS = 1 << 15
 # A call with a mask takes so many queries of a sequence, and has at most so many scores for a head.
@@ -11,6 +16,26 @@ BLOCK_SCORES = 1 << 21
 # backward pass makes them again, one block at a time.
 KEPT_KEYS_PER_TOKEN = 8
 KEPT_SCORES = 1 << 22
+# One call of the delta rule takes at most so many sequences, and so many tokens of each: the
+# backward pass of transformers' form takes time that grows with the square of those.
+BLOCK_STATES = 128
+SCAN_TOKENS = 512
+# The lengths of its chunks. The shorter ones are for sequences that end sooner.
+SCAN_CHUNKS = (16, 32, 64)
+# It keeps each chunk's state for the backward pass, unless chunks have fewer tokens on average.
+KEPT_TOKENS_PER_STATE = 16
+
+
+def gated_delta_layers(config: Any) -> int:
+    """How many a model has, by the config of its text part."""
+    known = config.model_type in _GATED_DELTA_MODELS
+    return list(config.layer_types).count(GATED_DELTA_LAYER) if known else 0
+
+
+def unpackable_layers(config: Any) -> set[str]:
+    """The kinds of layer that make a model run padded, by the config of its text part."""
+    kinds = set(getattr(config, "layer_types", None) or ()) - PACKABLE_LAYERS
+    return kinds - {GATED_DELTA_LAYER} if gated_delta_layers(config) else kinds
 
 
 def suits_flash_attention(key_size: int, value_size: int, *, capped: bool) -> bool:

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from quartet.attention_limits import gated_delta_layers
+
 # A config is checked against the list below, before anything slow is imported.
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -99,6 +101,11 @@ def vllm_sizes(config: "PreTrainedConfig") -> list[int]:
 
 
 def sequence_parallel_obstacle(config: "PreTrainedConfig", size: int, tensor_size: int) -> str:
+    if size > 1 and gated_delta_layers(config):
+        return (
+            f"a {config.model_type} has gated-delta layers, whose sequences cannot be divided "
+            "among ranks; set train.sequence_parallel = 1"
+        )
     heads = math.gcd(*(layer.queries for layer in heads_by_layer(config))) // tensor_size
     if heads % size:
         return f"train.sequence_parallel must divide a rank's {heads} heads; use {_divisors(heads)}"

@@ -5,7 +5,9 @@ import torch
 
 from quartet.models import attention_blocks
 from quartet.models.decoder import Decoder, agree
+from quartet.models.gated_delta import DeltaInputs
 from quartet.models.promotion import Float32Activations
+from quartet.models.recurrence import SegmentRecurrence
 from tests.support.models import ARCHITECTURES, PADDED, make_model
 
 HALVES = [torch.bfloat16, torch.float16]
@@ -80,6 +82,17 @@ def test_any_error_of_the_fused_kernel_is_raised(monkeypatch):
     monkeypatch.setattr(attention_blocks.FlashBlock, "attend", fail)
     with pytest.raises(TypeError, match="unexpected keyword"):
         Decoder(make_model("llama").eval().to("cuda", torch.bfloat16))
+
+
+@pytest.mark.parametrize("part", ["convolve", "scan"])
+def test_a_state_that_runs_on_into_the_next_sequence_is_found(monkeypatch, part):
+    whole_row = {
+        "convolve": lambda _, x, convolution: convolution.apply(x),
+        "scan": lambda _, __, x, rule: rule(DeltaInputs(*(t[None] for t in x)), None, 16)[0][0],
+    }
+    monkeypatch.setattr(SegmentRecurrence, part, whole_row[part])
+    decoder = Decoder(make_model("qwen3_5_text"))
+    assert decoder.padding_reason == "packed sequences give other results"
 
 
 def test_a_padded_model_says_why():

@@ -18,7 +18,7 @@ from quartet.models.packing import target_index
 from quartet.models.policy import Policy
 from quartet.v1.types_pb2 import ModelSpec
 from tests.support import oracle
-from tests.support.models import ARCHITECTURES, MAIN, PADDED, make_model
+from tests.support.models import ARCHITECTURES, GATED_DELTA, MAIN, PADDED, make_model
 
 
 def load(folder, device="cpu", precision="PRECISION_FLOAT32"):
@@ -73,15 +73,52 @@ def test_only_masked_tokens_are_targets(tiny, architecture):
     torch.testing.assert_close(logprobs, expected, atol=1e-4, rtol=0)
 
 
-def test_a_shared_prompt_is_computed_once(tiny):
+@pytest.mark.parametrize("architecture", ["llama", "gpt_oss", "qwen3_5_text"])
+def test_a_shared_prompt_is_computed_once(tiny, architecture):
     def flops(samples):
         batch = Batch.of(oracle.random_pairs(groups=[(100, [2] * samples)]))
-        policy = load(tiny())
+        policy = load(tiny(architecture))
         with FlopCounterMode(display=False) as counter:
             run(policy, batch, torch.ones(batch.targets))
         return counter.get_total_flops()
 
     assert flops(8) < 1.25 * flops(1)
+
+
+# Prompts and responses that are shorter than the convolution, and longer than a chunk of the scan.
+UNEVEN = [(1, (1, 2, 3, 70)), (2, (2, 5)), (3, (4,)), (66, (2, 1, 18)), (4, (1,))]
+
+
+@pytest.mark.parametrize("architecture", ["gpt_oss", *GATED_DELTA])
+def test_each_weight_has_its_own_gradient_at_any_lengths(tiny, device, architecture):
+    """Each is held to its own size, since a sink's or a decay's is small beside a matrix's."""
+    pairs, plain = oracle.random_pairs(groups=UNEVEN), oracle.load(tiny(architecture)).to(device)
+    batch, policy = Batch.of(pairs), load(tiny(architecture), device)
+    slopes = torch.linspace(-1, 2, batch.targets, device=device)
+    ((expected := oracle.logprobs(plain, pairs)) @ slopes).backward()
+    torch.testing.assert_close(run(policy, batch, slopes)[0], expected, atol=1e-4, rtol=0)
+    gradients = oracle.gradients(policy.model)
+    for name, gradient in oracle.gradients(plain).items():
+        oracle.assert_same_tensors({name: gradients[name]}, {name: gradient}, 1e-3)
+
+
+@pytest.mark.parametrize("architecture", ["gpt_oss", *GATED_DELTA])
+def test_no_sample_depends_on_a_token_of_another(tiny, device, architecture):
+    """A leak of any size would give a token of another sample a gradient."""
+    policy, embedded = load(tiny(architecture), device), []
+    batch = Batch.of(oracle.random_pairs(groups=UNEVEN))
+    ((micro,),) = policy.decoder.plan(batch, 4096)
+    embeddings = policy.model.get_input_embeddings()
+    embeddings.register_forward_hook(lambda _, __, output: embedded.append(output))
+    hidden = policy.hidden_states(batch, micro)
+    end = row = 0
+    for tree in micro:
+        prompt = range(end, end := end + tree.shared)
+        for length in tree.branches:
+            own, rows = range(end, end := end + length), slice(row, row := row + length + 1)
+            (gradient,) = torch.autograd.grad(hidden[rows].sum(), embedded, retain_graph=True)
+            reached = set(gradient[0].any(1).nonzero()[:, 0].tolist())
+            assert reached == {*prompt, *own}
 
 
 class LargestTensor(TorchDispatchMode):
@@ -111,7 +148,9 @@ def test_a_model_with_another_kind_of_output_layer_is_refused():
         Policy(model.eval())
 
 
-@pytest.mark.parametrize("architecture", ["gpt2", "llama", "gemma2", "mistral"])
+@pytest.mark.parametrize(
+    "architecture", ["gpt2", "llama", "gemma2", "mistral", "gpt_oss", *GATED_DELTA]
+)
 def test_bfloat16_is_as_close_to_float32_as_plain_transformers_is(tiny, device, architecture):
     """On CUDA this is the fused variable-length kernel, with and without a window."""
     pairs = oracle.random_pairs(groups=[(40, (30, 1, 55)), (3, (20, 70))])
@@ -167,7 +206,7 @@ def test_kept_tokens_and_entropy_have_their_gradients(
     oracle.assert_same_tensors(oracle.gradients(policy.model), oracle.gradients(plain))
 
 
-@pytest.mark.parametrize("architecture", MAIN)
+@pytest.mark.parametrize("architecture", [*MAIN, "gpt_oss"])
 def test_the_last_feed_forward_block_gets_only_the_tokens_that_are_read(tiny, architecture):
     policy, seen = load(tiny(architecture)), []
     block = [module for name, module in policy.named_modules() if name.endswith(".mlp")][-1]

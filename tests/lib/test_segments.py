@@ -34,7 +34,7 @@ def random_inputs(row, device, dtype):
     ]
 
 
-def by_formula(row, q, k, v, rules):
+def by_formula(row, rules, q, k, v, sinks=None):
     visible = np.zeros((len(q), len(k)), bool)
     for segment in row:
         for count, token in enumerate(segment.own, 1):
@@ -44,8 +44,9 @@ def by_formula(row, q, k, v, rules):
     scores = torch.einsum("qhd,khd->hqk", q, k) * rules.scale
     if rules.softcap:
         scores = (scores / rules.softcap).tanh() * rules.softcap
-    weights = scores.masked_fill(~torch.from_numpy(visible), -torch.inf).softmax(-1)
-    return torch.einsum("hqk,khd->qhd", weights, v)
+    weights = scores.masked_fill(~torch.from_numpy(visible), -torch.inf).exp()
+    total = weights.sum(-1, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
+    return torch.einsum("hqk,khd->qhd", weights / total, v)
 
 
 def with_gradients(output, inputs):
@@ -54,7 +55,7 @@ def with_gradients(output, inputs):
     return [result.detach().cpu().double() for result in results]
 
 
-@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=35, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     trees=st.lists(
         st.tuples(st.integers(1, 20), st.lists(st.integers(1, 12), max_size=4)),
@@ -62,23 +63,27 @@ def with_gradients(output, inputs):
         max_size=3,
     ),
     window=st.none() | st.integers(1, 16),
-    softcap=st.sampled_from([None, None, 2.0]),
+    variant=st.sampled_from(["plain", "sinks", "capped"]),
     block_keys=st.sampled_from([1, 30, 1 << 15]),
     kept=st.sampled_from([0, 1000]),
 )
 def test_values_and_gradients_follow_the_formula(
-    device, monkeypatch, trees, window, softcap, block_keys, kept
+    device, monkeypatch, trees, window, variant, block_keys, kept
 ):
     """On a GPU, this is FlashAttention in float16, unless the scores are capped."""
     monkeypatch.setattr(attention_blocks, "PIECE_QUERIES", 5)
     monkeypatch.setattr(attention_blocks, "BLOCK_KEYS", block_keys)
     monkeypatch.setattr(segments, "KEPT_KEYS_PER_TOKEN", kept)
     dtype, tolerance = (torch.float16, 1e-2) if device.type == "cuda" else (torch.float32, 1e-5)
-    row, rules = row_of(trees), LayerRules(0.3, window, softcap)
-    inputs = random_inputs(row, device, dtype)
+    row, softcap = row_of(trees), 2.0 if variant == "capped" else None
+    sinks = [torch.linspace(-2, 3, HEADS, device=device).requires_grad_()] * (variant == "sinks")
+    rules, inputs = (
+        LayerRules(0.3, window, softcap, *sinks),
+        random_inputs(row, device, dtype) + sinks,
+    )
     exact = [tensor.detach().cpu().double().requires_grad_() for tensor in inputs]
-    actual = with_gradients(SegmentLayout(row, device).attend(None, *inputs, rules), inputs)
-    expected = with_gradients(by_formula(row, *exact, rules), exact)
+    actual = with_gradients(SegmentLayout(row, device).attend(None, *inputs[:3], rules), inputs)
+    expected = with_gradients(by_formula(row, rules, *exact), exact)
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
 
 

@@ -103,6 +103,14 @@ def test_a_step_is_captured_under_the_lock_and_then_replayed():
 
 
 @pytest.mark.gpu
+async def test_recurrent_states_advance_within_graphs(tiny, request_for, device):
+    engine = await TorchEngine.start(request_for("qwen3_5_text"))
+    work = groups((3, 2), (40, 5), (17, 9), max_new_tokens=8)
+    assert_true_to(oracle.load(tiny("qwen3_5_text")), work, await generate(engine, work))
+    assert device.type == "cpu" or engine._batcher._runner._captured._graphs
+
+
+@pytest.mark.gpu
 def test_a_step_that_waits_for_the_gpu_runs_without_a_graph():
     captured = CapturedSteps(lambda inputs, shape: inputs * inputs.item())
     for value in range(3):

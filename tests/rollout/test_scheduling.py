@@ -54,6 +54,7 @@ def bytes_held(batcher):
     else:
         layers = [runner._cache.layers, *(own.states for own in runner._prefixes._kept.values())]
         tensors = [pair for own in layers for pair in own.values()]
+        tensors.append(runner._recurrent.layers.values())
     return sum(tensor.nbytes for own in tensors for tensor in own)
 
 
@@ -92,7 +93,14 @@ def test_a_high_limit_on_new_tokens_keeps_no_sample_waiting(tiny, device, archit
 
 @pytest.mark.parametrize(
     ("architecture", "cache_bytes"),
-    [("llama", 140_000), ("gemma2", 140_000), ("bloom", 200_000), ("lfm2", 70_000)],
+    [
+        ("llama", 140_000),
+        ("gemma2", 140_000),
+        ("bloom", 200_000),
+        ("lfm2", 70_000),
+        ("qwen3_5_text", 120_000),
+        pytest.param("gpt_oss", 280_000, marks=pytest.mark.slow),
+    ],
 )
 def test_a_preempted_sample_is_what_it_would_have_been(
     tiny, device, scaled_down, architecture, cache_bytes
@@ -110,7 +118,8 @@ def test_a_preempted_sample_is_what_it_would_have_been(
 
 
 @pytest.mark.parametrize(
-    ("architecture", "cache_bytes"), [("llama", 140_000), ("lfm2", 70_000), ("mamba", ROOMY)]
+    ("architecture", "cache_bytes"),
+    [("llama", 140_000), ("lfm2", 70_000), ("mamba", ROOMY), ("qwen3_5_text", 160_000)],
 )
 def test_each_token_is_true_to_its_version_whether_it_ran_or_waited_at_an_update(
     folder_of, device, scaled_down, architecture, cache_bytes
@@ -142,7 +151,7 @@ def test_each_token_is_true_to_its_version_whether_it_ran_or_waited_at_an_update
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("architecture", ["llama", "mistral"])
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "gpt_oss", "qwen3_5_text"])
 def test_preempted_samples_are_true_to_the_model_in_bfloat16(tiny, scaled_down, architecture):
     """There the fused kernel computes the responses again, with their prompts from the cache."""
     policy = Policy.load(ModelSpec(name=tiny(architecture)), torch.device("cuda")).freeze()
@@ -156,7 +165,9 @@ def test_preempted_samples_are_true_to_the_model_in_bfloat16(tiny, scaled_down, 
     assert np.abs(logprobs - expected).mean() < 0.05
 
 
-@pytest.mark.parametrize("kind", ["qwen3_vl", "gemma3"])
+@pytest.mark.parametrize(
+    "kind", ["qwen3_vl", "gemma3", pytest.param("qwen3_5", marks=pytest.mark.slow)]
+)
 def test_a_preempted_sample_still_sees_its_image(tmp_path, scaled_down, kind):
     spec = ModelSpec(name=vision.save_seer(tmp_path, kind), sees=True)
     policy = Policy.load(spec, torch.device("cpu")).freeze()
@@ -167,8 +178,11 @@ def test_a_preempted_sample_still_sees_its_image(tmp_path, scaled_down, kind):
     assert_same(finish(batcher, work, sampling, lambda: batcher.restart(0)), expected)
 
 
-def test_conversations_and_running_samples_together_stay_within_the_cache(tiny, scaled_down):
-    batcher, plain = Batcher(load(tiny()), 260_000), oracle.load(tiny())
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_5_text"])
+def test_conversations_and_running_samples_together_stay_within_the_cache(
+    tiny, scaled_down, architecture
+):
+    batcher, plain = Batcher(load(tiny(architecture)), 260_000), oracle.load(tiny(architecture))
     work = [replace(group, continues=0) for group in groups(*[(30, 2)] * 5)]
     for _ in range(2):
         responses = finish_within(260_000, batcher, work, SELDOM_STOPS)
@@ -187,7 +201,9 @@ def test_samples_that_have_ended_give_their_room_to_their_siblings(tiny, scaled_
     assert_true_to(oracle.load(tiny()), work, responses)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "lfm2"])
+@pytest.mark.parametrize(
+    "architecture", ["llama", "lfm2", pytest.param("qwen3_5_text", marks=pytest.mark.slow)]
+)
 def test_every_sample_ends_the_same_in_a_cache_of_any_size(tiny, scaled_down, architecture):
     """Even in one that cannot hold a single sample."""
     policy = load(tiny(architecture))

@@ -13,9 +13,10 @@ from quartet.models.policy import Policy
 from quartet_rollout.engine import Group
 from quartet_rollout.torch_engine.batcher import Batcher
 from quartet_rollout.torch_engine.sampler import draw
+from quartet_rollout.torch_engine.shared_prompt_runner import _without_advancing
 from tests.support import oracle
 from tests.support.batcher import assert_true_to, finish, groups, load
-from tests.support.models import ARCHITECTURES, PADDED
+from tests.support.models import ARCHITECTURES, GATED_DELTA, PADDED, save_model
 
 
 @pytest.mark.parametrize("cache_bytes", [400_000, 1 << 30])
@@ -43,18 +44,26 @@ def test_a_model_that_does_not_read_positions_from_its_cache_is_told_them():
     assert_true_to(model, work, finish(Batcher(Policy(model), 1 << 30), work))
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
-def test_the_rounded_shapes_that_graphs_use_change_nothing(tiny, architecture):
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "qwen3_5_text"])
+def test_the_rounded_shapes_and_rehearsals_of_graphs_change_nothing(tiny, architecture):
     batcher = Batcher(load(tiny(architecture)), 1 << 30)
     runner = batcher._runner
 
     def uncaptured(inputs, shape):
+        runner._step(_without_advancing(inputs), shape)
         return runner._step(inputs, shape)
 
     uncaptured.clear = lambda: None
     runner._captured = uncaptured
     work = groups((3, 2), (40, 5), (1, 1), (17, 18))
     assert_true_to(oracle.load(tiny(architecture)), work, finish(batcher, work))
+
+
+def test_a_model_in_which_no_layer_attends_is_served(tmp_path):
+    folder = save_model(tmp_path, "qwen3_5_text", layer_types=["linear_attention"] * 3)
+    policy, work = load(folder), groups((9, 2), (2, 3), max_new_tokens=6)
+    assert policy.decoder.packs
+    assert_true_to(oracle.load(folder), work, finish(Batcher(policy, 1 << 30), work))
 
 
 def test_the_model_sees_each_prompt_once_and_no_finished_sample(tiny):
@@ -90,7 +99,17 @@ def test_a_draw_inverts_the_distribution_function(vocabulary, seed, temperature,
 
 
 @pytest.mark.parametrize("cache_bytes", [400_000, 1 << 30])
-@pytest.mark.parametrize("architecture", ["gpt2", "gemma2", "mistral", "bloom"])
+@pytest.mark.parametrize(
+    "architecture",
+    [
+        "gpt2",
+        "gemma2",
+        "mistral",
+        "bloom",
+        pytest.param("gpt_oss", marks=pytest.mark.slow),
+        *GATED_DELTA,
+    ],
+)
 def test_later_turns_are_true_to_the_model_and_to_new_weights(
     tiny, device, architecture, cache_bytes
 ):

@@ -2,6 +2,7 @@
 
 import itertools
 
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
@@ -31,6 +32,17 @@ _SIZES = {
     "max_position_embeddings": CONTEXT,
 }
 _GROUPED = {**_SIZES, "num_key_value_heads": 1, "head_dim": 32}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_EXPERTS |= {"shared_expert_intermediate_size": 32}
+_GATED_DELTA = {
+    **_GROUPED,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 8,
+}
 SETTINGS = {
     # Transposed, fused projections, tied embeddings, learned positions and dropout.
     "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 2, "n_positions": CONTEXT},
@@ -51,6 +63,20 @@ SETTINGS = {
     # A bias in the output layer, and scaled logits.
     "phi": _SIZES,
     "granite": {**_GROUPED, "logits_scaling": 2.0},
+    # Attention sinks.
+    "gpt_oss": {
+        **_GROUPED,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "sliding_window": 6,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0},
+    },
+    # Gated-delta layers.
+    "qwen3_5_text": _GATED_DELTA,
+    "qwen3_5_moe_text": {**_GATED_DELTA, **_EXPERTS},
+    "qwen3_next": {**_GATED_DELTA, **_EXPERTS},
     # These cannot be packed: ALiBi, and convolutions.
     "bloom": {"hidden_size": 64, "n_layer": 2, "n_head": 2, "tie_word_embeddings": False},
     "lfm2": {**_GROUPED, "layer_types": ["conv", "full_attention"]},
@@ -97,7 +123,10 @@ LARGE = {
     ),
 }
 PADDED = ["bloom", "lfm2"]
-ARCHITECTURES = list(SETTINGS)
+# Their gated-delta layers are nearly those of the dense Qwen3.5.
+_VARIANTS = ["qwen3_5_moe_text", "qwen3_next"]
+GATED_DELTA = ["qwen3_5_text", *(pytest.param(name, marks=pytest.mark.slow) for name in _VARIANTS)]
+ARCHITECTURES = [name for name in SETTINGS if name not in _VARIANTS] + GATED_DELTA[1:]
 MAIN = ["gpt2", "llama", "qwen2", "gpt_neox", "gemma2", "mixtral"]
 
 
@@ -123,9 +152,14 @@ def make_model(architecture, kind=transformers.AutoModelForCausalLM, seed=0, **c
     torch.manual_seed(seed)
     model = kind.from_config(transformers.AutoConfig.for_model(architecture, **settings))
     with torch.no_grad():
-        for parameter in model.parameters():
+        for name, parameter in model.named_parameters():
             if parameter.ndim == 1:
                 parameter += 0.1 * torch.randn_like(parameter)
+            if name.endswith("A_log"):
+                # At first a state may be forgotten within a token, which would hide a wrong one.
+                parameter.copy_(torch.linspace(-5, -1, len(parameter)))
+            if name.endswith("sinks"):
+                parameter.copy_(torch.linspace(-1, 4, len(parameter)))
     return model.eval()
 
 

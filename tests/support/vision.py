@@ -59,7 +59,7 @@ SETTINGS = {
         "text_config": {**_TEXT, "model_type": "llama"},
         "vision_config": {**_SQUARE_TOWER, "model_type": "clip_vision_model"},
     },
-    # These cannot be packed: linear attention, and an image's tokens that see each other.
+    # Gated-delta layers.
     "qwen3_5": {
         **_QWEN,
         "text_config": {
@@ -70,6 +70,7 @@ SETTINGS = {
         },
         "vision_config": {**_QWEN_TOWER, "num_position_embeddings": 16},
     },
+    # It cannot be packed, since an image's tokens see each other.
     "gemma3": {
         "image_token_index": IMAGE,
         "boi_token_index": START,
@@ -79,7 +80,7 @@ SETTINGS = {
         "vision_config": _SQUARE_TOWER,
     },
 }
-PACKED = ["qwen2_5_vl", "qwen3_vl", "llava"]
+PACKED = ["qwen2_5_vl", "qwen3_vl", "llava", "qwen3_5"]
 _TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {% for part in m.content %}"
     "{{ 'MARK' if part.type == 'image' else part.text }}{% endfor %}</s>{% endfor %}"

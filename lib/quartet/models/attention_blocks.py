@@ -6,7 +6,7 @@ for each sample. A block is limited in size, which limits the copies that exist 
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -63,6 +63,38 @@ def _copy_keys_and_values(k: Tensor, v: Tensor, index: Tensor, dtype: torch.dtyp
     return [tensor.index_select(0, index).to(dtype) for tensor in (k, v)]
 
 
+class _FlashWithSinks(torch.autograd.Function):
+    """A sink scales the output by the share of the softmax's sum that the keys have.
+
+    torch gives that sum no gradient. But the kernel's backward pass computes the weights from the
+    sum that it is given, so with the sink in the sum and in the output, its gradients are right.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, shape: Any, options: Any
+    ) -> Tensor:
+        output, of_keys, *random, _ = torch.ops.aten._flash_attention_forward(
+            q, k, v, *shape, return_debug_mask=False, **options
+        )
+        log_sums = torch.logaddexp(of_keys, sinks[:, None])  # [heads, tokens]
+        scaled: Tensor = output.mul_((of_keys - log_sums).exp().T[..., None])
+        ctx.save_for_backward(q, k, v, scaled, log_sums, sinks, *random)
+        ctx.shape, ctx.options = shape, options
+        return scaled
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, output, log_sums, sinks, *random = ctx.saved_tensors
+        gradient = gradients[0].contiguous()
+        of_inputs = torch.ops.aten._flash_attention_backward(
+            gradient, q, k, v, output, log_sums, *ctx.shape, *random, **ctx.options
+        )
+        along_output = (gradient.float() * output).sum(-1).T
+        of_sinks = -((sinks[:, None] - log_sums).exp() * along_output).sum(1)
+        return *of_inputs, of_sinks, None, None
+
+
 class FlashBlock:
     """Neighbouring pieces, for one call of FlashAttention's variable-length kernel."""
 
@@ -81,18 +113,20 @@ class FlashBlock:
     def attend(self, q: Tensor, k: Tensor, v: Tensor, rules: LayerRules, keep: bool) -> Tensor:
         # This is the kernel behind `varlen_attn`, whose arguments differ between torch's versions.
         # It aligns the last query with the last key, which is what a piece needs.
-        output: Tensor = torch.ops.aten._flash_attention_forward(
-            q[self._queries],
-            *_copy_keys_and_values(k, v, self._keys, q.dtype),
-            *self._offsets,
-            *self._longest,
-            dropout_p=0.0,
-            is_causal=rules.window is None,
-            return_debug_mask=False,
-            scale=rules.scale,
-            window_size_left=-1 if rules.window is None else rules.window - 1,
-            window_size_right=0,
-        )[0]
+        inputs = q[self._queries], *_copy_keys_and_values(k, v, self._keys, q.dtype)
+        dropout, is_causal = 0.0, rules.window is None
+        shape = *self._offsets, *self._longest, dropout, is_causal
+        options = {
+            "scale": rules.scale,
+            "window_size_left": -1 if rules.window is None else rules.window - 1,
+            "window_size_right": 0,
+        }
+        output: Tensor
+        if rules.sinks is None:
+            kernel = torch.ops.aten._flash_attention_forward
+            output = kernel(*inputs, *shape, return_debug_mask=False, **options)[0]
+        else:
+            output = _FlashWithSinks.apply(*inputs, rules.sinks, shape, options)  # type: ignore[no-untyped-call]
         return output
 
 

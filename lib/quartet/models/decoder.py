@@ -12,16 +12,18 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from transformers import PreTrainedModel
 
-from quartet.attention_limits import PACKABLE_LAYERS
+from quartet.attention_limits import gated_delta_layers, unpackable_layers
 from quartet.batch import Batch, image_columns
 from quartet.errors import InputError, is_device_error, summary
 from quartet.models import attention
 from quartet.models.device import to_device
 from quartet.models.fusion import fuse_layers
+from quartet.models.gated_delta import take_over_gated_delta_layers
 from quartet.models.last_layer import LastLayer
 from quartet.models.loading import text_part
 from quartet.models.packing import Bundle, MicroBatch, find_trees, plan_micro_batches, split_trees
 from quartet.models.promotion import Float32Activations
+from quartet.models.recurrence import SegmentRecurrence
 from quartet.models.segments import Segment, SegmentLayout
 from quartet.models.sight import Sight
 from quartet.models.ulysses import Ulysses
@@ -46,6 +48,7 @@ class Decoder:
         self.config = model.config.get_text_config()
         self.padding_reason = "packing has not been tried"
         self.trims_last_layer = False
+        self._recurs = bool(gated_delta_layers(self.config))
         # Set by a trainer: the ranks that divide each row, and who wants to know how many sequences
         # each of this rank's tokens stands for.
         self.sequence_group: ProcessGroup | None = None
@@ -81,10 +84,12 @@ class Decoder:
             raise InputError(f"{type(self.model).__name__} is not causal: its tokens look ahead")
 
     def _start_packing(self) -> None:
-        if other := set(getattr(self.config, "layer_types", None) or ()) - PACKABLE_LAYERS:
+        if other := unpackable_layers(self.config):
             raise _UnsuitedError(f"it has {' and '.join(sorted(other))} layers")
         if self.sight and not self.sight.is_causal:
             raise _UnsuitedError("an image's tokens look ahead")
+        if self._recurs:
+            take_over_gated_delta_layers(self.model)
         expected = self._trial()
         self._attend_by(attention.IMPLEMENTATION)
         self.padding_reason = ""
@@ -195,7 +200,10 @@ class Decoder:
         if self.sight:
             images = self.sight.inputs(ids[None], shown)
             positions = positions + self.sight.shifts(ids, images, positions)
-        hidden = attention.run_layers(self.model, ids[own], positions, split or layout, **images)
+        recurrence = SegmentRecurrence(segments, self.model.device) if self._recurs else None
+        hidden = attention.run_layers(
+            self.model, ids[own], positions, split or layout, recurrence, **images
+        )
         return split.rows(hidden, read) if split else hidden.index_select(0, read.to(hidden.device))
 
     def _padded(self, batch: Batch, micro: MicroBatch) -> Tensor:

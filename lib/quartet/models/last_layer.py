@@ -34,7 +34,10 @@ class LastLayer:
             return self._block(hidden)
         read = self._read.to(hidden.device)
         output = self._block(hidden.index_select(1, read))
-        return output.new_zeros(hidden.shape).index_copy_(1, read, output)
+        # gpt-oss's block also returns its router's scores, which its layer drops.
+        rows, *others = output if isinstance(output, tuple) else (output,)
+        whole = rows.new_zeros(hidden.shape).index_copy_(1, read, rows)
+        return (whole, *others) if others else whole
 
     def undo(self) -> None:
         layer, block = self._modules

@@ -5,6 +5,7 @@ so that each has all tokens for some of the heads, and any layout and kernel wor
 """
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -57,6 +58,8 @@ class Ulysses:
         if (heads := k.shape[1]) % self._size:
             k, v = (t.repeat_interleave(math.lcm(heads, self._size) // heads, 1) for t in (k, v))
         q, k, v = map(self._by_heads, (q, k, v))
+        if rules.sinks is not None:
+            rules = replace(rules, sinks=rules.sinks.chunk(self._size)[self._group.rank()])
         output = torch.unflatten(self._whole.attend(layer, q, k, v, rules), 0, (self._size, -1))
         return self._trade(output).transpose(0, 1).flatten(1, 2)
 

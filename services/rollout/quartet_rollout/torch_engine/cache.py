@@ -6,7 +6,7 @@ its samples, in place, in a single attention call; a mask keeps siblings apart.
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
@@ -127,6 +127,7 @@ class DecodeShape:
     rows: int
     slots: int
     places: int
+    seats: int = 0  # of the recurrent cache
 
 
 def _decode_kernel(device: torch.device, rules: LayerRules) -> AbstractContextManager[object]:
@@ -169,6 +170,8 @@ class DecodeLayout:
         if (rules.window, repeats) not in self._masks:
             self._masks[rules.window, repeats] = self._mask(rules.window, repeats, q.dtype)
         mask = self._masks[rules.window, repeats]
+        if rules.sinks is not None:
+            rules = replace(rules, sinks=rules.sinks.view(-1, repeats).repeat(1, shape.places))
         with _decode_kernel(q.device, rules):
             output = masked_attention(grid.flatten(2, 3), keys, values, mask, rules)
         output = torch.unflatten(output, 2, (shape.places, repeats))

@@ -38,10 +38,16 @@ def _undisturbed() -> Iterator[None]:
 
 
 class CapturedSteps:
-    """Runs `step` through one graph per shape. The step must do no harm when run twice."""
+    """Runs `step` through one graph per shape.
 
-    def __init__(self, step: DecodeStep) -> None:
-        self._step = step
+    A step is rehearsed before it is captured. `for_rehearsal` copies its inputs into ones with
+    which it changes nothing that the real step then reads.
+    """
+
+    def __init__(
+        self, step: DecodeStep, for_rehearsal: Callable[[Tensor], Tensor] = torch.clone
+    ) -> None:
+        self._step, self._for_rehearsal = step, for_rehearsal
         self._capturable: bool | None = None
         self._graphs: dict[
             tuple[int, DecodeShape], tuple[torch.cuda.CUDAGraph, Tensor, Tensor]
@@ -53,12 +59,12 @@ class CapturedSteps:
 
     def __call__(self, inputs: Tensor, shape: DecodeShape) -> Tensor:
         if self._capturable is None:
-            self._capturable = self._never_waits(inputs, shape)
+            self._capturable = self._never_waits(self._for_rehearsal(inputs), shape)
         if not self._capturable:
             return self._step(inputs, shape)
         key = (inputs.shape[1], shape)
         if key not in self._graphs:
-            self._graphs[key] = self._capture(inputs.clone(), shape)
+            self._graphs[key] = self._capture(self._for_rehearsal(inputs), shape)
         graph, fixed_inputs, output = self._graphs[key]
         fixed_inputs.copy_(inputs)
         graph.replay()

@@ -1,4 +1,4 @@
-"""The keys and values of conversations that are between two turns."""
+"""The keys, values and recurrent states of conversations that are between two turns."""
 
 from dataclasses import dataclass
 
@@ -6,29 +6,31 @@ from torch import Tensor, nn
 
 from quartet.batch import Ints
 
-# Per layer, keys and values of shape [tokens, heads, head size].
+# Per layer, keys and values of shape [tokens, heads, head size]; or what one seat of the
+# recurrent cache holds.
 States = dict[nn.Module, list[Tensor]]
 
 
 @dataclass
 class _Prefix:
     states: States
-    tokens: int
+    slots: int
     users: int = 0
 
 
 class Prefixes:
     """Each stays until all who left it have come back, or until newer ones need its room."""
 
-    def __init__(self, most_tokens: int) -> None:
-        self._room = most_tokens
+    def __init__(self, most_slots: int, seat_slots: int) -> None:
+        """Each takes a slot for every token, and `seat_slots` for its recurrent states."""
+        self._room, self._seat_slots = most_slots, seat_slots
         self._kept: dict[bytes, _Prefix] = {}
 
     def put(self, ids: Ints, states: States) -> None:
         key = ids.tobytes()
         if key not in self._kept:
-            self._kept[key] = _Prefix(states, len(ids))
-            self._room -= len(ids)
+            self._kept[key] = _Prefix(states, len(ids) + self._seat_slots)
+            self._room -= self._kept[key].slots
         self._kept[key].users += 1
         while self._room < 0:
             self._drop(next(iter(self._kept)))
@@ -48,4 +50,4 @@ class Prefixes:
             self._drop(key)
 
     def _drop(self, key: bytes) -> None:
-        self._room += self._kept.pop(key).tokens
+        self._room += self._kept.pop(key).slots

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from quartet.attention_limits import gated_delta_layers
 from quartet.models.attention import run_layers
 from quartet.models.decoder import default_token_budget
 from quartet.models.device import to_device
@@ -23,6 +24,11 @@ from quartet_rollout.torch_engine.cache import (
 from quartet_rollout.torch_engine.family import Family, Member
 from quartet_rollout.torch_engine.graphs import CapturedSteps
 from quartet_rollout.torch_engine.prefixes import Prefixes
+from quartet_rollout.torch_engine.recurrent_cache import (
+    DecodeRecurrence,
+    PrefillRecurrence,
+    RecurrentCache,
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,7 @@ class _Span:
     owner: int
     first_slot: int
     context: int
+    seat: int  # in the recurrent cache, which holds the end of the context
     shift: int = 0  # as in `Family`
 
 
@@ -65,22 +72,41 @@ def _passes(spans: Sequence[_Span], budget: int) -> Iterator[Sequence[_Span]]:
         yield spans[start:]
 
 
+def _count_members(families: Sequence[Family]) -> int:
+    return sum(len(family.members) for family in families)
+
+
+def _without_advancing(inputs: Tensor) -> Tensor:
+    """Keys and values can be written twice, but a recurrent state must take each token once."""
+    rehearsed = inputs.clone()
+    rehearsed[-1].zero_()
+    return rehearsed
+
+
 class SharedPromptRunner:
     def __init__(self, model: PreTrainedModel, cache_bytes: int, sight: Sight | None) -> None:
         self._model, self._sight = model, sight
         self._cache = FamilyCache(model.device)
+        self._recurrent = RecurrentCache(model.device)
+        self._recurs = bool(gated_delta_layers(model.config.get_text_config()))
         self._rows: list[Family] = []
         self._used: dict[Family, int] = {}  # slots, with those of members that have ended
-        self._captured = CapturedSteps(self._step) if model.device.type == "cuda" else None
-        # One token through the model shows the shape of each layer's keys and values.
+        on_gpu = model.device.type == "cuda"
+        self._captured = CapturedSteps(self._step, _without_advancing) if on_gpu else None
+        # One token through the model shows the shape of what each layer keeps.
         self._cache.resize(1, 1)
-        self._run_packed([_Span([0], row=0, owner=PROMPT, first_slot=0, context=0)])
-        self._all_slots = cache_bytes // self._cache.bytes_per_slot
-        self._prefixes = Prefixes(self._all_slots // 2)
+        self._recurrent.resize(1)
+        self._run_packed([_Span([0], row=0, owner=PROMPT, first_slot=0, context=0, seat=0)])
+        # All room is counted in slots. They are empty if no layer attends.
+        slot_bytes = max(1, self._cache.bytes_per_slot)
+        self._all_slots = cache_bytes // slot_bytes
+        self._seat_slots = -(-self._recurrent.bytes_per_seat // slot_bytes)
+        self._prefixes = Prefixes(self._all_slots // 2, self._seat_slots)
         self._keeps_prefixes = False
 
     def fits(self, families: Sequence[Family], ahead: int) -> bool:
-        return len(families) * _row_width(families, ahead) <= self._most_slots(families)
+        attended = len(families) * _row_width(families, ahead)
+        return attended + _count_members(families) * self._seat_slots <= self._most_slots(families)
 
     def _most_slots(self, families: Sequence[Family]) -> int:
         """From the first conversation on, half of the cache is for prefixes."""
@@ -94,7 +120,9 @@ class SharedPromptRunner:
         if self._leaves_prefixes(family):
             self._keeps_prefixes = True
             ids = np.concatenate([family.prompt, np.array(member.token_ids[:-1], "<i4")])
-            self._prefixes.put(ids, self._cache.read(self._rows.index(family), member.place))
+            attended = self._cache.read(self._rows.index(family), member.place)
+            self._prefixes.put(ids, attended | self._recurrent.read(member))
+        self._recurrent.remove([member])
 
     def forget(self) -> None:
         self._prefixes.clear()
@@ -112,6 +140,7 @@ class SharedPromptRunner:
         self._rows += families
         self._reserve()
         self._cache.clear(rows)
+        self._recurrent.add([member for family in families for member in family.members])
         self._used |= {family: family.cached_tokens() for family in families}
         placed = dict(zip(rows, families, strict=True))
         prompts = self._prefill_prompts(placed)
@@ -123,12 +152,16 @@ class SharedPromptRunner:
 
     def _prefill_prompts(self, families: dict[int, Family]) -> Tensor:
         """`families` are keyed by row. Returns the final state of each prompt."""
-        recalled, spans = self._recall(families), []
+        recalled, spans, seats = self._recall(families), [], self._recurrent.seats
         for row, family in families.items():
-            known = recalled.get(row, 0)
-            spans.append(_Span(family.prompt[known:].tolist(), row, PROMPT, known, known))
+            known, seat = recalled.get(row, 0), seats[family.members[0]]
+            spans.append(_Span(family.prompt[known:].tolist(), row, PROMPT, known, known, seat))
             family.prefilled += len(family.prompt) - known
-        return self._run_packed(spans, list(families.values()))
+        hidden = self._run_packed(spans, list(families.values()))
+        # A prompt has run in the seat of its first member, and the others start from that too.
+        others = [(own.members[0], other) for own in families.values() for other in own.members[1:]]
+        self._recurrent.copy([seats[first] for first, _ in others], [seats[m] for _, m in others])
+        return hidden
 
     def _prefill_responses(self, families: dict[int, Family]) -> Iterator[Tensor]:
         """Returns the final state of each member that has sampled before."""
@@ -136,9 +169,9 @@ class SharedPromptRunner:
         for row, family in families.items():
             context = len(family.prompt)
             for order, member in enumerate(family.members if family.generated else ()):
-                slot = context + order * family.generated
+                slot, seat = context + order * family.generated, self._recurrent.seats[member]
                 spans.append(
-                    _Span(member.token_ids, row, member.place, slot, context, family.shift)
+                    _Span(member.token_ids, row, member.place, slot, context, seat, family.shift)
                 )
         passes = _passes(spans, default_token_budget(self._model.device))
         return iter([state for own in passes for state in self._run_packed(own)])
@@ -150,6 +183,7 @@ class SharedPromptRunner:
             if count := self.known(family):
                 counts[row] = count
                 prefixes.append(self._prefixes.take(family.prompt[:count], len(family.members)))
+                self._recurrent.write(family.members[0], prefixes[-1])
         if counts:
             rows, slots = self._tensor(_first_slots(counts))
             # In a prompt, a token's slot is its position.
@@ -170,7 +204,11 @@ class SharedPromptRunner:
             for family, shift in zip(prompts_of, shifts[0, layout.read].tolist(), strict=True):
                 family.shift = shift
             positions = positions + shifts
-        return run_layers(self._model, ids, positions, layout, **images)[layout.read]
+        recurrence = None
+        if self._recurs:
+            lengths, seats = [len(span.token_ids) for span in spans], [span.seat for span in spans]
+            recurrence = PrefillRecurrence(self._recurrent, lengths, seats, self._model.device)
+        return run_layers(self._model, ids, positions, layout, recurrence, **images)[layout.read]
 
     def _lay_out(self, spans: Sequence[_Span]) -> tuple[PrefillLayout, Tensor]:
         """Assign the spans their slots. Also returns the positions that the model is given."""
@@ -198,7 +236,7 @@ class SharedPromptRunner:
         return layout, positions + shifts
 
     def decode(self, families: Sequence[Family]) -> Tensor:
-        height, width = self._reserve()
+        height, width, seats = self._reserve()
         rows = {family: row for row, family in enumerate(self._rows)}
         tokens = []
         for family in families:
@@ -206,21 +244,25 @@ class SharedPromptRunner:
                 position = len(family.prompt) + len(member.token_ids) - 1
                 slot = self._used[family]
                 place = rows[family], slot, member.place, position
-                tokens.append((member.token_ids[-1], *place, position + family.shift))
+                seat = self._recurrent.seats[member]
+                tokens.append((member.token_ids[-1], *place, position + family.shift, seat, True))
                 self._used[family] += 1
         places = max(family.size for family in families)
         if self._captured is None:
-            shape = DecodeShape(len(rows), max(self._used.values()), places)
+            shape = DecodeShape(len(rows), max(self._used.values()), places, len(tokens))
             return self._step(self._tensor(np.array(tokens).T), shape)
         # Rounding keeps the graphs few. Copies of a token only write the same values again.
         padded = tokens + tokens[-1:] * (_round_up(len(tokens), 1, 16) - len(tokens))
         inputs = self._tensor(np.array(padded).T)
-        return self._captured(inputs, DecodeShape(height, width, places))[: len(tokens)]
+        return self._captured(inputs, DecodeShape(height, width, places, seats))[: len(tokens)]
 
     def _step(self, inputs: Tensor, shape: DecodeShape) -> Tensor:
-        ids, rows, slots, places, positions, rotated = inputs
+        ids, rows, slots, places, positions, rotated, seats, advances = inputs
         layout = DecodeLayout(self._cache, shape, rows, slots, places, positions)
-        return run_layers(self._model, ids, rotated, layout)
+        recurrence = None
+        if self._recurs:
+            recurrence = DecodeRecurrence(self._recurrent, shape.seats, seats, advances.bool())
+        return run_layers(self._model, ids, rotated, layout, recurrence)
 
     def release(self, family: Family) -> None:
         row, last = self._rows.index(family), self._rows.pop()
@@ -228,24 +270,42 @@ class SharedPromptRunner:
             self._rows[row] = last
             self._cache.move(len(self._rows), row, self._used[last])
         del self._used[family]
+        self._recurrent.remove(family.members)
 
-    def _reserve(self) -> tuple[int, int]:
-        """Make room for every row's next step. Returns the rows and slots needed, rounded up."""
+    def _reserve(self) -> tuple[int, int, int]:
+        """Make room for every row's next step. Returns the rows, slots and seats, rounded up."""
         width, most = _row_width(self._rows), self._most_slots(self._rows)
-        height = max(len(self._rows), min(_round_up(len(self._rows), 2), most // width))
+        self._recurrent.compact()
+        seats = 0
+        if self._recurs:
+            members = _count_members(self._rows)
+            room = (most - len(self._rows) * width) // self._seat_slots
+            seats = max(members, min(_round_up(members, 2), room))
+        room = (most - seats * self._seat_slots) // width
+        height = max(len(self._rows), min(_round_up(len(self._rows), 2), room))
         for family, used in self._used.items():
             # Only the slots of members that have ended can make a row overflow.
             if used + len(family.members) > width:
                 places = [member.place for member in family.members]
                 self._used[family] = self._cache.compact(self._rows.index(family), places)
         rows, slots = map(max, (height, width), self._cache.owners.shape)
-        if rows * slots > most:
-            rows, slots = height, width
-        if (rows, slots) != self._cache.owners.shape:
-            if self._captured is not None:
-                self._captured.clear()
+        capacity = max(seats, self._recurrent.capacity)
+        if rows * slots + capacity * self._seat_slots > most:
+            rows, slots, capacity = height, width, seats
+        self._resize(rows, slots, capacity)
+        return height, width, seats
+
+    def _resize(self, rows: int, slots: int, seats: int) -> None:
+        """Whichever cache shrinks goes first, since the other may need its room."""
+        reshapes = (rows, slots) != self._cache.owners.shape
+        if self._captured is not None and (reshapes or seats != self._recurrent.capacity):
+            self._captured.clear()
+        if seats < self._recurrent.capacity:
+            self._recurrent.resize(seats)
+        if reshapes:
             self._cache.resize(rows, slots)
-        return height, width
+        if seats > self._recurrent.capacity:
+            self._recurrent.resize(seats)
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return to_device(array, self._model.device, torch.long)

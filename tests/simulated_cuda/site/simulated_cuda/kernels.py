@@ -82,13 +82,19 @@ def flash_backward(
     _check_flash_attention(query, key, value, query_offsets, key_offsets, most_queries, most_keys)
     q, g = _grouped(query, key.shape[1]), _grouped(gradient, key.shape[1])
     k, v, scale = key.float(), value.float(), scale or q.shape[-1] ** -0.5
+    _require(log_sums.shape == query.shape[1::-1], "the log-sum-exp must be [heads, tokens]")
+    _require(log_sums.dtype == torch.float32 and log_sums.is_contiguous(), "a bad log-sum-exp")
+    _require(output.dtype == gradient.dtype == query.dtype, "the output has another dtype")
+    # Like the kernel, it takes the softmax's sums and the output as given.
+    log_sums = log_sums.unflatten(0, q.shape[1:3])[..., None]
+    along_output = torch.einsum("qhgd,qhgd->hgq", g, _grouped(output, key.shape[1]))[..., None]
     dq, dk, dv = map(torch.zeros_like, (q, k, v))
     for queries, keys, scores in _scores(
         q, k, query_offsets, key_offsets, causal, scale, window_size_left, window_size_right
     ):
-        weights = scores.softmax(-1)
+        weights = (scores - log_sums[:, :, queries]).exp()
         d_weights = torch.einsum("qhgd,khd->hgqk", g[queries], v[keys])
-        d_scores = weights * (d_weights - (weights * d_weights).sum(-1, keepdim=True)) * scale
+        d_scores = weights * (d_weights - along_output[:, :, queries]) * scale
         dq[queries] = torch.einsum("hgqk,khd->qhgd", d_scores, k[keys])
         dk[keys] += torch.einsum("hgqk,qhgd->khd", d_scores, q[queries])
         dv[keys] += torch.einsum("hgqk,qhgd->khd", weights, g[queries])

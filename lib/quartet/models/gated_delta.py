@@ -1,0 +1,130 @@
+"""Quartet's entry in the gated-delta layers (arXiv 2412.06464) of Qwen3.5 and Qwen3-Next.
+
+Such a layer mixes tokens in two places: a short causal convolution, and a recurrence over a matrix
+for each head. transformers has no interface for these, as it has for attention. A layer looks both
+up as functions of its file, so they are replaced there by ones that defer to a `Recurrence` if the
+call brings one. The projections, gates and norms stay the model's own.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+_NORM_EPSILON = 1e-6
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """A layer's convolution with its activation, over one sequence of [tokens, channels]."""
+
+    module: nn.Conv1d
+    apply: Callable[[Tensor], Tensor]
+
+    @property
+    def reach(self) -> int:
+        """How many earlier tokens an output depends on."""
+        return self.module.kernel_size[0] - 1
+
+
+class DeltaInputs(NamedTuple):
+    """Each starts with the axes of the tokens. `q` and `k` may have fewer heads than `v`."""
+
+    q: Tensor  # [..., heads, head size], like `k` and `v`
+    k: Tensor
+    v: Tensor
+    log_decay: Tensor  # [..., heads], like `rate`. Where both are 0, the state stays as it is.
+    rate: Tensor
+
+
+# Takes inputs of [sequences, length], the states that they start from, and a chunk's length.
+# Returns the outputs and the final states, which are [sequences, heads, key size, value size].
+DeltaRule = Callable[[DeltaInputs, Tensor | None, int], tuple[Tensor, Tensor]]
+
+
+class Recurrence(Protocol):
+    """Decides which tokens of a packed row come before which. Tensors start with [tokens]."""
+
+    def convolve(self, x: Tensor, convolution: Convolution) -> Tensor: ...
+
+    def scan(self, layer: nn.Module, inputs: DeltaInputs, rule: DeltaRule) -> Tensor: ...
+
+
+def step_in_place(inputs: DeltaInputs, states: Tensor) -> Tensor:
+    """One token for each state: S = a S + b k (v - a S'k)', and the output is S'q / sqrt(size).
+
+    Moving the states is most of a decode step's work, and transformers' form copies them often.
+    """
+    q, k, v, log_decay, rate = (tensor.float() for tensor in inputs)
+    both = torch.stack([q, k], 2)
+    both = both * (both.square().sum(-1, keepdim=True) + _NORM_EPSILON).rsqrt()
+    both = both[:, :, None].expand(-1, -1, v.shape[1] // k.shape[1], -1, -1).flatten(1, 2)
+    q, k = both.unbind(2)
+    states.mul_(log_decay.exp()[..., None, None])
+    recalled, predicted = (both @ states).unbind(2)
+    change = rate[..., None] * (v - predicted)
+    states.addcmul_(k[..., None], change[:, :, None])
+    output: Tensor = (recalled + (q * k).sum(-1, keepdim=True) * change) * q.shape[-1] ** -0.5
+    return output.to(inputs.v.dtype)
+
+
+def _convolve(own: Any, module: nn.Conv1d, x: Tensor, *arguments: Any, **options: Any) -> Any:
+    if "quartet_layout" not in options:
+        return own(module, x, *arguments, **options)
+
+    def apply(row: Tensor) -> Any:
+        return own(module, row.T[None], *arguments, activation=options["activation"])[0].T
+
+    return options["quartet_recurrence"].convolve(x[0].T, Convolution(module, apply)).T[None]
+
+
+def _scan(own: Any, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+    if q.dtype == torch.float32:
+        # Where flash-linear-attention is installed, `own` calls its kernel, which is for 16 bits.
+        own = inspect.unwrap(own)
+    if "quartet_layout" not in options:
+        return own(q, k, v, **options)
+
+    def rule(inputs: DeltaInputs, states: Tensor | None, chunk: int) -> Any:
+        return own(
+            *inputs[:3],
+            g=inputs.log_decay,
+            beta=inputs.rate,
+            chunk_size=chunk,
+            initial_state=states,
+            output_final_state=True,
+            use_qk_l2norm_in_kernel=True,
+        )
+
+    inputs = DeltaInputs(*(t.squeeze(0) for t in (q, k, v, options["g"], options["beta"])))
+    return options["quartet_recurrence"].scan(options["quartet_layer"], inputs, rule)[None], None
+
+
+def _name_the_layer(layer: nn.Module, arguments: Any, options: dict[str, Any]) -> Any:
+    """The layer passes its options on to the delta rule, which is not told whose it is."""
+    if "quartet_layout" in options:
+        return arguments, options | {"quartet_layer": layer}
+    return None
+
+
+def take_over_gated_delta_layers(model: nn.Module) -> None:
+    """A call without a layout runs as before, in this model and in any other."""
+    for layer in model.modules():
+        if not type(layer).__name__.endswith("GatedDeltaNet"):
+            continue
+        layer.register_forward_pre_hook(_name_the_layer, with_kwargs=True)
+        source = vars(sys.modules[type(layer).__module__])
+        for name, entry in _ENTRIES.items():
+            if getattr(source[name], "func", None) is not entry:
+                source[name] = partial(entry, source[name])
+
+
+_ENTRIES: dict[str, Callable[..., Any]] = {
+    "causal_conv1d_forward": _convolve,
+    "torch_chunk_gated_delta_rule": _scan,
+}

@@ -1,0 +1,145 @@
+"""What gated-delta layers remember, which is of one size for a sample of any length.
+
+Each running sample has a seat: its row in every layer's tensors. The seats in use are the first
+ones, so a decode step updates them where they are.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from quartet.models.device import to_device
+from quartet.models.gated_delta import Convolution, DeltaInputs, DeltaRule, step_in_place
+from quartet.models.recurrence_blocks import SpacedRow, output_rows, scan_blocks
+from quartet_rollout.torch_engine.family import Member
+from quartet_rollout.torch_engine.prefixes import States
+
+
+class RecurrentCache:
+    """For a model without such layers it holds no tensors."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        # For a convolution its last inputs, [seats, reach, channels]. For a layer its states in
+        # float32, [seats, heads, key size, value size].
+        self.layers: dict[nn.Module, Tensor] = {}
+        self.seats: dict[Member, int] = {}
+        self.capacity = 0
+        self._end = 0  # no seat from this one on is in use
+
+    @property
+    def bytes_per_seat(self) -> int:
+        return sum(tensor.shape[1:].numel() * tensor.itemsize for tensor in self.layers.values())
+
+    def of(self, layer: nn.Module, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        if layer not in self.layers:
+            self.layers[layer] = torch.zeros(
+                self.capacity, *shape, dtype=dtype, device=self._device
+            )
+        return self.layers[layer]
+
+    def resize(self, capacity: int) -> None:
+        kept, self.capacity = min(capacity, self.capacity), capacity
+        for layer, old in self.layers.items():
+            self.layers[layer] = old.new_zeros(capacity, *old.shape[1:])
+            self.layers[layer][:kept] = old[:kept]
+            # Or the allocator would keep all the old states from the GPU's other processes.
+            torch.cuda.empty_cache()
+
+    def add(self, members: Sequence[Member]) -> None:
+        """They start from nothing, whatever their seats held."""
+        first, self._end = self._end, self._end + len(members)
+        self.seats.update((member, seat) for seat, member in enumerate(members, first))
+        for tensor in self.layers.values():
+            tensor[first : self._end].zero_()
+
+    def remove(self, members: Sequence[Member]) -> None:
+        for member in members:
+            del self.seats[member]
+
+    def compact(self) -> None:
+        """The last members move into the seats that others have left."""
+        if self._end > len(self.seats):
+            self._end = len(self.seats)
+            free = sorted(set(range(self._end)) - set(self.seats.values()))
+            moving = [member for member, seat in self.seats.items() if seat >= self._end]
+            self.copy([self.seats[member] for member in moving], free)
+            self.seats.update(zip(moving, free, strict=True))
+
+    def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        if sources and self.layers:
+            read, written = to_device(np.array([sources, targets]), self._device)
+            for tensor in self.layers.values():
+                tensor[written] = tensor[read]
+
+    def read(self, member: Member) -> States:
+        return {layer: [own[self.seats[member]].clone()] for layer, own in self.layers.items()}
+
+    def write(self, member: Member, states: States) -> None:
+        for layer, tensor in self.layers.items():
+            tensor[self.seats[member]] = states[layer][0]
+
+
+class PrefillRecurrence:
+    """Runs of packed tokens, each of which goes on from a seat and leaves its end there."""
+
+    def __init__(
+        self,
+        cache: RecurrentCache,
+        lengths: Sequence[int],
+        seats: Sequence[int],
+        device: torch.device,
+    ) -> None:
+        self._cache, self._lengths = cache, lengths
+        self._seats = to_device(np.array(seats), device)
+        self._spaced: dict[int, SpacedRow] = {}
+        ends = np.cumsum(lengths).tolist()
+        runs = [range(end - length, end) for end, length in zip(ends, lengths, strict=True)]
+        self._blocks = scan_blocks(runs, device)
+        self._block_seats = [to_device(np.array(seats)[b.members], device) for b in self._blocks]
+        self._rows = output_rows(self._blocks, device)
+
+    def convolve(self, x: Tensor, convolution: Convolution) -> Tensor:
+        if (reach := convolution.reach) not in self._spaced:
+            self._spaced[reach] = SpacedRow(self._lengths, reach, x.device)
+        last = self._cache.of(convolution.module, (reach, x.shape[1]), x.dtype)
+        output, last[self._seats] = self._spaced[reach].convolve(x, last[self._seats], convolution)
+        return output
+
+    def scan(self, layer: nn.Module, inputs: DeltaInputs, rule: DeltaRule) -> Tensor:
+        _, heads, value_size = inputs.v.shape
+        states = self._cache.of(layer, (heads, inputs.k.shape[2], value_size), torch.float32)
+        outputs = []
+        for block, seats in zip(self._blocks, self._block_seats, strict=True):
+            output, states[seats] = block.scan(inputs, states[seats], rule)
+            outputs.append(output)
+        return torch.cat(outputs)[self._rows]
+
+
+@dataclass(frozen=True)
+class DecodeRecurrence:
+    """One new token for each running member. Nothing here waits for the device."""
+
+    cache: RecurrentCache
+    height: int  # how many seats the step looks at
+    seats: Tensor  # [tokens], like `advances`
+    advances: Tensor  # if not, the token leaves its seat as it was
+
+    def convolve(self, x: Tensor, convolution: Convolution) -> Tensor:
+        last, reach = self.cache.layers[convolution.module], convolution.reach
+        window = torch.cat([last[self.seats], x[:, None]], 1)
+        last[self.seats] = torch.where(self.advances[:, None, None], window[:, 1:], window[:, :-1])
+        return convolution.apply(window.flatten(0, 1))[reach :: reach + 1]
+
+    def scan(self, layer: nn.Module, inputs: DeltaInputs, rule: DeltaRule) -> Tensor:
+        def by_seat(tensor: Tensor) -> Tensor:
+            grid = tensor.new_zeros(self.height, *tensor.shape[1:])
+            grid[self.seats] = tensor
+            return grid
+
+        gates = (gate * self.advances[:, None] for gate in (inputs.log_decay, inputs.rate))
+        seated = DeltaInputs(*map(by_seat, (inputs.q, inputs.k, inputs.v, *gates)))
+        return step_in_place(seated, self.cache.layers[layer][: self.height])[self.seats]
