@@ -7,14 +7,18 @@ import torch
 import transformers
 
 from quartet.models.attention import LayerRules
+from quartet.models.gated_delta import DeltaInputs
+from quartet.models.recurrence import SegmentRecurrence
 from quartet.models.segments import SegmentLayout
-from quartet_coordinator.sizing.attention import attention_memory
+from quartet_coordinator.sizing.attention import attention_memory, cache_bytes, computed_tokens
 from quartet_coordinator.sizing.demand import Work
 from quartet_coordinator.sizing.hardware import GIB, GPUS, cpu
 from quartet_coordinator.sizing.shape import Shape
+from quartet_rollout.torch_engine.plain_runner import _tensors_in
+from tests.lib.test_recurrence import rule
 from tests.lib.test_segments import row_of
 from tests.support.memory import PeakMemory
-from tests.support.models import LARGE
+from tests.support.models import LARGE, make_model
 
 
 def shape_of(kind, **sizes):
@@ -48,6 +52,34 @@ def test_the_plan_covers_what_the_masked_path_holds(softcap, prompt, samples, re
     plan = planned(shape, prompt, samples, response, 4, GPUS["H100"]) + own
     # The plan adds up the largest of each kind of tensor, though not all of them exist at once.
     assert memory.peak <= plan < 1.5 * memory.peak
+
+
+@pytest.mark.parametrize(("prompt", "samples", "response"), [(0, 1, 1024), (128, 64, 20)])
+def test_the_plan_covers_what_the_delta_rule_holds(prompt, samples, response):
+    shape, meta = shape_of("qwen3_5_text"), torch.device("meta")
+    row = row_of([(prompt, [response] * samples)])
+    sizes = [(16, 128), (16, 128), (32, 128), (32,), (32,)]
+    inputs = [torch.empty(row[-1].own.stop, *own, device=meta, requires_grad=True) for own in sizes]
+    with PeakMemory() as memory:
+        SegmentRecurrence(row, meta).scan(None, DeltaInputs(*inputs), rule).sum().backward()
+    plan = planned(shape, prompt, samples, response, 2, GPUS["H100"])
+    assert memory.peak <= plan < 1.5 * memory.peak
+
+
+def test_a_sampler_keeps_keys_only_for_layers_that_attend():
+    model = make_model("qwen3_5_text")
+    cache = model(torch.ones(3, 10).long()).cache
+    held = sum(tensor.nbytes for tensor in _tensors_in(cache) if tensor.is_floating_point())
+    # transformers keeps one input more than a convolution needs, in two layers of 96 channels.
+    assert cache_bytes(Shape.of(model.config), 30, 3, 4) == held - 3 * 2 * 96 * 4
+
+
+@pytest.mark.parametrize(
+    ("kind", "prompts"), [("gpt_oss", 1), ("qwen3_5", 1), ("qwen3_next", 1), ("minimax", 8)]
+)
+def test_a_prompt_counts_for_each_sample_only_in_a_padded_model(kind, prompts):
+    """MiniMax's `linear_attention` layers are of another kind."""
+    assert computed_tokens(shape_of(kind), Work(1, 8, 100, 10, 110)) == prompts * 100 + 80
 
 
 _SMALL = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 64}

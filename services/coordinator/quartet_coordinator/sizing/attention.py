@@ -1,14 +1,20 @@
-"""The memory of packed attention, beyond each token's own queries, keys and values."""
+"""The memory of packed attention, beyond each token's own queries, keys and values.
 
-from dataclasses import dataclass
+Gated-delta layers count as attention here.
+"""
+
+from dataclasses import astuple, dataclass
 
 from quartet.attention_limits import (
     BLOCK_KEYS,
     BLOCK_SCORES,
+    BLOCK_STATES,
     KEPT_KEYS_PER_TOKEN,
     KEPT_SCORES,
     PIECE_QUERIES,
+    gated_delta_layers,
     suits_flash_attention,
+    unpackable_layers,
 )
 from quartet.layouts import Heads
 from quartet_coordinator.sizing.demand import Work
@@ -20,6 +26,26 @@ from quartet_coordinator.sizing.shape import Shape
 class AttentionMemory:
     kept: float  # bytes that each layer keeps for the backward pass
     passing: float  # bytes that one call of the kernel needs, backward pass included
+    forward: float  # the same, where no backward pass follows
+
+
+def computed_tokens(shape: Shape, work: Work) -> float:
+    """A model whose layers cannot be packed computes a prompt once for each sample."""
+    padded = unpackable_layers(shape.config)
+    return work.sequences * work.prompt + work.targets if padded else work.tokens
+
+
+def cache_bytes(shape: Shape, tokens: float, sequences: float, size: int) -> float:
+    """What a sampler keeps: keys and values for each token, and states for each sequence."""
+    config, recurrent = shape.config, gated_delta_layers(shape.config)
+    attended = 2 * (shape.layers - recurrent) * shape.keys * size * tokens
+    if not recurrent:
+        return attended
+    keys = config.linear_num_key_heads * config.linear_key_head_dim
+    values = config.linear_num_value_heads * config.linear_value_head_dim
+    convolved = (config.linear_conv_kernel_dim - 1) * (2 * keys + values) * size
+    state: int = 4 * config.linear_key_head_dim * values + convolved
+    return attended + recurrent * sequences * state
 
 
 def _copied_keys(context: float, own: float, piece: float) -> float:
@@ -34,7 +60,20 @@ def attention_memory(
     """For a micro-batch of so many tokens, whose numbers have `size` bytes."""
     capped = bool(getattr(shape.config, "attn_logit_softcapping", None))
     kinds = [_layer_memory(heads, capped, work, tokens, size, hardware) for heads in shape.heads]
-    return AttentionMemory(max(kind.kept for kind in kinds), max(kind.passing for kind in kinds))
+    if gated_delta_layers(shape.config):
+        kinds.append(_delta_rule_memory(shape, work, tokens))
+    return AttentionMemory(*map(max, zip(*map(astuple, kinds), strict=True)))
+
+
+def _delta_rule_memory(shape: Shape, work: Work, tokens: float) -> AttentionMemory:
+    """Measured on transformers' form, in float32 copies of one token's values."""
+    config = shape.config
+    copy = 4 * config.linear_num_value_heads * config.linear_value_head_dim
+    # However short it is, each sequence of a call has a few states and a chunk of tokens.
+    sequences = min(BLOCK_STATES, work.sequences * tokens / work.tokens)
+    least = sequences * (4 * config.linear_key_head_dim + 400)
+    kept, passing = 22 * tokens * copy, (4 * tokens + least) * copy
+    return AttentionMemory(kept, passing, (kept + passing) / 2)
 
 
 def _layer_memory(
@@ -66,4 +105,4 @@ def _layer_memory(
         passing += min(scores, block_scores) * (size + 2 + (3 + capped) * score_bytes)
         kept += scores * (1 + capped) * score_bytes
     keeps = keys <= KEPT_KEYS_PER_TOKEN * tokens and scores <= KEPT_SCORES
-    return AttentionMemory(kept if keeps else 0, passing)
+    return AttentionMemory(kept if keeps else 0, passing, passing / 2)

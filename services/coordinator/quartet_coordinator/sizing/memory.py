@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from quartet_coordinator.sizing.attention import attention_memory
+from quartet_coordinator.sizing.attention import attention_memory, cache_bytes, computed_tokens
 from quartet_coordinator.sizing.demand import Demand, guest_length
 from quartet_coordinator.sizing.hardware import GIB, Hardware
 from quartet_coordinator.sizing.shape import Shape
@@ -126,7 +126,8 @@ def trainer_memory(demand: Demand, role: str, layout: TrainerLayout, hardware: H
 
     work, sequence = demand.work, train.sequence_parallel
     longest = work.longest / sequence
-    tokens = max(longest, min(layout.micro_batch_tokens, work.tokens / shards))
+    share = computed_tokens(shape, work) / shards
+    tokens = max(longest, min(layout.micro_batch_tokens, share))
     layer = _layer_activations(shape, parts)
     recomputes = recomputes_layers(demand, hardware)
     kept = shape.layers * shape.hidden + 2 * layer if recomputes else shape.layers * layer
@@ -149,16 +150,18 @@ def trainer_memory(demand: Demand, role: str, layout: TrainerLayout, hardware: H
     passing += (
         layout.kept_layers * (size * layer + attention.kept / tokens / parts / sequence) * full
     )
-    if stage == 0 and work.tokens / shards <= tokens:
+    if stage == 0 and share <= tokens:
         # In a single pass, the gradients come as the activations go.
         passing -= min(4 * trained, size * tokens * kept) / _SLACK[hardware.cuda]
     passing += _ROUTE_BYTES[hardware.cuda] if "rollout" in demand.shapes else 0
     return Memory(_PROCESS[hardware.cuda], weights, state, passing * _SLACK[hardware.cuda], host)
 
 
-def cache_per_token(demand: Demand, hardware: Hardware) -> int:
+def cache_per_token(demand: Demand, hardware: Hardware) -> float:
+    """With its share of what gated-delta layers keep for each sample."""
+    size, samples = number_bytes(demand, hardware), demand.work.sequences / demand.work.tokens
     shapes = [demand.shapes[role] for role in ("rollout", "draft") if role in demand.shapes]
-    return sum(2 * own.layers * own.keys for own in shapes) * number_bytes(demand, hardware)
+    return sum(cache_bytes(own, 1, samples, size) for own in shapes)
 
 
 def _inference(shape: Shape, size: int, tokens: float, logits: float, hardware: Hardware) -> float:
@@ -171,7 +174,7 @@ def guest_memory(demand: Demand, hardware: Hardware) -> dict[str, float]:
     size, needs = number_bytes(demand, hardware), {}
     for guest in demand.config.guests:
         shape, tokens = demand.guests[guest.name], MICRO_BATCH_TOKENS[hardware.cuda]
-        cache = 2 * shape.layers * shape.keys * size * _GUEST_CONVERSATIONS * guest_length(guest)
+        cache = _GUEST_CONVERSATIONS * cache_bytes(shape, guest_length(guest), 1, size)
         passing = _inference(shape, size, tokens, 1024, hardware)
         needs[guest.name] = _weights(shape, size) + hardware.cuda * (cache + passing)
     return needs
@@ -199,8 +202,7 @@ def frozen_memory(demand: Demand, shapes: list[Shape], gpus: int, hardware: Hard
     )
     passing = [
         _inference(shape, size, tokens, tokens, hardware)
-        # Without a backward pass, a call of attention needs half as much.
-        + attention_memory(shape, work, tokens, size, hardware).passing / 2
+        + attention_memory(shape, work, tokens, size, hardware).forward
         for shape in shapes
     ]
     weights = sum(_weights(shape, size) for shape in shapes) / gpus

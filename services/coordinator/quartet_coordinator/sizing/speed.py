@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from quartet_coordinator.sizing.attention import computed_tokens
 from quartet_coordinator.sizing.demand import Demand
 from quartet_coordinator.sizing.fit import TRAINERS, Fit, Seat
 from quartet_coordinator.sizing.hardware import Hardware
@@ -15,9 +16,11 @@ _BETWEEN_NODES, _TO_HOST = 25e9, 10e9  # bytes a second
 _LAYER_SECONDS = 1e-4  # the least that a layer takes in a decode step
 
 
-def _forward(demand: Demand, shape: Shape) -> float:
+def _forward(demand: Demand, shape: Shape, *, sampling: bool = False) -> float:
     work = demand.work
-    layers = work.tokens * shape.flops(work.prompt + work.response / 2)
+    # A sampler computes a prompt once, whatever the model.
+    tokens = work.tokens if sampling else computed_tokens(shape, work)
+    layers = tokens * shape.flops(work.prompt + work.response / 2)
     return layers + work.targets * 2 * shape.hidden * shape.vocabulary
 
 
@@ -38,7 +41,9 @@ def step_seconds(
         waves = max(1, cache / max(memory.state, per_token * work.longest))
         read = (waves * memory.weights + cache / 2) / (hardware.bandwidth * _OF_BANDWIDTH)
         decoding = work.response * max(read, waves * shape.layers * _LAYER_SECONDS)
-        seconds["rollout"] = decoding + _forward(demand, shape) / flops / gpus["rollout"]
+        seconds["rollout"] = (
+            decoding + _forward(demand, shape, sampling=True) / flops / gpus["rollout"]
+        )
     if demand.frozen and "reward" in gpus:
         # Of a model that is spread over GPUs, one works at a time.
         services = sum(seat.role == "reward" for seat in seats)
@@ -47,7 +52,7 @@ def step_seconds(
         shape, train = demand.shapes[role], config.train
         recomputed = recomputes_layers(demand, hardware) * (1 - layout.kept_layers / shape.layers)
         passes = train.passes * (3 + recomputed - bool(config.model.lora_rank))
-        rounds = -(-work.tokens // (layout.ranks * layout.micro_batch_tokens))
+        rounds = -(-computed_tokens(shape, work) // (layout.ranks * layout.micro_batch_tokens))
         traffic = shape.parameters * (4 + 2 * size * (layout.zero_stage == 3)) * rounds / link
         seconds[role] = max(
             passes * _forward(demand, shape) / flops / gpus[role], traffic * (layout.ranks > 1)
