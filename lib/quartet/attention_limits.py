@@ -4,7 +4,7 @@ from typing import Any
 
 # The kinds of layer, in a config's `layer_types`, that can run packed in any model.
 PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
-# In these models, that kind is a gated-delta layer, which can too. Others give the name to Mamba's.
+# In these models, that kind is a gated-delta layer, which can too. Others use the name otherwise.
 GATED_DELTA_LAYER = "linear_attention"
 _GATED_DELTA_MODELS = {"qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"}
 # One call of a kernel copies at most so many keys, or one sequence's if that is longer.

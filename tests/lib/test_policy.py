@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from quartet.batch import Batch
 from quartet.errors import InputError
@@ -17,7 +17,7 @@ from quartet.models.head import HeadLoss
 from quartet.models.packing import target_index
 from quartet.models.policy import Policy
 from quartet.v1.types_pb2 import ModelSpec
-from tests.support import oracle
+from tests.support import oracle, vision
 from tests.support.models import ARCHITECTURES, GATED_DELTA, MAIN, PADDED, make_model
 
 
@@ -119,6 +119,30 @@ def test_no_sample_depends_on_a_token_of_another(tiny, device, architecture):
             (gradient,) = torch.autograd.grad(hidden[rows].sum(), embedded, retain_graph=True)
             reached = set(gradient[0].any(1).nonzero()[:, 0].tolist())
             assert reached == {*prompt, *own}
+
+
+def test_a_model_with_an_idle_vision_tower_is_packed(tmp_path):
+    plain = AutoModelForImageTextToText.from_pretrained(vision.save_seer(tmp_path, "qwen3_5"))
+    policy, batch = Policy(copy.deepcopy(plain)), Batch.of(pairs := oracle.random_pairs())
+    logprobs, _ = run(policy, batch, torch.ones(batch.targets))
+    assert policy.decoder.packs
+    torch.testing.assert_close(logprobs, oracle.logprobs(plain, pairs), atol=1e-4, rtol=0)
+
+
+@pytest.mark.gpu(2)
+@pytest.mark.parametrize("architecture", ["gpt_oss", "qwen3_5_text"])
+@torch.no_grad()
+def test_sinks_and_states_follow_their_layers_over_two_gpus(tiny, architecture):
+    folder = tiny(architecture, num_hidden_layers=4, layer_types=None)
+    places = {"model.embed_tokens": 0, "model.rotary_emb": 0, "model.norm": 1, "lm_head": 1}
+    places |= {f"model.layers.{layer}": layer // 2 for layer in range(4)}
+    places = {name: f"cuda:{index}" for name, index in places.items()}
+    policy = Policy(AutoModelForCausalLM.from_pretrained(folder, device_map=places)).freeze()
+    assert policy.decoder.packs
+    batch = Batch.of(pairs := oracle.random_pairs())
+    ((micro,),) = policy.decoder.plan(batch, 4096)
+    expected = oracle.logprobs(oracle.load(folder), pairs)[target_index(batch, micro)]
+    torch.testing.assert_close(policy(batch, micro, 1.0)[0].cpu(), expected, atol=1e-4, rtol=0)
 
 
 class LargestTensor(TorchDispatchMode):

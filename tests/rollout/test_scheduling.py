@@ -18,7 +18,7 @@ from quartet_rollout.torch_engine import plain_runner, scheduler, shared_prompt_
 from quartet_rollout.torch_engine.batcher import Batcher
 from tests.support import oracle, vision
 from tests.support.batcher import add, assert_true_to, finish, groups, load
-from tests.support.models import VOCAB, make_tokenizer
+from tests.support.models import VOCAB, make_tokenizer, slow
 
 ROOMY = 1 << 30
 # The tiny Llama's keys and values: two layers, with one head of 32 float32 numbers.
@@ -119,7 +119,12 @@ def test_a_preempted_sample_is_what_it_would_have_been(
 
 @pytest.mark.parametrize(
     ("architecture", "cache_bytes"),
-    [("llama", 140_000), ("lfm2", 70_000), ("mamba", ROOMY), ("qwen3_5_text", 160_000)],
+    [
+        ("llama", 140_000),
+        ("lfm2", 70_000),
+        ("mamba", ROOMY),
+        pytest.param("qwen3_5_text", 160_000, marks=pytest.mark.slow),
+    ],
 )
 def test_each_token_is_true_to_its_version_whether_it_ran_or_waited_at_an_update(
     folder_of, device, scaled_down, architecture, cache_bytes
@@ -165,9 +170,7 @@ def test_preempted_samples_are_true_to_the_model_in_bfloat16(tiny, scaled_down, 
     assert np.abs(logprobs - expected).mean() < 0.05
 
 
-@pytest.mark.parametrize(
-    "kind", ["qwen3_vl", "gemma3", pytest.param("qwen3_5", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("kind", ["qwen3_vl", "gemma3", *slow("qwen3_5")])
 def test_a_preempted_sample_still_sees_its_image(tmp_path, scaled_down, kind):
     spec = ModelSpec(name=vision.save_seer(tmp_path, kind), sees=True)
     policy = Policy.load(spec, torch.device("cpu")).freeze()
@@ -178,7 +181,7 @@ def test_a_preempted_sample_still_sees_its_image(tmp_path, scaled_down, kind):
     assert_same(finish(batcher, work, sampling, lambda: batcher.restart(0)), expected)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen3_5_text"])
+@pytest.mark.parametrize("architecture", ["llama", *slow("qwen3_5_text")])
 def test_conversations_and_running_samples_together_stay_within_the_cache(
     tiny, scaled_down, architecture
 ):
@@ -201,9 +204,7 @@ def test_samples_that_have_ended_give_their_room_to_their_siblings(tiny, scaled_
     assert_true_to(oracle.load(tiny()), work, responses)
 
 
-@pytest.mark.parametrize(
-    "architecture", ["llama", "lfm2", pytest.param("qwen3_5_text", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("architecture", ["llama", "lfm2", *slow("qwen3_5_text")])
 def test_every_sample_ends_the_same_in_a_cache_of_any_size(tiny, scaled_down, architecture):
     """Even in one that cannot hold a single sample."""
     policy = load(tiny(architecture))

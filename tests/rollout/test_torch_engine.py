@@ -16,7 +16,7 @@ from quartet_rollout.torch_engine.sampler import draw
 from quartet_rollout.torch_engine.shared_prompt_runner import _without_advancing
 from tests.support import oracle
 from tests.support.batcher import assert_true_to, finish, groups, load
-from tests.support.models import ARCHITECTURES, GATED_DELTA, PADDED, save_model
+from tests.support.models import ARCHITECTURES, GATED_DELTA, PADDED, save_model, slow
 
 
 @pytest.mark.parametrize("cache_bytes", [400_000, 1 << 30])
@@ -62,8 +62,9 @@ def test_the_rounded_shapes_and_rehearsals_of_graphs_change_nothing(tiny, archit
 def test_a_model_in_which_no_layer_attends_is_served(tmp_path):
     folder = save_model(tmp_path, "qwen3_5_text", layer_types=["linear_attention"] * 3)
     policy, work = load(folder), groups((9, 2), (2, 3), max_new_tokens=6)
+    (plain := oracle.load(folder)).config.use_cache = False
     assert policy.decoder.packs
-    assert_true_to(oracle.load(folder), work, finish(Batcher(policy, 1 << 30), work))
+    assert_true_to(plain, work, finish(Batcher(policy, 1 << 30), work))
 
 
 def test_the_model_sees_each_prompt_once_and_no_finished_sample(tiny):
@@ -106,7 +107,7 @@ def test_a_draw_inverts_the_distribution_function(vocabulary, seed, temperature,
         "gemma2",
         "mistral",
         "bloom",
-        pytest.param("gpt_oss", marks=pytest.mark.slow),
+        *slow("gpt_oss"),
         *GATED_DELTA,
     ],
 )

@@ -122,11 +122,17 @@ LARGE = {
         },
     ),
 }
+
+
+def slow(*architectures):
+    return [pytest.param(name, marks=pytest.mark.slow) for name in architectures]
+
+
 PADDED = ["bloom", "lfm2"]
 # Their gated-delta layers are nearly those of the dense Qwen3.5.
 _VARIANTS = ["qwen3_5_moe_text", "qwen3_next"]
-GATED_DELTA = ["qwen3_5_text", *(pytest.param(name, marks=pytest.mark.slow) for name in _VARIANTS)]
-ARCHITECTURES = [name for name in SETTINGS if name not in _VARIANTS] + GATED_DELTA[1:]
+GATED_DELTA = ["qwen3_5_text", *slow(*_VARIANTS)]
+ARCHITECTURES = [name for name in SETTINGS if name not in _VARIANTS] + slow(*_VARIANTS)
 MAIN = ["gpt2", "llama", "qwen2", "gpt_neox", "gemma2", "mixtral"]
 
 

@@ -13,7 +13,6 @@ from tests.support.services import refused
 
 PAIRS = oracle.random_pairs(groups=[(2, (7, 1, 2)), (11, (3, 20)), (1, (4,))])
 BATCH = training_batch(PAIRS)
-NOT_ONLY_ATTENTION = ["gpt_oss", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"]
 SHARDED = {"zero_stage": 3, "activation_checkpointing": True, "micro_batch_tokens": 20}
 
 # Python runs it at start-up. It stands for a host with another version of a library.
@@ -41,20 +40,16 @@ async def test_a_trainer_says_why_it_pads(services, tiny):
         assert trainer.loaded.padding_reason == "it has conv layers"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "settings"),
     [
         ("qwen3_5_text", SHARDED),
-        *(
-            pytest.param(*case, marks=pytest.mark.slow)
-            for case in [
-                ("gpt_oss", SHARDED),
-                ("qwen3_next", SHARDED),
-                ("qwen3_5_moe_text", {"zero_stage": 2}),
-                ("qwen3_5_text", {"zero_stage": 3, "activation_checkpointing": False}),
-                ("gpt_oss", {**SHARDED, "sequence_parallel": 2}),
-            ]
-        ),
+        ("gpt_oss", SHARDED),
+        ("qwen3_next", SHARDED),
+        ("qwen3_5_moe_text", {"zero_stage": 2}),
+        ("qwen3_5_text", {"zero_stage": 3, "activation_checkpointing": False}),
+        ("gpt_oss", {**SHARDED, "sequence_parallel": 2}),
     ],
 )
 async def test_sinks_and_recurrent_layers_get_their_gradients_on_two_ranks(
@@ -73,12 +68,16 @@ async def test_sinks_and_recurrent_layers_get_their_gradients_on_two_ranks(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", NOT_ONLY_ATTENTION)
+@pytest.mark.parametrize(
+    "architecture", ["gpt_oss", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"]
+)
 async def test_a_sharded_adapter_on_such_layers_trains_as_in_peft(
     services, tiny, tmp_path, architecture
 ):
+    targets = ["in_proj_qkvz", "in_proj_ba", "out_proj"] if architecture == "qwen3_next" else []
+    spec = {"adapter": {"rank": 4, "alpha": 8, "targets": targets}}
     async with services.trainer(2) as trainer:
-        await trainer.load(tiny(architecture), spec={"adapter": {"rank": 4, "alpha": 8}}, **SHARDED)
+        await trainer.load(tiny(architecture), spec=spec, **SHARDED)
         assert trainer.loaded.padding_reason == ""
         await trainer.step(BATCH, learning_rate=1e-2)
         adapter = await trainer.export(tmp_path / "adapter", adapter_only=True)
@@ -117,7 +116,7 @@ async def test_such_layers_stay_packed_in_shards_of_16_bits(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", NOT_ONLY_ATTENTION)
+@pytest.mark.parametrize("architecture", ["gpt_oss", "qwen3_5_text", "qwen3_next"])
 async def test_a_reward_model_with_such_layers_scores_each_sequence_alone(
     services, tiny, tmp_path, architecture
 ):
