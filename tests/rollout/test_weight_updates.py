@@ -12,11 +12,12 @@ from quartet.batch import Batch
 from quartet.v1 import rollout_pb2, trainer_pb2
 from tests.support import oracle
 from tests.support.batches import training_batch
-from tests.support.models import MAIN, PADDED
+from tests.support.models import MAIN, PADDED, slow
 from tests.support.services import refused, sampled, token_ids
 
 # The long one fills whole blocks of vLLM's prefix cache.
 PROMPTS = [list(range(10, 80)), [0, 40, 41]]
+TORCH_ONLY = ["gpt_oss", "qwen3_next"]
 
 
 async def assert_samples_from(rollout, trainer, folder):
@@ -29,13 +30,13 @@ async def assert_samples_from(rollout, trainer, folder):
     return pairs, logprobs
 
 
-@pytest.mark.parametrize("architecture", [*MAIN, *PADDED])
+@pytest.mark.parametrize("architecture", [*MAIN, *PADDED, *slow(*TORCH_ONLY)])
 async def test_after_each_update_the_sampler_is_the_new_model(
     services, tiny, tmp_path, engine_and_gpus, architecture
 ):
     engine, gpus = engine_and_gpus
-    if engine == "vllm" and architecture in PADDED:
-        pytest.skip("these exercise the torch engine's plain path")
+    if engine == "vllm" and architecture in PADDED + TORCH_ONLY:
+        pytest.skip("these exercise paths of the torch engine")
     async with services.trainer(gpus=gpus) as trainer, services.rollout(gpus=gpus) as rollout:
         await asyncio.gather(
             trainer.load(tiny(architecture)), rollout.load(tiny(architecture), engine)
