@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from quartet.batch import Batch
 from quartet.errors import InputError
@@ -17,8 +17,8 @@ from quartet.models.head import HeadLoss
 from quartet.models.packing import target_index
 from quartet.models.policy import Policy
 from quartet.v1.types_pb2 import ModelSpec
-from tests.support import oracle
-from tests.support.models import ARCHITECTURES, MAIN, PADDED, make_model
+from tests.support import oracle, vision
+from tests.support.models import ARCHITECTURES, GATED_DELTA, MAIN, PADDED, make_model
 
 
 def load(folder, device="cpu", precision="PRECISION_FLOAT32"):
@@ -73,15 +73,76 @@ def test_only_masked_tokens_are_targets(tiny, architecture):
     torch.testing.assert_close(logprobs, expected, atol=1e-4, rtol=0)
 
 
-def test_a_shared_prompt_is_computed_once(tiny):
+@pytest.mark.parametrize("architecture", ["llama", "gpt_oss", "qwen3_5_text"])
+def test_a_shared_prompt_is_computed_once(tiny, architecture):
     def flops(samples):
         batch = Batch.of(oracle.random_pairs(groups=[(100, [2] * samples)]))
-        policy = load(tiny())
+        policy = load(tiny(architecture))
         with FlopCounterMode(display=False) as counter:
             run(policy, batch, torch.ones(batch.targets))
         return counter.get_total_flops()
 
     assert flops(8) < 1.25 * flops(1)
+
+
+# Prompts and responses that are shorter than the convolution, and longer than a chunk of the scan.
+UNEVEN = [(1, (1, 2, 3, 70)), (2, (2, 5)), (3, (4,)), (66, (2, 1, 18)), (4, (1,))]
+
+
+@pytest.mark.parametrize("architecture", ["gpt_oss", *GATED_DELTA])
+def test_each_weight_has_its_own_gradient_at_any_lengths(tiny, device, architecture):
+    """Each is held to its own size, since a sink's or a decay's is small beside a matrix's."""
+    pairs, plain = oracle.random_pairs(groups=UNEVEN), oracle.load(tiny(architecture)).to(device)
+    batch, policy = Batch.of(pairs), load(tiny(architecture), device)
+    slopes = torch.linspace(-1, 2, batch.targets, device=device)
+    ((expected := oracle.logprobs(plain, pairs)) @ slopes).backward()
+    torch.testing.assert_close(run(policy, batch, slopes)[0], expected, atol=1e-4, rtol=0)
+    gradients = oracle.gradients(policy.model)
+    for name, gradient in oracle.gradients(plain).items():
+        oracle.assert_same_tensors({name: gradients[name]}, {name: gradient}, 1e-3)
+
+
+@pytest.mark.parametrize("architecture", ["gpt_oss", *GATED_DELTA])
+def test_no_sample_depends_on_a_token_of_another(tiny, device, architecture):
+    """A leak of any size would give a token of another sample a gradient."""
+    policy, embedded = load(tiny(architecture), device), []
+    batch = Batch.of(oracle.random_pairs(groups=UNEVEN))
+    ((micro,),) = policy.decoder.plan(batch, 4096)
+    embeddings = policy.model.get_input_embeddings()
+    embeddings.register_forward_hook(lambda _, __, output: embedded.append(output))
+    hidden = policy.hidden_states(batch, micro)
+    end = row = 0
+    for tree in micro:
+        prompt = range(end, end := end + tree.shared)
+        for length in tree.branches:
+            own, rows = range(end, end := end + length), slice(row, row := row + length + 1)
+            (gradient,) = torch.autograd.grad(hidden[rows].sum(), embedded, retain_graph=True)
+            reached = set(gradient[0].any(1).nonzero()[:, 0].tolist())
+            assert reached == {*prompt, *own}
+
+
+def test_a_model_with_an_idle_vision_tower_is_packed(tmp_path):
+    plain = AutoModelForImageTextToText.from_pretrained(vision.save_seer(tmp_path, "qwen3_5"))
+    policy, batch = Policy(copy.deepcopy(plain)), Batch.of(pairs := oracle.random_pairs())
+    logprobs, _ = run(policy, batch, torch.ones(batch.targets))
+    assert policy.decoder.packs
+    torch.testing.assert_close(logprobs, oracle.logprobs(plain, pairs), atol=1e-4, rtol=0)
+
+
+@pytest.mark.gpu(2)
+@pytest.mark.parametrize("architecture", ["gpt_oss", "qwen3_5_text"])
+@torch.no_grad()
+def test_sinks_and_states_follow_their_layers_over_two_gpus(tiny, architecture):
+    folder = tiny(architecture, num_hidden_layers=4, layer_types=None)
+    places = {"model.embed_tokens": 0, "model.rotary_emb": 0, "model.norm": 1, "lm_head": 1}
+    places |= {f"model.layers.{layer}": layer // 2 for layer in range(4)}
+    places = {name: f"cuda:{index}" for name, index in places.items()}
+    policy = Policy(AutoModelForCausalLM.from_pretrained(folder, device_map=places)).freeze()
+    assert policy.decoder.packs
+    batch = Batch.of(pairs := oracle.random_pairs())
+    ((micro,),) = policy.decoder.plan(batch, 4096)
+    expected = oracle.logprobs(oracle.load(folder), pairs)[target_index(batch, micro)]
+    torch.testing.assert_close(policy(batch, micro, 1.0)[0].cpu(), expected, atol=1e-4, rtol=0)
 
 
 class LargestTensor(TorchDispatchMode):
@@ -111,7 +172,9 @@ def test_a_model_with_another_kind_of_output_layer_is_refused():
         Policy(model.eval())
 
 
-@pytest.mark.parametrize("architecture", ["gpt2", "llama", "gemma2", "mistral"])
+@pytest.mark.parametrize(
+    "architecture", ["gpt2", "llama", "gemma2", "mistral", "gpt_oss", *GATED_DELTA]
+)
 def test_bfloat16_is_as_close_to_float32_as_plain_transformers_is(tiny, device, architecture):
     """On CUDA this is the fused variable-length kernel, with and without a window."""
     pairs = oracle.random_pairs(groups=[(40, (30, 1, 55)), (3, (20, 70))])
@@ -167,7 +230,7 @@ def test_kept_tokens_and_entropy_have_their_gradients(
     oracle.assert_same_tensors(oracle.gradients(policy.model), oracle.gradients(plain))
 
 
-@pytest.mark.parametrize("architecture", MAIN)
+@pytest.mark.parametrize("architecture", [*MAIN, "gpt_oss"])
 def test_the_last_feed_forward_block_gets_only_the_tokens_that_are_read(tiny, architecture):
     policy, seen = load(tiny(architecture)), []
     block = [module for name, module in policy.named_modules() if name.endswith(".mlp")][-1]
