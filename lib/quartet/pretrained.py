@@ -4,10 +4,17 @@ import contextlib
 import hashlib
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
 
-from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import (
+    AutoConfig,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedTokenizerBase,
+)
 from transformers.utils.hub import cached_file
 
 from quartet.dialects import dialects
@@ -25,11 +32,12 @@ def source_of(name: str) -> dict[str, Any]:
     return {"pretrained_model_name_or_path": path, "trust_remote_code": False, **pinned}
 
 
-def _find_file(name: str, file: str) -> Path | None:
+def find_file(name: str, file: str, *, download: bool = True) -> Path | None:
     source = source_of(name)
     with contextlib.suppress(OSError, ValueError):
         path, revision = source["pretrained_model_name_or_path"], source.get("revision")
-        return Path(found) if (found := cached_file(path, file, revision=revision)) else None
+        found = cached_file(path, file, revision=revision, local_files_only=not download)
+        return Path(found) if found else None
     return None
 
 
@@ -43,19 +51,34 @@ def pin_revision(name: str, commit: str = "") -> str:
     if commit:
         _commits[name] = commit
     elif name not in _commits:
-        file = _find_file(name, "config.json")
+        file = find_file(name, "config.json")
         _commits[name] = file.parent.name if file else ""
     return _commits[name]
 
 
 def generation_stop_ids(name: str) -> list[int]:
     """The EOS tokens of the model's generation config, if it has one."""
-    if (file := _find_file(name, "generation_config.json")) is None:
+    if (file := find_file(name, "generation_config.json")) is None:
         return []
     try:
         ids = json.loads(file.read_bytes()).get("eos_token_id")
     except (OSError, ValueError, AttributeError) as error:
         raise InputError(f"cannot read the stop tokens in {file}: {summary(error)}") from error
+    return _listed(ids)
+
+
+def load_generation_config(name: str) -> GenerationConfig:
+    """The one that transformers gives the model."""
+    if file := find_file(name, "generation_config.json"):
+        return GenerationConfig.from_pretrained(file.parent)
+    return GenerationConfig.from_model_config(load_config(name))
+
+
+def stop_ids_of(generation: GenerationConfig) -> list[int]:
+    return _listed(generation.eos_token_id)
+
+
+def _listed(ids: int | list[int] | None) -> list[int]:
     return [] if ids is None else ids if isinstance(ids, list) else [ids]
 
 
@@ -78,7 +101,7 @@ def load_config(name: str) -> PreTrainedConfig:
     return config
 
 
-def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
+def load_tokenizer(name: str, special_tokens: Sequence[str] = ()) -> PreTrainedTokenizerBase:
     try:
         tokenizer: Any = AutoTokenizer.from_pretrained(**source_of(name))
     except Exception as error:
@@ -86,6 +109,10 @@ def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
     # Given a folder with no tokenizer files, transformers builds an empty tokenizer.
     if not tokenizer.encode("a", add_special_tokens=False):
         raise InputError(f"{name} has no tokenizer files")
+    if special_tokens:
+        tokenizer.add_special_tokens(
+            {"extra_special_tokens": list(special_tokens)}, replace_extra_special_tokens=False
+        )
     return cast(PreTrainedTokenizerBase, tokenizer)
 
 

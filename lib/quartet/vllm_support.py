@@ -22,13 +22,24 @@ def architectures() -> dict[str, bool]:
 
 
 def model_obstacle(
-    config: PreTrainedConfig, precision: str, *, cuda: bool, adapter: bool, four_bit: bool
+    config: PreTrainedConfig,
+    precision: str,
+    *,
+    cuda: bool,
+    adapter: bool,
+    four_bit: bool,
+    new_tokens: bool = False,
+    trained_tokens: bool = False,
 ) -> str:
     """Why vLLM cannot serve this model, or nothing if it can. `precision` is not `auto`."""
     kind, known = config.model_type, architectures()
     implemented = [name for name in config.architectures or () if name in known]
     if four_bit:
         return "vLLM has no 4-bit NormalFloat weights"
+    if new_tokens:
+        return "vLLM cannot add model.special_tokens to a model"
+    if trained_tokens:
+        return "vLLM takes no adapter that trains tokens' rows, and model.lora_tokens is not []"
     if not config.architectures:
         return "vLLM needs the model's config.json to name its `architectures`"
     if not implemented:

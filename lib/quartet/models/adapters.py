@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from quartet.errors import InputError
 from quartet.models.compilation import compiled
 from quartet.models.loading import named_weights, text_part
 from quartet.models.rounding import round_stochastically, rounding_noise
+from quartet.models.token_rows import ROWS, add_token_rows
 from quartet.v1 import types_pb2
 
 # What peft adds to a layer's name for its frozen part and for its two matrices.
@@ -60,6 +61,8 @@ def add_adapter(model: PreTrainedModel, spec: types_pb2.Adapter, seed: int | Non
     for name, weight in adapter_weights(model).items():
         start = weight if seed is None else first_weight(name, weight.shape, seed)
         weight.data = start.to(weight.device, dtype)
+    if spec.tokens:
+        add_token_rows(model, spec.tokens)
     if dtype != torch.float32:
         for name in targets:
             layer = model.get_submodule(name)
@@ -116,7 +119,8 @@ def first_weight(name: str, shape: torch.Size, seed: int) -> Tensor:
 
 
 def adapter_weights(model: nn.Module) -> dict[str, Tensor]:
-    return {name: p for name, p in model.named_parameters() if DOWN in name or UP in name}
+    weights = model.named_parameters()
+    return {name: p for name, p in weights if DOWN in name or UP in name or name.endswith(ROWS)}
 
 
 def synced_weights(model: nn.Module) -> dict[str, Tensor]:
@@ -127,7 +131,9 @@ def synced_weights(model: nn.Module) -> dict[str, Tensor]:
 @contextlib.contextmanager
 def adapter_off(model: nn.Module) -> Iterator[None]:
     # peft's own switch also flips `requires_grad`, on which DeepSpeed's bookkeeping rests.
-    layers: list[Any] = [module for module in model.modules() if hasattr(module, "lora_A")]
+    layers: list[Any] = [
+        own for own in model.modules() if hasattr(own, "lora_A") or hasattr(own, "row_ids")
+    ]
     for layer in layers:
         layer._disable_adapters = True
     try:
@@ -135,6 +141,17 @@ def adapter_off(model: nn.Module) -> Iterator[None]:
     finally:
         for layer in layers:
             layer._disable_adapters = False
+
+
+def _token_indices(names: Iterable[str], spec: types_pb2.Adapter) -> dict[str, list[int]] | None:
+    layers = [name.rpartition(".")[0] for name in names if name.endswith(ROWS)]
+    return {layer: list(spec.tokens) for layer in layers} or None
+
+
+def _stored_name(name: str) -> str:
+    # Despite its name, peft's `delta` holds the rows themselves.
+    name = name.replace(f"weight{ROWS}", "token_adapter.trainable_tokens_delta")
+    return f"base_model.model.{name.replace('.default.', '.')}"
 
 
 def save_adapter(
@@ -155,9 +172,7 @@ def save_adapter(
         r=spec.adapter.rank,
         lora_alpha=spec.adapter.alpha,  # type: ignore[arg-type]
         target_modules=sorted(layers),
+        trainable_token_indices=_token_indices(weights, spec.adapter),
     ).save_pretrained(str(folder))
-    stored = {
-        f"base_model.model.{key.replace('.default.', '.')}": weight.contiguous()
-        for key, weight in weights.items()
-    }
+    stored = {_stored_name(key): weight.contiguous() for key, weight in weights.items()}
     safetensors.torch.save_file(stored, folder / "adapter_model.safetensors")

@@ -66,9 +66,18 @@ class OutputHead(nn.Module):
         config = model.config.get_text_config()
         self.weight: nn.Parameter = layer.weight
         self.bias: nn.Parameter | None = layer.bias
+        # An adapter's, in place of the weight's own rows for these tokens.
+        self.weight_rows: nn.Parameter | None = getattr(layer, "weight_rows", None)
+        self.row_ids: Tensor
+        self.register_buffer("row_ids", getattr(layer, "row_ids", None), persistent=False)
+        self._disable_adapters = False
         self.softcap: float | None = getattr(config, "final_logit_softcapping", None)
         self.scale: float = getattr(config, "logit_scale", None) or 1.0
         self.scale /= getattr(config, "logits_scaling", None) or 1.0
+
+    @property
+    def rows(self) -> Tensor | None:
+        return None if self._disable_adapters else self.weight_rows
 
     def chunks(self, tokens: int, share: float = 1) -> Iterator[slice]:
         most = max(1, int(share * _CHUNK_LOGITS[self.weight.device.type]) // len(self.weight))
@@ -79,6 +88,8 @@ class OutputHead(nn.Module):
     def logits(self, hidden: Tensor) -> Tensor:
         """float32[tokens, vocabulary], before temperature."""
         logits = project_to_float32(hidden, self.weight)
+        if self.rows is not None:
+            logits.index_copy_(1, self.row_ids, project_to_float32(hidden, self.rows))
         if self.bias is not None:
             logits += self.bias
         if self.scale != 1:
@@ -128,7 +139,7 @@ class OutputHead(nn.Module):
             )
             return *stats, loss.of(slice(None), stats)
         outputs: tuple[Tensor, ...] = _FusedLoss.apply(  # type: ignore[no-untyped-call]
-            hidden, self.weight, self.bias, self, targets, temperature, loss
+            hidden, self.weight, self.bias, self.rows, self, targets, temperature, loss
         )
         return outputs
 
@@ -243,6 +254,7 @@ class _FusedLoss(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
+        rows: Tensor | None,
         head: OutputHead,
         targets: TargetTokens,
         temperature: float,
@@ -257,6 +269,7 @@ class _FusedLoss(torch.autograd.Function):
         grad_hidden = torch.empty_like(hidden)
         grad_weight = torch.empty_like(weight) if weight.requires_grad else None
         grad_bias = torch.zeros_like(bias) if bias is not None and bias.requires_grad else None
+        grad_rows = None if rows is None else torch.zeros_like(rows)
         for chunk in chunks:
             softmax = _Softmax(head, hidden, targets, chunk, temperature)
             if at_once:
@@ -266,13 +279,19 @@ class _FusedLoss(torch.autograd.Function):
             else:
                 slopes = tuple(None if slope is None else slope[chunk] for slope in all_slopes)
             gradient = softmax.gradient(slopes, loss.scale).to(weight.dtype)
-            grad_hidden[chunk] = gradient @ weight
+            if rows is not None and grad_rows is not None:
+                replaced = gradient[:, head.row_ids]
+                grad_rows.addmm_(replaced.T, hidden[chunk])
+                gradient.index_fill_(1, head.row_ids, 0)
+                grad_hidden[chunk] = torch.addmm(replaced @ rows, gradient, weight)
+            else:
+                grad_hidden[chunk] = gradient @ weight
             if grad_weight is not None:
                 grad_weight.addmm_(gradient.T, hidden[chunk], beta=1 if chunk.start else 0)
             if grad_bias is not None:
                 grad_bias += gradient.sum(0)
             del softmax, gradient
-        ctx.gradients, ctx.scale = [grad_hidden, grad_weight, grad_bias], loss.scale
+        ctx.gradients, ctx.scale = [grad_hidden, grad_weight, grad_bias, grad_rows], loss.scale
         outputs = _joined(parts)
         ctx.mark_non_differentiable(*outputs)
         return *outputs, total

@@ -215,6 +215,7 @@ class Adapter(_message.Message):
     RANK_FIELD_NUMBER: _builtins.int
     ALPHA_FIELD_NUMBER: _builtins.int
     TARGETS_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     """The inner size of A and B, at least 1."""
     alpha: _builtins.float
@@ -223,16 +224,21 @@ class Adapter(_message.Message):
     def targets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The last parts of the names of the linear layers to adapt. If empty, all in the model's blocks."""
 
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Token ids, in rising order, whose rows of the embedding and of the output layer are trained too."""
+
     def __init__(
         self,
         *,
         rank: _builtins.int = ...,
         alpha: _builtins.float = ...,
         targets: _abc.Iterable[_builtins.str] | None = ...,
+        tokens: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alpha", b"alpha", "rank", b"rank", "targets", b"targets"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alpha", b"alpha", "rank", b"rank", "targets", b"targets", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -251,6 +257,7 @@ class ModelSpec(_message.Message):
     ADAPTER_FIELD_NUMBER: _builtins.int
     SEES_FIELD_NUMBER: _builtins.int
     RAW_SCORES_FIELD_NUMBER: _builtins.int
+    SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """A hub id, with `@REVISION` if not the newest, or a folder on the service's host."""
     precision: Global___Precision.ValueType
@@ -267,6 +274,12 @@ class ModelSpec(_message.Message):
     def adapter(self) -> Global___Adapter:
         """If set, it alone is trained, and it alone travels from a trainer to replicas."""
 
+    @_builtins.property
+    def special_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Special tokens for the tokenizer. One that it lacks takes the next id, and the embedding grows if
+        it has no such row. The token's rows start as the mean of those of the tokens that spelled it.
+        """
+
     def __init__(
         self,
         *,
@@ -277,10 +290,11 @@ class ModelSpec(_message.Message):
         adapter: Global___Adapter | None = ...,
         sees: _builtins.bool = ...,
         raw_scores: _builtins.bool = ...,
+        special_tokens: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "fingerprint", b"fingerprint", "four_bit", b"four_bit", "name", b"name", "precision", b"precision", "raw_scores", b"raw_scores", "sees", b"sees"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "fingerprint", b"fingerprint", "four_bit", b"four_bit", "name", b"name", "precision", b"precision", "raw_scores", b"raw_scores", "sees", b"sees", "special_tokens", b"special_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

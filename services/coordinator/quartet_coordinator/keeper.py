@@ -9,6 +9,7 @@ from quartet.errors import EvictedError, QuartetError
 from quartet.telemetry.spans import span
 from quartet_coordinator.interruption import Interruption
 from quartet_coordinator.plan import Plan
+from quartet_coordinator.run.adapter_base import link_base
 from quartet_coordinator.run.checkpoints import Progress
 from quartet_coordinator.team import Team
 from quartet_coordinator.terminal import report
@@ -98,3 +99,4 @@ class Keeper:
         state, trainer = self._plan.checkpoints.folder(step), self._trainers["trainer"]
         with self._plan.folder.replacing_model() as folder:
             await trainer.export(state / "trainer", folder, self._plan.dataset.encoder, offsets)
+            link_base(folder, self._plan.config.model.name, self._plan.folder.model)

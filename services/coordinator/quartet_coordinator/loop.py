@@ -247,6 +247,7 @@ class Loop:
             journal_sizes=self._journal.sync(),
             unrecorded=self._unrecorded,
             best=self._recorder.best,
+            trained_tokens=self._plan.config.tokens.trained,
             heads=self._plan.dataset.heads,
         )
 

@@ -29,6 +29,7 @@ from quartet_coordinator.sizing.demand import Demand, Work
 from quartet_coordinator.sizing.fit import Fit
 from quartet_coordinator.sizing.hardware import this_machine
 from quartet_coordinator.suites.exam import Exam
+from quartet_coordinator.trained_tokens import describe_tokens, plan_tokens
 
 
 def layout_of(demand: Demand) -> Choice:
@@ -63,7 +64,8 @@ class Plan:
     exams: list[Exam]
 
     @classmethod
-    def make(cls, config: Config) -> Self:
+    def make(cls, config: Config, *, stand_in: bool = False) -> Self:
+        """With `stand_in`, its model only stands in for one that an earlier stage is to train."""
         folder = RunFolder(Path(config.run.dir))
         folder.check(config)
         check_addresses(config)
@@ -78,6 +80,10 @@ class Plan:
         exams = [Exam(suite, config) for suite in config.eval.suites]
         dataset.max_length = max([dataset.max_length, *(e.longest(dataset.encoder) for e in exams)])
         checkpoints = Checkpoints(folder.checkpoints, config.train.keep_checkpoints)
+        if not stand_in:
+            latest = checkpoints.latest()
+            earlier = latest.trained_tokens if latest else None
+            config = config.with_tokens(plan_tokens(dataset.encoder, earlier))
         demand, schedule = (
             Demand.of(config, Work.in_data(config, dataset)),
             Schedule(dataset.train, config),
@@ -124,6 +130,7 @@ class Plan:
             f"data     {first}",
             *(f"         {line}" for line in others),
         ]
+        lines += describe_tokens(self.dataset.encoder, config.tokens)
         if config.environments:
             lines.append(f"episodes {', '.join(map(environment_title, config.environments))}")
         if config.rewards:

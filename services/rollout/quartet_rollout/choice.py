@@ -10,6 +10,7 @@ from quartet.models.device import dtype_for, local_device
 from quartet.pretrained import load_config
 from quartet.v1 import rollout_pb2
 from quartet.vllm_support import NOT_INSTALLED, draft_obstacle, engine_refusal, model_obstacle
+from quartet.vocabulary import Vocabulary
 from quartet_rollout.engine import Engine
 from quartet_rollout.torch_engine.engine import TorchEngine
 
@@ -23,6 +24,8 @@ def _why_not_vllm(request: rollout_pb2.RolloutServiceLoadRequest, config: PreTra
         cuda=device.type == "cuda",
         adapter=spec.HasField("adapter"),
         four_bit=spec.four_bit,
+        new_tokens=bool(Vocabulary.of(spec.name, spec.special_tokens).new_tokens),
+        trained_tokens=bool(spec.adapter.tokens),
     ):
         return reason
     if find_spec("vllm") is None:

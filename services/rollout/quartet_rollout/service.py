@@ -20,6 +20,7 @@ from quartet.telemetry.activity import activity
 from quartet.telemetry.spans import note
 from quartet.v1 import rollout_pb2 as pb
 from quartet.v1 import rollout_pb2_grpc
+from quartet.vocabulary import Vocabulary
 from quartet.weights.route import check_route
 from quartet_rollout.choice import start_engine
 from quartet_rollout.engine import Group, Response, Sampling
@@ -152,13 +153,14 @@ class RolloutService(rollout_pb2_grpc.RolloutServiceServicer):
                 raise InputError(f"top_k is at most {_MOST_KEPT}, and top_p between 0 and 1")
             if 0 < request.top_p < 1 and not request.top_k:
                 raise InputError("top_p needs top_k")
-            tokenizer = await asyncio.to_thread(load_tokenizer, request.model.name)
+            source = request.model.name, request.model.special_tokens
+            tokenizer = await asyncio.to_thread(load_tokenizer, *source)
+            vocab_size = (await asyncio.to_thread(Vocabulary.of, *source)).size
             if not request.frozen:
                 self.shut_down()
             elif not self._models or request.frozen in self._models:
                 raise StateError("a frozen model is loaded once, after the policy")
             engine, response = await start_engine(request, config)
-            vocab_size = config.get_text_config().vocab_size
             token = image_token_of(config) if request.model.sees else None
             loaded = _Loaded(Replica(engine), tokenizer, vocab_size, request.max_length, token)
             self._models[request.frozen] = loaded

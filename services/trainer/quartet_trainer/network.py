@@ -15,6 +15,7 @@ from quartet.layouts import sequence_parallel_obstacle
 from quartet.models.adapters import adapter_weights, add_adapter, first_weight
 from quartet.models.decoder import Decoder
 from quartet.models.loading import load_model
+from quartet.models.new_tokens import NewTokens, add_new_tokens, token_layers
 from quartet.models.policy import Policy
 from quartet.models.sight import Sight, vision_parameters
 from quartet.v1 import trainer_pb2 as pb
@@ -40,6 +41,7 @@ def build_network(
         stored = stored_model(request, device)
         if in_shards:
             model = stored.skeleton()
+            new_tokens = add_new_tokens(model, spec)
         else:
             model = load_model(stored.kind, spec, device, stored.new_head)
         config = model.config.get_text_config()
@@ -52,7 +54,7 @@ def build_network(
             parameter.requires_grad_(False)
         finish = divide(model, mesh) if mesh.tensor > 1 else lambda: None
     if in_shards:
-        _Shards(model, request, ranks, mesh).fill(stored, by_stored_name)
+        _Shards(model, request, ranks, mesh).fill(stored, by_stored_name, new_tokens)
     finish()
     with _gathering(model):
         is_policy = request.head == pb.HEAD_POLICY
@@ -111,8 +113,21 @@ class _Shards:
         if self._zero is not None and id(parameter) in self._large:
             self._zero._convert_to_zero_parameters([parameter])
 
-    def fill(self, stored: StoredModel, parameters: dict[str, nn.Parameter]) -> None:
-        stored.stream(lambda name, value: self._place(parameters[name], value))
+    def fill(
+        self, stored: StoredModel, parameters: dict[str, nn.Parameter], new_tokens: NewTokens
+    ) -> None:
+        adapted = {
+            id(own.weight): own for own in token_layers(self._model) if hasattr(own, "row_ids")
+        }
+
+        def take(name: str, value: Tensor) -> None:
+            parameter = parameters[name]
+            value = new_tokens.extend(parameter, value)
+            self._place(parameter, value)
+            if layer := adapted.get(id(parameter)):
+                self._place(layer.weight_rows, value[layer.row_ids])
+
+        stored.stream(take)
         for module in self._model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(self._device, copy=True))

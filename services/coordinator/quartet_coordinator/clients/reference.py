@@ -29,6 +29,7 @@ async def load_reference(model: str, config: Config, peer: Peer) -> Held:
     # The reference is where the policy starts from, rounding included.
     request.model.four_bit = config.model.four_bit and model == config.model.name
     request.model.sees = sees(config)
+    request.model.special_tokens.extend(config.model.special_tokens)
     with peer.errors(users_input=True):
         return peer, (await stub.LoadReference(request, metadata=peer.metadata)).reference_id
 

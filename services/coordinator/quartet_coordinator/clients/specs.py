@@ -45,10 +45,14 @@ async def policy_spec(peer: Peer, name: str, config: Config) -> types_pb2.ModelS
     """Of a model that is trained, or that samples."""
     model, spec = config.model, await model_spec(peer, name, config)
     spec.four_bit, spec.sees = model.four_bit, sees(config)
+    spec.special_tokens.extend(model.special_tokens)
     if model.lora_rank:
         spec.adapter.CopyFrom(
             types_pb2.Adapter(
-                rank=model.lora_rank, alpha=model.lora_alpha, targets=model.lora_targets
+                rank=model.lora_rank,
+                alpha=model.lora_alpha,
+                targets=model.lora_targets,
+                tokens=config.tokens.trained,
             )
         )
     return spec

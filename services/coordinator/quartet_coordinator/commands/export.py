@@ -9,10 +9,11 @@ from quartet.errors import InputError
 from quartet_coordinator.clients.trainer import TrainerClient, load_request
 from quartet_coordinator.commands.running import run_logged
 from quartet_coordinator.config.deployment import Ray, Services
-from quartet_coordinator.config.schema import Config, Eval
+from quartet_coordinator.config.schema import Config, Eval, TokenPlan
 from quartet_coordinator.data.tokens import Encoder
 from quartet_coordinator.launch.cluster import start_cluster
 from quartet_coordinator.launch.placement import Placement
+from quartet_coordinator.run.adapter_base import link_base
 from quartet_coordinator.run.checkpoints import Checkpoints, Progress
 from quartet_coordinator.run.folder import RunFolder
 from quartet_coordinator.run.provenance import revisions
@@ -73,10 +74,12 @@ def export(run: Path, out: Path, step: int | None, adapter: bool | None, *, best
             take = os.link if state.stat().st_dev == work.path.stat().st_dev else shutil.copyfile
             shutil.copytree(state, work.checkpoints, copy_function=take)
             config = _for_one_cpu(stored, work.path, adapter)
+            config = config.with_tokens(TokenPlan(trained=progress.trained_tokens))
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
             run_logged(work, lambda: _export(config, progress, work))
         finally:
             shutil.rmtree(work.checkpoints, ignore_errors=True)
+        link_base(work.model, stored.model.name, out)
         work.model.rename(out)
     except OSError as error:
         raise InputError(f"cannot export to {out}: {error}") from error

@@ -14,6 +14,7 @@ from quartet_coordinator.sizing.fit import TRAINERS
 from quartet_coordinator.sizing.hardware import GIB, Hardware, named, this_machine
 from quartet_coordinator.sizing.speed import step_seconds
 from quartet_coordinator.terminal import say, table
+from quartet_coordinator.trained_tokens import plan_tokens
 
 _REMEDIES = {
     "rollout": "rollout replicas",
@@ -64,7 +65,12 @@ def _speed(demand: Demand, choice: Choice, hardware: Hardware) -> Iterator[str]:
 
 
 def _lines(config: Config, hardware: Hardware, gpus: int, tokens: int | None) -> Iterator[str]:
-    work = Work.of(config, tokens, tokens) if tokens else Work.in_data(config, Dataset(config))
+    if tokens:
+        work = Work.of(config, tokens, tokens)
+    else:
+        dataset = Dataset(config)
+        work = Work.in_data(config, dataset)
+        config = config.with_tokens(plan_tokens(dataset.encoder, None))
     # As if the run started every service itself.
     demand = Demand.of(config.model_copy(update={"services": Services(), "ray": Ray()}), work)
     choice, size = choose(demand, hardware, gpus), demand.shapes["trainer"].parameters

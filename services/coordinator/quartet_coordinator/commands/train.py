@@ -47,7 +47,9 @@ def train(
     accept_code_changes: bool = False,
 ) -> None:
     """`stages` are those to run, of `everything` in the config."""
-    plans = [_make_plan(stage.preview) for stage in stages]
+    plans = [
+        _make_plan(s.preview, stand_in=s.preview.model.name != s.config.model.name) for s in stages
+    ]
     for stage, plan in zip(stages, plans, strict=True):
         start = plan.starting_point()
         code_changes(plan.folder, start.step, code_digests(plan.config), accept=accept_code_changes)
@@ -63,7 +65,7 @@ def train(
             _train(final, accept_code_changes)
 
 
-def _make_plan(config: Config) -> Plan:
+def _make_plan(config: Config, *, stand_in: bool = False) -> Plan:
     """A run that resumes must tokenise as it began: at its models' commits, and on its date."""
     folder, date = RunFolder(Path(config.run.dir)), None
     folder.check(config)
@@ -72,7 +74,7 @@ def _make_plan(config: Config) -> Plan:
     if progress := Checkpoints(folder.checkpoints, config.train.keep_checkpoints).latest():
         pin_hub_models(progress.models)
         date = template_date(folder)
-    return Plan.make(config.dated(date or datetime.now()))
+    return Plan.make(config.dated(date or datetime.now()), stand_in=stand_in)
 
 
 def _starting_point(plan: Plan) -> Progress:

@@ -1,9 +1,10 @@
 """A config, from which docs/config.md is generated."""
 
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, PrivateAttr
+from pydantic import AfterValidator, Field, PrivateAttr
 
 from quartet_coordinator.config.agents import Environment, Frozen
 from quartet_coordinator.config.data import Data, Source
@@ -19,6 +20,21 @@ from quartet_coordinator.config.section import (
 )
 from quartet_coordinator.config.steps import Rollout, Train
 from quartet_coordinator.config.watching import Alerts, Suite
+
+
+def _distinct_tokens(tokens: list[str]) -> list[str]:
+    if len(set(tokens)) < len(tokens) or any(token != token.strip() for token in tokens):
+        raise ValueError("each token should come once, with no space around it")
+    return tokens
+
+
+@dataclass(frozen=True)
+class TokenPlan:
+    """What `model.special_tokens` and `model.lora_tokens` come to for a model, as ids."""
+
+    new: list[int] = field(default_factory=list)
+    trained: list[int] = field(default_factory=list)  # by an adapter
+    unchecked: str = ""  # why the model could not be searched for untrained tokens
 
 
 class Run(Section):
@@ -49,12 +65,18 @@ class Model(Section):
     """For every model of the run. `auto` is bfloat16 on a GPU and float32 on a CPU.
     [GPUs without bfloat16](large-models.md#precision) get float16 or float32.
     """
+    special_tokens: Annotated[list[Text], AfterValidator(_distinct_tokens)] = []
+    """[Tokens to add](tokens.md) to the tokenizer and the model, such as `<|im_end|>`."""
     lora_rank: Annotated[int, Field(ge=1, le=512)] | None = None
     """Train a LoRA adapter of this rank, and leave the model's own weights alone."""
     lora_alpha: Positive = 16.0
     """The adapter's output is multiplied by this, over its rank."""
     lora_targets: list[Text] = []
     """The linear layers to adapt, such as `q_proj`. By default all but experts and routers."""
+    lora_tokens: list[Text] | Auto = "auto"
+    """Tokens whose embedding and output rows the adapter trains too, besides any that are added.
+    `auto` is the chat and stop tokens that [the model never learned](tokens.md).
+    """
     four_bit: bool = False
     """Keep the frozen weights in 4 bits (QLoRA). It needs `lora_rank`."""
     freeze_vision: bool = False
@@ -102,6 +124,7 @@ class Config(Section):
 
     _job: str = PrivateAttr("train")
     _template_date: datetime | None = PrivateAttr(None)
+    _tokens: TokenPlan = PrivateAttr(TokenPlan())
 
     @property
     def job(self) -> str:
@@ -121,6 +144,15 @@ class Config(Section):
     def dated(self, date: datetime) -> Self:
         other = self.model_copy()
         other._template_date = date
+        return other
+
+    @property
+    def tokens(self) -> TokenPlan:
+        return self._tokens
+
+    def with_tokens(self, tokens: TokenPlan) -> Self:
+        other = self.model_copy()
+        other._tokens = tokens
         return other
 
     @property

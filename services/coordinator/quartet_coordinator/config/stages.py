@@ -46,12 +46,13 @@ def _stage(
         settings = map_texts(raw, "", resolved)
         if preview and isinstance(data := settings.get("data"), dict):
             start = before.get(str(raw["model"]["name"]).partition(_MARK)[2])
-            if (
-                start
-                and start.preview.data.chat_template
-                and not Path(start.config.run.dir, "model").exists()
-            ):
-                data.setdefault("chat_template", start.preview.data.chat_template)
+            if start and not Path(start.config.run.dir, "model").exists():
+                if start.preview.data.chat_template:
+                    data.setdefault("chat_template", start.preview.data.chat_template)
+                if isinstance(own := settings["model"].get("special_tokens", []), list):
+                    added = start.preview.model.special_tokens
+                    further = [token for token in own if token not in added]
+                    settings["model"]["special_tokens"] = [*added, *further]
         return make_config(settings, home / name, origin)
 
     return Stage(name, config(preview=False), config(preview=True), frozenset(uses))

@@ -63,11 +63,14 @@ def _of_features(config: Config) -> _Rules:
     yield rollout.filter != "range", ["rollout.filter_range"], 'needs rollout.filter = "range"'
     yield rollout.filter == "none", ["rollout.filter_by"], "needs rollout.filter"
     yield not rollout.speculate, ["rollout.speculative_tokens"], "needs rollout.speculate"
+    yield not config.model.lora_rank, ["model.lora_tokens"], "needs model.lora_rank, such as 16"
+    yield config.data.has_images, ["model.special_tokens"], "cannot go with data.images_key"
 
 
 def _of_job(config: Config) -> _Rules:
     training = [*_keys("train", *Train.model_fields), *_keys("alerts", *Alerts.model_fields)]
     training += [*_SHAPING, *_FILTER, "rollout.prompts_per_step", "rollout.max_staleness"]
+    training.append("model.special_tokens")
     yield True, training, "applies only to training"
     if config.job in ("eval", "grade"):
         reason = "does not apply to `quartet eval`"

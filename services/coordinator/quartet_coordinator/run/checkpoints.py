@@ -48,6 +48,7 @@ class Progress(_Versioned, frozen=True):
     unrecorded: dict[str, int | float] = {}  # the step's metrics, if it is still to be evaluated
     best: Quality | None = None  # of the run's evaluations up to here
     exported: bool = False  # model/ holds this step's policy
+    trained_tokens: list[int] = []  # those whose rows the adapter holds
     # Of a reward model. Its offsets are measured when a run ends.
     heads: list[str] = []
     reward_offsets: list[float] = []

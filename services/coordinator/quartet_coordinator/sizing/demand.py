@@ -126,4 +126,6 @@ class Demand:
             cuda=hardware.cuda,
             adapter=bool(self.config.model.lora_rank),
             four_bit=self.config.model.four_bit,
+            new_tokens=bool(self.config.tokens.new),
+            trained_tokens=bool(self.config.tokens.trained),
         ) or ("" if hardware.vllm else NOT_INSTALLED)
