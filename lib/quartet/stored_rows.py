@@ -75,7 +75,7 @@ class StoredMatrix:
             first, count = int(run[0]), int(run[-1] - run[0]) + 1
             data = _read(self.model, self.file, self.start + first * size, count * size)
             parts.append(np.frombuffer(data, kind).reshape(count, -1)[run - first])
-        values = np.concatenate(parts)
+        values: np.ndarray = np.concatenate(parts)
         if self.dtype == "BF16":
             return (values.astype("<u4") << 16).view("<f4")
         return values.astype(np.float32)

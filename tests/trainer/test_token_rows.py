@@ -45,17 +45,20 @@ def load_adapter(folder, **options):
 
 
 @pytest.mark.parametrize(
-    "architecture",
+    ("architecture", "gpus"),
     [
-        "llama",
-        "gemma2",
-        *(pytest.param(own, marks=slow) for own in ("gpt2", "gpt_neox", "phi", "bloom")),
+        ("llama", ""),
+        ("gemma2", ""),
+        *(pytest.param(own, "", marks=slow) for own in ("gpt2", "gpt_neox", "phi", "bloom")),
+        *(pytest.param(own, "0", marks=pytest.mark.gpu) for own in ("llama", "gemma2")),
     ],
 )
-async def test_the_rows_are_trained_synced_and_exported(services, tiny, tmp_path, architecture):
+async def test_the_rows_are_trained_synced_and_exported(
+    services, tiny, tmp_path, architecture, gpus
+):
     folder = tiny(architecture)
     base = logprobs(with_new_tokens(folder))
-    async with services.trainer() as trainer, services.rollout() as replica:
+    async with services.trainer(gpus=gpus) as trainer, services.rollout(gpus=gpus) as replica:
         await trainer.load(folder, spec=ADAPTED)
         np.testing.assert_allclose(await trainer.forward(BATCH), base, atol=1e-4)
         start = await trainer.export(tmp_path / "start", adapter_only=True)

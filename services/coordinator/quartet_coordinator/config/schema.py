@@ -66,7 +66,7 @@ class Model(Section):
     [GPUs without bfloat16](large-models.md#precision) get float16 or float32.
     """
     special_tokens: Annotated[list[Text], AfterValidator(_distinct_tokens)] = []
-    """[Tokens to add](tokens.md) to the tokenizer and the model, such as `<|im_end|>`."""
+    """[Tokens to add](tokens.md) to the tokenizer and the model, such as a chat template's."""
     lora_rank: Annotated[int, Field(ge=1, le=512)] | None = None
     """Train a LoRA adapter of this rank, and leave the model's own weights alone."""
     lora_alpha: Positive = 16.0
