@@ -77,5 +77,5 @@ class StoredMatrix:
             parts.append(np.frombuffer(data, kind).reshape(count, -1)[run - first])
         values: np.ndarray = np.concatenate(parts)
         if self.dtype == "BF16":
-            return (values.astype("<u4") << 16).view("<f4")
+            values = (values.astype("<u4") << 16).view("<f4")
         return values.astype(np.float32)
