@@ -26,7 +26,14 @@ DEMONSTRATION = [
 ]
 
 
-async def play(episode: quartet.Episode) -> None:
+async def play(episode: quartet.Episode, shown: list[dict] = DEMONSTRATION) -> None:
     chat = episode.chat(tools=[calculator])
-    answer = await chat.send([*DEMONSTRATION, *episode.messages])
+    answer = await chat.send([*shown, *episode.messages])
     chat.reward = float(re.findall(r"-?\d+", answer)[-1:] == [str(episode.label)])
+    results = [own["content"] for own in chat.messages[len(shown) :] if own["role"] == "tool"]
+    episode.log(well_formed=float(bool(results) and results[0].lstrip("-").isdecimal()))
+
+
+async def play_unaided(episode: quartet.Episode) -> None:
+    """For a model that has been trained to make calls."""
+    await play(episode, shown=[])

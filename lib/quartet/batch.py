@@ -25,8 +25,9 @@ _DTYPES = {
     "teacher_ids": "<i4",
     "image_sizes": "<i4",
     "images": "u1",
+    "responses": "<i4",
 }
-PER_SEQUENCE = ("weights", "baselines", "classes")
+PER_SEQUENCE = ("weights", "baselines", "classes", "responses")
 
 
 def offsets_of(lengths: NDArray[np.integer[Any]]) -> Offsets:
@@ -71,6 +72,7 @@ class Batch:
     teacher_logprobs: Floats | None = None  # [N x K]
     image_sizes: Ints | None = None  # [S]
     images: NDArray[np.uint8] | None = None
+    responses: Ints | None = None  # [S]
 
     @classmethod
     def of(cls, pairs: Sequence[tuple[Ints, Ints]]) -> Self:
@@ -106,6 +108,15 @@ class Batch:
         parts = np.split(self.images, offsets_of(self.image_sizes[own])[1:-1])
         packed = [part.tobytes() for part in parts]
         return [packed[index] for index in own.cumsum() - 1]
+
+    @property
+    def response_numbers(self) -> Ints:
+        """[S]."""
+        return (
+            np.arange(len(self.lengths), dtype=np.int32)
+            if self.responses is None
+            else self.responses
+        )
 
     @property
     def targets(self) -> int:
@@ -160,6 +171,15 @@ class Batch:
             or sizes.clip(0).sum() != (0 if self.images is None else len(self.images))
         ):
             raise InputError("the batch's image sizes do not fit its sequences and its images")
+        numbers = self.response_numbers
+        if (
+            len(numbers) != len(self.lengths)
+            or numbers[0]
+            or not np.isin(np.diff(numbers), (0, 1)).all()
+        ):
+            raise InputError(
+                "the batch's responses must count up from 0, with one for each sequence"
+            )
         for name, array in self.columns().items():
             if name in _DTYPES:
                 continue

@@ -229,7 +229,7 @@ def check_pair(encoder, row, author):
     try:
         scored = read(readers.comparisons, encoder, row | sides).sequences
     except TemplateError:
-        return
+        return None
     assert scored[0].ids.tolist() != scored[1].ids.tolist()
     check_no_token_is_split(encoder.tokenizer, scored[0].ids[:-1].tolist())
     return scored[0].ids[:-1].tolist()

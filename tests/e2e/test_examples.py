@@ -75,6 +75,15 @@ def test_an_agent_improves_on_held_out_rows(tmp_path, name):
     assert max(row["logprob_gap/max"] for row in metrics) < 1e-3
 
 
+def test_a_model_tuned_on_tool_calls_makes_well_formed_ones_in_an_environment(tmp_path):
+    config, figure = EXAMPLES / "agents/tool_use.toml", "eval/before/reward/calculator/well_formed"
+    unaided = f"environment.function={EXAMPLES}/agents/calculator.py:play_unaided"
+    assert play("calculator", tmp_path / "untuned", unaided, "train.steps=1")[0][figure] < 0.2
+    subprocess.run([QUARTET, "train", config, f"run.dir={tmp_path}"], check=True)
+    first = read_lines(tmp_path / "practice/metrics.jsonl")[0]
+    assert first[figure] >= 0.95 and first["eval/before/reward"] >= 0.8
+
+
 @pytest.mark.parametrize("name", ["guessing", "debate", "coding", "constitution"])
 def test_the_other_agents_take_a_step(tmp_path, name):
     small = ["train.steps=1", "rollout.prompts_per_step=2", "rollout.samples_per_prompt=4"]

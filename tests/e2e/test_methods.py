@@ -1,6 +1,7 @@
 """Methods that learn from examples, from a file to the gradient, against plain transformers."""
 
 import asyncio
+import itertools
 import json
 import math
 import shutil
@@ -166,6 +167,62 @@ def test_the_loss_and_the_gradient_are_the_formulas(
     )
     policy = oracle.load(model)
     assert_first_step(run, policy, formula(policy, oracle.load(other).requires_grad_(False)))
+
+
+# Like those of reasoning models, it drops the thoughts of all answers but the last.
+FORGETFUL = (
+    "{% for m in messages %}{{ m.role[0] }}:"
+    "{{ m.content if loop.last else m.content.split('!')[-1] }}</s>"
+    "{% endfor %}{{ 'a:' if add_generation_prompt }}"
+)
+
+
+@pytest.mark.parametrize(
+    "name", ["dpo", *(pytest.param(name, marks=pytest.mark.slow) for name in ("orpo", "kto"))]
+)
+def test_a_response_whose_turns_the_template_rewrites_has_the_sum_of_theirs(
+    train, tiny, two_ranks, tmp_path, name
+):
+    def turns(*texts):
+        roles = itertools.cycle(["assistant", "user"])
+        return [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
+
+    def sampled(model, question, texts):
+        """The log-probabilities of each answer after its own prompt."""
+        before, found = f"u:{question}</s>", []
+        for answer, following in zip(texts[::2], [*texts[1::2], ""], strict=True):
+            found.append(oracle.logprobs(model, [(ids(f"{before}a:"), ids(f"{answer}</s>"))]))
+            before += f"a:{answer.split('!')[-1]}</s>u:{following}</s>"
+        return torch.cat(found)
+
+    pairs = {
+        "p": (["hm!4", "so?", "oh!5"], ["no!4", "so?", "oh!5"]),
+        "q": (["7"], ["a!8", "?", "9"]),
+    }
+    rows = [
+        {"prompt": q, "chosen": turns(*c), "rejected": turns(*r)} for q, (c, r) in pairs.items()
+    ]
+    (tmp_path / "own.jinja").write_text(FORGETFUL)
+    model, other = tiny(), tiny(seed=1, initializer_range=0.3)
+    settings = [f"data.chat_template={tmp_path}/own.jinja", "train.micro_batch_tokens=8"]
+    settings += [f"model.reference={other}"] * (name != "orpo")
+    run = train(name, model, rows, *settings, *ONE_STEP, services=two_ranks)
+
+    policy, reference = oracle.load(model), oracle.load(other).requires_grad_(False)
+    sides = [(question, texts) for question, pair in pairs.items() for texts in pair]
+    own = [sampled(policy, *side) for side in sides]
+    ratios = torch.stack(
+        [a.sum() - sampled(reference, *s).sum() for a, s in zip(own, sides, strict=True)]
+    )
+    if name == "dpo":
+        loss = -F.logsigmoid(0.1 * (ratios[::2] - ratios[1::2])).mean()
+    elif name == "orpo":
+        odds = torch.logit(torch.stack([each.mean() for each in own]).exp())
+        loss = -torch.cat(own[::2]).mean() - 0.1 * F.logsigmoid(odds[::2] - odds[1::2]).mean()
+    else:
+        values = 0.1 * (ratios - run.metrics[0]["kl"]) * torch.tensor([1, -1, 1, -1])
+        loss = (1 - values.sigmoid()).mean()
+    assert_first_step(run, policy, loss)
 
 
 @pytest.mark.parametrize(

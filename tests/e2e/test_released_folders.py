@@ -5,12 +5,15 @@ import os
 import shutil
 
 import pytest
+import tomli_w
 import torch
 from safetensors.torch import load_file
 
 from quartet.model_files import fingerprint
+from tests.released.make_folders import run_release, unpack_release
 from tests.released.relocation import PLACEHOLDER, PROJECT, relocate
-from tests.support.runs import quartet, read_lines
+from tests.support.models import TEMPLATE
+from tests.support.runs import quartet, read_lines, write_lines
 from tests.support.services import TOKEN
 
 
@@ -47,6 +50,34 @@ def test_its_run_exports_and_resumes(project, addresses):
     assert json.loads((newest / "trainer/index.json").read_text())["updates"] == 4
     models = json.loads((newest / "manifest.json").read_text())["models"]
     assert models == {str(project / "base"): fingerprint(project / "base")}
+
+
+@pytest.mark.slow
+def test_its_chat_runs_resume_though_their_tokens_are_now_marked_otherwise(tmp_path, project):
+    """The release itself trains them here. It trained the line break after a stop token."""
+    unpack_release(source := tmp_path / "source")
+    (project / "lines.jinja").write_text(TEMPLATE.replace("<end>", "<end>{{ '\\n' }}"))
+    turns = [{"role": role, "content": "a"} for role in ("user", "assistant") * 2]
+    rows = {
+        "sft": {"messages": turns},
+        "dpo": {"prompt": "a", "chosen": "b", "rejected": "c"},
+        "distill": {"messages": turns, "system": "It was not read."},
+    }
+    for name, row in rows.items():
+        write_lines(project / f"{name}.jsonl", [row])
+        model = {"name": "base"} | ({"teacher": "base"} if name == "distill" else {})
+        data = {"train": f"{name}.jsonl", "chat_template": "lines.jinja"}
+        settings = {"algorithm": name, "model": model, "data": data, "train": {"steps": 1}}
+        (project / f"{name}.toml").write_text(tomli_w.dumps(settings))
+        run_release(source, project, "train", f"{name}.toml")
+        resume = ["train", f"{name}.toml", "train.steps=2"]
+        if name == "distill":
+            assert "read otherwise" in command(project, *resume, status=2)
+            resume.append("--accept-code-changes")
+        assert "resuming after step 1" in command(project, *resume)
+        assert "already taken" in command(project, "train", f"{name}.toml", "train.steps=2")
+        write_lines(project / f"{name}.jsonl", [row, row])
+        assert "has changed" in command(project, *resume, status=2)
 
 
 @pytest.mark.slow

@@ -30,6 +30,8 @@ def plain_loss(name, chats):
     for question, answer in (chat["messages"] for chat in chats):
         prompt = tokenizer.apply_chat_template([question], add_generation_prompt=True)["input_ids"]
         ids = torch.tensor(tokenizer.apply_chat_template([question, answer])["input_ids"])
+        # The template's line break after the stop token is never sampled.
+        ids = ids[: ids.tolist().index(tokenizer.eos_token_id, len(prompt)) + 1]
         logits = model(ids[None]).logits[0, len(prompt) - 1 : -1].float()
         losses.append(
             torch.nn.functional.cross_entropy(logits, ids[len(prompt) :], reduction="none")

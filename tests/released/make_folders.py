@@ -57,6 +57,12 @@ def write_inputs(home):
     write_lines(home / "prompts.jsonl", rows)
 
 
+def unpack_release(source):
+    source.mkdir()
+    archive = subprocess.check_output(["git", "archive", RELEASE])
+    subprocess.run(["tar", "-x", "-C", source], input=archive, check=True)
+
+
 def run_release(source, home, *arguments):
     folders = [source / "lib", source / "compat", *source.glob("services/*")]
     environment = os.environ | {
@@ -73,9 +79,7 @@ def run_release(source, home, *arguments):
 def main():
     with tempfile.TemporaryDirectory() as scratch:
         source, home = Path(scratch, "source").resolve(), Path(scratch, "project").resolve()
-        source.mkdir()
-        archive = subprocess.check_output(["git", "archive", RELEASE])
-        subprocess.run(["tar", "-x", "-C", source], input=archive, check=True)
+        unpack_release(source)
         write_inputs(home)
         run_release(source, home, "train", "run.toml")
         run_release(source, home, "score", "reward.py:score", "prompts.jsonl", "--out=scored.jsonl")

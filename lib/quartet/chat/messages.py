@@ -151,7 +151,9 @@ def _read_message(given: Any, has_images: bool) -> dict[str, Any]:
     calls = _read_calls(fields.pop("tool_calls", None))
     calls += _read_calls(fields.pop("function_call", None))
     if role in _CALL_ROLES:
-        role, content, calls = "assistant", "", calls + _read_calls(content)
+        role, content, calls = "assistant", None, calls + _read_calls(content)
+        if not calls:
+            raise BadRow("its role is that of a call, but it holds none")
     role = _ROLES.get(role, role)
 
     thoughts = [fields.pop(name, "") for name in _REASONING_FIELDS]
@@ -195,7 +197,7 @@ def read_messages(value: Sequence[Any], key: str, *, has_images: bool = False) -
         last = messages[-1] if messages and messages[-1]["role"] == message["role"] else None
         role = _role_given(given)
         if last and role in _CALL_ROLES and last.get("weight") == message.get("weight"):
-            last["tool_calls"] = [*last.get("tool_calls", ()), *message.get("tool_calls", ())]
+            last["tool_calls"] = [*last.get("tool_calls", ()), *message["tool_calls"]]
         elif last and role == "developer":
             last["content"] += f"\n\n{message['content']}"
         else:

@@ -8,6 +8,7 @@ from typing import Any
 from quartet.chat.messages import REASONING, Message, Messages, Schemas
 
 CALL_TAG = "<tool_call>"
+TAGS = {CALL_TAG, "</tool_call>", "<tool_response>", "</tool_response>"}
 
 
 def _json(function: Mapping[str, Any]) -> str:

@@ -122,7 +122,7 @@ class ChatTemplate:
         self.control_tokens = (every - tags - set(markup) | framing) - REASONING_TAGS
         self.mark = Marker(self.control_tokens)
         # What a tool is given or returns is data, in which even markup is only text.
-        self._mark_data = Marker(every)
+        self._mark_data = Marker(every | ((plain_text.TAGS | REASONING_TAGS) & set(added)))
 
     def _apply(self, conversation: Conversation, *, to_answer: bool) -> str:
         messages, tools = conversation.messages, list(conversation.tools) or None

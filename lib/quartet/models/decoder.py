@@ -137,12 +137,13 @@ class Decoder:
             raise InputError("the batch has images, but the model was not loaded to see")
 
     def plan(
-        self, batch: Batch, budget: int, ranks: int = 1, *, paired: bool = False
+        self, batch: Batch, budget: int, ranks: int = 1, *, together: int = 0
     ) -> list[list[MicroBatch]]:
-        """If `paired`, sequences 2i and 2i + 1 stay next to each other."""
-        if paired:
-            pairs = ((first, first + 1) for first in range(0, len(batch.lengths), 2))
-            bundles: list[Bundle] = [find_trees(batch, share=self.packs, among=p) for p in pairs]
+        """The sequences of each run of `together` responses stay in one micro-batch."""
+        if together:
+            starts = np.flatnonzero(np.diff(batch.response_numbers // together)) + 1
+            runs = (run.tolist() for run in np.split(np.arange(len(batch.lengths)), starts))
+            bundles: list[Bundle] = [find_trees(batch, share=self.packs, among=r) for r in runs]
         else:
             bundles = split_trees(find_trees(batch, share=self.packs), budget, ranks)
         width = self.config.hidden_size

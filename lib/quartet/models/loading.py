@@ -12,6 +12,7 @@ from transformers.activations import NewGELUActivation
 
 from quartet.errors import InputError, lacks_memory, summary
 from quartet.models.device import dtype_for
+from quartet.models.new_tokens import add_new_tokens
 from quartet.pretrained import load_config, source_of
 from quartet.v1 import types_pb2
 
@@ -107,6 +108,7 @@ def load_model(
         if hasattr(module, "support_avx512bf16_for_cpu"):
             # On such a CPU, bitsandbytes would repack it for a kernel that has no backward pass.
             module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
+    add_new_tokens(model, spec)
     log.info("loaded %s as %s in %s", spec.name, type(model).__name__, model.dtype)
     return model
 

@@ -458,7 +458,7 @@ Global___SupervisedLoss: _TypeAlias = SupervisedLoss  # noqa: Y015
 
 @_typing.final
 class PreferenceLoss(_message.Message):
-    """Sequences come in pairs, the chosen first. The loss is `pair_weight` times each pair's term, plus
+    """Responses come in pairs, the chosen first. The loss is `pair_weight` times each pair's term, plus
     each target's NLL times its sequence's weight. Needs WEIGHTS and BASELINES.
     """
 

@@ -117,6 +117,11 @@ class _ColumnEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Column.ValueTy
     """
     COLUMN_IMAGES: _Column.ValueType  # 19
     """uint8[]. Those parts, each a serialised `Images`."""
+    COLUMN_RESPONSES: _Column.ValueType  # 20
+    """int32[S]. For PreferenceLoss and KtoLoss, the response that each sequence is part of, counted
+    up from 0. A response's log-probability is the sum over its sequences, which have the same
+    weight, baseline and class. If absent, each sequence is a response.
+    """
 
 class Column(_Column, metaclass=_ColumnEnumTypeWrapper):
     """One array of a batch. A batch has S sequences, T tokens in all, and N targets: the tokens whose
@@ -176,6 +181,11 @@ images of the sequence before it. Their tokens all come before the first target.
 """
 COLUMN_IMAGES: Column.ValueType  # 19
 """uint8[]. Those parts, each a serialised `Images`."""
+COLUMN_RESPONSES: Column.ValueType  # 20
+"""int32[S]. For PreferenceLoss and KtoLoss, the response that each sequence is part of, counted
+up from 0. A response's log-probability is the sum over its sequences, which have the same
+weight, baseline and class. If absent, each sequence is a response.
+"""
 Global___Column: _TypeAlias = Column  # noqa: Y015
 
 class _Transport:

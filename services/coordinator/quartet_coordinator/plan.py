@@ -22,8 +22,10 @@ from quartet_coordinator.data.summary import findings, first_example, length_dis
 from quartet_coordinator.launch.addresses import PROGRAMS, check_addresses, given_addresses
 from quartet_coordinator.learner import LearnerState
 from quartet_coordinator.run.checkpoints import Checkpoints, Progress
+from quartet_coordinator.run.code import ACCEPT_OPTION
+from quartet_coordinator.run.first_release import first_release_fingerprint
 from quartet_coordinator.run.folder import RunFolder
-from quartet_coordinator.run.provenance import revisions
+from quartet_coordinator.run.provenance import revisions, wrote_in_first_release
 from quartet_coordinator.sizing.choice import Choice, check_divisions, choose
 from quartet_coordinator.sizing.demand import Demand, Work
 from quartet_coordinator.sizing.fit import Fit
@@ -62,6 +64,7 @@ class Plan:
     schedule: Schedule
     checkpoints: Checkpoints
     exams: list[Exam]
+    accept_code_changes: bool = False
 
     @classmethod
     def make(cls, config: Config, *, stand_in: bool = False) -> Self:
@@ -100,16 +103,29 @@ class Plan:
                 learner=LearnerState(kl_coef=self.config.train.kl_coef),
             )
         if progress.data_fingerprint != fingerprint:
-            raise InputError(
-                f"{self.config.data.train or 'the data'} has changed since {path} was trained "
-                "on it; restore it, or choose another run.dir"
-            )
+            self._check_changed_data(progress)
+            progress = progress.model_copy(update={"data_fingerprint": fingerprint})
         if self.steps(progress) < progress.step:
             raise InputError(
                 f"{path} is already at step {progress.step}, past the end that is asked for"
             )
         revisions(self.config, progress.models)
         return progress
+
+    def _check_changed_data(self, progress: Progress) -> None:
+        """It is refused, unless the change is only that release 0.1.0 tokenised it otherwise."""
+        name, path = self.config.data.train or "the data", self.folder.path
+        change = f"{name} has changed since {path} was trained on it"
+        if not wrote_in_first_release(self.folder, progress.step):
+            raise InputError(f"{change}; restore it, or choose another run.dir")
+        if not (
+            self.accept_code_changes
+            or progress.data_fingerprint == first_release_fingerprint(self.dataset)
+        ):
+            raise InputError(
+                f"{change}, or it has rows that Quartet 0.1.0 read otherwise, which the changelog "
+                f"lists. If it is unchanged, go on by {ACCEPT_OPTION}; if not, restore it."
+            )
 
     def steps(self, start: Progress) -> int:
         return self.schedule.steps(start.step, start.position - len(start.untrained))

@@ -9,6 +9,8 @@ from collections.abc import Collection
 
 import numpy as np
 
+from quartet.chat.messages import Conversation
+from quartet.chat.probes import ANSWER, ANSWERING, ASKING
 from quartet.errors import InputError, summary
 from quartet.pretrained import generation_stop_ids
 from quartet.stored_rows import StoredMatrix
@@ -75,15 +77,9 @@ def _exchange(encoder: Encoder) -> tuple[set[int], set[int]]:
     tokenizer = encoder.tokenizer
     if not encoder.chat:
         return set(), {tokenizer.eos_token_id} & encoder.stop_texts.keys()
-    turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "answer"}]
-    text = tokenizer.apply_chat_template(
-        turns, tokenize=False, **encoder.config.data.chat_template_kwargs
-    )
-    before, after = (
-        tokenizer.encode(part, add_special_tokens=False)
-        for part in str(text).rpartition("answer")[::2]
-    )
-    return set(before), set([token for token in after if token in encoder.stop_texts][:1])
+    answer = encoder.answers.write(Conversation([ASKING]), ANSWERING, 0, continues=False)
+    before = answer.prompt + answer.text.partition(ANSWER)[0]
+    return set(encoder.ids(before)), set(encoder.ids(answer.text)[-1:])
 
 
 def _untrained(encoder: Encoder, new: Collection[int]) -> set[int]:

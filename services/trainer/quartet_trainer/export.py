@@ -16,6 +16,7 @@ from quartet.models.adapters import save_adapter
 from quartet.pretrained import load_tokenizer, opening_ids, source_of
 from quartet.v1 import trainer_pb2 as pb
 from quartet_trainer.critic import stored_model
+from quartet_trainer.export_tokens import write_generation_config
 from quartet_trainer.export_weights import Merger, Trained, write_weights
 from quartet_trainer.state_files import State
 
@@ -29,7 +30,7 @@ def export(request: pb.ExportRequest, device: torch.device) -> None:
     if request.adapter_only and not spec.HasField("adapter"):
         raise InputError("the model was trained whole, so there is no adapter to export")
     trained = Trained(State(Path(request.state_path)))
-    tokenizer = load_tokenizer(spec.name)
+    tokenizer = load_tokenizer(spec.name, spec.special_tokens)
     if templated := request.HasField("chat_template"):
         tokenizer.chat_template = request.chat_template or None
     ends = loaded.head == pb.HEAD_REWARD
@@ -43,8 +44,11 @@ def export(request: pb.ExportRequest, device: torch.device) -> None:
     else:
         stored = stored_model(loaded, device)
         model = stored.skeleton()
+        merger = Merger(model, trained, spec, device)
         _write_settings(model, tokenizer, request)
-        write_weights(folder, stored, model, Merger(model, trained, spec, device))
+        write_weights(folder, stored, model, merger)
+    if loaded.head == pb.HEAD_POLICY:
+        write_generation_config(folder, spec.name, request.stop_token_ids)
     tokenizer.save_pretrained(folder)
     if spec.sees:
         _copy_processor(spec.name, folder, tokenizer.chat_template if templated else None)
@@ -55,17 +59,9 @@ def export(request: pb.ExportRequest, device: torch.device) -> None:
 
 def _write_settings(model: Any, tokenizer: Any, request: pb.ExportRequest) -> None:
     config, loaded = model.config, request.loaded
-    if loaded.head == pb.HEAD_POLICY:
-        generation = model.generation_config
-        known = generation.eos_token_id
-        known = known if isinstance(known, list) else [] if known is None else [known]
-        if further := [stop for stop in request.stop_token_ids if stop not in known]:
-            generation.eos_token_id = [*known, *further]
-        # transformers loads generation configs that it refuses to save, such as greedy with top_p.
-        generation.to_json_file(Path(request.path, "generation_config.json"))
-    elif loaded.head == pb.HEAD_STEPS:
+    if loaded.head == pb.HEAD_STEPS:
         config.step_separator = request.step_separator
-    else:
+    elif loaded.head == pb.HEAD_REWARD:
         config.problem_type = "regression"
         for outdated in ("reward_scales", "reads_policy_text"):
             vars(config).pop(outdated, None)

@@ -18,7 +18,9 @@ from quartet.errors import DamagedError
 from quartet.models.adapters import DOWN, UP
 from quartet.models.loading import FOUR_BIT, named_weights
 from quartet.models.rounding import round_weight
+from quartet.models.token_rows import ROWS
 from quartet.v1 import types_pb2
+from quartet_trainer.export_tokens import RowMerger
 from quartet_trainer.state_files import State
 from quartet_trainer.stored import StoredModel
 
@@ -50,9 +52,10 @@ class Merger:
     ) -> None:
         self._model, self._trained, self._spec, self._device = model, trained, spec, device
         self._unquantised = get_keys_to_not_convert(model) if spec.four_bit else []
-        names = {re.sub(f"{DOWN}|{UP}", "", name) for name in trained.keys}
+        names = {re.sub(f"{DOWN}|{UP}|{ROWS}$", "", name) for name in trained.keys}
         if not names <= named_weights(model).keys():
             raise DamagedError("the state belongs to another model")
+        self._with_rows = RowMerger(model, trained, spec)
 
     def __call__(self, name: str, start: Tensor) -> Tensor:
         if name in self._trained.keys:
@@ -60,6 +63,7 @@ class Merger:
                 return round_weight(self._trained[name], start.dtype, name)
             # Rounded to the nearest, these are the very weights that the run evaluated.
             return self._trained[name].to(start.dtype)
+        start = self._with_rows(name, start)
         path, _, kind = name.rpartition(".")
         layer = self._model.get_submodule(path)
         if kind != "weight" or not isinstance(layer, torch.nn.Linear | Conv1D):

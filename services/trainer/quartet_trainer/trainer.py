@@ -26,7 +26,7 @@ from quartet.weights.route import BUCKET_BYTES
 from quartet_trainer.average import WeightAverage
 from quartet_trainer.critic import Critic
 from quartet_trainer.engine import Engine, join_deepspeed
-from quartet_trainer.losses import NEEDS, make_loss
+from quartet_trainer.losses import make_loss, responses_together
 from quartet_trainer.losses.diagnostics import update_diagnostics
 from quartet_trainer.losses.reinforcement import kl_estimate
 from quartet_trainer.losses.targets import Targets
@@ -90,8 +90,8 @@ class Trainer:
                 # Or the span would end when the kernels have been queued, not when they have run.
                 torch.cuda.current_stream().synchronize()
 
-    def _micro_batches(self, batch: Batch, *, paired: bool = False) -> list[MicroBatch]:
-        plan = self.network.decoder.plan(batch, self._budget, self.mesh.teams, paired=paired)
+    def _micro_batches(self, batch: Batch, *, together: int = 0) -> list[MicroBatch]:
+        plan = self.network.decoder.plan(batch, self._budget, self.mesh.teams, together=together)
         return plan[self.mesh.team]
 
     def _sum_to_first(self, array: np.ndarray) -> None:
@@ -120,7 +120,7 @@ class Trainer:
         if spec.policy.HasField("function"):
             with self.ranks.agreeing():
                 self.functions[spec.policy.function].load()
-        micro_batches = self._micro_batches(batch, paired=NEEDS[str(spec.WhichOneof("loss"))].pairs)
+        micro_batches = self._micro_batches(batch, together=responses_together(spec, batch))
         metrics, applied = dict[str, float](), False
         if self._router:
             metrics["router_loss"] = self._count_routes(self._router, batch, micro_batches)

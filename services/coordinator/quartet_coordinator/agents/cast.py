@@ -179,7 +179,7 @@ Model = LocalModel | RemoteModel
 def frozen_model(frozen: Frozen, config: Config, samplers: Samplers) -> Model:
     if frozen.url:
         return RemoteModel(frozen)
-    model = config.model.model_copy(update={"name": frozen.model})
+    model = config.model.model_copy(update={"name": frozen.model, "special_tokens": []})
     data = Data(max_length=frozen.max_length, chat_template_kwargs=frozen.chat_template_kwargs)
     encoder = Encoder(config.model_copy(update={"model": model, "data": data}))
     return LocalModel(encoder, samplers, encoder.max_length, frozen)

@@ -4,7 +4,9 @@ import contextlib
 import logging
 import shutil
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 
 from quartet.errors import InputError, QuartetError
@@ -47,9 +49,8 @@ def train(
     accept_code_changes: bool = False,
 ) -> None:
     """`stages` are those to run, of `everything` in the config."""
-    plans = [
-        _make_plan(s.preview, stand_in=s.preview.model.name != s.config.model.name) for s in stages
-    ]
+    make = partial(_make_plan, accept_code_changes=accept_code_changes)
+    plans = [make(s.preview, stand_in=s.preview.model.name != s.config.model.name) for s in stages]
     for stage, plan in zip(stages, plans, strict=True):
         start = plan.starting_point()
         code_changes(plan.folder, start.step, code_digests(plan.config), accept=accept_code_changes)
@@ -61,11 +62,11 @@ def train(
         if dry_run:
             say("\n".join([*plan.describe(plan.starting_point()), *plan.preview()]))
         else:
-            final = plan if stage.config == stage.preview else _make_plan(stage.config)
-            _train(final, accept_code_changes)
+            final = plan if stage.config == stage.preview else make(stage.config)
+            _train(final)
 
 
-def _make_plan(config: Config, *, stand_in: bool = False) -> Plan:
+def _make_plan(config: Config, *, accept_code_changes: bool, stand_in: bool = False) -> Plan:
     """A run that resumes must tokenise as it began: at its models' commits, and on its date."""
     folder, date = RunFolder(Path(config.run.dir)), None
     folder.check(config)
@@ -74,7 +75,8 @@ def _make_plan(config: Config, *, stand_in: bool = False) -> Plan:
     if progress := Checkpoints(folder.checkpoints, config.train.keep_checkpoints).latest():
         pin_hub_models(progress.models)
         date = template_date(folder)
-    return Plan.make(config.dated(date or datetime.now()), stand_in=stand_in)
+    plan = Plan.make(config.dated(date or datetime.now()), stand_in=stand_in)
+    return replace(plan, accept_code_changes=accept_code_changes)
 
 
 def _starting_point(plan: Plan) -> Progress:
@@ -92,10 +94,10 @@ def _check_unused(stage: Stage, everything: Sequence[Stage]) -> None:
             )
 
 
-def _train(plan: Plan, accept_code_changes: bool) -> None:
+def _train(plan: Plan) -> None:
     with plan.folder.lock():
         start, code = _starting_point(plan), code_digests(plan.config)
-        changed = code_changes(plan.folder, start.step, code, accept=accept_code_changes)
+        changed = code_changes(plan.folder, start.step, code, accept=plan.accept_code_changes)
         origin = {
             "models": start.models,
             "data": start.data_fingerprint,

@@ -88,7 +88,7 @@ class AnswerWriter:
             return end
         raise BadRow(
             "data.chat_template ends an answer with no special token, so the model could not "
-            "learn to stop; add {{ eos_token }} there"
+            "learn to stop; add {{ eos_token }} there, or name its own in model.special_tokens"
         )
 
     def write(self, before: Conversation, turn: Message, new: int, *, continues: bool) -> Answer:

@@ -50,6 +50,11 @@ def _facts(item: object) -> tuple[int, int]:
     return _hash(repr(item).encode()), 0
 
 
+def fingerprint_of(items: Iterable[object]) -> str:
+    """Of all that is learned from them, in this order."""
+    return hashlib.sha256(array("q", (_facts(item)[0] for item in items))).hexdigest()
+
+
 class Store(Generic[T]):
     """An item's slot is its place here. The file has no name, and only this process reads it."""
 

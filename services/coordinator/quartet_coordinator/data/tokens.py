@@ -28,6 +28,7 @@ from quartet.pretrained import (
     opening_ids,
     pin_revision,
 )
+from quartet.vocabulary import Vocabulary
 from quartet_coordinator.config.schema import Config
 from quartet_coordinator.data.answers import AnswerWriter
 from quartet_coordinator.data.context import context_fields, context_of, within
@@ -61,8 +62,8 @@ class Encoder:
             raise InputError(
                 f"{self._name} is an encoder or an encoder-decoder, not a causal model"
             )
-        self.vocab_size: int = model.get_text_config().vocab_size
-        self.tokenizer = load_tokenizer(self._name)
+        self.vocab_size: int = Vocabulary.of(self._name, config.model.special_tokens).size
+        self.tokenizer = load_tokenizer(self._name, config.model.special_tokens)
         self._could_see = image_token_of(model) is not None
         self._view = ImageView(Processor(self._name)) if sees(config) else None
         if self._view and self._view.processor.chat_template:
@@ -88,7 +89,7 @@ class Encoder:
         ids = [self.tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])]
         ids += generation_stop_ids(self._name)
         self.stop_texts = {i: self.decode([i]) for i in ids if i is not None}
-        markup = [IMAGE] * bool(self._view)
+        markup = [*config.model.special_tokens, *[IMAGE] * bool(self._view)]
         if self.chat:
             self._open_template(markup)
         self.mark = self.template.mark if self.chat else text_marker(self.tokenizer, markup)
@@ -129,8 +130,10 @@ class Encoder:
 
     def check_reads_alike(self, name: str) -> None:
         """A model that is sent the policy's token ids must mean the same by them."""
-        if load_config(name).get_text_config().vocab_size < self.vocab_size or not (
-            self.tokenizer.get_vocab().items() <= load_tokenizer(name).get_vocab().items()
+        # A teacher could teach nothing about a token that was only just added to it.
+        added = [] if name == self.config.model.teacher else self.config.model.special_tokens
+        if Vocabulary.of(name, added).size < self.vocab_size or not (
+            self.tokenizer.get_vocab().items() <= load_tokenizer(name, added).get_vocab().items()
         ):
             raise InputError(f"{name} is sent the policy's token ids, but has another vocabulary")
         if self._view:

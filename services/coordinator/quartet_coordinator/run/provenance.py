@@ -77,6 +77,12 @@ def is_of_first_release(folder: RunFolder) -> bool:
     return any("code" not in entry for entry in read_entries(folder))
 
 
+def wrote_in_first_release(folder: RunFolder, step: int) -> bool:
+    """Whether release 0.1.0 took the run up to that step."""
+    earlier = [entry for entry in read_entries(folder) if entry["after_step"] < step]
+    return bool(earlier) and "code" not in earlier[-1]
+
+
 def template_date(folder: RunFolder) -> datetime | None:
     """The date that the run's chat template has been writing."""
     with contextlib.suppress(IndexError, KeyError):

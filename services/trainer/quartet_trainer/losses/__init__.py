@@ -36,6 +36,11 @@ NEEDS = {
 }
 
 
+def responses_together(spec: pb.StepSpec, batch: Batch) -> int:
+    """How many responses at a time the loss must see whole. 0 if any sequence can stand alone."""
+    return 2 if NEEDS[str(spec.WhichOneof("loss"))].pairs else int(batch.responses is not None)
+
+
 def make_loss(spec: pb.StepSpec, targets: Targets, functions: Registry) -> HeadLoss | CriticLoss:
     match spec.WhichOneof("loss"):
         case "value":
@@ -84,8 +89,10 @@ def check_step(spec: pb.StepSpec, batch: Batch, head: pb.Head.ValueType, outputs
     needed |= {"teacher_logprobs"} if spec.supervised.distill_coef else set()
     if missing := needed - batch.columns().keys():
         raise InputError(f"the loss needs the batch's {', '.join(sorted(missing))}")
-    if NEEDS[kind].pairs and len(batch.lengths) % 2:
-        raise InputError("the loss needs sequences in pairs")
+    if NEEDS[kind].pairs and not batch.response_numbers[-1] % 2:
+        raise InputError("the loss needs responses in pairs")
+    if batch.responses is not None and kind not in ("preference", "kto"):
+        raise InputError("the loss takes no responses of several sequences")
     classes = range(2 if kind == "kto" else outputs)
     if batch.classes is not None and not set(batch.classes.tolist()) <= set(classes):
         raise InputError(f"the batch's classes must be whole numbers below {len(classes)}")

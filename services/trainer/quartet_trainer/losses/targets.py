@@ -16,7 +16,7 @@ class Targets:
     """At some of a batch's targets, [targets] each. A sequence's value is at all of its own."""
 
     weights: Tensor
-    sequences: Tensor  # the sequence that each belongs to
+    sequences: Tensor  # the sequence that each belongs to, or its response if that has several
     advantages: Tensor | None = None
     sampler_logprobs: Tensor | None = None
     old_logprobs: Tensor | None = None
@@ -31,7 +31,8 @@ class Targets:
     @classmethod
     def select(cls, batch: Batch, index: Offsets, device: torch.device) -> Self:
         sequences = np.searchsorted(batch.target_offsets, index, side="right") - 1
-        names, arrays = {field.name for field in fields(cls)}, {"sequences": sequences}
+        names = {field.name for field in fields(cls)}
+        arrays = {"sequences": batch.response_numbers[sequences].astype(np.int64)}
         for name, array in batch.columns().items():
             if name == "teacher_logprobs":
                 array = array.reshape(batch.targets, -1)
@@ -43,15 +44,15 @@ class Targets:
         return type(self)(**{k: v[chunk] for k, v in vars(self).items() if v is not None})
 
     def sequence_sums(self, values: Tensor) -> Tensor:
-        """[sequences], in the order in which they come."""
-        present, index = torch.unique_consecutive(self.sequences, return_inverse=True)
+        """[sequences], in the order that they have in the batch."""
+        present, index = self.sequences.unique(return_inverse=True)
         return values.new_zeros(len(present)).index_add(0, index, values)
 
     def at_ends(self, values: Tensor | None) -> Tensor:
         """[sequences]: at each one's last target."""
         assert values is not None
-        _, counts = torch.unique_consecutive(self.sequences, return_counts=True)
-        return values[counts.cumsum(0) - 1]
+        _, counts = self.sequences.unique(return_counts=True)
+        return values[self.sequences.argsort(stable=True)[counts.cumsum(0) - 1]]
 
     def sequence_mean(self, values: Tensor) -> Tensor:
         """At each target, the mean of `values` over its sequence."""
