@@ -8,9 +8,10 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from PIL import Image, ImageOps, UnidentifiedImageError
 from transformers import PROCESSOR_MAPPING, PreTrainedConfig
+from transformers.utils import requires_backends
 
 from quartet.errors import InputError, summary
-from quartet.pretrained import load_config, source_of
+from quartet.pretrained import load_config, load_tokenizer, source_of
 from quartet.v1 import types_pb2
 
 MOST_IMAGES = 64
@@ -62,9 +63,21 @@ class Processor:
         config = load_config(name)
         if (token := image_token_of(config)) is None or type(config) not in PROCESSOR_MAPPING:
             raise InputError(f"{name} is not a vision-language model, so it cannot be sent images")
-        self.token = token
-        # The video part needs torchvision, and is never used.
+        self.token, self._name = token, name
+        self._processor: Any = None
         kind: Any = PROCESSOR_MAPPING[type(config)]
+        try:
+            requires_backends(kind, getattr(kind, "_backends", []))
+        except ImportError:
+            # Mistral 3's needs torchvision. A run on text needs only the mark and the template.
+            self._lacking = " and ".join(kind._backends)
+            self.mark = str(load_tokenizer(name).convert_ids_to_tokens(token))
+            from transformers import ProcessorMixin
+
+            settings, _ = ProcessorMixin.get_processor_dict(**source_of(name))
+            self.chat_template = settings.get("chat_template")
+            return
+        # The video part needs torchvision, and is never used.
         still: Any = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: 0})
         absent = {"video_processor": False} if "video_processor" in kind.get_attributes() else {}
         try:
@@ -74,7 +87,7 @@ class Processor:
             raise InputError(f"cannot load the processor of {name}: {summary(error)}") from error
         tokenizer = self._processor.tokenizer
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        self.mark: str = self._processor.image_token  # what a chat template writes for an image
+        self.mark = self._processor.image_token  # what a chat template writes for an image
         self.chat_template = self._processor.chat_template
 
     def make_usual(self) -> None:
@@ -89,6 +102,8 @@ class Processor:
 
     def __call__(self, texts: Sequence[str], images: Sequence[Any], tensors: str = "np") -> Any:
         """`images` has a list for each text, with an image for each of its marks."""
+        if self._processor is None:
+            raise InputError(f"the processor of {self._name} needs {self._lacking} to read images")
         try:
             return self._processor(
                 text=list(texts),

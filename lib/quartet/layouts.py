@@ -90,6 +90,8 @@ def vllm_sizes(config: "PreTrainedConfig") -> list[int]:
     inner = (
         getattr(config, "moe_intermediate_size", 0) or getattr(config, "intermediate_size", 0) or 0
     )
+    # Gemma 3n has one for each layer.
+    inner = math.gcd(*inner) if isinstance(inner, list) else inner
     sizes = (size for size in range(1, heads + 1) if heads % size == inner % size == 0)
     return [
         size

@@ -9,8 +9,12 @@ import torch
 from torch import nn
 from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
 from transformers.activations import NewGELUActivation
+from transformers.pytorch_utils import Conv1D
+from transformers.quantizers.base import get_keys_to_not_convert
 
+from quartet import quantization
 from quartet.errors import InputError, lacks_memory, summary
+from quartet.models.bitsandbytes_layers import is_packed, prepare_layers
 from quartet.models.device import dtype_for
 from quartet.pretrained import load_config, source_of
 from quartet.v1 import types_pb2
@@ -19,21 +23,38 @@ log = logging.getLogger(__name__)
 
 # As in QLoRA (arXiv 2305.14314).
 FOUR_BIT: dict[str, Any] = {"quant_type": "nf4", "compress_statistics": True}
-# transformers computes in these formats with kernels from the hub, and can convert only some.
-_CONVERTED_FORMATS, _REFUSED_FORMATS = {"fp8", "mxfp4", "mxfp8"}, {"eetq", "metal", "nvfp4"}
 
 
-def _avoid_hub_quantization(config: PreTrainedConfig, name: str) -> None:
-    for part in (config, config.get_text_config(decoder=True)):
-        quantization = getattr(part, "quantization_config", None) or {}
-        method = quantization.get("quant_method")
-        if method in _REFUSED_FORMATS:
-            raise InputError(
-                f"{name} is stored as {method}, which needs a kernel from the hub; "
-                "use the model's unquantized weights"
-            )
-        if method in _CONVERTED_FORMATS:
-            quantization["dequantize"] = True
+class MissingWeightsError(InputError):
+    """The checkpoint lacks a part of the class that it is loaded as."""
+
+
+def _config_to_load(name: str, new_head: Mapping[str, Any], options: Any) -> PreTrainedConfig:
+    config = load_config(name)
+    config.update(dict(new_head))
+    rounds = "quantization_config" in options
+    if obstacle := quantization.loading_obstacle(name, config, four_bit=rounds):
+        raise InputError(obstacle)
+    stored, settings = quantization.stored_format(config), quantization.stored_settings(config)
+    if stored in quantization.CONVERTED:
+        settings["dequantize"] = True
+    elif stored == quantization.FOUR_BIT:
+        if "dtype" in options:
+            settings["bnb_4bit_compute_dtype"] = options["dtype"]
+        if new_head and settings.get("llm_int8_skip_modules"):
+            # Without such a list, transformers leaves a head plain by itself.
+            settings["llm_int8_skip_modules"] += ["score", "classifier"]
+    return config
+
+
+def _finish_conversion(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """Of a quantized checkpoint, transformers leaves the plain weights in their stored dtype."""
+    for name, weight in model.named_parameters():
+        if name.endswith(".weight") and weight.is_floating_point() and not is_packed(weight):
+            weight.data = weight.data.to(dtype)
+    if not model.is_quantized:
+        # transformers removes this only from the outer config.
+        vars(model.config.get_text_config()).pop("quantization_config", None)
 
 
 def from_pretrained(
@@ -43,9 +64,8 @@ def from_pretrained(
 
     With `new_head`, which is settings for its config, weights outside its layers may be missing.
     """
-    config = load_config(name)
-    config.update(dict(new_head))
-    _avoid_hub_quantization(config, name)
+    config = _config_to_load(name, new_head, options)
+    was_quantized = bool(quantization.stored_format(config))
     if head := vars(config).pop("stored_head", None):
         options["key_mapping"] = {rf"^{re.escape(head)}\.": "score."}
     try:
@@ -61,12 +81,17 @@ def from_pretrained(
         if lacks_memory(error):
             raise
         raise InputError(f"cannot load the model {name}: {summary(error)}") from error
+    if model.base_model is model and isinstance(getattr(model, "model", None), PreTrainedModel):
+        # The text classes of Llama 4 and Llama 3.2 Vision name their place in the whole model here.
+        model.base_model_prefix = "model"
     layers = f"{model.base_model_prefix}." if new_head else ""
     if missing := sorted(key for key in report["missing_keys"] if key.startswith(layers)):
-        raise InputError(
+        raise MissingWeightsError(
             f"{name} has no weights for {', '.join(missing[:4])}, which a "
             f"{type(model).__name__} needs; they would start at random"
         )
+    if was_quantized and "dtype" in options:
+        _finish_conversion(model, options["dtype"])
     if head:
         # Or an export would get the old name back.
         model._weight_conversions = None
@@ -76,6 +101,31 @@ def from_pretrained(
                 # The same formula as one kernel in place of eight.
                 setattr(module, key, nn.GELU(approximate="tanh"))
     return cast(PreTrainedModel, model.eval())
+
+
+def skeleton_of(auto_class: Any, name: str) -> PreTrainedModel:
+    """On the meta device, and from the config alone."""
+    with torch.device("meta"):
+        return cast(PreTrainedModel, auto_class.from_config(load_config(name)))
+
+
+def rounds_on_loading(spec: types_pb2.ModelSpec) -> bool:
+    """Weights that are stored in 4 bits stay as they are."""
+    if not spec.four_bit:
+        return False
+    return quantization.stored_format(load_config(spec.name)) != quantization.FOUR_BIT
+
+
+def unrounded_layers(model: PreTrainedModel) -> list[str]:
+    """Patterns for the layers that `four_bit` leaves alone: the head, and any towers."""
+    text = set(text_part(model).modules())
+    outside = (name for name, own in model.named_modules() if own not in text and is_roundable(own))
+    return [*get_keys_to_not_convert(model), *(model._keep_in_fp32_modules or ()), *outside]
+
+
+def is_roundable(layer: nn.Module) -> bool:
+    """transformers leaves the subclasses of `Linear`, such as some routers, as they are."""
+    return type(layer) is nn.Linear or isinstance(layer, Conv1D)
 
 
 def load_model(
@@ -90,23 +140,21 @@ def load_model(
     options: dict[str, Any] = {"dtype": dtype_for(spec.precision, device), "device_map": device}
     if spread and torch.cuda.device_count() > 1:
         options["device_map"] = "balanced"
-    if spec.four_bit:
+    if rounds_on_loading(spec):
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True,
             bnb_4bit_quant_type=FOUR_BIT["quant_type"],
             bnb_4bit_use_double_quant=FOUR_BIT["compress_statistics"],
             bnb_4bit_compute_dtype=options["dtype"],
+            llm_int8_skip_modules=unrounded_layers(skeleton_of(auto_class, spec.name)),
         )
     model = from_pretrained(auto_class, spec.name, new_head, **options)
     if any(parameter.is_meta for parameter in model.parameters()):
         # What "balanced" cannot place, it leaves on the host.
         raise MemoryError
+    prepare_layers(model, options["dtype"])
     for parameter in model.parameters():
         parameter.data = parameter.contiguous()
-    for module in model.modules() if spec.four_bit else ():
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            # On such a CPU, bitsandbytes would repack it for a kernel that has no backward pass.
-            module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
     log.info("loaded %s as %s in %s", spec.name, type(model).__name__, model.dtype)
     return model
 

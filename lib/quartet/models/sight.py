@@ -8,12 +8,19 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedModel,
+)
 
 from quartet.batch import Batch
 from quartet.errors import InputError
 from quartet.images import Processor, open_images, pack_images
 from quartet.models.loading import text_part
+from quartet.models.towers import whole_class
+from quartet.pretrained import load_config
 from quartet.v1 import types_pb2
 
 _TOKEN_TYPES = {"mm_token_type_ids", "token_type_ids"}
@@ -22,11 +29,17 @@ _CARD_SIZE = (96, 24)
 
 
 def language_model_class(spec: types_pb2.ModelSpec) -> Any:
-    return AutoModelForImageTextToText if spec.sees else AutoModelForCausalLM
+    """On text alone, a multimodal model is loaded whole only if it has no other class."""
+    if spec.sees:
+        return AutoModelForImageTextToText
+    config = load_config(spec.name)
+    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return AutoModelForCausalLM
+    return whole_class(config)
 
 
 def vision_parameters(model: PreTrainedModel) -> list[nn.Parameter]:
-    """The tower's and the projector's."""
+    """Those of its towers and their projectors, if it has any."""
     text = set(map(id, text_part(model).parameters()))
     return [parameter for parameter in model.base_model.parameters() if id(parameter) not in text]
 

@@ -21,6 +21,7 @@ from quartet_coordinator.data.schedule import Schedule
 from quartet_coordinator.data.summary import findings, first_example, length_distribution
 from quartet_coordinator.launch.addresses import PROGRAMS, check_addresses, given_addresses
 from quartet_coordinator.learner import LearnerState
+from quartet_coordinator.model_checks import check_models, check_packages
 from quartet_coordinator.run.checkpoints import Checkpoints, Progress
 from quartet_coordinator.run.folder import RunFolder
 from quartet_coordinator.run.provenance import revisions
@@ -38,6 +39,10 @@ def layout_of(demand: Demand) -> Choice:
         raise InputError("[ray] needs Ray, from Quartet's `ray` extra")
     check_addresses(config)
     Tls.from_environment()
+    if config.job != "train":
+        # A training run has done this before it read its data.
+        check_models(config)
+    check_packages(config)
     check_divisions(demand)
     if config.model.four_bit and not config.services.trainer and not find_spec("bitsandbytes"):
         raise InputError("model.four_bit needs bitsandbytes, from Quartet's `qlora` extra")
@@ -67,6 +72,7 @@ class Plan:
         folder = RunFolder(Path(config.run.dir))
         folder.check(config)
         check_addresses(config)
+        check_models(config)
         for reward in config.scorers:
             check_custom(reward)
         for frozen in config.frozen:

@@ -16,6 +16,7 @@ from quartet.models.device import dtype_for
 from quartet.models.packing import MicroBatch
 from quartet.models.sight import Sight, language_model_class
 from quartet.pretrained import is_a, load_config, score_moments
+from quartet.quantization import training_obstacle
 from quartet.v1 import trainer_pb2 as pb
 from quartet_trainer.stored import StoredModel
 
@@ -44,6 +45,8 @@ def stored_model(request: pb.TrainerServiceLoadRequest, device: torch.device) ->
     """The starting point, as the class that the head calls for."""
     name, dtype = request.model.name, dtype_for(request.model.precision, device)
     config = load_config(name)
+    if obstacle := training_obstacle(name, config, adapter=request.model.HasField("adapter")):
+        raise InputError(obstacle)
     has_head, outputs = is_a(config, _task(request)), _outputs(request)
     kind = getattr(transformers, f"AutoModelFor{_task(request)}")
     if request.head in (pb.HEAD_POLICY, pb.HEAD_VALUE):

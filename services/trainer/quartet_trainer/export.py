@@ -7,19 +7,27 @@ from typing import Any
 
 import torch
 from tokenizers import processors
+from transformers import AutoModelForImageTextToText
 from transformers.utils.hub import cached_file
 
 from quartet.errors import InputError, QuartetError
 from quartet.files import sync_folder
-from quartet.images import Processor
+from quartet.images import Processor, image_token_of
 from quartet.models.adapters import save_adapter
-from quartet.pretrained import load_tokenizer, opening_ids, source_of
+from quartet.models.sight import language_model_class
+from quartet.pretrained import load_config, load_tokenizer, opening_ids, source_of
 from quartet.v1 import trainer_pb2 as pb
+from quartet.v1 import types_pb2
 from quartet_trainer.critic import stored_model
+from quartet_trainer.export_class import as_published, use_published_names
 from quartet_trainer.export_weights import Merger, Trained, write_weights
 from quartet_trainer.state_files import State
 
 _TASKS = {pb.HEAD_POLICY: "CAUSAL_LM", pb.HEAD_REWARD: "SEQ_CLS", pb.HEAD_STEPS: "TOKEN_CLS"}
+_PROCESSOR_FILES = [
+    f"{part}_config.json"
+    for part in ("processor", "preprocessor", "video_preprocessor", "audio_tokenizer")
+]
 
 
 def export(request: pb.ExportRequest, device: torch.device) -> None:
@@ -36,18 +44,19 @@ def export(request: pb.ExportRequest, device: torch.device) -> None:
     if framed := ends or (loaded.head == pb.HEAD_STEPS and request.without_opening):
         _frame_plain_text(tokenizer, opens=not request.without_opening, ends=ends)
     folder.mkdir(parents=True, exist_ok=True)
+    stored = stored_model(loaded, device)
     if request.adapter_only:
+        use_published_names(stored, trained)
         save_adapter(
             folder, {name: trained[name] for name in trained.keys}, spec, _TASKS[loaded.head]
         )
     else:
-        stored = stored_model(loaded, device)
-        model = stored.skeleton()
+        stored, model = as_published(stored, trained)
         _write_settings(model, tokenizer, request)
         write_weights(folder, stored, model, Merger(model, trained, spec, device))
     tokenizer.save_pretrained(folder)
-    if spec.sees:
-        _copy_processor(spec.name, folder, tokenizer.chat_template if templated else None)
+    if image_token_of(load_config(spec.name)) is not None:
+        _copy_processor(spec, folder, tokenizer.chat_template if templated else None)
     if framed:
         _keep_frame(folder, ends=ends)
     sync_folder(folder)
@@ -75,18 +84,25 @@ def _write_settings(model: Any, tokenizer: Any, request: pb.ExportRequest) -> No
     config.save_pretrained(request.path)
 
 
-def _copy_processor(name: str, folder: Path, template: Any) -> None:
-    source = source_of(name)
-    for file in ("processor", "preprocessor", "video_preprocessor"):
+def _copy_processor(spec: types_pb2.ModelSpec, folder: Path, template: Any) -> None:
+    """The files of a multimodal model's processor. `template` is the run's own, if it has one."""
+    source, files = source_of(spec.name), list(_PROCESSOR_FILES)
+    if language_model_class(spec) is AutoModelForImageTextToText:
+        # Such a model is trained with its processor's template, and not its tokenizer's.
+        template = template or Processor(spec.name).chat_template
+        if template:
+            (folder / "chat_template.jinja").write_text(template)
+    elif not template:
+        # An older processor has a template of its own, which it would prefer to the tokenizer's.
+        files.append("chat_template.json")
+    for file in files:
         if found := cached_file(
             source["pretrained_model_name_or_path"],
-            f"{file}_config.json",
+            file,
             revision=source.get("revision"),
             _raise_exceptions_for_missing_entries=False,
         ):
-            shutil.copyfile(found, folder / Path(found).name)
-    if template := template or Processor(name).chat_template:
-        (folder / "chat_template.jinja").write_text(template)
+            shutil.copyfile(found, folder / file)
 
 
 def _frame_plain_text(tokenizer: Any, *, opens: bool, ends: bool) -> None:

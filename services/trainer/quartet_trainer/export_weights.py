@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import safetensors.torch
@@ -11,12 +11,17 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.pytorch_utils import Conv1D
-from transformers.quantizers.base import get_keys_to_not_convert
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from quartet.errors import DamagedError
 from quartet.models.adapters import DOWN, UP
-from quartet.models.loading import FOUR_BIT, named_weights
+from quartet.models.loading import (
+    FOUR_BIT,
+    is_roundable,
+    named_weights,
+    rounds_on_loading,
+    unrounded_layers,
+)
 from quartet.models.rounding import round_weight
 from quartet.v1 import types_pb2
 from quartet_trainer.state_files import State
@@ -34,6 +39,9 @@ class Trained:
         self._state = state
         self.keys = {key.partition(".")[2]: key for key in state if key.startswith(kind)}
 
+    def rename(self, new_name: Callable[[str], str]) -> None:
+        self.keys = {new_name(name): key for name, key in self.keys.items()}
+
     def __getitem__(self, name: str) -> Tensor:
         return self._state[self.keys[name]]
 
@@ -49,7 +57,7 @@ class Merger:
         device: torch.device,
     ) -> None:
         self._model, self._trained, self._spec, self._device = model, trained, spec, device
-        self._unquantised = get_keys_to_not_convert(model) if spec.four_bit else []
+        self._rounds, self._unrounded = rounds_on_loading(spec), unrounded_layers(model)
         names = {re.sub(f"{DOWN}|{UP}", "", name) for name in trained.keys}
         if not names <= named_weights(model).keys():
             raise DamagedError("the state belongs to another model")
@@ -65,7 +73,7 @@ class Merger:
         if kind != "weight" or not isinstance(layer, torch.nn.Linear | Conv1D):
             return start
         weight = start.T if isinstance(layer, Conv1D) else start
-        if self._spec.four_bit and should_convert_module(path, self._unquantised):
+        if self._rounds and is_roundable(layer) and should_convert_module(path, self._unrounded):
             from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
             # The adapter was trained beside the rounded weights.

@@ -76,7 +76,10 @@ def restore(trainer: Trainer, folder: Path) -> None:
     with ranks.agreeing():
         state = State(folder, ranks.rank, ranks.size)
         keys = _keys(trainer, state.index.applied_updates)
-        if state.shapes != {f"{k}/{n}": shape for n, shape in trainer.shapes.items() for k in keys}:
+        # An older run on text saved a model's towers too, which are now frozen.
+        frozen = {name for name, _ in trainer.network.named_parameters()} - trainer.shapes.keys()
+        saved = {k: shape for k, shape in state.shapes.items() if k.partition("/")[2] not in frozen}
+        if saved != {f"{k}/{n}": shape for n, shape in trainer.shapes.items() for k in keys}:
             raise DamagedError(f"the state in {folder} belongs to another model")
     if not engine.applied_updates:
         # Adam's moments come into being with its first step.

@@ -11,7 +11,10 @@ from torch import Tensor, nn
 from torch.nn.modules import module as modules
 from transformers import PreTrainedModel
 
+from quartet.models.bitsandbytes_layers import make_skeleton_plain, plain_weight
 from quartet.models.loading import from_pretrained
+from quartet.pretrained import load_config
+from quartet.quantization import stored_format
 
 # Or transformers would read ahead, as far as the whole model.
 _IN_ORDER = "HF_DEACTIVATE_ASYNC_LOAD"
@@ -32,11 +35,12 @@ class StoredModel:
     def stream(self, take: Callable[[str, Tensor], None]) -> PreTrainedModel:
         """Gives `take` each parameter as transformers would hold it, and returns the skeleton.
 
-        A tied one may come under either of its names, or both.
+        A tied one may come under either of its names, or both. Quantized ones come converted.
         """
         parents: dict[nn.Module, tuple[nn.Module, str]] = {}
         failures: list[Exception] = []
         samples: dict[str, Tensor] = {}
+        is_quantized = bool(stored_format(load_config(self.name)))
 
         def on_module(parent: nn.Module, name: str, child: nn.Module | None) -> None:
             if child is not None:
@@ -45,16 +49,19 @@ class StoredModel:
         def on_parameter(module: nn.Module, name: str, value: nn.Parameter) -> Any:
             if value.is_meta:
                 return None
+            weight = plain_weight(module, value, self.dtype)
+            if is_quantized and name == "weight":
+                weight = weight.to(self.dtype)
             while module in parents:
                 module, outer = parents[module]
                 name = f"{outer}.{name}"
-            samples[name] = value.detach().flatten()[:: value.numel() // _SAMPLED + 1].clone()
+            samples[name] = weight.flatten()[:: weight.numel() // _SAMPLED + 1].clone()
             try:
-                take(name, value.detach())
+                take(name, weight)
             except Exception as error:
                 failures.append(error)
                 raise
-            left = nn.Parameter(value.detach().to("meta"), value.requires_grad)
+            left = nn.Parameter(value.data.to("meta"), value.requires_grad)
             left._is_hf_initialized = True  # type: ignore[attr-defined]
             return left
 
@@ -69,6 +76,7 @@ class StoredModel:
                 if failures:
                     raise failures[0] from None
                 raise
+        make_skeleton_plain(model)
         # transformers ties two stored copies if they are equal, which it cannot see in a skeleton.
         for copy, source in model.all_tied_weights_keys.items():
             if {copy, source} <= samples.keys() and samples[copy].equal(samples[source]):

@@ -15,7 +15,6 @@ from quartet_coordinator.clients.pool import Pool
 from quartet_coordinator.clients.specs import model_spec
 from quartet_coordinator.clients.trainer import TrainerClient
 from quartet_coordinator.config.schema import Config
-from quartet_coordinator.data.images import sees
 from quartet_coordinator.types import Tokens, joined
 
 _CALLS_PER_REPLICA = 64
@@ -28,7 +27,7 @@ async def load_reference(model: str, config: Config, peer: Peer) -> Held:
     request = pb.LoadReferenceRequest(model=await model_spec(peer, model, config))
     # The reference is where the policy starts from, rounding included.
     request.model.four_bit = config.model.four_bit and model == config.model.name
-    request.model.sees = sees(config)
+    request.model.sees = config.data.has_images
     with peer.errors(users_input=True):
         return peer, (await stub.LoadReference(request, metadata=peer.metadata)).reference_id
 

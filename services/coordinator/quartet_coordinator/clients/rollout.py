@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from quartet.pretrained import load_config
 from quartet.rpc.peer import Peer
 from quartet.v1 import rollout_pb2 as pb
 from quartet.v1.rollout_pb2_grpc import RolloutServiceStub
 from quartet_coordinator.clients.specs import model_spec, policy_spec, unless_auto
 from quartet_coordinator.config.schema import Config
+from quartet_coordinator.model_checks import sync_obstacle
 from quartet_coordinator.sizing.demand import guest_length
 from quartet_coordinator.sizing.fit import Fit
 from quartet_coordinator.types import Attempt, Group, Trajectory
@@ -36,10 +38,11 @@ class RolloutClient:
 
     async def load(self, config: Config, max_length: int, fit: Fit, gpus: int) -> None:
         rollout, peer = config.rollout, self.peer
-        engine = rollout.engine.replace("auto", "unspecified")
+        engine = pb.Engine.Value(f"ENGINE_{rollout.engine.replace('auto', 'unspecified').upper()}")
+        needs_torch = sync_obstacle(config, load_config(config.model.name))
         request = pb.RolloutServiceLoadRequest(
             model=await policy_spec(peer, config.model.name, config),
-            engine=pb.Engine.Value(f"ENGINE_{engine.upper()}"),
+            engine=pb.ENGINE_TORCH if needs_torch else engine,
             max_length=max_length,
             gpu_memory_fraction=max(0.01, fit.replica_share - sum(fit.guest_shares.values())),
             top_k=rollout.kept_tokens,
@@ -58,7 +61,7 @@ class RolloutClient:
         for guest in config.guests:
             request = pb.RolloutServiceLoadRequest(
                 model=await model_spec(peer, guest.model, config),
-                engine=request.engine,
+                engine=engine,
                 max_length=guest_length(guest),
                 gpu_memory_fraction=fit.guest_shares.get(guest.name, 1),
                 sleeps=fit.sleeps,

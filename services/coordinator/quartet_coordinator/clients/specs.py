@@ -14,7 +14,6 @@ from quartet.v1 import model_store_pb2 as pb
 from quartet.v1 import types_pb2
 from quartet.v1.model_store_pb2_grpc import ModelStoreServiceStub
 from quartet_coordinator.config.schema import Config
-from quartet_coordinator.data.images import sees
 from quartet_coordinator.run.provenance import pinned
 
 log = logging.getLogger(__name__)
@@ -44,7 +43,7 @@ async def model_spec(peer: Peer, name: str, config: Config) -> types_pb2.ModelSp
 async def policy_spec(peer: Peer, name: str, config: Config) -> types_pb2.ModelSpec:
     """Of a model that is trained, or that samples."""
     model, spec = config.model, await model_spec(peer, name, config)
-    spec.four_bit, spec.sees = model.four_bit, sees(config)
+    spec.four_bit, spec.sees = model.four_bit, config.data.has_images
     if model.lora_rank:
         spec.adapter.CopyFrom(
             types_pb2.Adapter(

@@ -8,6 +8,7 @@ from quartet_coordinator.config.deployment import Ray, Services
 from quartet_coordinator.config.schema import Config
 from quartet_coordinator.config.stages import Stage
 from quartet_coordinator.data.dataset import Dataset
+from quartet_coordinator.model_checks import check_models
 from quartet_coordinator.sizing.choice import Choice, choose, gib
 from quartet_coordinator.sizing.demand import Demand, Work
 from quartet_coordinator.sizing.fit import TRAINERS
@@ -64,6 +65,7 @@ def _speed(demand: Demand, choice: Choice, hardware: Hardware) -> Iterator[str]:
 
 
 def _lines(config: Config, hardware: Hardware, gpus: int, tokens: int | None) -> Iterator[str]:
+    check_models(config)
     work = Work.of(config, tokens, tokens) if tokens else Work.in_data(config, Dataset(config))
     # As if the run started every service itself.
     demand = Demand.of(config.model_copy(update={"services": Services(), "ray": Ray()}), work)

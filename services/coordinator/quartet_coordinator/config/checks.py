@@ -19,6 +19,7 @@ from quartet_coordinator.config.schema import Config, Model
 
 # Pairs of a condition and why it makes no sense.
 Faults = Iterator[tuple[object, str]]
+_AUTO_PRECISION = 'leave model.precision at "auto", which is bfloat16 where the GPU has it'
 
 
 def check_config(config: Config, algorithm: Algorithm) -> None:
@@ -243,6 +244,20 @@ def _of_placement(config: Config) -> Faults:
     )
 
 
+def four_bit_faults(config: Config) -> Faults:
+    """For weights that model.four_bit rounds, or that are stored in 4 bits."""
+    train = config.train
+    yield (
+        config.model.precision == "float16",
+        f"float16 cannot go with 4-bit weights; {_AUTO_PRECISION}",
+    )
+    yield (
+        train.tensor_parallel > 1 or train.zero_stage == 3 or train.offload == "all",
+        "4-bit weights cannot be divided or offloaded; use train.zero_stage = 2, "
+        'train.tensor_parallel = 1 and at most train.offload = "optimizer"',
+    )
+
+
 def _of_large_models(config: Config) -> Faults:
     model, train, rollout = config.model, config.train, config.rollout
     adapted = [
@@ -254,16 +269,10 @@ def _of_large_models(config: Config) -> Faults:
         yield not model.lora_rank, f"model.{key} needs model.lora_rank, such as 16"
     yield model.lora_rank and config.job != "train", "model.lora_rank applies only to training"
     yield (
-        model.precision == "float16" and (model.four_bit or train.tensor_parallel > 1),
-        "float16 cannot go with model.four_bit or train.tensor_parallel; leave model.precision "
-        'at "auto", which is bfloat16 where the GPU has it',
+        model.precision == "float16" and train.tensor_parallel > 1,
+        f"float16 cannot go with train.tensor_parallel; {_AUTO_PRECISION}",
     )
-    yield (
-        model.four_bit
-        and (train.tensor_parallel > 1 or train.zero_stage == 3 or train.offload == "all"),
-        "4-bit weights cannot be divided or offloaded; use train.zero_stage = 2, "
-        'train.tensor_parallel = 1 and at most train.offload = "optimizer"',
-    )
+    yield from four_bit_faults(config) if model.four_bit else ()
     yield (
         train.offload == "all" and train.zero_stage not in ("auto", 3),
         'train.offload = "all" needs train.zero_stage = 3',

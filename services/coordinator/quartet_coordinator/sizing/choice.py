@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 from quartet.errors import InputError
 from quartet.layouts import sequence_parallel_obstacle, tensor_parallel_obstacle, vllm_sizes
 from quartet.precision import bfloat16_refusal
+from quartet.quantization import stored_format
 from quartet.vllm_support import draft_obstacle, engine_refusal
 from quartet_coordinator.config.deployment import GpuPlan
 from quartet_coordinator.launch.placement import Placement, Widths, place, roles_to_start
+from quartet_coordinator.model_checks import check_torch_engine, sync_obstacle
 from quartet_coordinator.sizing.demand import Demand
 from quartet_coordinator.sizing.fit import TRAINERS, USABLE, Fit, Seat, fit
 from quartet_coordinator.sizing.hardware import GIB, Hardware
@@ -76,6 +78,12 @@ def _check_hardware(demand: Demand, hardware: Hardware) -> None:
         )
     ):
         raise InputError(cause)
+    if "rollout" in starts and demand.vllm_obstacle(hardware):
+        policy = demand.shapes["rollout"].whole_config
+        check_torch_engine(config.model.name, policy, four_bit=config.model.four_bit)
+    for guest in config.guests if "rollout" in starts else ():
+        if rollout.engine == "torch" or not hardware.vllm:
+            check_torch_engine(guest.model, demand.guests[guest.name].whole_config, four_bit=False)
 
 
 def widths_for(demand: Demand, hardware: Hardware, gpus: int) -> Widths:
@@ -110,6 +118,9 @@ def explain(demand: Demand, seats: Sequence[Seat], found: Fit) -> Iterator[str]:
         if (gpus := max((len(s.gpus) for s in seats if s.role == role), default=0)) > 1:
             size = gib(gpus * memory[role].weights)
             yield f"a {role} replica spans {gpus} GPUs, for {size} of weights"
+    sampled = demand.shapes.get("rollout")
+    if sampled and (obstacle := sync_obstacle(config, sampled.whole_config)):
+        yield f"the torch engine samples, since {obstacle}"
     if found.sleeps:
         cause = "as set" if config.placement.sleep is True else "since all do not fit at once"
         yield f"services on the same devices sleep and wake in turn, {cause}"
@@ -187,9 +198,10 @@ def _remedy(demand: Demand, hardware: Hardware, gpus: int) -> str:
         return "with [gpus], [placement], the counts, train.zero_stage and train.offload left open"
     remedies = []
     if "trainer" in demand.shapes and config.train.tensor_parallel == 1:
+        plain = not stored_format(demand.shapes["trainer"].whole_config)
         if works(gpus, lora_rank=16):
             remedies.append("with model.lora_rank = 16")
-        elif works(gpus, lora_rank=16, four_bit=True):
+        elif plain and works(gpus, lora_rank=16, four_bit=True):
             remedies.append("with model.lora_rank = 16 and model.four_bit = true")
     more = (count for count in (2**power for power in range(1, 11)) if count > gpus > 0)
     remedies += [f"on {count} such GPUs" for count in [next(filter(works, more), 0)] if count]

@@ -14,6 +14,7 @@ from quartet_coordinator.config.agents import Frozen
 from quartet_coordinator.config.schema import Config
 from quartet_coordinator.data.dataset import Dataset
 from quartet_coordinator.data.images import sees
+from quartet_coordinator.model_checks import sync_obstacle
 from quartet_coordinator.needs import needed_roles, scorers_of
 from quartet_coordinator.sizing.hardware import Hardware
 from quartet_coordinator.sizing.shape import Shape
@@ -113,13 +114,16 @@ class Demand:
         """float16 is several times as fast as float32, but does not suit every run."""
         shapes = [*self.shapes.values(), *self.scorers, *self.guests.values()]
         overflows = any(overflows_float16(shape.whole_config) for shape in shapes)
-        unsupported = self.config.model.four_bit or self.config.train.tensor_parallel > 1
+        four_bit = self.config.model.four_bit or any(shape.four_bit for shape in shapes)
+        unsupported = four_bit or self.config.train.tensor_parallel > 1
         return "float32" if overflows or unsupported else "float16"
 
     def vllm_obstacle(self, hardware: Hardware) -> str:
         """Why a replica would sample with the `torch` engine, or nothing if it would take vLLM."""
         if self.config.rollout.engine == "torch":
             return "rollout.engine is torch"
+        if obstacle := sync_obstacle(self.config, self.shapes["rollout"].whole_config):
+            return obstacle
         return model_obstacle(
             self.shapes["rollout"].whole_config,
             self.precision(hardware),

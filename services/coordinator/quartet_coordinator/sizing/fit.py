@@ -72,6 +72,9 @@ class Fit:
 def _ladder(demand: Demand, ranks: int, hardware: Hardware) -> Iterator[TrainerLayout]:
     """What the config leaves open, from the fastest to the smallest."""
     config, train = demand.config, demand.config.train
+    four_bit = config.model.four_bit or any(
+        shape.four_bit for role, shape in demand.shapes.items() if role in TRAINERS
+    )
     plain = ranks == 1 and number_bytes(demand, hardware) == 4
     offloads: list[str] = ["none", "optimizer", "all"][: 3 if hardware.cuda else 1]
     for offload in offloads if train.offload == "auto" else [train.offload]:
@@ -81,7 +84,7 @@ def _ladder(demand: Demand, ranks: int, hardware: Hardware) -> Iterator[TrainerL
         while budgets[-1] > _LEAST_MICRO_BATCH:
             budgets.append(budgets[-1] // 2)
         for stage in stages:
-            if (stage < 3 and offload == "all") or (stage == 3 and config.model.four_bit):
+            if (stage < 3 and offload == "all") or (stage == 3 and four_bit):
                 continue
             for budget in budgets if (own := train.micro_batch_tokens) == "auto" else [own]:
                 yield TrainerLayout(ranks, stage, offload, int(budget))

@@ -7,17 +7,55 @@ from typing import Any, Self
 from transformers import PreTrainedConfig
 
 from quartet.attention_limits import PACKABLE_LAYERS
+from quartet.errors import InputError
 from quartet.layouts import Heads, heads_by_layer
+from quartet.quantization import FOUR_BIT, stored_format
 
 # Their feed-forward blocks have two matrices, where newer models have a third as a gate.
 _UNGATED = {
     *("gpt2", "gpt_neo", "gpt_neox", "gptj", "gpt_bigcode", "opt", "bloom", "falcon", "phi"),
     *("starcoder2", "bert", "distilbert", "roberta", "xlm-roberta", "deberta-v2"),
+    *("nemotron", "nemotron_h", "mamba2"),
 }
 
 
 def _first(config: PreTrainedConfig, *names: str) -> Any:
-    return next(filter(None, (getattr(config, name, None) for name in names)), 0)
+    """Where a setting has a value for each layer, as in Gemma 3n, it is their mean."""
+    value = next(filter(None, (getattr(config, name, None) for name in names)), 0)
+    return round(mean(value)) if isinstance(value, list | tuple) else value
+
+
+def _text_config(whole: PreTrainedConfig) -> PreTrainedConfig:
+    config = whole.get_text_config(decoder=True) if whole.sub_configs else whole
+    for size in ("hidden_size", "num_hidden_layers", "vocab_size"):
+        if not getattr(config, size, None):
+            raise InputError(f"a {whole.model_type} is not supported: its config has no {size}")
+    return config
+
+
+def _inner(config: PreTrainedConfig) -> int:
+    """The width of a feed-forward block or an expert, as a mean over the layers."""
+    inner = _first(config, "moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim")
+    if config.model_type == "mamba2":
+        # It has no such block, and its own projections are about as large as this one.
+        return int(3 * config.hidden_size)
+    if config.model_type == "nemotron_h":
+        # A layer is either such a block or a mixer.
+        kinds = config.layers_block_type
+        kind, width = ("moe", inner) if "moe" in kinds else ("mlp", config.intermediate_size)
+        return int(width * kinds.count(kind) // len(kinds))
+    if getattr(config, "block_auto_adjust_ff_dim", False):
+        return int(inner * 2 // 3)
+    return int(inner or 4 * config.hidden_size)
+
+
+def _experts(config: PreTrainedConfig) -> float:
+    """How many a layer has, as a mean."""
+    if config.model_type == "nemotron_h" and "moe" not in config.layers_block_type:
+        return 0
+    count = _first(config, "num_local_experts", "num_experts", "n_routed_experts")
+    # In Jamba and Llama 4 Maverick, only one layer in so many has any.
+    return float(count / (_first(config, "expert_layer_period", "interleave_moe_layer_step") or 1))
 
 
 def _tower(whole: PreTrainedConfig) -> int:
@@ -46,14 +84,16 @@ class Shape:
 
     @classmethod
     def of(cls, whole: PreTrainedConfig, *, has_logits: bool = True, sees: bool = False) -> Self:
-        config = whole.get_text_config()
+        config = _text_config(whole)
         hidden, heads = config.hidden_size, heads_by_layer(config)
         matrices = 2 if config.model_type in _UNGATED else 3
-        inner = _first(config, "moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim")
-        inner = inner or 4 * hidden
-        count = _first(config, "num_local_experts", "num_experts", "n_routed_experts")
+        inner, count = _inner(config), _experts(config)
         shared = _first(config, "shared_expert_intermediate_size")
-        shared += _first(config, "n_shared_experts") * inner
+        shared += _first(config, "n_shared_experts") * inner * bool(count)
+        active = (count and _first(config, "num_experts_per_tok", "top_k_experts")) or 1
+        # Gemma 3n and 4 have a further embedding of each token for every layer.
+        by_layer = _first(config, "vocab_size_per_layer_input") * config.num_hidden_layers
+        by_layer *= _first(config, "hidden_size_per_layer_input")
         untied = has_logits and not getattr(whole, "tie_word_embeddings", False)
         return cls(
             config,
@@ -63,13 +103,18 @@ class Shape:
             heads=frozenset(heads),
             queries=round(mean(layer.queries * layer.size for layer in heads)),
             keys=round(mean(layer.keys * layer.size for layer in heads)),
-            inner=inner * (_first(config, "num_experts_per_tok") or 1) + shared,
+            inner=inner * active + shared,
             matrices=matrices,
-            experts=matrices * hidden * (count * inner + shared) if count else 0,
+            experts=round(matrices * hidden * (count * inner + shared)) if count else 0,
             vocabulary=config.vocab_size if has_logits else 0,
-            embeddings=config.vocab_size * hidden * (1 + untied),
+            embeddings=config.vocab_size * hidden * (1 + untied) + by_layer,
             tower=_tower(whole) if sees else 0,
         )
+
+    @property
+    def four_bit(self) -> bool:
+        """Whether it is stored, and so held, in 4 bits."""
+        return stored_format(self.whole_config) == FOUR_BIT
 
     @property
     def is_plain(self) -> bool:

@@ -1,0 +1,66 @@
+"""The linear layers that bitsandbytes holds in 4 or 8 bits."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+
+def _layers(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    """transformers notes on each the class of the layer that it stands for."""
+    return ((name, own) for name, own in list(model.named_modules()) if hasattr(own, "source_cls"))
+
+
+def _make_plain(model: nn.Module, name: str, weight: Tensor | None = None) -> None:
+    """Without a weight, the layer gets one on the meta device."""
+    old: Any = model.get_submodule(name)
+    sizes = old.in_features, old.out_features
+    with torch.device("meta"):
+        new = Conv1D(*sizes[::-1]) if old.source_cls is Conv1D else nn.Linear(*sizes)
+    new.weight = nn.Parameter(new.weight.to(model.dtype) if weight is None else weight)
+    new.bias = old.bias
+    model.set_submodule(name, new)
+
+
+def is_packed(weight: Tensor) -> bool:
+    """Whether it holds 4-bit numbers, whatever its dtype."""
+    return getattr(weight, "quant_state", None) is not None
+
+
+def prepare_layers(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """For a model that has just been loaded."""
+    for name, layer in _layers(model):
+        weight = layer.weight
+        if is_packed(weight):
+            # Bytes that are stored as floats would be ruined by a change of precision.
+            weight.data, weight.quant_storage = weight.data.view(torch.uint8), torch.uint8
+            weight.quant_state.dtype = dtype
+            # On such a CPU, bitsandbytes would repack it for a kernel that has no backward pass.
+            layer.support_avx512bf16_for_cpu = False
+        elif weight.is_floating_point():
+            # The checkpoint lists the layers that it leaves plain, but by their names in the class
+            # and the release of transformers that saved it.
+            _make_plain(model, name, weight.data)
+
+
+def plain_weight(layer: Any, weight: Any, dtype: torch.dtype) -> Tensor:
+    """A parameter of any layer, as the plain layer would hold it."""
+    plain: Tensor = weight.data
+    if not is_packed(weight):
+        return plain
+    from bitsandbytes.functional import dequantize_4bit
+
+    weight.quant_state.dtype = dtype
+    plain = dequantize_4bit(plain, weight.quant_state)
+    return plain.T if layer.source_cls is Conv1D else plain
+
+
+def make_skeleton_plain(model: PreTrainedModel) -> None:
+    """Leaves a model on the meta device as if it had been loaded from plain weights."""
+    for name, _ in _layers(model):
+        _make_plain(model, name)
+    if quantizer := getattr(model, "hf_quantizer", None):
+        quantizer.remove_quantization_config(model)
