@@ -21,7 +21,7 @@ from quartet_coordinator.clients.trainer import load_request
 from quartet_coordinator.config.load import load_config
 from quartet_coordinator.plan import Plan
 from tests.support import oracle
-from tests.support.batches import training_batch
+from tests.support.batches import backward_policy_gradient, training_batch
 from tests.support.families import FAMILIES, save_config, save_family
 from tests.support.models import CONTEXT
 from tests.support.runs import Run
@@ -78,8 +78,11 @@ async def train_reward_model(trainer, base):
     return torch.tensor(ids).long()[None], float((await trainer.forward(batch))[0])
 
 
-async def update(trainer, rollout, config):
-    """One update and one sync. Returns what is then sampled, with its log-probabilities."""
+async def update(trainer, rollout, config, plain=None):
+    """One update and one sync. Returns what is then sampled, with its log-probabilities.
+
+    The gradient must be as large as that of the model `plain`.
+    """
     request = trainer.request = await load_request(trainer.peer, config, [])
     request.shared_folder, trainer.updates, rollout.version = "", 0, 0
     sampler = rollout_pb2.RolloutServiceLoadRequest(
@@ -90,7 +93,12 @@ async def update(trainer, rollout, config):
     )
     await trainer.connect([rollout], "stream")
     pairs, _ = sampled(_PROMPTS, await rollout.generate(_PROMPTS))
-    assert (await trainer.step(training_batch(pairs), learning_rate=3e-3)).applied
+    response = await trainer.step(batch := training_batch(pairs), learning_rate=3e-3)
+    assert response.applied
+    if plain is not None:
+        backward_policy_gradient(plain, pairs, batch)
+        norms = [own.grad.norm() for own in plain.parameters() if own.grad is not None]
+        np.testing.assert_allclose(response.metrics["grad_norm"], np.linalg.norm(norms), rtol=1e-3)
     await trainer.publish([rollout], 1)
     pairs, logprobs = sampled(_PROMPTS, await rollout.generate(_PROMPTS))
     trained = await trainer.forward(training_batch(pairs))
@@ -100,17 +108,17 @@ async def update(trainer, rollout, config):
 
 async def _train(services, family, config, home):
     """Returns whether it ran packed."""
-    base = config.model.name
+    plain, adapts = published(family, base := config.model.name), config.model.lora_rank
     async with services.trainer() as trainer, services.rollout() as rollout:
-        pairs, logprobs = await update(trainer, rollout, config)
+        pairs, logprobs = await update(trainer, rollout, config, None if adapts else plain)
         with torch.no_grad():
-            start = oracle.logprobs(published(family, base), pairs).numpy()
+            start = oracle.logprobs(plain, pairs).numpy()
         assert abs(logprobs - start).max() > 0.02
         merged = await trainer.export(home / "merged")
         assert_gives(assert_exported_whole(family, base, merged), pairs, logprobs)
-        if config.model.lora_rank:
+        if adapts:
             adapter = await trainer.export(home / "adapter", adapter_only=True)
-            adapted = peft.PeftModel.from_pretrained(published(family, base), adapter)
+            adapted = peft.PeftModel.from_pretrained(plain, adapter)
             assert_gives(adapted, pairs, logprobs)
         return not trainer.loaded.padding_reason
 

@@ -45,6 +45,18 @@ async def test_a_family_does_what_the_table_says(services, tmp_path, name):
         assert row in documented_rows(), "run python -m tests.support.family_check"
 
 
+@slow
+@pytest.mark.parametrize("name", ["gemma3n_text", "gemma4", "llama4", "mamba2", "nemotron_h"])
+async def test_it_trains_in_bfloat16(services, tmp_path, name):
+    base = save_family(tmp_path / "base", FAMILIES[name])
+    async with services.trainer() as trainer:
+        await trainer.load(base, precision="BFLOAT16")
+        assert (await trainer.step(BATCH)).applied
+        logprobs, out = await trainer.forward(BATCH), await trainer.export(tmp_path / "out")
+    expected = oracle.logprobs(published(FAMILIES[name], out), PAIRS).detach().numpy()
+    assert abs(logprobs - expected).mean() < 0.05
+
+
 def test_the_table_has_a_row_for_each_family():
     titles = [row.split(" | ")[0].removeprefix("| ") for row in documented_rows()]
     assert titles == [family.title for family in FAMILIES.values()]
