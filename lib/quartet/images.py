@@ -8,7 +8,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from PIL import Image, ImageOps, UnidentifiedImageError
 from transformers import PROCESSOR_MAPPING, PreTrainedConfig
-from transformers.utils import requires_backends
+from transformers.utils.import_utils import requires_backends
 
 from quartet.errors import InputError, summary
 from quartet.pretrained import load_config, load_tokenizer, source_of

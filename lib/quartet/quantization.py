@@ -27,6 +27,10 @@ def stored_format(config: PreTrainedConfig) -> str:
     return str(settings.get("quant_method") or "an unnamed quantized format") if settings else ""
 
 
+def uses_bitsandbytes(config: PreTrainedConfig) -> bool:
+    return stored_format(config) in (FOUR_BIT, EIGHT_BIT)
+
+
 def loading_obstacle(name: str, config: PreTrainedConfig, *, four_bit: bool) -> str:
     """Why no service but vLLM can hold the model, if that is so. `four_bit` asks to round it."""
     stored, remedy = stored_format(config), "use the model's unquantized weights"

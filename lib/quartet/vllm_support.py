@@ -10,7 +10,7 @@ from importlib import resources
 from transformers import PreTrainedConfig
 
 from quartet.precision import overflows_float16
-from quartet.quantization import EIGHT_BIT, FOUR_BIT, stored_format
+from quartet.quantization import stored_format, uses_bitsandbytes
 
 NOT_INSTALLED = "vLLM is not installed"
 
@@ -30,8 +30,8 @@ def model_obstacle(
     implemented = [name for name in config.architectures or () if name in known]
     if four_bit:
         return "vLLM has no 4-bit NormalFloat weights"
-    if (stored := stored_format(config)) in (FOUR_BIT, EIGHT_BIT):
-        return f"vLLM does not read {stored} weights"
+    if uses_bitsandbytes(config):
+        return f"vLLM does not read {stored_format(config)} weights"
     if not config.architectures:
         return "vLLM needs the model's config.json to name its `architectures`"
     if not implemented:

@@ -15,6 +15,7 @@ from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 from quartet.errors import InputError
 from quartet_coordinator.config.load import load_config
+from quartet_coordinator.model_checks import check_models
 from quartet_coordinator.plan import Plan
 from quartet_coordinator.sizing.choice import choose
 from quartet_coordinator.sizing.demand import Demand, Work
@@ -163,6 +164,21 @@ def test_stored_four_bit_weights_are_planned_like_rounded_ones(tmp_path, configu
         choose(Demand.of(config, Work.of(config, 512, 512)), GPUS["H100"], 1) for config in configs
     )
     assert first.fit == second.fit
+
+
+def test_experts_that_an_older_transformers_rounded_are_refused(tmp_path):
+    base = save(tmp_path / "model", "mixtral", **SETTINGS["mixtral"], quantization_config=FOUR_BIT)
+    config, file = load_config(Run(tmp_path, base).config, [LORA]), tmp_path / "model/config.json"
+    check_models(config)
+    file.write_text(file.read_text().replace(transformers.__version__, "4.57.1"))
+    with pytest.raises(InputError, match="rounded under transformers 4"):
+        check_models(config)
+
+
+def test_a_model_without_a_cache_is_not_sampled_from(tmp_path):
+    run = Run(tmp_path, save(tmp_path / "model", "openai-gpt"))
+    with pytest.raises(InputError, match="the torch engine cannot sample"):
+        Plan.make(load_config(run.config, [f"run.dir={run.dir}"]))
 
 
 def test_a_reward_model_needs_a_class_with_a_head(tmp_path):

@@ -49,6 +49,14 @@ def with_tower(tmp_path_factory):
         pytest.param("qwen3_5", LORA, id="qwen3_5-adapter"),
         pytest.param("qwen3_5_moe", {}, id="qwen3_5_moe", marks=pytest.mark.slow),
         pytest.param("gemma3", {}, id="gemma3"),
+        # transformers has no class for the text part of these.
+        pytest.param("llava", {}, id="llava", marks=pytest.mark.slow),
+        pytest.param(
+            "qwen3_vl",
+            {"adapter": {"rank": 4, "alpha": 16}},
+            id="qwen3_vl-adapter",
+            marks=pytest.mark.slow,
+        ),
         pytest.param(
             "gemma3",
             {"adapter": {"rank": 8, "alpha": 64}},
@@ -68,13 +76,13 @@ async def test_a_model_with_a_vision_tower_is_trained_on_text(
         )
         assert rollout.loaded.engine == rollout_pb2.ENGINE_VLLM, rollout.loaded.engine_reason
         await trainer.connect([rollout], "stream")
-        plain = oracle.load(model)
+        plain = vision.load(model)
         pairs, _ = sampled(PROMPTS, await rollout.generate(PROMPTS))
         for version in (1, 2):
             await trainer.step(training_batch(pairs), learning_rate=1e-2)
             await trainer.publish([rollout], version)
             pairs, logprobs = sampled(PROMPTS, await rollout.generate(PROMPTS))
-            stale, plain = plain, oracle.load(await trainer.export(tmp_path / str(version)))
+            stale, plain = plain, vision.load(await trainer.export(tmp_path / str(version)))
             with torch.no_grad():
                 old, new = (oracle.logprobs(own, pairs).numpy() for own in (stale, plain))
             assert np.abs(logprobs - new).mean() < (0.03 if halved else 1e-4)

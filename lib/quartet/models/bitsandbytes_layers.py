@@ -14,7 +14,7 @@ def _layers(model: nn.Module) -> Iterator[tuple[str, Any]]:
     return ((name, own) for name, own in list(model.named_modules()) if hasattr(own, "source_cls"))
 
 
-def _make_plain(model: nn.Module, name: str, weight: Tensor | None = None) -> None:
+def _make_plain(model: PreTrainedModel, name: str, weight: Tensor | None = None) -> None:
     """Without a weight, the layer gets one on the meta device."""
     old: Any = model.get_submodule(name)
     sizes = old.in_features, old.out_features

@@ -18,6 +18,8 @@ from quartet_coordinator.sizing.shape import Shape
 
 _TRAINED = ("trainer", "critic")
 _TASKS = {HEAD_REWARD: "SequenceClassification", HEAD_STEPS: "TokenClassification"}
+# These return no cache, or attend more than once with one layer.
+_UNUSUAL_CACHES = {"openai-gpt", "recurrent_gemma", "rwkv", "diffllama", "hrm_text"}
 
 
 def _models(config: Config) -> Iterator[tuple[str, str, PreTrainedConfig]]:
@@ -61,11 +63,22 @@ def _class_obstacle(name: str, model: PreTrainedConfig, task: str) -> str:
     return f"{name} is a {kind}, which is not a causal language model"
 
 
+def _loading_obstacle(name: str, model: PreTrainedConfig, task: str, *, four_bit: bool) -> str:
+    if obstacle := _class_obstacle(name, model, task):
+        return obstacle
+    is_old = str(model.transformers_version).startswith("4.")
+    if is_old and quantization.uses_bitsandbytes(model) and Shape.of(model).experts:
+        return (
+            f"{name} has experts that bitsandbytes rounded under transformers 4, which "
+            "transformers 5 cannot read; use the model's unquantized weights"
+        )
+    return quantization.loading_obstacle(name, model, four_bit=four_bit)
+
+
 def _obstacle(config: Config, role: str, name: str, model: PreTrainedConfig) -> str:
     trained = role in _TRAINED
     rounded = config.model.four_bit and (trained or name == config.model.name)
-    obstacle = _class_obstacle(name, model, _task(config, role, model))
-    obstacle = obstacle or quantization.loading_obstacle(name, model, four_bit=rounded)
+    obstacle = _loading_obstacle(name, model, _task(config, role, model), four_bit=rounded)
     if obstacle or not trained:
         return obstacle
     if quantization.stored_format(model) == quantization.FOUR_BIT:
@@ -87,8 +100,9 @@ def check_models(config: Config) -> None:
 
 def check_torch_engine(name: str, model: PreTrainedConfig, *, four_bit: bool) -> None:
     """Of a model that the `torch` engine will sample from."""
-    obstacle = _class_obstacle(name, model, "")
-    if obstacle := obstacle or quantization.loading_obstacle(name, model, four_bit=four_bit):
+    if model.model_type in _UNUSUAL_CACHES:
+        raise InputError(f"the torch engine cannot sample from {name}, a {model.model_type}")
+    if obstacle := _loading_obstacle(name, model, "", four_bit=four_bit):
         raise InputError(obstacle)
 
 
@@ -102,8 +116,7 @@ def check_packages(config: Config) -> None:
         hosts = [role, "reward"] if role in ("reference", "teacher") else [role]
         if config.ray.address or any(getattr(config.services, host) for host in hosts):
             continue
-        stored = quantization.stored_format(model)
-        if stored.startswith("bitsandbytes") and not find_spec("bitsandbytes"):
+        if quantization.uses_bitsandbytes(model) and not find_spec("bitsandbytes"):
             raise InputError(f"{name} needs bitsandbytes, from Quartet's `qlora` extra")
         # transformers names a tower's `architecture` only where timm builds it.
         if hasattr(getattr(model, "vision_config", None), "architecture") and not find_spec("timm"):
