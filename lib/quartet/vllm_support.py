@@ -10,6 +10,7 @@ from importlib import resources
 from transformers import PreTrainedConfig
 
 from quartet.precision import overflows_float16
+from quartet.quantization import stored_format, uses_bitsandbytes
 
 NOT_INSTALLED = "vLLM is not installed"
 
@@ -40,6 +41,8 @@ def model_obstacle(
         return "vLLM cannot add model.special_tokens to a model"
     if trained_tokens:
         return "vLLM takes no adapter that trains tokens' rows, and model.lora_tokens is not []"
+    if uses_bitsandbytes(config):
+        return f"vLLM does not read {stored_format(config)} weights"
     if not config.architectures:
         return "vLLM needs the model's config.json to name its `architectures`"
     if not implemented:

@@ -25,6 +25,8 @@ from quartet.v1 import types_pb2
 BASE, DOWN, UP = ".base_layer", ".lora_A.default", ".lora_B.default"
 # These choose experts, and vLLM takes no adapter for them.
 _ROUTERS = {"gate", "router", "shared_expert_gate"}
+# peft refuses their `out_proj`, whose weight Mamba's fused kernel reads directly.
+_MAMBA_MODELS = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
 
 
 def _targets(model: PreTrainedModel, wanted: list[str]) -> dict[str, nn.Module]:
@@ -35,6 +37,7 @@ def _targets(model: PreTrainedModel, wanted: list[str]) -> dict[str, nn.Module]:
         if isinstance(block, GradientCheckpointingLayer) and block in text
         for name, layer in block.named_modules(prefix=prefix)
         if isinstance(layer, nn.Linear | Conv1D) and not _ROUTERS & set(name.split("."))
+        if not (name.endswith(".out_proj") and model.config.model_type in _MAMBA_MODELS)
     }
     known = sorted({name.rpartition(".")[2] for name in layers})
     if not known or set(wanted) - set(known):
@@ -161,10 +164,8 @@ def save_adapter(
     from peft import LoraConfig
 
     name, _, revision = (spec.name, "", "") if spec.fingerprint else spec.name.partition("@")
-    layers = {key.partition(DOWN)[0].rpartition(".")[2] for key in weights if DOWN in key}
-    if spec.sees:
-        # The tower has layers of the same names.
-        layers = {key.partition(DOWN)[0] for key in weights if DOWN in key}
+    # By their whole names, since a tower has layers that end in the same ones.
+    layers = {key.partition(DOWN)[0] for key in weights if DOWN in key}
     LoraConfig(
         task_type=task,
         base_model_name_or_path=name,

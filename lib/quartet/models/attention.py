@@ -108,6 +108,10 @@ def _attention_with_sinks(
 class _Window:
     size: int | None
 
+    def __getitem__(self, queries: object) -> "_Window":
+        """Gemma 4 cuts its masks to the queries that it needs, which here are all."""
+        return self
+
 
 def _mask(*, local_size: int | None = None, **_: Any) -> _Window:
     # Not every model tells the attention function its window, but each picks a mask per layer.

@@ -74,7 +74,8 @@ class Decoder:
     def _attend_by(self, implementation: Any) -> None:
         """A vision tower keeps its own."""
         only_text = {"text_config": implementation}
-        self.model.set_attn_implementation(only_text if self.sight else implementation)
+        has_towers = hasattr(self.model.config, "text_config")
+        self.model.set_attn_implementation(only_text if has_towers else implementation)
 
     @torch.no_grad()
     def _check_causal(self) -> None:

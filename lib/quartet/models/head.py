@@ -73,6 +73,7 @@ class OutputHead(nn.Module):
         self._disable_adapters = False
         self.softcap: float | None = getattr(config, "final_logit_softcapping", None)
         self.scale: float = getattr(config, "logit_scale", None) or 1.0
+        self.scale *= getattr(config, "lm_head_multiplier", 1.0)
         self.scale /= getattr(config, "logits_scaling", None) or 1.0
 
     @property
@@ -87,6 +88,8 @@ class OutputHead(nn.Module):
     @torch.no_grad()
     def logits(self, hidden: Tensor) -> Tensor:
         """float32[tokens, vocabulary], before temperature."""
+        # Mamba's last hidden state is in float32, whatever its weights are.
+        hidden = hidden.to(self.weight.dtype)
         logits = project_to_float32(hidden, self.weight)
         if self.rows is not None:
             logits.index_copy_(1, self.row_ids, project_to_float32(hidden, self.rows))
@@ -130,6 +133,7 @@ class OutputHead(nn.Module):
         loss: HeadLoss | None = None,
     ) -> tuple[Tensor, ...]:
         """Log-probabilities; or, given a loss, `TokenStats` and the loss, which has a gradient."""
+        hidden = hidden.to(self.weight.dtype)
         if loss is None:
             return (self.logprobs(hidden, targets, temperature),)
         if not torch.is_grad_enabled():

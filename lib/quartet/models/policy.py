@@ -56,7 +56,7 @@ class Policy(nn.Module):
         hidden = self.model.base_model(input_ids=ids, use_cache=False).last_hidden_state[0]
         device = self.head.weight.device
         if hidden.shape[1] != self.head.weight.shape[1] or not agree(
-            self.head.logits(hidden.to(device)), expected.to(device, hidden.dtype)
+            self.head.logits(hidden.to(device)), expected.to(device, self.head.weight.dtype)
         ):
             raise InputError(
                 f"{type(self.model).__name__} is not supported: its logits are not a linear, "

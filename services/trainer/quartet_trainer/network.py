@@ -50,7 +50,7 @@ def build_network(
         by_stored_name = dict(model.named_parameters(remove_duplicate=False))
         if spec.HasField("adapter"):
             add_adapter(model, spec.adapter, None if in_shards else request.seed)
-        for parameter in vision_parameters(model) if spec.sees and request.freeze_vision else ():
+        for parameter in vision_parameters(model) if request.freeze_vision or not spec.sees else ():
             parameter.requires_grad_(False)
         finish = divide(model, mesh) if mesh.tensor > 1 else lambda: None
     if in_shards:

@@ -59,7 +59,7 @@ def recomputes_layers(demand: Demand, hardware: Hardware) -> bool:
 
 
 def _weights(shape: Shape, size: int, parts: int = 1, *, four_bit: bool = False) -> float:
-    divided = shape.linear * (_FOUR_BIT if four_bit else size) / parts
+    divided = shape.linear * (_FOUR_BIT if four_bit or shape.four_bit else size) / parts
     return divided + (shape.parameters - shape.linear) * size
 
 
