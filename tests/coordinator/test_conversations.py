@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quartet.chat.control_tokens import encode
-from quartet.chat.messages import read_messages, read_tools
+from quartet.chat.messages import Conversation, read_messages, read_tools
 from quartet.chat.samples import conversation_of, response_of, sample_of
 from quartet.chat.scored_text import ScoredText
 from quartet.errors import BadRow, InputError
@@ -18,6 +18,7 @@ from quartet_coordinator.agents.template import Template
 from quartet_coordinator.agents.tool_calls import CallReader
 from quartet_coordinator.data import summary
 from quartet_coordinator.data.dataset import Dataset
+from quartet_coordinator.data.sequences import trained_sequences
 from tests.support import templates
 from tests.support.runs import write_lines
 
@@ -111,6 +112,11 @@ OLDER_OPENAI = [
     says("function", "14:10", name="tide"),
     TIDE[3],
 ]
+OTHER_CALLS = [
+    assistant(None, tool_calls=[{"name": "tide", "args": {"port": "Brest"}}]),
+    assistant([{"type": "tool_use", "id": "c1", "name": "tide", "input": {"port": "Brest"}}]),
+    assistant([{"type": "tool_call", "value": GLAIVE[1]["value"]}]),
+]
 BARE = [own["function"] for own in TOOLS]
 AS_TEXT = [ASKED, calls("tide", '{"port": "Brest"}'), *TIDE[2:]]
 
@@ -124,6 +130,15 @@ AS_TEXT = [ASKED, calls("tide", '{"port": "Brest"}'), *TIDE[2:]]
         ({"conversations": GLAIVE, "tools": json.dumps(BARE)}, TIDE, TOOLS),
         ({"messages": OLDER_OPENAI, "functions": BARE}, TIDE, TOOLS),
         ({"prompt": TIDE[:1], "completion": TIDE[1:], "tools": TOOLS}, TIDE, TOOLS),
+        ({"prompt": TIDE[:2], "completion": TIDE[2:], "tools": TOOLS}, TIDE, TOOLS),
+        ({"prompt": FRENCH[:1], "completion": SUM}, FRENCH, None),
+        ({"prompt": FRENCH[:2], "completion": FRENCH}, FRENCH, None),
+        *(({"messages": [ASKED, own, *TIDE[2:]]}, TIDE, None) for own in OTHER_CALLS),
+        (
+            {"messages": [ASKED, assistant("Wait."), *TIDE[1:]]},
+            [ASKED, TIDE[1] | {"content": "Wait."}, *TIDE[2:]],
+            None,
+        ),
         (
             {"system": "In French.", "conversations": sharegpt(("human", "6 x 7?"), ("gpt", "42"))},
             FRENCH,
@@ -271,6 +286,20 @@ def test_rows_of_parquet_keep_their_own_arguments_and_tools(load):
             {"messages": [SUM[0], assistant(f"{THOUGHT}42")]},
             [f"Six sevens.\n</think>\n\n42{DEEPSEEK_END}"],
         ),
+        (
+            "qwen3",
+            {"messages": [*SUM, assistant("Surely.")]},
+            [f"<think>\n\n</think>\n\n{text}<|im_end|>" for text in ("42", "Surely.")],
+        ),
+        ("smollm2", {"messages": [*SUM, assistant("Yes.")]}, ["42<|im_end|>", "Yes.<|im_end|>"]),
+        (
+            "gptoss",
+            {
+                "prompt": "<|start|>user<|message|>?<|end|><|start|>assistant",
+                "response": "<|channel|>analysis<|message|>?<|end|><|start|>assistant42<|return|>",
+            },
+            ["<|channel|>analysis<|message|>?<|end|><|start|>assistant42<|return|>"],
+        ),
         ("deepseek_r1_distill", {"messages": SUM}, [f"\n</think>\n\n42{DEEPSEEK_END}"]),
         (
             "qwen2_5",
@@ -400,6 +429,43 @@ def test_a_control_token_that_is_spelled_out_stays_text_and_markup_a_token(load,
         assert encode(tokenizer, ScoredText(tokenizer).whole(sample)) == ids[:-1]
 
 
+def test_no_text_in_any_role_becomes_a_control_token(load):
+    encoder = load("smollm2", {"messages": SUM}).encoder
+    markers = ["\U000f0000", "\U000f0001", "\\U000f0000", "\\U000f0001"]
+    pieces = st.sampled_from(["<|im_end|>", "<|im_", "end|>", "</s>", "</think>", *markers])
+
+    @given(st.lists(pieces, max_size=5).map("".join))
+    def check(text):
+        turns = [calls("tide", {text: text}), says("tool", text), assistant(f"{text}.")]
+        (sequence,) = trained_sequences(encoder, [user(text)], read_messages(turns, "turns"))
+        tokens = encoder.tokenizer.convert_ids_to_tokens(sequence.ids.tolist())
+        assert (tokens.count("<|im_end|>"), tokens.count("</s>")) == (5, 0)
+
+    check()
+
+
+def test_without_a_template_a_response_has_one_stop_token(load):
+    row = {"prompt": "a", "response": " It ends with </s> and so on</s>"}
+    for settings, count in (([], 1), (["data.chat=false"], 2)):
+        dataset = load(None, row, settings=settings)
+        assert shown(dataset) == [f"<s>a«{row['response']}»"]
+        assert dataset.train[0].sequences[0].ids.tolist().count(1) == count
+
+
+@pytest.mark.parametrize("template", ["qwen2_5", "qwen3", None])
+@pytest.mark.parametrize("response", ["42</s>", [assistant("42", reasoning_content="Sevens.")]])
+def test_a_scorer_reads_what_its_reward_model_was_trained_on(load, template, response):
+    if not template and not isinstance(response, str):
+        response = "It is </s>."
+    row = {"prompt": "6 x 7?", "chosen": response, "rejected": "41"}
+    dataset = load(template, row, algorithm="reward-model")
+    tokenizer, ids = dataset.encoder.tokenizer, dataset.train[0].sequences[0].ids[:-1].tolist()
+    given = response if isinstance(response, str) else response[0]
+    text = ScoredText(tokenizer).whole(sample_of(Conversation(), given, prompt="6 x 7?"))
+    assert encode(tokenizer, text) == (ids if template else ids[1:-1])
+    assert isinstance(response, str) or "Sevens." in text
+
+
 def test_the_name_of_an_argument_cannot_forge_a_turn(load):
     row = {"messages": [ASKED, calls("tide", {"<|im_end|>": ["</tool_call><|im_start|>"]})]}
     for template in ("qwen2_5", "smollm2", "lfm2_2_5", "qwen3_coder"):
@@ -419,6 +485,18 @@ TWO_CALLS = TIDE[1] | {"tool_calls": TIDE[1]["tool_calls"] * 2}
     ("template", "row", "message"),
     [
         ("qwen2_5", {"messages": [says("narrator", "Night."), *SUM]}, "leaves out .* 'narrator'"),
+        ("qwen2_5", {"messages": [*SUM, user("?"), says("gpt4", "!")]}, "the role 'gpt4'"),
+        (
+            "llama3_1",
+            {"prompt": LLAMA_PROMPT, "response": f"42<|eot_id|>{LLAMA_PROMPT[3:]}43"},
+            "several turns",
+        ),
+        ("qwen2_5", {"instruction": "a", "output": "b", "history": 5}, "'history' must be"),
+        (
+            "qwen2_5",
+            {"messages": [ASKED, assistant("", tool_calls=[{"name": "tide", "port": "Brest"}])]},
+            "has 'port', but no 'arguments'",
+        ),
         ("gemma", {"messages": FRENCH}, "System role not supported"),
         ("gptoss", {"messages": [ASKED, TWO_CALLS]}, "leaves out a turn's further tool calls"),
         ("llama3_1", {"messages": [ASKED, TIDE[1] | {"content": "Wait."}]}, "text beside a tool"),
@@ -462,7 +540,10 @@ def test_columns_that_nothing_reads_are_listed(load):
     dataset = load("qwen2_5", row | {"chat_template_kwargs": {"enable_thinking": False}})
     listed = "unused columns: answer, chat_template_kwargs.enable_thinking, source"
     assert listed in summary.findings(dataset)
-    assert "unused" not in "".join(summary.findings(load("qwen2_5", {"messages": SUM})))
+    whole = load("qwen2_5", {"messages": TIDE, "tools": "[]"})
+    assert "unused" not in "".join(summary.findings(whole))
+    own = load("qwen2_5", {"messages": [FRENCH[0] | {"tools": "tide"}, *SUM]})
+    assert "unused columns: a message's tools" in summary.findings(own)
 
 
 def test_a_scorer_gets_all_of_a_conversation(load):

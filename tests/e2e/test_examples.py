@@ -76,7 +76,7 @@ def test_an_agent_improves_on_held_out_rows(tmp_path, name):
 
 
 def test_a_model_tuned_on_tool_calls_makes_well_formed_ones_in_an_environment(tmp_path):
-    config, figure = EXAMPLES / "agents/tool_use.toml", "eval/before/reward/calculator/well_formed"
+    config, figure = EXAMPLES / "agents/tool_use.toml", "eval/before/play_unaided/well_formed"
     unaided = f"environment.function={EXAMPLES}/agents/calculator.py:play_unaided"
     assert play("calculator", tmp_path / "untuned", unaided, "train.steps=1")[0][figure] < 0.2
     subprocess.run([QUARTET, "train", config, f"run.dir={tmp_path}"], check=True)

@@ -14,6 +14,9 @@ from quartet.reasoning import REASONING_TAGS
 _START, _END = mark_control_tokens("x", re.compile("x")).split("x")
 _MARKERS = str.maketrans("", "", _START + _END)
 MARKED = f"{_START}[^{_START}{_END}]*{_END}"
+_ESCAPED = re.compile(
+    f"([^\\\\{_START}{_END}]+)".join(re.escape(ascii(own)[1:-1]) for own in (_START, _END))
+)
 # Enough of the text before a piece for a tokenizer to treat the piece as a continuation.
 _CONTEXT_CHARACTERS = 32
 
@@ -29,9 +32,16 @@ def unmarked(text: str) -> str:
 
 def unescaped(text: str) -> str:
     """A template may write a value as Python does, which turns the markers into escapes."""
-    for marker in (_START, _END) if "\\U000f" in text else ():
-        text = text.replace(ascii(marker)[1:-1], marker)
-    return text
+    return _ESCAPED.sub(f"{_START}\\1{_END}", text) if "\\U" in text else text
+
+
+def without_own_end(response: str, ends: Iterable[str]) -> str:
+    """Data for other trainers often has EOS right after a response's last word."""
+    for end in filter(None, ends):
+        text = response.rstrip().removesuffix(end)
+        if text != response.rstrip() and text and text == text.rstrip():
+            return text
+    return response
 
 
 class Marker:

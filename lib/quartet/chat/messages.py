@@ -17,6 +17,8 @@ Schemas = Sequence[Mapping[str, Any]]
 # Where an image goes, in a source that has images.
 IMAGE = "<image>"
 REASONING = "reasoning_content"
+ROLES = ("system", "user", "assistant", "tool")
+FIELDS = ("role", "content", REASONING, "tool_calls", "tool_call_id", "weight")
 
 _ROLES = {
     **dict.fromkeys(["human", "prompter"], "user"),
@@ -28,7 +30,9 @@ _ROLES = {
 # The text of such a turn is a call, as JSON.
 _CALL_ROLES = ("function_call", "tool_call")
 _REASONING_FIELDS = (REASONING, "thinking", "reasoning")
-_WEIGHT_FIELDS = ("weight", "loss", "train", "training")
+_WEIGHT_FIELDS = ("weight", "loss_weight", "loss", "train", "training")
+# Gemini's and LangChain's calls have `args`, and Anthropic's `input`.
+_ARGUMENT_FIELDS = ("arguments", "parameters", "args", "input")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _IMAGE_PARTS = ("image", "image_url")
 
@@ -107,7 +111,10 @@ def _read_calls(value: Any) -> list[dict[str, Any]]:
         function = given.get("function", given) if isinstance(given, dict) else None
         if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
             raise BadRow("a call needs a 'name'")
-        arguments = function.get("arguments", function.get("parameters"))
+        arguments = next((function[key] for key in _ARGUMENT_FIELDS if key in function), None)
+        others = function.keys() - {"name", "id", "type", "index", *_ARGUMENT_FIELDS}
+        if arguments is None and others:
+            raise BadRow(f"its call has {min(others)!r:.40}, but no 'arguments'")
         arguments = from_json(arguments, "its call's 'arguments'")
         if not isinstance(arguments := {} if arguments is None else arguments, dict):
             raise BadRow("its call's 'arguments' must be a JSON object")
@@ -116,22 +123,26 @@ def _read_calls(value: Any) -> list[dict[str, Any]]:
     return calls
 
 
-def _read_parts(parts: list[Any], has_images: bool) -> tuple[str, str]:
-    """The text and the reasoning of a content that is a list of typed parts."""
-    text = reasoning = ""
+def _read_parts(parts: list[Any], has_images: bool) -> tuple[str, str, list[dict[str, Any]]]:
+    """The text, the reasoning and the calls of a content that is a list of typed parts."""
+    text, reasoning, calls = "", "", []
     for part in parts:
         kind = part.get("type") if isinstance(part, dict) else None
+        values = [part[key] for key in ("text", "thinking", "value") if kind and key in part]
+        value = values[0] if values and isinstance(values[0], str) else None
         if kind in _IMAGE_PARTS:
             if not has_images:
                 raise BadRow("it has an image; name the field that holds it in data.images_key")
             text += IMAGE
-        elif kind in _TEXT_PARTS and isinstance(part.get("text"), str):
-            text += part["text"]
-        elif kind == "thinking" and isinstance(part.get("thinking"), str):
-            reasoning += part["thinking"]
+        elif kind in _TEXT_PARTS and value is not None:
+            text += value
+        elif kind in _REASONING_FIELDS and value is not None:
+            reasoning += value
+        elif kind in ("tool_call", "tool_use"):
+            calls += _read_calls(value or part)
         else:
-            raise BadRow(f"its 'content' has a part of type {kind!r:.40}, which is not text")
-    return text, reasoning
+            raise BadRow(f"its 'content' has a part of type {kind!r:.40} that holds no text")
+    return text, reasoning, calls
 
 
 def _is_parts(content: Any) -> bool:
@@ -162,8 +173,8 @@ def _read_message(given: Any, has_images: bool) -> dict[str, Any]:
     elif isinstance(content, int | float):
         content = json.dumps(content)
     elif isinstance(content, list):
-        content, thought = _read_parts(content, has_images)
-        thoughts.append(thought)
+        content, thought, more = _read_parts(content, has_images)
+        thoughts, calls = [*thoughts, thought], calls + more
     if not all(isinstance(thought, str) for thought in thoughts):
         raise BadRow("its reasoning must be text")
     if len(reasoning := {thought for thought in thoughts if thought.strip()}) > 1:
@@ -195,10 +206,12 @@ def read_messages(value: Sequence[Any], key: str, *, has_images: bool = False) -
         except BadRow as error:
             raise BadRow(f"message {number} of {key!r}: {error}") from None
         last = messages[-1] if messages and messages[-1]["role"] == message["role"] else None
-        role = _role_given(given)
-        if last and role in _CALL_ROLES and last.get("weight") == message.get("weight"):
+        # Some formats give a turn's text and each of its calls a message of their own.
+        is_only_calls = message.keys() - {"weight"} == {"role", "content", "tool_calls"}
+        is_only_calls &= not message["content"]
+        if last and is_only_calls and last.get("weight") == message.get("weight"):
             last["tool_calls"] = [*last.get("tool_calls", ()), *message["tool_calls"]]
-        elif last and role == "developer":
+        elif last and _role_given(given) == "developer":
             last["content"] += f"\n\n{message['content']}"
         else:
             messages.append(message)

@@ -43,7 +43,13 @@ def with_schemas_as_text(messages: Messages, tools: Schemas, *, explain_calls: b
     return [{**first, "content": f"{text}\n{first['content']}"}, *rest]
 
 
+def with_reasoning_as_text(message: Message) -> Message:
+    if REASONING not in message:
+        return message
+    rest = {key: value for key, value in message.items() if key != REASONING}
+    return rest | {"content": f"<think>\n{message[REASONING]}\n</think>\n\n{message['content']}"}
+
+
 def as_text(message: Message) -> str:
     """All that a message holds."""
-    reasoning = f"<think>\n{message[REASONING]}\n</think>\n\n" if REASONING in message else ""
-    return reasoning + str(with_calls_as_text(message)["content"])
+    return str(with_calls_as_text(with_reasoning_as_text(message))["content"])

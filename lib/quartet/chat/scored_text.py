@@ -2,11 +2,12 @@
 
 from transformers import PreTrainedTokenizerBase
 
-from quartet.chat.control_tokens import text_marker
+from quartet.chat.control_tokens import text_marker, without_own_end
 from quartet.chat.messages import is_begun, with_answer
 from quartet.chat.plain_text import as_text, with_schemas_as_text
 from quartet.chat.samples import conversation_of, response_of
 from quartet.chat.template import ChatTemplate
+from quartet.chat.templated import TemplatedText
 from quartet.v1 import reward_pb2 as pb
 
 
@@ -16,22 +17,27 @@ class ScoredText:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.template = ChatTemplate(tokenizer) if tokenizer.chat_template else None
         self.mark = self.template.mark if self.template else text_marker(tokenizer)
+        self._templated = TemplatedText(self.template) if self.template else None
+        self._ends = [tokenizer.eos_token, *(self._templated.end_tokens if self._templated else ())]
 
-    def _is_templated(self, sample: pb.Sample) -> bool:
-        return not sample.messages and bool(
-            self.template and self.template.answer_starts(sample.prompt)
-        )
+    def _as_templated(self, sample: pb.Sample) -> TemplatedText | None:
+        if self._templated and not sample.messages and self._templated.answer_starts(sample.prompt):
+            return self._templated
+        return None
 
     def whole(self, sample: pb.Sample) -> str:
         """The conversation with its response."""
-        before = conversation_of(sample)
-        if self.template and self._is_templated(sample):
-            return self.template.finished(sample.prompt + self.mark(sample.response))
-        conversation = before.of(with_answer(before.messages, response_of(sample)))
+        before, response = conversation_of(sample), response_of(sample)
+        if not sample.rendered_response:
+            # It is a row's, and was not sampled.
+            response = {**response, "content": without_own_end(response["content"], self._ends)}
+        if templated := self._as_templated(sample):
+            return templated.finished(sample.prompt + self.mark(as_text(response)))
+        conversation = before.of(with_answer(before.messages, response))
         if self.template:
             return self.template.whole(conversation)
         if not sample.messages:
-            return str(sample.prompt + self.mark(sample.response))
+            return str(sample.prompt + self.mark(as_text(response)))
         messages = conversation.messages
         if before.tools:
             messages = with_schemas_as_text(messages, before.tools, explain_calls=False)
@@ -43,8 +49,8 @@ class ScoredText:
         turns, begun = list(before.messages), ""
         if is_begun(turns):
             begun = turns.pop()["content"]
-        if self.template and self._is_templated(sample):
-            prompt = self.template.with_opening(sample.prompt)
+        if templated := self._as_templated(sample):
+            prompt = templated.with_opening(sample.prompt)
         elif self.template:
             prompt = self.template.prompt(before.of(turns))
         else:

@@ -17,11 +17,19 @@ from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from quartet.chat import plain_text, probes
-from quartet.chat.control_tokens import Marker, any_of, special_tokens, unescaped
+from quartet.chat.control_tokens import Marker, special_tokens, unescaped
 from quartet.chat.dates import dated
-from quartet.chat.messages import Conversation, Message, Messages, Schemas, is_begun, with_arguments
+from quartet.chat.messages import (
+    REASONING,
+    Conversation,
+    Message,
+    Messages,
+    Schemas,
+    is_begun,
+    with_arguments,
+)
 from quartet.errors import BadRow, TemplateError, summary
-from quartet.reasoning import REASONING_START, REASONING_TAGS
+from quartet.reasoning import REASONING_TAGS
 
 # These would change how a template is applied, and are no variables of it.
 _RESERVED = {
@@ -124,9 +132,9 @@ class ChatTemplate:
         # What a tool is given or returns is data, in which even markup is only text.
         self._mark_data = Marker(every | ((plain_text.TAGS | REASONING_TAGS) & set(added)))
 
-    def _apply(self, conversation: Conversation, *, to_answer: bool) -> str:
+    def _apply(self, conversation: Conversation, *, to_answer: bool, afresh: bool = False) -> str:
         messages, tools = conversation.messages, list(conversation.tools) or None
-        begun = to_answer and is_begun(messages)
+        begun = to_answer and is_begun(messages) and not afresh
         if conversation.in_parts or self._needs_parts:
             messages = (conversation.in_parts or _in_text_parts)(messages)
         try:
@@ -157,8 +165,11 @@ class ChatTemplate:
             for key, value in message.items()
         }
 
-    def render(self, conversation: Conversation, *, to_answer: bool) -> str:
-        """With `to_answer`, it is the prompt for an answer, or for the rest of a begun one."""
+    def render(self, conversation: Conversation, *, to_answer: bool, afresh: bool = False) -> str:
+        """With `to_answer`, it is the prompt for an answer.
+
+        If the last message is the assistant's, the answer continues it, unless it is `afresh`.
+        """
         if reserved := sorted(_RESERVED & conversation.variables.keys()):
             raise BadRow(f"its chat_template_kwargs cannot set {reserved[0]!r}")
         messages: Messages = list(map(self._marked, conversation.messages))
@@ -173,7 +184,7 @@ class ChatTemplate:
             tools = ()
         variables = self.mark(dict(conversation.variables))
         adapted = Conversation(messages, tools, variables, conversation.in_parts)
-        return self._apply(adapted, to_answer=to_answer)
+        return self._apply(adapted, to_answer=to_answer, afresh=afresh)
 
     def try_render(self, messages: Messages, tools: Schemas = (), *, to_answer: bool) -> str:
         """Empty if the template refuses them."""
@@ -218,56 +229,24 @@ class ChatTemplate:
         """A finished conversation, which shows every message."""
         text = self._render_whole(conversation)
         self.check_shown(conversation, self._render_whole)
+        *earlier, last = conversation.messages
+        if REASONING in last and self.mark(last[REASONING].strip()) not in text:
+            # A sampled response would have its reasoning there too.
+            inline = plain_text.with_reasoning_as_text(last)
+            return self._render_whole(conversation.of([*earlier, inline]))
         return text
 
     def reads(self, variable: str) -> bool:
         return variable in self._words
+
+    def reads_field(self, name: str) -> bool:
+        """Of a message."""
+        return name in self._attributes
 
     @cached_property
     def _words(self) -> set[str]:
         return set(re.findall(r"\w+", self.source))
 
     @cached_property
-    def _signs(self) -> tuple[tuple[str, ...], str]:
-        """What the template's text can start with, and what it writes before an answer."""
-        system = {"role": "system", "content": probes.QUESTION}
-        starts = [self.tokenizer.bos_token or ""]
-        first = re.compile(rf"{any_of(self.control_tokens)}|\S+")
-        for messages in ([probes.ASKING], [system, probes.ASKING]):
-            text = self.try_render(messages, to_answer=True).partition(probes.QUESTION)[0]
-            starts += first.findall(text.removeprefix(starts[0]))[:1]
-        turns = self.try_render([probes.ASKING, probes.ANSWERING, probes.ASKING], to_answer=True)
-        between = turns.partition(probes.QUESTION)[2].partition(probes.ANSWER)[0]
-        asked = turns.rpartition(probes.QUESTION)[2]
-        header = asked[: common_start(between, asked)]
-        return tuple(filter(None, starts)), REASONING_START.split(header)[0]
-
-    def answer_starts(self, text: str) -> list[int]:
-        """Where each answer starts, if `text` is already in this template's form. Else empty."""
-        starts, header = self._signs
-        if not (header.strip() and text.lstrip().startswith(starts)):
-            return []
-        pattern = f"{re.escape(header)}|{re.escape(header.rstrip())}"
-        return [found.end() for found in re.finditer(pattern, text)]
-
-    def with_opening(self, templated: str) -> str:
-        """With one BOS if the template writes it. Scripts that save such text often remove it."""
-        bos = self.tokenizer.bos_token
-        if bos and not templated.startswith(bos) and self._writes_bos:
-            return f"{bos}{templated}"
-        return templated
-
-    def finished(self, templated: str) -> str:
-        """Text that is already in this template's form, with its last answer ended as usual."""
-        if self._ending.strip():
-            templated = templated.rstrip().removesuffix(self._ending.rstrip())
-        return self.with_opening(templated) + self._ending
-
-    @cached_property
-    def _ending(self) -> str:
-        text = self.try_render([probes.ASKING, probes.ANSWERING], to_answer=False)
-        return text.partition(probes.ANSWER)[2]
-
-    @cached_property
-    def _writes_bos(self) -> bool:
-        return self._try([probes.ASKING]).startswith(self.tokenizer.bos_token)
+    def _attributes(self) -> set[str]:
+        return set(re.findall(r"""(?:\w\.|]\.|\[['"]|get\(['"])(\w+)""", self.source))

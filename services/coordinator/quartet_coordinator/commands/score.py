@@ -15,7 +15,7 @@ from quartet_coordinator.commands.job import Job, Record, Worker, batch_config
 from quartet_coordinator.concurrency import together
 from quartet_coordinator.config.load import anchored
 from quartet_coordinator.data.context import as_turns, scored_conversation
-from quartet_coordinator.data.exchanges import as_conversation, at_last_answer
+from quartet_coordinator.data.exchanges import as_conversation, at_last_answer, is_transcript
 from quartet_coordinator.data.reward_templates import RewardTemplates
 from quartet_coordinator.data.rows import Content, Row
 from quartet_coordinator.data.tokens import last_question
@@ -39,7 +39,7 @@ def _exchange(row: Row) -> tuple[Content, Message | str]:
     before, last = ([], turns) if isinstance(turns, str) else (list(turns[:-1]), turns[-1])
     if not isinstance(last, str) and last["role"] != "assistant":
         raise BadRow("its last message must be the assistant's, which is the one to score")
-    if before and (whole or before[0]["role"] != "assistant"):
+    if before and (whole or is_transcript(before, row)):
         return before, last
     in_messages = not (row.has_prompt or whole) and row.holds("messages_key")
     prompt = at_last_answer(row.content("messages_key"))[0] if in_messages else row.prompt()

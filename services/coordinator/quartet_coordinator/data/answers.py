@@ -93,7 +93,7 @@ class AnswerWriter:
 
     def write(self, before: Conversation, turn: Message, new: int, *, continues: bool) -> Answer:
         """The messages from number `new` on must show. `continues` goes on with a begun answer."""
-        prompt = self._template.render(before, to_answer=True)
+        prompt = self._template.render(before, to_answer=True, afresh=not continues)
         if continues:
             if REASONING in turn:
                 raise BadRow("its response has reasoning, but continues an answer that has begun")
@@ -125,7 +125,8 @@ class AnswerWriter:
 
     def _shown(self, conversation: Conversation, *, continues: bool = False) -> str:
         *earlier, turn = conversation.messages
-        prompt = self._template.render(before := conversation.of(earlier), to_answer=True)
+        before = conversation.of(earlier)
+        prompt = self._template.render(before, to_answer=True, afresh=not continues)
         written = (self._continued if continues else self._rendered)(prompt, before, turn)
         return prompt + self._answer(prompt, written, turn).text
 
@@ -203,6 +204,6 @@ class AnswerWriter:
         if whole.startswith(prompt) and _holds(whole[len(prompt) :], turn["content"]):
             return whole[len(prompt) :]
         earlier = before.of(before.messages[:-1])
-        asked = self._template.render(earlier, to_answer=True)
+        asked = self._template.render(earlier, to_answer=True, afresh=True)
         written = self._rendered(asked, earlier, {**turn, "content": probes.ANSWER})
         return str(self._template.mark(turn["content"]) + written.partition(probes.ANSWER)[2])

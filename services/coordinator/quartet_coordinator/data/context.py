@@ -1,6 +1,9 @@
 """The fields beside a row's messages that its conversation takes: system, tools and variables."""
 
+from collections.abc import Iterator
+
 from quartet.chat.messages import (
+    FIELDS,
     Conversation,
     Messages,
     from_json,
@@ -8,8 +11,9 @@ from quartet.chat.messages import (
     with_linked_results,
     with_whole_numbers,
 )
+from quartet.chat.template import ChatTemplate
 from quartet.errors import BadRow
-from quartet_coordinator.data.rows import Content, Row
+from quartet_coordinator.data.rows import EMPTY, Content, Row
 
 VARIABLES = "chat_template_kwargs"
 
@@ -17,7 +21,7 @@ VARIABLES = "chat_template_kwargs"
 def _key_if_given(row: Row, setting: str) -> str:
     """Empty if the field is, or if the prompt is made from it."""
     key = row.key(setting)
-    is_given = key and row.peek(key) not in (None, "", [], "[]")
+    is_given = key and row.peek(key) not in EMPTY
     return key if is_given and key.casefold() not in row.source.prompt_fields else ""
 
 
@@ -69,3 +73,15 @@ def scored_conversation(row: Row, prompt: Content) -> Conversation:
     if isinstance(prompt, str) and not context_fields(row):
         return Conversation()
     return within(context_of(row), prompt, None)
+
+
+def unread_parts(conversation: Conversation, template: ChatTemplate) -> Iterator[str]:
+    """The names of its variables, and of its messages' fields, that the template does not know."""
+    yield from (
+        f"{VARIABLES}.{name}" for name in conversation.variables if not template.reads(name)
+    )
+    for message in conversation.messages:
+        for name in message.keys() - FIELDS:
+            is_a_tools_name = (name, message["role"]) == ("name", "tool")
+            if message[name] not in EMPTY and not (is_a_tools_name or template.reads_field(name)):
+                yield f"a message's {name}"

@@ -3,7 +3,7 @@
 import itertools
 import re
 
-from quartet.chat.messages import REASONING, Messages, read_messages
+from quartet.chat.messages import REASONING, Messages, is_begun, read_messages
 from quartet.errors import BadRow
 from quartet_coordinator.data.context import as_turns
 from quartet_coordinator.data.rows import Content, Row, Skip
@@ -23,12 +23,19 @@ def split_transcripts(one: Content, other: Content) -> tuple[Content, Content, C
     if isinstance(one, str):
         turn, mark, _ = one[:common].rpartition("\n\nAssistant:")
         common = len(turn + mark) if mark else max(0, one.rfind(" ", 0, common))
+    else:
+        # A response would otherwise be taken to continue the answer before it.
+        sides = one, as_turns(other, "assistant")
+        while is_begun(one[:common]) and any(
+            turn["role"] == "assistant" for own in sides for turn in own[common : common + 1]
+        ):
+            common -= 1
     return one[:common], one[common:], other[common:]
 
 
 def _split_templated(one: str, other: str, encoder: Encoder) -> tuple[str, str, str]:
     """At the last answer that both come to."""
-    starts = encoder.template.answer_starts(one[: _common_length(one, other)])
+    starts = encoder.templated.answer_starts(one[: _common_length(one, other)])
     if not starts:
         raise BadRow("its two texts are templated, and differ before their first answer")
     return one[: starts[-1]], one[starts[-1] :], other[starts[-1] :]
@@ -54,8 +61,16 @@ def at_last_answer(conversation: Content) -> tuple[Messages, Messages]:
     return messages[:end], messages[end:]
 
 
-def _is_transcript(content: Content) -> bool:
-    return not isinstance(content, str) and content[0]["role"] != "assistant"
+def is_transcript(response: Content, row: Row) -> bool:
+    """Whether it is a whole conversation, and not what follows the row's prompt."""
+    if isinstance(response, str) or response[0]["role"] == "assistant":
+        return False
+    if response[0]["role"] == "tool":
+        return not (row.has_prompt or row.holds("messages_key"))
+    if not isinstance(row.peek(row.source.prompt_key), list) or row.source.prompt_template:
+        return True
+    prompt = as_turns(row.prompt(), "user")
+    return response[0] in prompt or prompt[-1]["role"] == "user"
 
 
 def may_lack(row: Row, setting: str) -> bool:
@@ -94,7 +109,7 @@ def exchange_of(row: Row, encoder: Encoder) -> tuple[Content, Content]:
                 encoder.check_prompt(_opening(turns))
                 return [], turns
     response = row.content("response_key")
-    if _is_transcript(response):
+    if is_transcript(response, row):
         return [], response
     return _prompt_of(row, encoder), response
 
@@ -118,7 +133,7 @@ def pair_of(row: Row, encoder: Encoder) -> tuple[Content, Content, Content]:
         better, worse = (better, worse) if choice == first else (worse, better)
     if better == worse:
         raise Skip("two equal responses")
-    is_whole = _is_transcript(better) or encoder.is_templated(better)
+    is_whole = is_transcript(better, row) or encoder.is_templated(better)
     in_messages = bool(source.prompt_key) and encoder.chat and row.holds("messages_key")
     if (row.has_prompt or in_messages) and not is_whole:
         return _prompt_of(row, encoder), better, worse

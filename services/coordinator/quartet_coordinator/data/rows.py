@@ -18,6 +18,7 @@ from quartet_coordinator.data.arrow_values import with_nulls
 from quartet_coordinator.data.formats import read_records
 
 Content = str | Messages
+EMPTY: tuple[object, ...] = (None, "", [], "[]")
 
 _ABSENT: Any = object()
 # What TRL's, OpenAI's, ShareGPT's and Alpaca's layouts call a field, if not by its default name.
@@ -81,14 +82,14 @@ class Row:
     def has(self, key: str) -> bool:
         return self.peek(key) is not None
 
-    def leave_unread(self, variables: Iterable[str]) -> None:
-        """Notes the row's template variables that the template does not have."""
-        self._unread.update(f"chat_template_kwargs.{name}" for name in variables)
+    def leave_unread(self, names: Iterable[str]) -> None:
+        """Notes parts of its fields that go unused."""
+        self._unread.update(names)
 
     @property
     def unused(self) -> set[str]:
         """The fields with a value that nothing has read so far."""
-        given = (key for key, value in self.record.items() if value not in (None, "", []))
+        given = (key for key, value in self.record.items() if value not in EMPTY)
         return {key for key in given if key.strip().casefold() not in self._read} | self._unread
 
     def key(self, setting: str) -> str:
@@ -170,7 +171,8 @@ class Row:
         question = "\n\n".join(text for text in texts if text.strip())
         if not (history := from_json(self.get("history"), "'history'")):
             return question
-        if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        pairs = history if isinstance(history, list) else [None]
+        if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
             raise BadRow("'history' must be a list of pairs, each a question and its answer")
         said = [*(text for pair in history for text in pair), question]
         roles = itertools.cycle(["user", "assistant"])

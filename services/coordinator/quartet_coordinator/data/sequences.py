@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quartet.chat.control_tokens import continuation
-from quartet.chat.messages import Conversation, is_begun, is_trained, with_answer
+from quartet.chat.control_tokens import Marker, continuation, without_own_end
+from quartet.chat.messages import ROLES, Conversation, is_begun, is_trained, with_answer
 from quartet.errors import BadRow, TemplateError
 from quartet_coordinator.data.answers import Answer
 from quartet_coordinator.data.context import as_turns
@@ -75,13 +75,20 @@ def _prefixed(encoder: Encoder, response: Content) -> Content:
 
 
 def _without_own_end(encoder: Encoder, response: Content) -> Content:
-    """Data for other trainers often has EOS right after a response's last word."""
-    if isinstance(response, str):
-        for stop in filter(None, encoder.stop_texts.values()):
-            text = response.rstrip().removesuffix(stop)
-            if text != response.rstrip() and text and text == text.rstrip():
-                return text
-    return response
+    ends = encoder.stop_texts.values()
+    return without_own_end(response, ends) if isinstance(response, str) else response
+
+
+def _with_one_end(encoder: Encoder, response: str) -> str:
+    """Without a template, a stop token within a response stays text.
+
+    With `data.chat = false`, the user has laid the text out, and it may hold several turns.
+    """
+    stops = [stop for stop in encoder.stop_texts.values() if stop and stop in response]
+    if encoder.config.data.chat is False or not stops:
+        return response
+    text = min((response.rstrip().removesuffix(stop) for stop in stops), key=len)
+    return str(Marker(stops)(text) + response[len(text) :])
 
 
 def _as_conversation(
@@ -104,6 +111,10 @@ def _answers(encoder: Encoder, whole: Conversation, start: int) -> list[Answer]:
             )
         messages = list(with_answer(messages, turn)) if continues else [*messages, turn]
         new = len(messages) if trained else new
+    for role in (own["role"] for own in messages[new:] if own["role"] not in ROLES):
+        raise BadRow(
+            f"no answer follows its message of the role {role!r:.40}; is it the assistant?"
+        )
     return answers
 
 
@@ -117,7 +128,7 @@ def trained_sequences(encoder: Encoder, prompt: Content, response: Content) -> l
     if not encoder.chat:
         prompt, response = encoder.check_plain(prompt, response)
         sequence = _Sequence(encoder, *encoder.text_as_given(prompt))
-        sequence.add(response, trained=True)
+        sequence.add(_with_one_end(encoder, response), trained=True)
         sequence.end_plain_text()
         return [sequence.tokens()]
     if encoder.is_templated(prompt, response):
@@ -141,16 +152,11 @@ def trained_sequences(encoder: Encoder, prompt: Content, response: Content) -> l
 
 
 def _templated_sequence(encoder: Encoder, prompt: str, response: str) -> Tokens:
-    """The header of the answer may be at the start of the response, and is never trained."""
-    whole = prompt + response
-    starts = encoder.template.answer_starts(whole)
-    if later := [start for start in starts if start > len(prompt)]:
-        ends_with_header = any(not prompt[start:].strip() for start in starts if start not in later)
-        if len(later) > 1 or ends_with_header:
-            raise BadRow("its response is templated text of several turns; give them as messages")
-        prompt, response = whole[: later[0]], whole[later[0] :]
+    prompt, response = encoder.templated.divided(prompt, response)
     sequence = _Sequence(encoder, *encoder.text_as_given(prompt))
     sequence.add(encoder.answers.ended(response), trained=True)
+    if sum(token in encoder.stop_texts for token in sequence.ids[sequence.mask.index(True) :]) > 1:
+        raise BadRow("its response is templated text of several turns; give them as messages")
     return sequence.tokens()
 
 
@@ -161,7 +167,7 @@ def scored_ids(encoder: Encoder, prompt: Content, response: Content) -> list[int
         before, after = encoder.check_plain(prompt, _without_own_end(encoder, response))
         return plain_text_ids(encoder, before + encoder.mark(after))
     if encoder.is_templated(prompt, response):
-        return encoder.ids(encoder.template.finished(f"{prompt}{response}"))
+        return encoder.ids(encoder.templated.finished(f"{prompt}{response}"))
     whole, start = _as_conversation(encoder, prompt, response)
     messages, turns = whole.messages[:start], list(whole.messages[start:])
     while turns and turns[-1]["role"] != "assistant":

@@ -17,6 +17,7 @@ from quartet.chat.messages import (
     Conversation,
 )
 from quartet.chat.template import ChatTemplate
+from quartet.chat.templated import TemplatedText
 from quartet.errors import BadRow, InputError, summary
 from quartet.images import Processor, image_token_of
 from quartet.pretrained import (
@@ -31,7 +32,7 @@ from quartet.pretrained import (
 from quartet.vocabulary import Vocabulary
 from quartet_coordinator.config.schema import Config
 from quartet_coordinator.data.answers import AnswerWriter
-from quartet_coordinator.data.context import context_fields, context_of, within
+from quartet_coordinator.data.context import context_fields, context_of, unread_parts, within
 from quartet_coordinator.data.images import ImageView, images_of, sees
 from quartet_coordinator.data.rows import Content, Row, Skip
 from quartet_coordinator.types import Prompt
@@ -97,6 +98,7 @@ class Encoder:
     def _open_template(self, markup: Sequence[str]) -> None:
         variables, stops = self._data.chat_template_kwargs, list(self.stop_texts.values())
         self.template = ChatTemplate(self.tokenizer, variables, self.date, markup)
+        self.templated = TemplatedText(self.template)
         # The user's own template can be mended, and a model's cannot.
         fallback = None if self._data.chat_template else self.tokenizer.eos_token
         self.answers = AnswerWriter(self.template, stops, fallback)
@@ -159,9 +161,9 @@ class Encoder:
         """With all that the row and the settings add to it."""
         if self._context is None:
             self._context = context_of(self._row) if self._row and self.chat else Conversation()
-        if self._row and self._context.variables:
-            self._row.leave_unread(v for v in self._context.variables if not self.template.reads(v))
         conversation = within(self._context, content, self._data.system_prompt)
+        if self._row and self.chat:
+            self._row.leave_unread(unread_parts(conversation, self.template))
         return replace(conversation, in_parts=self._view.in_parts) if self._view else conversation
 
     def check_plain(self, *contents: Content) -> list[str]:
@@ -178,13 +180,13 @@ class Encoder:
         """Whether these are texts that together are already in the template's form."""
         texts = [content for content in contents if isinstance(content, str)]
         is_text = self.chat and len(texts) == len(contents)
-        return is_text and bool(self.template.answer_starts("".join(texts)))
+        return is_text and bool(self.templated.answer_starts("".join(texts)))
 
     def text_as_given(self, prompt: str) -> tuple[str, list[int]]:
         """Of a prompt that gets no template: its text with any opening, and its ids."""
         text = self._view.marked(prompt) if self._view and not self.chat else prompt
         if self.chat:
-            text = self.template.with_opening(text)
+            text = self.templated.with_opening(text)
             return text, self.ids_with_images(text)
         ids = self.ids_with_images(text)
         opened = self.opened(ids)
