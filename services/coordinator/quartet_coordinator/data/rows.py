@@ -97,10 +97,10 @@ class Row:
         key: str = getattr(self.source, setting)
         if setting not in _OTHER_NAMES or self.has(key) or self.source.is_set(setting):
             return key
+        other = next(filter(self.has, _OTHER_NAMES[setting]), key)
         # Data sets often keep the fields that their conversation was made from.
-        if setting in ("prompt_key", "response_key") and self._has_answered_conversation():
-            return key
-        return next(filter(self.has, _OTHER_NAMES[setting]), key)
+        may_be_left_over = other != key and setting in ("prompt_key", "response_key")
+        return key if may_be_left_over and self._has_answered_conversation() else other
 
     def _has_answered_conversation(self) -> bool:
         if not isinstance(self.peek(key := self.key("messages_key")), list):

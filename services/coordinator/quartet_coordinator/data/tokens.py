@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Self
 
@@ -37,6 +38,8 @@ from quartet_coordinator.data.images import ImageView, images_of, sees
 from quartet_coordinator.data.rows import Content, Row, Skip
 from quartet_coordinator.types import Prompt
 
+# The pieces of a template that come between messages are no longer, and recur in every row.
+_SHORT_CHARACTERS = 40
 # For a base model: it needs no token that the model has not seen.
 PLAIN_TEMPLATE = (
     "{{ bos_token if bos_token and bos_token != eos_token }}"
@@ -65,6 +68,7 @@ class Encoder:
             )
         self.vocab_size: int = Vocabulary.of(self._name, config.model.special_tokens).size
         self.tokenizer = load_tokenizer(self._name, config.model.special_tokens)
+        self._short_ids = lru_cache(256)(partial(encode, self.tokenizer))
         self._could_see = image_token_of(model) is not None
         self._view = ImageView(Processor(self._name)) if sees(config) else None
         if self._view and self._view.processor.chat_template:
@@ -145,7 +149,8 @@ class Encoder:
         return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
     def ids(self, text: str) -> list[int]:
-        ids = encode(self.tokenizer, text)
+        is_short = len(text) <= _SHORT_CHARACTERS
+        ids = list(self._short_ids(text)) if is_short else encode(self.tokenizer, text)
         if ids and max(ids) >= self.vocab_size:
             raise BadRow("it has a token that the tokenizer knows, but the model lacks")
         return ids
