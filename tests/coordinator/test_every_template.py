@@ -212,6 +212,20 @@ def check_demonstration(encoder, peer, row, calls):
             assert found == [("weather", words(call)) for call in turn["tool_calls"]]
     for sequence in example.sequences:
         check_no_token_is_split(tokenizer, sequence.ids.tolist())
+    if len(example.sequences) == 1:
+        check_environment(encoder, row, turns)
+
+
+def check_environment(encoder, row, turns):
+    """An environment in which the model gives these very answers comes to the same ids."""
+    given = Row(1, "row", row, Source())
+    whole = encoder.of_row(given).conversation(given.content("messages_key"))
+    form, messages, ids, start = Template(encoder), whole.messages, [], 0
+    for number, (context, answer) in zip(answer_numbers(messages), turns, strict=True):
+        history, new = whole.of(messages[:start]), messages[start:number]
+        ids += form.bridge(history, new, ids[-1]) if ids else form.opening(whole.of(new))
+        assert encoder.decode(ids) == encoder.decode(context) and ids == context
+        ids, start = ids + answer, number + 1
 
 
 def check_pair(encoder, row, author):

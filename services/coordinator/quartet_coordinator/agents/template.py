@@ -45,14 +45,22 @@ class Template:
         """
         stops = self._encoder.stop_texts
         ids, _ = continuation(self._ids, probes.ANSWER, self._after_answer(history, new))
-        if last_id in stops:
-            for place, own in enumerate(ids):
-                if own in stops or own == self._closer:
-                    # The model has ended its turn itself.
+        if last_id not in stops:
+            return list(ids)
+        # The model has ended its turn itself, with one token or several.
+        ending = list(itertools.takewhile(self._can_end_a_turn, ids))
+        for ends in (stops, [self._closer]):
+            for place, own in enumerate(ending):
+                if own in ends:
                     return ids[place + 1 :]
-                if self._encoder.decode([own]).strip():
-                    break
         return list(ids)
+
+    def _can_end_a_turn(self, token: int) -> bool:
+        encoder = self._encoder
+        if token in encoder.stop_texts or token == self._closer:
+            return True
+        text = encoder.decode([token])
+        return not text.strip() or (encoder.chat and text in encoder.templated.end_tokens)
 
     @cached_property
     def _closer(self) -> int | None:
