@@ -462,7 +462,9 @@ def test_a_scorer_reads_what_its_reward_model_was_trained_on(load, template, res
     tokenizer, ids = dataset.encoder.tokenizer, dataset.train[0].sequences[0].ids[:-1].tolist()
     given = response if isinstance(response, str) else response[0]
     text = ScoredText(tokenizer).whole(sample_of(Conversation(), given, prompt="6 x 7?"))
-    assert encode(tokenizer, text) == (ids if template else ids[1:-1])
+    # Without a template, the scorer's tokenizer puts BOS before the text, and EOS after it.
+    found = encode(tokenizer, text)
+    assert found == ids if template else found in (ids[1:], ids[1:-1])
     assert isinstance(response, str) or "Sevens." in text
 
 

@@ -11,11 +11,11 @@ from quartet.rpc.streams import batch_requests
 from quartet.v1 import reward_pb2 as pb
 from quartet.v1 import reward_pb2_grpc as stubs
 from tests.support import oracle
-from tests.support.models import CONTEXT, EOS, make_tokenizer
+from tests.support.models import CONTEXT, END_OF_TURN, EOS, make_tokenizer
 from tests.support.runs import REWARD_ARGUMENTS, REWARDS
 from tests.support.services import refused
 
-RESPONSES = [" went home", "", " was the best of all possible things</s>", "</s>!"]
+RESPONSES = [" went home", "", " was the best of all possible things</s>"]
 
 
 @pytest.fixture
@@ -52,14 +52,24 @@ def last_token_logits(folder, ids):
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])
 async def test_a_score_is_read_at_the_last_token_in_any_batch(peer, tiny, architecture):
     folder = tiny(architecture, kind=Classifier, num_labels=1, pad_token_id=EOS)
-    samples = [{"response": response} for response in RESPONSES]
-    expected = [
-        last_token_logits(folder, make_tokenizer().encode("the cat" + r)).item() for r in RESPONSES
-    ]
+    samples = [{"prompt": "the cat", "response": response} for response in RESPONSES]
+    samples.append({"prompt": "the cat</s>", "response": "!"})
+    texts = [sample["prompt"] + sample["response"] for sample in samples]
+    expected = [last_token_logits(folder, make_tokenizer().encode(text)).item() for text in texts]
     together = await score(peer, model_scorer(folder), samples)
     alone = [(await score(peer, model_scorer(folder), [sample]))[0] for sample in samples]
     for results in (together, alone):
         assert [result.reward for result in results] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("chat", [False, True])
+async def test_a_control_token_within_a_response_is_scored_as_text(peer, tiny, chat):
+    folder, tokenizer = tiny(kind=Classifier, num_labels=1, chat=chat), make_tokenizer()
+    (result,) = await score(peer, model_scorer(folder), [{"response": "</s><end>!"}])
+    text = "user: the cat<end>assistant: " if chat else "the cat"
+    spelled = tokenizer.convert_tokens_to_ids(list("</s><end>!"))
+    ids = tokenizer.encode(text) + spelled + [END_OF_TURN] * chat
+    assert result.reward == pytest.approx(last_token_logits(folder, ids).item(), abs=1e-4)
 
 
 async def test_a_classifier_gives_the_probability_of_its_label(peer, tiny):

@@ -28,20 +28,22 @@ class ScoredText:
     def whole(self, sample: pb.Sample) -> str:
         """The conversation with its response."""
         before, response = conversation_of(sample), response_of(sample)
+        text, end = response["content"], ""
         if not sample.rendered_response:
-            # It is a row's, and was not sampled.
-            response = {**response, "content": without_own_end(response["content"], self._ends)}
+            # It is a row's, and was not sampled. A template writes an end of its own.
+            response = {**response, "content": without_own_end(text, self._ends)}
+            end = text[len(response["content"]) :].rstrip()
         if templated := self._as_templated(sample):
             return templated.finished(sample.prompt + self.mark(as_text(response)))
         conversation = before.of(with_answer(before.messages, response))
         if self.template:
             return self.template.whole(conversation)
         if not sample.messages:
-            return str(sample.prompt + self.mark(as_text(response)))
+            return str(sample.prompt + self.mark(as_text(response)) + end)
         messages = conversation.messages
         if before.tools:
             messages = with_schemas_as_text(messages, before.tools, explain_calls=False)
-        return str(self.mark("\n\n".join(map(as_text, messages))))
+        return str(self.mark("\n\n".join(map(as_text, messages))) + end)
 
     def in_two(self, sample: pb.Sample) -> tuple[str, str]:
         """The prompt, and the whole answer with any start of it that the sample's turns hold."""

@@ -43,7 +43,8 @@ _WORK = (*_LEASED, "/quartet.v1.Scor", "/quartet.v1.ReferenceService/", "/quarte
 
 def _status(error: Exception, role: str) -> tuple[grpc.StatusCode, str]:
     if isinstance(error, errors.QuartetError):
-        return _CODES.get(type(error), grpc.StatusCode.INTERNAL), str(error)[:2000]
+        codes = (code for kind, code in _CODES.items() if isinstance(error, kind))
+        return next(codes, grpc.StatusCode.INTERNAL), str(error)[:2000]
     if isinstance(error, OSError) and error.errno == errno.ENOSPC:
         return grpc.StatusCode.RESOURCE_EXHAUSTED, "the disk is full"
     # A dead vLLM has to be replaced, even if it died for lack of memory.

@@ -35,8 +35,7 @@ class ModelScorer(Frozen):
         )
         self._tokenizer = load_tokenizer(spec.model.name)
         self._text = ScoredText(self._tokenizer)
-        is_plain = not (self._text.template or self.reads_policy_text)
-        self._frame = framing_ids(self._tokenizer) if is_plain else ([], [])
+        self._frame = ([], []) if self._text.template else framing_ids(self._tokenizer)
         self._limit = min(self._tokenizer.model_max_length, context_length(config) or 1 << 30)
 
     async def score(self, samples: Sequence[reward_pb2.Sample]) -> list[Score | Failure]:
@@ -46,17 +45,22 @@ class ModelScorer(Frozen):
         mark, end = self._text.mark, self._tokenizer.eos_token or ""
         if not (sample.rendered_prompt or sample.rendered_response):
             return self._text.whole(sample).rstrip("\n").removesuffix(end) + end
-        prompt = sample.rendered_prompt
+        prompt, response = sample.rendered_prompt, sample.rendered_response
         for message in sample.messages:
             prompt = prompt.replace(message.content, mark(message.content), 1)
-        return prompt + sample.rendered_response.replace(sample.response, mark(sample.response), 1)
+        # Without messages, a client may have sent a whole templated text as the response.
+        if sample.messages:
+            response = response.replace(sample.response, mark(sample.response), 1)
+        return prompt + response
 
     def _encode(self, sample: reward_pb2.Sample) -> tuple[list[int], bool]:
         """Its ids, and whether they were cut."""
         text = self._policy_text(sample) if self.reads_policy_text else self._text.whole(sample)
-        ids, opening, closing = encode(self._tokenizer, text), *self._frame
-        if opening and ids[: len(opening)] == opening:
-            ids = ids[len(opening) :]
+        opening, closing = ([], []) if self.reads_policy_text else self._frame
+        ids = encode(self._tokenizer, text)
+        # The text may have spelled them out itself.
+        ids = ids[len(opening) :] if ids[: len(opening)] == opening else ids
+        ids = ids[: -len(closing)] if closing and ids[-len(closing) :] == closing else ids
         # The response is what is being judged, so an overlong text loses its start.
         room = self._limit - len(opening) - len(closing)
         return opening + ids[-room:] + closing, len(ids) > room

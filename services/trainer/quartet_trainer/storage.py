@@ -94,5 +94,7 @@ def restore(trainer: Trainer, folder: Path) -> None:
                 trainer.average.weights[name].copy_(value)
     for key, number in state.index.scaler.items() if engine.scaler else ():
         setattr(engine.scaler, key, number)
-    engine.set_applied_updates(state.index.applied_updates)
+    # The call returns only once every rank has read the files, which may then be removed.
+    with ranks.agreeing():
+        engine.set_applied_updates(state.index.applied_updates)
     trainer.updates = state.index.updates
