@@ -74,8 +74,7 @@ async def test_sinks_and_recurrent_layers_get_their_gradients_on_two_ranks(
 async def test_a_sharded_adapter_on_such_layers_trains_as_in_peft(
     services, tiny, tmp_path, architecture
 ):
-    targets = ["in_proj_qkvz", "in_proj_ba", "out_proj"] if architecture == "qwen3_next" else []
-    spec = {"adapter": {"rank": 4, "alpha": 8, "targets": targets}}
+    spec = {"adapter": {"rank": 4, "alpha": 8}}
     async with services.trainer(2) as trainer:
         await trainer.load(tiny(architecture), spec=spec, **SHARDED)
         assert trainer.loaded.padding_reason == ""
