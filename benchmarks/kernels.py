@@ -30,9 +30,9 @@ from quartet.v1 import trainer_pb2, types_pb2
 from quartet_coordinator.launch.environment import service_environment
 from quartet_rollout.engine import Group, Sampling
 from quartet_rollout.torch_engine.batcher import Batcher
-from quartet_rollout.torch_engine.family import Family
+from quartet_rollout.torch_engine.sequences import SequenceGroup
+from quartet_trainer.rank_info import RankInfo
 from quartet_trainer.ranks import Ranks
-from quartet_trainer.seat import Seat
 from quartet_trainer.trainer import Trainer
 
 CUDA = torch.cuda.is_available()
@@ -107,7 +107,7 @@ def profile_sampler(workload, folder, rows):
     def sample():
         for place, prompt in enumerate(prompts):
             group = Group(prompt, range(workload.samples), workload.new_tokens)
-            batcher.add(Family.split(0, place, group, sampling))
+            batcher.add(SequenceGroup.split(0, place, group, sampling))
         while batcher.busy:
             batcher.step()
 
@@ -139,7 +139,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         build(workload.model, Path(folder))
         profile_sampler(workload, folder, options.rows)
-        ranks = Ranks(Seat.first(1, ""))
+        ranks = Ranks(RankInfo.first(1, ""))
         for settings in options.trainer:
             release_memory()
             profile_trainer(workload, folder, ranks, options.rows, settings)

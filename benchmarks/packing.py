@@ -19,7 +19,7 @@ from quartet.models.policy import Policy
 from quartet.v1.types_pb2 import PRECISION_UNSPECIFIED
 from quartet_rollout.engine import Group, Sampling
 from quartet_rollout.torch_engine.batcher import Batcher
-from quartet_rollout.torch_engine.family import Family
+from quartet_rollout.torch_engine.sequences import SequenceGroup
 
 SIZES = {"vocab_size": 4096, "hidden_size": 512, "num_hidden_layers": 4, "head_dim": 64}
 SIZES |= {"num_attention_heads": 8, "num_key_value_heads": 2}
@@ -55,7 +55,7 @@ def train(policy, batch):
 
 def sample(batcher, groups):
     for position, group in enumerate(groups):
-        batcher.add(Family.split(0, position, group, Sampling(1.0, frozenset())))
+        batcher.add(SequenceGroup.split(0, position, group, Sampling(1.0, frozenset())))
     while batcher.busy:
         batcher.step()
 

@@ -10,8 +10,8 @@ import torch
 import transformers
 from hypothesis import settings
 
+from quartet.concurrency import together
 from quartet.kernels import use_only_installed_kernels
-from quartet_coordinator.concurrency import together
 from tests.support.models import save_model
 from tests.support.runs import REWARD_ARGUMENTS, Run, quartet
 from tests.support.services import Services

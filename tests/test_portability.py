@@ -7,7 +7,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from quartet_coordinator.agents.workers import Worker
-from quartet_trainer.seat import Seat
+from quartet_trainer.rank_info import RankInfo
 
 ROOT = Path(__file__).parents[1]
 # What conda-forge's Python 3.12 lacks of `os`, `signal`, `fcntl`, `mmap`, `select` and `socket`,
@@ -27,7 +27,7 @@ def test_the_source_uses_no_name_that_such_a_python_lacks():
 
 def test_a_trainers_ranks_meet_in_a_file_without_a_name(monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)
-    seat = Seat.first(2, "127.0.0.1:0")
+    seat = RankInfo.first(2, "127.0.0.1:0")
     first, second = dist.FileStore(seat.file, 2), dist.FileStore(seat.following(1).file, 2)
     first.set("key", "value")
     assert second.get("key") == b"value"

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from quartet_coordinator.concurrency import together
+from quartet.concurrency import together
 
 
 async def fail():

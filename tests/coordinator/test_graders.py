@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rouge_score.rouge_scorer import RougeScorer
 
-from quartet import ifeval
-from quartet.rouge import rouge
+from quartet.graders import ifeval
+from quartet.graders.rouge import rouge
 from quartet_coordinator.suites.gsm8k import final_number
 from quartet_coordinator.suites.pairwise import read_verdict
 

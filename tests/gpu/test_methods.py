@@ -5,8 +5,8 @@ import math
 import pytest
 from transformers import AutoModelForSequenceClassification
 
+from quartet.concurrency import together
 from quartet_coordinator.algorithms import ALGORITHMS
-from quartet_coordinator.concurrency import together
 from tests.e2e.test_agents import playing
 from tests.e2e.test_methods import PAIRS, SINGLES
 from tests.support.runs import REWARD_ARGUMENTS, Run, quartet, read_lines, write_lines

@@ -174,9 +174,9 @@ def test_preempted_samples_are_true_to_the_model_in_bfloat16(tiny, scaled_down, 
 def test_a_preempted_sample_still_sees_its_image(tmp_path, scaled_down, kind):
     spec = ModelSpec(name=vision.save_seer(tmp_path, kind), sees=True)
     policy = Policy.load(spec, torch.device("cpu")).freeze()
-    sight = policy.decoder.sight
-    work = [*groups((5, 2)), Group(sight.card_ids, range(6), 12, images=sight.card)]
-    sampling, batcher = Sampling(0.8, frozenset([sight.token])), Batcher(policy, ROOMY)
+    vision_inputs = policy.decoder.vision_inputs
+    work = [*groups((5, 2)), Group(vision_inputs.card_ids, range(6), 12, images=vision_inputs.card)]
+    sampling, batcher = Sampling(0.8, frozenset([vision_inputs.token])), Batcher(policy, ROOMY)
     expected = finish(batcher, work, sampling)
     assert_same(finish(batcher, work, sampling, lambda: batcher.restart(0)), expected)
 

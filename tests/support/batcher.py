@@ -6,7 +6,7 @@ import torch
 from quartet.models.policy import Policy
 from quartet.v1.types_pb2 import ModelSpec
 from quartet_rollout.engine import Group, Sampling
-from quartet_rollout.torch_engine.family import Family
+from quartet_rollout.torch_engine.sequences import SequenceGroup
 from tests.support import oracle
 
 SAMPLING = Sampling(0.8, frozenset(range(100, 115)))
@@ -31,7 +31,7 @@ def groups(*shapes, max_new_tokens=25):
 
 def add(batcher, work, sampling=SAMPLING):
     for position, group in enumerate(work):
-        batcher.add(Family.split(0, position, group, sampling))
+        batcher.add(SequenceGroup.split(0, position, group, sampling))
 
 
 def finish(batcher, work, sampling=SAMPLING, after_step=lambda: None):

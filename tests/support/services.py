@@ -13,6 +13,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from quartet.concurrency import together
 from quartet.rpc.credentials import Credentials
 from quartet.rpc.network import split_address
 from quartet.rpc.peer import Peer
@@ -20,7 +21,6 @@ from quartet.rpc.streams import batch_requests
 from quartet.v1 import rollout_pb2, trainer_pb2, types_pb2
 from quartet.v1.rollout_pb2_grpc import RolloutServiceStub
 from quartet.v1.trainer_pb2_grpc import TrainerServiceStub
-from quartet_coordinator.concurrency import together
 from quartet_coordinator.launch.environment import service_command, service_environment
 from quartet_coordinator.launch.process import ServiceDied, ServiceProcess
 from tests.support.models import CONTEXT

@@ -25,8 +25,8 @@ from quartet.models.packing import Bundle, MicroBatch, find_trees, plan_micro_ba
 from quartet.models.promotion import Float32Activations
 from quartet.models.recurrence import SegmentRecurrence
 from quartet.models.segments import Segment, SegmentLayout
-from quartet.models.sight import Sight
 from quartet.models.ulysses import Ulysses
+from quartet.models.vision_inputs import VisionInputs
 from quartet.pretrained import context_length
 
 log = logging.getLogger(__name__)
@@ -43,8 +43,8 @@ def default_token_budget(device: torch.device) -> int:
 class Decoder:
     """Runs a model packed if that gives what transformers' own attention gives, else padded."""
 
-    def __init__(self, model: PreTrainedModel, sight: Sight | None = None) -> None:
-        self.model, self.sight = model, sight
+    def __init__(self, model: PreTrainedModel, vision_inputs: VisionInputs | None = None) -> None:
+        self.model, self.vision_inputs = model, vision_inputs
         self.config = model.config.get_text_config()
         self.padding_reason = "packing has not been tried"
         self.trims_last_layer = False
@@ -87,7 +87,7 @@ class Decoder:
     def _start_packing(self) -> None:
         if other := unpackable_layers(self.config):
             raise _UnsuitedError(f"it has {' and '.join(sorted(other))} layers")
-        if self.sight and not self.sight.is_causal:
+        if self.vision_inputs and not self.vision_inputs.is_causal:
             raise _UnsuitedError("an image's tokens look ahead")
         if self._recurs:
             take_over_gated_delta_layers(self.model)
@@ -120,10 +120,10 @@ class Decoder:
         """The hidden states of three short sequences, two of which share a prompt."""
         ids = np.random.default_rng(0).integers(self.config.vocab_size, size=16, dtype=np.int32)
         prompts, columns = [ids[:3], ids[:3], ids[11:13]], {}
-        if sight := self.sight:
-            ids[ids == sight.token] = 1
-            prompts = [np.concatenate([sight.card_ids, prompt]) for prompt in prompts]
-            columns = image_columns([sight.card] * 3)
+        if vision_inputs := self.vision_inputs:
+            ids[ids == vision_inputs.token] = 1
+            prompts = [np.concatenate([vision_inputs.card_ids, prompt]) for prompt in prompts]
+            columns = image_columns([vision_inputs.card] * 3)
         pairs = zip(prompts, (ids[3:7], ids[7:11], ids[13:]), strict=True)
         batch = replace(Batch.of(list(pairs)), **columns)
         return self.hidden_states(batch, find_trees(batch, share=self.packs))
@@ -132,8 +132,8 @@ class Decoder:
         # A last target is never an input, so it needs no position.
         context = context_length(self.config)
         batch.check(self.config.vocab_size, context and context + 1)
-        if self.sight:
-            self.sight.check(batch)
+        if self.vision_inputs:
+            self.vision_inputs.check(batch)
         elif any(batch.shown):
             raise InputError("the batch has images, but the model was not loaded to see")
 
@@ -160,7 +160,7 @@ class Decoder:
     def _shown(self, batch: Batch, micro: MicroBatch) -> list[bytes]:
         """Each tree's images. Ranks that shard a tower must all run it, if need be on a card."""
         shown = [batch.shown[tree.sequences[0]] for tree in micro]
-        return [*shown, self.sight.card] if self.sight and not any(shown) else shown
+        return [*shown, self.vision_inputs.card] if self.vision_inputs and not any(shown) else shown
 
     def _packed(self, batch: Batch, micro: MicroBatch) -> Tensor:
         segments, inputs, rows, copies = [], [], [], []
@@ -181,9 +181,9 @@ class Decoder:
                     copies.append(1)
                     end += length
         shown = self._shown(batch, micro)
-        if self.sight and len(shown) > len(micro):
-            segments.append(Segment(range(end, end + len(self.sight.card_ids))))
-            inputs.append(self.sight.card_ids)
+        if self.vision_inputs and len(shown) > len(micro):
+            segments.append(Segment(range(end, end + len(self.vision_inputs.card_ids))))
+            inputs.append(self.vision_inputs.card_ids)
             copies.append(0)
         group = self.sequence_group
         if padding := -end % (group.size() if group else 1):
@@ -199,9 +199,9 @@ class Decoder:
         else:
             layout.read = self._tensor(np.unique(np.concatenate(rows)))
         positions, images = layout.positions[own], {}
-        if self.sight:
-            images = self.sight.inputs(ids[None], shown)
-            positions = positions + self.sight.shifts(ids, images, positions)
+        if self.vision_inputs:
+            images = self.vision_inputs.inputs(ids[None], shown)
+            positions = positions + self.vision_inputs.shifts(ids, images, positions)
         recurrence = SegmentRecurrence(segments, self.model.device) if self._recurs else None
         hidden = attention.run_layers(
             self.model, ids[own], positions, split or layout, recurrence, **images
@@ -212,7 +212,7 @@ class Decoder:
         # Padding on the right needs no mask: a causal model never looks at it.
         lengths = np.array([tree.tokens for tree in micro])
         shown = self._shown(batch, micro)
-        card = self.sight.card_ids if self.sight and len(shown) > len(micro) else ()
+        card = self.vision_inputs.card_ids if self.vision_inputs and len(shown) > len(micro) else ()
         lengths = np.append(lengths, [0] * bool(len(card))).astype(int)
         ids = np.zeros((len(lengths), max(lengths.max(), len(card))), np.int32)
         ids[-1, : len(card)] = card
@@ -224,7 +224,7 @@ class Decoder:
         if self.on_tokens:
             self.on_tokens(self._tensor(np.arange(ids.shape[1]) < lengths[:, None]).flatten())
         inputs = self._tensor(ids)
-        images = self.sight.inputs(inputs, shown) if self.sight else {}
+        images = self.vision_inputs.inputs(inputs, shown) if self.vision_inputs else {}
         output = self.model.base_model(input_ids=inputs, use_cache=False, **images)
         hidden: Tensor = output.last_hidden_state.flatten(0, 1)
         return hidden.index_select(0, self._tensor(np.concatenate(rows)).to(hidden.device))

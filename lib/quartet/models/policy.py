@@ -16,17 +16,17 @@ from quartet.models.head import HeadLoss, OutputHead, TargetTokens
 from quartet.models.loading import load_model, text_part
 from quartet.models.packing import MicroBatch, target_index
 from quartet.models.products import project_in_layers
-from quartet.models.sight import Sight, language_model_class
+from quartet.models.vision_inputs import VisionInputs, language_model_class
 from quartet.v1 import types_pb2
 
 
 class Policy(nn.Module):
-    def __init__(self, model: PreTrainedModel, sight: Sight | None = None) -> None:
+    def __init__(self, model: PreTrainedModel, vision_inputs: VisionInputs | None = None) -> None:
         super().__init__()
         self.model = model
         self.head = OutputHead(model)
         self._check_head()
-        self.decoder = Decoder(model, sight)
+        self.decoder = Decoder(model, vision_inputs)
         self.eval()
 
     @classmethod
@@ -34,7 +34,7 @@ class Policy(nn.Module):
         model = load_model(language_model_class(spec), spec, device, spread=spread)
         if spec.HasField("adapter"):
             add_adapter(model, spec.adapter)
-        return cls(model, Sight.of(model, spec))
+        return cls(model, VisionInputs.of(model, spec))
 
     def freeze(self) -> Self:
         """For inference only, which a CPU can do faster."""

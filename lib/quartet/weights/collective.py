@@ -13,7 +13,7 @@ from torch import Tensor
 
 from quartet.errors import QuartetError
 from quartet.weights.link import JOIN_TIMEOUT, SLOTS, TIMEOUT
-from quartet.weights.meeting import Meeting
+from quartet.weights.rendezvous_store import RendezvousStore
 
 _POLL_SECONDS = 0.0002
 # Read when a group is made. By default torch ends the process on an error in any NCCL group.
@@ -36,7 +36,12 @@ def _make_group(store: dist.Store, rank: int, size: int, device: torch.device) -
 
 class _Member:
     def __init__(
-        self, meeting: Meeting, rank: int, receivers: int, capacity: int, device: torch.device
+        self,
+        meeting: RendezvousStore,
+        rank: int,
+        receivers: int,
+        capacity: int,
+        device: torch.device,
     ) -> None:
         self._meeting = meeting
         self._pending: list[Any] = []
@@ -86,7 +91,7 @@ class _Member:
 
 class Sender(_Member):
     def __init__(
-        self, meeting: Meeting, receivers: int, capacity: int, device: torch.device
+        self, meeting: RendezvousStore, receivers: int, capacity: int, device: torch.device
     ) -> None:
         super().__init__(meeting, 0, receivers, capacity, device)
 
@@ -102,7 +107,12 @@ class Sender(_Member):
 
 class Receiver(_Member):
     def __init__(
-        self, meeting: Meeting, index: int, receivers: int, capacity: int, device: torch.device
+        self,
+        meeting: RendezvousStore,
+        index: int,
+        receivers: int,
+        capacity: int,
+        device: torch.device,
     ) -> None:
         super().__init__(meeting, index + 1, receivers, capacity, device)
 

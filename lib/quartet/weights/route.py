@@ -12,7 +12,7 @@ from quartet.v1 import types_pb2
 from quartet.weights import collective, shared, stream
 from quartet.weights.link import Link
 from quartet.weights.manifest import REFUSED, Entry, Manifest, seal, verify
-from quartet.weights.meeting import meet, route_credentials
+from quartet.weights.rendezvous_store import meet, route_credentials
 
 _TRANSPORTS = {types_pb2.TRANSPORT_COLLECTIVE: collective, types_pb2.TRANSPORT_SHARED: shared}
 

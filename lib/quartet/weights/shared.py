@@ -18,7 +18,7 @@ from torch import Tensor
 from quartet.errors import QuartetError
 from quartet.files import SHARED_MEMORY, memory_file
 from quartet.weights.link import SLOTS, TIMEOUT
-from quartet.weights.meeting import Meeting
+from quartet.weights.rendezvous_store import RendezvousStore
 
 
 def _unix_socket() -> socket.socket:
@@ -27,7 +27,7 @@ def _unix_socket() -> socket.socket:
     return end
 
 
-def _ready(meeting: Meeting, end: socket.socket) -> socket.socket:
+def _ready(meeting: RendezvousStore, end: socket.socket) -> socket.socket:
     """Once it can be read."""
     poll = select.poll()
     poll.register(end, select.POLLIN)
@@ -35,7 +35,7 @@ def _ready(meeting: Meeting, end: socket.socket) -> socket.socket:
     return end
 
 
-def _wait_for(meeting: Meeting, peer: socket.socket) -> None:
+def _wait_for(meeting: RendezvousStore, peer: socket.socket) -> None:
     if not _ready(meeting, peer).recv(1):
         raise QuartetError("the other end of the route for weights has gone")
 
@@ -63,7 +63,7 @@ def _shareable_gpu_memory(size: int, device: torch.device) -> Tensor:
 
 class Sender:
     def __init__(
-        self, meeting: Meeting, receivers: int, capacity: int, device: torch.device
+        self, meeting: RendezvousStore, receivers: int, capacity: int, device: torch.device
     ) -> None:
         self._meeting = meeting
         path = SHARED_MEMORY / f"quartet-{secrets.token_hex(8)}"
@@ -120,7 +120,12 @@ class Sender:
 
 class Receiver:
     def __init__(
-        self, meeting: Meeting, index: int, receivers: int, capacity: int, device: torch.device
+        self,
+        meeting: RendezvousStore,
+        index: int,
+        receivers: int,
+        capacity: int,
+        device: torch.device,
     ) -> None:
         self._meeting, self._sender = meeting, _unix_socket()
         self._sender.connect(meeting.get("socket"))

@@ -15,12 +15,16 @@ from quartet.rpc.rendezvous import Rendezvous
 from quartet.v1 import rendezvous_pb2, types_pb2
 from quartet.v1.rendezvous_pb2_grpc import RendezvousServiceStub
 from quartet.weights.link import SLOTS
-from quartet.weights.meeting import Meeting, route_credentials, route_options
+from quartet.weights.rendezvous_store import RendezvousStore, route_credentials, route_options
 
 
 class Sender:
     def __init__(
-        self, meeting: Meeting, rendezvous: Rendezvous, route: types_pb2.Route, capacity: int
+        self,
+        meeting: RendezvousStore,
+        rendezvous: Rendezvous,
+        route: types_pb2.Route,
+        capacity: int,
     ) -> None:
         self._meeting, self._rendezvous, self._route = meeting, rendezvous, route
         self._slots = torch.zeros((SLOTS, capacity), dtype=torch.uint8)

@@ -8,12 +8,12 @@ import numpy as np
 from pydantic import BaseModel
 
 from quartet.batch import Floats
+from quartet.concurrency import together
 from quartet_coordinator.algorithms import ALGORITHMS
 from quartet_coordinator.algorithms.base import Estimate, Experience
 from quartet_coordinator.algorithms.custom import users_estimator
 from quartet_coordinator.batching import EpisodeBatch
 from quartet_coordinator.clients.trainer import TrainerClient
-from quartet_coordinator.concurrency import together
 from quartet_coordinator.config.schema import Config
 from quartet_coordinator.controls import adapted_kl_coef, kl_estimate, kl_estimator, rate_share
 from quartet_coordinator.credit import by_token, by_turn, cohort_ids, whiten_by_role

@@ -11,6 +11,7 @@ from typing import ClassVar
 
 from opentelemetry.metrics import Observation
 
+from quartet.concurrency import together
 from quartet.errors import InputError
 from quartet.rpc.credentials import Credentials
 from quartet.rpc.guard import Guard
@@ -19,7 +20,6 @@ from quartet.rpc.server import Server
 from quartet.telemetry.meters import gauge
 from quartet.v1 import coordinator_pb2 as pb
 from quartet.v1 import coordinator_pb2_grpc, info_pb2
-from quartet_coordinator.concurrency import together
 from quartet_coordinator.launch.cluster import Cluster
 from quartet_coordinator.launch.service import Service
 from quartet_coordinator.metrics import Metrics

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from quartet.batch import Floats
+from quartet.concurrency import task_group, together
 from quartet.errors import QuartetError
 from quartet_coordinator.agents.director import Director, Tally
 from quartet_coordinator.algorithms import ALGORITHMS
@@ -13,7 +14,6 @@ from quartet_coordinator.clients.reference import ReferenceClient
 from quartet_coordinator.clients.rollout import Sampling
 from quartet_coordinator.clients.samplers import OnGroups
 from quartet_coordinator.clients.scoring import CALL_SAMPLES, Scorers
-from quartet_coordinator.concurrency import task_group, together
 from quartet_coordinator.metrics import Stopwatch, count_episodes
 from quartet_coordinator.plan import Plan
 from quartet_coordinator.team import Team

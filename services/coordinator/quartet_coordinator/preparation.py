@@ -7,10 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from quartet.batch import offsets_of
+from quartet.concurrency import together
 from quartet_coordinator.algorithms.method import Method
 from quartet_coordinator.clients.reference import BaseReference, ReferenceClient
 from quartet_coordinator.clients.scoring import CALL_SAMPLES
-from quartet_coordinator.concurrency import together
 from quartet_coordinator.data.readers import scored_sequences
 from quartet_coordinator.needs import base_is_reference
 from quartet_coordinator.plan import Plan

@@ -4,6 +4,7 @@ from collections.abc import Coroutine
 from functools import cached_property
 from typing import Any
 
+from quartet.concurrency import together
 from quartet.environment.episode import POLICY
 from quartet.rpc.peer import Peer, ServiceError
 from quartet.v1 import reward_pb2, rollout_pb2, trainer_pb2, types_pb2
@@ -14,7 +15,6 @@ from quartet_coordinator.clients.judge import JudgeHost
 from quartet_coordinator.clients.score_hosts import ScoreHost
 from quartet_coordinator.clients.scoring import PooledHost, Scorers
 from quartet_coordinator.clients.trainer import TrainerClient
-from quartet_coordinator.concurrency import together
 from quartet_coordinator.config.rewards import Reward
 from quartet_coordinator.launch.cluster import Cluster
 from quartet_coordinator.loading import Loader

@@ -9,8 +9,8 @@ import enum
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 
+from quartet.concurrency import until
 from quartet.telemetry.spans import span
-from quartet_coordinator.concurrency import until
 
 Turn = Callable[[], contextlib.AbstractAsyncContextManager[None]]
 

@@ -8,9 +8,9 @@ from transformers import AutoModelForTokenClassification
 from quartet.chat.control_tokens import encode
 from quartet.chat.scored_text import ScoredText
 from quartet.errors import InputError
+from quartet.graders.steps import encode_steps
 from quartet.pretrained import context_length, load_tokenizer, opening_ids
 from quartet.rpc.worker import Worker
-from quartet.steps import encode_steps
 from quartet.v1 import reward_pb2
 from quartet_reward.batches import batches_by_length, padded
 from quartet_reward.frozen import Frozen

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
-from quartet import ifeval
 from quartet.errors import InputError
 from quartet.functions import FunctionFile
+from quartet.graders import ifeval
+from quartet.graders.rouge import rouge
 from quartet.reasoning import after_reasoning
-from quartet.rouge import rouge
 from quartet.v1 import reward_pb2
 from quartet_reward.function import FunctionScorer
 from quartet_reward.scorer import Failure, Score, Scorer, sample_timeout

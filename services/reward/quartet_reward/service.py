@@ -18,9 +18,9 @@ from quartet.v1 import reward_pb2 as pb
 from quartet.v1 import reward_pb2_grpc as stubs
 from quartet_reward.fairness import USUAL_PRIORITY, FairWorker, caller
 from quartet_reward.function import FunctionScorer
+from quartet_reward.model_cache import NO_LEASE, ModelCache
 from quartet_reward.rules import RULES
 from quartet_reward.scorer import DEFAULT_TIMEOUT, Scorer, sample_timeout, to_result
-from quartet_reward.shelf import NO_LEASE, Shelf
 
 # The modules that need torch are imported on first use: rules and functions run without it.
 if TYPE_CHECKING:
@@ -55,8 +55,8 @@ class RewardService(
         self._functions = functions
         self._max_batch_mib = max_batch_mib
         self._worker = FairWorker()
-        self._scorers: Shelf[Scorer] = Shelf()
-        self._references: Shelf[Reference] = Shelf()
+        self._scorers: ModelCache[Scorer] = ModelCache()
+        self._references: ModelCache[Reference] = ModelCache()
         self._only_function = ""
 
     async def _unload(self) -> None:

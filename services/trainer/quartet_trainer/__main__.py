@@ -16,11 +16,11 @@ from quartet.start_up import importing_libraries
 from quartet.telemetry.meters import watch_gpus
 from quartet_trainer.follower import follow
 from quartet_trainer.followers import give_up, start_followers
-from quartet_trainer.seat import Seat
+from quartet_trainer.rank_info import RankInfo
 
 
 async def main(options: argparse.Namespace) -> None:
-    seat, functions = Seat.first(options.ranks, options.listen), Registry(options.function)
+    seat, functions = RankInfo.first(options.ranks, options.listen), Registry(options.function)
     gpus = visible_gpus()[seat.local_rank :][: options.ranks]
     # First, so that all ranks import torch at the same time.
     start_followers(seat, options.ranks, options.function)

@@ -19,9 +19,9 @@ from quartet.models.policy import Policy
 from quartet.models.sleep import Parked, tensors_of
 from quartet.v1 import trainer_pb2
 from quartet_trainer import muon
-from quartet_trainer.critic import Critic
 from quartet_trainer.mesh import Mesh
 from quartet_trainer.ranks import Ranks
+from quartet_trainer.scalar_head import ScalarHeadModel
 
 # DeepSpeed would run a compiler to fill this in and then, on a CPU, build a collective of its own.
 deepspeed.ops.__compatible_ops__ = {}
@@ -113,7 +113,7 @@ def _add_bucket_to_gradient(optimizer: Any, _: Tensor, dtype: torch.dtype) -> No
 class Engine:
     def __init__(
         self,
-        network: Policy | Critic,
+        network: Policy | ScalarHeadModel,
         request: trainer_pb2.TrainerServiceLoadRequest,
         ranks: Ranks,
         mesh: Mesh,

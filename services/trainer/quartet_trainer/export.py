@@ -14,14 +14,14 @@ from quartet.errors import InputError, QuartetError
 from quartet.files import sync_folder
 from quartet.images import Processor, image_token_of
 from quartet.models.adapters import save_adapter
-from quartet.models.sight import language_model_class
+from quartet.models.vision_inputs import language_model_class
 from quartet.pretrained import load_config, load_tokenizer, opening_ids, source_of
 from quartet.v1 import trainer_pb2 as pb
 from quartet.v1 import types_pb2
-from quartet_trainer.critic import stored_model
 from quartet_trainer.export_class import as_published, use_published_names
 from quartet_trainer.export_tokens import write_generation_config
 from quartet_trainer.export_weights import Merger, Trained, write_weights
+from quartet_trainer.scalar_head import stored_model
 from quartet_trainer.state_files import State
 
 _TASKS = {pb.HEAD_POLICY: "CAUSAL_LM", pb.HEAD_REWARD: "SEQ_CLS", pb.HEAD_STEPS: "TOKEN_CLS"}

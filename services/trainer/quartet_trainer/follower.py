@@ -14,17 +14,17 @@ from quartet.start_up import importing_libraries
 from quartet.telemetry.export import start_exporting, start_logging
 from quartet.telemetry.spans import note, remote_span
 from quartet_trainer.followers import give_up
-from quartet_trainer.seat import Seat
+from quartet_trainer.rank_info import RankInfo
 
 
-def follow(seat: Seat, functions: Registry) -> NoReturn:
+def follow(seat: RankInfo, functions: Registry) -> NoReturn:
     with importing_libraries():
-        from quartet_trainer.host import Host
+        from quartet_trainer.rank_worker import RankWorker
         from quartet_trainer.ranks import Ranks
 
     ranks = Ranks(seat)
     outlast_sigterm()
-    host = Host(ranks, functions, None)
+    host = RankWorker(ranks, functions, None)
     while True:
         command = ranks.receive_command()
         try:
@@ -39,7 +39,7 @@ def follow(seat: Seat, functions: Registry) -> NoReturn:
 if __name__ == "__main__":
     hold_lifeline(lambda: exit_now(0))
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    own = Seat(**json.loads(sys.argv[1]))
+    own = RankInfo(**json.loads(sys.argv[1]))
     start_logging()
     use_only_installed_kernels()
     start_exporting("trainer")

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import NoReturn
 
 from quartet.rpc.process import exit_now
-from quartet_trainer.seat import Seat
+from quartet_trainer.rank_info import RankInfo
 
 
-def start_followers(first: Seat, ranks: int, functions: Sequence[str]) -> None:
+def start_followers(first: RankInfo, ranks: int, functions: Sequence[str]) -> None:
     for seat in map(first.following, range(1, ranks)):
         arguments = ["-P", "-m", "quartet_trainer.follower", json.dumps(asdict(seat)), *functions]
         process = subprocess.Popen(

@@ -17,19 +17,19 @@ from quartet.models.decoder import Decoder
 from quartet.models.loading import load_model
 from quartet.models.new_tokens import NewTokens, add_new_tokens, token_layers
 from quartet.models.policy import Policy
-from quartet.models.sight import Sight, vision_parameters
+from quartet.models.vision_inputs import VisionInputs, vision_parameters
 from quartet.v1 import trainer_pb2 as pb
-from quartet_trainer.critic import Critic, stored_model
 from quartet_trainer.engine import deepspeed_config, zero_stage
 from quartet_trainer.mesh import Mesh
 from quartet_trainer.ranks import Ranks
+from quartet_trainer.scalar_head import ScalarHeadModel, stored_model
 from quartet_trainer.stored import StoredModel
 from quartet_trainer.tensor_parallel import divide
 
 
 def build_network(
     request: pb.TrainerServiceLoadRequest, ranks: Ranks, mesh: Mesh
-) -> Policy | Critic:
+) -> Policy | ScalarHeadModel:
     """All ranks call it."""
     spec, device = request.model, ranks.device
     in_shards = mesh.tensor > 1 or zero_stage(request, ranks) == 3
@@ -58,7 +58,11 @@ def build_network(
     finish()
     with _gathering(model):
         is_policy = request.head == pb.HEAD_POLICY
-        network = Policy(model, Sight.of(model, spec)) if is_policy else Critic(model, request)
+        network = (
+            Policy(model, VisionInputs.of(model, spec))
+            if is_policy
+            else ScalarHeadModel(model, request)
+        )
     _check_ranks_run_alike(network.decoder, ranks)
     if mesh.sequence > 1 and not network.decoder.packs:
         raise InputError(f"a {config.model_type} runs padded; set train.sequence_parallel = 1")

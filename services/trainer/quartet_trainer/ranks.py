@@ -25,9 +25,9 @@ from quartet.rpc.peer import Peer
 from quartet.rpc.rendezvous import RANKS_TABLE
 from quartet.telemetry.spans import carrier
 from quartet.v1 import trainer_pb2, types_pb2
-from quartet.weights.meeting import Meeting
+from quartet.weights.rendezvous_store import RendezvousStore
 from quartet_trainer.followers import give_up
-from quartet_trainer.seat import Seat
+from quartet_trainer.rank_info import RankInfo
 
 log = logging.getLogger(__name__)
 
@@ -50,14 +50,14 @@ async def _wait_for_first(address: str, credentials: Credentials) -> None:
         await peer.connect(_COLLECTIVE_TIMEOUT.total_seconds(), ready=False)
 
 
-def _meet(seat: Seat) -> dist.Store:
+def _meet(seat: RankInfo) -> dist.Store:
     """The meeting lasts as long as the process, since groups are formed at any time."""
     credentials = Credentials.from_environment()
     log.info("rank %d of %d is waiting for the others at %s", seat.rank, seat.size, seat.address)
     if seat.rank:
         with ThreadPoolExecutor(1) as thread:
             thread.submit(asyncio.run, _wait_for_first(seat.address, credentials)).result()
-    meeting = Meeting(
+    meeting = RendezvousStore(
         seat.address,
         RANKS_TABLE,
         credentials,
@@ -68,7 +68,7 @@ def _meet(seat: Seat) -> dist.Store:
 
 
 class Ranks:
-    def __init__(self, seat: Seat) -> None:
+    def __init__(self, seat: RankInfo) -> None:
         rank, size = self.rank, self.size = seat.rank, seat.size
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(seat.local_rank), WORLD_SIZE=str(size))
         self.device = local_device()

@@ -23,10 +23,10 @@ from quartet.v1 import trainer_pb2_grpc, types_pb2
 from quartet.weights.route import check_route
 from quartet_trainer.engine import zero_stage
 from quartet_trainer.export import export
-from quartet_trainer.host import Host
 from quartet_trainer.losses import check_step
+from quartet_trainer.rank_info import RankInfo
+from quartet_trainer.rank_worker import RankWorker
 from quartet_trainer.ranks import Command, Ranks
-from quartet_trainer.seat import Seat
 from quartet_trainer.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -44,11 +44,11 @@ class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
         self.devices: list[types_pb2.Device] = []
         self._loop = asyncio.get_running_loop()
 
-    async def join_ranks(self, seat: Seat) -> None:
+    async def join_ranks(self, seat: RankInfo) -> None:
         """Call this before any handler."""
         # A thread has its own current GPU, so the ranks are joined on the one that will use them.
         self._ranks = await self._worker.run(Ranks, seat)
-        self._host = Host(self._ranks, self._functions, self._rendezvous)
+        self._host = RankWorker(self._ranks, self._functions, self._rendezvous)
         self.devices += self._ranks.devices
 
     async def _run(self, command: Command, check: Callable[[Trainer], object] | None) -> Any:

@@ -24,7 +24,6 @@ from quartet.v1 import trainer_pb2 as pb
 from quartet.weights.manifest import Manifest
 from quartet.weights.route import BUCKET_BYTES
 from quartet_trainer.average import WeightAverage
-from quartet_trainer.critic import Critic
 from quartet_trainer.engine import Engine, join_deepspeed
 from quartet_trainer.losses import make_loss, responses_together
 from quartet_trainer.losses.diagnostics import update_diagnostics
@@ -34,6 +33,7 @@ from quartet_trainer.mesh import Mesh
 from quartet_trainer.network import build_network
 from quartet_trainer.ranks import Ranks
 from quartet_trainer.router import RouterLoss
+from quartet_trainer.scalar_head import ScalarHeadModel
 
 # Each pass holds collectives, so a rank with nothing left runs this, at no weight.
 _IDLE_BATCH = Batch.of([(np.zeros(1, np.int32), np.zeros(1, np.int32))])
@@ -69,7 +69,9 @@ class Trainer:
                 raise InputError(f"there is no {request.shared_folder}; mount the run's disk there")
         join_deepspeed()
         self.network = build_network(request, ranks, mesh)
-        self.outputs = self.network.value.out_features if isinstance(self.network, Critic) else 1
+        self.outputs = (
+            self.network.value.out_features if isinstance(self.network, ScalarHeadModel) else 1
+        )
         budget = request.micro_batch_tokens or default_token_budget(ranks.device)
         self._budget = budget * mesh.sequence
         self._router = RouterLoss(self.network.decoder, mesh) if request.router_coef else None

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from quartet.chat.messages import Conversation, Message, Messages, Schemas, with_arguments
+from quartet.concurrency import together
 from quartet.errors import BadRow, InputError
 from quartet.reasoning import after_reasoning
 from quartet_coordinator.agents.template import Template
@@ -14,7 +15,6 @@ from quartet_coordinator.clients.chat_api import ChatApi, Completion, RequestRef
 from quartet_coordinator.clients.chat_api import NoAnswer as NoAnswer
 from quartet_coordinator.clients.rollout import RolloutClient, Sampling
 from quartet_coordinator.clients.samplers import Samplers
-from quartet_coordinator.concurrency import together
 from quartet_coordinator.config.agents import Frozen
 from quartet_coordinator.config.data import Data
 from quartet_coordinator.config.schema import Config

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from quartet.concurrency import task_group, together
 from quartet.environment.episode import POLICY
 from quartet_coordinator.agents.cast import LocalModel, Model
 from quartet_coordinator.agents.conversation import Conversation
@@ -19,7 +20,6 @@ from quartet_coordinator.algorithms import ALGORITHMS
 from quartet_coordinator.clients.rollout import Sampling
 from quartet_coordinator.clients.samplers import Samplers
 from quartet_coordinator.clients.scoring import Scorers
-from quartet_coordinator.concurrency import task_group, together
 from quartet_coordinator.config.agents import environment_title
 from quartet_coordinator.config.schema import Config
 from quartet_coordinator.data.tokens import last_question

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from quartet.batch import Ints
+from quartet.concurrency import task_group
 from quartet_coordinator.clients.rollout import Sampling
 from quartet_coordinator.clients.samplers import Samplers
-from quartet_coordinator.concurrency import task_group
 from quartet_coordinator.types import Attempt, Group, Prompt, Trajectory
 
 # After so much silence a wave leaves without the rest, which may be waiting for those in it.

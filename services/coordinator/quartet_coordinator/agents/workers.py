@@ -17,13 +17,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from quartet.concurrency import together
 from quartet.environment.worker import MOST_LINE_BYTES, SHARED_BYTES, as_lines
 from quartet.errors import InputError, QuartetError
 from quartet.files import memory_file
 from quartet.rpc.credentials import TOKEN_VARIABLE
 from quartet.sandbox import WORKERS_VARIABLE
 from quartet_coordinator.agents.live import LiveEpisode
-from quartet_coordinator.concurrency import together
 from quartet_coordinator.config.agents import Environment
 from quartet_coordinator.launch.process import START_SECONDS
 from quartet_coordinator.run.code import function_digests, require_unchanged

@@ -6,11 +6,11 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 import grpc
 
+from quartet.concurrency import together
 from quartet.rpc.peer import Peer, ServiceError
 from quartet.telemetry.spans import span
 from quartet_coordinator.clients.pool import Pool
 from quartet_coordinator.clients.rollout import RolloutClient, Sampling
-from quartet_coordinator.concurrency import together
 from quartet_coordinator.turns import Turn
 from quartet_coordinator.types import Attempt, Group, Trajectory
 

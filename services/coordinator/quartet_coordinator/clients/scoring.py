@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from quartet.chat.messages import Message
 from quartet.chat.plain_text import as_text
 from quartet.chat.samples import sample_of
+from quartet.concurrency import together
 from quartet.errors import QuartetError
 from quartet.reasoning import prompt_for_given_text
 from quartet.telemetry.spans import span
@@ -24,7 +25,6 @@ from quartet_coordinator.clients.score_hosts import (
     custom_credentials,
     split_into_calls,
 )
-from quartet_coordinator.concurrency import together
 from quartet_coordinator.config.rewards import Reward
 from quartet_coordinator.terminal import report
 from quartet_coordinator.types import Group, Prompt, Score

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from quartet.concurrency import together
 from quartet.errors import InputError, QuartetError
 from quartet.files import write_durably
 from quartet.model_files import fingerprint
@@ -20,7 +21,6 @@ from quartet_coordinator.clients.scoring import PooledHost, Scorers
 from quartet_coordinator.commands.job import job_config
 from quartet_coordinator.commands.running import run_logged
 from quartet_coordinator.commands.score import scorer_table
-from quartet_coordinator.concurrency import together
 from quartet_coordinator.config.agents import Frozen
 from quartet_coordinator.config.load import anchored
 from quartet_coordinator.config.schema import Config

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from quartet.chat.messages import Message
 from quartet.chat.samples import sample_of
+from quartet.concurrency import together
 from quartet.errors import BadRow
 from quartet.pretrained import load_config
 from quartet.v1 import reward_pb2 as pb
 from quartet_coordinator.clients.scoring import CALL_SAMPLES, PooledHost, Scorers
 from quartet_coordinator.commands.job import Job, Record, Worker, batch_config
-from quartet_coordinator.concurrency import together
 from quartet_coordinator.config.load import anchored
 from quartet_coordinator.data.context import as_turns, scored_conversation
 from quartet_coordinator.data.exchanges import as_conversation, at_last_answer, is_transcript

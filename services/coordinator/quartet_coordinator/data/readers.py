@@ -10,7 +10,7 @@ import numpy as np
 from quartet.chat.messages import Message, is_trained, with_answer
 from quartet.chat.plain_text import as_text
 from quartet.errors import BadRow, TemplateError
-from quartet.steps import encode_steps
+from quartet.graders.steps import encode_steps
 from quartet_coordinator.data.context import as_turns
 from quartet_coordinator.data.exchanges import (
     about,

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from quartet import ifeval
 from quartet.chat.messages import Messages, from_json, read_messages
 from quartet.errors import BadRow
+from quartet.graders import ifeval
 from quartet_coordinator.config.data import Source
 from quartet_coordinator.data.arrow_values import with_nulls
 from quartet_coordinator.data.formats import read_records

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Iterator
 from statistics import median
 
-from quartet_coordinator.concurrency import until
+from quartet.concurrency import until
 from quartet_coordinator.launch.cluster import Cluster
 from quartet_coordinator.launch.service import Service
 from quartet_coordinator.metrics import Metrics, waits

@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections.abc import AsyncIterator, Sequence
 
+from quartet.concurrency import task_group, together, until
 from quartet.errors import InputError, QuartetError
 from quartet.rpc.credentials import Credentials
 from quartet.rpc.network import is_loopback, split_address
@@ -12,7 +13,6 @@ from quartet.rpc.peer import Peer
 from quartet.v1.info_pb2 import DescribeResponse
 from quartet_coordinator.clients.score_hosts import CustomHost
 from quartet_coordinator.clients.scoring import custom_host
-from quartet_coordinator.concurrency import task_group, together, until
 from quartet_coordinator.config.deployment import ROLES
 from quartet_coordinator.config.rewards import Reward
 from quartet_coordinator.config.schema import Config

@@ -13,12 +13,12 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
+from quartet.concurrency import together
 from quartet.errors import InputError, QuartetError, summary
 from quartet.local_imports import local_sources
 from quartet.rpc.credentials import Credentials, Tls
 from quartet.rpc.network import split_address
 from quartet.telemetry.export import flush_exports
-from quartet_coordinator.concurrency import together
 from quartet_coordinator.config.schema import Config
 from quartet_coordinator.interruption import keeping_signal_handlers
 from quartet_coordinator.launch.addresses import PROGRAMS

@@ -9,7 +9,7 @@ from typing import Any, Self
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from quartet_coordinator.concurrency import together
+from quartet.concurrency import together
 from quartet_coordinator.launch.ray_actor import Keeper
 from quartet_coordinator.launch.ray_layout import Bundle, Slot
 

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING
 
 import grpc
 
+from quartet.concurrency import task_group, until
 from quartet.errors import EvictedError, InputError, QuartetError
 from quartet.rpc.credentials import Credentials
 from quartet.rpc.peer import Peer, ServiceError
 from quartet.rpc.settings import PROTOCOL_VERSION, impatience
 from quartet.v1.info_pb2 import DescribeResponse
-from quartet_coordinator.concurrency import task_group, until
 from quartet_coordinator.launch.addresses import PROGRAMS
 from quartet_coordinator.launch.launcher import Handle
 from quartet_coordinator.launch.process import START_SECONDS, ServiceDied

@@ -11,11 +11,11 @@ from pathlib import Path
 import grpc
 from pydantic import BaseModel
 
+from quartet.concurrency import together
 from quartet.errors import InputError, QuartetError, summary
 from quartet.files import seal, sync_file, unseal, write_durably
 from quartet.rpc.peer import ServiceError
 from quartet_coordinator.clients.trainer import TrainerClient
-from quartet_coordinator.concurrency import together
 from quartet_coordinator.learner import LearnerState
 from quartet_coordinator.run.folder import CHECKPOINTED
 from quartet_coordinator.terminal import report

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from quartet.chat.messages import Conversation, Messages
+from quartet.concurrency import together
 from quartet_coordinator.agents.cast import Model, RemoteModel, verdicts
 from quartet_coordinator.clients.scoring import Scorers
-from quartet_coordinator.concurrency import together
 from quartet_coordinator.data.rows import Content, Row
 from quartet_coordinator.data.tokens import last_question
 from quartet_coordinator.results import Answered, Marks

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Sequence
 
-from quartet import ifeval
+from quartet.graders import ifeval
 from quartet_coordinator.data.rows import Row
 from quartet_coordinator.results import Marks
 from quartet_coordinator.suites.base import Benchmark, by_rule

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from quartet.chat.messages import Conversation
 from quartet.chat.samples import sample_of
+from quartet.concurrency import together
 from quartet.v1 import reward_pb2 as pb
 from quartet_coordinator.clients.scoring import CALL_SAMPLES
-from quartet_coordinator.concurrency import together
 from quartet_coordinator.data.context import within
 from quartet_coordinator.results import Marks, finite
 from quartet_coordinator.suites.base import Answer, Benchmark, Graders, Items, Question

@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 
 from quartet.errors import BadRow
-from quartet.rouge import rouge
+from quartet.graders.rouge import rouge
 from quartet_coordinator.data.rows import Row
 from quartet_coordinator.results import Marks
 from quartet_coordinator.suites.base import Benchmark, by_rule

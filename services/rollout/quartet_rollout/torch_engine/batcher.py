@@ -11,11 +11,11 @@ from torch import Tensor
 from quartet.models.device import to_device
 from quartet.models.policy import Policy
 from quartet_rollout.engine import Response, Truncation
-from quartet_rollout.torch_engine.family import Family
 from quartet_rollout.torch_engine.plain_runner import PlainRunner
 from quartet_rollout.torch_engine.runner import Runner
 from quartet_rollout.torch_engine.sampler import draw, draw_truncated
 from quartet_rollout.torch_engine.scheduler import Scheduler
+from quartet_rollout.torch_engine.sequences import SequenceGroup
 from quartet_rollout.torch_engine.shared_prompt_runner import SharedPromptRunner
 
 
@@ -34,7 +34,7 @@ class Batcher:
     def _runner(self) -> Runner:
         model, decoder = self._policy.model, self._policy.decoder
         runner = SharedPromptRunner if decoder.packs else PlainRunner
-        return runner(model, self._cache_bytes, decoder.sight)
+        return runner(model, self._cache_bytes, decoder.vision_inputs)
 
     def drop_cache(self) -> None:
         """With any graphs, which hold addresses, and any samples."""
@@ -46,7 +46,7 @@ class Batcher:
     def busy(self) -> bool:
         return bool(self._scheduler.waiting or self._scheduler.running)
 
-    def add(self, families: Sequence[Family]) -> None:
+    def add(self, families: Sequence[SequenceGroup]) -> None:
         self._scheduler.waiting += families
 
     def drop(self, requests: Collection[int]) -> None:
@@ -71,7 +71,7 @@ class Batcher:
         self._sample(families, logits)
         return self._retire(families)
 
-    def _prefill(self, families: Sequence[Family]) -> Tensor:
+    def _prefill(self, families: Sequence[SequenceGroup]) -> Tensor:
         """Returns each member's logits. Those of a new family are computed once for all."""
         copies: list[int] = []
         for family in families:
@@ -79,7 +79,7 @@ class Batcher:
         logits = self._head.logits(self._runner.prefill(families))
         return logits.repeat_interleave(torch.tensor(copies, device=self._device), 0)
 
-    def _sample(self, families: Sequence[Family], logits: Tensor) -> None:
+    def _sample(self, families: Sequence[SequenceGroup], logits: Tensor) -> None:
         members = [member for family in families for member in family.members]
         temperatures = [family.sampling.temperature for family in families for _ in family.members]
         for temperature in set(temperatures):
@@ -96,13 +96,13 @@ class Batcher:
             for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
                 members[row].append(token, logprob, self._version)
 
-    def _retire(self, families: Sequence[Family]) -> list[tuple[int, Response]]:
+    def _retire(self, families: Sequence[SequenceGroup]) -> list[tuple[int, Response]]:
         ended = [(family, member) for family in families for member in family.retire()]
         for family, member in ended:
             self._runner.remember(family, member)
         self._release(self._scheduler.remove_finished())
         return [(family.request, family.response(member)) for family, member in ended]
 
-    def _release(self, families: Sequence[Family]) -> None:
+    def _release(self, families: Sequence[SequenceGroup]) -> None:
         for family in families:
             self._runner.release(family)

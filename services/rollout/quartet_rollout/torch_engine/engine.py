@@ -17,7 +17,7 @@ from quartet.v1 import rollout_pb2
 from quartet.weights.route import WeightReceiver
 from quartet_rollout.engine import Group, Response, Sampling, Truncation
 from quartet_rollout.torch_engine.batcher import Batcher
-from quartet_rollout.torch_engine.family import Family
+from quartet_rollout.torch_engine.sequences import SequenceGroup
 
 _CPU_CACHE_BYTES = 2 << 30
 # The rest of a GPU share is for activations and logits.
@@ -41,7 +41,7 @@ class TorchEngine:
         self._receiver: WeightReceiver | None = None
         self._ids = itertools.count()
         self._outboxes: dict[int, asyncio.Queue[list[Response] | Exception]] = {}
-        self._arrived: list[Family] = []
+        self._arrived: list[SequenceGroup] = []
         self._abandoned: set[int] = set()
         self._stepping: asyncio.Task[None] | None = None
 
@@ -58,13 +58,13 @@ class TorchEngine:
     async def generate(
         self, groups: Sequence[Group], sampling: Sampling
     ) -> AsyncGenerator[list[Response], None]:
-        if sight := self._policy.decoder.sight:
+        if vision_inputs := self._policy.decoder.vision_inputs:
             for group in groups:
-                await asyncio.to_thread(sight.check_prompt, group.prompt, group.images)
+                await asyncio.to_thread(vision_inputs.check_prompt, group.prompt, group.images)
         request = next(self._ids)
         outbox = self._outboxes[request] = asyncio.Queue()
         for position, group in enumerate(groups):
-            self._arrived += Family.split(request, position, group, sampling)
+            self._arrived += SequenceGroup.split(request, position, group, sampling)
         if self._stepping is None or self._stepping.done():
             self._stepping = asyncio.create_task(self._step_until_idle())
         remaining = sum(len(group.seeds) for group in groups)
@@ -95,7 +95,9 @@ class TorchEngine:
                 if request in self._outboxes:
                     self._outboxes[request].put_nowait([response for _, response in pairs])
 
-    def _step(self, arrived: list[Family], abandoned: set[int]) -> list[tuple[int, Response]]:
+    def _step(
+        self, arrived: list[SequenceGroup], abandoned: set[int]
+    ) -> list[tuple[int, Response]]:
         try:
             if arrived:
                 self._parked.restore()

@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_leaves
 from transformers import Cache, PreTrainedModel
 
 from quartet.models.decoder import default_token_budget
-from quartet.models.sight import Sight
-from quartet_rollout.torch_engine.family import Family, Member
+from quartet.models.vision_inputs import VisionInputs
+from quartet_rollout.torch_engine.sequences import SampledSequence, SequenceGroup
 
 
 def _tensors_in(cache: Cache) -> list[Tensor]:
@@ -21,14 +21,16 @@ def _tensors_in(cache: Cache) -> list[Tensor]:
 
 
 class PlainRunner:
-    def __init__(self, model: PreTrainedModel, cache_bytes: int, sight: Sight | None) -> None:
-        self._model, self._cache_bytes, self._sight = model, cache_bytes, sight
+    def __init__(
+        self, model: PreTrainedModel, cache_bytes: int, vision_inputs: VisionInputs | None
+    ) -> None:
+        self._model, self._cache_bytes, self._sight = model, cache_bytes, vision_inputs
         # Left to itself, Bamba would count from 0 at each step, and a model that sees would take
         # the shift of whichever prompt it read last.
         takes_positions = "position_ids" in inspect.signature(model.base_model.forward).parameters
-        self._needs_positions = sight.bends_positions if sight else takes_positions
+        self._needs_positions = vision_inputs.bends_positions if vision_inputs else takes_positions
         # Each family's cache, and the row in it of each member.
-        self._caches: dict[Family, tuple[Any, dict[Member, int]]] = {}
+        self._caches: dict[SequenceGroup, tuple[Any, dict[SampledSequence, int]]] = {}
         # A sample holds some bytes for each token, and in a recurrent layer some at any length.
         shorter, longer = self._measure_cache(2), self._measure_cache(3)
         self._bytes_per_token = longer - shorter
@@ -39,17 +41,17 @@ class PlainRunner:
         cache = self._model.base_model(input_ids=ids, use_cache=True).cache
         return sum(tensor.nbytes for tensor in _tensors_in(cache))
 
-    def fits(self, families: Sequence[Family], ahead: int) -> bool:
+    def fits(self, families: Sequence[SequenceGroup], ahead: int) -> bool:
         return sum(self._bytes(family, ahead) for family in families) <= self._cache_bytes
 
-    def _bytes(self, family: Family, ahead: int) -> int:
+    def _bytes(self, family: SequenceGroup, ahead: int) -> int:
         """Each member has a copy of the prompt."""
         tokens = len(family.prompt) + family.response_inputs(ahead)
         # The rows of members that have just ended are only dropped by the next decode.
         rows = self._caches[family][1] if family in self._caches else family.members
         return len(rows) * (self._bytes_per_sample + self._bytes_per_token * tokens)
 
-    def prefill(self, families: Sequence[Family]) -> Tensor:
+    def prefill(self, families: Sequence[SequenceGroup]) -> Tensor:
         states = []
         for family in families:
             if family.generated:
@@ -63,7 +65,7 @@ class PlainRunner:
             family.prefilled += len(family.prompt)
         return torch.cat(states)
 
-    def _recompute(self, family: Family) -> tuple[Tensor, Any]:
+    def _recompute(self, family: SequenceGroup) -> tuple[Tensor, Any]:
         """Run the members a few at a time, to stay within the token budget, and join their caches.
 
         Texts are run whole, since Mamba layers ignore their cache when given several tokens.
@@ -83,7 +85,7 @@ class PlainRunner:
                     joined[start : start + at_once] = own
         return torch.cat(states), cache
 
-    def decode(self, families: Sequence[Family]) -> Tensor:
+    def decode(self, families: Sequence[SequenceGroup]) -> Tensor:
         states = []
         for family in families:
             cache, rows = self._caches[family]
@@ -96,7 +98,7 @@ class PlainRunner:
             states.append(hidden)
         return torch.cat(states)
 
-    def _run(self, family: Family, ids: list[list[int]], cache: Any) -> tuple[Tensor, Any]:
+    def _run(self, family: SequenceGroup, ids: list[list[int]], cache: Any) -> tuple[Tensor, Any]:
         input_ids = torch.tensor(ids, device=self._model.device)
         if cache is None:
             more = self._images(self._sight, family, input_ids) if self._sight else {}
@@ -106,24 +108,26 @@ class PlainRunner:
         # A view would keep the states of all the other tokens in memory.
         return output.last_hidden_state[:, -1].clone(), output.cache
 
-    def _images(self, sight: Sight, family: Family, ids: Tensor) -> dict[str, Tensor]:
-        images = sight.inputs(ids, [family.images] * len(ids))
+    def _images(
+        self, vision_inputs: VisionInputs, family: SequenceGroup, ids: Tensor
+    ) -> dict[str, Tensor]:
+        images = vision_inputs.inputs(ids, [family.images] * len(ids))
         places = torch.arange(ids.shape[1], device=ids.device)
-        family.shift = int(sight.shifts(ids[0], images, places)[0, -1])
+        family.shift = int(vision_inputs.shifts(ids[0], images, places)[0, -1])
         return images
 
-    def _positions(self, family: Family, ids: Tensor) -> dict[str, Tensor]:
+    def _positions(self, family: SequenceGroup, ids: Tensor) -> dict[str, Tensor]:
         position = len(family.prompt) + family.generated - 1 + family.shift
         return {"position_ids": torch.full_like(ids, position)}
 
-    def release(self, family: Family) -> None:
+    def release(self, family: SequenceGroup) -> None:
         del self._caches[family]
 
-    def remember(self, family: Family, member: Member) -> None:
+    def remember(self, family: SequenceGroup, member: SampledSequence) -> None:
         """A model's own cache cannot be cut to one member, so each turn reads all before it."""
 
     def forget(self) -> None:
         pass
 
-    def known(self, family: Family) -> int:
+    def known(self, family: SequenceGroup) -> int:
         return 0

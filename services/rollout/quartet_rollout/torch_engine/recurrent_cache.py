@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from quartet.models.device import to_device
 from quartet.models.gated_delta import Convolution, DeltaInputs, DeltaRule, step_in_place
 from quartet.models.recurrence_blocks import SpacedRow, output_rows, scan_blocks
-from quartet_rollout.torch_engine.family import Member
 from quartet_rollout.torch_engine.prefixes import States
+from quartet_rollout.torch_engine.sequences import SampledSequence
 
 
 class RecurrentCache:
@@ -26,7 +26,7 @@ class RecurrentCache:
         # For a convolution its last inputs, [seats, reach, channels]. For a layer its states in
         # float32, [seats, heads, key size, value size].
         self.layers: dict[nn.Module, Tensor] = {}
-        self.seats: dict[Member, int] = {}
+        self.seats: dict[SampledSequence, int] = {}
         self.capacity = 0
         self._end = 0  # no seat from this one on is in use
 
@@ -49,14 +49,14 @@ class RecurrentCache:
             # Or the allocator would keep all the old states from the GPU's other processes.
             torch.cuda.empty_cache()
 
-    def add(self, members: Sequence[Member]) -> None:
+    def add(self, members: Sequence[SampledSequence]) -> None:
         """They start from nothing, whatever their seats held."""
         first, self._end = self._end, self._end + len(members)
         self.seats.update((member, seat) for seat, member in enumerate(members, first))
         for tensor in self.layers.values():
             tensor[first : self._end].zero_()
 
-    def remove(self, members: Sequence[Member]) -> None:
+    def remove(self, members: Sequence[SampledSequence]) -> None:
         for member in members:
             del self.seats[member]
 
@@ -75,10 +75,10 @@ class RecurrentCache:
             for tensor in self.layers.values():
                 tensor[written] = tensor[read]
 
-    def read(self, member: Member) -> States:
+    def read(self, member: SampledSequence) -> States:
         return {layer: [own[self.seats[member]].clone()] for layer, own in self.layers.items()}
 
-    def write(self, member: Member, states: States) -> None:
+    def write(self, member: SampledSequence, states: States) -> None:
         for layer, tensor in self.layers.items():
             tensor[self.seats[member]] = states[layer][0]
 

@@ -12,8 +12,8 @@ from collections.abc import Collection, Iterator, Sequence
 import torch
 
 from quartet.models.decoder import default_token_budget
-from quartet_rollout.torch_engine.family import Family
 from quartet_rollout.torch_engine.runner import Runner
+from quartet_rollout.torch_engine.sequences import SequenceGroup
 
 _MOST_SAMPLES = {"cpu": 256, "cuda": 1024}
 # A family joins only if the batch then has room for this many steps, or it could be pre-empted
@@ -27,13 +27,13 @@ class Scheduler:
     def __init__(self, device: torch.device) -> None:
         self._most_samples = _MOST_SAMPLES[device.type]
         self._token_budget = default_token_budget(device)
-        self.waiting: deque[Family] = deque()
-        self.running: list[Family] = []
+        self.waiting: deque[SequenceGroup] = deque()
+        self.running: list[SequenceGroup] = []
 
-    def admit(self, runner: Runner) -> list[Family]:
+    def admit(self, runner: Runner) -> list[SequenceGroup]:
         """Start the waiting families that fit, until they fill a prefill, and return them."""
 
-        def overflow(joining: Sequence[Family]) -> bool:
+        def overflow(joining: Sequence[SequenceGroup]) -> bool:
             return not self._fits(runner, [*self.running, *joining], _HEADROOM_STEPS)
 
         while self.waiting and overflow([self.waiting[0]]):
@@ -49,7 +49,7 @@ class Scheduler:
         self.running += admitted
         return admitted
 
-    def _next_prefill(self, runner: Runner) -> Iterator[Family]:
+    def _next_prefill(self, runner: Runner) -> Iterator[SequenceGroup]:
         """The first waiting families, until they reach the token budget."""
         tokens = 0
         for family in self.waiting:
@@ -58,7 +58,7 @@ class Scheduler:
             if tokens >= self._token_budget:
                 return
 
-    def preempt(self, runner: Runner) -> list[Family]:
+    def preempt(self, runner: Runner) -> list[SequenceGroup]:
         """Stop the newest families until the others can take their next step, and return them."""
         stopped = []
         while self.running and not self._fits(runner, self.running, 0):
@@ -66,25 +66,25 @@ class Scheduler:
         self.waiting.extendleft(stopped)
         return stopped
 
-    def preempt_all(self) -> list[Family]:
+    def preempt_all(self) -> list[SequenceGroup]:
         stopped, self.running = self.running[::-1], []
         self.waiting.extendleft(stopped)
         return stopped
 
-    def drop(self, requests: Collection[int]) -> list[Family]:
+    def drop(self, requests: Collection[int]) -> list[SequenceGroup]:
         """Remove the families of these requests, and return those that were running."""
         self.waiting = deque(family for family in self.waiting if family.request not in requests)
         return self._remove([family for family in self.running if family.request in requests])
 
-    def remove_finished(self) -> list[Family]:
+    def remove_finished(self) -> list[SequenceGroup]:
         return self._remove([family for family in self.running if not family.members])
 
-    def _remove(self, families: list[Family]) -> list[Family]:
+    def _remove(self, families: list[SequenceGroup]) -> list[SequenceGroup]:
         for family in families:
             self.running.remove(family)
         return families
 
-    def _fits(self, runner: Runner, families: Sequence[Family], ahead: int) -> bool:
+    def _fits(self, runner: Runner, families: Sequence[SequenceGroup], ahead: int) -> bool:
         """A single sample always runs, since nothing is left that could make room for it."""
         samples = sum(len(family.members) for family in families)
         return samples == 1 or (samples <= self._most_samples and runner.fits(families, ahead))

@@ -13,7 +13,7 @@ from quartet.models.attention import run_layers
 from quartet.models.decoder import default_token_budget
 from quartet.models.device import to_device
 from quartet.models.segments import Segment, SegmentLayout
-from quartet.models.sight import Sight
+from quartet.models.vision_inputs import VisionInputs
 from quartet_rollout.torch_engine.cache import (
     PROMPT,
     DecodeLayout,
@@ -21,7 +21,6 @@ from quartet_rollout.torch_engine.cache import (
     FamilyCache,
     PrefillLayout,
 )
-from quartet_rollout.torch_engine.family import Family, Member
 from quartet_rollout.torch_engine.graphs import CapturedSteps
 from quartet_rollout.torch_engine.prefixes import Prefixes
 from quartet_rollout.torch_engine.recurrent_cache import (
@@ -29,6 +28,7 @@ from quartet_rollout.torch_engine.recurrent_cache import (
     PrefillRecurrence,
     RecurrentCache,
 )
+from quartet_rollout.torch_engine.sequences import SampledSequence, SequenceGroup
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class _Span:
     first_slot: int
     context: int
     seat: int  # in the recurrent cache, which holds the end of the context
-    shift: int = 0  # as in `Family`
+    shift: int = 0  # as in `SequenceGroup`
 
 
 def _round_up(count: int, steps: int, least: int = 1) -> int:
@@ -50,7 +50,7 @@ def _round_up(count: int, steps: int, least: int = 1) -> int:
     return -(-count // unit) * unit
 
 
-def _row_width(families: Sequence[Family], ahead: int = 0) -> int:
+def _row_width(families: Sequence[SequenceGroup], ahead: int = 0) -> int:
     return _round_up(max(family.cached_tokens(ahead) for family in families), 4, 64)
 
 
@@ -72,7 +72,7 @@ def _passes(spans: Sequence[_Span], budget: int) -> Iterator[Sequence[_Span]]:
         yield spans[start:]
 
 
-def _count_members(families: Sequence[Family]) -> int:
+def _count_members(families: Sequence[SequenceGroup]) -> int:
     return sum(len(family.members) for family in families)
 
 
@@ -84,13 +84,15 @@ def _without_advancing(inputs: Tensor) -> Tensor:
 
 
 class SharedPromptRunner:
-    def __init__(self, model: PreTrainedModel, cache_bytes: int, sight: Sight | None) -> None:
-        self._model, self._sight = model, sight
+    def __init__(
+        self, model: PreTrainedModel, cache_bytes: int, vision_inputs: VisionInputs | None
+    ) -> None:
+        self._model, self._sight = model, vision_inputs
         self._cache = FamilyCache(model.device)
         self._recurrent = RecurrentCache(model.device)
         self._recurs = bool(gated_delta_layers(model.config.get_text_config()))
-        self._rows: list[Family] = []
-        self._used: dict[Family, int] = {}  # slots, with those of members that have ended
+        self._rows: list[SequenceGroup] = []
+        self._used: dict[SequenceGroup, int] = {}  # slots, with those of members that have ended
         on_gpu = model.device.type == "cuda"
         self._captured = CapturedSteps(self._step, _without_advancing) if on_gpu else None
         # One token through the model shows the shape of what each layer keeps.
@@ -104,19 +106,19 @@ class SharedPromptRunner:
         self._prefixes = Prefixes(self._all_slots // 2, self._seat_slots)
         self._keeps_prefixes = False
 
-    def fits(self, families: Sequence[Family], ahead: int) -> bool:
+    def fits(self, families: Sequence[SequenceGroup], ahead: int) -> bool:
         attended = len(families) * _row_width(families, ahead)
         return attended + _count_members(families) * self._seat_slots <= self._most_slots(families)
 
-    def _most_slots(self, families: Sequence[Family]) -> int:
+    def _most_slots(self, families: Sequence[SequenceGroup]) -> int:
         """From the first conversation on, half of the cache is for prefixes."""
         shared = self._keeps_prefixes or any(map(self._leaves_prefixes, families))
         return self._all_slots // 2 if shared else self._all_slots
 
-    def _leaves_prefixes(self, family: Family) -> bool:
+    def _leaves_prefixes(self, family: SequenceGroup) -> bool:
         return family.continues is not None and not self._sight
 
-    def remember(self, family: Family, member: Member) -> None:
+    def remember(self, family: SequenceGroup, member: SampledSequence) -> None:
         if self._leaves_prefixes(family):
             self._keeps_prefixes = True
             ids = np.concatenate([family.prompt, np.array(member.token_ids[:-1], "<i4")])
@@ -127,7 +129,7 @@ class SharedPromptRunner:
     def forget(self) -> None:
         self._prefixes.clear()
 
-    def known(self, family: Family) -> int:
+    def known(self, family: SequenceGroup) -> int:
         # A family that was pre-empted has already taken its prefix.
         if family.generated or not family.continues:
             return 0
@@ -135,7 +137,7 @@ class SharedPromptRunner:
         count = family.continues - 1
         return count if family.prompt[:count] in self._prefixes else 0
 
-    def prefill(self, families: Sequence[Family]) -> Tensor:
+    def prefill(self, families: Sequence[SequenceGroup]) -> Tensor:
         rows = range(len(self._rows), len(self._rows) + len(families))
         self._rows += families
         self._reserve()
@@ -150,7 +152,7 @@ class SharedPromptRunner:
             states += [next(responses) for _ in family.members] if family.generated else [prompt]
         return torch.stack(states)
 
-    def _prefill_prompts(self, families: dict[int, Family]) -> Tensor:
+    def _prefill_prompts(self, families: dict[int, SequenceGroup]) -> Tensor:
         """`families` are keyed by row. Returns the final state of each prompt."""
         recalled, spans, seats = self._recall(families), [], self._recurrent.seats
         for row, family in families.items():
@@ -163,7 +165,7 @@ class SharedPromptRunner:
         self._recurrent.copy([seats[first] for first, _ in others], [seats[m] for _, m in others])
         return hidden
 
-    def _prefill_responses(self, families: dict[int, Family]) -> Iterator[Tensor]:
+    def _prefill_responses(self, families: dict[int, SequenceGroup]) -> Iterator[Tensor]:
         """Returns the final state of each member that has sampled before."""
         spans = []
         for row, family in families.items():
@@ -176,7 +178,7 @@ class SharedPromptRunner:
         passes = _passes(spans, default_token_budget(self._model.device))
         return iter([state for own in passes for state in self._run_packed(own)])
 
-    def _recall(self, families: dict[int, Family]) -> dict[int, int]:
+    def _recall(self, families: dict[int, SequenceGroup]) -> dict[int, int]:
         """Copy earlier turns to the start of their rows. Returns their lengths, by row."""
         counts, prefixes = {}, []
         for row, family in families.items():
@@ -193,7 +195,9 @@ class SharedPromptRunner:
                 self._cache.write(layer, rows, slots, k, v)
         return counts
 
-    def _run_packed(self, spans: Sequence[_Span], prompts_of: Sequence[Family] = ()) -> Tensor:
+    def _run_packed(
+        self, spans: Sequence[_Span], prompts_of: Sequence[SequenceGroup] = ()
+    ) -> Tensor:
         """Returns each span's final state. If they are prompts, `prompts_of` has their images."""
         layout, positions = self._lay_out(spans)
         ids = self._tensor(np.concatenate([span.token_ids for span in spans]))
@@ -235,7 +239,7 @@ class SharedPromptRunner:
         layout = PrefillLayout(self._cache, packed, rows, slots, context_rows, context_slots, read)
         return layout, positions + shifts
 
-    def decode(self, families: Sequence[Family]) -> Tensor:
+    def decode(self, families: Sequence[SequenceGroup]) -> Tensor:
         height, width, seats = self._reserve()
         rows = {family: row for row, family in enumerate(self._rows)}
         tokens = []
@@ -264,7 +268,7 @@ class SharedPromptRunner:
             recurrence = DecodeRecurrence(self._recurrent, shape.seats, seats, advances.bool())
         return run_layers(self._model, ids, rotated, layout, recurrence)
 
-    def release(self, family: Family) -> None:
+    def release(self, family: SequenceGroup) -> None:
         row, last = self._rows.index(family), self._rows.pop()
         if last is not family:
             self._rows[row] = last

@@ -12,8 +12,8 @@ from transformers import AutoModelForImageTextToText, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from quartet.models.loading import from_pretrained, skeleton_of
-from quartet.models.sight import language_model_class
 from quartet.models.towers import renaming, whole_class
+from quartet.models.vision_inputs import language_model_class
 from quartet.pretrained import load_config
 from quartet.v1 import types_pb2
 

@@ -11,9 +11,9 @@ from quartet.functions import Registry
 from quartet.models.head import HeadLoss, TokenStats
 from quartet.rpc.streams import check_temperature
 from quartet.v1 import trainer_pb2 as pb
-from quartet_trainer.critic import CriticLoss
 from quartet_trainer.losses import offline, reinforcement
 from quartet_trainer.losses.targets import Targets
+from quartet_trainer.scalar_head import CriticLoss
 
 _MOST_OUTPUT_BYTES = 128 << 20
 

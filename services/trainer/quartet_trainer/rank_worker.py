@@ -21,7 +21,7 @@ from quartet_trainer.ranks import Command, Ranks
 from quartet_trainer.trainer import Trainer
 
 
-class Host:
+class RankWorker:
     def __init__(self, ranks: Ranks, functions: Registry, rendezvous: Rendezvous | None) -> None:
         self._rendezvous = rendezvous
         self._functions = functions

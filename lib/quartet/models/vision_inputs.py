@@ -44,7 +44,7 @@ def vision_parameters(model: PreTrainedModel) -> list[nn.Parameter]:
     return [parameter for parameter in model.base_model.parameters() if id(parameter) not in text]
 
 
-class Sight:
+class VisionInputs:
     def __init__(self, model: PreTrainedModel, name: str) -> None:
         self._model, self._processor = model.base_model, Processor(name)
         self.token = self._processor.token
@@ -60,7 +60,7 @@ class Sight:
         self.is_causal = self.bends_positions or not self._types
 
     @classmethod
-    def of(cls, model: PreTrainedModel, spec: types_pb2.ModelSpec) -> "Sight | None":
+    def of(cls, model: PreTrainedModel, spec: types_pb2.ModelSpec) -> "VisionInputs | None":
         return cls(model, spec.name) if spec.sees else None
 
     def _process(self, packed: Sequence[bytes]) -> Any:

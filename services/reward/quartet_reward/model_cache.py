@@ -13,7 +13,7 @@ T = TypeVar("T")
 NO_LEASE = ""
 
 
-class Shelf(Generic[T]):
+class ModelCache(Generic[T]):
     """A thing is found by a hash of the request that loaded it."""
 
     def __init__(self) -> None:

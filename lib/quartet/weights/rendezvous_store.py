@@ -25,7 +25,7 @@ T = TypeVar("T")
 _POLL_SECONDS = 0.02
 
 
-class Meeting:
+class RendezvousStore:
     """A local store that comes to hold whatever any member sets in its own.
 
     NCCL and gloo thus get one of torch's own stores, and never call back into Python.
@@ -140,9 +140,11 @@ def route_options(route: types_pb2.Route) -> list[tuple[str, int]]:
 
 
 @contextlib.contextmanager
-def meet(route: types_pb2.Route, end: int) -> Iterator[Meeting]:
+def meet(route: types_pb2.Route, end: int) -> Iterator[RendezvousStore]:
     """End 0 is the sender. The block links it up, between two waits for all the ends."""
-    meeting = Meeting(route.rendezvous, route.id, route_credentials(route), route_options(route))
+    meeting = RendezvousStore(
+        route.rendezvous, route.id, route_credentials(route), route_options(route)
+    )
     try:
         meeting.wait_for_all("end", end, route.receivers + 1, TIMEOUT)
         yield meeting

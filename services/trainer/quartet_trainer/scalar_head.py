@@ -14,7 +14,7 @@ from quartet.errors import InputError
 from quartet.models.decoder import Decoder
 from quartet.models.device import dtype_for
 from quartet.models.packing import MicroBatch
-from quartet.models.sight import Sight, language_model_class
+from quartet.models.vision_inputs import VisionInputs, language_model_class
 from quartet.pretrained import is_a, load_config, score_moments
 from quartet.quantization import training_obstacle
 from quartet.v1 import trainer_pb2 as pb
@@ -94,7 +94,7 @@ def _project_in_float32(head: nn.Linear, hidden: Tensor) -> Tensor:
     return nn.functional.linear(hidden.float(), head.weight.float(), bias)
 
 
-class Critic(nn.Module):
+class ScalarHeadModel(nn.Module):
     def __init__(self, model: PreTrainedModel, request: pb.TrainerServiceLoadRequest) -> None:
         """`model` is of `stored_model`'s class. One that already has such a head keeps it."""
         super().__init__()
@@ -108,7 +108,7 @@ class Critic(nn.Module):
             _start_head(head, request.seed)
         self.model = cast(PreTrainedModel, model.base_model) if values else model
         self.decoder = Decoder(
-            cast(PreTrainedModel, model.base_model), Sight.of(model, request.model)
+            cast(PreTrainedModel, model.base_model), VisionInputs.of(model, request.model)
         )
         self.value = head.requires_grad_()
         # The head is still called as a module, since that is when ZeRO-3 gathers its parameters.

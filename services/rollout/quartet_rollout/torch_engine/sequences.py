@@ -11,7 +11,7 @@ from quartet_rollout.engine import Group, Response, Sampling
 MOST_MEMBERS = 16
 
 
-class Member:
+class SampledSequence:
     """One sample. Its randomness comes from its seed alone, whatever else is in the batch."""
 
     def __init__(self, index: int, seed: int) -> None:
@@ -31,7 +31,7 @@ class Member:
 
 
 @dataclass(eq=False)
-class Family:
+class SequenceGroup:
     """Samples of one prompt that run in step, so that all have the same number of tokens."""
 
     request: int
@@ -39,7 +39,7 @@ class Family:
     prompt: Ints
     max_new_tokens: int
     sampling: Sampling
-    members: list[Member]  # those still running
+    members: list[SampledSequence]  # those still running
     continues: int | None = None  # as in `Group`
     images: bytes = b""
     shift: int = 0  # what those add to the positions of later tokens
@@ -52,13 +52,15 @@ class Family:
             member.place = place
 
     @classmethod
-    def split(cls, request: int, position: int, group: Group, sampling: Sampling) -> list["Family"]:
-        members = [Member(index, seed) for index, seed in enumerate(group.seeds)]
+    def split(
+        cls, request: int, position: int, group: Group, sampling: Sampling
+    ) -> list["SequenceGroup"]:
+        members = [SampledSequence(index, seed) for index, seed in enumerate(group.seeds)]
         parts = [members[i : i + MOST_MEMBERS] for i in range(0, len(members), MOST_MEMBERS)]
         shared = request, position, group.prompt, group.max_new_tokens, sampling
         return [cls(*shared, part, group.continues, group.images) for part in parts]
 
-    def halves(self) -> list["Family"]:
+    def halves(self) -> list["SequenceGroup"]:
         """Two families that share out its members. It must not be in a cache."""
         middle = len(self.members) // 2
         first, second = self.members[:middle], self.members[middle:]
@@ -78,7 +80,7 @@ class Family:
         """The prompt, counted once, and the `response_inputs` of all members."""
         return len(self.prompt) + len(self.members) * self.response_inputs(ahead)
 
-    def retire(self) -> list[Member]:
+    def retire(self) -> list[SampledSequence]:
         """Remove and return the members that have ended."""
         ended = [
             member
@@ -90,7 +92,7 @@ class Family:
         self.members = [member for member in self.members if member not in ended]
         return ended
 
-    def response(self, member: Member) -> Response:
+    def response(self, member: SampledSequence) -> Response:
         prefilled, self.prefilled = self.prefilled, 0
         ids, logprobs = np.array(member.token_ids, "<i4"), np.array(member.logprobs, "<f4")
         return Response(

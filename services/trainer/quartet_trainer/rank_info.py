@@ -11,7 +11,7 @@ from quartet.rpc.network import join_address, split_address
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankInfo:
     rank: int
     size: int
     local_rank: int

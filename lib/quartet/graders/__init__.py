@@ -1,0 +1,1 @@
+"""Graders that both the reward service and the evaluation suites use."""
