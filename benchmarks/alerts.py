@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks.measure import ROOT
 from benchmarks.systems import QUARTET
-from quartet_coordinator.run.journal import read_lines
+from quartet_coordinator.storage.journal import read_lines
 
 KINDS = {
     "hacked": ["alerts.stop=['reward_hacking']"],

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from benchmarks.systems import prepare, run_quartet
 from benchmarks.workloads import TINY
-from quartet_coordinator.launch.environment import service_environment
-from quartet_coordinator.launch.process import ServiceProcess
+from quartet_coordinator.cluster.launchers.env_vars import service_environment
+from quartet_coordinator.cluster.launchers.process import ServiceProcess
 
 PROMPT_TOKENS, TOKENS = 96, 4096
 REPLICAS = 64

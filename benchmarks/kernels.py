@@ -27,7 +27,7 @@ from quartet.batch import Batch
 from quartet.models.device import local_device
 from quartet.models.policy import Policy
 from quartet.v1 import trainer_pb2, types_pb2
-from quartet_coordinator.launch.environment import service_environment
+from quartet_coordinator.cluster.launchers.env_vars import service_environment
 from quartet_rollout.engine import Group, Sampling
 from quartet_rollout.torch_engine.batcher import Batcher
 from quartet_rollout.torch_engine.sequences import SequenceGroup

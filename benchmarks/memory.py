@@ -15,7 +15,7 @@ from benchmarks.systems import prepare, run_quartet
 from benchmarks.workloads import CPU, GPU, WORKLOADS
 from quartet.gpus import visible_gpus
 from quartet_coordinator.config.load import load_config
-from quartet_coordinator.plan import Plan
+from quartet_coordinator.runtime.preflight import Preflight
 
 SHARDED = ["train.ranks=2", "train.zero_stage=3"]
 CASES = {
@@ -74,7 +74,7 @@ def main():
                 run_quartet(job, folder, memory_every=1e9)
             finally:
                 done.set()
-            plan = Plan.make(load_config(folder.with_suffix(".toml"), overrides))
+            plan = Preflight.make(load_config(folder.with_suffix(".toml"), overrides))
         model = workload.model if isinstance(workload.model, str) else workload.name
         for role, memory in plan.layout.fit.memory.items():
             if memory.total:

@@ -8,9 +8,9 @@ import time
 from pathlib import Path
 from shutil import copy
 
-from quartet_coordinator.report.page import write_report
-from quartet_coordinator.run.folder import RunFolder
-from quartet_coordinator.run.journal import read_lines
+from quartet_coordinator.monitoring.report.page import write_report
+from quartet_coordinator.storage.folder import RunFolder
+from quartet_coordinator.storage.journal import read_lines
 from tests.support.browser import browser_page
 
 STEPS = 10_000

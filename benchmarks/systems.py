@@ -12,7 +12,7 @@ import tomli_w
 from benchmarks.measure import ROOT, measure
 from benchmarks.workloads import LEARNING_RATE
 from quartet.gpus import visible_gpus
-from quartet_coordinator.launch.environment import service_environment
+from quartet_coordinator.cluster.launchers.env_vars import service_environment
 
 QUARTET = Path(sys.executable).with_name("quartet")
 TRL_PYTHON = ROOT / ".venv-trl/bin/python"

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 import typer
 
-from quartet_coordinator.cli import app
+from quartet_coordinator.cli.app import app
 from quartet_coordinator.config.load import known_keys, merged, overridden
-from quartet_coordinator.config.schema import Config
 from quartet_coordinator.config.stages import load_stages
+from quartet_coordinator.settings.schema import Config
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]

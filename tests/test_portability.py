@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from quartet_coordinator.agents.workers import Worker
+from quartet_coordinator.environments.workers import Worker
 from quartet_trainer.rank_info import RankInfo
 
 ROOT = Path(__file__).parents[1]

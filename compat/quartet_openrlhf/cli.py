@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from quartet_coordinator.commands.frame import importing_without_torch, reporting
+from quartet_coordinator.cli.errors import importing_without_torch, reporting
 
 
 def openrlhf(

@@ -12,7 +12,7 @@ from quartet.rpc.network import is_loopback, join_address, split_address
 from quartet.rpc.worker import Worker
 from quartet.v1 import reward_pb2 as pb
 from quartet.v1.types_pb2 import ModelSpec
-from quartet_coordinator.terminal import say
+from quartet_coordinator.console import say
 from quartet_reward.function import FunctionScorer
 from quartet_reward.rules import RULES
 from quartet_reward.scorer import Scorer, to_result

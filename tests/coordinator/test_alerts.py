@@ -5,8 +5,8 @@ import typing
 import numpy as np
 import pytest
 
-from quartet_coordinator.alerts.watchdog import Watchdog
-from quartet_coordinator.config.watching import AlertKind
+from quartet_coordinator.monitoring.alerts.watchdog import Watchdog
+from quartet_coordinator.settings.watching import AlertKind
 
 CALM = {
     "reward/mean": 0.5,

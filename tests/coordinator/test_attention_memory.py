@@ -11,9 +11,9 @@ from quartet.models.gated_delta import DeltaInputs
 from quartet.models.recurrence import SegmentRecurrence
 from quartet.models.segments import SegmentLayout
 from quartet_coordinator.sizing.attention import attention_memory, cache_bytes, computed_tokens
-from quartet_coordinator.sizing.demand import Work
 from quartet_coordinator.sizing.hardware import GIB, GPUS, cpu
 from quartet_coordinator.sizing.shape import Shape
+from quartet_coordinator.sizing.workload import StepShape
 from quartet_rollout.torch_engine.plain_runner import _tensors_in
 from tests.lib.test_recurrence import rule
 from tests.lib.test_segments import row_of
@@ -26,7 +26,7 @@ def shape_of(kind, **sizes):
 
 
 def planned(shape, prompt, samples, response, size, hardware):
-    work = Work(1, samples, prompt, response, prompt + response)
+    work = StepShape(1, samples, prompt, response, prompt + response)
     memory = attention_memory(shape, work, work.tokens, size, hardware)
     return memory.kept + memory.passing
 
@@ -79,7 +79,7 @@ def test_a_sampler_keeps_keys_only_for_layers_that_attend():
 )
 def test_a_prompt_counts_for_each_sample_only_in_a_padded_model(kind, prompts):
     """MiniMax's `linear_attention` layers are of another kind."""
-    assert computed_tokens(shape_of(kind), Work(1, 8, 100, 10, 110)) == prompts * 100 + 80
+    assert computed_tokens(shape_of(kind), StepShape(1, 8, 100, 10, 110)) == prompts * 100 + 80
 
 
 _SMALL = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 64}

@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 import quartet
 from quartet.chat.messages import Conversation
-from quartet_coordinator.agents.template import Template
-from quartet_coordinator.agents.tool_calls import CallReader
-from quartet_coordinator.clients.judge import quoted, read_grade
+from quartet_coordinator.chat.template import Template
+from quartet_coordinator.chat.tool_calls import CallReader
 from quartet_coordinator.data.tokens import Encoder
+from quartet_coordinator.scoring.judge import quoted, read_grade
 from tests.support.environments import add
 from tests.support.models import BOS, END_OF_TURN
 

@@ -14,9 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from quartet.errors import InputError
-from quartet_coordinator.config.data import Source
 from quartet_coordinator.data.arrow_values import with_nulls
 from quartet_coordinator.data.rows import read_rows
+from quartet_coordinator.settings.data import DatasetConfig
 
 # A key has one type in all rows, as a struct needs.
 OBJECTS = st.recursive(
@@ -49,7 +49,7 @@ TOOL_ROWS = [
 
 
 def rows_of(path):
-    return list(read_rows(str(path), "train", Source()))
+    return list(read_rows(str(path), "train", DatasetConfig()))
 
 
 def read(path):
@@ -85,7 +85,7 @@ def test_each_call_and_tool_has_its_own_keys(tmp_path, monkeypatch, on_mixed_typ
     for name in ("saved", "saved/data-00000-of-00001.arrow", "hub/part/train.parquet"):
         assert read(tmp_path / name) == TOOL_ROWS
     # With a subfolder it is read by `load_dataset`, as a hub data set is.
-    loaded = read_rows(str(tmp_path / "hub"), "train", Source(subfolder="part"))
+    loaded = read_rows(str(tmp_path / "hub"), "train", DatasetConfig(subfolder="part"))
     assert [row.record for row in loaded] == TOOL_ROWS
 
 

@@ -14,8 +14,8 @@ from quartet.chat.messages import Conversation, read_messages, read_tools
 from quartet.chat.samples import conversation_of, response_of, sample_of
 from quartet.chat.scored_text import ScoredText
 from quartet.errors import BadRow, InputError
-from quartet_coordinator.agents.template import Template
-from quartet_coordinator.agents.tool_calls import CallReader
+from quartet_coordinator.chat.template import Template
+from quartet_coordinator.chat.tool_calls import CallReader
 from quartet_coordinator.data import summary
 from quartet_coordinator.data.dataset import Dataset
 from quartet_coordinator.data.sequences import trained_sequences

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from quartet_coordinator.algorithms import ALGORITHMS
 from quartet_coordinator.algorithms.base import Experience
-from quartet_coordinator.config.agents import Environment
-from quartet_coordinator.credit import by_token, by_turn, cohort_ids
+from quartet_coordinator.algorithms.credit import advantage_group_ids, by_token, by_turn
+from quartet_coordinator.settings.agents import EnvironmentConfig
 from quartet_coordinator.types import Dialogue
 from tests.support.episodes import episode
 
@@ -32,14 +32,14 @@ def advantages(credit, config, chats):
         episodes.append(replace(episode(0, [1] * sum(lengths)), dialogue=dialogue))
     lengths = np.array([len(own.trajectory.token_ids) for own in episodes])
     finals = np.array([final for _, final, _ in chats])
-    experience = Experience(config, finals, cohort_ids(episodes), lengths)
+    experience = Experience(config, finals, advantage_group_ids(episodes), lengths)
     return credit(ALGORITHMS[config.algorithm].estimate, experience, episodes).advantages
 
 
 @given(CHATS, st.sampled_from([1.0, 0.5]))
 def test_a_turn_gets_what_follows_it_less_its_roles_mean(configure, chats, discount):
     config = configure("algorithm=dr-grpo")
-    config = config.model_copy(update={"environment": Environment(turn_discount=discount)})
+    config = config.model_copy(update={"environment": EnvironmentConfig(turn_discount=discount)})
 
     def to_go(chat, turn):
         _, final, turns = chat

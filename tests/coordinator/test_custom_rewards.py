@@ -17,10 +17,10 @@ from hypothesis import strategies as st
 from quartet.errors import InputError, QuartetError
 from quartet.v1 import reward_pb2 as pb
 from quartet.v1.reward_pb2_grpc import ScoringServiceServicer, add_ScoringServiceServicer_to_server
-from quartet_coordinator.clients import scoring
-from quartet_coordinator.clients.http_host import read_reply
-from quartet_coordinator.commands.check_reward import check_reward
-from quartet_coordinator.config.rewards import Reward
+from quartet_coordinator.cli.check_reward import check_reward
+from quartet_coordinator.scoring import scorers as scoring
+from quartet_coordinator.scoring.http import read_reply
+from quartet_coordinator.settings.rewards import RewardConfig
 from tests.support.runs import PROMPTS, Run
 from tests.support.services import REWARDS, TOKEN
 
@@ -93,8 +93,8 @@ def lengths(samples):
 
 
 async def score(**settings):
-    reward = Reward(**settings)
-    host = scoring.custom_host(reward)
+    reward = RewardConfig(**settings)
+    host = scoring.custom_backend(reward)
     try:
         (result,) = await scoring.ScorerClient(reward, host).score([SAMPLE])
     finally:
@@ -181,8 +181,8 @@ def test_a_reply_gives_the_number_that_it_holds_or_an_error(reply):
 
 
 async def score_all(samples, **settings):
-    reward = Reward(**settings)
-    host = scoring.custom_host(reward)
+    reward = RewardConfig(**settings)
+    host = scoring.custom_backend(reward)
     try:
         return [
             own and own.reward for own in await scoring.ScorerClient(reward, host).score(samples)
@@ -238,7 +238,7 @@ async def test_a_service_under_tls_is_trusted_only_by_its_authority(authority, t
 )
 def test_unsafe_or_broken_settings_are_refused_before_any_call(settings, message):
     with pytest.raises(InputError, match=message):
-        scoring.check_custom(Reward(**settings))
+        scoring.check_custom(RewardConfig(**settings))
 
 
 async def test_a_function_is_served_by_one_command(services, certs, capsys):
@@ -247,7 +247,7 @@ async def test_a_function_is_served_by_one_command(services, certs, capsys):
     )
     await asyncio.sleep(0.1)
     assert await score(address=address, certs=str(certs)) == 0.5
-    await check_reward(Reward(address=address, certs=str(certs)), "prompt", None)
+    await check_reward(RewardConfig(address=address, certs=str(certs)), "prompt", None)
     assert capsys.readouterr().out.count("ok ") == 6
 
 
@@ -269,5 +269,5 @@ def by_position(samples):
 async def test_check_reward_names_each_breach_of_the_contract(capsys, answer, message):
     async with grpc_service(answer) as address:
         with pytest.raises(QuartetError, match="1 of the checks failed"):
-            await check_reward(Reward(address=address), "prompt", None)
+            await check_reward(RewardConfig(address=address), "prompt", None)
     assert message in capsys.readouterr().out

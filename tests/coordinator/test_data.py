@@ -115,7 +115,7 @@ def test_every_row_is_used_once_per_epoch_with_seeds_of_its_own(configure, rows,
         range(rows), configure(f"rollout.prompts_per_step={size}", f"train.epochs={epochs}")
     )
     steps = [schedule.places(step * size, size) for step in range(schedule.steps(0, 0))]
-    attempts = [schedule.attempt(place) for step in steps for place in step]
+    attempts = [schedule.request(place) for step in steps for place in step]
     assert all(steps)
     assert Counter(attempt.prompt for attempt in attempts) == dict.fromkeys(range(rows), epochs)
     assert sorted(attempt.prompt for attempt in attempts[:rows]) == list(range(rows))

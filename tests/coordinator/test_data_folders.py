@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quartet.errors import InputError
-from quartet_coordinator.config.data import Source
 from quartet_coordinator.data.dataset import Dataset
 from quartet_coordinator.data.folders import files_of_part
 from quartet_coordinator.data.rows import read_rows
 from quartet_coordinator.data.summary import findings
+from quartet_coordinator.settings.data import DatasetConfig
 
 
 def fill(folder, names):
@@ -25,7 +25,7 @@ def fill(folder, names):
 
 
 def taken(folder, split="train"):
-    return ", ".join(row.prompt() for row in read_rows(str(folder), split, Source()))
+    return ", ".join(row.prompt() for row in read_rows(str(folder), split, DatasetConfig()))
 
 
 @pytest.mark.parametrize(

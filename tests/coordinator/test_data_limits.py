@@ -8,16 +8,16 @@ import pyarrow.parquet
 import pytest
 
 from quartet.errors import BadRow, InputError
-from quartet_coordinator.config.data import Source
 from quartet_coordinator.data.readers import Reading
 from quartet_coordinator.data.rows import Row, read_rows
 from quartet_coordinator.data.store import Store
+from quartet_coordinator.settings.data import DatasetConfig
 
 MIB = 1 << 20
 
 
 def read(path):
-    return [row.record for row in read_rows(str(path), "train", Source())]
+    return [row.record for row in read_rows(str(path), "train", DatasetConfig())]
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ def test_only_a_few_large_rows_are_read_ahead():
     def refuse(row) -> Reading:
         raise BadRow("too long")
 
-    rows = (Row(n, f"row {n}", {"prompt": "a" * 15 * MIB}, Source()) for n in range(1000))
+    rows = (Row(n, f"row {n}", {"prompt": "a" * 15 * MIB}, DatasetConfig()) for n in range(1000))
     with pytest.raises(InputError, match="row 0: too long"):
         Store().add(rows, refuse)
     assert next(rows).id < 10

@@ -17,12 +17,12 @@ from quartet.chat.control_tokens import encode
 from quartet.chat.samples import sample_of
 from quartet.chat.scored_text import ScoredText
 from quartet.errors import TemplateError
-from quartet_coordinator.agents.template import Template
-from quartet_coordinator.agents.tool_calls import CallReader
-from quartet_coordinator.config.data import Source
+from quartet_coordinator.chat.template import Template
+from quartet_coordinator.chat.tool_calls import CallReader
 from quartet_coordinator.data import readers
 from quartet_coordinator.data.rows import Row
 from quartet_coordinator.data.tokens import Encoder
+from quartet_coordinator.settings.data import DatasetConfig
 from tests.support import templates
 from tests.support.models import END_OF_TURN, VOCAB
 
@@ -163,7 +163,7 @@ def trained_turns(example):
 
 
 def read(reader, encoder, record):
-    row = Row(1, "row", record, Source())
+    row = Row(1, "row", record, DatasetConfig())
     return reader(row, encoder.of_row(row)).items[0]
 
 
@@ -218,7 +218,7 @@ def check_demonstration(encoder, peer, row, calls):
 
 def check_environment(encoder, row, turns):
     """An environment in which the model gives these very answers comes to the same ids."""
-    given = Row(1, "row", row, Source())
+    given = Row(1, "row", row, DatasetConfig())
     whole = encoder.of_row(given).conversation(given.content("messages_key"))
     form, messages, ids, start = Template(encoder), whole.messages, [], 0
     for number, (context, answer) in zip(answer_numbers(messages), turns, strict=True):
@@ -274,7 +274,7 @@ def check_template(configure, folder, name, seeds):
             assert peer.cannot_show(row), row
             continue
         if scored := check_pair(encoder, row, author):
-            asked = Row(1, "row", row, Source())
+            asked = Row(1, "row", row, DatasetConfig())
             whole = encoder.of_row(asked).conversation(asked.content("messages_key"))
             sample = sample_of(whole.of(whole.messages[:-1]), whole.messages[-1])
             assert encode(encoder.tokenizer, scorer.whole(sample)) == scored

@@ -18,9 +18,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quartet.errors import InputError
-from quartet_coordinator.config.data import Source
 from quartet_coordinator.data.json_values import json_values
 from quartet_coordinator.data.rows import read_rows
+from quartet_coordinator.settings.data import DatasetConfig
 
 ROWS = [
     {"prompt": 'Is "007", or 7; right?\n\tSay so.', "label": "007"},
@@ -47,7 +47,7 @@ def folder(tmp_path_factory):
 def read(path, split="train", **settings):
     return [
         {"prompt": row.prompt(), "label": json.loads(row.label_json)}
-        for row in read_rows(str(path), split, Source(**settings))
+        for row in read_rows(str(path), split, DatasetConfig(**settings))
     ]
 
 
@@ -113,7 +113,11 @@ def test_parquet_saved_data_sets_and_folders_with_parts(tmp_path):
         assert read(tmp_path / name, "auto") == ROWS[:1]
         with pytest.raises(InputError, match="has the parts"):
             read(tmp_path / name, "other")
-    assert [row.id for row in read_rows(str(tmp_path / "files"), "train", Source())] == [1, 2, 3]
+    assert [row.id for row in read_rows(str(tmp_path / "files"), "train", DatasetConfig())] == [
+        1,
+        2,
+        3,
+    ]
 
 
 def test_a_hub_id_is_read_through_the_librarys_cache(tmp_path, monkeypatch):
@@ -176,7 +180,7 @@ def test_any_bytes_give_rows_or_an_input_error(folder, content, suffix):
     (folder / f"any.{suffix}").write_bytes(content)
     with contextlib.suppress(InputError):
         assert all(
-            row.record for row in read_rows(str(folder / f"any.{suffix}"), "train", Source())
+            row.record for row in read_rows(str(folder / f"any.{suffix}"), "train", DatasetConfig())
         )
 
 

@@ -9,8 +9,8 @@ from rouge_score.rouge_scorer import RougeScorer
 
 from quartet.graders import ifeval
 from quartet.graders.rouge import rouge
-from quartet_coordinator.suites.gsm8k import final_number
-from quartet_coordinator.suites.pairwise import read_verdict
+from quartet_coordinator.evaluation.suites.gsm8k import final_number
+from quartet_coordinator.evaluation.suites.pairwise import read_verdict
 
 # For each kind of instruction: its arguments, a response that follows it, and one that does not.
 CASES = {

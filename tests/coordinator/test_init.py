@@ -7,7 +7,7 @@ import pytest
 
 from quartet.errors import InputError
 from quartet_coordinator.algorithms import ALGORITHMS
-from quartet_coordinator.commands.init import init
+from quartet_coordinator.cli.init import init
 from quartet_coordinator.config.json_schema import json_schema
 from quartet_coordinator.config.load import load_config
 from quartet_coordinator.data.dataset import Dataset

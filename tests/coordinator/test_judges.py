@@ -14,12 +14,13 @@ from hypothesis import strategies as st
 
 from quartet.errors import QuartetError
 from quartet.v1.reward_pb2 import Sample
-from quartet_coordinator.agents.cast import NoAnswer, RemoteModel
-from quartet_coordinator.clients import chat_api, scoring
-from quartet_coordinator.clients.judge import JudgeHost
-from quartet_coordinator.clients.rate_limits import retry_after
-from quartet_coordinator.config.agents import Frozen
-from quartet_coordinator.config.rewards import Reward
+from quartet_coordinator.chat import chat_api
+from quartet_coordinator.chat.models import NoAnswer, RemoteModel
+from quartet_coordinator.chat.rate_limits import retry_after
+from quartet_coordinator.scoring import scorers as scoring
+from quartet_coordinator.scoring.judge import JudgeBackend
+from quartet_coordinator.settings.agents import FrozenConfig
+from quartet_coordinator.settings.rewards import RewardConfig
 
 QUESTION = [{"role": "user", "content": "Hi"}]
 
@@ -55,14 +56,14 @@ async def serving(answer, tls=None):
 @contextlib.asynccontextmanager
 async def remote(answer, path="/v1", **settings):
     async with serving(answer) as (port, seen):
-        frozen = Frozen(name="j", model="m", url=f"http://127.0.0.1:{port}{path}", **settings)
+        frozen = FrozenConfig(name="j", model="m", url=f"http://127.0.0.1:{port}{path}", **settings)
         model = RemoteModel(frozen)
         yield model, seen
         await model.close()
 
 
 async def grade(model):
-    host = JudgeHost(Reward(judge="j", rubric="Be nice.", scale=[0, 10]), model)
+    host = JudgeBackend(RewardConfig(judge="j", rubric="Be nice.", scale=[0, 10]), model)
     (result,) = await host.score([Sample(id="1", prompt="Hi", response="Hello")])
     return result.error or result.reward
 
@@ -161,7 +162,7 @@ async def test_a_reward_services_rate_limit_is_no_failure():
     refusals = [error(429, headers={"Retry-After": "0"}) for _ in range(3)]
     answers = iter([*refusals, web.json_response({"rewards": 2})])
     async with serving(lambda _: next(answers)) as (port, _):
-        host = scoring.custom_host(Reward(url=f"http://127.0.0.1:{port}/"))
+        host = scoring.custom_backend(RewardConfig(url=f"http://127.0.0.1:{port}/"))
         (result,) = await host.score([Sample(id="1", label_json="null")])
         await host.close()
     assert result.reward == 2
@@ -203,7 +204,7 @@ async def test_only_https_beyond_loopback_goes_through_the_proxy(tmp_path, monke
         monkeypatch.setenv("HTTPS_PROXY", f"http://127.0.0.1:{proxy.sockets[0].getsockname()[1]}")
         for host in ("judge.invalid", f"127.0.0.1:{port}"):
             url, ca_file = f"https://{host}/v1", str(tmp_path / "ca.pem")
-            model = RemoteModel(Frozen(name="j", model="m", url=url, ca_file=ca_file))
+            model = RemoteModel(FrozenConfig(name="j", model="m", url=url, ca_file=ca_file))
             assert await grade(model) == 0.4
             await model.close()
     assert tunnels == [[b"CONNECT", b"judge.invalid:443"]]

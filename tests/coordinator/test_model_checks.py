@@ -15,12 +15,12 @@ from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 from quartet.errors import InputError
 from quartet_coordinator.config.load import load_config
-from quartet_coordinator.model_checks import check_models
-from quartet_coordinator.plan import Plan
+from quartet_coordinator.runtime.preflight import Preflight
 from quartet_coordinator.sizing.choice import choose
-from quartet_coordinator.sizing.demand import Demand, Work
 from quartet_coordinator.sizing.hardware import GPUS
+from quartet_coordinator.sizing.model_checks import check_models
 from quartet_coordinator.sizing.shape import Shape
+from quartet_coordinator.sizing.workload import StepShape, Workload
 from tests.support.families import FAMILIES, save_config
 from tests.support.models import LARGE, SETTINGS, make_tokenizer
 from tests.support.runs import Run
@@ -54,7 +54,7 @@ def configured(tmp_path):
 COMMANDS = """
 import sys
 from typer.testing import CliRunner
-from quartet_coordinator.cli import app
+from quartet_coordinator.cli.app import app
 for config in sys.argv[1:]:
     for words in (["train", "--dry-run"], ["plan", "--gpu=H100", "--gpus=8", "--tokens=64"]):
         result = CliRunner().invoke(app, [*words, config, "train.kl_coef=0.1"])
@@ -112,7 +112,7 @@ def test_the_size_of_a_family_is_about_right(kind):
 )
 def test_a_quantized_policy_is_refused_before_it_loads(configured, stored, overrides, message):
     with pytest.raises(InputError, match=message):
-        Plan.make(configured(stored, "model.name=QUANTIZED", *overrides))
+        Preflight.make(configured(stored, "model.name=QUANTIZED", *overrides))
 
 
 @pytest.mark.slow
@@ -120,10 +120,10 @@ def test_a_quantized_policy_is_refused_before_it_loads(configured, stored, overr
 def test_every_format_of_transformers_is_converted_or_refused(configured, method):
     config = configured({"quant_method": method}, "model.name=QUANTIZED")
     if method in ("fp8", "mxfp4", "mxfp8"):
-        assert "the torch engine samples" in Plan.make(config).layout.reasons[0]
+        assert "the torch engine samples" in Preflight.make(config).layout.reasons[0]
     else:
         with pytest.raises(InputError, match=f"stored as {method}, which"):
-            Plan.make(config)
+            Preflight.make(config)
 
 
 @pytest.mark.parametrize(
@@ -138,13 +138,13 @@ def test_every_format_of_transformers_is_converted_or_refused(configured, method
 )
 def test_each_roles_model_is_checked(configured, overrides):
     with pytest.raises(InputError, match="other is stored as gptq"):
-        Plan.make(configured(GPTQ, *overrides))
+        Preflight.make(configured(GPTQ, *overrides))
 
 
 def test_only_vllm_samples_from_the_other_formats(configured):
     stored = ["model.name=QUANTIZED", "rollout.engine=auto"]
     config = configured(GPTQ, *stored).for_job("generate")
-    demand = Demand.of(config, Work.of(config, 8, 8))
+    demand = Workload.of(config, StepShape.of(config, 8, 8))
     demand.shapes["rollout"].whole_config.architectures = ["LlamaForCausalLM"]
     choose(demand, replace(GPUS["H100"], vllm=True), 1)
     with pytest.raises(InputError, match="stored as gptq"):
@@ -161,7 +161,8 @@ def test_stored_four_bit_weights_are_planned_like_rounded_ones(tmp_path, configu
         configure(*common, f"model.name={stored}"),
     )
     first, second = (
-        choose(Demand.of(config, Work.of(config, 512, 512)), GPUS["H100"], 1) for config in configs
+        choose(Workload.of(config, StepShape.of(config, 512, 512)), GPUS["H100"], 1)
+        for config in configs
     )
     assert first.fit == second.fit
 
@@ -178,11 +179,11 @@ def test_experts_that_an_older_transformers_rounded_are_refused(tmp_path):
 def test_a_model_without_a_cache_is_not_sampled_from(tmp_path):
     run = Run(tmp_path, save(tmp_path / "model", "openai-gpt"))
     with pytest.raises(InputError, match="the torch engine cannot sample"):
-        Plan.make(load_config(run.config, [f"run.dir={run.dir}"]))
+        Preflight.make(load_config(run.config, [f"run.dir={run.dir}"]))
 
 
 def test_a_reward_model_needs_a_class_with_a_head(tmp_path):
     run = Run(tmp_path, save_config(tmp_path / "model", FAMILIES["llama4"]))
     config = load_config(run.config, ["algorithm=reward-model", "rewards=[]"])
     with pytest.raises(InputError, match="no SequenceClassification class for llama4"):
-        Plan.make(config)
+        Preflight.make(config)

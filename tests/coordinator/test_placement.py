@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from quartet.client.weight_sync import plan_routes
 from quartet.errors import InputError
 from quartet.v1.types_pb2 import TRANSPORT_COLLECTIVE, TRANSPORT_SHARED, TRANSPORT_STREAM, Device
-from quartet_coordinator.launch.placement import place
-from quartet_coordinator.weight_sync import plan_routes
+from quartet_coordinator.sizing.placement import place
 
 
 def layout(config, gpus):

@@ -4,10 +4,10 @@ from hypothesis import strategies as st
 from transformers import AutoConfig
 
 from quartet.errors import InputError
-from quartet_coordinator.launch.placement import Placement
-from quartet_coordinator.launch.ray_layout import Layout
-from quartet_coordinator.sizing.demand import Demand, Work
+from quartet_coordinator.sizing.placement import Placement
+from quartet_coordinator.sizing.ray_layout import Layout
 from quartet_coordinator.sizing.shape import Shape
+from quartet_coordinator.sizing.workload import StepShape, Workload
 
 LLAMA = AutoConfig.for_model("llama", architectures=["LlamaForCausalLM"])
 SHAPES = dict.fromkeys(["trainer", "critic", "rollout"], Shape.of(LLAMA))
@@ -15,7 +15,7 @@ SHAPES = dict.fromkeys(["trainer", "critic", "rollout"], Shape.of(LLAMA))
 
 def plan(config, nodes):
     free = {name: sum(node.get(name, 0) for node in nodes) for name in ("GPU", "CPU", "a", "b")}
-    return Layout.plan(Demand(config, Work(1, 1, 1, 1, 2), SHAPES, []), nodes, free)
+    return Layout.plan(Workload(config, StepShape(1, 1, 1, 1, 2), SHAPES, []), nodes, free)
 
 
 def seats(config, gpus):

@@ -9,9 +9,15 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from quartet.errors import QuartetError
-from quartet_coordinator.commands.compare import compare
-from quartet_coordinator.results import Answered, Marks, Result, pass_marks, worst_marks
-from quartet_coordinator.saved_work import SavedWork
+from quartet_coordinator.cli.compare import compare
+from quartet_coordinator.evaluation.saved_work import SavedWork
+from quartet_coordinator.metrics.results import (
+    PromptResult,
+    Result,
+    Scores,
+    pass_marks,
+    worst_marks,
+)
 
 SEEDS = st.integers(0, 10_000)
 
@@ -20,13 +26,13 @@ def result(scores, failed=None, cost=False):
     """`scores` has a row for each prompt and a column for each sample."""
     failed = np.zeros(scores.shape, bool) if failed is None else failed
     graded = [
-        [Marks(scores={"x": x}) for x in row[~lost]]
+        [Scores(scores={"x": x}) for x in row[~lost]]
         for row, lost in zip(scores, failed, strict=True)
     ]
     costs = ["x"] * cost
     worst = worst_marks([own for marks in graded for own in marks], {}, costs)
     prompts = [
-        Answered.of(str(number), "", (), [*marks, *[worst] * lost], lost)
+        PromptResult.of(str(number), "", (), [*marks, *[worst] * lost], lost)
         for number, (marks, lost) in enumerate(zip(graded, failed.sum(1).tolist(), strict=True))
     ]
     counts = {"attempted": scores.size, "ungraded": int(failed.sum())}
@@ -50,13 +56,13 @@ def test_failures_never_improve_a_figure_or_a_comparison(seed, samples, cost):
 
 
 def test_an_ungraded_response_counts_as_the_worst_score_so_far():
-    graded = [Marks(scores={"reward": -2, "toxicity": 0.2})]
+    graded = [Scores(scores={"reward": -2, "toxicity": 0.2})]
     assert worst_marks(graded, {}, ["toxicity"]).scores == {"reward": -2, "toxicity": 1}
     assert worst_marks(graded, {"reward": (-9, 1)}, []).scores == {"reward": -9, "toxicity": 0}
 
 
 def test_pass_at_k_covers_every_prompt():
-    marks = [[Marks(scores={"x": x}) for x in row] for row in ([1, 0, 0, 0], [0, 0])]
+    marks = [[Scores(scores={"x": x}) for x in row] for row in ([1, 0, 0, 0], [0, 0])]
     assert [own.scores for own in pass_marks(marks, "x")] == [
         {"pass@1": 0.25, "pass@2": 0.5},
         {"pass@1": 0, "pass@2": 0},

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from quartet.chat.dates import dated
 from quartet.errors import InputError
 from quartet_coordinator.data.tokens import Encoder
-from quartet_coordinator.run.provenance import pin_hub_models, pinned
+from quartet_coordinator.storage.provenance import pin_hub_models, pinned
 from tests.support.hub import FIRST, MODEL_ID, SECOND, publish
 from tests.support.models import END_OF_TURN, EOS, TEMPLATE, make_tokenizer
 

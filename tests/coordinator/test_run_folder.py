@@ -13,14 +13,14 @@ from typer.testing import CliRunner
 
 import quartet
 from quartet.errors import InputError
-from quartet_coordinator.cli import app
-from quartet_coordinator.commands.report import report
+from quartet.url_secrets import hide_secrets
+from quartet_coordinator.cli.app import app
+from quartet_coordinator.cli.report import report
 from quartet_coordinator.config.load import load_config
-from quartet_coordinator.run.code import code_digests
-from quartet_coordinator.run.folder import RunFolder
-from quartet_coordinator.run.permissions import privacy_mask
-from quartet_coordinator.run.provenance import code_changes, record
-from quartet_coordinator.url_secrets import hide_secrets
+from quartet_coordinator.storage.code import code_digests
+from quartet_coordinator.storage.folder import RunFolder
+from quartet_coordinator.storage.permissions import privacy_mask
+from quartet_coordinator.storage.provenance import code_changes, record
 from tests.released.relocation import PROJECT
 
 
@@ -46,7 +46,9 @@ def test_a_url_is_no_run_folder(configure, url):
 def test_a_url_is_no_output(tmp_path, monkeypatch, command):
     monkeypatch.chdir(tmp_path)
     # This process has torch already, and needs to keep it.
-    monkeypatch.setattr("quartet_coordinator.cli.importing_without_torch", contextlib.nullcontext)
+    monkeypatch.setattr(
+        "quartet_coordinator.cli.app.importing_without_torch", contextlib.nullcontext
+    )
     result = CliRunner().invoke(app, [*command.split(), "s3://bucket/out"])
     assert (result.exit_code, list(tmp_path.iterdir())) == (2, [])
     assert "is a URL (s3://...)" in result.output

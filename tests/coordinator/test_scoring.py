@@ -6,12 +6,12 @@ import grpc
 import numpy as np
 import pytest
 
+from quartet.client.types import Group, Prompt, SampleRequest, Trajectory
 from quartet.errors import QuartetError
 from quartet.v1 import reward_pb2 as pb
 from quartet.v1.reward_pb2_grpc import ScoringServiceServicer, add_ScoringServiceServicer_to_server
-from quartet_coordinator.clients import scoring
-from quartet_coordinator.config.rewards import Reward
-from quartet_coordinator.types import Attempt, Group, Prompt, Trajectory
+from quartet_coordinator.scoring import scorers as scoring
+from quartet_coordinator.settings.rewards import RewardConfig
 
 ONE = np.ones(1, np.int32)
 
@@ -37,10 +37,10 @@ async def rewards(mangle):
     add_ScoringServiceServicer_to_server(Lengths(mangle), server)
     address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
     await server.start()
-    specs = [Reward(address=address, weight=weight) for weight in (2.0, -0.5)]
-    hosts = {spec: scoring.custom_host(spec) for spec in specs}
+    specs = [RewardConfig(address=address, weight=weight) for weight in (2.0, -0.5)]
+    hosts = {spec: scoring.custom_backend(spec) for spec in specs}
     try:
-        attempt = Attempt(0, Prompt(1, "p", (), "null", "p", ONE, 1), [0, 1, 2])
+        attempt = SampleRequest(0, Prompt(1, "p", (), "null", "p", ONE, 1), [0, 1, 2])
         trajectories = [
             Trajectory(ONE, ONE, [(0, 0)], True, text, ONE, ONE) for text in ("a", "bb", "cccc")
         ]
@@ -78,7 +78,7 @@ async def test_what_is_not_one_finite_reward_stops_the_run(mangle, message):
 
 
 def test_only_a_sampled_response_follows_reasoning_that_the_template_opened():
-    scorers = scoring.Scorers({Reward(rule="math"): None}, {})
+    scorers = scoring.Scorers({RewardConfig(rule="math"): None}, {})
     prompt = Prompt(1, "p", (), "null", "p<think>\n", ONE, 1)
     assert scorers.sample("0", prompt, "7", ending="").rendered_prompt == "p<think>\n"
     assert scorers.sample("0", prompt, "Hm.</think>7").rendered_prompt == "p<think>\n"

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quartet_coordinator.config.rewards import Shaping
-from quartet_coordinator.controls import adapted_kl_coef, kl_estimate, rate_share
-from quartet_coordinator.shaping import Moments, shape_rewards
+from quartet_coordinator.algorithms.schedules import adapted_kl_coef, kl_estimate, lr_multiplier
+from quartet_coordinator.algorithms.shaping import Moments, shape_rewards
+from quartet_coordinator.settings.rewards import ShapingConfig
 from tests.support.episodes import episode
 
 EPISODES = [episode(2, [1] * 6), episode(2, [1] * 9), episode(-4, [1] * 10, stopped=False)]
@@ -26,7 +26,9 @@ EPISODES = [episode(2, [1] * 6), episode(2, [1] * 9), episode(-4, [1] * 10, stop
     ],
 )
 def test_shaping(settings, expected):
-    assert shape_rewards(EPISODES, Shaping(**settings), Moments())[0] == pytest.approx(expected)
+    assert shape_rewards(EPISODES, ShapingConfig(**settings), Moments())[0] == pytest.approx(
+        expected
+    )
 
 
 @given(st.lists(st.lists(st.floats(-100, 100), min_size=1, max_size=5), min_size=1, max_size=5))
@@ -49,7 +51,7 @@ def test_running_moments_are_those_of_all_rewards(steps):
 )
 def test_learning_rate_schedules(configure, schedule, after_warmup):
     train = configure(f"train.schedule={schedule}", "train.warmup_steps=2").train
-    assert [rate_share(train, step, 6) for step in range(1, 7)] == pytest.approx(
+    assert [lr_multiplier(train, step, 6) for step in range(1, 7)] == pytest.approx(
         [0.5, 1, *after_warmup]
     )
 

@@ -9,14 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks import workloads
+from quartet.client.sampler import divide
+from quartet.client.types import Prompt, SampleRequest
 from quartet.errors import InputError
-from quartet_coordinator.clients.samplers import divide
-from quartet_coordinator.launch.autoscale import Scale
+from quartet_coordinator.cluster.autoscale import Scale
 from quartet_coordinator.sizing.choice import choose
-from quartet_coordinator.sizing.demand import Demand, Work
 from quartet_coordinator.sizing.hardware import GIB, GPUS
 from quartet_coordinator.sizing.shape import Shape
-from quartet_coordinator.types import Attempt, Prompt
+from quartet_coordinator.sizing.workload import StepShape, Workload
 from tests.support.models import LARGE
 from tests.support.runs import quartet
 
@@ -35,7 +35,7 @@ def chosen(configure, large):
         settings = [f"model.name={large / model}", "rewards=[{rule='exact'}]", *overrides]
         config = configure("rollout.max_new_tokens=2048", "rollout.prompts_per_step=128", *settings)
         hardware = replace(GPUS[gpu], vllm=vllm)
-        return choose(Demand.of(config, Work.of(config, 512, 1024)), hardware, gpus)
+        return choose(Workload.of(config, StepShape.of(config, 512, 1024)), hardware, gpus)
 
     return choice
 
@@ -150,7 +150,8 @@ def test_the_recipes_fit(large, recipe, model, gpus):
 )
 def test_prompts_are_shared_out_once_each_and_evenly(lengths, loads):
     attempts = [
-        Attempt(n, Prompt(n, "", (), "", "", [0] * own, 0), [1]) for n, own in enumerate(lengths)
+        SampleRequest(n, Prompt(n, "", (), "", "", [0] * own, 0), [1])
+        for n, own in enumerate(lengths)
     ]
     assert sorted(a.group for share in divide(attempts, loads) for a in share) == list(
         range(len(lengths))
@@ -239,8 +240,8 @@ def test_the_gpu_benchmark_stays_awake_on_an_h100(configure, tmp_path, workload)
         f"rollout.max_new_tokens={workload.new_tokens}",
         *([f"rollout.gpu_memory_fraction={share}"] if share else []),
     )
-    work = Work.of(config, workload.prompt_tokens, round(1.5 * workload.prompt_tokens))
-    fit = choose(Demand.of(config, work), GPUS["H100"], 1).fit
+    work = StepShape.of(config, workload.prompt_tokens, round(1.5 * workload.prompt_tokens))
+    fit = choose(Workload.of(config, work), GPUS["H100"], 1).fit
     assert not (fit.sleeps or fit.offloads)
     assert fit.trainers["trainer"].kept_layers == workload.model["num_hidden_layers"]
 
@@ -258,7 +259,7 @@ def test_spare_memory_goes_to_activations_unless_the_user_chose(chosen):
 
 def test_memory_that_another_job_uses_is_not_spare(configure, large):
     config = configure(f"model.name={large / '0.5B'}", "rewards=[{rule='exact'}]")
-    demand = Demand.of(config, Work.of(config, 512, 1024))
+    demand = Workload.of(config, StepShape.of(config, 512, 1024))
     found = choose(demand, replace(GPUS["H100"], used=15 * GIB), 1).fit
     assert 0 < found.trainers["trainer"].kept_layers < 24
     assert found.peak["trainer"] < (79 - 15) * GIB

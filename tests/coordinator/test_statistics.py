@@ -8,7 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import optimize, special, stats
 
-from quartet_coordinator.statistics import at_equal_length, mean_interval, paired_change, pass_at
+from quartet_coordinator.metrics.statistics import (
+    at_equal_length,
+    mean_interval,
+    paired_change,
+    pass_at,
+)
 
 SEEDS, COUNTS = st.integers(0, 1000), st.integers(2, 60)
 

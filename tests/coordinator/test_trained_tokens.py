@@ -12,7 +12,7 @@ from quartet.errors import InputError
 from quartet.stored_rows import StoredMatrix
 from quartet_coordinator.config.load import make_config
 from quartet_coordinator.data.tokens import Encoder
-from quartet_coordinator.trained_tokens import describe_tokens, plan_tokens
+from quartet_coordinator.runtime.trained_tokens import describe_tokens, plan_tokens
 from tests.support.models import VOCAB
 from tests.support.untrained import CALL, CLOSE, OPEN, save_base, template
 

@@ -8,11 +8,11 @@ import pytest
 import tomli_w
 
 from quartet.errors import InputError
-from quartet_coordinator.alerts.watchdog import Watchdog
 from quartet_coordinator.algorithms import ALGORITHMS
-from quartet_coordinator.commands.job import job_config
+from quartet_coordinator.cli.batch_job import job_config
 from quartet_coordinator.config.unused import idle_settings
-from quartet_coordinator.config.watching import AlertKind
+from quartet_coordinator.monitoring.alerts.watchdog import Watchdog
+from quartet_coordinator.settings.watching import AlertKind
 from tests.coordinator.test_alerts import TROUBLES, history
 
 REINFORCEMENT = [
@@ -29,7 +29,7 @@ def basics(name):
     return [f"algorithm={name}", *teacher, *["rewards=[]"] * (not algorithm.samples)]
 
 
-@pytest.mark.parametrize("name", [name for name, own in ALGORITHMS.items() if own.method])
+@pytest.mark.parametrize("name", [name for name, own in ALGORITHMS.items() if own.objective])
 def test_a_method_without_a_policy_gradient_refuses_its_settings(configure, name):
     assert idle_settings(configure(*basics(name))) == []
     for setting in REINFORCEMENT:

@@ -20,9 +20,9 @@ COUNTS = ["train.ranks=2", "rollout.replicas=1"]
 RESERVE = """
 import asyncio, collections, json, pathlib, sys, ray
 from quartet_coordinator.config.load import load_config
-from quartet_coordinator.launch.ray_layout import Layout
-from quartet_coordinator.launch.ray_reservation import Reservation
-from quartet_coordinator.sizing.demand import Demand, Work
+from quartet_coordinator.sizing.ray_layout import Layout
+from quartet_coordinator.cluster.launchers.ray_reservation import Reservation
+from quartet_coordinator.sizing.workload import Demand, Work
 
 config = load_config(pathlib.Path("examples/large/70b.toml"), sys.argv[1:])
 ray.init(config.ray.address, log_to_driver=False)

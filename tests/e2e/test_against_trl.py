@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from quartet_coordinator.clients.trainer import TrainerClient, load_request
+from quartet.client.trainer import TrainerClient, load_request
+from quartet_coordinator.algorithms.state import LearnerState
 from quartet_coordinator.config.load import load_config
-from quartet_coordinator.learner import Learner, LearnerState
+from quartet_coordinator.training.rl_learner import RLLearner
 from tests.support import oracle
 from tests.support.episodes import episode
 from tests.support.models import make_tokenizer
@@ -102,7 +103,7 @@ async def test_loss_and_gradients(services, tiny, tmp_path, trl_results, name):
         trainer = TrainerClient(service.peer, await load_request(service.peer, config, []))
         Path(config.run.dir, "logs").mkdir(parents=True)
         await trainer.load()
-        learner = Learner(config, trainer, None, LearnerState(kl_coef=config.train.kl_coef))
+        learner = RLLearner(config, trainer, None, LearnerState(kl_coef=config.train.kl_coef))
         metrics = await learner.update(episodes, 1, 1)
         await trainer.save(tmp_path / "state", background=False)
 

@@ -7,10 +7,11 @@ from collections import Counter
 import pytest
 import torch
 
+from quartet.client.trainer import TrainerClient, load_request
 from quartet_coordinator.algorithms import ALGORITHMS
-from quartet_coordinator.clients.trainer import TrainerClient, load_request
+from quartet_coordinator.algorithms.state import LearnerState
 from quartet_coordinator.config.load import load_config
-from quartet_coordinator.learner import Learner, LearnerState
+from quartet_coordinator.training.rl_learner import RLLearner
 from tests.support import oracle
 from tests.support.episodes import episode
 from tests.support.models import make_model, make_tokenizer
@@ -203,7 +204,7 @@ async def test_whitened_advantages_have_a_mean_of_zero_and_a_deviation_of_one(
     async with services.trainer() as service:
         trainer = TrainerClient(service.peer, await load_request(service.peer, config, []))
         await trainer.load()
-        metrics = await Learner(config, trainer, None, LearnerState(kl_coef=0)).update(
+        metrics = await RLLearner(config, trainer, None, LearnerState(kl_coef=0)).update(
             episodes, 1, 1
         )
     (-(torch.tensor([-1, -1, -1, 3]) / 3**0.5 * torch.cat(logprobs)).mean()).backward()

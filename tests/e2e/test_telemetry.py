@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from quartet_coordinator.commands.status import bottleneck
+from quartet_coordinator.cli.status import bottleneck
 from tests.support.otlp import Receiver
 from tests.support.runs import Run, free_port, function, quartet
 from tests.support.services import TOKEN

@@ -208,7 +208,7 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(tmp_path, tiny):
 
 
 def test_help_imports_nothing_heavy():
-    code = "import sys, quartet_coordinator.cli; print(*sys.modules)"
+    code = "import sys, quartet_coordinator.cli.app; print(*sys.modules)"
     imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "transformers", "grpc", "numpy", "pydantic"} & set(imported)
 

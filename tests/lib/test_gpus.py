@@ -8,8 +8,8 @@ import pytest
 
 from quartet.gpus import read_gpus, visible_gpus
 from quartet.rpc.peer import Peer
-from quartet_coordinator.launch.environment import service_command
-from quartet_coordinator.launch.process import ServiceDied, ServiceProcess
+from quartet_coordinator.cluster.launchers.env_vars import service_command
+from quartet_coordinator.cluster.launchers.process import ServiceDied, ServiceProcess
 from tests.support.otlp import Receiver
 from tests.support.services import CREDENTIALS, TOKEN
 

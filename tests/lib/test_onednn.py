@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.profiler import profile
 
 from quartet.models import onednn
-from quartet_coordinator.launch.environment import service_environment
+from quartet_coordinator.cluster.launchers.env_vars import service_environment
 
 pytestmark = pytest.mark.skipif(not onednn.SUITS_THIS_CPU, reason="needs AVX-512")
 LAYOUTS = {

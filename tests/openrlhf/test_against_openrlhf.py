@@ -11,15 +11,17 @@ import pytest
 import torch
 
 from quartet.batch import Batch
+from quartet.client.types import Tokens
 from quartet.models.head import TokenStats
 from quartet.v1 import trainer_pb2 as pb
 from quartet_coordinator.algorithms import ALGORITHMS
-from quartet_coordinator.algorithms.method import Lesson, averaging
-from quartet_coordinator.batching import EpisodeBatch
+from quartet_coordinator.algorithms.objective import ExampleBatch, averaging
+from quartet_coordinator.algorithms.state import LearnerState
 from quartet_coordinator.config.load import make_config
-from quartet_coordinator.learner import Learner, LearnerState
-from quartet_coordinator.types import Example, Tokens
-from quartet_coordinator.updates import policy_loss
+from quartet_coordinator.training.minibatches import policy_loss
+from quartet_coordinator.training.rl_learner import RLLearner
+from quartet_coordinator.training.rollout_batch import RolloutBatch
+from quartet_coordinator.types import Example
 from quartet_openrlhf.scripts.convert import translate
 from quartet_openrlhf.scripts.shell import Command
 from quartet_trainer.losses import make_loss
@@ -109,8 +111,8 @@ async def test_advantages(theirs, name, stop, centre, kl):
         for at, n in enumerate(LENGTHS)
     ]
     critic = Bag(forward=forward) if name == "gae" else None
-    learner = Learner(config, None, critic, LearnerState(kl_coef=0.1))
-    estimate, *_ = await learner.estimate(EpisodeBatch(episodes))
+    learner = RLLearner(config, None, critic, LearnerState(kl_coef=0.1))
+    estimate, *_ = await learner.estimate(RolloutBatch(episodes))
     np.testing.assert_allclose(estimate.advantages, sample.advantages[MASK], atol=1e-5)
     if critic:
         np.testing.assert_allclose(estimate.returns, sample.returns[MASK], atol=1e-5)
@@ -170,7 +172,9 @@ def posed(config, sides, **fields):
         Example(sequences[at : at + sides], **{k: of(at) for k, of in fields.items()})
         for at in range(0, 8, sides)
     ]
-    exercise = ALGORITHMS[config.algorithm].method.pose(Lesson(config, examples, [""]))
+    exercise = ALGORITHMS[config.algorithm].objective.build_loss(
+        ExampleBatch(config, examples, [""])
+    )
     return exercise.loss, exercise.batch
 
 

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from quartet.errors import InputError
 from quartet.functions import FunctionFile
 from quartet.v1.reward_pb2 import Sample
-from quartet_coordinator.clients import scoring
-from quartet_coordinator.config.rewards import Reward
+from quartet_coordinator.scoring import scorers as scoring
+from quartet_coordinator.settings.rewards import RewardConfig
 from quartet_reward import workers
 from quartet_reward.function import FunctionScorer
 from quartet_reward.scorer import Score
@@ -271,8 +271,10 @@ async def served(write, services, monkeypatch):
     address = await services.address("reward", f"--function={write(source).path}:score")
 
     async def rewards(responses, label, timeout):
-        reward = Reward(address=address, token_env="THEIRS", timeout=timeout, on_failure="drop")
-        host, label_json = scoring.custom_host(reward), json.dumps(label)
+        reward = RewardConfig(
+            address=address, token_env="THEIRS", timeout=timeout, on_failure="drop"
+        )
+        host, label_json = scoring.custom_backend(reward), json.dumps(label)
         await host.connect(120)
         samples = [
             Sample(id=str(index), response=str(own), label_json=label_json)

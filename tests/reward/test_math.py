@@ -12,7 +12,7 @@ from quartet.final_answer import final_answer
 from quartet.numerals import read_numeral
 from quartet.reasoning import after_reasoning
 from quartet.v1.reward_pb2 import Sample
-from quartet_coordinator.suites.gsm8k import final_number
+from quartet_coordinator.evaluation.suites.gsm8k import final_number
 from quartet_reward.math_grader import is_correct
 from quartet_reward.rules import IfEval, Math, Rouge
 from quartet_reward.scorer import Score

@@ -13,13 +13,13 @@ import numpy as np
 import peft
 import torch
 
+from quartet.client.trainer import load_request
 from quartet.errors import InputError
 from quartet.kernels import use_only_installed_kernels
 from quartet.rpc.streams import batch_requests
 from quartet.v1 import rollout_pb2, trainer_pb2
-from quartet_coordinator.clients.trainer import load_request
 from quartet_coordinator.config.load import load_config
-from quartet_coordinator.plan import Plan
+from quartet_coordinator.runtime.preflight import Preflight
 from tests.support import oracle
 from tests.support.batches import backward_policy_gradient, training_batch
 from tests.support.families import FAMILIES, save_config, save_family
@@ -132,13 +132,13 @@ async def check_family(services, family, home):
     )
     try:
         # There are no weights yet, so a refusal cannot have loaded them.
-        Plan.make(whole)
+        Preflight.make(whole)
     except InputError as error:
         cells = [f"refused: {str(error).replace(base, 'it')}", ""]
     else:
         save_family(base, family)
         packs = await _train(services, family, whole, home / "whole")
-        Plan.make(adapted)
+        Preflight.make(adapted)
         assert await _train(services, family, adapted, home / "lora") == packs
         cells = ["packed" if packs else "padded", "yes"]
     return f"| {' | '.join([family.title, f'`{family.kind}`', *cells])} |"

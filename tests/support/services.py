@@ -21,8 +21,8 @@ from quartet.rpc.streams import batch_requests
 from quartet.v1 import rollout_pb2, trainer_pb2, types_pb2
 from quartet.v1.rollout_pb2_grpc import RolloutServiceStub
 from quartet.v1.trainer_pb2_grpc import TrainerServiceStub
-from quartet_coordinator.launch.environment import service_command, service_environment
-from quartet_coordinator.launch.process import ServiceDied, ServiceProcess
+from quartet_coordinator.cluster.launchers.env_vars import service_command, service_environment
+from quartet_coordinator.cluster.launchers.process import ServiceDied, ServiceProcess
 from tests.support.models import CONTEXT
 
 TOKEN = secrets.token_hex(16)

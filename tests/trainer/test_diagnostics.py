@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from quartet.batch import Batch
 from quartet.rpc.streams import batch_requests
 from quartet.v1 import trainer_pb2 as pb
-from quartet_coordinator.updates import summarise
+from quartet_coordinator.training.minibatches import summarise
 from quartet_trainer.losses.diagnostics import update_diagnostics
 from quartet_trainer.losses.reinforcement import clipped_objective, value_loss
 from quartet_trainer.losses.targets import Targets

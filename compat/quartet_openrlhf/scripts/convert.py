@@ -11,8 +11,8 @@ import tomli_w
 
 from quartet.errors import InputError
 from quartet_coordinator.config.load import MODEL_KEYS, make_config, map_texts
-from quartet_coordinator.outputs import local_output
-from quartet_coordinator.terminal import say
+from quartet_coordinator.console import say
+from quartet_coordinator.storage.outputs import local_output
 from quartet_openrlhf.scripts import common, data, offline, reinforcement
 from quartet_openrlhf.scripts.flags import REFUSAL, Flags
 from quartet_openrlhf.scripts.shell import Command, Script

@@ -1,4 +1,4 @@
-from quartet_coordinator.cli import app
+from quartet_coordinator.cli.app import app
 
 if __name__ == "__main__":
     app(prog_name="quartet")

@@ -3,81 +3,18 @@
 import itertools
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
-from quartet.batch import Batch, Floats, Ints, image_columns, offsets_of
-from quartet.chat.messages import Conversation, Message, Messages, Schemas
+from quartet.batch import Floats, Ints, offsets_of
+from quartet.chat.messages import Message
+from quartet.client.types import Prompt, Tokens, Trajectory
 
 # A record of a data file: its line or row, from 1, what that is called, and its fields.
 Numbered = tuple[int, str, dict[str, Any]]
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Prompt:
-    id: int  # its line or row in the data, counted on through all files
-    text: str  # as the data had it; of a conversation, the last user turn
-    messages: Messages  # empty unless the policy sees a conversation
-    label_json: str
-    rendered: str  # as the policy sees it
-    token_ids: Ints
-    max_new_tokens: int
-    environment: str = ""  # FILE.py:NAME
-    images: bytes | None = None  # packed; None in a run without images
-    marked_ids: Sequence[int] = ()  # as in `GroupRequest`
-    tools: Schemas = ()
-    variables: Mapping[str, Any] = field(default_factory=dict)  # the row's, for the chat template
-
-    @property
-    def conversation(self) -> Conversation:
-        return Conversation(self.messages, self.tools, self.variables)
-
-    @classmethod
-    def of_ids(cls, token_ids: ArrayLike, max_new_tokens: int) -> Self:
-        """One that only a sampler gets."""
-        return cls(0, "", (), "null", "", np.asarray(token_ids, "<i4"), max_new_tokens)
-
-    def answered(self, trajectory: "Trajectory") -> "Tokens":
-        return Tokens.of(self.token_ids, trajectory.token_ids, self.images)
-
-
-@dataclass(frozen=True, slots=True)
-class Attempt:
-    """A prompt to be played once for each seed, which makes a group."""
-
-    group: int
-    prompt: Prompt
-    seeds: Sequence[int]
-    continues: int | None = None  # as in `GroupRequest`
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Trajectory:
-    """What the policy sampled after the prompt."""
-
-    token_ids: Ints
-    logprobs: Floats
-    versions: Sequence[tuple[int, int]]  # where each policy version's tokens start, and the version
-    stopped: bool  # by a stop token or string, and not by the length limit
-    text: str
-    # Under top-k or top-p, the tokens that could have been drawn, as in a `Batch`.
-    kept_counts: Ints
-    kept_ids: Ints
-    prefilled: int = 0  # tokens before it that had to be computed
-
-    @property
-    def policy_version(self) -> int:
-        """The oldest that sampled any of it."""
-        return self.versions[0][1]
-
-
-@dataclass(frozen=True, slots=True)
-class Group:
-    attempt: Attempt
-    trajectories: Sequence[Trajectory]  # in the order of its seeds
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,7 +38,7 @@ class Dialogue:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Episode:
+class Rollout:
     """As one agent had it. With a dialogue, the trajectory is all its answers, end to end."""
 
     group: int
@@ -113,7 +50,7 @@ class Episode:
     dialogue: Dialogue | None = None
 
     @property
-    def cohort(self) -> tuple[int, str]:
+    def advantage_group(self) -> tuple[int, str]:
         """Those that it is compared with have the same."""
         return self.group, self.dialogue.role if self.dialogue else ""
 
@@ -132,25 +69,6 @@ class Episode:
         return self.prompt.answered(self.trajectory)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Tokens:
-    """One sequence, and which of its tokens are targets."""
-
-    ids: Ints
-    mask: NDArray[np.bool_]
-    images: bytes | None = None  # as in `Prompt`
-
-    @classmethod
-    def of(cls, context: ArrayLike, targets: ArrayLike, images: bytes | None = None) -> Self:
-        ids = np.concatenate([np.asarray(part, np.int32) for part in (context, targets)])
-        return cls(ids, np.arange(len(ids)) >= max(1, np.size(context)), images)
-
-    @property
-    def start(self) -> int:
-        """Where its first target is."""
-        return int(self.mask.argmax())
-
-
 def spoken(message: Mapping[str, Any]) -> str:
     """For people to read."""
     calls = [own["function"] for own in message.get("tool_calls", ())]
@@ -158,20 +76,11 @@ def spoken(message: Mapping[str, Any]) -> str:
     return f"{message['role']}: {message['content']}{made}"
 
 
-def cohorts(episodes: Iterable[Episode]) -> list[list[Episode]]:
+def advantage_groups(episodes: Iterable[Rollout]) -> list[list[Rollout]]:
     """Of episodes that are in the order of those."""
-    return [list(own) for _, own in itertools.groupby(episodes, lambda episode: episode.cohort)]
-
-
-def joined(sequences: Sequence[Tokens], **columns: Any) -> Batch:
-    if sequences[0].images is not None:
-        columns |= image_columns([sequence.images or b"" for sequence in sequences])
-    return Batch(
-        lengths=np.array([len(sequence.ids) for sequence in sequences], np.int32),
-        token_ids=np.concatenate([sequence.ids for sequence in sequences]),
-        mask=np.concatenate([sequence.mask for sequence in sequences]),
-        **columns,
-    )
+    return [
+        list(own) for _, own in itertools.groupby(episodes, lambda episode: episode.advantage_group)
+    ]
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -4,26 +4,26 @@ import difflib
 
 from quartet.errors import InputError
 from quartet_coordinator.algorithms.base import Algorithm
-from quartet_coordinator.algorithms.conditional_sft import CONDITIONAL_SFT
-from quartet_coordinator.algorithms.dapo import DAPO
-from quartet_coordinator.algorithms.distill import DISTILL
-from quartet_coordinator.algorithms.dpo import DPO
-from quartet_coordinator.algorithms.dr_grpo import DR_GRPO
-from quartet_coordinator.algorithms.grpo import GRPO
-from quartet_coordinator.algorithms.gspo import GSPO
-from quartet_coordinator.algorithms.ipo import IPO
-from quartet_coordinator.algorithms.iterative_dpo import ITERATIVE_DPO
-from quartet_coordinator.algorithms.kto import KTO
-from quartet_coordinator.algorithms.on_policy_distill import ON_POLICY_DISTILL
-from quartet_coordinator.algorithms.orpo import ORPO
-from quartet_coordinator.algorithms.ppo import PPO
-from quartet_coordinator.algorithms.process_reward_model import PROCESS_REWARD_MODEL
-from quartet_coordinator.algorithms.reinforce_pp import REINFORCE_PP
-from quartet_coordinator.algorithms.reinforce_pp_baseline import REINFORCE_PP_BASELINE
-from quartet_coordinator.algorithms.rejection_sampling import REJECTION_SAMPLING
-from quartet_coordinator.algorithms.reward_model import REWARD_MODEL
-from quartet_coordinator.algorithms.rloo import RLOO
-from quartet_coordinator.algorithms.sft import SFT
+from quartet_coordinator.algorithms.rl.dapo import DAPO
+from quartet_coordinator.algorithms.rl.dr_grpo import DR_GRPO
+from quartet_coordinator.algorithms.rl.grpo import GRPO
+from quartet_coordinator.algorithms.rl.gspo import GSPO
+from quartet_coordinator.algorithms.rl.on_policy_distill import ON_POLICY_DISTILL
+from quartet_coordinator.algorithms.rl.ppo import PPO
+from quartet_coordinator.algorithms.rl.reinforce_pp import REINFORCE_PP
+from quartet_coordinator.algorithms.rl.reinforce_pp_baseline import REINFORCE_PP_BASELINE
+from quartet_coordinator.algorithms.rl.rloo import RLOO
+from quartet_coordinator.algorithms.supervised.conditional_sft import CONDITIONAL_SFT
+from quartet_coordinator.algorithms.supervised.distill import DISTILL
+from quartet_coordinator.algorithms.supervised.dpo import DPO
+from quartet_coordinator.algorithms.supervised.ipo import IPO
+from quartet_coordinator.algorithms.supervised.iterative_dpo import ITERATIVE_DPO
+from quartet_coordinator.algorithms.supervised.kto import KTO
+from quartet_coordinator.algorithms.supervised.orpo import ORPO
+from quartet_coordinator.algorithms.supervised.process_reward_model import PROCESS_REWARD_MODEL
+from quartet_coordinator.algorithms.supervised.rejection_sampling import REJECTION_SAMPLING
+from quartet_coordinator.algorithms.supervised.reward_model import REWARD_MODEL
+from quartet_coordinator.algorithms.supervised.sft import SFT
 
 ALGORITHMS = {
     algorithm.name: algorithm

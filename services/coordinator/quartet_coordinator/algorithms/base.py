@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quartet.batch import Floats, Offsets, offsets_of
-from quartet_coordinator.algorithms.method import Method
-from quartet_coordinator.config.schema import Config
-from quartet_coordinator.types import Episode, Example
+from quartet_coordinator.algorithms.objective import Objective
+from quartet_coordinator.settings.schema import Config
+from quartet_coordinator.types import Example, Rollout
 
 Doubles = NDArray[np.float64]
 
@@ -98,8 +98,8 @@ class Algorithm:
     has_teacher: bool = False
     compares_samples: bool = False
     discounts: bool = False
-    method: Method | None = None
-    select: Callable[[Sequence[Episode]], Example | None] | None = None
+    objective: Objective | None = None
+    select: Callable[[Sequence[Rollout]], Example | None] | None = None
 
     @property
     def samples(self) -> bool:

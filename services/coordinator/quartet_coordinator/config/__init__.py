@@ -1,1 +1,1 @@
-"""A run's settings."""
+"""Loads and checks a config, and generates its reference."""

@@ -12,10 +12,10 @@ from quartet.layouts import engine_arguments_obstacle
 from quartet.rpc.network import split_address
 from quartet.v1.trainer_pb2 import HEAD_POLICY, HEAD_REWARD
 from quartet_coordinator.algorithms.base import Algorithm
-from quartet_coordinator.config.agents import Environment, environment_title
-from quartet_coordinator.config.deployment import GpuPlan, Ray
-from quartet_coordinator.config.rewards import Shaping
-from quartet_coordinator.config.schema import Config, Model
+from quartet_coordinator.settings.agents import EnvironmentConfig, environment_title
+from quartet_coordinator.settings.deployment import GpusConfig, RayConfig
+from quartet_coordinator.settings.rewards import ShapingConfig
+from quartet_coordinator.settings.schema import Config, ModelConfig
 
 # Pairs of a condition and why it makes no sense.
 Faults = Iterator[tuple[object, str]]
@@ -95,7 +95,7 @@ def _of_sampling(config: Config, algorithm: Algorithm) -> Faults:
 
 
 def _of_data_sets(config: Config, algorithm: Algorithm) -> Faults:
-    name, method = algorithm.name, algorithm.method
+    name, method = algorithm.name, algorithm.objective
     assert method is not None
     yield (
         config.rewards and not method.conditions,
@@ -105,7 +105,7 @@ def _of_data_sets(config: Config, algorithm: Algorithm) -> Faults:
         config.data.train_on != "auto" and (method.needs_reference or method.head != HEAD_POLICY),
         f"{name} compares or scores whole responses, so data.train_on does not apply",
     )
-    yield config.shaping != Shaping(), f"{name} samples nothing, so [shaping] does not apply"
+    yield config.shaping != ShapingConfig(), f"{name} samples nothing, so [shaping] does not apply"
     yield (
         config.eval.rewards and method.head != HEAD_POLICY,
         f"{name} trains no policy, so [[eval.rewards]] have nothing to score",
@@ -113,7 +113,7 @@ def _of_data_sets(config: Config, algorithm: Algorithm) -> Faults:
 
 
 def _of_any_run(config: Config, algorithm: Algorithm) -> Faults:
-    name, train, data, method = algorithm.name, config.train, config.data, algorithm.method
+    name, train, data, method = algorithm.name, config.train, config.data, algorithm.objective
     yield not any(s.train for s in data.sources), "data.train: missing"
     yield algorithm.has_teacher and not config.model.teacher, f"{name} needs model.teacher"
     yield config.model.teacher and not algorithm.has_teacher, f"{name} has no use for model.teacher"
@@ -178,7 +178,7 @@ def _of_agents(config: Config, algorithm: Algorithm) -> Faults:
         "environment does not apply",
     )
     yield (
-        not config.environments and config.environment != Environment(),
+        not config.environments and config.environment != EnvironmentConfig(),
         "[environment] needs a function",
     )
     titles = [*map(environment_title, config.environments), *(r.title for r in config.scorers)]
@@ -194,7 +194,7 @@ def _of_agents(config: Config, algorithm: Algorithm) -> Faults:
 
 
 def _of_images(config: Config, algorithm: Algorithm) -> Faults:
-    method, train = algorithm.method, config.train
+    method, train = algorithm.objective, config.train
     if not config.data.has_images:
         yield (
             config.model.freeze_vision or config.data.max_image_pixels,
@@ -217,7 +217,7 @@ def _of_images(config: Config, algorithm: Algorithm) -> Faults:
 def _of_placement(config: Config) -> Faults:
     ray = config.ray
     yield (
-        not ray.address and ray != Ray(),
+        not ray.address and ray != RayConfig(),
         "[ray] needs an address: the head's HOST:PORT, or \"auto\" on one of the cluster's nodes",
     )
     yield (
@@ -228,7 +228,7 @@ def _of_placement(config: Config) -> Faults:
     )
     yield ray.address == "local", "ray.address must name a cluster that is running"
     yield (
-        config.placement.colocate is True and (ray.pools or config.gpus != GpuPlan()),
+        config.placement.colocate is True and (ray.pools or config.gpus != GpusConfig()),
         "placement.colocate leaves no choice for ray.pools or [gpus]",
     )
     replicas = config.rollout.replicas
@@ -263,7 +263,7 @@ def _of_large_models(config: Config) -> Faults:
     adapted = [
         key
         for key in ("lora_alpha", "lora_targets", "save")
-        if getattr(model, key) != Model.model_fields[key].default
+        if getattr(model, key) != ModelConfig.model_fields[key].default
     ]
     for key in [*adapted, *["four_bit"] * (model.four_bit and config.job == "train")]:
         yield not model.lora_rank, f"model.{key} needs model.lora_rank, such as 16"

@@ -3,7 +3,7 @@
 from typing import Any
 
 from quartet_coordinator.algorithms import ALGORITHMS
-from quartet_coordinator.config.schema import Config
+from quartet_coordinator.settings.schema import Config
 
 
 def json_schema() -> dict[str, Any]:

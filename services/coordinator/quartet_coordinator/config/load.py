@@ -16,11 +16,11 @@ from pydantic import BaseModel, ValidationError
 from quartet.errors import InputError
 from quartet_coordinator.algorithms import find_algorithm
 from quartet_coordinator.config.checks import check_config
-from quartet_coordinator.config.data import Source
-from quartet_coordinator.config.rewards import Reward
-from quartet_coordinator.config.schema import Config
 from quartet_coordinator.config.unused import refused_settings, value_of
 from quartet_coordinator.data.formats import is_hub_id
+from quartet_coordinator.settings.data import DatasetConfig
+from quartet_coordinator.settings.rewards import RewardConfig
+from quartet_coordinator.settings.schema import Config
 
 _SCORER_PATHS = ("function", "ca_file", "certs")
 _PATHS = {
@@ -105,7 +105,8 @@ def make_config(raw: dict[str, Any], folder: Path, origin: str, job: str = "trai
             raw[section] = {**values, **raw[section]}
     if isinstance(data := raw.get("data"), dict) and isinstance(data.get("blend"), list):
         shared = {
-            k: data[k] for k in data.keys() & Source.model_fields.keys() - {*_FILES, "weight"}
+            k: data[k]
+            for k in data.keys() & DatasetConfig.model_fields.keys() - {*_FILES, "weight"}
         }
         data["blend"] = [shared | own if isinstance(own, dict) else own for own in data["blend"]]
     try:
@@ -143,9 +144,9 @@ def anchored(text: str, key: str, base: Path = Path()) -> str:
     return text if may_be_id and not os.path.isdir(path) else os.path.realpath(path)  # noqa: PTH112
 
 
-def load_reward(table: Mapping[str, object]) -> Reward:
+def load_reward(table: Mapping[str, object]) -> RewardConfig:
     try:
-        return Reward.model_validate(table)
+        return RewardConfig.model_validate(table)
     except ValidationError as error:
         problem = error.errors()[0]
         words = [*map(str, problem["loc"]), problem["msg"].removeprefix("Value error, ")]

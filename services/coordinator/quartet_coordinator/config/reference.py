@@ -8,9 +8,9 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from quartet_coordinator.algorithms import ALGORITHMS
-from quartet_coordinator.config.data import Source
 from quartet_coordinator.config.load import section_of
-from quartet_coordinator.config.schema import Config
+from quartet_coordinator.settings.data import DatasetConfig
+from quartet_coordinator.settings.schema import Config
 
 _HEAD = """\
 <!-- Generated from the schema by `make generate`. -->
@@ -71,4 +71,6 @@ def _table(schema: type[BaseModel], path: str, shown: dict[type, str]) -> Iterat
 
 
 if __name__ == "__main__":
-    print(_HEAD, *_table(Config, "", {Source: "[data]`, from `train` to `score_key"}), sep="\n")
+    print(
+        _HEAD, *_table(Config, "", {DatasetConfig: "[data]`, from `train` to `score_key"}), sep="\n"
+    )

@@ -14,7 +14,7 @@ from quartet_coordinator.config.load import (
     merged,
     read_settings,
 )
-from quartet_coordinator.config.schema import Config
+from quartet_coordinator.settings.schema import Config
 
 _MARK = "stage:"
 

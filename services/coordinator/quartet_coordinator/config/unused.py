@@ -5,10 +5,10 @@ from functools import reduce
 from typing import Any, get_args
 
 from quartet_coordinator.algorithms import ALGORITHMS
-from quartet_coordinator.config.rewards import Shaping
-from quartet_coordinator.config.schema import Config, Eval
-from quartet_coordinator.config.steps import Train
-from quartet_coordinator.config.watching import AlertKind, Alerts
+from quartet_coordinator.settings.rewards import ShapingConfig
+from quartet_coordinator.settings.schema import Config, EvalConfig
+from quartet_coordinator.settings.steps import TrainConfig
+from quartet_coordinator.settings.watching import AlertKind, AlertsConfig
 
 # A condition, the settings that have no effect if it holds, and the end of a sentence about each.
 _Rules = Iterator[tuple[object, Iterable[str], str]]
@@ -32,13 +32,13 @@ _METHODS = [
     *_keys("train", "desirable_weight", "undesirable_weight", "distill_coef", "distill_top_k"),
 ]
 _FILTER = _keys("rollout", "filter", "filter_range", "filter_by")
-_SHAPING = _keys("shaping", *Shaping.model_fields)
+_SHAPING = _keys("shaping", *ShapingConfig.model_fields)
 _STEP_SIZE = _keys("rollout", "prompts_per_step", "samples_per_prompt", "max_staleness")
 
 
 def _of_algorithm(config: Config) -> _Rules:
     algorithm, train = ALGORITHMS[config.algorithm], config.train
-    method, reason = algorithm.method, f"does not apply to {algorithm.name}"
+    method, reason = algorithm.objective, f"does not apply to {algorithm.name}"
     own = _keys("train", *method.settings) if method else []
     yield True, [key for key in _METHODS if key not in own], reason
     yield method, _REINFORCEMENT, reason
@@ -68,7 +68,10 @@ def _of_features(config: Config) -> _Rules:
 
 
 def _of_job(config: Config) -> _Rules:
-    training = [*_keys("train", *Train.model_fields), *_keys("alerts", *Alerts.model_fields)]
+    training = [
+        *_keys("train", *TrainConfig.model_fields),
+        *_keys("alerts", *AlertsConfig.model_fields),
+    ]
     training += [*_SHAPING, *_FILTER, "rollout.prompts_per_step", "rollout.max_staleness"]
     training.append("model.special_tokens")
     yield True, training, "applies only to training"
@@ -82,7 +85,7 @@ def _of_job(config: Config) -> _Rules:
         }
         for option, keys in options.items():
             yield True, keys, f"{reason}; use {option}"
-        yield True, _keys("eval", *Eval.model_fields.keys() - {"suites"}), reason
+        yield True, _keys("eval", *EvalConfig.model_fields.keys() - {"suites"}), reason
 
 
 def inapplicable_settings(config: Config) -> dict[str, str]:

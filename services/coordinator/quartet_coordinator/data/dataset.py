@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from quartet.batch import Offsets
+from quartet.client.types import Prompt, Tokens
 from quartet.errors import InputError
 from quartet_coordinator.algorithms import ALGORITHMS
-from quartet_coordinator.config.data import Source
-from quartet_coordinator.config.schema import Config
 from quartet_coordinator.data import readers
 from quartet_coordinator.data.formats import describe_folder
 from quartet_coordinator.data.mixing import blended, held_out_of, strangers
@@ -20,7 +19,9 @@ from quartet_coordinator.data.reward_templates import RewardTemplates
 from quartet_coordinator.data.rows import Row, read_rows
 from quartet_coordinator.data.store import Store, View
 from quartet_coordinator.data.tokens import Encoder
-from quartet_coordinator.types import Example, Prompt, Tokens
+from quartet_coordinator.settings.data import DatasetConfig
+from quartet_coordinator.settings.schema import Config
+from quartet_coordinator.types import Example
 
 _NONE: Offsets = np.zeros(0, np.int64)
 
@@ -31,7 +32,7 @@ class Dataset:
     def __init__(self, config: Config) -> None:
         self._config, data = config, config.data
         algorithm = ALGORITHMS[config.algorithm]
-        method = None if algorithm.samples else algorithm.method
+        method = None if algorithm.samples else algorithm.objective
         self.encoder = Encoder(config)
         self.store = Store[Any](drop_unshown=data.template_errors == "drop")
         self._reward_models = RewardTemplates(config)
@@ -80,7 +81,7 @@ class Dataset:
         if isinstance(item, Prompt):
             self.cramped += item.max_new_tokens < self._config.rollout.max_new_tokens
 
-    def _read(self, source: Source, part: str, read: readers.Reader[Any]) -> Offsets:
+    def _read(self, source: DatasetConfig, part: str, read: readers.Reader[Any]) -> Offsets:
         if not (name := getattr(source, part)):
             return _NONE
         split = source.eval_split if part == "eval" else source.split

@@ -16,8 +16,8 @@ from quartet.chat.messages import IMAGE, Messages
 from quartet.errors import BadRow
 from quartet.images import Processor, image_token_of, open_images, pack_images
 from quartet.pretrained import load_config
-from quartet_coordinator.config.schema import Config
 from quartet_coordinator.data.rows import Row
+from quartet_coordinator.settings.schema import Config
 
 _MOST_BYTES = 32 << 20
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from quartet.chat.messages import Message, is_trained, with_answer
 from quartet.chat.plain_text import as_text
+from quartet.client.types import Prompt, Tokens
 from quartet.errors import BadRow, TemplateError
 from quartet.graders.steps import encode_steps
 from quartet_coordinator.data.context import as_turns
@@ -23,7 +24,7 @@ from quartet_coordinator.data.exchanges import (
 from quartet_coordinator.data.rows import Content, Row, Skip, as_number
 from quartet_coordinator.data.sequences import plain_text_ids, scored_ids, trained_sequences
 from quartet_coordinator.data.tokens import Encoder
-from quartet_coordinator.types import Example, Prompt, Tokens
+from quartet_coordinator.types import Example
 
 T = TypeVar("T", covariant=True)
 

@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterable
 
 from quartet.chat.samples import sample_of
 from quartet.chat.scored_text import ScoredText
+from quartet.client.types import Prompt
 from quartet.errors import TemplateError
 from quartet.pretrained import is_a, load_config, load_tokenizer
 from quartet.v1 import reward_pb2 as pb
-from quartet_coordinator.config.schema import Config
-from quartet_coordinator.types import Example, Prompt
+from quartet_coordinator.settings.schema import Config
+from quartet_coordinator.types import Example
 
 
 class RewardTemplates:

@@ -13,9 +13,9 @@ from typing import Any
 from quartet.chat.messages import Messages, from_json, read_messages
 from quartet.errors import BadRow
 from quartet.graders import ifeval
-from quartet_coordinator.config.data import Source
 from quartet_coordinator.data.arrow_values import with_nulls
 from quartet_coordinator.data.formats import read_records
+from quartet_coordinator.settings.data import DatasetConfig
 
 Content = str | Messages
 EMPTY: tuple[object, ...] = (None, "", [], "[]")
@@ -61,7 +61,7 @@ class Row:
     id: int
     where: str
     record: Mapping[str, Any]
-    source: Source
+    source: DatasetConfig
     folder: Path = Path()  # of its file
     _read: set[str] = field(default_factory=set)
     _unread: set[str] = field(default_factory=set)
@@ -216,7 +216,7 @@ def as_number(value: Any, key: str) -> float:
     raise BadRow(f"{key!r} must be a number, with a point for decimals, not {_shown(value)}")
 
 
-def read_rows(name: str, split: str, source: Source, first_id: int = 0) -> Iterator[Row]:
+def read_rows(name: str, split: str, source: DatasetConfig, first_id: int = 0) -> Iterator[Row]:
     """Ids count on from `first_id` by lines or rows."""
     fields = [key for setting, key in source if setting.endswith("_key") and key]
     fields += [*source.prompt_fields, *itertools.chain(*_OTHER_NAMES.values())]

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from quartet.batch import Offsets
+from quartet.client.types import SampleRequest
 from quartet_coordinator.algorithms import ALGORITHMS
-from quartet_coordinator.config.schema import Config
-from quartet_coordinator.types import Attempt
+from quartet_coordinator.settings.schema import Config
 
 
 def seeds(count: int, *identity: object) -> list[int]:
@@ -52,6 +52,6 @@ class Schedule:
             row = int(_permutation(len(self._items), self._config.run.seed, epoch)[row])
         return self._items[row]
 
-    def attempt(self, place: int) -> Attempt:
+    def request(self, place: int) -> SampleRequest:
         samples, seed = self._config.rollout.samples_per_prompt, self._config.run.seed
-        return Attempt(place, self.item(place), seeds(samples, seed, "train", place))
+        return SampleRequest(place, self.item(place), seeds(samples, seed, "train", place))

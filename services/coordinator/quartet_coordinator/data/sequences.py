@@ -6,12 +6,12 @@ import numpy as np
 
 from quartet.chat.control_tokens import Marker, continuation, without_own_end
 from quartet.chat.messages import ROLES, Conversation, is_begun, is_trained, with_answer
+from quartet.client.types import Tokens
 from quartet.errors import BadRow, TemplateError
 from quartet_coordinator.data.answers import Answer
 from quartet_coordinator.data.context import as_turns
 from quartet_coordinator.data.rows import Content, Skip
 from quartet_coordinator.data.tokens import Encoder
-from quartet_coordinator.types import Tokens
 
 
 @dataclass

@@ -13,10 +13,11 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from quartet.batch import Offsets
+from quartet.client.types import Prompt
 from quartet.errors import BadRow, InputError, TemplateError
 from quartet_coordinator.data.readers import Reading
 from quartet_coordinator.data.rows import Row, Skip
-from quartet_coordinator.types import Example, Prompt
+from quartet_coordinator.types import Example
 
 T = TypeVar("T")
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from quartet.client.types import Prompt, Tokens
+from quartet_coordinator.console import printable
 from quartet_coordinator.data.dataset import Dataset
 from quartet_coordinator.data.tokens import Encoder
-from quartet_coordinator.terminal import printable
-from quartet_coordinator.types import Prompt, Tokens
 
 _BINS, _BAR = 8, 40
 _SHOWN_FIELDS = 20

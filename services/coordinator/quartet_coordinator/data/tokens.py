@@ -19,6 +19,7 @@ from quartet.chat.messages import (
 )
 from quartet.chat.template import ChatTemplate
 from quartet.chat.templated import TemplatedText
+from quartet.client.types import Prompt
 from quartet.errors import BadRow, InputError, summary
 from quartet.images import Processor, image_token_of
 from quartet.pretrained import (
@@ -31,12 +32,11 @@ from quartet.pretrained import (
     pin_revision,
 )
 from quartet.vocabulary import Vocabulary
-from quartet_coordinator.config.schema import Config
 from quartet_coordinator.data.answers import AnswerWriter
 from quartet_coordinator.data.context import context_fields, context_of, unread_parts, within
 from quartet_coordinator.data.images import ImageView, images_of, sees
 from quartet_coordinator.data.rows import Content, Row, Skip
-from quartet_coordinator.types import Prompt
+from quartet_coordinator.settings.schema import Config
 
 # The pieces of a template that come between messages are no longer, and recur in every row.
 _SHORT_CHARACTERS = 40

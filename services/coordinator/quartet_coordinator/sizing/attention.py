@@ -17,9 +17,9 @@ from quartet.attention_limits import (
     unpackable_layers,
 )
 from quartet.layouts import Heads
-from quartet_coordinator.sizing.demand import Work
 from quartet_coordinator.sizing.hardware import Hardware
 from quartet_coordinator.sizing.shape import Shape
+from quartet_coordinator.sizing.workload import StepShape
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class AttentionMemory:
     forward: float  # the same, where no backward pass follows
 
 
-def computed_tokens(shape: Shape, work: Work) -> float:
+def computed_tokens(shape: Shape, work: StepShape) -> float:
     """A model whose layers cannot be packed computes a prompt once for each sample."""
     padded = unpackable_layers(shape.config)
     return work.sequences * work.prompt + work.targets if padded else work.tokens
@@ -55,7 +55,7 @@ def _copied_keys(context: float, own: float, piece: float) -> float:
 
 
 def attention_memory(
-    shape: Shape, work: Work, tokens: float, size: int, hardware: Hardware
+    shape: Shape, work: StepShape, tokens: float, size: int, hardware: Hardware
 ) -> AttentionMemory:
     """For a micro-batch of so many tokens, whose numbers have `size` bytes."""
     capped = bool(getattr(shape.config, "attn_logit_softcapping", None))
@@ -65,7 +65,7 @@ def attention_memory(
     return AttentionMemory(*map(max, zip(*map(astuple, kinds), strict=True)))
 
 
-def _delta_rule_memory(shape: Shape, work: Work, tokens: float) -> AttentionMemory:
+def _delta_rule_memory(shape: Shape, work: StepShape, tokens: float) -> AttentionMemory:
     """Measured on transformers' form, in float32 copies of one token's values."""
     config = shape.config
     copy = 4 * config.linear_num_value_heads * config.linear_value_head_dim
@@ -77,7 +77,7 @@ def _delta_rule_memory(shape: Shape, work: Work, tokens: float) -> AttentionMemo
 
 
 def _layer_memory(
-    heads: Heads, capped: bool, work: Work, tokens: float, size: int, hardware: Hardware
+    heads: Heads, capped: bool, work: StepShape, tokens: float, size: int, hardware: Hardware
 ) -> AttentionMemory:
     flash = hardware.cuda and hardware.bfloat16 and size == 2
     flash = flash and suits_flash_attention(heads.key_size, heads.value_size, capped=capped)

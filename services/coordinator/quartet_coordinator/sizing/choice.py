@@ -8,13 +8,13 @@ from quartet.layouts import sequence_parallel_obstacle, tensor_parallel_obstacle
 from quartet.precision import bfloat16_refusal
 from quartet.quantization import stored_format
 from quartet.vllm_support import draft_obstacle, engine_refusal
-from quartet_coordinator.config.deployment import GpuPlan
-from quartet_coordinator.launch.placement import Placement, Widths, place, roles_to_start
-from quartet_coordinator.model_checks import check_torch_engine, sync_obstacle
-from quartet_coordinator.sizing.demand import Demand
-from quartet_coordinator.sizing.fit import TRAINERS, USABLE, Fit, Seat, fit
+from quartet_coordinator.settings.deployment import GpusConfig
+from quartet_coordinator.sizing.fit import TRAINERS, USABLE, DeviceAssignment, MemoryPlan, fit
 from quartet_coordinator.sizing.hardware import GIB, Hardware
 from quartet_coordinator.sizing.memory import frozen_memory, replica_memory
+from quartet_coordinator.sizing.model_checks import check_torch_engine, sync_obstacle
+from quartet_coordinator.sizing.placement import Placement, Widths, place, roles_to_start
+from quartet_coordinator.sizing.workload import Workload
 
 _WIDTHS = (1, 2, 4, 8)
 # Of a GPU, what a replica's weights may take, so that its cache has room.
@@ -22,27 +22,30 @@ _WEIGHTS_SHARE = 0.55
 
 
 @dataclass(frozen=True)
-class Choice:
+class PlacementPlan:
     placements: Sequence[Placement]
-    fit: Fit
+    fit: MemoryPlan
     reasons: Sequence[str]
 
     @property
-    def seats(self) -> list[Seat]:
+    def seats(self) -> list[DeviceAssignment]:
         return seats_of(self.placements)
 
 
-def seats_of(placements: Sequence[Placement]) -> list[Seat]:
-    return [Seat(placement.role, placement.gpus, placement.ranks) for placement in placements]
+def seats_of(placements: Sequence[Placement]) -> list[DeviceAssignment]:
+    return [
+        DeviceAssignment(placement.role, placement.gpus, placement.ranks)
+        for placement in placements
+    ]
 
 
 def gib(size: float) -> str:
     return f"{size / GIB:,.{int(size < 100 * GIB)}f} GiB"
 
 
-def check_divisions(demand: Demand) -> None:
-    train, tensor = demand.config.train, demand.config.rollout.tensor_parallel
-    for role, shape in demand.shapes.items():
+def check_divisions(workload: Workload) -> None:
+    train, tensor = workload.config.train, workload.config.rollout.tensor_parallel
+    for role, shape in workload.shapes.items():
         sizes, obstacle = vllm_sizes(shape.config), ""
         if role in TRAINERS:
             obstacle = tensor_parallel_obstacle(shape.config, train.tensor_parallel)
@@ -54,49 +57,55 @@ def check_divisions(demand: Demand) -> None:
         elif role == "rollout" and tensor != "auto" and tensor not in sizes:
             listed = ", ".join(map(str, sizes))
             obstacle = f"rollout.tensor_parallel must divide the model's heads; use {listed}"
-        elif role == "rollout" and demand.config.rollout.pipeline_parallel > shape.layers:
+        elif role == "rollout" and workload.config.rollout.pipeline_parallel > shape.layers:
             obstacle = (
                 f"rollout.pipeline_parallel can be at most {shape.layers}, one for each layer"
             )
         elif role == "draft":
-            obstacle = draft_obstacle(demand.shapes["rollout"].config, shape.config)
+            obstacle = draft_obstacle(workload.shapes["rollout"].config, shape.config)
         if obstacle:
             raise InputError(obstacle)
 
 
-def _check_hardware(demand: Demand, hardware: Hardware) -> None:
+def _check_hardware(workload: Workload, hardware: Hardware) -> None:
     """Refuses what the services that the run starts would refuse."""
-    config, rollout, starts = demand.config, demand.config.rollout, roles_to_start(demand.config)
-    computes = starts - {"reward"} or (starts and demand.frozen)
+    config, rollout, starts = (
+        workload.config,
+        workload.config.rollout,
+        roles_to_start(workload.config),
+    )
+    computes = starts - {"reward"} or (starts and workload.frozen)
     if computes and config.model.precision == "bfloat16" and not hardware.bfloat16:
         raise InputError(bfloat16_refusal(hardware.name))
     if "rollout" in starts and (
         cause := engine_refusal(
-            demand.vllm_obstacle(hardware),
+            workload.vllm_obstacle(hardware),
             chosen=rollout.engine == "vllm",
             needed=Widths.of(config).rollout > 1 or bool(rollout.speculate),
         )
     ):
         raise InputError(cause)
-    if "rollout" in starts and demand.vllm_obstacle(hardware):
-        policy = demand.shapes["rollout"].whole_config
+    if "rollout" in starts and workload.vllm_obstacle(hardware):
+        policy = workload.shapes["rollout"].whole_config
         check_torch_engine(config.model.name, policy, four_bit=config.model.four_bit)
-    for guest in config.guests if "rollout" in starts else ():
+    for guest in config.colocated_models if "rollout" in starts else ():
         if rollout.engine == "torch" or not hardware.vllm:
-            check_torch_engine(guest.model, demand.guests[guest.name].whole_config, four_bit=False)
+            check_torch_engine(
+                guest.model, workload.colocated_models[guest.name].whole_config, four_bit=False
+            )
 
 
-def widths_for(demand: Demand, hardware: Hardware, gpus: int) -> Widths:
+def widths_for(workload: Workload, hardware: Hardware, gpus: int) -> Widths:
     """What is `auto` becomes the fewest GPUs that hold the models."""
-    config, widths = demand.config, Widths.of(demand.config)
-    divides = "rollout" in demand.shapes and not demand.vllm_obstacle(hardware)
+    config, widths = workload.config, Widths.of(workload.config)
+    divides = "rollout" in workload.shapes and not workload.vllm_obstacle(hardware)
     if divides and config.rollout.tensor_parallel == "auto":
-        sizes, stages = vllm_sizes(demand.shapes["rollout"].config), widths.rollout
+        sizes, stages = vllm_sizes(workload.shapes["rollout"].config), widths.rollout
         for workers in (size * stages for size in _WIDTHS if size in sizes):
             if workers <= len(config.gpus.rollout or range(gpus)):
                 widths = replace(widths, rollout=workers)
             if (
-                replica_memory(demand, workers, 0, hardware).weights
+                replica_memory(workload, workers, 0, hardware).weights
                 <= _WEIGHTS_SHARE * hardware.memory
             ):
                 break
@@ -104,21 +113,23 @@ def widths_for(demand: Demand, hardware: Hardware, gpus: int) -> Widths:
         for count in (size for size in _WIDTHS if size <= len(config.gpus.reward or range(gpus))):
             widths = replace(widths, reward=count)
             if (
-                frozen_memory(demand, demand.frozen, count, hardware).total
+                frozen_memory(workload, workload.frozen, count, hardware).total
                 <= USABLE * hardware.memory
             ):
                 break
     return widths
 
 
-def explain(demand: Demand, seats: Sequence[Seat], found: Fit) -> Iterator[str]:
+def explain(
+    workload: Workload, seats: Sequence[DeviceAssignment], found: MemoryPlan
+) -> Iterator[str]:
     """Why each choice that is not the plainest was made."""
-    config, memory = demand.config, found.memory
+    config, memory = workload.config, found.memory
     for role in ("rollout", "reward"):
         if (gpus := max((len(s.gpus) for s in seats if s.role == role), default=0)) > 1:
             size = gib(gpus * memory[role].weights)
             yield f"a {role} replica spans {gpus} GPUs, for {size} of weights"
-    sampled = demand.shapes.get("rollout")
+    sampled = workload.shapes.get("rollout")
     if sampled and (obstacle := sync_obstacle(config, sampled.whole_config)):
         yield f"the torch engine samples, since {obstacle}"
     if found.sleeps:
@@ -134,17 +145,17 @@ def explain(demand: Demand, seats: Sequence[Seat], found: Fit) -> Iterator[str]:
         if layout.offload != "none" and config.train.offload == "auto":
             yield f"offload of {layout.offload}, since the GPUs alone are too few"
         if kept := layout.kept_layers:
-            layers = demand.shapes["trainer"].layers
+            layers = workload.shapes["trainer"].layers
             yield f"{kept} of {layers} layers keep their activations, since there is room"
 
 
-def _best(demand: Demand, hardware: Hardware, gpus: int) -> Choice:
-    config, widths = demand.config, widths_for(demand, hardware, gpus)
+def _best(workload: Workload, hardware: Hardware, gpus: int) -> PlacementPlan:
+    config, widths = workload.config, widths_for(workload, hardware, gpus)
     wanted = config.placement.colocate
     may = (
         len(roles_to_start(config)) > 1
         and not config.rollout.max_staleness
-        and config.gpus == GpuPlan()
+        and config.gpus == GpusConfig()
         and not config.ray.pools
     )
     options = [
@@ -157,14 +168,16 @@ def _best(demand: Demand, hardware: Hardware, gpus: int) -> Choice:
     choices = []
     for colocate, own in options:
         placements = place(config, gpus, own, colocate=colocate)
-        found = fit(demand, seats_of(placements), hardware)
+        found = fit(workload, seats_of(placements), hardware)
         reasons = ["all roles share all GPUs, since a pool for each would be too small"]
         reasons = reasons[: colocate and wanted == "auto"]
         choices.append(
-            Choice(placements, found, [*reasons, *explain(demand, seats_of(placements), found)])
+            PlacementPlan(
+                placements, found, [*reasons, *explain(workload, seats_of(placements), found)]
+            )
         )
 
-    def cost(choice: Choice) -> tuple[object, ...]:
+    def cost(choice: PlacementPlan) -> tuple[object, ...]:
         found = choice.fit
         return (
             bool(found.impossible(hardware)),
@@ -176,8 +189,8 @@ def _best(demand: Demand, hardware: Hardware, gpus: int) -> Choice:
     return min(choices, key=cost)
 
 
-def _remedy(demand: Demand, hardware: Hardware, gpus: int) -> str:
-    config = demand.config
+def _remedy(workload: Workload, hardware: Hardware, gpus: int) -> str:
+    config = workload.config
 
     def works(count: int, **model: object) -> bool:
         opened = dict.fromkeys(["ranks", "zero_stage", "offload", "micro_batch_tokens"], "auto")
@@ -188,17 +201,17 @@ def _remedy(demand: Demand, hardware: Hardware, gpus: int) -> str:
                 update={"replicas": "auto", "tensor_parallel": "auto"}
             ),
             "placement": type(config.placement)(),
-            "gpus": GpuPlan(),
+            "gpus": GpusConfig(),
         }
-        other = Demand.of(config.model_copy(update=changes).for_job(config.job), demand.work)
+        other = Workload.of(config.model_copy(update=changes).for_job(config.job), workload.work)
         found = _best(other, hardware, count).fit
         return not (found.tight(hardware) or found.impossible(hardware))
 
     if works(gpus):
         return "with [gpus], [placement], the counts, train.zero_stage and train.offload left open"
     remedies = []
-    if "trainer" in demand.shapes and config.train.tensor_parallel == 1:
-        plain = not stored_format(demand.shapes["trainer"].whole_config)
+    if "trainer" in workload.shapes and config.train.tensor_parallel == 1:
+        plain = not stored_format(workload.shapes["trainer"].whole_config)
         if works(gpus, lora_rank=16):
             remedies.append("with model.lora_rank = 16")
         elif plain and works(gpus, lora_rank=16, four_bit=True):
@@ -208,7 +221,7 @@ def _remedy(demand: Demand, hardware: Hardware, gpus: int) -> str:
     return ", or ".join(remedies) or "only on larger devices"
 
 
-def refusal(role: str, found: Fit, hardware: Hardware) -> str:
+def refusal(role: str, found: MemoryPlan, hardware: Hardware) -> str:
     if found.floor[role] <= hardware.memory:
         return (
             f"the {role} cannot fit: it would keep {gib(found.host[role])} on the host, and "
@@ -221,15 +234,15 @@ def refusal(role: str, found: Fit, hardware: Hardware) -> str:
     )
 
 
-def choose(demand: Demand, hardware: Hardware, gpus: int) -> Choice:
+def choose(workload: Workload, hardware: Hardware, gpus: int) -> PlacementPlan:
     """For the services that the run starts."""
-    check_divisions(demand)
-    _check_hardware(demand, hardware)
-    choice = _best(demand, hardware, gpus)
+    check_divisions(workload)
+    _check_hardware(workload, hardware)
+    choice = _best(workload, hardware, gpus)
     for role in choice.fit.impossible(hardware):
-        remedy = _remedy(demand, hardware, gpus)
+        remedy = _remedy(workload, hardware, gpus)
         cause = refusal(role, choice.fit, hardware)
-        if role == "rollout" and hardware.cuda and (obstacle := demand.vllm_obstacle(hardware)):
+        if role == "rollout" and hardware.cuda and (obstacle := workload.vllm_obstacle(hardware)):
             cause += f". Only vLLM spreads a replica over GPUs, but {obstacle}"
         raise InputError(f"{cause}.\nIt would fit {remedy}.")
     return choice

@@ -3,7 +3,6 @@
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from quartet_coordinator.sizing.demand import Demand
 from quartet_coordinator.sizing.hardware import Hardware
 from quartet_coordinator.sizing.memory import (
     MICRO_BATCH_TOKENS,
@@ -16,6 +15,7 @@ from quartet_coordinator.sizing.memory import (
     replica_memory,
     trainer_memory,
 )
+from quartet_coordinator.sizing.workload import Workload
 
 TRAINERS = ("trainer", "critic")
 USABLE = 0.95
@@ -33,17 +33,17 @@ _LEAST_CACHED, _LEAST_CACHE_SHARE = 4, 0.12
 
 
 @dataclass(frozen=True)
-class Seat:
+class DeviceAssignment:
     role: str
     gpus: Sequence[Hashable] = ()
     ranks: int = 1
 
-    def meets(self, other: "Seat") -> bool:
+    def meets(self, other: "DeviceAssignment") -> bool:
         return other is not self and not set(self.gpus).isdisjoint(other.gpus)
 
 
 @dataclass(frozen=True)
-class Fit:
+class MemoryPlan:
     sleeps: bool = False  # the trainers and the services on their GPUs take turns
     trainers: dict[str, TrainerLayout] = field(default_factory=dict)
     replica_share: float = _SHARE_ALONE
@@ -52,7 +52,7 @@ class Fit:
     peak: dict[str, float] = field(default_factory=dict)
     floor: dict[str, float] = field(default_factory=dict)
     host: dict[str, float] = field(default_factory=dict)  # offloaded or asleep, for such a device
-    guest_shares: dict[str, float] = field(default_factory=dict)  # parts of `replica_share`
+    colocated_shares: dict[str, float] = field(default_factory=dict)  # parts of `replica_share`
 
     def tight(self, hardware: Hardware) -> list[str]:
         return [role for role, peak in self.peak.items() if peak > USABLE * hardware.memory]
@@ -69,13 +69,13 @@ class Fit:
         return any(layout.offload != "none" for layout in self.trainers.values())
 
 
-def _ladder(demand: Demand, ranks: int, hardware: Hardware) -> Iterator[TrainerLayout]:
+def _ladder(workload: Workload, ranks: int, hardware: Hardware) -> Iterator[TrainerLayout]:
     """What the config leaves open, from the fastest to the smallest."""
-    config, train = demand.config, demand.config.train
+    config, train = workload.config, workload.config.train
     four_bit = config.model.four_bit or any(
-        shape.four_bit for role, shape in demand.shapes.items() if role in TRAINERS
+        shape.four_bit for role, shape in workload.shapes.items() if role in TRAINERS
     )
-    plain = ranks == 1 and number_bytes(demand, hardware) == 4
+    plain = ranks == 1 and number_bytes(workload, hardware) == 4
     offloads: list[str] = ["none", "optimizer", "all"][: 3 if hardware.cuda else 1]
     for offload in offloads if train.offload == "auto" else [train.offload]:
         lowest = int(not (plain and offload == "none"))
@@ -90,22 +90,24 @@ def _ladder(demand: Demand, ranks: int, hardware: Hardware) -> Iterator[TrainerL
                 yield TrainerLayout(ranks, stage, offload, int(budget))
 
 
-def _memory(demand: Demand, seat: Seat, hardware: Hardware) -> Memory:
+def _memory(workload: Workload, seat: DeviceAssignment, hardware: Hardware) -> Memory:
     """Of a service that is not a trainer; for a replica, the least that will do."""
     gpus = len(seat.gpus) or 1
     if seat.role == "rollout":
-        tokens = demand.work.tokens
+        tokens = workload.work.tokens
         if hardware.cuda:
-            room = _LEAST_CACHE_SHARE * gpus * hardware.memory / cache_per_token(demand, hardware)
-            tokens = max(_LEAST_CACHED * demand.work.longest, min(tokens, room))
-        return replica_memory(demand, gpus, tokens, hardware)
-    shapes = demand.frozen if seat.role == "reward" else [demand.shapes[seat.role]]
-    return frozen_memory(demand, shapes, gpus, hardware)
+            room = _LEAST_CACHE_SHARE * gpus * hardware.memory / cache_per_token(workload, hardware)
+            tokens = max(_LEAST_CACHED * workload.work.longest, min(tokens, room))
+        return replica_memory(workload, gpus, tokens, hardware)
+    shapes = workload.frozen if seat.role == "reward" else [workload.shapes[seat.role]]
+    return frozen_memory(workload, shapes, gpus, hardware)
 
 
-def _with_loads(fit: Fit, demand: Demand, seats: Sequence[Seat], hardware: Hardware) -> Fit:
-    adapted = bool(demand.config.model.lora_rank)
-    vllm = "rollout" in fit.memory and not demand.vllm_obstacle(hardware)
+def _with_loads(
+    fit: MemoryPlan, workload: Workload, seats: Sequence[DeviceAssignment], hardware: Hardware
+) -> MemoryPlan:
+    adapted = bool(workload.config.model.lora_rank)
+    vllm = "rollout" in fit.memory and not workload.vllm_obstacle(hardware)
     peak, floor = dict.fromkeys(fit.memory, 0.0), dict.fromkeys(fit.memory, 0.0)
     host, counted = (
         dict(peak),
@@ -134,8 +136,10 @@ def _with_loads(fit: Fit, demand: Demand, seats: Sequence[Seat], hardware: Hardw
     return replace(fit, peak=peak, floor=floor, host=host)
 
 
-def _fit(demand: Demand, seats: Sequence[Seat], hardware: Hardware, sleeps: bool) -> Fit:
-    memory = {s.role: _memory(demand, s, hardware) for s in seats if s.role not in TRAINERS}
+def _fit(
+    workload: Workload, seats: Sequence[DeviceAssignment], hardware: Hardware, sleeps: bool
+) -> MemoryPlan:
+    memory = {s.role: _memory(workload, s, hardware) for s in seats if s.role not in TRAINERS}
     share = _SHARE_ALONE
     if hardware.cuda and "rollout" in memory:
         replicas, least = [s for s in seats if s.role == "rollout"], memory["rollout"]
@@ -144,43 +148,49 @@ def _fit(demand: Demand, seats: Sequence[Seat], hardware: Hardware, sleeps: bool
         crowded = "rollout" in others or (others & {*TRAINERS} and not sleeps)
         share = _SHARE_CROWDED if crowded else share
         needed = (least.total - least.process) / hardware.memory
-        chosen = demand.config.rollout.gpu_memory_fraction
+        chosen = workload.config.rollout.gpu_memory_fraction
         share = min(USABLE, max(share, needed, 0.05)) if chosen == "auto" else chosen
         if hardware.memory < float("inf"):
             cache = max(0, share * hardware.memory - least.weights - least.passing)
             memory["rollout"] = replace(least, state=cache)
     trainers = [seat for seat in seats if seat.role in TRAINERS]
-    fits = [Fit(sleeps, {}, share, memory)] * (not trainers)
+    fits = [MemoryPlan(sleeps, {}, share, memory)] * (not trainers)
     # A critic goes down the ladder with the policy.
-    for layouts in zip(*(_ladder(demand, s.ranks, hardware) for s in trainers), strict=False):
+    for layouts in zip(*(_ladder(workload, s.ranks, hardware) for s in trainers), strict=False):
         chosen_layouts = {s.role: layout for s, layout in zip(trainers, layouts, strict=True)}
         own = {
-            r: trainer_memory(demand, r, layout, hardware) for r, layout in chosen_layouts.items()
+            r: trainer_memory(workload, r, layout, hardware) for r, layout in chosen_layouts.items()
         }
-        fits.append(Fit(sleeps, chosen_layouts, share, own | memory))
-    fits = [_with_loads(each, demand, seats, hardware) for each in fits]
+        fits.append(MemoryPlan(sleeps, chosen_layouts, share, own | memory))
+    fits = [_with_loads(each, workload, seats, hardware) for each in fits]
     roomy = [each for each in fits if not set(each.tight(hardware)) & {*TRAINERS}] or fits[-1:]
     # Pinned buffers are rounded, so the host may hold a later layout where it cannot an earlier.
     best = min(roomy, key=lambda each: bool(each.impossible(hardware)))
-    guests = guest_memory(demand, hardware).items() if hardware.cuda else ()
-    shares = {name: min(USABLE, max(0.01, size / hardware.memory)) for name, size in guests}
-    return replace(best, guest_shares=shares)
+    colocated_models = guest_memory(workload, hardware).items() if hardware.cuda else ()
+    shares = {
+        name: min(USABLE, max(0.01, size / hardware.memory)) for name, size in colocated_models
+    }
+    return replace(best, colocated_shares=shares)
 
 
 def _keep_activations(
-    found: Fit, role: str, demand: Demand, seats: Sequence[Seat], hardware: Hardware
-) -> Fit:
+    found: MemoryPlan,
+    role: str,
+    workload: Workload,
+    seats: Sequence[DeviceAssignment],
+    hardware: Hardware,
+) -> MemoryPlan:
     """Gives spare memory to layers that then need no recomputation."""
-    shape, train, layout = demand.shapes[role], demand.config.train, found.trainers[role]
+    shape, train, layout = workload.shapes[role], workload.config.train, found.trainers[role]
 
-    def most_layers(tokens: int) -> Fit:
+    def most_layers(tokens: int) -> MemoryPlan:
         best = found
         # Fewer than an eighth of the layers would save too little to be worth a fuller GPU.
         for count in range(-(-shape.layers // 8), shape.layers + 1):
             larger = replace(layout, micro_batch_tokens=tokens, kept_layers=count)
-            memory = found.memory | {role: trainer_memory(demand, role, larger, hardware)}
+            memory = found.memory | {role: trainer_memory(workload, role, larger, hardware)}
             option = replace(found, trainers=found.trainers | {role: larger}, memory=memory)
-            option = _with_loads(option, demand, seats, hardware)
+            option = _with_loads(option, workload, seats, hardware)
             if option.peak[role] > _USABLE_FOR_SPEED * hardware.memory - hardware.used:
                 break
             best = option
@@ -189,7 +199,7 @@ def _keep_activations(
     whole, half = most_layers(layout.micro_batch_tokens), layout.micro_batch_tokens // 2
     # Twice as many micro-batches cost about 2%, unless each moves the model's gradient or weights,
     # or is too little work to hide the launch of its kernels. Recomputing all layers costs 20%.
-    moves_little = layout.ranks == 1 or demand.config.model.lora_rank
+    moves_little = layout.ranks == 1 or workload.config.model.lora_rank
     moves_little = moves_little and layout.zero_stage < 3 and layout.offload == "none"
     if train.micro_batch_tokens != "auto" or not moves_little:
         return whole
@@ -200,26 +210,28 @@ def _keep_activations(
     return halved if gained >= shape.layers / 4 else whole
 
 
-def fit(demand: Demand, seats: Sequence[Seat], hardware: Hardware) -> Fit:
-    found = _fit_awake_or_in_turns(demand, seats, hardware)
-    is_open = demand.config.train.activation_checkpointing == "auto"
+def fit(workload: Workload, seats: Sequence[DeviceAssignment], hardware: Hardware) -> MemoryPlan:
+    found = _fit_awake_or_in_turns(workload, seats, hardware)
+    is_open = workload.config.train.activation_checkpointing == "auto"
     if is_open and hardware.cuda and hardware.memory < float("inf"):
         for role in TRAINERS:
-            if role in found.trainers and demand.shapes[role].is_plain:
-                found = _keep_activations(found, role, demand, seats, hardware)
+            if role in found.trainers and workload.shapes[role].is_plain:
+                found = _keep_activations(found, role, workload, seats, hardware)
     return found
 
 
-def _fit_awake_or_in_turns(demand: Demand, seats: Sequence[Seat], hardware: Hardware) -> Fit:
+def _fit_awake_or_in_turns(
+    workload: Workload, seats: Sequence[DeviceAssignment], hardware: Hardware
+) -> MemoryPlan:
     """They sleep if told to, or if awake they would not fit, or would have to train slower."""
-    config = demand.config
+    config = workload.config
     if config.placement.sleep != "auto":
-        return _fit(demand, seats, hardware, config.placement.sleep)
-    awake = _fit(demand, seats, hardware, False)
+        return _fit(workload, seats, hardware, config.placement.sleep)
+    awake = _fit(workload, seats, hardware, False)
     shared = any(
         a.meets(b) for a in seats for b in seats if a.role in TRAINERS and b.role == "rollout"
     )
     if not shared or config.rollout.max_staleness:
         return awake
-    asleep = _fit(demand, seats, hardware, True)
+    asleep = _fit(workload, seats, hardware, True)
     return asleep if awake.tight(hardware) or awake.trainers != asleep.trainers else awake

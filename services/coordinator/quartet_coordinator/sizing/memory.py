@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 
 from quartet_coordinator.sizing.attention import attention_memory, cache_bytes, computed_tokens
-from quartet_coordinator.sizing.demand import Demand, guest_length
 from quartet_coordinator.sizing.hardware import GIB, Hardware
 from quartet_coordinator.sizing.shape import Shape
+from quartet_coordinator.sizing.workload import Workload, colocated_length
 
 # CUDA's context with NCCL's buffers; on a CPU, Python with torch and transformers.
 _PROCESS = {True: 1.5 * GIB, False: 0.5 * GIB}
@@ -49,12 +49,12 @@ class TrainerLayout:
     kept_layers: int = 0  # where layers are recomputed, so many are not
 
 
-def number_bytes(demand: Demand, hardware: Hardware) -> int:
-    return 4 if demand.precision(hardware) == "float32" else 2
+def number_bytes(workload: Workload, hardware: Hardware) -> int:
+    return 4 if workload.precision(hardware) == "float32" else 2
 
 
-def recomputes_layers(demand: Demand, hardware: Hardware) -> bool:
-    chosen = demand.config.train.activation_checkpointing
+def recomputes_layers(workload: Workload, hardware: Hardware) -> bool:
+    chosen = workload.config.train.activation_checkpointing
     return hardware.cuda if chosen == "auto" else chosen
 
 
@@ -90,9 +90,11 @@ def _offloaded_optimizer(count: float, size: int, stage: int, subgroup: float) -
     return moments + _pinned(4 * count) + 2 * _pinned(4 * subgroup) * count / subgroup
 
 
-def trainer_memory(demand: Demand, role: str, layout: TrainerLayout, hardware: Hardware) -> Memory:
+def trainer_memory(
+    workload: Workload, role: str, layout: TrainerLayout, hardware: Hardware
+) -> Memory:
     """Of one rank."""
-    shape, config, size = demand.shapes[role], demand.config, number_bytes(demand, hardware)
+    shape, config, size = workload.shapes[role], workload.config, number_bytes(workload, hardware)
     train, rank, stage = config.train, config.model.lora_rank, layout.zero_stage
     parts, shards = train.tensor_parallel, layout.ranks // train.tensor_parallel
     weights = _weights(shape, size, parts, four_bit=config.model.four_bit)
@@ -124,12 +126,12 @@ def trainer_memory(demand: Demand, role: str, layout: TrainerLayout, hardware: H
             host += _MEAN_ROUNDING * weights + _pinned(size * trained / shards)
             weights = 0
 
-    work, sequence = demand.work, train.sequence_parallel
+    work, sequence = workload.work, train.sequence_parallel
     longest = work.longest / sequence
     share = computed_tokens(shape, work) / shards
     tokens = max(longest, min(layout.micro_batch_tokens, share))
     layer = _layer_activations(shape, parts)
-    recomputes = recomputes_layers(demand, hardware)
+    recomputes = recomputes_layers(workload, hardware)
     kept = shape.layers * shape.hidden + 2 * layer if recomputes else shape.layers * layer
     if not hardware.cuda:
         # Measured: glibc's heap regains only part of what recomputing frees, and of what
@@ -153,14 +155,14 @@ def trainer_memory(demand: Demand, role: str, layout: TrainerLayout, hardware: H
     if stage == 0 and share <= tokens:
         # In a single pass, the gradients come as the activations go.
         passing -= min(4 * trained, size * tokens * kept) / _SLACK[hardware.cuda]
-    passing += _ROUTE_BYTES[hardware.cuda] if "rollout" in demand.shapes else 0
+    passing += _ROUTE_BYTES[hardware.cuda] if "rollout" in workload.shapes else 0
     return Memory(_PROCESS[hardware.cuda], weights, state, passing * _SLACK[hardware.cuda], host)
 
 
-def cache_per_token(demand: Demand, hardware: Hardware) -> float:
+def cache_per_token(workload: Workload, hardware: Hardware) -> float:
     """With its share of what gated-delta layers keep for each sample."""
-    size, samples = number_bytes(demand, hardware), demand.work.sequences / demand.work.tokens
-    shapes = [demand.shapes[role] for role in ("rollout", "draft") if role in demand.shapes]
+    size, samples = number_bytes(workload, hardware), workload.work.sequences / workload.work.tokens
+    shapes = [workload.shapes[role] for role in ("rollout", "draft") if role in workload.shapes]
     return sum(cache_bytes(own, 1, samples, size) for own in shapes)
 
 
@@ -169,32 +171,32 @@ def _inference(shape: Shape, size: int, tokens: float, logits: float, hardware: 
     return passing * _SLACK[hardware.cuda]
 
 
-def guest_memory(demand: Demand, hardware: Hardware) -> dict[str, float]:
+def guest_memory(workload: Workload, hardware: Hardware) -> dict[str, float]:
     """Of each frozen model, on a replica's first GPU, with a cache for a few conversations."""
-    size, needs = number_bytes(demand, hardware), {}
-    for guest in demand.config.guests:
-        shape, tokens = demand.guests[guest.name], MICRO_BATCH_TOKENS[hardware.cuda]
-        cache = _GUEST_CONVERSATIONS * cache_bytes(shape, guest_length(guest), 1, size)
+    size, needs = number_bytes(workload, hardware), {}
+    for guest in workload.config.colocated_models:
+        shape, tokens = workload.colocated_models[guest.name], MICRO_BATCH_TOKENS[hardware.cuda]
+        cache = _GUEST_CONVERSATIONS * cache_bytes(shape, colocated_length(guest), 1, size)
         passing = _inference(shape, size, tokens, 1024, hardware)
         needs[guest.name] = _weights(shape, size) + hardware.cuda * (cache + passing)
     return needs
 
 
-def replica_memory(demand: Demand, workers: int, tokens: float, hardware: Hardware) -> Memory:
+def replica_memory(workload: Workload, workers: int, tokens: float, hardware: Hardware) -> Memory:
     """Of one of its workers, with a cache for so many tokens."""
-    shape, size, work = demand.shapes["rollout"], number_bytes(demand, hardware), demand.work
-    weights = _weights(shape, size, four_bit=demand.config.model.four_bit) / workers
-    weights += _weights(draft, size) / workers if (draft := demand.shapes.get("draft")) else 0
-    weights += sum(guest_memory(demand, hardware).values())
+    shape, size, work = workload.shapes["rollout"], number_bytes(workload, hardware), workload.work
+    weights = _weights(shape, size, four_bit=workload.config.model.four_bit) / workers
+    weights += _weights(draft, size) / workers if (draft := workload.shapes.get("draft")) else 0
+    weights += sum(guest_memory(workload, hardware).values())
     at_once = min(MICRO_BATCH_TOKENS[hardware.cuda], max(work.groups * work.prompt, work.sequences))
     passing = _inference(shape, size, at_once / workers, min(work.sequences, 1024), hardware)
-    cache = cache_per_token(demand, hardware) * tokens / workers
+    cache = cache_per_token(workload, hardware) * tokens / workers
     return Memory(_PROCESS[hardware.cuda], weights, cache, passing + _ROUTE_BYTES[hardware.cuda])
 
 
-def frozen_memory(demand: Demand, shapes: list[Shape], gpus: int, hardware: Hardware) -> Memory:
+def frozen_memory(workload: Workload, shapes: list[Shape], gpus: int, hardware: Hardware) -> Memory:
     """Of a reward service, on each of its devices."""
-    size, work = number_bytes(demand, hardware), demand.work
+    size, work = number_bytes(workload, hardware), workload.work
     tokens = max(work.longest, min(MICRO_BATCH_TOKENS[hardware.cuda], work.tokens))
     # On a CPU, calls come a group or two at a time, and do not fill a micro-batch.
     tokens = (

@@ -1,1 +1,0 @@
-"""Episodes of several turns: the coordinator's side of `quartet.environment`."""

@@ -1,0 +1,89 @@
+"""What a method that learns from examples is, and the arithmetic that several share."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from quartet.batch import PER_SEQUENCE, Batch, Floats, Offsets, offsets_of
+from quartet.client.types import Tokens, joined
+from quartet.v1 import trainer_pb2 as pb
+from quartet_coordinator.data.readers import Reader
+from quartet_coordinator.settings.schema import Config
+from quartet_coordinator.types import Example
+
+
+def averaging(lengths: Offsets, config: Config) -> Floats:
+    """For sequences with so many targets, the weight of each target in the update's loss."""
+    divisors = {
+        "sequence": lengths,
+        "token": lengths.mean(),
+        "constant": config.rollout.max_new_tokens,
+        "sum": 1,
+    }
+    weights: Floats = (
+        np.ones(len(lengths)) / len(lengths) / divisors[config.train.average]
+    ).astype(np.float32)
+    return weights
+
+
+@dataclass(frozen=True)
+class ExampleBatch:
+    """The examples of one update, whose R responses have N targets."""
+
+    config: Config
+    examples: Sequence[Example]
+    heads: Sequence[str] = ()
+    kl: float = 0.0  # for a method with mismatches: the mean log-ratio of those
+
+    @cached_property
+    def responses(self) -> list[Sequence[Tokens]]:
+        """Each one's sequences."""
+        return [response for example in self.examples for response in example.responses]
+
+    @cached_property
+    def lengths(self) -> Offsets:
+        """[R]: targets."""
+        return np.array([sum(np.count_nonzero(s.mask) for s in own) for own in self.responses])
+
+    @cached_property
+    def reference(self) -> Floats:
+        """[R]."""
+        return np.concatenate([example.reference for example in self.examples], dtype=np.float32)
+
+    def sums(self, per_target: ArrayLike) -> np.ndarray:
+        """[R]."""
+        return np.add.reduceat(np.asarray(per_target, np.float64), offsets_of(self.lengths)[:-1])
+
+    def to_batch(self, **columns: Any) -> Batch:
+        """A column that a batch has for each sequence is given for each response."""
+        arrays = {name: np.asarray(array) for name, array in columns.items() if array is not None}
+        sizes = list(map(len, self.responses))
+        if max(sizes) > 1:
+            arrays["responses"] = np.arange(len(sizes), dtype=np.int32)
+            arrays |= {k: v.repeat(sizes) for k, v in arrays.items() if k in PER_SEQUENCE}
+        return joined([sequence for response in self.responses for sequence in response], **arrays)
+
+
+@dataclass(frozen=True)
+class LossInputs:
+    batch: Batch
+    loss: pb.StepSpec  # with only its loss set
+    units: int  # how many things the loss is a mean over
+
+
+@dataclass(frozen=True)
+class Objective:
+    read: Reader[Example]
+    build_loss: Callable[[ExampleBatch], LossInputs]
+    # From the trainer's outputs, [N, outputs], to arrays whose means are reported.
+    figures: Callable[[ExampleBatch, Floats], Mapping[str, np.ndarray]]
+    settings: Sequence[str] = ()  # of [train], besides those that all have
+    head: pb.Head.ValueType = pb.HEAD_POLICY
+    averages: bool = True  # `train.average` weights its targets
+    needs_reference: bool = False
+    mismatches: bool = False  # it needs each prompt with another row's response, too
+    conditions: bool = False  # it adds each response's score to its prompt

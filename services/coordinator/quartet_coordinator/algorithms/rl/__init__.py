@@ -1,0 +1,1 @@
+"""The algorithms that estimate advantages, one in each file."""

@@ -1,0 +1,51 @@
+"""From an episode's score to the reward that is learned from."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from pydantic import BaseModel
+
+from quartet_coordinator.algorithms.base import Doubles
+from quartet_coordinator.settings.rewards import ShapingConfig
+from quartet_coordinator.types import Rollout
+
+_EPSILON = 1e-8
+
+
+class Moments(BaseModel, frozen=True):
+    """Of all the rewards so far."""
+
+    count: int = 0
+    mean: float = 0.0
+    variance: float = 0.0
+
+    def including(self, values: Doubles) -> "Moments":
+        count, share = self.count + len(values), len(values) / (self.count + len(values))
+        shift = values.mean() - self.mean
+        variance = (1 - share) * (self.variance + share * shift**2) + share * values.var()
+        return Moments(count=count, mean=self.mean + share * shift, variance=variance)
+
+
+def shape_rewards(
+    episodes: Sequence[Rollout], shaping: ShapingConfig, moments: Moments
+) -> tuple[Doubles, Moments]:
+    """Without the rewards of single turns."""
+    rewards = np.array([e.score.reward - sum(e.turn_rewards) for e in episodes], np.float64)
+    if shaping.overlong_share:
+        used = np.array([max(e.turn_lengths) / e.prompt.max_new_tokens for e in episodes])
+        rewards -= shaping.overlong_penalty * (1 + (used - 1) / shaping.overlong_share).clip(0, 1)
+    unfinished = np.array([not episode.trajectory.stopped for episode in episodes])
+    rewards[unfinished] *= shaping.unfinished_scale
+    if shaping.unfinished_reward is not None:
+        rewards[unfinished] = shaping.unfinished_reward
+    if shaping.normalize:
+        moments = moments.including(rewards)
+        rewards = (rewards - moments.mean) / np.sqrt(moments.variance + _EPSILON)
+    if shaping.whiten:
+        rewards = rewards.mean() + whiten(rewards)
+    return rewards if shaping.clip is None else rewards.clip(-shaping.clip, shaping.clip), moments
+
+
+def whiten(values: Doubles) -> Doubles:
+    whitened: Doubles = (values - values.mean()) / np.sqrt(values.var() + _EPSILON)
+    return whitened

@@ -1,0 +1,1 @@
+"""Chat models, on rollout replicas or behind an HTTP API, with their templates."""

@@ -1,0 +1,98 @@
+"""`quartet check-reward`: a user's scoring service against the contract."""
+
+import asyncio
+import json
+import math
+import time
+from collections.abc import Sequence
+
+from quartet.errors import QuartetError
+from quartet.v1 import reward_pb2 as pb
+from quartet_coordinator.cli.checklist import Checklist, CheckWarning
+from quartet_coordinator.scoring.scorers import (
+    CALL_SAMPLES,
+    CALLS_PER_REPLICA,
+    by_id,
+    custom_backend,
+    fault_of,
+)
+from quartet_coordinator.settings.rewards import RewardConfig
+
+_RESPONSES = ("42", "It is forty-two.", "I do not know, but it was a wonderful question!")
+_AWKWARD = ("", " \n", 'é 漢字 🙂 \ufffd "quoted" \\ <b> {0} %s', "a\0b\x1b[0m\r\n")
+_LONG_CHARACTERS = 100_000
+
+
+class _Checks:
+    def __init__(self, reward: RewardConfig, prompt: str, label: object) -> None:
+        self.host = custom_backend(reward)
+        self._prompt, self._label_json = prompt, json.dumps(label)
+
+    async def _score(self, responses: Sequence[str], call: int = 0) -> list[float]:
+        samples = [
+            pb.Sample(
+                id=f"7.{call}.{len(responses) - index}",
+                prompt=self._prompt,
+                response=response,
+                label_json=self._label_json,
+                rendered_prompt=self._prompt,
+                rendered_response=response,
+            )
+            for index, response in enumerate(responses)
+        ]
+        answers = by_id(await self.host.score(samples))
+        if strange := answers.keys() - {sample.id for sample in samples}:
+            raise QuartetError(f"a result has the id {strange.pop()!r:.40}; copy each sample's id")
+        for sample in samples:
+            if fault := fault_of(answers.get(sample.id, [])):
+                raise QuartetError(f"on the response {sample.response!r:.40}: {fault}")
+        return [answers[sample.id][0].reward for sample in samples]
+
+    async def one_each(self) -> str:
+        return ", ".join(f"{reward:.4g}" for reward in await self._score(_RESPONSES))
+
+    async def independent(self) -> None:
+        first = await self._score(_RESPONSES)
+        if not _alike(first, await self._score(_RESPONSES)):
+            raise CheckWarning("the same call gave other rewards, so this cannot be told")
+        backwards = (await self._score(_RESPONSES[::-1]))[::-1]
+        alone = [(await self._score([response]))[0] for response in _RESPONSES]
+        if not (_alike(first, backwards) and _alike(first, alone)):
+            raise QuartetError(
+                f"{first} together, {backwards} in reverse and {alone} alone; pair each reward "
+                "with its own sample's id, and mask any padding"
+            )
+
+    async def takes(self, responses: Sequence[str]) -> None:
+        await self._score(responses)
+
+    async def under_load(self) -> str:
+        responses = [f"{_RESPONSES[i % len(_RESPONSES)]} {i}" for i in range(CALL_SAMPLES)]
+        start = time.perf_counter()
+        await asyncio.gather(*(self._score(responses, call) for call in range(CALLS_PER_REPLICA)))
+        rate = CALLS_PER_REPLICA * CALL_SAMPLES / (time.perf_counter() - start)
+        return f"{rate:,.0f} samples a second"
+
+
+def _alike(some: Sequence[float], others: Sequence[float]) -> bool:
+    """But for what bfloat16 does in a batch of another shape."""
+    pairs = zip(some, others, strict=True)
+    return all(math.isclose(a, b, rel_tol=0.02, abs_tol=0.02) for a, b in pairs)
+
+
+async def check_reward(reward: RewardConfig, prompt: str, label: object) -> None:
+    card, checks = Checklist(), _Checks(reward, prompt, label)
+    try:
+        if await card.check("it can be reached", checks.host.connect(10)) and await card.check(
+            "each sample gets one finite reward", checks.one_each()
+        ):
+            await card.check("a reward does not depend on the other samples", checks.independent())
+            await card.check("empty and unusual text", checks.takes(_AWKWARD))
+            long = "word " * (_LONG_CHARACTERS // 5)
+            await card.check(f"a response of {_LONG_CHARACTERS:,} characters", checks.takes([long]))
+            await card.check(
+                f"{CALLS_PER_REPLICA} calls of {CALL_SAMPLES} at once", checks.under_load()
+            )
+    finally:
+        await checks.host.close()
+    card.conclude()

@@ -1,0 +1,31 @@
+"""Checks, each shown as it ends."""
+
+from collections.abc import Awaitable
+
+from quartet.errors import QuartetError
+from quartet_coordinator.console import say
+
+
+class CheckWarning(Exception):
+    """It works, but probably not as the user wants."""
+
+
+class Checklist:
+    def __init__(self) -> None:
+        self._failures = 0
+
+    async def check(self, subject: str, finding: Awaitable[str | None]) -> bool:
+        """`finding` says what it found, or raises with the cause and the remedy."""
+        try:
+            mark, text = "ok", await finding
+        except CheckWarning as doubt:
+            mark, text = "note", str(doubt)
+        except QuartetError as error:
+            mark, text = "FAIL", str(error)
+            self._failures += 1
+        say(f"{mark:5} {subject}" + (f": {text}" if text else ""))
+        return mark != "FAIL"
+
+    def conclude(self) -> None:
+        if self._failures:
+            raise QuartetError(f"{self._failures} of the checks failed")

@@ -1,0 +1,91 @@
+"""`quartet compare`: two evaluations, prompt by prompt."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from quartet.errors import InputError, QuartetError
+from quartet_coordinator.console import say, table
+from quartet_coordinator.metrics.results import Change, Result
+from quartet_coordinator.storage.folder import RunFolder
+from quartet_coordinator.storage.journal import read_lines
+
+_HEADINGS = ("before", "after", "change", "95% interval", "prompts up/down", "")
+# Beyond this share of missing or ungraded responses, a figure is no evidence.
+_MOST_MISSING = 0.05
+
+
+def _results(path: Path) -> dict[str, Result]:
+    """Of a run, those of its last evaluation."""
+    try:
+        if path.is_dir():
+            records = {own["suite"]: own for own in read_lines(RunFolder(path).evaluations)}
+            if not (step := max((own["step"] for own in records.values()), default=0)):
+                raise InputError(f"{path} holds no evaluation from after training")
+            records = {suite: own for suite, own in records.items() if own["step"] == step}
+            say(f"{path} is taken at step {step}")
+        else:
+            records = {"": json.loads(path.read_bytes())}
+        return {own.suite: own for own in map(Result.model_validate, records.values())}
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except (KeyError, ValueError, RecursionError):
+        raise InputError(f"{path} is not from `quartet eval`, or needs a newer Quartet") from None
+
+
+def _show(suite: str, changes: Mapping[str, Change]) -> None:
+    rows = [
+        (
+            *(name, f"{own.before:.4f}", f"{own.before + own.by.value:.4f}"),
+            *(f"{own.by.value:+.4f}", f"{own.by.low:+.4f} to {own.by.high:+.4f}"),
+            *(f"{own.rose}/{own.fell}", ("lower", "", "higher")[own.direction + 1]),
+        )
+        for name, own in changes.items()
+    ]
+    shared = max((own.prompts for own in changes.values()), default=0)
+    say("\n".join(table([(f"{suite}, {shared} prompts in common", *_HEADINGS), *rows])))
+
+
+def _fault(
+    old: Result, new: Result | None, name: str, change: Change | None, is_cost: bool, limit: float
+) -> str:
+    """Why the gate stays shut. Without evidence it does."""
+    had = sum(name in own.scores for own in old.prompts)
+    if new is None or change is None or change.prompts < max(2, (1 - _MOST_MISSING) * had):
+        return f"can be compared on only {change.prompts if change else 0} of {had} prompts"
+    # By their last parts, since one folder has many spellings.
+    if old.judge and new.judge and Path(old.judge).name != Path(new.judge).name:
+        return f"cannot be compared, since its judge was {old.judge} and is now {new.judge}"
+    if (share := max(old.ungraded_share, new.ungraded_share)) > _MOST_MISSING:
+        return f"cannot be compared, since {share:.0%} of one side's responses are ungraded"
+    worst = old.worst_change(new, name, is_cost=is_cost)
+    if (worst.low if is_cost else -worst.high) <= limit:
+        return ""
+    if (change.by.low if is_cost else -change.by.high) > limit:
+        return "is worse"
+    return f"changes by {worst.value:+.4f} if the ungraded or missing responses count against it"
+
+
+def compare(before: Path, after: Path, gated: Sequence[str], tolerance: float) -> None:
+    old, new = _results(before), _results(after)
+    if not old.keys() & new.keys():
+        raise InputError(f"{before} has {', '.join(old)}, but {after} has {', '.join(new)}")
+    faults, unused = [], set(gated)
+    for suite, result in old.items():
+        changes = result.changes(new[suite]) if suite in new else {}
+        _show(suite, changes)
+        for side, own in (("before", result), ("after", new.get(suite))):
+            for caveat in own.caveats() if own else ():
+                say(f"{side}: {caveat}")
+        for given in gated:
+            name = result.main if given == "main" else given.removeprefix("-")
+            if name in result.figures:
+                unused.discard(given)
+                is_cost = given.startswith("-") or name in result.costs
+                change = changes.get(name)
+                if fault := _fault(result, new.get(suite), name, change, is_cost, tolerance):
+                    faults.append(f"{name} of {suite} {fault}")
+    if unused:
+        raise InputError(f"{before} has no figure {min(unused)}")
+    if faults:
+        raise QuartetError(f"{after} does not pass: {'; '.join(faults)}")

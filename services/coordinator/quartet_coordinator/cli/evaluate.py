@@ -1,0 +1,271 @@
+"""`quartet eval`: one suite, on a model, a checkpoint or a file of answers."""
+
+import contextlib
+import json
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from quartet.concurrency import together
+from quartet.errors import InputError, QuartetError
+from quartet.files import write_durably
+from quartet.model_files import fingerprint
+from quartet_coordinator.chat.models import LocalModel, Model, RemoteModel, frozen_model
+from quartet_coordinator.cli.batch_job import job_config
+from quartet_coordinator.cli.process import run_logged
+from quartet_coordinator.cli.score import scorer_table
+from quartet_coordinator.cluster.cluster import start_cluster
+from quartet_coordinator.config.load import anchored
+from quartet_coordinator.console import say, table
+from quartet_coordinator.data.formats import local_files
+from quartet_coordinator.data.tokens import Encoder
+from quartet_coordinator.evaluation.runner import BenchmarkRunner
+from quartet_coordinator.evaluation.saved_work import SavedWork
+from quartet_coordinator.evaluation.suites.base import Answer, Graders
+from quartet_coordinator.metrics.results import Result
+from quartet_coordinator.runtime.loader import Loader
+from quartet_coordinator.runtime.preflight import layout_of
+from quartet_coordinator.scoring.judge import JudgeBackend
+from quartet_coordinator.scoring.scorers import PooledBackend, Scorers
+from quartet_coordinator.settings.agents import FrozenConfig
+from quartet_coordinator.settings.schema import Config
+from quartet_coordinator.sizing.workload import StepShape, Workload
+from quartet_coordinator.storage.checkpoints import Checkpoints
+from quartet_coordinator.storage.folder import RunFolder
+from quartet_coordinator.storage.permissions import data_mask, masked, privacy_mask
+from quartet_coordinator.storage.provenance import pinned
+
+_NO_MODEL = "none"
+# Room for two answers of the longest that a suite allows by default, the question and a verdict.
+_JUDGE_TOKENS = 12288
+
+
+@dataclass(frozen=True)
+class Request:
+    model: str | None
+    responses: str | None
+    suite: dict[str, Any]  # as a table of `[[eval.suites]]`, with None for what was not given
+    judge: str | None
+    judge_url: str | None
+    reward: str | None
+    label: str | None
+    overrides: Sequence[str]
+
+
+@contextlib.contextmanager
+def _as_model(name: str, work: RunFolder) -> Iterator[str]:
+    """A run's folder stands for its result, and one of its checkpoints for that, exported."""
+    path, options = Path(name).resolve(), ["--merged"]
+    if (found := re.fullmatch(r"step-(\d+)", path.name)) and (path / "manifest.json").exists():
+        path, options = path.parents[1], [*options, f"--step={int(found[1])}"]
+    elif (path / "model/config.json").exists():
+        name = str(path / "model")
+    elif (path / "model").is_dir():
+        latest = Checkpoints(RunFolder(path).checkpoints, 1).latest()
+        if not (latest and latest.exported):
+            raise InputError(f"the adapter in {name} is of an earlier step; name one checkpoint")
+    if len(options) == 1 and not Path(name, "checkpoints").is_dir():
+        yield name
+        return
+    exported = work.path / "exported"
+    shutil.rmtree(exported, ignore_errors=True)
+    command = [sys.executable, "-P", "-m", "quartet_coordinator", "export", str(path), *options]
+    done = subprocess.run([*command, f"--out={exported}"], capture_output=True, text=True)
+    if done.returncode:
+        raise QuartetError(done.stderr.removeprefix("error: ").strip())
+    try:
+        yield str(exported)
+    finally:
+        shutil.rmtree(exported, ignore_errors=True)
+
+
+def _config(request: Request, model: str | None, folder: Path) -> Config:
+    suite = {key: value for key, value in request.suite.items() if value is not None}
+    suite |= {k: anchored(suite[k], "eval.suites.data") for k in suite.keys() & {"data", "against"}}
+    raw: dict[str, Any] = {"data": {}, "eval": {"suites": [suite]}}
+    if request.reward:
+        raw["rewards"] = [scorer_table(request.reward, request.label)]
+    if request.judge:
+        name = request.judge if request.judge_url else anchored(request.judge, "frozen.model")
+        raw["frozen"] = [{"name": "judge", "model": name, "max_new_tokens": 1024}]
+        place = {"url": request.judge_url} if request.judge_url else {"max_length": _JUDGE_TOKENS}
+        raw["frozen"][0] |= place
+        suite["judge"] = "judge"
+    raw["model"] = {"name": model or _NO_MODEL}
+    config = job_config("eval" if model else "grade", raw, request.overrides, folder)
+    if model or not config.colocated_models:
+        return config
+    # With nothing to sample, the judge is the one model that a replica holds.
+    judge = config.colocated_models[0]
+    if "max_reasoning_tokens" in judge.model_dump(exclude_defaults=True):
+        raise InputError(
+            "frozen.max_reasoning_tokens does not apply to a local judge of --responses; "
+            "raise its max_new_tokens instead"
+        )
+    changes = {
+        "model": config.model.model_copy(update={"name": judge.model}),
+        "data": config.data.model_copy(
+            update=judge.model_dump(include={"max_length", "chat_template_kwargs"})
+        ),
+        "rollout": config.rollout.model_copy(update={"max_new_tokens": judge.max_new_tokens}),
+        "frozen": [],
+    }
+    return config.model_copy(update=changes).for_job("eval")
+
+
+def _local_model(name: str, config: Config) -> object:
+    """What decides the outputs of a model on Quartet's own services, besides its inputs."""
+    settings = config.model_dump(
+        include={"model", "data", "rollout"},
+        exclude={"model": {"name"}, "rollout": {"replicas", "gpu_memory_fraction"}},
+    )
+    return [fingerprint(Path(name)) if Path(name).is_dir() else pinned(name), settings]
+
+
+def _judge(frozen: FrozenConfig, config: Config) -> object:
+    """What decides a judge's verdicts. Its key and its timeout do not."""
+    settings = frozen.model_dump(exclude={"token_env", "ca_file", "plaintext", "timeout"})
+    return settings if frozen.url else [settings, _local_model(frozen.model, config)]
+
+
+def _saved_work(config: Config, folder: Path) -> tuple[SavedWork, SavedWork, SavedWork]:
+    """The answers, verdicts and scores of earlier attempts with the same models and settings."""
+    model = _local_model(config.model.name, config) if config.job == "eval" else None
+    judges = [_judge(frozen, config) for frozen in config.frozen] or model
+    scorers = [
+        [
+            own.model_dump(exclude={"timeout", "workers"}),
+            own.model and _local_model(own.model, config),
+        ]
+        for own in config.rewards
+    ]
+    # There is no telling whether a user's function or service would still give the same scores.
+    is_known = not any(own.function or own.is_custom for own in config.rewards)
+    return (
+        SavedWork(folder / "answers.jsonl", model),
+        SavedWork(folder / "verdicts.jsonl", [config.eval.suites[0].judge, judges]),
+        SavedWork(folder / "scores.jsonl" if is_known else None, [scorers, judges]),
+    )
+
+
+class EvalJob:
+    def __init__(self, config: Config, responses: str | None, folder: RunFolder) -> None:
+        self._config, self._folder = config, folder
+        self._exam = BenchmarkRunner(config.eval.suites[0], config, config.data)
+        self._given: list[list[Answer]] | None = None
+        self._encoder = Encoder(config) if config.job == "eval" else None
+        self._longest = 2
+        if responses:
+            self._given = self._exam.given_answers(anchored(responses, "eval.suites.data"))
+        if self._encoder:
+            own = self._encoder.max_length if responses else self._exam.longest(self._encoder)
+            self._longest = own
+        work = StepShape(
+            len(self._exam.questions), self._exam.suite.samples, 1, self._longest, self._longest
+        )
+        self._workload = Workload.of(config, work)
+        self._placements = layout_of(self._workload).placements
+        self._answers, self._verdicts, self._scores = _saved_work(config, folder.path)
+
+    async def take(self) -> None:
+        config = self._config
+        async with (
+            start_cluster(self._workload, self._placements, self._folder) as cluster,
+            contextlib.AsyncExitStack() as stack,
+        ):
+            loader = Loader(self._workload, cluster)
+            sampler = loader.sampler(self._longest)
+            own = LocalModel(self._encoder, sampler, self._longest) if self._encoder else None
+            models: dict[str, Model] = {
+                f.name: frozen_model(f, config, sampler) for f in config.frozen
+            }
+            for model in models.values():
+                if isinstance(model, RemoteModel):
+                    stack.push_async_callback(model.close)
+            judge = models.get(self._exam.suite.judge or "") or own
+            hosts = {
+                r: JudgeBackend(r, models[r.judge]) if r.judge else loader.score_host(r)
+                for r in config.rewards
+            }
+            pools = [host.pool.open() for host in hosts.values() if isinstance(host, PooledBackend)]
+            await together([*pools, *([sampler.pool.open()] if own else [])])
+            answers = self._given
+            if answers is None:
+                assert own is not None
+                say(f"answering {len(self._exam.questions)} questions")
+                answers = await self._exam.generate(own, 0, self._answers)
+            graders = Graders(Scorers(hosts, {}), judge, self._verdicts, self._scores)
+            self.result = await self._exam.grade(answers, graders, {})
+        kinds = {
+            "prompts' answers": self._answers,
+            "verdicts": self._verdicts,
+            "scores": self._scores,
+        }
+        if reused := [f"{own.reused} {kind}" for kind, own in kinds.items() if own.reused]:
+            say(f"reused from an earlier attempt: {', '.join(reused)}")
+
+
+def figure_lines(result: Result) -> list[str]:
+    rows = [
+        (name, f"{own.value:.4f}", f"{own.low:.4f} to {own.high:.4f}")
+        for name, own in result.figures.items()
+    ]
+    lines = table(
+        [(f"{result.suite}, {len(result.prompts)} prompts", "value", "95% interval"), *rows]
+    )
+    return lines + result.caveats()
+
+
+def _check(request: Request) -> None:
+    if bool(request.model) == bool(request.responses):
+        raise InputError("give either a MODEL or --responses")
+    if request.judge_url and not request.judge:
+        raise InputError("--judge-url needs --judge, the model's name on that server")
+    if request.label and not request.reward:
+        raise InputError("--label needs --reward, the model that has that class")
+    if request.reward and request.suite["suite"] != "reward":
+        raise InputError("--reward applies only to the suite reward")
+    for key in ("samples", "max_new_tokens", "temperature") if request.responses else ():
+        if request.suite.get(key) is not None:
+            raise InputError(
+                f"--{key.replace('_', '-')} does not apply to --responses, which are graded as "
+                "they are"
+            )
+
+
+def evaluate(request: Request, out: Path) -> None:
+    _check(request)
+    if out.exists():
+        try:
+            Result.model_validate_json(out.read_bytes())
+        except (OSError, ValueError):
+            raise InputError(f"{out} exists, and is no evaluation; choose another --out") from None
+    folder = RunFolder(out.resolve().parent / f".{out.name}.job")
+    with folder.lock(), contextlib.ExitStack() as stack:
+        model = request.model and stack.enter_context(_as_model(request.model, folder))
+        config = _config(request, model and anchored(model, "model.name"), folder.path)
+        sitting = EvalJob(config, request.responses, folder)
+        folder.protect(config)
+        try:
+            run_logged(folder, sitting.take)
+        except (QuartetError, KeyboardInterrupt):
+            if any(folder.path.glob("*.jsonl")):
+                say(f"The work so far is in {folder.path}, and the same command goes on from it.")
+            raise
+    about = {"model": request.model, "responses": request.responses, "judge": request.judge}
+    record = sitting.result.record() | {key: value for key, value in about.items() if value}
+    given = (
+        local_files(anchored(request.responses, "eval.suites.data")) if request.responses else []
+    )
+    with masked(data_mask(config, out.parent) | privacy_mask(given, out.parent)):
+        write_durably(out, json.dumps(record, indent=1).encode())
+    say("\n".join(figure_lines(sitting.result)))
+    if sitting.result.ungraded:
+        say(f"The same command tries those again, and takes the rest from {folder.path}.")
+    else:
+        shutil.rmtree(folder.path)

@@ -1,0 +1,91 @@
+"""`quartet export`: a checkpoint as a Hugging Face folder. The run may be live."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+from quartet.client.trainer import TrainerClient, load_request
+from quartet.errors import InputError
+from quartet_coordinator.cli.process import run_logged
+from quartet_coordinator.cluster.cluster import start_cluster
+from quartet_coordinator.console import say
+from quartet_coordinator.data.tokens import Encoder
+from quartet_coordinator.settings.deployment import RayConfig, ServicesConfig
+from quartet_coordinator.settings.schema import Config, EvalConfig, TokenPlan
+from quartet_coordinator.sizing.placement import Placement
+from quartet_coordinator.sizing.workload import StepShape, Workload
+from quartet_coordinator.storage.adapter_base import link_base
+from quartet_coordinator.storage.checkpoints import Checkpoints, RunState
+from quartet_coordinator.storage.folder import RunFolder
+from quartet_coordinator.storage.provenance import revisions
+
+
+def _for_one_cpu(config: Config, folder: Path, adapter: bool | None) -> Config:
+    """So that it takes nothing from a run that is going on."""
+    save = {None: config.model.save, True: "adapter", False: "merged"}[adapter]
+    changes = {
+        "run": config.run.model_copy(update={"dir": str(folder)}),
+        "model": config.model.model_copy(update={"save": save}),
+        "train": config.train.model_copy(update={"loss": None}),
+        "services": ServicesConfig(),
+        "ray": RayConfig(),
+    }
+    return config.model_copy(update=changes).for_job("export")
+
+
+def _only_the_policy(config: Config) -> Config:
+    """An export needs none of the run's other models, so they may have changed."""
+    model = config.model.model_copy(update=dict.fromkeys(["reference", "critic", "teacher"]))
+    return config.model_copy(
+        update={"model": model, "rewards": [], "frozen": [], "eval": EvalConfig()}
+    )
+
+
+async def _export(config: Config, progress: RunState, work: RunFolder) -> None:
+    workload = Workload(config, StepShape.of(config, 1, 1), {}, [])
+    async with start_cluster(workload, [Placement("trainer")], work) as cluster:
+        (peer,) = cluster.peers("trainer")
+        trainer = TrainerClient(peer, await load_request(peer, config, progress.heads))
+        await trainer.export(work.checkpoints, work.model, Encoder(config), progress.reward_offsets)
+
+
+def export(run: Path, out: Path, step: int | None, adapter: bool | None, *, best: bool) -> None:
+    folder = RunFolder(run.resolve())
+    checkpoints = Checkpoints(folder.checkpoints, keep=1)
+    if not (steps := checkpoints.steps):
+        raise InputError(f"{run} has no checkpoint; if it has stages, name one's folder")
+    if best:
+        if step is not None or not (found := checkpoints.best()):
+            raise InputError("--best needs a run that was evaluated, and no --step")
+        step = found.step
+    if step is not None and step not in steps:
+        raise InputError(f"{run} has checkpoints of the steps {', '.join(map(str, steps))} only")
+    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+        raise InputError(f"{out} exists; choose another --out")
+    progress, stored = checkpoints.read(steps[-1] if step is None else step), folder.stored_config()
+    if adapter and not stored.model.lora_rank:
+        raise InputError(f"{run} trained the whole model, so it has no adapter")
+    revisions(_only_the_policy(stored), progress.models)
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        work = RunFolder(Path(tempfile.mkdtemp(prefix=".export-", dir=out.parent)).resolve())
+        try:
+            # Linked or copied, since a live run prunes its checkpoints.
+            state = checkpoints.folder(progress.step) / "trainer"
+            take = os.link if state.stat().st_dev == work.path.stat().st_dev else shutil.copyfile
+            shutil.copytree(state, work.checkpoints, copy_function=take)
+            config = _for_one_cpu(stored, work.path, adapter)
+            config = config.with_tokens(TokenPlan(trained=progress.trained_tokens))
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+            run_logged(work, lambda: _export(config, progress, work))
+        finally:
+            shutil.rmtree(work.checkpoints, ignore_errors=True)
+        link_base(work.model, stored.model.name, out)
+        work.model.rename(out)
+    except OSError as error:
+        raise InputError(f"cannot export to {out}: {error}") from error
+    shutil.rmtree(work.path)
+    say(f"The model of step {progress.step} is in {out}")
+    if progress.heads and not progress.reward_offsets:
+        say("Its scores are not centred: a reward model's offsets are measured when its run ends.")

@@ -1,0 +1,55 @@
+"""Running a command's work, with its log, its telemetry and its signals."""
+
+import asyncio
+import errno
+import logging
+from collections.abc import Callable, Coroutine
+
+from quartet.errors import QuartetError, summary
+from quartet.telemetry.export import start_exporting, start_logging
+from quartet.url_secrets import hide_secrets
+from quartet_coordinator.cluster.launchers.env_vars import keep_freed_memory
+from quartet_coordinator.storage.folder import RunFolder
+from quartet_coordinator.training.stop import StopRequest
+
+log = logging.getLogger(__name__)
+
+
+class _SecretHidingFormatter(logging.Formatter):
+    def __init__(self, inner: logging.Formatter | None) -> None:
+        super().__init__()
+        self._inner = inner or logging.Formatter()
+
+    def format(self, record: logging.LogRecord) -> str:
+        return hide_secrets(self._inner.format(record))
+
+
+def run_logged(folder: RunFolder, work: Callable[[], Coroutine[None, None, None]]) -> None:
+    async def interruptible() -> None:
+        task = asyncio.current_task()
+        assert task is not None
+        StopRequest(task)
+        await work()
+
+    folder.logs.mkdir(exist_ok=True)
+    path = folder.logs / "coordinator.log"
+    start_logging(path)
+    for handler in logging.getLogger().handlers:
+        handler.setFormatter(_SecretHidingFormatter(handler.formatter))
+    # Or a full disk would bring a traceback for each line.
+    logging.raiseExceptions = False
+    start_exporting("coordinator")
+    keep_freed_memory()
+    try:
+        asyncio.run(interruptible())
+    except asyncio.CancelledError:
+        raise KeyboardInterrupt from None
+    except Exception as error:
+        log.exception("it failed")
+        if isinstance(error, QuartetError):
+            raise
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise QuartetError(
+                f"the disk of {folder.path} is full; make room, and run the same command again"
+            ) from error
+        raise QuartetError(f"{summary(error)}\nThe traceback is in {path}") from error

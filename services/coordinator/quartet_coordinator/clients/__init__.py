@@ -1,1 +1,0 @@
-"""The coordinator's side of each service's contract."""

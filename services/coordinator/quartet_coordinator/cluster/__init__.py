@@ -1,0 +1,1 @@
+"""Starts, leases and supervises a run's services."""

@@ -1,0 +1,209 @@
+"""A run's services: those at the config's addresses, and the rest from a launcher."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Sequence
+
+from quartet.concurrency import task_group, together, until
+from quartet.errors import InputError, QuartetError
+from quartet.rpc.credentials import Credentials
+from quartet.rpc.network import is_loopback, split_address
+from quartet.rpc.peer import Peer
+from quartet.v1.info_pb2 import DescribeResponse
+from quartet_coordinator.cluster.addresses import PROGRAMS, given_addresses, is_remote, replicas_at
+from quartet_coordinator.cluster.launchers.launcher import Handle, Launched
+from quartet_coordinator.cluster.launchers.local import launch_locally
+from quartet_coordinator.cluster.supervisor import Loader, Service
+from quartet_coordinator.scoring.grpc import CustomBackend
+from quartet_coordinator.scoring.scorers import custom_backend
+from quartet_coordinator.settings.deployment import ROLES
+from quartet_coordinator.settings.rewards import RewardConfig
+from quartet_coordinator.settings.schema import Config
+from quartet_coordinator.sizing.placement import Placement
+from quartet_coordinator.sizing.roles import scorers_of
+from quartet_coordinator.sizing.workload import Workload
+from quartet_coordinator.storage.folder import RunFolder
+
+_DNS_SECONDS = 3
+
+
+class Cluster:
+    def __init__(
+        self, config: Config, folder: RunFolder, launched: Launched, tasks: asyncio.TaskGroup
+    ) -> None:
+        self.config, self.folder, self.launched = config, folder, launched
+        self.services: list[Service] = []
+        self.custom: dict[RewardConfig, CustomBackend] = {}  # users' own scoring services
+        self.started = False
+        self.given_up: dict[str, str] = {}  # why a role has no service left
+        self._tasks = tasks
+        self._watchers: list[asyncio.Task[None]] = []
+        self._loaders: list[tuple[str, Loader]] = []
+
+    def in_role(self, role: str) -> list[Service]:
+        """Whether or not they are there at the moment."""
+        return [s for s in self.services if s.role == role and not (s.twin or s.ending)]
+
+    def peers(self, role: str) -> list[Peer]:
+        return [s.peer for s in self.services if s.role == role and s.peer]
+
+    def about(self, peer: Peer) -> DescribeResponse:
+        if about := next((s.about for s in self.services if s.peer is peer), None):
+            return about
+        raise peer.loss
+
+    def holds_all_before(self, role: str) -> bool:
+        earlier = ROLES[: min(2, ROLES.index(role))]
+        return all(service.peer for own in earlier for service in self.in_role(own))
+
+    def add(self, role: str, address: str = "", handle: Handle | None = None) -> Service:
+        async def keep() -> None:
+            await service.keep()
+            self._list()
+            if handle:
+                await handle.release()
+
+        self.services.append(service := Service(self, role, address, handle))
+        service.task = self._tasks.create_task(keep())
+        return service
+
+    async def remove(self, service: Service) -> None:
+        """Once it has finished its work."""
+        service.dismiss()
+        await asyncio.wait([service.task] if service.task else [])
+        if service in self.services:
+            self.services.remove(service)
+        if service.handle:
+            await service.handle.release()
+
+    def load(self, role: str, loader: Loader) -> None:
+        """On each service in that role, now and whenever one joins or comes back."""
+        self._loaders.append((role, loader))
+        for service in self.in_role(role):
+            service.load(loader)
+
+    def welcome(self, service: Service) -> None:
+        self._list()
+        for role, loader in self._loaders:
+            if role == service.role:
+                service.load(loader)
+
+    def _list(self) -> None:
+        entries = [
+            {"role": s.role, "address": s.address, "pid": s.handle.pid if s.handle else None}
+            for s in self.services
+            if s.peer
+        ]
+        # A full disk is reported by what cannot do without it.
+        with contextlib.suppress(OSError):
+            self.folder.list_services(entries)
+
+    def note_progress(self) -> None:
+        """The run is further than it has ever been, so what works now is in no crash loop."""
+        for service in self.services:
+            service.note_progress()
+
+    async def join(self, role: str, address: str) -> None:
+        if PROGRAMS.get(role) not in ("rollout", "reward") or not self.in_role(role):
+            roles = {s.role for s in self.services if PROGRAMS[s.role] != "trainer"}
+            raise InputError(
+                f"replicas can join this run as {' or '.join(sorted(roles)) or 'nothing'}"
+            )
+        if any(service.address == address for service in self.in_role(role)):
+            raise InputError(f"the run already has {address}")
+        Credentials.from_environment().check_protects(address)
+        trainer = self.in_role("trainer")[0].address
+        if role == "rollout" and is_remote(address) and not is_remote(trainer):
+            raise InputError(f"{address} could not reach the trainer, which is at {trainer}")
+        try:
+            async with Peer(role, address, Credentials.from_environment()) as peer:
+                await peer.connect(0)
+        except QuartetError as error:
+            raise InputError(str(error)) from error
+        service = self.add(role, address)
+        await until(lambda: service.is_ready or service.ending or service.twin)
+        if not service.is_ready:
+            cause = service.ending or f"the run already has {address}, under another address"
+            await self.remove(service)
+            raise InputError(cause)
+
+    async def leave(self, address: str) -> None:
+        if not (found := [s for s in self.services if s.address == address and not s.ending]):
+            raise InputError(f"the run has no {address}; `quartet status` lists its services")
+        for service in found:
+            if not any(s.is_ready for s in self.in_role(service.role) if s is not service):
+                raise InputError(f"{address} is the run's last {service.role} service")
+        await together(map(self.remove, found))
+
+    async def _follow(self, role: str, name: str, known: dict[str, Service]) -> None:
+        """The replicas that a name stands for. While it cannot be resolved, they all stay."""
+        while True:
+            await asyncio.sleep(_DNS_SECONDS)
+            with contextlib.suppress(QuartetError):
+                addresses = set(await replicas_at(role, name, 0))
+                known |= {new: self.add(role, new) for new in sorted(addresses - known.keys())}
+                for old in known.keys() - addresses:
+                    self._watchers.append(self._tasks.create_task(self.remove(known.pop(old))))
+
+    async def gather(self) -> None:
+        """Returns once all are leased or, after `services.wait`, one in each role is."""
+        wait = self.config.services.wait
+        for handle in self.launched.handles:
+            self.add(handle.role, handle=handle)
+        for role, name in given_addresses(self.config):
+            known = {own: self.add(role, own) for own in await replicas_at(role, name, wait)}
+            if PROGRAMS[role] != "trainer" and not is_loopback(split_address(name)[0]):
+                self._watchers.append(self._tasks.create_task(self._follow(role, name, known)))
+        await together(host.connect(wait) for host in self.custom.values())
+        deadline = (held_since := time.monotonic()) + wait
+
+        def is_there(service: Service) -> object:
+            spared = time.monotonic() > deadline and not service.handle and self.peers(service.role)
+            return service.peer or service.twin or service.ending or spared
+
+        while not all(map(is_there, self.services)):
+            await asyncio.sleep(0.02)
+            trainers = [s.peer for s in self.services if s.peer and PROGRAMS[s.role] == "trainer"]
+            lacking = any(not (s.handle or is_there(s)) for s in self.services)
+            if not trainers:
+                held_since = time.monotonic()
+            elif (
+                self.config.services.queue and lacking and time.monotonic() > held_since + wait + 1
+            ):
+                # The run that has the rest may have lost this trainer, and be waiting for it.
+                for peer in trainers:
+                    peer.drain()
+        self.started = True
+
+    def disband(self) -> None:
+        for task in filter(None, [*self._watchers, *(service.task for service in self.services)]):
+            task.cancel()
+
+
+def _launcher(
+    workload: Workload, placements: Sequence[Placement], folder: RunFolder
+) -> contextlib.AbstractAsyncContextManager[Launched]:
+    if not workload.config.ray.address:
+        return launch_locally(workload.config, placements, folder)
+    from quartet_coordinator.cluster.launchers.on_ray import launch_on_ray
+
+    return launch_on_ray(workload, folder)
+
+
+@contextlib.asynccontextmanager
+async def start_cluster(
+    workload: Workload, placements: Sequence[Placement], folder: RunFolder
+) -> AsyncIterator[Cluster]:
+    """The body is interrupted if a role cannot be kept. However it ends, no process is left."""
+    async with contextlib.AsyncExitStack() as stack:
+        launched = await stack.enter_async_context(_launcher(workload, placements, folder))
+        hosts = {r: custom_backend(r) for r in scorers_of(workload.config) if r.is_custom}
+        for host in hosts.values():
+            stack.push_async_callback(host.close)
+        async with task_group() as tasks:
+            cluster = Cluster(workload.config, folder, launched, tasks)
+            cluster.custom = hosts
+            await cluster.gather()
+            yield cluster
+            cluster.disband()

@@ -1,0 +1,93 @@
+"""The local launcher: services as child processes."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterator, Callable, Sequence
+from functools import partial
+
+from quartet.gpus import visible_gpus
+from quartet.rpc.credentials import TOKEN_VARIABLE, Credentials, Tls
+from quartet.rpc.network import own_host_towards, split_address
+from quartet_coordinator.cluster.addresses import PROGRAMS, is_remote, resolved
+from quartet_coordinator.cluster.launchers.env_vars import launched_environment, service_command
+from quartet_coordinator.cluster.launchers.launcher import (
+    Launched,
+    arguments_of,
+    functions_of,
+    gpu_arguments,
+    names_of,
+)
+from quartet_coordinator.cluster.launchers.process import ServiceProcess, stop_all
+from quartet_coordinator.settings.schema import Config
+from quartet_coordinator.sizing.placement import Placement
+from quartet_coordinator.storage.folder import RunFolder
+
+
+async def _host_for_weights(config: Config) -> str:
+    """Both ends of a route must be reachable if either is on another host."""
+    services = config.services
+    for address in filter(is_remote, filter(None, [services.trainer, *services.rollout])):
+        return own_host_towards((await resolved(split_address(address)[0], services.wait))[0])
+    return "127.0.0.1"
+
+
+def _environment(placement: Placement, name: str, siblings: int, token: str) -> dict[str, str]:
+    processes = siblings * placement.ranks
+    share = max(1, len(os.sched_getaffinity(0)) // processes)
+    environment = launched_environment(
+        name, {"OMP_NUM_THREADS": str(share)} if processes > 1 else {}
+    )
+    if placement.gpus:
+        gpus = visible_gpus()
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[gpu] for gpu in placement.gpus)
+    return environment | {TOKEN_VARIABLE: token}
+
+
+class _Child:
+    def __init__(
+        self, role: str, credentials: Credentials, start: Callable[[], ServiceProcess]
+    ) -> None:
+        self.role, self.credentials, self._start = role, credentials, start
+        self.process: ServiceProcess | None = None
+        self.pid: int | None = None
+
+    async def start(self) -> str:
+        self.process = self._start()
+        self.pid = self.process.pid
+        return await self.process.address()
+
+    async def watch(self) -> None:
+        assert self.process is not None
+        await self.process.watch()
+
+    async def stop(self) -> None:
+        process, self.process = self.process, None
+        if process is not None:
+            # A GPU's driver may take seconds to let a process go.
+            await asyncio.to_thread(process.stop)
+
+    async def release(self) -> None:
+        await self.stop()
+
+
+@contextlib.asynccontextmanager
+async def launch_locally(
+    config: Config, placements: Sequence[Placement], folder: RunFolder
+) -> AsyncIterator[Launched]:
+    credentials = Credentials(tls=Tls.from_environment()).with_new_token()
+    roles, children = [placement.role for placement in placements], []
+    for placement, name in zip(placements, names_of(placements), strict=True):
+        role = placement.role
+        command = [*service_command(PROGRAMS[role]), *arguments_of(role, config)]
+        command += [f"--function={function}" for function in functions_of(role, config)]
+        command += [f"--ranks={placement.ranks}"] * (placement.ranks > 1) + gpu_arguments(placement)
+        environment = _environment(placement, name, roles.count(role), credentials.token)
+        host = await _host_for_weights(config) if role in ("trainer", "rollout") else "127.0.0.1"
+        log, silence = folder.logs / f"{name}.log", config.services.silence_of(role)
+        start = partial(ServiceProcess, name, command, environment, log, host, silence=silence)
+        children.append(_Child(role, credentials, start))
+    try:
+        yield Launched(children)
+    finally:
+        stop_all([child.process for child in children if child.process])

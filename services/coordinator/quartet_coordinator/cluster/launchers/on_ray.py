@@ -1,0 +1,224 @@
+"""The Ray launcher. Ray places the processes; data still flows over gRPC and NCCL."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import os
+from collections.abc import AsyncIterator, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from quartet.concurrency import together
+from quartet.errors import InputError, QuartetError, summary
+from quartet.local_imports import local_sources
+from quartet.rpc.credentials import Credentials, Tls
+from quartet.rpc.network import split_address
+from quartet.telemetry.export import flush_exports
+from quartet_coordinator.cluster.addresses import PROGRAMS
+from quartet_coordinator.cluster.launchers.launcher import (
+    Handle,
+    Launched,
+    arguments_of,
+    functions_of,
+    gpu_arguments,
+    names_of,
+)
+from quartet_coordinator.cluster.launchers.process import START_SECONDS, ServiceDied
+from quartet_coordinator.cluster.launchers.ray_actor import LaunchSpec
+from quartet_coordinator.cluster.launchers.ray_reservation import Reservation
+from quartet_coordinator.settings.schema import Config
+from quartet_coordinator.sizing.placement import Placement
+from quartet_coordinator.sizing.ray_layout import Layout, Slot
+from quartet_coordinator.sizing.workload import Workload
+from quartet_coordinator.storage.folder import RunFolder
+from quartet_coordinator.training.stop import keeping_signal_handlers
+
+_STOP_SECONDS = 10
+_POLL_SECONDS = 0.25
+_PASSED_ON = ("OTEL_", "HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE")
+
+
+@dataclass
+class _Kept:
+    actor: Any
+    order: LaunchSpec
+    address: str = ""
+
+    def keep_log(self, data: bytes) -> None:
+        with self.order.log_copy.open("ab") as file:
+            file.write(data)
+
+    async def poll(self) -> None:
+        try:
+            log, self.address, death = await self.actor.poll.remote()
+        except RayError as error:
+            raise ServiceDied(
+                f"Ray lost the {self.order.name} service: {summary(error)}"
+            ) from error
+        self.keep_log(log)
+        if death:
+            raise ServiceDied(death)
+
+    async def start(self) -> None:
+        await self.actor.start.remote(self.order)
+
+    async def listening(self) -> str:
+        while not self.address:
+            await asyncio.sleep(0.2)
+            await self.poll()
+        return self.address
+
+
+@contextlib.contextmanager
+def _connected(address: str) -> Iterator[None]:
+    try:
+        # Ray's own handler of SIGTERM would exit before the run had saved.
+        with keeping_signal_handlers():
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except Exception as error:
+        raise QuartetError(f"cannot join the Ray cluster at {address}: {summary(error)}") from error
+    try:
+        yield
+    finally:
+        # The run's actors and its placement group end with its connection.
+        with keeping_signal_handlers():
+            ray.shutdown()
+
+
+def _orders(
+    config: Config, placement: Placement, name: str, credentials: Credentials, folder: RunFolder
+) -> list[LaunchSpec]:
+    """One for each rank."""
+    role, functions = placement.role, functions_of(placement.role, config)
+    variables = {key: value for key, value in os.environ.items() if key.startswith(_PASSED_ON)}
+    if "OTEL_SERVICE_NAME" in variables:
+        variables["OTEL_SERVICE_NAME"] += f"-{role}"
+    files = [Path(function.rpartition(":")[0]) for function in functions]
+    sources = {p: p.read_bytes() for f in files for p in f.parent.glob("*.py")}
+    for file in files:
+        sources |= local_sources(file)
+    names = [name, *(f"{name}-rank-{rank}" for rank in range(1, placement.ranks))]
+    return [
+        LaunchSpec(
+            each,
+            PROGRAMS[role],
+            [*arguments_of(role, config), *gpu_arguments(placement)],
+            variables | {"RANK": str(rank), "WORLD_SIZE": str(placement.ranks)},
+            credentials,
+            functions,
+            sources,
+            folder.logs / f"{each}.log",
+            config.services.silence_of(role),
+        )
+        for rank, each in enumerate(names)
+    ]
+
+
+class _Actors:
+    """A service on Ray, with an actor that keeps each of its processes."""
+
+    pid: int | None = None
+
+    def __init__(
+        self,
+        role: str,
+        orders: Sequence[LaunchSpec],
+        reservation: Reservation,
+        slots: Sequence[Slot],
+        *,
+        owns: bool = False,
+    ) -> None:
+        self.role, self.credentials = role, orders[0].credentials
+        self._orders, self._reservation, self._slots, self._owns = orders, reservation, slots, owns
+        self._actors: list[Any] = []
+        self._ranks: list[_Kept] = []
+
+    async def _start(self) -> str:
+        """Rank 0 picks a port, and the others are told it."""
+        # A trainer has a process for each slot, and a replica has one for all of its slots.
+        width = len(self._slots) // len(self._orders)
+        self._actors = list(map(self._reservation.keeper, self._slots[::width]))
+        # The actors are up before the GPUs are named, so if a bundle moves meanwhile, they fail.
+        host, *_ = await asyncio.gather(*(actor.host.remote() for actor in self._actors))
+        gpus = await self._reservation.gpus(self._slots)
+        self._ranks = []
+        for rank, (actor, order) in enumerate(zip(self._actors, self._orders, strict=True)):
+            visible = ",".join(gpus[rank * width : (rank + 1) * width])
+            variables = {**order.variables, "MASTER_ADDR": host, "CUDA_VISIBLE_DEVICES": visible}
+            self._ranks.append(_Kept(actor, replace(order, variables=variables)))
+        first, *others = self._ranks
+        await first.start()
+        _, port = split_address(await first.listening())
+        for kept in others:
+            kept.order = replace(kept.order, port=port)
+            await kept.start()
+        return first.address
+
+    async def start(self) -> str:
+        try:
+            return await asyncio.wait_for(self._start(), START_SECONDS)
+        except (RayError, TimeoutError) as error:
+            cause = str(error).strip().rpartition("\n")[2] or f"not in {START_SECONDS} s"
+            raise ServiceDied(
+                f"Ray could not start the {self.role} service; is Quartet on each node? ({cause})"
+            ) from error
+
+    async def watch(self) -> None:
+        while True:
+            await together(kept.poll() for kept in self._ranks)
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def stop(self) -> None:
+        stopping = [(kept, kept.actor.stop.remote()) for kept in self._ranks]
+        for kept, rest in stopping:
+            with contextlib.suppress(RayError, TimeoutError):
+                kept.keep_log(await asyncio.wait_for(rest, _STOP_SECONDS))
+        for actor in self._actors:
+            ray.kill(actor)
+        self._actors, self._ranks = [], []
+
+    async def release(self) -> None:
+        await self.stop()
+        if self._owns:
+            self._owns = False
+            self._reservation.release()
+
+
+@contextlib.asynccontextmanager
+async def launch_on_ray(workload: Workload, folder: RunFolder) -> AsyncIterator[Launched]:
+    config, tls = workload.config, Tls.from_environment()
+    credentials = Credentials(tls=tls).with_new_token() if tls else Credentials.generate()
+    with _connected(str(config.ray.address)):
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        layout = Layout.plan(workload, nodes, ray.available_resources())
+        if not (reservation := await Reservation.make(layout.bundles)):
+            raise InputError(
+                f"the Ray cluster is too small: its free nodes cannot hold {layout.describe()}, "
+                "each on one node; add nodes, or lower ray.gpus, train.ranks or rollout.replicas"
+            )
+        placements = layout.placements
+        handles = [
+            _Actors(own.role, _orders(config, own, name, credentials, folder), reservation, slots)
+            for own, name, slots in zip(placements, names_of(placements), layout.slots, strict=True)
+        ]
+        replicas = [own for own in placements if own.role == "rollout"]
+        numbers = itertools.count(len(replicas))
+
+        async def add_replica() -> Handle | None:
+            alone = Layout.of(config, replicas[:1])
+            if not (further := await Reservation.make(alone.bundles)):
+                return None
+            orders = _orders(config, replicas[0], f"rollout-{next(numbers)}", credentials, folder)
+            handles.append(_Actors("rollout", orders, further, alone.slots[0], owns=True))
+            return handles[-1]
+
+        try:
+            yield Launched(list(handles), add_replica)
+        finally:
+            flush_exports()
+            await together(handle.stop() for handle in handles)

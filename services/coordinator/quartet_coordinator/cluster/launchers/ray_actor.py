@@ -1,0 +1,92 @@
+"""What runs on a Ray node: the keeper of one service's process."""
+
+import atexit
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import ray
+
+from quartet.local_imports import local_sources
+from quartet.rpc.credentials import CERTS_VARIABLE, TOKEN_VARIABLE, Credentials
+from quartet.telemetry.export import FLUSH_SECONDS
+from quartet_coordinator.cluster.launchers.env_vars import launched_environment, service_command
+from quartet_coordinator.cluster.launchers.process import ServiceDied, ServiceProcess
+
+
+@dataclass(frozen=True, repr=False)
+class LaunchSpec:
+    name: str
+    program: str
+    arguments: Sequence[str]
+    variables: Mapping[str, str]
+    credentials: Credentials
+    functions: Sequence[str]
+    sources: Mapping[Path, bytes]  # their files, neighbours and imports, for a node that lacks them
+    log_copy: Path  # on the coordinator's host
+    silence: float
+    port: int = 0
+
+
+class ServiceActor:
+    """If it dies, or its run does, the service's lifeline closes."""
+
+    def __init__(self) -> None:
+        self._home = Path(tempfile.mkdtemp(prefix="quartet-"))
+        atexit.register(shutil.rmtree, self._home, ignore_errors=True)
+        self._log_path = self._home / "service.log"
+        self._log_path.touch()
+        self._log = self._log_path.open("rb")
+        self._process: ServiceProcess | None = None
+
+    def _function(self, reference: str, sources: Mapping[Path, bytes]) -> str:
+        file, _, name = reference.rpartition(":")
+        path = Path(file)
+        here = local_sources(path) if path.is_file() else {}
+        # The node's own files are used, with any data beside them, only if all their code agrees.
+        if here and here.items() <= sources.items():
+            return reference
+        root = self._home / "code"
+        for other, source in sources.items():
+            copy = root / other.relative_to("/")
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.write_bytes(source)
+        return f"{root / path.relative_to('/')}:{name}"
+
+    def host(self) -> str:
+        return str(ray.util.get_node_ip_address())
+
+    def start(self, order: LaunchSpec) -> None:
+        order.credentials.write(self._home / "certs")
+        environment = launched_environment(order.name) | dict(order.variables)
+        environment[CERTS_VARIABLE] = str(self._home / "certs")
+        environment.pop(TOKEN_VARIABLE, None)
+        # Ray sets it to 1 for an actor that reserves no CPU.
+        environment.pop("OMP_NUM_THREADS", None)
+        command = [*service_command(order.program), *order.arguments]
+        command += [f"--function={self._function(f, order.sources)}" for f in order.functions]
+        self._process = ServiceProcess(
+            order.name, command, environment, self._log_path, self.host(), order.port, order.silence
+        )
+        self._process.shown_log = order.log_copy
+
+    def poll(self) -> tuple[bytes, str, str]:
+        """The log's new part, the service's address once it has one, and how it died if it has."""
+        if self._process is None:
+            return b"", "", ""
+        death = ""
+        try:
+            self._process.check_alive()
+        except ServiceDied as error:
+            death = str(error)
+        return self._log.read(1 << 22), self._process.announced(), death
+
+    def stop(self) -> bytes:
+        """Returns the rest of the log."""
+        if self._process is not None:
+            self._process.terminate()
+            self._process.stop(FLUSH_SECONDS)
+        shutil.rmtree(self._home, ignore_errors=True)
+        return self._log.read(1 << 22)

@@ -1,0 +1,1 @@
+"""Runs users' multi-turn environments, and turns their chats into rollouts."""

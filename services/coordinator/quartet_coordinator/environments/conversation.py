@@ -1,0 +1,61 @@
+"""One chat, as messages and as the token ids that the model really saw."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from quartet.batch import Ints
+from quartet.chat.messages import Message, Schemas
+from quartet.client.types import Tokens, Trajectory
+from quartet_coordinator.chat.models import Model
+from quartet_coordinator.chat.tool_calls import Call
+
+
+@dataclass(frozen=True)
+class Turn:
+    asked: Sequence[Message]
+    message: Message
+    calls: Sequence[Call]
+    # Unless the model is behind an API: the ids that were added before the answer, and the answer.
+    sampled: tuple[Ints, Trajectory] | None = None
+
+
+@dataclass(eq=False)
+class Conversation:
+    key: tuple[int, int]  # its agent's number, and its own among that agent's
+    model: Model
+    tools: Schemas
+    turns: list[Turn] = field(default_factory=list)
+    speaking: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    @property
+    def messages(self) -> list[Message]:
+        return [message for turn in self.turns for message in (*turn.asked, turn.message)]
+
+    @property
+    def answers(self) -> list[Trajectory]:
+        return [turn.sampled[1] for turn in self.turns if turn.sampled]
+
+    @property
+    def tokens(self) -> Tokens:
+        pairs = (turn.sampled for turn in self.turns if turn.sampled)
+        parts = [part for context, answer in pairs for part in (context, answer.token_ids)]
+        sampled = np.arange(len(parts)) % 2 == 1
+        ids = np.concatenate([np.zeros(0, "<i4"), *parts])
+        return Tokens(ids, np.repeat(sampled, np.fromiter(map(len, parts), int)))
+
+    def trajectory(self, *, cut: bool) -> Trajectory:
+        """Its answers end to end, with the text of the last."""
+        answers = self.answers
+        return Trajectory(
+            token_ids=np.concatenate([own.token_ids for own in answers]),
+            logprobs=np.concatenate([own.logprobs for own in answers]),
+            versions=[(0, min(own.policy_version for own in answers))],
+            stopped=not cut and all(own.stopped for own in answers),
+            text=answers[-1].text,
+            kept_counts=np.concatenate([own.kept_counts for own in answers]),
+            kept_ids=np.concatenate([own.kept_ids for own in answers]),
+            prefilled=sum(own.prefilled for own in answers),
+        )

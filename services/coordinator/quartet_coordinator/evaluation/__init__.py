@@ -1,0 +1,1 @@
+"""Benchmark suites, and the metrics that choose the best checkpoint."""

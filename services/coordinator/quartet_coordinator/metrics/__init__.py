@@ -1,0 +1,1 @@
+"""A step's metrics, evaluation results, and their confidence intervals."""

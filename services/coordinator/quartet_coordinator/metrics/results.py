@@ -1,0 +1,278 @@
+"""An evaluation prompt by prompt, as it is stored, summed up and compared."""
+
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from pydantic import BaseModel, Field
+
+from quartet.errors import InputError
+from quartet_coordinator.metrics.statistics import (
+    Interval,
+    mean_interval,
+    narrowest_paired_change,
+    paired_change,
+    pass_at,
+)
+from quartet_coordinator.settings.rewards import RewardConfig
+
+FORMAT_VERSION = 1
+# The lowest and the highest value of each figure.
+Ranges = Mapping[str, tuple[float, float]]
+# A figure's values over some prompts, and their weights.
+_Column = tuple[list[float], list[float]]
+
+
+class Scores(BaseModel, frozen=True, allow_inf_nan=False):
+    """Of one response, or the mean of a prompt's."""
+
+    scores: dict[str, float]
+    weights: dict[str, float] = {}  # in the mean over prompts, where that is not 1
+
+    def weight(self, name: str) -> float:
+        return self.weights.get(name, 1)
+
+
+class PromptResult(Scores, frozen=True):
+    id: str  # from the prompt alone
+    prompt: str = ""
+    responses: list[str] = []  # the first sample's, turn by turn
+    ungraded: int = 0  # samples that count as the result's `ungraded_as`
+
+    @classmethod
+    def of(
+        cls,
+        identity: str,
+        prompt: str,
+        responses: Sequence[str],
+        samples: Sequence[Scores],
+        ungraded: int = 0,
+    ) -> Self:
+        scores, weights = {}, {}
+        for name in dict.fromkeys(name for sample in samples for name in sample.scores):
+            own = [sample for sample in samples if name in sample.scores]
+            weights[name] = sum(sample.weight(name) for sample in own)
+            scores[name] = sum(s.scores[name] * s.weight(name) for s in own) / weights[name]
+        weights = {name: weight for name, weight in weights.items() if weight != 1}
+        return cls(
+            id=identity,
+            prompt=prompt,
+            responses=list(responses),
+            scores=scores,
+            weights=weights,
+            ungraded=ungraded,
+        )
+
+
+def finite(scores: Mapping[str, float]) -> dict[str, float]:
+    return {name: value for name, value in scores.items() if math.isfinite(value)}
+
+
+def identities(prompts: Iterable[str]) -> list[str]:
+    """A prompt that comes again is numbered."""
+    seen, found = Counter[str](), []
+    for prompt in prompts:
+        key = hashlib.sha256(prompt.encode(errors="replace")).hexdigest()[:16]
+        found.append(f"{key}-{seen[key]}" if seen[key] else key)
+        seen[key] += 1
+    return found
+
+
+def pass_marks(marks: Sequence[Sequence[Scores]], name: str) -> list[Scores]:
+    """Each prompt's pass@k, at powers of two and at all the samples.
+
+    They are empty unless every prompt has several samples, and the score `name` is always 0 or 1.
+    k goes up to the fewest samples that any prompt has, so that each figure covers all prompts.
+    """
+    fewest = min(map(len, marks))
+    if fewest < 2 or any(sample.scores.get(name) not in (0, 1) for own in marks for sample in own):
+        return [Scores(scores={})] * len(marks)
+    ks = sorted({*(1 << power for power in range(fewest.bit_length())), fewest})
+    passes = []
+    for own in marks:
+        passed = sum(sample.scores[name] == 1 for sample in own)
+        passes.append(Scores(scores={f"pass@{k}": pass_at(k, len(own), passed) for k in ks}))
+    return passes
+
+
+def score_ranges(marks: Iterable[Scores], known: Ranges) -> Ranges:
+    """Each figure's range: from 0 to 1, widened to hold the `known` range and all the marks."""
+    ranges = dict(known)
+    for own in marks:
+        for name, value in own.scores.items():
+            low, high = ranges.get(name, (0.0, 1.0))
+            ranges[name] = min(low, value), max(high, value)
+    return ranges
+
+
+def is_cost(figure: str, scorers: Iterable[RewardConfig]) -> bool:
+    """Whether less is better: the figure is a scorer's, and that has a negative weight."""
+    return any(own.weight < 0 and f"{figure}/".startswith(f"{own.title}/") for own in scorers)
+
+
+def worst_marks(graded: Sequence[Scores], earlier: Ranges, costs: Collection[str]) -> Scores:
+    """What a response that could not be graded counts as: the worst end of each figure's range.
+
+    Failures tend to fall on the worst responses, so leaving them out would flatter the model.
+    """
+    ranges = score_ranges(graded, earlier)
+    names = dict.fromkeys(name for own in graded for name in own.scores)
+    return Scores(scores={name: ranges[name][name in costs] for name in names})
+
+
+class Result(BaseModel, frozen=True):
+    format_version: int = Field(default=FORMAT_VERSION, le=FORMAT_VERSION)
+    suite: str
+    main: str  # the figure that a verdict rests on
+    judge: str = ""  # the model that graded
+    note: str = ""  # what a reader of the figures must know
+    costs: list[str] = []  # the figures of which less is better
+    shares: list[str] = []  # those that lie between 0 and 1, although a prompt's value may not
+    attempted: int = 0  # responses, graded or not
+    ungraded: int = 0  # responses that failed, or could not be graded
+    ungraded_as: Scores = Scores(scores={})  # what each of those counts as
+    truncated: int = 0  # responses that reached the token limit
+    prompts: list[PromptResult] = Field(min_length=1)
+
+    def _column(self, name: str, prompts: Sequence[PromptResult]) -> _Column:
+        return [own.scores[name] for own in prompts], [own.weight(name) for own in prompts]
+
+    def _column_assuming(self, name: str, prompts: Sequence[PromptResult], value: float) -> _Column:
+        """The column that there would be if each ungraded response had scored `value`."""
+        values, weights = self._column(name, prompts)
+        for index, own in enumerate(prompts):
+            if own.ungraded and name in self.ungraded_as.scores:
+                share = own.ungraded * self.ungraded_as.weight(name) / weights[index]
+                values[index] += share * (value - self.ungraded_as.scores[name])
+            elif own.ungraded and name.startswith("pass@"):
+                values[index] = max(values[index], value)
+        return values, weights
+
+    def _range(self, later: "Result", name: str) -> tuple[float, float]:
+        marks = [*self.prompts, *later.prompts, self.ungraded_as, later.ungraded_as]
+        values = [own.scores[name] for own in marks if name in own.scores]
+        return (0, 1) if name in self.shares else (min(0, *values), max(1, *values))
+
+    @property
+    def ungraded_share(self) -> float:
+        return self.ungraded / (self.attempted or len(self.prompts) + self.ungraded)
+
+    def caveats(self) -> list[str]:
+        """Sentences to show wherever the figures are shown."""
+        lines = []
+        if self.ungraded:
+            lines.append(
+                f"{self.ungraded} of {self.attempted} responses could not be graded, and count as "
+                "the worst score."
+                if self.attempted
+                else f"{self.ungraded} responses could not be graded, and are left out."
+            )
+        if self.truncated:
+            lines.append(
+                f"{self.truncated} of {self.attempted} responses were cut off at the token limit."
+            )
+        return [*lines, self.note] if self.note else lines
+
+    @cached_property
+    def figures(self) -> dict[str, Interval]:
+        figures = {}
+        for name in dict.fromkeys(name for own in self.prompts for name in own.scores):
+            column = self._column(name, [own for own in self.prompts if name in own.scores])
+            found = figures[name] = mean_interval(*column)
+            if name in self.shares:
+                figures[name] = Interval(found.value, max(0, found.low), min(1, found.high))
+        return figures
+
+    def metrics(self, prefix: str) -> dict[str, float]:
+        return {
+            f"{prefix}/{name}{end}": value
+            for name, own in self.figures.items()
+            for end, value in (("", own.value), ("/low", own.low), ("/high", own.high))
+        }
+
+    def record(self, texts: int | None = None) -> dict[str, Any]:
+        """For JSON, with the text of only so many prompts."""
+        bounds = {name: (own.low, own.high) for name, own in self.figures.items()}
+        return {
+            **self.model_dump(exclude={"prompts"}),
+            "metrics": {name: own.value for name, own in self.figures.items()},
+            "intervals": {k: v if math.isfinite(v[0]) else None for k, v in bounds.items()},
+            "prompts": [
+                own.model_dump(
+                    exclude_defaults=True,
+                    exclude=None if texts is None or number < texts else {"prompt", "responses"},
+                )
+                for number, own in enumerate(self.prompts)
+            ],
+        }
+
+    def changes(self, later: "Result") -> Mapping[str, "Change"]:
+        """Of each figure that both have, over the prompts that both have.
+
+        An interval allows for the ungraded responses having had any score in the figure's range.
+        """
+        theirs, changes = {own.id: own for own in later.prompts}, {}
+        pairs = [(own, theirs[own.id]) for own in self.prompts if own.id in theirs]
+        if not pairs:
+            raise InputError("the two evaluations have no prompt in common")
+        for name in self.figures:
+            if both := [pair for pair in pairs if all(name in own.scores for own in pair)]:
+                mine, others = zip(*both, strict=True)
+                old, new = self._column(name, mine), later._column(name, others)
+                signs = np.sign(np.subtract(new[0], old[0]).round(12)).tolist()
+                low, high = self._range(later, name)
+                change, *extremes = (
+                    paired_change(old, new),
+                    *(
+                        paired_change(
+                            self._column_assuming(name, mine, first),
+                            later._column_assuming(name, others, second),
+                        )
+                        for first, second in ((high, low), (low, high))
+                    ),
+                )
+                by = Interval(
+                    change.value,
+                    min(own.low for own in (change, *extremes)),
+                    max(own.high for own in (change, *extremes)),
+                )
+                before = mean_interval(*old).value
+                changes[name] = Change(before, by, len(both), signs.count(1), signs.count(-1))
+        return changes
+
+    def worst_change(self, later: "Result", name: str, *, is_cost: bool) -> Interval:
+        """The change if all that is unknown went against `later`.
+
+        Its ungraded responses and the prompts that it lacks take the worst score, and this
+        result's ungraded responses take the best.
+        """
+        low, high = self._range(later, name)
+        worst, best = (high, low) if is_cost else (low, high)
+        mine = [own for own in self.prompts if name in own.scores]
+        theirs = {own.id: own for own in later.prompts if name in own.scores}
+        lacking = {"scores": {name: worst}, "ungraded": 0}
+        others = [theirs.get(own.id) or own.model_copy(update=lacking) for own in mine]
+        return narrowest_paired_change(
+            self._column_assuming(name, mine, best),
+            later._column_assuming(name, others, worst),
+            [own.id in theirs and not (own.ungraded or theirs[own.id].ungraded) for own in mine],
+        )
+
+
+@dataclass(frozen=True)
+class Change:
+    before: float
+    by: Interval
+    prompts: int
+    rose: int
+    fell: int
+
+    @property
+    def direction(self) -> int:
+        """0 unless the interval leaves out 0."""
+        return (self.by.low > 0) - (self.by.high < 0)

@@ -1,0 +1,1 @@
+"""What shows a run to people: progress, trackers, alerts and the report."""

@@ -1,0 +1,1 @@
+"""The config's tables, as pydantic models."""

@@ -1,0 +1,122 @@
+"""The settings for scorers, and for what becomes of their scores."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from quartet_coordinator.settings.section import (
+    Amount,
+    Auto,
+    Fraction,
+    Positive,
+    Section,
+    Text,
+)
+
+
+class RewardConfig(Section):
+    """The reward is their weighted sum.
+
+    Each is a `model`, `function`, `rule`, `judge`, `address` or `url`.
+    """
+
+    model: Text | None = None
+    """A classifier or reward model: a hub id or a folder."""
+    label: Text | None = None
+    """The class or head of `model` that is the score. Without it, the model's one output."""
+    function: Text | None = None
+    """`FILE.py:NAME` of a function `(prompt, response, label)`."""
+    rule: Literal["exact", "math", "rouge", "ifeval"] | None = None
+    """A built-in check against the row's label."""
+    judge: Text | None = None
+    """The name of a `[[frozen]]` model, which grades each response by the `rubric`."""
+    rubric: Text | None = None
+    """What the judge is to look for."""
+    scale: Annotated[list[int], Field(min_length=2, max_length=2)] = [1, 10]
+    """The judge's lowest and highest grade, which become scores of 0 and 1."""
+    address: Text | None = None
+    """`HOST:PORT` of your own gRPC `ScoringService`."""
+    url: Text | None = None
+    """Your own HTTP service, which speaks OpenRLHF's reward protocol."""
+    token_env: Text | None = None
+    """The environment variable whose value is sent to that service as a bearer token."""
+    ca_file: Text | None = None
+    """The authority that signed that service's certificate. By default, the system's."""
+    certs: Text | None = None
+    """If `address` is a `quartet serve reward`, its QUARTET_CERTS: TLS and a token."""
+    plaintext: bool = False
+    """Call that service without TLS, although it is not on loopback."""
+    name: Text | None = None
+    """Its name in the metrics. By default its model's, function's, rule's or judge's."""
+    weight: float = 1.0
+    """Multiplies its score."""
+    timeout: Positive = 600.0
+    """Seconds that a function or a `url` may take for one sample. For a model or your own gRPC
+    server, seconds for one call: a group, or up to 64 samples.
+    """
+    workers: Annotated[int, Field(ge=1, le=256)] | Auto = "auto"
+    """The most processes that run a `function`. `auto` goes by its CPU time and its memory."""
+    on_failure: Literal["auto", "stop", "drop"] = "auto"
+    """What becomes of an episode that cannot be scored. `auto` drops for `math` and judges."""
+
+    @property
+    def is_custom(self) -> bool:
+        return bool(self.address or self.url)
+
+    @property
+    def drops(self) -> bool:
+        by_text = self.rule == "math" or bool(self.judge)
+        return self.on_failure == "drop" or (self.on_failure == "auto" and by_text)
+
+    def __hash__(self) -> int:
+        return hash(self.model_dump_json())
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        kinds = [self.model, self.function, self.rule, self.judge, self.address, self.url]
+        if sum(map(bool, kinds)) != 1:
+            raise ValueError("give exactly one of model, function, rule, judge, address and url")
+        if bool(self.judge) != bool(self.rubric):
+            raise ValueError("a judge and a rubric need each other")
+        if not 0 <= self.scale[0] < self.scale[1]:
+            raise ValueError("scale must go from low to high, and not below 0")
+        if not self.is_custom and (self.token_env or self.ca_file or self.plaintext):
+            raise ValueError("token_env, ca_file and plaintext are for an address or a url")
+        if self.certs and not self.address:
+            raise ValueError("certs is for an address")
+        if sum(map(bool, (self.ca_file, self.certs, self.plaintext))) > 1:
+            raise ValueError("give only one of ca_file, certs and plaintext")
+        if self.workers != "auto" and not self.function:
+            raise ValueError("workers is for a function")
+        if self.label and not self.model:
+            raise ValueError(
+                "label names a class of a model; a row's label comes from data.label_key"
+            )
+        return self
+
+    @property
+    def title(self) -> str:
+        source = Path(self.model).name if self.model else self.function or self.rule or self.judge
+        return self.name or (source or "service").rpartition(":")[2]
+
+
+class ShapingConfig(Section):
+    """Changes to an episode's reward before advantages are taken, in this order."""
+
+    overlong_share: Fraction = 0.0
+    """Over this last share of `max_new_tokens`, a penalty grows from 0 to `overlong_penalty`."""
+    overlong_penalty: Amount = 1.0
+    """What is taken from the reward of a response of full length."""
+    unfinished_scale: Fraction = 1.0
+    """Multiplies the reward of a response that reached the limit without stopping."""
+    unfinished_reward: float | None = None
+    """Replaces the reward of such a response."""
+    normalize: bool = False
+    """Standardise by the mean and deviation of all the run's rewards so far."""
+    whiten: bool = False
+    """Scale the step's rewards to a deviation of 1, keeping their mean."""
+    clip: Positive | None = None
+    """Hold the reward within plus and minus this."""
+    advantage_clip: Positive | None = None
+    """Hold the reward within plus and minus this after any group baseline."""

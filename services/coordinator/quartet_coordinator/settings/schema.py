@@ -1,0 +1,188 @@
+"""A config, from which docs/config.md is generated."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, PrivateAttr
+
+from quartet_coordinator.settings.agents import EnvironmentConfig, FrozenConfig
+from quartet_coordinator.settings.data import DataConfig, DatasetConfig
+from quartet_coordinator.settings.deployment import (
+    GpusConfig,
+    PlacementConfig,
+    RayConfig,
+    ServicesConfig,
+    WeightsConfig,
+)
+from quartet_coordinator.settings.rewards import RewardConfig, ShapingConfig
+from quartet_coordinator.settings.section import (
+    Auto,
+    Count,
+    Positive,
+    Section,
+    TemperatureOrGreedy,
+    Text,
+)
+from quartet_coordinator.settings.steps import RolloutConfig, TrainConfig
+from quartet_coordinator.settings.watching import AlertsConfig, SuiteConfig
+
+
+def _distinct_tokens(tokens: list[str]) -> list[str]:
+    if len(set(tokens)) < len(tokens) or any(token != token.strip() for token in tokens):
+        raise ValueError("each token should come once, with no space around it")
+    return tokens
+
+
+@dataclass(frozen=True)
+class TokenPlan:
+    """What `model.special_tokens` and `model.lora_tokens` come to for a model, as ids."""
+
+    new: list[int] = field(default_factory=list)
+    trained: list[int] = field(default_factory=list)  # by an adapter
+    unchecked: str = ""  # why the model could not be searched for untrained tokens
+
+
+class RunConfig(Section):
+    dir: Text
+    """The run folder. By default `runs/` and the config file's name, under the current folder."""
+    seed: Annotated[int, Field(ge=0)] = 0
+    """Decides the order of prompts and every sample."""
+    logged_samples: Annotated[int, Field(ge=0)] = 1024
+    """The most episodes of a step that go into `samples.jsonl`."""
+    priority: Annotated[int, Field(ge=1, le=100)] = 10
+    """Its weight at a shared reward service, and its rank in a queue for other services."""
+    log_to: list[Literal["tensorboard", "wandb"]] = []
+    """Where else the metrics go. Each needs the extra of its name."""
+
+
+class ModelConfig(Section):
+    name: Text
+    """The starting point: a folder, or a hub id, which may end in `@REVISION`."""
+    reference: Text | None = None
+    """What the policy is kept close to, if not its starting point. It needs the same tokenizer."""
+    critic: Text | None = None
+    """The critic's starting point, such as a reward model with the policy's tokenizer."""
+    teacher: Text | None = None
+    """The model to imitate, for `distill` and `on-policy-distill`. It needs the same tokenizer."""
+    raw_scores: bool = False
+    """Take reward models' outputs, and a critic's, without the offset and scale that they store."""
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """For every model of the run. `auto` is bfloat16 on a GPU and float32 on a CPU.
+    [GPUs without bfloat16](large-models.md#precision) get float16 or float32.
+    """
+    special_tokens: Annotated[list[Text], AfterValidator(_distinct_tokens)] = []
+    """[Tokens to add](tokens.md) to the tokenizer and the model, such as a chat template's."""
+    lora_rank: Annotated[int, Field(ge=1, le=512)] | None = None
+    """Train a LoRA adapter of this rank, and leave the model's own weights alone."""
+    lora_alpha: Positive = 16.0
+    """The adapter's output is multiplied by this, over its rank."""
+    lora_targets: list[Text] = []
+    """The linear layers to adapt, such as `q_proj`. By default all but experts and routers."""
+    lora_tokens: list[Text] | Auto = "auto"
+    """Tokens whose embedding and output rows the adapter trains too, besides any that are added.
+    `auto` is the chat and stop tokens that [the model never learned](tokens.md).
+    """
+    four_bit: bool = False
+    """Keep the frozen weights in 4 bits (QLoRA). It needs `lora_rank`."""
+    freeze_vision: bool = False
+    """With `data.images_key`, leave the vision tower and its projector alone, as LoRA does."""
+    save: Literal["merged", "adapter"] = "merged"
+    """With `lora_rank`, what `model/` holds."""
+
+
+class EvalConfig(Section):
+    """Held-out data and suites are measured before training and after the last step."""
+
+    rewards: list[RewardConfig] = []
+    suites: list[SuiteConfig] = []
+    best: Text = "auto"
+    """The figure by which the best checkpoint is kept, as its key after `eval/`; or `none`.
+    `auto` is the first there is of a suite's, a watched scorer's, `reward` and `loss`.
+    """
+    every: Count | None = None
+    """Also evaluate after every so many steps."""
+    samples_per_prompt: Count = 1
+    """Responses to each held-out prompt."""
+    temperature: TemperatureOrGreedy | Auto = "auto"
+    """0 is greedy. `auto` is `rollout.temperature`."""
+
+
+class Config(Section):
+    algorithm: str = "grpo"
+    """The training method. It sets the defaults of some other settings."""
+    run: RunConfig
+    model: ModelConfig
+    data: DataConfig
+    rewards: list[RewardConfig] = []
+    environment: EnvironmentConfig = EnvironmentConfig()
+    frozen: list[FrozenConfig] = []
+    shaping: ShapingConfig = ShapingConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    train: TrainConfig = TrainConfig()
+    eval: EvalConfig = EvalConfig()
+    alerts: AlertsConfig = AlertsConfig()
+    weights: WeightsConfig = WeightsConfig()
+    services: ServicesConfig = ServicesConfig()
+    placement: PlacementConfig = PlacementConfig()
+    gpus: GpusConfig = GpusConfig()
+    ray: RayConfig = RayConfig()
+
+    _job: str = PrivateAttr("train")
+    _template_date: datetime | None = PrivateAttr(None)
+    _tokens: TokenPlan = PrivateAttr(TokenPlan())
+
+    @property
+    def job(self) -> str:
+        """The command that these settings are for."""
+        return self._job
+
+    def for_job(self, job: str) -> Self:
+        other = self.model_copy()
+        other._job = job
+        return other
+
+    @property
+    def template_date(self) -> datetime | None:
+        """What a chat template takes for now: when the run or the job began."""
+        return self._template_date
+
+    def dated(self, date: datetime) -> Self:
+        other = self.model_copy()
+        other._template_date = date
+        return other
+
+    @property
+    def tokens(self) -> TokenPlan:
+        return self._tokens
+
+    def with_tokens(self, tokens: TokenPlan) -> Self:
+        other = self.model_copy()
+        other._tokens = tokens
+        return other
+
+    @property
+    def eval_temperature(self) -> float:
+        own = self.eval.temperature
+        return self.rollout.temperature if own == "auto" else own
+
+    @property
+    def scorers(self) -> list[RewardConfig]:
+        """Those that are trained on, and those that are only watched."""
+        return [*self.rewards, *self.eval.rewards]
+
+    def environment_of(self, source: DatasetConfig) -> str:
+        """Empty for one scored turn."""
+        return source.environment or self.environment.function or ""
+
+    @property
+    def environments(self) -> list[str]:
+        """Those of all the data, or none if that is only ever one scored turn."""
+        used = (source for source in self.data.sources if source.train or source.eval)
+        references = list(dict.fromkeys(map(self.environment_of, used)))
+        return references if any(references) else []
+
+    @property
+    def colocated_models(self) -> list[FrozenConfig]:
+        """The frozen models that rollout replicas hold."""
+        return [model for model in self.frozen if not model.url]

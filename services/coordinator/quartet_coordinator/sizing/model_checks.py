@@ -1,0 +1,131 @@
+"""Refusing a run's models by their configs, before any of them loads."""
+
+import contextlib
+from collections.abc import Iterator
+from importlib.util import find_spec
+
+from transformers import PreTrainedConfig
+
+from quartet import quantization
+from quartet.errors import InputError
+from quartet.pretrained import is_a, load_config
+from quartet.v1.trainer_pb2 import HEAD_REWARD, HEAD_STEPS
+from quartet_coordinator.algorithms import ALGORITHMS
+from quartet_coordinator.config.checks import four_bit_faults
+from quartet_coordinator.settings.schema import Config
+from quartet_coordinator.sizing.roles import needed_roles, scorers_of
+from quartet_coordinator.sizing.shape import Shape
+
+_TRAINED = ("trainer", "critic")
+_TASKS = {HEAD_REWARD: "SequenceClassification", HEAD_STEPS: "TokenClassification"}
+# These return no cache, or attend more than once with one layer.
+_UNUSUAL_CACHES = {"openai-gpt", "recurrent_gemma", "rwkv", "diffllama", "hrm_text"}
+
+
+def _models(config: Config) -> Iterator[tuple[str, str, PreTrainedConfig]]:
+    """The role, name and config of each model that transformers will load."""
+    for role in sorted(needed_roles(config) - {"reward", "rollout"}, reverse=True):
+        name = getattr(config.model, role, None) or config.model.name
+        yield role, name, load_config(name)
+    for name in filter(None, (reward.model for reward in scorers_of(config))):
+        # It may be known only to the host of a reward service.
+        with contextlib.suppress(InputError):
+            yield "reward", name, load_config(name)
+
+
+def _task(config: Config, role: str, model: PreTrainedConfig) -> str:
+    """What the class that the role loads is for. It is empty for a language model."""
+    if role == "reward":
+        return _TASKS[HEAD_STEPS if is_a(model, _TASKS[HEAD_STEPS]) else HEAD_REWARD]
+    method = ALGORITHMS[config.algorithm].objective
+    return _TASKS.get(method.head, "") if method and role == "trainer" else ""
+
+
+def _class_obstacle(name: str, model: PreTrainedConfig, task: str) -> str:
+    # Without torch, transformers offers these only from the module itself.
+    from transformers.models.auto.modeling_auto import (
+        MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+        MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
+        MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES,
+    )
+
+    kind = model.model_type
+    classes = {
+        "": MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+        _TASKS[HEAD_REWARD]: MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
+        _TASKS[HEAD_STEPS]: MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES,
+    }
+    if kind in classes[task]:
+        return ""
+    if task:
+        return f"{name} cannot be a reward model: transformers has no {task} class for {kind}"
+    return f"{name} is a {kind}, which is not a causal language model"
+
+
+def _loading_obstacle(name: str, model: PreTrainedConfig, task: str, *, four_bit: bool) -> str:
+    if obstacle := _class_obstacle(name, model, task):
+        return obstacle
+    is_old = str(model.transformers_version).startswith("4.")
+    if is_old and quantization.uses_bitsandbytes(model) and Shape.of(model).experts:
+        return (
+            f"{name} has experts that bitsandbytes rounded under transformers 4, which "
+            "transformers 5 cannot read; use the model's unquantized weights"
+        )
+    return quantization.loading_obstacle(name, model, four_bit=four_bit)
+
+
+def _obstacle(config: Config, role: str, name: str, model: PreTrainedConfig) -> str:
+    trained = role in _TRAINED
+    rounded = config.model.four_bit and (trained or name == config.model.name)
+    obstacle = _loading_obstacle(name, model, _task(config, role, model), four_bit=rounded)
+    if obstacle or not trained:
+        return obstacle
+    if quantization.stored_format(model) == quantization.FOUR_BIT:
+        for wrong, reason in four_bit_faults(config):
+            if wrong:
+                return f"{name} is stored in 4 bits, and {reason}"
+    return quantization.training_obstacle(name, model, adapter=bool(config.model.lora_rank))
+
+
+def check_models(config: Config) -> None:
+    """Of all but those that only sample, since vLLM reads more kinds than transformers does."""
+    for role, name, model in _models(config):
+        if obstacle := _obstacle(config, role, name, model):
+            raise InputError(obstacle)
+        if role != "reward":
+            # It refuses a config that has no single stack of layers.
+            Shape.of(model)
+
+
+def check_torch_engine(name: str, model: PreTrainedConfig, *, four_bit: bool) -> None:
+    """Of a model that the `torch` engine will sample from."""
+    if model.model_type in _UNUSUAL_CACHES:
+        raise InputError(f"the torch engine cannot sample from {name}, a {model.model_type}")
+    if obstacle := _loading_obstacle(name, model, "", four_bit=four_bit):
+        raise InputError(obstacle)
+
+
+def check_packages(config: Config) -> None:
+    """What the models need, of the services that the run starts on this machine."""
+    models = list(_models(config))
+    if "rollout" in needed_roles(config):
+        models.append(("rollout", config.model.name, load_config(config.model.name)))
+    for role, name, model in models:
+        # A reference or a teacher that has no service of its own goes to the reward service.
+        hosts = [role, "reward"] if role in ("reference", "teacher") else [role]
+        if config.ray.address or any(getattr(config.services, host) for host in hosts):
+            continue
+        if quantization.uses_bitsandbytes(model) and not find_spec("bitsandbytes"):
+            raise InputError(f"{name} needs bitsandbytes, from Quartet's `qlora` extra")
+        # transformers names a tower's `architecture` only where timm builds it.
+        if hasattr(getattr(model, "vision_config", None), "architecture") and not find_spec("timm"):
+            raise InputError(f"{name} needs the package timm for its vision tower; install it")
+
+
+def sync_obstacle(config: Config, model: PreTrainedConfig) -> str:
+    """Why vLLM could not take the policy's updates, if that is so."""
+    stored = quantization.stored_format(model)
+    if stored and config.job == "train" and not config.model.lora_rank:
+        return f"vLLM would keep the weights as {stored}, and could not take the trained ones"
+    return ""

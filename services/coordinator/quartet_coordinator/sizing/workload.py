@@ -1,0 +1,139 @@
+"""A run's models, and the work of one step."""
+
+import contextlib
+from dataclasses import dataclass, field
+from typing import Self
+
+from quartet.errors import InputError
+from quartet.precision import overflows_float16
+from quartet.pretrained import context_length, load_config
+from quartet.v1.trainer_pb2 import HEAD_POLICY
+from quartet.vllm_support import NOT_INSTALLED, model_obstacle
+from quartet_coordinator.algorithms import ALGORITHMS
+from quartet_coordinator.data.dataset import Dataset
+from quartet_coordinator.data.images import sees
+from quartet_coordinator.settings.agents import FrozenConfig
+from quartet_coordinator.settings.schema import Config
+from quartet_coordinator.sizing.hardware import Hardware
+from quartet_coordinator.sizing.model_checks import sync_obstacle
+from quartet_coordinator.sizing.roles import needed_roles, scorers_of
+from quartet_coordinator.sizing.shape import Shape
+
+
+def colocated_length(guest: FrozenConfig) -> int:
+    return min(guest.max_length, context_length(load_config(guest.model)) or guest.max_length)
+
+
+@dataclass(frozen=True)
+class StepShape:
+    """Of a data set's examples, each counts as one group with one response."""
+
+    groups: int
+    samples: int
+    prompt: float  # the mean number of tokens
+    response: float  # at most
+    longest: int
+
+    @classmethod
+    def of(cls, config: Config, mean: float, longest: int) -> Self:
+        """From the lengths of the prompts, or of the examples."""
+        rollout = config.rollout
+        if config.job == "train" and not ALGORITHMS[config.algorithm].samples:
+            return cls(config.train.batch_size, 1, 0, mean, longest)
+        most = rollout.max_new_tokens
+        if config.environments:
+            context = context_length(load_config(config.model.name)) or 2**31
+            most = max(1, min(config.environment.max_tokens, context) - longest)
+        return cls(rollout.prompts_per_step, rollout.samples_per_prompt, mean, most, longest + most)
+
+    @classmethod
+    def in_data(cls, config: Config, dataset: Dataset) -> Self:
+        lengths = dataset.store.column("length")[dataset.distinct]
+        first = dataset.train[0]
+        sides = len(getattr(first, "sequences", [first]))
+        return cls.of(config, sides * float(lengths.mean()), sides * int(lengths.max()))
+
+    @property
+    def sequences(self) -> int:
+        return self.groups * self.samples
+
+    @property
+    def targets(self) -> float:
+        return self.sequences * self.response
+
+    @property
+    def tokens(self) -> float:
+        """With each prompt once."""
+        return self.groups * self.prompt + self.targets
+
+
+@dataclass(frozen=True)
+class Workload:
+    config: Config
+    work: StepShape
+    # By role: `rollout`, `trainer`, `critic`, `reference` and `teacher`; and `draft`.
+    shapes: dict[str, Shape]
+    scorers: list[Shape]
+    colocated_models: dict[str, Shape] = field(
+        default_factory=dict
+    )  # frozen models on each replica
+
+    @classmethod
+    def of(cls, config: Config, work: StepShape) -> Self:
+        model, method, shapes = config.model, ALGORITHMS[config.algorithm].objective, {}
+        for role in needed_roles(config) - {"reward"}:
+            logits = role != "critic" and not (method and method.head != HEAD_POLICY)
+            name = getattr(model, role, None) or model.name
+            shapes[role] = Shape.of(load_config(name), has_logits=logits, sees=sees(config))
+        if "rollout" in shapes and (draft := config.rollout.speculate) and draft != "ngram":
+            shapes["draft"] = Shape.of(load_config(draft))
+        scorers = []
+        for name in filter(None, (reward.model for reward in scorers_of(config))):
+            # It may be known only to the host of a reward service.
+            with contextlib.suppress(InputError):
+                scorers.append(Shape.of(load_config(name), has_logits=False))
+        colocated_models = {
+            guest.name: Shape.of(load_config(guest.model)) for guest in config.colocated_models
+        }
+        return cls(config, work, shapes, scorers, colocated_models)
+
+    @property
+    def frozen(self) -> list[Shape]:
+        """What a replica of `reward` holds."""
+        roles = [
+            role for role in ("reference", "teacher") if not getattr(self.config.services, role)
+        ]
+        return [*self.scorers, *(self.shapes[role] for role in roles if role in self.shapes)]
+
+    def precision(self, hardware: Hardware) -> str:
+        """`model.precision`, or what its `auto` comes to on this hardware."""
+        if self.config.model.precision != "auto":
+            return self.config.model.precision
+        if not hardware.cuda:
+            return "float32"
+        return "bfloat16" if hardware.bfloat16 else self.precision_without_bfloat16
+
+    @property
+    def precision_without_bfloat16(self) -> str:
+        """float16 is several times as fast as float32, but does not suit every run."""
+        shapes = [*self.shapes.values(), *self.scorers, *self.colocated_models.values()]
+        overflows = any(overflows_float16(shape.whole_config) for shape in shapes)
+        four_bit = self.config.model.four_bit or any(shape.four_bit for shape in shapes)
+        unsupported = four_bit or self.config.train.tensor_parallel > 1
+        return "float32" if overflows or unsupported else "float16"
+
+    def vllm_obstacle(self, hardware: Hardware) -> str:
+        """Why a replica would sample with the `torch` engine, or nothing if it would take vLLM."""
+        if self.config.rollout.engine == "torch":
+            return "rollout.engine is torch"
+        if obstacle := sync_obstacle(self.config, self.shapes["rollout"].whole_config):
+            return obstacle
+        return model_obstacle(
+            self.shapes["rollout"].whole_config,
+            self.precision(hardware),
+            cuda=hardware.cuda,
+            adapter=bool(self.config.model.lora_rank),
+            four_bit=self.config.model.four_bit,
+            new_tokens=bool(self.config.tokens.new),
+            trained_tokens=bool(self.config.tokens.trained),
+        ) or ("" if hardware.vllm else NOT_INSTALLED)

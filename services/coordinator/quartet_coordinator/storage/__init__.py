@@ -1,0 +1,1 @@
+"""The run folder: its checkpoints, journal and provenance."""

@@ -1,0 +1,59 @@
+"""The user's own code in a run, and whether it has been edited."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from quartet.errors import InputError
+from quartet.functions import FunctionFile
+from quartet.local_imports import local_sources
+from quartet_coordinator.settings.schema import Config
+
+# For each function or template that a config names, the SHA-256 of each of its files by path.
+CodeDigests = Mapping[str, Mapping[str, str]]
+ACCEPT_OPTION = "--accept-code-changes"
+
+
+def code_digests(config: Config) -> CodeDigests:
+    functions = [config.train.estimator, config.train.loss, *config.environments]
+    functions += [reward.function for reward in config.scorers]
+    templates = [config.environment.response_template, config.data.chat_template]
+    digests = function_digests(filter(None, functions))
+    for path in map(Path, filter(None, templates)):
+        if path.is_absolute() and path.is_file():
+            digests[str(path)] = _hashed({path: path.read_bytes()})
+    return digests
+
+
+def function_digests(references: Iterable[str]) -> dict[str, Mapping[str, str]]:
+    try:
+        return {name: _hashed(local_sources(FunctionFile.read(name).path)) for name in references}
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}") from error
+
+
+def _hashed(sources: Mapping[Path, bytes]) -> dict[str, str]:
+    return {str(path): hashlib.sha256(sources[path]).hexdigest() for path in sorted(sources)}
+
+
+def changed_files(before: CodeDigests, now: CodeDigests) -> list[str]:
+    """The files that were edited, added or removed, for the functions that both have."""
+    changed = {
+        path
+        for name in before.keys() & now.keys()
+        for path, _ in before[name].items() ^ now[name].items()
+    }
+    return sorted(changed)
+
+
+def have_changed(files: Sequence[str]) -> str:
+    return f"{', '.join(files)} {'has' if len(files) == 1 else 'have'} changed"
+
+
+def require_unchanged(before: CodeDigests, *references: str | None) -> None:
+    """Call this before a function is loaded again in mid-run, which would pick up an edit."""
+    if files := changed_files(before, function_digests(filter(None, references))):
+        raise InputError(
+            f"{have_changed(files)} while the command was running, and had to be loaded again. "
+            f"Restore the code and repeat the command, or repeat it with {ACCEPT_OPTION}."
+        )

@@ -1,0 +1,249 @@
+"""Owning a run folder: its lock, its config, and whether a config may continue it."""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from pydantic import ValidationError
+
+from quartet.errors import EvictedError, InputError, QuartetError
+from quartet.files import write_durably
+from quartet.url_secrets import HIDDEN, urls_in, without_secrets
+from quartet_coordinator.config.load import read_toml
+from quartet_coordinator.settings.schema import Config
+from quartet_coordinator.storage.outputs import local_output
+from quartet_coordinator.storage.permissions import data_mask, masked, restrict
+
+# This file is in a run folder from its first checkpoint on.
+CHECKPOINTED = ".checkpointed"
+# These say how long, where or how visibly a run goes on, not what it computes. The training file
+# may move, since its content is checked against the checkpoint.
+_MAY_CHANGE = (
+    "run.dir",
+    "run.logged_samples",
+    "run.priority",
+    "run.log_to",
+    "model.save",
+    "data.train",
+    "data.eval",
+    "data.eval_rows",
+    "data.eval_split",
+    "data.blend.train",
+    "data.blend.eval",
+    "data.blend.eval_rows",
+    "data.blend.eval_split",
+    "rewards.address",
+    "rewards.url",
+    "rewards.ca_file",
+    "rewards.certs",
+    "rewards.plaintext",
+    "rewards.on_failure",
+    "rewards.timeout",
+    "rewards.token_env",
+    "rewards.workers",
+    "environment.timeout",
+    "environment.max_failure_share",
+    "environment.workers",
+    "frozen.url",
+    "frozen.token_env",
+    "frozen.ca_file",
+    "frozen.plaintext",
+    "frozen.timeout",
+    "rollout.engine",
+    "rollout.replicas",
+    "rollout.tensor_parallel",
+    "rollout.pipeline_parallel",
+    "rollout.speculate",
+    "rollout.speculative_tokens",
+    "rollout.engine_args",
+    "rollout.gpu_memory_fraction",
+    "train.steps",
+    "train.epochs",
+    "train.micro_batch_tokens",
+    "train.activation_checkpointing",
+    "train.max_logprob_gap",
+    "train.ranks",
+    "train.zero_stage",
+    "train.offload",
+    "train.tensor_parallel",
+    "train.sequence_parallel",
+    "train.checkpoint_minutes",
+    "train.checkpoint_every",
+    "train.keep_checkpoints",
+    "eval",
+    "alerts",
+    "weights",
+    "services",
+    "placement",
+    "gpus",
+    "ray",
+)
+
+
+def differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
+    if key in _MAY_CHANGE:
+        return
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in {**old, **new}:
+            yield from differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
+    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        for pair in zip(old, new, strict=True):
+            yield from differences(*pair, key)
+    elif old != new:
+        yield f"{key} was {old!r:.100}, and is now {new!r:.100}"
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.logs = path / "logs"
+        self.model = path / "model"
+        self.checkpoints = path / "checkpoints"
+        self.notes = path / "cache"
+        self.metrics = path / "metrics.jsonl"
+        self.samples = path / "samples.jsonl"
+        self.records = path / "records.jsonl"
+        self.evaluations = path / "evaluations.jsonl"
+        self.alerts = path / "alerts.jsonl"
+        self.activity = path / "activity.json"
+        self.report = path / "report.html"
+        self._config = path / "config.toml"
+        self.control = path / ".control.json"
+        self.provenance = path / "provenance.json"
+        self.mask = 0  # the permission bits that are withheld from files which quote the data
+        self.owner = secrets.token_hex(16)  # once locked, the same whenever this run is resumed
+        self._claim = ""
+        self._services = path / "services.json"
+
+    @property
+    def transcripts(self) -> list[Path]:
+        """The JSONL files that hold prompts or responses."""
+        return [self.samples, self.records, self.evaluations, self.alerts]
+
+    @property
+    def public_id(self) -> str:
+        return hashlib.sha256(self.owner.encode()).hexdigest()[:16]
+
+    def check(self, config: Config) -> None:
+        """Refuse a folder that holds anything but this same run."""
+        if any(HIDDEN in url for url in urls_in(config.model_dump())):
+            raise InputError(
+                f"a url has {HIDDEN} in place of its key, which a run folder does not keep; give "
+                "the url again, as in rewards.0.url=..."
+            )
+        if not self.has_progress():
+            local_output(self.path, "run.dir")
+        if not self.path.exists():
+            return
+        if not self.path.is_dir():
+            raise InputError(f"run.dir is {self.path}, which is not a folder")
+        begun = self._config.exists() and self.logs.is_dir() and (self.path / ".lock").exists()
+        if not begun and not self.has_progress():
+            if any(not p.name.startswith(".") and p != self.logs for p in self.path.iterdir()):
+                raise InputError(
+                    f"{self.path} holds files that are not a run's; choose another run.dir"
+                )
+        elif self.has_progress():
+            stored = self.stored_config()
+            if changes := list(differences(stored.model_dump(), config.model_dump())):
+                raise InputError(
+                    f"{self.path} holds a run with other settings: {'; '.join(changes[:4])}.\n"
+                    "To start a new run, give it another folder, as in run.dir=runs/other."
+                )
+            # A run that was killed before its first checkpoint starts again, but no other may.
+            if self.model.exists() or (self.path / CHECKPOINTED).exists():
+                self.require_checkpoint()
+
+    def require_checkpoint(self) -> None:
+        if not any(self.checkpoints.glob("step-*/manifest.json")):
+            raise InputError(
+                f"{self.path} holds a run's results but no checkpoint to go on from, and starting "
+                "again would replace them; restore checkpoints/, or choose another run.dir"
+            )
+
+    def stored_config(self) -> Config:
+        try:
+            return Config.model_validate(read_toml(self._config))
+        except ValidationError as error:
+            raise InputError(f"{self._config} is damaged, or needs a newer Quartet") from error
+
+    def has_progress(self) -> bool:
+        stepped = self.metrics.exists() and self.metrics.stat().st_size > 0
+        return self._config.exists() and (
+            stepped or self.checkpoints.exists() or self.model.exists()
+        )
+
+    @contextlib.contextmanager
+    def lock(self) -> Iterator[None]:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            (self.path / ".lock").touch()
+            file = (self.path / ".lock").open("r+")
+        except OSError as error:
+            raise InputError(f"cannot write to {self.path}: {error.strerror}") from error
+        with file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise QuartetError(f"another quartet command is running in {self.path}") from None
+            secret = file.read(32) or secrets.token_hex(16)
+            # With the path, since a copy of the folder is another run.
+            self.owner = hashlib.sha256(f"{secret}{self.path}".encode()).hexdigest()
+            self._claim = secret + secrets.token_hex(16)
+            try:
+                os.pwrite(file.fileno(), self._claim.encode(), 0)
+            except OSError as error:
+                raise QuartetError(f"cannot write to {self.path}: {error.strerror}") from error
+            try:
+                yield
+            finally:
+                with contextlib.suppress(EvictedError, OSError):
+                    self.check_claim()
+                    self._services.unlink(missing_ok=True)
+                    self.control.unlink(missing_ok=True)
+
+    def is_live(self) -> bool:
+        """A run that was killed counts as live until it is resumed and ends."""
+        return self.control.exists()
+
+    def check_claim(self) -> None:
+        """On some shared disks, locks do not reach other hosts."""
+        if self._claim and (self.path / ".lock").read_text() != self._claim:
+            raise EvictedError(f"another coordinator of this run has taken {self.path}")
+
+    def begin(self, config: Config) -> None:
+        self.protect(config)
+        settings = without_secrets(config.model_dump(exclude_none=True))
+        # What is left of a query may still be a key.
+        with masked(0o077 if any("?" in url for url in urls_in(settings)) else 0):
+            write_durably(self._config, tomli_w.dumps(settings).encode())
+
+    def protect(self, config: Config) -> None:
+        """Keeps the files that quote the data from those who cannot read the data."""
+        self.mask = data_mask(config, self.path)
+        self.logs.mkdir(exist_ok=True)
+        for path in [*self.transcripts, self.logs, self.report]:
+            restrict(path, self.mask)
+
+    def list_services(self, services: Sequence[Mapping[str, object]]) -> None:
+        write_durably(self._services, json.dumps(services, indent=2).encode())
+
+    @contextlib.contextmanager
+    def replacing_model(self) -> Iterator[Path]:
+        """A folder to export into. It becomes `model/` only once it is whole."""
+        new, old = self.path / ".model.new", self.path / ".model.old"
+        shutil.rmtree(new, ignore_errors=True)
+        yield new
+        shutil.rmtree(old, ignore_errors=True)
+        if self.model.exists():
+            self.model.rename(old)
+        new.rename(self.model)
+        shutil.rmtree(old, ignore_errors=True)

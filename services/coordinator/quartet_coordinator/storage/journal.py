@@ -1,0 +1,106 @@
+"""The run's JSONL files, which go back with it to a checkpoint."""
+
+import itertools
+import json
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from quartet.errors import InputError
+from quartet_coordinator.metrics.results import Result
+from quartet_coordinator.metrics.step import Metrics
+from quartet_coordinator.storage.folder import RunFolder
+from quartet_coordinator.types import Dialogue, Rollout
+
+_KEPT_TEXTS = 64
+
+
+def read_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """The whole ones, since a run may be writing the last."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                if line.endswith(b"\n") and line.strip():
+                    yield dict(json.loads(line))
+            except (TypeError, ValueError, RecursionError):
+                raise InputError(f"{path}, line {number}: it is not a JSON object") from None
+
+
+def _dialogue_fields(dialogue: Dialogue | None) -> dict[str, object]:
+    names = ("environment", "number", "role", "limit", "turn_rewards", "messages")
+    return {name: getattr(dialogue, name) for name in names} if dialogue else {}
+
+
+class Journal:
+    def __init__(self, folder: RunFolder, logged_samples: int) -> None:
+        self._folder = folder
+        self._files = [folder.metrics, *folder.transcripts]
+        self.latest_samples: list[dict[str, object]] = []
+        self._logged_samples = logged_samples
+
+    def _append(self, path: Path, records: Iterable[Mapping[str, object]]) -> None:
+        if not path.exists():
+            path.touch(0o666 & ~self._folder.mask)
+        with path.open("a") as file:
+            file.writelines(json.dumps(record) + "\n" for record in records)
+
+    def rewind(self, sizes: Mapping[str, int]) -> None:
+        """Drop what came after a checkpoint, since those steps are about to be taken again."""
+        self._folder.metrics.touch()
+        for path in filter(Path.exists, self._files):
+            os.truncate(path, min(path.stat().st_size, sizes.get(path.name, 0)))
+
+    def sync(self) -> dict[str, int]:
+        """Put the files on disk, and return their sizes for a checkpoint."""
+        sizes = {}
+        for path in filter(Path.exists, self._files):
+            with path.open("a") as file:
+                os.fsync(file)
+            sizes[path.name] = path.stat().st_size
+        return sizes
+
+    def add_samples(self, step: int, episodes: Sequence[Rollout]) -> None:
+        self.latest_samples = [
+            {
+                "step": step,
+                "prompt_id": episode.prompt.id,
+                "prompt": episode.prompt.text,
+                "response": episode.trajectory.text,
+                "reward": episode.score.reward,
+                **_dialogue_fields(episode.dialogue),
+            }
+            for episode in episodes[: self._logged_samples]
+        ]
+        self._append(self._folder.samples, self.latest_samples)
+        del self.latest_samples[_KEPT_TEXTS:]
+
+    def add_records(self, records: Sequence[Mapping[str, object]]) -> None:
+        if records:
+            self._append(self._folder.records, records)
+
+    def add_results(self, step: int, results: Sequence[Result], conditions: str) -> None:
+        texts = min(_KEPT_TEXTS, self._logged_samples)
+        if results:
+            about = {"step": step, "conditions": conditions}
+            self._append(self._folder.evaluations, (about | own.record(texts) for own in results))
+
+    def add_alert(self, record: Mapping[str, object]) -> None:
+        self._append(self._folder.alerts, [record])
+
+    def add_metrics(self, step: int, metrics: Metrics) -> dict[str, float | None]:
+        # JSON has no NaN or infinity.
+        figures = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        self._append(self._folder.metrics, [row := {"step": step, **figures}])
+        return row
+
+    def first_samples(self, count: int) -> list[dict[str, Any]]:
+        """One episode of each of the first step's prompts."""
+        first_step = itertools.takewhile(
+            lambda row: row["step"] == 1, read_lines(self._folder.samples)
+        )
+        groups = itertools.groupby(first_step, lambda row: row["prompt_id"])
+        return [next(group) for _, group in itertools.islice(groups, count)]

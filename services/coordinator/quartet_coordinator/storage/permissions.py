@@ -1,0 +1,55 @@
+"""Files that quote prompts are no more readable than the data that the prompts came from."""
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from quartet_coordinator.data.formats import local_files
+from quartet_coordinator.settings.schema import Config
+
+_GROUP, _OTHERS = stat.S_IRWXG, stat.S_IRWXO
+
+
+def data_mask(config: Config, folder: Path) -> int:
+    """The permission bits to withhold from the files in `folder` that quote this config's data."""
+    names = [name for suite in config.eval.suites for name in (suite.data, suite.against)]
+    names += [name for own in config.data.sources for name in (own.train, own.eval, own.reference)]
+    return privacy_mask((file for name in names if name for file in local_files(name)), folder)
+
+
+def privacy_mask(sources: Iterable[Path], folder: Path) -> int:
+    """The permission bits to withhold from a file in `folder` that quotes `sources`."""
+    folder = folder.resolve()
+    # A folder above both protects both, so it asks nothing of the new file.
+    shared = [folder, *folder.parents]
+    home = next(path for path in shared if path.exists()).stat()
+    group = home.st_gid if home.st_mode & stat.S_ISGID else os.getegid()
+    mask = 0
+    for source in filter(Path.exists, map(Path.resolve, sources)):
+        gates = [(path, stat.S_IXOTH) for path in source.parents if path not in shared]
+        for path, needed in [(source, stat.S_IROTH), *gates]:
+            status = path.stat()
+            if not status.st_mode & needed:
+                group_may = status.st_gid == group and status.st_mode & needed << 3
+                mask |= _OTHERS if group_may else _OTHERS | _GROUP
+    return mask
+
+
+def restrict(path: Path, mask: int) -> None:
+    """Takes the bits of `mask` from a file, if it exists and is this user's to change."""
+    with contextlib.suppress(FileNotFoundError, PermissionError):
+        if (mode := stat.S_IMODE(path.stat().st_mode)) & mask:
+            path.chmod(mode & ~mask)
+
+
+@contextlib.contextmanager
+def masked(mask: int) -> Iterator[None]:
+    """Files that are created in the block lack these bits. It must not await anything."""
+    usual = os.umask(0o077)
+    os.umask(usual | mask)
+    try:
+        yield
+    finally:
+        os.umask(usual)
