@@ -25,17 +25,17 @@ _sym_db = _symbol_database.Default()
 from quartet.v1 import types_pb2 as quartet_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18quartet/v1/rollout.proto\x12\nquartet.v1\x1a\x16quartet/v1/types.proto\"\xe4\x02\n\x19RolloutServiceLoadRequest\x12$\n\x05model\x18\x01 \x01(\x0b\x32\x15.quartet.v1.ModelSpec\x12\"\n\x06\x65ngine\x18\x02 \x01(\x0e\x32\x12.quartet.v1.Engine\x12\x12\n\nmax_length\x18\x03 \x01(\r\x12\x1b\n\x13gpu_memory_fraction\x18\x04 \x01(\x01\x12\r\n\x05top_k\x18\x05 \x01(\r\x12\r\n\x05top_p\x18\x06 \x01(\x01\x12\x17\n\x0ftensor_parallel\x18\x07 \x01(\r\x12\x19\n\x11pipeline_parallel\x18\x08 \x01(\r\x12\x1a\n\x12speculative_tokens\x18\t \x01(\r\x12$\n\x05\x64raft\x18\n \x01(\x0b\x32\x15.quartet.v1.ModelSpec\x12\x18\n\x10\x65ngine_args_json\x18\x0b \x01(\t\x12\x0e\n\x06sleeps\x18\x0c \x01(\x08\x12\x0e\n\x06\x66rozen\x18\r \x01(\t\"|\n\x1aRolloutServiceLoadResponse\x12\"\n\x06\x65ngine\x18\x01 \x01(\x0e\x32\x12.quartet.v1.Engine\x12\x15\n\rengine_reason\x18\x02 \x01(\t\x12#\n\x07\x64\x65vices\x18\x03 \x03(\x0b\x32\x12.quartet.v1.Device\"\x93\x01\n\x0cGroupRequest\x12\x12\n\nprompt_ids\x18\x01 \x01(\x0c\x12\r\n\x05seeds\x18\x02 \x03(\x04\x12\x16\n\x0emax_new_tokens\x18\x03 \x01(\r\x12\x16\n\tcontinues\x18\x04 \x01(\rH\x00\x88\x01\x01\x12\x0e\n\x06images\x18\x05 \x01(\x0c\x12\x12\n\nmarked_ids\x18\x06 \x01(\x0c\x42\x0c\n\n_continues\"\xa6\x01\n\x0fGenerateRequest\x12(\n\x06groups\x18\x01 \x03(\x0b\x32\x18.quartet.v1.GroupRequest\x12\x13\n\x0btemperature\x18\x02 \x01(\x01\x12\x16\n\x0estop_token_ids\x18\x03 \x03(\r\x12\x16\n\x0epolicy_version\x18\x04 \x01(\x04\x12\x14\n\x0cstop_strings\x18\x05 \x03(\t\x12\x0e\n\x06\x66rozen\x18\x06 \x01(\t\"4\n\x0bVersionSpan\x12\r\n\x05start\x18\x01 \x01(\r\x12\x16\n\x0epolicy_version\x18\x02 \x01(\x04\"\xfa\x01\n\nCompletion\x12\r\n\x05group\x18\x01 \x01(\r\x12\r\n\x05index\x18\x02 \x01(\r\x12\x11\n\ttoken_ids\x18\x03 \x01(\x0c\x12\x10\n\x08logprobs\x18\x04 \x01(\x0c\x12)\n\x08versions\x18\x05 \x03(\x0b\x32\x17.quartet.v1.VersionSpan\x12/\n\rfinish_reason\x18\x06 \x01(\x0e\x32\x18.quartet.v1.FinishReason\x12\x0c\n\x04text\x18\x07 \x01(\t\x12\x13\n\x0bkept_counts\x18\x08 \x01(\x0c\x12\x10\n\x08kept_ids\x18\t \x01(\x0c\x12\x18\n\x10prefilled_tokens\x18\n \x01(\r\"?\n\x10GenerateResponse\x12+\n\x0b\x63ompletions\x18\x01 \x03(\x0b\x32\x16.quartet.v1.Completion\"=\n\nMembership\x12 \n\x05route\x18\x01 \x01(\x0b\x32\x11.quartet.v1.Route\x12\r\n\x05index\x18\x02 \x01(\r\";\n\x10JoinRouteRequest\x12\'\n\x07workers\x18\x01 \x03(\x0b\x32\x16.quartet.v1.Membership\"\x13\n\x11JoinRouteResponse\"/\n\x15ReceiveWeightsRequest\x12\x16\n\x0epolicy_version\x18\x01 \x01(\x04\"\x18\n\x16ReceiveWeightsResponse\"\x1c\n\x1aRolloutServiceSleepRequest\"\x1d\n\x1bRolloutServiceSleepResponse*C\n\x06\x45ngine\x12\x16\n\x12\x45NGINE_UNSPECIFIED\x10\x00\x12\x0f\n\x0b\x45NGINE_VLLM\x10\x01\x12\x10\n\x0c\x45NGINE_TORCH\x10\x02*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\xad\x03\n\x0eRolloutService\x12U\n\x04Load\x12%.quartet.v1.RolloutServiceLoadRequest\x1a&.quartet.v1.RolloutServiceLoadResponse\x12G\n\x08Generate\x12\x1b.quartet.v1.GenerateRequest\x1a\x1c.quartet.v1.GenerateResponse0\x01\x12H\n\tJoinRoute\x12\x1c.quartet.v1.JoinRouteRequest\x1a\x1d.quartet.v1.JoinRouteResponse\x12W\n\x0eReceiveWeights\x12!.quartet.v1.ReceiveWeightsRequest\x1a\".quartet.v1.ReceiveWeightsResponse\x12X\n\x05Sleep\x12&.quartet.v1.RolloutServiceSleepRequest\x1a\'.quartet.v1.RolloutServiceSleepResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18quartet/v1/rollout.proto\x12\nquartet.v1\x1a\x16quartet/v1/types.proto\"\xe4\x02\n\x19RolloutServiceLoadRequest\x12$\n\x05model\x18\x01 \x01(\x0b\x32\x15.quartet.v1.ModelSpec\x12\"\n\x06\x65ngine\x18\x02 \x01(\x0e\x32\x12.quartet.v1.Engine\x12\x12\n\nmax_length\x18\x03 \x01(\r\x12\x1b\n\x13gpu_memory_fraction\x18\x04 \x01(\x01\x12\r\n\x05top_k\x18\x05 \x01(\r\x12\r\n\x05top_p\x18\x06 \x01(\x01\x12\x17\n\x0ftensor_parallel\x18\x07 \x01(\r\x12\x19\n\x11pipeline_parallel\x18\x08 \x01(\r\x12\x1a\n\x12speculative_tokens\x18\t \x01(\r\x12$\n\x05\x64raft\x18\n \x01(\x0b\x32\x15.quartet.v1.ModelSpec\x12\x18\n\x10\x65ngine_args_json\x18\x0b \x01(\t\x12\x0e\n\x06sleeps\x18\x0c \x01(\x08\x12\x0e\n\x06\x66rozen\x18\r \x01(\t\"|\n\x1aRolloutServiceLoadResponse\x12\"\n\x06\x65ngine\x18\x01 \x01(\x0e\x32\x12.quartet.v1.Engine\x12\x15\n\rengine_reason\x18\x02 \x01(\t\x12#\n\x07\x64\x65vices\x18\x03 \x03(\x0b\x32\x12.quartet.v1.Device\"\x93\x01\n\x0cGroupRequest\x12\x12\n\nprompt_ids\x18\x01 \x01(\x0c\x12\r\n\x05seeds\x18\x02 \x03(\x04\x12\x16\n\x0emax_new_tokens\x18\x03 \x01(\r\x12\x16\n\tcontinues\x18\x04 \x01(\rH\x00\x88\x01\x01\x12\x0e\n\x06images\x18\x05 \x01(\x0c\x12\x12\n\nmarked_ids\x18\x06 \x01(\x0c\x42\x0c\n\n_continues\"\xe2\x01\n\x0fGenerateRequest\x12(\n\x06groups\x18\x01 \x03(\x0b\x32\x18.quartet.v1.GroupRequest\x12\x13\n\x0btemperature\x18\x02 \x01(\x01\x12\x16\n\x0estop_token_ids\x18\x03 \x03(\r\x12\x16\n\x0epolicy_version\x18\x04 \x01(\x04\x12\x14\n\x0cstop_strings\x18\x05 \x03(\t\x12\x0e\n\x06\x66rozen\x18\x06 \x01(\t\x12\x12\n\x05top_k\x18\x07 \x01(\rH\x00\x88\x01\x01\x12\x12\n\x05top_p\x18\x08 \x01(\x01H\x01\x88\x01\x01\x42\x08\n\x06_top_kB\x08\n\x06_top_p\"4\n\x0bVersionSpan\x12\r\n\x05start\x18\x01 \x01(\r\x12\x16\n\x0epolicy_version\x18\x02 \x01(\x04\"\xfa\x01\n\nCompletion\x12\r\n\x05group\x18\x01 \x01(\r\x12\r\n\x05index\x18\x02 \x01(\r\x12\x11\n\ttoken_ids\x18\x03 \x01(\x0c\x12\x10\n\x08logprobs\x18\x04 \x01(\x0c\x12)\n\x08versions\x18\x05 \x03(\x0b\x32\x17.quartet.v1.VersionSpan\x12/\n\rfinish_reason\x18\x06 \x01(\x0e\x32\x18.quartet.v1.FinishReason\x12\x0c\n\x04text\x18\x07 \x01(\t\x12\x13\n\x0bkept_counts\x18\x08 \x01(\x0c\x12\x10\n\x08kept_ids\x18\t \x01(\x0c\x12\x18\n\x10prefilled_tokens\x18\n \x01(\r\"?\n\x10GenerateResponse\x12+\n\x0b\x63ompletions\x18\x01 \x03(\x0b\x32\x16.quartet.v1.Completion\"=\n\nMembership\x12 \n\x05route\x18\x01 \x01(\x0b\x32\x11.quartet.v1.Route\x12\r\n\x05index\x18\x02 \x01(\r\";\n\x10JoinRouteRequest\x12\'\n\x07workers\x18\x01 \x03(\x0b\x32\x16.quartet.v1.Membership\"\x13\n\x11JoinRouteResponse\"/\n\x15ReceiveWeightsRequest\x12\x16\n\x0epolicy_version\x18\x01 \x01(\x04\"\x18\n\x16ReceiveWeightsResponse\"\x1c\n\x1aRolloutServiceSleepRequest\"\x1d\n\x1bRolloutServiceSleepResponse*C\n\x06\x45ngine\x12\x16\n\x12\x45NGINE_UNSPECIFIED\x10\x00\x12\x0f\n\x0b\x45NGINE_VLLM\x10\x01\x12\x10\n\x0c\x45NGINE_TORCH\x10\x02*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\xad\x03\n\x0eRolloutService\x12U\n\x04Load\x12%.quartet.v1.RolloutServiceLoadRequest\x1a&.quartet.v1.RolloutServiceLoadResponse\x12G\n\x08Generate\x12\x1b.quartet.v1.GenerateRequest\x1a\x1c.quartet.v1.GenerateResponse0\x01\x12H\n\tJoinRoute\x12\x1c.quartet.v1.JoinRouteRequest\x1a\x1d.quartet.v1.JoinRouteResponse\x12W\n\x0eReceiveWeights\x12!.quartet.v1.ReceiveWeightsRequest\x1a\".quartet.v1.ReceiveWeightsResponse\x12X\n\x05Sleep\x12&.quartet.v1.RolloutServiceSleepRequest\x1a\'.quartet.v1.RolloutServiceSleepResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'quartet.v1.rollout_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_ENGINE']._serialized_start=1521
-  _globals['_ENGINE']._serialized_end=1588
-  _globals['_FINISHREASON']._serialized_start=1590
-  _globals['_FINISHREASON']._serialized_end=1685
+  _globals['_ENGINE']._serialized_start=1581
+  _globals['_ENGINE']._serialized_end=1648
+  _globals['_FINISHREASON']._serialized_start=1650
+  _globals['_FINISHREASON']._serialized_end=1745
   _globals['_ROLLOUTSERVICELOADREQUEST']._serialized_start=65
   _globals['_ROLLOUTSERVICELOADREQUEST']._serialized_end=421
   _globals['_ROLLOUTSERVICELOADRESPONSE']._serialized_start=423
@@ -43,27 +43,27 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GROUPREQUEST']._serialized_start=550
   _globals['_GROUPREQUEST']._serialized_end=697
   _globals['_GENERATEREQUEST']._serialized_start=700
-  _globals['_GENERATEREQUEST']._serialized_end=866
-  _globals['_VERSIONSPAN']._serialized_start=868
-  _globals['_VERSIONSPAN']._serialized_end=920
-  _globals['_COMPLETION']._serialized_start=923
-  _globals['_COMPLETION']._serialized_end=1173
-  _globals['_GENERATERESPONSE']._serialized_start=1175
-  _globals['_GENERATERESPONSE']._serialized_end=1238
-  _globals['_MEMBERSHIP']._serialized_start=1240
-  _globals['_MEMBERSHIP']._serialized_end=1301
-  _globals['_JOINROUTEREQUEST']._serialized_start=1303
-  _globals['_JOINROUTEREQUEST']._serialized_end=1362
-  _globals['_JOINROUTERESPONSE']._serialized_start=1364
-  _globals['_JOINROUTERESPONSE']._serialized_end=1383
-  _globals['_RECEIVEWEIGHTSREQUEST']._serialized_start=1385
-  _globals['_RECEIVEWEIGHTSREQUEST']._serialized_end=1432
-  _globals['_RECEIVEWEIGHTSRESPONSE']._serialized_start=1434
-  _globals['_RECEIVEWEIGHTSRESPONSE']._serialized_end=1458
-  _globals['_ROLLOUTSERVICESLEEPREQUEST']._serialized_start=1460
-  _globals['_ROLLOUTSERVICESLEEPREQUEST']._serialized_end=1488
-  _globals['_ROLLOUTSERVICESLEEPRESPONSE']._serialized_start=1490
-  _globals['_ROLLOUTSERVICESLEEPRESPONSE']._serialized_end=1519
-  _globals['_ROLLOUTSERVICE']._serialized_start=1688
-  _globals['_ROLLOUTSERVICE']._serialized_end=2117
+  _globals['_GENERATEREQUEST']._serialized_end=926
+  _globals['_VERSIONSPAN']._serialized_start=928
+  _globals['_VERSIONSPAN']._serialized_end=980
+  _globals['_COMPLETION']._serialized_start=983
+  _globals['_COMPLETION']._serialized_end=1233
+  _globals['_GENERATERESPONSE']._serialized_start=1235
+  _globals['_GENERATERESPONSE']._serialized_end=1298
+  _globals['_MEMBERSHIP']._serialized_start=1300
+  _globals['_MEMBERSHIP']._serialized_end=1361
+  _globals['_JOINROUTEREQUEST']._serialized_start=1363
+  _globals['_JOINROUTEREQUEST']._serialized_end=1422
+  _globals['_JOINROUTERESPONSE']._serialized_start=1424
+  _globals['_JOINROUTERESPONSE']._serialized_end=1443
+  _globals['_RECEIVEWEIGHTSREQUEST']._serialized_start=1445
+  _globals['_RECEIVEWEIGHTSREQUEST']._serialized_end=1492
+  _globals['_RECEIVEWEIGHTSRESPONSE']._serialized_start=1494
+  _globals['_RECEIVEWEIGHTSRESPONSE']._serialized_end=1518
+  _globals['_ROLLOUTSERVICESLEEPREQUEST']._serialized_start=1520
+  _globals['_ROLLOUTSERVICESLEEPREQUEST']._serialized_end=1548
+  _globals['_ROLLOUTSERVICESLEEPRESPONSE']._serialized_start=1550
+  _globals['_ROLLOUTSERVICESLEEPRESPONSE']._serialized_end=1579
+  _globals['_ROLLOUTSERVICE']._serialized_start=1748
+  _globals['_ROLLOUTSERVICE']._serialized_end=2177
 # @@protoc_insertion_point(module_scope)

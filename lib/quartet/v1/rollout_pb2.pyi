@@ -236,6 +236,8 @@ class GenerateRequest(_message.Message):
     POLICY_VERSION_FIELD_NUMBER: _builtins.int
     STOP_STRINGS_FIELD_NUMBER: _builtins.int
     FROZEN_FIELD_NUMBER: _builtins.int
+    TOP_K_FIELD_NUMBER: _builtins.int
+    TOP_P_FIELD_NUMBER: _builtins.int
     temperature: _builtins.float
     """Divides the logits. 0 takes the likeliest token, and reports log-probabilities at 1, or
     under top-k as 0.
@@ -244,6 +246,10 @@ class GenerateRequest(_message.Message):
     """The oldest version that may sample."""
     frozen: _builtins.str
     """The frozen model that samples, or empty for the policy."""
+    top_k: _builtins.int
+    """If set, it takes the place of the top_k that the model was loaded with. 0 keeps all tokens."""
+    top_p: _builtins.float
+    """If set, it takes the place of the top_p that the model was loaded with."""
     @_builtins.property
     def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___GroupRequest]:
         """The prompts."""
@@ -265,12 +271,21 @@ class GenerateRequest(_message.Message):
         policy_version: _builtins.int = ...,
         stop_strings: _abc.Iterable[_builtins.str] | None = ...,
         frozen: _builtins.str = ...,
+        top_k: _builtins.int | None = ...,
+        top_p: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_top_k", b"_top_k", "_top_p", b"_top_p", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["frozen", b"frozen", "groups", b"groups", "policy_version", b"policy_version", "stop_strings", b"stop_strings", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_k", b"_top_k", "_top_p", b"_top_p", "frozen", b"frozen", "groups", b"groups", "policy_version", b"policy_version", "stop_strings", b"stop_strings", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__top_k: _TypeAlias = _typing.Literal["top_k"]  # noqa: Y015
+    _WhichOneofArgType__top_k: _TypeAlias = _typing.Literal["_top_k", b"_top_k"]  # noqa: Y015
+    _WhichOneofReturnType__top_p: _TypeAlias = _typing.Literal["top_p"]  # noqa: Y015
+    _WhichOneofArgType__top_p: _TypeAlias = _typing.Literal["_top_p", b"_top_p"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__top_k) -> _WhichOneofReturnType__top_k | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__top_p) -> _WhichOneofReturnType__top_p | None: ...
 
 Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
 

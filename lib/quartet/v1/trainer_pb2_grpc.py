@@ -50,6 +50,16 @@ class TrainerServiceStub:
                 request_serializer=quartet_dot_v1_dot_trainer__pb2.StepRequest.SerializeToString,
                 response_deserializer=quartet_dot_v1_dot_trainer__pb2.StepResponse.FromString,
                 _registered_method=True)
+        self.ForwardBackward = channel.stream_unary(
+                '/quartet.v1.TrainerService/ForwardBackward',
+                request_serializer=quartet_dot_v1_dot_trainer__pb2.ForwardBackwardRequest.SerializeToString,
+                response_deserializer=quartet_dot_v1_dot_trainer__pb2.ForwardBackwardResponse.FromString,
+                _registered_method=True)
+        self.OptimStep = channel.unary_unary(
+                '/quartet.v1.TrainerService/OptimStep',
+                request_serializer=quartet_dot_v1_dot_trainer__pb2.OptimStepRequest.SerializeToString,
+                response_deserializer=quartet_dot_v1_dot_trainer__pb2.OptimStepResponse.FromString,
+                _registered_method=True)
         self.Forward = channel.stream_stream(
                 '/quartet.v1.TrainerService/Forward',
                 request_serializer=quartet_dot_v1_dot_trainer__pb2.ForwardRequest.SerializeToString,
@@ -118,6 +128,27 @@ class TrainerServiceServicer:
         and lacks, a loss that is not for this head, a function that is not registered, or an update
         after one that was withheld.
         FAILED_PRECONDITION: `update` is not the next one, as when a call is repeated.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ForwardBackward(self, request_iterator, context):
+        """Adds the streamed batch's gradient to that of the update under way. It is the first half of
+        Step, and fails as Step does.
+
+        FAILED_PRECONDITION: also if `index` is not the next one, or an earlier batch was the `last`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def OptimStep(self, request, context):
+        """Applies the gradient that ForwardBackward has added up, and clears it. It is the second half of
+        Step.
+
+        INVALID_ARGUMENT: a learning rate or a scale that is negative or not finite.
+        FAILED_PRECONDITION: `update` is not the next one, or it has not had so many `batches`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -209,6 +240,16 @@ def add_TrainerServiceServicer_to_server(servicer, server):
                     servicer.Step,
                     request_deserializer=quartet_dot_v1_dot_trainer__pb2.StepRequest.FromString,
                     response_serializer=quartet_dot_v1_dot_trainer__pb2.StepResponse.SerializeToString,
+            ),
+            'ForwardBackward': grpc.stream_unary_rpc_method_handler(
+                    servicer.ForwardBackward,
+                    request_deserializer=quartet_dot_v1_dot_trainer__pb2.ForwardBackwardRequest.FromString,
+                    response_serializer=quartet_dot_v1_dot_trainer__pb2.ForwardBackwardResponse.SerializeToString,
+            ),
+            'OptimStep': grpc.unary_unary_rpc_method_handler(
+                    servicer.OptimStep,
+                    request_deserializer=quartet_dot_v1_dot_trainer__pb2.OptimStepRequest.FromString,
+                    response_serializer=quartet_dot_v1_dot_trainer__pb2.OptimStepResponse.SerializeToString,
             ),
             'Forward': grpc.stream_stream_rpc_method_handler(
                     servicer.Forward,
@@ -311,6 +352,60 @@ class TrainerService:
             '/quartet.v1.TrainerService/Step',
             quartet_dot_v1_dot_trainer__pb2.StepRequest.SerializeToString,
             quartet_dot_v1_dot_trainer__pb2.StepResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ForwardBackward(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/quartet.v1.TrainerService/ForwardBackward',
+            quartet_dot_v1_dot_trainer__pb2.ForwardBackwardRequest.SerializeToString,
+            quartet_dot_v1_dot_trainer__pb2.ForwardBackwardResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def OptimStep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/quartet.v1.TrainerService/OptimStep',
+            quartet_dot_v1_dot_trainer__pb2.OptimStepRequest.SerializeToString,
+            quartet_dot_v1_dot_trainer__pb2.OptimStepResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -53,6 +53,19 @@ class TrainerServiceStub:
       after one that was withheld.
     FAILED_PRECONDITION: `update` is not the next one, as when a call is repeated.
     """
+    ForwardBackward: _grpc.StreamUnaryMultiCallable[_trainer_pb2.ForwardBackwardRequest, _trainer_pb2.ForwardBackwardResponse]
+    """Adds the streamed batch's gradient to that of the update under way. It is the first half of
+    Step, and fails as Step does.
+
+    FAILED_PRECONDITION: also if `index` is not the next one, or an earlier batch was the `last`.
+    """
+    OptimStep: _grpc.UnaryUnaryMultiCallable[_trainer_pb2.OptimStepRequest, _trainer_pb2.OptimStepResponse]
+    """Applies the gradient that ForwardBackward has added up, and clears it. It is the second half of
+    Step.
+
+    INVALID_ARGUMENT: a learning rate or a scale that is negative or not finite.
+    FAILED_PRECONDITION: `update` is not the next one, or it has not had so many `batches`.
+    """
     Forward: _grpc.StreamStreamMultiCallable[_trainer_pb2.ForwardRequest, _trainer_pb2.ForwardResponse]
     """Gives each target's log-probability, or its head's outputs, and changes nothing.
 
@@ -118,6 +131,19 @@ class TrainerServiceAsyncStub(TrainerServiceStub):
       and lacks, a loss that is not for this head, a function that is not registered, or an update
       after one that was withheld.
     FAILED_PRECONDITION: `update` is not the next one, as when a call is repeated.
+    """
+    ForwardBackward: _aio.StreamUnaryMultiCallable[_trainer_pb2.ForwardBackwardRequest, _trainer_pb2.ForwardBackwardResponse]  # type: ignore[assignment]
+    """Adds the streamed batch's gradient to that of the update under way. It is the first half of
+    Step, and fails as Step does.
+
+    FAILED_PRECONDITION: also if `index` is not the next one, or an earlier batch was the `last`.
+    """
+    OptimStep: _aio.UnaryUnaryMultiCallable[_trainer_pb2.OptimStepRequest, _trainer_pb2.OptimStepResponse]  # type: ignore[assignment]
+    """Applies the gradient that ForwardBackward has added up, and clears it. It is the second half of
+    Step.
+
+    INVALID_ARGUMENT: a learning rate or a scale that is negative or not finite.
+    FAILED_PRECONDITION: `update` is not the next one, or it has not had so many `batches`.
     """
     Forward: _aio.StreamStreamMultiCallable[_trainer_pb2.ForwardRequest, _trainer_pb2.ForwardResponse]  # type: ignore[assignment]
     """Gives each target's log-probability, or its head's outputs, and changes nothing.
@@ -193,6 +219,31 @@ class TrainerServiceServicer(metaclass=_abc_1.ABCMeta):
           and lacks, a loss that is not for this head, a function that is not registered, or an update
           after one that was withheld.
         FAILED_PRECONDITION: `update` is not the next one, as when a call is repeated.
+        """
+
+    @_abc_1.abstractmethod
+    def ForwardBackward(
+        self,
+        request_iterator: _MaybeAsyncIterator[_trainer_pb2.ForwardBackwardRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_trainer_pb2.ForwardBackwardResponse, _abc.Awaitable[_trainer_pb2.ForwardBackwardResponse]]:
+        """Adds the streamed batch's gradient to that of the update under way. It is the first half of
+        Step, and fails as Step does.
+
+        FAILED_PRECONDITION: also if `index` is not the next one, or an earlier batch was the `last`.
+        """
+
+    @_abc_1.abstractmethod
+    def OptimStep(
+        self,
+        request: _trainer_pb2.OptimStepRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_trainer_pb2.OptimStepResponse, _abc.Awaitable[_trainer_pb2.OptimStepResponse]]:
+        """Applies the gradient that ForwardBackward has added up, and clears it. It is the second half of
+        Step.
+
+        INVALID_ARGUMENT: a learning rate or a scale that is negative or not finite.
+        FAILED_PRECONDITION: `update` is not the next one, or it has not had so many `batches`.
         """
 
     @_abc_1.abstractmethod
