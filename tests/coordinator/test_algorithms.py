@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quartet_coordinator.algorithms import ALGORITHMS
-from quartet_coordinator.algorithms.base import Experience
+from tests.support.episodes import experience_of
 
 # Each episode's group, reward and length.
 EPISODES = st.lists(
@@ -17,7 +17,7 @@ EPISODES = st.lists(
 def estimate(config, episodes, **columns):
     groups, rewards, lengths = map(np.array, zip(*episodes, strict=True))
     return ALGORITHMS[config.algorithm].estimate(
-        Experience(config, rewards.astype(float), groups, lengths, **columns)
+        experience_of(config, rewards.astype(float), groups, lengths, **columns)
     )
 
 

@@ -17,8 +17,8 @@ from quartet.errors import BadRow, InputError
 from quartet_coordinator.chat.template import Template
 from quartet_coordinator.chat.tool_calls import CallReader
 from quartet_coordinator.data import summary
-from quartet_coordinator.data.dataset import Dataset
 from quartet_coordinator.data.sequences import trained_sequences
+from quartet_coordinator.runtime.preflight import read_dataset
 from tests.support import templates
 from tests.support.runs import write_lines
 
@@ -78,7 +78,7 @@ def load(configure, model, tmp_path):
             write_lines(file, rows)
         rewards = "rewards=[{rule='exact'}]" if algorithm == "grpo" else "rewards=[]"
         given = [f"model.name={model(template)}", f"data.train={file}", rewards, *settings]
-        return Dataset(configure(f"algorithm={algorithm}", *given))
+        return read_dataset(configure(f"algorithm={algorithm}", *given))
 
     return load
 

@@ -8,11 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quartet_coordinator.algorithms import ALGORITHMS
-from quartet_coordinator.algorithms.base import Experience
 from quartet_coordinator.algorithms.credit import advantage_group_ids, by_token, by_turn
 from quartet_coordinator.settings.agents import EnvironmentConfig
 from quartet_coordinator.types import Dialogue
-from tests.support.episodes import episode
+from tests.support.episodes import episode, experience_of
 
 REWARD = st.integers(-3, 3).map(float)
 # A role, the episode's reward, and each turn's length and reward.
@@ -32,7 +31,7 @@ def advantages(credit, config, chats):
         episodes.append(replace(episode(0, [1] * sum(lengths)), dialogue=dialogue))
     lengths = np.array([len(own.trajectory.token_ids) for own in episodes])
     finals = np.array([final for _, final, _ in chats])
-    experience = Experience(config, finals, advantage_group_ids(episodes), lengths)
+    experience = experience_of(config, finals, advantage_group_ids(episodes), lengths)
     return credit(ALGORITHMS[config.algorithm].estimate, experience, episodes).advantages
 
 

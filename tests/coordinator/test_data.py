@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quartet.errors import InputError
-from quartet_coordinator.data.dataset import Dataset
 from quartet_coordinator.data.schedule import Schedule
+from quartet_coordinator.runtime.preflight import read_dataset
 from tests.support.models import BOS, CONTEXT, END_OF_TURN, EOS, make_tokenizer
 from tests.support.runs import write_lines
 
@@ -20,7 +20,7 @@ def path(tmp_path_factory):
 
 @pytest.fixture
 def read(configure, tiny):
-    return lambda path: Dataset(
+    return lambda path: read_dataset(
         configure(f"model.name={tiny()}", "rewards=[{rule='exact'}]", f"data.train={path}")
     )
 
@@ -30,7 +30,7 @@ def load(configure, tiny, path):
     def load(prompts, *overrides, chat=False):
         write_lines(path, [{"prompt": prompt} for prompt in prompts])
         model = tiny(chat=chat)
-        return Dataset(
+        return read_dataset(
             configure(
                 f"model.name={model}", f"rewards.0.model={model}", f"data.train={path}", *overrides
             )
@@ -112,9 +112,9 @@ def test_a_prompt_is_never_cut(load):
 @given(st.integers(1, 30), st.integers(1, 12), st.integers(1, 3))
 def test_every_row_is_used_once_per_epoch_with_seeds_of_its_own(configure, rows, size, epochs):
     schedule = Schedule(
-        range(rows), configure(f"rollout.prompts_per_step={size}", f"train.epochs={epochs}")
+        range(rows), configure(f"rollout.prompts_per_step={size}", f"train.epochs={epochs}"), size
     )
-    steps = [schedule.places(step * size, size) for step in range(schedule.steps(0, 0))]
+    steps = [schedule.stream_indices(step * size, size) for step in range(schedule.steps(0, 0))]
     attempts = [schedule.request(place) for step in steps for place in step]
     assert all(steps)
     assert Counter(attempt.prompt for attempt in attempts) == dict.fromkeys(range(rows), epochs)

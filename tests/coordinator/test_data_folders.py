@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quartet.errors import InputError
-from quartet_coordinator.data.dataset import Dataset
 from quartet_coordinator.data.folders import files_of_part
 from quartet_coordinator.data.rows import read_rows
 from quartet_coordinator.data.summary import findings
+from quartet_coordinator.runtime.preflight import read_dataset
 from quartet_coordinator.settings.data import DatasetConfig
 
 
@@ -80,7 +80,7 @@ def test_an_ambiguous_folder_is_refused_with_the_files_names(tmp_path, names, pr
 def test_the_run_names_the_files_that_it_took_and_left(tmp_path, configure, tiny):
     fill(tmp_path, "train.jsonl, train2.jsonl, train3.xlsx, test.jsonl")
     settings = [f"model.name={tiny()}", "rewards=[{url='http://localhost:1'}]"]
-    lines = list(findings(Dataset(configure(*settings, f"data.train={tmp_path}"))))
+    lines = list(findings(read_dataset(configure(*settings, f"data.train={tmp_path}"))))
     assert lines[1] == (
         f"train: train.jsonl, train2.jsonl in {tmp_path} (not test.jsonl, train3.xlsx)"
     )

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from quartet.errors import InputError
 from quartet_coordinator.data import summary
-from quartet_coordinator.data.dataset import Dataset
 from quartet_coordinator.data.mixing import blended, held_out_of
+from quartet_coordinator.runtime.preflight import read_dataset
 from tests.support.models import CONTEXT, make_tokenizer
 from tests.support.runs import write_lines
 
@@ -36,7 +36,7 @@ def load(configure, tiny, tmp_path):
             f"data.train={tmp_path}/rows.jsonl",
             "rewards=[]",
         ]
-        return Dataset(configure(f"algorithm={algorithm}", *settings, *overrides))
+        return read_dataset(configure(f"algorithm={algorithm}", *settings, *overrides))
 
     return load
 

@@ -10,7 +10,7 @@ from quartet_coordinator.algorithms import ALGORITHMS
 from quartet_coordinator.cli.init import init
 from quartet_coordinator.config.json_schema import json_schema
 from quartet_coordinator.config.load import load_config
-from quartet_coordinator.data.dataset import Dataset
+from quartet_coordinator.runtime.preflight import read_dataset
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -22,7 +22,7 @@ def test_each_algorithm_gets_a_config_that_reads_its_rows(tmp_path, tiny, name):
     config = load_config(
         tmp_path / "run.toml", [f"model.{key}={tiny(chat=True)}" for key in models]
     )
-    dataset = Dataset(config)
+    dataset = read_dataset(config)
     assert (len(dataset.train), len(dataset.held_out)) == (64, 16)
     with pytest.raises(InputError, match="already has run"):
         init(tmp_path, name)

@@ -19,6 +19,7 @@ from quartet_coordinator.runtime.preflight import Preflight
 from quartet_coordinator.sizing.choice import choose
 from quartet_coordinator.sizing.hardware import GPUS
 from quartet_coordinator.sizing.model_checks import check_models
+from quartet_coordinator.sizing.roles import training_roles
 from quartet_coordinator.sizing.shape import Shape
 from quartet_coordinator.sizing.workload import StepShape, Workload
 from tests.support.families import FAMILIES, save_config
@@ -143,8 +144,8 @@ def test_each_roles_model_is_checked(configured, overrides):
 
 def test_only_vllm_samples_from_the_other_formats(configured):
     stored = ["model.name=QUANTIZED", "rollout.engine=auto"]
-    config = configured(GPTQ, *stored).for_job("generate")
-    demand = Workload.of(config, StepShape.of(config, 8, 8))
+    config = configured(GPTQ, *stored)
+    demand = Workload.of(config, StepShape.of_prompts(config, 8, 8), {"rollout"})
     demand.shapes["rollout"].whole_config.architectures = ["LlamaForCausalLM"]
     choose(demand, replace(GPUS["H100"], vllm=True), 1)
     with pytest.raises(InputError, match="stored as gptq"):
@@ -170,10 +171,10 @@ def test_stored_four_bit_weights_are_planned_like_rounded_ones(tmp_path, configu
 def test_experts_that_an_older_transformers_rounded_are_refused(tmp_path):
     base = save(tmp_path / "model", "mixtral", **SETTINGS["mixtral"], quantization_config=FOUR_BIT)
     config, file = load_config(Run(tmp_path, base).config, [LORA]), tmp_path / "model/config.json"
-    check_models(config)
+    check_models(config, training_roles(config))
     file.write_text(file.read_text().replace(transformers.__version__, "4.57.1"))
     with pytest.raises(InputError, match="rounded under transformers 4"):
-        check_models(config)
+        check_models(config, training_roles(config))
 
 
 def test_a_model_without_a_cache_is_not_sampled_from(tmp_path):

@@ -6,11 +6,12 @@ from quartet.client.weight_sync import plan_routes
 from quartet.errors import InputError
 from quartet.v1.types_pb2 import TRANSPORT_COLLECTIVE, TRANSPORT_SHARED, TRANSPORT_STREAM, Device
 from quartet_coordinator.sizing.placement import place
+from quartet_coordinator.sizing.roles import training_roles
 
 
 def layout(config, gpus):
     roles = {}
-    for placement in place(config, gpus):
+    for placement in place(config, training_roles(config), gpus):
         roles.setdefault(placement.role, []).extend(placement.gpus)
     return roles
 
@@ -55,7 +56,7 @@ def test_no_gpu_is_left_idle(configure, gpus, algorithm):
 )
 def test_an_impossible_layout_is_refused(configure, overrides):
     with pytest.raises(InputError, match="GPUs"):
-        place(configure(*overrides), 2)
+        place(config := configure(*overrides), training_roles(config), 2)
 
 
 def test_a_replica_on_a_ranks_gpu_is_fed_by_that_rank():

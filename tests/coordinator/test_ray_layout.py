@@ -6,6 +6,7 @@ from transformers import AutoConfig
 from quartet.errors import InputError
 from quartet_coordinator.sizing.placement import Placement
 from quartet_coordinator.sizing.ray_layout import Layout
+from quartet_coordinator.sizing.roles import training_roles
 from quartet_coordinator.sizing.shape import Shape
 from quartet_coordinator.sizing.workload import StepShape, Workload
 
@@ -15,7 +16,9 @@ SHAPES = dict.fromkeys(["trainer", "critic", "rollout"], Shape.of(LLAMA))
 
 def plan(config, nodes):
     free = {name: sum(node.get(name, 0) for node in nodes) for name in ("GPU", "CPU", "a", "b")}
-    return Layout.plan(Workload(config, StepShape(1, 1, 1, 1, 2), SHAPES, []), nodes, free)
+    return Layout.plan(
+        Workload(config, StepShape(1, 1, 1, 1, 2), training_roles(config), SHAPES, []), nodes, free
+    )
 
 
 def seats(config, gpus):

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from quartet_coordinator.config.stages import load_stages
-from quartet_coordinator.data.dataset import Dataset
 from quartet_coordinator.data.summary import marked
+from quartet_coordinator.runtime.preflight import read_dataset
 from tests.support.runs import write_lines
 
 RECIPES = Path(__file__).parents[2] / "examples/summarize"
@@ -52,7 +52,7 @@ def test_rows_become_the_papers_text(tiny, tmp_path):
     (tmp_path / "recipe").mkdir()
     (tmp_path / "recipe/1b.toml").write_bytes((RECIPES / "pythia-1b.toml").read_bytes())
     stages = load_stages(tmp_path / "recipe/1b.toml", [f"model.name={tiny()}"])
-    sft, rm, ppo, dpo = (Dataset(stage.preview) for stage in stages)
+    sft, rm, ppo, dpo = (read_dataset(stage.preview) for stage in stages)
 
     assert marked(sft.train[0].sequences[0], sft.encoder) == f"<s>«{QUERY} Sat</s>»"
     assert ppo.train[0].rendered == f"<s>{QUERY}"

@@ -7,12 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from quartet.client.trainer import TrainerClient, load_request
-from quartet_coordinator.algorithms.state import LearnerState
+from quartet.client.trainer import TrainerClient
+from quartet_coordinator.cluster.requests import trainer_request
 from quartet_coordinator.config.load import load_config
-from quartet_coordinator.training.rl_learner import RLLearner
 from tests.support import oracle
-from tests.support.episodes import episode
+from tests.support.episodes import episode, first_update
 from tests.support.models import make_tokenizer
 from tests.support.runs import Run
 from tests.support.services import read_state
@@ -100,11 +99,10 @@ async def test_loss_and_gradients(services, tiny, tmp_path, trl_results, name):
         )
 
     async with services.trainer() as service:
-        trainer = TrainerClient(service.peer, await load_request(service.peer, config, []))
+        trainer = TrainerClient(service.peer, await trainer_request(service.peer, config, []))
         Path(config.run.dir, "logs").mkdir(parents=True)
         await trainer.load()
-        learner = RLLearner(config, trainer, None, LearnerState(kl_coef=config.train.kl_coef))
-        metrics = await learner.update(episodes, 1, 1)
+        metrics = await first_update(config, trainer, episodes)
         await trainer.save(tmp_path / "state", background=False)
 
     expected = trl_results[name]

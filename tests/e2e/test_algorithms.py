@@ -7,13 +7,12 @@ from collections import Counter
 import pytest
 import torch
 
-from quartet.client.trainer import TrainerClient, load_request
+from quartet.client.trainer import TrainerClient
 from quartet_coordinator.algorithms import ALGORITHMS
-from quartet_coordinator.algorithms.state import LearnerState
+from quartet_coordinator.cluster.requests import trainer_request
 from quartet_coordinator.config.load import load_config
-from quartet_coordinator.training.rl_learner import RLLearner
 from tests.support import oracle
-from tests.support.episodes import episode
+from tests.support.episodes import episode, first_update
 from tests.support.models import make_model, make_tokenizer
 from tests.support.runs import REWARD_ARGUMENTS, REWARDS, Run, function, write_lines
 
@@ -202,11 +201,9 @@ async def test_whitened_advantages_have_a_mean_of_zero_and_a_deviation_of_one(
         for reward, response, own in zip(rewards, responses, logprobs, strict=True)
     ]
     async with services.trainer() as service:
-        trainer = TrainerClient(service.peer, await load_request(service.peer, config, []))
+        trainer = TrainerClient(service.peer, await trainer_request(service.peer, config, []))
         await trainer.load()
-        metrics = await RLLearner(config, trainer, None, LearnerState(kl_coef=0)).update(
-            episodes, 1, 1
-        )
+        metrics = await first_update(config, trainer, episodes)
     (-(torch.tensor([-1, -1, -1, 3]) / 3**0.5 * torch.cat(logprobs)).mean()).backward()
     norm = torch.cat([gradient.flatten() for gradient in oracle.gradients(plain).values()]).norm()
     assert metrics["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)

@@ -20,7 +20,7 @@ from quartet.images import open_images
 from quartet.models.policy import Policy
 from quartet.v1 import rollout_pb2, types_pb2
 from quartet_coordinator.config.load import make_config
-from quartet_coordinator.data.dataset import Dataset
+from quartet_coordinator.runtime.preflight import read_dataset
 from tests.support import oracle, vision
 from tests.support.runs import Run, function, quartet, read_lines, write_lines
 from tests.support.services import refused, token_ids
@@ -53,7 +53,7 @@ def read(seer, tmp_path):
             "data": {"train": file, "images_key": "images", **data},
             "rewards": [{"model": seer(kind)}] * (algorithm == "grpo"),
         }
-        return Dataset(make_config(raw, tmp_path, "test"))
+        return read_dataset(make_config(raw, tmp_path, "test"))
 
     return read
 

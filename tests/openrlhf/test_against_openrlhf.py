@@ -16,17 +16,14 @@ from quartet.models.head import TokenStats
 from quartet.v1 import trainer_pb2 as pb
 from quartet_coordinator.algorithms import ALGORITHMS
 from quartet_coordinator.algorithms.objective import ExampleBatch, averaging
-from quartet_coordinator.algorithms.state import LearnerState
+from quartet_coordinator.algorithms.policy_loss import policy_loss
 from quartet_coordinator.config.load import make_config
-from quartet_coordinator.training.minibatches import policy_loss
-from quartet_coordinator.training.rl_learner import RLLearner
-from quartet_coordinator.training.rollout_batch import RolloutBatch
 from quartet_coordinator.types import Example
 from quartet_openrlhf.scripts.convert import translate
 from quartet_openrlhf.scripts.shell import Command
 from quartet_trainer.losses import make_loss
 from quartet_trainer.losses.targets import Targets
-from tests.support.episodes import episode
+from tests.support.episodes import episode, learner_of
 
 pytestmark = pytest.mark.slow
 PEER = Path(__file__).parents[2] / ".venv-openrlhf" / "openrlhf"
@@ -111,8 +108,7 @@ async def test_advantages(theirs, name, stop, centre, kl):
         for at, n in enumerate(LENGTHS)
     ]
     critic = Bag(forward=forward) if name == "gae" else None
-    learner = RLLearner(config, None, critic, LearnerState(kl_coef=0.1))
-    estimate, *_ = await learner.estimate(RolloutBatch(episodes))
+    estimate = (await learner_of(config, None, critic, 0.1).targets(episodes, 1)).estimate
     np.testing.assert_allclose(estimate.advantages, sample.advantages[MASK], atol=1e-5)
     if critic:
         np.testing.assert_allclose(estimate.returns, sample.returns[MASK], atol=1e-5)
@@ -130,7 +126,11 @@ def ours(spec, batch, outputs):
 def batch_of(config, **columns):
     plain = Batch.of([(np.ones(1, np.int32), np.ones(n, np.int32)) for n in LENGTHS])
     columns = {name: own[MASK].numpy() for name, own in columns.items()}
-    return Batch(**plain.columns(), weights=averaging(LENGTHS, config), **columns)
+    return Batch(
+        **plain.columns(),
+        weights=averaging(LENGTHS, config.train, config.rollout.max_new_tokens),
+        **columns,
+    )
 
 
 def assert_same(one, other, leaf):
@@ -155,7 +155,9 @@ def test_policy_losses(theirs, kind, correction):
         0.1, 0.3, 1.5, True, kind, bool(correction), [0.8, 1.2], correction or "tis"
     )
     batch = batch_of(config, advantages=advantages, old_logprobs=old, sampler_logprobs=sampler)
-    found = ours(pb.StepSpec(policy=policy_loss(config)), batch, now[MASK])
+    found = ours(
+        pb.StepSpec(policy=policy_loss(config.train, config.rollout.temperature)), batch, now[MASK]
+    )
     assert_same(found, loss(now, old, advantages, MASK, sampler)[0], now)
 
 
@@ -173,7 +175,7 @@ def posed(config, sides, **fields):
         for at in range(0, 8, sides)
     ]
     exercise = ALGORITHMS[config.algorithm].objective.build_loss(
-        ExampleBatch(config, examples, [""])
+        ExampleBatch(config.train, config.rollout.max_new_tokens, examples, [""])
     )
     return exercise.loss, exercise.batch
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from quartet.errors import InputError
 from quartet_coordinator.config.stages import load_stages
 from quartet_coordinator.data import summary
-from quartet_coordinator.data.dataset import Dataset
+from quartet_coordinator.runtime.preflight import read_dataset
 from quartet_openrlhf.scripts.convert import convert_file
 from quartet_openrlhf.scripts.names import NAMES
 from quartet_openrlhf.scripts.shell import Script
@@ -273,7 +273,7 @@ def test_data_options_mean_the_same(convert, tiny, tmp_path, flags, row, wanted)
     write_lines(tmp_path / "rows.jsonl", [row, row])
     common = f"--pretrain {tiny(chat=True)} --dataset rows.jsonl --max_samples 1"
     (config,) = convert(f"deepspeed --module openrlhf.cli.train_{flags} {common}")
-    (example,) = (dataset := Dataset(config)).train
+    (example,) = (dataset := read_dataset(config)).train
     shown = [summary.marked(own, dataset.encoder) for own in example.sequences]
     if wanted:
         assert [text.replace("\\n", "\n") for text in shown] == wanted
@@ -287,5 +287,5 @@ def test_a_long_prompt_keeps_its_tail_and_a_blend_its_head(convert, tiny, tmp_pa
     (tmp_path / "r.py").write_text("def reward_func(*_): ...")
     flags = "--prompt_data a.jsonl,b.jsonl --max_samples 4 --max_len 8 --max_new_tokens 4"
     (config,) = convert(f"{RL} --pretrain {tiny()} --remote_rm_url r.py {flags}")
-    found = [prompt.rendered for prompt in Dataset(config).train]
+    found = [prompt.rendered for prompt in read_dataset(config).train]
     assert found == ["56a0", "56a1", "56a2", "56b0"]

@@ -13,11 +13,11 @@ import numpy as np
 import peft
 import torch
 
-from quartet.client.trainer import load_request
 from quartet.errors import InputError
 from quartet.kernels import use_only_installed_kernels
 from quartet.rpc.streams import batch_requests
 from quartet.v1 import rollout_pb2, trainer_pb2
+from quartet_coordinator.cluster.requests import trainer_request
 from quartet_coordinator.config.load import load_config
 from quartet_coordinator.runtime.preflight import Preflight
 from tests.support import oracle
@@ -83,7 +83,7 @@ async def update(trainer, rollout, config, plain=None):
 
     The gradient must be as large as that of the model `plain`.
     """
-    request = trainer.request = await load_request(trainer.peer, config, [])
+    request = trainer.request = await trainer_request(trainer.peer, config, [])
     request.shared_folder, trainer.updates, rollout.version = "", 0, 0
     sampler = rollout_pb2.RolloutServiceLoadRequest(
         model=request.model, engine="ENGINE_TORCH", max_length=CONTEXT, gpu_memory_fraction=0.2

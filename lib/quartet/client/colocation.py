@@ -1,6 +1,6 @@
-"""Services on the same devices, taking turns in their memory.
+"""Colocation: services on the same devices use their memory in alternating phases.
 
-Each wakes by itself when it is called, so a turn only has to put the others to sleep.
+A service wakes by itself when it is called, so a phase only has to put the others to sleep.
 """
 
 import asyncio
@@ -12,6 +12,7 @@ from functools import partial
 from quartet.concurrency import until
 from quartet.telemetry.spans import span
 
+# A call that needs device memory is made inside its phase's guard.
 PhaseGuard = Callable[[], contextlib.AbstractAsyncContextManager[None]]
 
 
@@ -23,17 +24,17 @@ class Phase(enum.Enum):
 
 class Colocation:
     def __init__(self, clear_for: Callable[[Phase], Awaitable[None]] | None = None) -> None:
-        """Without `clear_for`, no one ever sleeps or waits."""
+        """`clear_for` frees memory for a phase. Without it, no service sleeps or waits."""
         self._clear_for = clear_for
         self._phase: Phase | None = None
         self._users = 0
         self._changing = asyncio.Lock()
 
-    def of(self, phase: Phase) -> PhaseGuard:
-        return partial(self._take, phase)
+    def guard(self, phase: Phase) -> PhaseGuard:
+        return partial(self._enter, phase)
 
     @contextlib.asynccontextmanager
-    async def _take(self, phase: Phase) -> AsyncIterator[None]:
+    async def _enter(self, phase: Phase) -> AsyncIterator[None]:
         async with self._changing:
             if self._clear_for and self._phase is not phase:
                 await until(lambda: not self._users)

@@ -1,74 +1,79 @@
-"""The replicas of a role that have something loaded. They come and go, and work waits for them."""
+"""The replicas of one role that have a model loaded. Work waits while they come and go."""
 
 import asyncio
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
-from typing import TYPE_CHECKING, Generic, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from typing import Generic, Protocol, TypeVar
 
 from quartet.client.colocation import PhaseGuard
-from quartet.errors import QuartetError
 from quartet.rpc.peer import Peer, ServiceError
-
-if TYPE_CHECKING:
-    from quartet_coordinator.cluster.cluster import Cluster
 
 T = TypeVar("T")
 R = TypeVar("R")
 _POLL_SECONDS = 0.02
 
 
+class Membership(Protocol):
+    """It knows which services are leased in each role."""
+
+    def peers(self, role: str) -> list[Peer]:
+        """Returns the services that are leased now, in a fixed order."""
+
+    def size(self, role: str) -> int:
+        """Counts the role's services, including lost ones."""
+
+    def load(self, role: str, loader: Callable[[Peer], Coroutine[None, None, None]]) -> None:
+        """Runs `loader` on each of the role's services, now and whenever one joins or returns."""
+
+    def check_patience(self, role: str, last_seen: float) -> float:
+        """Returns when the role last had a service, or raises if it is useless to wait on."""
+
+
 class Pool(Generic[T]):
     def __init__(
         self,
-        cluster: "Cluster",
+        membership: Membership,
         role: str,
         load: Callable[[Peer], Awaitable[T]],
-        turn: PhaseGuard = contextlib.nullcontext,
+        guard: PhaseGuard = contextlib.nullcontext,
     ) -> None:
-        self._cluster, self.role, self._load, self._turn = cluster, role, load, turn
+        self._membership, self.role, self._load, self._guard = membership, role, load, guard
         self._loaded: dict[Peer, T] = {}
-        self.outstanding: Counter[Peer] = Counter()
+        self.is_open = False
+        self.outstanding: Counter[Peer] = Counter()  # the work that each replica has under way
 
     @property
     def members(self) -> dict[Peer, T]:
-        """Those that take work, in the order in which the run names them."""
-        peers = (peer for peer in self._cluster.peers(self.role) if peer.takes_work)
+        """These are the replicas that take work, each with its client."""
+        peers = (peer for peer in self._membership.peers(self.role) if peer.takes_work)
         return {peer: self._loaded[peer] for peer in peers if peer in self._loaded}
 
     @property
     def size(self) -> int:
-        """With those that are lost."""
-        return sum(s.role == self.role and not s.twin for s in self._cluster.services)
+        return self._membership.size(self.role)
 
     async def _add(self, peer: Peer) -> None:
-        async with self._turn():
+        async with self._guard():
             self._loaded[peer] = await self._load(peer)
-        self._loaded = {own: item for own, item in self._loaded.items() if not own.gone.is_set()}
+        self._loaded = {p: client for p, client in self._loaded.items() if not p.gone.is_set()}
 
     async def open(self) -> None:
-        """Returns once all that are there have loaded."""
-        self._cluster.load(self.role, self._add)
-        await self.wait(lambda: set(self.members) >= set(self._cluster.peers(self.role)) != set())
+        """Returns once every leased replica has loaded."""
+        self.is_open = True
+        self._membership.load(self.role, self._add)
+        peers = self._membership.peers
+        await self.wait(lambda: set(self.members) >= set(peers(self.role)) != set())
 
     async def wait(
         self, condition: Callable[[], object], nudge: Callable[[], Awaitable[None]] | None = None
     ) -> None:
-        patience, since = self._cluster.config.services.patience, time.monotonic()
+        last_seen = time.monotonic()
         while not condition():
             if nudge:
                 await nudge()
-            services = self._cluster.in_role(self.role)
-            if not services:
-                raise QuartetError(self._cluster.given_up.get(self.role, f"no {self.role} is left"))
-            if any(service.peer or service.handle for service in services):
-                since = time.monotonic()
-            elif time.monotonic() - since > patience:
-                raise QuartetError(
-                    f"no {self.role} service has answered for {patience:g} s, at "
-                    f"{', '.join(s.address for s in services)}; start one, and run this again"
-                )
+            last_seen = self._membership.check_patience(self.role, last_seen)
             await asyncio.sleep(_POLL_SECONDS)
 
     @contextlib.contextmanager
@@ -81,7 +86,7 @@ class Pool(Generic[T]):
             self.outstanding -= Counter({peer: work})
 
     async def call(self, work: int, request: Callable[[T], Awaitable[R]]) -> R:
-        """On the replica with the least to do and, if that is lost, on another."""
+        """Sends the request to the least busy replica, and to another if that one is lost."""
         while True:
             await self.wait(lambda: self.members)
             try:

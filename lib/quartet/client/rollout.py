@@ -1,21 +1,14 @@
-"""One rollout replica."""
+"""The client of one rollout replica."""
 
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from quartet.client.types import Group, SampleRequest, Trajectory
-from quartet.pretrained import load_config
 from quartet.rpc.peer import Peer
 from quartet.v1 import rollout_pb2 as pb
 from quartet.v1.rollout_pb2_grpc import RolloutServiceStub
-from quartet_coordinator.cluster.requests import model_spec, policy_spec, unless_auto
-from quartet_coordinator.settings.schema import Config
-from quartet_coordinator.sizing.fit import MemoryPlan
-from quartet_coordinator.sizing.model_checks import sync_obstacle
-from quartet_coordinator.sizing.workload import colocated_length
 
 
 @dataclass(frozen=True)
@@ -23,8 +16,11 @@ class Sampling:
     temperature: float
     stop_token_ids: Sequence[int]
     stop_strings: Sequence[str]
-    version: int = 0
+    version: int = 0  # the oldest policy version that may sample
     frozen: str = ""  # the model's name, if it is not the policy
+    # These take the place of what the replica was loaded with.
+    top_k: int | None = None
+    top_p: float | None = None
 
 
 class RolloutClient:
@@ -33,76 +29,50 @@ class RolloutClient:
     def __init__(self, peer: Peer) -> None:
         self.peer = peer
         self.loaded = pb.RolloutServiceLoadResponse()
-        self.version = self.NO_VERSION  # of the run's weights, that it wholly holds
+        self.version = self.NO_VERSION  # the policy version that it holds in full
         self._stub = RolloutServiceStub(peer.channel)
 
-    async def load(self, config: Config, max_length: int, fit: MemoryPlan, gpus: int) -> None:
-        rollout, peer = config.rollout, self.peer
-        engine = pb.Engine.Value(f"ENGINE_{rollout.engine.replace('auto', 'unspecified').upper()}")
-        needs_torch = sync_obstacle(config, load_config(config.model.name))
-        request = pb.RolloutServiceLoadRequest(
-            model=await policy_spec(peer, config.model.name, config),
-            engine=pb.ENGINE_TORCH if needs_torch else engine,
-            max_length=max_length,
-            gpu_memory_fraction=max(0.01, fit.replica_share - sum(fit.colocated_shares.values())),
-            top_k=rollout.kept_tokens,
-            top_p=rollout.top_p,
-            tensor_parallel=unless_auto(rollout.tensor_parallel)
-            or gpus // rollout.pipeline_parallel,
-            pipeline_parallel=rollout.pipeline_parallel,
-            speculative_tokens=rollout.speculative_tokens * bool(rollout.speculate),
-            engine_args_json=json.dumps(rollout.engine_args),
-            sleeps=fit.sleeps,
-        )
-        if rollout.speculate and rollout.speculate != "ngram":
-            request.draft.CopyFrom(await model_spec(peer, rollout.speculate, config))
-        with peer.errors(users_input=True):
-            self.loaded = await self._stub.Load(request, metadata=peer.metadata)
-        for guest in config.colocated_models:
-            request = pb.RolloutServiceLoadRequest(
-                model=await model_spec(peer, guest.model, config),
-                engine=engine,
-                max_length=colocated_length(guest),
-                gpu_memory_fraction=fit.colocated_shares.get(guest.name, 1),
-                sleeps=fit.sleeps,
-                frozen=guest.name,
-            )
-            with peer.errors(users_input=True):
-                await self._stub.Load(request, metadata=peer.metadata)
-        if config.job != "train":
-            self.version = 0
+    async def load(
+        self, policy: pb.RolloutServiceLoadRequest, *frozen: pb.RolloutServiceLoadRequest
+    ) -> None:
+        with self.peer.errors(users_input=True):
+            self.loaded = await self._stub.Load(policy, metadata=self.peer.metadata)
+            for model in frozen:
+                await self._stub.Load(model, metadata=self.peer.metadata)
 
     async def generate(
         self,
-        attempts: Sequence[SampleRequest],
+        requests: Sequence[SampleRequest],
         sampling: Sampling,
         on_groups: Callable[[list[Group]], None],
     ) -> None:
-        """Calls `on_groups` as soon as groups end, with all that ended at once."""
-        request = pb.GenerateRequest(
+        """Calls `on_groups` with the groups that have just finished, whenever any have."""
+        message = pb.GenerateRequest(
             groups=[
                 pb.GroupRequest(
-                    prompt_ids=attempt.prompt.token_ids.tobytes(),
-                    seeds=attempt.seeds,
-                    max_new_tokens=attempt.prompt.max_new_tokens,
-                    continues=attempt.continues,
-                    images=attempt.prompt.images or b"",
-                    marked_ids=np.array(attempt.prompt.marked_ids, "<i4").tobytes(),
+                    prompt_ids=request.prompt.token_ids.tobytes(),
+                    seeds=request.seeds,
+                    max_new_tokens=request.prompt.max_new_tokens,
+                    continues=request.continues,
+                    images=request.prompt.images or b"",
+                    marked_ids=np.array(request.prompt.marked_ids, "<i4").tobytes(),
                 )
-                for attempt in attempts
+                for request in requests
             ],
             temperature=sampling.temperature,
             stop_token_ids=sampling.stop_token_ids,
             stop_strings=sampling.stop_strings,
             policy_version=max(0, sampling.version),
             frozen=sampling.frozen,
+            top_k=sampling.top_k,
+            top_p=sampling.top_p,
         )
-        arrived: list[dict[int, Trajectory]] = [{} for _ in attempts]
+        arrived: list[dict[int, Trajectory]] = [{} for _ in requests]
         with self.peer.errors():
-            async for response in self._stub.Generate(request, metadata=self.peer.metadata):
+            async for response in self._stub.Generate(message, metadata=self.peer.metadata):
                 ended = []
                 for completion in response.completions:
-                    attempt, group = attempts[completion.group], arrived[completion.group]
+                    request, group = requests[completion.group], arrived[completion.group]
                     group[completion.index] = Trajectory(
                         token_ids=np.frombuffer(completion.token_ids, "<i4"),
                         logprobs=np.frombuffer(completion.logprobs, "<f4"),
@@ -115,21 +85,21 @@ class RolloutClient:
                         kept_ids=np.frombuffer(completion.kept_ids, "<i4"),
                         prefilled=completion.prefilled_tokens,
                     )
-                    if len(group) == len(attempt.seeds):
-                        ended.append(Group(attempt, [group[i] for i in range(len(group))]))
+                    if len(group) == len(request.seeds):
+                        ended.append(Group(request, [group[i] for i in range(len(group))]))
                 if ended:
                     on_groups(ended)
 
     async def join_route(self, workers: Sequence[pb.Membership]) -> None:
-        request = pb.JoinRouteRequest(workers=workers)
+        message = pb.JoinRouteRequest(workers=workers)
         with self.peer.errors():
-            await self._stub.JoinRoute(request, metadata=self.peer.metadata)
+            await self._stub.JoinRoute(message, metadata=self.peer.metadata)
 
     async def receive_weights(self, version: int) -> None:
-        request = pb.ReceiveWeightsRequest(policy_version=version)
+        message = pb.ReceiveWeightsRequest(policy_version=version)
         try:
             with self.peer.errors():
-                await self._stub.ReceiveWeights(request, metadata=self.peer.metadata)
+                await self._stub.ReceiveWeights(message, metadata=self.peer.metadata)
         except BaseException:
             self.version = self.NO_VERSION
             raise

@@ -1,4 +1,4 @@
-"""Sharing prompts out among the rollout replicas, and again if one is lost."""
+"""Dividing prompts among the rollout replicas, and resending those of a replica that is lost."""
 
 import heapq
 import itertools
@@ -14,81 +14,89 @@ from quartet.concurrency import together
 from quartet.rpc.peer import Peer, ServiceError
 from quartet.telemetry.spans import span
 
-# Takes groups as they end, all that ended at once, and how many more their share has.
+# It gets the groups that have just finished, and how many of their share are still to come.
 OnGroups = Callable[[list[Group], int], None]
 
 
-def _work(attempt: SampleRequest) -> int:
-    return len(attempt.prompt.token_ids) + len(attempt.seeds) * attempt.prompt.max_new_tokens
+def _work(request: SampleRequest) -> int:
+    return len(request.prompt.token_ids) + len(request.seeds) * request.prompt.max_new_tokens
 
 
-def divide(attempts: Sequence[SampleRequest], loads: Sequence[int]) -> list[list[SampleRequest]]:
-    """Each goes to the replica that would then have the least, given what they have already."""
+def divide(requests: Sequence[SampleRequest], loads: Sequence[int]) -> list[list[SampleRequest]]:
+    """Gives each request to the replica with the least work, starting from their `loads`."""
     heap = sorted((load, index) for index, load in enumerate(loads))
     shares: list[list[SampleRequest]] = [[] for _ in loads]
-    for attempt in attempts:
+    for request in requests:
         load, index = heap[0]
-        shares[index].append(attempt)
-        heapq.heapreplace(heap, (load + _work(attempt), index))
+        shares[index].append(request)
+        heapq.heapreplace(heap, (load + _work(request), index))
     return [
         shares[index] for index in sorted(range(len(loads)), key=loads.__getitem__) if shares[index]
     ]
 
 
-def _sendable(share: list[SampleRequest]) -> list[list[SampleRequest]]:
-    """In parts whose images fit in a message."""
-    sizes = itertools.accumulate(len(attempt.prompt.images or b"") for attempt in share)
+def _split_by_image_size(share: list[SampleRequest]) -> list[list[SampleRequest]]:
+    """Splits a share into parts whose images fit in one message."""
+    sizes = itertools.accumulate(len(request.prompt.images or b"") for request in share)
     parts = itertools.groupby(zip(share, sizes, strict=True), lambda pair: pair[1] >> 27)
-    return [[attempt for attempt, _ in part] for _, part in parts]
+    return [[request for request, _ in part] for _, part in parts]
 
 
 class Sampler:
-    """If `exact`, no loss changes a batch, whose shape decides the low bits: a share has a replica
-    to itself, and one that was broken off is sampled again whole.
+    """A batch's shape decides the low bits of its results. With `exact`, losing a replica changes
+    no batch: each share has a replica to itself, and an interrupted one is sampled again in full.
     """
 
-    def __init__(self, pool: Pool[RolloutClient], turn: PhaseGuard, *, exact: bool) -> None:
-        self.pool, self._turn, self.exact = pool, turn, exact
+    def __init__(
+        self,
+        pool: Pool[RolloutClient],
+        guard: PhaseGuard,
+        catch_up: Callable[[], Awaitable[None]] | None,
+        *,
+        exact: bool,
+    ) -> None:
+        """`catch_up` sends the current weights to the replicas that lack them."""
+        self.pool, self._guard, self._catch_up, self.exact = pool, guard, catch_up, exact
         self._shares = pool.size
-        # Gives the current weights to replicas that lack them.
-        self.catch_up: Callable[[], Awaitable[None]] | None = None
 
     def _serving(self, version: int) -> list[Peer]:
-        return [peer for peer, own in self.pool.members.items() if own.version >= version]
+        return [peer for peer, replica in self.pool.members.items() if replica.version >= version]
 
     async def generate(
         self,
-        attempts: Sequence[SampleRequest],
+        requests: Sequence[SampleRequest],
         sampling: Sampling,
         listener: Callable[[], OnGroups],
     ) -> None:
-        """`listener` makes what takes the groups of one share."""
+        """`listener` is called once for each share, and returns the callback for its groups."""
         loads = [self.pool.outstanding[peer] for peer in self._serving(sampling.version)]
         # It grows with the replicas that are really there, and no loss changes it.
         self._shares = max(self._shares, len(loads))
         loads = [0] * self._shares if self.exact else loads or [0]
-        shares = [part for share in divide(attempts, loads) for part in _sendable(share)]
+        shares = [part for share in divide(requests, loads) for part in _split_by_image_size(share)]
         await together(self._sample(share, sampling, listener()) for share in shares)
 
     async def answer(
-        self, attempts: Sequence[SampleRequest], sampling: Sampling
+        self, requests: Sequence[SampleRequest], sampling: Sampling
     ) -> list[Trajectory]:
-        """In the order of the attempts' groups and their seeds."""
+        """Returns the trajectories, ordered by their requests' group ids and seeds."""
         groups: list[Group] = []
-        await self.generate(attempts, sampling, lambda: lambda ended, _: groups.extend(ended))
+        await self.generate(requests, sampling, lambda: lambda ended, _: groups.extend(ended))
         groups.sort(key=lambda group: group.request.group)
         return [trajectory for group in groups for trajectory in group.trajectories]
 
     async def converse(
         self, homes: Mapping[int, Sequence[SampleRequest]], sampling: Sampling, on_groups: OnGroups
     ) -> None:
-        """While the replicas stay, each home is on the same one, which has its earlier turns."""
+        """Sends requests with the same home to the same replica, which has their turns cached."""
         self._shares = max(self._shares, len(self._serving(sampling.version)))
         shares: dict[int, list[SampleRequest]] = {}
         count = self._shares if self.exact else len(self._serving(sampling.version)) or 1
-        for home, attempts in homes.items():
-            shares.setdefault(home % count, []).extend(attempts)
-        await together(self._sample(own, sampling, on_groups, at) for at, own in shares.items())
+        for home, requests in homes.items():
+            shares.setdefault(home % count, []).extend(requests)
+        await together(
+            self._sample(share, sampling, on_groups, home) for home, share in shares.items()
+        )
 
     async def _choose(self, version: int, home: int | None) -> Peer:
         def free() -> list[Peer]:
@@ -97,8 +105,8 @@ class Sampler:
             return [peer for peer in peers if not (self.exact and self.pool.outstanding[peer])]
 
         async def nudge() -> None:
-            if self.catch_up and not self._serving(version):
-                await self.catch_up()
+            if self._catch_up and not self._serving(version):
+                await self._catch_up()
 
         await self.pool.wait(free, nudge)
         return min(free(), key=self.pool.outstanding.__getitem__)
@@ -110,7 +118,7 @@ class Sampler:
         on_groups: OnGroups,
         home: int | None = None,
     ) -> None:
-        missing = {attempt.group: attempt for attempt in share}
+        missing = {request.group: request for request in share}
 
         def on_ended(groups: list[Group]) -> None:
             if new := [group for group in groups if missing.pop(group.request.group, None)]:
@@ -122,11 +130,11 @@ class Sampler:
                 await self._choose(sampling.version, home), sum(map(_work, asked))
             ) as replica:
                 try:
-                    async with self._turn():
+                    async with self._guard():
                         with span("sample", prompts=len(asked), policy_version=sampling.version):
                             await replica.generate(asked, sampling, on_ended)
                 except ServiceError as error:
-                    if error.code is grpc.StatusCode.FAILED_PRECONDITION and self.catch_up:
+                    if error.code is grpc.StatusCode.FAILED_PRECONDITION and self._catch_up:
                         # An update of its weights was broken off.
                         replica.version = RolloutClient.NO_VERSION
                     elif not await error.is_loss():

@@ -32,7 +32,7 @@ class Prompt:
 
     @classmethod
     def of_ids(cls, token_ids: ArrayLike, max_new_tokens: int) -> Self:
-        """One that only a sampler gets."""
+        """Makes a prompt that can be sampled from, but not scored."""
         return cls(0, "", (), "null", "", np.asarray(token_ids, "<i4"), max_new_tokens)
 
     def answered(self, trajectory: "Trajectory") -> "Tokens":
@@ -41,7 +41,7 @@ class Prompt:
 
 @dataclass(frozen=True, slots=True)
 class SampleRequest:
-    """A prompt to be played once for each seed, which makes a group."""
+    """It asks for one sample of the prompt for each seed. Those samples are a group."""
 
     group: int
     prompt: Prompt
@@ -51,7 +51,7 @@ class SampleRequest:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Trajectory:
-    """What the policy sampled after the prompt."""
+    """This is what the policy sampled after the prompt."""
 
     token_ids: Ints
     logprobs: Floats
@@ -65,7 +65,7 @@ class Trajectory:
 
     @property
     def policy_version(self) -> int:
-        """The oldest that sampled any of it."""
+        """This is the oldest version that sampled any of its tokens."""
         return self.versions[0][1]
 
 
@@ -77,7 +77,7 @@ class Group:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Tokens:
-    """One sequence, and which of its tokens are targets."""
+    """This is one sequence. Its mask marks the targets: the tokens that have a loss."""
 
     ids: Ints
     mask: NDArray[np.bool_]
@@ -90,7 +90,7 @@ class Tokens:
 
     @property
     def start(self) -> int:
-        """Where its first target is."""
+        """This is the position of the first target."""
         return int(self.mask.argmax())
 
 

@@ -6,6 +6,7 @@ import logging
 import secrets
 import time
 from collections.abc import Coroutine, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import grpc
@@ -19,11 +20,11 @@ from quartet.rpc.peer import ServiceError
 from quartet.telemetry.spans import span
 from quartet.v1.rollout_pb2 import Membership
 from quartet.v1.types_pb2 import TRANSPORT_COLLECTIVE, Device, Route, Transport
-from quartet_coordinator.settings.schema import Config
 
 log = logging.getLogger(__name__)
 
-# Failures in a row that no loss explains: after the first, those to blame are dropped.
+# A sync may fail this often in a row with no replica lost. From the second time on, the replicas
+# that caused it are dropped.
 _MOST_STRIKES = 4
 _BROADCAST = (TRANSPORT_COLLECTIVE, 0)
 _NEEDS = {
@@ -32,10 +33,18 @@ _NEEDS = {
 }
 
 
+@dataclass(frozen=True)
+class SyncSettings:
+    transport: str  # "auto", "shared", "collective" or "stream"
+    # These are the seconds of silence after which each is given up.
+    replica_timeout: float
+    trainer_timeout: float
+
+
 def plan_routes(
     ranks: Sequence[Device], replicas: Sequence[Device], transport: str
 ) -> dict[tuple[Transport.ValueType, int], list[int]]:
-    """The workers on each route, by its transport and sending rank."""
+    """Returns the workers on each route, keyed by its transport and sending rank."""
     routes: dict[tuple[Transport.ValueType, int], list[int]] = {}
     for replica, device in enumerate(replicas):
         group = [ranks[0], *(replicas[member] for member in routes.get(_BROADCAST, ()))]
@@ -61,16 +70,18 @@ Failures = dict[RolloutClient | TrainerClient, ServiceError]
 class WeightSync:
     """Routes are formed anew whenever the replicas have changed, or a transfer has broken."""
 
-    def __init__(self, replicas: Pool[RolloutClient], config: Config, turn: PhaseGuard) -> None:
-        self._replicas, self._config, self._turn = replicas, config, turn
-        self._version: int | None = None  # that the trainer's weights are, unless in mid-step
+    def __init__(
+        self, replicas: Pool[RolloutClient], settings: SyncSettings, guard: PhaseGuard
+    ) -> None:
+        self._replicas, self._settings, self._guard = replicas, settings, guard
+        self._version: int | None = None  # of the trainer's weights; None while they change
         self._routed: list[RolloutClient] = []
-        self._proven: list[RolloutClient] = []  # those of the last sync that worked
+        self._proven: list[RolloutClient] = []  # the replicas of the last successful sync
         self._lock = asyncio.Lock()
         self.routes: list[Route] = []
 
     async def connect(self, trainer: TrainerClient) -> None:
-        """The run starts, or has gone back, so no replica has its weights."""
+        """Call this at the start and after a restore, when no replica has the trainer's weights."""
         async with self._lock:
             self._trainer, self._version, self._routed = trainer, None, []
             for replica in self._replicas.members.values():
@@ -78,12 +89,16 @@ class WeightSync:
             await self._sync()
 
     async def hold(self) -> None:
-        """The weights are about to change. None are sent until `publish`."""
+        """Call this before the weights change. None are sent until `release` or `publish`."""
         async with self._lock:
             self._version = None
 
+    def release(self, version: int) -> None:
+        """Names the new weights, which the next `catch_up` sends."""
+        self._version = version
+
     async def publish(self, version: int) -> None:
-        """To all replicas, unless they have it already."""
+        """Sends the weights to all replicas, unless they have this version already."""
         async with self._lock:
             self._version = version
             await self._sync()
@@ -101,7 +116,7 @@ class WeightSync:
             with contextlib.ExitStack() as stack:
                 for replica in replicas:
                     stack.enter_context(replica.peer.borrowed())
-                async with self._turn():
+                async with self._guard():
                     failures = {} if replicas == self._routed else await self._route(replicas)
                     if not failures and version is not None:
                         failures = await self._send(replicas, version)
@@ -118,7 +133,7 @@ class WeightSync:
             strikes = 0 if any(replica.peer.gone.is_set() for replica in replicas) else strikes + 1
             if strikes >= (_MOST_STRIKES if self._proven else 2):
                 raise [*blamed.values(), *failures.values()][0]
-            # If all only saw it break, the newcomers are the likeliest cause.
+            # If all only saw it break, the newcomers are the most likely cause.
             blamed = blamed or dict.fromkeys(
                 self._newcomers(replicas), next(iter(failures.values()))
             )
@@ -126,7 +141,7 @@ class WeightSync:
                 culprit.peer.fail(str(error))
 
     def _newcomers(self, replicas: Sequence[RolloutClient]) -> list[RolloutClient]:
-        """If there are others to go on with."""
+        """Returns the replicas that have never synced, unless all of them are new."""
         new = [replica for replica in replicas if replica not in self._proven]
         return new if len(new) < len(replicas) else []
 
@@ -134,7 +149,7 @@ class WeightSync:
         loaded = self._trainer.loaded
         workers = [(replica, device) for replica in replicas for device in replica.loaded.devices]
         try:
-            transport = self._config.weights.transport
+            transport = self._settings.transport
             plan = plan_routes(list(loaded.devices), [device for _, device in workers], transport)
         except InputError as error:
             if not (newcomers := self._newcomers(replicas)):
@@ -142,7 +157,7 @@ class WeightSync:
             for replica in newcomers:
                 replica.peer.fail(f"{replica.peer}: {error}")
             return {replica: replica.peer.loss for replica in newcomers}
-        self.routes, places = [], dict[int, Membership]()
+        self.routes, memberships = [], dict[int, Membership]()
         for (kind, rank), members in plan.items():
             route = Route(
                 id=secrets.token_hex(16),
@@ -151,14 +166,16 @@ class WeightSync:
                 rendezvous_token=loaded.rendezvous_token,
                 sender_rank=rank,
                 receivers=len(members),
-                silence=self._config.services.silence,
+                silence=self._settings.replica_timeout,
             )
             self.routes.append(route)
-            places |= {own: Membership(route=route, index=i) for i, own in enumerate(members)}
+            memberships |= {
+                worker: Membership(route=route, index=i) for i, worker in enumerate(members)
+            }
         joins: dict[RolloutClient, list[Membership]] = {}
         for worker, (replica, _) in enumerate(workers):
-            joins.setdefault(replica, []).append(places[worker])
-        calls = {replica: replica.join_route(own) for replica, own in joins.items()}
+            joins.setdefault(replica, []).append(memberships[worker])
+        calls = {replica: replica.join_route(members) for replica, members in joins.items()}
         return await self._all(self._trainer.open_routes(self.routes), calls)
 
     async def _send(self, replicas: Sequence[RolloutClient], version: int) -> Failures:
@@ -167,13 +184,13 @@ class WeightSync:
             return await self._all(self._trainer.publish(version), calls)
 
     async def _all(self, sending: Call, calls: Mapping[RolloutClient, Call]) -> Failures:
-        """If one fails, the others are made to give up, and are waited for."""
-        ends: dict[RolloutClient | TrainerClient, Call] = {self._trainer: sending}
-        ends.update(calls.items())
-        owners = {asyncio.create_task(call): owner for owner, call in ends.items()}
+        """Runs all sides of a transfer. If one fails, it aborts the others and waits for them."""
+        peers: dict[RolloutClient | TrainerClient, Call] = {self._trainer: sending}
+        peers.update(calls.items())
+        owners = {asyncio.create_task(call): owner for owner, call in peers.items()}
         try:
             _, pending = await asyncio.wait(owners, return_when=asyncio.FIRST_EXCEPTION)
-            deadline = time.monotonic() + self._config.services.silence_of("trainer")
+            deadline = time.monotonic() + self._settings.trainer_timeout
             while pending:
                 await self._trainer.open_routes([])
                 _, pending = await asyncio.wait(pending, timeout=0.5)

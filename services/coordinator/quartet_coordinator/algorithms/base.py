@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from quartet.batch import Floats, Offsets, offsets_of
 from quartet_coordinator.algorithms.objective import Objective
-from quartet_coordinator.settings.schema import Config
 from quartet_coordinator.types import Example, Rollout
 
 Doubles = NDArray[np.float64]
@@ -17,35 +16,39 @@ Doubles = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Experience:
-    """A step's S episodes, whose N sampled tokens lie end to end."""
+    """This is an estimator's input: a step's S rollouts, with their N sampled tokens end to end."""
 
-    config: Config
     rewards: Doubles  # [S], after shaping
-    groups: Offsets  # [S], the id of each episode's group
+    groups: Offsets  # [S], the id of each rollout's advantage group
     lengths: Offsets  # [S]
     penalties: Floats | None = None  # [N], to be taken from each token's reward
     values: Floats | None = None  # [N], the critic's
     teacher_log_ratios: Floats | None = None  # [N], log p_teacher - log p
+    # These are the settings of the same names.
+    gamma: float = 1.0
+    gae_lambda: float = 0.95
+    advantage_clip: float | None = None
+    turn_discount: float = 1.0
 
     @cached_property
     def offsets(self) -> Offsets:
         return offsets_of(self.lengths)
 
-    def spread(self, per_episode: Doubles) -> Floats:
-        return np.repeat(per_episode.astype(np.float32), self.lengths)
+    def spread(self, per_rollout: Doubles) -> Floats:
+        return np.repeat(per_rollout.astype(np.float32), self.lengths)
 
     def _clipped(self, final: Doubles) -> Doubles:
-        limit = self.config.shaping.advantage_clip
+        limit = self.advantage_clip
         return final if limit is None else final.clip(-limit, limit)
 
     def token_rewards(self, final: Doubles) -> Doubles:
-        """[N]: less the penalty on each token, plus `final` on each episode's last."""
+        """Returns [N] rewards: minus each token's penalty, plus `final` on a rollout's last."""
         rewards = np.zeros(self.offsets[-1])
         rewards[self.offsets[1:] - 1] = self._clipped(final)
         return rewards if self.penalties is None else rewards - self.penalties
 
     def discounted(self, terms: Doubles, factor: float) -> Doubles:
-        """[N]: G_t = terms_t + factor G_{t+1}, within each episode."""
+        """Returns the [N] sums G_t = terms_t + factor G_{t+1}, within each rollout."""
         sums = terms.copy()
         ends = self.offsets[1:]
         for back in range(2, self.lengths.max() + 1):
@@ -54,16 +57,15 @@ class Experience:
         return sums
 
     def returns(self, final: Doubles) -> Floats:
-        """[N]: each token's reward to go, if the episodes end with the rewards `final`."""
-        gamma = self.config.train.gamma
-        if self.penalties is None and gamma == 1:
+        """Returns each token's reward to go, [N], if the rollouts end with the rewards `final`."""
+        if self.penalties is None and self.gamma == 1:
             return self.spread(self._clipped(final))
-        return self.discounted(self.token_rewards(final), gamma).astype(np.float32)
+        return self.discounted(self.token_rewards(final), self.gamma).astype(np.float32)
 
-    def group_sums(self, per_episode: Doubles) -> Doubles:
-        """[S]: the sum over each episode's group."""
+    def group_sums(self, per_rollout: Doubles) -> Doubles:
+        """Returns the sum over each rollout's group, [S]."""
         _, index = np.unique(self.groups, return_inverse=True)
-        return np.bincount(index, per_episode).astype(np.float64)[index]
+        return np.bincount(index, per_rollout).astype(np.float64)[index]
 
     @property
     def group_sizes(self) -> Doubles:
@@ -71,8 +73,8 @@ class Experience:
 
     @property
     def centred_rewards(self) -> Doubles:
-        """[S]: each reward less its group's mean."""
-        # Measured from one of its own, a group of equal rewards is exactly 0.
+        """This is each reward minus its group's mean, [S]."""
+        # Subtracting the group's first reward makes a group of equal rewards exactly 0.
         _, first, index = np.unique(self.groups, return_index=True, return_inverse=True)
         shifted: Doubles = self.rewards - self.rewards[first][index]
         return shifted - self.group_sums(shifted) / self.group_sizes
@@ -86,9 +88,9 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Algorithm:
-    """It has an `estimate`, and reinforces; or a `method`, and learns from examples.
+    """An RL algorithm has an `estimate` of advantages, and a supervised one has an `objective`.
 
-    Those come from the data or, with `select`, are picked from each group that is sampled.
+    A supervised one reads its examples from the data or, with `select`, picks one from each group.
     """
 
     name: str
@@ -96,8 +98,8 @@ class Algorithm:
     defaults: Mapping[str, Mapping[str, object]]  # by section
     has_critic: bool = False
     has_teacher: bool = False
-    compares_samples: bool = False
-    discounts: bool = False
+    compares_samples: bool = False  # it needs at least two samples of each prompt
+    discounts: bool = False  # it discounts by token, with `gamma`
     objective: Objective | None = None
     select: Callable[[Sequence[Rollout]], Example | None] | None = None
 

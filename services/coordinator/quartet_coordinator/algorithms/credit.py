@@ -1,4 +1,4 @@
-"""Advantages for episodes of several turns and agents, from any algorithm's estimator."""
+"""Advantages for rollouts of several turns and agents, from any algorithm's estimator."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -13,52 +13,52 @@ from quartet_coordinator.types import Rollout
 Estimator = Callable[[Experience], Estimate]
 
 
-def advantage_group_ids(episodes: Sequence[Rollout]) -> Offsets:
+def advantage_group_ids(rollouts: Sequence[Rollout]) -> Offsets:
     ids: dict[tuple[int, str], int] = {}
-    return np.array([ids.setdefault(episode.advantage_group, len(ids)) for episode in episodes])
+    return np.array([ids.setdefault(rollout.advantage_group, len(ids)) for rollout in rollouts])
 
 
-def by_token(estimate: Estimator, experience: Experience, episodes: Sequence[Rollout]) -> Estimate:
-    """For an estimator that discounts by token: a turn's reward falls on its last token."""
-    if not any(any(episode.turn_rewards) for episode in episodes):
+def by_token(estimate: Estimator, experience: Experience, rollouts: Sequence[Rollout]) -> Estimate:
+    """Puts each turn's reward on its last token, for an estimator that discounts by token."""
+    if not any(any(rollout.turn_rewards) for rollout in rollouts):
         return estimate(experience)
     penalties = np.zeros(experience.offsets[-1], np.float32)
-    ends = np.cumsum(np.concatenate([episode.turn_lengths for episode in episodes])) - 1
-    penalties[ends] = -np.concatenate([episode.turn_rewards for episode in episodes])
+    ends = np.cumsum(np.concatenate([rollout.turn_lengths for rollout in rollouts])) - 1
+    penalties[ends] = -np.concatenate([rollout.turn_rewards for rollout in rollouts])
     if experience.penalties is not None:
         penalties += experience.penalties
     return estimate(replace(experience, penalties=penalties))
 
 
-def by_turn(estimate: Estimator, experience: Experience, episodes: Sequence[Rollout]) -> Estimate:
-    """Turn k is estimated as if G_k = r_k + discount G_{k+1} were the episode's reward, where the
-    last r includes the episode's own. One that ended earlier counts with that reward alone.
+def by_turn(estimate: Estimator, experience: Experience, rollouts: Sequence[Rollout]) -> Estimate:
+    """Turn k is estimated as if G_k = r_k + discount G_{k+1} were the rollout's reward. The
+    last r includes the final reward, and a rollout with fewer turns counts with that alone.
     """
-    discount = experience.config.environment.turn_discount
-    if discount == 1 and not any(any(episode.turn_rewards) for episode in episodes):
+    discount = experience.turn_discount
+    if discount == 1 and not any(any(rollout.turn_rewards) for rollout in rollouts):
         return estimate(experience)
-    counts = np.array([len(episode.turn_lengths) for episode in episodes])
+    counts = np.array([len(rollout.turn_lengths) for rollout in rollouts])
     turns = np.concatenate(
-        [np.repeat(np.arange(len(e.turn_lengths)), e.turn_lengths) for e in episodes]
+        [np.repeat(np.arange(len(e.turn_lengths)), e.turn_lengths) for e in rollouts]
     )
     advantages, to_go = np.zeros(len(turns), np.float32), experience.rewards
     for turn in reversed(range(counts.max())):
-        earned = [e.turn_rewards[turn] if turn < len(e.turn_rewards) else 0 for e in episodes]
+        earned = [e.turn_rewards[turn] if turn < len(e.turn_rewards) else 0 for e in rollouts]
         to_go = earned + np.where(turn < counts - 1, discount, 1) * to_go
-        found = estimate(replace(experience, rewards=to_go)).advantages
-        advantages[turns == turn] = found[turns == turn]
+        estimated = estimate(replace(experience, rewards=to_go)).advantages
+        advantages[turns == turn] = estimated[turns == turn]
     return Estimate(advantages)
 
 
 def whiten_by_role(
-    advantages: Floats, episodes: Sequence[Rollout], lengths: Offsets, *, scale: bool = True
+    advantages: Floats, rollouts: Sequence[Rollout], lengths: Offsets, *, scale: bool = True
 ) -> Floats:
-    """Each role of each environment has a baseline and a scale of its own."""
+    """Whitens the advantages separately for each role of each environment."""
     ids: dict[object, int] = {}
-    roles = (e.dialogue and (e.dialogue.environment, e.dialogue.role) for e in episodes)
+    roles = (e.dialogue and (e.dialogue.environment, e.dialogue.role) for e in rollouts)
     owners = np.repeat(np.array([ids.setdefault(r, len(ids)) for r in roles], np.int32), lengths)
     whitened = np.empty_like(advantages)
     for role in ids.values():
-        own = advantages[owners == role].astype(np.float64)
-        whitened[owners == role] = whiten(own) if scale else own - own.mean()
+        values = advantages[owners == role].astype(np.float64)
+        whitened[owners == role] = whiten(values) if scale else values - values.mean()
     return whitened

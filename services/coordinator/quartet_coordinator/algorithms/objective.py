@@ -1,4 +1,4 @@
-"""What a method that learns from examples is, and the arithmetic that several share."""
+"""What a supervised objective is, and the arithmetic that several share."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,54 +12,59 @@ from quartet.batch import PER_SEQUENCE, Batch, Floats, Offsets, offsets_of
 from quartet.client.types import Tokens, joined
 from quartet.v1 import trainer_pb2 as pb
 from quartet_coordinator.data.readers import Reader
-from quartet_coordinator.settings.schema import Config
+from quartet_coordinator.settings.steps import TrainConfig
 from quartet_coordinator.types import Example
 
 
-def averaging(lengths: Offsets, config: Config) -> Floats:
-    """For sequences with so many targets, the weight of each target in the update's loss."""
+def averaging(lengths: Offsets, train: TrainConfig, max_new_tokens: int) -> Floats:
+    """Returns each sequence's weight per target in the update's loss, given its targets' count."""
     divisors = {
         "sequence": lengths,
         "token": lengths.mean(),
-        "constant": config.rollout.max_new_tokens,
+        "constant": max_new_tokens,
         "sum": 1,
     }
-    weights: Floats = (
-        np.ones(len(lengths)) / len(lengths) / divisors[config.train.average]
-    ).astype(np.float32)
+    weights: Floats = (np.ones(len(lengths)) / len(lengths) / divisors[train.average]).astype(
+        np.float32
+    )
     return weights
 
 
 @dataclass(frozen=True)
 class ExampleBatch:
-    """The examples of one update, whose R responses have N targets."""
+    """These are the examples of one update, whose R responses have N targets."""
 
-    config: Config
+    train: TrainConfig
+    max_new_tokens: int
     examples: Sequence[Example]
     heads: Sequence[str] = ()
-    kl: float = 0.0  # for a method with mismatches: the mean log-ratio of those
+    kl: float = 0.0  # with `Objective.mismatches`, the mean log-ratio of the mismatched responses
 
     @cached_property
     def responses(self) -> list[Sequence[Tokens]]:
-        """Each one's sequences."""
         return [response for example in self.examples for response in example.responses]
 
     @cached_property
     def lengths(self) -> Offsets:
-        """[R]: targets."""
-        return np.array([sum(np.count_nonzero(s.mask) for s in own) for own in self.responses])
+        """This counts each response's targets, [R]."""
+        return np.array(
+            [sum(np.count_nonzero(s.mask) for s in response) for response in self.responses]
+        )
 
     @cached_property
     def reference(self) -> Floats:
-        """[R]."""
+        """This is each response's log-probability under the reference, [R]."""
         return np.concatenate([example.reference for example in self.examples], dtype=np.float32)
 
+    def averaging(self, lengths: Offsets) -> Floats:
+        return averaging(lengths, self.train, self.max_new_tokens)
+
     def sums(self, per_target: ArrayLike) -> np.ndarray:
-        """[R]."""
+        """Adds up a value over each response's targets, [R]."""
         return np.add.reduceat(np.asarray(per_target, np.float64), offsets_of(self.lengths)[:-1])
 
     def to_batch(self, **columns: Any) -> Batch:
-        """A column that a batch has for each sequence is given for each response."""
+        """Builds the trainer's batch. Give a per-sequence column one value for each response."""
         arrays = {name: np.asarray(array) for name, array in columns.items() if array is not None}
         sizes = list(map(len, self.responses))
         if max(sizes) > 1:
@@ -79,9 +84,9 @@ class LossInputs:
 class Objective:
     read: Reader[Example]
     build_loss: Callable[[ExampleBatch], LossInputs]
-    # From the trainer's outputs, [N, outputs], to arrays whose means are reported.
-    figures: Callable[[ExampleBatch, Floats], Mapping[str, np.ndarray]]
-    settings: Sequence[str] = ()  # of [train], besides those that all have
+    # It turns the trainer's outputs, [N, outputs], into arrays whose means are reported.
+    metrics: Callable[[ExampleBatch, Floats], Mapping[str, np.ndarray]]
+    settings: Sequence[str] = ()  # the keys of [train] that only some objectives use
     head: pb.Head.ValueType = pb.HEAD_POLICY
     averages: bool = True  # `train.average` weights its targets
     needs_reference: bool = False

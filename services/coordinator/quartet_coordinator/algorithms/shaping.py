@@ -1,4 +1,4 @@
-"""From an episode's score to the reward that is learned from."""
+"""From a rollout's score to the reward that is learned from."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ _EPSILON = 1e-8
 
 
 class Moments(BaseModel, frozen=True):
-    """Of all the rewards so far."""
+    """These are the running moments of all the rewards so far."""
 
     count: int = 0
     mean: float = 0.0
@@ -27,14 +27,14 @@ class Moments(BaseModel, frozen=True):
 
 
 def shape_rewards(
-    episodes: Sequence[Rollout], shaping: ShapingConfig, moments: Moments
+    rollouts: Sequence[Rollout], shaping: ShapingConfig, moments: Moments
 ) -> tuple[Doubles, Moments]:
-    """Without the rewards of single turns."""
-    rewards = np.array([e.score.reward - sum(e.turn_rewards) for e in episodes], np.float64)
+    """Returns the final rewards, without those of single turns, and the updated moments."""
+    rewards = np.array([e.score.reward - sum(e.turn_rewards) for e in rollouts], np.float64)
     if shaping.overlong_share:
-        used = np.array([max(e.turn_lengths) / e.prompt.max_new_tokens for e in episodes])
+        used = np.array([max(e.turn_lengths) / e.prompt.max_new_tokens for e in rollouts])
         rewards -= shaping.overlong_penalty * (1 + (used - 1) / shaping.overlong_share).clip(0, 1)
-    unfinished = np.array([not episode.trajectory.stopped for episode in episodes])
+    unfinished = np.array([not rollout.trajectory.stopped for rollout in rollouts])
     rewards[unfinished] *= shaping.unfinished_scale
     if shaping.unfinished_reward is not None:
         rewards[unfinished] = shaping.unfinished_reward

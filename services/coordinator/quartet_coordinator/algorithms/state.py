@@ -6,7 +6,5 @@ from quartet_coordinator.algorithms.shaping import Moments
 
 
 class LearnerState(BaseModel, frozen=True):
-    """What a checkpoint must hold."""
-
     kl_coef: float
     rewards: Moments = Moments()

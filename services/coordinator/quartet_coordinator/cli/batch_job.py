@@ -21,25 +21,26 @@ from quartet.errors import InputError
 from quartet.pretrained import pin_revision
 from quartet_coordinator.cli.job_record import CodeChange, JobRecord
 from quartet_coordinator.cli.process import run_logged
-from quartet_coordinator.cluster.cluster import start_cluster
+from quartet_coordinator.cluster.cluster import Cluster
 from quartet_coordinator.config.load import anchored, make_config, overridden
 from quartet_coordinator.console import say
 from quartet_coordinator.data.formats import describe_folder
 from quartet_coordinator.data.readers import Reading
 from quartet_coordinator.data.rows import Row, read_rows
 from quartet_coordinator.data.store import Store
-from quartet_coordinator.runtime.loader import Loader
+from quartet_coordinator.data.tokens import Encoder
 from quartet_coordinator.runtime.preflight import layout_of
+from quartet_coordinator.runtime.services import Services, start_services
 from quartet_coordinator.settings.schema import Config
-from quartet_coordinator.sizing.workload import StepShape as StepWork
-from quartet_coordinator.sizing.workload import Workload
+from quartet_coordinator.sizing.roles import Roles
+from quartet_coordinator.sizing.workload import StepShape, Workload
 from quartet_coordinator.storage.code import ACCEPT_OPTION, changed_files, have_changed
 from quartet_coordinator.storage.folder import RunFolder
 from quartet_coordinator.storage.permissions import restrict
 
 Record = Mapping[str, Any]
 # From some rows' inputs, the fields to add to each of their lines.
-StepShape = Callable[[Sequence[Any]], Coroutine[None, None, Sequence[Record]]]
+Work = Callable[[Sequence[Any]], Coroutine[None, None, Sequence[Record]]]
 
 
 @dataclass(frozen=True)
@@ -54,12 +55,9 @@ class Item:
 
 @dataclass(frozen=True)
 class Worker:
-    work: StepShape
+    work: Work
     rows_at_once: int
     calls_at_once: int
-
-
-Start = Callable[[Loader], Coroutine[None, None, Worker]]
 
 
 def job_config(job: str, raw: dict[str, Any], overrides: Sequence[str], folder: Path) -> Config:
@@ -147,7 +145,7 @@ class Job:
         history = list(begun.changed_code)
         if changed := changed_files(begun.code, now.code):
             if not accept_code_changes:
-                keep = f", or keep those lines by {ACCEPT_OPTION}" * (self._config.job == "score")
+                keep = f", or keep those lines by {ACCEPT_OPTION}" if self._field == "score" else ""
                 raise InputError(
                     f"{have_changed(changed)} since {rows} rows of {out} were written. Remove "
                     f"that file to do them again, or choose another --out{keep}."
@@ -189,10 +187,29 @@ class Job:
         except (ValueError, TypeError, KeyError, RecursionError):
             return False
 
-    def run(self, start: Start, longest: int = 1, *, accept_code_changes: bool = False) -> None:
-        """`longest` is in tokens, of a prompt."""
-        self._workload = Workload.of(self._config, StepWork.of(self._config, longest, longest))
-        self._placements = layout_of(self._workload).placements
+    def run(
+        self,
+        start: Callable[[Services], Worker],
+        roles: Roles,
+        encoder: Encoder | None = None,
+        max_length: int = 0,
+        *,
+        accept_code_changes: bool = False,
+    ) -> None:
+        """`max_length` is the most tokens in a prompt with its response, if the job samples."""
+        longest = max(1, max_length - self._config.rollout.max_new_tokens)
+        shape = StepShape.of_prompts(self._config, longest, longest)
+        workload = Workload.of(self._config, shape, roles)
+        placements = layout_of(workload).placements
+
+        async def work() -> None:
+            if done:
+                say(f"going on after row {done}")
+            starting = start_services(workload, placements, self._folder, encoder, max_length)
+            async with starting as services:
+                await services.load()
+                await self._write(start(services), done, services.cluster)
+
         if self._out.is_dir():
             raise InputError(f"--out is {self._out}, which is a folder")
         with self._folder.lock():
@@ -200,7 +217,7 @@ class Job:
             done = self._prepare_output(accept_code_changes)
             restrict(self._out, self._folder.mask)
             if done < len(self.store):
-                run_logged(self._folder, lambda: self._work(start, done))
+                run_logged(self._folder, work)
         say(f"{len(self.store) * self._lines_per_row} lines are in {self._out}")
 
     async def _results(self, worker: Worker, done: int) -> AsyncIterator[Iterator[str]]:
@@ -223,26 +240,22 @@ class Job:
             for _, _, task in running:
                 task.cancel()
 
-    async def _work(self, start: Start, done: int) -> None:
+    async def _write(self, worker: Worker, done: int, cluster: Cluster) -> None:
         total = len(self.store)
         bar = Progress(
             *Progress.get_default_columns(), MofNCompleteColumn(), disable=not sys.stdout.isatty()
         )
         task = bar.add_task("rows", total=total, completed=done)
-        if done:
-            say(f"going on after row {done}")
-        async with start_cluster(self._workload, self._placements, self._folder) as cluster:
-            worker = await start(Loader(self._workload, cluster))
-            with (
-                self._out.open("a", encoding="utf-8") as file,
-                contextlib.nullcontext() if bar.disable else bar,
-            ):
-                async for window in self._results(worker, done):
-                    lines = list(window)
-                    file.writelines(lines)
-                    file.flush()
-                    cluster.note_progress()
-                    done += len(lines) // self._lines_per_row
-                    bar.update(task, completed=done)
-                    if bar.disable:
-                        say(f"{done}/{total} rows")
+        with (
+            self._out.open("a", encoding="utf-8") as file,
+            contextlib.nullcontext() if bar.disable else bar,
+        ):
+            async for window in self._results(worker, done):
+                lines = list(window)
+                file.writelines(lines)
+                file.flush()
+                cluster.note_progress()
+                done += len(lines) // self._lines_per_row
+                bar.update(task, completed=done)
+                if bar.disable:
+                    say(f"{done}/{total} rows")

@@ -17,13 +17,12 @@ from quartet.errors import BadRow
 from quartet_coordinator.cli.batch_job import job_config
 from quartet_coordinator.cli.generate import respond
 from quartet_coordinator.cli.process import run_logged
-from quartet_coordinator.cluster.cluster import start_cluster
 from quartet_coordinator.config.load import anchored
 from quartet_coordinator.console import printable, say
 from quartet_coordinator.data.schedule import seeds
 from quartet_coordinator.data.tokens import Encoder
-from quartet_coordinator.runtime.loader import Loader
 from quartet_coordinator.runtime.preflight import layout_of
+from quartet_coordinator.runtime.services import start_services
 from quartet_coordinator.settings.schema import Config
 from quartet_coordinator.sizing.workload import StepShape, Workload
 from quartet_coordinator.storage.folder import RunFolder
@@ -60,9 +59,13 @@ def _prompt(history: list[dict[str, str]], encoder: Encoder) -> Prompt:
 
 
 async def _converse(config: Config, encoder: Encoder, folder: RunFolder) -> None:
-    workload = Workload.of(config, StepShape(1, 1, 1, encoder.max_length, encoder.max_length))
-    async with start_cluster(workload, layout_of(workload).placements, folder) as cluster:
-        await (sampler := Loader(workload, cluster).sampler(encoder.max_length)).pool.open()
+    shape = StepShape(1, 1, 1, encoder.max_length, encoder.max_length)
+    workload = Workload.of(config, shape, {"rollout"})
+    placements = layout_of(workload).placements
+    async with start_services(
+        workload, placements, folder, encoder, encoder.max_length
+    ) as services:
+        await services.load()
         kind = "`clear` forgets the conversation" if encoder.chat else "it continues each line"
         say(f"{config.model.name}: {kind}, and `exit` ends.", sys.stderr)
         history: list[dict[str, str]] = []
@@ -83,8 +86,8 @@ async def _converse(config: Config, encoder: Encoder, folder: RunFolder) -> None
                 say(f"error: {error}", sys.stderr)
                 history.pop()
                 continue
-            (reply,) = await respond(sampler, [attempt], encoder, config)
-            cluster.note_progress()
+            (reply,) = await respond(services.session.sampler, [attempt], encoder, config)
+            services.cluster.note_progress()
             history.append({"role": "assistant", "content": reply.text.strip()})
             print(printable(reply.text.strip(), keep="\n\t"), flush=True)
 

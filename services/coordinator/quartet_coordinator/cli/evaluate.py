@@ -11,15 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from quartet.concurrency import together
 from quartet.errors import InputError, QuartetError
 from quartet.files import write_durably
 from quartet.model_files import fingerprint
-from quartet_coordinator.chat.models import LocalModel, Model, RemoteModel, frozen_model
 from quartet_coordinator.cli.batch_job import job_config
 from quartet_coordinator.cli.process import run_logged
 from quartet_coordinator.cli.score import scorer_table
-from quartet_coordinator.cluster.cluster import start_cluster
 from quartet_coordinator.config.load import anchored
 from quartet_coordinator.console import say, table
 from quartet_coordinator.data.formats import local_files
@@ -28,12 +25,11 @@ from quartet_coordinator.evaluation.runner import BenchmarkRunner
 from quartet_coordinator.evaluation.saved_work import SavedWork
 from quartet_coordinator.evaluation.suites.base import Answer, Graders
 from quartet_coordinator.metrics.results import Result
-from quartet_coordinator.runtime.loader import Loader
 from quartet_coordinator.runtime.preflight import layout_of
-from quartet_coordinator.scoring.judge import JudgeBackend
-from quartet_coordinator.scoring.scorers import PooledBackend, Scorers
+from quartet_coordinator.runtime.services import start_services
 from quartet_coordinator.settings.agents import FrozenConfig
 from quartet_coordinator.settings.schema import Config
+from quartet_coordinator.sizing.roles import scoring_roles
 from quartet_coordinator.sizing.workload import StepShape, Workload
 from quartet_coordinator.storage.checkpoints import Checkpoints
 from quartet_coordinator.storage.folder import RunFolder
@@ -97,7 +93,7 @@ def _config(request: Request, model: str | None, folder: Path) -> Config:
         raw["frozen"][0] |= place
         suite["judge"] = "judge"
     raw["model"] = {"name": model or _NO_MODEL}
-    config = job_config("eval" if model else "grade", raw, request.overrides, folder)
+    config = job_config("eval", raw, request.overrides, folder)
     if model or not config.colocated_models:
         return config
     # With nothing to sample, the judge is the one model that a replica holds.
@@ -115,7 +111,7 @@ def _config(request: Request, model: str | None, folder: Path) -> Config:
         "rollout": config.rollout.model_copy(update={"max_new_tokens": judge.max_new_tokens}),
         "frozen": [],
     }
-    return config.model_copy(update=changes).for_job("eval")
+    return config.model_copy(update=changes)
 
 
 def _local_model(name: str, config: Config) -> object:
@@ -135,7 +131,7 @@ def _judge(frozen: FrozenConfig, config: Config) -> object:
 
 def _saved_work(config: Config, folder: Path) -> tuple[SavedWork, SavedWork, SavedWork]:
     """The answers, verdicts and scores of earlier attempts with the same models and settings."""
-    model = _local_model(config.model.name, config) if config.job == "eval" else None
+    model = _local_model(config.model.name, config) if config.model.name != _NO_MODEL else None
     judges = [_judge(frozen, config) for frozen in config.frozen] or model
     scorers = [
         [
@@ -158,7 +154,7 @@ class EvalJob:
         self._config, self._folder = config, folder
         self._exam = BenchmarkRunner(config.eval.suites[0], config, config.data)
         self._given: list[list[Answer]] | None = None
-        self._encoder = Encoder(config) if config.job == "eval" else None
+        self._encoder = Encoder(config) if config.model.name != _NO_MODEL else None
         self._longest = 2
         if responses:
             self._given = self._exam.given_answers(anchored(responses, "eval.suites.data"))
@@ -168,38 +164,24 @@ class EvalJob:
         work = StepShape(
             len(self._exam.questions), self._exam.suite.samples, 1, self._longest, self._longest
         )
-        self._workload = Workload.of(config, work)
+        sampling = {"rollout"} if self._encoder else set()
+        self._workload = Workload.of(config, work, {*scoring_roles(config), *sampling})
         self._placements = layout_of(self._workload).placements
         self._answers, self._verdicts, self._scores = _saved_work(config, folder.path)
 
     async def take(self) -> None:
-        config = self._config
-        async with (
-            start_cluster(self._workload, self._placements, self._folder) as cluster,
-            contextlib.AsyncExitStack() as stack,
-        ):
-            loader = Loader(self._workload, cluster)
-            sampler = loader.sampler(self._longest)
-            own = LocalModel(self._encoder, sampler, self._longest) if self._encoder else None
-            models: dict[str, Model] = {
-                f.name: frozen_model(f, config, sampler) for f in config.frozen
-            }
-            for model in models.values():
-                if isinstance(model, RemoteModel):
-                    stack.push_async_callback(model.close)
-            judge = models.get(self._exam.suite.judge or "") or own
-            hosts = {
-                r: JudgeBackend(r, models[r.judge]) if r.judge else loader.score_host(r)
-                for r in config.rewards
-            }
-            pools = [host.pool.open() for host in hosts.values() if isinstance(host, PooledBackend)]
-            await together([*pools, *([sampler.pool.open()] if own else [])])
+        async with start_services(
+            self._workload, self._placements, self._folder, self._encoder, self._longest
+        ) as services:
+            policy = services.policy if self._encoder else None
+            judge = services.frozen.get(self._exam.suite.judge or "") or policy
+            await services.load()
             answers = self._given
             if answers is None:
-                assert own is not None
+                assert policy is not None
                 say(f"answering {len(self._exam.questions)} questions")
-                answers = await self._exam.generate(own, 0, self._answers)
-            graders = Graders(Scorers(hosts, {}), judge, self._verdicts, self._scores)
+                answers = await self._exam.generate(policy, 0, self._answers)
+            graders = Graders(services.scorers, judge, self._verdicts, self._scores)
             self.result = await self._exam.grade(answers, graders, {})
         kinds = {
             "prompts' answers": self._answers,

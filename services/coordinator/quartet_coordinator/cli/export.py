@@ -5,10 +5,11 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from quartet.client.trainer import TrainerClient, load_request
+from quartet.client.trainer import TrainerClient
 from quartet.errors import InputError
 from quartet_coordinator.cli.process import run_logged
 from quartet_coordinator.cluster.cluster import start_cluster
+from quartet_coordinator.cluster.requests import export_request, trainer_request
 from quartet_coordinator.console import say
 from quartet_coordinator.data.tokens import Encoder
 from quartet_coordinator.settings.deployment import RayConfig, ServicesConfig
@@ -31,7 +32,7 @@ def _for_one_cpu(config: Config, folder: Path, adapter: bool | None) -> Config:
         "services": ServicesConfig(),
         "ray": RayConfig(),
     }
-    return config.model_copy(update=changes).for_job("export")
+    return config.model_copy(update=changes)
 
 
 def _only_the_policy(config: Config) -> Config:
@@ -43,11 +44,13 @@ def _only_the_policy(config: Config) -> Config:
 
 
 async def _export(config: Config, progress: RunState, work: RunFolder) -> None:
-    workload = Workload(config, StepShape.of(config, 1, 1), {}, [])
+    workload = Workload(config, StepShape.of(config, 1, 1), {"trainer"}, {}, [])
     async with start_cluster(workload, [Placement("trainer")], work) as cluster:
         (peer,) = cluster.peers("trainer")
-        trainer = TrainerClient(peer, await load_request(peer, config, progress.heads))
-        await trainer.export(work.checkpoints, work.model, Encoder(config), progress.reward_offsets)
+        trainer = TrainerClient(peer, await trainer_request(peer, config, progress.heads))
+        options = export_request(config, Encoder(config))
+        options.reward_offsets.extend(progress.reward_offsets)
+        await trainer.export(work.checkpoints, work.model, options)
 
 
 def export(run: Path, out: Path, step: int | None, adapter: bool | None, *, best: bool) -> None:

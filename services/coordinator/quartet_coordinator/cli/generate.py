@@ -14,7 +14,7 @@ from quartet_coordinator.data import readers
 from quartet_coordinator.data.rows import Row
 from quartet_coordinator.data.schedule import seeds
 from quartet_coordinator.data.tokens import Encoder
-from quartet_coordinator.runtime.loader import Loader
+from quartet_coordinator.runtime.services import Services
 from quartet_coordinator.settings.schema import Config
 
 # For each replica: enough to fill its batch, and little to lose to an interruption.
@@ -47,8 +47,8 @@ def generate(model: str, data: str, out: Path, overrides: Sequence[str]) -> None
     if config.data.has_images and not shows:
         raise InputError("no row has the field that data.images_key names")
 
-    async def start(loader: Loader) -> Worker:
-        await (sampler := loader.sampler(longest)).pool.open()
+    def start(services: Services) -> Worker:
+        sampler = services.session.sampler
         on_gpu = any(d.gpu for own in sampler.pool.members.values() for d in own.loaded.devices)
         size = max(1, _SAMPLES_AT_ONCE["gpu" if on_gpu else "cpu"] // samples)
 
@@ -65,6 +65,6 @@ def generate(model: str, data: str, out: Path, overrides: Sequence[str]) -> None
         # A second window keeps a GPU busy while the first one's longest responses end.
         return Worker(work, size * sampler.pool.size, calls_at_once=1 + on_gpu)
 
-    job.run(start, max(1, longest - config.rollout.max_new_tokens))
+    job.run(start, {"rollout"}, encoder, longest)
     if cut:
         say(f"{cut} responses were cut off at the length limit; see --max-new-tokens", sys.stderr)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from quartet.errors import InputError
 from quartet_coordinator.config.stages import Stage
 from quartet_coordinator.console import say, table
-from quartet_coordinator.data.dataset import Dataset
+from quartet_coordinator.runtime.preflight import read_dataset
 from quartet_coordinator.runtime.trained_tokens import plan_tokens
 from quartet_coordinator.settings.deployment import RayConfig, ServicesConfig
 from quartet_coordinator.settings.schema import Config
@@ -14,6 +14,7 @@ from quartet_coordinator.sizing.choice import PlacementPlan, choose, gib
 from quartet_coordinator.sizing.fit import TRAINERS
 from quartet_coordinator.sizing.hardware import GIB, Hardware, named, this_machine
 from quartet_coordinator.sizing.model_checks import check_models
+from quartet_coordinator.sizing.roles import training_roles
 from quartet_coordinator.sizing.speed import step_seconds
 from quartet_coordinator.sizing.workload import StepShape, Workload
 
@@ -66,11 +67,11 @@ def _speed(workload: Workload, choice: PlacementPlan, hardware: Hardware) -> Ite
 
 
 def _lines(config: Config, hardware: Hardware, gpus: int, tokens: int | None) -> Iterator[str]:
-    check_models(config)
+    check_models(config, training_roles(config))
     if tokens:
         work = StepShape.of(config, tokens, tokens)
     else:
-        dataset = Dataset(config)
+        dataset = read_dataset(config)
         work = StepShape.in_data(config, dataset)
         config = config.with_tokens(plan_tokens(dataset.encoder, None))
     # As if the run started every service itself.

@@ -3,12 +3,16 @@
 import asyncio
 import errno
 import logging
+import signal
 from collections.abc import Callable, Coroutine
+from typing import Any
 
 from quartet.errors import QuartetError, summary
 from quartet.telemetry.export import start_exporting, start_logging
 from quartet.url_secrets import hide_secrets
+from quartet_coordinator.cli.streams import on_closed_pipe
 from quartet_coordinator.cluster.launchers.env_vars import keep_freed_memory
+from quartet_coordinator.console import report
 from quartet_coordinator.storage.folder import RunFolder
 from quartet_coordinator.training.stop import StopRequest
 
@@ -24,11 +28,42 @@ class _SecretHidingFormatter(logging.Formatter):
         return hide_secrets(self._inner.format(record))
 
 
-def run_logged(folder: RunFolder, work: Callable[[], Coroutine[None, None, None]]) -> None:
+def _handle_signals(task: asyncio.Task[Any], stop: StopRequest) -> None:
+    """The first Ctrl-C, SIGTERM, SIGHUP or closed pipe lets a run save. A second ends it."""
+    loop, is_stopping = asyncio.get_running_loop(), False
+
+    def on_signal() -> None:
+        nonlocal is_stopping
+        is_stopping = True
+        if stop.is_watched and not stop.asked.is_set():
+            stop.asked.set()
+            report("Saving, and then stopping. A second signal stops at once.")
+        else:
+            task.cancel()
+
+    def on_hangup() -> None:
+        # One lost terminal brings several of these, so none counts as a second request.
+        if not is_stopping:
+            on_signal()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, on_signal)
+    # Under `nohup`, a run goes on.
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        loop.add_signal_handler(signal.SIGHUP, on_hangup)
+    # Once the work is over, the command only has its last lines to print.
+    on_closed_pipe(lambda: loop.is_closed() or loop.call_soon_threadsafe(on_hangup))
+
+
+def run_logged(
+    folder: RunFolder,
+    work: Callable[[], Coroutine[None, None, None]],
+    stop: StopRequest | None = None,
+) -> None:
     async def interruptible() -> None:
         task = asyncio.current_task()
         assert task is not None
-        StopRequest(task)
+        _handle_signals(task, stop or StopRequest())
         await work()
 
     folder.logs.mkdir(exist_ok=True)

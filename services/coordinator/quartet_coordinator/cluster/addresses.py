@@ -7,7 +7,7 @@ from quartet.errors import InputError, QuartetError
 from quartet.rpc.credentials import Credentials
 from quartet.rpc.network import is_loopback, join_address, resolve, split_address
 from quartet_coordinator.settings.schema import Config
-from quartet_coordinator.sizing.roles import needed_roles
+from quartet_coordinator.sizing.roles import Roles
 
 # The program that serves each role.
 PROGRAMS = {
@@ -20,17 +20,17 @@ PROGRAMS = {
 }
 
 
-def given_addresses(config: Config) -> list[tuple[str, str]]:
-    return [(role, at) for role, at in config.services.addresses if role in needed_roles(config)]
+def given_addresses(config: Config, roles: Roles) -> list[tuple[str, str]]:
+    return [(role, at) for role, at in config.services.addresses if role in roles]
 
 
 def is_remote(address: str) -> bool:
     return not is_loopback(split_address(address)[0])
 
 
-def check_addresses(config: Config) -> None:
+def check_addresses(config: Config, roles: Roles) -> None:
     services = config.services
-    for _, address in given_addresses(config):
+    for _, address in given_addresses(config, roles):
         Credentials.from_environment().check_protects(address)
     elsewhere = any(map(is_remote, services.rollout)) or (
         config.ray.address and not services.rollout

@@ -15,13 +15,10 @@ from quartet_coordinator.cluster.addresses import PROGRAMS, given_addresses, is_
 from quartet_coordinator.cluster.launchers.launcher import Handle, Launched
 from quartet_coordinator.cluster.launchers.local import launch_locally
 from quartet_coordinator.cluster.supervisor import Loader, Service
-from quartet_coordinator.scoring.grpc import CustomBackend
-from quartet_coordinator.scoring.scorers import custom_backend
 from quartet_coordinator.settings.deployment import ROLES
-from quartet_coordinator.settings.rewards import RewardConfig
 from quartet_coordinator.settings.schema import Config
 from quartet_coordinator.sizing.placement import Placement
-from quartet_coordinator.sizing.roles import scorers_of
+from quartet_coordinator.sizing.roles import Roles
 from quartet_coordinator.sizing.workload import Workload
 from quartet_coordinator.storage.folder import RunFolder
 
@@ -34,7 +31,6 @@ class Cluster:
     ) -> None:
         self.config, self.folder, self.launched = config, folder, launched
         self.services: list[Service] = []
-        self.custom: dict[RewardConfig, CustomBackend] = {}  # users' own scoring services
         self.started = False
         self.given_up: dict[str, str] = {}  # why a role has no service left
         self._tasks = tasks
@@ -44,6 +40,23 @@ class Cluster:
     def in_role(self, role: str) -> list[Service]:
         """Whether or not they are there at the moment."""
         return [s for s in self.services if s.role == role and not (s.twin or s.ending)]
+
+    def size(self, role: str) -> int:
+        """Counts the role's services, with those that are lost."""
+        return sum(service.role == role and not service.twin for service in self.services)
+
+    def check_patience(self, role: str, since: float) -> float:
+        """Raises if the role has no service left, or has had none to answer for too long."""
+        if not (services := self.in_role(role)):
+            raise QuartetError(self.given_up.get(role, f"no {role} is left"))
+        if any(service.peer or service.handle for service in services):
+            return time.monotonic()
+        if time.monotonic() - since > (patience := self.config.services.patience):
+            raise QuartetError(
+                f"no {role} service has answered for {patience:g} s, at "
+                f"{', '.join(s.address for s in services)}; start one, and run this again"
+            )
+        return since
 
     def peers(self, role: str) -> list[Peer]:
         return [s.peer for s in self.services if s.role == role and s.peer]
@@ -146,16 +159,15 @@ class Cluster:
                 for old in known.keys() - addresses:
                     self._watchers.append(self._tasks.create_task(self.remove(known.pop(old))))
 
-    async def gather(self) -> None:
+    async def gather(self, roles: Roles) -> None:
         """Returns once all are leased or, after `services.wait`, one in each role is."""
         wait = self.config.services.wait
         for handle in self.launched.handles:
             self.add(handle.role, handle=handle)
-        for role, name in given_addresses(self.config):
+        for role, name in given_addresses(self.config, roles):
             known = {own: self.add(role, own) for own in await replicas_at(role, name, wait)}
             if PROGRAMS[role] != "trainer" and not is_loopback(split_address(name)[0]):
                 self._watchers.append(self._tasks.create_task(self._follow(role, name, known)))
-        await together(host.connect(wait) for host in self.custom.values())
         deadline = (held_since := time.monotonic()) + wait
 
         def is_there(service: Service) -> object:
@@ -185,7 +197,7 @@ def _launcher(
     workload: Workload, placements: Sequence[Placement], folder: RunFolder
 ) -> contextlib.AbstractAsyncContextManager[Launched]:
     if not workload.config.ray.address:
-        return launch_locally(workload.config, placements, folder)
+        return launch_locally(workload, placements, folder)
     from quartet_coordinator.cluster.launchers.on_ray import launch_on_ray
 
     return launch_on_ray(workload, folder)
@@ -196,14 +208,8 @@ async def start_cluster(
     workload: Workload, placements: Sequence[Placement], folder: RunFolder
 ) -> AsyncIterator[Cluster]:
     """The body is interrupted if a role cannot be kept. However it ends, no process is left."""
-    async with contextlib.AsyncExitStack() as stack:
-        launched = await stack.enter_async_context(_launcher(workload, placements, folder))
-        hosts = {r: custom_backend(r) for r in scorers_of(workload.config) if r.is_custom}
-        for host in hosts.values():
-            stack.push_async_callback(host.close)
-        async with task_group() as tasks:
-            cluster = Cluster(workload.config, folder, launched, tasks)
-            cluster.custom = hosts
-            await cluster.gather()
-            yield cluster
-            cluster.disband()
+    async with _launcher(workload, placements, folder) as launched, task_group() as tasks:
+        cluster = Cluster(workload.config, folder, launched, tasks)
+        await cluster.gather(workload.roles)
+        yield cluster
+        cluster.disband()

@@ -1,82 +1,149 @@
-"""Settings in the form that the contracts take, and models on the hosts that need them."""
+"""Turning settings into the typed requests that the services take."""
 
 import asyncio
-import logging
-from collections.abc import AsyncIterator
+import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from quartet.batch import CHUNK_BYTES
-from quartet.errors import InputError
-from quartet.model_files import fingerprint, model_files
+from quartet.client.upload import upload_model
+from quartet.model_files import fingerprint
+from quartet.pretrained import load_config
 from quartet.rpc.peer import Peer
-from quartet.v1 import model_store_pb2 as pb
-from quartet.v1 import types_pb2
-from quartet.v1.model_store_pb2_grpc import ModelStoreServiceStub
-from quartet_coordinator.settings.schema import Config
+from quartet.v1 import reward_pb2, rollout_pb2, trainer_pb2, types_pb2
+from quartet_coordinator.algorithms import ALGORITHMS
+from quartet_coordinator.data.tokens import Encoder
+from quartet_coordinator.settings.schema import Config, ModelConfig
+from quartet_coordinator.sizing.fit import MemoryPlan
+from quartet_coordinator.sizing.memory import TrainerLayout
+from quartet_coordinator.sizing.shape import Shape
+from quartet_coordinator.sizing.workload import Workload, colocated_length
 from quartet_coordinator.storage.provenance import pinned
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 
-def unless_auto(setting: T | str) -> T | None:
+def _unless_auto(setting: T | str) -> T | None:
     return None if isinstance(setting, str) else setting
 
 
-async def model_spec(peer: Peer, name: str, config: Config) -> types_pb2.ModelSpec:
-    """For `peer`, which is first sent the model if that is a folder that its host lacks."""
-    precision = config.model.precision.replace("auto", "unspecified")
-    spec = types_pb2.ModelSpec(
-        name=name, precision=types_pb2.Precision.Value(f"PRECISION_{precision.upper()}")
-    )
-    spec.raw_scores = config.model.raw_scores
+async def model_spec(peer: Peer, name: str, settings: ModelConfig) -> types_pb2.ModelSpec:
+    """Names a model for `peer`. A folder that the peer's host lacks is sent to it first."""
+    label = settings.precision.replace("auto", "unspecified").upper()
+    precision = types_pb2.Precision.Value(f"PRECISION_{label}")
+    spec = types_pb2.ModelSpec(precision=precision, raw_scores=settings.raw_scores)
     if Path(name).is_dir():
         spec.fingerprint = await asyncio.to_thread(fingerprint, Path(name))
-        spec.name = await _deliver(peer, Path(name), spec.fingerprint)
+        spec.name = await upload_model(peer, Path(name), spec.fingerprint)
     else:
         spec.name = await asyncio.to_thread(pinned, name)
     return spec
 
 
-async def policy_spec(peer: Peer, name: str, config: Config) -> types_pb2.ModelSpec:
-    """Of a model that is trained, or that samples."""
-    model, spec = config.model, await model_spec(peer, name, config)
+async def _policy_spec(peer: Peer, name: str, config: Config) -> types_pb2.ModelSpec:
+    model, spec = config.model, await model_spec(peer, name, config.model)
     spec.four_bit, spec.sees = model.four_bit, config.data.has_images
     spec.special_tokens.extend(model.special_tokens)
     if model.lora_rank:
-        spec.adapter.CopyFrom(
-            types_pb2.Adapter(
-                rank=model.lora_rank,
-                alpha=model.lora_alpha,
-                targets=model.lora_targets,
-                tokens=config.tokens.trained,
-            )
-        )
+        spec.adapter.rank, spec.adapter.alpha = model.lora_rank, model.lora_alpha
+        spec.adapter.targets.extend(model.lora_targets)
+        spec.adapter.tokens.extend(config.tokens.trained)
     return spec
 
 
-async def _deliver(peer: Peer, folder: Path, key: str) -> str:
-    stub = ModelStoreServiceStub(peer.channel)
-    with peer.errors():
-        request = pb.FindModelRequest(path=str(folder), fingerprint=key)
-        if found := (await stub.FindModel(request, metadata=peer.metadata)).path:
-            return found
-        files = model_files(folder)
-        if not any(path.suffix == ".safetensors" for path in files):
-            raise InputError(
-                f"{folder} must be sent to {peer}, which takes only safetensors; "
-                "load the model and write it again with save_pretrained"
-            )
-        log.info("sending %s to %s", folder, peer)
-        return (await stub.UploadModel(_pieces(files, key), metadata=peer.metadata)).path
+async def frozen_request(peer: Peer, role: str, config: Config) -> reward_pb2.LoadReferenceRequest:
+    name = getattr(config.model, role) or config.model.name
+    spec = await _policy_spec(peer, name, config)
+    spec.ClearField("adapter")
+    # The reference is the policy's starting point, so it is rounded in the same way.
+    spec.four_bit &= name == config.model.name
+    return reward_pb2.LoadReferenceRequest(model=spec)
 
 
-async def _pieces(files: list[Path], key: str) -> AsyncIterator[pb.UploadModelRequest]:
-    size = sum(path.stat().st_size for path in files)
-    for path in files:
-        yield pb.UploadModelRequest(fingerprint=key, size=size, name=path.name)
-        with path.open("rb") as file:
-            while data := await asyncio.to_thread(file.read, 4 * CHUNK_BYTES):
-                yield pb.UploadModelRequest(name=path.name, data=data)
+async def trainer_request(
+    peer: Peer, config: Config, outputs: Sequence[str], layout: TrainerLayout | None = None
+) -> trainer_pb2.TrainerServiceLoadRequest:
+    """`outputs` names a reward model's heads. Without a `layout`, the trainer chooses one."""
+    train, is_policy = config.train, peer.role != "critic"
+    objective = ALGORITHMS[config.algorithm].objective
+    head = objective.head if objective else trainer_pb2.HEAD_POLICY
+    name = config.model.name if is_policy else config.model.critic or config.model.name
+    request = trainer_pb2.TrainerServiceLoadRequest(
+        model=await _policy_spec(peer, name, config),
+        head=head if is_policy else trainer_pb2.HEAD_VALUE,
+        outputs=outputs,
+        shared_folder=str(Path(config.run.dir, "logs")),
+        seed=config.run.seed % 2**63,
+        optimizer=trainer_pb2.OptimizerSpec(
+            beta1=train.adam_beta1,
+            beta2=train.adam_beta2,
+            epsilon=train.adam_epsilon,
+            weight_decay=train.weight_decay,
+            max_grad_norm=train.max_grad_norm,
+            muon_momentum=train.muon_momentum if train.optimizer == "muon" else 0,
+            ema_decay=(train.ema_decay or 0) if is_policy else 0,
+        ),
+        activation_checkpointing=_unless_auto(train.activation_checkpointing),
+        freeze_vision=config.model.freeze_vision,
+        tensor_parallel=train.tensor_parallel,
+        sequence_parallel=train.sequence_parallel,
+        router_coef=train.router_coef if Shape.of(load_config(name)).experts else 0,
+    )
+    if layout:
+        offload = layout.offload.replace("none", "unspecified").upper()
+        request.offload = trainer_pb2.Offload.Value(f"OFFLOAD_{offload}")
+        request.zero_stage, request.kept_layers = layout.zero_stage, layout.kept_layers
+        request.micro_batch_tokens = layout.micro_batch_tokens
+    return request
+
+
+async def rollout_requests(
+    peer: Peer, workload: Workload, max_length: int, memory: MemoryPlan, gpus: int
+) -> list[rollout_pb2.RolloutServiceLoadRequest]:
+    """Returns the policy's request, followed by those of the frozen models beside it."""
+    config, rollout = workload.config, workload.config.rollout
+    label = rollout.engine.replace("auto", "unspecified").upper()
+    engine = rollout_pb2.Engine.Value(f"ENGINE_{label}")
+    policy = rollout_pb2.RolloutServiceLoadRequest(
+        model=await _policy_spec(peer, config.model.name, config),
+        engine=rollout_pb2.ENGINE_TORCH if workload.sync_obstacle else engine,
+        max_length=max_length,
+        gpu_memory_fraction=max(0.01, memory.replica_share - sum(memory.colocated_shares.values())),
+        top_k=rollout.kept_tokens,
+        top_p=rollout.top_p,
+        tensor_parallel=_unless_auto(rollout.tensor_parallel) or gpus // rollout.pipeline_parallel,
+        pipeline_parallel=rollout.pipeline_parallel,
+        speculative_tokens=rollout.speculative_tokens if rollout.speculate else 0,
+        engine_args_json=json.dumps(rollout.engine_args),
+        sleeps=memory.sleeps,
+    )
+    if rollout.speculate and rollout.speculate != "ngram":
+        policy.draft.CopyFrom(await model_spec(peer, rollout.speculate, config.model))
+    return [policy] + [
+        rollout_pb2.RolloutServiceLoadRequest(
+            model=await model_spec(peer, frozen.model, config.model),
+            engine=engine,
+            max_length=colocated_length(frozen),
+            gpu_memory_fraction=memory.colocated_shares.get(frozen.name, 1),
+            sleeps=memory.sleeps,
+            frozen=frozen.name,
+        )
+        for frozen in config.colocated_models
+    ]
+
+
+def export_request(config: Config, encoder: Encoder) -> trainer_pb2.ExportRequest:
+    """Returns an export's settings. The trainer's client adds the paths."""
+    data, objective, template = config.data, ALGORITHMS[config.algorithm].objective, None
+    if data.chat is False and objective and objective.head != trainer_pb2.HEAD_POLICY:
+        # A scorer would apply the template, and the model has not been trained with it.
+        template = ""
+    elif data.chat_template:
+        template = str(encoder.tokenizer.chat_template)
+    return trainer_pb2.ExportRequest(
+        adapter_only=config.model.save == "adapter",
+        without_opening=not data.opening_tokens,
+        step_separator=data.step_separator,
+        chat_template=template,
+        stop_token_ids=list(encoder.stop_texts),
+    )

@@ -22,14 +22,14 @@ Faults = Iterator[tuple[object, str]]
 _AUTO_PRECISION = 'leave model.precision at "auto", which is bfloat16 where the GPU has it'
 
 
-def check_config(config: Config, algorithm: Algorithm) -> None:
+def check_config(config: Config, algorithm: Algorithm, job: str) -> None:
     checks: Faults = itertools.chain(
         _of_placement(config),
-        _of_large_models(config),
-        _of_agents(config, algorithm),
+        _of_large_models(config, trains=job in ("train", "session")),
+        _of_agents(config, algorithm, job),
         _of_images(config, algorithm),
     )
-    if config.job == "train":
+    if job == "train":
         own = _of_sampling if algorithm.samples else _of_data_sets
         checks = itertools.chain(checks, _of_any_run(config, algorithm), own(config, algorithm))
     for wrong, reason in checks:
@@ -166,15 +166,16 @@ def _of_any_run(config: Config, algorithm: Algorithm) -> Faults:
         )
 
 
-def _of_agents(config: Config, algorithm: Algorithm) -> Faults:
+def _of_agents(config: Config, algorithm: Algorithm, job: str) -> Faults:
     names, judges = [own.name for own in config.frozen], [own.judge for own in config.scorers]
     judges += [suite.judge for suite in config.eval.suites]
+    yield job == "generate" and config.scorers, "nothing is scored here, so rewards do not apply"
     yield len(set(names)) < len(names), "give each [[frozen]] model a name of its own"
     for judge in filter(None, judges):
         yield judge not in names, f"the judge {judge} needs a [[frozen]] table with that name"
     yield (
-        config.environments and not (algorithm.samples and config.job == "train"),
-        f"{algorithm.name if config.job == 'train' else config.job} plays no episodes, so an "
+        config.environments and not (algorithm.samples and job == "train"),
+        f"{algorithm.name if job == 'train' else job} plays no episodes, so an "
         "environment does not apply",
     )
     yield (
@@ -258,16 +259,16 @@ def four_bit_faults(config: Config) -> Faults:
     )
 
 
-def _of_large_models(config: Config) -> Faults:
+def _of_large_models(config: Config, *, trains: bool) -> Faults:
     model, train, rollout = config.model, config.train, config.rollout
     adapted = [
         key
         for key in ("lora_alpha", "lora_targets", "save")
         if getattr(model, key) != ModelConfig.model_fields[key].default
     ]
-    for key in [*adapted, *["four_bit"] * (model.four_bit and config.job == "train")]:
+    for key in [*adapted, *["four_bit"] * (model.four_bit and trains)]:
         yield not model.lora_rank, f"model.{key} needs model.lora_rank, such as 16"
-    yield model.lora_rank and config.job != "train", "model.lora_rank applies only to training"
+    yield model.lora_rank and not trains, "model.lora_rank applies only to training"
     yield (
         model.precision == "float16" and train.tensor_parallel > 1,
         f"float16 cannot go with train.tensor_parallel; {_AUTO_PRECISION}",

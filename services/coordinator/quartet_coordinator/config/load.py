@@ -87,6 +87,16 @@ def merged(shared: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
     return result
 
 
+def dotted(raw: dict[str, Any], settings: Mapping[str, object]) -> dict[str, Any]:
+    """Adds settings from Python. Keys may be dotted, and a table merges with the one in `raw`."""
+    for key, value in settings.items():
+        if isinstance(value, Mapping) and not isinstance(raw.get(key, {}), list):
+            dotted(raw, {f"{key}.{name}": item for name, item in value.items()})
+        else:
+            _set(raw, key, value)
+    return raw
+
+
 def overridden(raw: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
     for override in overrides:
         _apply(raw, override)
@@ -110,11 +120,11 @@ def make_config(raw: dict[str, Any], folder: Path, origin: str, job: str = "trai
         }
         data["blend"] = [shared | own if isinstance(own, dict) else own for own in data["blend"]]
     try:
-        config = Config.model_validate(raw).for_job(job)
+        config = Config.model_validate(raw)
     except ValidationError as error:
         raise InputError(f"{origin}: " + "\n".join(_explain(error))) from None
-    check_config(config, algorithm)
-    if refused := refused_settings(config):
+    check_config(config, algorithm, job)
+    if refused := refused_settings(config, job):
         begun_with = _unused_at_start(config)
         for key, reason in refused.items():
             if (key, value_of(config, key)) not in begun_with:
@@ -174,6 +184,10 @@ def _apply(raw: dict[str, Any], override: str) -> None:
         value = tomllib.loads(f"value = {text}")["value"]
     except (tomllib.TOMLDecodeError, RecursionError):
         value = text
+    _set(raw, key, value)
+
+
+def _set(raw: dict[str, Any], key: str, value: object) -> None:
     parts = key.split(".")
     value = _anchored(value, ".".join(part for part in parts if not part.isdecimal()), Path())
     table: Any = raw

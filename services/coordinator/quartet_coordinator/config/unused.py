@@ -67,7 +67,20 @@ def _of_features(config: Config) -> _Rules:
     yield config.data.has_images, ["model.special_tokens"], "cannot go with data.images_key"
 
 
-def _of_job(config: Config) -> _Rules:
+def _of_session() -> _Rules:
+    """A user's loop decides for itself what the built-in one takes from these settings."""
+    loop = [*_METHODS, *_CRITIC, *_SHAPING, *_FILTER, "rollout.max_staleness", "model.critic"]
+    loop += _keys("train", "steps", "epochs", "batch_size", "passes", "mini_batches", "average")
+    loop += _keys("train", "learning_rate", "warmup_steps", "warmup_share", "final_rate_share")
+    loop += _keys("train", "schedule", "kl_coef", "kl_in", "kl_target", "max_logprob_gap")
+    loop += _keys("train", "estimator", "whiten_advantages", "gamma", "critic_warmup")
+    loop += _keys("train", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints")
+    loop += [*_keys("alerts", *AlertsConfig.model_fields), *_keys("eval", *EvalConfig.model_fields)]
+    loop += [*_keys("data", "train", "eval", "blend"), "model.teacher", "ray.max_replicas"]
+    yield True, loop, "does not apply to a session, where your own loop decides that"
+
+
+def _of_job(job: str) -> _Rules:
     training = [
         *_keys("train", *TrainConfig.model_fields),
         *_keys("alerts", *AlertsConfig.model_fields),
@@ -75,7 +88,7 @@ def _of_job(config: Config) -> _Rules:
     training += [*_SHAPING, *_FILTER, "rollout.prompts_per_step", "rollout.max_staleness"]
     training.append("model.special_tokens")
     yield True, training, "applies only to training"
-    if config.job in ("eval", "grade"):
+    if job == "eval":
         reason = "does not apply to `quartet eval`"
         options = {
             "--temperature": ["rollout.temperature", "eval.temperature"],
@@ -88,9 +101,15 @@ def _of_job(config: Config) -> _Rules:
         yield True, _keys("eval", *EvalConfig.model_fields.keys() - {"suites"}), reason
 
 
-def inapplicable_settings(config: Config) -> dict[str, str]:
+def inapplicable_settings(config: Config, job: str = "train") -> dict[str, str]:
     """Every setting that is refused unless it is at its default, with the reason."""
-    rules = _of_algorithm(config) if config.job == "train" else _of_job(config)
+    rules = (
+        _of_algorithm(config)
+        if job == "train"
+        else _of_session()
+        if job == "session"
+        else _of_job(job)
+    )
     found: dict[str, str] = {}
     for holds, keys, reason in (*rules, *_of_features(config)):
         for key in keys if holds else ():
@@ -109,11 +128,11 @@ def _is_changed(config: Config, key: str) -> bool:
     return bool(value_of(config, key) != default)
 
 
-def refused_settings(config: Config) -> dict[str, str]:
+def refused_settings(config: Config, job: str = "train") -> dict[str, str]:
     """The inapplicable settings that were changed from their defaults, with the reasons."""
-    reasons = inapplicable_settings(config)
+    reasons = inapplicable_settings(config, job)
     found = {key: reason for key, reason in reasons.items() if _is_changed(config, key)}
-    if config.job == "train" and (kinds := set(config.alerts.stop) - possible_alerts(config)):
+    if job == "train" and (kinds := set(config.alerts.stop) - possible_alerts(config)):
         found["alerts.stop"] = (
             f"alerts.stop has {min(kinds)}, which this run lacks the figures to raise; "
             "see docs/alerts.md"

@@ -11,7 +11,6 @@ import numpy as np
 from quartet.batch import Offsets
 from quartet.client.types import Prompt, Tokens
 from quartet.errors import InputError
-from quartet_coordinator.algorithms import ALGORITHMS
 from quartet_coordinator.data import readers
 from quartet_coordinator.data.formats import describe_folder
 from quartet_coordinator.data.mixing import blended, held_out_of, strangers
@@ -29,10 +28,10 @@ _NONE: Offsets = np.zeros(0, np.int64)
 class Dataset:
     """Its items are prompts if the algorithm samples, and else examples."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(
+        self, config: Config, read: readers.Reader[Any], *, mismatches: bool = False
+    ) -> None:
         self._config, data = config, config.data
-        algorithm = ALGORITHMS[config.algorithm]
-        method = None if algorithm.samples else algorithm.objective
         self.encoder = Encoder(config)
         self.store = Store[Any](drop_unshown=data.template_errors == "drop")
         self._reward_models = RewardTemplates(config)
@@ -46,7 +45,6 @@ class Dataset:
         self.max_length = 2  # of any prompt with its longest response
         self.cramped = 0  # prompts that leave less room than rollout.max_new_tokens
 
-        read: readers.Reader[Any] = method.read if method else readers.prompts
         if config.environments:
             self.max_length = min(self.encoder.max_length, config.environment.max_tokens)
         sources = [source for source in data.sources if source.train]
@@ -62,7 +60,7 @@ class Dataset:
             held_out = np.concatenate([held_out, split])
         self.distinct = np.concatenate(parts)  # the slots that are trained on, once each
         self._partners = None
-        if method and method.mismatches:
+        if mismatches:
             self._partners = np.zeros(len(self.store), np.int64)
             for slots in (self.distinct, held_out):
                 self._partners[slots] = strangers(slots, about)

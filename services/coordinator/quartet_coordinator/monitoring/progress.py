@@ -13,7 +13,7 @@ from quartet_coordinator.console import say
 from quartet_coordinator.evaluation.tracked import watched_metrics
 from quartet_coordinator.metrics.results import Result
 from quartet_coordinator.metrics.step import Metrics
-from quartet_coordinator.settings.schema import Config
+from quartet_coordinator.settings.schema import EvalConfig
 
 # The first three if anything is sampled, and else the rest.
 _SHOWN = [
@@ -26,8 +26,8 @@ _SHOWN = [
 
 
 class ProgressDisplay:
-    def __init__(self, step: int, steps: int, config: Config) -> None:
-        self._config = config
+    def __init__(self, step: int, steps: int, evaluation: EvalConfig) -> None:
+        self._eval = evaluation
         self._seconds: deque[float] = deque(maxlen=10)
         self._bar = Progress(
             TextColumn("step"),
@@ -59,18 +59,17 @@ class ProgressDisplay:
             say(f"step {step}: the gradient was not finite, so the update was skipped")
         if dropped := metrics.get("dropped_episodes"):
             say(f"step {step}: {dropped:.0f} of its episodes were dropped; the log has the causes")
-        say_held_out(metrics, f"after step {step}", self._config)
+        self.held_out(metrics, f"after step {step}")
 
-
-def say_held_out(metrics: Metrics, when: str, config: Config) -> None:
-    names = ["reward", "loss", "accuracy", *watched_metrics(config)]
-    for suite in config.eval.suites:
-        names += [f"{suite.title}/{figure}" for figure in ("reward", "win_rate")]
-    for name in names:
-        if (key := f"eval/{name}") in metrics:
-            low, high = metrics.get(f"{key}/low"), metrics.get(f"{key}/high")
-            interval = "" if low is None or high is None else f" (95%: {low:.3f} to {high:.3f})"
-            say(f"held-out {name} {when}: {metrics[key]:.3f}{interval}")
+    def held_out(self, metrics: Metrics, when: str) -> None:
+        names = ["reward", "loss", "accuracy", *watched_metrics(self._eval)]
+        for suite in self._eval.suites:
+            names += [f"{suite.title}/{name}" for name in ("reward", "win_rate")]
+        for name in names:
+            if (key := f"eval/{name}") in metrics:
+                low, high = metrics.get(f"{key}/low"), metrics.get(f"{key}/high")
+                interval = "" if low is None or high is None else f" (95%: {low:.3f} to {high:.3f})"
+                say(f"held-out {name} {when}: {metrics[key]:.3f}{interval}")
 
 
 def say_caveats(results: Sequence[Result]) -> None:

@@ -11,10 +11,12 @@ from quartet.rpc.credentials import Tls
 from quartet.rpc.info import versions
 from quartet.v1.trainer_pb2 import HEAD_POLICY
 from quartet_coordinator.algorithms import ALGORITHMS
+from quartet_coordinator.algorithms.base import Algorithm
 from quartet_coordinator.algorithms.state import LearnerState
 from quartet_coordinator.chat.http import http_settings
 from quartet_coordinator.cluster.addresses import PROGRAMS, check_addresses, given_addresses
 from quartet_coordinator.config.unused import idle_settings
+from quartet_coordinator.data import readers
 from quartet_coordinator.data.dataset import Dataset
 from quartet_coordinator.data.schedule import Schedule
 from quartet_coordinator.data.summary import findings, first_example, length_distribution
@@ -27,6 +29,7 @@ from quartet_coordinator.sizing.choice import PlacementPlan, check_divisions, ch
 from quartet_coordinator.sizing.fit import MemoryPlan
 from quartet_coordinator.sizing.hardware import this_machine
 from quartet_coordinator.sizing.model_checks import check_models, check_packages
+from quartet_coordinator.sizing.roles import training_roles
 from quartet_coordinator.sizing.workload import StepShape, Workload
 from quartet_coordinator.storage.checkpoints import Checkpoints, RunState
 from quartet_coordinator.storage.code import ACCEPT_OPTION
@@ -36,16 +39,14 @@ from quartet_coordinator.storage.provenance import revisions, wrote_in_first_rel
 
 
 def layout_of(workload: Workload) -> PlacementPlan:
-    """Of the local launcher. It also checks all that can be known of other services."""
-    config = workload.config
+    """Places the services that start on this machine, and checks what it can of the others."""
+    config, roles = workload.config, workload.roles
     if config.ray.address and find_spec("ray") is None:
         raise InputError("[ray] needs Ray, from Quartet's `ray` extra")
-    check_addresses(config)
+    check_addresses(config, roles)
     Tls.from_environment()
-    if config.job != "train":
-        # A training run has done this before it read its data.
-        check_models(config)
-    check_packages(config)
+    check_models(config, roles)
+    check_packages(config, roles)
     check_divisions(workload)
     if config.model.four_bit and not config.services.trainer and not find_spec("bitsandbytes"):
         raise InputError("model.four_bit needs bitsandbytes, from Quartet's `qlora` extra")
@@ -63,76 +64,93 @@ def layout_of(workload: Workload) -> PlacementPlan:
     return choice
 
 
+def read_dataset(config: Config) -> Dataset:
+    """Reads prompts if the algorithm samples, and otherwise its objective's examples."""
+    algorithm = ALGORITHMS[config.algorithm]
+    if algorithm.samples or not algorithm.objective:
+        return Dataset(config, readers.prompts)
+    return Dataset(config, algorithm.objective.read, mismatches=algorithm.objective.mismatches)
+
+
+def check_endpoints(config: Config) -> None:
+    """Checks the credentials for users' reward services and chat APIs, without calling them."""
+    for reward in config.scorers:
+        check_custom(reward)
+    for frozen in config.frozen:
+        if frozen.url:
+            http_settings(frozen)
+
+
 @dataclass(frozen=True)
 class Preflight:
     config: Config
+    algorithm: Algorithm
     folder: RunFolder
     workload: Workload
     layout: PlacementPlan
     dataset: Dataset
     schedule: Schedule
     checkpoints: Checkpoints
-    exams: list[BenchmarkRunner]
+    benchmarks: list[BenchmarkRunner]
     accept_code_changes: bool = False
 
     @classmethod
     def make(cls, config: Config, *, stand_in: bool = False) -> Self:
-        """With `stand_in`, its model only stands in for one that an earlier stage is to train."""
+        """With `stand_in`, the model is a placeholder for one that an earlier stage will train."""
         folder = RunFolder(Path(config.run.dir))
         folder.check(config)
-        check_addresses(config)
-        check_models(config)
-        for reward in config.scorers:
-            check_custom(reward)
-        for frozen in config.frozen:
-            if frozen.url:
-                http_settings(frozen)
+        # These two come before the data is read, which may take minutes.
+        check_addresses(config, training_roles(config))
+        check_models(config, training_roles(config))
+        check_endpoints(config)
         if config.train.estimator:
             FunctionFile.read(config.train.estimator).load()
-        dataset = Dataset(config)
-        exams = [BenchmarkRunner(suite, config) for suite in config.eval.suites]
-        dataset.max_length = max([dataset.max_length, *(e.longest(dataset.encoder) for e in exams)])
+        algorithm, dataset = ALGORITHMS[config.algorithm], read_dataset(config)
+        benchmarks = [BenchmarkRunner(suite, config) for suite in config.eval.suites]
+        dataset.max_length = max(
+            [dataset.max_length, *(e.longest(dataset.encoder) for e in benchmarks)]
+        )
         checkpoints = Checkpoints(folder.checkpoints, config.train.keep_checkpoints)
         if not stand_in:
             latest = checkpoints.latest()
             earlier = latest.trained_tokens if latest else None
             config = config.with_tokens(plan_tokens(dataset.encoder, earlier))
-        workload, schedule = (
-            Workload.of(config, StepShape.in_data(config, dataset)),
-            Schedule(dataset.train, config),
-        )
+        workload = Workload.of(config, StepShape.in_data(config, dataset))
+        size = config.rollout.prompts_per_step if algorithm.samples else config.train.batch_size
+        schedule, layout = Schedule(dataset.train, config, size), layout_of(workload)
         return cls(
-            config, folder, workload, layout_of(workload), dataset, schedule, checkpoints, exams
+            config, algorithm, folder, workload, layout, dataset, schedule, checkpoints, benchmarks
         )
 
     def starting_point(self) -> RunState:
-        path, fingerprint = self.folder.path, self.dataset.fingerprint()
-        progress = self.checkpoints.latest()
-        if progress is None:
-            return RunState(
-                data_fingerprint=fingerprint,
-                models=revisions(self.config, {}),
-                learner=LearnerState(kl_coef=self.config.train.kl_coef),
-            )
-        if progress.data_fingerprint != fingerprint:
-            self._check_changed_data(progress)
-            progress = progress.model_copy(update={"data_fingerprint": fingerprint})
-        if self.steps(progress) < progress.step:
+        """Returns the latest checkpoint's state, with the fingerprints as they are made today."""
+        config, fingerprint = self.config, self.dataset.fingerprint()
+        learner = LearnerState(kl_coef=config.train.kl_coef)
+        state = self.checkpoints.latest() or RunState(data_fingerprint=fingerprint, learner=learner)
+        if state.data_fingerprint != fingerprint:
+            self._check_changed_data(state)
+        if self.steps(state) < state.step:
             raise InputError(
-                f"{path} is already at step {progress.step}, past the end that is asked for"
+                f"{self.folder.path} is already at step {state.step}, "
+                "past the end that is asked for"
             )
-        revisions(self.config, progress.models)
-        return progress
+        current = {
+            "data_fingerprint": fingerprint,
+            "models": state.models | revisions(config, state.models),
+            "trained_tokens": config.tokens.trained,
+            "heads": self.dataset.heads,
+        }
+        return state.model_copy(update=current)
 
-    def _check_changed_data(self, progress: RunState) -> None:
-        """It is refused, unless the change is only that release 0.1.0 tokenised it otherwise."""
+    def _check_changed_data(self, state: RunState) -> None:
+        """Refuses changed data, unless release 0.1.0 only tokenised it differently."""
         name, path = self.config.data.train or "the data", self.folder.path
         change = f"{name} has changed since {path} was trained on it"
-        if not wrote_in_first_release(self.folder, progress.step):
+        if not wrote_in_first_release(self.folder, state.step):
             raise InputError(f"{change}; restore it, or choose another run.dir")
         if not (
             self.accept_code_changes
-            or progress.data_fingerprint == first_release_fingerprint(self.dataset)
+            or state.data_fingerprint == first_release_fingerprint(self.dataset)
         ):
             raise InputError(
                 f"{change}, or it has rows that Quartet 0.1.0 read otherwise, which the changelog "
@@ -147,7 +165,7 @@ class Preflight:
 
     def describe(self, start: RunState) -> list[str]:
         config, size = self.config, f"{self.schedule.step_size} examples"
-        if ALGORITHMS[config.algorithm].samples:
+        if self.algorithm.samples:
             size = (
                 f"{self.schedule.step_size} prompts x {config.rollout.samples_per_prompt} samples"
             )
@@ -167,7 +185,9 @@ class Preflight:
             )
         if idle := idle_settings(config):
             lines.append(f"unused   {', '.join(idle)}")
-        places = [f"{role} at {address}" for role, address in given_addresses(config)]
+        places = [
+            f"{role} at {address}" for role, address in given_addresses(config, self.workload.roles)
+        ]
         for placement in self.layout.placements:
             gpus = ",".join(map(str, placement.gpus))
             places.append(f"{placement.role} on {f'GPU {gpus}' if gpus else 'the CPU'}")
@@ -182,7 +202,7 @@ class Preflight:
         ]
 
     def preview(self) -> list[str]:
-        method = ALGORITHMS[self.config.algorithm].objective
-        classifies = method is not None and method.head != HEAD_POLICY
+        objective = self.algorithm.objective
+        classifies = objective is not None and objective.head != HEAD_POLICY
         example = first_example(self.dataset, classifies=classifies)
         return ["", *example, "", *length_distribution(self.dataset)]

@@ -18,7 +18,7 @@ from quartet.v1.reward_pb2_grpc import ScorerRegistryServiceStub, ScoringService
 from quartet_coordinator.chat.http import read_authority
 from quartet_coordinator.cluster.requests import model_spec
 from quartet_coordinator.settings.rewards import RewardConfig
-from quartet_coordinator.settings.schema import Config
+from quartet_coordinator.settings.schema import ModelConfig
 
 # gRPC servers take messages of 4 MiB by default. The rest is room for the request's other fields.
 _CALL_BYTES = (4 << 20) - (64 << 10)
@@ -73,11 +73,11 @@ class GrpcBackend:
         # Whether the service keeps the time for each sample, so that a call needs no deadline.
         self._times_samples = bool(reward.function) or reward.rule == "math"
 
-    async def load(self, config: Config) -> None:
+    async def load(self, settings: ModelConfig) -> None:
         reward, peer = self._reward, self._peer
         request = pb.LoadScorerRequest(rule=reward.rule or "")
         if reward.model:
-            spec = await model_spec(peer, reward.model, config)
+            spec = await model_spec(peer, reward.model, settings)
             request.model.CopyFrom(pb.ModelScorer(model=spec, label=reward.label or ""))
         elif reward.function:
             request.function.CopyFrom(FunctionFile.read(reward.function).message)

@@ -128,19 +128,8 @@ class Config(Section):
     gpus: GpusConfig = GpusConfig()
     ray: RayConfig = RayConfig()
 
-    _job: str = PrivateAttr("train")
     _template_date: datetime | None = PrivateAttr(None)
     _tokens: TokenPlan = PrivateAttr(TokenPlan())
-
-    @property
-    def job(self) -> str:
-        """The command that these settings are for."""
-        return self._job
-
-    def for_job(self, job: str) -> Self:
-        other = self.model_copy()
-        other._job = job
-        return other
 
     @property
     def template_date(self) -> datetime | None:

@@ -12,7 +12,7 @@ from quartet_coordinator.settings.deployment import GpusConfig
 from quartet_coordinator.sizing.fit import TRAINERS, USABLE, DeviceAssignment, MemoryPlan, fit
 from quartet_coordinator.sizing.hardware import GIB, Hardware
 from quartet_coordinator.sizing.memory import frozen_memory, replica_memory
-from quartet_coordinator.sizing.model_checks import check_torch_engine, sync_obstacle
+from quartet_coordinator.sizing.model_checks import check_torch_engine
 from quartet_coordinator.sizing.placement import Placement, Widths, place, roles_to_start
 from quartet_coordinator.sizing.workload import Workload
 
@@ -72,7 +72,7 @@ def _check_hardware(workload: Workload, hardware: Hardware) -> None:
     config, rollout, starts = (
         workload.config,
         workload.config.rollout,
-        roles_to_start(workload.config),
+        roles_to_start(workload.config, workload.roles),
     )
     computes = starts - {"reward"} or (starts and workload.frozen)
     if computes and config.model.precision == "bfloat16" and not hardware.bfloat16:
@@ -129,8 +129,7 @@ def explain(
         if (gpus := max((len(s.gpus) for s in seats if s.role == role), default=0)) > 1:
             size = gib(gpus * memory[role].weights)
             yield f"a {role} replica spans {gpus} GPUs, for {size} of weights"
-    sampled = workload.shapes.get("rollout")
-    if sampled and (obstacle := sync_obstacle(config, sampled.whole_config)):
+    if "rollout" in workload.shapes and (obstacle := workload.sync_obstacle):
         yield f"the torch engine samples, since {obstacle}"
     if found.sleeps:
         cause = "as set" if config.placement.sleep is True else "since all do not fit at once"
@@ -153,7 +152,7 @@ def _best(workload: Workload, hardware: Hardware, gpus: int) -> PlacementPlan:
     config, widths = workload.config, widths_for(workload, hardware, gpus)
     wanted = config.placement.colocate
     may = (
-        len(roles_to_start(config)) > 1
+        len(roles_to_start(config, workload.roles)) > 1
         and not config.rollout.max_staleness
         and config.gpus == GpusConfig()
         and not config.ray.pools
@@ -167,7 +166,7 @@ def _best(workload: Workload, hardware: Hardware, gpus: int) -> PlacementPlan:
         options += [(True, replace(widths, reward=n)) for n in _WIDTHS if widths.reward < n <= gpus]
     choices = []
     for colocate, own in options:
-        placements = place(config, gpus, own, colocate=colocate)
+        placements = place(config, workload.roles, gpus, own, colocate=colocate)
         found = fit(workload, seats_of(placements), hardware)
         reasons = ["all roles share all GPUs, since a pool for each would be too small"]
         reasons = reasons[: colocate and wanted == "auto"]
@@ -203,7 +202,11 @@ def _remedy(workload: Workload, hardware: Hardware, gpus: int) -> str:
             "placement": type(config.placement)(),
             "gpus": GpusConfig(),
         }
-        other = Workload.of(config.model_copy(update=changes).for_job(config.job), workload.work)
+        other = Workload.of(
+            config.model_copy(update=changes),
+            workload.work,
+            None if workload.trains else workload.roles,
+        )
         found = _best(other, hardware, count).fit
         return not (found.tight(hardware) or found.impossible(hardware))
 

@@ -13,7 +13,7 @@ from quartet.v1.trainer_pb2 import HEAD_REWARD, HEAD_STEPS
 from quartet_coordinator.algorithms import ALGORITHMS
 from quartet_coordinator.config.checks import four_bit_faults
 from quartet_coordinator.settings.schema import Config
-from quartet_coordinator.sizing.roles import needed_roles, scorers_of
+from quartet_coordinator.sizing.roles import Roles, reward_models
 from quartet_coordinator.sizing.shape import Shape
 
 _TRAINED = ("trainer", "critic")
@@ -22,12 +22,12 @@ _TASKS = {HEAD_REWARD: "SequenceClassification", HEAD_STEPS: "TokenClassificatio
 _UNUSUAL_CACHES = {"openai-gpt", "recurrent_gemma", "rwkv", "diffllama", "hrm_text"}
 
 
-def _models(config: Config) -> Iterator[tuple[str, str, PreTrainedConfig]]:
+def _models(config: Config, roles: Roles) -> Iterator[tuple[str, str, PreTrainedConfig]]:
     """The role, name and config of each model that transformers will load."""
-    for role in sorted(needed_roles(config) - {"reward", "rollout"}, reverse=True):
+    for role in sorted(roles - {"reward", "rollout"}, reverse=True):
         name = getattr(config.model, role, None) or config.model.name
         yield role, name, load_config(name)
-    for name in filter(None, (reward.model for reward in scorers_of(config))):
+    for name in reward_models(config, roles):
         # It may be known only to the host of a reward service.
         with contextlib.suppress(InputError):
             yield "reward", name, load_config(name)
@@ -88,9 +88,9 @@ def _obstacle(config: Config, role: str, name: str, model: PreTrainedConfig) -> 
     return quantization.training_obstacle(name, model, adapter=bool(config.model.lora_rank))
 
 
-def check_models(config: Config) -> None:
+def check_models(config: Config, roles: Roles) -> None:
     """Of all but those that only sample, since vLLM reads more kinds than transformers does."""
-    for role, name, model in _models(config):
+    for role, name, model in _models(config, roles):
         if obstacle := _obstacle(config, role, name, model):
             raise InputError(obstacle)
         if role != "reward":
@@ -106,10 +106,10 @@ def check_torch_engine(name: str, model: PreTrainedConfig, *, four_bit: bool) ->
         raise InputError(obstacle)
 
 
-def check_packages(config: Config) -> None:
+def check_packages(config: Config, roles: Roles) -> None:
     """What the models need, of the services that the run starts on this machine."""
-    models = list(_models(config))
-    if "rollout" in needed_roles(config):
+    models = list(_models(config, roles))
+    if "rollout" in roles:
         models.append(("rollout", config.model.name, load_config(config.model.name)))
     for role, name, model in models:
         # A reference or a teacher that has no service of its own goes to the reward service.
@@ -121,11 +121,3 @@ def check_packages(config: Config) -> None:
         # transformers names a tower's `architecture` only where timm builds it.
         if hasattr(getattr(model, "vision_config", None), "architecture") and not find_spec("timm"):
             raise InputError(f"{name} needs the package timm for its vision tower; install it")
-
-
-def sync_obstacle(config: Config, model: PreTrainedConfig) -> str:
-    """Why vLLM could not take the policy's updates, if that is so."""
-    stored = quantization.stored_format(model)
-    if stored and config.job == "train" and not config.model.lora_rank:
-        return f"vLLM would keep the weights as {stored}, and could not take the trained ones"
-    return ""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from quartet.errors import InputError
 from quartet_coordinator.settings.schema import Config
-from quartet_coordinator.sizing.roles import holds_models, needed_roles
+from quartet_coordinator.sizing.roles import Roles, holds_models
 
 
 @dataclass(frozen=True)
@@ -35,21 +35,23 @@ def model_parallel_size(config: Config) -> int:
     return config.train.tensor_parallel * config.train.sequence_parallel
 
 
-def roles_to_start(config: Config) -> set[str]:
+def roles_to_start(config: Config, roles: Roles) -> set[str]:
     given = {role for role, _ in config.services.addresses}
-    return needed_roles(config) - given - {"reference", "teacher"}
+    return set(roles) - given - {"reference", "teacher"}
 
 
 def place(
-    config: Config, gpus: int, widths: Widths | None = None, *, colocate: bool = False
+    config: Config, roles: Roles, gpus: int, widths: Widths | None = None, *, colocate: bool = False
 ) -> list[Placement]:
     for role, chosen in config.gpus.model_dump(exclude_none=True).items():
         if max(chosen) >= gpus or len(set(chosen)) < len(chosen):
             raise InputError(f"gpus.{role} must name distinct GPUs, of the {gpus} that are visible")
     placements = _on_cpu(config)
     if gpus:
-        placements = _on_gpus(config, gpus, widths or Widths.of(config), colocate)
-    return [placement for placement in placements if placement.role in roles_to_start(config)]
+        placements = _on_gpus(config, roles, gpus, widths or Widths.of(config), colocate)
+    return [
+        placement for placement in placements if placement.role in roles_to_start(config, roles)
+    ]
 
 
 def _on_cpu(config: Config) -> list[Placement]:
@@ -59,10 +61,12 @@ def _on_cpu(config: Config) -> list[Placement]:
     return [*trainers, *[Placement("rollout")] * replicas, Placement("reward")]
 
 
-def _on_gpus(config: Config, gpus: int, widths: Widths, colocate: bool) -> list[Placement]:
+def _on_gpus(
+    config: Config, roles: Roles, gpus: int, widths: Widths, colocate: bool
+) -> list[Placement]:
     """Trainers take GPUs from the front and replicas from the back; when too few, they overlap."""
-    plan, starts = config.gpus, roles_to_start(config)
-    needs_gpu = "reward" in starts and holds_models(config)
+    plan, starts = config.gpus, roles_to_start(config, roles)
+    needs_gpu = "reward" in starts and holds_models(config, roles)
     team = model_parallel_size(config) * bool(starts & {"trainer", "critic"})
     width, reward_width = widths.rollout * ("rollout" in starts), widths.reward * needs_gpu
     ranks = _count("trainer", config.train.ranks, 1, team, plan.trainer, gpus)

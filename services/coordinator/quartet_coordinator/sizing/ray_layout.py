@@ -52,7 +52,7 @@ class Layout:
         if total.get("GPU"):
             placements = _place(workload, _hardware(total), int(free.get("GPU", 0)))
         elif config.ray.gpus == "auto":
-            placements = place(config, 0)
+            placements = place(config, workload.roles, 0)
         else:
             raise InputError(f"ray.gpus is {config.ray.gpus}, but the Ray cluster has no GPU")
         layout = cls.of(config, placements)
@@ -144,14 +144,14 @@ def _hardware(resources: Mapping[str, float]) -> Hardware:
 
 def _place(workload: Workload, hardware: Hardware, free: int) -> Sequence[Placement]:
     config, widths = workload.config, widths_for(workload, hardware, free)
-    starts, colocate = roles_to_start(config), config.placement.colocate is True
+    starts, colocate = roles_to_start(config, workload.roles), config.placement.colocate is True
     ranks = config.train.ranks if "trainer" in starts else 0
     replicas = config.rollout.replicas if "rollout" in starts else 0
     least = [
         model_parallel_size(config) if ranks == "auto" else ranks,
         widths.rollout * (1 if replicas == "auto" else replicas),
     ]
-    reward = widths.reward * (holds_models(config) and "reward" in starts)
+    reward = widths.reward * (holds_models(config, workload.roles) and "reward" in starts)
     chosen = [gpu for gpus in config.gpus.model_dump(exclude_none=True).values() for gpu in gpus]
     needed = max(chosen) + 1 if chosen else max(*least, reward) if colocate else sum(least)
     if (gpus := config.ray.gpus) != "auto":

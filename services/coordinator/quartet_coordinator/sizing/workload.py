@@ -7,6 +7,7 @@ from typing import Self
 from quartet.errors import InputError
 from quartet.precision import overflows_float16
 from quartet.pretrained import context_length, load_config
+from quartet.quantization import stored_format
 from quartet.v1.trainer_pb2 import HEAD_POLICY
 from quartet.vllm_support import NOT_INSTALLED, model_obstacle
 from quartet_coordinator.algorithms import ALGORITHMS
@@ -15,8 +16,7 @@ from quartet_coordinator.data.images import sees
 from quartet_coordinator.settings.agents import FrozenConfig
 from quartet_coordinator.settings.schema import Config
 from quartet_coordinator.sizing.hardware import Hardware
-from quartet_coordinator.sizing.model_checks import sync_obstacle
-from quartet_coordinator.sizing.roles import needed_roles, scorers_of
+from quartet_coordinator.sizing.roles import Roles, reward_models, training_roles
 from quartet_coordinator.sizing.shape import Shape
 
 
@@ -37,10 +37,13 @@ class StepShape:
     @classmethod
     def of(cls, config: Config, mean: float, longest: int) -> Self:
         """From the lengths of the prompts, or of the examples."""
-        rollout = config.rollout
-        if config.job == "train" and not ALGORITHMS[config.algorithm].samples:
-            return cls(config.train.batch_size, 1, 0, mean, longest)
-        most = rollout.max_new_tokens
+        if ALGORITHMS[config.algorithm].samples:
+            return cls.of_prompts(config, mean, longest)
+        return cls(config.train.batch_size, 1, 0, mean, longest)
+
+    @classmethod
+    def of_prompts(cls, config: Config, mean: float, longest: int) -> Self:
+        rollout, most = config.rollout, config.rollout.max_new_tokens
         if config.environments:
             context = context_length(load_config(config.model.name)) or 2**31
             most = max(1, min(config.environment.max_tokens, context) - longest)
@@ -71,6 +74,7 @@ class StepShape:
 class Workload:
     config: Config
     work: StepShape
+    roles: Roles
     # By role: `rollout`, `trainer`, `critic`, `reference` and `teacher`; and `draft`.
     shapes: dict[str, Shape]
     scorers: list[Shape]
@@ -79,23 +83,25 @@ class Workload:
     )  # frozen models on each replica
 
     @classmethod
-    def of(cls, config: Config, work: StepShape) -> Self:
+    def of(cls, config: Config, work: StepShape, roles: Roles | None = None) -> Self:
+        """By default, the roles are those of a training run."""
+        roles = training_roles(config) if roles is None else roles
         model, method, shapes = config.model, ALGORITHMS[config.algorithm].objective, {}
-        for role in needed_roles(config) - {"reward"}:
+        for role in roles - {"reward"}:
             logits = role != "critic" and not (method and method.head != HEAD_POLICY)
             name = getattr(model, role, None) or model.name
             shapes[role] = Shape.of(load_config(name), has_logits=logits, sees=sees(config))
         if "rollout" in shapes and (draft := config.rollout.speculate) and draft != "ngram":
             shapes["draft"] = Shape.of(load_config(draft))
         scorers = []
-        for name in filter(None, (reward.model for reward in scorers_of(config))):
+        for name in reward_models(config, roles):
             # It may be known only to the host of a reward service.
             with contextlib.suppress(InputError):
                 scorers.append(Shape.of(load_config(name), has_logits=False))
         colocated_models = {
             guest.name: Shape.of(load_config(guest.model)) for guest in config.colocated_models
         }
-        return cls(config, work, shapes, scorers, colocated_models)
+        return cls(config, work, roles, shapes, scorers, colocated_models)
 
     @property
     def frozen(self) -> list[Shape]:
@@ -122,11 +128,23 @@ class Workload:
         unsupported = four_bit or self.config.train.tensor_parallel > 1
         return "float32" if overflows or unsupported else "float16"
 
+    @property
+    def trains(self) -> bool:
+        return "trainer" in self.roles
+
+    @property
+    def sync_obstacle(self) -> str:
+        """Says why vLLM could not take the policy's updates, if that is so."""
+        stored = stored_format(self.shapes["rollout"].whole_config)
+        if stored and self.trains and not self.config.model.lora_rank:
+            return f"vLLM would keep the weights as {stored}, and could not take the trained ones"
+        return ""
+
     def vllm_obstacle(self, hardware: Hardware) -> str:
         """Why a replica would sample with the `torch` engine, or nothing if it would take vLLM."""
         if self.config.rollout.engine == "torch":
             return "rollout.engine is torch"
-        if obstacle := sync_obstacle(self.config, self.shapes["rollout"].whole_config):
+        if obstacle := self.sync_obstacle:
             return obstacle
         return model_obstacle(
             self.shapes["rollout"].whole_config,

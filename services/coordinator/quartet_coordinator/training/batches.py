@@ -1,4 +1,4 @@
-"""Where each step's episodes or examples come from.
+"""Where each step's rollouts or examples come from.
 
 A step's rows are started as soon as the staleness bound allows, and the step waits for all of
 them. So the bound always holds, a slow prompt is never passed over, and at most
@@ -10,6 +10,7 @@ import asyncio
 import itertools
 from collections import Counter, deque
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
@@ -18,6 +19,7 @@ from opentelemetry.trace import Span
 
 from quartet.errors import QuartetError
 from quartet.telemetry.spans import new_trace, span, within
+from quartet_coordinator.data.schedule import Schedule
 from quartet_coordinator.environments.runner import EpisodeStats
 from quartet_coordinator.metrics.step import (
     Metrics,
@@ -26,14 +28,13 @@ from quartet_coordinator.metrics.step import (
     dialogue_metrics,
     episode_metrics,
 )
-from quartet_coordinator.runtime.preflight import Preflight
 from quartet_coordinator.settings.steps import RolloutConfig
 from quartet_coordinator.storage.checkpoints import RunState
 from quartet_coordinator.training.collector import RolloutCollector
 from quartet_coordinator.training.precompute import Precomputer
 from quartet_coordinator.types import Rollout, advantage_groups
 
-# Filtering gives up after so many times a step's prompts in a row, with none kept.
+# Filtering gives up once it has dropped this many steps' worth of prompts in a row.
 _MOST_FRUITLESS_STEPS = 10
 
 
@@ -43,21 +44,25 @@ class NothingToLearn(QuartetError):
 
 @dataclass
 class StepBatch:
-    """All that was played or read for one step."""
+    """This is all that was sampled or read for one step."""
 
-    places: list[int] = field(default_factory=list)  # in the schedule's stream
+    step: int = 0
+    stream_indices: list[int] = field(default_factory=list)  # in the schedule's stream
     sampled: list[Rollout] = field(default_factory=list)
-    kept: list[Any] = field(default_factory=list)  # episodes or examples
-    records: list[Any] = field(default_factory=list)  # that environments wrote
+    items: list[Any] = field(default_factory=list)  # the rollouts or examples to train on
+    records: list[Any] = field(default_factory=list)  # what environments wrote
     tokens: int = 0  # sampled, or read
     metrics: Metrics = field(default_factory=dict)
     # Its sampling may start steps ahead, and the step's trace with it.
     span: Span = field(default_factory=lambda: new_trace("step"))
 
+    def traced(self) -> AbstractContextManager[object]:
+        return within(self.span)
+
 
 def keeps(rollout: RolloutConfig, group: Sequence[Rollout]) -> bool:
-    key, scores = rollout.filter_by, [episode.score for episode in group]
-    if key and (lacking := next((own for own in scores if key not in own.details), None)):
+    key, scores = rollout.filter_by, [member.score for member in group]
+    if key and (lacking := next((score for score in scores if key not in score.details), None)):
         raise QuartetError(f"rollout.filter_by must be one of {', '.join(lacking.details)}")
     rewards = [score.details[key] if key else score.reward for score in scores]
     if rollout.filter == "range":
@@ -66,124 +71,138 @@ def keeps(rollout: RolloutConfig, group: Sequence[Rollout]) -> bool:
 
 
 class BatchSource(abc.ABC):
-    def __init__(self, plan: Preflight, start: RunState, ahead: int, queues: Counter[str]) -> None:
-        self._schedule, self._ahead, self._queues = plan.schedule, ahead, queues
-        self._last_step = plan.config.train.steps
+    def __init__(
+        self, schedule: Schedule, start: RunState, ahead: int, queues: Counter[str]
+    ) -> None:
+        self._schedule, self._ahead, self._queues = schedule, ahead, queues
         self.position = start.position
         self._put_back = deque(start.untrained)
         self._under_way: deque[tuple[StepBatch, asyncio.Task[None]]] = deque()
 
     @property
-    def untrained(self) -> list[int]:
-        """The places before `position` that no finished step has used."""
-        return sorted(itertools.chain(self._put_back, *(r.places for r, _ in self._under_way)))
+    def in_flight(self) -> list[int]:
+        """These are the stream indices before `position` that no finished step has used."""
+        return sorted(
+            itertools.chain(self._put_back, *(r.stream_indices for r, _ in self._under_way))
+        )
+
+    def steps(self, step: int) -> int:
+        """Returns the run's length as known after `step`. Filtering shortens a run of epochs."""
+        return self._schedule.steps(step, self.position - len(self.in_flight))
 
     async def next(self, step: int) -> StepBatch:
-        """Call once version `step - 1` is out. `kept` is empty only if the data has ended."""
+        """Call once version `step - 1` is out. `items` is empty only if the data has ended."""
         ahead = self._ahead
-        if self._last_step:
-            ahead = min(ahead, self._last_step - step)
+        if self._schedule.fixed_steps:
+            ahead = min(ahead, self._schedule.fixed_steps - step)
         while len(self._under_way) <= ahead:
-            round_ = StepBatch()
-            places = self._take(round_, self._schedule.step_size)
-            with within(round_.span, end=False):
-                task = asyncio.create_task(self._fill(round_, places, step - 1))
-            self._under_way.append((round_, task))
-        round_, task = self._under_way[0]
-        with within(round_.span, end=False), span("wait"):
+            batch = StepBatch()
+            stream_indices = self._take(batch, self._schedule.step_size)
+            with within(batch.span, end=False):
+                task = asyncio.create_task(self._fill(batch, stream_indices, step - 1))
+            self._under_way.append((batch, task))
+        batch, task = self._under_way[0]
+        with within(batch.span, end=False), span("wait"):
             await task
         self._under_way.popleft()
-        self._queues["training"] -= len(round_.kept)
-        if not round_.kept:
-            round_.span.end()
-        return await self.next(step) if not round_.kept and self.untrained else round_
+        batch.step = step
+        self._queues["training"] -= len(batch.items)
+        if not batch.items:
+            batch.span.end()
+        return await self.next(step) if not batch.items and self.in_flight else batch
 
-    def put_back(self, round_: StepBatch) -> None:
-        """Its step was not taken, so a checkpoint must list its rows as untrained."""
-        self._put_back.extend(round_.places)
+    def put_back(self, batch: StepBatch) -> None:
+        """Call this if the batch's step was not taken, so that a checkpoint lists its rows."""
+        self._put_back.extend(batch.stream_indices)
 
     async def close(self) -> None:
-        for round_, task in self._under_way:
+        for batch, task in self._under_way:
             task.cancel()
-            round_.span.end()
+            batch.span.end()
         await asyncio.gather(*(task for _, task in self._under_way), return_exceptions=True)
 
-    def _take(self, round_: StepBatch, count: int) -> list[int]:
-        places = [self._put_back.popleft() for _ in range(min(count, len(self._put_back)))]
-        new = self._schedule.places(self.position, count - len(places))
+    def _take(self, batch: StepBatch, count: int) -> list[int]:
+        stream_indices = [self._put_back.popleft() for _ in range(min(count, len(self._put_back)))]
+        new = self._schedule.stream_indices(self.position, count - len(stream_indices))
         self.position += len(new)
-        round_.places += [*places, *new]
-        return [*places, *new]
+        batch.stream_indices += [*stream_indices, *new]
+        return [*stream_indices, *new]
 
     @abc.abstractmethod
-    async def _fill(self, round_: StepBatch, places: list[int], version: int) -> None: ...
+    async def _fill(self, batch: StepBatch, stream_indices: list[int], version: int) -> None: ...
 
 
 class OfflineSource(BatchSource):
     def __init__(
         self,
-        plan: Preflight,
+        schedule: Schedule,
         start: RunState,
         ahead: int,
         queues: Counter[str],
-        preparer: Precomputer,
+        precomputer: Precomputer,
     ) -> None:
-        super().__init__(plan, start, ahead, queues)
-        self._preparer = preparer
+        super().__init__(schedule, start, ahead, queues)
+        self._precomputer = precomputer
 
-    async def _fill(self, round_: StepBatch, places: list[int], version: int) -> None:
-        round_.kept = await self._preparer.prepare(list(map(self._schedule.item, places)))
-        self._queues.update(training=len(round_.kept))
-        round_.tokens = sum(len(own.ids) for example in round_.kept for own in example.sequences)
-        if dropped := len(places) - len(round_.kept):
-            round_.metrics = {"dropped_episodes": dropped}
-            if 2 * dropped > len(places):
+    async def _fill(self, batch: StepBatch, stream_indices: list[int], version: int) -> None:
+        batch.items = await self._precomputer.precompute(
+            list(map(self._schedule.item, stream_indices))
+        )
+        self._queues.update(training=len(batch.items))
+        batch.tokens = sum(len(s.ids) for example in batch.items for s in example.sequences)
+        if dropped := len(stream_indices) - len(batch.items):
+            batch.metrics = {"dropped_episodes": dropped}
+            if 2 * dropped > len(stream_indices):
                 raise QuartetError(
-                    f"{dropped} of {len(places)} rows could not be scored; "
+                    f"{dropped} of {len(stream_indices)} rows could not be scored; "
                     "logs/coordinator.log has the causes"
                 )
 
 
 class OnlineSource(BatchSource):
-    def __init__(self, plan: Preflight, start: RunState, player: RolloutCollector) -> None:
-        self._rollout, self._player = plan.config.rollout, player
-        super().__init__(plan, start, self._rollout.max_staleness, player.queues)
+    def __init__(
+        self,
+        schedule: Schedule,
+        start: RunState,
+        rollout: RolloutConfig,
+        collector: RolloutCollector,
+    ) -> None:
+        self._rollout, self._collector = rollout, collector
+        super().__init__(schedule, start, self._rollout.max_staleness, collector.queues)
 
-    async def _fill(self, round_: StepBatch, places: list[int], version: int) -> None:
-        rollout, clock, tally = self._rollout, Stopwatch(), EpisodeStats()
+    async def _fill(self, batch: StepBatch, stream_indices: list[int], version: int) -> None:
+        rollout, clock, stats = self._rollout, Stopwatch(), EpisodeStats()
         groups = fruitless = 0
-        while places:
-            attempts = list(map(self._schedule.request, places))
-            episodes = await self._player.play(
-                attempts, rollout.temperature, version, to_train=True, stopwatch=clock, tally=tally
+        while stream_indices:
+            requests = list(map(self._schedule.request, stream_indices))
+            rollouts = await self._collector.collect(
+                requests, rollout.temperature, version, to_train=True, stopwatch=clock, stats=stats
             )
-            round_.sampled += episodes
-            kept = [
-                advantage_group
-                for advantage_group in advantage_groups(episodes)
-                if keeps(rollout, advantage_group)
-            ]
-            round_.kept += itertools.chain(*kept)
+            batch.sampled += rollouts
+            kept = [group for group in advantage_groups(rollouts) if keeps(rollout, group)]
+            batch.items += itertools.chain(*kept)
             self._queues.update(training=sum(map(len, kept)))
-            groups += len({advantage_group[0].group for advantage_group in kept})
-            fruitless = 0 if kept else fruitless + len(places)
+            groups += len({group[0].group for group in kept})
+            fruitless = 0 if kept else fruitless + len(stream_indices)
             if fruitless >= max(64, _MOST_FRUITLESS_STEPS * rollout.prompts_per_step):
                 raise NothingToLearn(
                     f"rollout.filter dropped {fruitless} groups in a row, at a mean reward of "
-                    f"{fmean(e.score.reward for e in round_.sampled):.3g}: the prompts are all too "
+                    f"{fmean(e.score.reward for e in batch.sampled):.3g}: the prompts are all too "
                     "easy or too hard"
                 )
             missing = rollout.prompts_per_step - groups
-            places = [] if rollout.filter == "none" else self._take(round_, missing)
-        if round_.sampled:
-            round_.tokens = sum(len(episode.trajectory.token_ids) for episode in round_.sampled)
-            played = len(round_.places) * rollout.samples_per_prompt
-            round_.metrics = {
-                **episode_metrics(round_.sampled),
-                "filtered_groups": len({episode.group for episode in round_.sampled}) - groups,
-                "dropped_episodes": played - count_episodes(round_.sampled) - tally.counts["empty"],
+            stream_indices = [] if rollout.filter == "none" else self._take(batch, missing)
+        if batch.sampled:
+            batch.tokens = sum(len(r.trajectory.token_ids) for r in batch.sampled)
+            expected = len(batch.stream_indices) * rollout.samples_per_prompt
+            batch.metrics = {
+                **episode_metrics(batch.sampled),
+                "filtered_groups": len({r.group for r in batch.sampled}) - groups,
+                "dropped_episodes": expected
+                - count_episodes(batch.sampled)
+                - stats.counts["empty"],
                 **clock.take(),
             }
-            if round_.sampled[0].dialogue:
-                round_.metrics |= dialogue_metrics(round_.sampled, tally.counts)
-                round_.records = [r for _, own in sorted(tally.records.items()) for r in own]
+            if batch.sampled[0].dialogue:
+                batch.metrics |= dialogue_metrics(batch.sampled, stats.counts)
+                batch.records = [r for _, records in sorted(stats.records.items()) for r in records]

@@ -1,25 +1,33 @@
-"""Held-out data and suites: a method's loss and figures, and the marks of what is sampled."""
+"""Evaluating during a run: on held-out examples, on held-out prompts, and on benchmark suites."""
 
 import hashlib
+import itertools
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from statistics import fmean
+from typing import Self
 
 import numpy as np
 
 from quartet.client.types import Prompt, SampleRequest
+from quartet.client.weight_sync import WeightSync
 from quartet.errors import InputError
 from quartet.telemetry.spans import span
-from quartet_coordinator.algorithms import ALGORITHMS
+from quartet_coordinator.chat.models import LocalModel
+from quartet_coordinator.data.dataset import Dataset
 from quartet_coordinator.data.schedule import seeds
+from quartet_coordinator.evaluation.runner import BenchmarkRunner
 from quartet_coordinator.evaluation.suites.base import Graders
 from quartet_coordinator.evaluation.tracked import (
     EXAMPLES,
     HELD_OUT,
+    comparable,
     main_metric,
+    ranked_metrics,
 )
 from quartet_coordinator.metrics.results import (
     PromptResult,
@@ -34,9 +42,9 @@ from quartet_coordinator.metrics.results import (
     worst_marks,
 )
 from quartet_coordinator.metrics.step import Metrics, count_episodes
-from quartet_coordinator.runtime.preflight import Preflight
-from quartet_coordinator.runtime.services import Services
 from quartet_coordinator.settings.agents import environment_title
+from quartet_coordinator.settings.rewards import RewardConfig
+from quartet_coordinator.settings.schema import Config, EvalConfig
 from quartet_coordinator.storage.code import function_digests
 from quartet_coordinator.storage.journal import read_lines
 from quartet_coordinator.training.collector import RolloutCollector
@@ -44,28 +52,41 @@ from quartet_coordinator.training.supervised_learner import SupervisedLearner
 from quartet_coordinator.types import Rollout, spoken
 
 
-def conditions(plan: Preflight) -> str:
-    """A fingerprint of all that an evaluation depends on, but for the policy.
+def conditions(config: Config, dataset: Dataset, benchmarks: Sequence[BenchmarkRunner]) -> str:
+    """Returns a fingerprint of all that an evaluation depends on, apart from the policy.
 
     Its first part covers what is asked, and its second how the answers are graded.
     """
-    config = plan.config
     settings = config.eval.model_dump(
         exclude={"every": True, "best": True, "rewards": {"__all__": {"workers"}}}
     )
-    for suite, exam in zip(settings["suites"], plan.exams, strict=True):
-        suite["max_new_tokens"] = exam.max_new_tokens
-    questions = [(own.turns, own.against) for exam in plan.exams for own in exam.questions]
-    asked = settings, questions, plan.dataset.fingerprint(held_out=True)
-    functions = filter(None, [*(own.function for own in config.scorers), *config.environments])
+    for suite, benchmark in zip(settings["suites"], benchmarks, strict=True):
+        suite["max_new_tokens"] = benchmark.max_new_tokens
+    questions = [(q.turns, q.against) for benchmark in benchmarks for q in benchmark.questions]
+    asked = settings, questions, dataset.fingerprint(held_out=True)
+    functions = filter(None, [*(r.function for r in config.scorers), *config.environments])
     code = [list(files.values()) for files in function_digests(functions).values()]
-    graded = code, [exam.labels for exam in plan.exams]
-    return "-".join(hashlib.sha256(repr(own).encode()).hexdigest()[:16] for own in (asked, graded))
+    graded = code, [benchmark.labels for benchmark in benchmarks]
+    return "-".join(hashlib.sha256(repr(x).encode()).hexdigest()[:16] for x in (asked, graded))
 
 
-def comparable(earlier: str, current: str) -> bool:
-    """Whether two evaluations had the same conditions, as far as the earlier one recorded them."""
-    return current.startswith(earlier)
+@dataclass(frozen=True)
+class EvalSettings:
+    table: EvalConfig
+    temperature: float
+    seed: int
+    scorers: Sequence[RewardConfig]
+    environments: Sequence[str]
+    conditions: str
+
+    @classmethod
+    def of(cls, config: Config, conditions: str) -> Self:
+        temperature, seed = config.eval_temperature, config.run.seed
+        return cls(config.eval, temperature, seed, config.scorers, config.environments, conditions)
+
+    @property
+    def ranked(self) -> dict[str, int]:
+        return ranked_metrics(self.table, self.scorers)
 
 
 @dataclass
@@ -84,135 +105,136 @@ class Evaluation:
             self.metrics[f"{prefix}/truncated"] = result.truncated
 
 
+@dataclass
 class Evaluator:
-    def __init__(
-        self,
-        plan: Preflight,
-        player: RolloutCollector,
-        team: Services,
-        student: SupervisedLearner | None,
-    ) -> None:
-        self._config, self._dataset, self._exams = plan.config, plan.dataset, plan.exams
-        self._player, self._team = player, team
-        self._journal_file, self.conditions = plan.folder.evaluations, conditions(plan)
-        self._student = None if ALGORITHMS[plan.config.algorithm].samples else student
+    _settings: EvalSettings
+    _dataset: Dataset
+    _benchmarks: Mapping[BenchmarkRunner, tuple[LocalModel, Graders]]  # each with the policy
+    _collector: RolloutCollector
+    _weights: WeightSync
+    _learner: SupervisedLearner | None  # it measures held-out examples, if the data has those
+    _journal_file: Path
 
     @property
     def has_work(self) -> bool:
-        return bool(self._dataset.held_out or self._exams)
+        return bool(self._dataset.held_out or self._benchmarks)
 
     def is_due(self, step: int, last: bool) -> bool:
-        every = self._config.eval.every
+        every = self._settings.table.every
         return self.has_work and (last or (every is not None and step % every == 0))
 
     @cached_property
     def _ranges(self) -> dict[str, Ranges]:
-        """For each suite, the ranges of its figures in the run's evaluations so far."""
+        """This holds, for each suite, the ranges of its metrics in the evaluations so far."""
         ranges: dict[str, Ranges] = {}
         for record in read_lines(self._journal_file):
-            if comparable(record["conditions"], self.conditions):
+            if comparable(record["conditions"], self._settings.conditions):
                 result = Result.model_validate(record)
                 ranges[result.suite] = score_ranges(result.prompts, ranges.get(result.suite, {}))
         return ranges
 
-    async def play(
+    async def collect(
         self,
         prompts: Sequence[Prompt],
         samples: int,
         version: int,
         empty: Counter[int] | None = None,
     ) -> list[Rollout]:
-        """With the same seeds each time, so that only the policy changes the result."""
-        config = self._config
-        attempts = [
-            SampleRequest(place, prompt, seeds(samples, config.run.seed, "eval", place))
-            for place, prompt in enumerate(prompts)
+        """It uses the same seeds each time, so that only the policy changes the result."""
+        settings = self._settings
+        requests = [
+            SampleRequest(index, prompt, seeds(samples, settings.seed, "eval", index))
+            for index, prompt in enumerate(prompts)
         ]
-        await self._team.weights.publish(version)
-        return await self._player.play(attempts, config.eval_temperature, version, empty=empty)
+        await self._weights.publish(version)
+        return await self._collector.collect(requests, settings.temperature, version, empty=empty)
 
     def _prompts(self) -> Sequence[Prompt]:
         held_out = self._dataset.held_out
-        if not self._student:
+        if not self._learner:
             return held_out
         about = self._dataset.store.column("about")[held_out.slots]
         firsts = (
-            np.sort(np.unique(about, return_index=True)[1]) if self._config.eval.rewards else ()
+            np.sort(np.unique(about, return_index=True)[1]) if self._settings.table.rewards else ()
         )
         return [prompt for index in firsts if (prompt := held_out[index].prompt)]
 
-    def _marks(self, episode: Rollout) -> Scores:
+    def _scores(self, rollout: Rollout) -> Scores:
         scores = {
-            **finite(episode.score.details),
-            "response_length": len(episode.trajectory.token_ids),
+            **finite(rollout.score.details),
+            "response_length": len(rollout.trajectory.token_ids),
         }
-        return Scores(scores=scores | ({} if self._student else {"reward": episode.score.reward}))
+        return Scores(scores=scores | ({} if self._learner else {"reward": rollout.score.reward}))
 
-    def _ungraded_marks(self, worst: Scores, prompt: Prompt) -> Scores:
-        """A failed episode has no part in the figures of other environments."""
-        others = set(map(environment_title, self._config.environments))
+    def _ungraded_scores(self, worst: Scores, prompt: Prompt) -> Scores:
+        """A failed episode has no part in the metrics of other environments."""
+        others = set(map(environment_title, self._settings.environments))
         others.discard(environment_title(prompt.environment))
         scores = worst.scores.items()
-        return Scores(scores={k: own for k, own in scores if k.partition("/")[0] not in others})
+        return Scores(scores={k: v for k, v in scores if k.partition("/")[0] not in others})
 
     async def _held_out(self, prompts: Sequence[Prompt], version: int) -> Result:
-        config, samples, empty = self._config, self._config.eval.samples_per_prompt, Counter[int]()
+        settings, samples, empty = (
+            self._settings,
+            self._settings.table.samples_per_prompt,
+            Counter[int](),
+        )
         groups: list[list[Rollout]] = [[] for _ in prompts]
-        for episode in await self.play(prompts, samples, version, empty):
-            groups[episode.group].append(episode)
-        graded = [list(map(self._marks, group)) for group in groups]
-        names = dict.fromkeys(name for marks in graded for own in marks for name in own.scores)
-        costs = [name for name in names if is_cost(name, config.scorers)]
+        for rollout in await self.collect(prompts, samples, version, empty):
+            groups[rollout.group].append(rollout)
+        graded = [list(map(self._scores, group)) for group in groups]
+        names = dict.fromkeys(name for group in graded for one in group for name in one.scores)
+        costs = [name for name in names if is_cost(name, settings.scorers)]
         earlier = self._ranges.get(HELD_OUT, {})
-        worst = worst_marks([own for marks in graded for own in marks], earlier, costs)
-        worst = Scores(scores={k: own for k, own in worst.scores.items() if k != "response_length"})
-        failures = [samples - count_episodes(own) - empty[at] for at, own in enumerate(groups)]
-        marks = [
-            own + [self._ungraded_marks(worst, prompt)] * count
-            for own, prompt, count in zip(graded, prompts, failures, strict=True)
+        worst = worst_marks(list(itertools.chain(*graded)), earlier, costs)
+        worst = Scores(scores={k: v for k, v in worst.scores.items() if k != "response_length"})
+        failures = [samples - count_episodes(group) - empty[at] for at, group in enumerate(groups)]
+        scores = [
+            group + [self._ungraded_scores(worst, prompt)] * count
+            for group, prompt, count in zip(graded, prompts, failures, strict=True)
         ]
-        main = config.eval.rewards[0].title if self._student else "reward"
-        if not config.environments:
-            passes = pass_marks(marks, main)
-            marks = [[*own, passed] for own, passed in zip(marks, passes, strict=True)]
-        ids = identities(json.dumps([own.text, *own.messages[:-1]]) for own in prompts)
-        answered = [
-            PromptResult.of(ids[at], prompt.text, _answers(groups[at]), marks[at], failures[at])
+        main = settings.table.rewards[0].title if self._learner else "reward"
+        if not settings.environments:
+            passes = pass_marks(scores, main)
+            scores = [[*group, passed] for group, passed in zip(scores, passes, strict=True)]
+        ids = identities(json.dumps([p.text, *p.messages[:-1]]) for p in prompts)
+        results = [
+            PromptResult.of(ids[at], prompt.text, _answers(groups[at]), scores[at], failures[at])
             for at, prompt in enumerate(prompts)
-            if marks[at]
+            if scores[at]
         ]
+        note = f"{empty.total()} episodes ended before the policy's first turn, and are left out."
         return Result(
             suite=HELD_OUT,
             main=main,
-            note=f"{empty.total()} episodes ended before the policy's first turn, and are left out."
-            * bool(empty.total()),
+            note=note if empty.total() else "",
             costs=costs,
             attempted=samples * len(prompts),
             ungraded=sum(failures),
             ungraded_as=worst if any(failures) else Scores(scores={}),
-            prompts=answered,
+            prompts=results,
         )
 
-    async def _examples(self, student: SupervisedLearner, found: Evaluation) -> None:
+    async def _examples(self, learner: SupervisedLearner, evaluation: Evaluation) -> None:
         held_out = self._dataset.held_out
-        measured, rows = await student.measure(held_out)
-        if not (main := next((own for own in ("accuracy", "nll") if own in rows[0].scores), None)):
-            # With no figure for each row, the journal must still know what was measured.
+        measured, rows = await learner.measure(held_out)
+        if not (main := next((key for key in ("accuracy", "nll") if key in rows[0].scores), None)):
+            # With no metric for each row, the journal must still know what was measured.
             whole = PromptResult(id="all", scores=finite({"loss": measured["loss"]}))
-            found.results.append(
+            evaluation.results.append(
                 Result(suite=EXAMPLES, main="loss", costs=["loss"], prompts=[whole])
             )
-            found.metrics |= {f"eval/{name}": value for name, value in measured.items()}
+            evaluation.metrics |= {f"eval/{name}": value for name, value in measured.items()}
             return
         content = self._dataset.store.column("content")[held_out.slots]
-        unscored = Counter(f"{own:x}" for own in content) - Counter(row.id for row in rows)
+        unscored = Counter(f"{digest:x}" for digest in content) - Counter(row.id for row in rows)
         worst = Scores(scores={})
         if unscored:
             # Only conditional SFT can lose rows, when a scorer fails. Its loss is an NLL.
             scores = worst_marks(rows, self._ranges.get(EXAMPLES, {}), ["nll"]).scores
             worst = Scores(scores=scores, weights={main: fmean(row.weight(main) for row in rows)})
             rows += [
-                PromptResult.of(own, "", (), [worst], ungraded=1) for own in unscored.elements()
+                PromptResult.of(key, "", (), [worst], ungraded=1) for key in unscored.elements()
             ]
             for name in measured.keys() & {"loss", "loss/low", "loss/high"}:
                 measured[name] += unscored.total() / len(rows) * (scores[main] - measured[name])
@@ -225,43 +247,44 @@ class Evaluator:
             ungraded_as=worst,
             prompts=rows,
         )
-        found.add(result)
-        # The main figure keeps its interval over rows, since a row's steps are not independent.
+        evaluation.add(result)
+        # The main metric keeps its interval over rows, since a row's steps are not independent.
         by_row = {main, f"{main}/low", f"{main}/high"}
         is_finite = np.isfinite(measured[main])
-        found.metrics |= {
-            f"eval/{name}": own
-            for name, own in measured.items()
+        evaluation.metrics |= {
+            f"eval/{name}": value
+            for name, value in measured.items()
             if not (is_finite and name in by_row)
         }
 
     async def evaluate(self, version: int) -> Evaluation:
-        found = Evaluation()
+        evaluation = Evaluation()
         if not self.has_work:
-            return found
+            return evaluation
         with span("evaluate", policy_version=version):
-            if self._student and self._dataset.held_out:
-                await self._examples(self._student, found)
+            if self._learner and self._dataset.held_out:
+                await self._examples(self._learner, evaluation)
             if prompts := self._prompts():
-                found.add(await self._held_out(prompts, version))
-            for exam in self._exams:
-                await self._team.weights.publish(version)
-                graders = Graders(self._team.scorers, self._team.frozen.get(exam.suite.judge or ""))
-                answers = await exam.generate(self._team.policy, version)
-                earlier = self._ranges.get(exam.suite.title, {})
-                found.add(await exam.grade(answers, graders, earlier))
-        for own in found.results:
-            self._ranges[own.suite] = score_ranges(own.prompts, self._ranges.get(own.suite, {}))
-        if self._config.eval.best not in ("auto", "none") and not main_metric(
-            self._config, found.metrics
+                evaluation.add(await self._held_out(prompts, version))
+            for benchmark, (policy, graders) in self._benchmarks.items():
+                await self._weights.publish(version)
+                answers = await benchmark.generate(policy, version)
+                earlier = self._ranges.get(benchmark.suite.title, {})
+                evaluation.add(await benchmark.grade(answers, graders, earlier))
+        for result in evaluation.results:
+            self._ranges[result.suite] = score_ranges(
+                result.prompts, self._ranges.get(result.suite, {})
+            )
+        if self._settings.table.best not in ("auto", "none") and not main_metric(
+            self._settings.ranked, evaluation.metrics
         ):
-            keys = [key[5:] for key in found.metrics if not key.endswith(("/low", "/high"))]
+            keys = [key[5:] for key in evaluation.metrics if not key.endswith(("/low", "/high"))]
             raise InputError(f"eval.best must be one of {', '.join(keys)}")
-        return found
+        return evaluation
 
 
 def _answers(group: Sequence[Rollout]) -> list[str]:
-    """Those of the group's first episode, turn by turn."""
+    """Returns the answers of the group's first rollout, turn by turn."""
     if not group:
         return []
     if not (dialogue := group[0].dialogue):

@@ -1,41 +1,44 @@
-"""A step's passes and mini-batches, for the policy or the critic."""
+"""A step's updates: its passes and mini-batches, for the policy or the critic."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Self
 
 import numpy as np
 
-from quartet.batch import Floats
+from quartet.batch import Batch, Floats
 from quartet.client.trainer import TrainerClient
 from quartet.errors import QuartetError
-from quartet.functions import FunctionFile
 from quartet.v1 import trainer_pb2 as pb
 from quartet_coordinator.algorithms.objective import averaging
-from quartet_coordinator.algorithms.schedules import kl_estimator
 from quartet_coordinator.metrics.step import Metrics, oldest_version
+from quartet_coordinator.settings.rewards import ShapingConfig
 from quartet_coordinator.settings.schema import Config
+from quartet_coordinator.settings.steps import RolloutConfig, TrainConfig
 from quartet_coordinator.training.rollout_batch import RolloutBatch
 
-_ESTIMATORS = {
-    "k1": pb.KL_ESTIMATOR_K1,
-    "k2": pb.KL_ESTIMATOR_K2,
-    "k3": pb.KL_ESTIMATOR_UNSPECIFIED,
-}
-_CORRECTIONS = {
-    "none": pb.CORRECTION_UNSPECIFIED,
-    "truncate": pb.CORRECTION_TRUNCATE,
-    "mask-tokens": pb.CORRECTION_MASK_TOKENS,
-    "mask-sequences": pb.CORRECTION_MASK_SEQUENCES,
-}
-
-# Of these, a step reports the extreme among its updates. Of all others it reports the mean.
+# For these metrics a step reports the extreme among its updates, and for all others the mean.
 _EXTREMES: Mapping[str, Callable[[Iterable[float]], float]] = {
     "ratio/min": min,
     "ratio/max": max,
     "loss_scale": min,
 }
 _PER_TOKEN = {"entropy", "kl", "ratio/mean", "clip_fraction"}
+
+
+@dataclass(frozen=True)
+class LearnerSettings:
+    train: TrainConfig
+    rollout: RolloutConfig
+    shaping: ShapingConfig
+    turn_discount: float
+    seed: int
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        discount = config.environment.turn_discount
+        return cls(config.train, config.rollout, config.shaping, discount, config.run.seed)
 
 
 class LogprobGapError(QuartetError):
@@ -50,55 +53,48 @@ class LogprobGapError(QuartetError):
         )
 
 
-def policy_loss(config: Config) -> pb.PolicyLoss:
-    """All but the KL coefficient, which may change."""
-    train = config.train
-    usual_low = 0 if train.correction == "truncate" else 0.5
-    return pb.PolicyLoss(
-        temperature=config.rollout.temperature,
-        clip_low=train.clip,
-        clip_high=train.clip if train.clip_high == "auto" else train.clip_high,
-        dual_clip=train.dual_clip or 0,
-        sequence_ratio=train.ratio == "sequence",
-        kl_estimator=_ESTIMATORS[kl_estimator(train)],
-        entropy_coef=train.entropy_coef,
-        correction=_CORRECTIONS[train.correction],
-        correction_low=usual_low if train.correction_low == "auto" else train.correction_low,
-        correction_high=train.correction_high,
-        function=FunctionFile.read(train.loss).message if train.loss else None,
-    )
+async def make_update(
+    trainer: TrainerClient, batch: Iterable[Batch], loss: pb.StepSpec, learning_rate: float
+) -> pb.StepResponse:
+    """Makes one update on one batch, unless the trainer withholds it."""
+    backward = await trainer.forward_backward(batch, loss, last=True)
+    if backward.withheld:
+        return pb.StepResponse(withheld=True, metrics=backward.metrics)
+    step = await trainer.optim_step(learning_rate)
+    metrics = {**backward.metrics, **step.metrics}
+    return pb.StepResponse(applied=step.applied, metrics=metrics, outputs=backward.outputs)
 
 
 @dataclass(frozen=True)
 class Updates:
-    config: Config
+    settings: LearnerSettings
     step: int
     lr_multiplier: float
 
     def _mini_batches(self, batch: RolloutBatch) -> Iterator[RolloutBatch]:
-        """Each with the weights that average its loss."""
-        train, count = self.config.train, len(batch.episodes)
-        random = np.random.default_rng([self.config.run.seed, self.step])
+        """Yields each mini-batch with the weights that average its loss."""
+        train, count = self.settings.train, len(batch.rollouts)
+        random = np.random.default_rng([self.settings.seed, self.step])
         for _ in range(train.passes):
             for indices in np.array_split(
                 random.permutation(count), min(train.mini_batches, count)
             ):
                 mini = batch.select(np.sort(indices))
-                lengths = np.array([len(episode.trajectory.token_ids) for episode in mini.episodes])
-                yield mini.adding(weights=list(averaging(lengths, self.config)[:, None]))
+                weights = averaging(mini.lengths, train, self.settings.rollout.max_new_tokens)
+                yield mini.adding(weights=list(weights[:, None]))
 
     async def of_policy(
         self, trainer: TrainerClient, batch: RolloutBatch, loss: pb.PolicyLoss
     ) -> Metrics:
-        train = self.config.train
-        trajectories = [episode.trajectory for episode in batch.episodes]
-        if self.config.rollout.kept_tokens:
+        train = self.settings.train
+        trajectories = [rollout.trajectory for rollout in batch.rollouts]
+        if self.settings.rollout.kept_tokens:
             batch = batch.adding(
                 kept_counts=[t.kept_counts for t in trajectories],
                 kept_ids=[t.kept_ids for t in trajectories],
             )
         batch = batch.adding(sampler_logprobs=[t.logprobs for t in trajectories])
-        staleness = self.step - 1 - oldest_version(batch.episodes, self.step - 1)
+        staleness = self.step - 1 - oldest_version(batch.rollouts, self.step - 1)
         gap_limit, spec = train.max_logprob_gap * (1 + staleness), pb.StepSpec(policy=loss)
         if train.passes * train.mini_batches > 1:
             old_logprobs = await trainer.forward(batch, loss.temperature)
@@ -108,37 +104,36 @@ class Updates:
                 raise LogprobGapError(known["logprob_gap/mean"], self.step, staleness)
             batch = batch.adding(old_logprobs=batch.split(old_logprobs))
         else:
-            # The only update is made by the old policy itself, which the trainer checks.
+            # The only update is made by the old policy itself, so the trainer checks the gap.
             spec.max_logprob_gap = gap_limit
             known = {"ratio/mean": 1.0, "ratio/min": 1.0, "ratio/max": 1.0}
             known |= {} if train.loss else {"clip_fraction": 0.0}
-        responses, tokens = [], []
+        responses, tokens, rate = [], [], self.lr_multiplier * train.learning_rate
         for mini in self._mini_batches(batch):
             if not (loss.kl_coef or loss.entropy_coef or train.loss or train.router_coef):
-                # Then an episode with no advantage adds nothing to the loss or its gradient. One
+                # Then a rollout with no advantage adds nothing to the loss or its gradient. One
                 # always stays, since momentum moves the weights even at a zero gradient.
-                useful = [i for i, own in enumerate(mini.columns["advantages"]) if own.any()]
+                useful = [i for i, part in enumerate(mini.columns["advantages"]) if part.any()]
                 mini = mini.select(useful or [0])
-            response = await trainer.step(mini, spec, self.lr_multiplier * train.learning_rate)
+            response = await make_update(trainer, mini, spec, rate)
             if response.withheld:
                 raise LogprobGapError(response.metrics["logprob_gap/mean"], self.step, staleness)
             responses.append(response)
-            tokens.append(_count_tokens(mini))
+            tokens.append(int(mini.lengths.sum()))
         return summarise(responses, tokens) | known
 
     async def of_critic(self, trainer: TrainerClient, batch: RolloutBatch) -> Metrics:
-        train = self.config.train
-        own, loss = train.critic_learning_rate, pb.ValueLoss(clip=train.value_clip)
-        rate = self.lr_multiplier * (train.learning_rate if own == "auto" else own)
+        train = self.settings.train
+        rate, spec = (
+            train.critic_learning_rate,
+            pb.StepSpec(value=pb.ValueLoss(clip=train.value_clip)),
+        )
+        rate = self.lr_multiplier * (train.learning_rate if rate == "auto" else rate)
         responses, tokens = [], []
         for mini in self._mini_batches(batch):
-            responses.append(await trainer.step(mini, pb.StepSpec(value=loss), rate))
-            tokens.append(_count_tokens(mini))
+            responses.append(await make_update(trainer, mini, spec, rate))
+            tokens.append(int(mini.lengths.sum()))
         return {f"critic/{name}": value for name, value in summarise(responses, tokens).items()}
-
-
-def _count_tokens(batch: RolloutBatch) -> int:
-    return sum(len(episode.trajectory.token_ids) for episode in batch.episodes)
 
 
 def _gap_metrics(trainer_logprobs: Floats, sampler_logprobs: Floats) -> Metrics:
@@ -151,7 +146,7 @@ def _gap_metrics(trainer_logprobs: Floats, sampler_logprobs: Floats) -> Metrics:
 
 
 def summarise(responses: Sequence[pb.StepResponse], tokens: Sequence[int]) -> Metrics:
-    """A step's metrics, from those of all its updates and the tokens that each trained on.
+    """Returns a step's metrics, from those of all its updates and the tokens that each trained on.
 
     Skipped updates are counted, and left out of the other metrics unless all were skipped.
     """
@@ -169,7 +164,7 @@ def summarise(responses: Sequence[pb.StepResponse], tokens: Sequence[int]) -> Me
 
 
 class SkipCounter:
-    """Stops a run whose updates are skipped step after step."""
+    """It stops a run whose updates are skipped step after step."""
 
     _MOST = 3
 

@@ -1,23 +1,24 @@
-"""All that becomes of a step's figures: the journal, trackers, alerts, and which step is best."""
+"""Recording a step's metrics: the journal, the trackers, alerts, and which step is best."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from quartet_coordinator.evaluation.tracked import main_metric, ranked_metrics
+from quartet_coordinator.evaluation.tracked import comparable, main_metric
 from quartet_coordinator.metrics.results import Result
 from quartet_coordinator.metrics.step import Metrics
 from quartet_coordinator.monitoring.alerts.watchdog import Alert, StoppedByAlert, Watchdog
 from quartet_coordinator.monitoring.trackers import Tracker
-from quartet_coordinator.runtime.preflight import Preflight
-from quartet_coordinator.storage.checkpoints import BestMetric
+from quartet_coordinator.settings.watching import AlertsConfig
+from quartet_coordinator.storage.checkpoints import BestMetric, Checkpoints
+from quartet_coordinator.storage.folder import RunFolder
 from quartet_coordinator.storage.journal import Journal, read_lines
-from quartet_coordinator.training.evaluator import comparable
+from quartet_coordinator.training.evaluator import EvalSettings
 
 
 def _split_at_step(path: Path, step: int) -> tuple[int, dict[str, Any]]:
-    """The size of a journal file without its lines from `step` on, and the first such line."""
+    """Returns a journal file's size without its lines from `step` on, and the first such line."""
     size = 0
     with path.open("rb") as file:
         for line in file:
@@ -28,63 +29,73 @@ def _split_at_step(path: Path, step: int) -> tuple[int, dict[str, Any]]:
 
 
 class Recorder:
-    """Made once the journal has gone back to the step that the run goes on from."""
-
     def __init__(
-        self, plan: Preflight, journal: Journal, trackers: Sequence[Tracker], conditions: str
+        self,
+        folder: RunFolder,
+        journal: Journal,
+        checkpoints: Checkpoints,
+        trackers: Sequence[Tracker],
+        evaluation: EvalSettings,
+        alerts: AlertsConfig,
+        new_watchdog: Callable[[int], Watchdog],
     ) -> None:
-        self._config, self._checkpoints, self._folder = plan.config, plan.checkpoints, plan.folder
-        self._journal, self._trackers, self._conditions = journal, trackers, conditions
-        # Evaluations up to this step were of other prompts, or by other settings.
-        earlier = read_lines(plan.folder.evaluations)
-        others = (e["step"] for e in earlier if not comparable(e["conditions"], self._conditions))
+        self._folder, self.journal, self._checkpoints = folder, journal, checkpoints
+        self._trackers, self._eval = trackers, evaluation
+        self._alert_settings, self._new_watchdog = alerts, new_watchdog
+
+    def rewind(self, sizes: Mapping[str, int]) -> None:
+        """Cuts the journal back to a checkpoint's `sizes`, and replays it. Call this first."""
+        self.journal.rewind(sizes)
+        # Evaluations up to this step had other prompts or other settings.
+        earlier, current = read_lines(self._folder.evaluations), self._eval.conditions
+        others = (e["step"] for e in earlier if not comparable(e["conditions"], current))
         stale = max(others, default=-1)
-        best = plan.checkpoints.best()
+        best = self._checkpoints.best()
         self.best = best if best and best.step > stale else None
-        self._watchdog, self._alerts = Watchdog(plan.config, stale), list[Alert]()
-        for row in read_lines(plan.folder.metrics):
+        self._watchdog, self._alerts = self._new_watchdog(stale), list[Alert]()
+        for row in read_lines(self._folder.metrics):
             self._observe(row["step"], row)
-        for tracker in trackers:
-            tracker.rewind(read_lines(plan.folder.metrics))
+        for tracker in self._trackers:
+            tracker.rewind(read_lines(self._folder.metrics))
 
     def add_results(self, step: int, results: Sequence[Result]) -> None:
-        self._journal.add_results(step, results, self._conditions)
+        self.journal.add_results(step, results, self._eval.conditions)
 
     def record(self, step: int, metrics: Metrics) -> list[Alert]:
-        row = self._journal.add_metrics(step, metrics)
+        row = self.journal.add_metrics(step, metrics)
         for tracker in self._trackers:
             tracker.add(row)
-        if self._config.eval.best != "none" and (main := main_metric(self._config, metrics)):
+        if self._eval.table.best != "none" and (main := main_metric(self._eval.ranked, metrics)):
             name, sign = main
             value = row[f"eval/{name}"]
             if value is not None and self._beats_best(name, sign * value):
                 self.best = BestMetric(step=step, name=name, value=sign * value)
         self._observe(step, row)
         for alert in self._alerts:
-            self._journal.add_alert(alert.record)
+            self.journal.add_alert(alert.record)
         return self._alerts
 
     def _beats_best(self, name: str, value: float) -> bool:
-        """An evaluation that lacks the best one's figure cannot displace it by a lesser figure."""
-        names = list(ranked_metrics(self._config))
+        """An evaluation that lacks the best one's metric cannot beat it by a lower-ranked one."""
+        names = list(self._eval.ranked)
         if self.best is None or self.best.name not in names:
             return True
         return (-names.index(name), value) > (-names.index(self.best.name), self.best.value)
 
     def last_record(self, step: int) -> tuple[dict[str, float | None], dict[str, int]]:
-        """The metrics of the latest step, and the journal's sizes from before they were added."""
-        sizes, metrics, alerts = self._journal.sync(), self._folder.metrics, self._folder.alerts
+        """Returns the latest step's metrics, and the journal's sizes before they were added."""
+        sizes, metrics, alerts = self.journal.sync(), self._folder.metrics, self._folder.alerts
         sizes[metrics.name], row = _split_at_step(metrics, step)
         if alerts.exists():
             sizes[alerts.name], _ = _split_at_step(alerts, step)
         return row, sizes
 
     def _observe(self, step: int, row: dict[str, float | None]) -> None:
-        self._alerts = self._watchdog.observe(step, row, self._journal.latest_samples)
-        if self._config.alerts.stop:
-            self._checkpoints.keep_for(step - self._config.alerts.window, self._watchdog.peaks)
+        self._alerts = self._watchdog.observe(step, row, self.journal.latest_samples)
+        if self._alert_settings.stop:
+            self._checkpoints.keep_for(step - self._alert_settings.window, self._watchdog.peaks)
 
-    def heed_alerts(self) -> None:
-        """Those of the latest step, so that a run which was stopped stays so when it is resumed."""
-        if stops := [own for own in self._alerts if own.kind in self._config.alerts.stop]:
+    def raise_if_stopped(self) -> None:
+        """It checks the latest step's alerts, so that a stopped run stays so when it is resumed."""
+        if stops := [alert for alert in self._alerts if alert.kind in self._alert_settings.stop]:
             raise StoppedByAlert(min(stops, key=lambda alert: alert.since))

@@ -1,4 +1,4 @@
-"""Learning from examples: a data set's, or those that are picked from what the policy samples."""
+"""Supervised learning, from a data set's examples or from the best that the policy samples."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -7,73 +7,69 @@ from typing import Any
 import numpy as np
 
 from quartet.batch import offsets_of
+from quartet.client.trainer import TrainerClient
 from quartet.client.types import joined
 from quartet.errors import QuartetError
-from quartet.v1 import trainer_pb2 as pb
-from quartet_coordinator.algorithms import ALGORITHMS
-from quartet_coordinator.algorithms.objective import ExampleBatch
+from quartet_coordinator.algorithms.base import Algorithm
+from quartet_coordinator.algorithms.objective import ExampleBatch, LossInputs
 from quartet_coordinator.algorithms.schedules import lr_multiplier
 from quartet_coordinator.algorithms.shaping import shape_rewards
 from quartet_coordinator.algorithms.state import LearnerState
+from quartet_coordinator.data.dataset import Dataset
 from quartet_coordinator.metrics.results import PromptResult, finite
 from quartet_coordinator.metrics.statistics import mean_interval, wilson_interval
 from quartet_coordinator.metrics.step import Metrics
-from quartet_coordinator.runtime.preflight import Preflight
-from quartet_coordinator.runtime.services import Services
-from quartet_coordinator.training.minibatches import summarise
+from quartet_coordinator.training.minibatches import LearnerSettings, make_update, summarise
 from quartet_coordinator.training.precompute import Precomputer
-from quartet_coordinator.types import Example, Rollout, Score, advantage_groups
+from quartet_coordinator.types import Example, Score, advantage_groups
 
 _LEAST_MEASURED_AT_ONCE = 64
 
-Figures = Mapping[str, np.ndarray]
+ArrayMetrics = Mapping[str, np.ndarray]
 
 
-def _means(updates: Sequence[Figures]) -> Metrics:
-    """Each figure's mean over the examples, or the targets, of all the updates."""
-    pooled = {name: np.concatenate([own[name] for own in updates]) for name in updates[0]}
-    return {name: float(np.mean(own, dtype=np.float64)) for name, own in pooled.items() if len(own)}
+def _means(updates: Sequence[ArrayMetrics]) -> Metrics:
+    """Returns each metric's mean over the examples, or the targets, of all the updates."""
+    pooled = {name: np.concatenate([update[name] for update in updates]) for name in updates[0]}
+    return {name: float(np.mean(v, dtype=np.float64)) for name, v in pooled.items() if len(v)}
 
 
 def _count_targets(examples: Sequence[Example]) -> int:
-    return sum(int(own.mask.sum()) for example in examples for own in example.sequences)
+    return sum(int(sequence.mask.sum()) for example in examples for sequence in example.sequences)
+
+
+def _only(example: Example, part: slice) -> Example:
+    """Returns the example with only some of its responses."""
+    return replace(example.of_responses(example.responses[part]), reference=example.reference[part])
 
 
 class SupervisedLearner:
-    def __init__(self, plan: Preflight, team: Services, state: LearnerState) -> None:
-        algorithm = ALGORITHMS[plan.config.algorithm]
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        settings: LearnerSettings,
+        state: LearnerState,
+        trainer: TrainerClient,
+        precomputer: Precomputer,
+        dataset: Dataset,
+    ) -> None:
         assert algorithm.objective is not None
-        self.state = state
-        self.preparer = Precomputer(plan, team, algorithm.objective)
-        self._config, self._dataset = plan.config, plan.dataset
-        self._method, self._select = algorithm.objective, algorithm.select
-        self._trainer = team.trainers["trainer"]
+        self._objective, self._select = algorithm.objective, algorithm.select
+        self._settings, self.state, self.precomputer = settings, state, precomputer
+        self._trainer, self._dataset = trainer, dataset
 
-    async def update(self, kept: Sequence[Any], step: int, steps: int) -> Metrics:
-        train = self._config.train
-        rate = train.learning_rate * lr_multiplier(train, step, steps)
-        batches = await self._picked(kept, step) if self._select else [kept]
-        outcomes = [await self._step(batch, rate) for batch in batches]
-        metrics: Metrics = {"learning_rate": rate}
-        if outcomes:
-            responses = [response for response, _, _ in outcomes]
-            metrics |= summarise(responses, list(map(_count_targets, batches)))
-            metrics |= _means([figures for _, figures, _ in outcomes])
-        return metrics
-
-    async def _picked(self, episodes: Sequence[Rollout], step: int) -> list[list[Example]]:
-        """The examples of each of a round's updates."""
-        assert self._select is not None
-        rewards, moments = shape_rewards(episodes, self._config.shaping, self.state.rewards)
+    async def targets(self, items: Sequence[Any], step: int) -> Sequence[Sequence[Example]]:
+        """Returns the examples of each update. From rollouts, it picks them by their rewards."""
+        if not self._select:
+            return [items]
+        rewards, moments = shape_rewards(items, self._settings.shaping, self.state.rewards)
         self.state = self.state.model_copy(update={"rewards": moments})
-        totals = (
-            Score(r + sum(e.turn_rewards), {}) for e, r in zip(episodes, rewards, strict=True)
-        )
         groups = advantage_groups(
-            replace(e, score=own) for e, own in zip(episodes, totals, strict=True)
+            replace(rollout, score=Score(reward + sum(rollout.turn_rewards), {}))
+            for rollout, reward in zip(items, rewards, strict=True)
         )
-        examples = await self.preparer.prepare(list(filter(None, map(self._select, groups))))
-        train, random = self._config.train, np.random.default_rng([self._config.run.seed, step])
+        examples = await self.precomputer.precompute(list(filter(None, map(self._select, groups))))
+        train, random = self._settings.train, np.random.default_rng([self._settings.seed, step])
         orders = [random.permutation(len(examples)) for _ in range(train.passes)]
         return [
             [examples[index] for index in order[start : start + train.batch_size]]
@@ -81,61 +77,70 @@ class SupervisedLearner:
             for start in range(0, len(order), train.batch_size)
         ]
 
-    async def _lesson(self, examples: Sequence[Example]) -> ExampleBatch:
-        if not self._method.mismatches:
-            return ExampleBatch(self._config, examples, self._dataset.heads)
-        own, others = (
-            [
-                replace(e.of_responses(e.responses[half]), reference=e.reference[half])
-                for e in examples
-            ]
-            for half in (slice(1), slice(1, 2))
-        )
-        mismatched = ExampleBatch(self._config, others)
-        sums = mismatched.sums(await self._trainer.forward([mismatched.to_batch()], 1))
-        return ExampleBatch(self._config, own, kl=float((sums - mismatched.reference).mean()))
+    async def update(self, targets: Sequence[Sequence[Example]], step: int, steps: int) -> Metrics:
+        train = self._settings.train
+        rate = train.learning_rate * lr_multiplier(train, step, steps)
+        metrics: Metrics = {"learning_rate": rate}
+        responses, measured = [], []
+        for examples in targets:
+            batch, inputs = await self._loss_inputs(examples)
+            responses.append(await make_update(self._trainer, [inputs.batch], inputs.loss, rate))
+            measured.append(self._metrics(batch, inputs, responses[-1].outputs))
+        if responses:
+            metrics |= summarise(responses, list(map(_count_targets, targets))) | _means(measured)
+        return metrics
 
-    async def _step(
-        self, examples: Sequence[Example], rate: float | None
-    ) -> tuple[pb.StepResponse, Figures, int]:
-        batch = await self._lesson(examples)
-        exercise = self._method.build_loss(batch)
-        exercise.loss.return_outputs = True
-        response = await self._trainer.step([exercise.batch], exercise.loss, rate)
-        outputs = np.frombuffer(response.outputs, "<f4").reshape(exercise.batch.targets, -1)
-        return response, self._method.figures(batch, outputs), exercise.units
+    async def _loss_inputs(self, examples: Sequence[Example]) -> tuple[ExampleBatch, LossInputs]:
+        train, max_new_tokens = self._settings.train, self._settings.rollout.max_new_tokens
+        batch = ExampleBatch(train, max_new_tokens, examples, self._dataset.heads)
+        if self._objective.mismatches:
+            matched, mismatched = (
+                replace(batch, examples=[_only(example, part) for example in examples])
+                for part in (slice(1), slice(1, 2))
+            )
+            sums = mismatched.sums(await self._trainer.forward([mismatched.to_batch()], 1))
+            batch = replace(matched, kl=float((sums - mismatched.reference).mean()))
+        inputs = self._objective.build_loss(batch)
+        inputs.loss.return_outputs = True
+        return batch, inputs
+
+    def _metrics(self, batch: ExampleBatch, inputs: LossInputs, outputs: bytes) -> ArrayMetrics:
+        values = np.frombuffer(outputs, "<f4").reshape(inputs.batch.targets, -1)
+        return self._objective.metrics(batch, values)
 
     def _batches(self, examples: Sequence[Example]) -> list[slice]:
-        size = max(self._config.train.batch_size, _LEAST_MEASURED_AT_ONCE)
+        size = max(self._settings.train.batch_size, _LEAST_MEASURED_AT_ONCE)
         return [slice(start, start + size) for start in range(0, len(examples), size)]
 
-    def _by_row(self, examples: Sequence[Example], figures: Figures) -> Iterator[PromptResult]:
-        """Those figures that have a value for each example, or for each target."""
-        counts = np.array([sum(own.mask.sum() for own in e.sequences) for e in examples])
-        by_row = {name: own for name, own in figures.items() if len(own) == len(examples)}
-        weighted = [name for name, own in figures.items() if len(own) == counts.sum()]
+    def _by_row(self, examples: Sequence[Example], metrics: ArrayMetrics) -> Iterator[PromptResult]:
+        """Yields each row's metrics. One with a value for each target is averaged over the row."""
+        counts = np.array([_count_targets([example]) for example in examples])
+        by_row = {name: values for name, values in metrics.items() if len(values) == len(examples)}
+        weighted = [name for name, values in metrics.items() if len(values) == counts.sum()]
+        starts = offsets_of(counts)[:-1]
         for name in weighted:
-            by_row[name] = (
-                np.add.reduceat(figures[name], offsets_of(counts)[:-1], dtype=float) / counts
-            )
+            by_row[name] = np.add.reduceat(metrics[name], starts, dtype=float) / counts
         content = self._dataset.store.column("content")
         for row, example in enumerate(examples):
-            scores = finite({name: float(own[row]) for name, own in by_row.items()})
+            scores = finite({name: float(values[row]) for name, values in by_row.items()})
             weights = dict.fromkeys(weighted, float(counts[row]))
             yield PromptResult(id=f"{content[example.slot]:x}", scores=scores, weights=weights)
 
     async def measure(self, examples: Sequence[Example]) -> tuple[Metrics, list[PromptResult]]:
-        """Covers only the rows that could be scored. The loss has an interval over batches."""
+        """Measures the rows that can be scored. The loss gets an interval over batches."""
         rows: list[PromptResult] = []
         losses: list[tuple[float, int]] = []
         sums: dict[str, np.ndarray] = {}
         for part in self._batches(examples):
-            if ready := await self.preparer.prepare(examples[part]):
-                response, figures, count = await self._step(ready, None)
-                losses.append((response.metrics["loss"], count))
-                rows += self._by_row(ready, figures)
-                for name, own in figures.items():
-                    sums[name] = sums.get(name, 0) + np.array([own.sum(dtype=np.float64), len(own)])
+            if ready := await self.precomputer.precompute(examples[part]):
+                batch, inputs = await self._loss_inputs(ready)
+                inputs.loss.measure_only = True
+                response = await self._trainer.forward_backward([inputs.batch], inputs.loss)
+                measured = self._metrics(batch, inputs, response.outputs)
+                losses.append((response.metrics["loss"], inputs.units))
+                rows += self._by_row(ready, measured)
+                for name, v in measured.items():
+                    sums[name] = sums.get(name, 0) + np.array([v.sum(dtype=np.float64), len(v)])
         if not losses:
             raise QuartetError("none of the held-out rows could be scored")
         loss = mean_interval(*zip(*losses, strict=True), share=False)
@@ -152,7 +157,7 @@ class SupervisedLearner:
         return metrics, rows
 
     async def reward_offsets(self) -> list[float]:
-        """Each head's mean score on the reference answers."""
+        """Returns each head's mean score on the reference answers."""
         answers, totals = self._dataset.reference_answers, np.zeros(len(self._dataset.heads))
         for part in self._batches(answers):
             outputs = await self._trainer.forward(

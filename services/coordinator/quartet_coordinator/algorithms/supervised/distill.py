@@ -17,7 +17,7 @@ def build_loss(batch: ExampleBatch) -> LossInputs:
     ids, logprobs = map(np.concatenate, zip(*found, strict=True))
     return LossInputs(
         replace(plain.batch, teacher_ids=ids, teacher_logprobs=logprobs),
-        pb.StepSpec(supervised=pb.SupervisedLoss(distill_coef=batch.config.train.distill_coef)),
+        pb.StepSpec(supervised=pb.SupervisedLoss(distill_coef=batch.train.distill_coef)),
         plain.units,
     )
 

@@ -7,7 +7,7 @@ import numpy as np
 from quartet.batch import Floats
 from quartet.v1 import trainer_pb2 as pb
 from quartet_coordinator.algorithms.base import Algorithm
-from quartet_coordinator.algorithms.objective import ExampleBatch, LossInputs, Objective, averaging
+from quartet_coordinator.algorithms.objective import ExampleBatch, LossInputs, Objective
 from quartet_coordinator.data import readers
 
 
@@ -19,9 +19,9 @@ def in_response(batch: ExampleBatch) -> np.ndarray | None:
 
 def build_loss(batch: ExampleBatch, kind: pb.Preference.ValueType) -> LossInputs:
     """The mean of the pairs' terms, plus `nll_coef` times the chosen responses' NLL."""
-    train, pairs = batch.config.train, len(batch.examples)
+    train, pairs = batch.train, len(batch.examples)
     weights = np.zeros(2 * pairs, np.float32)
-    weights[::2] = train.nll_coef * averaging(batch.lengths[::2], batch.config)
+    weights[::2] = train.nll_coef * batch.averaging(batch.lengths[::2])
     baselines = batch.reference if len(batch.reference) else np.zeros(2 * pairs)
     loss = pb.PreferenceLoss(
         kind=kind,
@@ -45,9 +45,9 @@ def ranking_metrics(scores: np.ndarray) -> dict[str, np.ndarray]:
     }
 
 
-def figures(batch: ExampleBatch, logprobs: Floats) -> dict[str, np.ndarray]:
+def metrics(batch: ExampleBatch, logprobs: Floats) -> dict[str, np.ndarray]:
     """By the implicit reward, beta (log p - log p_ref)."""
-    train = batch.config.train
+    train = batch.train
     ratios = batch.sums(logprobs[:, 0]) - batch.reference
     return ranking_metrics(train.beta * ratios / (batch.lengths if train.per_token else 1))
 
@@ -55,7 +55,7 @@ def figures(batch: ExampleBatch, logprobs: Floats) -> dict[str, np.ndarray]:
 OBJECTIVE = Objective(
     readers.preferences,
     partial(build_loss, kind=pb.PREFERENCE_UNSPECIFIED),
-    figures,
+    metrics,
     settings=("beta", "label_smoothing", "nll_coef", "per_token"),
     needs_reference=True,
 )

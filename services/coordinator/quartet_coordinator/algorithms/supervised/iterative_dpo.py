@@ -9,7 +9,7 @@ from quartet_coordinator.types import Example, Rollout
 
 def select(group: Sequence[Rollout]) -> Example | None:
     """A group whose rewards are all equal holds no preference."""
-    best, worst = (pick(group, key=lambda episode: episode.score.reward) for pick in (max, min))
+    best, worst = (pick(group, key=lambda rollout: rollout.score.reward) for pick in (max, min))
     return Example([best.tokens, worst.tokens]) if best.score.reward > worst.score.reward else None
 
 

@@ -14,7 +14,7 @@ def _desirable(batch: ExampleBatch) -> np.ndarray:
 
 
 def build_loss(batch: ExampleBatch) -> LossInputs:
-    train, desirable = batch.config.train, _desirable(batch)
+    train, desirable = batch.train, _desirable(batch)
     weights = np.where(desirable, train.desirable_weight, train.undesirable_weight) / len(desirable)
     return LossInputs(
         batch.to_batch(weights=weights, baselines=batch.reference, classes=desirable),
@@ -23,9 +23,9 @@ def build_loss(batch: ExampleBatch) -> LossInputs:
     )
 
 
-def figures(batch: ExampleBatch, logprobs: Floats) -> dict[str, np.ndarray]:
+def metrics(batch: ExampleBatch, logprobs: Floats) -> dict[str, np.ndarray]:
     """The implicit rewards of each kind, and the reference point."""
-    rewards = batch.config.train.beta * (batch.sums(logprobs[:, 0]) - batch.reference)
+    rewards = batch.train.beta * (batch.sums(logprobs[:, 0]) - batch.reference)
     desirable = _desirable(batch)
     return {
         "chosen": rewards[desirable],
@@ -41,7 +41,7 @@ KTO = Algorithm(
     objective=Objective(
         readers.verdicts,
         build_loss,
-        figures,
+        metrics,
         settings=("beta", "desirable_weight", "undesirable_weight"),
         averages=False,
         needs_reference=True,

@@ -12,12 +12,12 @@ from quartet_coordinator.algorithms.supervised import dpo
 from quartet_coordinator.data import readers
 
 
-def figures(batch: ExampleBatch, logprobs: Floats) -> dict[str, np.ndarray]:
+def metrics(batch: ExampleBatch, logprobs: Floats) -> dict[str, np.ndarray]:
     """By beta times the response's mean log-probability."""
     counted = dpo.in_response(batch)
     counted = np.ones(len(logprobs)) if counted is None else counted
     means = batch.sums(logprobs[:, 0] * counted) / batch.sums(counted)
-    return dpo.ranking_metrics(batch.config.train.beta * means)
+    return dpo.ranking_metrics(batch.train.beta * means)
 
 
 ORPO = Algorithm(
@@ -27,7 +27,7 @@ ORPO = Algorithm(
     objective=Objective(
         readers.preferences,
         partial(dpo.build_loss, kind=pb.PREFERENCE_ORPO),
-        figures,
+        metrics,
         ("beta", "nll_coef"),
     ),
 )

@@ -5,7 +5,7 @@ import numpy as np
 from quartet.batch import Floats
 from quartet.v1 import trainer_pb2 as pb
 from quartet_coordinator.algorithms.base import Algorithm
-from quartet_coordinator.algorithms.objective import ExampleBatch, LossInputs, Objective, averaging
+from quartet_coordinator.algorithms.objective import ExampleBatch, LossInputs, Objective
 from quartet_coordinator.data import readers
 
 
@@ -16,11 +16,11 @@ def _labels(batch: ExampleBatch) -> np.ndarray:
 def build_loss(batch: ExampleBatch) -> LossInputs:
     """The mean cross-entropy of the steps."""
     labels = _labels(batch)
-    inputs = batch.to_batch(weights=averaging(batch.lengths, batch.config), labels=labels)
+    inputs = batch.to_batch(weights=batch.averaging(batch.lengths), labels=labels)
     return LossInputs(inputs, pb.StepSpec(steps=pb.StepLoss()), len(labels))
 
 
-def figures(batch: ExampleBatch, logits: Floats) -> dict[str, np.ndarray]:
+def metrics(batch: ExampleBatch, logits: Floats) -> dict[str, np.ndarray]:
     """Most steps are good, so each kind also has an accuracy of its own."""
     good = _labels(batch) >= 0.5
     right = (logits[:, 1] > logits[:, 0]) == good
@@ -31,5 +31,5 @@ PROCESS_REWARD_MODEL = Algorithm(
     "process-reward-model",
     None,
     {"train": {"learning_rate": 1e-5}},
-    objective=Objective(readers.solutions, build_loss, figures, head=pb.HEAD_STEPS),
+    objective=Objective(readers.solutions, build_loss, metrics, head=pb.HEAD_STEPS),
 )

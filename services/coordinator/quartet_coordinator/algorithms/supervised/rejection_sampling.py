@@ -8,7 +8,7 @@ from quartet_coordinator.types import Example, Rollout
 
 
 def select(group: Sequence[Rollout]) -> Example:
-    return Example([max(group, key=lambda episode: episode.score.reward).tokens])
+    return Example([max(group, key=lambda rollout: rollout.score.reward).tokens])
 
 
 REJECTION_SAMPLING = Algorithm(

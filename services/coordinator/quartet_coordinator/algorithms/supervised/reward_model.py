@@ -25,7 +25,7 @@ def build_loss(batch: ExampleBatch) -> LossInputs:
     return LossInputs(inputs, pb.StepSpec(ranking=pb.RankingLoss()), pairs)
 
 
-def figures(batch: ExampleBatch, outputs: Floats) -> dict[str, np.ndarray]:
+def metrics(batch: ExampleBatch, outputs: Floats) -> dict[str, np.ndarray]:
     heads = _heads(batch)
     found = ranking_metrics(outputs[batch.lengths.cumsum() - 1, heads.repeat(2)])
     for index, name in enumerate(batch.heads if len(batch.heads) > 1 else ()):
@@ -40,7 +40,7 @@ REWARD_MODEL = Algorithm(
     objective=Objective(
         readers.comparisons,
         build_loss,
-        figures,
+        metrics,
         settings=("margin",),
         head=pb.HEAD_REWARD,
         averages=False,

@@ -25,6 +25,7 @@ from quartet_coordinator.cluster.supervisor import check_fits_role, check_sees
 from quartet_coordinator.scoring.scorers import custom_backend
 from quartet_coordinator.settings.rewards import RewardConfig
 from quartet_coordinator.settings.schema import Config
+from quartet_coordinator.sizing.roles import training_roles
 
 
 class _Link:
@@ -133,12 +134,12 @@ async def check_links(card: Checklist, config: Config) -> None:
     found: list[tuple[str, str]] = []
 
     async def find(role: str, address: str) -> str:
-        check_addresses(config)
+        check_addresses(config, training_roles(config))
         replicas = await replicas_at(role, address, 0)
         found.extend((role, replica) for replica in replicas)
         return ", ".join(replicas)
 
-    for role, address in given_addresses(config):
+    for role, address in given_addresses(config, training_roles(config)):
         await card.check(f"services.{role}", find(role, address))
     for role, address in found:
         async with Peer(role, address, Credentials.from_environment()) as peer:

@@ -7,7 +7,8 @@ from typing import Protocol
 from quartet.rpc.credentials import Credentials
 from quartet_coordinator.settings.schema import Config
 from quartet_coordinator.sizing.placement import Placement
-from quartet_coordinator.sizing.roles import holds_models, scorers_of
+from quartet_coordinator.sizing.roles import holds_models
+from quartet_coordinator.sizing.workload import Workload
 
 
 class Handle(Protocol):
@@ -47,16 +48,15 @@ def names_of(placements: Sequence[Placement]) -> list[str]:
 
 def functions_of(role: str, config: Config) -> list[str]:
     if role == "reward":
-        return [reward.function for reward in scorers_of(config) if reward.function]
+        return [reward.function for reward in config.scorers if reward.function]
     return [config.train.loss] if config.train.loss and role == "trainer" else []
 
 
-def arguments_of(role: str, config: Config) -> list[str]:
+def arguments_of(role: str, workload: Workload) -> list[str]:
     if role == "reward":
-        return ["--expect-models"] * holds_models(config)
-    return (
-        [] if role == "rollout" else ["--root", config.run.dir, *["--critic"] * (role == "critic")]
-    )
+        return ["--expect-models"] if holds_models(workload.config, workload.roles) else []
+    root = ["--root", workload.config.run.dir]
+    return {"trainer": root, "critic": [*root, "--critic"]}.get(role, [])
 
 
 def gpu_arguments(placement: Placement) -> list[str]:

@@ -21,6 +21,7 @@ from quartet_coordinator.cluster.launchers.launcher import (
 from quartet_coordinator.cluster.launchers.process import ServiceProcess, stop_all
 from quartet_coordinator.settings.schema import Config
 from quartet_coordinator.sizing.placement import Placement
+from quartet_coordinator.sizing.workload import Workload
 from quartet_coordinator.storage.folder import RunFolder
 
 
@@ -73,13 +74,14 @@ class _Child:
 
 @contextlib.asynccontextmanager
 async def launch_locally(
-    config: Config, placements: Sequence[Placement], folder: RunFolder
+    workload: Workload, placements: Sequence[Placement], folder: RunFolder
 ) -> AsyncIterator[Launched]:
+    config = workload.config
     credentials = Credentials(tls=Tls.from_environment()).with_new_token()
     roles, children = [placement.role for placement in placements], []
     for placement, name in zip(placements, names_of(placements), strict=True):
         role = placement.role
-        command = [*service_command(PROGRAMS[role]), *arguments_of(role, config)]
+        command = [*service_command(PROGRAMS[role]), *arguments_of(role, workload)]
         command += [f"--function={function}" for function in functions_of(role, config)]
         command += [f"--ranks={placement.ranks}"] * (placement.ranks > 1) + gpu_arguments(placement)
         environment = _environment(placement, name, roles.count(role), credentials.token)

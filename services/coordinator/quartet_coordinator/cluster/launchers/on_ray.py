@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import logging
 import os
+import signal
 from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -31,12 +32,10 @@ from quartet_coordinator.cluster.launchers.launcher import (
 from quartet_coordinator.cluster.launchers.process import START_SECONDS, ServiceDied
 from quartet_coordinator.cluster.launchers.ray_actor import LaunchSpec
 from quartet_coordinator.cluster.launchers.ray_reservation import Reservation
-from quartet_coordinator.settings.schema import Config
 from quartet_coordinator.sizing.placement import Placement
 from quartet_coordinator.sizing.ray_layout import Layout, Slot
 from quartet_coordinator.sizing.workload import Workload
 from quartet_coordinator.storage.folder import RunFolder
-from quartet_coordinator.training.stop import keeping_signal_handlers
 
 _STOP_SECONDS = 10
 _POLL_SECONDS = 0.25
@@ -75,10 +74,24 @@ class _Kept:
 
 
 @contextlib.contextmanager
+def _keeping_signal_handlers() -> Iterator[None]:
+    """Undoes what Ray does to the signal handlers within the block, from Python or from C."""
+    numbers = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+    handlers = {number: signal.getsignal(number) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+            # This is how asyncio had it: a system call that the signal meets is restarted.
+            signal.siginterrupt(number, False)
+
+
+@contextlib.contextmanager
 def _connected(address: str) -> Iterator[None]:
     try:
         # Ray's own handler of SIGTERM would exit before the run had saved.
-        with keeping_signal_handlers():
+        with _keeping_signal_handlers():
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except Exception as error:
         raise QuartetError(f"cannot join the Ray cluster at {address}: {summary(error)}") from error
@@ -86,15 +99,16 @@ def _connected(address: str) -> Iterator[None]:
         yield
     finally:
         # The run's actors and its placement group end with its connection.
-        with keeping_signal_handlers():
+        with _keeping_signal_handlers():
             ray.shutdown()
 
 
 def _orders(
-    config: Config, placement: Placement, name: str, credentials: Credentials, folder: RunFolder
+    workload: Workload, placement: Placement, name: str, credentials: Credentials, folder: RunFolder
 ) -> list[LaunchSpec]:
     """One for each rank."""
-    role, functions = placement.role, functions_of(placement.role, config)
+    role, config = placement.role, workload.config
+    functions = functions_of(role, config)
     variables = {key: value for key, value in os.environ.items() if key.startswith(_PASSED_ON)}
     if "OTEL_SERVICE_NAME" in variables:
         variables["OTEL_SERVICE_NAME"] += f"-{role}"
@@ -107,7 +121,7 @@ def _orders(
         LaunchSpec(
             each,
             PROGRAMS[role],
-            [*arguments_of(role, config), *gpu_arguments(placement)],
+            [*arguments_of(role, workload), *gpu_arguments(placement)],
             variables | {"RANK": str(rank), "WORLD_SIZE": str(placement.ranks)},
             credentials,
             functions,
@@ -203,7 +217,7 @@ async def launch_on_ray(workload: Workload, folder: RunFolder) -> AsyncIterator[
             )
         placements = layout.placements
         handles = [
-            _Actors(own.role, _orders(config, own, name, credentials, folder), reservation, slots)
+            _Actors(own.role, _orders(workload, own, name, credentials, folder), reservation, slots)
             for own, name, slots in zip(placements, names_of(placements), layout.slots, strict=True)
         ]
         replicas = [own for own in placements if own.role == "rollout"]
@@ -213,7 +227,7 @@ async def launch_on_ray(workload: Workload, folder: RunFolder) -> AsyncIterator[
             alone = Layout.of(config, replicas[:1])
             if not (further := await Reservation.make(alone.bundles)):
                 return None
-            orders = _orders(config, replicas[0], f"rollout-{next(numbers)}", credentials, folder)
+            orders = _orders(workload, replicas[0], f"rollout-{next(numbers)}", credentials, folder)
             handles.append(_Actors("rollout", orders, further, alone.slots[0], owns=True))
             return handles[-1]
 

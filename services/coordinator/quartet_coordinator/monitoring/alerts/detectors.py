@@ -48,7 +48,7 @@ class History:
         self.recent.append(row)
         if len(self.recent) > 2 * window:
             self.recent.popleft()
-        for name, sign in watched_metrics(self.config).items():
+        for name, sign in watched_metrics(self.config.eval).items():
             for at, prefix in ((0, "eval/before"), (step, "eval")):
                 value, low, high = (
                     row.get(f"{prefix}/{name}{end}") for end in ("", "/low", "/high")
@@ -95,7 +95,7 @@ def reward_hacking(history: History) -> Finding | None:
         chance = z / 1.96 * math.hypot(peak.margin, now.margin)
         gain = now.reward - start.reward
         if peak.value - now.value > chance and gain > 0 and now.reward >= peak.reward - gain / 10:
-            sign = watched_metrics(history.config)[name]
+            sign = watched_metrics(history.config.eval)[name]
             best, worst = sign * peak.value, sign * now.value
             return Finding(
                 f"the reward rose from {start.reward:.3g} to {now.reward:.3g}, but {name} went "

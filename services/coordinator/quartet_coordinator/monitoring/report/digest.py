@@ -103,7 +103,7 @@ def _transcripts(
 ) -> Iterator[Mapping[str, Any]]:
     steps = set(_spread(sorted({own["step"] for own in evaluations}), _EVALUATIONS))
     for evaluation in (own for own in evaluations if own["step"] in steps):
-        shown = [evaluation["main"], *watched_metrics(config)][
+        shown = [evaluation["main"], *watched_metrics(config.eval)][
             : None if evaluation["suite"] == HELD_OUT else 1
         ]
         for own in (own for own in evaluation["prompts"] if "prompt" in own):
@@ -133,7 +133,7 @@ def _evaluations(folder: RunFolder) -> list[Record]:
 def digest(folder: RunFolder, name: str) -> dict[str, Any]:
     config, rows = folder.stored_config(), list(read_lines(folder.metrics))
     evaluations, alerts = _evaluations(folder), list(read_lines(folder.alerts))
-    figures = [*watched_metrics(config), "reward", "accuracy", "loss"]
+    figures = [*watched_metrics(config.eval), "reward", "accuracy", "loss"]
     figures += [f"{suite.title}/reward" for suite in config.eval.suites]
     best = Checkpoints(folder.checkpoints, 1).best()
     return {

@@ -3,10 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from quartet_coordinator.evaluation.tracked import EXAMPLES, HELD_OUT, main_metric, watched_metrics
+from quartet_coordinator.evaluation.tracked import (
+    EXAMPLES,
+    HELD_OUT,
+    comparable,
+    main_metric,
+    ranked_metrics,
+    watched_metrics,
+)
 from quartet_coordinator.metrics.results import Result
 from quartet_coordinator.settings.schema import Config
-from quartet_coordinator.training.evaluator import comparable
 
 Record = Mapping[str, Any]
 
@@ -15,7 +21,7 @@ def _paired(config: Config, first: Record, last: Record) -> list[dict[str, Any]]
     old, new = Result.model_validate(first), Result.model_validate(last)
     if not {own.id for own in old.prompts} & {own.id for own in new.prompts}:
         return []
-    signs, rows = watched_metrics(config), []
+    signs, rows = watched_metrics(config.eval), []
     for name, own in old.changes(new).items():
         key = name if old.suite in (HELD_OUT, EXAMPLES) else f"{old.suite}/{name}"
         if name == old.main or key in signs:
@@ -46,7 +52,9 @@ def verdict(
     evaluations: Sequence[Record],
     alerts: Sequence[Record],
 ) -> dict[str, Any]:
-    evaluated = [row for row in metrics if main_metric(config, row)]
+    evaluated = [
+        row for row in metrics if main_metric(ranked_metrics(config.eval, config.scorers), row)
+    ]
     evaluations = [
         own for own in evaluations if comparable(own["conditions"], evaluations[-1]["conditions"])
     ]
@@ -74,7 +82,7 @@ def verdict(
         ]
         detail = f"On held-out prompts it is {', but '.join(parts)}."
         tone, title = ("bad", "Mixed" if better else "Worse") if worse else ("good", "Better")
-    if better and not watched_metrics(config) and "reward" in better:
+    if better and not watched_metrics(config.eval) and "reward" in better:
         detail += " Only the reward that it trained on says so; watch another scorer to be sure."
     for suite, last in lasts.items():
         shown = set()
