@@ -28,6 +28,7 @@ from tests.support.models import CONTEXT
 TOKEN = secrets.token_hex(16)
 CREDENTIALS = Credentials(TOKEN)
 BETA1 = 0.9
+CLIPPED = {"temperature": 1, "clip_low": 0.2, "clip_high": 0.2}
 REWARDS = Path(__file__).with_name("rewards.py")
 
 
@@ -145,7 +146,7 @@ class Trainer(Caller):
         spec=None,
         **fields,
     ):
-        self.updates = 0
+        self.updates = self.batches = 0
         request = self.request = trainer_pb2.TrainerServiceLoadRequest(
             model={"name": model, "precision": f"PRECISION_{precision}", **(spec or {})},
             head=head,
@@ -161,14 +162,27 @@ class Trainer(Caller):
         self.loaded = await self.call("Load", request)
 
     async def step(self, batch, learning_rate=1e-3, update=None, value=None, **policy):
-        loss = (
-            {"value": value}
-            if value
-            else {"policy": {"temperature": 1, "clip_low": 0.2, "clip_high": 0.2, **policy}}
-        )
+        loss = {"value": value} if value else {"policy": CLIPPED | policy}
         spec = {"update": update or self.updates + 1, "learning_rate": learning_rate, **loss}
         response = await self.call("Step", batch_requests(trainer_pb2.StepRequest, spec, [batch]))
         self.updates += 1
+        return response
+
+    async def forward_backward(self, batch, index=None, last=False, **step):
+        """`step` holds fields of a StepSpec. The default loss is the clipped objective."""
+        loss = {} if step.keys() & {"supervised", "value"} else {"policy": CLIPPED}
+        step = {"update": self.updates + 1, **loss, **step}
+        spec = {"step": step, "index": self.batches if index is None else index, "last": last}
+        requests = batch_requests(trainer_pb2.ForwardBackwardRequest, spec, [batch])
+        response = await self.call("ForwardBackward", requests)
+        if not step.get("measure_only"):
+            self.batches += 1
+        return response
+
+    async def optim_step(self, **fields):
+        defaults = {"update": self.updates + 1, "batches": self.batches, "learning_rate": 1e-3}
+        response = await self.call("OptimStep", trainer_pb2.OptimStepRequest(**defaults | fields))
+        self.updates, self.batches = self.updates + 1, 0
         return response
 
     async def forward(self, batch, temperature=1.0, **spec):
@@ -182,9 +196,8 @@ class Trainer(Caller):
         return read_state(folder)
 
     async def restore(self, folder):
-        self.updates = (
-            await self.call("Restore", trainer_pb2.RestoreRequest(path=str(folder)))
-        ).update
+        response = await self.call("Restore", trainer_pb2.RestoreRequest(path=str(folder)))
+        self.updates, self.batches = response.update, 0
 
     async def sleep(self, **fields):
         return (await self.call("Sleep", trainer_pb2.TrainerServiceSleepRequest(**fields))).freed

@@ -713,7 +713,7 @@ class StepResponse(_message.Message):
     """If asked for, as in ForwardResponse."""
     withheld: _builtins.bool
     """The gap passed `max_logprob_gap`, so no update was made. The state can be saved, but the trainer
-    makes no further update until the next Load.
+    makes no further update until the next Load or Restore.
     """
     @_builtins.property
     def metrics(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
@@ -837,7 +837,9 @@ class ForwardBackwardResponse(_message.Message):
     """As in StepResponse."""
     @_builtins.property
     def metrics(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
-        """As in StepResponse, without `grad_norm` and `loss_scale`."""
+        """As in StepResponse, without `grad_norm` and `loss_scale`. Where OptimStep runs the backward
+        passes, `router_loss` is missing too, and is no part of `loss`.
+        """
 
     def __init__(
         self,
@@ -871,7 +873,9 @@ class OptimStepRequest(_message.Message):
     learning_rate: _builtins.float
     """The learning rate."""
     gradient_scale: _builtins.float
-    """Multiplies the gradient before it is measured and clipped. 0 is taken as 1."""
+    """Multiplies the gradient before it is measured and clipped: from 1e-12 to 1e12, and 0 is taken
+    as 1. It does not apply to the router loss, which is a mean already.
+    """
     def __init__(
         self,
         *,
@@ -920,7 +924,7 @@ class OptimStepResponse(_message.Message):
     """As in StepResponse."""
     @_builtins.property
     def metrics(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
-        """`grad_norm`, and `loss_scale` where it applies."""
+        """`grad_norm`, `loss_scale` where it applies, and `router_loss` if this call took its gradient."""
 
     def __init__(
         self,

@@ -127,7 +127,8 @@ class TrainerServiceServicer:
         INVALID_ARGUMENT: a malformed batch, a value that is not finite, a column that the loss needs
         and lacks, a loss that is not for this head, a function that is not registered, or an update
         after one that was withheld.
-        FAILED_PRECONDITION: `update` is not the next one, as when a call is repeated.
+        FAILED_PRECONDITION: `update` is not the next one, as when a call is repeated, or
+        ForwardBackward has begun it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -135,7 +136,12 @@ class TrainerServiceServicer:
 
     def ForwardBackward(self, request_iterator, context):
         """Adds the streamed batch's gradient to that of the update under way. It is the first half of
-        Step, and fails as Step does.
+        Step, and fails as Step does. A refused batch leaves the update as it was. Any other call may
+        come between an update's calls: Load and Restore drop its gradient, Save does not write it, and
+        the others leave it alone.
+
+        The router loss is over the whole update. So with one, unless a batch is both the first and the
+        `last`, this call only measures the batch, and OptimStep runs the backward passes.
 
         FAILED_PRECONDITION: also if `index` is not the next one, or an earlier batch was the `last`.
         """
@@ -145,9 +151,11 @@ class TrainerServiceServicer:
 
     def OptimStep(self, request, context):
         """Applies the gradient that ForwardBackward has added up, and clears it. It is the second half of
-        Step.
+        Step. Under float16 an overflow halves the loss scale and runs the update's batches again, so
+        they stay in host memory until this call.
 
-        INVALID_ARGUMENT: a learning rate or a scale that is negative or not finite.
+        INVALID_ARGUMENT: a learning rate that is negative or not finite, a scale that is out of range,
+        or an update that was withheld.
         FAILED_PRECONDITION: `update` is not the next one, or it has not had so many `batches`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -181,7 +189,8 @@ class TrainerServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Restore(self, request, context):
-        """Verifies and reads what Save wrote, in any layout of ranks and at any ZeRO stage.
+        """Verifies and reads what Save wrote, in any layout of ranks and at any ZeRO stage. It drops the
+        update under way, even one that was withheld.
 
         DATA_LOSS: files are missing or damaged, or belong to another model.
         """

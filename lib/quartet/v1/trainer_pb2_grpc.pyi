@@ -51,19 +51,27 @@ class TrainerServiceStub:
     INVALID_ARGUMENT: a malformed batch, a value that is not finite, a column that the loss needs
       and lacks, a loss that is not for this head, a function that is not registered, or an update
       after one that was withheld.
-    FAILED_PRECONDITION: `update` is not the next one, as when a call is repeated.
+    FAILED_PRECONDITION: `update` is not the next one, as when a call is repeated, or
+      ForwardBackward has begun it.
     """
     ForwardBackward: _grpc.StreamUnaryMultiCallable[_trainer_pb2.ForwardBackwardRequest, _trainer_pb2.ForwardBackwardResponse]
     """Adds the streamed batch's gradient to that of the update under way. It is the first half of
-    Step, and fails as Step does.
+    Step, and fails as Step does. A refused batch leaves the update as it was. Any other call may
+    come between an update's calls: Load and Restore drop its gradient, Save does not write it, and
+    the others leave it alone.
+
+    The router loss is over the whole update. So with one, unless a batch is both the first and the
+    `last`, this call only measures the batch, and OptimStep runs the backward passes.
 
     FAILED_PRECONDITION: also if `index` is not the next one, or an earlier batch was the `last`.
     """
     OptimStep: _grpc.UnaryUnaryMultiCallable[_trainer_pb2.OptimStepRequest, _trainer_pb2.OptimStepResponse]
     """Applies the gradient that ForwardBackward has added up, and clears it. It is the second half of
-    Step.
+    Step. Under float16 an overflow halves the loss scale and runs the update's batches again, so
+    they stay in host memory until this call.
 
-    INVALID_ARGUMENT: a learning rate or a scale that is negative or not finite.
+    INVALID_ARGUMENT: a learning rate that is negative or not finite, a scale that is out of range,
+      or an update that was withheld.
     FAILED_PRECONDITION: `update` is not the next one, or it has not had so many `batches`.
     """
     Forward: _grpc.StreamStreamMultiCallable[_trainer_pb2.ForwardRequest, _trainer_pb2.ForwardResponse]
@@ -80,7 +88,8 @@ class TrainerServiceStub:
     FinishSave: _grpc.UnaryUnaryMultiCallable[_trainer_pb2.FinishSaveRequest, _trainer_pb2.FinishSaveResponse]
     """Waits for the last save to be on disk, without holding up other calls. It fails as Save does."""
     Restore: _grpc.UnaryUnaryMultiCallable[_trainer_pb2.RestoreRequest, _trainer_pb2.RestoreResponse]
-    """Verifies and reads what Save wrote, in any layout of ranks and at any ZeRO stage.
+    """Verifies and reads what Save wrote, in any layout of ranks and at any ZeRO stage. It drops the
+    update under way, even one that was withheld.
 
     DATA_LOSS: files are missing or damaged, or belong to another model.
     """
@@ -130,19 +139,27 @@ class TrainerServiceAsyncStub(TrainerServiceStub):
     INVALID_ARGUMENT: a malformed batch, a value that is not finite, a column that the loss needs
       and lacks, a loss that is not for this head, a function that is not registered, or an update
       after one that was withheld.
-    FAILED_PRECONDITION: `update` is not the next one, as when a call is repeated.
+    FAILED_PRECONDITION: `update` is not the next one, as when a call is repeated, or
+      ForwardBackward has begun it.
     """
     ForwardBackward: _aio.StreamUnaryMultiCallable[_trainer_pb2.ForwardBackwardRequest, _trainer_pb2.ForwardBackwardResponse]  # type: ignore[assignment]
     """Adds the streamed batch's gradient to that of the update under way. It is the first half of
-    Step, and fails as Step does.
+    Step, and fails as Step does. A refused batch leaves the update as it was. Any other call may
+    come between an update's calls: Load and Restore drop its gradient, Save does not write it, and
+    the others leave it alone.
+
+    The router loss is over the whole update. So with one, unless a batch is both the first and the
+    `last`, this call only measures the batch, and OptimStep runs the backward passes.
 
     FAILED_PRECONDITION: also if `index` is not the next one, or an earlier batch was the `last`.
     """
     OptimStep: _aio.UnaryUnaryMultiCallable[_trainer_pb2.OptimStepRequest, _trainer_pb2.OptimStepResponse]  # type: ignore[assignment]
     """Applies the gradient that ForwardBackward has added up, and clears it. It is the second half of
-    Step.
+    Step. Under float16 an overflow halves the loss scale and runs the update's batches again, so
+    they stay in host memory until this call.
 
-    INVALID_ARGUMENT: a learning rate or a scale that is negative or not finite.
+    INVALID_ARGUMENT: a learning rate that is negative or not finite, a scale that is out of range,
+      or an update that was withheld.
     FAILED_PRECONDITION: `update` is not the next one, or it has not had so many `batches`.
     """
     Forward: _aio.StreamStreamMultiCallable[_trainer_pb2.ForwardRequest, _trainer_pb2.ForwardResponse]  # type: ignore[assignment]
@@ -159,7 +176,8 @@ class TrainerServiceAsyncStub(TrainerServiceStub):
     FinishSave: _aio.UnaryUnaryMultiCallable[_trainer_pb2.FinishSaveRequest, _trainer_pb2.FinishSaveResponse]  # type: ignore[assignment]
     """Waits for the last save to be on disk, without holding up other calls. It fails as Save does."""
     Restore: _aio.UnaryUnaryMultiCallable[_trainer_pb2.RestoreRequest, _trainer_pb2.RestoreResponse]  # type: ignore[assignment]
-    """Verifies and reads what Save wrote, in any layout of ranks and at any ZeRO stage.
+    """Verifies and reads what Save wrote, in any layout of ranks and at any ZeRO stage. It drops the
+    update under way, even one that was withheld.
 
     DATA_LOSS: files are missing or damaged, or belong to another model.
     """
@@ -218,7 +236,8 @@ class TrainerServiceServicer(metaclass=_abc_1.ABCMeta):
         INVALID_ARGUMENT: a malformed batch, a value that is not finite, a column that the loss needs
           and lacks, a loss that is not for this head, a function that is not registered, or an update
           after one that was withheld.
-        FAILED_PRECONDITION: `update` is not the next one, as when a call is repeated.
+        FAILED_PRECONDITION: `update` is not the next one, as when a call is repeated, or
+          ForwardBackward has begun it.
         """
 
     @_abc_1.abstractmethod
@@ -228,7 +247,12 @@ class TrainerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_trainer_pb2.ForwardBackwardResponse, _abc.Awaitable[_trainer_pb2.ForwardBackwardResponse]]:
         """Adds the streamed batch's gradient to that of the update under way. It is the first half of
-        Step, and fails as Step does.
+        Step, and fails as Step does. A refused batch leaves the update as it was. Any other call may
+        come between an update's calls: Load and Restore drop its gradient, Save does not write it, and
+        the others leave it alone.
+
+        The router loss is over the whole update. So with one, unless a batch is both the first and the
+        `last`, this call only measures the batch, and OptimStep runs the backward passes.
 
         FAILED_PRECONDITION: also if `index` is not the next one, or an earlier batch was the `last`.
         """
@@ -240,9 +264,11 @@ class TrainerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_trainer_pb2.OptimStepResponse, _abc.Awaitable[_trainer_pb2.OptimStepResponse]]:
         """Applies the gradient that ForwardBackward has added up, and clears it. It is the second half of
-        Step.
+        Step. Under float16 an overflow halves the loss scale and runs the update's batches again, so
+        they stay in host memory until this call.
 
-        INVALID_ARGUMENT: a learning rate or a scale that is negative or not finite.
+        INVALID_ARGUMENT: a learning rate that is negative or not finite, a scale that is out of range,
+          or an update that was withheld.
         FAILED_PRECONDITION: `update` is not the next one, or it has not had so many `batches`.
         """
 
@@ -283,7 +309,8 @@ class TrainerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _trainer_pb2.RestoreRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_trainer_pb2.RestoreResponse, _abc.Awaitable[_trainer_pb2.RestoreResponse]]:
-        """Verifies and reads what Save wrote, in any layout of ranks and at any ZeRO stage.
+        """Verifies and reads what Save wrote, in any layout of ranks and at any ZeRO stage. It drops the
+        update under way, even one that was withheld.
 
         DATA_LOSS: files are missing or damaged, or belong to another model.
         """

@@ -125,7 +125,7 @@ class Engine:
         self._network, self._device, self._mesh = network, ranks.device, mesh
         self._parked_weights, self._parked_state = Parked(), Parked()
         self._max_norm = spec.max_grad_norm
-        self._norm = math.nan
+        self._norm, self._gradient_scale = math.nan, 1.0
         chosen = request.HasField("activation_checkpointing")
         if request.activation_checkpointing if chosen else ranks.device.type == "cuda":
             # What a padded model's own attention keeps may grow with the square of its length.
@@ -143,7 +143,7 @@ class Engine:
             groups.append(
                 {"params": list(self._matrices), "lr": 0, "betas": (spec.muon_momentum, spec.beta2)}
             )
-        self.adam = torch.optim.AdamW(
+        self.adam: Any = torch.optim.AdamW(
             [group for group in groups if group["params"]],
             betas=(spec.beta1, spec.beta2),
             eps=spec.epsilon,
@@ -179,9 +179,10 @@ class Engine:
                 parameter.grad = torch.zeros_like(parameter)
             gradients.append(parameter.grad.view(-1))
         norm = torch.stack([gradient @ gradient for gradient in gradients]).sum().sqrt()
-        self._norm = norm.item()
+        self._norm = norm.item() * self._gradient_scale
         adam.found_inf = (~norm.isfinite()).float()
-        adam.grad_scale = norm / self._max_norm if 0 < self._max_norm < self._norm else None
+        if 0 < self._max_norm < self._norm:
+            adam.grad_scale = norm / self._max_norm
 
     def forward(self, *arguments: object, ends_update: bool = False) -> tuple[Tensor, ...]:
         self._engine.set_gradient_accumulation_boundary(ends_update)
@@ -194,14 +195,20 @@ class Engine:
         with compiling():
             self._engine.backward(loss * self._mesh.teams)
 
-    def step(self, learning_rate: float) -> float:
-        """Returns the gradient's norm before clipping. If it is not finite, nothing changed."""
+    def step(self, learning_rate: float, gradient_scale: float = 1) -> float:
+        """Returns the scaled norm before clipping. If it is not finite, nothing changed."""
         if len(self._matrices) < len(self.trained):
             self.adam.param_groups[0]["lr"] = learning_rate
-        self._engine.step()
+        # Fused AdamW divides the gradient as it reads it, so clipping sees the unscaled gradient.
+        self._gradient_scale = gradient_scale
+        self.adam.grad_scale = None if gradient_scale == 1 else torch.tensor(1 / gradient_scale)
         if self.stage:
-            skipped = not self._engine.was_step_applied()
-            self._norm = math.inf if skipped else float(self._engine.get_global_grad_norm())
+            self._engine.optimizer.clip_grad = self._max_norm / gradient_scale
+        self._step_deepspeed()
+        if self.stage:
+            applied = self._engine.was_step_applied()
+            norm = float(self._engine.get_global_grad_norm()) if applied else math.inf
+            self._norm = norm * gradient_scale
         if math.isfinite(self._norm):
             self.applied_updates += 1
             if self._matrices and self.applied_updates == 1:
@@ -214,6 +221,24 @@ class Engine:
                 change = learning_rate * muon.direction(self.read_state(matrix, "exp_avg"))
                 self.write_state(matrix, "weight", (weight - change).contiguous())
         return self._norm
+
+    def _step_deepspeed(self) -> None:
+        # A forward pass since the update's last backward pass has unset the boundary.
+        self._engine.set_gradient_accumulation_boundary(True)
+        self._engine.step()
+
+    def discard_gradient(self) -> None:
+        """Clears a gradient whose accumulation has ended, and changes nothing else."""
+        if self.stage == 0:
+            self._engine.zero_grad()
+            return
+        # Only a step clears all of ZeRO's buffers, so it takes one that fused AdamW skips.
+        scaler_state = dict(vars(self.scaler)) if self.scaler else {}
+        self.adam.found_inf = torch.ones(())
+        self._step_deepspeed()
+        self.adam.found_inf = None
+        if self.scaler:
+            vars(self.scaler).update(scaler_state)
 
     @contextlib.contextmanager
     def gathered(self, tensors: Iterable[Tensor], *, writing: bool = False) -> Iterator[None]:

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import torch
 
-from quartet.batch import Floats
 from quartet.errors import DamagedError, QuartetError, StateError, summary
 from quartet.functions import Registry
 from quartet.models.adapters import adapter_off
@@ -37,7 +36,7 @@ class RankWorker:
             raise StateError("no model is loaded")
         return self._trainer
 
-    def execute(self, command: Command) -> pb.StepResponse | Floats | int | None:
+    def execute(self, command: Command) -> object:
         request = command.request
         if self._trainer and not isinstance(
             request, pb.TrainerServiceSleepRequest | pb.OpenRoutesRequest
@@ -46,6 +45,10 @@ class RankWorker:
         match request, command.batch:
             case pb.StepSpec() as spec, batch if batch:
                 return self.trainer.step(batch, spec)
+            case pb.ForwardBackwardSpec() as request, batch if batch:
+                return self.trainer.forward_backward(batch, request)
+            case pb.OptimStepRequest(learning_rate=rate, gradient_scale=scale), _:
+                return self.trainer.optim_step(rate, scale or 1)
             case pb.ForwardSpec(temperature=temperature, without_adapter=off), batch if batch:
                 with adapter_off(self.trainer.network) if off else contextlib.nullcontext():
                     return self.trainer.forward(batch, temperature)

@@ -20,7 +20,7 @@ class RouterLoss:
     def __init__(self, decoder: Decoder, mesh: Mesh) -> None:
         self._mesh = mesh
         self._chosen: int = getattr(decoder.config, "num_experts_per_tok", 0)
-        self._copies = self._slopes = torch.empty(0)
+        self._copies = torch.empty(0)
         self._logits: tuple[Tensor, ...] = ()
         self._sums: Tensor | None = None
         layers: Any = decoder.model.base_model
@@ -45,17 +45,21 @@ class RouterLoss:
             sums = (self._copies @ torch.stack([picks, layer])).double() * (not idle)
             self._sums = sums if self._sums is None else self._sums + sums
 
-    def settle(self) -> float:
-        """Between the rounds, on all ranks. Returns the loss."""
+    def loss_and_slopes(self) -> tuple[float, Tensor]:
+        """Returns the counted passes' loss, and its derivative by each expert's probability.
+
+        All ranks call it.
+        """
         sums, self._sums = self._sums, None
         assert sums is not None
         dist.all_reduce(sums, group=self._mesh.zero_group)
         picks, probabilities = sums
         rows = picks.sum() / self._chosen
-        self._slopes = (len(picks) * picks / rows**2).float()
-        return float(self._slopes.double() @ probabilities)
+        slopes = (len(picks) * picks / rows**2).float()
+        return float(slopes.double() @ probabilities), slopes
 
-    def share(self) -> Tensor:
-        """After each pass of the second round: its part of the loss, as if for its whole team."""
-        parts = [self._copies @ layer @ self._slopes for layer in self._probabilities()]
+    def last_pass_loss(self, slopes: Tensor | None) -> Tensor:
+        """Returns the last pass's part of the loss, scaled up to all the micro-batch's tokens."""
+        assert slopes is not None
+        parts = [self._copies @ layer @ slopes for layer in self._probabilities()]
         return torch.stack(parts).sum() * self._mesh.sequence

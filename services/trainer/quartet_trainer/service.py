@@ -4,11 +4,12 @@ import asyncio
 import logging
 import math
 from collections.abc import AsyncIterator, Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from quartet.batch import byte_chunks
-from quartet.errors import DamagedError, InputError, StateError, summary
+from quartet.batch import Batch, byte_chunks
+from quartet.errors import DamagedError, InputError, summary
 from quartet.functions import Registry
 from quartet.models.device import DTYPES, dtype_for
 from quartet.rpc.info import check_under_root
@@ -30,6 +31,12 @@ from quartet_trainer.ranks import Command, Ranks
 from quartet_trainer.trainer import Trainer
 
 log = logging.getLogger(__name__)
+
+
+def _check_batch(batch: Batch, spec: pb.ForwardBackwardSpec, trainer: Trainer) -> None:
+    trainer.network.decoder.check(batch)
+    check_step(spec.step, batch, trainer.request.head, trainer.outputs)
+    trainer.update.check_batch(spec)
 
 
 class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
@@ -124,15 +131,27 @@ class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
         self, request_iterator: AsyncIterator[pb.StepRequest], context: object
     ) -> pb.StepResponse:
         spec, batch = await read_batch(request_iterator, self._max_batch_mib)
-
-        def check(trainer: Trainer) -> None:
-            trainer.network.decoder.check(batch)
-            check_step(spec, batch, trainer.request.head, trainer.outputs)
-            if spec.update != trainer.updates + 1 and not spec.measure_only:
-                raise StateError(f"the next update is {trainer.updates + 1}, not {spec.update}")
-
+        check = partial(_check_batch, batch, pb.ForwardBackwardSpec(step=spec))
         note(update=spec.update)
         response: pb.StepResponse = await self._run(Command(spec, batch), check)
+        return response
+
+    async def ForwardBackward(
+        self, request_iterator: AsyncIterator[pb.ForwardBackwardRequest], context: object
+    ) -> pb.ForwardBackwardResponse:
+        spec, batch = await read_batch(request_iterator, self._max_batch_mib)
+        check = partial(_check_batch, batch, spec)
+        note(update=spec.step.update)
+        response: pb.ForwardBackwardResponse = await self._run(Command(spec, batch), check)
+        return response
+
+    async def OptimStep(
+        self, request: pb.OptimStepRequest, context: object
+    ) -> pb.OptimStepResponse:
+        note(update=request.update)
+        response: pb.OptimStepResponse = await self._run(
+            Command(request), lambda trainer: trainer.update.check_optim_step(request)
+        )
         return response
 
     async def Forward(
@@ -162,7 +181,7 @@ class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
 
     async def Restore(self, request: pb.RestoreRequest, context: object) -> pb.RestoreResponse:
         await self._run(Command(request), lambda _: self._check_path(request.path))
-        return pb.RestoreResponse(update=self._host.trainer.updates)
+        return pb.RestoreResponse(update=self._host.trainer.update.number - 1)
 
     async def Export(self, request: pb.ExportRequest, context: object) -> pb.ExportResponse:
         self._check_path(request.path)

@@ -12,6 +12,7 @@ from quartet.host_memory import host_memory
 from quartet_trainer.ranks import Ranks
 from quartet_trainer.state_files import Index, State, StateWriter
 from quartet_trainer.trainer import Trainer
+from quartet_trainer.update import OpenUpdate
 
 _FILE_BYTES = {"cpu": 32 << 20, "cuda": 512 << 20}
 # Of the host's free memory, what all its ranks may fill with state that is still to be written.
@@ -46,7 +47,7 @@ def save(trainer: Trainer, folder: Path, *, background: bool) -> Future[None]:
     if pending:
         writer.add(pending)
     index = Index(
-        updates=trainer.updates,
+        updates=trainer.update.number - 1,
         applied_updates=engine.applied_updates,
         scaler={key: getattr(engine.scaler, key) for key in _SCALER if engine.scaler},
     )
@@ -81,6 +82,7 @@ def restore(trainer: Trainer, folder: Path) -> None:
         saved = {k: shape for k, shape in state.shapes.items() if k.partition("/")[2] not in frozen}
         if saved != {f"{k}/{n}": shape for n, shape in trainer.shapes.items() for k in keys}:
             raise DamagedError(f"the state in {folder} belongs to another model")
+    trainer.discard_gradient()
     if not engine.applied_updates:
         # Adam's moments come into being with its first step.
         trainer.idle_pass(ends_update=True)
@@ -97,4 +99,4 @@ def restore(trainer: Trainer, folder: Path) -> None:
     # The call returns only once every rank has read the files, which may then be removed.
     with ranks.agreeing():
         engine.set_applied_updates(state.index.applied_updates)
-    trainer.updates = state.index.updates
+    trainer.update = OpenUpdate(state.index.updates + 1)

@@ -34,6 +34,7 @@ from quartet_trainer.network import build_network
 from quartet_trainer.ranks import Ranks
 from quartet_trainer.router import RouterLoss
 from quartet_trainer.scalar_head import ScalarHeadModel
+from quartet_trainer.update import OpenUpdate, PlannedBatch
 
 # Each pass holds collectives, so a rank with nothing left runs this, at no weight.
 _IDLE_BATCH = Batch.of([(np.zeros(1, np.int32), np.zeros(1, np.int32))])
@@ -61,8 +62,7 @@ class Trainer:
         self.functions = functions
         self.request = request
         self.ranks = ranks
-        self.updates = 0
-        self._withheld = False  # the gradient of a withheld update is still in the engine
+        self.update = OpenUpdate(1)
         self.mesh = mesh = Mesh(request.tensor_parallel or 1, request.sequence_parallel or 1)
         with ranks.agreeing():
             if not Path(request.shared_folder).is_dir():
@@ -116,38 +116,46 @@ class Trainer:
         return outputs.ravel()
 
     def step(self, batch: Batch, spec: pb.StepSpec) -> pb.StepResponse:
-        """The response is whole on rank 0."""
-        if self._withheld and not spec.measure_only:
-            raise InputError("an update was withheld; load the model again before the next")
+        """Makes an update of one batch. Only rank 0's response is complete."""
+        result = self.forward_backward(batch, pb.ForwardBackwardSpec(step=spec, last=True))
+        response = pb.StepResponse(
+            metrics=result.metrics, outputs=result.outputs, withheld=result.withheld
+        )
+        if not (spec.measure_only or result.withheld):
+            stepped = self.optim_step(spec.learning_rate)
+            response.applied = stepped.applied
+            response.metrics.update(stepped.metrics)
+        return response
+
+    def forward_backward(
+        self, batch: Batch, request: pb.ForwardBackwardSpec
+    ) -> pb.ForwardBackwardResponse:
+        """Adds a batch to the open update, or measures it. Only rank 0's response is complete."""
+        spec, update = request.step, self.update
         if spec.policy.HasField("function"):
             with self.ranks.agreeing():
                 self.functions[spec.policy.function].load()
         micro_batches = self._micro_batches(batch, together=responses_together(spec, batch))
-        metrics, applied = dict[str, float](), False
-        if self._router:
-            metrics["router_loss"] = self._count_routes(self._router, batch, micro_batches)
-        while True:
-            with torch.set_grad_enabled(not spec.measure_only):
-                outputs, totals = self._passes(batch, spec, micro_batches)
-            self._sum_to_first(outputs)
-            if self.ranks.rank == 0:
-                metrics |= update_diagnostics(outputs[:, 0], batch, spec)
-            if spec.measure_only:
-                break
+        planned, metrics, slopes = PlannedBatch(batch, spec, micro_batches), {}, None
+        # The router loss needs all of the update's tokens, so the gradient waits for `optim_step`.
+        deferred = self._router and not (request.index == 0 and request.last)
+        if self._router and (spec.measure_only or not deferred):
+            metrics["router_loss"], slopes = self._count_routes(self._router, [planned])
+        takes_gradient = not (spec.measure_only or deferred)
+        with torch.set_grad_enabled(takes_gradient):
+            outputs, totals = self._run_passes(planned, slopes, ends_update=request.last)
+        self._sum_to_first(outputs)
+        if self.ranks.rank == 0:
+            metrics |= update_diagnostics(outputs[:, 0], batch, spec)
+        if not spec.measure_only:
+            update.batches += 1
+            update.has_last, update.has_gradient = request.last, takes_gradient
+            update.router_slopes = slopes
+            if self._router or self.engine.scaler:
+                update.retained.append(planned)
             if self._is_gap_too_wide(metrics, spec.max_logprob_gap):
-                self._withheld = True
-                return pb.StepResponse(withheld=True, metrics=metrics)
-            if self.engine.scaler:
-                metrics["loss_scale"] = self.engine.scaler.cur_scale
-            with self._phase("optimizer"):
-                metrics["grad_norm"] = self.engine.step(spec.learning_rate)
-            applied = math.isfinite(metrics["grad_norm"])
-            # An overflow has halved the scale, and the batch is taken again, so that none is lost.
-            if applied or metrics.get("loss_scale", 1) <= 1:
-                self.updates += 1
-                break
-        if self.average is not None and applied:
-            self.average.update()
+                update.withheld = True
+                return pb.ForwardBackwardResponse(withheld=True, metrics=metrics)
 
         self._sum_to_first(totals)
         metrics["loss"] = totals[0] + self.request.router_coef * metrics.get("router_loss", 0)
@@ -156,7 +164,53 @@ class Trainer:
         if batch.reference_logprobs is not None:
             metrics["kl"] = totals[2] / batch.targets
         returned = outputs.tobytes() if spec.return_outputs else b""
-        return pb.StepResponse(applied=applied, metrics=metrics, outputs=returned)
+        return pb.ForwardBackwardResponse(metrics=metrics, outputs=returned)
+
+    def optim_step(self, learning_rate: float, gradient_scale: float = 1) -> pb.OptimStepResponse:
+        """Applies the open update's gradient, and opens the next update."""
+        update, metrics = self.update, {}
+        if self._router and not (update.has_gradient and gradient_scale == 1):
+            self.discard_gradient()
+            metrics["router_loss"], update.router_slopes = self._count_routes(
+                self._router, update.retained
+            )
+            # The router loss is already a mean, so the scale must not shrink it.
+            update.router_slopes /= gradient_scale
+            self._run_retained()
+        else:
+            self._end_accumulation()
+        while True:
+            if self.engine.scaler:
+                metrics["loss_scale"] = self.engine.scaler.cur_scale
+            with self._phase("optimizer"):
+                metrics["grad_norm"] = self.engine.step(learning_rate, gradient_scale)
+            applied = math.isfinite(metrics["grad_norm"])
+            if applied or metrics.get("loss_scale", 1) <= 1:
+                break
+            # An overflow has halved the loss scale. The batches run again, so that none is lost.
+            self._run_retained()
+        if self.average is not None and applied:
+            self.average.update()
+        self.update = OpenUpdate(update.number + 1)
+        return pb.OptimStepResponse(applied=applied, metrics=metrics)
+
+    def discard_gradient(self) -> None:
+        if self.update.has_gradient:
+            self._end_accumulation()
+            self.engine.discard_gradient()
+            self.update.has_gradient = False
+
+    def _end_accumulation(self) -> None:
+        """DeepSpeed reduces the gradient only in a pass that it knows to be the update's last."""
+        if not self.update.has_last:
+            self.idle_pass(ends_update=True)
+
+    def _run_retained(self) -> None:
+        retained = self.update.retained
+        for planned in retained:
+            self._run_passes(
+                planned, self.update.router_slopes, ends_update=planned is retained[-1]
+            )
 
     def _is_gap_too_wide(self, metrics: Mapping[str, float], limit: float) -> bool:
         """Only rank 0 has the gap, and all ranks must come to the same decision."""
@@ -167,23 +221,28 @@ class Trainer:
 
     @torch.no_grad()
     def _count_routes(
-        self, router: RouterLoss, batch: Batch, micro_batches: list[MicroBatch]
-    ) -> float:
-        for micro in micro_batches:
-            if micro:
-                self.engine.forward(batch, micro, 1.0)
-            else:
-                self.idle_pass()
-            router.count(idle=not micro)
-        return router.settle()
+        self, router: RouterLoss, batches: list[PlannedBatch]
+    ) -> tuple[float, Tensor]:
+        for planned in batches:
+            for micro in planned.micro_batches:
+                if micro:
+                    self.engine.forward(planned.batch, micro, 1.0)
+                else:
+                    self.idle_pass()
+                router.count(idle=not micro)
+        return router.loss_and_slopes()
 
-    def _passes(
-        self, batch: Batch, spec: pb.StepSpec, micro_batches: list[MicroBatch]
+    def _run_passes(
+        self, planned: PlannedBatch, router_slopes: Tensor | None, *, ends_update: bool
     ) -> tuple[np.ndarray, np.ndarray]:
-        """This team's outputs, and its sums of loss, entropy and KL."""
+        """Returns the outputs of this rank's micro-batches, and their sums of loss, entropy and KL.
+
+        It also runs the backward passes, if gradients are enabled.
+        """
+        batch, spec, takes_gradient = planned.batch, planned.spec, torch.is_grad_enabled()
         parts, totals = [], torch.zeros(3, dtype=torch.float64, device=self.ranks.device)
-        for number, micro in enumerate(micro_batches, 1):
-            last = number == len(micro_batches) and not spec.measure_only
+        for number, micro in enumerate(planned.micro_batches, 1):
+            last = takes_gradient and ends_update and number == len(planned.micro_batches)
             if not micro:
                 self.idle_pass(ends_update=last)
                 continue
@@ -195,8 +254,8 @@ class Trainer:
                 objective = replace(objective, scale=self.engine.scaler.cur_scale)
             with self._phase("forward", micro):
                 *results, loss = self.engine.forward(*arguments, objective, ends_update=last)
-            if not spec.measure_only:
-                balance = self._router.share() if self._router else 0
+            if takes_gradient:
+                balance = self._router.last_pass_loss(router_slopes) if self._router else 0
                 with self._phase("backward", micro):
                     self.engine.backward(loss + self.request.router_coef * balance)
             parts.append((index, results[0].detach()))
