@@ -1,6 +1,6 @@
 """What both ends of a connection agree on."""
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 LEASE_KEY = "quartet-lease"
 MAX_MESSAGE_BYTES = 256 << 20
 MAX_CALLS = 4096
