@@ -14,6 +14,7 @@ from torch import Tensor
 from quartet.batch import Batch, Floats
 from quartet.errors import InputError
 from quartet.functions import Registry
+from quartet.kl import kl_estimate
 from quartet.models.adapters import synced_weights
 from quartet.models.decoder import default_token_budget
 from quartet.models.head import HeadLoss, TokenStats
@@ -27,7 +28,6 @@ from quartet_trainer.average import WeightAverage
 from quartet_trainer.engine import Engine, join_deepspeed
 from quartet_trainer.losses import make_loss, responses_together
 from quartet_trainer.losses.diagnostics import update_diagnostics
-from quartet_trainer.losses.reinforcement import kl_estimate
 from quartet_trainer.losses.targets import Targets
 from quartet_trainer.mesh import Mesh
 from quartet_trainer.network import build_network
@@ -265,7 +265,7 @@ class Trainer:
                 totals[1] += stats.entropy.sum()
                 if targets.reference_logprobs is not None:
                     log_ratio = stats.full_logprobs - targets.reference_logprobs
-                    totals[2] += kl_estimate(log_ratio, pb.KL_ESTIMATOR_UNSPECIFIED).sum()
+                    totals[2] += kl_estimate(log_ratio, "k3").sum()
         # Reading a result waits for the GPU, which would idle while the next pass is prepared.
         outputs = np.zeros((batch.targets, self.outputs), np.float32)
         for index, part in parts:

@@ -2,9 +2,7 @@
 
 import math
 
-import numpy as np
-
-from quartet.batch import Floats
+from quartet.kl import kl_estimate as kl_estimate
 from quartet_coordinator.settings.steps import TrainConfig
 
 
@@ -31,11 +29,3 @@ def adapted_kl_coef(train: TrainConfig, coef: float, kl: float, episodes: int) -
 def kl_estimator(train: TrainConfig) -> str:
     usual = "k3" if train.kl_in == "loss" else "k1"
     return usual if train.kl_estimator == "auto" else train.kl_estimator
-
-
-def kl_estimate(log_ratios: Floats, estimator: str) -> Floats:
-    """With d = log p - log p_ref: k1 = d, k2 = d^2 / 2 and k3 = exp(-d) + d - 1."""
-    if estimator == "k1":
-        return log_ratios
-    terms = log_ratios**2 / 2 if estimator == "k2" else np.expm1(-log_ratios.clip(-20)) + log_ratios
-    return terms.astype(np.float32, copy=False)

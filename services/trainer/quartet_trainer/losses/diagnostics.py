@@ -3,8 +3,8 @@
 import numpy as np
 
 from quartet.batch import Batch, Floats
+from quartet.kl import LOG_RATIO_LIMIT
 from quartet.v1 import trainer_pb2 as pb
-from quartet_trainer.losses.reinforcement import LOG_RATIO_LIMIT
 
 
 def update_diagnostics(outputs: Floats, batch: Batch, spec: pb.StepSpec) -> dict[str, float]:

@@ -8,13 +8,12 @@ from torch import Tensor
 
 from quartet.errors import QuartetError
 from quartet.functions import FunctionFile
+from quartet.kl import LOG_RATIO_LIMIT, kl_estimate
 from quartet.models.head import TokenStats
 from quartet.v1 import trainer_pb2
 from quartet_trainer.losses.targets import Targets
 
-# Bounds the argument of exp(), so that one freak token cannot overflow the gradient.
-LOG_RATIO_LIMIT = 20.0
-
+_ESTIMATORS = {trainer_pb2.KL_ESTIMATOR_K1: "k1", trainer_pb2.KL_ESTIMATOR_K2: "k2"}
 
 # From log-probabilities and targets, whose `old_logprobs` are filled in, to each token's loss.
 Objective = Callable[[Tensor, Targets], Tensor]
@@ -53,15 +52,6 @@ def correction(targets: Targets, spec: trainer_pb2.PolicyLoss) -> Tensor:
     return weights * ((spec.correction_low <= judged) & (judged <= spec.correction_high))
 
 
-def kl_estimate(log_ratio: Tensor, estimator: trainer_pb2.KlEstimator.ValueType) -> Tensor:
-    """With d = log p - log p_ref: k1 = d, k2 = d^2 / 2 and k3 = exp(-d) + d - 1."""
-    if estimator == trainer_pb2.KL_ESTIMATOR_K1:
-        return log_ratio
-    if estimator == trainer_pb2.KL_ESTIMATOR_K2:
-        return log_ratio.square() / 2
-    return _bounded_exp(-log_ratio) + log_ratio - 1
-
-
 def policy_loss(
     stats: TokenStats, targets: Targets, spec: trainer_pb2.PolicyLoss, own: Objective | None = None
 ) -> Tensor:
@@ -74,7 +64,9 @@ def policy_loss(
     if spec.kl_coef:
         assert targets.reference_logprobs is not None
         log_ratio = stats.full_logprobs - targets.reference_logprobs
-        loss = loss + spec.kl_coef * kl_estimate(log_ratio, spec.kl_estimator)
+        loss = loss + spec.kl_coef * kl_estimate(
+            log_ratio, _ESTIMATORS.get(spec.kl_estimator, "k3")
+        )
     return loss - spec.entropy_coef * stats.entropy if spec.entropy_coef else loss
 
 
