@@ -223,9 +223,9 @@ class Trainer(Caller):
             receivers=sum(len(replica.loaded.devices) for replica in replicas),
         )
         calls = [self.call("OpenRoutes", trainer_pb2.OpenRoutesRequest(routes=[route]))]
-        places = itertools.count()
+        indices = itertools.count()
         for replica in replicas:
-            workers = [{"route": route, "index": next(places)} for _ in replica.loaded.devices]
+            workers = [{"route": route, "index": next(indices)} for _ in replica.loaded.devices]
             calls.append(replica.call("JoinRoute", rollout_pb2.JoinRouteRequest(workers=workers)))
         await together(map(_awaited, calls))
 

@@ -15,20 +15,20 @@ from quartet.rpc.process import (
 from quartet.start_up import importing_libraries
 from quartet.telemetry.meters import watch_gpus
 from quartet_trainer.follower import follow
-from quartet_trainer.followers import give_up, start_followers
+from quartet_trainer.followers import exit_with_error, start_followers
 from quartet_trainer.rank_info import RankInfo
 
 
 async def main(options: argparse.Namespace) -> None:
-    seat, functions = RankInfo.first(options.ranks, options.listen), Registry(options.function)
-    gpus = visible_gpus()[seat.local_rank :][: options.ranks]
+    rank_info, functions = RankInfo.first(options.ranks, options.listen), Registry(options.function)
+    gpus = visible_gpus()[rank_info.local_rank :][: options.ranks]
     # First, so that all ranks import torch at the same time.
-    start_followers(seat, options.ranks, options.function)
-    if seat.rank:
+    start_followers(rank_info, options.ranks, options.function)
+    if rank_info.rank:
         # Python's own handler would wait for the end of a collective.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         watch_gpus(gpus)
-        follow(seat, functions)
+        follow(rank_info, functions)
 
     with importing_libraries():
         from quartet.rpc.info import Profile
@@ -42,7 +42,7 @@ async def main(options: argparse.Namespace) -> None:
         root.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"cannot make the --root {root}: {error.strerror}") from error
-    rendezvous = Rendezvous(lambda: give_up("a rank has died or is cut off; see its log"))
+    rendezvous = Rendezvous(lambda: exit_with_error("a rank has died or is cut off; see its log"))
     service = TrainerService(root, functions, rendezvous, options.max_batch_mib)
     await serve(
         options,
@@ -50,7 +50,7 @@ async def main(options: argparse.Namespace) -> None:
         service,
         Leases(service.unload),
         rendezvous,
-        prepare=lambda address: service.join_ranks(seat.at_port_of(address)),
+        prepare=lambda address: service.join_ranks(rank_info.at_port_of(address)),
     )
 
 

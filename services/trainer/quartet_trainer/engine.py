@@ -41,8 +41,8 @@ def join_deepspeed() -> None:
 
 def zero_stage(request: trainer_pb2.TrainerServiceLoadRequest, ranks: Ranks) -> int:
     # Only ZeRO's optimizers accumulate in float32, offload, and take a norm over divided matrices.
-    halved = dtype_for(request.model.precision, ranks.device) != torch.float32
-    needs_zero = bool(halved or request.offload or request.tensor_parallel > 1)
+    is_16_bit = dtype_for(request.model.precision, ranks.device) != torch.float32
+    needs_zero = bool(is_16_bit or request.offload or request.tensor_parallel > 1)
     if request.HasField("zero_stage"):
         return max(request.zero_stage, int(needs_zero))
     return 3 if request.offload == trainer_pb2.OFFLOAD_ALL else 2 * (needs_zero or ranks.size > 1)
@@ -50,8 +50,8 @@ def zero_stage(request: trainer_pb2.TrainerServiceLoadRequest, ranks: Ranks) -> 
 
 def _needs_no_reduction(request: trainer_pb2.TrainerServiceLoadRequest, ranks: Ranks) -> bool:
     """Whether ZeRO-2 only has to add a single rank's 16-bit gradients to their float32 sum."""
-    halved = dtype_for(request.model.precision, ranks.device) != torch.float32
-    return ranks.size == 1 and zero_stage(request, ranks) == 2 and halved and not request.offload
+    is_16_bit = dtype_for(request.model.precision, ranks.device) != torch.float32
+    return ranks.size == 1 and zero_stage(request, ranks) == 2 and is_16_bit and not request.offload
 
 
 def deepspeed_config(
@@ -72,9 +72,9 @@ def deepspeed_config(
     if _needs_no_reduction(request, ranks):
         # A gradient that is larger than the bucket is not copied into it.
         zero["reduce_bucket_size"] = min(bucket, 1 << 20)
-    host = {"device": "cpu", "pin_memory": ranks.device.type == "cuda"}
-    zero |= {"offload_optimizer": host} if request.offload else {}
-    zero |= {"offload_param": host} if request.offload == trainer_pb2.OFFLOAD_ALL else {}
+    to_cpu = {"device": "cpu", "pin_memory": ranks.device.type == "cuda"}
+    zero |= {"offload_optimizer": to_cpu} if request.offload else {}
+    zero |= {"offload_param": to_cpu} if request.offload == trainer_pb2.OFFLOAD_ALL else {}
     return {
         # The caller says where an update ends and scales the loss, so these counts are unused.
         "train_micro_batch_size_per_gpu": 1,
@@ -126,22 +126,26 @@ class Engine:
         self._parked_weights, self._parked_state = Parked(), Parked()
         self._max_norm = spec.max_grad_norm
         self._norm, self._gradient_scale = math.nan, 1.0
-        chosen = request.HasField("activation_checkpointing")
-        if request.activation_checkpointing if chosen else ranks.device.type == "cuda":
+        is_set = request.HasField("activation_checkpointing")
+        if request.activation_checkpointing if is_set else ranks.device.type == "cuda":
             # What a padded model's own attention keeps may grow with the square of its length.
             _recompute_layers(network, request.kept_layers if network.decoder.packs else 0)
         # ZeRO flattens what an optimizer sees, and Muon needs whole matrices. So Adam, at a rate of
         # 0, only keeps their momentum, sharded and saved like the rest, and `step` applies it.
         matrices = muon.matrices(network) if spec.muon_momentum else []
-        self._matrices = [matrix for matrix in matrices if matrix.requires_grad]
+        self._muon_matrices = [matrix for matrix in matrices if matrix.requires_grad]
         self._weight_decay = spec.weight_decay
-        taken = set(map(id, self._matrices))
+        muon_ids = set(map(id, self._muon_matrices))
         groups: list[dict[str, Any]] = [
-            {"params": [p for p in self.trained.values() if id(p) not in taken]}
+            {"params": [p for p in self.trained.values() if id(p) not in muon_ids]}
         ]
-        if self._matrices:
+        if self._muon_matrices:
             groups.append(
-                {"params": list(self._matrices), "lr": 0, "betas": (spec.muon_momentum, spec.beta2)}
+                {
+                    "params": list(self._muon_matrices),
+                    "lr": 0,
+                    "betas": (spec.muon_momentum, spec.beta2),
+                }
             )
         self.adam: Any = torch.optim.AdamW(
             [group for group in groups if group["params"]],
@@ -155,7 +159,7 @@ class Engine:
         size = sum(getattr(p, "ds_numel", p.numel()) for p in network.parameters())
         config = deepspeed_config(request, ranks, size)
         # DeepSpeed would keep the last model's.
-        deepspeed.utils.groups.mpu = mpu = mesh if mesh.tensor > 1 else None
+        deepspeed.utils.groups.mpu = mpu = mesh if mesh.tp_size > 1 else None
         self._engine, *_ = deepspeed.initialize(
             model=network, optimizer=self.adam, config=config, mpu=mpu
         )
@@ -193,11 +197,11 @@ class Engine:
     def backward(self, loss: Tensor) -> None:
         # DeepSpeed averages over ranks, but the update's loss is the sum of the teams'.
         with compiling():
-            self._engine.backward(loss * self._mesh.teams)
+            self._engine.backward(loss * self._mesh.dp_size)
 
     def step(self, learning_rate: float, gradient_scale: float = 1) -> float:
         """Returns the scaled norm before clipping. If it is not finite, nothing changed."""
-        if len(self._matrices) < len(self.trained):
+        if len(self._muon_matrices) < len(self.trained):
             self.adam.param_groups[0]["lr"] = learning_rate
         # Fused AdamW divides the gradient as it reads it, so clipping sees the unscaled gradient.
         self._gradient_scale = gradient_scale
@@ -211,10 +215,10 @@ class Engine:
             self._norm = norm * gradient_scale
         if math.isfinite(self._norm):
             self.applied_updates += 1
-            if self._matrices and self.applied_updates == 1:
+            if self._muon_matrices and self.applied_updates == 1:
                 # ZeRO-1 and 2 link parameters to Adam's state before its second group has any.
                 getattr(self._engine.optimizer, "_relink_hp_params_optimizer_state", lambda: None)()
-            for matrix in self._matrices:
+            for matrix in self._muon_matrices:
                 weight = self.read_state(matrix, "weight") * (
                     1 - learning_rate * self._weight_decay
                 )
@@ -256,11 +260,11 @@ class Engine:
             state = deepspeed.utils.safe_get_full_fp32_param(parameter)
         else:
             state = deepspeed.utils.safe_get_full_optimizer_state(parameter, key)
-        return self._mesh.whole(parameter, state.detach())
+        return self._mesh.gather(parameter, state.detach())
 
     @torch.no_grad()
     def write_state(self, parameter: nn.Parameter, key: str, value: Tensor) -> None:
-        value = self._mesh.part(parameter, value)
+        value = self._mesh.shard(parameter, value)
         if key == "weight":
             with self.gathered([parameter], writing=True):
                 parameter.copy_(value)

@@ -20,7 +20,7 @@ from quartet.v1 import trainer_pb2 as pb
 from quartet.v1 import types_pb2
 from quartet_trainer.export_class import as_published, use_published_names
 from quartet_trainer.export_tokens import write_generation_config
-from quartet_trainer.export_weights import Merger, Trained, write_weights
+from quartet_trainer.export_weights import Merger, TrainedWeights, write_weights
 from quartet_trainer.scalar_head import stored_model
 from quartet_trainer.state_files import State
 
@@ -37,13 +37,13 @@ def export(request: pb.ExportRequest, device: torch.device) -> None:
         raise InputError("a critic cannot be exported")
     if request.adapter_only and not spec.HasField("adapter"):
         raise InputError("the model was trained whole, so there is no adapter to export")
-    trained = Trained(State(Path(request.state_path)))
+    trained = TrainedWeights(State(Path(request.state_path)))
     tokenizer = load_tokenizer(spec.name, spec.special_tokens)
     if templated := request.HasField("chat_template"):
         tokenizer.chat_template = request.chat_template or None
-    ends = loaded.head == pb.HEAD_REWARD
-    if framed := ends or (loaded.head == pb.HEAD_STEPS and request.without_opening):
-        _frame_plain_text(tokenizer, opens=not request.without_opening, ends=ends)
+    add_eos = loaded.head == pb.HEAD_REWARD
+    if sets_special_tokens := add_eos or (loaded.head == pb.HEAD_STEPS and request.without_opening):
+        _set_special_tokens(tokenizer, add_opening=not request.without_opening, add_eos=add_eos)
     folder.mkdir(parents=True, exist_ok=True)
     stored = stored_model(loaded, device)
     if request.adapter_only:
@@ -61,8 +61,8 @@ def export(request: pb.ExportRequest, device: torch.device) -> None:
     tokenizer.save_pretrained(folder)
     if image_token_of(load_config(spec.name)) is not None:
         _copy_processor(spec, folder, tokenizer.chat_template if templated else None)
-    if framed:
-        _keep_frame(folder, ends=ends)
+    if sets_special_tokens:
+        _pin_special_tokens(folder, add_eos=add_eos)
     sync_folder(folder)
 
 
@@ -75,7 +75,7 @@ def _write_settings(model: Any, tokenizer: Any, request: pb.ExportRequest) -> No
         for outdated in ("reward_scales", "reads_policy_text"):
             vars(config).pop(outdated, None)
         config.reward_offsets = list(request.reward_offsets) or [0.0] * len(loaded.outputs)
-        _give_padding(config.get_text_config(), tokenizer)
+        _ensure_pad_token(config.get_text_config(), tokenizer)
     config.architectures = [type(model).__name__]
     config.save_pretrained(request.path)
 
@@ -92,19 +92,19 @@ def _copy_processor(spec: types_pb2.ModelSpec, folder: Path, template: Any) -> N
         # An older processor has a template of its own, which it would prefer to the tokenizer's.
         files.append("chat_template.json")
     for file in files:
-        if found := cached_file(
+        if path := cached_file(
             source["pretrained_model_name_or_path"],
             file,
             revision=source.get("revision"),
             _raise_exceptions_for_missing_entries=False,
         ):
-            shutil.copyfile(found, folder / file)
+            shutil.copyfile(path, folder / file)
 
 
-def _frame_plain_text(tokenizer: Any, *, opens: bool, ends: bool) -> None:
+def _set_special_tokens(tokenizer: Any, *, add_opening: bool, add_eos: bool) -> None:
     """As in training. A reward was learned at EOS, so that is where any user should read it."""
-    opening, end = opening_ids(tokenizer) * opens, tokenizer.eos_token_id
-    ids = [*opening, *[end] * (ends and end is not None)]
+    opening, end = opening_ids(tokenizer) * add_opening, tokenizer.eos_token_id
+    ids = [*opening, *[end] * (add_eos and end is not None)]
     tokens = tokenizer.convert_ids_to_tokens(ids)
     before, after = tokens[: len(opening)], tokens[len(opening) :]
     tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
@@ -114,7 +114,7 @@ def _frame_plain_text(tokenizer: Any, *, opens: bool, ends: bool) -> None:
     )
 
 
-def _keep_frame(folder: Path, *, ends: bool) -> None:
+def _pin_special_tokens(folder: Path, *, add_eos: bool) -> None:
     """Some tokenizer classes rebuild their post-processor on loading; the generic one does not."""
     path = folder / "tokenizer_config.json"
     settings = json.loads(path.read_bytes()) | {"tokenizer_class": "PreTrainedTokenizerFast"}
@@ -122,11 +122,11 @@ def _keep_frame(folder: Path, *, ends: bool) -> None:
         settings.pop(rebuilds, None)
     path.write_text(json.dumps(settings, indent=2))
     tokenizer = load_tokenizer(str(folder))
-    if ends and tokenizer.eos_token_id not in (None, tokenizer.encode("a")[-1]):
+    if add_eos and tokenizer.eos_token_id not in (None, tokenizer.encode("a")[-1]):
         raise QuartetError("the saved tokenizer would not end a text with EOS, where its score is")
 
 
-def _give_padding(config: Any, tokenizer: Any) -> None:
+def _ensure_pad_token(config: Any, tokenizer: Any) -> None:
     """transformers reads the score at the last token that is not PAD, so PAD must end no text."""
     pad = tokenizer.pad_token
     if pad in (None, tokenizer.eos_token) or pad in str(tokenizer.chat_template):

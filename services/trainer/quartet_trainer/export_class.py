@@ -8,32 +8,36 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from quartet.models.loading import MissingWeightsError, skeleton_of
 from quartet.models.towers import renaming, whole_class
 from quartet.pretrained import is_a, load_config
-from quartet_trainer.export_weights import Trained
+from quartet_trainer.export_weights import TrainedWeights
 from quartet_trainer.stored import StoredModel
 
 log = logging.getLogger(__name__)
 
 
-def _whole(stored: StoredModel) -> StoredModel:
+def _published(stored: StoredModel) -> StoredModel:
     config = load_config(stored.name)
     if stored.kind is not AutoModelForCausalLM or is_a(config, "CausalLM"):
         return stored
     return replace(stored, kind=whole_class(config))
 
 
-def use_published_names(stored: StoredModel, trained: Trained) -> None:
+def use_published_names(stored: StoredModel, trained: TrainedWeights) -> None:
     """Gives the trained tensors their names in the class that the checkpoint came as."""
-    if (whole := _whole(stored)) != stored:
-        trained.rename(renaming(*(skeleton_of(own.kind, own.name) for own in (stored, whole))))
+    if (published := _published(stored)) != stored:
+        trained.rename(
+            renaming(*(skeleton_of(model.kind, model.name) for model in (stored, published)))
+        )
 
 
-def as_published(stored: StoredModel, trained: Trained) -> tuple[StoredModel, PreTrainedModel]:
+def as_published(
+    stored: StoredModel, trained: TrainedWeights
+) -> tuple[StoredModel, PreTrainedModel]:
     """The model to write, with its skeleton. The trained tensors get their names in it."""
-    whole = _whole(stored)
+    published = _published(stored)
     try:
-        skeleton = whole.skeleton()
+        skeleton = published.skeleton()
     except MissingWeightsError as error:
         log.warning("only the text part is exported, since %s", error)
         return stored, stored.skeleton()
     use_published_names(stored, trained)
-    return whole, skeleton
+    return published, skeleton

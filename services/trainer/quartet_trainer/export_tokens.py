@@ -14,15 +14,15 @@ from quartet.pretrained import load_generation_config, stop_ids_of
 from quartet.v1 import types_pb2
 
 if TYPE_CHECKING:
-    from quartet_trainer.export_weights import Trained
+    from quartet_trainer.export_weights import TrainedWeights
 
 
 def write_generation_config(folder: Path, name: str, stop_ids: Sequence[int]) -> None:
     """That of the model `name`, which also stops where the run did."""
     generation = load_generation_config(name)
     known = stop_ids_of(generation)
-    if further := [stop for stop in stop_ids if stop not in known]:
-        generation.eos_token_id = [*known, *further]
+    if added := [stop for stop in stop_ids if stop not in known]:
+        generation.eos_token_id = [*known, *added]
     # transformers loads generation configs that it refuses to save, such as greedy with top_p.
     generation.to_json_file(folder / "generation_config.json")
 
@@ -31,7 +31,7 @@ class RowMerger:
     """From a stored tensor to one with the run's rows. It grows the skeleton `model` to match."""
 
     def __init__(
-        self, model: PreTrainedModel, trained: "Trained", spec: types_pb2.ModelSpec
+        self, model: PreTrainedModel, trained: "TrainedWeights", spec: types_pb2.ModelSpec
     ) -> None:
         self._new_tokens, self._trained = add_new_tokens(model, spec), trained
         self._parameters, self._tokens = dict(model.named_parameters()), list(spec.adapter.tokens)

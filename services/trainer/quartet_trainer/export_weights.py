@@ -29,10 +29,10 @@ from quartet_trainer.export_tokens import RowMerger
 from quartet_trainer.state_files import State
 from quartet_trainer.stored import StoredModel
 
-_LEAST_FILE_BYTES, _MOST_FILES = 64 << 20, 64
+_MIN_FILE_BYTES, _MAX_FILES = 64 << 20, 64
 
 
-class Trained:
+class TrainedWeights:
     """By their names in the transformers model. The moving average, if there is one."""
 
     def __init__(self, state: State) -> None:
@@ -54,7 +54,7 @@ class Merger:
     def __init__(
         self,
         model: PreTrainedModel,
-        trained: Trained,
+        trained: TrainedWeights,
         spec: types_pb2.ModelSpec,
         device: torch.device,
     ) -> None:
@@ -65,18 +65,18 @@ class Merger:
             raise DamagedError("the state belongs to another model")
         self._with_rows = RowMerger(model, trained, spec)
 
-    def __call__(self, name: str, start: Tensor) -> Tensor:
+    def __call__(self, name: str, base: Tensor) -> Tensor:
         if name in self._trained.keys:
             if self._trained.is_average:
-                return round_weight(self._trained[name], start.dtype, name)
+                return round_weight(self._trained[name], base.dtype, name)
             # Rounded to the nearest, these are the very weights that the run evaluated.
-            return self._trained[name].to(start.dtype)
-        start = self._with_rows(name, start)
+            return self._trained[name].to(base.dtype)
+        base = self._with_rows(name, base)
         path, _, kind = name.rpartition(".")
         layer = self._model.get_submodule(path)
         if kind != "weight" or not isinstance(layer, torch.nn.Linear | Conv1D):
-            return start
-        weight = start.T if isinstance(layer, Conv1D) else start
+            return base
+        weight = base.T if isinstance(layer, Conv1D) else base
         if self._rounds and is_roundable(layer) and should_convert_module(path, self._unrounded):
             from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
@@ -87,11 +87,11 @@ class Merger:
             up, down = (self._trained[f"{path}{part}.weight"] for part in (UP, DOWN))
             scale = self._spec.adapter.alpha / self._spec.adapter.rank
             merged = torch.addmm(weight.float(), up, down, alpha=scale)
-            weight = round_weight(merged, start.dtype, name)
+            weight = round_weight(merged, base.dtype, name)
         return weight.T if isinstance(layer, Conv1D) else weight
 
 
-class _Files:
+class _ShardWriter:
     """Safetensors files, and their index if there are several."""
 
     def __init__(self, folder: Path, model: PreTrainedModel) -> None:
@@ -103,49 +103,52 @@ class _Files:
 
     def add(self, name: str, tensor: Tensor) -> None:
         # A block stays together, since transformers may store several of its tensors as one.
-        block = found[0] if (found := re.match(r".*?\.\d+\.", name)) else name
-        held = sum(own.nbytes for own in self._pending.values())
-        if block != self._block and held >= max(_LEAST_FILE_BYTES, self._size // _MOST_FILES):
+        block = match[0] if (match := re.match(r".*?\.\d+\.", name)) else name
+        pending_bytes = sum(pending.nbytes for pending in self._pending.values())
+        if block != self._block and pending_bytes >= max(_MIN_FILE_BYTES, self._size // _MAX_FILES):
             self._flush()
         self._block, self._pending[name] = block, tensor
 
     def _flush(self) -> None:
         stored = revert_weight_conversion(self._model, self._pending)
         # Cloned, since experts are stored apart but lie in one tensor.
-        apart = {
+        separate = {
             name: t.contiguous() if t._base is None else t.contiguous().clone()
             for name, t in stored.items()
         }
         path = self._folder / f"{len(self._names)}.part"
-        safetensors.torch.save_file(apart, path, {"format": "pt"})
+        safetensors.torch.save_file(separate, path, {"format": "pt"})
         self._names.append(list(stored))
         self._pending = {}
 
     def finish(self) -> None:
         self._flush()
-        count, places = len(self._names), dict[str, str]()
+        count, weight_map = len(self._names), dict[str, str]()
         for number, names in enumerate(self._names):
             file = f"model{f'-{number + 1:05}-of-{count:05}' * (count > 1)}.safetensors"
             (self._folder / f"{number}.part").rename(self._folder / file)
-            places |= dict.fromkeys(names, file)
+            weight_map |= dict.fromkeys(names, file)
         if count > 1:
-            index = {"metadata": {"total_size": self._size}, "weight_map": places}
+            index = {"metadata": {"total_size": self._size}, "weight_map": weight_map}
             (self._folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
 def write_weights(folder: Path, stored: StoredModel, model: PreTrainedModel, merge: Merger) -> None:
-    files, remaining = _Files(folder, model), {id(t): n for n, t in named_weights(model).items()}
+    files, remaining = (
+        _ShardWriter(folder, model),
+        {id(t): n for n, t in named_weights(model).items()},
+    )
     tensors: Mapping[str, Tensor] = model.state_dict(keep_vars=True)
     embedding = next(model.get_input_embeddings().parameters())
 
-    def take(stored_name: str, start: Tensor) -> None:
+    def write(stored_name: str, base: Tensor) -> None:
         if name := remaining.pop(id(tensors.get(stored_name)), None):
-            weight = merge(name, start)
-            lacking = model.config.get_text_config().vocab_size - len(embedding)
-            if tensors[name] is embedding and lacking > 0:
-                weight = torch.nn.functional.pad(weight, (0, 0, 0, lacking))
+            weight = merge(name, base)
+            missing_rows = model.config.get_text_config().vocab_size - len(embedding)
+            if tensors[name] is embedding and missing_rows > 0:
+                weight = torch.nn.functional.pad(weight, (0, 0, 0, missing_rows))
             files.add(name, weight)
 
-    for name, buffer in stored.stream(take).named_buffers():
-        take(name, buffer)
+    for name, buffer in stored.stream(write).named_buffers():
+        write(name, buffer)
     files.finish()

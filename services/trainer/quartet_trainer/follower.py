@@ -13,42 +13,42 @@ from quartet.rpc.process import exit_now, hold_lifeline, outlast_sigterm
 from quartet.start_up import importing_libraries
 from quartet.telemetry.export import start_exporting, start_logging
 from quartet.telemetry.spans import note, remote_span
-from quartet_trainer.followers import give_up
+from quartet_trainer.followers import exit_with_error
 from quartet_trainer.rank_info import RankInfo
 
 
-def follow(seat: RankInfo, functions: Registry) -> NoReturn:
+def follow(rank_info: RankInfo, functions: Registry) -> NoReturn:
     with importing_libraries():
         from quartet_trainer.rank_worker import RankWorker
         from quartet_trainer.ranks import Ranks
 
-    ranks = Ranks(seat)
+    ranks = Ranks(rank_info)
     outlast_sigterm()
-    host = RankWorker(ranks, functions, None)
+    worker = RankWorker(ranks, functions, None)
     while True:
         command = ranks.receive_command()
         try:
             with remote_span("rank", command.trace):
-                note(rank=seat.rank)
-                host.execute(command)
+                note(rank=rank_info.rank)
+                worker.execute(command)
         except (InputError, DamagedError) as error:
             # Every rank meets these at the same point, and rank 0 reports them.
-            logging.warning("rank %d: %s", seat.rank, error)
+            logging.warning("rank %d: %s", rank_info.rank, error)
 
 
 if __name__ == "__main__":
     hold_lifeline(lambda: exit_now(0))
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    own = RankInfo(**json.loads(sys.argv[1]))
+    rank_info = RankInfo(**json.loads(sys.argv[1]))
     start_logging()
     use_only_installed_kernels()
     start_exporting("trainer")
     try:
-        follow(own, Registry(sys.argv[2:]))
+        follow(rank_info, Registry(sys.argv[2:]))
     except QuartetError as failure:
-        give_up(str(failure))
+        exit_with_error(str(failure))
     except Exception as failure:
-        logging.exception("rank %d failed", own.rank)
+        logging.exception("rank %d failed", rank_info.rank)
         if lacks_memory(failure):
-            give_up(out_of_memory("trainer"))
+            exit_with_error(out_of_memory("trainer"))
         exit_now(1)

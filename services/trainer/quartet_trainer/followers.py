@@ -14,21 +14,27 @@ from quartet_trainer.rank_info import RankInfo
 
 
 def start_followers(first: RankInfo, ranks: int, functions: Sequence[str]) -> None:
-    for seat in map(first.following, range(1, ranks)):
-        arguments = ["-P", "-m", "quartet_trainer.follower", json.dumps(asdict(seat)), *functions]
+    for rank_info in map(first.following, range(1, ranks)):
+        arguments = [
+            "-P",
+            "-m",
+            "quartet_trainer.follower",
+            json.dumps(asdict(rank_info)),
+            *functions,
+        ]
         process = subprocess.Popen(
             [sys.executable, *arguments],
             stdin=subprocess.PIPE,
-            pass_fds=[int(Path(seat.file).name)] if seat.file else [],
+            pass_fds=[int(Path(rank_info.file).name)] if rank_info.file else [],
         )
-        threading.Thread(target=_watch, args=(seat.rank, process), daemon=True).start()
+        threading.Thread(target=_watch, args=(rank_info.rank, process), daemon=True).start()
 
 
 def _watch(rank: int, process: subprocess.Popen[bytes]) -> None:
-    give_up(f"rank {rank} ended with status {process.wait()}")
+    exit_with_error(f"rank {rank} ended with status {process.wait()}")
 
 
-def give_up(cause: str) -> NoReturn:
+def exit_with_error(cause: str) -> NoReturn:
     """Ranks cannot go on without one of theirs."""
     print(f"error: {cause}", file=sys.stderr)
     exit_now(1)

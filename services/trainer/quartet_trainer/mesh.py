@@ -25,51 +25,53 @@ def _group(size: int, stride: int) -> dist.ProcessGroup:
 class Mesh:
     """Its `get_...` methods are what DeepSpeed asks of a model-parallel unit."""
 
-    def __init__(self, tensor: int, sequence: int) -> None:
+    def __init__(self, tp_size: int, sp_size: int) -> None:
         rank, size = dist.get_rank(), dist.get_world_size()
-        if size % (tensor * sequence):
-            raise InputError(f"{size} ranks cannot form teams of {tensor} x {sequence}")
-        self.tensor, self.sequence = tensor, sequence
-        self.teams = size // (tensor * sequence)
-        self.team, place = divmod(rank, tensor * sequence)
-        self.leads = place == 0  # all of a team have the same results, and this one reports them
-        self.tensor_group = _group(tensor, 1) if tensor > 1 else None
-        self.sequence_group = _group(sequence, tensor) if sequence > 1 else None
-        self.zero_group = _group(size // tensor, tensor) if tensor > 1 else dist.group.WORLD
+        if size % (tp_size * sp_size):
+            raise InputError(f"{size} ranks cannot form teams of {tp_size} x {sp_size}")
+        self.tp_size, self.sp_size = tp_size, sp_size
+        self.dp_size = size // (tp_size * sp_size)
+        self.dp_rank, model_parallel_rank = divmod(rank, tp_size * sp_size)
+        self.is_leader = (
+            model_parallel_rank == 0
+        )  # all of a team have the same results, and this one reports them
+        self.tp_group = _group(tp_size, 1) if tp_size > 1 else None
+        self.sp_group = _group(sp_size, tp_size) if sp_size > 1 else None
+        self.zero_group = _group(size // tp_size, tp_size) if tp_size > 1 else dist.group.WORLD
 
-    def part(self, parameter: Tensor, whole: Tensor) -> Tensor:
+    def shard(self, parameter: Tensor, full: Tensor) -> Tensor:
         """This rank's part of a value for `parameter`."""
-        if (axis := getattr(parameter, "divided_axis", None)) is None:
-            return whole
-        return whole.chunk(self.tensor, axis)[self.get_model_parallel_rank()].contiguous()
+        if (axis := getattr(parameter, "tp_axis", None)) is None:
+            return full
+        return full.chunk(self.tp_size, axis)[self.get_model_parallel_rank()].contiguous()
 
-    def whole(self, parameter: Tensor, part: Tensor) -> Tensor:
-        if (axis := getattr(parameter, "divided_axis", None)) is None:
-            return part
-        parts = [torch.empty_like(part) for _ in range(self.tensor)]
-        dist.all_gather(parts, part.detach().contiguous(), self.tensor_group)
-        return torch.cat(parts, axis)
+    def gather(self, parameter: Tensor, shard: Tensor) -> Tensor:
+        if (axis := getattr(parameter, "tp_axis", None)) is None:
+            return shard
+        shards = [torch.empty_like(shard) for _ in range(self.tp_size)]
+        dist.all_gather(shards, shard.detach().contiguous(), self.tp_group)
+        return torch.cat(shards, axis)
 
-    def whole_shape(self, parameter: Tensor) -> torch.Size:
+    def full_shape(self, parameter: Tensor) -> torch.Size:
         shape = list(getattr(parameter, "ds_shape", parameter.shape))
-        if (axis := getattr(parameter, "divided_axis", None)) is not None:
-            shape[axis] *= self.tensor
+        if (axis := getattr(parameter, "tp_axis", None)) is not None:
+            shape[axis] *= self.tp_size
         return torch.Size(shape)
 
     def get_model_parallel_group(self) -> dist.ProcessGroup | None:
-        return self.tensor_group
+        return self.tp_group
 
     def get_model_parallel_world_size(self) -> int:
-        return self.tensor
+        return self.tp_size
 
     def get_model_parallel_rank(self) -> int:
-        return dist.get_rank() % self.tensor
+        return dist.get_rank() % self.tp_size
 
     def get_data_parallel_group(self) -> dist.ProcessGroup | None:
         return self.zero_group
 
     def get_data_parallel_world_size(self) -> int:
-        return self.teams * self.sequence
+        return self.dp_size * self.sp_size
 
     def get_data_parallel_rank(self) -> int:
-        return dist.get_rank() // self.tensor
+        return dist.get_rank() // self.tp_size

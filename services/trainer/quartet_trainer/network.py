@@ -24,7 +24,7 @@ from quartet_trainer.mesh import Mesh
 from quartet_trainer.ranks import Ranks
 from quartet_trainer.scalar_head import ScalarHeadModel, stored_model
 from quartet_trainer.stored import StoredModel
-from quartet_trainer.tensor_parallel import divide
+from quartet_trainer.tensor_parallel import apply_tensor_parallelism
 
 
 def build_network(
@@ -32,11 +32,11 @@ def build_network(
 ) -> Policy | ScalarHeadModel:
     """All ranks call it."""
     spec, device = request.model, ranks.device
-    in_shards = mesh.tensor > 1 or zero_stage(request, ranks) == 3
-    with ranks.agreeing():
+    in_shards = mesh.tp_size > 1 or zero_stage(request, ranks) == 3
+    with ranks.sharing_errors():
         if spec.four_bit and (in_shards or not spec.HasField("adapter")):
             raise InputError("4-bit weights need an adapter, and cannot be divided among ranks")
-        if spec.sees and mesh.tensor * mesh.sequence > 1:
+        if spec.sees and mesh.tp_size * mesh.sp_size > 1:
             raise InputError("a model that sees cannot be divided by tensor or by sequence")
         stored = stored_model(request, device)
         if in_shards:
@@ -45,16 +45,16 @@ def build_network(
         else:
             model = load_model(stored.kind, spec, device, stored.new_head)
         config = model.config.get_text_config()
-        if obstacle := sequence_parallel_obstacle(config, mesh.sequence, mesh.tensor):
+        if obstacle := sequence_parallel_obstacle(config, mesh.sp_size, mesh.tp_size):
             raise InputError(obstacle)
         by_stored_name = dict(model.named_parameters(remove_duplicate=False))
         if spec.HasField("adapter"):
             add_adapter(model, spec.adapter, None if in_shards else request.seed)
         for parameter in vision_parameters(model) if request.freeze_vision or not spec.sees else ():
             parameter.requires_grad_(False)
-        finish = divide(model, mesh) if mesh.tensor > 1 else lambda: None
+        finish = apply_tensor_parallelism(model, mesh) if mesh.tp_size > 1 else lambda: None
     if in_shards:
-        _Shards(model, request, ranks, mesh).fill(stored, by_stored_name, new_tokens)
+        _ShardLoader(model, request, ranks, mesh).fill(stored, by_stored_name, new_tokens)
     finish()
     with _gathering(model):
         is_policy = request.head == pb.HEAD_POLICY
@@ -63,19 +63,19 @@ def build_network(
             if is_policy
             else ScalarHeadModel(model, request)
         )
-    _check_ranks_run_alike(network.decoder, ranks)
-    if mesh.sequence > 1 and not network.decoder.packs:
+    _check_same_packing(network.decoder, ranks)
+    if mesh.sp_size > 1 and not network.decoder.packs:
         raise InputError(f"a {config.model_type} runs padded; set train.sequence_parallel = 1")
-    network.decoder.sequence_group = mesh.sequence_group
+    network.decoder.sequence_group = mesh.sp_group
     return network
 
 
-def _check_ranks_run_alike(decoder: Decoder, ranks: Ranks) -> None:
+def _check_same_packing(decoder: Decoder, ranks: Ranks) -> None:
     """Each rank plans the micro-batches for all, so ranks that differ would train wrongly."""
-    own = "packed" if decoder.packs else "padded"
+    mode = "packed" if decoder.packs else "padded"
     if decoder.trims_last_layer:
-        own += " with a trimmed last layer"
-    first, *others = ranks.gather_text(own)
+        mode += " with a trimmed last layer"
+    first, *others = ranks.gather_text(mode)
     for rank, other in enumerate(others, 1):
         if other != first:
             raise InputError(
@@ -84,7 +84,7 @@ def _check_ranks_run_alike(decoder: Decoder, ranks: Ranks) -> None:
             )
 
 
-class _Shards:
+class _ShardLoader:
     """Gives a skeleton's parameters their values, and keeps only this rank's share of each."""
 
     def __init__(
@@ -103,17 +103,17 @@ class _Shards:
             self._zero = deepspeed.zero.Init(
                 data_parallel_group=mesh.zero_group,
                 config_dict_or_path=deepspeed_config(request, ranks, parameters=0),
-                mpu=mesh if mesh.tensor > 1 else None,
+                mpu=mesh if mesh.tp_size > 1 else None,
             )
 
-    def _place(self, parameter: Tensor, whole: Tensor) -> None:
+    def _materialize(self, parameter: Tensor, whole: Tensor) -> None:
         if not parameter.is_meta:
             return
-        part = self._mesh.part(parameter, whole)
+        part = self._mesh.shard(parameter, whole)
         value = torch.empty_like(parameter, device=self._device).copy_(part)
-        real = nn.Parameter(value, parameter.requires_grad)
-        vars(real).update(vars(parameter))
-        torch.utils.swap_tensors(parameter, real)
+        loaded = nn.Parameter(value, parameter.requires_grad)
+        vars(loaded).update(vars(parameter))
+        torch.utils.swap_tensors(parameter, loaded)
         if self._zero is not None and id(parameter) in self._large:
             self._zero._convert_to_zero_parameters([parameter])
 
@@ -121,29 +121,31 @@ class _Shards:
         self, stored: StoredModel, parameters: dict[str, nn.Parameter], new_tokens: NewTokens
     ) -> None:
         adapted = {
-            id(own.weight): own for own in token_layers(self._model) if hasattr(own, "row_ids")
+            id(layer.weight): layer
+            for layer in token_layers(self._model)
+            if hasattr(layer, "row_ids")
         }
 
-        def take(name: str, value: Tensor) -> None:
+        def load(name: str, value: Tensor) -> None:
             parameter = parameters[name]
             value = new_tokens.extend(parameter, value)
-            self._place(parameter, value)
+            self._materialize(parameter, value)
             if layer := adapted.get(id(parameter)):
-                self._place(layer.weight_rows, value[layer.row_ids])
+                self._materialize(layer.weight_rows, value[layer.row_ids])
 
-        stored.stream(take)
+        stored.stream(load)
         for module in self._model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(self._device, copy=True))
         for name, weight in adapter_weights(self._model).items():
-            self._place(weight, first_weight(name, self._mesh.whole_shape(weight), self._seed))
+            self._materialize(weight, first_weight(name, self._mesh.full_shape(weight), self._seed))
 
 
 @contextlib.contextmanager
 def _gathering(model: PreTrainedModel) -> Iterator[None]:
     """Lets a model in ZeRO-3's shards run before DeepSpeed has it, one block at a time."""
     head = list((model.get_output_embeddings() or nn.Identity()).parameters())
-    taken = set(map(id, head))
+    hooked = set(map(id, head))
 
     def hook(module: nn.Module, parameters: list[nn.Parameter]) -> list[Any]:
         held = contextlib.ExitStack()
@@ -157,9 +159,9 @@ def _gathering(model: PreTrainedModel) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(deepspeed.zero.GatheredParameters(head))
         for module in model.modules():
-            own = module.parameters(recurse=isinstance(module, GradientCheckpointingLayer))
-            if sharded := [p for p in own if hasattr(p, "ds_id") and id(p) not in taken]:
-                taken.update(map(id, sharded))
+            parameters = module.parameters(recurse=isinstance(module, GradientCheckpointingLayer))
+            if sharded := [p for p in parameters if hasattr(p, "ds_id") and id(p) not in hooked]:
+                hooked.update(map(id, sharded))
                 for handle in hook(module, sharded):
                     stack.enter_context(handle)
         yield

@@ -26,7 +26,7 @@ class RankWorker:
         self._functions = functions
         self._ranks = ranks
         self._trainer: Trainer | None = None
-        self._links: list[WeightSender] = []
+        self._senders: list[WeightSender] = []
         self.saving: futures.Future[None] = futures.Future()  # the last save
         self.saving.set_result(None)
 
@@ -53,12 +53,15 @@ class RankWorker:
                 with adapter_off(self.trainer.network) if off else contextlib.nullcontext():
                     return self.trainer.forward(batch, temperature)
             case pb.PublishRequest(policy_version=version), _:
-                with self._ranks.agreeing():
+                with self._ranks.sharing_errors():
                     send(
-                        self._links, self.trainer.manifest, self.trainer.gathered_buckets(), version
+                        self._senders,
+                        self.trainer.manifest,
+                        self.trainer.gathered_buckets(),
+                        version,
                     )
             case pb.OpenRoutesRequest(routes=routes), _:
-                with self._ranks.agreeing():
+                with self._ranks.sharing_errors():
                     self._open_routes(routes)
             case pb.SaveRequest(path=path, background=background), _:
                 futures.wait([self.saving])
@@ -78,13 +81,13 @@ class RankWorker:
         manifest, ranks = self.trainer.manifest, self._ranks
         try:
             for route in filter(lambda route: route.sender_rank == ranks.rank, routes):
-                self._links.append(WeightSender(route, manifest, ranks.device, self._rendezvous))
+                self._senders.append(WeightSender(route, manifest, ranks.device, self._rendezvous))
         except (QuartetError, OSError, RuntimeError) as error:
             raise DamagedError(f"a route for weights did not open: {summary(error)}") from error
 
     def _close_routes(self) -> None:
-        while self._links:
-            self._links.pop().close()
+        while self._senders:
+            self._senders.pop().close()
 
     def unload(self) -> None:
         # The next run may clear the folder.

@@ -26,7 +26,7 @@ from quartet.rpc.rendezvous import RANKS_TABLE
 from quartet.telemetry.spans import carrier
 from quartet.v1 import trainer_pb2, types_pb2
 from quartet.weights.rendezvous_store import RendezvousStore
-from quartet_trainer.followers import give_up
+from quartet_trainer.followers import exit_with_error
 from quartet_trainer.rank_info import RankInfo
 
 log = logging.getLogger(__name__)
@@ -45,38 +45,51 @@ class Command:
     trace: Mapping[str, str] = field(default_factory=carrier)
 
 
-async def _wait_for_first(address: str, credentials: Credentials) -> None:
+async def _wait_for_rank0(address: str, credentials: Credentials) -> None:
     async with Peer("trainer", address, credentials) as peer:
         await peer.connect(_COLLECTIVE_TIMEOUT.total_seconds(), ready=False)
 
 
-def _meet(seat: RankInfo) -> dist.Store:
+def _rendezvous_store(rank_info: RankInfo) -> dist.Store:
     """The meeting lasts as long as the process, since groups are formed at any time."""
     credentials = Credentials.from_environment()
-    log.info("rank %d of %d is waiting for the others at %s", seat.rank, seat.size, seat.address)
-    if seat.rank:
+    log.info(
+        "rank %d of %d is waiting for the others at %s",
+        rank_info.rank,
+        rank_info.size,
+        rank_info.address,
+    )
+    if rank_info.rank:
         with ThreadPoolExecutor(1) as thread:
-            thread.submit(asyncio.run, _wait_for_first(seat.address, credentials)).result()
-    meeting = RendezvousStore(
-        seat.address,
+            thread.submit(asyncio.run, _wait_for_rank0(rank_info.address, credentials)).result()
+    rendezvous = RendezvousStore(
+        rank_info.address,
         RANKS_TABLE,
         credentials,
-        on_lost=lambda cause: give_up(f"the ranks have parted ({cause})"),
+        on_lost=lambda cause: exit_with_error(f"the ranks have parted ({cause})"),
     )
-    meeting.wait_for_all("rank", seat.rank, seat.size, _COLLECTIVE_TIMEOUT)
-    return meeting.store
+    rendezvous.wait_for_all("rank", rank_info.rank, rank_info.size, _COLLECTIVE_TIMEOUT)
+    return rendezvous.store
 
 
 class Ranks:
-    def __init__(self, seat: RankInfo) -> None:
-        rank, size = self.rank, self.size = seat.rank, seat.size
-        os.environ.update(RANK=str(rank), LOCAL_RANK=str(seat.local_rank), WORLD_SIZE=str(size))
+    def __init__(self, rank_info: RankInfo) -> None:
+        rank, size = self.rank, self.size = rank_info.rank, rank_info.size
+        os.environ.update(
+            RANK=str(rank), LOCAL_RANK=str(rank_info.local_rank), WORLD_SIZE=str(size)
+        )
         self.device = local_device()
         if self.device.type == "cuda":
-            if seat.local_rank >= (gpus := torch.cuda.device_count()):
-                raise InputError(f"rank {rank} needs GPU {seat.local_rank}, but {gpus} are visible")
+            if rank_info.local_rank >= (gpus := torch.cuda.device_count()):
+                raise InputError(
+                    f"rank {rank} needs GPU {rank_info.local_rank}, but {gpus} are visible"
+                )
             torch.cuda.set_device(self.device)
-        store = _meet(seat) if seat.address else dist.FileStore(seat.file, size)
+        store = (
+            _rendezvous_store(rank_info)
+            if rank_info.address
+            else dist.FileStore(rank_info.file, size)
+        )
         backend = "nccl" if self.device.type == "cuda" else "gloo"
         dist.init_process_group(
             backend, store=store, rank=rank, world_size=size, timeout=_COLLECTIVE_TIMEOUT
@@ -84,8 +97,8 @@ class Ranks:
         self._commands = dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT)
         self._results = dist.new_group(backend="gloo", timeout=_COLLECTIVE_TIMEOUT)
         self._saves = dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT)
-        own = describe(self.device).SerializeToString()
-        self.devices = [types_pb2.Device.FromString(data) for data in self._gather(own)]
+        description = describe(self.device).SerializeToString()
+        self.devices = [types_pb2.Device.FromString(data) for data in self._gather(description)]
 
     def _broadcast(self, array: np.ndarray, source: int = 0, group: Any = None) -> None:
         dist.broadcast(torch.from_numpy(array.view(np.uint8)), source, group or self._commands)
@@ -136,7 +149,7 @@ class Ranks:
         return Command(request, Batch(**columns) if columns else None, header["trace"])
 
     @contextlib.contextmanager
-    def agreeing(self) -> Iterator[None]:
+    def sharing_errors(self) -> Iterator[None]:
         """If any rank meets bad input or damage, all raise it. Their hosts may differ in files."""
         kinds = (InputError, DamagedError)
         failure: Exception | None = None
@@ -153,7 +166,7 @@ class Ranks:
             where = f"on the host of rank {first}, " if first else ""
             raise kinds[int(failed[first]) - 1](where + message) from failure
 
-    def sum_to_first(self, array: np.ndarray) -> None:
+    def reduce_to_rank0(self, array: np.ndarray) -> None:
         """Leaves the sum over ranks in rank 0's array."""
         if self.size > 1:
             dist.reduce(torch.from_numpy(array), 0, group=self._results)

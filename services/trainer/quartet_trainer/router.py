@@ -19,14 +19,14 @@ from quartet_trainer.mesh import Mesh
 class RouterLoss:
     def __init__(self, decoder: Decoder, mesh: Mesh) -> None:
         self._mesh = mesh
-        self._chosen: int = getattr(decoder.config, "num_experts_per_tok", 0)
-        self._copies = torch.empty(0)
+        self._top_k: int = getattr(decoder.config, "num_experts_per_tok", 0)
+        self._token_counts = torch.empty(0)
         self._logits: tuple[Tensor, ...] = ()
         self._sums: Tensor | None = None
         layers: Any = decoder.model.base_model
-        if not self._chosen or "router_logits" not in layers.can_record_outputs:
+        if not self._top_k or "router_logits" not in layers.can_record_outputs:
             raise InputError(f"a {decoder.config.model_type} has no router for train.router_coef")
-        decoder.on_tokens = lambda copies: setattr(self, "_copies", copies.float())
+        decoder.on_tokens = lambda counts: setattr(self, "_copies", counts.float())
         layers.register_forward_pre_hook(
             lambda _, arguments, options: (arguments, options | {"output_router_logits": True}),
             with_kwargs=True,
@@ -36,13 +36,13 @@ class RouterLoss:
     def _probabilities(self) -> list[Tensor]:
         """[tokens, experts] for each layer of the last pass."""
         logits, self._logits = self._logits, ()
-        return [layer.float().softmax(-1).view(len(self._copies), -1) for layer in logits]
+        return [layer.float().softmax(-1).view(len(self._token_counts), -1) for layer in logits]
 
     def count(self, *, idle: bool = False) -> None:
         """After each pass of the first round."""
         for layer in self._probabilities():
-            picks = torch.zeros_like(layer).scatter_(1, layer.topk(self._chosen).indices, 1)
-            sums = (self._copies @ torch.stack([picks, layer])).double() * (not idle)
+            picks = torch.zeros_like(layer).scatter_(1, layer.topk(self._top_k).indices, 1)
+            sums = (self._token_counts @ torch.stack([picks, layer])).double() * (not idle)
             self._sums = sums if self._sums is None else self._sums + sums
 
     def loss_and_slopes(self) -> tuple[float, Tensor]:
@@ -54,12 +54,12 @@ class RouterLoss:
         assert sums is not None
         dist.all_reduce(sums, group=self._mesh.zero_group)
         picks, probabilities = sums
-        rows = picks.sum() / self._chosen
+        rows = picks.sum() / self._top_k
         slopes = (len(picks) * picks / rows**2).float()
         return float(slopes.double() @ probabilities), slopes
 
     def last_pass_loss(self, slopes: Tensor | None) -> Tensor:
         """Returns the last pass's part of the loss, scaled up to all the micro-batch's tokens."""
         assert slopes is not None
-        parts = [self._copies @ layer @ slopes for layer in self._probabilities()]
-        return torch.stack(parts).sum() * self._mesh.sequence
+        parts = [self._token_counts @ layer @ slopes for layer in self._probabilities()]
+        return torch.stack(parts).sum() * self._mesh.sp_size

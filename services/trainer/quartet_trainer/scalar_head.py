@@ -21,7 +21,7 @@ from quartet.v1 import trainer_pb2 as pb
 from quartet_trainer.stored import StoredModel
 
 # From [targets, outputs] to the summed loss.
-CriticLoss = Callable[[Tensor], Tensor]
+ScalarHeadLoss = Callable[[Tensor], Tensor]
 
 _STEP_OUTPUTS = ("bad", "good")
 
@@ -80,7 +80,7 @@ def _value_head(model: PreTrainedModel, has_head: bool, *, raw: bool) -> nn.Line
 
 
 @torch.no_grad()
-def _start_head(head: nn.Linear, seed: int) -> None:
+def _initialize_head(head: nn.Linear, seed: int) -> None:
     """The same on every rank and device, at the deviation of arXiv 2403.17031."""
     weight = torch.randn(head.weight.shape, generator=torch.Generator().manual_seed(seed))
     head.weight.copy_(weight / (head.in_features + 1) ** 0.5)
@@ -105,7 +105,7 @@ class ScalarHeadModel(nn.Module):
             else _head_of(model)
         )
         if not (values or has_head):
-            _start_head(head, request.seed)
+            _initialize_head(head, request.seed)
         self.model = cast(PreTrainedModel, model.base_model) if values else model
         self.decoder = Decoder(
             cast(PreTrainedModel, model.base_model), VisionInputs.of(model, request.model)
@@ -116,7 +116,11 @@ class ScalarHeadModel(nn.Module):
         self.eval()
 
     def forward(
-        self, batch: Batch, micro: MicroBatch, temperature: float, loss: CriticLoss | None = None
+        self,
+        batch: Batch,
+        micro: MicroBatch,
+        temperature: float,
+        loss: ScalarHeadLoss | None = None,
     ) -> tuple[Tensor, ...]:
         """[targets, outputs] at the token before each target and, given a loss, that loss."""
         values = self.value(self.decoder.hidden_states(batch, micro))

@@ -51,11 +51,11 @@ class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
         self.devices: list[types_pb2.Device] = []
         self._loop = asyncio.get_running_loop()
 
-    async def join_ranks(self, seat: RankInfo) -> None:
+    async def join_ranks(self, rank_info: RankInfo) -> None:
         """Call this before any handler."""
         # A thread has its own current GPU, so the ranks are joined on the one that will use them.
-        self._ranks = await self._worker.run(Ranks, seat)
-        self._host = RankWorker(self._ranks, self._functions, self._rendezvous)
+        self._ranks = await self._worker.run(Ranks, rank_info)
+        self._rank_worker = RankWorker(self._ranks, self._functions, self._rendezvous)
         self.devices += self._ranks.devices
 
     async def _run(self, command: Command, check: Callable[[Trainer], object] | None) -> Any:
@@ -63,10 +63,10 @@ class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
 
         def run() -> object:
             if check is not None:
-                check(self._host.trainer)
+                check(self._rank_worker.trainer)
             self._ranks.send_command(command)
             try:
-                return self._host.execute(command)
+                return self._rank_worker.execute(command)
             except (InputError, DamagedError):
                 raise
             except Exception as error:
@@ -78,7 +78,7 @@ class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
     def _abandon(self, error: Exception) -> None:
         """After a fault in mid-command, gradients may be partial and other ranks left waiting."""
         if self._ranks.size == 1:
-            self._host.unload()
+            self._rank_worker.unload()
             return
         log.critical("rank 0 failed: %s", summary(error))
         # The delay lets the caller get its reply.
@@ -117,13 +117,15 @@ class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
             raise InputError("the optimizer's settings are out of range")
         self._rendezvous.reset()
         await self._run(Command(request), None)
-        trainer = self._host.trainer
+        trainer = self._rank_worker.trainer
         dtype = dtype_for(request.model.precision, self._ranks.device)
         return pb.TrainerServiceLoadResponse(
             devices=self._ranks.devices,
             rendezvous_token=self._rendezvous.token,
             zero_stage=trainer.engine.stage,
-            precision=next(precision for precision, own in DTYPES.items() if own == dtype),
+            precision=next(
+                precision for precision, candidate in DTYPES.items() if candidate == dtype
+            ),
             padding_reason=trainer.network.decoder.padding_reason,
         )
 
@@ -176,12 +178,12 @@ class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
     async def FinishSave(
         self, request: pb.FinishSaveRequest, context: object
     ) -> pb.FinishSaveResponse:
-        await asyncio.shield(asyncio.wrap_future(self._host.saving))
+        await asyncio.shield(asyncio.wrap_future(self._rank_worker.saving))
         return pb.FinishSaveResponse()
 
     async def Restore(self, request: pb.RestoreRequest, context: object) -> pb.RestoreResponse:
         await self._run(Command(request), lambda _: self._check_path(request.path))
-        return pb.RestoreResponse(update=self._host.trainer.update.number - 1)
+        return pb.RestoreResponse(update=self._rank_worker.trainer.update.number - 1)
 
     async def Export(self, request: pb.ExportRequest, context: object) -> pb.ExportResponse:
         self._check_path(request.path)

@@ -43,16 +43,16 @@ def _checksum(path: Path) -> int:
 class StateWriter:
     """Writes one rank's files on a thread, while at most `room` further files wait in memory."""
 
-    def __init__(self, folder: Path, rank: int, room: int) -> None:
+    def __init__(self, folder: Path, rank: int, max_queued: int) -> None:
         self._folder, self._rank = folder, rank
-        self._room = threading.Semaphore(room)
+        self._queue_slots = threading.Semaphore(max_queued)
         self._thread = ThreadPoolExecutor(1, "save")
         self._files: dict[str, Future[int]] = {}
 
     def add(self, tensors: dict[str, Tensor]) -> None:
         name = f"state-{self._rank:04}-{len(self._files):05}.safetensors"
         self._files[name] = self._thread.submit(self._write, self._folder / name, tensors)
-        self._room.acquire()
+        self._queue_slots.acquire()
 
     def _write(self, path: Path, tensors: dict[str, Tensor]) -> int:
         try:
@@ -63,7 +63,7 @@ class StateWriter:
             return _checksum(path)
         finally:
             tensors.clear()
-            self._room.release()
+            self._queue_slots.release()
 
     def finish(self) -> dict[str, int]:
         self._thread.shutdown()

@@ -17,7 +17,7 @@ from quartet_trainer.update import OpenUpdate
 _FILE_BYTES = {"cpu": 32 << 20, "cuda": 512 << 20}
 # Of the host's free memory, what all its ranks may fill with state that is still to be written.
 _BACKGROUND_SHARE = 0.5
-_SCALER = ("cur_scale", "cur_iter", "last_overflow_iter")
+_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter")
 
 
 def _keys(trainer: Trainer, applied_updates: int) -> list[str]:
@@ -29,9 +29,9 @@ def save(trainer: Trainer, folder: Path, *, background: bool) -> Future[None]:
     """Returns once training may go on. The result is done when the state is on disk."""
     engine, ranks = trainer.engine, trainer.ranks
     limit = _FILE_BYTES[ranks.device.type]
-    neighbours = sum(device.host == ranks.devices[ranks.rank].host for device in ranks.devices)
-    room = host_memory().available * _BACKGROUND_SHARE / neighbours if background else 0
-    writer = StateWriter(folder, ranks.rank, int(room // (2 * limit)))
+    local_ranks = sum(device.host == ranks.devices[ranks.rank].host for device in ranks.devices)
+    spare_bytes = host_memory().available * _BACKGROUND_SHARE / local_ranks if background else 0
+    writer = StateWriter(folder, ranks.rank, int(spare_bytes // (2 * limit)))
     pending: dict[str, torch.Tensor] = {}
     for name, parameter in engine.trained.items():
         for key in _keys(trainer, engine.applied_updates):
@@ -39,9 +39,9 @@ def save(trainer: Trainer, folder: Path, *, background: bool) -> Future[None]:
                 tensor = trainer.average.weights.get(name)
             else:
                 tensor = engine.read_state(parameter, key)
-            if tensor is not None and name in trainer.own:
+            if tensor is not None and name in trainer.assigned_tensors:
                 pending[f"{key}/{name}"] = tensor.to("cpu", copy=True).contiguous()
-                if sum(own.nbytes for own in pending.values()) >= limit:
+                if sum(copy.nbytes for copy in pending.values()) >= limit:
                     writer.add(pending)
                     pending = {}
     if pending:
@@ -49,18 +49,18 @@ def save(trainer: Trainer, folder: Path, *, background: bool) -> Future[None]:
     index = Index(
         updates=trainer.update.number - 1,
         applied_updates=engine.applied_updates,
-        scaler={key: getattr(engine.scaler, key) for key in _SCALER if engine.scaler},
+        scaler={key: getattr(engine.scaler, key) for key in _SCALER_FIELDS if engine.scaler},
     )
     return ThreadPoolExecutor(1, "commit").submit(_commit, writer, index, folder, ranks)
 
 
 def _commit(writer: StateWriter, index: Index, folder: Path, ranks: Ranks) -> None:
-    own: dict[str, int] | str
+    outcome: dict[str, int] | str
     try:
-        own = writer.finish()
+        outcome = writer.finish()
     except (OSError, SafetensorError) as error:
-        own = summary(error)
-    parts = [json.loads(part) for part in ranks.gather_in_background(json.dumps(own).encode())]
+        outcome = summary(error)
+    parts = [json.loads(part) for part in ranks.gather_in_background(json.dumps(outcome).encode())]
     failures = [part for part in parts if isinstance(part, str)]
     if ranks.rank == 0 and not failures:
         files = {name: checksum for part in parts for name, checksum in part.items()}
@@ -74,7 +74,7 @@ def _commit(writer: StateWriter, index: Index, folder: Path, ranks: Ranks) -> No
 
 def restore(trainer: Trainer, folder: Path) -> None:
     engine, ranks = trainer.engine, trainer.ranks
-    with ranks.agreeing():
+    with ranks.sharing_errors():
         state = State(folder, ranks.rank, ranks.size)
         keys = _keys(trainer, state.index.applied_updates)
         # An older run on text saved a model's towers too, which are now frozen.
@@ -92,11 +92,11 @@ def restore(trainer: Trainer, folder: Path) -> None:
             value = state[f"{key}/{name}"] if key in keys else torch.zeros(trainer.shapes[name])
             if key != "average":
                 engine.write_state(parameter, key, value.to(ranks.device))
-            elif trainer.average and name in trainer.own:
+            elif trainer.average and name in trainer.assigned_tensors:
                 trainer.average.weights[name].copy_(value)
     for key, number in state.index.scaler.items() if engine.scaler else ():
         setattr(engine.scaler, key, number)
     # The call returns only once every rank has read the files, which may then be removed.
-    with ranks.agreeing():
+    with ranks.sharing_errors():
         engine.set_applied_updates(state.index.applied_updates)
     trainer.update = OpenUpdate(state.index.updates + 1)

@@ -17,8 +17,8 @@ from quartet.pretrained import load_config
 from quartet.quantization import stored_format
 
 # Or transformers would read ahead, as far as the whole model.
-_IN_ORDER = "HF_DEACTIVATE_ASYNC_LOAD"
-_SAMPLED = 256
+_SERIAL_LOAD_VARIABLE = "HF_DEACTIVATE_ASYNC_LOAD"
+_SAMPLED_VALUES = 256
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class StoredModel:
         """With real buffers, and parameters on the meta device."""
         return self.stream(lambda name, value: None)
 
-    def stream(self, take: Callable[[str, Tensor], None]) -> PreTrainedModel:
+    def stream(self, on_weight: Callable[[str, Tensor], None]) -> PreTrainedModel:
         """Gives `take` each parameter as transformers would hold it, and returns the skeleton.
 
         A tied one may come under either of its names, or both. Quantized ones come converted.
@@ -55,21 +55,21 @@ class StoredModel:
             while module in parents:
                 module, outer = parents[module]
                 name = f"{outer}.{name}"
-            samples[name] = weight.flatten()[:: weight.numel() // _SAMPLED + 1].clone()
+            samples[name] = weight.flatten()[:: weight.numel() // _SAMPLED_VALUES + 1].clone()
             try:
-                take(name, weight)
+                on_weight(name, weight)
             except Exception as error:
                 failures.append(error)
                 raise
-            left = nn.Parameter(value.data.to("meta"), value.requires_grad)
-            left._is_hf_initialized = True  # type: ignore[attr-defined]
-            return left
+            placeholder = nn.Parameter(value.data.to("meta"), value.requires_grad)
+            placeholder._is_hf_initialized = True  # type: ignore[attr-defined]
+            return placeholder
 
         with contextlib.ExitStack() as stack:
             stack.enter_context(modules.register_module_module_registration_hook(on_module))
             stack.enter_context(modules.register_module_parameter_registration_hook(on_parameter))
-            os.environ[_IN_ORDER] = "1"
-            stack.callback(os.environ.pop, _IN_ORDER)
+            os.environ[_SERIAL_LOAD_VARIABLE] = "1"
+            stack.callback(os.environ.pop, _SERIAL_LOAD_VARIABLE)
             try:
                 model = from_pretrained(self.kind, self.name, self.new_head, dtype=self.dtype)
             except Exception:

@@ -23,10 +23,10 @@ deepspeed.comm.inference_all_reduce = deepspeed.comm.all_reduce
 _ADAPTED = {"colwise": UP, "rowwise": DOWN}
 
 
-def divide(model: PreTrainedModel, mesh: Mesh) -> Callable[[], object]:
+def apply_tensor_parallelism(model: PreTrainedModel, mesh: Mesh) -> Callable[[], object]:
     """On the meta device. Call the result once the parameters have their values."""
     config = model.config.get_text_config()
-    if obstacle := tensor_parallel_obstacle(config, mesh.tensor):
+    if obstacle := tensor_parallel_obstacle(config, mesh.tp_size):
         raise InputError(obstacle)
     plan, layers = dict[str, str](), [name for name, _ in model.named_modules()]
     for pattern, style in (config.base_model_tp_plan or {}).items():
@@ -36,7 +36,7 @@ def divide(model: PreTrainedModel, mesh: Mesh) -> Callable[[], object]:
     shapes = {parameter: parameter.shape for parameter in model.parameters()}
     # Through its config, DeepSpeed would do this on the loaded model, fix the group's size for the
     # life of the process, and have the ranks exchange pickles.
-    divider = AutoTP(
+    auto_tp = AutoTP(
         module=model,
         all_reduce_linears=(),
         prefix="",
@@ -44,21 +44,21 @@ def divide(model: PreTrainedModel, mesh: Mesh) -> Callable[[], object]:
         linear_layer_setting=(nn.Linear, nn.Embedding),
         orig_layer_impl=None,
         partition_config=AutoTPConfig(
-            tp_size=mesh.tensor, layer_specs=TPPlanConverter.convert(plan)
+            tp_size=mesh.tp_size, layer_specs=TPPlanConverter.convert(plan)
         ),
         model_config=config,
         training_mode=True,
     )
-    divider.mp_size, divider.mp_group = mesh.tensor, mesh.tensor_group
-    divider.update_linear_policies()
+    auto_tp.mp_size, auto_tp.mp_group = mesh.tp_size, mesh.tp_group
+    auto_tp.update_linear_policies()
     # peft's layers have a `weight`, so AutoTP takes them for matrices and does not look inside.
     for name in [name.removesuffix(BASE) for name in layers if name.endswith(BASE)]:
-        divider._replace_module(model.get_submodule(name), name)
-    divider._replace_module(model)
+        auto_tp._replace_module(model.get_submodule(name), name)
+    auto_tp._replace_module(model)
     for name, parameter in model.named_parameters():
         for axis, (whole, part) in enumerate(zip(shapes[parameter], parameter.shape, strict=True)):
             if whole != part:
-                if whole != part * mesh.tensor:
-                    raise InputError(f"{name} cannot be divided evenly among {mesh.tensor} ranks")
-                parameter.divided_axis = axis  # type: ignore[attr-defined]
-    return lambda: divider.register_replicated_grad_hooks(model)
+                if whole != part * mesh.tp_size:
+                    raise InputError(f"{name} cannot be divided evenly among {mesh.tp_size} ranks")
+                parameter.tp_axis = axis  # type: ignore[attr-defined]
+    return lambda: auto_tp.register_replicated_grad_hooks(model)

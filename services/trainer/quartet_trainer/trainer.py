@@ -41,18 +41,18 @@ _IDLE_BATCH = Batch.of([(np.zeros(1, np.int32), np.zeros(1, np.int32))])
 _IDLE_MICRO = find_trees(_IDLE_BATCH, share=False)
 
 
-def _nothing(chunk: slice, stats: TokenStats) -> Tensor:
+def _zero_loss(chunk: slice, stats: TokenStats) -> Tensor:
     return stats.logprobs.sum() * 0
 
 
-def _share_of(shapes: Mapping[str, list[int]], ranks: Ranks) -> set[str]:
+def _assigned_tensors(shapes: Mapping[str, list[int]], ranks: Ranks) -> set[str]:
     """The tensors that this rank saves and averages. All ranks have about as many bytes."""
-    loads, own = np.zeros(ranks.size), set()
+    loads, assigned = np.zeros(ranks.size), set()
     for name in sorted(shapes, key=lambda name: -math.prod(shapes[name])):
         rank = loads.argmin()
         loads[rank] += math.prod(shapes[name])
-        own |= {name} if rank == ranks.rank else set()
-    return own
+        assigned |= {name} if rank == ranks.rank else set()
+    return assigned
 
 
 class Trainer:
@@ -64,7 +64,7 @@ class Trainer:
         self.ranks = ranks
         self.update = OpenUpdate(1)
         self.mesh = mesh = Mesh(request.tensor_parallel or 1, request.sequence_parallel or 1)
-        with ranks.agreeing():
+        with ranks.sharing_errors():
             if not Path(request.shared_folder).is_dir():
                 raise InputError(f"there is no {request.shared_folder}; mount the run's disk there")
         join_deepspeed()
@@ -73,16 +73,16 @@ class Trainer:
             self.network.value.out_features if isinstance(self.network, ScalarHeadModel) else 1
         )
         budget = request.micro_batch_tokens or default_token_budget(ranks.device)
-        self._budget = budget * mesh.sequence
+        self._budget = budget * mesh.sp_size
         self._router = RouterLoss(self.network.decoder, mesh) if request.router_coef else None
         self.weights = synced_weights(self.network.model)
-        shapes = [(name, t.dtype, mesh.whole_shape(t)) for name, t in self.weights.items()]
+        shapes = [(name, t.dtype, mesh.full_shape(t)) for name, t in self.weights.items()]
         self.manifest = Manifest.plan(shapes, BUCKET_BYTES[ranks.device.type])
         self.engine = Engine(self.network, request, ranks, mesh)
-        self.shapes = {name: list(mesh.whole_shape(p)) for name, p in self.engine.trained.items()}
-        self.own = _share_of(self.shapes, ranks)
+        self.shapes = {name: list(mesh.full_shape(p)) for name, p in self.engine.trained.items()}
+        self.assigned_tensors = _assigned_tensors(self.shapes, ranks)
         decay = request.optimizer.ema_decay
-        self.average = WeightAverage(self.engine, decay, self.own) if decay else None
+        self.average = WeightAverage(self.engine, decay, self.assigned_tensors) if decay else None
 
     @contextlib.contextmanager
     def _phase(self, name: str, micro: MicroBatch = ()) -> Iterator[None]:
@@ -93,13 +93,13 @@ class Trainer:
                 torch.cuda.current_stream().synchronize()
 
     def _micro_batches(self, batch: Batch, *, together: int = 0) -> list[MicroBatch]:
-        plan = self.network.decoder.plan(batch, self._budget, self.mesh.teams, together=together)
-        return plan[self.mesh.team]
+        plan = self.network.decoder.plan(batch, self._budget, self.mesh.dp_size, together=together)
+        return plan[self.mesh.dp_rank]
 
-    def _sum_to_first(self, array: np.ndarray) -> None:
-        if not self.mesh.leads:
+    def _reduce_to_rank0(self, array: np.ndarray) -> None:
+        if not self.mesh.is_leader:
             array[:] = 0
-        self.ranks.sum_to_first(array)
+        self.ranks.reduce_to_rank0(array)
 
     @torch.no_grad()
     def forward(self, batch: Batch, temperature: float) -> Floats:
@@ -112,7 +112,7 @@ class Trainer:
             with self._phase("forward", micro):
                 (values,) = self.engine.forward(batch, micro, temperature)
             outputs[target_index(batch, micro)] = values.view(-1, self.outputs).cpu().numpy()
-        self._sum_to_first(outputs)
+        self._reduce_to_rank0(outputs)
         return outputs.ravel()
 
     def step(self, batch: Batch, spec: pb.StepSpec) -> pb.StepResponse:
@@ -133,7 +133,7 @@ class Trainer:
         """Adds a batch to the open update, or measures it. Only rank 0's response is complete."""
         spec, update = request.step, self.update
         if spec.policy.HasField("function"):
-            with self.ranks.agreeing():
+            with self.ranks.sharing_errors():
                 self.functions[spec.policy.function].load()
         micro_batches = self._micro_batches(batch, together=responses_together(spec, batch))
         planned, metrics, slopes = PlannedBatch(batch, spec, micro_batches), {}, None
@@ -144,7 +144,7 @@ class Trainer:
         takes_gradient = not (spec.measure_only or deferred)
         with torch.set_grad_enabled(takes_gradient):
             outputs, totals = self._run_passes(planned, slopes, ends_update=request.last)
-        self._sum_to_first(outputs)
+        self._reduce_to_rank0(outputs)
         if self.ranks.rank == 0:
             metrics |= update_diagnostics(outputs[:, 0], batch, spec)
         if not spec.measure_only:
@@ -157,7 +157,7 @@ class Trainer:
                 update.withheld = True
                 return pb.ForwardBackwardResponse(withheld=True, metrics=metrics)
 
-        self._sum_to_first(totals)
+        self._reduce_to_rank0(totals)
         metrics["loss"] = totals[0] + self.request.router_coef * metrics.get("router_loss", 0)
         if isinstance(self.network, Policy):
             metrics["entropy"] = totals[1] / batch.targets
@@ -255,9 +255,9 @@ class Trainer:
             with self._phase("forward", micro):
                 *results, loss = self.engine.forward(*arguments, objective, ends_update=last)
             if takes_gradient:
-                balance = self._router.last_pass_loss(router_slopes) if self._router else 0
+                router_loss = self._router.last_pass_loss(router_slopes) if self._router else 0
                 with self._phase("backward", micro):
-                    self.engine.backward(loss + self.request.router_coef * balance)
+                    self.engine.backward(loss + self.request.router_coef * router_loss)
             parts.append((index, results[0].detach()))
             totals[0] += loss.detach()
             if isinstance(self.network, Policy):
@@ -274,10 +274,10 @@ class Trainer:
 
     def idle_pass(self, *, ends_update: bool = False) -> None:
         # Left to the backward pass, a scale past float16's range would turn the zeros into NaN.
-        nothing = HeadLoss(
-            _nothing, scale=self.engine.scaler.cur_scale if self.engine.scaler else 1
+        zero_loss = HeadLoss(
+            _zero_loss, scale=self.engine.scaler.cur_scale if self.engine.scaler else 1
         )
-        loss = nothing if isinstance(self.network, Policy) else lambda v: v.sum() * 0
+        loss = zero_loss if isinstance(self.network, Policy) else lambda v: v.sum() * 0
         outputs = self.engine.forward(_IDLE_BATCH, _IDLE_MICRO, 1.0, loss, ends_update=ends_update)
         if torch.is_grad_enabled():
             self.engine.backward(outputs[-1])
@@ -287,5 +287,5 @@ class Trainer:
         for names, buckets in itertools.groupby(self.manifest.names):
             tensors = {name: self.weights[name] for name in names}
             with self.engine.gathered(tensors.values()):
-                whole = {name: self.mesh.whole(part, part) for name, part in tensors.items()}
+                whole = {name: self.mesh.gather(part, part) for name, part in tensors.items()}
                 yield from (whole for _ in buckets)

@@ -13,35 +13,39 @@ from quartet.rpc.streams import check_temperature
 from quartet.v1 import trainer_pb2 as pb
 from quartet_trainer.losses import offline, reinforcement
 from quartet_trainer.losses.targets import Targets
-from quartet_trainer.scalar_head import CriticLoss
+from quartet_trainer.scalar_head import ScalarHeadLoss
 
-_MOST_OUTPUT_BYTES = 128 << 20
+_MAX_OUTPUT_BYTES = 128 << 20
 
 
 @dataclass(frozen=True)
-class Needs:
+class Requirements:
     head: pb.Head.ValueType
     columns: tuple[str, ...] = ()  # besides the weights
     pairs: bool = False
 
 
-NEEDS = {
-    "policy": Needs(pb.HEAD_POLICY, ("advantages",)),
-    "value": Needs(pb.HEAD_VALUE, ("returns", "old_values")),
-    "supervised": Needs(pb.HEAD_POLICY),
-    "preference": Needs(pb.HEAD_POLICY, ("baselines",), pairs=True),
-    "kto": Needs(pb.HEAD_POLICY, ("baselines", "classes")),
-    "ranking": Needs(pb.HEAD_REWARD, ("baselines", "classes"), pairs=True),
-    "steps": Needs(pb.HEAD_STEPS, ("labels",)),
+REQUIREMENTS = {
+    "policy": Requirements(pb.HEAD_POLICY, ("advantages",)),
+    "value": Requirements(pb.HEAD_VALUE, ("returns", "old_values")),
+    "supervised": Requirements(pb.HEAD_POLICY),
+    "preference": Requirements(pb.HEAD_POLICY, ("baselines",), pairs=True),
+    "kto": Requirements(pb.HEAD_POLICY, ("baselines", "classes")),
+    "ranking": Requirements(pb.HEAD_REWARD, ("baselines", "classes"), pairs=True),
+    "steps": Requirements(pb.HEAD_STEPS, ("labels",)),
 }
 
 
 def responses_together(spec: pb.StepSpec, batch: Batch) -> int:
     """How many responses at a time the loss must see whole. 0 if any sequence can stand alone."""
-    return 2 if NEEDS[str(spec.WhichOneof("loss"))].pairs else int(batch.responses is not None)
+    return (
+        2 if REQUIREMENTS[str(spec.WhichOneof("loss"))].pairs else int(batch.responses is not None)
+    )
 
 
-def make_loss(spec: pb.StepSpec, targets: Targets, functions: Registry) -> HeadLoss | CriticLoss:
+def make_loss(
+    spec: pb.StepSpec, targets: Targets, functions: Registry
+) -> HeadLoss | ScalarHeadLoss:
     match spec.WhichOneof("loss"):
         case "value":
             return lambda v: (
@@ -60,10 +64,10 @@ def make_loss(spec: pb.StepSpec, targets: Targets, functions: Registry) -> HeadL
         case "kto":
             return HeadLoss(lambda _, stats: offline.kto_loss(stats, targets, spec.kto), False)
     custom = spec.policy.HasField("function")
-    own = reinforcement.users_objective(functions[spec.policy.function]) if custom else None
+    objective = reinforcement.custom_objective(functions[spec.policy.function]) if custom else None
 
     def of(chunk: slice, stats: TokenStats) -> Tensor:
-        losses = reinforcement.policy_loss(stats, targets[chunk], spec.policy, own)
+        losses = reinforcement.policy_loss(stats, targets[chunk], spec.policy, objective)
         return losses @ targets.weights[chunk]
 
     return HeadLoss(of, reinforcement.is_tokenwise(spec.policy))
@@ -71,7 +75,7 @@ def make_loss(spec: pb.StepSpec, targets: Targets, functions: Registry) -> HeadL
 
 def check_step(spec: pb.StepSpec, batch: Batch, head: pb.Head.ValueType, outputs: int) -> None:
     kind = spec.WhichOneof("loss")
-    if kind is None or NEEDS[kind].head != head:
+    if kind is None or REQUIREMENTS[kind].head != head:
         raise InputError(f"the step has no loss for {pb.Head.Name(head)}")
     numbers = [value for _, value in getattr(spec, kind).ListFields() if isinstance(value, float)]
     numbers += [spec.learning_rate, spec.max_logprob_gap]
@@ -83,18 +87,18 @@ def check_step(spec: pb.StepSpec, batch: Batch, head: pb.Head.ValueType, outputs
         check_temperature(spec.policy.temperature)
     if kind == "preference" and not spec.preference.beta:
         raise InputError("beta must be above 0")
-    needed = {"weights", *NEEDS[kind].columns}
+    needed = {"weights", *REQUIREMENTS[kind].columns}
     needed |= {"reference_logprobs"} if spec.policy.kl_coef else set()
     needed |= {"sampler_logprobs"} if spec.policy.correction or spec.max_logprob_gap else set()
     needed |= {"teacher_logprobs"} if spec.supervised.distill_coef else set()
     if missing := needed - batch.columns().keys():
         raise InputError(f"the loss needs the batch's {', '.join(sorted(missing))}")
-    if NEEDS[kind].pairs and not batch.response_numbers[-1] % 2:
+    if REQUIREMENTS[kind].pairs and not batch.response_numbers[-1] % 2:
         raise InputError("the loss needs responses in pairs")
     if batch.responses is not None and kind not in ("preference", "kto"):
         raise InputError("the loss takes no responses of several sequences")
     classes = range(2 if kind == "kto" else outputs)
     if batch.classes is not None and not set(batch.classes.tolist()) <= set(classes):
         raise InputError(f"the batch's classes must be whole numbers below {len(classes)}")
-    if spec.return_outputs and 4 * outputs * batch.targets > _MOST_OUTPUT_BYTES:
+    if spec.return_outputs and 4 * outputs * batch.targets > _MAX_OUTPUT_BYTES:
         raise InputError("the batch has too many targets for their outputs to be returned")

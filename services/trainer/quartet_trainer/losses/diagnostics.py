@@ -46,5 +46,5 @@ def _ratio_metrics(log_ratios: Floats, batch: Batch, spec: pb.PolicyLoss) -> dic
 
 def _value_clip_fraction(values: Floats, batch: Batch, spec: pb.ValueLoss) -> float:
     assert batch.returns is not None and batch.old_values is not None
-    held = values.clip(batch.old_values - spec.clip, batch.old_values + spec.clip)
-    return float(np.mean(np.abs(held - batch.returns) > np.abs(values - batch.returns)))
+    clipped = values.clip(batch.old_values - spec.clip, batch.old_values + spec.clip)
+    return float(np.mean(np.abs(clipped - batch.returns) > np.abs(values - batch.returns)))

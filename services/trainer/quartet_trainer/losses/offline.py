@@ -9,10 +9,10 @@ from quartet.v1 import trainer_pb2 as pb
 from quartet_trainer.losses.targets import Targets
 
 # float32 cannot tell a probability nearer to 1 than this from 1.
-_LEAST_REST = 1e-6
+_MIN_REMAINDER = 1e-6
 
 
-def _differences(per_sequence: Tensor) -> Tensor:
+def _pair_differences(per_sequence: Tensor) -> Tensor:
     return per_sequence[::2] - per_sequence[1::2]
 
 
@@ -22,8 +22,8 @@ def supervised_loss(stats: TokenStats, targets: Targets, spec: pb.SupervisedLoss
     if spec.distill_coef:
         assert targets.teacher_logprobs is not None
         teacher = targets.teacher_logprobs.exp()
-        rest = (1 - stats.watched.exp().sum(1)).clamp(min=_LEAST_REST).log()
-        entropy = -(teacher * stats.watched).sum(1) - (1 - teacher.sum(1)).clamp(min=0) * rest
+        remainder = (1 - stats.watched.exp().sum(1)).clamp(min=_MIN_REMAINDER).log()
+        entropy = -(teacher * stats.watched).sum(1) - (1 - teacher.sum(1)).clamp(min=0) * remainder
         loss = torch.lerp(loss, entropy, spec.distill_coef)
     return loss @ targets.weights
 
@@ -41,12 +41,12 @@ def preference_loss(stats: TokenStats, targets: Targets, spec: pb.PreferenceLoss
     if spec.per_token or spec.kind == pb.PREFERENCE_ORPO:
         scores = scores / targets.sequence_sums(counted)
     if spec.kind == pb.PREFERENCE_ORPO:
-        odds = scores - (-scores.expm1()).clamp(min=_LEAST_REST).log()
-        terms = -spec.beta * F.logsigmoid(_differences(odds))
+        odds = scores - (-scores.expm1()).clamp(min=_MIN_REMAINDER).log()
+        terms = -spec.beta * F.logsigmoid(_pair_differences(odds))
     elif spec.kind == pb.PREFERENCE_IPO:
-        terms = (_differences(scores) - 1 / (2 * spec.beta)).square()
+        terms = (_pair_differences(scores) - 1 / (2 * spec.beta)).square()
     else:
-        logits = spec.beta * _differences(scores)
+        logits = spec.beta * _pair_differences(scores)
         terms = -torch.lerp(F.logsigmoid(logits), F.logsigmoid(-logits), spec.label_smoothing)
     return spec.pair_weight * terms.sum() - stats.logprobs @ targets.weights
 
@@ -62,7 +62,7 @@ def ranking_loss(values: Tensor, targets: Targets) -> Tensor:
     """-log sigmoid(R_chosen - R_rejected - margin), each at its pair's own head."""
     heads = targets.at_ends(targets.classes).long()[:, None]
     scores = targets.at_ends(values).gather(1, heads)[:, 0] - targets.at_ends(targets.baselines)
-    return -F.logsigmoid(_differences(scores)) @ targets.at_ends(targets.weights)[::2]
+    return -F.logsigmoid(_pair_differences(scores)) @ targets.at_ends(targets.weights)[::2]
 
 
 def step_loss(logits: Tensor, targets: Targets) -> Tensor:

@@ -44,21 +44,28 @@ def correction(targets: Targets, spec: trainer_pb2.PolicyLoss) -> Tensor:
     """w = p_old / p_sampler: truncated, or masked by token or by sequence."""
     assert targets.old_logprobs is not None and targets.sampler_logprobs is not None
     log_weights = targets.old_logprobs - targets.sampler_logprobs
-    weights = judged = _bounded_exp(log_weights)
+    weights = tested = _bounded_exp(log_weights)
     if spec.correction == trainer_pb2.CORRECTION_TRUNCATE:
         return weights.clamp(spec.correction_low, spec.correction_high)
     if spec.correction == trainer_pb2.CORRECTION_MASK_SEQUENCES:
-        judged = targets.sequence_mean(log_weights).exp()
-    return weights * ((spec.correction_low <= judged) & (judged <= spec.correction_high))
+        tested = targets.sequence_mean(log_weights).exp()
+    return weights * ((spec.correction_low <= tested) & (tested <= spec.correction_high))
 
 
 def policy_loss(
-    stats: TokenStats, targets: Targets, spec: trainer_pb2.PolicyLoss, own: Objective | None = None
+    stats: TokenStats,
+    targets: Targets,
+    spec: trainer_pb2.PolicyLoss,
+    objective: Objective | None = None,
 ) -> Tensor:
     """w objective + kl_coef KL - entropy_coef H."""
     if targets.old_logprobs is None:
         targets = replace(targets, old_logprobs=stats.logprobs.detach())
-    loss = own(stats.logprobs, targets) if own else clipped_objective(stats.logprobs, targets, spec)
+    loss = (
+        objective(stats.logprobs, targets)
+        if objective
+        else clipped_objective(stats.logprobs, targets, spec)
+    )
     if spec.correction:
         loss = loss * correction(targets, spec)
     if spec.kl_coef:
@@ -75,7 +82,7 @@ def is_tokenwise(spec: trainer_pb2.PolicyLoss) -> bool:
     return not (by_sequence or spec.HasField("function"))
 
 
-def users_objective(file: FunctionFile) -> Objective:
+def custom_objective(file: FunctionFile) -> Objective:
     function = file.load()
 
     def objective(logprobs: Tensor, targets: Targets) -> Tensor:
