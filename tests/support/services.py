@@ -83,7 +83,7 @@ class Services:
         return first
 
     def process(self, address):
-        return next(psutil.Process(own.pid) for own, at in self._started.values() if at == address)
+        return next(psutil.Process(p.pid) for p, at in self._started.values() if at == address)
 
     @contextlib.asynccontextmanager
     async def peer(self, role, *arguments, **options):
@@ -112,7 +112,7 @@ class Services:
         self._started.pop(key)[0].stop()
 
     def stop(self):
-        for process in [*self._followers, *(own for own, _ in self._started.values())]:
+        for process in [*self._followers, *(started for started, _ in self._started.values())]:
             process.stop()
 
 

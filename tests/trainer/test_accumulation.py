@@ -21,12 +21,12 @@ TOLERANCES = {"FLOAT32": 1e-5, "BFLOAT16": 6e-2, "FLOAT16": 2e-2}
 
 
 def layout(ranks, stage, precision="FLOAT32", marks=pytest.mark.slow, gpus="", **settings):
-    name = "-".join(map(str, [ranks, stage, precision, *settings, *gpus[-1:]]))
+    name = "-".join(map(str, [ranks, stage, precision, *settings, *(["gpu"] if gpus else [])]))
     settings |= {"zero_stage": stage, "precision": precision}
     return pytest.param({"ranks": ranks, "gpus": gpus}, settings, id=name, marks=marks)
 
 
-ON_GPUS = [pytest.mark.gpu, pytest.mark.slow]
+ON_GPUS = pytest.mark.gpu
 LAYOUTS = [
     layout(1, 0, marks=()),
     layout(1, 1),
@@ -35,7 +35,7 @@ LAYOUTS = [
     layout(1, 1, "FLOAT16"),
     layout(2, 0),
     layout(2, 1),
-    layout(2, 2, marks=()),
+    layout(2, 2),
     layout(2, 3, marks=()),
     layout(2, 3, "BFLOAT16"),
     layout(2, 2, "FLOAT16"),
@@ -49,6 +49,7 @@ LAYOUTS = [
     layout(1, 2, "BFLOAT16", ON_GPUS, "0"),
     layout(1, 2, "FLOAT16", ON_GPUS, "0", offload="OFFLOAD_OPTIMIZER"),
     layout(1, 3, marks=ON_GPUS, gpus="0", offload="OFFLOAD_ALL"),
+    layout(2, 3, "BFLOAT16", pytest.mark.gpu(count=2), "0,1"),
 ]
 
 

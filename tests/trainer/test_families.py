@@ -140,8 +140,8 @@ async def test_an_older_checkpoint_that_holds_the_towers_resumes(services, tmp_p
         writer = StateWriter(old := tmp_path / "old", 0, 0)
         writer.add(
             {
-                f"{kind}/model.{name}": own.get(name, weight.detach() * (kind == "weight"))
-                for kind, own in state.items()
+                f"{kind}/model.{name}": tensors.get(name, weight.detach() * (kind == "weight"))
+                for kind, tensors in state.items()
                 for name, weight in parameters.items()
             }
         )

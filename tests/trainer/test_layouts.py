@@ -90,7 +90,7 @@ async def test_each_architecture_can_be_divided(
 async def test_impossible_layouts_are_refused_and_the_ranks_go_on(services, tiny):
     async with services.trainer(2) as trainer:
         for model, settings, cause in [
-            ("qwen3", {"tensor_parallel": 2, "sequence_parallel": 2}, "teams of 2 x 2"),
+            ("qwen3", {"tensor_parallel": 2, "sequence_parallel": 2}, "groups of 2 x 2"),
             ("llama", {"tensor_parallel": 2}, "1 key-value heads"),
             ("gpt2", {"tensor_parallel": 2}, "zero_stage = 3"),
             ("bloom", {"sequence_parallel": 2}, "runs padded"),

@@ -108,8 +108,10 @@ async def test_such_layers_stay_packed_in_shards_of_16_bits(
         gradients = await trainer.gradients(BATCH, tmp_path)
 
     def error(found):
-        own = oracle.gradients(exact).items()
-        return torch.cat([(found[name] - expected).flatten() for name, expected in own]).norm()
+        expected_gradients = oracle.gradients(exact).items()
+        return torch.cat(
+            [(found[name] - expected).flatten() for name, expected in expected_gradients]
+        ).norm()
 
     assert error(gradients) < 2 * error(oracle.gradients(rounded))
 

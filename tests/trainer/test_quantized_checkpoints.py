@@ -113,7 +113,9 @@ async def test_float8_weights_are_trained_and_exported_as_plain_ones(services, t
     family = FAMILIES[name]
     base = save_family(tmp_path / "base", family)
     # As published, with the other weights in bfloat16.
-    stored = {key: own.bfloat16() for key, own in load_file(f"{base}/model.safetensors").items()}
+    stored = {
+        key: tensor.bfloat16() for key, tensor in load_file(f"{base}/model.safetensors").items()
+    }
     for key in [key for key in stored if key.endswith("up_proj.weight") and "vis" not in key]:
         stored[key] = (stored[key] * 4).to(torch.float8_e4m3fn)
         stored[f"{key}_scale_inv"] = torch.full([n // 32 for n in stored[key].shape], 1 / 4)

@@ -27,7 +27,7 @@ async def peak_and_rest(ranks, call):
     """The most that any rank has, in bytes that are not mapped files."""
 
     def held():
-        return max((own := rank.memory_info()).rss - own.shared for rank in ranks)
+        return max((info := rank.memory_info()).rss - info.shared for rank in ranks)
 
     def watch():
         peak = 0
@@ -64,7 +64,7 @@ async def test_under_zero_3_a_rank_holds_its_share_and_little_more(services, tin
         figures["sync"] = await peak_and_rest(ranks, trainer.publish([rollout], 1))
         figures["save and export"] = await peak_and_rest(ranks, trainer.export(tmp_path / "out"))
     shares = {
-        name: [round((own - empty) / size, 2) for own in pair] for name, pair in figures.items()
+        name: [round((used - empty) / size, 2) for used in pair] for name, pair in figures.items()
     }
     print(f"\nin models of {size >> 20} MiB, at the peak and afterwards: {shares}")
     assert all(peak - rest < 0.35 for peak, rest in shares.values())

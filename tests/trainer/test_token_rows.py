@@ -49,8 +49,8 @@ def load_adapter(folder, **options):
     [
         ("llama", ""),
         ("gemma2", ""),
-        *(pytest.param(own, "", marks=slow) for own in ("gpt2", "gpt_neox", "phi", "bloom")),
-        *(pytest.param(own, "0", marks=pytest.mark.gpu) for own in ("llama", "gemma2")),
+        *(pytest.param(name, "", marks=slow) for name in ("gpt2", "gpt_neox", "phi", "bloom")),
+        *(pytest.param(name, "0", marks=pytest.mark.gpu) for name in ("llama", "gemma2")),
     ],
 )
 async def test_the_rows_are_trained_synced_and_exported(
@@ -155,8 +155,8 @@ async def test_a_bfloat16_export_has_the_rows_and_leaves_the_others(
     state = read_state(tmp_path / "merged-state")["average" if decay else "weight"]
     rows = state["model.embed_tokens.weight_rows"]
     exported, start = (
-        AutoModelForCausalLM.from_pretrained(own, dtype=torch.bfloat16).lm_head.weight.detach()
-        for own in (merged, tiny("gemma2"))
+        AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).lm_head.weight.detach()
+        for name in (merged, tiny("gemma2"))
     )
     assert (rows[0] - start[END_OF_TURN]).abs().mean() > 0.01
     torch.testing.assert_close(exported[TOKENS].float(), rows, atol=0, rtol=2**-7)

@@ -22,7 +22,7 @@ from quartet_trainer.rank_info import RankInfo
 async def main(options: argparse.Namespace) -> None:
     rank_info, functions = RankInfo.first(options.ranks, options.listen), Registry(options.function)
     gpus = visible_gpus()[rank_info.local_rank :][: options.ranks]
-    # First, so that all ranks import torch at the same time.
+    # This comes first, so that all ranks import torch at the same time.
     start_followers(rank_info, options.ranks, options.function)
     if rank_info.rank:
         # Python's own handler would wait for the end of a collective.

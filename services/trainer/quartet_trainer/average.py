@@ -8,12 +8,10 @@ from quartet_trainer.engine import Engine
 
 
 class WeightAverage:
-    """Each rank keeps that of the tensors `own`, in float32 and host memory. All ranks gather."""
+    """Each rank averages the tensors in `names`, in float32 on the host. All ranks call it."""
 
     def __init__(self, engine: Engine, decay: float, names: Collection[str]) -> None:
-        self._engine = engine
-        self._decay = decay
-        self._names = names
+        self._engine, self._decay, self._names = engine, decay, names
         self.weights: dict[str, Tensor] = {}
         self.update()
 

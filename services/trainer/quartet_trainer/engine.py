@@ -32,26 +32,31 @@ _FIRST_SCALE_POWER = 16
 def join_deepspeed() -> None:
     deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False)
     if torch.distributed.get_backend() == "gloo":
-        # It asks oneDNN, though torch computes in float16 on any CPU.
+        # DeepSpeed asks oneDNN, though torch computes in float16 on any CPU.
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
     else:
-        # It would copy each gradient to float64 for its norm. A GPU sums pairwise, so float32 does.
+        # DeepSpeed would take norms in float64. A GPU sums pairwise, so float32 is precise enough.
         deepspeed.get_accelerator().is_fp64_supported = lambda: False
+
+
+def _is_16_bit(request: trainer_pb2.TrainerServiceLoadRequest, ranks: Ranks) -> bool:
+    return dtype_for(request.model.precision, ranks.device) != torch.float32
 
 
 def zero_stage(request: trainer_pb2.TrainerServiceLoadRequest, ranks: Ranks) -> int:
     # Only ZeRO's optimizers accumulate in float32, offload, and take a norm over divided matrices.
-    is_16_bit = dtype_for(request.model.precision, ranks.device) != torch.float32
-    needs_zero = bool(is_16_bit or request.offload or request.tensor_parallel > 1)
+    needs_zero = _is_16_bit(request, ranks) or request.offload or request.tensor_parallel > 1
     if request.HasField("zero_stage"):
-        return max(request.zero_stage, int(needs_zero))
-    return 3 if request.offload == trainer_pb2.OFFLOAD_ALL else 2 * (needs_zero or ranks.size > 1)
+        return max(request.zero_stage, 1) if needs_zero else request.zero_stage
+    if request.offload == trainer_pb2.OFFLOAD_ALL:
+        return 3
+    return 2 if needs_zero or ranks.size > 1 else 0
 
 
 def _needs_no_reduction(request: trainer_pb2.TrainerServiceLoadRequest, ranks: Ranks) -> bool:
-    """Whether ZeRO-2 only has to add a single rank's 16-bit gradients to their float32 sum."""
-    is_16_bit = dtype_for(request.model.precision, ranks.device) != torch.float32
-    return ranks.size == 1 and zero_stage(request, ranks) == 2 and is_16_bit and not request.offload
+    """Says whether ZeRO-2 only has to add a single rank's 16-bit gradients to their float32 sum."""
+    is_single_zero2 = ranks.size == 1 and zero_stage(request, ranks) == 2
+    return is_single_zero2 and _is_16_bit(request, ranks) and not request.offload
 
 
 def deepspeed_config(
@@ -73,8 +78,10 @@ def deepspeed_config(
         # A gradient that is larger than the bucket is not copied into it.
         zero["reduce_bucket_size"] = min(bucket, 1 << 20)
     to_cpu = {"device": "cpu", "pin_memory": ranks.device.type == "cuda"}
-    zero |= {"offload_optimizer": to_cpu} if request.offload else {}
-    zero |= {"offload_param": to_cpu} if request.offload == trainer_pb2.OFFLOAD_ALL else {}
+    if request.offload:
+        zero["offload_optimizer"] = to_cpu
+    if request.offload == trainer_pb2.OFFLOAD_ALL:
+        zero["offload_param"] = to_cpu
     return {
         # The caller says where an update ends and scales the loss, so these counts are unused.
         "train_micro_batch_size_per_gpu": 1,
@@ -95,7 +102,7 @@ def deepspeed_config(
 
 
 def _recompute_layers(network: nn.Module, kept: int) -> None:
-    """The last `kept` layers keep their activations, which are the first to be freed."""
+    """Turns on activation checkpointing in all but the last `kept` layers."""
     layers = [layer for layer in network.modules() if isinstance(layer, GradientCheckpointingLayer)]
     # transformers' own switch acts only in training mode, which would also turn dropout on.
     for layer in layers[: max(0, len(layers) - kept)]:
@@ -103,7 +110,7 @@ def _recompute_layers(network: nn.Module, kept: int) -> None:
 
 
 def _add_bucket_to_gradient(optimizer: Any, _: Tensor, dtype: torch.dtype) -> None:
-    """ZeRO-2's reduction for a single rank. DeepSpeed's own copies the bucket five times."""
+    """Replaces ZeRO-2's reduction on a single rank, where it would copy the bucket five times."""
     for group, index, identifier in optimizer.ipg_buckets[dtype].params:
         gradient = optimizer.bit16_groups[group][index].grad.view(-1)
         total = optimizer._get_compact_grad_partition_slice(group, 0, identifier, len(gradient))
@@ -128,7 +135,7 @@ class Engine:
         self._norm, self._gradient_scale = math.nan, 1.0
         is_set = request.HasField("activation_checkpointing")
         if request.activation_checkpointing if is_set else ranks.device.type == "cuda":
-            # What a padded model's own attention keeps may grow with the square of its length.
+            # A padded model keeps no layers, since its attention may need quadratic memory.
             _recompute_layers(network, request.kept_layers if network.decoder.packs else 0)
         # ZeRO flattens what an optimizer sees, and Muon needs whole matrices. So Adam, at a rate of
         # 0, only keeps their momentum, sharded and saved like the rest, and `step` applies it.
@@ -158,7 +165,7 @@ class Engine:
             self.adam.register_step_pre_hook(self._clip_or_skip)
         size = sum(getattr(p, "ds_numel", p.numel()) for p in network.parameters())
         config = deepspeed_config(request, ranks, size)
-        # DeepSpeed would keep the last model's.
+        # DeepSpeed would otherwise keep the last model's model-parallel unit.
         deepspeed.utils.groups.mpu = mpu = mesh if mesh.tp_size > 1 else None
         self._engine, *_ = deepspeed.initialize(
             model=network, optimizer=self.adam, config=config, mpu=mpu
@@ -167,18 +174,17 @@ class Engine:
         if self.scaler:
             self.scaler.raise_error_at_min_scale = False
         if self.stage == 0 and ranks.size == 1:
-            # It would copy the whole gradient out and back, to average it with nothing.
+            # DeepSpeed would copy the whole gradient out and back, to average it with nothing.
             self._engine.enable_backward_allreduce = False
         if _needs_no_reduction(request, ranks):
             optimizer = self._engine.optimizer
             optimizer.average_tensor = partial(_add_bucket_to_gradient, optimizer)
 
     def _clip_or_skip(self, adam: Any, *_: object) -> None:
-        """At stage 0 DeepSpeed would apply a NaN gradient. Fused AdamW can skip it, and clip."""
-        parameters = (p for group in adam.param_groups for p in group["params"])
+        """Has fused AdamW clip the gradient, or skip a NaN one, which ZeRO-0 would apply."""
         gradients = []
-        for parameter in parameters:
-            # As under ZeRO. LLaVA, for one, never runs its tower's last layer.
+        for parameter in (p for group in adam.param_groups for p in group["params"]):
+            # ZeRO gives unused parameters, such as LLaVA's last vision layer, zeros too.
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
             gradients.append(parameter.grad.view(-1))
@@ -195,7 +201,7 @@ class Engine:
         return outputs
 
     def backward(self, loss: Tensor) -> None:
-        # DeepSpeed averages over ranks, but the update's loss is the sum of the teams'.
+        # DeepSpeed averages over ranks, but the update's loss is the data-parallel sum.
         with compiling():
             self._engine.backward(loss * self._mesh.dp_size)
 
@@ -218,10 +224,9 @@ class Engine:
             if self._muon_matrices and self.applied_updates == 1:
                 # ZeRO-1 and 2 link parameters to Adam's state before its second group has any.
                 getattr(self._engine.optimizer, "_relink_hp_params_optimizer_state", lambda: None)()
+            decay = 1 - learning_rate * self._weight_decay
             for matrix in self._muon_matrices:
-                weight = self.read_state(matrix, "weight") * (
-                    1 - learning_rate * self._weight_decay
-                )
+                weight = self.read_state(matrix, "weight") * decay
                 change = learning_rate * muon.direction(self.read_state(matrix, "exp_avg"))
                 self.write_state(matrix, "weight", (weight - change).contiguous())
         return self._norm
@@ -252,7 +257,7 @@ class Engine:
             yield
 
     def read_state(self, parameter: nn.Parameter, key: str) -> Tensor:
-        """A parameter's whole float32 `weight`, or one of Adam's moments. All ranks call it."""
+        """Returns a parameter's full float32 `weight` or an Adam moment. All ranks call it."""
         state: Tensor
         if self.stage == 0:
             state = parameter if key == "weight" else self.adam.state[parameter][key]
@@ -287,7 +292,7 @@ class Engine:
             state["step"].fill_(count)
 
     def sleep(self, published: Iterable[Tensor], *, keep_weights: bool) -> int:
-        """Returns the bytes that were freed. `keep_weights` spares those that are published."""
+        """Returns the bytes freed. With `keep_weights`, the weights to publish stay in place."""
         parameters = [tensor for tensor in published if isinstance(tensor, nn.Parameter)]
         weights = list(tensors_of([*self.trained.values(), *parameters]))
         kept = {weight.untyped_storage().data_ptr() for weight in weights}
@@ -296,7 +301,7 @@ class Engine:
         state = itertools.chain(state, tensors_of(self._network.parameters()))
         others = [tensor for tensor in state if tensor.untyped_storage().data_ptr() not in kept]
         freed = self._parked_state.add(others, self._device)
-        return freed + (0 if keep_weights else self._parked_weights.add(weights, self._device))
+        return freed if keep_weights else freed + self._parked_weights.add(weights, self._device)
 
     def wake(self, *, weights_only: bool = False) -> None:
         self._parked_weights.restore()

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,17 @@ from quartet.files import sync_folder
 from quartet.images import Processor, image_token_of
 from quartet.models.adapters import save_adapter
 from quartet.models.vision_inputs import language_model_class
-from quartet.pretrained import load_config, load_tokenizer, opening_ids, source_of
+from quartet.pretrained import (
+    load_config,
+    load_generation_config,
+    load_tokenizer,
+    opening_ids,
+    source_of,
+    stop_ids_of,
+)
 from quartet.v1 import trainer_pb2 as pb
 from quartet.v1 import types_pb2
 from quartet_trainer.export_class import as_published, use_published_names
-from quartet_trainer.export_tokens import write_generation_config
 from quartet_trainer.export_weights import Merger, TrainedWeights, write_weights
 from quartet_trainer.scalar_head import stored_model
 from quartet_trainer.state_files import State
@@ -48,16 +55,15 @@ def export(request: pb.ExportRequest, device: torch.device) -> None:
     stored = stored_model(loaded, device)
     if request.adapter_only:
         use_published_names(stored, trained)
-        save_adapter(
-            folder, {name: trained[name] for name in trained.keys}, spec, _TASKS[loaded.head]
-        )
+        weights = {name: trained[name] for name in trained.keys}
+        save_adapter(folder, weights, spec, _TASKS[loaded.head])
     else:
         stored, model = as_published(stored, trained)
         merger = Merger(model, trained, spec, device)
         _write_settings(model, tokenizer, request)
         write_weights(folder, stored, model, merger)
     if loaded.head == pb.HEAD_POLICY:
-        write_generation_config(folder, spec.name, request.stop_token_ids)
+        _write_generation_config(folder, spec.name, request.stop_token_ids)
     tokenizer.save_pretrained(folder)
     if image_token_of(load_config(spec.name)) is not None:
         _copy_processor(spec, folder, tokenizer.chat_template if templated else None)
@@ -80,8 +86,18 @@ def _write_settings(model: Any, tokenizer: Any, request: pb.ExportRequest) -> No
     config.save_pretrained(request.path)
 
 
+def _write_generation_config(folder: Path, name: str, stop_ids: Sequence[int]) -> None:
+    """Writes the generation config of the model `name`, with the run's stop tokens added."""
+    generation = load_generation_config(name)
+    known = stop_ids_of(generation)
+    if added := [stop for stop in stop_ids if stop not in known]:
+        generation.eos_token_id = [*known, *added]
+    # transformers loads generation configs that it refuses to save, such as greedy with top_p.
+    generation.to_json_file(folder / "generation_config.json")
+
+
 def _copy_processor(spec: types_pb2.ModelSpec, folder: Path, template: Any) -> None:
-    """The files of a multimodal model's processor. `template` is the run's own, if it has one."""
+    """Copies a multimodal model's processor. `template` is the run's chat template, if any."""
     source, files = source_of(spec.name), list(_PROCESSOR_FILES)
     if language_model_class(spec) is AutoModelForImageTextToText:
         # Such a model is trained with its processor's template, and not its tokenizer's.
@@ -102,9 +118,9 @@ def _copy_processor(spec: types_pb2.ModelSpec, folder: Path, template: Any) -> N
 
 
 def _set_special_tokens(tokenizer: Any, *, add_opening: bool, add_eos: bool) -> None:
-    """As in training. A reward was learned at EOS, so that is where any user should read it."""
-    opening, end = opening_ids(tokenizer) * add_opening, tokenizer.eos_token_id
-    ids = [*opening, *[end] * (add_eos and end is not None)]
+    """Makes the tokenizer add the tokens that training added, since a reward is read at EOS."""
+    opening, end = opening_ids(tokenizer) if add_opening else [], tokenizer.eos_token_id
+    ids = [*opening, end] if add_eos and end is not None else opening
     tokens = tokenizer.convert_ids_to_tokens(ids)
     before, after = tokens[: len(opening)], tokens[len(opening) :]
     tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(

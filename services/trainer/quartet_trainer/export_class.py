@@ -1,4 +1,4 @@
-"""Exporting a multimodal model as the class that it came as, where its text part was trained."""
+"""Exporting a multimodal model under its published class when only its text part was trained."""
 
 import logging
 from dataclasses import replace
@@ -22,17 +22,16 @@ def _published(stored: StoredModel) -> StoredModel:
 
 
 def use_published_names(stored: StoredModel, trained: TrainedWeights) -> None:
-    """Gives the trained tensors their names in the class that the checkpoint came as."""
+    """Gives the trained tensors their names in the class that the checkpoint was published as."""
     if (published := _published(stored)) != stored:
-        trained.rename(
-            renaming(*(skeleton_of(model.kind, model.name) for model in (stored, published)))
-        )
+        skeletons = (skeleton_of(model.kind, model.name) for model in (stored, published))
+        trained.rename(renaming(*skeletons))
 
 
 def as_published(
     stored: StoredModel, trained: TrainedWeights
 ) -> tuple[StoredModel, PreTrainedModel]:
-    """The model to write, with its skeleton. The trained tensors get their names in it."""
+    """Returns the model to write and its skeleton, and renames the trained tensors to match."""
     published = _published(stored)
     try:
         skeleton = published.skeleton()

@@ -22,10 +22,10 @@ from quartet.models.loading import (
     rounds_on_loading,
     unrounded_layers,
 )
+from quartet.models.new_tokens import add_new_tokens
 from quartet.models.rounding import round_weight
 from quartet.models.token_rows import ROWS
 from quartet.v1 import types_pb2
-from quartet_trainer.export_tokens import RowMerger
 from quartet_trainer.state_files import State
 from quartet_trainer.stored import StoredModel
 
@@ -33,11 +33,11 @@ _MIN_FILE_BYTES, _MAX_FILES = 64 << 20, 64
 
 
 class TrainedWeights:
-    """By their names in the transformers model. The moving average, if there is one."""
+    """Reads the saved weights, or their moving average if there is one, by transformers' names."""
 
     def __init__(self, state: State) -> None:
-        self.is_average = any(key.startswith("average/") for key in state)
-        kind = "average/" if self.is_average else "weight/"
+        self._is_average = any(key.startswith("average/") for key in state)
+        kind = "average/" if self._is_average else "weight/"
         self._state = state
         self.keys = {key.partition(".")[2]: key for key in state if key.startswith(kind)}
 
@@ -47,9 +47,14 @@ class TrainedWeights:
     def __getitem__(self, name: str) -> Tensor:
         return self._state[self.keys[name]]
 
+    def rounded(self, key: str, dtype: torch.dtype, name: str) -> Tensor:
+        """Returns the tensor `key` in `dtype`, for the exported weight `name`."""
+        # Rounding the live weights to the nearest value gives exactly what the run evaluated.
+        return round_weight(self[key], dtype, name) if self._is_average else self[key].to(dtype)
+
 
 class Merger:
-    """From a tensor of the starting point to that of the result."""
+    """Turns a tensor of the pretrained model into the tensor to export."""
 
     def __init__(
         self,
@@ -63,15 +68,16 @@ class Merger:
         names = {re.sub(f"{DOWN}|{UP}|{ROWS}$", "", name) for name in trained.keys}
         if not names <= named_weights(model).keys():
             raise DamagedError("the state belongs to another model")
-        self._with_rows = RowMerger(model, trained, spec)
+        self._new_tokens = add_new_tokens(model, spec)  # This grows the skeleton to match.
+        self._parameters = dict(model.named_parameters())
 
     def __call__(self, name: str, base: Tensor) -> Tensor:
         if name in self._trained.keys:
-            if self._trained.is_average:
-                return round_weight(self._trained[name], base.dtype, name)
-            # Rounded to the nearest, these are the very weights that the run evaluated.
-            return self._trained[name].to(base.dtype)
-        base = self._with_rows(name, base)
+            return self._trained.rounded(name, base.dtype, name)
+        base = self._new_tokens.extend(self._parameters.get(name), base)
+        if name + ROWS in self._trained.keys:
+            rows, base = self._trained.rounded(name + ROWS, base.dtype, name), base.clone()
+            base[list(self._spec.adapter.tokens)] = rows
         path, _, kind = name.rpartition(".")
         layer = self._model.get_submodule(path)
         if kind != "weight" or not isinstance(layer, torch.nn.Linear | Conv1D):
@@ -92,7 +98,7 @@ class Merger:
 
 
 class _ShardWriter:
-    """Safetensors files, and their index if there are several."""
+    """Writes safetensors files, and their index if there are several."""
 
     def __init__(self, folder: Path, model: PreTrainedModel) -> None:
         self._folder, self._model = folder, model
@@ -111,7 +117,7 @@ class _ShardWriter:
 
     def _flush(self) -> None:
         stored = revert_weight_conversion(self._model, self._pending)
-        # Cloned, since experts are stored apart but lie in one tensor.
+        # Views are cloned, since experts are stored separately but share one tensor in memory.
         separate = {
             name: t.contiguous() if t._base is None else t.contiguous().clone()
             for name, t in stored.items()
@@ -125,7 +131,8 @@ class _ShardWriter:
         self._flush()
         count, weight_map = len(self._names), dict[str, str]()
         for number, names in enumerate(self._names):
-            file = f"model{f'-{number + 1:05}-of-{count:05}' * (count > 1)}.safetensors"
+            stem = f"model-{number + 1:05}-of-{count:05}" if count > 1 else "model"
+            file = f"{stem}.safetensors"
             (self._folder / f"{number}.part").rename(self._folder / file)
             weight_map |= dict.fromkeys(names, file)
         if count > 1:
@@ -134,10 +141,8 @@ class _ShardWriter:
 
 
 def write_weights(folder: Path, stored: StoredModel, model: PreTrainedModel, merge: Merger) -> None:
-    files, remaining = (
-        _ShardWriter(folder, model),
-        {id(t): n for n, t in named_weights(model).items()},
-    )
+    files = _ShardWriter(folder, model)
+    remaining = {id(weight): name for name, weight in named_weights(model).items()}
     tensors: Mapping[str, Tensor] = model.state_dict(keep_vars=True)
     embedding = next(model.get_input_embeddings().parameters())
 

@@ -32,7 +32,7 @@ def follow(rank_info: RankInfo, functions: Registry) -> NoReturn:
                 note(rank=rank_info.rank)
                 worker.execute(command)
         except (InputError, DamagedError) as error:
-            # Every rank meets these at the same point, and rank 0 reports them.
+            # Every rank raises these errors at the same point, and rank 0 reports them.
             logging.warning("rank %d: %s", rank_info.rank, error)
 
 

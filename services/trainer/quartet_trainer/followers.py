@@ -1,4 +1,4 @@
-"""The further ranks that one command starts. They end with it, and it with any of them."""
+"""The processes of a command's ranks after its first. If any rank ends, all of them end."""
 
 import json
 import subprocess
@@ -15,15 +15,9 @@ from quartet_trainer.rank_info import RankInfo
 
 def start_followers(first: RankInfo, ranks: int, functions: Sequence[str]) -> None:
     for rank_info in map(first.following, range(1, ranks)):
-        arguments = [
-            "-P",
-            "-m",
-            "quartet_trainer.follower",
-            json.dumps(asdict(rank_info)),
-            *functions,
-        ]
+        arguments = [json.dumps(asdict(rank_info)), *functions]
         process = subprocess.Popen(
-            [sys.executable, *arguments],
+            [sys.executable, "-P", "-m", "quartet_trainer.follower", *arguments],
             stdin=subprocess.PIPE,
             pass_fds=[int(Path(rank_info.file).name)] if rank_info.file else [],
         )
@@ -35,6 +29,6 @@ def _watch(rank: int, process: subprocess.Popen[bytes]) -> None:
 
 
 def exit_with_error(cause: str) -> NoReturn:
-    """Ranks cannot go on without one of theirs."""
+    """Ends this process, since the ranks cannot go on once one of them is lost."""
     print(f"error: {cause}", file=sys.stderr)
     exit_now(1)

@@ -1,8 +1,8 @@
 """How a trainer's ranks divide its work.
 
-Neighbouring ranks divide the layers' matrices, neighbouring sets of those divide a micro-batch's
-tokens, and the resulting teams divide the micro-batches. ZeRO shards over all ranks that hold the
-same part of the matrices.
+Neighbouring ranks divide the layers' matrices (tp), and neighbouring tp groups divide a
+micro-batch's tokens (sp). The resulting model-parallel groups divide the micro-batches (dp). ZeRO
+shards over all ranks that hold the same part of the matrices.
 """
 
 import functools
@@ -16,31 +16,30 @@ from quartet.errors import InputError
 
 @functools.cache
 def _group(size: int, stride: int) -> dist.ProcessGroup:
-    """This rank's, of `size` ranks that lie `stride` apart. All ranks call it."""
+    """Returns this rank's group of `size` ranks that lie `stride` apart. All ranks call it."""
     ranks = torch.arange(dist.get_world_size()).view(-1, size, stride).mT.reshape(-1, size)
     group: dist.ProcessGroup = dist.new_subgroups_by_enumeration(ranks.tolist())[0]
     return group
 
 
 class Mesh:
-    """Its `get_...` methods are what DeepSpeed asks of a model-parallel unit."""
+    """Holds the process groups. The `get_...` methods make it DeepSpeed's model-parallel unit."""
 
     def __init__(self, tp_size: int, sp_size: int) -> None:
         rank, size = dist.get_rank(), dist.get_world_size()
         if size % (tp_size * sp_size):
-            raise InputError(f"{size} ranks cannot form teams of {tp_size} x {sp_size}")
+            raise InputError(f"{size} ranks cannot form groups of {tp_size} x {sp_size}")
         self.tp_size, self.sp_size = tp_size, sp_size
         self.dp_size = size // (tp_size * sp_size)
         self.dp_rank, model_parallel_rank = divmod(rank, tp_size * sp_size)
-        self.is_leader = (
-            model_parallel_rank == 0
-        )  # all of a team have the same results, and this one reports them
+        # All ranks of a model-parallel group have the same results, and its leader reports them.
+        self.is_leader = model_parallel_rank == 0
         self.tp_group = _group(tp_size, 1) if tp_size > 1 else None
         self.sp_group = _group(sp_size, tp_size) if sp_size > 1 else None
         self.zero_group = _group(size // tp_size, tp_size) if tp_size > 1 else dist.group.WORLD
 
     def shard(self, parameter: Tensor, full: Tensor) -> Tensor:
-        """This rank's part of a value for `parameter`."""
+        """Returns this rank's tensor-parallel shard of a value for `parameter`."""
         if (axis := getattr(parameter, "tp_axis", None)) is None:
             return full
         return full.chunk(self.tp_size, axis)[self.get_model_parallel_rank()].contiguous()

@@ -8,7 +8,7 @@ _COEFFICIENTS, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
 
 
 def matrices(network: nn.Module) -> list[nn.Parameter]:
-    """The layers' matrices and stacks of them; not embeddings, heads, convolutions or vectors."""
+    """Returns the layers' matrices, but no embeddings, heads, convolutions or vectors."""
     others: list[nn.Module] = [
         module for module in network.modules() if isinstance(module, nn.Embedding | nn.Conv1d)
     ]
@@ -19,7 +19,7 @@ def matrices(network: nn.Module) -> list[nn.Parameter]:
 
 
 def direction(momentum: Tensor) -> Tensor:
-    """The momentum with its singular values brought near 1, by Newton-Schulz iteration."""
+    """Returns the momentum with its singular values brought near 1 by Newton-Schulz iteration."""
     rows, columns = momentum.shape[-2:]
     x = momentum.mT if rows > columns else momentum
     x = x / x.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-12)

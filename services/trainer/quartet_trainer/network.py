@@ -1,4 +1,4 @@
-"""Building what a trainer trains: whole on each rank, or loaded straight into its shards."""
+"""The network to train, loaded whole on each rank or straight into its shards."""
 
 import contextlib
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ from quartet_trainer.tensor_parallel import apply_tensor_parallelism
 def build_network(
     request: pb.TrainerServiceLoadRequest, ranks: Ranks, mesh: Mesh
 ) -> Policy | ScalarHeadModel:
-    """All ranks call it."""
+    """Loads the model, its adapter and its head. All ranks call it."""
     spec, device = request.model, ranks.device
     in_shards = mesh.tp_size > 1 or zero_stage(request, ranks) == 3
     with ranks.sharing_errors():
@@ -50,19 +50,18 @@ def build_network(
         by_stored_name = dict(model.named_parameters(remove_duplicate=False))
         if spec.HasField("adapter"):
             add_adapter(model, spec.adapter, None if in_shards else request.seed)
-        for parameter in vision_parameters(model) if request.freeze_vision or not spec.sees else ():
-            parameter.requires_grad_(False)
+        if request.freeze_vision or not spec.sees:
+            for parameter in vision_parameters(model):
+                parameter.requires_grad_(False)
         finish = apply_tensor_parallelism(model, mesh) if mesh.tp_size > 1 else lambda: None
     if in_shards:
         _ShardLoader(model, request, ranks, mesh).fill(stored, by_stored_name, new_tokens)
     finish()
     with _gathering(model):
-        is_policy = request.head == pb.HEAD_POLICY
-        network = (
-            Policy(model, VisionInputs.of(model, spec))
-            if is_policy
-            else ScalarHeadModel(model, request)
-        )
+        if request.head == pb.HEAD_POLICY:
+            network: Policy | ScalarHeadModel = Policy(model, VisionInputs.of(model, spec))
+        else:
+            network = ScalarHeadModel(model, request)
     _check_same_packing(network.decoder, ranks)
     if mesh.sp_size > 1 and not network.decoder.packs:
         raise InputError(f"a {config.model_type} runs padded; set train.sequence_parallel = 1")
@@ -120,11 +119,8 @@ class _ShardLoader:
     def fill(
         self, stored: StoredModel, parameters: dict[str, nn.Parameter], new_tokens: NewTokens
     ) -> None:
-        adapted = {
-            id(layer.weight): layer
-            for layer in token_layers(self._model)
-            if hasattr(layer, "row_ids")
-        }
+        layers = token_layers(self._model)
+        adapted = {id(layer.weight): layer for layer in layers if hasattr(layer, "row_ids")}
 
         def load(name: str, value: Tensor) -> None:
             parameter = parameters[name]

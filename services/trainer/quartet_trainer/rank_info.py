@@ -1,4 +1,4 @@
-"""Where a process sits among the trainer's ranks. Nothing here needs torch."""
+"""A process's position among the trainer's ranks. Nothing here needs torch."""
 
 import os
 from dataclasses import dataclass, replace
@@ -21,7 +21,7 @@ class RankInfo:
 
     @classmethod
     def first(cls, ranks: int, listen: str) -> Self:
-        """Of the `ranks` that this command starts. RANK and WORLD_SIZE count such commands."""
+        """Returns the first of this command's `ranks`. RANK and WORLD_SIZE count the commands."""
         if ranks < 1:
             raise InputError("--ranks must be at least 1")
         commands = _number("WORLD_SIZE", 1)

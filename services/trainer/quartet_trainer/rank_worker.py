@@ -38,9 +38,8 @@ class RankWorker:
 
     def execute(self, command: Command) -> object:
         request = command.request
-        if self._trainer and not isinstance(
-            request, pb.TrainerServiceSleepRequest | pb.OpenRoutesRequest
-        ):
+        stays_asleep = isinstance(request, pb.TrainerServiceSleepRequest | pb.OpenRoutesRequest)
+        if self._trainer and not stays_asleep:
             self._trainer.engine.wake(weights_only=isinstance(request, pb.PublishRequest))
         match request, command.batch:
             case pb.StepSpec() as spec, batch if batch:
@@ -53,13 +52,9 @@ class RankWorker:
                 with adapter_off(self.trainer.network) if off else contextlib.nullcontext():
                     return self.trainer.forward(batch, temperature)
             case pb.PublishRequest(policy_version=version), _:
+                trainer = self.trainer
                 with self._ranks.sharing_errors():
-                    send(
-                        self._senders,
-                        self.trainer.manifest,
-                        self.trainer.gathered_buckets(),
-                        version,
-                    )
+                    send(self._senders, trainer.manifest, trainer.gathered_buckets(), version)
             case pb.OpenRoutesRequest(routes=routes), _:
                 with self._ranks.sharing_errors():
                     self._open_routes(routes)
@@ -90,7 +85,7 @@ class RankWorker:
             self._senders.pop().close()
 
     def unload(self) -> None:
-        # The next run may clear the folder.
+        # The save must end first, since the next run may clear its folder.
         futures.wait([self.saving])
         self._close_routes()
         if self._trainer is not None:

@@ -32,13 +32,13 @@ from quartet_trainer.rank_info import RankInfo
 log = logging.getLogger(__name__)
 
 _COLLECTIVE_TIMEOUT = timedelta(minutes=30)
-# Followers wait this long for a command. Their liveness check is the lifeline or the meeting.
+# Followers wait this long for a command. The lifeline or the rendezvous detects a dead rank.
 _IDLE_TIMEOUT = timedelta(days=3650)
 
 
 @dataclass(frozen=True)
 class Command:
-    """A request from trainer.proto, or none to unload."""
+    """Holds a request from trainer.proto. Without a request, it unloads the model."""
 
     request: Message | None
     batch: Batch | None = None
@@ -50,46 +50,37 @@ async def _wait_for_rank0(address: str, credentials: Credentials) -> None:
         await peer.connect(_COLLECTIVE_TIMEOUT.total_seconds(), ready=False)
 
 
-def _rendezvous_store(rank_info: RankInfo) -> dist.Store:
-    """The meeting lasts as long as the process, since groups are formed at any time."""
+def _open_store(rank_info: RankInfo) -> dist.Store:
+    """Returns a store that lasts as long as the process, since groups are formed at any time."""
+    rank, size, address = rank_info.rank, rank_info.size, rank_info.address
+    if not address:
+        return dist.FileStore(rank_info.file, size)
     credentials = Credentials.from_environment()
-    log.info(
-        "rank %d of %d is waiting for the others at %s",
-        rank_info.rank,
-        rank_info.size,
-        rank_info.address,
-    )
-    if rank_info.rank:
+    log.info("rank %d of %d is waiting for the others at %s", rank, size, address)
+    if rank:
         with ThreadPoolExecutor(1) as thread:
-            thread.submit(asyncio.run, _wait_for_rank0(rank_info.address, credentials)).result()
+            thread.submit(asyncio.run, _wait_for_rank0(address, credentials)).result()
     rendezvous = RendezvousStore(
-        rank_info.address,
+        address,
         RANKS_TABLE,
         credentials,
-        on_lost=lambda cause: exit_with_error(f"the ranks have parted ({cause})"),
+        on_lost=lambda cause: exit_with_error(f"the ranks have lost each other ({cause})"),
     )
-    rendezvous.wait_for_all("rank", rank_info.rank, rank_info.size, _COLLECTIVE_TIMEOUT)
+    rendezvous.wait_for_all("rank", rank, size, _COLLECTIVE_TIMEOUT)
     return rendezvous.store
 
 
 class Ranks:
     def __init__(self, rank_info: RankInfo) -> None:
         rank, size = self.rank, self.size = rank_info.rank, rank_info.size
-        os.environ.update(
-            RANK=str(rank), LOCAL_RANK=str(rank_info.local_rank), WORLD_SIZE=str(size)
-        )
+        local_rank = rank_info.local_rank
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(local_rank), WORLD_SIZE=str(size))
         self.device = local_device()
         if self.device.type == "cuda":
-            if rank_info.local_rank >= (gpus := torch.cuda.device_count()):
-                raise InputError(
-                    f"rank {rank} needs GPU {rank_info.local_rank}, but {gpus} are visible"
-                )
+            if local_rank >= (gpus := torch.cuda.device_count()):
+                raise InputError(f"rank {rank} needs GPU {local_rank}, but {gpus} are visible")
             torch.cuda.set_device(self.device)
-        store = (
-            _rendezvous_store(rank_info)
-            if rank_info.address
-            else dist.FileStore(rank_info.file, size)
-        )
+        store = _open_store(rank_info)
         backend = "nccl" if self.device.type == "cuda" else "gloo"
         dist.init_process_group(
             backend, store=store, rank=rank, world_size=size, timeout=_COLLECTIVE_TIMEOUT
@@ -120,7 +111,7 @@ class Ranks:
         return [data.decode() for data in self._gather(text.encode(), self._results)]
 
     def gather_in_background(self, data: bytes) -> list[bytes]:
-        """Every rank's, for the one thread that may run beside the commands."""
+        """Returns each rank's data. Only the thread that saves beside the commands may call it."""
         return self._gather(data, self._saves)
 
     def send_command(self, command: Command) -> None:
@@ -150,7 +141,7 @@ class Ranks:
 
     @contextlib.contextmanager
     def sharing_errors(self) -> Iterator[None]:
-        """If any rank meets bad input or damage, all raise it. Their hosts may differ in files."""
+        """Raises any rank's InputError or DamagedError on all, since hosts may differ in files."""
         kinds = (InputError, DamagedError)
         failure: Exception | None = None
         try:
@@ -158,7 +149,8 @@ class Ranks:
         except kinds as error:
             failure = error
         failed = torch.zeros(self.size, dtype=torch.long)
-        failed[self.rank] = 0 if failure is None else 1 + isinstance(failure, DamagedError)
+        if failure is not None:
+            failed[self.rank] = 2 if isinstance(failure, DamagedError) else 1
         dist.all_reduce(failed, group=self._results)
         if failed.any():
             first = int(failed.nonzero()[0])

@@ -26,7 +26,7 @@ class RouterLoss:
         layers: Any = decoder.model.base_model
         if not self._top_k or "router_logits" not in layers.can_record_outputs:
             raise InputError(f"a {decoder.config.model_type} has no router for train.router_coef")
-        decoder.on_tokens = lambda counts: setattr(self, "_copies", counts.float())
+        decoder.on_tokens = lambda counts: setattr(self, "_token_counts", counts.float())
         layers.register_forward_pre_hook(
             lambda _, arguments, options: (arguments, options | {"output_router_logits": True}),
             with_kwargs=True,
@@ -34,15 +34,16 @@ class RouterLoss:
         layers.register_forward_hook(lambda *call: setattr(self, "_logits", call[-1].router_logits))
 
     def _probabilities(self) -> list[Tensor]:
-        """[tokens, experts] for each layer of the last pass."""
+        """Returns the last pass's routing probabilities, [tokens, experts] for each layer."""
         logits, self._logits = self._logits, ()
         return [layer.float().softmax(-1).view(len(self._token_counts), -1) for layer in logits]
 
     def count(self, *, idle: bool = False) -> None:
-        """After each pass of the first round."""
+        """Adds the last pass's choices of experts, and their probabilities, to the sums."""
         for layer in self._probabilities():
             picks = torch.zeros_like(layer).scatter_(1, layer.topk(self._top_k).indices, 1)
-            sums = (self._token_counts @ torch.stack([picks, layer])).double() * (not idle)
+            sums = (self._token_counts @ torch.stack([picks, layer])).double()
+            sums = torch.zeros_like(sums) if idle else sums
             self._sums = sums if self._sums is None else self._sums + sums
 
     def loss_and_slopes(self) -> tuple[float, Tensor]:

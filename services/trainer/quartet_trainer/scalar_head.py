@@ -20,7 +20,7 @@ from quartet.quantization import training_obstacle
 from quartet.v1 import trainer_pb2 as pb
 from quartet_trainer.stored import StoredModel
 
-# From [targets, outputs] to the summed loss.
+# It maps the head's values, [targets, outputs], to the summed loss.
 ScalarHeadLoss = Callable[[Tensor], Tensor]
 
 _STEP_OUTPUTS = ("bad", "good")
@@ -42,7 +42,7 @@ def _task(request: pb.TrainerServiceLoadRequest) -> str:
 
 
 def stored_model(request: pb.TrainerServiceLoadRequest, device: torch.device) -> StoredModel:
-    """The starting point, as the class that the head calls for."""
+    """Returns the pretrained model, with the transformers class that the head needs."""
     name, dtype = request.model.name, dtype_for(request.model.precision, device)
     config = load_config(name)
     if obstacle := training_obstacle(name, config, adapter=request.model.HasField("adapter")):
@@ -63,13 +63,13 @@ def stored_model(request: pb.TrainerServiceLoadRequest, device: torch.device) ->
 
 @torch.no_grad()
 def _value_head(model: PreTrainedModel, has_head: bool, *, raw: bool) -> nn.Linear:
-    """A reward model's with its offset and scale, or for a language model a new one at zero."""
+    """Returns a reward model's head with its offset and scale, or else a new head of zeros."""
     head = _head_of(model) if has_head else model.get_output_embeddings()
     if has_head and head.out_features != 1:
         raise InputError(f"{model.name_or_path} is not a causal reward model with a single output")
     value = nn.Linear(head.in_features, 1, device=model.device, dtype=model.dtype)
-    # From zero, the first advantages are the returns, with no noise from an untrained head.
-    value.weight.copy_(head.weight) if has_head else value.weight.zero_()
+    # With a head of zeros, the first advantages are the returns, with no noise added.
+    value.weight[:] = head.weight if has_head else 0
     offset, scale = score_moments(model.config, 0, raw=raw)
     value.bias.fill_(-offset)
     if has_head and head.bias is not None:
@@ -81,7 +81,7 @@ def _value_head(model: PreTrainedModel, has_head: bool, *, raw: bool) -> nn.Line
 
 @torch.no_grad()
 def _initialize_head(head: nn.Linear, seed: int) -> None:
-    """The same on every rank and device, at the deviation of arXiv 2403.17031."""
+    """Draws the same weights on every rank and device, at the deviation of arXiv 2403.17031."""
     weight = torch.randn(head.weight.shape, generator=torch.Generator().manual_seed(seed))
     head.weight.copy_(weight / (head.in_features + 1) ** 0.5)
     if head.bias is not None:
@@ -96,20 +96,16 @@ def _project_in_float32(head: nn.Linear, hidden: Tensor) -> Tensor:
 
 class ScalarHeadModel(nn.Module):
     def __init__(self, model: PreTrainedModel, request: pb.TrainerServiceLoadRequest) -> None:
-        """`model` is of `stored_model`'s class. One that already has such a head keeps it."""
+        """Takes a model of the class that `stored_model` gives, and keeps a head that fits."""
         super().__init__()
-        has_head, values = is_a(model.config, _task(request)), request.head == pb.HEAD_VALUE
-        head = (
-            _value_head(model, has_head, raw=request.model.raw_scores)
-            if values
-            else _head_of(model)
-        )
-        if not (values or has_head):
-            _initialize_head(head, request.seed)
-        self.model = cast(PreTrainedModel, model.base_model) if values else model
-        self.decoder = Decoder(
-            cast(PreTrainedModel, model.base_model), VisionInputs.of(model, request.model)
-        )
+        has_head, body = is_a(model.config, _task(request)), cast(PreTrainedModel, model.base_model)
+        if request.head == pb.HEAD_VALUE:
+            self.model, head = body, _value_head(model, has_head, raw=request.model.raw_scores)
+        else:
+            self.model, head = model, _head_of(model)
+            if not has_head:
+                _initialize_head(head, request.seed)
+        self.decoder = Decoder(body, VisionInputs.of(model, request.model))
         self.value = head.requires_grad_()
         # The head is still called as a module, since that is when ZeRO-3 gathers its parameters.
         head.forward = partial(_project_in_float32, head)  # type: ignore[method-assign]
@@ -122,6 +118,6 @@ class ScalarHeadModel(nn.Module):
         temperature: float,
         loss: ScalarHeadLoss | None = None,
     ) -> tuple[Tensor, ...]:
-        """[targets, outputs] at the token before each target and, given a loss, that loss."""
+        """Returns [targets, outputs] at the token before each target, and the loss if given."""
         values = self.value(self.decoder.hidden_states(batch, micro))
         return (values,) if loss is None else (values.detach(), loss(values))

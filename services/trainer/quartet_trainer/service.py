@@ -33,6 +33,21 @@ from quartet_trainer.trainer import Trainer
 log = logging.getLogger(__name__)
 
 
+def _check_load(request: pb.TrainerServiceLoadRequest, ranks: Ranks) -> None:
+    adam, outputs = request.optimizer, request.outputs
+    if not pb.HEAD_POLICY <= request.head <= pb.HEAD_STEPS or request.zero_stage > 3:
+        raise InputError("the request needs a head, and a ZeRO stage from 0 to 3")
+    if request.offload == pb.OFFLOAD_ALL and zero_stage(request, ranks) != 3:
+        raise InputError("only ZeRO-3 can offload the weights")
+    if request.head == pb.HEAD_REWARD and not 0 < len(set(outputs)) == len(outputs):
+        raise InputError("a reward model needs outputs with distinct names")
+    decays = adam.beta1, adam.beta2, adam.muon_momentum, adam.ema_decay
+    sizes = adam.weight_decay, adam.max_grad_norm, request.router_coef
+    in_range = all(0 <= d < 1 for d in decays) and all(0 <= size < math.inf for size in sizes)
+    if not (in_range and adam.epsilon > 0):
+        raise InputError("the optimizer's settings are out of range")
+
+
 def _check_batch(batch: Batch, spec: pb.ForwardBackwardSpec, trainer: Trainer) -> None:
     trainer.network.decoder.check(batch)
     check_step(spec.step, batch, trainer.request.head, trainer.outputs)
@@ -52,14 +67,14 @@ class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
         self._loop = asyncio.get_running_loop()
 
     async def join_ranks(self, rank_info: RankInfo) -> None:
-        """Call this before any handler."""
+        """Joins the other ranks. It must be called before any handler."""
         # A thread has its own current GPU, so the ranks are joined on the one that will use them.
         self._ranks = await self._worker.run(Ranks, rank_info)
         self._rank_worker = RankWorker(self._ranks, self._functions, self._rendezvous)
         self.devices += self._ranks.devices
 
     async def _run(self, command: Command, check: Callable[[Trainer], object] | None) -> Any:
-        """Carry out a command on all ranks. With a check, a loaded model must pass it first."""
+        """Runs a command on all ranks, once the loaded model has passed `check`, if given."""
 
         def run() -> object:
             if check is not None:
@@ -76,16 +91,13 @@ class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
         return await self._worker.run(run)
 
     def _abandon(self, error: Exception) -> None:
-        """After a fault in mid-command, gradients may be partial and other ranks left waiting."""
+        """Drops the model, since a fault may leave gradients partial and other ranks waiting."""
         if self._ranks.size == 1:
             self._rank_worker.unload()
             return
         log.critical("rank 0 failed: %s", summary(error))
         # The delay lets the caller get its reply.
         self._loop.call_soon_threadsafe(self._loop.call_later, 1, exit_now, 1)
-
-    def _check_path(self, path: str) -> None:
-        check_under_root(path, self._root)
 
     async def unload(self) -> None:
         self._rendezvous.reset()
@@ -94,27 +106,7 @@ class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
     async def Load(
         self, request: pb.TrainerServiceLoadRequest, context: object
     ) -> pb.TrainerServiceLoadResponse:
-        adam = request.optimizer
-        if not pb.HEAD_POLICY <= request.head <= pb.HEAD_STEPS or request.zero_stage > 3:
-            raise InputError("the request needs a head, and a ZeRO stage from 0 to 3")
-        if request.offload == pb.OFFLOAD_ALL and zero_stage(request, self._ranks) != 3:
-            raise InputError("only ZeRO-3 can offload the weights")
-        if request.head == pb.HEAD_REWARD and not 0 < len(set(request.outputs)) == len(
-            request.outputs
-        ):
-            raise InputError("a reward model needs outputs with distinct names")
-        if not (
-            all(
-                0 <= beta < 1
-                for beta in (adam.beta1, adam.beta2, adam.muon_momentum, adam.ema_decay)
-            )
-            and all(
-                0 <= value < math.inf
-                for value in (adam.weight_decay, adam.max_grad_norm, request.router_coef)
-            )
-            and adam.epsilon > 0
-        ):
-            raise InputError("the optimizer's settings are out of range")
+        _check_load(request, self._ranks)
         self._rendezvous.reset()
         await self._run(Command(request), None)
         trainer = self._rank_worker.trainer
@@ -123,9 +115,7 @@ class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
             devices=self._ranks.devices,
             rendezvous_token=self._rendezvous.token,
             zero_stage=trainer.engine.stage,
-            precision=next(
-                precision for precision, candidate in DTYPES.items() if candidate == dtype
-            ),
+            precision=next(precision for precision in DTYPES if DTYPES[precision] == dtype),
             padding_reason=trainer.network.decoder.padding_reason,
         )
 
@@ -170,7 +160,7 @@ class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
             yield pb.ForwardResponse(data=data)
 
     async def Save(self, request: pb.SaveRequest, context: object) -> pb.SaveResponse:
-        await self._run(Command(request), lambda _: self._check_path(request.path))
+        await self._run(Command(request), lambda _: check_under_root(request.path, self._root))
         if not request.background:
             await self.FinishSave(pb.FinishSaveRequest(), context)
         return pb.SaveResponse()
@@ -182,21 +172,20 @@ class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
         return pb.FinishSaveResponse()
 
     async def Restore(self, request: pb.RestoreRequest, context: object) -> pb.RestoreResponse:
-        await self._run(Command(request), lambda _: self._check_path(request.path))
+        await self._run(Command(request), lambda _: check_under_root(request.path, self._root))
         return pb.RestoreResponse(update=self._rank_worker.trainer.update.number - 1)
 
     async def Export(self, request: pb.ExportRequest, context: object) -> pb.ExportResponse:
-        self._check_path(request.path)
-        self._check_path(request.state_path)
+        check_under_root(request.path, self._root)
+        check_under_root(request.state_path, self._root)
         await self._worker.run(export, request, self._ranks.device)
         return pb.ExportResponse()
 
     async def Sleep(
         self, request: pb.TrainerServiceSleepRequest, context: object
     ) -> pb.TrainerServiceSleepResponse:
-        return pb.TrainerServiceSleepResponse(
-            freed=await self._run(Command(request), lambda _: None)
-        )
+        freed = await self._run(Command(request), lambda _: None)
+        return pb.TrainerServiceSleepResponse(freed=freed)
 
     async def OpenRoutes(
         self, request: pb.OpenRoutesRequest, context: object
@@ -207,7 +196,7 @@ class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
                 if route.sender_rank >= self._ranks.size:
                     raise InputError(f"there is no rank {route.sender_rank}")
 
-        # Not in its turn, since a transfer that is stuck would never let that come.
+        # This does not wait for the worker thread, which a stuck transfer would never free.
         self._rendezvous.replace_routes([route.id for route in request.routes])
         await self._run(Command(request), check)
         return pb.OpenRoutesResponse()

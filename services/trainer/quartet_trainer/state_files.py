@@ -1,6 +1,6 @@
 """A trainer's state as files.
 
-It is whole tensors under their names, so it does not depend on the ranks' layout, and nothing in it
+The files hold full tensors by name, so they do not depend on the ranks' layout, and nothing in them
 is pickled. `index.json` is written last, and holds each file's checksum.
 """
 
@@ -41,7 +41,7 @@ def _checksum(path: Path) -> int:
 
 
 class StateWriter:
-    """Writes one rank's files on a thread, while at most `room` further files wait in memory."""
+    """Writes one rank's files on a thread, while at most `max_queued` more wait in memory."""
 
     def __init__(self, folder: Path, rank: int, max_queued: int) -> None:
         self._folder, self._rank = folder, rank
@@ -71,7 +71,7 @@ class StateWriter:
 
 
 class State(Mapping[str, Tensor]):
-    """Tensors by `kind/name`, read when they are asked for. Each of `ranks` verifies a share."""
+    """Reads tensors by `kind/name` on demand. Each of `ranks` verifies a share of the files."""
 
     def __init__(self, folder: Path, rank: int = 0, ranks: int = 1) -> None:
         self._paths: dict[str, Path] = {}

@@ -15,7 +15,7 @@ from quartet_trainer.trainer import Trainer
 from quartet_trainer.update import OpenUpdate
 
 _FILE_BYTES = {"cpu": 32 << 20, "cuda": 512 << 20}
-# Of the host's free memory, what all its ranks may fill with state that is still to be written.
+# A host's ranks may together fill this share of its free memory with state that is not yet written.
 _BACKGROUND_SHARE = 0.5
 _SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter")
 
@@ -77,14 +77,14 @@ def restore(trainer: Trainer, folder: Path) -> None:
     with ranks.sharing_errors():
         state = State(folder, ranks.rank, ranks.size)
         keys = _keys(trainer, state.index.applied_updates)
-        # An older run on text saved a model's towers too, which are now frozen.
+        # An older text-only run also saved the vision towers, which are now frozen.
         frozen = {name for name, _ in trainer.network.named_parameters()} - trainer.shapes.keys()
         saved = {k: shape for k, shape in state.shapes.items() if k.partition("/")[2] not in frozen}
         if saved != {f"{k}/{n}": shape for n, shape in trainer.shapes.items() for k in keys}:
             raise DamagedError(f"the state in {folder} belongs to another model")
     trainer.discard_gradient()
     if not engine.applied_updates:
-        # Adam's moments come into being with its first step.
+        # Adam creates its moments in its first step.
         trainer.idle_pass(ends_update=True)
         engine.step(learning_rate=0)
     for name, parameter in engine.trained.items():
@@ -94,8 +94,8 @@ def restore(trainer: Trainer, folder: Path) -> None:
                 engine.write_state(parameter, key, value.to(ranks.device))
             elif trainer.average and name in trainer.assigned_tensors:
                 trainer.average.weights[name].copy_(value)
-    for key, number in state.index.scaler.items() if engine.scaler else ():
-        setattr(engine.scaler, key, number)
+    if engine.scaler:
+        vars(engine.scaler).update(state.index.scaler)
     # The call returns only once every rank has read the files, which may then be removed.
     with ranks.sharing_errors():
         engine.set_applied_updates(state.index.applied_updates)

@@ -16,7 +16,7 @@ from quartet.models.loading import from_pretrained
 from quartet.pretrained import load_config
 from quartet.quantization import stored_format
 
-# Or transformers would read ahead, as far as the whole model.
+# Without this variable, transformers would read ahead, as far as the whole model.
 _SERIAL_LOAD_VARIABLE = "HF_DEACTIVATE_ASYNC_LOAD"
 _SAMPLED_VALUES = 256
 
@@ -29,13 +29,13 @@ class StoredModel:
     new_head: Mapping[str, Any] = field(default_factory=dict)
 
     def skeleton(self) -> PreTrainedModel:
-        """With real buffers, and parameters on the meta device."""
+        """Returns the model with real buffers, and with its parameters on the meta device."""
         return self.stream(lambda name, value: None)
 
     def stream(self, on_weight: Callable[[str, Tensor], None]) -> PreTrainedModel:
-        """Gives `take` each parameter as transformers would hold it, and returns the skeleton.
+        """Calls `on_weight` with each parameter as transformers loads it. Returns the skeleton.
 
-        A tied one may come under either of its names, or both. Quantized ones come converted.
+        A tied parameter may come under either name, or both. Quantized ones come dequantized.
         """
         parents: dict[nn.Module, tuple[nn.Module, str]] = {}
         failures: list[Exception] = []

@@ -15,16 +15,16 @@ from quartet.layouts import tensor_parallel_obstacle
 from quartet.models.adapters import BASE, DOWN, UP
 from quartet_trainer.mesh import Mesh
 
-# AutoTP's layers call this one. For a pair of GPUs it would compile a kernel, and have the ranks
-# exchange pickles to set that up.
+# AutoTP's layers call `inference_all_reduce`. For a pair of GPUs it would compile a kernel, and
+# have the ranks exchange pickles to set that up.
 deepspeed.comm.inference_all_reduce = deepspeed.comm.all_reduce
 
-# Of an adapter, the matrix on the divided side is divided in the same way.
+# An adapter's matrix on a layer's divided side is divided as the layer is.
 _ADAPTED = {"colwise": UP, "rowwise": DOWN}
 
 
 def apply_tensor_parallelism(model: PreTrainedModel, mesh: Mesh) -> Callable[[], object]:
-    """On the meta device. Call the result once the parameters have their values."""
+    """Divides a meta-device model. Call the result once its parameters have their values."""
     config = model.config.get_text_config()
     if obstacle := tensor_parallel_obstacle(config, mesh.tp_size):
         raise InputError(obstacle)

@@ -33,10 +33,9 @@ from quartet_trainer.mesh import Mesh
 from quartet_trainer.network import build_network
 from quartet_trainer.ranks import Ranks
 from quartet_trainer.router import RouterLoss
-from quartet_trainer.scalar_head import ScalarHeadModel
 from quartet_trainer.update import OpenUpdate, PlannedBatch
 
-# Each pass holds collectives, so a rank with nothing left runs this, at no weight.
+# Each pass has collectives, so a rank that has no micro-batch left runs this one with zero loss.
 _IDLE_BATCH = Batch.of([(np.zeros(1, np.int32), np.zeros(1, np.int32))])
 _IDLE_MICRO = find_trees(_IDLE_BATCH, share=False)
 
@@ -46,12 +45,13 @@ def _zero_loss(chunk: slice, stats: TokenStats) -> Tensor:
 
 
 def _assigned_tensors(shapes: Mapping[str, list[int]], ranks: Ranks) -> set[str]:
-    """The tensors that this rank saves and averages. All ranks have about as many bytes."""
+    """Returns the tensors that this rank saves and averages, about as many bytes as any other."""
     loads, assigned = np.zeros(ranks.size), set()
     for name in sorted(shapes, key=lambda name: -math.prod(shapes[name])):
         rank = loads.argmin()
         loads[rank] += math.prod(shapes[name])
-        assigned |= {name} if rank == ranks.rank else set()
+        if rank == ranks.rank:
+            assigned.add(name)
     return assigned
 
 
@@ -59,19 +59,15 @@ class Trainer:
     def __init__(
         self, request: pb.TrainerServiceLoadRequest, ranks: Ranks, functions: Registry
     ) -> None:
-        self.functions = functions
-        self.request = request
-        self.ranks = ranks
+        self.request, self.ranks, self._functions = request, ranks, functions
         self.update = OpenUpdate(1)
         self.mesh = mesh = Mesh(request.tensor_parallel or 1, request.sequence_parallel or 1)
         with ranks.sharing_errors():
             if not Path(request.shared_folder).is_dir():
                 raise InputError(f"there is no {request.shared_folder}; mount the run's disk there")
         join_deepspeed()
-        self.network = build_network(request, ranks, mesh)
-        self.outputs = (
-            self.network.value.out_features if isinstance(self.network, ScalarHeadModel) else 1
-        )
+        self.network = network = build_network(request, ranks, mesh)
+        self.outputs = 1 if isinstance(network, Policy) else network.value.out_features
         budget = request.micro_batch_tokens or default_token_budget(ranks.device)
         self._budget = budget * mesh.sp_size
         self._router = RouterLoss(self.network.decoder, mesh) if request.router_coef else None
@@ -89,7 +85,7 @@ class Trainer:
         with span(name, **({"tokens": sum(t.tokens for t in micro)} if micro else {})) as phase:
             yield
             if phase.is_recording() and self.ranks.device.type == "cuda":
-                # Or the span would end when the kernels have been queued, not when they have run.
+                # The span would otherwise end once the kernels are queued, before they have run.
                 torch.cuda.current_stream().synchronize()
 
     def _micro_batches(self, batch: Batch, *, together: int = 0) -> list[MicroBatch]:
@@ -103,7 +99,7 @@ class Trainer:
 
     @torch.no_grad()
     def forward(self, batch: Batch, temperature: float) -> Floats:
-        """Whole on rank 0."""
+        """Returns each target's outputs, which are complete only on rank 0."""
         outputs = np.zeros((batch.targets, self.outputs), np.float32)
         for micro in self._micro_batches(batch):
             if not micro:
@@ -134,7 +130,7 @@ class Trainer:
         spec, update = request.step, self.update
         if spec.policy.HasField("function"):
             with self.ranks.sharing_errors():
-                self.functions[spec.policy.function].load()
+                self._functions[spec.policy.function].load()
         micro_batches = self._micro_batches(batch, together=responses_together(spec, batch))
         planned, metrics, slopes = PlannedBatch(batch, spec, micro_batches), {}, None
         # The router loss needs all of the update's tokens, so the gradient waits for `optim_step`.
@@ -171,11 +167,9 @@ class Trainer:
         update, metrics = self.update, {}
         if self._router and not (update.has_gradient and gradient_scale == 1):
             self.discard_gradient()
-            metrics["router_loss"], update.router_slopes = self._count_routes(
-                self._router, update.retained
-            )
+            metrics["router_loss"], slopes = self._count_routes(self._router, update.retained)
             # The router loss is already a mean, so the scale must not shrink it.
-            update.router_slopes /= gradient_scale
+            update.router_slopes = slopes / gradient_scale
             self._run_retained()
         else:
             self._end_accumulation()
@@ -206,18 +200,14 @@ class Trainer:
             self.idle_pass(ends_update=True)
 
     def _run_retained(self) -> None:
-        retained = self.update.retained
+        retained, slopes = self.update.retained, self.update.router_slopes
         for planned in retained:
-            self._run_passes(
-                planned, self.update.router_slopes, ends_update=planned is retained[-1]
-            )
+            self._run_passes(planned, slopes, ends_update=planned is retained[-1])
 
     def _is_gap_too_wide(self, metrics: Mapping[str, float], limit: float) -> bool:
         """Only rank 0 has the gap, and all ranks must come to the same decision."""
-        if not limit:
-            return False
         too_wide = metrics.get("logprob_gap/mean", 0) > limit
-        return any(self.ranks.gather_text("too wide" if too_wide else ""))
+        return limit > 0 and any(self.ranks.gather_text("too wide" if too_wide else ""))
 
     @torch.no_grad()
     def _count_routes(
@@ -249,7 +239,7 @@ class Trainer:
             index = target_index(batch, micro)
             targets = Targets.select(batch, index, self.ranks.device)
             arguments = batch, micro, spec.policy.temperature or 1.0
-            objective = make_loss(spec, targets, self.functions)
+            objective = make_loss(spec, targets, self._functions)
             if self.engine.scaler and isinstance(objective, HeadLoss):
                 objective = replace(objective, scale=self.engine.scaler.cur_scale)
             with self._phase("forward", micro):
@@ -274,18 +264,17 @@ class Trainer:
 
     def idle_pass(self, *, ends_update: bool = False) -> None:
         # Left to the backward pass, a scale past float16's range would turn the zeros into NaN.
-        zero_loss = HeadLoss(
-            _zero_loss, scale=self.engine.scaler.cur_scale if self.engine.scaler else 1
-        )
-        loss = zero_loss if isinstance(self.network, Policy) else lambda v: v.sum() * 0
+        scale = self.engine.scaler.cur_scale if self.engine.scaler else 1
+        is_policy = isinstance(self.network, Policy)
+        loss = HeadLoss(_zero_loss, scale=scale) if is_policy else lambda values: values.sum() * 0
         outputs = self.engine.forward(_IDLE_BATCH, _IDLE_MICRO, 1.0, loss, ends_update=ends_update)
         if torch.is_grad_enabled():
             self.engine.backward(outputs[-1])
 
     def gathered_buckets(self) -> Iterator[dict[str, Tensor]]:
-        """The manifest's buckets, each whole until the next. All ranks run through it."""
+        """Yields each bucket's full tensors, valid until the next bucket. All ranks iterate."""
         for names, buckets in itertools.groupby(self.manifest.names):
             tensors = {name: self.weights[name] for name in names}
             with self.engine.gathered(tensors.values()):
-                whole = {name: self.mesh.gather(part, part) for name, part in tensors.items()}
-                yield from (whole for _ in buckets)
+                full = {name: self.mesh.gather(shard, shard) for name, shard in tensors.items()}
+                yield from (full for _ in buckets)

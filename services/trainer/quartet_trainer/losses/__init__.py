@@ -1,4 +1,4 @@
-"""From a step's spec to its loss, and what that needs of the model and the batch."""
+"""The loss that a step's spec names, and what each loss needs of the model and the batch."""
 
 import math
 from dataclasses import dataclass
@@ -37,10 +37,10 @@ REQUIREMENTS = {
 
 
 def responses_together(spec: pb.StepSpec, batch: Batch) -> int:
-    """How many responses at a time the loss must see whole. 0 if any sequence can stand alone."""
-    return (
-        2 if REQUIREMENTS[str(spec.WhichOneof("loss"))].pairs else int(batch.responses is not None)
-    )
+    """Returns how many responses must share a micro-batch, or 0 if any sequence can be alone."""
+    if REQUIREMENTS[str(spec.WhichOneof("loss"))].pairs:
+        return 2
+    return 0 if batch.responses is None else 1
 
 
 def make_loss(
@@ -88,9 +88,12 @@ def check_step(spec: pb.StepSpec, batch: Batch, head: pb.Head.ValueType, outputs
     if kind == "preference" and not spec.preference.beta:
         raise InputError("beta must be above 0")
     needed = {"weights", *REQUIREMENTS[kind].columns}
-    needed |= {"reference_logprobs"} if spec.policy.kl_coef else set()
-    needed |= {"sampler_logprobs"} if spec.policy.correction or spec.max_logprob_gap else set()
-    needed |= {"teacher_logprobs"} if spec.supervised.distill_coef else set()
+    if spec.policy.kl_coef:
+        needed.add("reference_logprobs")
+    if spec.policy.correction or spec.max_logprob_gap:
+        needed.add("sampler_logprobs")
+    if spec.supervised.distill_coef:
+        needed.add("teacher_logprobs")
     if missing := needed - batch.columns().keys():
         raise InputError(f"the loss needs the batch's {', '.join(sorted(missing))}")
     if REQUIREMENTS[kind].pairs and not batch.response_numbers[-1] % 2:

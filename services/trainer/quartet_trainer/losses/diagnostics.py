@@ -8,7 +8,7 @@ from quartet.v1 import trainer_pb2 as pb
 
 
 def update_diagnostics(outputs: Floats, batch: Batch, spec: pb.StepSpec) -> dict[str, float]:
-    """`outputs` holds each target's log-probability or, for a critic, its value."""
+    """Returns the metrics of `outputs`: each target's log-probability, or a critic's value."""
     if spec.HasField("value"):
         return {"clip_fraction": _value_clip_fraction(outputs, batch, spec.value)}
     metrics = {}

@@ -17,7 +17,7 @@ def _pair_differences(per_sequence: Tensor) -> Tensor:
 
 
 def supervised_loss(stats: TokenStats, targets: Targets, spec: pb.SupervisedLoss) -> Tensor:
-    """(1 - k) NLL + k CE(teacher, student), with all but the teacher's top tokens as one class."""
+    """Returns (1 - c) NLL + c CE(teacher, student). Tokens outside the top k form one class."""
     loss = -stats.logprobs
     if spec.distill_coef:
         assert targets.teacher_logprobs is not None
@@ -29,7 +29,7 @@ def supervised_loss(stats: TokenStats, targets: Targets, spec: pb.SupervisedLoss
 
 
 def preference_loss(stats: TokenStats, targets: Targets, spec: pb.PreferenceLoss) -> Tensor:
-    """With h = (log p - log p_ref) of the chosen less that of the rejected:
+    """Returns one of these, where h is the chosen's (log p - log p_ref) less the rejected's:
 
     DPO (arXiv 2305.18290)   -(1 - e) log sigmoid(beta h) - e log sigmoid(-beta h)
     IPO (arXiv 2310.12036)   (h - 1 / (2 beta))^2
@@ -52,21 +52,21 @@ def preference_loss(stats: TokenStats, targets: Targets, spec: pb.PreferenceLoss
 
 
 def kto_loss(stats: TokenStats, targets: Targets, spec: pb.KtoLoss) -> Tensor:
-    """1 - sigmoid(s beta (log p - log p_ref - z)), with s = 1 if desirable (arXiv 2402.01306)."""
+    """Returns 1 - sigmoid(s beta (log p/p_ref - z)), with s = 1 if desirable (arXiv 2402.01306)."""
     ratios = targets.sequence_sums(stats.logprobs) - targets.at_ends(targets.baselines)
     signs = 2 * targets.at_ends(targets.classes) - 1
     return (-signs * spec.beta * (ratios - spec.kl)).sigmoid() @ targets.at_ends(targets.weights)
 
 
 def ranking_loss(values: Tensor, targets: Targets) -> Tensor:
-    """-log sigmoid(R_chosen - R_rejected - margin), each at its pair's own head."""
+    """Returns -log sigmoid(R_chosen - R_rejected - margin), from the output that a pair names."""
     heads = targets.at_ends(targets.classes).long()[:, None]
     scores = targets.at_ends(values).gather(1, heads)[:, 0] - targets.at_ends(targets.baselines)
     return -F.logsigmoid(_pair_differences(scores)) @ targets.at_ends(targets.weights)[::2]
 
 
 def step_loss(logits: Tensor, targets: Targets) -> Tensor:
-    """The cross-entropy of bad and good, against the probability that the step is good."""
+    """Returns the cross-entropy against each label, the probability that the step is good."""
     assert targets.labels is not None
     odds = logits[:, 1] - logits[:, 0]
     return F.binary_cross_entropy_with_logits(

@@ -15,7 +15,7 @@ from quartet_trainer.losses.targets import Targets
 
 _ESTIMATORS = {trainer_pb2.KL_ESTIMATOR_K1: "k1", trainer_pb2.KL_ESTIMATOR_K2: "k2"}
 
-# From log-probabilities and targets, whose `old_logprobs` are filled in, to each token's loss.
+# It maps log-probabilities and targets, whose `old_logprobs` are filled in, to each token's loss.
 Objective = Callable[[Tensor, Targets], Tensor]
 
 
@@ -24,7 +24,7 @@ def _bounded_exp(log_ratio: Tensor) -> Tensor:
 
 
 def clipped_objective(logprobs: Tensor, targets: Targets, spec: trainer_pb2.PolicyLoss) -> Tensor:
-    """-min(r A, clip(r, 1 - e_low, 1 + e_high) A), with r = p / p_old (PPO, arXiv 1707.06347).
+    """Returns -min(r A, clip(r, 1 - low, 1 + high) A), with r = p / p_old (arXiv 1707.06347).
 
     r may be a sequence's geometric mean (GSPO, arXiv 2507.18071). A dual clip c keeps the objective
     of a negative advantage above c A (arXiv 1912.09729).
@@ -41,7 +41,7 @@ def clipped_objective(logprobs: Tensor, targets: Targets, spec: trainer_pb2.Poli
 
 
 def correction(targets: Targets, spec: trainer_pb2.PolicyLoss) -> Tensor:
-    """w = p_old / p_sampler: truncated, or masked by token or by sequence."""
+    """Returns w = p_old / p_sampler, truncated, or masked by token or by sequence."""
     assert targets.old_logprobs is not None and targets.sampler_logprobs is not None
     log_weights = targets.old_logprobs - targets.sampler_logprobs
     weights = tested = _bounded_exp(log_weights)
@@ -58,7 +58,7 @@ def policy_loss(
     spec: trainer_pb2.PolicyLoss,
     objective: Objective | None = None,
 ) -> Tensor:
-    """w objective + kl_coef KL - entropy_coef H."""
+    """Returns w objective + kl_coef KL - entropy_coef H."""
     if targets.old_logprobs is None:
         targets = replace(targets, old_logprobs=stats.logprobs.detach())
     loss = (
@@ -98,7 +98,7 @@ def custom_objective(file: FunctionFile) -> Objective:
 
 
 def value_loss(values: Tensor, targets: Targets, spec: trainer_pb2.ValueLoss) -> Tensor:
-    """max((V - R)^2, (V_old + clip(V - V_old, -e, e) - R)^2) / 2."""
+    """Returns max((V - R)^2, (V_old + clip(V - V_old, -e, e) - R)^2) / 2."""
     assert targets.returns is not None and targets.old_values is not None
     clipped = targets.old_values + (values - targets.old_values).clamp(-spec.clip, spec.clip)
     return torch.maximum((values - targets.returns) ** 2, (clipped - targets.returns) ** 2) / 2

@@ -13,7 +13,7 @@ from quartet.models.device import to_device
 
 @dataclass(frozen=True)
 class Targets:
-    """At some of a batch's targets, [targets] each. A sequence's value is at all of its own."""
+    """Holds [targets] columns for some of a batch. A sequence's value repeats at its targets."""
 
     weights: Tensor
     sequences: Tensor  # the sequence that each belongs to, or its response if that has several
@@ -44,18 +44,18 @@ class Targets:
         return type(self)(**{k: v[chunk] for k, v in vars(self).items() if v is not None})
 
     def sequence_sums(self, values: Tensor) -> Tensor:
-        """[sequences], in the order that they have in the batch."""
+        """Returns each sequence's sum of `values`, in the batch's order."""
         present, index = self.sequences.unique(return_inverse=True)
         return values.new_zeros(len(present)).index_add(0, index, values)
 
     def at_ends(self, values: Tensor | None) -> Tensor:
-        """[sequences]: at each one's last target."""
+        """Returns the value at each sequence's last target."""
         assert values is not None
         _, counts = self.sequences.unique(return_counts=True)
         return values[self.sequences.argsort(stable=True)[counts.cumsum(0) - 1]]
 
     def sequence_mean(self, values: Tensor) -> Tensor:
-        """At each target, the mean of `values` over its sequence."""
+        """Returns, at each target, the mean of `values` over its sequence."""
         _, index, counts = self.sequences.unique(return_inverse=True, return_counts=True)
         means: Tensor = values.new_zeros(len(counts)).index_add(0, index, values) / counts
         return means[index]
