@@ -32,26 +32,31 @@ _FIRST_SCALE_POWER = 16
 def join_deepspeed() -> None:
     deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False)
     if torch.distributed.get_backend() == "gloo":
-        # It asks oneDNN, though torch computes in float16 on any CPU.
+        # DeepSpeed asks oneDNN, though torch computes in float16 on any CPU.
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
     else:
-        # It would copy each gradient to float64 for its norm. A GPU sums pairwise, so float32 does.
+        # DeepSpeed would take norms in float64. A GPU sums pairwise, so float32 is precise enough.
         deepspeed.get_accelerator().is_fp64_supported = lambda: False
+
+
+def _is_16_bit(request: trainer_pb2.TrainerServiceLoadRequest, ranks: Ranks) -> bool:
+    return dtype_for(request.model.precision, ranks.device) != torch.float32
 
 
 def zero_stage(request: trainer_pb2.TrainerServiceLoadRequest, ranks: Ranks) -> int:
     # Only ZeRO's optimizers accumulate in float32, offload, and take a norm over divided matrices.
-    halved = dtype_for(request.model.precision, ranks.device) != torch.float32
-    needs_zero = bool(halved or request.offload or request.tensor_parallel > 1)
+    needs_zero = _is_16_bit(request, ranks) or request.offload or request.tensor_parallel > 1
     if request.HasField("zero_stage"):
-        return max(request.zero_stage, int(needs_zero))
-    return 3 if request.offload == trainer_pb2.OFFLOAD_ALL else 2 * (needs_zero or ranks.size > 1)
+        return max(request.zero_stage, 1) if needs_zero else request.zero_stage
+    if request.offload == trainer_pb2.OFFLOAD_ALL:
+        return 3
+    return 2 if needs_zero or ranks.size > 1 else 0
 
 
 def _needs_no_reduction(request: trainer_pb2.TrainerServiceLoadRequest, ranks: Ranks) -> bool:
-    """Whether ZeRO-2 only has to add a single rank's 16-bit gradients to their float32 sum."""
-    halved = dtype_for(request.model.precision, ranks.device) != torch.float32
-    return ranks.size == 1 and zero_stage(request, ranks) == 2 and halved and not request.offload
+    """Says whether ZeRO-2 only has to add a single rank's 16-bit gradients to their float32 sum."""
+    is_single_zero2 = ranks.size == 1 and zero_stage(request, ranks) == 2
+    return is_single_zero2 and _is_16_bit(request, ranks) and not request.offload
 
 
 def deepspeed_config(
@@ -72,9 +77,11 @@ def deepspeed_config(
     if _needs_no_reduction(request, ranks):
         # A gradient that is larger than the bucket is not copied into it.
         zero["reduce_bucket_size"] = min(bucket, 1 << 20)
-    host = {"device": "cpu", "pin_memory": ranks.device.type == "cuda"}
-    zero |= {"offload_optimizer": host} if request.offload else {}
-    zero |= {"offload_param": host} if request.offload == trainer_pb2.OFFLOAD_ALL else {}
+    to_cpu = {"device": "cpu", "pin_memory": ranks.device.type == "cuda"}
+    if request.offload:
+        zero["offload_optimizer"] = to_cpu
+    if request.offload == trainer_pb2.OFFLOAD_ALL:
+        zero["offload_param"] = to_cpu
     return {
         # The caller says where an update ends and scales the loss, so these counts are unused.
         "train_micro_batch_size_per_gpu": 1,
@@ -95,7 +102,7 @@ def deepspeed_config(
 
 
 def _recompute_layers(network: nn.Module, kept: int) -> None:
-    """The last `kept` layers keep their activations, which are the first to be freed."""
+    """Turns on activation checkpointing in all but the last `kept` layers."""
     layers = [layer for layer in network.modules() if isinstance(layer, GradientCheckpointingLayer)]
     # transformers' own switch acts only in training mode, which would also turn dropout on.
     for layer in layers[: max(0, len(layers) - kept)]:
@@ -103,7 +110,7 @@ def _recompute_layers(network: nn.Module, kept: int) -> None:
 
 
 def _add_bucket_to_gradient(optimizer: Any, _: Tensor, dtype: torch.dtype) -> None:
-    """ZeRO-2's reduction for a single rank. DeepSpeed's own copies the bucket five times."""
+    """Replaces ZeRO-2's reduction on a single rank, where it would copy the bucket five times."""
     for group, index, identifier in optimizer.ipg_buckets[dtype].params:
         gradient = optimizer.bit16_groups[group][index].grad.view(-1)
         total = optimizer._get_compact_grad_partition_slice(group, 0, identifier, len(gradient))
@@ -125,25 +132,29 @@ class Engine:
         self._network, self._device, self._mesh = network, ranks.device, mesh
         self._parked_weights, self._parked_state = Parked(), Parked()
         self._max_norm = spec.max_grad_norm
-        self._norm = math.nan
-        chosen = request.HasField("activation_checkpointing")
-        if request.activation_checkpointing if chosen else ranks.device.type == "cuda":
-            # What a padded model's own attention keeps may grow with the square of its length.
+        self._norm, self._gradient_scale = math.nan, 1.0
+        is_set = request.HasField("activation_checkpointing")
+        if request.activation_checkpointing if is_set else ranks.device.type == "cuda":
+            # A padded model keeps no layers, since its attention may need quadratic memory.
             _recompute_layers(network, request.kept_layers if network.decoder.packs else 0)
         # ZeRO flattens what an optimizer sees, and Muon needs whole matrices. So Adam, at a rate of
         # 0, only keeps their momentum, sharded and saved like the rest, and `step` applies it.
         matrices = muon.matrices(network) if spec.muon_momentum else []
-        self._matrices = [matrix for matrix in matrices if matrix.requires_grad]
+        self._muon_matrices = [matrix for matrix in matrices if matrix.requires_grad]
         self._weight_decay = spec.weight_decay
-        taken = set(map(id, self._matrices))
+        muon_ids = set(map(id, self._muon_matrices))
         groups: list[dict[str, Any]] = [
-            {"params": [p for p in self.trained.values() if id(p) not in taken]}
+            {"params": [p for p in self.trained.values() if id(p) not in muon_ids]}
         ]
-        if self._matrices:
+        if self._muon_matrices:
             groups.append(
-                {"params": list(self._matrices), "lr": 0, "betas": (spec.muon_momentum, spec.beta2)}
+                {
+                    "params": list(self._muon_matrices),
+                    "lr": 0,
+                    "betas": (spec.muon_momentum, spec.beta2),
+                }
             )
-        self.adam = torch.optim.AdamW(
+        self.adam: Any = torch.optim.AdamW(
             [group for group in groups if group["params"]],
             betas=(spec.beta1, spec.beta2),
             eps=spec.epsilon,
@@ -154,8 +165,8 @@ class Engine:
             self.adam.register_step_pre_hook(self._clip_or_skip)
         size = sum(getattr(p, "ds_numel", p.numel()) for p in network.parameters())
         config = deepspeed_config(request, ranks, size)
-        # DeepSpeed would keep the last model's.
-        deepspeed.utils.groups.mpu = mpu = mesh if mesh.tensor > 1 else None
+        # DeepSpeed would otherwise keep the last model's model-parallel unit.
+        deepspeed.utils.groups.mpu = mpu = mesh if mesh.tp_size > 1 else None
         self._engine, *_ = deepspeed.initialize(
             model=network, optimizer=self.adam, config=config, mpu=mpu
         )
@@ -163,25 +174,25 @@ class Engine:
         if self.scaler:
             self.scaler.raise_error_at_min_scale = False
         if self.stage == 0 and ranks.size == 1:
-            # It would copy the whole gradient out and back, to average it with nothing.
+            # DeepSpeed would copy the whole gradient out and back, to average it with nothing.
             self._engine.enable_backward_allreduce = False
         if _needs_no_reduction(request, ranks):
             optimizer = self._engine.optimizer
             optimizer.average_tensor = partial(_add_bucket_to_gradient, optimizer)
 
     def _clip_or_skip(self, adam: Any, *_: object) -> None:
-        """At stage 0 DeepSpeed would apply a NaN gradient. Fused AdamW can skip it, and clip."""
-        parameters = (p for group in adam.param_groups for p in group["params"])
+        """Has fused AdamW clip the gradient, or skip a NaN one, which ZeRO-0 would apply."""
         gradients = []
-        for parameter in parameters:
-            # As under ZeRO. LLaVA, for one, never runs its tower's last layer.
+        for parameter in (p for group in adam.param_groups for p in group["params"]):
+            # ZeRO gives unused parameters, such as LLaVA's last vision layer, zeros too.
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
             gradients.append(parameter.grad.view(-1))
         norm = torch.stack([gradient @ gradient for gradient in gradients]).sum().sqrt()
-        self._norm = norm.item()
+        self._norm = norm.item() * self._gradient_scale
         adam.found_inf = (~norm.isfinite()).float()
-        adam.grad_scale = norm / self._max_norm if 0 < self._max_norm < self._norm else None
+        if 0 < self._max_norm < self._norm:
+            adam.grad_scale = norm / self._max_norm
 
     def forward(self, *arguments: object, ends_update: bool = False) -> tuple[Tensor, ...]:
         self._engine.set_gradient_accumulation_boundary(ends_update)
@@ -190,30 +201,53 @@ class Engine:
         return outputs
 
     def backward(self, loss: Tensor) -> None:
-        # DeepSpeed averages over ranks, but the update's loss is the sum of the teams'.
+        # DeepSpeed averages over ranks, but the update's loss is the data-parallel sum.
         with compiling():
-            self._engine.backward(loss * self._mesh.teams)
+            self._engine.backward(loss * self._mesh.dp_size)
 
-    def step(self, learning_rate: float) -> float:
-        """Returns the gradient's norm before clipping. If it is not finite, nothing changed."""
-        if len(self._matrices) < len(self.trained):
+    def step(self, learning_rate: float, gradient_scale: float = 1) -> float:
+        """Returns the scaled norm before clipping. If it is not finite, nothing changed."""
+        if len(self._muon_matrices) < len(self.trained):
             self.adam.param_groups[0]["lr"] = learning_rate
-        self._engine.step()
+        # Fused AdamW divides the gradient as it reads it, so clipping sees the unscaled gradient.
+        self._gradient_scale = gradient_scale
+        self.adam.grad_scale = None if gradient_scale == 1 else torch.tensor(1 / gradient_scale)
         if self.stage:
-            skipped = not self._engine.was_step_applied()
-            self._norm = math.inf if skipped else float(self._engine.get_global_grad_norm())
+            self._engine.optimizer.clip_grad = self._max_norm / gradient_scale
+        self._step_deepspeed()
+        if self.stage:
+            applied = self._engine.was_step_applied()
+            norm = float(self._engine.get_global_grad_norm()) if applied else math.inf
+            self._norm = norm * gradient_scale
         if math.isfinite(self._norm):
             self.applied_updates += 1
-            if self._matrices and self.applied_updates == 1:
+            if self._muon_matrices and self.applied_updates == 1:
                 # ZeRO-1 and 2 link parameters to Adam's state before its second group has any.
                 getattr(self._engine.optimizer, "_relink_hp_params_optimizer_state", lambda: None)()
-            for matrix in self._matrices:
-                weight = self.read_state(matrix, "weight") * (
-                    1 - learning_rate * self._weight_decay
-                )
+            decay = 1 - learning_rate * self._weight_decay
+            for matrix in self._muon_matrices:
+                weight = self.read_state(matrix, "weight") * decay
                 change = learning_rate * muon.direction(self.read_state(matrix, "exp_avg"))
                 self.write_state(matrix, "weight", (weight - change).contiguous())
         return self._norm
+
+    def _step_deepspeed(self) -> None:
+        # A forward pass since the update's last backward pass has unset the boundary.
+        self._engine.set_gradient_accumulation_boundary(True)
+        self._engine.step()
+
+    def discard_gradient(self) -> None:
+        """Clears a gradient whose accumulation has ended, and changes nothing else."""
+        if self.stage == 0:
+            self._engine.zero_grad()
+            return
+        # Only a step clears all of ZeRO's buffers, so it takes one that fused AdamW skips.
+        scaler_state = dict(vars(self.scaler)) if self.scaler else {}
+        self.adam.found_inf = torch.ones(())
+        self._step_deepspeed()
+        self.adam.found_inf = None
+        if self.scaler:
+            vars(self.scaler).update(scaler_state)
 
     @contextlib.contextmanager
     def gathered(self, tensors: Iterable[Tensor], *, writing: bool = False) -> Iterator[None]:
@@ -223,7 +257,7 @@ class Engine:
             yield
 
     def read_state(self, parameter: nn.Parameter, key: str) -> Tensor:
-        """A parameter's whole float32 `weight`, or one of Adam's moments. All ranks call it."""
+        """Returns a parameter's full float32 `weight` or an Adam moment. All ranks call it."""
         state: Tensor
         if self.stage == 0:
             state = parameter if key == "weight" else self.adam.state[parameter][key]
@@ -231,11 +265,11 @@ class Engine:
             state = deepspeed.utils.safe_get_full_fp32_param(parameter)
         else:
             state = deepspeed.utils.safe_get_full_optimizer_state(parameter, key)
-        return self._mesh.whole(parameter, state.detach())
+        return self._mesh.gather(parameter, state.detach())
 
     @torch.no_grad()
     def write_state(self, parameter: nn.Parameter, key: str, value: Tensor) -> None:
-        value = self._mesh.part(parameter, value)
+        value = self._mesh.shard(parameter, value)
         if key == "weight":
             with self.gathered([parameter], writing=True):
                 parameter.copy_(value)
@@ -258,7 +292,7 @@ class Engine:
             state["step"].fill_(count)
 
     def sleep(self, published: Iterable[Tensor], *, keep_weights: bool) -> int:
-        """Returns the bytes that were freed. `keep_weights` spares those that are published."""
+        """Returns the bytes freed. With `keep_weights`, the weights to publish stay in place."""
         parameters = [tensor for tensor in published if isinstance(tensor, nn.Parameter)]
         weights = list(tensors_of([*self.trained.values(), *parameters]))
         kept = {weight.untyped_storage().data_ptr() for weight in weights}
@@ -267,7 +301,7 @@ class Engine:
         state = itertools.chain(state, tensors_of(self._network.parameters()))
         others = [tensor for tensor in state if tensor.untyped_storage().data_ptr() not in kept]
         freed = self._parked_state.add(others, self._device)
-        return freed + (0 if keep_weights else self._parked_weights.add(weights, self._device))
+        return freed if keep_weights else freed + self._parked_weights.add(weights, self._device)
 
     def wake(self, *, weights_only: bool = False) -> None:
         self._parked_weights.restore()

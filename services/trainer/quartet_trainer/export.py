@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,18 @@ from quartet.files import sync_folder
 from quartet.images import Processor, image_token_of
 from quartet.models.adapters import save_adapter
 from quartet.models.vision_inputs import language_model_class
-from quartet.pretrained import load_config, load_tokenizer, opening_ids, source_of
+from quartet.pretrained import (
+    load_config,
+    load_generation_config,
+    load_tokenizer,
+    opening_ids,
+    source_of,
+    stop_ids_of,
+)
 from quartet.v1 import trainer_pb2 as pb
 from quartet.v1 import types_pb2
 from quartet_trainer.export_class import as_published, use_published_names
-from quartet_trainer.export_tokens import write_generation_config
-from quartet_trainer.export_weights import Merger, Trained, write_weights
+from quartet_trainer.export_weights import Merger, TrainedWeights, write_weights
 from quartet_trainer.scalar_head import stored_model
 from quartet_trainer.state_files import State
 
@@ -37,32 +44,31 @@ def export(request: pb.ExportRequest, device: torch.device) -> None:
         raise InputError("a critic cannot be exported")
     if request.adapter_only and not spec.HasField("adapter"):
         raise InputError("the model was trained whole, so there is no adapter to export")
-    trained = Trained(State(Path(request.state_path)))
+    trained = TrainedWeights(State(Path(request.state_path)))
     tokenizer = load_tokenizer(spec.name, spec.special_tokens)
     if templated := request.HasField("chat_template"):
         tokenizer.chat_template = request.chat_template or None
-    ends = loaded.head == pb.HEAD_REWARD
-    if framed := ends or (loaded.head == pb.HEAD_STEPS and request.without_opening):
-        _frame_plain_text(tokenizer, opens=not request.without_opening, ends=ends)
+    add_eos = loaded.head == pb.HEAD_REWARD
+    if sets_special_tokens := add_eos or (loaded.head == pb.HEAD_STEPS and request.without_opening):
+        _set_special_tokens(tokenizer, add_opening=not request.without_opening, add_eos=add_eos)
     folder.mkdir(parents=True, exist_ok=True)
     stored = stored_model(loaded, device)
     if request.adapter_only:
         use_published_names(stored, trained)
-        save_adapter(
-            folder, {name: trained[name] for name in trained.keys}, spec, _TASKS[loaded.head]
-        )
+        weights = {name: trained[name] for name in trained.keys}
+        save_adapter(folder, weights, spec, _TASKS[loaded.head])
     else:
         stored, model = as_published(stored, trained)
         merger = Merger(model, trained, spec, device)
         _write_settings(model, tokenizer, request)
         write_weights(folder, stored, model, merger)
     if loaded.head == pb.HEAD_POLICY:
-        write_generation_config(folder, spec.name, request.stop_token_ids)
+        _write_generation_config(folder, spec.name, request.stop_token_ids)
     tokenizer.save_pretrained(folder)
     if image_token_of(load_config(spec.name)) is not None:
         _copy_processor(spec, folder, tokenizer.chat_template if templated else None)
-    if framed:
-        _keep_frame(folder, ends=ends)
+    if sets_special_tokens:
+        _pin_special_tokens(folder, add_eos=add_eos)
     sync_folder(folder)
 
 
@@ -75,13 +81,23 @@ def _write_settings(model: Any, tokenizer: Any, request: pb.ExportRequest) -> No
         for outdated in ("reward_scales", "reads_policy_text"):
             vars(config).pop(outdated, None)
         config.reward_offsets = list(request.reward_offsets) or [0.0] * len(loaded.outputs)
-        _give_padding(config.get_text_config(), tokenizer)
+        _ensure_pad_token(config.get_text_config(), tokenizer)
     config.architectures = [type(model).__name__]
     config.save_pretrained(request.path)
 
 
+def _write_generation_config(folder: Path, name: str, stop_ids: Sequence[int]) -> None:
+    """Writes the generation config of the model `name`, with the run's stop tokens added."""
+    generation = load_generation_config(name)
+    known = stop_ids_of(generation)
+    if added := [stop for stop in stop_ids if stop not in known]:
+        generation.eos_token_id = [*known, *added]
+    # transformers loads generation configs that it refuses to save, such as greedy with top_p.
+    generation.to_json_file(folder / "generation_config.json")
+
+
 def _copy_processor(spec: types_pb2.ModelSpec, folder: Path, template: Any) -> None:
-    """The files of a multimodal model's processor. `template` is the run's own, if it has one."""
+    """Copies a multimodal model's processor. `template` is the run's chat template, if any."""
     source, files = source_of(spec.name), list(_PROCESSOR_FILES)
     if language_model_class(spec) is AutoModelForImageTextToText:
         # Such a model is trained with its processor's template, and not its tokenizer's.
@@ -92,19 +108,19 @@ def _copy_processor(spec: types_pb2.ModelSpec, folder: Path, template: Any) -> N
         # An older processor has a template of its own, which it would prefer to the tokenizer's.
         files.append("chat_template.json")
     for file in files:
-        if found := cached_file(
+        if path := cached_file(
             source["pretrained_model_name_or_path"],
             file,
             revision=source.get("revision"),
             _raise_exceptions_for_missing_entries=False,
         ):
-            shutil.copyfile(found, folder / file)
+            shutil.copyfile(path, folder / file)
 
 
-def _frame_plain_text(tokenizer: Any, *, opens: bool, ends: bool) -> None:
-    """As in training. A reward was learned at EOS, so that is where any user should read it."""
-    opening, end = opening_ids(tokenizer) * opens, tokenizer.eos_token_id
-    ids = [*opening, *[end] * (ends and end is not None)]
+def _set_special_tokens(tokenizer: Any, *, add_opening: bool, add_eos: bool) -> None:
+    """Makes the tokenizer add the tokens that training added, since a reward is read at EOS."""
+    opening, end = opening_ids(tokenizer) if add_opening else [], tokenizer.eos_token_id
+    ids = [*opening, end] if add_eos and end is not None else opening
     tokens = tokenizer.convert_ids_to_tokens(ids)
     before, after = tokens[: len(opening)], tokens[len(opening) :]
     tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
@@ -114,7 +130,7 @@ def _frame_plain_text(tokenizer: Any, *, opens: bool, ends: bool) -> None:
     )
 
 
-def _keep_frame(folder: Path, *, ends: bool) -> None:
+def _pin_special_tokens(folder: Path, *, add_eos: bool) -> None:
     """Some tokenizer classes rebuild their post-processor on loading; the generic one does not."""
     path = folder / "tokenizer_config.json"
     settings = json.loads(path.read_bytes()) | {"tokenizer_class": "PreTrainedTokenizerFast"}
@@ -122,11 +138,11 @@ def _keep_frame(folder: Path, *, ends: bool) -> None:
         settings.pop(rebuilds, None)
     path.write_text(json.dumps(settings, indent=2))
     tokenizer = load_tokenizer(str(folder))
-    if ends and tokenizer.eos_token_id not in (None, tokenizer.encode("a")[-1]):
+    if add_eos and tokenizer.eos_token_id not in (None, tokenizer.encode("a")[-1]):
         raise QuartetError("the saved tokenizer would not end a text with EOS, where its score is")
 
 
-def _give_padding(config: Any, tokenizer: Any) -> None:
+def _ensure_pad_token(config: Any, tokenizer: Any) -> None:
     """transformers reads the score at the last token that is not PAD, so PAD must end no text."""
     pad = tokenizer.pad_token
     if pad in (None, tokenizer.eos_token) or pad in str(tokenizer.chat_template):

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import torch
 
-from quartet.batch import Floats
 from quartet.errors import DamagedError, QuartetError, StateError, summary
 from quartet.functions import Registry
 from quartet.models.adapters import adapter_off
@@ -27,7 +26,7 @@ class RankWorker:
         self._functions = functions
         self._ranks = ranks
         self._trainer: Trainer | None = None
-        self._links: list[WeightSender] = []
+        self._senders: list[WeightSender] = []
         self.saving: futures.Future[None] = futures.Future()  # the last save
         self.saving.set_result(None)
 
@@ -37,25 +36,27 @@ class RankWorker:
             raise StateError("no model is loaded")
         return self._trainer
 
-    def execute(self, command: Command) -> pb.StepResponse | Floats | int | None:
+    def execute(self, command: Command) -> object:
         request = command.request
-        if self._trainer and not isinstance(
-            request, pb.TrainerServiceSleepRequest | pb.OpenRoutesRequest
-        ):
+        stays_asleep = isinstance(request, pb.TrainerServiceSleepRequest | pb.OpenRoutesRequest)
+        if self._trainer and not stays_asleep:
             self._trainer.engine.wake(weights_only=isinstance(request, pb.PublishRequest))
         match request, command.batch:
             case pb.StepSpec() as spec, batch if batch:
                 return self.trainer.step(batch, spec)
+            case pb.ForwardBackwardSpec() as request, batch if batch:
+                return self.trainer.forward_backward(batch, request)
+            case pb.OptimStepRequest(learning_rate=rate, gradient_scale=scale), _:
+                return self.trainer.optim_step(rate, scale or 1)
             case pb.ForwardSpec(temperature=temperature, without_adapter=off), batch if batch:
                 with adapter_off(self.trainer.network) if off else contextlib.nullcontext():
                     return self.trainer.forward(batch, temperature)
             case pb.PublishRequest(policy_version=version), _:
-                with self._ranks.agreeing():
-                    send(
-                        self._links, self.trainer.manifest, self.trainer.gathered_buckets(), version
-                    )
+                trainer = self.trainer
+                with self._ranks.sharing_errors():
+                    send(self._senders, trainer.manifest, trainer.gathered_buckets(), version)
             case pb.OpenRoutesRequest(routes=routes), _:
-                with self._ranks.agreeing():
+                with self._ranks.sharing_errors():
                     self._open_routes(routes)
             case pb.SaveRequest(path=path, background=background), _:
                 futures.wait([self.saving])
@@ -75,16 +76,16 @@ class RankWorker:
         manifest, ranks = self.trainer.manifest, self._ranks
         try:
             for route in filter(lambda route: route.sender_rank == ranks.rank, routes):
-                self._links.append(WeightSender(route, manifest, ranks.device, self._rendezvous))
+                self._senders.append(WeightSender(route, manifest, ranks.device, self._rendezvous))
         except (QuartetError, OSError, RuntimeError) as error:
             raise DamagedError(f"a route for weights did not open: {summary(error)}") from error
 
     def _close_routes(self) -> None:
-        while self._links:
-            self._links.pop().close()
+        while self._senders:
+            self._senders.pop().close()
 
     def unload(self) -> None:
-        # The next run may clear the folder.
+        # The save must end first, since the next run may clear its folder.
         futures.wait([self.saving])
         self._close_routes()
         if self._trainer is not None:

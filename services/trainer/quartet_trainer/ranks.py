@@ -26,57 +26,61 @@ from quartet.rpc.rendezvous import RANKS_TABLE
 from quartet.telemetry.spans import carrier
 from quartet.v1 import trainer_pb2, types_pb2
 from quartet.weights.rendezvous_store import RendezvousStore
-from quartet_trainer.followers import give_up
+from quartet_trainer.followers import exit_with_error
 from quartet_trainer.rank_info import RankInfo
 
 log = logging.getLogger(__name__)
 
 _COLLECTIVE_TIMEOUT = timedelta(minutes=30)
-# Followers wait this long for a command. Their liveness check is the lifeline or the meeting.
+# Followers wait this long for a command. The lifeline or the rendezvous detects a dead rank.
 _IDLE_TIMEOUT = timedelta(days=3650)
 
 
 @dataclass(frozen=True)
 class Command:
-    """A request from trainer.proto, or none to unload."""
+    """Holds a request from trainer.proto. Without a request, it unloads the model."""
 
     request: Message | None
     batch: Batch | None = None
     trace: Mapping[str, str] = field(default_factory=carrier)
 
 
-async def _wait_for_first(address: str, credentials: Credentials) -> None:
+async def _wait_for_rank0(address: str, credentials: Credentials) -> None:
     async with Peer("trainer", address, credentials) as peer:
         await peer.connect(_COLLECTIVE_TIMEOUT.total_seconds(), ready=False)
 
 
-def _meet(seat: RankInfo) -> dist.Store:
-    """The meeting lasts as long as the process, since groups are formed at any time."""
+def _open_store(rank_info: RankInfo) -> dist.Store:
+    """Returns a store that lasts as long as the process, since groups are formed at any time."""
+    rank, size, address = rank_info.rank, rank_info.size, rank_info.address
+    if not address:
+        return dist.FileStore(rank_info.file, size)
     credentials = Credentials.from_environment()
-    log.info("rank %d of %d is waiting for the others at %s", seat.rank, seat.size, seat.address)
-    if seat.rank:
+    log.info("rank %d of %d is waiting for the others at %s", rank, size, address)
+    if rank:
         with ThreadPoolExecutor(1) as thread:
-            thread.submit(asyncio.run, _wait_for_first(seat.address, credentials)).result()
-    meeting = RendezvousStore(
-        seat.address,
+            thread.submit(asyncio.run, _wait_for_rank0(address, credentials)).result()
+    rendezvous = RendezvousStore(
+        address,
         RANKS_TABLE,
         credentials,
-        on_lost=lambda cause: give_up(f"the ranks have parted ({cause})"),
+        on_lost=lambda cause: exit_with_error(f"the ranks have lost each other ({cause})"),
     )
-    meeting.wait_for_all("rank", seat.rank, seat.size, _COLLECTIVE_TIMEOUT)
-    return meeting.store
+    rendezvous.wait_for_all("rank", rank, size, _COLLECTIVE_TIMEOUT)
+    return rendezvous.store
 
 
 class Ranks:
-    def __init__(self, seat: RankInfo) -> None:
-        rank, size = self.rank, self.size = seat.rank, seat.size
-        os.environ.update(RANK=str(rank), LOCAL_RANK=str(seat.local_rank), WORLD_SIZE=str(size))
+    def __init__(self, rank_info: RankInfo) -> None:
+        rank, size = self.rank, self.size = rank_info.rank, rank_info.size
+        local_rank = rank_info.local_rank
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(local_rank), WORLD_SIZE=str(size))
         self.device = local_device()
         if self.device.type == "cuda":
-            if seat.local_rank >= (gpus := torch.cuda.device_count()):
-                raise InputError(f"rank {rank} needs GPU {seat.local_rank}, but {gpus} are visible")
+            if local_rank >= (gpus := torch.cuda.device_count()):
+                raise InputError(f"rank {rank} needs GPU {local_rank}, but {gpus} are visible")
             torch.cuda.set_device(self.device)
-        store = _meet(seat) if seat.address else dist.FileStore(seat.file, size)
+        store = _open_store(rank_info)
         backend = "nccl" if self.device.type == "cuda" else "gloo"
         dist.init_process_group(
             backend, store=store, rank=rank, world_size=size, timeout=_COLLECTIVE_TIMEOUT
@@ -84,8 +88,8 @@ class Ranks:
         self._commands = dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT)
         self._results = dist.new_group(backend="gloo", timeout=_COLLECTIVE_TIMEOUT)
         self._saves = dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT)
-        own = describe(self.device).SerializeToString()
-        self.devices = [types_pb2.Device.FromString(data) for data in self._gather(own)]
+        description = describe(self.device).SerializeToString()
+        self.devices = [types_pb2.Device.FromString(data) for data in self._gather(description)]
 
     def _broadcast(self, array: np.ndarray, source: int = 0, group: Any = None) -> None:
         dist.broadcast(torch.from_numpy(array.view(np.uint8)), source, group or self._commands)
@@ -107,7 +111,7 @@ class Ranks:
         return [data.decode() for data in self._gather(text.encode(), self._results)]
 
     def gather_in_background(self, data: bytes) -> list[bytes]:
-        """Every rank's, for the one thread that may run beside the commands."""
+        """Returns each rank's data. Only the thread that saves beside the commands may call it."""
         return self._gather(data, self._saves)
 
     def send_command(self, command: Command) -> None:
@@ -136,8 +140,8 @@ class Ranks:
         return Command(request, Batch(**columns) if columns else None, header["trace"])
 
     @contextlib.contextmanager
-    def agreeing(self) -> Iterator[None]:
-        """If any rank meets bad input or damage, all raise it. Their hosts may differ in files."""
+    def sharing_errors(self) -> Iterator[None]:
+        """Raises any rank's InputError or DamagedError on all, since hosts may differ in files."""
         kinds = (InputError, DamagedError)
         failure: Exception | None = None
         try:
@@ -145,7 +149,8 @@ class Ranks:
         except kinds as error:
             failure = error
         failed = torch.zeros(self.size, dtype=torch.long)
-        failed[self.rank] = 0 if failure is None else 1 + isinstance(failure, DamagedError)
+        if failure is not None:
+            failed[self.rank] = 2 if isinstance(failure, DamagedError) else 1
         dist.all_reduce(failed, group=self._results)
         if failed.any():
             first = int(failed.nonzero()[0])
@@ -153,7 +158,7 @@ class Ranks:
             where = f"on the host of rank {first}, " if first else ""
             raise kinds[int(failed[first]) - 1](where + message) from failure
 
-    def sum_to_first(self, array: np.ndarray) -> None:
+    def reduce_to_rank0(self, array: np.ndarray) -> None:
         """Leaves the sum over ranks in rank 0's array."""
         if self.size > 1:
             dist.reduce(torch.from_numpy(array), 0, group=self._results)

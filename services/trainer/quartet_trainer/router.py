@@ -19,14 +19,14 @@ from quartet_trainer.mesh import Mesh
 class RouterLoss:
     def __init__(self, decoder: Decoder, mesh: Mesh) -> None:
         self._mesh = mesh
-        self._chosen: int = getattr(decoder.config, "num_experts_per_tok", 0)
-        self._copies = self._slopes = torch.empty(0)
+        self._top_k: int = getattr(decoder.config, "num_experts_per_tok", 0)
+        self._token_counts = torch.empty(0)
         self._logits: tuple[Tensor, ...] = ()
         self._sums: Tensor | None = None
         layers: Any = decoder.model.base_model
-        if not self._chosen or "router_logits" not in layers.can_record_outputs:
+        if not self._top_k or "router_logits" not in layers.can_record_outputs:
             raise InputError(f"a {decoder.config.model_type} has no router for train.router_coef")
-        decoder.on_tokens = lambda copies: setattr(self, "_copies", copies.float())
+        decoder.on_tokens = lambda counts: setattr(self, "_token_counts", counts.float())
         layers.register_forward_pre_hook(
             lambda _, arguments, options: (arguments, options | {"output_router_logits": True}),
             with_kwargs=True,
@@ -34,28 +34,33 @@ class RouterLoss:
         layers.register_forward_hook(lambda *call: setattr(self, "_logits", call[-1].router_logits))
 
     def _probabilities(self) -> list[Tensor]:
-        """[tokens, experts] for each layer of the last pass."""
+        """Returns the last pass's routing probabilities, [tokens, experts] for each layer."""
         logits, self._logits = self._logits, ()
-        return [layer.float().softmax(-1).view(len(self._copies), -1) for layer in logits]
+        return [layer.float().softmax(-1).view(len(self._token_counts), -1) for layer in logits]
 
     def count(self, *, idle: bool = False) -> None:
-        """After each pass of the first round."""
+        """Adds the last pass's choices of experts, and their probabilities, to the sums."""
         for layer in self._probabilities():
-            picks = torch.zeros_like(layer).scatter_(1, layer.topk(self._chosen).indices, 1)
-            sums = (self._copies @ torch.stack([picks, layer])).double() * (not idle)
+            picks = torch.zeros_like(layer).scatter_(1, layer.topk(self._top_k).indices, 1)
+            sums = (self._token_counts @ torch.stack([picks, layer])).double()
+            sums = torch.zeros_like(sums) if idle else sums
             self._sums = sums if self._sums is None else self._sums + sums
 
-    def settle(self) -> float:
-        """Between the rounds, on all ranks. Returns the loss."""
+    def loss_and_slopes(self) -> tuple[float, Tensor]:
+        """Returns the counted passes' loss, and its derivative by each expert's probability.
+
+        All ranks call it.
+        """
         sums, self._sums = self._sums, None
         assert sums is not None
         dist.all_reduce(sums, group=self._mesh.zero_group)
         picks, probabilities = sums
-        rows = picks.sum() / self._chosen
-        self._slopes = (len(picks) * picks / rows**2).float()
-        return float(self._slopes.double() @ probabilities)
+        rows = picks.sum() / self._top_k
+        slopes = (len(picks) * picks / rows**2).float()
+        return float(slopes.double() @ probabilities), slopes
 
-    def share(self) -> Tensor:
-        """After each pass of the second round: its part of the loss, as if for its whole team."""
-        parts = [self._copies @ layer @ self._slopes for layer in self._probabilities()]
-        return torch.stack(parts).sum() * self._mesh.sequence
+    def last_pass_loss(self, slopes: Tensor | None) -> Tensor:
+        """Returns the last pass's part of the loss, scaled up to all the micro-batch's tokens."""
+        assert slopes is not None
+        parts = [self._token_counts @ layer @ slopes for layer in self._probabilities()]
+        return torch.stack(parts).sum() * self._mesh.sp_size

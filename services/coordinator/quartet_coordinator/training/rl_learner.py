@@ -9,6 +9,7 @@ import numpy as np
 from quartet.batch import Floats
 from quartet.client.trainer import TrainerClient
 from quartet.concurrency import together
+from quartet.kl import kl_estimate
 from quartet_coordinator.algorithms.base import Algorithm, Estimate, Experience
 from quartet_coordinator.algorithms.credit import (
     advantage_group_ids,
@@ -18,7 +19,7 @@ from quartet_coordinator.algorithms.credit import (
 )
 from quartet_coordinator.algorithms.custom import users_estimator
 from quartet_coordinator.algorithms.policy_loss import kl_estimator, policy_loss
-from quartet_coordinator.algorithms.schedules import adapted_kl_coef, kl_estimate, lr_multiplier
+from quartet_coordinator.algorithms.schedules import adapted_kl_coef, lr_multiplier
 from quartet_coordinator.algorithms.shaping import shape_rewards
 from quartet_coordinator.algorithms.state import LearnerState
 from quartet_coordinator.metrics.step import Metrics

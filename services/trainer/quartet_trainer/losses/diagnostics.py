@@ -3,12 +3,12 @@
 import numpy as np
 
 from quartet.batch import Batch, Floats
+from quartet.kl import LOG_RATIO_LIMIT
 from quartet.v1 import trainer_pb2 as pb
-from quartet_trainer.losses.reinforcement import LOG_RATIO_LIMIT
 
 
 def update_diagnostics(outputs: Floats, batch: Batch, spec: pb.StepSpec) -> dict[str, float]:
-    """`outputs` holds each target's log-probability or, for a critic, its value."""
+    """Returns the metrics of `outputs`: each target's log-probability, or a critic's value."""
     if spec.HasField("value"):
         return {"clip_fraction": _value_clip_fraction(outputs, batch, spec.value)}
     metrics = {}
@@ -46,5 +46,5 @@ def _ratio_metrics(log_ratios: Floats, batch: Batch, spec: pb.PolicyLoss) -> dic
 
 def _value_clip_fraction(values: Floats, batch: Batch, spec: pb.ValueLoss) -> float:
     assert batch.returns is not None and batch.old_values is not None
-    held = values.clip(batch.old_values - spec.clip, batch.old_values + spec.clip)
-    return float(np.mean(np.abs(held - batch.returns) > np.abs(values - batch.returns)))
+    clipped = values.clip(batch.old_values - spec.clip, batch.old_values + spec.clip)
+    return float(np.mean(np.abs(clipped - batch.returns) > np.abs(values - batch.returns)))

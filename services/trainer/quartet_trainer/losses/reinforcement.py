@@ -8,15 +8,14 @@ from torch import Tensor
 
 from quartet.errors import QuartetError
 from quartet.functions import FunctionFile
+from quartet.kl import LOG_RATIO_LIMIT, kl_estimate
 from quartet.models.head import TokenStats
 from quartet.v1 import trainer_pb2
 from quartet_trainer.losses.targets import Targets
 
-# Bounds the argument of exp(), so that one freak token cannot overflow the gradient.
-LOG_RATIO_LIMIT = 20.0
+_ESTIMATORS = {trainer_pb2.KL_ESTIMATOR_K1: "k1", trainer_pb2.KL_ESTIMATOR_K2: "k2"}
 
-
-# From log-probabilities and targets, whose `old_logprobs` are filled in, to each token's loss.
+# It maps log-probabilities and targets, whose `old_logprobs` are filled in, to each token's loss.
 Objective = Callable[[Tensor, Targets], Tensor]
 
 
@@ -25,7 +24,7 @@ def _bounded_exp(log_ratio: Tensor) -> Tensor:
 
 
 def clipped_objective(logprobs: Tensor, targets: Targets, spec: trainer_pb2.PolicyLoss) -> Tensor:
-    """-min(r A, clip(r, 1 - e_low, 1 + e_high) A), with r = p / p_old (PPO, arXiv 1707.06347).
+    """Returns -min(r A, clip(r, 1 - low, 1 + high) A), with r = p / p_old (arXiv 1707.06347).
 
     r may be a sequence's geometric mean (GSPO, arXiv 2507.18071). A dual clip c keeps the objective
     of a negative advantage above c A (arXiv 1912.09729).
@@ -42,39 +41,39 @@ def clipped_objective(logprobs: Tensor, targets: Targets, spec: trainer_pb2.Poli
 
 
 def correction(targets: Targets, spec: trainer_pb2.PolicyLoss) -> Tensor:
-    """w = p_old / p_sampler: truncated, or masked by token or by sequence."""
+    """Returns w = p_old / p_sampler, truncated, or masked by token or by sequence."""
     assert targets.old_logprobs is not None and targets.sampler_logprobs is not None
     log_weights = targets.old_logprobs - targets.sampler_logprobs
-    weights = judged = _bounded_exp(log_weights)
+    weights = tested = _bounded_exp(log_weights)
     if spec.correction == trainer_pb2.CORRECTION_TRUNCATE:
         return weights.clamp(spec.correction_low, spec.correction_high)
     if spec.correction == trainer_pb2.CORRECTION_MASK_SEQUENCES:
-        judged = targets.sequence_mean(log_weights).exp()
-    return weights * ((spec.correction_low <= judged) & (judged <= spec.correction_high))
-
-
-def kl_estimate(log_ratio: Tensor, estimator: trainer_pb2.KlEstimator.ValueType) -> Tensor:
-    """With d = log p - log p_ref: k1 = d, k2 = d^2 / 2 and k3 = exp(-d) + d - 1."""
-    if estimator == trainer_pb2.KL_ESTIMATOR_K1:
-        return log_ratio
-    if estimator == trainer_pb2.KL_ESTIMATOR_K2:
-        return log_ratio.square() / 2
-    return _bounded_exp(-log_ratio) + log_ratio - 1
+        tested = targets.sequence_mean(log_weights).exp()
+    return weights * ((spec.correction_low <= tested) & (tested <= spec.correction_high))
 
 
 def policy_loss(
-    stats: TokenStats, targets: Targets, spec: trainer_pb2.PolicyLoss, own: Objective | None = None
+    stats: TokenStats,
+    targets: Targets,
+    spec: trainer_pb2.PolicyLoss,
+    objective: Objective | None = None,
 ) -> Tensor:
-    """w objective + kl_coef KL - entropy_coef H."""
+    """Returns w objective + kl_coef KL - entropy_coef H."""
     if targets.old_logprobs is None:
         targets = replace(targets, old_logprobs=stats.logprobs.detach())
-    loss = own(stats.logprobs, targets) if own else clipped_objective(stats.logprobs, targets, spec)
+    loss = (
+        objective(stats.logprobs, targets)
+        if objective
+        else clipped_objective(stats.logprobs, targets, spec)
+    )
     if spec.correction:
         loss = loss * correction(targets, spec)
     if spec.kl_coef:
         assert targets.reference_logprobs is not None
         log_ratio = stats.full_logprobs - targets.reference_logprobs
-        loss = loss + spec.kl_coef * kl_estimate(log_ratio, spec.kl_estimator)
+        loss = loss + spec.kl_coef * kl_estimate(
+            log_ratio, _ESTIMATORS.get(spec.kl_estimator, "k3")
+        )
     return loss - spec.entropy_coef * stats.entropy if spec.entropy_coef else loss
 
 
@@ -83,7 +82,7 @@ def is_tokenwise(spec: trainer_pb2.PolicyLoss) -> bool:
     return not (by_sequence or spec.HasField("function"))
 
 
-def users_objective(file: FunctionFile) -> Objective:
+def custom_objective(file: FunctionFile) -> Objective:
     function = file.load()
 
     def objective(logprobs: Tensor, targets: Targets) -> Tensor:
@@ -99,7 +98,7 @@ def users_objective(file: FunctionFile) -> Objective:
 
 
 def value_loss(values: Tensor, targets: Targets, spec: trainer_pb2.ValueLoss) -> Tensor:
-    """max((V - R)^2, (V_old + clip(V - V_old, -e, e) - R)^2) / 2."""
+    """Returns max((V - R)^2, (V_old + clip(V - V_old, -e, e) - R)^2) / 2."""
     assert targets.returns is not None and targets.old_values is not None
     clipped = targets.old_values + (values - targets.old_values).clamp(-spec.clip, spec.clip)
     return torch.maximum((values - targets.returns) ** 2, (clipped - targets.returns) ** 2) / 2
