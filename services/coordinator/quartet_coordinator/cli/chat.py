@@ -48,9 +48,7 @@ def _prompt(history: list[dict[str, str]], encoder: Encoder) -> Prompt:
     while len(history) > 1:
         try:
             prompt = encoder.prompt(history, 0, "null")
-            if prompt.max_new_tokens >= min(
-                encoder.config.rollout.max_new_tokens, encoder.max_length // 2
-            ):
+            if prompt.max_new_tokens >= min(encoder.max_new_tokens, encoder.max_length // 2):
                 return prompt
         except BadRow:
             pass

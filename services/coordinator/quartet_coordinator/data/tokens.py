@@ -58,31 +58,30 @@ def read_template(setting: str) -> str:
 
 class Encoder:
     def __init__(self, config: Config) -> None:
-        self.config, self._name, self._data = config, config.model.name, config.data
+        self.config, self.name, self.data = config, config.model.name, config.data
+        self.max_new_tokens = config.rollout.max_new_tokens
         self.date = config.template_date or datetime.now()
-        pin_revision(self._name)
-        model = load_config(self._name)
+        pin_revision(self.name)
+        model = load_config(self.name)
         if model.is_encoder_decoder or is_a(model, "MaskedLM"):
-            raise InputError(
-                f"{self._name} is an encoder or an encoder-decoder, not a causal model"
-            )
-        self.vocab_size: int = Vocabulary.of(self._name, config.model.special_tokens).size
-        self.tokenizer = load_tokenizer(self._name, config.model.special_tokens)
+            raise InputError(f"{self.name} is an encoder or an encoder-decoder, not a causal model")
+        self.vocab_size: int = Vocabulary.of(self.name, config.model.special_tokens).size
+        self.tokenizer = load_tokenizer(self.name, config.model.special_tokens)
         self._short_ids = lru_cache(256)(partial(encode, self.tokenizer))
         self._could_see = image_token_of(model) is not None
-        self._view = ImageView(Processor(self._name)) if sees(config) else None
+        self._view = ImageView(Processor(self.name)) if sees(config) else None
         if self._view and self._view.processor.chat_template:
             self.tokenizer.chat_template = self._view.processor.chat_template
-        self.opening = opening_ids(self.tokenizer) * self._data.opening_tokens
-        limits = [context_length(model), self._data.max_length]
+        self.opening = opening_ids(self.tokenizer) * self.data.opening_tokens
+        limits = [context_length(model), self.data.max_length]
         self.max_length = min((n for n in limits if isinstance(n, int)), default=2**31 - 1)
-        if self._data.chat_template:
-            self.tokenizer.chat_template = read_template(self._data.chat_template)
+        if self.data.chat_template:
+            self.tokenizer.chat_template = read_template(self.data.chat_template)
         templated = bool(self.tokenizer.chat_template)
-        self.chat = templated if self._data.chat == "auto" else self._data.chat
+        self.chat = templated if self.data.chat == "auto" else self.data.chat
         if self.chat and not templated:
-            raise InputError(f"data.chat is true, but {self._name} has no chat template")
-        if not self.chat and (self._data.system_prompt or self._data.chat_template_kwargs):
+            raise InputError(f"data.chat is true, but {self.name} has no chat template")
+        if not self.chat and (self.data.system_prompt or self.data.chat_template_kwargs):
             raise InputError(
                 "data.system_prompt and data.chat_template_kwargs need a chat template"
             )
@@ -92,7 +91,7 @@ class Encoder:
         # A chat model often ends its turn with a token that only its generation config names.
         own = getattr(model.get_text_config(), "eos_token_id", None)
         ids = [self.tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])]
-        ids += generation_stop_ids(self._name)
+        ids += generation_stop_ids(self.name)
         self.stop_texts = {i: self.decode([i]) for i in ids if i is not None}
         markup = [*config.model.special_tokens, *[IMAGE] * bool(self._view)]
         if self.chat:
@@ -100,11 +99,11 @@ class Encoder:
         self.mark = self.template.mark if self.chat else text_marker(self.tokenizer, markup)
 
     def _open_template(self, markup: Sequence[str]) -> None:
-        variables, stops = self._data.chat_template_kwargs, list(self.stop_texts.values())
+        variables, stops = self.data.chat_template_kwargs, list(self.stop_texts.values())
         self.template = ChatTemplate(self.tokenizer, variables, self.date, markup)
         self.templated = TemplatedText(self.template)
         # The user's own template can be mended, and a model's cannot.
-        fallback = None if self._data.chat_template else self.tokenizer.eos_token
+        fallback = None if self.data.chat_template else self.tokenizer.eos_token
         self.answers = AnswerWriter(self.template, stops, fallback)
         for stop in self.answers.stops[len(stops) :]:
             self.stop_texts[self.tokenizer.get_added_vocab()[stop]] = stop
@@ -114,7 +113,7 @@ class Encoder:
         own = copy.copy(self)
         own._row, own._context = row, None
         if self._view:
-            own._view = ImageView(self._view.processor, images_of(row, self._data.max_image_pixels))
+            own._view = ImageView(self._view.processor, images_of(row, self.data.max_image_pixels))
         for key in ("images", "image") if self._could_see and not own.images else ():
             if key != row.source.images_key and row.get(key) not in (None, "", [], [None]):
                 raise BadRow(f'it has {key}; set data.images_key = "{key}", or drop that field')
@@ -166,18 +165,18 @@ class Encoder:
         """With all that the row and the settings add to it."""
         if self._context is None:
             self._context = context_of(self._row) if self._row and self.chat else Conversation()
-        conversation = within(self._context, content, self._data.system_prompt)
+        conversation = within(self._context, content, self.data.system_prompt)
         if self._row and self.chat:
             self._row.leave_unread(unread_parts(conversation, self.template))
         return replace(conversation, in_parts=self._view.in_parts) if self._view else conversation
 
     def check_plain(self, *contents: Content) -> list[str]:
         texts = [content for content in contents if isinstance(content, str)]
-        cause = f'{self._name} has none; set data.chat_template = "plain"'
+        cause = f'{self.name} has none; set data.chat_template = "plain"'
         if len(texts) < len(contents):
-            cause = "data.chat is false" if self._data.chat is False else cause
+            cause = "data.chat is false" if self.data.chat is False else cause
             raise BadRow(f"chat messages need a chat template, but {cause}")
-        if self._row and self._data.chat is not False and (keys := context_fields(self._row)):
+        if self._row and self.data.chat is not False and (keys := context_fields(self._row)):
             raise BadRow(f"{keys[0]!r} needs a chat template, but {cause}, or data.chat = false")
         return texts
 
@@ -199,13 +198,13 @@ class Encoder:
 
     def check_prompt(self, prompt: Content) -> None:
         """Of one that was part of a transcript, and cannot be shortened."""
-        most = self._data.max_prompt_tokens
+        most = self.data.max_prompt_tokens
         if most and prompt and self.length_of(prompt) > most:
             raise Skip(f"a prompt of over {most} tokens")
 
     def fitted_prompt(self, row: Row) -> Content:
         """Within data.max_prompt_tokens."""
-        most, key = self._data.max_prompt_tokens, row.source.shorten
+        most, key = self.data.max_prompt_tokens, row.source.shorten
         prompt = row.prompt()
         if most is None or self.length_of(prompt) <= most:
             return prompt
@@ -257,7 +256,7 @@ class Encoder:
             label_json=label_json,
             rendered=unmarked(rendered),
             token_ids=np.array(ids, "<i4"),
-            max_new_tokens=min(self.max_length - len(ids), self.config.rollout.max_new_tokens),
+            max_new_tokens=min(self.max_length - len(ids), self.max_new_tokens),
             images=self.images,
             marked_ids=self.ids(rendered) if self.images else (),
             tools=conversation.tools,
