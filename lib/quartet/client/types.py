@@ -1,5 +1,6 @@
 """What goes to the services and comes back: prompts, trajectories and token sequences."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -103,3 +104,9 @@ def joined(sequences: Sequence[Tokens], **columns: Any) -> Batch:
         mask=np.concatenate([sequence.mask for sequence in sequences]),
         **columns,
     )
+
+
+def seeds(count: int, *identity: object) -> list[int]:
+    """Derives seeds from what a sample is, so that they do not depend on timing."""
+    digest = hashlib.shake_128(repr(identity).encode()).digest(8 * count)
+    return [int(seed) >> 1 for seed in np.frombuffer(digest, "<u8")]

@@ -12,14 +12,13 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from pathlib import Path
 
-from quartet.client.types import Prompt, SampleRequest
+from quartet.client.types import Prompt, SampleRequest, seeds
 from quartet.errors import BadRow
 from quartet_coordinator.cli.batch_job import job_config
 from quartet_coordinator.cli.generate import respond
 from quartet_coordinator.cli.process import run_logged
 from quartet_coordinator.config.load import anchored
 from quartet_coordinator.console import printable, say
-from quartet_coordinator.data.schedule import seeds
 from quartet_coordinator.data.tokens import Encoder
 from quartet_coordinator.runtime.preflight import layout_of
 from quartet_coordinator.runtime.services import start_services

@@ -6,13 +6,12 @@ from pathlib import Path
 
 from quartet.client.rollout import Sampling
 from quartet.client.sampler import Sampler
-from quartet.client.types import Prompt, SampleRequest, Trajectory
+from quartet.client.types import Prompt, SampleRequest, Trajectory, seeds
 from quartet.errors import InputError
 from quartet_coordinator.cli.batch_job import Job, Record, Worker, batch_config
 from quartet_coordinator.console import say
 from quartet_coordinator.data import readers
 from quartet_coordinator.data.rows import Row
-from quartet_coordinator.data.schedule import seeds
 from quartet_coordinator.data.tokens import Encoder
 from quartet_coordinator.runtime.services import Services
 from quartet_coordinator.settings.schema import Config

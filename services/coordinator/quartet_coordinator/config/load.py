@@ -90,7 +90,7 @@ def merged(shared: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
 def dotted(raw: dict[str, Any], settings: Mapping[str, object]) -> dict[str, Any]:
     """Adds settings from Python. Keys may be dotted, and a table merges with the one in `raw`."""
     for key, value in settings.items():
-        if isinstance(value, Mapping) and not isinstance(raw.get(key, {}), list):
+        if isinstance(value, Mapping):
             dotted(raw, {f"{key}.{name}": item for name, item in value.items()})
         else:
             _set(raw, key, value)

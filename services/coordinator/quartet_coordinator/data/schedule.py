@@ -1,6 +1,5 @@
 """Which rows and seeds each step gets. It has no state, so a resume cannot drift."""
 
-import hashlib
 import math
 from collections.abc import Sequence
 from functools import lru_cache
@@ -9,13 +8,8 @@ from typing import Any
 import numpy as np
 
 from quartet.batch import Offsets
-from quartet.client.types import SampleRequest
+from quartet.client.types import SampleRequest, seeds
 from quartet_coordinator.settings.schema import Config
-
-
-def seeds(count: int, *identity: object) -> list[int]:
-    digest = hashlib.shake_128(repr(identity).encode()).digest(8 * count)
-    return [int(seed) >> 1 for seed in np.frombuffer(digest, "<u8")]
 
 
 @lru_cache(maxsize=2)

@@ -14,12 +14,11 @@ from quartet.batch import Ints
 from quartet.chat import messages as chat_messages
 from quartet.chat.messages import Message, Schemas, read_messages
 from quartet.client.rollout import Sampling
-from quartet.client.types import SampleRequest, Trajectory
+from quartet.client.types import SampleRequest, Trajectory, seeds
 from quartet.environment.episode import POLICY, LimitReached
 from quartet.errors import BadRow
 from quartet_coordinator.chat.models import LocalModel, Model, NoAnswer
 from quartet_coordinator.chat.tool_calls import Call, assistant_message
-from quartet_coordinator.data.schedule import seeds
 from quartet_coordinator.data.tokens import last_question
 from quartet_coordinator.environments.conversation import Conversation, Turn
 from quartet_coordinator.environments.turn_batcher import Request, TurnBatcher

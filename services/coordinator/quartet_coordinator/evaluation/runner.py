@@ -10,14 +10,13 @@ from typing import Any
 from pydantic import ValidationError
 
 from quartet.client.rollout import Sampling
-from quartet.client.types import Group, Prompt, SampleRequest
+from quartet.client.types import Group, Prompt, SampleRequest, seeds
 from quartet.errors import BadRow, InputError, QuartetError
 from quartet.reasoning import after_reasoning
 from quartet_coordinator.chat.models import LocalModel
 from quartet_coordinator.console import report
 from quartet_coordinator.data.context import context_of
 from quartet_coordinator.data.rows import Row, read_rows
-from quartet_coordinator.data.schedule import seeds
 from quartet_coordinator.data.tokens import Encoder
 from quartet_coordinator.evaluation.saved_work import SavedWork
 from quartet_coordinator.evaluation.suites import SUITES

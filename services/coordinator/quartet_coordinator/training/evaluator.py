@@ -13,13 +13,12 @@ from typing import Self
 
 import numpy as np
 
-from quartet.client.types import Prompt, SampleRequest
+from quartet.client.types import Prompt, SampleRequest, seeds
 from quartet.client.weight_sync import WeightSync
 from quartet.errors import InputError
 from quartet.telemetry.spans import span
 from quartet_coordinator.chat.models import LocalModel
 from quartet_coordinator.data.dataset import Dataset
-from quartet_coordinator.data.schedule import seeds
 from quartet_coordinator.evaluation.runner import BenchmarkRunner
 from quartet_coordinator.evaluation.suites.base import Graders
 from quartet_coordinator.evaluation.tracked import (

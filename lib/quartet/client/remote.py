@@ -1,0 +1,230 @@
+"""`quartet.connect`: a session in a child process, with a blocking and an async form.
+
+The child starts the services and reads the tokenizer. So the user's process imports neither
+torch nor transformers, and keeps its own event loop and signals. However that process ends, the
+child sees its socket close, and stops the services.
+"""
+
+import asyncio
+import contextlib
+import functools
+import inspect
+import itertools
+import os
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Coroutine, Generator, Mapping
+from concurrent.futures import Future, InvalidStateError
+from pickle import UnpicklingError
+from queue import SimpleQueue
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from quartet.client import pipe
+from quartet.client.api import SessionApi
+from quartet.errors import QuartetError
+
+P = ParamSpec("P")
+R = TypeVar("R")
+_Method = Callable[Concatenate[SessionApi, P], Coroutine[Any, Any, R]]
+
+
+class _Connection:
+    """Its threads do all the reading and writing, so that Ctrl-C never cuts a message short."""
+
+    def __init__(self) -> None:
+        self._socket, theirs = socket.socketpair()
+        command = [sys.executable, "-P", "-m", "quartet_coordinator.cli.session_host"]
+        with theirs:
+            # Its own process group keeps Ctrl-C away, and its lines go to standard error.
+            self._process = subprocess.Popen(
+                command, stdin=theirs.fileno(), stdout=2, process_group=0
+            )
+        self._numbers, self._waiting = itertools.count(), dict[int, Future[Any]]()
+        self._outbox: SimpleQueue[bytes] = SimpleQueue()
+        self._ending: Exception | None = None
+        threading.Thread(target=self._write, daemon=True).start()
+        threading.Thread(target=self._read, daemon=True).start()
+
+    def call(self, method: str, arguments: Mapping[str, object]) -> Future[Any]:
+        """Cancelling the result cancels the call, unless it changes the trainer."""
+        number, result = next(self._numbers), Future[Any]()
+        message = pipe.encode((number, method, arguments))
+
+        def cancel(_: object) -> None:
+            if result.cancelled():
+                self._outbox.put(pipe.encode((number, "cancel", {})))
+
+        result.add_done_callback(cancel)
+        self._waiting[number] = result
+        self._outbox.put(message)
+        if self._ending:
+            self._settle(number, self._ending)
+        return result
+
+    def _settle(self, number: int, outcome: object) -> None:
+        with contextlib.suppress(KeyError, InvalidStateError):
+            result = self._waiting.pop(number)
+            if isinstance(outcome, Exception):
+                result.set_exception(outcome)
+            else:
+                result.set_result(outcome)
+
+    def _write(self) -> None:
+        with contextlib.suppress(OSError):
+            for message in iter(self._outbox.get, b""):
+                self._socket.sendall(message, socket.MSG_NOSIGNAL)
+            self._socket.shutdown(socket.SHUT_WR)
+
+    def _read(self) -> None:
+        cause: Exception = QuartetError("the session has ended")
+        with self._socket, self._socket.makefile("rb") as file:
+            with contextlib.suppress(OSError, EOFError, UnpicklingError):
+                while file.read(pipe.HEADER.size):
+                    number, outcome = pipe.read(file)
+                    cause = outcome if number is None else cause
+                    self._settle(number, outcome)
+            self._process.wait()
+        self._ending = cause
+        for number in list(self._waiting):
+            self._settle(number, cause)
+
+    def close(self) -> None:
+        self._outbox.put(b"")
+        self._process.wait()
+
+
+def _arguments(method: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> dict[str, Any]:
+    arguments = inspect.signature(method).bind(None, *args, **kwargs).arguments
+    del arguments["self"]
+    if "path" in arguments:
+        # The child does not follow this process's working folder.
+        arguments["path"] = os.path.realpath(os.path.expanduser(arguments["path"]))  # noqa: PTH111
+    return arguments
+
+
+def _blocking(method: _Method[P, R]) -> Callable[Concatenate["Session", P], R]:
+    @functools.wraps(method)
+    def call(session: "Session", /, *args: P.args, **kwargs: P.kwargs) -> R:
+        result: Future[R] = session._connection.call(
+            method.__name__, _arguments(method, args, kwargs)
+        )
+        try:
+            return result.result()
+        finally:
+            result.cancel()
+
+    return call
+
+
+def _awaitable(
+    method: _Method[P, R],
+) -> Callable[Concatenate["AsyncSession", P], Coroutine[Any, Any, R]]:
+    @functools.wraps(method)
+    async def call(session: "AsyncSession", /, *args: P.args, **kwargs: P.kwargs) -> R:
+        result: Future[R] = session._connection.call(
+            method.__name__, _arguments(method, args, kwargs)
+        )
+        return await asyncio.wrap_future(result)
+
+    return call
+
+
+class Session:
+    """This is what `quartet.connect` returns. Close it, or use it in a `with` block."""
+
+    sample = _blocking(SessionApi.sample)
+    score = _blocking(SessionApi.score)
+    logprobs = _blocking(SessionApi.logprobs)
+    forward_backward = _blocking(SessionApi.forward_backward)
+    optim_step = _blocking(SessionApi.optim_step)
+    save = _blocking(SessionApi.save)
+    restore = _blocking(SessionApi.restore)
+    export = _blocking(SessionApi.export)
+
+    def __init__(self, connection: _Connection) -> None:
+        self._connection = connection
+
+    def close(self) -> None:
+        """Stops the services that the session started, and frees those that it joined."""
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncSession:
+    """This is what `quartet.connect_async` returns. Await it, or use it in `async with`."""
+
+    sample = _awaitable(SessionApi.sample)
+    score = _awaitable(SessionApi.score)
+    logprobs = _awaitable(SessionApi.logprobs)
+    forward_backward = _awaitable(SessionApi.forward_backward)
+    optim_step = _awaitable(SessionApi.optim_step)
+    save = _awaitable(SessionApi.save)
+    restore = _awaitable(SessionApi.restore)
+    export = _awaitable(SessionApi.export)
+
+    def __init__(self, connection: _Connection, opening: Future[None]) -> None:
+        self._connection, self._opening = connection, opening
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._connection.close)
+
+    async def __aenter__(self) -> Self:
+        try:
+            await asyncio.wrap_future(self._opening)
+        except BaseException:
+            await self.close()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.__aenter__().__await__()
+
+
+def _open(
+    model: str | os.PathLike[str], settings: Mapping[str, object] | None, reference: bool
+) -> tuple[_Connection, Future[None]]:
+    arguments = {"model": model, "settings": settings or {}, "reference": reference}
+    # What cannot be sent is refused before a process starts.
+    pipe.encode(arguments)
+    connection = _Connection()
+    return connection, connection.call("open", arguments)
+
+
+def connect(
+    model: str | os.PathLike[str],
+    settings: Mapping[str, object] | None = None,
+    *,
+    reference: bool = True,
+) -> Session:
+    """Starts the services for `model`, or joins those that `settings` names, and loads them.
+
+    `settings` has a config's keys, dotted or nested. With `reference=False`, no memory is kept
+    free for a reference model.
+    """
+    connection, opening = _open(model, settings, reference)
+    try:
+        opening.result()
+    except BaseException:
+        connection.close()
+        raise
+    return Session(connection)
+
+
+def connect_async(
+    model: str | os.PathLike[str],
+    settings: Mapping[str, object] | None = None,
+    *,
+    reference: bool = True,
+) -> AsyncSession:
+    """This is `connect` for asyncio. Its session's calls may overlap."""
+    return AsyncSession(*_open(model, settings, reference))
