@@ -36,7 +36,7 @@ LAYOUTS = [
     layout(2, 0),
     layout(2, 1),
     layout(2, 2),
-    layout(2, 3, marks=()),
+    layout(2, 3),
     layout(2, 3, "BFLOAT16"),
     layout(2, 2, "FLOAT16"),
     layout(2, 3, "FLOAT16"),
