@@ -16,6 +16,7 @@ from quartet.batch import Ints
 from quartet.errors import InputError, LimitError, QuartetError, StateError
 from quartet.images import image_token_of
 from quartet.pretrained import context_length, load_config, load_tokenizer
+from quartet.sampling import MAX_STOP_STRINGS, MAX_TOP_K
 from quartet.telemetry.activity import activity
 from quartet.telemetry.spans import note
 from quartet.v1 import rollout_pb2 as pb
@@ -29,9 +30,7 @@ from quartet_rollout.torch_engine.graphs import capture_lock
 
 # vLLM would quietly raise a lower temperature to this, and then disagree with the trainer.
 _LOWEST_TEMPERATURE = 0.01
-_MOST_KEPT = 4096
 _MOST_SAMPLES = 1 << 20
-_MOST_STOP_STRINGS = 4  # as in vLLM
 _MESSAGE_BYTES = 16 << 20
 
 
@@ -78,8 +77,8 @@ class _Loaded:
         if not (request.temperature == 0 or _LOWEST_TEMPERATURE <= request.temperature < math.inf):
             raise InputError(f"the temperature must be 0, or at least {_LOWEST_TEMPERATURE}")
         strings = list(request.stop_strings)
-        if not all(strings) or len(strings) > _MOST_STOP_STRINGS:
-            raise InputError(f"give at most {_MOST_STOP_STRINGS} stop strings, none of them empty")
+        if not all(strings) or len(strings) > MAX_STOP_STRINGS:
+            raise InputError(f"give at most {MAX_STOP_STRINGS} stop strings, none of them empty")
         # A token is at least a byte, and the first decoded may lose a space.
         tail = max((len(string.encode()) + 1 for string in strings), default=0)
 
@@ -149,8 +148,8 @@ class RolloutService(rollout_pb2_grpc.RolloutServiceServicer):
                 raise InputError(f"max_length of {request.max_length} does not fit the model")
             if not 0 < request.gpu_memory_fraction <= 1:
                 raise InputError("gpu_memory_fraction must be above 0 and at most 1")
-            if request.top_k > _MOST_KEPT or not 0 <= request.top_p <= 1:
-                raise InputError(f"top_k is at most {_MOST_KEPT}, and top_p between 0 and 1")
+            if request.top_k > MAX_TOP_K or not 0 <= request.top_p <= 1:
+                raise InputError(f"top_k is at most {MAX_TOP_K}, and top_p between 0 and 1")
             if 0 < request.top_p < 1 and not request.top_k:
                 raise InputError("top_p needs top_k")
             source = request.model.name, request.model.special_tokens

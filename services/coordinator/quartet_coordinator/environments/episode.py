@@ -17,6 +17,7 @@ from quartet.client.rollout import Sampling
 from quartet.client.types import SampleRequest, Trajectory
 from quartet.environment.episode import POLICY, LimitReached
 from quartet.errors import BadRow
+from quartet.sampling import MAX_STOP_STRINGS
 from quartet_coordinator.chat.models import LocalModel, Model, NoAnswer
 from quartet_coordinator.chat.tool_calls import Call, assistant_message
 from quartet_coordinator.data.schedule import seeds
@@ -28,7 +29,6 @@ from quartet_coordinator.settings.agents import EnvironmentConfig
 
 # No tokenizer comes near this, so longer text is over the limit without being tokenised.
 _MOST_CHARACTERS_PER_TOKEN = 64
-MOST_STOP_STRINGS = 4
 _SURROGATES = re.compile("[\ud800-\udfff]")
 
 
@@ -168,8 +168,8 @@ class LiveEpisode:
             raise NoAnswer("a model behind an API takes no token ids")
         if not all(0 <= token < model.encoder.vocab_size for token in ids):
             raise BadRow("a token is outside the vocabulary")
-        if most < 1 or len(stop) > MOST_STOP_STRINGS or not all(stop):
-            raise BadRow(f"it needs room for a token, and at most {MOST_STOP_STRINGS} stop strings")
+        if most < 1 or len(stop) > MAX_STOP_STRINGS or not all(stop):
+            raise BadRow(f"it needs room for a token, and at most {MAX_STOP_STRINGS} stop strings")
         async with chat.speaking:
             del chat.turns[request["turn"] :]
             context, answer = await self._go_on(chat, model, ids, most, stop, self._next_seed(chat))

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from quartet.sampling import MAX_STOP_STRINGS, MAX_TOP_K
 from quartet_coordinator.settings.section import (
     Amount,
     Auto,
@@ -28,9 +29,9 @@ class RolloutConfig(Section):
     """Divides the logits, in sampling and in the loss."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Sample from the likeliest of the `top_k` tokens that hold this share of their mass."""
-    top_k: Annotated[int, Field(ge=1, le=4096)] | Auto = "auto"
+    top_k: Annotated[int, Field(ge=1, le=MAX_TOP_K)] | Auto = "auto"
     """Sample from so many of the likeliest tokens. `auto` is all, or 512 with a `top_p`."""
-    stop: Annotated[list[Text], Field(max_length=4)] = []
+    stop: Annotated[list[Text], Field(max_length=MAX_STOP_STRINGS)] = []
     """A response ends with the token that completes one of these strings, at most 4."""
     filter: Literal["none", "equal", "range"] = "none"
     """Replace groups whose rewards are all `equal`, or whose mean is outside `filter_range`."""
