@@ -24,7 +24,7 @@ from google.protobuf import json_format
 from benchmarks.prepare import build
 from benchmarks.workloads import LEARNING_RATE, WORKLOADS
 from quartet.batch import Batch
-from quartet.models.device import local_device
+from quartet.models.device import local_device, select_kernels
 from quartet.models.policy import Policy
 from quartet.v1 import trainer_pb2, types_pb2
 from quartet_coordinator.cluster.launchers.env_vars import service_environment
@@ -136,6 +136,7 @@ def main():
     options = parser.parse_args()
     workload = WORKLOADS[options.workload]
     os.environ.update(service_environment({"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}))
+    select_kernels()
     with tempfile.TemporaryDirectory() as folder:
         build(workload.model, Path(folder))
         profile_sampler(workload, folder, options.rows)

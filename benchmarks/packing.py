@@ -13,7 +13,7 @@ import transformers
 
 from quartet.batch import Batch
 from quartet.models.decoder import default_token_budget
-from quartet.models.device import dtype_for, local_device
+from quartet.models.device import dtype_for, local_device, select_kernels
 from quartet.models.head import HeadLoss
 from quartet.models.policy import Policy
 from quartet.v1.types_pb2 import PRECISION_UNSPECIFIED
@@ -78,6 +78,7 @@ def main():
     parser.add_argument("models", nargs="*", default=list(MODELS))
     for name, default in {"prompts": 4, "samples": 8, "prompt": 256, "response": 64}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    select_kernels()
     options, device, random = parser.parse_args(), local_device(), np.random.default_rng(0)
 
     def text(least, most):

@@ -13,7 +13,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from quartet.models.device import local_device
+from quartet.models.device import local_device, select_kernels
 
 DEVICE = local_device().type
 DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float32
@@ -61,6 +61,7 @@ def matmul_peak():
 
 
 def main(path):
+    select_kernels()
     job = json.loads(path.read_text())
     if isinstance(job["model"], dict):
         build(job["model"], path.with_name("model"))

@@ -20,13 +20,18 @@ DTYPES = {
 }
 
 
-def local_device() -> torch.device:
-    """A CPU is given its fastest kernels on the way."""
+def select_kernels() -> None:
+    """Chooses torch's kernels for the whole process. Call it before the first model is loaded."""
     if torch.cuda.is_available():
         # By default cuDNN rounds a float32 convolution's inputs to TF32, as in a vision tower.
         torch.backends.cudnn.allow_tf32 = False
+    else:
+        take_over_products()
+
+
+def local_device() -> torch.device:
+    if torch.cuda.is_available():
         return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-    take_over_products()
     return torch.device("cpu")
 
 

@@ -38,6 +38,9 @@ def _lease(context: Any) -> str:
 def _needing_torch() -> Iterator[None]:
     try:
         yield
+        from quartet.models.device import select_kernels
+
+        select_kernels()
     except ModuleNotFoundError as error:
         raise InputError(
             f"this service has no {error.name}, so it can hold no model; install the `reward` "

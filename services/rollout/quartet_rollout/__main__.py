@@ -7,11 +7,13 @@ from quartet.start_up import importing_libraries
 
 async def main(options: argparse.Namespace) -> None:
     with importing_libraries():
+        from quartet.models.device import select_kernels
         from quartet.rpc.info import Profile
         from quartet.rpc.lease import Leases
         from quartet.rpc.server import serve
         from quartet_rollout.service import RolloutService
 
+    select_kernels()
     service = RolloutService()
     try:
         await serve(options, Profile("rollout", visible_gpus()), service, Leases(service.unload))

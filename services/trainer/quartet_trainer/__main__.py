@@ -31,12 +31,14 @@ async def main(options: argparse.Namespace) -> None:
         follow(seat, functions)
 
     with importing_libraries():
+        from quartet.models.device import select_kernels
         from quartet.rpc.info import Profile
         from quartet.rpc.lease import Leases
         from quartet.rpc.rendezvous import Rendezvous
         from quartet.rpc.server import serve
         from quartet_trainer.service import TrainerService
 
+    select_kernels()
     root = options.root.resolve()
     try:
         root.mkdir(parents=True, exist_ok=True)

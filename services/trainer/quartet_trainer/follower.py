@@ -19,9 +19,11 @@ from quartet_trainer.rank_info import RankInfo
 
 def follow(seat: RankInfo, functions: Registry) -> NoReturn:
     with importing_libraries():
+        from quartet.models.device import select_kernels
         from quartet_trainer.rank_worker import RankWorker
         from quartet_trainer.ranks import Ranks
 
+    select_kernels()
     ranks = Ranks(seat)
     outlast_sigterm()
     host = RankWorker(ranks, functions, None)
