@@ -1,12 +1,14 @@
 """RolloutService, as every engine must serve it."""
 
 import asyncio
+import itertools
 import re
 
 import numpy as np
 import pytest
 import torch
 from scipy.stats import chisquare
+from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from quartet.v1 import rollout_pb2
 from tests.support import oracle
@@ -115,12 +117,57 @@ async def test_requests_join_and_leave_a_running_batch(rollout, plain):
         ([5] * CONTEXT, {"tokens": 1}, "room for a response"),
         ([5], {"temperature": -1}, "temperature"),
         ([5], {"temperature": float("nan")}, "temperature"),
+        ([5], {"top_k": 4097}, "top_k is at most 4096"),
+        ([5], {"top_k": 5, "top_p": 1.5}, "between 0 and 1"),
+        ([5], {"top_k": 5, "top_p": float("nan")}, "between 0 and 1"),
+        ([5], {"top_p": 0.5}, "top_p needs top_k"),
     ],
 )
 async def test_a_bad_request_is_refused_and_harms_nothing(rollout, prompt, options, message):
     with refused("INVALID_ARGUMENT", message):
         await rollout.generate([prompt], **options)
     assert len(await rollout.generate([[5]])) == 3
+
+
+def assert_truncated(plain, completions, top_k, top_p):
+    """Compares kept tokens and log-probabilities with transformers' top-k and top-p."""
+    pairs, logprobs = sampled(PROMPTS, completions)
+    scores = torch.cat([oracle.distributions(plain, *pair) for pair in pairs])
+    kept = []
+    if top_k:
+        scores = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k)(None, scores))
+        kept = [set(row.isfinite().nonzero()[:, 0].tolist()) for row in scores]
+    ids = iter(np.frombuffer(b"".join(c.kept_ids for c in completions), "<i4").tolist())
+    counts = np.frombuffer(b"".join(c.kept_counts for c in completions), "<i4")
+    assert [set(itertools.islice(ids, count)) for count in counts] == kept
+    tokens = torch.tensor(np.concatenate([response for _, response in pairs])).long()
+    expected = scores.log_softmax(1).gather(1, tokens[:, None])[:, 0]
+    np.testing.assert_allclose(logprobs, expected, atol=2e-4)
+
+
+async def test_concurrent_requests_override_the_loaded_top_k_and_top_p(
+    rollout, tiny, plain, engine_and_gpus
+):
+    engine, _ = engine_and_gpus
+    await rollout.load(tiny(), engine, frozen="truncated", top_k=8, top_p=0.7)
+    # Each case has a request's options, and the top-k and top-p that should take effect.
+    cases = [
+        ({"frozen": "truncated"}, 8, 0.7),
+        ({"frozen": "truncated", "top_k": 30}, 30, 0.7),
+        ({"frozen": "truncated", "top_p": 1}, 8, 1.0),
+        ({"frozen": "truncated", "top_k": 3, "top_p": 0.9}, 3, 0.9),
+        ({"top_k": 0, "top_p": 1}, 0, 1.0),
+    ]
+    switches = [({"frozen": "truncated", "top_k": 0}, 0, 1.0), ({"top_k": 5, "top_p": 0.8}, 5, 0.8)]
+    if engine == "vllm":
+        for options, _, _ in switches:
+            with refused("INVALID_ARGUMENT", "cannot turn top_k on or off"):
+                await rollout.generate(PROMPTS, **options)
+    else:
+        cases += switches
+    results = await asyncio.gather(*(rollout.generate(PROMPTS, **case[0]) for case in cases))
+    for completions, (_, top_k, top_p) in zip(results, cases, strict=True):
+        assert_truncated(plain, completions, top_k, top_p)
 
 
 async def test_only_the_version_held_is_served(rollout):

@@ -264,6 +264,8 @@ class Rollout(Caller):
         stop_strings=(),
         continues=None,
         frozen="",
+        top_k=None,
+        top_p=None,
     ):
         groups = [
             {
@@ -280,6 +282,8 @@ class Rollout(Caller):
             stop_token_ids=stop,
             stop_strings=stop_strings,
             frozen=frozen,
+            top_k=top_k,
+            top_p=top_p,
             policy_version=self.version if version is None else version,
         )
         return self.call("Generate", request)

@@ -247,9 +247,11 @@ class GenerateRequest(_message.Message):
     frozen: _builtins.str
     """The frozen model that samples, or empty for the policy."""
     top_k: _builtins.int
-    """If set, it takes the place of the top_k that the model was loaded with. 0 keeps all tokens."""
+    """If set, it replaces the top_k that the model was loaded with. 0 keeps all tokens, and so also
+    turns off the loaded top_p. Under vLLM it must be 0 exactly if the loaded top_k was 0.
+    """
     top_p: _builtins.float
-    """If set, it takes the place of the top_p that the model was loaded with."""
+    """If set, it replaces the top_p that the model was loaded with."""
     @_builtins.property
     def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___GroupRequest]:
         """The prompts."""

@@ -83,8 +83,8 @@ class RolloutServiceServicer:
         model's generation config has no effect. Cancelling the call stops its sampling.
 
         INVALID_ARGUMENT: an empty prompt, a token outside the vocabulary, no seeds, a temperature
-        below 0.01 other than 0, a prompt and max_new_tokens that together pass max_length, or an
-        unknown frozen model.
+        below 0.01 other than 0, a prompt and max_new_tokens that together pass max_length, a top_k
+        or top_p that Load would refuse or the engine cannot apply, or an unknown frozen model.
         FAILED_PRECONDITION: the replica does not wholly hold policy_version or a later one.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

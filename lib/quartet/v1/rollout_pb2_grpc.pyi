@@ -46,8 +46,8 @@ class RolloutServiceStub:
     model's generation config has no effect. Cancelling the call stops its sampling.
 
     INVALID_ARGUMENT: an empty prompt, a token outside the vocabulary, no seeds, a temperature
-      below 0.01 other than 0, a prompt and max_new_tokens that together pass max_length, or an
-      unknown frozen model.
+      below 0.01 other than 0, a prompt and max_new_tokens that together pass max_length, a top_k
+      or top_p that Load would refuse or the engine cannot apply, or an unknown frozen model.
     FAILED_PRECONDITION: the replica does not wholly hold policy_version or a later one.
     """
     JoinRoute: _grpc.UnaryUnaryMultiCallable[_rollout_pb2.JoinRouteRequest, _rollout_pb2.JoinRouteResponse]
@@ -88,8 +88,8 @@ class RolloutServiceAsyncStub(RolloutServiceStub):
     model's generation config has no effect. Cancelling the call stops its sampling.
 
     INVALID_ARGUMENT: an empty prompt, a token outside the vocabulary, no seeds, a temperature
-      below 0.01 other than 0, a prompt and max_new_tokens that together pass max_length, or an
-      unknown frozen model.
+      below 0.01 other than 0, a prompt and max_new_tokens that together pass max_length, a top_k
+      or top_p that Load would refuse or the engine cannot apply, or an unknown frozen model.
     FAILED_PRECONDITION: the replica does not wholly hold policy_version or a later one.
     """
     JoinRoute: _aio.UnaryUnaryMultiCallable[_rollout_pb2.JoinRouteRequest, _rollout_pb2.JoinRouteResponse]  # type: ignore[assignment]
@@ -139,8 +139,8 @@ class RolloutServiceServicer(metaclass=_abc_1.ABCMeta):
         model's generation config has no effect. Cancelling the call stops its sampling.
 
         INVALID_ARGUMENT: an empty prompt, a token outside the vocabulary, no seeds, a temperature
-          below 0.01 other than 0, a prompt and max_new_tokens that together pass max_length, or an
-          unknown frozen model.
+          below 0.01 other than 0, a prompt and max_new_tokens that together pass max_length, a top_k
+          or top_p that Load would refuse or the engine cannot apply, or an unknown frozen model.
         FAILED_PRECONDITION: the replica does not wholly hold policy_version or a later one.
         """
 

@@ -9,24 +9,21 @@ from quartet.v1 import rollout_pb2, types_pb2
 
 
 @dataclass(frozen=True)
-class Sampling:
-    temperature: float
-    stop_token_ids: frozenset[int]
-    stop_strings: Sequence[str] = ()
-    # Whether a response's last token completes one of `stop_strings`.
-    completes_stop_string: Callable[[Sequence[int]], bool] = lambda _: False
-
-
-@dataclass(frozen=True)
 class Truncation:
     """Top-k, then top-p within those k."""
 
     top_k: int
     top_p: float
 
-    @classmethod
-    def of(cls, request: rollout_pb2.RolloutServiceLoadRequest) -> "Truncation | None":
-        return cls(request.top_k, request.top_p or 1.0) if request.top_k else None
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float
+    stop_token_ids: frozenset[int]
+    stop_strings: Sequence[str] = ()
+    # Returns whether a response's last token completes one of `stop_strings`.
+    completes_stop_string: Callable[[Sequence[int]], bool] = lambda _: False
+    truncation: Truncation | None = None
 
 
 @dataclass(frozen=True)

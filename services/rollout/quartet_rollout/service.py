@@ -24,7 +24,7 @@ from quartet.v1 import rollout_pb2_grpc
 from quartet.vocabulary import Vocabulary
 from quartet.weights.route import check_route
 from quartet_rollout.choice import start_engine
-from quartet_rollout.engine import Group, Response, Sampling
+from quartet_rollout.engine import Group, Response, Sampling, Truncation
 from quartet_rollout.replica import Replica
 from quartet_rollout.torch_engine.graphs import capture_lock
 
@@ -34,6 +34,23 @@ _MOST_SAMPLES = 1 << 20
 _MESSAGE_BYTES = 16 << 20
 
 
+def _truncation(
+    request: pb.RolloutServiceLoadRequest | pb.GenerateRequest, default: Truncation | None = None
+) -> Truncation | None:
+    """Checks the request's top-k and top-p, and takes those that it leaves unset from `default`."""
+    top_k, top_p = request.top_k, request.top_p
+    if default and isinstance(request, pb.GenerateRequest):
+        if not request.HasField("top_k"):
+            top_k = default.top_k
+        if top_k and not request.HasField("top_p"):
+            top_p = default.top_p
+    if top_k > MAX_TOP_K or not 0 <= top_p <= 1:
+        raise InputError(f"top_k is at most {MAX_TOP_K}, and top_p between 0 and 1")
+    if 0 < top_p < 1 and not top_k:
+        raise InputError("top_p needs top_k")
+    return Truncation(top_k, top_p or 1.0) if top_k else None
+
+
 @dataclass(frozen=True)
 class _Loaded:
     replica: Replica
@@ -41,6 +58,7 @@ class _Loaded:
     vocab_size: int
     max_length: int
     image_token: int | None
+    truncation: Truncation | None
 
     def group(self, request: pb.GroupRequest) -> Group:
         if not request.prompt_ids or len(request.prompt_ids) % 4:
@@ -90,7 +108,8 @@ class _Loaded:
         stops = frozenset(
             token for token in (*request.stop_token_ids, self.image_token) if token is not None
         )
-        return Sampling(request.temperature, stops, strings, completes)
+        truncation = _truncation(request, self.truncation)
+        return Sampling(request.temperature, stops, strings, completes, truncation)
 
     def completion(self, response: Response, group: Group, sampling: Sampling) -> pb.Completion:
         ids = response.token_ids
@@ -148,10 +167,7 @@ class RolloutService(rollout_pb2_grpc.RolloutServiceServicer):
                 raise InputError(f"max_length of {request.max_length} does not fit the model")
             if not 0 < request.gpu_memory_fraction <= 1:
                 raise InputError("gpu_memory_fraction must be above 0 and at most 1")
-            if request.top_k > MAX_TOP_K or not 0 <= request.top_p <= 1:
-                raise InputError(f"top_k is at most {MAX_TOP_K}, and top_p between 0 and 1")
-            if 0 < request.top_p < 1 and not request.top_k:
-                raise InputError("top_p needs top_k")
+            truncation = _truncation(request)
             source = request.model.name, request.model.special_tokens
             tokenizer = await asyncio.to_thread(load_tokenizer, *source)
             vocab_size = (await asyncio.to_thread(Vocabulary.of, *source)).size
@@ -161,8 +177,9 @@ class RolloutService(rollout_pb2_grpc.RolloutServiceServicer):
                 raise StateError("a frozen model is loaded once, after the policy")
             engine, response = await start_engine(request, config)
             token = image_token_of(config) if request.model.sees else None
-            loaded = _Loaded(Replica(engine), tokenizer, vocab_size, request.max_length, token)
-            self._models[request.frozen] = loaded
+            self._models[request.frozen] = _Loaded(
+                Replica(engine), tokenizer, vocab_size, request.max_length, token, truncation
+            )
             return response
 
     async def Generate(

@@ -15,15 +15,12 @@ from quartet_rollout.torch_engine.plain_runner import PlainRunner
 from quartet_rollout.torch_engine.runner import Runner
 from quartet_rollout.torch_engine.sampler import draw, draw_truncated
 from quartet_rollout.torch_engine.scheduler import Scheduler
-from quartet_rollout.torch_engine.sequences import SequenceGroup
+from quartet_rollout.torch_engine.sequences import SampledSequence, SequenceGroup
 from quartet_rollout.torch_engine.shared_prompt_runner import SharedPromptRunner
 
 
 class Batcher:
-    def __init__(
-        self, policy: Policy, cache_bytes: int, truncation: Truncation | None = None
-    ) -> None:
-        self._truncation = truncation
+    def __init__(self, policy: Policy, cache_bytes: int) -> None:
         self._version = 0
         self._head = policy.head
         self._device = policy.model.device
@@ -80,17 +77,21 @@ class Batcher:
         return logits.repeat_interleave(torch.tensor(copies, device=self._device), 0)
 
     def _sample(self, families: Sequence[SequenceGroup], logits: Tensor) -> None:
-        members = [member for family in families for member in family.members]
-        temperatures = [family.sampling.temperature for family in families for _ in family.members]
-        for temperature in set(temperatures):
-            rows = [row for row, own in enumerate(temperatures) if own == temperature]
+        members: list[SampledSequence] = []
+        rows_by_settings: dict[tuple[float, Truncation | None], list[int]] = {}
+        for family in families:
+            settings = family.sampling.temperature, family.sampling.truncation
+            rows = rows_by_settings.setdefault(settings, [])
+            rows += range(len(members), len(members) + len(family.members))
+            members += family.members
+        for (temperature, truncation), rows in rows_by_settings.items():
             uniforms = [members[row].random.random() for row in rows]
-            own = logits if len(rows) == len(members) else logits[rows]
+            selected = logits if len(rows) == len(members) else logits[rows]
             points = to_device(np.array(uniforms), self._device)
-            if self._truncation is None:
-                tokens, logprobs = draw(own, temperature, points)
+            if truncation is None:
+                tokens, logprobs = draw(selected, temperature, points)
             else:
-                tokens, logprobs, kept = draw_truncated(own, temperature, points, self._truncation)
+                tokens, logprobs, kept = draw_truncated(selected, temperature, points, truncation)
                 for row, ids in zip(rows, kept, strict=True):
                     members[row].kept.append(ids)
             for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):

@@ -15,7 +15,7 @@ from quartet.models.sleep import Parked
 from quartet.rpc.worker import Worker
 from quartet.v1 import rollout_pb2
 from quartet.weights.route import WeightReceiver
-from quartet_rollout.engine import Group, Response, Sampling, Truncation
+from quartet_rollout.engine import Group, Response, Sampling
 from quartet_rollout.torch_engine.batcher import Batcher
 from quartet_rollout.torch_engine.sequences import SequenceGroup
 
@@ -32,9 +32,7 @@ class TorchEngine:
     def __init__(self, request: rollout_pb2.RolloutServiceLoadRequest) -> None:
         self._device = local_device()
         self._policy = Policy.load(request.model, self._device).freeze()
-        self._batcher = Batcher(
-            self._policy, self._cache_bytes(request.gpu_memory_fraction), Truncation.of(request)
-        )
+        self._batcher = Batcher(self._policy, self._cache_bytes(request.gpu_memory_fraction))
         self._torn = False
         self._parked = Parked()
         self.devices = [describe(self._device)]

@@ -52,7 +52,7 @@ class VllmEngine:
         self._model = request.model
         if request.model.sees:
             Processor(request.model.name).make_usual()
-        self._truncation = Truncation.of(request)
+        self._reports_kept: bool = config.model_config.return_sampling_mask
         self._ids = itertools.count()
         self._asleep: list[str] = []  # in vLLM's words
         self._waking = asyncio.Lock()
@@ -72,6 +72,14 @@ class VllmEngine:
     async def generate(
         self, groups: Sequence[Group], sampling: Sampling
     ) -> AsyncGenerator[list[Response], None]:
+        # Reporting kept tokens is fixed when vLLM starts. With it, vLLM refuses a request that
+        # has no top-k. Without it, a trainer could not renormalise over the kept tokens.
+        if self._reports_kept != (sampling.truncation is not None):
+            raise InputError(
+                "vLLM can change top_k and top_p for a request, but cannot turn top_k on or off, "
+                f"and this model was loaded {'with' if self._reports_kept else 'without'} it; "
+                'change rollout.top_k, or set rollout.engine = "torch"'
+            )
         await self._wake("weights", "kv_cache")
         shown = await asyncio.to_thread(lambda: [open_images(group.images) for group in groups])
         ended: asyncio.Queue[asyncio.Task[Response]] = asyncio.Queue()
@@ -95,8 +103,8 @@ class VllmEngine:
     async def _sample(
         self, position: int, index: int, group: Group, images: Sequence[Any], sampling: Sampling
     ) -> Response:
-        temperature, cut = sampling.temperature, self._truncation or Truncation(0, 1.0)
-        if self._truncation and not temperature:
+        temperature, cut = sampling.temperature, sampling.truncation or Truncation(0, 1.0)
+        if sampling.truncation and not temperature:
             # vLLM reports kept tokens only above temperature 0.
             temperature, cut = 1.0, Truncation(1, 1.0)
         parameters = SamplingParams(
@@ -136,7 +144,7 @@ class VllmEngine:
         # Until the first update, the weights have vLLM's own label.
         labels = [(span.start, span.version) for span in output.weight_versions]
         versions = [(start, int(label) if label.isdecimal() else 0) for start, label in labels]
-        kept = output.sampling_mask.token_ids if self._truncation else ()
+        kept = output.sampling_mask.token_ids if sampling.truncation else ()
         ids = np.array(output.token_ids, "<i4")
         return Response(position, index, ids, logprobs, versions, kept, prefilled)
 
