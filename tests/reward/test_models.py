@@ -9,6 +9,7 @@ import transformers
 from torch.nn.modules.module import register_module_forward_hook
 
 from quartet.batch import Batch
+from quartet.models.device import select_kernels
 from quartet.rpc.worker import Worker
 from quartet.v1 import reward_pb2 as pb
 from quartet.v1.types_pb2 import ModelSpec
@@ -27,6 +28,7 @@ PROMPT = "the cat"
 def only_on_this_machines_device(device):
     if torch.cuda.is_available() and device.type == "cpu":
         pytest.skip("a scorer takes the GPU if there is one")
+    select_kernels()
 
 
 async def rewards(folder, responses):
