@@ -41,7 +41,7 @@ def test_the_plan_covers_what_the_masked_path_holds(softcap, prompt, samples, re
     shape = shape_of("gemma2", **sizes, attn_logit_softcapping=softcap)
     row = row_of([(prompt, [response] * samples)])
     q, k, v = (
-        torch.empty(row[-1].own.stop, heads, 128, device="meta", requires_grad=True)
+        torch.empty(row[-1].span.stop, heads, 128, device="meta", requires_grad=True)
         for heads in (8, 4, 4)
     )
     with PeakMemory() as memory:
@@ -59,7 +59,9 @@ def test_the_plan_covers_what_the_delta_rule_holds(prompt, samples, response):
     shape, meta = shape_of("qwen3_5_text"), torch.device("meta")
     row = row_of([(prompt, [response] * samples)])
     sizes = [(16, 128), (16, 128), (32, 128), (32,), (32,)]
-    inputs = [torch.empty(row[-1].own.stop, *own, device=meta, requires_grad=True) for own in sizes]
+    inputs = [
+        torch.empty(row[-1].span.stop, *own, device=meta, requires_grad=True) for own in sizes
+    ]
     with PeakMemory() as memory:
         SegmentRecurrence(row, meta).scan(None, DeltaInputs(*inputs), rule).sum().backward()
     plan = planned(shape, prompt, samples, response, 2, GPUS["H100"])

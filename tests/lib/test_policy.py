@@ -30,7 +30,7 @@ def run(policy, batch, slopes, temperature=1.0, budget=4096):
     logprobs, entropy = torch.zeros(2, batch.targets, device=slopes.device)
     for micro in policy.decoder.plan(batch, budget)[0]:
         index = target_index(batch, micro)
-        linear = HeadLoss(lambda chunk, stats, own=slopes[index]: stats.logprobs @ own[chunk])
+        linear = HeadLoss(lambda chunk, stats, slope=slopes[index]: stats.logprobs @ slope[chunk])
         logprobs[index], _, entropy[index], _, loss = policy(batch, micro, temperature, linear)
         loss.backward()
     return logprobs, entropy
@@ -115,10 +115,10 @@ def test_no_sample_depends_on_a_token_of_another(tiny, device, architecture):
     for tree in micro:
         prompt = range(end, end := end + tree.shared)
         for length in tree.branches:
-            own, rows = range(end, end := end + length), slice(row, row := row + length + 1)
+            branch, rows = range(end, end := end + length), slice(row, row := row + length + 1)
             (gradient,) = torch.autograd.grad(hidden[rows].sum(), embedded, retain_graph=True)
             reached = set(gradient[0].any(1).nonzero()[:, 0].tolist())
-            assert reached == {*prompt, *own}
+            assert reached == {*prompt, *branch}
 
 
 def test_a_model_with_an_idle_vision_tower_is_packed(tmp_path):

@@ -47,12 +47,12 @@ def by_formula(row, q, k, v, log_decay, rate):
     ends, outputs = {range(0): v.new_zeros(HEADS, KEY_SIZE, VALUE_SIZE)}, []
     for segment in row:
         state = ends[segment.context]
-        for t in segment.own:
+        for t in segment.span:
             state = state * log_decay[t, :, None, None].exp()
             error = v[t] - torch.einsum("hkv,hk->hv", state, k[t])
             state = state + torch.einsum("h,hk,hv->hkv", rate[t], k[t], error)
             outputs.append(torch.einsum("hkv,hk->hv", state, q[t]) / KEY_SIZE**0.5)
-        ends.setdefault(segment.own, state)
+        ends.setdefault(segment.span, state)
     return torch.stack(outputs)
 
 
@@ -64,7 +64,7 @@ def test_the_delta_rule_follows_its_formula(device, monkeypatch, trees, states, 
     monkeypatch.setattr(recurrence_blocks, "BLOCK_STATES", states)
     monkeypatch.setattr(recurrence_blocks, "KEPT_TOKENS_PER_STATE", kept)
     row = row_of(trees)
-    copies = exact(inputs := random_inputs(row[-1].own.stop, device))
+    copies = exact(inputs := random_inputs(row[-1].span.stop, device))
     actual = with_gradients(SegmentRecurrence(row, device).scan(None, inputs, rule), inputs)
     expected = with_gradients(by_formula(row, *copies), copies)
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
@@ -74,14 +74,14 @@ def test_the_delta_rule_follows_its_formula(device, monkeypatch, trees, states, 
 @given(trees=TREES, taps=st.integers(1, 5))
 def test_the_convolution_sees_a_sample_and_its_prompt(device, trees, taps):
     row, module = row_of(trees), torch.nn.Conv1d(3, 3, taps, groups=3, bias=False).to(device)
-    inputs = [torch.randn(row[-1].own.stop, 3).to(device).requires_grad_(), module.weight]
+    inputs = [torch.randn(row[-1].span.stop, 3).to(device).requires_grad_(), module.weight]
     convolution = Convolution(module, lambda x: module(F.pad(x.T, (taps - 1, 0))).T)
     actual = SegmentRecurrence(row, device).convolve(inputs[0], convolution)
     x, weight = copies = exact(inputs)
     expected = [
         sum(x[token] * weight[:, 0, -1 - back] for back, token in enumerate(before[::-1][:taps]))
         for segment in row
-        for before in ([*segment.context, *segment.own[: n + 1]] for n in range(len(segment.own)))
+        for before in ([*segment.context, *segment.span[: n + 1]] for n in range(len(segment.span)))
     ]
     torch.testing.assert_close(
         with_gradients(actual, inputs),

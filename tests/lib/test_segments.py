@@ -27,7 +27,7 @@ def row_of(trees):
 def random_inputs(row, device, dtype):
     generator = torch.Generator().manual_seed(0)
     return [
-        torch.randn(row[-1].own.stop, heads, SIZE, generator=generator)
+        torch.randn(row[-1].span.stop, heads, SIZE, generator=generator)
         .to(device, dtype)
         .requires_grad_()
         for heads in (HEADS, KEY_HEADS, KEY_HEADS)
@@ -37,8 +37,8 @@ def random_inputs(row, device, dtype):
 def by_formula(row, rules, q, k, v, sinks=None):
     visible = np.zeros((len(q), len(k)), bool)
     for segment in row:
-        for count, token in enumerate(segment.own, 1):
-            before = [*segment.context, *segment.own[:count]]
+        for count, token in enumerate(segment.span, 1):
+            before = [*segment.context, *segment.span[:count]]
             visible[token, before[-(rules.window or len(before)) :]] = True
     k, v = (tensor.repeat_interleave(HEADS // KEY_HEADS, 1) for tensor in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q, k) * rules.scale

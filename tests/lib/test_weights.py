@@ -33,7 +33,7 @@ def plan(tensors, limit):
 )
 def test_tensors_never_overlap_in_their_buckets(shapes, limit):
     tensors = {str(i): torch.full(shape, i, dtype=dtype) for i, (dtype, shape) in enumerate(shapes)}
-    manifest, found = plan(tensors, limit), {name: t - 1 for name, t in tensors.items()}
+    manifest, received = plan(tensors, limit), {name: t - 1 for name, t in tensors.items()}
     assert max(manifest.sizes) < limit + 512
     for position, entries in enumerate(manifest.buckets):
         bucket = torch.zeros(manifest.sizes[position], dtype=torch.uint8)
@@ -41,8 +41,8 @@ def test_tensors_never_overlap_in_their_buckets(shapes, limit):
             entry.in_bucket(bucket).copy_(entry.in_tensor(tensors[entry.name]))
         seal(bucket, 7, position)
         for entry in entries:
-            entry.in_tensor(found[entry.name]).copy_(entry.in_bucket(bucket))
-    torch.testing.assert_close(found, tensors)
+            entry.in_tensor(received[entry.name]).copy_(entry.in_bucket(bucket))
+    torch.testing.assert_close(received, tensors)
 
 
 @given(st.integers(256, 1023), st.integers(0, 7))

@@ -51,14 +51,14 @@ async def test_frequencies_match_the_softmax_whatever_the_generation_config_says
     assert chisquare(*pooled).pvalue > 1e-3
 
 
-async def test_a_sample_depends_on_its_seed_and_not_on_its_company(rollout):
+async def test_a_sample_depends_on_its_seed_and_not_on_its_batch(rollout):
     together = await rollout.generate(PROMPTS, seeds=range(20))
     (alone,) = await rollout.generate(PROMPTS[1:2], seeds=[18])
     assert len({completion.token_ids for completion in together}) == 60
     assert alone.token_ids == together[20 + 18].token_ids
 
 
-async def test_temperature_zero_takes_the_likeliest_token(rollout, plain):
+async def test_temperature_zero_is_greedy(rollout, plain):
     pairs, logprobs = sampled(PROMPTS, await rollout.generate(PROMPTS, seeds=[1], temperature=0))
     best = torch.cat([oracle.distributions(plain, *pair) for pair in pairs]).max(1)
     np.testing.assert_array_equal(np.concatenate([response for _, response in pairs]), best.indices)
@@ -206,7 +206,7 @@ async def test_a_chat_of_ten_turns_reads_each_token_about_once(services, tiny, e
             work.append(answer.prefilled_tokens)
         print(f"{engine}: {work} tokens prefilled, in a chat of {len(ids)}")
         # vLLM keeps only whole blocks, of up to 32 tokens.
-        assert all(70 <= own <= 71 + 31 * (engine == "vllm") for own in work)
+        assert all(70 <= count <= 71 + 31 * (engine == "vllm") for count in work)
 
         other = tiny("qwen2")
         await rollout.load(other, engine, frozen="other")

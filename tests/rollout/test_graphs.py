@@ -32,7 +32,7 @@ def request_for(tiny, device, monkeypatch):
 
 
 async def generate(engine, work):
-    return [own async for ended in engine.generate(work, SAMPLING) for own in ended]
+    return [response async for ended in engine.generate(work, SAMPLING) for response in ended]
 
 
 def before_each_pass(engine, function):

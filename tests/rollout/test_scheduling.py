@@ -52,10 +52,10 @@ def bytes_held(batcher):
     if isinstance(runner, plain_runner.PlainRunner):
         tensors = [plain_runner._tensors_in(cache) for cache, _ in runner._caches.values()]
     else:
-        layers = [runner._cache.layers, *(own.states for own in runner._prefixes._kept.values())]
-        tensors = [pair for own in layers for pair in own.values()]
+        layers = [runner._cache.layers, *(p.states for p in runner._prefixes._kept.values())]
+        tensors = [pair for states in layers for pair in states.values()]
         tensors.append(runner._recurrent.layers.values())
-    return sum(tensor.nbytes for own in tensors for tensor in own)
+    return sum(tensor.nbytes for part in tensors for tensor in part)
 
 
 def finish_within(cache_bytes, batcher, work, sampling):
@@ -86,7 +86,7 @@ def test_a_high_limit_on_new_tokens_keeps_no_sample_waiting(tiny, device, archit
     add(batcher, groups(*[(8, 8)] * 43, max_new_tokens=8256), NEVER_STOPS)
     for _ in range(2):
         batcher.step()
-    lengths = [len(m.token_ids) for family in batcher._scheduler.running for m in family.members]
+    lengths = [len(s.token_ids) for group in batcher._scheduler.running for s in group.sequences]
     # A CPU gains nothing from more than 256 at once.
     assert lengths == [2] * (344 if device.type == "cuda" else 256)
 
@@ -105,7 +105,7 @@ def test_a_high_limit_on_new_tokens_keeps_no_sample_waiting(tiny, device, archit
 def test_a_preempted_sample_is_what_it_would_have_been(
     tiny, device, scaled_down, architecture, cache_bytes
 ):
-    """The family of 16 outgrows the whole cache."""
+    """The group of 16 outgrows the whole cache."""
     policy = load(tiny(architecture), device)
     work = groups((3, 4), (20, 5), (1, 1), (9, 16), (12, 3))
     expected = finish(Batcher(policy, ROOMY), work, SELDOM_STOPS)
@@ -131,11 +131,11 @@ def test_each_token_is_true_to_its_version_whether_it_ran_or_waited_at_an_update
 ):
     policy, plain = load(folder_of(architecture), device), oracle.load(folder_of(architecture))
     batcher, versions, steps = Batcher(policy, cache_bytes), [plain], itertools.count(1)
-    found_preempted = []
+    preempted = []
 
     def update():
         if next(steps) % 20 == 0:
-            found_preempted.extend(own for own in batcher._scheduler.waiting if own.generated)
+            preempted.extend(group for group in batcher._scheduler.waiting if group.generated)
             versions.append(copy.deepcopy(versions[-1]))
             for model in policy.model, versions[-1]:
                 model.get_input_embeddings().weight.data *= 1.05
@@ -150,7 +150,7 @@ def test_each_token_is_true_to_its_version_whether_it_ran_or_waited_at_an_update
             np.testing.assert_allclose(
                 response.logprobs[start:stop], expected[start:stop], atol=3e-4
             )
-    assert bool(found_preempted) == (cache_bytes < ROOMY)
+    assert bool(preempted) == (cache_bytes < ROOMY)
     assert all(response.versions[0][0] == 0 for response in responses)
     assert all(len(response.versions) > 1 for response in responses)
 
@@ -175,7 +175,10 @@ def test_a_preempted_sample_still_sees_its_image(tmp_path, scaled_down, kind):
     spec = ModelSpec(name=vision.save_seer(tmp_path, kind), sees=True)
     policy = Policy.load(spec, torch.device("cpu")).freeze()
     vision_inputs = policy.decoder.vision_inputs
-    work = [*groups((5, 2)), Group(vision_inputs.card_ids, range(6), 12, images=vision_inputs.card)]
+    work = [
+        *groups((5, 2)),
+        Group(vision_inputs.dummy_ids, range(6), 12, images=vision_inputs.dummy_image),
+    ]
     sampling, batcher = Sampling(0.8, frozenset([vision_inputs.token])), Batcher(policy, ROOMY)
     expected = finish(batcher, work, sampling)
     assert_same(finish(batcher, work, sampling, lambda: batcher.restart(0)), expected)

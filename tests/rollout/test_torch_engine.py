@@ -21,10 +21,10 @@ from tests.support.models import ARCHITECTURES, GATED_DELTA, PADDED, save_model,
 
 @pytest.mark.parametrize("cache_bytes", [400_000, 1 << 30])
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_samples_are_true_to_the_model_as_families_come_and_go(
+def test_samples_are_true_to_the_model_as_groups_come_and_go(
     tiny, device, architecture, cache_bytes
 ):
-    """With the small cache, families wait for each other. On CUDA the steps are graphs."""
+    """With the small cache, groups wait for each other. On CUDA the steps are graphs."""
     batcher, plain = (
         Batcher(load(tiny(architecture), device), cache_bytes),
         oracle.load(tiny(architecture)),

@@ -84,7 +84,7 @@ async def test_a_model_with_a_vision_tower_is_trained_on_text(
             pairs, logprobs = sampled(PROMPTS, await rollout.generate(PROMPTS))
             stale, plain = plain, vision.load(await trainer.export(tmp_path / str(version)))
             with torch.no_grad():
-                old, new = (oracle.logprobs(own, pairs).numpy() for own in (stale, plain))
+                old, new = (oracle.logprobs(source, pairs).numpy() for source in (stale, plain))
             assert np.abs(logprobs - new).mean() < (0.03 if halved else 1e-4)
             assert np.abs(logprobs - old).mean() > 0.2
 

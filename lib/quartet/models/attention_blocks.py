@@ -26,18 +26,18 @@ class Piece:
     """Queries that follow each other. Their keys are `context` and then `own`, and end in them."""
 
     context: range
-    own: range
+    span: range
     queries: int
 
     @property
     def keys(self) -> int:
-        return len(self.context) + len(self.own)
+        return len(self.context) + len(self.span)
 
     def within(self, window: int | None) -> "Piece":
         """The same queries, without the keys that are too far back for any of them."""
         unseen = max(0, self.keys - self.queries - (window or self.keys) + 1)
-        own = self.own[max(0, unseen - len(self.context)) :]
-        return Piece(self.context[unseen:], own, self.queries)
+        span = self.span[max(0, unseen - len(self.context)) :]
+        return Piece(self.context[unseen:], span, self.queries)
 
 
 class Block(Protocol):
@@ -101,9 +101,9 @@ class FlashBlock:
     scores = 0
 
     def __init__(self, pieces: Sequence[Piece], device: torch.device) -> None:
-        self._queries = slice(pieces[0].own.stop - pieces[0].queries, pieces[-1].own.stop)
+        self._queries = slice(pieces[0].span.stop - pieces[0].queries, pieces[-1].span.stop)
         self.tokens = np.arange(self._queries.start, self._queries.stop)
-        runs = [np.arange(run.start, run.stop) for p in pieces for run in (p.context, p.own)]
+        runs = [np.arange(run.start, run.stop) for p in pieces for run in (p.context, p.span)]
         self._keys = to_device(np.concatenate(runs), device)
         self.keys = len(self._keys)
         counts = np.array([(piece.queries, piece.keys) for piece in pieces]).T
@@ -149,24 +149,26 @@ class MaskedBlock:
     """
 
     def __init__(self, pieces: Sequence[Piece], device: torch.device) -> None:
-        columns = [(p.context.start, len(p.context), p.own.start, p.keys) for p in pieces]
+        columns = [(p.context.start, len(p.context), p.span.start, p.keys) for p in pieces]
         self._runs = to_device(np.array(columns).T[:, :, None], device)
         self._width = max(piece.keys for piece in pieces)
-        ends = np.array([(piece.own.stop, piece.keys) for piece in pieces]).T[:, :, None]
+        ends = np.array([(piece.span.stop, piece.keys) for piece in pieces]).T[:, :, None]
         counts = np.array([piece.queries for piece in pieces])[:, None]
-        tokens, places = ends + np.minimum(np.arange(counts.max()) - counts, -1)
-        self._queries, self._places = to_device(np.stack([tokens, places]), device)
+        tokens, positions = ends + np.minimum(np.arange(counts.max()) - counts, -1)
+        self._queries, self._positions = to_device(np.stack([tokens, positions]), device)
         self.tokens = tokens.ravel()
         self.keys, self.scores = len(pieces) * self._width, tokens.size * self._width
         self._kept: tuple[Tensor, Tensor] | None = None
 
     def _keys_and_mask(self, window: int | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        context_start, context_length, own_start, length = self._runs
-        places = torch.arange(self._width, device=length.device)
-        real = places.minimum(length - 1)
-        keys = real + torch.where(real < context_length, context_start, own_start - context_length)
-        now = self._places[:, None, :, None]
-        visible = places <= now if window is None else (places <= now) & (places > now - window)
+        context_start, context_length, span_start, length = self._runs
+        positions = torch.arange(self._width, device=length.device)
+        real = positions.minimum(length - 1)
+        keys = real + torch.where(real < context_length, context_start, span_start - context_length)
+        now = self._positions[:, None, :, None]
+        visible = (
+            positions <= now if window is None else (positions <= now) & (positions > now - window)
+        )
         return keys, additive_mask(visible, dtype)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, rules: LayerRules, keep: bool) -> Tensor:
@@ -185,18 +187,18 @@ def _gather(tensor: Tensor, index: Tensor) -> Tensor:
 def masked_blocks(pieces: Sequence[Piece], window: int | None) -> Iterator[list[Piece]]:
     """Cuts the pieces into short ones, and groups those that need little padding."""
     short = [
-        Piece(p.context, p.own[: start + PIECE_QUERIES], min(PIECE_QUERIES, len(p.own) - start))
+        Piece(p.context, p.span[: start + PIECE_QUERIES], min(PIECE_QUERIES, len(p.span) - start))
         for p in pieces
-        for start in range(len(p.own) - p.queries, len(p.own), PIECE_QUERIES)
+        for start in range(len(p.span) - p.queries, len(p.span), PIECE_QUERIES)
     ]
     block: list[Piece] = []
     scores = height = 0
     for piece in sorted((p.within(window) for p in short), key=lambda p: (-p.keys, -p.queries)):
         if block:
             keys = (len(block) + 1) * block[0].keys
-            most_scores = 1.3 * (scores + piece.queries * piece.keys) + _FREE_PADDING
+            max_scores = 1.3 * (scores + piece.queries * piece.keys) + _FREE_PADDING
             padded_scores = keys * max(height, piece.queries)
-            if keys > BLOCK_KEYS or padded_scores > min(BLOCK_SCORES, most_scores):
+            if keys > BLOCK_KEYS or padded_scores > min(BLOCK_SCORES, max_scores):
                 yield block
                 block, scores, height = [], 0, 0
         block.append(piece)

@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 def _layers(model: nn.Module) -> Iterator[tuple[str, Any]]:
     """transformers notes on each the class of the layer that it stands for."""
-    return ((name, own) for name, own in list(model.named_modules()) if hasattr(own, "source_cls"))
+    return ((name, m) for name, m in list(model.named_modules()) if hasattr(m, "source_cls"))
 
 
 def _make_plain(model: PreTrainedModel, name: str, weight: Tensor | None = None) -> None:

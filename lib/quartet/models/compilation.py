@@ -21,7 +21,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 # Below this size, a call of compiled code costs more than its kernels save.
-_LEAST_ELEMENTS = 1 << 21
+_MIN_ELEMENTS = 1 << 21
 
 # A plain global, since the backward pass recomputes layers on a thread of its own.
 _compiling = False
@@ -54,7 +54,7 @@ def _can_compile(device: torch.device) -> bool:
 
 
 def _is_worth_compiling(tensor: Tensor) -> bool:
-    return tensor.is_cuda and tensor.numel() >= _LEAST_ELEMENTS
+    return tensor.is_cuda and tensor.numel() >= _MIN_ELEMENTS
 
 
 def compiled(function: Callable[Concatenate[Tensor, P], R]) -> Callable[Concatenate[Tensor, P], R]:

@@ -48,7 +48,7 @@ class Decoder:
         self.config = model.config.get_text_config()
         self.padding_reason = "packing has not been tried"
         self.trims_last_layer = False
-        self._recurs = bool(gated_delta_layers(self.config))
+        self._is_recurrent = bool(gated_delta_layers(self.config))
         # Set by a trainer: the ranks that divide each row, and who wants to know how many sequences
         # each of this rank's tokens stands for.
         self.sequence_group: ProcessGroup | None = None
@@ -61,7 +61,7 @@ class Decoder:
         except _UnsuitedError as error:
             self.padding_reason = str(error)
             log.info("%s runs padded: %s", type(model).__name__, error)
-            self._attend_by(plain)
+            self._set_attention(plain)
             self._check_causal()
         if self.packs and model.dtype != torch.float32:
             # The trials ran in float32, so they have not called the kernels that training will.
@@ -71,7 +71,7 @@ class Decoder:
     def packs(self) -> bool:
         return not self.padding_reason
 
-    def _attend_by(self, implementation: Any) -> None:
+    def _set_attention(self, implementation: Any) -> None:
         """A vision tower keeps its own."""
         only_text = {"text_config": implementation}
         has_towers = hasattr(self.model.config, "text_config")
@@ -89,20 +89,20 @@ class Decoder:
             raise _UnsuitedError(f"it has {' and '.join(sorted(other))} layers")
         if self.vision_inputs and not self.vision_inputs.is_causal:
             raise _UnsuitedError("an image's tokens look ahead")
-        if self._recurs:
+        if self._is_recurrent:
             take_over_gated_delta_layers(self.model)
-        expected = self._trial()
-        self._attend_by(attention.IMPLEMENTATION)
+        expected = self._probe_in_float32()
+        self._set_attention(attention.IMPLEMENTATION)
         self.padding_reason = ""
-        if not agree(self._trial(), expected):
+        if not agree(self._probe_in_float32(), expected):
             raise _UnsuitedError("packed sequences give other results")
         if last := LastLayer.of(text_part(self.model)):
             with contextlib.suppress(_UnsuitedError):
-                self.trims_last_layer = agree(self._trial(), expected)
+                self.trims_last_layer = agree(self._probe_in_float32(), expected)
             if not self.trims_last_layer:
                 last.undo()
 
-    def _trial(self) -> Tensor:
+    def _probe_in_float32(self) -> Tensor:
         """The probe in float32: 16-bit rounding could both hide a difference and feign one."""
         try:
             if self.model.dtype == torch.float32:
@@ -122,8 +122,8 @@ class Decoder:
         prompts, columns = [ids[:3], ids[:3], ids[11:13]], {}
         if vision_inputs := self.vision_inputs:
             ids[ids == vision_inputs.token] = 1
-            prompts = [np.concatenate([vision_inputs.card_ids, prompt]) for prompt in prompts]
-            columns = image_columns([vision_inputs.card] * 3)
+            prompts = [np.concatenate([vision_inputs.dummy_ids, prompt]) for prompt in prompts]
+            columns = image_columns([vision_inputs.dummy_image] * 3)
         pairs = zip(prompts, (ids[3:7], ids[7:11], ids[13:]), strict=True)
         batch = replace(Batch.of(list(pairs)), **columns)
         return self.hidden_states(batch, find_trees(batch, share=self.packs))
@@ -157,10 +157,14 @@ class Decoder:
     def _tensor(self, array: np.ndarray) -> Tensor:
         return to_device(array, self.model.device, torch.long)
 
-    def _shown(self, batch: Batch, micro: MicroBatch) -> list[bytes]:
+    def _images_of(self, batch: Batch, micro: MicroBatch) -> list[bytes]:
         """Each tree's images. Ranks that shard a tower must all run it, if need be on a card."""
-        shown = [batch.shown[tree.sequences[0]] for tree in micro]
-        return [*shown, self.vision_inputs.card] if self.vision_inputs and not any(shown) else shown
+        packed_images = [batch.shown[tree.sequences[0]] for tree in micro]
+        return (
+            [*packed_images, self.vision_inputs.dummy_image]
+            if self.vision_inputs and not any(packed_images)
+            else packed_images
+        )
 
     def _packed(self, batch: Batch, micro: MicroBatch) -> Tensor:
         segments, inputs, rows, copies = [], [], [], []
@@ -180,10 +184,10 @@ class Decoder:
                     inputs.append(batch.token_ids[span][tree.shared : tree.shared + length])
                     copies.append(1)
                     end += length
-        shown = self._shown(batch, micro)
-        if self.vision_inputs and len(shown) > len(micro):
-            segments.append(Segment(range(end, end + len(self.vision_inputs.card_ids))))
-            inputs.append(self.vision_inputs.card_ids)
+        packed_images = self._images_of(batch, micro)
+        if self.vision_inputs and len(packed_images) > len(micro):
+            segments.append(Segment(range(end, end + len(self.vision_inputs.dummy_ids))))
+            inputs.append(self.vision_inputs.dummy_ids)
             copies.append(0)
         group = self.sequence_group
         if padding := -end % (group.size() if group else 1):
@@ -193,29 +197,33 @@ class Decoder:
         layout = SegmentLayout(segments, self.model.device)
         ids, read = self._tensor(np.concatenate(inputs)), self._tensor(np.concatenate(rows))
         split = Ulysses(layout, len(ids), group) if group else None
-        own = split.own if split else slice(None)
+        local = split.local_slice if split else slice(None)
         if self.on_tokens:
-            self.on_tokens(self._tensor(np.repeat(copies, list(map(len, inputs))))[own])
+            self.on_tokens(self._tensor(np.repeat(copies, list(map(len, inputs))))[local])
         else:
             layout.read = self._tensor(np.unique(np.concatenate(rows)))
-        positions, images = layout.positions[own], {}
+        positions, images = layout.positions[local], {}
         if self.vision_inputs:
-            images = self.vision_inputs.inputs(ids[None], shown)
+            images = self.vision_inputs.inputs(ids[None], packed_images)
             positions = positions + self.vision_inputs.shifts(ids, images, positions)
-        recurrence = SegmentRecurrence(segments, self.model.device) if self._recurs else None
+        recurrence = SegmentRecurrence(segments, self.model.device) if self._is_recurrent else None
         hidden = attention.run_layers(
-            self.model, ids[own], positions, split or layout, recurrence, **images
+            self.model, ids[local], positions, split or layout, recurrence, **images
         )
         return split.rows(hidden, read) if split else hidden.index_select(0, read.to(hidden.device))
 
     def _padded(self, batch: Batch, micro: MicroBatch) -> Tensor:
         # Padding on the right needs no mask: a causal model never looks at it.
         lengths = np.array([tree.tokens for tree in micro])
-        shown = self._shown(batch, micro)
-        card = self.vision_inputs.card_ids if self.vision_inputs and len(shown) > len(micro) else ()
-        lengths = np.append(lengths, [0] * bool(len(card))).astype(int)
-        ids = np.zeros((len(lengths), max(lengths.max(), len(card))), np.int32)
-        ids[-1, : len(card)] = card
+        packed_images = self._images_of(batch, micro)
+        dummy_ids = (
+            self.vision_inputs.dummy_ids
+            if self.vision_inputs and len(packed_images) > len(micro)
+            else ()
+        )
+        lengths = np.append(lengths, [0] * bool(len(dummy_ids))).astype(int)
+        ids = np.zeros((len(lengths), max(lengths.max(), len(dummy_ids))), np.int32)
+        ids[-1, : len(dummy_ids)] = dummy_ids
         rows = []
         for row, tree in enumerate(micro):
             span = batch.span(tree.sequences[0])
@@ -224,7 +232,7 @@ class Decoder:
         if self.on_tokens:
             self.on_tokens(self._tensor(np.arange(ids.shape[1]) < lengths[:, None]).flatten())
         inputs = self._tensor(ids)
-        images = self.vision_inputs.inputs(inputs, shown) if self.vision_inputs else {}
+        images = self.vision_inputs.inputs(inputs, packed_images) if self.vision_inputs else {}
         output = self.model.base_model(input_ids=inputs, use_cache=False, **images)
         hidden: Tensor = output.last_hidden_state.flatten(0, 1)
         return hidden.index_select(0, self._tensor(np.concatenate(rows)).to(hidden.device))

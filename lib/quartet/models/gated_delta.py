@@ -73,25 +73,25 @@ def step_in_place(inputs: DeltaInputs, states: Tensor) -> Tensor:
     return output.to(inputs.v.dtype)
 
 
-def _convolve(own: Any, module: nn.Conv1d, x: Tensor, *arguments: Any, **options: Any) -> Any:
+def _convolve(original: Any, module: nn.Conv1d, x: Tensor, *arguments: Any, **options: Any) -> Any:
     if "quartet_layout" not in options:
-        return own(module, x, *arguments, **options)
+        return original(module, x, *arguments, **options)
 
     def apply(row: Tensor) -> Any:
-        return own(module, row.T[None], *arguments, activation=options["activation"])[0].T
+        return original(module, row.T[None], *arguments, activation=options["activation"])[0].T
 
     return options["quartet_recurrence"].convolve(x[0].T, Convolution(module, apply)).T[None]
 
 
-def _scan(own: Any, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+def _scan(original: Any, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
     if q.dtype == torch.float32:
         # Where flash-linear-attention is installed, `own` calls its kernel, which is for 16 bits.
-        own = inspect.unwrap(own)
+        original = inspect.unwrap(original)
     if "quartet_layout" not in options:
-        return own(q, k, v, **options)
+        return original(q, k, v, **options)
 
     def rule(inputs: DeltaInputs, states: Tensor | None, chunk: int) -> Any:
-        return own(
+        return original(
             *inputs[:3],
             g=inputs.log_decay,
             beta=inputs.rate,
@@ -105,7 +105,7 @@ def _scan(own: Any, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
     return options["quartet_recurrence"].scan(options["quartet_layer"], inputs, rule)[None], None
 
 
-def _name_the_layer(layer: nn.Module, arguments: Any, options: dict[str, Any]) -> Any:
+def _pass_layer(layer: nn.Module, arguments: Any, options: dict[str, Any]) -> Any:
     """The layer passes its options on to the delta rule, which is not told whose it is."""
     if "quartet_layout" in options:
         return arguments, options | {"quartet_layer": layer}
@@ -117,7 +117,7 @@ def take_over_gated_delta_layers(model: nn.Module) -> None:
     for layer in model.modules():
         if not type(layer).__name__.endswith("GatedDeltaNet"):
             continue
-        layer.register_forward_pre_hook(_name_the_layer, with_kwargs=True)
+        layer.register_forward_pre_hook(_pass_layer, with_kwargs=True)
         source = vars(sys.modules[type(layer).__module__])
         for name, entry in _ENTRIES.items():
             if getattr(source[name], "func", None) is not entry:

@@ -81,8 +81,8 @@ class OutputHead(nn.Module):
         return None if self._disable_adapters else self.weight_rows
 
     def chunks(self, tokens: int, share: float = 1) -> Iterator[slice]:
-        most = max(1, int(share * _CHUNK_LOGITS[self.weight.device.type]) // len(self.weight))
-        size = -(-tokens // -(-tokens // most))
+        limit = max(1, int(share * _CHUNK_LOGITS[self.weight.device.type]) // len(self.weight))
+        size = -(-tokens // -(-tokens // limit))
         return (slice(start, start + size) for start in range(0, tokens, size))
 
     @torch.no_grad()
@@ -117,7 +117,7 @@ class OutputHead(nn.Module):
         return torch.cat(parts)
 
     @torch.no_grad()
-    def likeliest(self, hidden: Tensor, count: int, among: int) -> tuple[Tensor, Tensor]:
+    def top_k(self, hidden: Tensor, count: int, among: int) -> tuple[Tensor, Tensor]:
         """Log-probabilities and ids, [tokens, count], of the likeliest tokens below `among`."""
         parts = [
             self.logits(hidden[chunk]).log_softmax(1)[:, :among].topk(count)

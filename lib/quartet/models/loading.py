@@ -120,7 +120,7 @@ def rounds_on_loading(spec: types_pb2.ModelSpec) -> bool:
 def unrounded_layers(model: PreTrainedModel) -> list[str]:
     """Patterns for the layers that `four_bit` leaves alone: the head, and any towers."""
     text = set(text_part(model).modules())
-    outside = (name for name, own in model.named_modules() if own not in text and is_roundable(own))
+    outside = (name for name, m in model.named_modules() if m not in text and is_roundable(m))
     return [*get_keys_to_not_convert(model), *(model._keep_in_fp32_modules or ()), *outside]
 
 

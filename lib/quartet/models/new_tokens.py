@@ -58,13 +58,13 @@ def add_new_tokens(model: PreTrainedModel, spec: types_pb2.ModelSpec) -> NewToke
             raise InputError(
                 f"model.special_tokens: {spec.name} has no plain row of weights for each token"
             )
-        parameters |= {id(own): own for own in layer.parameters(recurse=False)}
+        parameters |= {id(weight): weight for weight in layer.parameters(recurse=False)}
         size = "num_embeddings" if isinstance(layer, nn.Embedding) else "out_features"
         setattr(layer, size, vocabulary.size)
     new_tokens = NewTokens(vocabulary, set(parameters))
     for parameter in parameters.values():
         parameter.data = new_tokens.extend(parameter, parameter.data)
-    for own in (config, model.config):
-        if "vocab_size" in vars(own):
-            own.vocab_size = vocabulary.size
+    for settings in (config, model.config):
+        if "vocab_size" in vars(settings):
+            settings.vocab_size = vocabulary.size
     return new_tokens

@@ -27,11 +27,11 @@ class Tree:
         keys = self.shared**2 / 2 + sum(b * (self.shared + b / 2) for b in self.branches)
         return self.tokens + keys / (6 * hidden_size)
 
-    def split(self, most_tokens: int) -> Iterator["Tree"]:
+    def split(self, max_tokens: int) -> Iterator["Tree"]:
         start, tokens = 0, self.shared
         for index, branch in enumerate(self.branches):
             # Where the prompt alone passes the limit, a split would repeat it and save little.
-            if index > start and tokens + branch > max(most_tokens, self.shared * 9 // 8):
+            if index > start and tokens + branch > max(max_tokens, self.shared * 9 // 8):
                 yield Tree(self.sequences[start:index], self.shared, self.branches[start:index])
                 start, tokens = index, self.shared
             tokens += branch
@@ -45,17 +45,17 @@ Bundle = Sequence[Tree]
 
 def find_trees(batch: Batch, *, share: bool, among: Iterable[int] | None = None) -> list[Tree]:
     """Group sequences by their images, and their tokens before the first target."""
-    members: dict[object, list[tuple[int, int, int]]] = {}
+    by_prompt: dict[object, list[tuple[int, int, int]]] = {}
     for sequence in range(len(batch.lengths)) if among is None else among:
         span = batch.span(sequence)
         mask = batch.mask[span]
         first, last = int(mask.argmax()), len(mask) - 1 - int(mask[::-1].argmax())
         prompt = batch.token_ids[span][:first].tobytes(), batch.shown[sequence]
         key = prompt if share else sequence
-        members.setdefault(key, []).append((sequence, first, last - first))
+        by_prompt.setdefault(key, []).append((sequence, first, last - first))
     return [
         Tree(tuple(m[0] for m in group), group[0][1], tuple(m[2] for m in group))
-        for group in members.values()
+        for group in by_prompt.values()
     ]
 
 
@@ -64,8 +64,8 @@ def _tokens(trees: Sequence[Tree]) -> int:
 
 
 def split_trees(trees: Sequence[Tree], budget: int, ranks: int) -> list[Bundle]:
-    most = min(budget, math.ceil(_tokens(trees) / ranks))
-    return [[piece] for tree in trees for piece in tree.split(most)]
+    limit = min(budget, math.ceil(_tokens(trees) / ranks))
+    return [[piece] for tree in trees for piece in tree.split(limit)]
 
 
 def plan_micro_batches(

@@ -24,8 +24,8 @@ def _joined(segments: Sequence[Segment]) -> list[Segment]:
     continuations = Counter(segment.context for segment in segments)
     joined: list[Segment] = []
     for segment in segments:
-        if joined and joined[-1].own == segment.context and continuations[segment.context] == 1:
-            joined[-1] = Segment(range(segment.context.start, segment.own.stop))
+        if joined and joined[-1].span == segment.context and continuations[segment.context] == 1:
+            joined[-1] = Segment(range(segment.context.start, segment.span.stop))
         else:
             joined.append(segment)
     return joined
@@ -35,7 +35,7 @@ class _Contexts:
     """The inputs to a convolution that come before each segment."""
 
     def __init__(self, segments: Sequence[Segment], reach: int, device: torch.device) -> None:
-        self.row = SpacedRow([len(segment.own) for segment in segments], reach, device)
+        self.row = SpacedRow([len(segment.span) for segment in segments], reach, device)
         starts, stops = np.array([(s.context.start, s.context.stop) for s in segments]).T
         tokens = stops[:, None] + np.arange(-reach, 0)
         present = tokens >= starts[:, None]
@@ -55,18 +55,18 @@ class SegmentRecurrence:
     """`segments` cover the packed row in order. Each context is a segment that has none itself."""
 
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
-        self._segments = _joined([segment for segment in segments if segment.own])
+        self._segments = _joined([segment for segment in segments if segment.span])
         self._device = device
         self._contexts: dict[int, _Contexts] = {}
-        roots = [segment.own for segment in self._segments if not segment.context]
+        roots = [segment.span for segment in self._segments if not segment.context]
         branches = [segment for segment in self._segments if segment.context]
         self._roots = scan_blocks(roots, device)
-        self._branches = scan_blocks([branch.own for branch in branches], device)
+        self._branches = scan_blocks([branch.span for branch in branches], device)
         self._rows = output_rows([*self._roots, *self._branches], device)
-        order = np.concatenate([block.members for block in self._roots])
-        places = {roots[member]: place for place, member in enumerate(order)}
-        origins = np.array([places[branch.context] for branch in branches])
-        self._origins = [to_device(origins[block.members], device) for block in self._branches]
+        order = np.concatenate([block.run_indices for block in self._roots])
+        positions = {roots[run]: position for position, run in enumerate(order)}
+        origins = np.array([positions[branch.context] for branch in branches])
+        self._origins = [to_device(origins[block.run_indices], device) for block in self._branches]
 
     def convolve(self, x: Tensor, convolution: Convolution) -> Tensor:
         if (reach := convolution.reach) not in self._contexts:
@@ -76,9 +76,12 @@ class SegmentRecurrence:
 
     def scan(self, layer: nn.Module, inputs: DeltaInputs, rule: DeltaRule) -> Tensor:
         roots = [_scan(block, rule, inputs, None, None) for block in self._roots]
-        outputs, ends = [output for output, _ in roots], torch.cat([end for _, end in roots])
+        outputs, final_states = (
+            [output for output, _ in roots],
+            torch.cat([state for _, state in roots]),
+        )
         for block, origins in zip(self._branches, self._origins, strict=True):
-            outputs.append(_scan(block, rule, inputs, ends, origins)[0])
+            outputs.append(_scan(block, rule, inputs, final_states, origins)[0])
         return select(torch.cat(outputs), self._rows)
 
 
@@ -86,19 +89,19 @@ def _scan(
     block: ScanBlock,
     rule: DeltaRule,
     inputs: DeltaInputs,
-    ends: Tensor | None,
+    final_states: Tensor | None,
     origins: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """The block's runs start from the states `ends[origins]`, if there are any."""
 
     # A tensor that it took from outside would stay in memory even if the layer is recomputed.
-    def run(ends: Tensor | None, *tensors: Tensor) -> tuple[Tensor, Tensor]:
-        states = None if ends is None or origins is None else select(ends, origins)
+    def run(final_states: Tensor | None, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+        states = None if final_states is None or origins is None else select(final_states, origins)
         return block.scan(DeltaInputs(*tensors), states, rule)
 
-    if block.keeps or not torch.is_grad_enabled():
-        return run(ends, *inputs)
+    if block.keeps_activations or not torch.is_grad_enabled():
+        return run(final_states, *inputs)
     results: tuple[Tensor, Tensor] = checkpoint(
-        run, ends, *inputs, use_reentrant=False, preserve_rng_state=False
+        run, final_states, *inputs, use_reentrant=False, preserve_rng_state=False
     )
     return results

@@ -26,16 +26,16 @@ class SpacedRow:
 
     def __init__(self, lengths: Sequence[int], reach: int, device: torch.device) -> None:
         tokens, runs = sum(lengths), np.arange(len(lengths))
-        own = np.arange(tokens) + reach * np.repeat(runs + 1, lengths)
+        rows = np.arange(tokens) + reach * np.repeat(runs + 1, lengths)
         after = (np.cumsum(lengths) + reach * runs)[:, None] + np.arange(reach)
         before = after - np.array(lengths)[:, None]
-        self._sources = to_device(np.concatenate([own, before.ravel()]).argsort(), device)
-        self._own, self._after = to_device(own, device), to_device(after.ravel(), device)
+        self._sources = to_device(np.concatenate([rows, before.ravel()]).argsort(), device)
+        self._rows, self._after = to_device(rows, device), to_device(after.ravel(), device)
 
     def convolve(self, x: Tensor, before: Tensor, by: Convolution) -> tuple[Tensor, Tensor]:
         """`before` is [runs, reach, channels]. Also returns the same for what would follow each."""
         spaced = select(torch.cat([x, before.flatten(0, 1)]), self._sources)
-        return select(by.apply(spaced), self._own), select(spaced, self._after).view_as(before)
+        return select(by.apply(spaced), self._rows), select(spaced, self._after).view_as(before)
 
 
 class ScanBlock:
@@ -45,26 +45,30 @@ class ScanBlock:
     repeats a run's last token, with gates that leave its state alone.
     """
 
-    def __init__(self, runs: Sequence[range], members: np.ndarray, device: torch.device) -> None:
-        self.members = members  # the place of each of its runs among `runs`
-        starts, lengths = np.array([(runs[i].start, len(runs[i])) for i in members]).T[:, :, None]
+    def __init__(
+        self, runs: Sequence[range], run_indices: np.ndarray, device: torch.device
+    ) -> None:
+        self.run_indices = run_indices  # the place of each of its runs among `runs`
+        starts, lengths = np.array([(runs[i].start, len(runs[i])) for i in run_indices]).T[
+            :, :, None
+        ]
         self._stretches: list[tuple[int, int, int]] = []  # runs, tokens of each, and of a chunk
         tokens, padding, done = [], [], 0
         while count := int((lengths > done).sum()):
             # A stretch lasts until a quarter of its runs have ended.
             width = min(SCAN_TOKENS, int(lengths[count - 1 - count // 4, 0]) - done)
             chunk = next((size for size in SCAN_CHUNKS if size >= width), SCAN_CHUNKS[-1])
-            places = done + np.arange(width + -width % chunk)
-            tokens.append((starts + np.minimum(places, lengths - 1))[:count].ravel())
-            padding.append((places >= lengths)[:count].ravel())
-            self._stretches.append((count, len(places), chunk))
-            done += len(places)
+            positions = done + np.arange(width + -width % chunk)
+            tokens.append((starts + np.minimum(positions, lengths - 1))[:count].ravel())
+            padding.append((positions >= lengths)[:count].ravel())
+            self._stretches.append((count, len(positions), chunk))
+            done += len(positions)
         self.tokens = np.concatenate(tokens)  # the token of each row of the output
         self._tokens = to_device(self.tokens, device)
         self._padding = to_device(np.concatenate(padding)[:, None], device)
         # The backward pass needs a state for each chunk, which is much where runs are short.
         states = sum(count * width // chunk for count, width, chunk in self._stretches)
-        self.keeps = states * KEPT_TOKENS_PER_STATE <= lengths.sum()
+        self.keeps_activations = states * KEPT_TOKENS_PER_STATE <= lengths.sum()
 
     def scan(
         self, inputs: DeltaInputs, states: Tensor | None, rule: DeltaRule

@@ -27,12 +27,12 @@ from quartet.models.device import to_device
 class Segment:
     """Tokens `own` of the packed row, which come directly after the tokens `context`."""
 
-    own: range
+    span: range
     context: range = range(0)
 
     @property
     def keys(self) -> Offsets:
-        return np.concatenate([np.arange(run.start, run.stop) for run in (self.context, self.own)])
+        return np.concatenate([np.arange(run.start, run.stop) for run in (self.context, self.span)])
 
 
 class _Blocks:
@@ -41,9 +41,9 @@ class _Blocks:
     def __init__(
         self, segments: Sequence[Segment], device: torch.device, flash: bool, window: int | None
     ) -> None:
-        pieces = [Piece(s.context, s.own, len(s.own)) for s in segments if s.own]
+        pieces = [Piece(s.context, s.span, len(s.span)) for s in segments if s.span]
         kind, group = (FlashBlock, flash_blocks) if flash else (MaskedBlock, masked_blocks)
-        self._blocks: list[Block] = [kind(members, device) for members in group(pieces, window)]
+        self._blocks: list[Block] = [kind(part, device) for part in group(pieces, window)]
         tokens = np.concatenate([block.tokens for block in self._blocks])
         _, rows = np.unique(tokens, return_index=True)
         # Masked blocks give their rows in another order, and some of them twice.
@@ -81,7 +81,7 @@ class SegmentLayout:
 
     @property
     def positions(self) -> Tensor:
-        runs = [len(s.context) + np.arange(len(s.own)) for s in self._segments]
+        runs = [len(s.context) + np.arange(len(s.span)) for s in self._segments]
         return to_device(np.concatenate(runs), self._device)
 
     def attend(

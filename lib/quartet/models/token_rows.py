@@ -42,7 +42,7 @@ def _embed(layer: Any, forward: Callable[[Tensor], Tensor], ids: Tensor) -> Tens
     base = forward(ids)
     if layer._disable_adapters:
         return base
-    places = torch.searchsorted(layer.row_ids, ids.contiguous()).clamp_(max=len(layer.row_ids) - 1)
-    own, scale = F.embedding(places, layer.weight_rows), getattr(layer, "embed_scale", 1)
-    own = own * (scale.to(layer.weight.dtype) if isinstance(scale, Tensor) else scale)
-    return torch.where((layer.row_ids[places] == ids)[..., None], own, base)
+    index = torch.searchsorted(layer.row_ids, ids.contiguous()).clamp_(max=len(layer.row_ids) - 1)
+    rows, scale = F.embedding(index, layer.weight_rows), getattr(layer, "embed_scale", 1)
+    rows = rows * (scale.to(layer.weight.dtype) if isinstance(scale, Tensor) else scale)
+    return torch.where((layer.row_ids[index] == ids)[..., None], rows, base)

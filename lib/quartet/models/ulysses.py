@@ -15,24 +15,24 @@ from torch import Tensor, nn
 from quartet.models.attention import LayerRules, Layout
 
 
-def _traded(parts: Tensor, group: dist.ProcessGroup) -> Tensor:
+def _all_to_all(parts: Tensor, group: dist.ProcessGroup) -> Tensor:
     parts = parts.contiguous()
     received = torch.empty_like(parts)
     dist.all_to_all_single(received, parts, group=group)
     return received
 
 
-class _Trade(torch.autograd.Function):
+class _AllToAll(torch.autograd.Function):
     """Part i goes to rank i, and what rank i sent takes its place."""
 
     @staticmethod
     def forward(ctx: Any, parts: Tensor, group: dist.ProcessGroup) -> Tensor:
         ctx.group = group
-        return _traded(parts, group)
+        return _all_to_all(parts, group)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return _traded(gradients[0], ctx.group), None
+        return _all_to_all(gradients[0], ctx.group), None
 
 
 class Ulysses:
@@ -41,14 +41,14 @@ class Ulysses:
     def __init__(self, whole: Layout, tokens: int, group: dist.ProcessGroup) -> None:
         self._whole, self._group, self._size = whole, group, group.size()
         share = tokens // self._size
-        self.own = slice(group.rank() * share, (group.rank() + 1) * share)
+        self.local_slice = slice(group.rank() * share, (group.rank() + 1) * share)
 
-    def _trade(self, parts: Tensor) -> Tensor:
-        traded: Tensor = _Trade.apply(parts, self._group)  # type: ignore[no-untyped-call]
-        return traded
+    def _exchange(self, parts: Tensor) -> Tensor:
+        received: Tensor = _AllToAll.apply(parts, self._group)  # type: ignore[no-untyped-call]
+        return received
 
     def _by_heads(self, tensor: Tensor) -> Tensor:
-        return self._trade(torch.unflatten(tensor, 1, (self._size, -1)).transpose(0, 1)).flatten(
+        return self._exchange(torch.unflatten(tensor, 1, (self._size, -1)).transpose(0, 1)).flatten(
             0, 1
         )
 
@@ -61,16 +61,18 @@ class Ulysses:
         if rules.sinks is not None:
             rules = replace(rules, sinks=rules.sinks.chunk(self._size)[self._group.rank()])
         output = torch.unflatten(self._whole.attend(layer, q, k, v, rules), 0, (self._size, -1))
-        return self._trade(output).transpose(0, 1).flatten(1, 2)
+        return self._exchange(output).transpose(0, 1).flatten(1, 2)
 
     def rows(self, hidden: Tensor, rows: Tensor) -> Tensor:
         """Rows of the whole, on every rank, from each one's slice.
 
         All ranks then take the same loss, so each row's gradient is the group's size times its own.
         """
-        here = ((self.own.start <= rows) & (rows < self.own.stop)).nonzero()[:, 0]
-        own = hidden.new_zeros(len(rows), hidden.shape[1])
-        own = own.index_copy(0, here, hidden.index_select(0, rows[here] - self.own.start))
-        whole = own.detach().clone()
+        here = ((self.local_slice.start <= rows) & (rows < self.local_slice.stop)).nonzero()[:, 0]
+        local = hidden.new_zeros(len(rows), hidden.shape[1])
+        local = local.index_copy(
+            0, here, hidden.index_select(0, rows[here] - self.local_slice.start)
+        )
+        whole = local.detach().clone()
         dist.all_reduce(whole, group=self._group)
-        return whole + (own - own.detach()) * self._size
+        return whole + (local - local.detach()) * self._size

@@ -25,7 +25,7 @@ from quartet.v1 import types_pb2
 
 _TOKEN_TYPES = {"mm_token_type_ids", "token_type_ids"}
 # Flat, since some processors cut an image into tiles after scaling up its longer side.
-_CARD_SIZE = (96, 24)
+_DUMMY_SIZE = (96, 24)
 
 
 def language_model_class(spec: types_pb2.ModelSpec) -> Any:
@@ -49,15 +49,15 @@ class VisionInputs:
         self._model, self._processor = model.base_model, Processor(name)
         self.token = self._processor.token
         # As in Qwen's models, an image's tokens have positions in two dimensions.
-        self.bends_positions = hasattr(self._model, "get_rope_index")
-        Image.effect_mandelbrot(_CARD_SIZE, (-2, -1, 1, 1), 50).save(file := io.BytesIO(), "PNG")
+        self.has_2d_positions = hasattr(self._model, "get_rope_index")
+        Image.effect_mandelbrot(_DUMMY_SIZE, (-2, -1, 1, 1), 50).save(file := io.BytesIO(), "PNG")
         # A test card, and the tokens that show it.
-        self.card = pack_images([file.getvalue()])
-        shown = self._process([self.card])
-        self.card_ids = np.array([1, *shown["input_ids"][0].tolist(), 1], np.int32)
-        self._types = _TOKEN_TYPES & set(shown)
+        self.dummy_image = pack_images([file.getvalue()])
+        processed = self._process([self.dummy_image])
+        self.dummy_ids = np.array([1, *processed["input_ids"][0].tolist(), 1], np.int32)
+        self._types = _TOKEN_TYPES & set(processed)
         # Others use these to let an image's tokens see each other.
-        self.is_causal = self.bends_positions or not self._types
+        self.is_causal = self.has_2d_positions or not self._types
 
     @classmethod
     def of(cls, model: PreTrainedModel, spec: types_pb2.ModelSpec) -> "VisionInputs | None":
@@ -65,7 +65,7 @@ class VisionInputs:
 
     def _process(self, packed: Sequence[bytes]) -> Any:
         images = list(map(open_images, packed))
-        return self._processor([self._processor.mark * len(own) for own in images], images, "pt")
+        return self._processor([self._processor.mark * len(row) for row in images], images, "pt")
 
     def check(self, batch: Batch) -> None:
         """The model itself would refuse a wrong count, but only in the middle of an update."""
@@ -81,23 +81,23 @@ class VisionInputs:
 
     def check_prompt(self, ids: np.ndarray, packed: bytes) -> None:
         needed = int((self._process([packed])["input_ids"] == self.token).sum()) if packed else 0
-        if (places := np.count_nonzero(ids == self.token)) != needed:
-            raise InputError(f"a sequence has {places} image tokens, but its images need {needed}")
+        if (count := np.count_nonzero(ids == self.token)) != needed:
+            raise InputError(f"a sequence has {count} image tokens, but its images need {needed}")
 
     def inputs(self, ids: Tensor, packed: Sequence[bytes]) -> dict[str, Tensor]:
         """For `ids` of [rows, tokens], which show the images of `packed` in that order."""
         if not any(packed):
             return {}
-        found = self._process(list(filter(None, packed))).to(ids.device, self._model.dtype)
-        inputs = {key: found[key] for key in found.keys() - {"input_ids", "attention_mask"}}
+        processed = self._process(list(filter(None, packed))).to(ids.device, self._model.dtype)
+        inputs = {key: processed[key] for key in processed.keys() - {"input_ids", "attention_mask"}}
         return inputs | dict.fromkeys(self._types, (ids == self.token).long())
 
     def shifts(self, ids: Tensor, inputs: dict[str, Tensor], positions: Tensor) -> Tensor:
         """[axes, tokens]: what images add to the plain `positions` of sequences end to end."""
-        if not (self.bends_positions and inputs):
+        if not (self.has_2d_positions and inputs):
             return torch.zeros_like(positions)[None]
-        places = torch.arange(len(ids), device=ids.device)
+        index = torch.arange(len(ids), device=ids.device)
         get_rope_index: Any = self._model.get_rope_index
-        in_row: Tensor = get_rope_index(ids[None], **inputs)[0][:, 0] - places
-        starts = torch.where(positions == 0, places, 0).cummax(0).values
+        in_row: Tensor = get_rope_index(ids[None], **inputs)[0][:, 0] - index
+        starts = torch.where(positions == 0, index, 0).cummax(0).values
         return in_row - in_row[:, starts]

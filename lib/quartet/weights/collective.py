@@ -34,22 +34,24 @@ def _make_group(store: dist.Store, rank: int, size: int, device: torch.device) -
         os.environ[_ON_ERROR] = usual
 
 
-class _Member:
+class _Peer:
     def __init__(
         self,
-        meeting: RendezvousStore,
+        rendezvous: RendezvousStore,
         rank: int,
         receivers: int,
         capacity: int,
         device: torch.device,
     ) -> None:
-        self._meeting = meeting
+        self._rendezvous = rendezvous
         self._pending: list[Any] = []
         self._slots = torch.zeros((SLOTS, capacity), dtype=torch.uint8, device=device)
-        self._group = meeting.run(lambda: _make_group(meeting.store, rank, receivers + 1, device))
+        self._group = rendezvous.run(
+            lambda: _make_group(rendezvous.store, rank, receivers + 1, device)
+        )
         # NCCL connects on first use. A broken link should fail now, not in the first update.
         try:
-            meeting.run(lambda: self._broadcast(self._slots[0, :8]))
+            rendezvous.run(lambda: self._broadcast(self._slots[0, :8]))
         except Exception:
             self.close()
             raise
@@ -58,7 +60,7 @@ class _Member:
     def _finish_oldest(self) -> None:
         work = self._pending[0]
         try:
-            self._meeting.wait(work.is_completed, "an end", pause=_POLL_SECONDS)
+            self._rendezvous.wait(work.is_completed, "an end", pause=_POLL_SECONDS)
             self._pending.pop(0).wait()
         except Exception:
             # Under NCCL this frees the GPU from a kernel that would spin for ever.
@@ -82,18 +84,18 @@ class _Member:
         if group is not None:
             group.abort()
             _abandoned[:] = [
-                (own, works)
-                for own, works in [*_abandoned, (group, self._pending)]
+                (stale, works)
+                for stale, works in [*_abandoned, (group, self._pending)]
                 if not (self._slots.is_cuda or all(work.is_completed() for work in works))
             ]
             self._slots = self._slots.new_empty((SLOTS, 0))
 
 
-class Sender(_Member):
+class Sender(_Peer):
     def __init__(
-        self, meeting: RendezvousStore, receivers: int, capacity: int, device: torch.device
+        self, rendezvous: RendezvousStore, receivers: int, capacity: int, device: torch.device
     ) -> None:
-        super().__init__(meeting, 0, receivers, capacity, device)
+        super().__init__(rendezvous, 0, receivers, capacity, device)
 
     def buckets(self, sizes: Sequence[int]) -> Iterator[Tensor]:
         for bucket in self._views(sizes):
@@ -105,16 +107,16 @@ class Sender(_Member):
             self._finish_oldest()
 
 
-class Receiver(_Member):
+class Receiver(_Peer):
     def __init__(
         self,
-        meeting: RendezvousStore,
+        rendezvous: RendezvousStore,
         index: int,
         receivers: int,
         capacity: int,
         device: torch.device,
     ) -> None:
-        super().__init__(meeting, index + 1, receivers, capacity, device)
+        super().__init__(rendezvous, index + 1, receivers, capacity, device)
 
     def buckets(self, sizes: Sequence[int]) -> Iterator[Tensor]:
         views = self._views(sizes)

@@ -54,9 +54,9 @@ class Manifest(BaseModel, frozen=True):
         buckets: list[list[Entry]] = []
         room = 0
         for name, dtype, shape in tensors:
-            count, most = math.prod(shape), limit // dtype.itemsize
-            for start in range(0, count or 1, most):
-                stop = min(count, start + most)
+            count, per_bucket = math.prod(shape), limit // dtype.itemsize
+            for start in range(0, count or 1, per_bucket):
+                stop = min(count, start + per_bucket)
                 if not buckets or count * dtype.itemsize > room:
                     buckets.append([])
                 entry = Entry(
@@ -97,9 +97,9 @@ def seal(bucket: Tensor, version: int, position: int) -> None:
 
 
 def verify(bucket: Tensor, version: int, position: int) -> None:
-    found = bucket[:24].view(torch.int64).tolist()
+    actual = bucket[:24].view(torch.int64).tolist()
     expected = _header(bucket, version, position).tolist()
-    if found != expected:
+    if actual != expected:
         raise DamagedError(
-            f"{REFUSED}: a bucket has the version, position and checksum {found}, not {expected}"
+            f"{REFUSED}: a bucket has the version, position and checksum {actual}, not {expected}"
         )

@@ -80,25 +80,25 @@ class RendezvousStore:
         self,
         done: Callable[[], object],
         what: str,
-        patience: timedelta = TIMEOUT,
+        timeout: timedelta = TIMEOUT,
         pause: float = 0,
     ) -> None:
         """Unlike torch's waits, this ends as soon as any member has gone."""
-        deadline = time.monotonic() + patience.total_seconds()
+        deadline = time.monotonic() + timeout.total_seconds()
         while not done():
             if self._leaving.is_set() and not done():
                 raise self._loss
             if time.monotonic() > deadline:
-                raise DamagedError(f"no word from {what} in {patience}")
+                raise DamagedError(f"no word from {what} in {timeout}")
             time.sleep(pause)
 
-    def wait_for_all(self, name: str, member: int, members: int, patience: timedelta) -> None:
-        self.store.set(f"{name}/{member}", "")
-        keys = [f"{name}/{other}" for other in range(members)]
+    def wait_for_all(self, name: str, peer: int, peers: int, timeout: timedelta) -> None:
+        self.store.set(f"{name}/{peer}", "")
+        keys = [f"{name}/{other}" for other in range(peers)]
         self.wait(
             lambda: self.store.check(keys),
             f"some {name} that is to meet at {self._address}",
-            patience,
+            timeout,
             _POLL_SECONDS,
         )
 
@@ -140,16 +140,16 @@ def route_options(route: types_pb2.Route) -> list[tuple[str, int]]:
 
 
 @contextlib.contextmanager
-def meet(route: types_pb2.Route, end: int) -> Iterator[RendezvousStore]:
+def connect_peers(route: types_pb2.Route, peer: int) -> Iterator[RendezvousStore]:
     """End 0 is the sender. The block links it up, between two waits for all the ends."""
-    meeting = RendezvousStore(
+    rendezvous = RendezvousStore(
         route.rendezvous, route.id, route_credentials(route), route_options(route)
     )
     try:
-        meeting.wait_for_all("end", end, route.receivers + 1, TIMEOUT)
-        yield meeting
-        meeting.wait_for_all("linked end", end, route.receivers + 1, JOIN_TIMEOUT)
+        rendezvous.wait_for_all("end", peer, route.receivers + 1, TIMEOUT)
+        yield rendezvous
+        rendezvous.wait_for_all("linked end", peer, route.receivers + 1, JOIN_TIMEOUT)
     except BaseException:
-        meeting.close()
+        rendezvous.close()
         raise
-    meeting.settle()
+    rendezvous.settle()

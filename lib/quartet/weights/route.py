@@ -12,7 +12,7 @@ from quartet.v1 import types_pb2
 from quartet.weights import collective, shared, stream
 from quartet.weights.link import Link
 from quartet.weights.manifest import REFUSED, Entry, Manifest, seal, verify
-from quartet.weights.rendezvous_store import meet, route_credentials
+from quartet.weights.rendezvous_store import connect_peers, route_credentials
 
 _TRANSPORTS = {types_pb2.TRANSPORT_COLLECTIVE: collective, types_pb2.TRANSPORT_SHARED: shared}
 
@@ -34,23 +34,23 @@ class WeightSender:
         route: types_pb2.Route,
         manifest: Manifest,
         device: torch.device,
-        rendezvous: Rendezvous | None,
+        server: Rendezvous | None,
     ) -> None:
         """`rendezvous` is the one that this process serves, if it is rank 0."""
         self._link: Link
-        with meet(route, 0) as meeting:
-            self._meeting, capacity = meeting, max(manifest.sizes)
-            meeting.store.set("manifest", manifest.model_dump_json())
+        with connect_peers(route, 0) as rendezvous:
+            self._rendezvous, capacity = rendezvous, max(manifest.sizes)
+            rendezvous.store.set("manifest", manifest.model_dump_json())
             if route.transport == types_pb2.TRANSPORT_STREAM:
-                assert rendezvous is not None
-                self._link = stream.Sender(meeting, rendezvous, route, capacity)
+                assert server is not None
+                self._link = stream.Sender(rendezvous, server, route, capacity)
             else:
                 sender = _TRANSPORTS[route.transport].Sender
-                self._link = sender(meeting, route.receivers, capacity, device)
+                self._link = sender(rendezvous, route.receivers, capacity, device)
         self.buckets = self._link.buckets
 
     def close(self) -> None:
-        self._meeting.close()
+        self._rendezvous.close()
         self._link.close()
 
 
@@ -83,15 +83,15 @@ def send(
 class WeightReceiver:
     def __init__(self, route: types_pb2.Route, index: int, device: torch.device) -> None:
         self._link: Link
-        with meet(route, index + 1) as meeting:
-            self._meeting = meeting
-            self.manifest = Manifest.model_validate_json(meeting.get("manifest"))
+        with connect_peers(route, index + 1) as rendezvous:
+            self._rendezvous = rendezvous
+            self.manifest = Manifest.model_validate_json(rendezvous.get("manifest"))
             capacity = max(self.manifest.sizes)
             if route.transport == types_pb2.TRANSPORT_STREAM:
                 self._link = stream.Receiver(route, capacity)
             else:
                 receiver = _TRANSPORTS[route.transport].Receiver
-                self._link = receiver(meeting, index, route.receivers, capacity, device)
+                self._link = receiver(rendezvous, index, route.receivers, capacity, device)
 
     def _verified(self, version: int) -> Iterator[list[tuple[Entry, Tensor]]]:
         buckets = self._link.buckets(self.manifest.sizes)
@@ -130,5 +130,5 @@ class WeightReceiver:
                 yield {entry.name: whole}
 
     def close(self) -> None:
-        self._meeting.close()
+        self._rendezvous.close()
         self._link.close()

@@ -22,21 +22,21 @@ from quartet.weights.rendezvous_store import RendezvousStore
 
 
 def _unix_socket() -> socket.socket:
-    end = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    end.settimeout(TIMEOUT.total_seconds())
-    return end
+    sock = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    sock.settimeout(TIMEOUT.total_seconds())
+    return sock
 
 
-def _ready(meeting: RendezvousStore, end: socket.socket) -> socket.socket:
+def _ready(rendezvous: RendezvousStore, sock: socket.socket) -> socket.socket:
     """Once it can be read."""
     poll = select.poll()
-    poll.register(end, select.POLLIN)
-    meeting.wait(lambda: poll.poll(50), "the other end")
-    return end
+    poll.register(sock, select.POLLIN)
+    rendezvous.wait(lambda: poll.poll(50), "the other end")
+    return sock
 
 
-def _wait_for(meeting: RendezvousStore, peer: socket.socket) -> None:
-    if not _ready(meeting, peer).recv(1):
+def _wait_for(rendezvous: RendezvousStore, peer: socket.socket) -> None:
+    if not _ready(rendezvous, peer).recv(1):
         raise QuartetError("the other end of the route for weights has gone")
 
 
@@ -63,17 +63,17 @@ def _shareable_gpu_memory(size: int, device: torch.device) -> Tensor:
 
 class Sender:
     def __init__(
-        self, meeting: RendezvousStore, receivers: int, capacity: int, device: torch.device
+        self, rendezvous: RendezvousStore, receivers: int, capacity: int, device: torch.device
     ) -> None:
-        self._meeting = meeting
+        self._rendezvous = rendezvous
         path = SHARED_MEMORY / f"quartet-{secrets.token_hex(8)}"
         with _unix_socket() as listener:
             listener.bind(str(path))
             try:
                 path.chmod(0o600)
                 listener.listen(receivers)
-                meeting.store.set("socket", str(path))
-                self._peers = [_ready(meeting, listener).accept()[0] for _ in range(receivers)]
+                rendezvous.store.set("socket", str(path))
+                self._peers = [_ready(rendezvous, listener).accept()[0] for _ in range(receivers)]
             finally:
                 path.unlink()
         for peer in self._peers:
@@ -106,12 +106,12 @@ class Sender:
     def buckets(self, sizes: Sequence[int]) -> Iterator[Tensor]:
         for position, size in enumerate(sizes):
             for peer in self._peers if position >= SLOTS else ():
-                _wait_for(self._meeting, peer)
+                _wait_for(self._rendezvous, peer)
             yield self._slots[position % SLOTS, :size]
             for peer in self._peers:
                 _signal(peer, self._slots)
         for peer in self._peers * min(SLOTS, len(sizes)):
-            _wait_for(self._meeting, peer)
+            _wait_for(self._rendezvous, peer)
 
     def close(self) -> None:
         for peer in self._peers:
@@ -121,15 +121,15 @@ class Sender:
 class Receiver:
     def __init__(
         self,
-        meeting: RendezvousStore,
+        rendezvous: RendezvousStore,
         index: int,
         receivers: int,
         capacity: int,
         device: torch.device,
     ) -> None:
-        self._meeting, self._sender = meeting, _unix_socket()
-        self._sender.connect(meeting.get("socket"))
-        message, descriptors, _, _ = socket.recv_fds(_ready(meeting, self._sender), 4096, 1)
+        self._rendezvous, self._sender = rendezvous, _unix_socket()
+        self._sender.connect(rendezvous.get("socket"))
+        message, descriptors, _, _ = socket.recv_fds(_ready(rendezvous, self._sender), 4096, 1)
         if not message:
             raise QuartetError("the trainer could not share its memory; see its log")
         if device.type == "cuda":
@@ -143,7 +143,7 @@ class Receiver:
 
     def buckets(self, sizes: Sequence[int]) -> Iterator[Tensor]:
         for position, size in enumerate(sizes):
-            _wait_for(self._meeting, self._sender)
+            _wait_for(self._rendezvous, self._sender)
             yield self._slots[position % SLOTS, :size]
             _signal(self._sender, self._slots)
 

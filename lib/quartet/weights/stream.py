@@ -21,12 +21,12 @@ from quartet.weights.rendezvous_store import RendezvousStore, route_credentials,
 class Sender:
     def __init__(
         self,
-        meeting: RendezvousStore,
-        rendezvous: Rendezvous,
+        rendezvous: RendezvousStore,
+        server: Rendezvous,
         route: types_pb2.Route,
         capacity: int,
     ) -> None:
-        self._meeting, self._rendezvous, self._route = meeting, rendezvous, route
+        self._rendezvous, self._server, self._route = rendezvous, server, route
         self._slots = torch.zeros((SLOTS, capacity), dtype=torch.uint8)
 
     def buckets(self, sizes: Sequence[int]) -> Iterator[Tensor]:
@@ -38,14 +38,14 @@ class Sender:
             self._finish(sending)
             pieces = byte_chunks(bucket.numpy())
             sending = asyncio.run_coroutine_threadsafe(
-                self._rendezvous.push(self._route.id, self._route.receivers, pieces),
-                self._rendezvous.loop,
+                self._server.push(self._route.id, self._route.receivers, pieces),
+                self._server.loop,
             )
         self._finish(sending)
 
     def _finish(self, sending: Future[None]) -> None:
         try:
-            self._meeting.wait(lambda: wait([sending], 0.05).done, "a replica")
+            self._rendezvous.wait(lambda: wait([sending], 0.05).done, "a replica")
             sending.result()
         finally:
             sending.cancel()

@@ -46,7 +46,7 @@ class Reference(Frozen):
         ids = np.empty((batch.targets, count), np.int32)
         (micro_batches,) = decoder.plan(batch, default_token_budget(self._device))
         for micro in filter(None, micro_batches):
-            found = head.likeliest(self._policy.hidden_states(batch, micro), count, among)
+            found = head.top_k(self._policy.hidden_states(batch, micro), count, among)
             index = target_index(batch, micro)
             logprobs[index], ids[index] = (part.cpu().numpy() for part in found)
         return logprobs.ravel(), ids.ravel()

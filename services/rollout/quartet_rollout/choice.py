@@ -56,11 +56,11 @@ async def start_engine(
         raise InputError(refusal)
     engine: Engine
     if reason or wants_torch:
-        engine, taken = await TorchEngine.start(request), rollout_pb2.ENGINE_TORCH
+        engine, kind = await TorchEngine.start(request), rollout_pb2.ENGINE_TORCH
     else:
         from quartet_rollout.vllm_engine.engine import VllmEngine
 
-        engine, taken = await VllmEngine.start(request), rollout_pb2.ENGINE_VLLM
+        engine, kind = await VllmEngine.start(request), rollout_pb2.ENGINE_VLLM
     return engine, rollout_pb2.RolloutServiceLoadResponse(
-        engine=taken, engine_reason=reason, devices=engine.devices
+        engine=kind, engine_reason=reason, devices=engine.devices
     )

@@ -29,8 +29,8 @@ from quartet_rollout.replica import Replica
 from quartet_rollout.torch_engine.graphs import capture_lock
 
 # vLLM would quietly raise a lower temperature to this, and then disagree with the trainer.
-_LOWEST_TEMPERATURE = 0.01
-_MOST_SAMPLES = 1 << 20
+_MIN_TEMPERATURE = 0.01
+_MAX_SAMPLES = 1 << 20
 _MESSAGE_BYTES = 16 << 20
 
 
@@ -52,7 +52,7 @@ def _truncation(
 
 
 @dataclass(frozen=True)
-class _Loaded:
+class _LoadedModel:
     replica: Replica
     tokenizer: PreTrainedTokenizerBase
     vocab_size: int
@@ -79,8 +79,8 @@ class _Loaded:
         if len(request.marked_ids) % 4 or bool(request.images) != (self.image_token in prompt):
             raise InputError("images need a model that sees, and a prompt with their tokens")
         marked = np.frombuffer(request.marked_ids, "<i4").tolist()
-        seeds, most = list(request.seeds), request.max_new_tokens
-        return Group(prompt, seeds, most, continues, request.images, marked)
+        seeds, max_tokens = list(request.seeds), request.max_new_tokens
+        return Group(prompt, seeds, max_tokens, continues, request.images, marked)
 
     def text(self, prompt: Ints, response: Ints) -> str:
         # Decoded alone, a SentencePiece response would lose its leading space.
@@ -92,8 +92,8 @@ class _Loaded:
         return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
     def sampling(self, request: pb.GenerateRequest) -> Sampling:
-        if not (request.temperature == 0 or _LOWEST_TEMPERATURE <= request.temperature < math.inf):
-            raise InputError(f"the temperature must be 0, or at least {_LOWEST_TEMPERATURE}")
+        if not (request.temperature == 0 or _MIN_TEMPERATURE <= request.temperature < math.inf):
+            raise InputError(f"the temperature must be 0, or at least {_MIN_TEMPERATURE}")
         strings = list(request.stop_strings)
         if not all(strings) or len(strings) > MAX_STOP_STRINGS:
             raise InputError(f"give at most {MAX_STOP_STRINGS} stop strings, none of them empty")
@@ -133,11 +133,11 @@ class _Loaded:
 
 class RolloutService(rollout_pb2_grpc.RolloutServiceServicer):
     def __init__(self) -> None:
-        self._models: dict[str, _Loaded] = {}  # the policy has no name
+        self._models: dict[str, _LoadedModel] = {}  # the policy has no name
         self._loading = asyncio.Lock()
 
     @property
-    def _loaded(self) -> _Loaded:
+    def _loaded(self) -> _LoadedModel:
         if not self._models:
             raise StateError("no model is loaded")
         return self._models[""]
@@ -177,7 +177,7 @@ class RolloutService(rollout_pb2_grpc.RolloutServiceServicer):
                 raise StateError("a frozen model is loaded once, after the policy")
             engine, response = await start_engine(request, config)
             token = image_token_of(config) if request.model.sees else None
-            self._models[request.frozen] = _Loaded(
+            self._models[request.frozen] = _LoadedModel(
                 Replica(engine), tokenizer, vocab_size, request.max_length, token, truncation
             )
             return response
@@ -191,8 +191,8 @@ class RolloutService(rollout_pb2_grpc.RolloutServiceServicer):
                 raise InputError(f"no frozen model is loaded as {request.frozen!r:.80}")
             loaded, version = self._models[request.frozen], 0
         sampling = loaded.sampling(request)
-        if (samples := sum(len(group.seeds) for group in request.groups)) > _MOST_SAMPLES:
-            raise LimitError(f"a call may draw {_MOST_SAMPLES} samples, not {samples}")
+        if (samples := sum(len(group.seeds) for group in request.groups)) > _MAX_SAMPLES:
+            raise LimitError(f"a call may draw {_MAX_SAMPLES} samples, not {samples}")
         groups = [loaded.group(group) for group in request.groups]
         prompt_tokens, tokens = sum(len(group.prompt) for group in groups), 0
         note(samples=samples, prompt_tokens=prompt_tokens, policy_version=version)

@@ -43,8 +43,8 @@ class Batcher:
     def busy(self) -> bool:
         return bool(self._scheduler.waiting or self._scheduler.running)
 
-    def add(self, families: Sequence[SequenceGroup]) -> None:
-        self._scheduler.waiting += families
+    def add(self, groups: Sequence[SequenceGroup]) -> None:
+        self._scheduler.waiting += groups
 
     def drop(self, requests: Collection[int]) -> None:
         self._release(self._scheduler.drop(requests))
@@ -54,56 +54,56 @@ class Batcher:
         self._version = version
         self._release(self._scheduler.preempt_all())
         if "_runner" in vars(self):
-            self._runner.forget()
+            self._runner.clear_prefixes()
 
     @torch.no_grad()
     def step(self) -> list[tuple[int, Response]]:
         """Give some samples one more token. Returns those that ended, each with its request."""
         self._release(self._scheduler.preempt(self._runner))
-        if families := self._scheduler.admit(self._runner):
-            logits = self._prefill(families)
+        if groups := self._scheduler.admit(self._runner):
+            logits = self._prefill(groups)
         else:
-            families = self._scheduler.running
-            logits = self._head.logits(self._runner.decode(families))
-        self._sample(families, logits)
-        return self._retire(families)
+            groups = self._scheduler.running
+            logits = self._head.logits(self._runner.decode(groups))
+        self._sample(groups, logits)
+        return self._retire(groups)
 
-    def _prefill(self, families: Sequence[SequenceGroup]) -> Tensor:
+    def _prefill(self, groups: Sequence[SequenceGroup]) -> Tensor:
         """Returns each member's logits. Those of a new family are computed once for all."""
         copies: list[int] = []
-        for family in families:
-            copies += [1] * len(family.members) if family.generated else [len(family.members)]
-        logits = self._head.logits(self._runner.prefill(families))
+        for group in groups:
+            copies += [1] * len(group.sequences) if group.generated else [len(group.sequences)]
+        logits = self._head.logits(self._runner.prefill(groups))
         return logits.repeat_interleave(torch.tensor(copies, device=self._device), 0)
 
-    def _sample(self, families: Sequence[SequenceGroup], logits: Tensor) -> None:
-        members: list[SampledSequence] = []
+    def _sample(self, groups: Sequence[SequenceGroup], logits: Tensor) -> None:
+        sequences: list[SampledSequence] = []
         rows_by_settings: dict[tuple[float, Truncation | None], list[int]] = {}
-        for family in families:
-            settings = family.sampling.temperature, family.sampling.truncation
+        for group in groups:
+            settings = group.sampling.temperature, group.sampling.truncation
             rows = rows_by_settings.setdefault(settings, [])
-            rows += range(len(members), len(members) + len(family.members))
-            members += family.members
+            rows += range(len(sequences), len(sequences) + len(group.sequences))
+            sequences += group.sequences
         for (temperature, truncation), rows in rows_by_settings.items():
-            uniforms = [members[row].random.random() for row in rows]
-            selected = logits if len(rows) == len(members) else logits[rows]
+            uniforms = [sequences[row].random.random() for row in rows]
+            selected = logits if len(rows) == len(sequences) else logits[rows]
             points = to_device(np.array(uniforms), self._device)
             if truncation is None:
                 tokens, logprobs = draw(selected, temperature, points)
             else:
                 tokens, logprobs, kept = draw_truncated(selected, temperature, points, truncation)
                 for row, ids in zip(rows, kept, strict=True):
-                    members[row].kept.append(ids)
+                    sequences[row].kept.append(ids)
             for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
-                members[row].append(token, logprob, self._version)
+                sequences[row].append(token, logprob, self._version)
 
-    def _retire(self, families: Sequence[SequenceGroup]) -> list[tuple[int, Response]]:
-        ended = [(family, member) for family in families for member in family.retire()]
-        for family, member in ended:
-            self._runner.remember(family, member)
+    def _retire(self, groups: Sequence[SequenceGroup]) -> list[tuple[int, Response]]:
+        ended = [(group, sequence) for group in groups for sequence in group.retire()]
+        for group, sequence in ended:
+            self._runner.finish(group, sequence)
         self._release(self._scheduler.remove_finished())
-        return [(family.request, family.response(member)) for family, member in ended]
+        return [(group.request, group.response(sequence)) for group, sequence in ended]
 
-    def _release(self, families: Sequence[SequenceGroup]) -> None:
-        for family in families:
-            self._runner.release(family)
+    def _release(self, groups: Sequence[SequenceGroup]) -> None:
+        for group in groups:
+            self._runner.release(group)

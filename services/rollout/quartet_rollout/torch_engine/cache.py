@@ -19,7 +19,7 @@ from quartet_rollout.torch_engine.prefixes import States
 PROMPT, _EMPTY = -1, -2
 
 
-class FamilyCache:
+class KVCache:
     def __init__(self, device: torch.device) -> None:
         # Per layer, keys and values of shape [rows, heads, slots, head size].
         self.layers: dict[nn.Module, list[Tensor]] = {}
@@ -56,9 +56,9 @@ class FamilyCache:
     def assign(self, rows: Tensor, slots: Tensor, owners: Tensor, positions: Tensor) -> None:
         self.owners[rows, slots], self.positions[rows, slots] = owners, positions
 
-    def compact(self, row: int, places: Sequence[int]) -> int:
+    def compact(self, row: int, owner_ids: Sequence[int]) -> int:
         """Keep only the prompt and these members' tokens, in order. Returns how many those are."""
-        kept = self._slots_of(row, places)
+        kept = self._slots_of(row, owner_ids)
         for table in self.owners, self.positions:
             table[row, : len(kept)] = table[row, kept]
         self.owners[row, len(kept) :] = _EMPTY
@@ -67,8 +67,8 @@ class FamilyCache:
                 tensor[row, :, : len(kept)] = tensor[row].index_select(1, kept)
         return len(kept)
 
-    def _slots_of(self, row: int, places: Sequence[int]) -> Tensor:
-        owners = torch.tensor([PROMPT, *places], device=self.owners.device)
+    def _slots_of(self, row: int, owner_ids: Sequence[int]) -> Tensor:
+        owners = torch.tensor([PROMPT, *owner_ids], device=self.owners.device)
         return (self.owners[row, :, None] == owners).any(1).nonzero()[:, 0]
 
     def move(self, source: int, target: int, slots: int) -> None:
@@ -77,9 +77,9 @@ class FamilyCache:
             for tensor in pair:
                 tensor[target, :, :slots] = tensor[source, :, :slots]
 
-    def read(self, row: int, place: int) -> States:
+    def read(self, row: int, owner_id: int) -> States:
         """A copy of the prompt and of one member's tokens."""
-        slots = self._slots_of(row, [place])
+        slots = self._slots_of(row, [owner_id])
         return {
             layer: [tensor[row].transpose(0, 1).index_select(0, slots) for tensor in pair]
             for layer, pair in self.layers.items()
@@ -99,7 +99,7 @@ class FamilyCache:
 class PrefillLayout:
     """Packed tokens, whose keys and values go to the cache, and which may attend to some there."""
 
-    cache: FamilyCache
+    cache: KVCache
     packed: SegmentLayout
     rows: Tensor  # [tokens], like `slots`
     slots: Tensor
@@ -126,8 +126,8 @@ class DecodeShape:
 
     rows: int
     slots: int
-    places: int
-    seats: int = 0  # of the recurrent cache
+    group_size: int
+    state_rows: int = 0  # of the recurrent cache
 
 
 def _decode_kernel(device: torch.device, rules: LayerRules) -> AbstractContextManager[object]:
@@ -145,16 +145,16 @@ def _decode_kernel(device: torch.device, rules: LayerRules) -> AbstractContextMa
 class DecodeLayout:
     """One new token for each running member. Nothing here waits for the device."""
 
-    cache: FamilyCache
+    cache: KVCache
     shape: DecodeShape
     rows: Tensor  # [tokens], like the three below
     slots: Tensor
-    places: Tensor
+    owner_ids: Tensor
     positions: Tensor
     _masks: dict[tuple[int | None, int], Tensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.cache.assign(self.rows, self.slots, self.places, self.positions)
+        self.cache.assign(self.rows, self.slots, self.owner_ids, self.positions)
 
     def attend(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, rules: LayerRules
@@ -165,26 +165,26 @@ class DecodeLayout:
         # Query heads that share a key head are laid out as further queries of that head.
         grouped = q.unflatten(1, (k.shape[1], -1))
         repeats = grouped.shape[2]
-        grid = q.new_zeros(shape.rows, k.shape[1], shape.places, repeats, q.shape[2])
-        grid[self.rows, :, self.places] = grouped
+        grid = q.new_zeros(shape.rows, k.shape[1], shape.group_size, repeats, q.shape[2])
+        grid[self.rows, :, self.owner_ids] = grouped
         if (rules.window, repeats) not in self._masks:
             self._masks[rules.window, repeats] = self._mask(rules.window, repeats, q.dtype)
         mask = self._masks[rules.window, repeats]
         if rules.sinks is not None:
-            rules = replace(rules, sinks=rules.sinks.view(-1, repeats).repeat(1, shape.places))
+            rules = replace(rules, sinks=rules.sinks.view(-1, repeats).repeat(1, shape.group_size))
         with _decode_kernel(q.device, rules):
             output = masked_attention(grid.flatten(2, 3), keys, values, mask, rules)
-        output = torch.unflatten(output, 2, (shape.places, repeats))
-        return output[self.rows, :, self.places].flatten(1, 2)
+        output = torch.unflatten(output, 2, (shape.group_size, repeats))
+        return output[self.rows, :, self.owner_ids].flatten(1, 2)
 
     def _mask(self, window: int | None, repeats: int, dtype: torch.dtype) -> Tensor:
         shape = self.shape
         owners = self.cache.owners[: shape.rows, None, : shape.slots]
-        places = torch.arange(shape.places, device=owners.device)[:, None]
-        visible = (owners == places) | (owners == PROMPT)
+        owner_ids = torch.arange(shape.group_size, device=owners.device)[:, None]
+        visible = (owners == owner_ids) | (owners == PROMPT)
         if window is not None:
-            now = owners.new_zeros(shape.rows, shape.places)
-            now[self.rows, self.places] = self.positions
+            now = owners.new_zeros(shape.rows, shape.group_size)
+            now[self.rows, self.owner_ids] = self.positions
             then = self.cache.positions[: shape.rows, None, : shape.slots]
             visible &= now[:, :, None] - then < window
         mask = additive_mask(visible, dtype)[:, None, :, None]

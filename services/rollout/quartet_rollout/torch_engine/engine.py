@@ -33,7 +33,7 @@ class TorchEngine:
         self._device = local_device()
         self._policy = Policy.load(request.model, self._device).freeze()
         self._batcher = Batcher(self._policy, self._cache_bytes(request.gpu_memory_fraction))
-        self._torn = False
+        self._update_failed = False
         self._parked = Parked()
         self.devices = [describe(self._device)]
         self._receiver: WeightReceiver | None = None
@@ -102,7 +102,7 @@ class TorchEngine:
             self._batcher.add(arrived)
             if abandoned:
                 self._batcher.drop(abandoned)
-            if self._torn and self._batcher.busy:
+            if self._update_failed and self._batcher.busy:
                 raise StateError("an update of the weights failed while it was sampling")
             return self._batcher.step() if self._batcher.busy else []
         except Exception:
@@ -123,10 +123,10 @@ class TorchEngine:
         """On the worker, and so between two steps."""
         assert self._receiver is not None
         self._parked.restore()
-        self._torn = True
+        self._update_failed = True
         self._receiver.receive_into(synced_weights(self._policy.model), version)
         self._batcher.restart(version)
-        self._torn = False
+        self._update_failed = False
 
     async def sleep(self) -> None:
         await _worker.run(self._batcher.drop_cache)

@@ -27,7 +27,7 @@ _SYNC_MESSAGE = "called a synchronizing CUDA operation"
 
 
 @contextlib.contextmanager
-def _undisturbed() -> Iterator[None]:
+def _exclusive_gpu() -> Iterator[None]:
     """Keep other threads off the GPU, and the garbage collector from freeing earlier graphs."""
     with capture_lock:
         gc.disable()
@@ -45,9 +45,9 @@ class CapturedSteps:
     """
 
     def __init__(
-        self, step: DecodeStep, for_rehearsal: Callable[[Tensor], Tensor] = torch.clone
+        self, step: DecodeStep, for_warm_up: Callable[[Tensor], Tensor] = torch.clone
     ) -> None:
-        self._step, self._for_rehearsal = step, for_rehearsal
+        self._step, self._for_warm_up = step, for_warm_up
         self._capturable: bool | None = None
         self._graphs: dict[
             tuple[int, DecodeShape], tuple[torch.cuda.CUDAGraph, Tensor, Tensor]
@@ -59,22 +59,22 @@ class CapturedSteps:
 
     def __call__(self, inputs: Tensor, shape: DecodeShape) -> Tensor:
         if self._capturable is None:
-            self._capturable = self._never_waits(self._for_rehearsal(inputs), shape)
+            self._capturable = self._never_syncs(self._for_warm_up(inputs), shape)
         if not self._capturable:
             return self._step(inputs, shape)
         key = (inputs.shape[1], shape)
         if key not in self._graphs:
-            self._graphs[key] = self._capture(self._for_rehearsal(inputs), shape)
+            self._graphs[key] = self._capture(self._for_warm_up(inputs), shape)
         graph, fixed_inputs, output = self._graphs[key]
         fixed_inputs.copy_(inputs)
         graph.replay()
         return output.clone()
 
-    def _never_waits(self, inputs: Tensor, shape: DecodeShape) -> bool:
+    def _never_syncs(self, inputs: Tensor, shape: DecodeShape) -> bool:
         """Whether the step runs without waiting for the GPU. Any other error is raised."""
         # A first run may wait while libraries set themselves up.
         self._step(inputs, shape)
-        with _undisturbed():
+        with _exclusive_gpu():
             torch.cuda.set_sync_debug_mode("error")
             try:
                 self._step(inputs, shape)
@@ -96,6 +96,9 @@ class CapturedSteps:
         pool = next((graph.pool() for graph, _, _ in self._graphs.values()), None)
         graph = torch.cuda.CUDAGraph()
         # NCCL's watchdog thread queries events at any time, which the default mode would forbid.
-        with _undisturbed(), torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
+        with (
+            _exclusive_gpu(),
+            torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"),
+        ):
             output = self._step(inputs, shape)
         return graph, inputs, output

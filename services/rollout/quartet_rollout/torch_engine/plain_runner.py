@@ -24,11 +24,11 @@ class PlainRunner:
     def __init__(
         self, model: PreTrainedModel, cache_bytes: int, vision_inputs: VisionInputs | None
     ) -> None:
-        self._model, self._cache_bytes, self._sight = model, cache_bytes, vision_inputs
+        self._model, self._cache_bytes, self._vision = model, cache_bytes, vision_inputs
         # Left to itself, Bamba would count from 0 at each step, and a model that sees would take
         # the shift of whichever prompt it read last.
         takes_positions = "position_ids" in inspect.signature(model.base_model.forward).parameters
-        self._needs_positions = vision_inputs.bends_positions if vision_inputs else takes_positions
+        self._needs_positions = vision_inputs.has_2d_positions if vision_inputs else takes_positions
         # Each family's cache, and the row in it of each member.
         self._caches: dict[SequenceGroup, tuple[Any, dict[SampledSequence, int]]] = {}
         # A sample holds some bytes for each token, and in a recurrent layer some at any length.
@@ -41,93 +41,93 @@ class PlainRunner:
         cache = self._model.base_model(input_ids=ids, use_cache=True).cache
         return sum(tensor.nbytes for tensor in _tensors_in(cache))
 
-    def fits(self, families: Sequence[SequenceGroup], ahead: int) -> bool:
-        return sum(self._bytes(family, ahead) for family in families) <= self._cache_bytes
+    def fits(self, groups: Sequence[SequenceGroup], ahead: int) -> bool:
+        return sum(self._bytes(group, ahead) for group in groups) <= self._cache_bytes
 
-    def _bytes(self, family: SequenceGroup, ahead: int) -> int:
+    def _bytes(self, group: SequenceGroup, ahead: int) -> int:
         """Each member has a copy of the prompt."""
-        tokens = len(family.prompt) + family.response_inputs(ahead)
+        tokens = len(group.prompt) + group.response_inputs(ahead)
         # The rows of members that have just ended are only dropped by the next decode.
-        rows = self._caches[family][1] if family in self._caches else family.members
+        rows = self._caches[group][1] if group in self._caches else group.sequences
         return len(rows) * (self._bytes_per_sample + self._bytes_per_token * tokens)
 
-    def prefill(self, families: Sequence[SequenceGroup]) -> Tensor:
+    def prefill(self, groups: Sequence[SequenceGroup]) -> Tensor:
         states = []
-        for family in families:
-            if family.generated:
-                hidden, cache = self._recompute(family)
-                rows = {member: row for row, member in enumerate(family.members)}
+        for group in groups:
+            if group.generated:
+                hidden, cache = self._recompute(group)
+                rows = {sequence: row for row, sequence in enumerate(group.sequences)}
             else:
-                hidden, cache = self._run(family, [family.prompt.tolist()], None)
-                rows = dict.fromkeys(family.members, 0)
-            self._caches[family] = cache, rows
+                hidden, cache = self._run(group, [group.prompt.tolist()], None)
+                rows = dict.fromkeys(group.sequences, 0)
+            self._caches[group] = cache, rows
             states.append(hidden)
-            family.prefilled += len(family.prompt)
+            group.prefilled += len(group.prompt)
         return torch.cat(states)
 
-    def _recompute(self, family: SequenceGroup) -> tuple[Tensor, Any]:
+    def _recompute(self, group: SequenceGroup) -> tuple[Tensor, Any]:
         """Run the members a few at a time, to stay within the token budget, and join their caches.
 
         Texts are run whole, since Mamba layers ignore their cache when given several tokens.
         """
-        texts = [family.prompt.tolist() + member.token_ids for member in family.members]
+        texts = [group.prompt.tolist() + sequence.token_ids for sequence in group.sequences]
         at_once = max(1, default_token_budget(self._model.device) // len(texts[0]))
-        hidden, cache = self._run(family, texts[:at_once], None)
+        hidden, cache = self._run(group, texts[:at_once], None)
         states = [hidden]
         if len(texts) > at_once:
             cache.reorder_cache(torch.arange(len(texts), device=self._model.device) % at_once)
         for start in range(at_once, len(texts), at_once):
-            hidden, part = self._run(family, texts[start : start + at_once], None)
+            hidden, part = self._run(group, texts[start : start + at_once], None)
             states.append(hidden)
-            for joined, own in zip(_tensors_in(cache), _tensors_in(part), strict=True):
+            for joined, piece in zip(_tensors_in(cache), _tensors_in(part), strict=True):
                 # The others are counters, which have no row for each member.
-                if joined.shape != own.shape:
-                    joined[start : start + at_once] = own
+                if joined.shape != piece.shape:
+                    joined[start : start + at_once] = piece
         return torch.cat(states), cache
 
-    def decode(self, families: Sequence[SequenceGroup]) -> Tensor:
+    def decode(self, groups: Sequence[SequenceGroup]) -> Tensor:
         states = []
-        for family in families:
-            cache, rows = self._caches[family]
-            kept = [rows[member] for member in family.members]
+        for group in groups:
+            cache, rows = self._caches[group]
+            kept = [rows[sequence] for sequence in group.sequences]
             if kept != list(range(max(rows.values()) + 1)):
                 cache.reorder_cache(torch.tensor(kept, device=self._model.device))
-            last = [member.token_ids[-1:] for member in family.members]
-            hidden, cache = self._run(family, last, cache)
-            self._caches[family] = cache, {member: i for i, member in enumerate(family.members)}
+            last = [sequence.token_ids[-1:] for sequence in group.sequences]
+            hidden, cache = self._run(group, last, cache)
+            self._caches[group] = cache, {sequence: i for i, sequence in enumerate(group.sequences)}
             states.append(hidden)
         return torch.cat(states)
 
-    def _run(self, family: SequenceGroup, ids: list[list[int]], cache: Any) -> tuple[Tensor, Any]:
+    def _run(self, group: SequenceGroup, ids: list[list[int]], cache: Any) -> tuple[Tensor, Any]:
         input_ids = torch.tensor(ids, device=self._model.device)
         if cache is None:
-            more = self._images(self._sight, family, input_ids) if self._sight else {}
+            extra = self._images(self._vision, group, input_ids) if self._vision else {}
         else:
-            more = self._positions(family, input_ids) if self._needs_positions else {}
-        output = self._model.base_model(input_ids=input_ids, cache=cache, use_cache=True, **more)
+            extra = self._positions(group, input_ids) if self._needs_positions else {}
+        output = self._model.base_model(input_ids=input_ids, cache=cache, use_cache=True, **extra)
         # A view would keep the states of all the other tokens in memory.
         return output.last_hidden_state[:, -1].clone(), output.cache
 
     def _images(
-        self, vision_inputs: VisionInputs, family: SequenceGroup, ids: Tensor
+        self, vision_inputs: VisionInputs, group: SequenceGroup, ids: Tensor
     ) -> dict[str, Tensor]:
-        images = vision_inputs.inputs(ids, [family.images] * len(ids))
+        images = vision_inputs.inputs(ids, [group.images] * len(ids))
         places = torch.arange(ids.shape[1], device=ids.device)
-        family.shift = int(vision_inputs.shifts(ids[0], images, places)[0, -1])
+        group.shift = int(vision_inputs.shifts(ids[0], images, places)[0, -1])
         return images
 
-    def _positions(self, family: SequenceGroup, ids: Tensor) -> dict[str, Tensor]:
-        position = len(family.prompt) + family.generated - 1 + family.shift
+    def _positions(self, group: SequenceGroup, ids: Tensor) -> dict[str, Tensor]:
+        position = len(group.prompt) + group.generated - 1 + group.shift
         return {"position_ids": torch.full_like(ids, position)}
 
-    def release(self, family: SequenceGroup) -> None:
-        del self._caches[family]
+    def release(self, group: SequenceGroup) -> None:
+        del self._caches[group]
 
-    def remember(self, family: SequenceGroup, member: SampledSequence) -> None:
+    def finish(self, group: SequenceGroup, sequence: SampledSequence) -> None:
         """A model's own cache cannot be cut to one member, so each turn reads all before it."""
 
-    def forget(self) -> None:
+    def clear_prefixes(self) -> None:
         pass
 
-    def known(self, family: SequenceGroup) -> int:
+    def cached_prefix(self, group: SequenceGroup) -> int:
         return 0

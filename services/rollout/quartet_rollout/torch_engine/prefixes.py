@@ -18,18 +18,18 @@ class _Prefix:
     users: int = 0
 
 
-class Prefixes:
+class PrefixCache:
     """Each stays until all who left it have come back, or until newer ones need its room."""
 
-    def __init__(self, most_slots: int, seat_slots: int) -> None:
+    def __init__(self, max_slots: int, state_slots: int) -> None:
         """Each takes a slot for every token, and `seat_slots` for its recurrent states."""
-        self._room, self._seat_slots = most_slots, seat_slots
+        self._room, self._state_slots = max_slots, state_slots
         self._kept: dict[bytes, _Prefix] = {}
 
     def put(self, ids: Ints, states: States) -> None:
         key = ids.tobytes()
         if key not in self._kept:
-            self._kept[key] = _Prefix(states, len(ids) + self._seat_slots)
+            self._kept[key] = _Prefix(states, len(ids) + self._state_slots)
             self._room -= self._kept[key].slots
         self._kept[key].users += 1
         while self._room < 0:

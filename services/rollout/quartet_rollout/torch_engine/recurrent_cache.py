@@ -26,12 +26,12 @@ class RecurrentCache:
         # For a convolution its last inputs, [seats, reach, channels]. For a layer its states in
         # float32, [seats, heads, key size, value size].
         self.layers: dict[nn.Module, Tensor] = {}
-        self.seats: dict[SampledSequence, int] = {}
+        self.rows: dict[SampledSequence, int] = {}
         self.capacity = 0
         self._end = 0  # no seat from this one on is in use
 
     @property
-    def bytes_per_seat(self) -> int:
+    def bytes_per_row(self) -> int:
         return sum(tensor.shape[1:].numel() * tensor.itemsize for tensor in self.layers.values())
 
     def of(self, layer: nn.Module, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -49,25 +49,25 @@ class RecurrentCache:
             # Or the allocator would keep all the old states from the GPU's other processes.
             torch.cuda.empty_cache()
 
-    def add(self, members: Sequence[SampledSequence]) -> None:
+    def add(self, sequences: Sequence[SampledSequence]) -> None:
         """They start from nothing, whatever their seats held."""
-        first, self._end = self._end, self._end + len(members)
-        self.seats.update((member, seat) for seat, member in enumerate(members, first))
+        first, self._end = self._end, self._end + len(sequences)
+        self.rows.update((sequence, row) for row, sequence in enumerate(sequences, first))
         for tensor in self.layers.values():
             tensor[first : self._end].zero_()
 
-    def remove(self, members: Sequence[SampledSequence]) -> None:
-        for member in members:
-            del self.seats[member]
+    def remove(self, sequences: Sequence[SampledSequence]) -> None:
+        for sequence in sequences:
+            del self.rows[sequence]
 
     def compact(self) -> None:
         """The last members move into the seats that others have left."""
-        if self._end > len(self.seats):
-            self._end = len(self.seats)
-            free = sorted(set(range(self._end)) - set(self.seats.values()))
-            moving = [member for member, seat in self.seats.items() if seat >= self._end]
-            self.copy([self.seats[member] for member in moving], free)
-            self.seats.update(zip(moving, free, strict=True))
+        if self._end > len(self.rows):
+            self._end = len(self.rows)
+            free = sorted(set(range(self._end)) - set(self.rows.values()))
+            moving = [sequence for sequence, row in self.rows.items() if row >= self._end]
+            self.copy([self.rows[sequence] for sequence in moving], free)
+            self.rows.update(zip(moving, free, strict=True))
 
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         if sources and self.layers:
@@ -75,12 +75,14 @@ class RecurrentCache:
             for tensor in self.layers.values():
                 tensor[written] = tensor[read]
 
-    def read(self, member: SampledSequence) -> States:
-        return {layer: [own[self.seats[member]].clone()] for layer, own in self.layers.items()}
+    def read(self, sequence: SampledSequence) -> States:
+        return {
+            layer: [tensor[self.rows[sequence]].clone()] for layer, tensor in self.layers.items()
+        }
 
-    def write(self, member: SampledSequence, states: States) -> None:
+    def write(self, sequence: SampledSequence, states: States) -> None:
         for layer, tensor in self.layers.items():
-            tensor[self.seats[member]] = states[layer][0]
+            tensor[self.rows[sequence]] = states[layer][0]
 
 
 class PrefillRecurrence:
@@ -90,33 +92,33 @@ class PrefillRecurrence:
         self,
         cache: RecurrentCache,
         lengths: Sequence[int],
-        seats: Sequence[int],
+        rows: Sequence[int],
         device: torch.device,
     ) -> None:
         self._cache, self._lengths = cache, lengths
-        self._seats = to_device(np.array(seats), device)
+        self._rows = to_device(np.array(rows), device)
         self._spaced: dict[int, SpacedRow] = {}
         ends = np.cumsum(lengths).tolist()
         runs = [range(end - length, end) for end, length in zip(ends, lengths, strict=True)]
         self._blocks = scan_blocks(runs, device)
-        self._block_seats = [to_device(np.array(seats)[b.members], device) for b in self._blocks]
-        self._rows = output_rows(self._blocks, device)
+        self._block_rows = [to_device(np.array(rows)[b.run_indices], device) for b in self._blocks]
+        self._output_rows = output_rows(self._blocks, device)
 
     def convolve(self, x: Tensor, convolution: Convolution) -> Tensor:
         if (reach := convolution.reach) not in self._spaced:
             self._spaced[reach] = SpacedRow(self._lengths, reach, x.device)
         last = self._cache.of(convolution.module, (reach, x.shape[1]), x.dtype)
-        output, last[self._seats] = self._spaced[reach].convolve(x, last[self._seats], convolution)
+        output, last[self._rows] = self._spaced[reach].convolve(x, last[self._rows], convolution)
         return output
 
     def scan(self, layer: nn.Module, inputs: DeltaInputs, rule: DeltaRule) -> Tensor:
         _, heads, value_size = inputs.v.shape
         states = self._cache.of(layer, (heads, inputs.k.shape[2], value_size), torch.float32)
         outputs = []
-        for block, seats in zip(self._blocks, self._block_seats, strict=True):
-            output, states[seats] = block.scan(inputs, states[seats], rule)
+        for block, rows in zip(self._blocks, self._block_rows, strict=True):
+            output, states[rows] = block.scan(inputs, states[rows], rule)
             outputs.append(output)
-        return torch.cat(outputs)[self._rows]
+        return torch.cat(outputs)[self._output_rows]
 
 
 @dataclass(frozen=True)
@@ -125,21 +127,21 @@ class DecodeRecurrence:
 
     cache: RecurrentCache
     height: int  # how many seats the step looks at
-    seats: Tensor  # [tokens], like `advances`
+    rows: Tensor  # [tokens], like `advances`
     advances: Tensor  # if not, the token leaves its seat as it was
 
     def convolve(self, x: Tensor, convolution: Convolution) -> Tensor:
         last, reach = self.cache.layers[convolution.module], convolution.reach
-        window = torch.cat([last[self.seats], x[:, None]], 1)
-        last[self.seats] = torch.where(self.advances[:, None, None], window[:, 1:], window[:, :-1])
+        window = torch.cat([last[self.rows], x[:, None]], 1)
+        last[self.rows] = torch.where(self.advances[:, None, None], window[:, 1:], window[:, :-1])
         return convolution.apply(window.flatten(0, 1))[reach :: reach + 1]
 
     def scan(self, layer: nn.Module, inputs: DeltaInputs, rule: DeltaRule) -> Tensor:
-        def by_seat(tensor: Tensor) -> Tensor:
+        def by_row(tensor: Tensor) -> Tensor:
             grid = tensor.new_zeros(self.height, *tensor.shape[1:])
-            grid[self.seats] = tensor
+            grid[self.rows] = tensor
             return grid
 
         gates = (gate * self.advances[:, None] for gate in (inputs.log_decay, inputs.rate))
-        seated = DeltaInputs(*map(by_seat, (inputs.q, inputs.k, inputs.v, *gates)))
-        return step_in_place(seated, self.cache.layers[layer][: self.height])[self.seats]
+        gridded = DeltaInputs(*map(by_row, (inputs.q, inputs.k, inputs.v, *gates)))
+        return step_in_place(gridded, self.cache.layers[layer][: self.height])[self.rows]

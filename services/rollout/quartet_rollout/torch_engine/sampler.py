@@ -38,9 +38,9 @@ def draw_truncated(
     probabilities = (values / (temperature or 1.0)).softmax(1)
     keep = probabilities.cumsum(1) - probabilities < truncation.top_p
     keep |= truncation.top_p == 1
-    places, logprobs = draw(values.masked_fill(~keep, -torch.inf), temperature, uniforms)
+    choices, logprobs = draw(values.masked_fill(~keep, -torch.inf), temperature, uniforms)
     kept = [row[:count] for row, count in zip(ids.tolist(), keep.sum(1).tolist(), strict=True)]
-    return ids.gather(1, places[:, None])[:, 0], logprobs, kept
+    return ids.gather(1, choices[:, None])[:, 0], logprobs, kept
 
 
 def _invert(mass: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:

@@ -15,7 +15,7 @@ from quartet.models.decoder import default_token_budget
 from quartet_rollout.torch_engine.runner import Runner
 from quartet_rollout.torch_engine.sequences import SequenceGroup
 
-_MOST_SAMPLES = {"cpu": 256, "cuda": 1024}
+_MAX_SAMPLES = {"cpu": 256, "cuda": 1024}
 # A family joins only if the batch then has room for this many steps, or it could be pre-empted
 # before it had repaid its prefill.
 _HEADROOM_STEPS = 256
@@ -25,7 +25,7 @@ class Scheduler:
     """It only decides. The caller prefills the families that start and releases those that stop."""
 
     def __init__(self, device: torch.device) -> None:
-        self._most_samples = _MOST_SAMPLES[device.type]
+        self._max_samples = _MAX_SAMPLES[device.type]
         self._token_budget = default_token_budget(device)
         self.waiting: deque[SequenceGroup] = deque()
         self.running: list[SequenceGroup] = []
@@ -52,9 +52,9 @@ class Scheduler:
     def _next_prefill(self, runner: Runner) -> Iterator[SequenceGroup]:
         """The first waiting families, until they reach the token budget."""
         tokens = 0
-        for family in self.waiting:
-            yield family
-            tokens += family.cached_tokens() - runner.known(family)
+        for group in self.waiting:
+            yield group
+            tokens += group.cached_tokens() - runner.cached_prefix(group)
             if tokens >= self._token_budget:
                 return
 
@@ -73,18 +73,18 @@ class Scheduler:
 
     def drop(self, requests: Collection[int]) -> list[SequenceGroup]:
         """Remove the families of these requests, and return those that were running."""
-        self.waiting = deque(family for family in self.waiting if family.request not in requests)
-        return self._remove([family for family in self.running if family.request in requests])
+        self.waiting = deque(group for group in self.waiting if group.request not in requests)
+        return self._remove([group for group in self.running if group.request in requests])
 
     def remove_finished(self) -> list[SequenceGroup]:
-        return self._remove([family for family in self.running if not family.members])
+        return self._remove([group for group in self.running if not group.sequences])
 
-    def _remove(self, families: list[SequenceGroup]) -> list[SequenceGroup]:
-        for family in families:
-            self.running.remove(family)
-        return families
+    def _remove(self, groups: list[SequenceGroup]) -> list[SequenceGroup]:
+        for group in groups:
+            self.running.remove(group)
+        return groups
 
-    def _fits(self, runner: Runner, families: Sequence[SequenceGroup], ahead: int) -> bool:
+    def _fits(self, runner: Runner, groups: Sequence[SequenceGroup], ahead: int) -> bool:
         """A single sample always runs, since nothing is left that could make room for it."""
-        samples = sum(len(family.members) for family in families)
-        return samples == 1 or (samples <= self._most_samples and runner.fits(families, ahead))
+        samples = sum(len(group.sequences) for group in groups)
+        return samples == 1 or (samples <= self._max_samples and runner.fits(groups, ahead))

@@ -8,7 +8,7 @@ from quartet.batch import Ints
 from quartet_rollout.engine import Group, Response, Sampling
 
 # A family's members attend within one cache row, at a cost that grows with the square of its size.
-MOST_MEMBERS = 16
+MAX_GROUP_SIZE = 16
 
 
 class SampledSequence:
@@ -16,7 +16,7 @@ class SampledSequence:
 
     def __init__(self, index: int, seed: int) -> None:
         self.index = index  # in its group
-        self.place = 0  # in its family, which sets it
+        self.owner_id = 0  # in its family, which sets it
         self.random = np.random.default_rng(seed)
         self.token_ids: list[int] = []
         self.logprobs: list[float] = []
@@ -35,11 +35,11 @@ class SequenceGroup:
     """Samples of one prompt that run in step, so that all have the same number of tokens."""
 
     request: int
-    group: int
+    group_index: int
     prompt: Ints
     max_new_tokens: int
     sampling: Sampling
-    members: list[SampledSequence]  # those still running
+    sequences: list[SampledSequence]  # those still running
     continues: int | None = None  # as in `Group`
     images: bytes = b""
     shift: int = 0  # what those add to the positions of later tokens
@@ -47,29 +47,31 @@ class SequenceGroup:
     size: int = field(init=False)
 
     def __post_init__(self) -> None:
-        self.size = len(self.members)
-        for place, member in enumerate(self.members):
-            member.place = place
+        self.size = len(self.sequences)
+        for owner_id, sequence in enumerate(self.sequences):
+            sequence.owner_id = owner_id
 
     @classmethod
     def split(
         cls, request: int, position: int, group: Group, sampling: Sampling
     ) -> list["SequenceGroup"]:
-        members = [SampledSequence(index, seed) for index, seed in enumerate(group.seeds)]
-        parts = [members[i : i + MOST_MEMBERS] for i in range(0, len(members), MOST_MEMBERS)]
+        sequences = [SampledSequence(index, seed) for index, seed in enumerate(group.seeds)]
+        parts = [
+            sequences[i : i + MAX_GROUP_SIZE] for i in range(0, len(sequences), MAX_GROUP_SIZE)
+        ]
         shared = request, position, group.prompt, group.max_new_tokens, sampling
         return [cls(*shared, part, group.continues, group.images) for part in parts]
 
     def halves(self) -> list["SequenceGroup"]:
         """Two families that share out its members. It must not be in a cache."""
-        middle = len(self.members) // 2
-        first, second = self.members[:middle], self.members[middle:]
-        return [replace(self, members=first), replace(self, members=second, prefilled=0)]
+        middle = len(self.sequences) // 2
+        first, second = self.sequences[:middle], self.sequences[middle:]
+        return [replace(self, sequences=first), replace(self, sequences=second, prefilled=0)]
 
     @property
     def generated(self) -> int:
         """How many tokens each member has sampled."""
-        return len(self.members[0].token_ids)
+        return len(self.sequences[0].token_ids)
 
     def response_inputs(self, ahead: int = 0) -> int:
         """How many of a member's own tokens are in the cache after the next 1 + `ahead` steps."""
@@ -78,23 +80,29 @@ class SequenceGroup:
 
     def cached_tokens(self, ahead: int = 0) -> int:
         """The prompt, counted once, and the `response_inputs` of all members."""
-        return len(self.prompt) + len(self.members) * self.response_inputs(ahead)
+        return len(self.prompt) + len(self.sequences) * self.response_inputs(ahead)
 
     def retire(self) -> list[SampledSequence]:
         """Remove and return the members that have ended."""
         ended = [
-            member
-            for member in self.members
-            if member.token_ids[-1] in self.sampling.stop_token_ids
-            or len(member.token_ids) == self.max_new_tokens
-            or self.sampling.completes_stop_string(member.token_ids)
+            sequence
+            for sequence in self.sequences
+            if sequence.token_ids[-1] in self.sampling.stop_token_ids
+            or len(sequence.token_ids) == self.max_new_tokens
+            or self.sampling.completes_stop_string(sequence.token_ids)
         ]
-        self.members = [member for member in self.members if member not in ended]
+        self.sequences = [sequence for sequence in self.sequences if sequence not in ended]
         return ended
 
-    def response(self, member: SampledSequence) -> Response:
+    def response(self, sequence: SampledSequence) -> Response:
         prefilled, self.prefilled = self.prefilled, 0
-        ids, logprobs = np.array(member.token_ids, "<i4"), np.array(member.logprobs, "<f4")
+        ids, logprobs = np.array(sequence.token_ids, "<i4"), np.array(sequence.logprobs, "<f4")
         return Response(
-            self.group, member.index, ids, logprobs, member.versions, member.kept, prefilled
+            self.group_index,
+            sequence.index,
+            ids,
+            logprobs,
+            sequence.versions,
+            sequence.kept,
+            prefilled,
         )

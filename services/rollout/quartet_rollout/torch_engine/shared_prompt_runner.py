@@ -18,11 +18,11 @@ from quartet_rollout.torch_engine.cache import (
     PROMPT,
     DecodeLayout,
     DecodeShape,
-    FamilyCache,
+    KVCache,
     PrefillLayout,
 )
 from quartet_rollout.torch_engine.graphs import CapturedSteps
-from quartet_rollout.torch_engine.prefixes import Prefixes
+from quartet_rollout.torch_engine.prefixes import PrefixCache
 from quartet_rollout.torch_engine.recurrent_cache import (
     DecodeRecurrence,
     PrefillRecurrence,
@@ -40,7 +40,7 @@ class _Span:
     owner: int
     first_slot: int
     context: int
-    seat: int  # in the recurrent cache, which holds the end of the context
+    state_row: int  # in the recurrent cache, which holds the end of the context
     shift: int = 0  # as in `SequenceGroup`
 
 
@@ -50,8 +50,8 @@ def _round_up(count: int, steps: int, least: int = 1) -> int:
     return -(-count // unit) * unit
 
 
-def _row_width(families: Sequence[SequenceGroup], ahead: int = 0) -> int:
-    return _round_up(max(family.cached_tokens(ahead) for family in families), 4, 64)
+def _row_width(groups: Sequence[SequenceGroup], ahead: int = 0) -> int:
+    return _round_up(max(group.cached_tokens(ahead) for group in groups), 4, 64)
 
 
 def _first_slots(counts: dict[int, int]) -> np.ndarray:
@@ -72,25 +72,25 @@ def _passes(spans: Sequence[_Span], budget: int) -> Iterator[Sequence[_Span]]:
         yield spans[start:]
 
 
-def _count_members(families: Sequence[SequenceGroup]) -> int:
-    return sum(len(family.members) for family in families)
+def _count_sequences(groups: Sequence[SequenceGroup]) -> int:
+    return sum(len(group.sequences) for group in groups)
 
 
 def _without_advancing(inputs: Tensor) -> Tensor:
     """Keys and values can be written twice, but a recurrent state must take each token once."""
-    rehearsed = inputs.clone()
-    rehearsed[-1].zero_()
-    return rehearsed
+    warm_up = inputs.clone()
+    warm_up[-1].zero_()
+    return warm_up
 
 
 class SharedPromptRunner:
     def __init__(
         self, model: PreTrainedModel, cache_bytes: int, vision_inputs: VisionInputs | None
     ) -> None:
-        self._model, self._sight = model, vision_inputs
-        self._cache = FamilyCache(model.device)
+        self._model, self._vision = model, vision_inputs
+        self._cache = KVCache(model.device)
         self._recurrent = RecurrentCache(model.device)
-        self._recurs = bool(gated_delta_layers(model.config.get_text_config()))
+        self._is_recurrent = bool(gated_delta_layers(model.config.get_text_config()))
         self._rows: list[SequenceGroup] = []
         self._used: dict[SequenceGroup, int] = {}  # slots, with those of members that have ended
         on_gpu = model.device.type == "cuda"
@@ -98,94 +98,110 @@ class SharedPromptRunner:
         # One token through the model shows the shape of what each layer keeps.
         self._cache.resize(1, 1)
         self._recurrent.resize(1)
-        self._run_packed([_Span([0], row=0, owner=PROMPT, first_slot=0, context=0, seat=0)])
+        self._run_packed([_Span([0], row=0, owner=PROMPT, first_slot=0, context=0, state_row=0)])
         # All room is counted in slots. They are empty if no layer attends.
         slot_bytes = max(1, self._cache.bytes_per_slot)
         self._all_slots = cache_bytes // slot_bytes
-        self._seat_slots = -(-self._recurrent.bytes_per_seat // slot_bytes)
-        self._prefixes = Prefixes(self._all_slots // 2, self._seat_slots)
+        self._state_slots = -(-self._recurrent.bytes_per_row // slot_bytes)
+        self._prefixes = PrefixCache(self._all_slots // 2, self._state_slots)
         self._keeps_prefixes = False
 
-    def fits(self, families: Sequence[SequenceGroup], ahead: int) -> bool:
-        attended = len(families) * _row_width(families, ahead)
-        return attended + _count_members(families) * self._seat_slots <= self._most_slots(families)
+    def fits(self, groups: Sequence[SequenceGroup], ahead: int) -> bool:
+        attended = len(groups) * _row_width(groups, ahead)
+        return attended + _count_sequences(groups) * self._state_slots <= self._max_slots(groups)
 
-    def _most_slots(self, families: Sequence[SequenceGroup]) -> int:
+    def _max_slots(self, groups: Sequence[SequenceGroup]) -> int:
         """From the first conversation on, half of the cache is for prefixes."""
-        shared = self._keeps_prefixes or any(map(self._leaves_prefixes, families))
+        shared = self._keeps_prefixes or any(map(self._leaves_prefixes, groups))
         return self._all_slots // 2 if shared else self._all_slots
 
-    def _leaves_prefixes(self, family: SequenceGroup) -> bool:
-        return family.continues is not None and not self._sight
+    def _leaves_prefixes(self, group: SequenceGroup) -> bool:
+        return group.continues is not None and not self._vision
 
-    def remember(self, family: SequenceGroup, member: SampledSequence) -> None:
-        if self._leaves_prefixes(family):
+    def finish(self, group: SequenceGroup, sequence: SampledSequence) -> None:
+        if self._leaves_prefixes(group):
             self._keeps_prefixes = True
-            ids = np.concatenate([family.prompt, np.array(member.token_ids[:-1], "<i4")])
-            attended = self._cache.read(self._rows.index(family), member.place)
-            self._prefixes.put(ids, attended | self._recurrent.read(member))
-        self._recurrent.remove([member])
+            ids = np.concatenate([group.prompt, np.array(sequence.token_ids[:-1], "<i4")])
+            attended = self._cache.read(self._rows.index(group), sequence.owner_id)
+            self._prefixes.put(ids, attended | self._recurrent.read(sequence))
+        self._recurrent.remove([sequence])
 
-    def forget(self) -> None:
+    def clear_prefixes(self) -> None:
         self._prefixes.clear()
 
-    def known(self, family: SequenceGroup) -> int:
+    def cached_prefix(self, group: SequenceGroup) -> int:
         # A family that was pre-empted has already taken its prefix.
-        if family.generated or not family.continues:
+        if group.generated or not group.continues:
             return 0
         # A response's last token was never an input.
-        count = family.continues - 1
-        return count if family.prompt[:count] in self._prefixes else 0
+        count = group.continues - 1
+        return count if group.prompt[:count] in self._prefixes else 0
 
-    def prefill(self, families: Sequence[SequenceGroup]) -> Tensor:
-        rows = range(len(self._rows), len(self._rows) + len(families))
-        self._rows += families
+    def prefill(self, groups: Sequence[SequenceGroup]) -> Tensor:
+        rows = range(len(self._rows), len(self._rows) + len(groups))
+        self._rows += groups
         self._reserve()
         self._cache.clear(rows)
-        self._recurrent.add([member for family in families for member in family.members])
-        self._used |= {family: family.cached_tokens() for family in families}
-        placed = dict(zip(rows, families, strict=True))
+        self._recurrent.add([sequence for group in groups for sequence in group.sequences])
+        self._used |= {group: group.cached_tokens() for group in groups}
+        placed = dict(zip(rows, groups, strict=True))
         prompts = self._prefill_prompts(placed)
         responses = self._prefill_responses(placed)
         states = []
-        for family, prompt in zip(families, prompts, strict=True):
-            states += [next(responses) for _ in family.members] if family.generated else [prompt]
+        for group, prompt in zip(groups, prompts, strict=True):
+            states += [next(responses) for _ in group.sequences] if group.generated else [prompt]
         return torch.stack(states)
 
-    def _prefill_prompts(self, families: dict[int, SequenceGroup]) -> Tensor:
+    def _prefill_prompts(self, groups: dict[int, SequenceGroup]) -> Tensor:
         """`families` are keyed by row. Returns the final state of each prompt."""
-        recalled, spans, seats = self._recall(families), [], self._recurrent.seats
-        for row, family in families.items():
-            known, seat = recalled.get(row, 0), seats[family.members[0]]
-            spans.append(_Span(family.prompt[known:].tolist(), row, PROMPT, known, known, seat))
-            family.prefilled += len(family.prompt) - known
-        hidden = self._run_packed(spans, list(families.values()))
+        restored, spans, state_rows = self._restore_prefixes(groups), [], self._recurrent.rows
+        for row, group in groups.items():
+            cached, state_row = restored.get(row, 0), state_rows[group.sequences[0]]
+            spans.append(
+                _Span(group.prompt[cached:].tolist(), row, PROMPT, cached, cached, state_row)
+            )
+            group.prefilled += len(group.prompt) - cached
+        hidden = self._run_packed(spans, list(groups.values()))
         # A prompt has run in the seat of its first member, and the others start from that too.
-        others = [(own.members[0], other) for own in families.values() for other in own.members[1:]]
-        self._recurrent.copy([seats[first] for first, _ in others], [seats[m] for _, m in others])
+        others = [
+            (group.sequences[0], other)
+            for group in groups.values()
+            for other in group.sequences[1:]
+        ]
+        self._recurrent.copy(
+            [state_rows[first] for first, _ in others], [state_rows[m] for _, m in others]
+        )
         return hidden
 
-    def _prefill_responses(self, families: dict[int, SequenceGroup]) -> Iterator[Tensor]:
+    def _prefill_responses(self, groups: dict[int, SequenceGroup]) -> Iterator[Tensor]:
         """Returns the final state of each member that has sampled before."""
         spans = []
-        for row, family in families.items():
-            context = len(family.prompt)
-            for order, member in enumerate(family.members if family.generated else ()):
-                slot, seat = context + order * family.generated, self._recurrent.seats[member]
+        for row, group in groups.items():
+            context = len(group.prompt)
+            for order, sequence in enumerate(group.sequences if group.generated else ()):
+                slot, state_row = context + order * group.generated, self._recurrent.rows[sequence]
                 spans.append(
-                    _Span(member.token_ids, row, member.place, slot, context, seat, family.shift)
+                    _Span(
+                        sequence.token_ids,
+                        row,
+                        sequence.owner_id,
+                        slot,
+                        context,
+                        state_row,
+                        group.shift,
+                    )
                 )
         passes = _passes(spans, default_token_budget(self._model.device))
-        return iter([state for own in passes for state in self._run_packed(own)])
+        return iter([state for batch in passes for state in self._run_packed(batch)])
 
-    def _recall(self, families: dict[int, SequenceGroup]) -> dict[int, int]:
+    def _restore_prefixes(self, groups: dict[int, SequenceGroup]) -> dict[int, int]:
         """Copy earlier turns to the start of their rows. Returns their lengths, by row."""
         counts, prefixes = {}, []
-        for row, family in families.items():
-            if count := self.known(family):
+        for row, group in groups.items():
+            if count := self.cached_prefix(group):
                 counts[row] = count
-                prefixes.append(self._prefixes.take(family.prompt[:count], len(family.members)))
-                self._recurrent.write(family.members[0], prefixes[-1])
+                prefixes.append(self._prefixes.take(group.prompt[:count], len(group.sequences)))
+                self._recurrent.write(group.sequences[0], prefixes[-1])
         if counts:
             rows, slots = self._tensor(_first_slots(counts))
             # In a prompt, a token's slot is its position.
@@ -202,16 +218,19 @@ class SharedPromptRunner:
         layout, positions = self._lay_out(spans)
         ids = self._tensor(np.concatenate([span.token_ids for span in spans]))
         images = {}
-        if self._sight and prompts_of:
-            images = self._sight.inputs(ids[None], [family.images for family in prompts_of])
-            shifts = self._sight.shifts(ids, images, positions)
-            for family, shift in zip(prompts_of, shifts[0, layout.read].tolist(), strict=True):
-                family.shift = shift
+        if self._vision and prompts_of:
+            images = self._vision.inputs(ids[None], [group.images for group in prompts_of])
+            shifts = self._vision.shifts(ids, images, positions)
+            for group, shift in zip(prompts_of, shifts[0, layout.read].tolist(), strict=True):
+                group.shift = shift
             positions = positions + shifts
         recurrence = None
-        if self._recurs:
-            lengths, seats = [len(span.token_ids) for span in spans], [span.seat for span in spans]
-            recurrence = PrefillRecurrence(self._recurrent, lengths, seats, self._model.device)
+        if self._is_recurrent:
+            lengths, state_rows = (
+                [len(span.token_ids) for span in spans],
+                [span.state_row for span in spans],
+            )
+            recurrence = PrefillRecurrence(self._recurrent, lengths, state_rows, self._model.device)
         return run_layers(self._model, ids, positions, layout, recurrence, **images)[layout.read]
 
     def _lay_out(self, spans: Sequence[_Span]) -> tuple[PrefillLayout, Tensor]:
@@ -239,77 +258,83 @@ class SharedPromptRunner:
         layout = PrefillLayout(self._cache, packed, rows, slots, context_rows, context_slots, read)
         return layout, positions + shifts
 
-    def decode(self, families: Sequence[SequenceGroup]) -> Tensor:
-        height, width, seats = self._reserve()
-        rows = {family: row for row, family in enumerate(self._rows)}
+    def decode(self, groups: Sequence[SequenceGroup]) -> Tensor:
+        height, width, state_rows = self._reserve()
+        rows = {group: row for row, group in enumerate(self._rows)}
         tokens = []
-        for family in families:
-            for member in family.members:
-                position = len(family.prompt) + len(member.token_ids) - 1
-                slot = self._used[family]
-                place = rows[family], slot, member.place, position
-                seat = self._recurrent.seats[member]
-                tokens.append((member.token_ids[-1], *place, position + family.shift, seat, True))
-                self._used[family] += 1
-        places = max(family.size for family in families)
+        for group in groups:
+            for sequence in group.sequences:
+                position = len(group.prompt) + len(sequence.token_ids) - 1
+                slot = self._used[group]
+                location = rows[group], slot, sequence.owner_id, position
+                state_row = self._recurrent.rows[sequence]
+                tokens.append(
+                    (sequence.token_ids[-1], *location, position + group.shift, state_row, True)
+                )
+                self._used[group] += 1
+        group_size = max(group.size for group in groups)
         if self._captured is None:
-            shape = DecodeShape(len(rows), max(self._used.values()), places, len(tokens))
+            shape = DecodeShape(len(rows), max(self._used.values()), group_size, len(tokens))
             return self._step(self._tensor(np.array(tokens).T), shape)
         # Rounding keeps the graphs few. Copies of a token only write the same values again.
         padded = tokens + tokens[-1:] * (_round_up(len(tokens), 1, 16) - len(tokens))
         inputs = self._tensor(np.array(padded).T)
-        return self._captured(inputs, DecodeShape(height, width, places, seats))[: len(tokens)]
+        return self._captured(inputs, DecodeShape(height, width, group_size, state_rows))[
+            : len(tokens)
+        ]
 
     def _step(self, inputs: Tensor, shape: DecodeShape) -> Tensor:
-        ids, rows, slots, places, positions, rotated, seats, advances = inputs
-        layout = DecodeLayout(self._cache, shape, rows, slots, places, positions)
+        ids, rows, slots, owner_ids, positions, rotated, state_rows, advances = inputs
+        layout = DecodeLayout(self._cache, shape, rows, slots, owner_ids, positions)
         recurrence = None
-        if self._recurs:
-            recurrence = DecodeRecurrence(self._recurrent, shape.seats, seats, advances.bool())
+        if self._is_recurrent:
+            recurrence = DecodeRecurrence(
+                self._recurrent, shape.state_rows, state_rows, advances.bool()
+            )
         return run_layers(self._model, ids, rotated, layout, recurrence)
 
-    def release(self, family: SequenceGroup) -> None:
-        row, last = self._rows.index(family), self._rows.pop()
-        if last is not family:
+    def release(self, group: SequenceGroup) -> None:
+        row, last = self._rows.index(group), self._rows.pop()
+        if last is not group:
             self._rows[row] = last
             self._cache.move(len(self._rows), row, self._used[last])
-        del self._used[family]
-        self._recurrent.remove(family.members)
+        del self._used[group]
+        self._recurrent.remove(group.sequences)
 
     def _reserve(self) -> tuple[int, int, int]:
         """Make room for every row's next step. Returns the rows, slots and seats, rounded up."""
-        width, most = _row_width(self._rows), self._most_slots(self._rows)
+        width, max_slots = _row_width(self._rows), self._max_slots(self._rows)
         self._recurrent.compact()
-        seats = 0
-        if self._recurs:
-            members = _count_members(self._rows)
-            room = (most - len(self._rows) * width) // self._seat_slots
-            seats = max(members, min(_round_up(members, 2), room))
-        room = (most - seats * self._seat_slots) // width
+        state_rows = 0
+        if self._is_recurrent:
+            sequences = _count_sequences(self._rows)
+            room = (max_slots - len(self._rows) * width) // self._state_slots
+            state_rows = max(sequences, min(_round_up(sequences, 2), room))
+        room = (max_slots - state_rows * self._state_slots) // width
         height = max(len(self._rows), min(_round_up(len(self._rows), 2), room))
-        for family, used in self._used.items():
+        for group, used in self._used.items():
             # Only the slots of members that have ended can make a row overflow.
-            if used + len(family.members) > width:
-                places = [member.place for member in family.members]
-                self._used[family] = self._cache.compact(self._rows.index(family), places)
+            if used + len(group.sequences) > width:
+                owner_ids = [sequence.owner_id for sequence in group.sequences]
+                self._used[group] = self._cache.compact(self._rows.index(group), owner_ids)
         rows, slots = map(max, (height, width), self._cache.owners.shape)
-        capacity = max(seats, self._recurrent.capacity)
-        if rows * slots + capacity * self._seat_slots > most:
-            rows, slots, capacity = height, width, seats
+        capacity = max(state_rows, self._recurrent.capacity)
+        if rows * slots + capacity * self._state_slots > max_slots:
+            rows, slots, capacity = height, width, state_rows
         self._resize(rows, slots, capacity)
-        return height, width, seats
+        return height, width, state_rows
 
-    def _resize(self, rows: int, slots: int, seats: int) -> None:
+    def _resize(self, rows: int, slots: int, state_rows: int) -> None:
         """Whichever cache shrinks goes first, since the other may need its room."""
         reshapes = (rows, slots) != self._cache.owners.shape
-        if self._captured is not None and (reshapes or seats != self._recurrent.capacity):
+        if self._captured is not None and (reshapes or state_rows != self._recurrent.capacity):
             self._captured.clear()
-        if seats < self._recurrent.capacity:
-            self._recurrent.resize(seats)
+        if state_rows < self._recurrent.capacity:
+            self._recurrent.resize(state_rows)
         if reshapes:
             self._cache.resize(rows, slots)
-        if seats > self._recurrent.capacity:
-            self._recurrent.resize(seats)
+        if state_rows > self._recurrent.capacity:
+            self._recurrent.resize(state_rows)
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return to_device(array, self._model.device, torch.long)

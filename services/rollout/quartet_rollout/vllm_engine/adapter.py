@@ -17,7 +17,7 @@ from quartet_rollout.vllm_engine.names import names_in_whole, trained_skeleton, 
 DEVICE = torch.device("cpu")
 
 
-class AdapterInbox:
+class AdapterReceiver:
     def __init__(self, spec: types_pb2.ModelSpec) -> None:
         self._spec = spec
         skeleton = trained_skeleton(spec)

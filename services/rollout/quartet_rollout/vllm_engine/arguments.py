@@ -47,7 +47,7 @@ def _speculation(request: rollout_pb2.RolloutServiceLoadRequest) -> dict[str, An
     }
 
 
-def _passed_on(request: rollout_pb2.RolloutServiceLoadRequest) -> dict[str, Any]:
+def _user_arguments(request: rollout_pb2.RolloutServiceLoadRequest) -> dict[str, Any]:
     try:
         arguments: dict[str, Any] = json.loads(request.engine_args_json or "{}")
     except (ValueError, RecursionError) as error:
@@ -97,7 +97,7 @@ def _engine_arguments(
         logprobs_mode="processed_logprobs",
         disable_log_stats=True,
         weight_transfer_config=WeightTransferConfig(backend=BACKEND),
-        **arguments | _passed_on(request),
+        **arguments | _user_arguments(request),
     )
 
 
@@ -116,7 +116,7 @@ def engine_config(
         return config
     models = filter(None, (request.model.name, request.draft.name))
     parameters = sum(whole_skeleton(name).num_parameters() for name in models)
-    most = hybrid.most_sequences(config, hybrid.cache_bytes(config, parameters, device))
+    limit = hybrid.max_sequences(config, hybrid.cache_bytes(config, parameters, device))
     # vLLM derives other settings from this one, so the config is made again.
-    most = min(most, config.scheduler_config.max_num_seqs)
-    return _checked(_engine_arguments(request, device, max_num_seqs=most))
+    limit = min(limit, config.scheduler_config.max_num_seqs)
+    return _checked(_engine_arguments(request, device, max_num_seqs=limit))

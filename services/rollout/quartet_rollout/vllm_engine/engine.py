@@ -28,7 +28,7 @@ from quartet.v1 import rollout_pb2, types_pb2
 from quartet.weights.manifest import REFUSED
 from quartet_rollout.engine import Group, Response, Sampling, Truncation
 from quartet_rollout.vllm_engine import adapter
-from quartet_rollout.vllm_engine.adapter import AdapterInbox
+from quartet_rollout.vllm_engine.adapter import AdapterReceiver
 from quartet_rollout.vllm_engine.arguments import USAGE, engine_config, model_of, workers_of
 from quartet_rollout.vllm_engine.failures import Failures
 
@@ -46,9 +46,11 @@ class VllmEngine:
     def __init__(self, request: rollout_pb2.RolloutServiceLoadRequest) -> None:
         device = local_device()
         config, workers = engine_config(request, device), workers_of(request)
-        self._inbox = AdapterInbox(request.model) if request.model.HasField("adapter") else None
-        places = [torch.device(device.type, worker) for worker in range(workers)]
-        self.devices = list(map(describe, [adapter.DEVICE] if self._inbox else places))
+        self._adapter = (
+            AdapterReceiver(request.model) if request.model.HasField("adapter") else None
+        )
+        devices = [torch.device(device.type, worker) for worker in range(workers)]
+        self.devices = list(map(describe, [adapter.DEVICE] if self._adapter else devices))
         self._model = request.model
         if request.model.sees:
             Processor(request.model.name).make_usual()
@@ -81,10 +83,10 @@ class VllmEngine:
                 'change rollout.top_k, or set rollout.engine = "torch"'
             )
         await self._wake("weights", "kv_cache")
-        shown = await asyncio.to_thread(lambda: [open_images(group.images) for group in groups])
+        images = await asyncio.to_thread(lambda: [open_images(group.images) for group in groups])
         ended: asyncio.Queue[asyncio.Task[Response]] = asyncio.Queue()
         tasks = [
-            asyncio.create_task(self._sample(position, index, group, shown[position], sampling))
+            asyncio.create_task(self._sample(position, index, group, images[position], sampling))
             for position, group in enumerate(groups)
             for index in range(len(group.seeds))
         ]
@@ -103,14 +105,14 @@ class VllmEngine:
     async def _sample(
         self, position: int, index: int, group: Group, images: Sequence[Any], sampling: Sampling
     ) -> Response:
-        temperature, cut = sampling.temperature, sampling.truncation or Truncation(0, 1.0)
+        temperature, truncation = sampling.temperature, sampling.truncation or Truncation(0, 1.0)
         if sampling.truncation and not temperature:
             # vLLM reports kept tokens only above temperature 0.
-            temperature, cut = 1.0, Truncation(1, 1.0)
+            temperature, truncation = 1.0, Truncation(1, 1.0)
         parameters = SamplingParams(
             temperature=temperature,
-            top_k=cut.top_k,
-            top_p=cut.top_p,
+            top_k=truncation.top_k,
+            top_p=truncation.top_p,
             stop=list(sampling.stop_strings),
             skip_special_tokens=False,
             seed=group.seeds[index],
@@ -129,7 +131,7 @@ class VllmEngine:
             prompt,
             parameters,
             str(next(self._ids)),
-            lora_request=self._inbox and self._inbox.request,
+            lora_request=self._adapter and self._adapter.request,
         )
         with self._failures.running():
             result = [result async for result in stream][-1]
@@ -149,13 +151,13 @@ class VllmEngine:
         return Response(position, index, ids, logprobs, versions, kept, prefilled)
 
     async def join_route(self, workers: Sequence[rollout_pb2.Membership]) -> None:
-        if self._inbox:
-            await asyncio.to_thread(self._inbox.join_route, workers[0])
+        if self._adapter:
+            await asyncio.to_thread(self._adapter.join_route, workers[0])
             return
-        model, *members = map(json_format.MessageToJson, [self._model, *workers])
-        places = {"model": model, "workers": members}
+        model, *memberships = map(json_format.MessageToJson, [self._model, *workers])
+        init_info = {"model": model, "workers": memberships}
         with _worker_errors():
-            await self._llm.init_weight_transfer_engine(WeightTransferInitRequest(places))
+            await self._llm.init_weight_transfer_engine(WeightTransferInitRequest(init_info))
 
     async def receive_weights(self, version: int) -> None:
         await self._wake("weights")
@@ -164,8 +166,8 @@ class VllmEngine:
             await self._llm.pause_generation(mode="keep", clear_cache=True)
         try:
             await (
-                self._replace_adapter(self._inbox, version)
-                if self._inbox
+                self._replace_adapter(self._adapter, version)
+                if self._adapter
                 else self._reload(version)
             )
         except Exception:
@@ -181,11 +183,11 @@ class VllmEngine:
             await self._llm.update_weights(WeightTransferUpdateRequest({"version": version}))
         await self._llm.finish_weight_update(str(version))
 
-    async def _replace_adapter(self, inbox: AdapterInbox, version: int) -> None:
-        await asyncio.to_thread(inbox.receive, version)
+    async def _replace_adapter(self, receiver: AdapterReceiver, version: int) -> None:
+        await asyncio.to_thread(receiver.receive, version)
         # Running samples name it by its number, so it keeps that.
-        await self._llm.engine_core.remove_lora_async(inbox.request.lora_int_id)
-        await self._llm.engine_core.add_lora_async(inbox.request)
+        await self._llm.engine_core.remove_lora_async(receiver.request.lora_int_id)
+        await self._llm.engine_core.add_lora_async(receiver.request)
         await self._llm.update_weight_version(str(version))
 
     async def sleep(self) -> None:
@@ -200,8 +202,8 @@ class VllmEngine:
                 self._asleep = [part for part in self._asleep if part not in tags]
 
     def close(self) -> None:
-        if self._inbox:
-            self._inbox.leave_route()
+        if self._adapter:
+            self._adapter.leave_route()
         self._llm.shutdown()
         self._failures.close()
 

@@ -48,7 +48,7 @@ def cache_bytes(config: VllmConfig, parameters: int, device: torch.device) -> fl
     )
 
 
-def most_sequences(config: VllmConfig, cache: float) -> int:
+def max_sequences(config: VllmConfig, cache: float) -> int:
     """So many can each have a block in every layer, in a cache of so many bytes."""
     model, parallel = config.model_config, config.parallel_config
     token = 2 * model.get_num_kv_heads(parallel) * model.get_head_size() * model.dtype.itemsize

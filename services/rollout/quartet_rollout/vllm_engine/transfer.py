@@ -37,10 +37,10 @@ class RouteTransferEngine(WeightTransferEngine[Membership, Update]):
 
     def init_transfer_engine(self, init_info: Membership) -> None:
         self.shutdown()
-        own = json_format.Parse(
+        worker = json_format.Parse(
             init_info.workers[self.parallel_config.rank], rollout_pb2.Membership()
         )
-        self._receiver = WeightReceiver(own.route, own.index, self.device)
+        self._receiver = WeightReceiver(worker.route, worker.index, self.device)
         self._names = CheckpointNames(json_format.Parse(init_info.model, types_pb2.ModelSpec()))
         self._receiver.manifest.check_fits(named_weights(self._names.trained))
 
@@ -51,10 +51,10 @@ class RouteTransferEngine(WeightTransferEngine[Membership, Update]):
     def receive_weights(self, update_info: Update) -> None:
         assert self._receiver is not None
         # A layerwise reload keeps tensors until their layer is whole, which outlasts the bucket.
-        keeps = not reloads_directly(self.model)
+        must_copy = not reloads_directly(self.model)
         # Every worker gets whole tensors, and takes the part that is its own.
         self.model.load_weights(
-            (name, tensor.clone() if keeps else tensor)
+            (name, tensor.clone() if must_copy else tensor)
             for bucket in self._receiver.receive(update_info.version)
             for name, tensor in self._names.convert(bucket).items()
         )
