@@ -74,17 +74,17 @@ def route_of(served, transport, receivers):
     )
 
 
-async def test_an_end_that_waits_for_another_gives_up_with_the_run(served):
+async def test_a_peer_that_waits_for_another_gives_up_with_the_run(served):
     route = route_of(served, "TRANSPORT_COLLECTIVE", 1)
     joining = asyncio.ensure_future(asyncio.to_thread(WeightReceiver, route, 0, CPU))
     await asyncio.sleep(0.2)
     served[0].reset()
-    with pytest.raises(QuartetError, match="an end has left"):
+    with pytest.raises(QuartetError, match="a peer has left"):
         await joining
 
 
 @pytest.mark.parametrize("leaver", ["sender", "receiver"])
-async def test_either_end_of_a_stream_notices_that_the_other_has_gone(served, leaver):
+async def test_either_peer_of_a_stream_notices_that_the_other_has_gone(served, leaver):
     route, tensors = route_of(served, "TRANSPORT_STREAM", 1), {"t": torch.zeros(1 << 23)}
     manifest = plan(tensors, 1 << 20)
     link, receiver = await asyncio.gather(

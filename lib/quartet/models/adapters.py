@@ -135,7 +135,7 @@ def synced_weights(model: nn.Module) -> dict[str, Tensor]:
 def adapter_off(model: nn.Module) -> Iterator[None]:
     # peft's own switch also flips `requires_grad`, on which DeepSpeed's bookkeeping rests.
     layers: list[Any] = [
-        layer for layer in model.modules() if hasattr(layer, "lora_A") or hasattr(layer, "row_ids")
+        m for m in model.modules() if hasattr(m, "lora_A") or hasattr(m, "row_ids")
     ]
     for layer in layers:
         layer._disable_adapters = True

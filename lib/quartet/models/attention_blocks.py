@@ -166,9 +166,9 @@ class MaskedBlock:
         real = positions.minimum(length - 1)
         keys = real + torch.where(real < context_length, context_start, span_start - context_length)
         now = self._positions[:, None, :, None]
-        visible = (
-            positions <= now if window is None else (positions <= now) & (positions > now - window)
-        )
+        visible = positions <= now
+        if window is not None:
+            visible &= positions > now - window
         return keys, additive_mask(visible, dtype)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, rules: LayerRules, keep: bool) -> Tensor:

@@ -13,7 +13,7 @@ from torch.distributed import ProcessGroup
 from transformers import PreTrainedModel
 
 from quartet.attention_limits import gated_delta_layers, unpackable_layers
-from quartet.batch import Batch, image_columns
+from quartet.batch import Batch, Ints, image_columns
 from quartet.errors import InputError, is_device_error, summary
 from quartet.models import attention
 from quartet.models.device import to_device
@@ -135,7 +135,7 @@ class Decoder:
         if self.vision_inputs:
             self.vision_inputs.check(batch)
         elif any(batch.shown):
-            raise InputError("the batch has images, but the model was not loaded to see")
+            raise InputError("the batch has images, but the model was not loaded as multimodal")
 
     def plan(
         self, batch: Batch, budget: int, ranks: int = 1, *, together: int = 0
@@ -157,14 +157,13 @@ class Decoder:
     def _tensor(self, array: np.ndarray) -> Tensor:
         return to_device(array, self.model.device, torch.long)
 
-    def _images_of(self, batch: Batch, micro: MicroBatch) -> list[bytes]:
-        """Each tree's images. Ranks that shard a tower must all run it, if need be on a card."""
-        packed_images = [batch.shown[tree.sequences[0]] for tree in micro]
-        return (
-            [*packed_images, self.vision_inputs.dummy_image]
-            if self.vision_inputs and not any(packed_images)
-            else packed_images
-        )
+    def _images_of(self, batch: Batch, micro: MicroBatch) -> tuple[list[bytes], Ints]:
+        """Returns each tree's images, and the tokens of a dummy image if one had to be added."""
+        images = [batch.shown[tree.sequences[0]] for tree in micro]
+        if self.vision_inputs and not any(images):
+            # Ranks that shard a vision tower must all run it, so that their collectives match.
+            return [*images, self.vision_inputs.dummy_image], self.vision_inputs.dummy_ids
+        return images, np.empty(0, np.int32)
 
     def _packed(self, batch: Batch, micro: MicroBatch) -> Tensor:
         segments, inputs, rows, copies = [], [], [], []
@@ -184,10 +183,10 @@ class Decoder:
                     inputs.append(batch.token_ids[span][tree.shared : tree.shared + length])
                     copies.append(1)
                     end += length
-        packed_images = self._images_of(batch, micro)
-        if self.vision_inputs and len(packed_images) > len(micro):
-            segments.append(Segment(range(end, end + len(self.vision_inputs.dummy_ids))))
-            inputs.append(self.vision_inputs.dummy_ids)
+        packed_images, dummy_ids = self._images_of(batch, micro)
+        if len(dummy_ids):
+            segments.append(Segment(range(end, end + len(dummy_ids))))
+            inputs.append(dummy_ids)
             copies.append(0)
         group = self.sequence_group
         if padding := -end % (group.size() if group else 1):
@@ -214,14 +213,10 @@ class Decoder:
 
     def _padded(self, batch: Batch, micro: MicroBatch) -> Tensor:
         # Padding on the right needs no mask: a causal model never looks at it.
-        lengths = np.array([tree.tokens for tree in micro])
-        packed_images = self._images_of(batch, micro)
-        dummy_ids = (
-            self.vision_inputs.dummy_ids
-            if self.vision_inputs and len(packed_images) > len(micro)
-            else ()
-        )
-        lengths = np.append(lengths, [0] * bool(len(dummy_ids))).astype(int)
+        lengths = np.array([tree.tokens for tree in micro], int)
+        packed_images, dummy_ids = self._images_of(batch, micro)
+        if len(dummy_ids):
+            lengths = np.append(lengths, 0)
         ids = np.zeros((len(lengths), max(lengths.max(), len(dummy_ids))), np.int32)
         ids[-1, : len(dummy_ids)] = dummy_ids
         rows = []

@@ -114,17 +114,15 @@ def _pass_layer(layer: nn.Module, arguments: Any, options: dict[str, Any]) -> An
 
 def take_over_gated_delta_layers(model: nn.Module) -> None:
     """A call without a layout runs as before, in this model and in any other."""
+    entries: dict[str, Any] = {
+        "causal_conv1d_forward": _convolve,
+        "torch_chunk_gated_delta_rule": _scan,
+    }
     for layer in model.modules():
         if not type(layer).__name__.endswith("GatedDeltaNet"):
             continue
         layer.register_forward_pre_hook(_pass_layer, with_kwargs=True)
         source = vars(sys.modules[type(layer).__module__])
-        for name, entry in _ENTRIES.items():
+        for name, entry in entries.items():
             if getattr(source[name], "func", None) is not entry:
                 source[name] = partial(entry, source[name])
-
-
-_ENTRIES: dict[str, Callable[..., Any]] = {
-    "causal_conv1d_forward": _convolve,
-    "torch_chunk_gated_delta_rule": _scan,
-}

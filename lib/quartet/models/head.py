@@ -203,9 +203,8 @@ class _Softmax:
         self._factor = head.scale / temperature
         self._cap_slope = 1 - (logits / head.softcap).square_() if head.softcap else None
         self._ids, self._kept = targets.ids[chunk, None], targets.kept(chunk)
-        self._watched = (
-            self._ids[:, :0] if targets.watched_ids is None else targets.watched_ids[chunk]
-        )
+        watched_ids = targets.watched_ids
+        self._watched = self._ids[:, :0] if watched_ids is None else watched_ids[chunk]
         chosen, watched = logits.gather(1, self._ids)[:, 0], logits.gather(1, self._watched)
         kept_logits = None if self._kept is None else logits[self._kept]
         top, self._norm, moment = _exponentiate(logits, temperature)
@@ -234,9 +233,8 @@ class _Softmax:
             tilt = torch.xlogy(self._mass, self._mass).mul_((-entropy / self._norm)[:, None])
             level = (entropy * self._mean - over_all) / self._norm
             gradient = self._mass.mul_(level[:, None]).add_(tilt)
-        gradient.scatter_add_(1, self._ids, (sampled + full)[:, None]).scatter_add_(
-            1, self._watched, watched
-        )
+        gradient.scatter_add_(1, self._ids, (sampled + full)[:, None])
+        gradient.scatter_add_(1, self._watched, watched)
         if self._kept is not None:
             gradient[self._kept] -= sampled[self._kept[0]] * self._kept_probabilities
         return gradient if self._cap_slope is None else gradient.mul_(self._cap_slope)

@@ -92,6 +92,5 @@ def _target_tokens(batch: Batch, micro: MicroBatch, device: torch.device) -> Tar
     if batch.teacher_ids is not None:
         by_target = batch.teacher_ids.reshape(batch.targets, -1)
         arrays["watched_ids"] = by_target[target_index(batch, micro)]
-    return TargetTokens(
-        **{name: to_device(array, device, torch.long) for name, array in arrays.items()}
-    )
+    tensors = {name: to_device(array, device, torch.long) for name, array in arrays.items()}
+    return TargetTokens(**tensors)

@@ -63,10 +63,10 @@ class SegmentRecurrence:
         self._roots = scan_blocks(roots, device)
         self._branches = scan_blocks([branch.span for branch in branches], device)
         self._rows = output_rows([*self._roots, *self._branches], device)
-        order = np.concatenate([block.run_indices for block in self._roots])
+        order = np.concatenate([block.indices for block in self._roots])
         positions = {roots[run]: position for position, run in enumerate(order)}
         origins = np.array([positions[branch.context] for branch in branches])
-        self._origins = [to_device(origins[block.run_indices], device) for block in self._branches]
+        self._origins = [to_device(origins[block.indices], device) for block in self._branches]
 
     def convolve(self, x: Tensor, convolution: Convolution) -> Tensor:
         if (reach := convolution.reach) not in self._contexts:
@@ -76,10 +76,8 @@ class SegmentRecurrence:
 
     def scan(self, layer: nn.Module, inputs: DeltaInputs, rule: DeltaRule) -> Tensor:
         roots = [_scan(block, rule, inputs, None, None) for block in self._roots]
-        outputs, final_states = (
-            [output for output, _ in roots],
-            torch.cat([state for _, state in roots]),
-        )
+        outputs = [output for output, _ in roots]
+        final_states = torch.cat([state for _, state in roots])
         for block, origins in zip(self._branches, self._origins, strict=True):
             outputs.append(_scan(block, rule, inputs, final_states, origins)[0])
         return select(torch.cat(outputs), self._rows)

@@ -45,13 +45,9 @@ class ScanBlock:
     repeats a run's last token, with gates that leave its state alone.
     """
 
-    def __init__(
-        self, runs: Sequence[range], run_indices: np.ndarray, device: torch.device
-    ) -> None:
-        self.run_indices = run_indices  # the place of each of its runs among `runs`
-        starts, lengths = np.array([(runs[i].start, len(runs[i])) for i in run_indices]).T[
-            :, :, None
-        ]
+    def __init__(self, runs: Sequence[range], indices: np.ndarray, device: torch.device) -> None:
+        self.indices = indices  # the place of each of its runs among `runs`
+        starts, lengths = np.array([(runs[i].start, len(runs[i])) for i in indices]).T[:, :, None]
         self._stretches: list[tuple[int, int, int]] = []  # runs, tokens of each, and of a chunk
         tokens, padding, done = [], [], 0
         while count := int((lengths > done).sum()):

@@ -48,9 +48,8 @@ class Ulysses:
         return received
 
     def _by_heads(self, tensor: Tensor) -> Tensor:
-        return self._exchange(torch.unflatten(tensor, 1, (self._size, -1)).transpose(0, 1)).flatten(
-            0, 1
-        )
+        parts = torch.unflatten(tensor, 1, (self._size, -1)).transpose(0, 1)
+        return self._exchange(parts).flatten(0, 1)
 
     def attend(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, rules: LayerRules
@@ -68,11 +67,10 @@ class Ulysses:
 
         All ranks then take the same loss, so each row's gradient is the group's size times its own.
         """
-        here = ((self.local_slice.start <= rows) & (rows < self.local_slice.stop)).nonzero()[:, 0]
+        start, stop = self.local_slice.start, self.local_slice.stop
+        here = ((start <= rows) & (rows < stop)).nonzero()[:, 0]
         local = hidden.new_zeros(len(rows), hidden.shape[1])
-        local = local.index_copy(
-            0, here, hidden.index_select(0, rows[here] - self.local_slice.start)
-        )
+        local = local.index_copy(0, here, hidden.index_select(0, rows[here] - start))
         whole = local.detach().clone()
         dist.all_reduce(whole, group=self._group)
         return whole + (local - local.detach()) * self._size

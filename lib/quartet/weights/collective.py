@@ -35,20 +35,15 @@ def _make_group(store: dist.Store, rank: int, size: int, device: torch.device) -
 
 
 class _Peer:
+    """The sender has rank 0 in the group, and the receivers follow it."""
+
     def __init__(
-        self,
-        rendezvous: RendezvousStore,
-        rank: int,
-        receivers: int,
-        capacity: int,
-        device: torch.device,
+        self, rendezvous: RendezvousStore, rank: int, size: int, capacity: int, device: torch.device
     ) -> None:
         self._rendezvous = rendezvous
         self._pending: list[Any] = []
         self._slots = torch.zeros((SLOTS, capacity), dtype=torch.uint8, device=device)
-        self._group = rendezvous.run(
-            lambda: _make_group(rendezvous.store, rank, receivers + 1, device)
-        )
+        self._group = rendezvous.run(lambda: _make_group(rendezvous.store, rank, size, device))
         # NCCL connects on first use. A broken link should fail now, not in the first update.
         try:
             rendezvous.run(lambda: self._broadcast(self._slots[0, :8]))
@@ -60,7 +55,7 @@ class _Peer:
     def _finish_oldest(self) -> None:
         work = self._pending[0]
         try:
-            self._rendezvous.wait(work.is_completed, "an end", pause=_POLL_SECONDS)
+            self._rendezvous.wait(work.is_completed, "a peer", pause=_POLL_SECONDS)
             self._pending.pop(0).wait()
         except Exception:
             # Under NCCL this frees the GPU from a kernel that would spin for ever.
@@ -92,11 +87,6 @@ class _Peer:
 
 
 class Sender(_Peer):
-    def __init__(
-        self, rendezvous: RendezvousStore, receivers: int, capacity: int, device: torch.device
-    ) -> None:
-        super().__init__(rendezvous, 0, receivers, capacity, device)
-
     def buckets(self, sizes: Sequence[int]) -> Iterator[Tensor]:
         for bucket in self._views(sizes):
             if len(self._pending) == SLOTS:
@@ -108,16 +98,6 @@ class Sender(_Peer):
 
 
 class Receiver(_Peer):
-    def __init__(
-        self,
-        rendezvous: RendezvousStore,
-        index: int,
-        receivers: int,
-        capacity: int,
-        device: torch.device,
-    ) -> None:
-        super().__init__(rendezvous, index + 1, receivers, capacity, device)
-
     def buckets(self, sizes: Sequence[int]) -> Iterator[Tensor]:
         views = self._views(sizes)
         self._broadcast(views[0])

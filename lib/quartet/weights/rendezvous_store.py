@@ -45,7 +45,7 @@ class RendezvousStore:
         self._address, self._on_lost = address, on_lost
         self._known: set[str] = set()
         self._leaving = threading.Event()
-        self._loss: QuartetError = DamagedError(f"{REFUSED}: an end has left the route for weights")
+        self._loss: QuartetError = DamagedError(f"{REFUSED}: a peer has left the route for weights")
         self._pause: float | None = _POLL_SECONDS
         self._channel = credentials.dial(grpc, address, options)
         stub = RendezvousServiceStub(self._channel)
@@ -117,7 +117,7 @@ class RendezvousStore:
                 outcome.set_exception(error)
 
         threading.Thread(target=work, daemon=True).start()
-        self.wait(lambda: futures.wait([outcome], _POLL_SECONDS).done, "an end", JOIN_TIMEOUT)
+        self.wait(lambda: futures.wait([outcome], _POLL_SECONDS).done, "a peer", JOIN_TIMEOUT)
         return outcome.result()
 
     def settle(self) -> None:

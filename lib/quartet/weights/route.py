@@ -8,21 +8,20 @@ from torch import Tensor
 
 from quartet.errors import DamagedError, InputError, QuartetError, summary
 from quartet.rpc.rendezvous import RANKS_TABLE, Rendezvous
-from quartet.v1 import types_pb2
+from quartet.v1.types_pb2 import TRANSPORT_COLLECTIVE, TRANSPORT_SHARED, TRANSPORT_STREAM, Route
 from quartet.weights import collective, shared, stream
 from quartet.weights.link import Link
 from quartet.weights.manifest import REFUSED, Entry, Manifest, seal, verify
 from quartet.weights.rendezvous_store import connect_peers, route_credentials
 
-_TRANSPORTS = {types_pb2.TRANSPORT_COLLECTIVE: collective, types_pb2.TRANSPORT_SHARED: shared}
-
 BUCKET_BYTES = {"cpu": 8 << 20, "cuda": 256 << 20}
 
 
-def check_route(route: types_pb2.Route, index: int = 0) -> None:
-    streams = route.transport == types_pb2.TRANSPORT_STREAM and route.sender_rank == 0
-    if not (streams or route.transport in _TRANSPORTS) or index >= route.receivers:
-        raise InputError("a route needs a transport, and a place for each receiver")
+def check_route(route: Route, index: int = 0) -> None:
+    streams = route.transport == TRANSPORT_STREAM and route.sender_rank == 0
+    direct = route.transport in (TRANSPORT_COLLECTIVE, TRANSPORT_SHARED)
+    if not (streams or direct) or index >= route.receivers:
+        raise InputError("a route needs a transport, and an index for each receiver")
     if route.id == RANKS_TABLE:
         raise InputError(f"a route cannot be named {RANKS_TABLE}")
     route_credentials(route)
@@ -30,23 +29,20 @@ def check_route(route: types_pb2.Route, index: int = 0) -> None:
 
 class WeightSender:
     def __init__(
-        self,
-        route: types_pb2.Route,
-        manifest: Manifest,
-        device: torch.device,
-        server: Rendezvous | None,
+        self, route: Route, manifest: Manifest, device: torch.device, server: Rendezvous | None
     ) -> None:
         """`rendezvous` is the one that this process serves, if it is rank 0."""
         self._link: Link
         with connect_peers(route, 0) as rendezvous:
             self._rendezvous, capacity = rendezvous, max(manifest.sizes)
             rendezvous.store.set("manifest", manifest.model_dump_json())
-            if route.transport == types_pb2.TRANSPORT_STREAM:
+            if route.transport == TRANSPORT_STREAM:
                 assert server is not None
                 self._link = stream.Sender(rendezvous, server, route, capacity)
+            elif route.transport == TRANSPORT_SHARED:
+                self._link = shared.Sender(rendezvous, route.receivers, capacity, device)
             else:
-                sender = _TRANSPORTS[route.transport].Sender
-                self._link = sender(rendezvous, route.receivers, capacity, device)
+                self._link = collective.Sender(rendezvous, 0, route.receivers + 1, capacity, device)
         self.buckets = self._link.buckets
 
     def close(self) -> None:
@@ -81,29 +77,30 @@ def send(
 
 
 class WeightReceiver:
-    def __init__(self, route: types_pb2.Route, index: int, device: torch.device) -> None:
+    def __init__(self, route: Route, index: int, device: torch.device) -> None:
         self._link: Link
         with connect_peers(route, index + 1) as rendezvous:
             self._rendezvous = rendezvous
             self.manifest = Manifest.model_validate_json(rendezvous.get("manifest"))
             capacity = max(self.manifest.sizes)
-            if route.transport == types_pb2.TRANSPORT_STREAM:
+            if route.transport == TRANSPORT_STREAM:
                 self._link = stream.Receiver(route, capacity)
+            elif route.transport == TRANSPORT_SHARED:
+                self._link = shared.Receiver(rendezvous, capacity, device)
             else:
-                receiver = _TRANSPORTS[route.transport].Receiver
-                self._link = receiver(rendezvous, index, route.receivers, capacity, device)
+                rank, size = index + 1, route.receivers + 1
+                self._link = collective.Receiver(rendezvous, rank, size, capacity, device)
 
     def _verified(self, version: int) -> Iterator[list[tuple[Entry, Tensor]]]:
         buckets = self._link.buckets(self.manifest.sizes)
         try:
             for position, bucket in enumerate(buckets):
                 verify(bucket, version, position)
-                yield [
-                    (entry, entry.in_bucket(bucket)) for entry in self.manifest.buckets[position]
-                ]
+                entries = self.manifest.buckets[position]
+                yield [(entry, entry.in_bucket(bucket)) for entry in entries]
+        except DamagedError:
+            raise
         except (QuartetError, OSError, RuntimeError) as error:
-            if isinstance(error, DamagedError):
-                raise
             raise DamagedError(f"{REFUSED}: their route has broken: {summary(error)}") from error
         finally:
             # A refused update is still taken to its end, so that both ends stay in step.

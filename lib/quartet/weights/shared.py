@@ -31,13 +31,13 @@ def _ready(rendezvous: RendezvousStore, sock: socket.socket) -> socket.socket:
     """Once it can be read."""
     poll = select.poll()
     poll.register(sock, select.POLLIN)
-    rendezvous.wait(lambda: poll.poll(50), "the other end")
+    rendezvous.wait(lambda: poll.poll(50), "its peer")
     return sock
 
 
 def _wait_for(rendezvous: RendezvousStore, peer: socket.socket) -> None:
     if not _ready(rendezvous, peer).recv(1):
-        raise QuartetError("the other end of the route for weights has gone")
+        raise QuartetError("the peer on the route for weights has gone")
 
 
 def _signal(peer: socket.socket, slots: Tensor) -> None:
@@ -105,12 +105,16 @@ class Sender:
 
     def buckets(self, sizes: Sequence[int]) -> Iterator[Tensor]:
         for position, size in enumerate(sizes):
-            for peer in self._peers if position >= SLOTS else ():
-                _wait_for(self._rendezvous, peer)
+            if position >= SLOTS:
+                self._wait_for_receivers()
             yield self._slots[position % SLOTS, :size]
             for peer in self._peers:
                 _signal(peer, self._slots)
-        for peer in self._peers * min(SLOTS, len(sizes)):
+        for _ in range(min(SLOTS, len(sizes))):
+            self._wait_for_receivers()
+
+    def _wait_for_receivers(self) -> None:
+        for peer in self._peers:
             _wait_for(self._rendezvous, peer)
 
     def close(self) -> None:
@@ -119,14 +123,7 @@ class Sender:
 
 
 class Receiver:
-    def __init__(
-        self,
-        rendezvous: RendezvousStore,
-        index: int,
-        receivers: int,
-        capacity: int,
-        device: torch.device,
-    ) -> None:
+    def __init__(self, rendezvous: RendezvousStore, capacity: int, device: torch.device) -> None:
         self._rendezvous, self._sender = rendezvous, _unix_socket()
         self._sender.connect(rendezvous.get("socket"))
         message, descriptors, _, _ = socket.recv_fds(_ready(rendezvous, self._sender), 4096, 1)

@@ -20,11 +20,7 @@ from quartet.weights.rendezvous_store import RendezvousStore, route_credentials,
 
 class Sender:
     def __init__(
-        self,
-        rendezvous: RendezvousStore,
-        server: Rendezvous,
-        route: types_pb2.Route,
-        capacity: int,
+        self, rendezvous: RendezvousStore, server: Rendezvous, route: types_pb2.Route, capacity: int
     ) -> None:
         self._rendezvous, self._server, self._route = rendezvous, server, route
         self._slots = torch.zeros((SLOTS, capacity), dtype=torch.uint8)
@@ -70,7 +66,7 @@ class Receiver:
         try:
             return bytes(next(self._pieces).data)
         except (StopIteration, grpc.RpcError) as error:
-            raise QuartetError("the trainer's end of the route for weights has gone") from error
+            raise QuartetError("the trainer has left the route for weights") from error
 
     def buckets(self, sizes: Sequence[int]) -> Iterator[Tensor]:
         for size in sizes:

@@ -77,7 +77,7 @@ class _LoadedModel:
             raise InputError("a prompt cannot continue more tokens than it has")
         continues = request.continues if request.HasField("continues") else None
         if len(request.marked_ids) % 4 or bool(request.images) != (self.image_token in prompt):
-            raise InputError("images need a model that sees, and a prompt with their tokens")
+            raise InputError("images need a multimodal model, and a prompt with their tokens")
         marked = np.frombuffer(request.marked_ids, "<i4").tolist()
         seeds, max_tokens = list(request.seeds), request.max_new_tokens
         return Group(prompt, seeds, max_tokens, continues, request.images, marked)

@@ -111,7 +111,7 @@ class TorchEngine:
             raise
 
     async def join_route(self, workers: Sequence[rollout_pb2.Membership]) -> None:
-        await _worker.run(self._leave_route)
+        await _worker.run(self.close)
         route, index = workers[0].route, workers[0].index
         self._receiver = await _worker.run(WeightReceiver, route, index, self._device)
         self._receiver.manifest.check_fits(synced_weights(self._policy.model))
@@ -132,10 +132,8 @@ class TorchEngine:
         await _worker.run(self._batcher.drop_cache)
         await _worker.run(self._parked.add, self._policy.parameters(), self._device)
 
-    def _leave_route(self) -> None:
+    def close(self) -> None:
+        """Leaves the route for weights, which is all that the engine holds open."""
         receiver, self._receiver = self._receiver, None
         if receiver is not None:
             receiver.close()
-
-    def close(self) -> None:
-        self._leave_route()

@@ -19,6 +19,7 @@ from quartet_rollout.torch_engine.cache import DecodeShape
 log = logging.getLogger(__name__)
 
 DecodeStep = Callable[[Tensor, DecodeShape], Tensor]
+_Capture = tuple[torch.cuda.CUDAGraph, Tensor, Tensor]  # a graph, its inputs and its output
 
 capture_lock = threading.Lock()
 
@@ -49,9 +50,7 @@ class CapturedSteps:
     ) -> None:
         self._step, self._for_warm_up = step, for_warm_up
         self._capturable: bool | None = None
-        self._graphs: dict[
-            tuple[int, DecodeShape], tuple[torch.cuda.CUDAGraph, Tensor, Tensor]
-        ] = {}
+        self._graphs: dict[tuple[int, DecodeShape], _Capture] = {}
 
     def clear(self) -> None:
         """Graphs hold addresses, so they go whenever the cache is allocated anew."""
@@ -87,9 +86,7 @@ class CapturedSteps:
                 torch.cuda.set_sync_debug_mode("default")
         return True
 
-    def _capture(
-        self, inputs: Tensor, shape: DecodeShape
-    ) -> tuple[torch.cuda.CUDAGraph, Tensor, Tensor]:
+    def _capture(self, inputs: Tensor, shape: DecodeShape) -> _Capture:
         # Libraries set up their plans and workspaces on first use, which a capture cannot hold.
         self._step(inputs, shape)
         # Only one graph runs at a time and its output is copied at once, so all share their memory.

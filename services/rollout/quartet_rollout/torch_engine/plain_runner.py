@@ -100,25 +100,17 @@ class PlainRunner:
 
     def _run(self, group: SequenceGroup, ids: list[list[int]], cache: Any) -> tuple[Tensor, Any]:
         input_ids = torch.tensor(ids, device=self._model.device)
-        if cache is None:
-            extra = self._images(self._vision, group, input_ids) if self._vision else {}
-        else:
-            extra = self._positions(group, input_ids) if self._needs_positions else {}
+        extra = {}
+        if cache is None and self._vision:
+            extra = self._vision.inputs(input_ids, [group.images] * len(ids))
+            positions = torch.arange(input_ids.shape[1], device=input_ids.device)
+            group.shift = int(self._vision.shifts(input_ids[0], extra, positions)[0, -1])
+        elif cache is not None and self._needs_positions:
+            position = len(group.prompt) + group.generated - 1 + group.shift
+            extra = {"position_ids": torch.full_like(input_ids, position)}
         output = self._model.base_model(input_ids=input_ids, cache=cache, use_cache=True, **extra)
         # A view would keep the states of all the other tokens in memory.
         return output.last_hidden_state[:, -1].clone(), output.cache
-
-    def _images(
-        self, vision_inputs: VisionInputs, group: SequenceGroup, ids: Tensor
-    ) -> dict[str, Tensor]:
-        images = vision_inputs.inputs(ids, [group.images] * len(ids))
-        places = torch.arange(ids.shape[1], device=ids.device)
-        group.shift = int(vision_inputs.shifts(ids[0], images, places)[0, -1])
-        return images
-
-    def _positions(self, group: SequenceGroup, ids: Tensor) -> dict[str, Tensor]:
-        position = len(group.prompt) + group.generated - 1 + group.shift
-        return {"position_ids": torch.full_like(ids, position)}
 
     def release(self, group: SequenceGroup) -> None:
         del self._caches[group]

@@ -22,7 +22,7 @@ class RecurrentCache:
     """For a model without such layers it holds no tensors."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self.device = device
         # For a convolution its last inputs, [seats, reach, channels]. For a layer its states in
         # float32, [seats, heads, key size, value size].
         self.layers: dict[nn.Module, Tensor] = {}
@@ -36,9 +36,7 @@ class RecurrentCache:
 
     def of(self, layer: nn.Module, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         if layer not in self.layers:
-            self.layers[layer] = torch.zeros(
-                self.capacity, *shape, dtype=dtype, device=self._device
-            )
+            self.layers[layer] = torch.zeros(self.capacity, *shape, dtype=dtype, device=self.device)
         return self.layers[layer]
 
     def resize(self, capacity: int) -> None:
@@ -66,19 +64,19 @@ class RecurrentCache:
             self._end = len(self.rows)
             free = sorted(set(range(self._end)) - set(self.rows.values()))
             moving = [sequence for sequence, row in self.rows.items() if row >= self._end]
-            self.copy([self.rows[sequence] for sequence in moving], free)
+            self.copy([(self.rows[s], row) for s, row in zip(moving, free, strict=True)])
             self.rows.update(zip(moving, free, strict=True))
 
-    def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        if sources and self.layers:
-            read, written = to_device(np.array([sources, targets]), self._device)
+    def copy(self, pairs: Sequence[tuple[int, int]]) -> None:
+        """Copies the first row of each pair over the second."""
+        if pairs and self.layers:
+            read, written = to_device(np.array(pairs).T, self.device)
             for tensor in self.layers.values():
                 tensor[written] = tensor[read]
 
     def read(self, sequence: SampledSequence) -> States:
-        return {
-            layer: [tensor[self.rows[sequence]].clone()] for layer, tensor in self.layers.items()
-        }
+        row = self.rows[sequence]
+        return {layer: [tensor[row].clone()] for layer, tensor in self.layers.items()}
 
     def write(self, sequence: SampledSequence, states: States) -> None:
         for layer, tensor in self.layers.items():
@@ -88,20 +86,14 @@ class RecurrentCache:
 class PrefillRecurrence:
     """Runs of packed tokens, each of which goes on from a seat and leaves its end there."""
 
-    def __init__(
-        self,
-        cache: RecurrentCache,
-        lengths: Sequence[int],
-        rows: Sequence[int],
-        device: torch.device,
-    ) -> None:
-        self._cache, self._lengths = cache, lengths
+    def __init__(self, cache: RecurrentCache, lengths: Sequence[int], rows: Sequence[int]) -> None:
+        self._cache, self._lengths, device = cache, lengths, cache.device
         self._rows = to_device(np.array(rows), device)
         self._spaced: dict[int, SpacedRow] = {}
         ends = np.cumsum(lengths).tolist()
         runs = [range(end - length, end) for end, length in zip(ends, lengths, strict=True)]
         self._blocks = scan_blocks(runs, device)
-        self._block_rows = [to_device(np.array(rows)[b.run_indices], device) for b in self._blocks]
+        self._block_rows = [to_device(np.array(rows)[b.indices], device) for b in self._blocks]
         self._output_rows = output_rows(self._blocks, device)
 
     def convolve(self, x: Tensor, convolution: Convolution) -> Tensor:

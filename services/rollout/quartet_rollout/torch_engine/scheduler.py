@@ -13,7 +13,7 @@ import torch
 
 from quartet.models.decoder import default_token_budget
 from quartet_rollout.torch_engine.runner import Runner
-from quartet_rollout.torch_engine.sequences import SequenceGroup
+from quartet_rollout.torch_engine.sequences import SequenceGroup, count_sequences
 
 _MAX_SAMPLES = {"cpu": 256, "cuda": 1024}
 # A family joins only if the batch then has room for this many steps, or it could be pre-empted
@@ -86,5 +86,5 @@ class Scheduler:
 
     def _fits(self, runner: Runner, groups: Sequence[SequenceGroup], ahead: int) -> bool:
         """A single sample always runs, since nothing is left that could make room for it."""
-        samples = sum(len(group.sequences) for group in groups)
+        samples = count_sequences(groups)
         return samples == 1 or (samples <= self._max_samples and runner.fits(groups, ahead))

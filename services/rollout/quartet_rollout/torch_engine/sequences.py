@@ -1,5 +1,6 @@
 """Samples that grow from one prompt."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -56,9 +57,8 @@ class SequenceGroup:
         cls, request: int, position: int, group: Group, sampling: Sampling
     ) -> list["SequenceGroup"]:
         sequences = [SampledSequence(index, seed) for index, seed in enumerate(group.seeds)]
-        parts = [
-            sequences[i : i + MAX_GROUP_SIZE] for i in range(0, len(sequences), MAX_GROUP_SIZE)
-        ]
+        starts = range(0, len(sequences), MAX_GROUP_SIZE)
+        parts = [sequences[start : start + MAX_GROUP_SIZE] for start in starts]
         shared = request, position, group.prompt, group.max_new_tokens, sampling
         return [cls(*shared, part, group.continues, group.images) for part in parts]
 
@@ -97,12 +97,9 @@ class SequenceGroup:
     def response(self, sequence: SampledSequence) -> Response:
         prefilled, self.prefilled = self.prefilled, 0
         ids, logprobs = np.array(sequence.token_ids, "<i4"), np.array(sequence.logprobs, "<f4")
-        return Response(
-            self.group_index,
-            sequence.index,
-            ids,
-            logprobs,
-            sequence.versions,
-            sequence.kept,
-            prefilled,
-        )
+        versions, kept = sequence.versions, sequence.kept
+        return Response(self.group_index, sequence.index, ids, logprobs, versions, kept, prefilled)
+
+
+def count_sequences(groups: Iterable[SequenceGroup]) -> int:
+    return sum(len(group.sequences) for group in groups)

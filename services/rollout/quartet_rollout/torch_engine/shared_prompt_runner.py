@@ -28,7 +28,7 @@ from quartet_rollout.torch_engine.recurrent_cache import (
     PrefillRecurrence,
     RecurrentCache,
 )
-from quartet_rollout.torch_engine.sequences import SampledSequence, SequenceGroup
+from quartet_rollout.torch_engine.sequences import SampledSequence, SequenceGroup, count_sequences
 
 
 @dataclass(frozen=True)
@@ -72,10 +72,6 @@ def _passes(spans: Sequence[_Span], budget: int) -> Iterator[Sequence[_Span]]:
         yield spans[start:]
 
 
-def _count_sequences(groups: Sequence[SequenceGroup]) -> int:
-    return sum(len(group.sequences) for group in groups)
-
-
 def _without_advancing(inputs: Tensor) -> Tensor:
     """Keys and values can be written twice, but a recurrent state must take each token once."""
     warm_up = inputs.clone()
@@ -108,7 +104,7 @@ class SharedPromptRunner:
 
     def fits(self, groups: Sequence[SequenceGroup], ahead: int) -> bool:
         attended = len(groups) * _row_width(groups, ahead)
-        return attended + _count_sequences(groups) * self._state_slots <= self._max_slots(groups)
+        return attended + count_sequences(groups) * self._state_slots <= self._max_slots(groups)
 
     def _max_slots(self, groups: Sequence[SequenceGroup]) -> int:
         """From the first conversation on, half of the cache is for prefixes."""
@@ -154,43 +150,29 @@ class SharedPromptRunner:
 
     def _prefill_prompts(self, groups: dict[int, SequenceGroup]) -> Tensor:
         """`families` are keyed by row. Returns the final state of each prompt."""
-        restored, spans, state_rows = self._restore_prefixes(groups), [], self._recurrent.rows
+        restored, spans, forks = self._restore_prefixes(groups), [], []
         for row, group in groups.items():
-            cached, state_row = restored.get(row, 0), state_rows[group.sequences[0]]
-            spans.append(
-                _Span(group.prompt[cached:].tolist(), row, PROMPT, cached, cached, state_row)
-            )
+            cached = restored.get(row, 0)
+            first, *others = (self._recurrent.rows[sequence] for sequence in group.sequences)
+            spans.append(_Span(group.prompt[cached:].tolist(), row, PROMPT, cached, cached, first))
+            forks += [(first, other) for other in others]
             group.prefilled += len(group.prompt) - cached
         hidden = self._run_packed(spans, list(groups.values()))
-        # A prompt has run in the seat of its first member, and the others start from that too.
-        others = [
-            (group.sequences[0], other)
-            for group in groups.values()
-            for other in group.sequences[1:]
-        ]
-        self._recurrent.copy(
-            [state_rows[first] for first, _ in others], [state_rows[m] for _, m in others]
-        )
+        # A prompt has run in its first sequence's recurrent state, which the others now copy.
+        self._recurrent.copy(forks)
         return hidden
 
     def _prefill_responses(self, groups: dict[int, SequenceGroup]) -> Iterator[Tensor]:
         """Returns the final state of each member that has sampled before."""
         spans = []
         for row, group in groups.items():
+            if not group.generated:
+                continue
             context = len(group.prompt)
-            for order, sequence in enumerate(group.sequences if group.generated else ()):
+            for order, sequence in enumerate(group.sequences):
                 slot, state_row = context + order * group.generated, self._recurrent.rows[sequence]
-                spans.append(
-                    _Span(
-                        sequence.token_ids,
-                        row,
-                        sequence.owner_id,
-                        slot,
-                        context,
-                        state_row,
-                        group.shift,
-                    )
-                )
+                location = row, sequence.owner_id, slot, context, state_row
+                spans.append(_Span(sequence.token_ids, *location, group.shift))
         passes = _passes(spans, default_token_budget(self._model.device))
         return iter([state for batch in passes for state in self._run_packed(batch)])
 
@@ -226,11 +208,8 @@ class SharedPromptRunner:
             positions = positions + shifts
         recurrence = None
         if self._is_recurrent:
-            lengths, state_rows = (
-                [len(span.token_ids) for span in spans],
-                [span.state_row for span in spans],
-            )
-            recurrence = PrefillRecurrence(self._recurrent, lengths, state_rows, self._model.device)
+            lengths = [len(span.token_ids) for span in spans]
+            recurrence = PrefillRecurrence(self._recurrent, lengths, [s.state_row for s in spans])
         return run_layers(self._model, ids, positions, layout, recurrence, **images)[layout.read]
 
     def _lay_out(self, spans: Sequence[_Span]) -> tuple[PrefillLayout, Tensor]:
@@ -265,12 +244,9 @@ class SharedPromptRunner:
         for group in groups:
             for sequence in group.sequences:
                 position = len(group.prompt) + len(sequence.token_ids) - 1
-                slot = self._used[group]
-                location = rows[group], slot, sequence.owner_id, position
-                state_row = self._recurrent.rows[sequence]
-                tokens.append(
-                    (sequence.token_ids[-1], *location, position + group.shift, state_row, True)
-                )
+                location = rows[group], self._used[group], sequence.owner_id, position
+                rotated, state_row = position + group.shift, self._recurrent.rows[sequence]
+                tokens.append((sequence.token_ids[-1], *location, rotated, state_row, True))
                 self._used[group] += 1
         group_size = max(group.size for group in groups)
         if self._captured is None:
@@ -278,10 +254,8 @@ class SharedPromptRunner:
             return self._step(self._tensor(np.array(tokens).T), shape)
         # Rounding keeps the graphs few. Copies of a token only write the same values again.
         padded = tokens + tokens[-1:] * (_round_up(len(tokens), 1, 16) - len(tokens))
-        inputs = self._tensor(np.array(padded).T)
-        return self._captured(inputs, DecodeShape(height, width, group_size, state_rows))[
-            : len(tokens)
-        ]
+        shape = DecodeShape(height, width, group_size, state_rows)
+        return self._captured(self._tensor(np.array(padded).T), shape)[: len(tokens)]
 
     def _step(self, inputs: Tensor, shape: DecodeShape) -> Tensor:
         ids, rows, slots, owner_ids, positions, rotated, state_rows, advances = inputs
@@ -307,7 +281,7 @@ class SharedPromptRunner:
         self._recurrent.compact()
         state_rows = 0
         if self._is_recurrent:
-            sequences = _count_sequences(self._rows)
+            sequences = count_sequences(self._rows)
             room = (max_slots - len(self._rows) * width) // self._state_slots
             state_rows = max(sequences, min(_round_up(sequences, 2), room))
         room = (max_slots - state_rows * self._state_slots) // width

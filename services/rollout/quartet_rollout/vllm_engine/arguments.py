@@ -1,8 +1,7 @@
 """From a request to vLLM's config."""
 
 import json
-import typing
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from vllm import AsyncEngineArgs
@@ -79,9 +78,7 @@ def _engine_arguments(
         # A vision tower is then neither loaded nor given room for images.
         arguments["language_model_only"] = True
     if request.model.HasField("adapter"):
-        ranks = [
-            rank for rank in typing.get_args(MaxLoRARanks) if rank >= request.model.adapter.rank
-        ]
+        ranks = [rank for rank in get_args(MaxLoRARanks) if rank >= request.model.adapter.rank]
         if not ranks:
             raise InputError("model.lora_rank is more than vLLM takes")
         arguments |= {"enable_lora": True, "max_loras": 1, "max_lora_rank": ranks[0]}
@@ -112,7 +109,7 @@ def engine_config(
     request: rollout_pb2.RolloutServiceLoadRequest, device: torch.device
 ) -> VllmConfig:
     config = _checked(_engine_arguments(request, device))
-    if not hybrid.has_recurrent_state(config):
+    if not (config.model_config.is_hybrid or config.model_config.is_attention_free):
         return config
     models = filter(None, (request.model.name, request.draft.name))
     parameters = sum(whole_skeleton(name).num_parameters() for name in models)

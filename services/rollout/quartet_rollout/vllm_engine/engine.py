@@ -46,14 +46,12 @@ class VllmEngine:
     def __init__(self, request: rollout_pb2.RolloutServiceLoadRequest) -> None:
         device = local_device()
         config, workers = engine_config(request, device), workers_of(request)
-        self._adapter = (
-            AdapterReceiver(request.model) if request.model.HasField("adapter") else None
-        )
+        self._model = spec = request.model
+        self._adapter = AdapterReceiver(spec) if spec.HasField("adapter") else None
         devices = [torch.device(device.type, worker) for worker in range(workers)]
         self.devices = list(map(describe, [adapter.DEVICE] if self._adapter else devices))
-        self._model = request.model
-        if request.model.sees:
-            Processor(request.model.name).make_usual()
+        if spec.sees:
+            Processor(spec.name).make_usual()
         self._reports_kept: bool = config.model_config.return_sampling_mask
         self._ids = itertools.count()
         self._asleep: list[str] = []  # in vLLM's words
@@ -127,12 +125,8 @@ class VllmEngine:
         prompt: Any = tokens_input(group.prompt.tolist())
         if images:
             prompt = {"prompt_token_ids": group.marked_ids, "multi_modal_data": {"image": images}}
-        stream = self._llm.generate(
-            prompt,
-            parameters,
-            str(next(self._ids)),
-            lora_request=self._adapter and self._adapter.request,
-        )
+        lora = self._adapter.request if self._adapter else None
+        stream = self._llm.generate(prompt, parameters, str(next(self._ids)), lora_request=lora)
         with self._failures.running():
             result = [result async for result in stream][-1]
         if images and result.prompt_token_ids != group.prompt.tolist():
@@ -165,11 +159,10 @@ class VllmEngine:
             # The pause drops the prefix cache, and running samples are computed again on resuming.
             await self._llm.pause_generation(mode="keep", clear_cache=True)
         try:
-            await (
-                self._replace_adapter(self._adapter, version)
-                if self._adapter
-                else self._reload(version)
-            )
+            if self._adapter:
+                await self._replace_adapter(self._adapter, version)
+            else:
+                await self._reload(version)
         except Exception:
             if not self._asleep:
                 await self._llm.pause_generation(mode="abort")

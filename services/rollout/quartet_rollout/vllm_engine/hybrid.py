@@ -17,10 +17,6 @@ _BLOCK_ALIGNMENT = 128
 _WORKING_SHARE = 0.1
 
 
-def has_recurrent_state(config: VllmConfig) -> bool:
-    return bool(config.model_config.is_hybrid or config.model_config.is_attention_free)
-
-
 def _state_bytes(config: VllmConfig) -> int:
     """Of one sequence in one layer of one worker."""
     model = config.model_config

@@ -37,9 +37,8 @@ class RouteTransferEngine(WeightTransferEngine[Membership, Update]):
 
     def init_transfer_engine(self, init_info: Membership) -> None:
         self.shutdown()
-        worker = json_format.Parse(
-            init_info.workers[self.parallel_config.rank], rollout_pb2.Membership()
-        )
+        rank = self.parallel_config.rank
+        worker = json_format.Parse(init_info.workers[rank], rollout_pb2.Membership())
         self._receiver = WeightReceiver(worker.route, worker.index, self.device)
         self._names = CheckpointNames(json_format.Parse(init_info.model, types_pb2.ModelSpec()))
         self._receiver.manifest.check_fits(named_weights(self._names.trained))
