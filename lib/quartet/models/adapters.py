@@ -21,9 +21,9 @@ from quartet.models.rounding import round_stochastically, rounding_noise
 from quartet.models.token_rows import ROWS, add_token_rows
 from quartet.v1 import types_pb2
 
-# What peft adds to a layer's name for its frozen part and for its two matrices.
+# peft adds these to a layer's name, for its frozen part and for its two matrices.
 BASE, DOWN, UP = ".base_layer", ".lora_A.default", ".lora_B.default"
-# These choose experts, and vLLM takes no adapter for them.
+# These layers choose experts, and vLLM takes no adapter for them.
 _ROUTERS = {"gate", "router", "shared_expert_gate"}
 # peft refuses their `out_proj`, whose weight Mamba's fused kernel reads directly.
 _MAMBA_MODELS = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
@@ -46,7 +46,7 @@ def _targets(model: PreTrainedModel, wanted: list[str]) -> dict[str, nn.Module]:
 
 
 def add_adapter(model: PreTrainedModel, spec: types_pb2.Adapter, seed: int | None = 0) -> None:
-    """Freezes all else. Without a seed, the adapter is left on the meta device."""
+    """Adds an adapter and freezes the rest. Without a seed, it stays on the meta device."""
     from peft import LoraConfig, inject_adapter_in_model
 
     if not (spec.rank and spec.alpha > 0):
@@ -88,7 +88,7 @@ class _UnbiasedSum(torch.autograd.Function):
 
 
 class _UnbiasedForward:
-    """An adapted layer in 16 bits, where peft's own sum would round most of the adapter away.
+    """Runs an adapted layer in 16 bits, where peft's sum would round most of the adapter away.
 
     Each output keeps its random number, so that a sampler, a trainer and a recomputation agree.
     """
@@ -104,7 +104,7 @@ class _UnbiasedForward:
             return base
         change: Tensor = layer.lora_B.default(layer.lora_A.default(x) * layer.scaling["default"])
         if base.dtype == torch.float32:
-            # The decoder's trials run a 16-bit model in float32.
+            # The decoder's probes run a 16-bit model in float32.
             return base + change
         if self._noise is None:
             self._noise = rounding_noise(base.shape[-1:], base.dtype, self._name).to(base.device)
@@ -113,7 +113,7 @@ class _UnbiasedForward:
 
 
 def first_weight(name: str, shape: torch.Size, seed: int) -> Tensor:
-    """peft's start, but the same on any device and in any layout of ranks."""
+    """Returns peft's initialisation, but the same on any device and in any layout of ranks."""
     if UP in name:
         return torch.zeros(shape)
     digest = hashlib.sha256(f"{seed}/{name}".encode()).digest()
@@ -127,7 +127,7 @@ def adapter_weights(model: nn.Module) -> dict[str, Tensor]:
 
 
 def synced_weights(model: nn.Module) -> dict[str, Tensor]:
-    """What goes from a trainer to a replica."""
+    """Returns the weights that a trainer sends to a replica."""
     return adapter_weights(model) or named_weights(model)
 
 
@@ -160,11 +160,11 @@ def _stored_name(name: str) -> str:
 def save_adapter(
     folder: Path, weights: Mapping[str, Tensor], spec: types_pb2.ModelSpec, task: str = "CAUSAL_LM"
 ) -> None:
-    """In peft's format. `weights` may also hold a classifier's head."""
+    """Saves the adapter in peft's format. `weights` may also hold a classifier's head."""
     from peft import LoraConfig
 
     name, _, revision = (spec.name, "", "") if spec.fingerprint else spec.name.partition("@")
-    # By their whole names, since a tower has layers that end in the same ones.
+    # Layers are listed by their full names, since a vision tower's can have the same suffixes.
     layers = {key.partition(DOWN)[0] for key in weights if DOWN in key}
     LoraConfig(
         task_type=task,

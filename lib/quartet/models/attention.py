@@ -22,9 +22,9 @@ _ALIGNMENT = 8
 @dataclass(frozen=True)
 class LayerRules:
     scale: float
-    window: int | None  # a token sees this many tokens, itself included
+    window: int | None  # A token attends to this many tokens, itself included.
     softcap: float | None
-    # [heads]: a score that joins each softmax, and whose share of the weight goes to no value.
+    # Each head has a score that joins its softmax, and whose share of the weight goes to no value.
     sinks: Tensor | None = None
 
 
@@ -43,7 +43,7 @@ def run_layers(
     recurrence: Recurrence | None,
     **images: Tensor,
 ) -> Tensor:
-    """Final hidden states, [tokens, hidden], for `ids` [tokens] and `positions` [axes?, tokens].
+    """Returns [tokens, hidden] final states, for `ids` [tokens] and `positions` [axes?, tokens].
 
     A model has a `recurrence` if it has gated-delta layers.
     """

@@ -23,7 +23,7 @@ _FREE_PADDING = 1 << 12
 
 @dataclass(frozen=True)
 class Piece:
-    """Queries that follow each other. Their keys are `context` and then `own`, and end in them."""
+    """Describes the last `queries` tokens of `span`, whose keys are `context` and then `span`."""
 
     context: range
     span: range
@@ -34,23 +34,23 @@ class Piece:
         return len(self.context) + len(self.span)
 
     def within(self, window: int | None) -> "Piece":
-        """The same queries, without the keys that are too far back for any of them."""
+        """Returns the same queries, without the keys that are too far back for any of them."""
         unseen = max(0, self.keys - self.queries - (window or self.keys) + 1)
         span = self.span[max(0, unseen - len(self.context)) :]
         return Piece(self.context[unseen:], span, self.queries)
 
 
 class Block(Protocol):
-    tokens: Offsets  # the token of each row of the output
-    keys: int  # how many keys it copies
-    scores: int  # how many elements its mask has
+    tokens: Offsets  # This is the token of each row of the output.
+    keys: int  # The block copies this many keys.
+    scores: int  # Its mask has this many elements.
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, rules: LayerRules, keep: bool) -> Tensor:
         """Takes the whole row, as [tokens, heads, head size]. With `keep`, it may keep its mask."""
 
 
 def flash_attention_takes(q: Tensor, v: Tensor, rules: LayerRules) -> bool:
-    """The GPUs that have the kernel are those that have bfloat16."""
+    """Returns whether FlashAttention applies. The GPUs with bfloat16 are those that have it."""
     return (
         q.dtype != torch.float32
         and has_bfloat16_units(q.device)
@@ -96,7 +96,7 @@ class _FlashWithSinks(torch.autograd.Function):
 
 
 class FlashBlock:
-    """Neighbouring pieces, for one call of FlashAttention's variable-length kernel."""
+    """Runs neighbouring pieces in one call of FlashAttention's variable-length kernel."""
 
     scores = 0
 
@@ -143,7 +143,7 @@ def flash_blocks(pieces: Sequence[Piece], window: int | None) -> Iterator[list[P
 
 
 class MaskedBlock:
-    """Pieces that are padded to one shape, for one call of attention with a mask.
+    """Pads pieces to one shape, and runs them in one call of attention with a mask.
 
     Padding repeats the last token. As a key it lies in the future; as a query it is dropped.
     """

@@ -10,12 +10,12 @@ from transformers.pytorch_utils import Conv1D
 
 
 def _layers(model: nn.Module) -> Iterator[tuple[str, Any]]:
-    """transformers notes on each the class of the layer that it stands for."""
+    """Yields the quantized layers, on which transformers notes the class that each replaced."""
     return ((name, m) for name, m in list(model.named_modules()) if hasattr(m, "source_cls"))
 
 
 def _make_plain(model: PreTrainedModel, name: str, weight: Tensor | None = None) -> None:
-    """Without a weight, the layer gets one on the meta device."""
+    """Replaces a quantized layer by a plain one. By default its weight is on the meta device."""
     old: Any = model.get_submodule(name)
     sizes = old.in_features, old.out_features
     with torch.device("meta"):
@@ -26,19 +26,19 @@ def _make_plain(model: PreTrainedModel, name: str, weight: Tensor | None = None)
 
 
 def is_packed(weight: Tensor) -> bool:
-    """Whether it holds 4-bit numbers, whatever its dtype."""
+    """Returns whether the weight holds 4-bit numbers, whatever its dtype."""
     return getattr(weight, "quant_state", None) is not None
 
 
 def prepare_layers(model: PreTrainedModel, dtype: torch.dtype) -> None:
-    """For a model that has just been loaded."""
+    """Makes the quantized layers of a model that has just been loaded safe to train through."""
     for name, layer in _layers(model):
         weight = layer.weight
         if is_packed(weight):
             # Bytes that are stored as floats would be ruined by a change of precision.
             weight.data, weight.quant_storage = weight.data.view(torch.uint8), torch.uint8
             weight.quant_state.dtype = dtype
-            # On such a CPU, bitsandbytes would repack it for a kernel that has no backward pass.
+            # With AVX-512, bitsandbytes would repack the weight for a kernel with no backward pass.
             layer.support_avx512bf16_for_cpu = False
         elif weight.is_floating_point():
             # The checkpoint lists the layers that it leaves plain, but by their names in the class
@@ -47,7 +47,7 @@ def prepare_layers(model: PreTrainedModel, dtype: torch.dtype) -> None:
 
 
 def plain_weight(layer: Any, weight: Any, dtype: torch.dtype) -> Tensor:
-    """A parameter of any layer, as the plain layer would hold it."""
+    """Returns a parameter of any layer, dequantized if it holds 4-bit numbers."""
     plain: Tensor = weight.data
     if not is_packed(weight):
         return plain

@@ -23,7 +23,7 @@ R = TypeVar("R")
 # Below this size, a call of compiled code costs more than its kernels save.
 _MIN_ELEMENTS = 1 << 21
 
-# A plain global, since the backward pass recomputes layers on a thread of its own.
+# This is not thread-local, since the backward pass recomputes layers on another thread.
 _compiling = False
 
 
@@ -40,7 +40,7 @@ def compiling() -> Iterator[None]:
 
 @functools.cache
 def _can_compile(device: torch.device) -> bool:
-    """Triton needs a C compiler, Python's headers, and a folder that it can write to."""
+    """Tries a compilation, since Triton needs a C compiler, headers and a writable folder."""
     if torch._dynamo.config.disable:
         return False
     try:

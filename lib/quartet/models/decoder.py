@@ -1,4 +1,4 @@
-"""From a micro-batch to the hidden states that predict its targets."""
+"""Computing the hidden states that predict a micro-batch's targets."""
 
 import contextlib
 import logging
@@ -49,8 +49,8 @@ class Decoder:
         self.padding_reason = "packing has not been tried"
         self.trims_last_layer = False
         self._is_recurrent = bool(gated_delta_layers(self.config))
-        # Set by a trainer: the ranks that divide each row, and who wants to know how many sequences
-        # each of this rank's tokens stands for.
+        # A trainer sets these: the ranks that divide each row, and a callback that is told how many
+        # sequences each of this rank's tokens stands for.
         self.sequence_group: ProcessGroup | None = None
         self.on_tokens: Callable[[Tensor], None] | None = None
         if model.device.type == "cuda":
@@ -64,7 +64,7 @@ class Decoder:
             self._set_attention(plain)
             self._check_causal()
         if self.packs and model.dtype != torch.float32:
-            # The trials ran in float32, so they have not called the kernels that training will.
+            # The probes ran in float32, so they have not called the kernels that training will.
             self.probe()
 
     @property
@@ -72,7 +72,7 @@ class Decoder:
         return not self.padding_reason
 
     def _set_attention(self, implementation: Any) -> None:
-        """A vision tower keeps its own."""
+        """Sets the text layers' attention implementation, and leaves a vision tower's alone."""
         only_text = {"text_config": implementation}
         has_towers = hasattr(self.model.config, "text_config")
         self.model.set_attn_implementation(only_text if has_towers else implementation)
@@ -103,7 +103,7 @@ class Decoder:
                 last.undo()
 
     def _probe_in_float32(self) -> Tensor:
-        """The probe in float32: 16-bit rounding could both hide a difference and feign one."""
+        """Runs the probe in float32, since 16-bit rounding could hide a difference or feign one."""
         try:
             if self.model.dtype == torch.float32:
                 return self.probe()
@@ -117,7 +117,7 @@ class Decoder:
 
     @torch.no_grad()
     def probe(self) -> Tensor:
-        """The hidden states of three short sequences, two of which share a prompt."""
+        """Returns the hidden states of three short sequences, two of which share a prompt."""
         ids = np.random.default_rng(0).integers(self.config.vocab_size, size=16, dtype=np.int32)
         prompts, columns = [ids[:3], ids[:3], ids[11:13]], {}
         if vision_inputs := self.vision_inputs:
@@ -140,7 +140,7 @@ class Decoder:
     def plan(
         self, batch: Batch, budget: int, ranks: int = 1, *, together: int = 0
     ) -> list[list[MicroBatch]]:
-        """The sequences of each run of `together` responses stay in one micro-batch."""
+        """Returns each rank's micro-batches. Each run of `together` responses stays in one."""
         if together:
             starts = np.flatnonzero(np.diff(batch.response_numbers // together)) + 1
             runs = (run.tolist() for run in np.split(np.arange(len(batch.lengths)), starts))
@@ -151,7 +151,7 @@ class Decoder:
         return plan_micro_batches(bundles, budget, ranks, width, padded=not self.packs)
 
     def hidden_states(self, batch: Batch, micro: MicroBatch) -> Tensor:
-        """[targets, hidden]: for each target, the final state of the token before it."""
+        """Returns [targets, hidden]: for each target, the final state of the token before it."""
         return self._packed(batch, micro) if self.packs else self._padded(batch, micro)
 
     def _tensor(self, array: np.ndarray) -> Tensor:
@@ -234,7 +234,7 @@ class Decoder:
 
 
 def agree(actual: Tensor, expected: Tensor) -> bool:
-    """Whether each row is the same but for rounding."""
+    """Returns whether each row is the same but for rounding."""
     tolerance = 1e-3 if expected.dtype == torch.float32 else 0.1
     error = (actual.float() - expected.float()).norm(dim=-1)
     return bool((error <= tolerance * expected.float().norm(dim=-1)).all())

@@ -38,7 +38,7 @@ def local_device() -> torch.device:
 def to_device(
     array: np.ndarray, device: torch.device, dtype: torch.dtype | None = None
 ) -> torch.Tensor:
-    """An ordinary copy to a GPU would first wait for every kernel that is queued there."""
+    """Copies through pinned memory, since an ordinary copy waits for all queued GPU kernels."""
     tensor = torch.as_tensor(array, dtype=dtype)
     if device.type != "cuda":
         return tensor.to(device)
@@ -46,7 +46,7 @@ def to_device(
 
 
 def has_bfloat16_units(device: torch.device) -> bool:
-    """Whether it is a GPU that does more than emulate bfloat16."""
+    """Returns whether the device is a GPU with native bfloat16."""
     if device.type != "cuda":
         return False
     major, minor = torch.cuda.get_device_capability(device)
@@ -54,7 +54,7 @@ def has_bfloat16_units(device: torch.device) -> bool:
 
 
 def dtype_for(precision: types_pb2.Precision.ValueType, device: torch.device) -> torch.dtype:
-    """An older GPU defaults to float32. Only the caller knows whether float16 suits its run."""
+    """Returns the dtype. Older GPUs default to float32, since float16 does not suit every run."""
     native = has_bfloat16_units(device)
     if precision == types_pb2.PRECISION_UNSPECIFIED:
         return torch.bfloat16 if native else torch.float32

@@ -31,7 +31,7 @@ def _rms_norm(norm: Any, x: Tensor) -> Tensor:
 
 
 def _offset_rms_norm(norm: Any, x: Tensor) -> Tensor:
-    """Gemma's and Qwen3.5's. In 16 bits, adding 1 would round a small weight away."""
+    """Computes Gemma's and Qwen3.5's norm. In 16 bits, adding 1 would round small weights away."""
     return F.rms_norm(x.float(), x.shape[-1:], 1 + norm.weight.float(), _epsilon(norm)).to(x.dtype)
 
 
@@ -60,7 +60,7 @@ def _replacements(module: nn.Module) -> list[Callable[[Any, Tensor], Tensor]]:
 
 @torch.no_grad()
 def _computes_the_same(module: nn.Module, replacement: Callable[[Any, Tensor], Tensor]) -> bool:
-    """The copy has weights of its own, since the module's may be sharded or quantized."""
+    """Compares on a small copy with new weights, as the module's may be sharded or quantized."""
     random = partial(torch.randn, generator=torch.Generator().manual_seed(0))
     small: Any = copy.copy(module)
     small._parameters = {name: random(_TRIAL_WIDTH) for name in module._parameters}
@@ -78,7 +78,7 @@ def _computes_the_same(module: nn.Module, replacement: Callable[[Any, Tensor], T
 
 
 def fuse_layers(model: nn.Module) -> None:
-    """The model's parameters and their names stay as they are."""
+    """Fuses layers in place. The model's parameters and their names stay as they are."""
     for module in model.modules():
         if "forward" in vars(module):
             continue

@@ -21,19 +21,19 @@ _NORM_EPSILON = 1e-6
 
 @dataclass(frozen=True)
 class Convolution:
-    """A layer's convolution with its activation, over one sequence of [tokens, channels]."""
+    """Applies a layer's convolution and its activation to one sequence of [tokens, channels]."""
 
     module: nn.Conv1d
     apply: Callable[[Tensor], Tensor]
 
     @property
     def reach(self) -> int:
-        """How many earlier tokens an output depends on."""
+        """Returns how many earlier tokens an output depends on."""
         return self.module.kernel_size[0] - 1
 
 
 class DeltaInputs(NamedTuple):
-    """Each starts with the axes of the tokens. `q` and `k` may have fewer heads than `v`."""
+    """Each tensor starts with the token axes. `q` and `k` may have fewer heads than `v`."""
 
     q: Tensor  # [..., heads, head size], like `k` and `v`
     k: Tensor
@@ -42,8 +42,8 @@ class DeltaInputs(NamedTuple):
     rate: Tensor
 
 
-# Takes inputs of [sequences, length], the states that they start from, and a chunk's length.
-# Returns the outputs and the final states, which are [sequences, heads, key size, value size].
+# A rule takes inputs of [sequences, length], their initial states, and a chunk's length. It
+# returns the outputs and the final states, which are [sequences, heads, key size, value size].
 DeltaRule = Callable[[DeltaInputs, Tensor | None, int], tuple[Tensor, Tensor]]
 
 
@@ -56,7 +56,7 @@ class Recurrence(Protocol):
 
 
 def step_in_place(inputs: DeltaInputs, states: Tensor) -> Tensor:
-    """One token for each state: S = a S + b k (v - a S'k)', and the output is S'q / sqrt(size).
+    """Advances each state by a token: S = a S + b k (v - a S'k)'. Returns S'q / sqrt(size).
 
     Moving the states is most of a decode step's work, and transformers' form copies them often.
     """
@@ -85,7 +85,7 @@ def _convolve(original: Any, module: nn.Conv1d, x: Tensor, *arguments: Any, **op
 
 def _scan(original: Any, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
     if q.dtype == torch.float32:
-        # Where flash-linear-attention is installed, `own` calls its kernel, which is for 16 bits.
+        # With flash-linear-attention installed, `original` calls a kernel that is for 16 bits.
         original = inspect.unwrap(original)
     if "quartet_layout" not in options:
         return original(q, k, v, **options)
@@ -106,14 +106,14 @@ def _scan(original: Any, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any
 
 
 def _pass_layer(layer: nn.Module, arguments: Any, options: dict[str, Any]) -> Any:
-    """The layer passes its options on to the delta rule, which is not told whose it is."""
+    """Adds the layer to its options, since the delta rule is not told which layer calls it."""
     if "quartet_layout" in options:
         return arguments, options | {"quartet_layer": layer}
     return None
 
 
 def take_over_gated_delta_layers(model: nn.Module) -> None:
-    """A call without a layout runs as before, in this model and in any other."""
+    """Routes the layers through a `Recurrence`. Calls without a layout still run as before."""
     entries: dict[str, Any] = {
         "causal_conv1d_forward": _convolve,
         "torch_chunk_gated_delta_rule": _scan,

@@ -18,15 +18,15 @@ from quartet.models.products import project_to_float32
 
 @dataclass(frozen=True)
 class TargetTokens:
-    """Token ids [targets] and, under top-k or top-p, the tokens that the sampler kept at each."""
+    """Holds token ids [targets] and, under top-k or top-p, the tokens kept at each position."""
 
     ids: Tensor
     kept_ids: Tensor | None = None
     kept_offsets: Tensor | None = None  # [targets + 1]
-    watched_ids: Tensor | None = None  # [targets, K]: further tokens that the loss looks at
+    watched_ids: Tensor | None = None  # The loss also reads these [targets, K] tokens.
 
     def kept(self, chunk: slice) -> tuple[Tensor, Tensor] | None:
-        """The rows and columns of the kept tokens in a chunk's logits."""
+        """Returns the rows and columns of the kept tokens in a chunk's logits."""
         if self.kept_ids is None or self.kept_offsets is None:
             return None
         offsets = self.kept_offsets[chunk.start : chunk.stop + 1]
@@ -34,17 +34,17 @@ class TargetTokens:
 
 
 class TokenStats(NamedTuple):
-    """float32[targets] each."""
+    """Each tensor is float32[targets]."""
 
-    logprobs: Tensor  # as sampled: within the kept tokens, if there are any
-    full_logprobs: Tensor  # over the whole vocabulary
+    logprobs: Tensor  # These are normalised over the kept tokens, if there are any.
+    full_logprobs: Tensor  # These are normalised over the whole vocabulary.
     entropy: Tensor
-    watched: Tensor  # [targets, K], like `full_logprobs`; K is usually 0
+    watched: Tensor  # These are the full log-probabilities of `watched_ids`; K is usually 0.
 
 
 @dataclass(frozen=True)
 class HeadLoss:
-    """The summed loss of the targets in a slice."""
+    """`of` returns the summed loss of the targets in a slice."""
 
     of: Callable[[slice, TokenStats], Tensor]
     # If a token's loss depends on others, it is taken once for all, which may cost a further pass.
@@ -54,11 +54,11 @@ class HeadLoss:
 
 
 _CHUNK_LOGITS = {"cpu": 3 << 24, "cuda": 1 << 28}
-_CACHED_LOGITS = 1 << 18  # few enough to stay in a CPU's cache between passes
+_CACHED_LOGITS = 1 << 18  # This many stay in a CPU's cache between passes.
 
 
 class OutputHead(nn.Module):
-    """It holds the model's own parameters, so that ZeRO-3 gathers them once per micro-batch."""
+    """Shares the model's output parameters, so that ZeRO-3 gathers them once per micro-batch."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
@@ -66,7 +66,7 @@ class OutputHead(nn.Module):
         config = model.config.get_text_config()
         self.weight: nn.Parameter = layer.weight
         self.bias: nn.Parameter | None = layer.bias
-        # An adapter's, in place of the weight's own rows for these tokens.
+        # An adapter's rows replace the weight's rows for the tokens `row_ids`.
         self.weight_rows: nn.Parameter | None = getattr(layer, "weight_rows", None)
         self.row_ids: Tensor
         self.register_buffer("row_ids", getattr(layer, "row_ids", None), persistent=False)
@@ -87,7 +87,7 @@ class OutputHead(nn.Module):
 
     @torch.no_grad()
     def logits(self, hidden: Tensor) -> Tensor:
-        """float32[tokens, vocabulary], before temperature."""
+        """Returns float32[tokens, vocabulary], before temperature."""
         # Mamba's last hidden state is in float32, whatever its weights are.
         hidden = hidden.to(self.weight.dtype)
         logits = project_to_float32(hidden, self.weight)
@@ -118,7 +118,7 @@ class OutputHead(nn.Module):
 
     @torch.no_grad()
     def top_k(self, hidden: Tensor, count: int, among: int) -> tuple[Tensor, Tensor]:
-        """Log-probabilities and ids, [tokens, count], of the likeliest tokens below `among`."""
+        """Returns log-probabilities and ids, [tokens, count], of the top tokens below `among`."""
         parts = [
             self.logits(hidden[chunk]).log_softmax(1)[:, :among].topk(count)
             for chunk in self.chunks(len(hidden))
@@ -132,7 +132,7 @@ class OutputHead(nn.Module):
         temperature: float,
         loss: HeadLoss | None = None,
     ) -> tuple[Tensor, ...]:
-        """Log-probabilities; or, given a loss, `TokenStats` and the loss, which has a gradient."""
+        """Returns log-probabilities or, given a loss, `TokenStats` and the differentiable loss."""
         hidden = hidden.to(self.weight.dtype)
         if loss is None:
             return (self.logprobs(hidden, targets, temperature),)
@@ -162,7 +162,7 @@ def _row_maxima(logits: Tensor) -> Tensor:
 
 
 def shift(logits: Tensor, temperature: float) -> Tensor:
-    """Apply the temperature in place, leaving each row's largest logit at 0."""
+    """Applies the temperature in place, leaving each row's largest logit at 0."""
     logits -= _row_maxima(logits)[:, None]
     return logits if temperature == 1 else logits.div_(temperature)
 
@@ -189,7 +189,7 @@ def _log_sum_exp_by_row(values: Tensor, rows: Tensor, count: int) -> Tensor:
 
 
 class _Softmax:
-    """One chunk's distribution, in a single buffer that then becomes the gradient of its logits."""
+    """Holds one chunk's distribution, in a buffer that then becomes the gradient of its logits."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Sparing the last layer's feed-forward block the tokens whose output nobody reads.
+"""Skipping the last layer's feed-forward block for tokens whose output is never read.
 
 No later layer attends to them, and most of a prompt is such tokens.
 """
@@ -10,7 +10,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 
 class LastLayer:
-    """It takes the tokens from the `read` of the layout that the layer is called with."""
+    """Runs the block only on the tokens in the `read` of the layout that the layer gets."""
 
     def __init__(self, layer: nn.Module, block: nn.Module) -> None:
         self._modules = layer, block
@@ -25,7 +25,7 @@ class LastLayer:
         return cls(layers[-1], block) if isinstance(block, nn.Module) else None
 
     def _run_layer(self, *arguments: Any, **options: Any) -> Any:
-        # Here and not before the model's pass, since the backward pass may run the layer again.
+        # This is set on each call of the layer, since the backward pass may run the layer again.
         self._read = getattr(options.get("quartet_layout"), "read", None)
         return self._layer(*arguments, **options)
 

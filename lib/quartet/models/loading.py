@@ -22,7 +22,7 @@ from quartet.v1 import types_pb2
 
 log = logging.getLogger(__name__)
 
-# As in QLoRA (arXiv 2305.14314).
+# These are the settings of QLoRA (arXiv 2305.14314).
 FOUR_BIT: dict[str, Any] = {"quant_type": "nf4", "compress_statistics": True}
 
 
@@ -49,7 +49,7 @@ def _config_to_load(name: str, new_head: Mapping[str, Any], options: Any) -> Pre
 
 
 def _finish_conversion(model: PreTrainedModel, dtype: torch.dtype) -> None:
-    """Of a quantized checkpoint, transformers leaves the plain weights in their stored dtype."""
+    """Casts a quantized checkpoint's plain weights, which transformers leaves as stored."""
     for name, weight in model.named_parameters():
         if name.endswith(".weight") and weight.is_floating_point() and not is_packed(weight):
             weight.data = weight.data.to(dtype)
@@ -61,7 +61,7 @@ def _finish_conversion(model: PreTrainedModel, dtype: torch.dtype) -> None:
 def from_pretrained(
     auto_class: Any, name: str, new_head: Mapping[str, Any], **options: Any
 ) -> PreTrainedModel:
-    """The model stays in eval mode for good: dropout would make the first ratio differ from 1.
+    """Loads a model in eval mode, for good: dropout would make the first ratio differ from 1.
 
     With `new_head`, which is settings for its config, weights outside its layers may be missing.
     """
@@ -94,31 +94,31 @@ def from_pretrained(
     if was_quantized and "dtype" in options:
         _finish_conversion(model, options["dtype"])
     if head:
-        # Or an export would get the old name back.
+        # Otherwise an export would get the head's old name back.
         model._weight_conversions = None
     for module in list(model.modules()):
         for key, child in module.named_children():
             if isinstance(child, NewGELUActivation):
-                # The same formula as one kernel in place of eight.
+                # This computes the same formula in one kernel instead of eight.
                 setattr(module, key, nn.GELU(approximate="tanh"))
     return cast(PreTrainedModel, model.eval())
 
 
 def skeleton_of(auto_class: Any, name: str) -> PreTrainedModel:
-    """On the meta device, and from the config alone."""
+    """Builds the model on the meta device, from its config alone."""
     with torch.device("meta"):
         return cast(PreTrainedModel, auto_class.from_config(load_config(name)))
 
 
 def rounds_on_loading(spec: types_pb2.ModelSpec) -> bool:
-    """Weights that are stored in 4 bits stay as they are."""
+    """Returns whether loading quantizes to 4 bits. Weights stored in 4 bits stay as they are."""
     if not spec.four_bit:
         return False
     return quantization.stored_format(load_config(spec.name)) != quantization.FOUR_BIT
 
 
 def unrounded_layers(model: PreTrainedModel) -> list[str]:
-    """Patterns for the layers that `four_bit` leaves alone: the head, and any towers."""
+    """Returns patterns for the layers that `four_bit` leaves alone: the head, and any towers."""
     text = set(text_part(model).modules())
     outside = (name for name, m in model.named_modules() if m not in text and is_roundable(m))
     return [*get_keys_to_not_convert(model), *(model._keep_in_fp32_modules or ()), *outside]
@@ -137,7 +137,7 @@ def load_model(
     *,
     spread: bool = False,
 ) -> PreTrainedModel:
-    """Without its adapter. With `spread`, its layers are divided among all the visible GPUs."""
+    """Loads the model without its adapter. `spread` divides its layers among the visible GPUs."""
     options: dict[str, Any] = {"dtype": dtype_for(spec.precision, device), "device_map": device}
     if spread and torch.cuda.device_count() > 1:
         options["device_map"] = "balanced"
@@ -162,12 +162,12 @@ def load_model(
 
 
 def text_part(model: PreTrainedModel) -> nn.Module:
-    """Its layers, without any vision tower."""
+    """Returns the model's text layers, without any vision tower."""
     return model.get_decoder() if hasattr(model.config, "vision_config") else model.base_model
 
 
 def named_weights(model: nn.Module) -> dict[str, torch.Tensor]:
-    """Parameters and stored buffers. A tied tensor appears once, under its first name."""
+    """Returns parameters and stored buffers. A tied tensor appears once, under its first name."""
     first: dict[int, tuple[str, torch.Tensor]] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         first.setdefault(id(tensor), (name, tensor))

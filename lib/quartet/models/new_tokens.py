@@ -14,20 +14,20 @@ from quartet.vocabulary import Vocabulary
 
 
 def token_layers(model: PreTrainedModel) -> list[Any]:
-    """The embedding and, unless the model is a classifier, the output layer."""
+    """Returns the embedding and, unless the model is a classifier, the output layer."""
     layers = model.get_input_embeddings(), model.get_output_embeddings()
     return [layer for layer in layers if layer is not None]
 
 
 @dataclass(frozen=True)
 class NewTokens:
-    """The values of the parameters that have an entry for each token."""
+    """Extends the parameters that have an entry for each token."""
 
     vocabulary: Vocabulary | None = None
-    parameters: Collection[int] = ()  # by `id`
+    parameters: Collection[int] = ()  # These are the parameters' `id`s.
 
     def extend(self, parameter: Tensor | None, stored: Tensor) -> Tensor:
-        """The parameter's value, from the one in the checkpoint. It is the same on any device."""
+        """Returns the stored value with the new tokens' entries, which are equal on any device."""
         if self.vocabulary is None or id(parameter) not in self.parameters:
             return stored
         whole = stored.new_empty(self.vocabulary.size, *stored.shape[1:])
@@ -48,7 +48,7 @@ def _mean(rows: Tensor) -> Tensor:
 
 
 def add_new_tokens(model: PreTrainedModel, spec: types_pb2.ModelSpec) -> NewTokens:
-    """In place. A skeleton gets only the new shapes, and the result then gives the values."""
+    """Grows the model in place. A skeleton gets only shapes, and the result gives the values."""
     vocabulary = Vocabulary.of(spec.name, spec.special_tokens) if spec.special_tokens else None
     if not (vocabulary and vocabulary.new_tokens):
         return NewTokens()

@@ -15,18 +15,18 @@ from torch import Tensor
 SUITS_THIS_CPU = (
     torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 )
-_LARGE_OPERAND = 1 << 16  # below this, compiling a kernel for the shape costs more than it saves
-_BLOCK = 1 << 21  # the elements of a temporary
+_LARGE_OPERAND = 1 << 16  # Below this, compiling a kernel costs more than it saves.
+_BLOCK = 1 << 21  # A temporary has at most about this many elements.
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`x @ weight.T + bias`. The weight may be column-major; any other `x` is copied."""
+    """Returns `x @ weight.T + bias`. The weight may be column-major; such an `x` is copied."""
     product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return product
 
 
 def _suits(a: Tensor, b: Tensor) -> bool:
-    """Whether `a @ b` is one for oneDNN. torch takes the rest, and reports what is malformed."""
+    """Returns whether oneDNN should compute `a @ b`. torch takes the rest, and reports errors."""
     return (
         a.dtype == b.dtype == torch.float32
         and a.ndim == b.ndim == 2
@@ -41,7 +41,7 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
     rows, inner = a.shape
     if a.is_contiguous() or a.numel() <= 2 * _BLOCK or inner < rows or not b.is_contiguous():
         return _linear(a, b.T)
-    # The gradient of column-major logits, which is too large to copy whole.
+    # Here `a` is the gradient of column-major logits, which is too large to copy whole.
     size = max(256, _BLOCK // rows)
     parts = map(_linear, a.split(size, dim=1), b.T.split(size, dim=1))
     return functools.reduce(Tensor.add_, parts)
@@ -49,7 +49,7 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
 
 @functools.cache
 def take_over_products() -> torch.library.Library:
-    """The kernels stay for as long as the result does, which the cache keeps."""
+    """Replaces the kernels. They stay while the returned library lives, so it is cached."""
     names = ("mm", "addmm", "addmm_")
     plain = {name: torch.library.get_kernel(f"aten::{name}", "CPU") for name in names}
 
@@ -72,7 +72,7 @@ def take_over_products() -> torch.library.Library:
 
     library = torch.library.Library("aten", "IMPL")
     if SUITS_THIS_CPU:
-        with warnings.catch_warnings(action="ignore"):  # that a kernel is being replaced
+        with warnings.catch_warnings(action="ignore"):  # torch warns of a replaced kernel.
             for kernel in (mm, addmm, addmm_):
                 library.impl(kernel.__name__, kernel, "CPU", with_keyset=True)
     return library

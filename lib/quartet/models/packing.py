@@ -12,18 +12,18 @@ from quartet.batch import Batch, Offsets
 
 @dataclass(frozen=True)
 class Tree:
-    """Sequences of a batch whose first `shared` tokens are equal, and are computed once."""
+    """Holds sequences of a batch whose first `shared` tokens are equal, and are computed once."""
 
     sequences: tuple[int, ...]
     shared: int
-    branches: tuple[int, ...]  # further input tokens of each; a last target is never an input
+    branches: tuple[int, ...]  # These count further inputs; a last target is never an input.
 
     @property
     def tokens(self) -> int:
         return self.shared + sum(self.branches)
 
     def cost(self, hidden_size: int) -> float:
-        """Work in units of one token's matrix products, to which attention adds its keys."""
+        """Returns the work in units of one token's matrix products, attention included."""
         keys = self.shared**2 / 2 + sum(b * (self.shared + b / 2) for b in self.branches)
         return self.tokens + keys / (6 * hidden_size)
 
@@ -39,12 +39,12 @@ class Tree:
 
 
 MicroBatch = Sequence[Tree]
-# Trees that must be in one micro-batch, since a loss compares their sequences.
+# A bundle's trees must be in one micro-batch, since a loss compares their sequences.
 Bundle = Sequence[Tree]
 
 
 def find_trees(batch: Batch, *, share: bool, among: Iterable[int] | None = None) -> list[Tree]:
-    """Group sequences by their images, and their tokens before the first target."""
+    """Groups sequences by their images, and by their tokens before the first target."""
     by_prompt: dict[object, list[tuple[int, int, int]]] = {}
     for sequence in range(len(batch.lengths)) if among is None else among:
         span = batch.span(sequence)
@@ -71,7 +71,7 @@ def split_trees(trees: Sequence[Tree], budget: int, ranks: int) -> list[Bundle]:
 def plan_micro_batches(
     bundles: Sequence[Bundle], budget: int, ranks: int, hidden_size: int, *, padded: bool = False
 ) -> list[list[MicroBatch]]:
-    """Each rank's micro-batches: equally many, of like cost in each round, and perhaps empty."""
+    """Returns equally many micro-batches per rank, of like cost in each round, some maybe empty."""
 
     def cost(trees: Sequence[Tree]) -> float:
         return sum(tree.cost(hidden_size) for tree in trees)
@@ -84,7 +84,7 @@ def plan_micro_batches(
 
 
 def _fill(pieces: Sequence[tuple[float, Bundle]], budget: int, ranks: int) -> list[list[Tree]]:
-    """Give each piece, dearest first, to the cheapest bin; add rounds until all fit."""
+    """Gives each piece, costliest first, to the cheapest bin, and adds rounds until all fit."""
     sizes = [_tokens(bundle) for _, bundle in pieces]
     rounds = math.ceil(sum(min(size, budget) for size in sizes) / (budget * ranks))
     while True:
@@ -113,7 +113,7 @@ def _fill_padded(bundles: Sequence[Bundle], budget: int) -> list[list[Tree]]:
 
 
 def target_index(batch: Batch, micro: MicroBatch) -> Offsets:
-    """Where a micro-batch's targets lie among the batch's, in the order in which it yields them."""
+    """Returns the indices of a micro-batch's targets among the batch's, in its output order."""
     starts = batch.target_offsets
     runs = [np.arange(starts[s], starts[s + 1]) for tree in micro for s in tree.sequences]
     return np.concatenate(runs)

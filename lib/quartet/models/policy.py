@@ -37,7 +37,7 @@ class Policy(nn.Module):
         return cls(model, VisionInputs.of(model, spec))
 
     def freeze(self) -> Self:
-        """For inference only, which a CPU can do faster."""
+        """Prepares the model for inference only, which a CPU can do faster."""
         self.requires_grad_(False)
         if self.decoder.packs and self.model.device.type == "cpu":
             layers = list(project_in_layers(text_part(self.model)))
@@ -64,13 +64,13 @@ class Policy(nn.Module):
             )
 
     def hidden_states(self, batch: Batch, micro: MicroBatch) -> Tensor:
-        """On the head's device, which may not be the last layer's."""
+        """Returns hidden states on the head's device, which may not be the last layer's."""
         return self.decoder.hidden_states(batch, micro).to(self.head.weight.device)
 
     def forward(
         self, batch: Batch, micro: MicroBatch, temperature: float, loss: HeadLoss | None = None
     ) -> tuple[Tensor, ...]:
-        """What `OutputHead` returns, for the targets in the order of `target_index`."""
+        """Returns what `OutputHead` does, for the targets in the order of `target_index`."""
         hidden = self.hidden_states(batch, micro)
         targets = _target_tokens(batch, micro, hidden.device)
         outputs: tuple[Tensor, ...] = self.head(hidden, targets, temperature, loss)

@@ -18,7 +18,7 @@ _ONEDNN = torch.backends.mkldnn.is_available()
 
 
 def project(x: Tensor, weight: Tensor) -> Tensor:
-    """`x @ weight.T` without a gradient, for [rows, in] and [out, in]. It may be column-major.
+    """Returns `x @ weight.T` for [rows, in] and [out, in], without a gradient, maybe column-major.
 
     A CPU's BLAS copies the right-hand operand into a packed form on each call. With few rows that
     copy is most of the work, so the weight goes on the left. With very few, oneDNN beats it
@@ -30,7 +30,7 @@ def project(x: Tensor, weight: Tensor) -> Tensor:
         # Rounded to bfloat16, a logit near 100 would be off by as much as a quarter.
         return torch.mm(x, weight.T, out_dtype=torch.float32)
     if onednn.SUITS_THIS_CPU and x.dtype == torch.float32:
-        # There it is the left-hand operand that would be copied, unless it is row-major.
+        # oneDNN would copy the left-hand operand, unless it is row-major.
         return (weight @ x.T).T if weight.is_contiguous() else x @ weight.T
     rows = len(x)
     if (
@@ -48,7 +48,7 @@ def project(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def project_to_float32(x: Tensor, weight: Tensor) -> Tensor:
-    """Like `project`, with a result that is never rounded to half precision."""
+    """Projects like `project`, with a result that is never rounded to half precision."""
     if x.is_cuda or x.dtype == torch.float32:
         return project(x, weight)
     # A CPU has no kernel for this, so the weight is converted, a block at a time.
@@ -67,7 +67,7 @@ def _linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
 
 
 def project_in_layers(model: nn.Module) -> Iterator[nn.Module]:
-    """Make a frozen model's linear layers use `project` on short packed rows, and yield each."""
+    """Makes a frozen model's linear layers use `project` on short packed rows, and yields each."""
     for layer in model.modules():
         if type(layer) is nn.Linear or type(layer) is Conv1D:
             weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight

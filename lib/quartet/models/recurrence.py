@@ -20,7 +20,7 @@ from quartet.models.segments import Segment
 
 
 def _joined(segments: Sequence[Segment]) -> list[Segment]:
-    """A prompt and its only response are one run, which needs no state handed over."""
+    """Joins a prompt and its only response into one run, which needs no state handed over."""
     continuations = Counter(segment.context for segment in segments)
     joined: list[Segment] = []
     for segment in segments:
@@ -32,7 +32,7 @@ def _joined(segments: Sequence[Segment]) -> list[Segment]:
 
 
 class _Contexts:
-    """The inputs to a convolution that come before each segment."""
+    """Gathers the convolution's inputs that come before each segment."""
 
     def __init__(self, segments: Sequence[Segment], reach: int, device: torch.device) -> None:
         self.row = SpacedRow([len(segment.span) for segment in segments], reach, device)
@@ -90,9 +90,9 @@ def _scan(
     final_states: Tensor | None,
     origins: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """The block's runs start from the states `ends[origins]`, if there are any."""
+    """Scans the block's runs, starting from `final_states[origins]` if those are given."""
 
-    # A tensor that it took from outside would stay in memory even if the layer is recomputed.
+    # A tensor in this closure would stay in memory even if the layer is recomputed.
     def run(final_states: Tensor | None, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         states = None if final_states is None or origins is None else select(final_states, origins)
         return block.scan(DeltaInputs(*tensors), states, rule)

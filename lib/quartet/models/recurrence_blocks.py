@@ -17,12 +17,12 @@ from quartet.models.gated_delta import Convolution, DeltaInputs, DeltaRule
 
 
 def select(tensor: Tensor, index: Tensor) -> Tensor:
-    """Rows of the tensor, which may be on another GPU than the index."""
+    """Returns rows of the tensor, which may be on another GPU than the index."""
     return tensor.index_select(0, index.to(tensor.device))
 
 
 class SpacedRow:
-    """Runs that cover a row in order, each with `reach` rows of room before it."""
+    """Lays out the runs of a packed row in order, each with `reach` spare rows before it."""
 
     def __init__(self, lengths: Sequence[int], reach: int, device: torch.device) -> None:
         tokens, runs = sum(lengths), np.arange(len(lengths))
@@ -33,22 +33,22 @@ class SpacedRow:
         self._rows, self._after = to_device(rows, device), to_device(after.ravel(), device)
 
     def convolve(self, x: Tensor, before: Tensor, by: Convolution) -> tuple[Tensor, Tensor]:
-        """`before` is [runs, reach, channels]. Also returns the same for what would follow each."""
+        """Returns the output and each run's last inputs: [runs, reach, channels], like `before`."""
         spaced = select(torch.cat([x, before.flatten(0, 1)]), self._sources)
         return select(by.apply(spaced), self._rows), select(spaced, self._after).view_as(before)
 
 
 class ScanBlock:
-    """Runs that go through the delta rule side by side, a stretch of their tokens at a time.
+    """Takes runs through the delta rule side by side, a stretch of their tokens at a time.
 
     They are sorted by length, and those that have ended are left out of the next stretch. Padding
     repeats a run's last token, with gates that leave its state alone.
     """
 
     def __init__(self, runs: Sequence[range], indices: np.ndarray, device: torch.device) -> None:
-        self.indices = indices  # the place of each of its runs among `runs`
+        self.indices = indices  # These select the block's runs from `runs`.
         starts, lengths = np.array([(runs[i].start, len(runs[i])) for i in indices]).T[:, :, None]
-        self._stretches: list[tuple[int, int, int]] = []  # runs, tokens of each, and of a chunk
+        self._stretches: list[tuple[int, int, int]] = []  # Each is (runs, width, chunk length).
         tokens, padding, done = [], [], 0
         while count := int((lengths > done).sum()):
             # A stretch lasts until a quarter of its runs have ended.
@@ -59,7 +59,7 @@ class ScanBlock:
             padding.append((positions >= lengths)[:count].ravel())
             self._stretches.append((count, len(positions), chunk))
             done += len(positions)
-        self.tokens = np.concatenate(tokens)  # the token of each row of the output
+        self.tokens = np.concatenate(tokens)  # This is the token of each row of the output.
         self._tokens = to_device(self.tokens, device)
         self._padding = to_device(np.concatenate(padding)[:, None], device)
         # The backward pass needs a state for each chunk, which is much where runs are short.
@@ -69,7 +69,7 @@ class ScanBlock:
     def scan(
         self, inputs: DeltaInputs, states: Tensor | None, rule: DeltaRule
     ) -> tuple[Tensor, Tensor]:
-        """Takes the whole row, and its members' states. Returns outputs, and the final states."""
+        """Takes the whole row, and its runs' states. Returns outputs, and the final states."""
         q, k, v, *gates = (select(tensor, self._tokens) for tensor in inputs)
         gates = [gate.masked_fill(self._padding.to(gate.device), 0) for gate in gates]
         sizes = [count * width for count, width, _ in self._stretches]
@@ -93,6 +93,6 @@ def scan_blocks(runs: Sequence[range], device: torch.device) -> list[ScanBlock]:
 
 
 def output_rows(blocks: Sequence[ScanBlock], device: torch.device) -> Tensor:
-    """Where each token of the row is among the blocks' outputs. It comes before its padding."""
+    """Returns each token's index in the blocks' outputs, where it precedes its padded copies."""
     _, rows = np.unique(np.concatenate([block.tokens for block in blocks]), return_index=True)
     return to_device(rows, device)

@@ -10,13 +10,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-# How many of float32's bits each type lacks.
+# Each type lacks this many of float32's bits.
 _DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
 _NAN_BITS = 0x7FC00000
 
 
 def rounding_noise(shape: Sequence[int], dtype: torch.dtype, name: str) -> Tensor:
-    """The random numbers for `round_stochastically`. The same name gives the same ones."""
+    """Returns the random numbers for `round_stochastically`, which depend only on the name."""
     random = torch.Generator().manual_seed(zlib.crc32(name.encode()))
     return torch.randint(1 << _DROPPED_BITS[dtype], shape, generator=random, dtype=torch.int32)
 

@@ -25,7 +25,7 @@ from quartet.models.device import to_device
 
 @dataclass(frozen=True)
 class Segment:
-    """Tokens `own` of the packed row, which come directly after the tokens `context`."""
+    """Describes the tokens `span` of the packed row, which directly follow the tokens `context`."""
 
     span: range
     context: range = range(0)
@@ -36,7 +36,7 @@ class Segment:
 
 
 class _Blocks:
-    """Attention over a whole row, in memory that grows no faster than its tokens."""
+    """Attends over a whole row, in memory that grows no faster than its tokens."""
 
     def __init__(
         self, segments: Sequence[Segment], device: torch.device, flash: bool, window: int | None
@@ -77,7 +77,7 @@ class SegmentLayout:
         self._segments = segments
         self._device = device
         self._blocks: dict[tuple[torch.device, bool, int | None], _Blocks] = {}
-        self.read: Tensor | None = None  # if not all, the tokens whose final state is needed
+        self.read: Tensor | None = None  # If set, only these tokens' final states are needed.
 
     @property
     def positions(self) -> Tensor:

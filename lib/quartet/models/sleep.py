@@ -7,7 +7,7 @@ from torch import Tensor, UntypedStorage
 
 
 class Parked:
-    """Tensors whose bytes lie in host memory until `restore`.
+    """Keeps tensors' bytes in host memory until `restore`.
 
     Each storage is emptied in place, so that views into it, such as DeepSpeed's, stay what they
     were. A tensor that is a mapped file stays, since its pages can be dropped anyway.
@@ -17,7 +17,7 @@ class Parked:
         self._copies: list[tuple[UntypedStorage, Tensor]] = []
 
     def add(self, tensors: Iterable[Tensor], device: torch.device) -> int:
-        """Those that are on that kind of device. Returns the bytes that were freed."""
+        """Parks the tensors that are on this kind of device. Returns the bytes that were freed."""
         freed = 0
         for tensor in tensors:
             storage = tensor.untyped_storage()
@@ -40,6 +40,6 @@ def _bytes(storage: UntypedStorage) -> Tensor:
 
 
 def tensors_of(parameters: Iterable[Tensor]) -> Iterator[Tensor]:
-    """With ZeRO-3's shards of them."""
+    """Yields the parameters, and ZeRO-3's shards of them."""
     for parameter in parameters:
         yield from (parameter, getattr(parameter, "ds_tensor", parameter))

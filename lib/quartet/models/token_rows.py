@@ -15,12 +15,12 @@ from transformers import PreTrainedModel
 from quartet.errors import InputError
 from quartet.models.new_tokens import token_layers
 
-# What is added to the name of a layer's weight, for the rows that replace some of its own.
+# This suffix on a weight's name marks the rows that replace some of that weight's rows.
 ROWS = "_rows"
 
 
 def add_token_rows(model: PreTrainedModel, tokens: Sequence[int]) -> None:
-    """They start as the model's own. Tied layers share them. `OutputHead` applies the output's."""
+    """Adds trainable copies of rows. Tied layers share them; `OutputHead` applies the output's."""
     layers, embedding = token_layers(model), model.get_input_embeddings()
     if list(tokens) != sorted(set(tokens)) or tokens[-1] >= len(layers[0].weight):
         raise InputError("an adapter's tokens must be in the vocabulary, and in rising order")

@@ -1,7 +1,7 @@
 """A multimodal model's text part, and its towers for images and sound.
 
-Of some, such as Qwen3.5 and Llama 4, transformers has a class for the text part alone. Its tensors
-have other names than in the whole model.
+For some models, such as Qwen3.5 and Llama 4, transformers has a class for the text part alone. Its
+tensors have other names than in the whole model.
 """
 
 from collections.abc import Callable
@@ -18,20 +18,20 @@ from transformers import (
 
 
 def whole_class(config: PreTrainedConfig) -> Any:
-    """The auto class that loads a language model with its towers, if it has any."""
+    """Returns the auto class that loads a language model with its towers, if it has any."""
     has_tower = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     return AutoModelForImageTextToText if has_tower else AutoModelForCausalLM
 
 
 def _prefixes(model: PreTrainedModel) -> tuple[str, str]:
-    """Of the text layers, which lie beside the embeddings, and of the output layer."""
+    """Returns the name prefixes of the text layers and of the output layer."""
     names: dict[nn.Module, str] = {module: name for name, module in model.named_modules()}
     layers = names[model.get_input_embeddings()].rpartition(".")[0]
     return f"{layers}.", f"{names[model.get_output_embeddings()]}."
 
 
 def renaming(part: PreTrainedModel, whole: PreTrainedModel) -> Callable[[str], str]:
-    """From the name of a tensor in `part`, or in its adapter, to its name in the whole model."""
+    """Returns a map from a tensor's name in `part`, or its adapter, to that in the whole model."""
     same = type(part) is type(whole)
     moves = [] if same else list(zip(_prefixes(part), _prefixes(whole), strict=True))
 

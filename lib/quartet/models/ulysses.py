@@ -1,7 +1,7 @@
 """Sequence parallelism after DeepSpeed-Ulysses (arXiv 2309.14509).
 
-Each rank takes a slice of a micro-batch's tokens through the layers. For attention the ranks trade,
-so that each has all tokens for some of the heads, and any layout and kernel works as on one rank.
+Each rank takes a slice of a micro-batch's tokens through the layers. For attention, an all-to-all
+gives each rank all tokens for some of the heads, so any layout and kernel works as on one rank.
 """
 
 import math
@@ -23,7 +23,7 @@ def _all_to_all(parts: Tensor, group: dist.ProcessGroup) -> Tensor:
 
 
 class _AllToAll(torch.autograd.Function):
-    """Part i goes to rank i, and what rank i sent takes its place."""
+    """Sends part i to rank i, and replaces it by what rank i sent."""
 
     @staticmethod
     def forward(ctx: Any, parts: Tensor, group: dist.ProcessGroup) -> Tensor:
@@ -36,7 +36,7 @@ class _AllToAll(torch.autograd.Function):
 
 
 class Ulysses:
-    """A layout for this rank's slice of a row, whose length the group's size divides."""
+    """Lays out this rank's slice of a row, whose length must be a multiple of the group's size."""
 
     def __init__(self, whole: Layout, tokens: int, group: dist.ProcessGroup) -> None:
         self._whole, self._group, self._size = whole, group, group.size()
@@ -63,9 +63,9 @@ class Ulysses:
         return self._exchange(output).transpose(0, 1).flatten(1, 2)
 
     def rows(self, hidden: Tensor, rows: Tensor) -> Tensor:
-        """Rows of the whole, on every rank, from each one's slice.
+        """Gathers the given rows of the whole sequence on every rank, from the ranks' slices.
 
-        All ranks then take the same loss, so each row's gradient is the group's size times its own.
+        All ranks then compute the same loss, so each row's gradient is scaled by the group's size.
         """
         start, stop = self.local_slice.start, self.local_slice.stop
         here = ((start <= rows) & (rows < stop)).nonzero()[:, 0]

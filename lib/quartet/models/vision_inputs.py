@@ -1,4 +1,4 @@
-"""What a vision-language model needs besides token ids."""
+"""The inputs that a vision-language model needs besides token ids."""
 
 import io
 from collections.abc import Sequence
@@ -24,12 +24,12 @@ from quartet.pretrained import load_config
 from quartet.v1 import types_pb2
 
 _TOKEN_TYPES = {"mm_token_type_ids", "token_type_ids"}
-# Flat, since some processors cut an image into tiles after scaling up its longer side.
+# The dummy image is flat, since some processors scale up the longer side and then cut tiles.
 _DUMMY_SIZE = (96, 24)
 
 
 def language_model_class(spec: types_pb2.ModelSpec) -> Any:
-    """On text alone, a multimodal model is loaded whole only if it has no other class."""
+    """Returns the auto class. For text alone, towers are loaded only if no class omits them."""
     if spec.sees:
         return AutoModelForImageTextToText
     config = load_config(spec.name)
@@ -39,7 +39,7 @@ def language_model_class(spec: types_pb2.ModelSpec) -> Any:
 
 
 def vision_parameters(model: PreTrainedModel) -> list[nn.Parameter]:
-    """Those of its towers and their projectors, if it has any."""
+    """Returns the parameters of the model's towers and their projectors, if it has any."""
     text = set(map(id, text_part(model).parameters()))
     return [parameter for parameter in model.base_model.parameters() if id(parameter) not in text]
 
@@ -51,12 +51,11 @@ class VisionInputs:
         # As in Qwen's models, an image's tokens have positions in two dimensions.
         self.has_2d_positions = hasattr(self._model, "get_rope_index")
         Image.effect_mandelbrot(_DUMMY_SIZE, (-2, -1, 1, 1), 50).save(file := io.BytesIO(), "PNG")
-        # A test card, and the tokens that show it.
         self.dummy_image = pack_images([file.getvalue()])
         processed = self._process([self.dummy_image])
         self.dummy_ids = np.array([1, *processed["input_ids"][0].tolist(), 1], np.int32)
         self._types = _TOKEN_TYPES & set(processed)
-        # Others use these to let an image's tokens see each other.
+        # Other models use the token types to let an image's tokens attend to each other.
         self.is_causal = self.has_2d_positions or not self._types
 
     @classmethod
@@ -68,7 +67,7 @@ class VisionInputs:
         return self._processor([self._processor.mark * len(row) for row in images], images, "pt")
 
     def check(self, batch: Batch) -> None:
-        """The model itself would refuse a wrong count, but only in the middle of an update."""
+        """Checks the image tokens now, since the model would refuse them only in mid-update."""
         seen = set()
         for sequence, packed in enumerate(batch.shown):
             span = batch.span(sequence)
@@ -85,7 +84,7 @@ class VisionInputs:
             raise InputError(f"a sequence has {count} image tokens, but its images need {needed}")
 
     def inputs(self, ids: Tensor, packed: Sequence[bytes]) -> dict[str, Tensor]:
-        """For `ids` of [rows, tokens], which show the images of `packed` in that order."""
+        """Returns the image inputs for `ids` of [rows, tokens], which use `packed` in order."""
         if not any(packed):
             return {}
         processed = self._process(list(filter(None, packed))).to(ids.device, self._model.dtype)
@@ -93,7 +92,7 @@ class VisionInputs:
         return inputs | dict.fromkeys(self._types, (ids == self.token).long())
 
     def shifts(self, ids: Tensor, inputs: dict[str, Tensor], positions: Tensor) -> Tensor:
-        """[axes, tokens]: what images add to the plain `positions` of sequences end to end."""
+        """Returns [axes, tokens]: what images add to the plain `positions` of packed sequences."""
         if not (self.has_2d_positions and inputs):
             return torch.zeros_like(positions)[None]
         index = torch.arange(len(ids), device=ids.device)

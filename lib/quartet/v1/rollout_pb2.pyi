@@ -94,30 +94,30 @@ class RolloutServiceLoadRequest(_message.Message):
     gpu_memory_fraction: _builtins.float
     """The share of the GPU's memory for weights and cache, above 0 and at most 1. Unused on a CPU."""
     top_k: _builtins.int
-    """If above 0, every sample is drawn from only so many of the likeliest tokens, at most 4096."""
+    """If above 0, each token is drawn from only this many of the most likely tokens, at most 4096."""
     top_p: _builtins.float
-    """If below 1 and above 0, from only the fewest of those that hold this share of their mass. It
-    needs top_k, which bounds the sets that are reported.
+    """If between 0 and 1, each token is drawn from the fewest of those top_k tokens that hold this
+    share of their probability. It needs top_k, which bounds the sets that are reported.
     """
     tensor_parallel: _builtins.int
-    """For vLLM. If above 1, so many workers divide each layer."""
+    """For vLLM, the tensor-parallel size. 0 means 1."""
     pipeline_parallel: _builtins.int
-    """For vLLM. If above 1, so many such sets of workers divide the layers."""
+    """For vLLM, the number of pipeline stages. 0 means 1."""
     speculative_tokens: _builtins.int
-    """For vLLM. If above 0, so many tokens are guessed ahead and then verified."""
+    """For vLLM, how many tokens speculative decoding drafts at a time. 0 turns it off."""
     engine_args_json: _builtins.str
     """For vLLM, further arguments as a JSON object. Only those of a fixed list are taken."""
     sleeps: _builtins.bool
     """Whether Sleep will be called."""
     frozen: _builtins.str
-    """If not empty, the model is not the policy. It keeps its weights, and Generate asks for it so."""
+    """If not empty, this loads a frozen model beside the policy, which Generate selects by this name."""
     @_builtins.property
     def model(self) -> _types_pb2.ModelSpec:
         """The policy's starting point. Its tokenizer must lie beside it."""
 
     @_builtins.property
     def draft(self) -> _types_pb2.ModelSpec:
-        """The model that guesses. If unset, guesses are looked up in the text so far."""
+        """The draft model. If unset, drafts are n-grams from the text so far."""
 
     def __init__(
         self,
@@ -154,9 +154,9 @@ class RolloutServiceLoadResponse(_message.Message):
     ENGINE_REASON_FIELD_NUMBER: _builtins.int
     DEVICES_FIELD_NUMBER: _builtins.int
     engine: Global___Engine.ValueType
-    """The engine that was taken."""
+    """The engine that was started."""
     engine_reason: _builtins.str
-    """Why vLLM was passed over, if the choice was left open and it was."""
+    """Why vLLM could not be used, if the engine was unspecified and torch was started."""
     @_builtins.property
     def devices(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Device]:
         """Where each worker receives weights."""
@@ -197,9 +197,9 @@ class GroupRequest(_message.Message):
     with an earlier prompt and its response, of so many tokens together. It changes only the work.
     """
     images: _builtins.bytes
-    """For a model that sees, a serialised `Images`. The prompt has the tokens that its processor gives."""
+    """For a multimodal model, a serialised `Images`. The prompt has the processor's image tokens."""
     marked_ids: _builtins.bytes
-    """int32[]. With images, the prompt as it was before the processor, with one mark for each."""
+    """int32[]. With images, the prompt before the processor, with one placeholder for each image."""
     @_builtins.property
     def seeds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """One sample is drawn for each seed. Seeds are below 2^63."""
@@ -239,7 +239,7 @@ class GenerateRequest(_message.Message):
     TOP_K_FIELD_NUMBER: _builtins.int
     TOP_P_FIELD_NUMBER: _builtins.int
     temperature: _builtins.float
-    """Divides the logits. 0 takes the likeliest token, and reports log-probabilities at 1, or
+    """Divides the logits. 0 is greedy decoding, which reports log-probabilities at temperature 1, or
     under top-k as 0.
     """
     policy_version: _builtins.int
@@ -258,7 +258,7 @@ class GenerateRequest(_message.Message):
 
     @_builtins.property
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """A response ends with the first of these that it samples, or with a seeing model's image token."""
+        """A response ends with the first of these that it samples, or with a multimodal image token."""
 
     @_builtins.property
     def stop_strings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -407,14 +407,14 @@ Global___GenerateResponse: _TypeAlias = GenerateResponse  # noqa: Y015
 
 @_typing.final
 class Membership(_message.Message):
-    """A worker's place."""
+    """One worker's part in a route."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     ROUTE_FIELD_NUMBER: _builtins.int
     INDEX_FIELD_NUMBER: _builtins.int
     index: _builtins.int
-    """Its place among the route's receivers, from 0."""
+    """The worker's index among the route's receivers, from 0."""
     @_builtins.property
     def route(self) -> _types_pb2.Route:
         """The route, as the trainer was given it."""
@@ -515,7 +515,7 @@ Global___ReceiveWeightsResponse: _TypeAlias = ReceiveWeightsResponse  # noqa: Y0
 
 @_typing.final
 class RolloutServiceSleepRequest(_message.Message):
-    """Asks it to sleep."""
+    """Asks the replica to sleep."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -532,7 +532,7 @@ Global___RolloutServiceSleepRequest: _TypeAlias = RolloutServiceSleepRequest  # 
 
 @_typing.final
 class RolloutServiceSleepResponse(_message.Message):
-    """It is asleep."""
+    """The replica is asleep."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -16,7 +16,7 @@ from quartet.weights.link import JOIN_TIMEOUT, SLOTS, TIMEOUT
 from quartet.weights.rendezvous_store import RendezvousStore
 
 _POLL_SECONDS = 0.0002
-# Read when a group is made. By default torch ends the process on an error in any NCCL group.
+# torch reads this when a group is made. By default, any NCCL error ends the process.
 _ON_ERROR = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 # gloo cannot break a broadcast off, and would wait for it on being collected.
 _abandoned: list[tuple[Any, list[Any]]] = []

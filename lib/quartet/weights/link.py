@@ -1,4 +1,4 @@
-"""What a transport provides."""
+"""The interface of a transport."""
 
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
@@ -7,19 +7,19 @@ from typing import Protocol
 from torch import Tensor
 
 TIMEOUT = timedelta(minutes=10)
-# For connecting, once all ends are known to be there.
+# This limits connecting, once all peers are known to be there.
 JOIN_TIMEOUT = timedelta(minutes=2)
 # While one slot is in transit or being loaded, the other is filled.
 SLOTS = 2
 
 
 class Link(Protocol):
-    """One end of a route. Both ends run through the same sizes, in bytes, at the same time."""
+    """Is one peer's side of a route. All peers go through the same sizes, in bytes, together."""
 
     def buckets(self, sizes: Sequence[int]) -> Iterator[Tensor]:
-        """At the sender, empty buckets: each is sent when the next is asked for.
+        """Yields empty buckets at the sender, and sends each when the next is asked for.
 
-        At a receiver, full buckets: each may be overwritten once the next is asked for.
+        At a receiver it yields full buckets, which may be overwritten once the next is asked for.
         """
 
     def close(self) -> None: ...

@@ -11,11 +11,11 @@ from torch import Tensor
 from quartet.errors import DamagedError
 
 REFUSED = "weights refused"
-_ALIGNMENT = 256  # also the size of a bucket's header: version, position and checksum
+_ALIGNMENT = 256  # This is also the size of a bucket's header: version, position and checksum.
 
 
 class Entry(BaseModel, frozen=True):
-    """Elements `start` to `stop` of a flattened tensor, at `offset` bytes into a bucket."""
+    """Puts elements `start` to `stop` of a flattened tensor at `offset` bytes into a bucket."""
 
     name: str
     dtype: str
@@ -50,7 +50,7 @@ class Manifest(BaseModel, frozen=True):
 
     @classmethod
     def plan(cls, tensors: Iterable[tuple[str, torch.dtype, torch.Size]], limit: int) -> Self:
-        """Fill buckets in order, with up to `limit` bytes. Only a larger tensor is divided."""
+        """Fills buckets in order, with up to `limit` bytes. Only a larger tensor is divided."""
         buckets: list[list[Entry]] = []
         room = 0
         for name, dtype, shape in tensors:
@@ -73,7 +73,7 @@ class Manifest(BaseModel, frozen=True):
 
     @property
     def names(self) -> list[tuple[str, ...]]:
-        """Each bucket's tensors. The buckets of a divided tensor hold nothing else."""
+        """Returns each bucket's tensor names. A divided tensor's buckets hold nothing else."""
         return [tuple(entry.name for entry in entries) for entries in self.buckets]
 
     @property
@@ -81,7 +81,7 @@ class Manifest(BaseModel, frozen=True):
         return [entries[-1].end for entries in self.buckets]
 
     def check_fits(self, tensors: dict[str, Tensor]) -> None:
-        """Refuse weights that would leave a tensor of the receiving model stale."""
+        """Refuses weights that would leave a tensor of the receiving model stale."""
         sent = {(entry.name, entry.shape) for entries in self.buckets for entry in entries}
         if odd := sent ^ {(name, tuple(tensor.shape)) for name, tensor in tensors.items()}:
             raise DamagedError(f"{REFUSED}: the trainer holds another model; see {min(odd)[0]}")

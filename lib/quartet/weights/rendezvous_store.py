@@ -26,10 +26,10 @@ _POLL_SECONDS = 0.02
 
 
 class RendezvousStore:
-    """A local store that comes to hold whatever any member sets in its own.
+    """Keeps a local store in sync with whatever any peer sets in its store.
 
     NCCL and gloo thus get one of torch's own stores, and never call back into Python.
-    The trainer closes the table when a member leaves it, and so all learn of that.
+    The trainer closes the table when a peer leaves it, so all peers learn of that.
     """
 
     def __init__(
@@ -83,7 +83,7 @@ class RendezvousStore:
         timeout: timedelta = TIMEOUT,
         pause: float = 0,
     ) -> None:
-        """Unlike torch's waits, this ends as soon as any member has gone."""
+        """Waits until `done()`. Unlike torch's waits, it raises as soon as any peer has gone."""
         deadline = time.monotonic() + timeout.total_seconds()
         while not done():
             if self._leaving.is_set() and not done():
@@ -107,7 +107,7 @@ class RendezvousStore:
         return self.store.get(key)
 
     def run(self, connect: Callable[[], T]) -> T:
-        """On a thread that is left behind if a member goes, since torch would wait for it."""
+        """Runs `connect` on a thread that is abandoned if a peer leaves, as torch would hang."""
         outcome: futures.Future[T] = futures.Future()
 
         def work() -> None:
@@ -121,7 +121,7 @@ class RendezvousStore:
         return outcome.result()
 
     def settle(self) -> None:
-        """Nothing more will be set. From here on it only notices that a member has gone."""
+        """Stops sending keys. From here on, the store only notices when a peer has gone."""
         self._pause = None
 
     def close(self) -> None:
@@ -141,7 +141,7 @@ def route_options(route: types_pb2.Route) -> list[tuple[str, int]]:
 
 @contextlib.contextmanager
 def connect_peers(route: types_pb2.Route, peer: int) -> Iterator[RendezvousStore]:
-    """End 0 is the sender. The block links it up, between two waits for all the ends."""
+    """Waits for all peers before and after the block that links them. Peer 0 is the sender."""
     rendezvous = RendezvousStore(
         route.rendezvous, route.id, route_credentials(route), route_options(route)
     )

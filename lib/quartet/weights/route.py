@@ -1,4 +1,4 @@
-"""The two ends of a route: versioned, verified updates over any transport."""
+"""The sender and receivers of a route: versioned, verified updates over any transport."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -31,7 +31,7 @@ class WeightSender:
     def __init__(
         self, route: Route, manifest: Manifest, device: torch.device, server: Rendezvous | None
     ) -> None:
-        """`rendezvous` is the one that this process serves, if it is rank 0."""
+        """`server` is the rendezvous service of this process, if it is rank 0."""
         self._link: Link
         with connect_peers(route, 0) as rendezvous:
             self._rendezvous, capacity = rendezvous, max(manifest.sizes)
@@ -57,9 +57,9 @@ def send(
     gathered: Iterable[Mapping[str, Tensor]],
     version: int,
 ) -> None:
-    """`gathered` gives each bucket's tensors in turn.
+    """Sends one version over every link. `gathered` gives each bucket's tensors in turn.
 
-    It is run through even with no links or a broken one, since other ranks take part in it.
+    `gathered` is exhausted even with no links or a broken one, since other ranks take part in it.
     """
     slots, remaining = [link.buckets(manifest.sizes) for link in links], iter(gathered)
     try:
@@ -103,7 +103,7 @@ class WeightReceiver:
         except (QuartetError, OSError, RuntimeError) as error:
             raise DamagedError(f"{REFUSED}: their route has broken: {summary(error)}") from error
         finally:
-            # A refused update is still taken to its end, so that both ends stay in step.
+            # A refused update is still received to its end, so that the peers stay in step.
             for _ in buckets:
                 pass
 
@@ -114,7 +114,7 @@ class WeightReceiver:
                 entry.in_tensor(weights[entry.name]).copy_(piece)
 
     def receive(self, version: int) -> Iterator[dict[str, Tensor]]:
-        """Whole tensors, a few at a time. They last until the next are asked for."""
+        """Yields whole tensors, a few at a time. They are valid until the next are asked for."""
         for pieces in self._verified(version):
             entry, piece = pieces[0]
             if len(piece) == math.prod(entry.shape):

@@ -1,7 +1,7 @@
-"""Buckets in memory that both ends map, for ends on one device, where NCCL refuses to run.
+"""Buckets in shared memory, for peers on one device, where NCCL refuses to run.
 
 A Unix socket hands over the memory and then carries one byte for each bucket that is full or done
-with. A death at either end shows at once, and host memory has no name to leave behind.
+with. A peer's death shows at once, and the host memory has no name that could be left behind.
 """
 
 import json
@@ -28,7 +28,7 @@ def _unix_socket() -> socket.socket:
 
 
 def _ready(rendezvous: RendezvousStore, sock: socket.socket) -> socket.socket:
-    """Once it can be read."""
+    """Waits until the socket can be read, and returns it."""
     poll = select.poll()
     poll.register(sock, select.POLLIN)
     rendezvous.wait(lambda: poll.poll(50), "its peer")
@@ -52,7 +52,7 @@ def _map(descriptor: int) -> Tensor:
 
 
 def _shareable_gpu_memory(size: int, device: torch.device) -> Tensor:
-    """Not in an expandable segment, which a process can only map if it may trace the owner."""
+    """Allocates outside expandable segments, which only a process that may ptrace this can map."""
     settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
     torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
     try:

@@ -47,7 +47,7 @@ class Sender:
             sending.cancel()
 
     def close(self) -> None:
-        """Its calls end with the meeting."""
+        """Does nothing, since the calls end when the rendezvous store closes."""
 
 
 class Receiver:

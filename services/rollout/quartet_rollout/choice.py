@@ -1,4 +1,4 @@
-"""Which engine to start."""
+"""Choosing and starting an engine."""
 
 import asyncio
 from importlib.util import find_spec

@@ -1,4 +1,4 @@
-"""What the service needs from an engine."""
+"""The interface between the service and an engine."""
 
 from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from quartet.v1 import rollout_pb2, types_pb2
 
 @dataclass(frozen=True)
 class Truncation:
-    """Top-k, then top-p within those k."""
+    """Keeps the top-k tokens, and then applies top-p within them."""
 
     top_k: int
     top_p: float
@@ -31,7 +31,7 @@ class Group:
     prompt: Ints
     seeds: Sequence[int]
     max_new_tokens: int
-    # As in `GroupRequest`.
+    # `GroupRequest` in rollout.proto documents these three.
     continues: int | None = None
     images: bytes = b""
     marked_ids: Sequence[int] = ()
@@ -43,25 +43,25 @@ class Response:
     index: int
     token_ids: Ints
     logprobs: Floats
-    versions: Sequence[tuple[int, int]]  # where each policy version's tokens start, and the version
-    kept: Sequence[Sequence[int]] = ()  # under truncation, what could have been drawn at each token
-    prefilled: int = 0  # of the prompt's tokens, those that were computed for it
+    versions: Sequence[tuple[int, int]]  # Each pair is a first position and a policy version.
+    kept: Sequence[Sequence[int]] = ()  # These are the tokens that truncation kept at each step.
+    prefilled: int = 0  # This many prompt tokens were computed for it.
 
 
 class Engine(Protocol):
-    devices: list[types_pb2.Device]  # of each worker that receives weights
+    devices: list[types_pb2.Device]  # There is one for each worker that receives weights.
 
     def generate(
         self, groups: Sequence[Group], sampling: Sampling
     ) -> AsyncGenerator[list[Response], None]:
-        """Yield responses as they end. Closing the generator abandons the others."""
+        """Yields responses as they finish. Closing the generator abandons the rest."""
 
     async def join_route(self, workers: Sequence[rollout_pb2.Membership]) -> None: ...
 
     async def receive_weights(self, version: int) -> None:
-        """Running samples go on as if the new weights had read their text. On failure they fail."""
+        """Takes new weights. Running samples continue under them, or fail if the update does."""
 
     async def sleep(self) -> None:
-        """Only while idle. It wakes by itself, as far as each later call needs."""
+        """Frees the device. The engine must be idle, and a later call wakes what it needs."""
 
     def close(self) -> None: ...

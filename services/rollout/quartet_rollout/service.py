@@ -104,7 +104,7 @@ class _LoadedModel:
             text = self._decode(list(ids[-tail:])) if strings else ""
             return any(string in text for string in strings)
 
-        # As an input, a sampled image token would be the place of an image that there is not.
+        # A sampled image token ends the response: as an input, it would stand for a missing image.
         stops = frozenset(
             token for token in (*request.stop_token_ids, self.image_token) if token is not None
         )
@@ -133,7 +133,7 @@ class _LoadedModel:
 
 class RolloutService(rollout_pb2_grpc.RolloutServiceServicer):
     def __init__(self) -> None:
-        self._models: dict[str, _LoadedModel] = {}  # the policy has no name
+        self._models: dict[str, _LoadedModel] = {}  # The policy's key is "".
         self._loading = asyncio.Lock()
 
     @property
@@ -157,7 +157,7 @@ class RolloutService(rollout_pb2_grpc.RolloutServiceServicer):
     async def Load(
         self, request: pb.RolloutServiceLoadRequest, context: object
     ) -> pb.RolloutServiceLoadResponse:
-        # An engine cannot be stopped half started. It finishes, and is unloaded with the lease.
+        # An engine cannot be stopped while it starts. It finishes, and is unloaded with the lease.
         return await asyncio.shield(self._load(request))
 
     async def _load(self, request: pb.RolloutServiceLoadRequest) -> pb.RolloutServiceLoadResponse:
@@ -224,7 +224,7 @@ class RolloutService(rollout_pb2_grpc.RolloutServiceServicer):
     async def ReceiveWeights(
         self, request: pb.ReceiveWeightsRequest, context: object
     ) -> pb.ReceiveWeightsResponse:
-        # An engine that was left in mid-update could not take the next.
+        # An engine whose update was cancelled halfway could not take the next update.
         await asyncio.shield(self._loaded.replica.receive_weights(request.policy_version))
         activity.hold_version(request.policy_version)
         return pb.ReceiveWeightsResponse()

@@ -4,7 +4,7 @@ import logging
 import os
 
 BACKEND = "quartet"
-# Set only for the processes that a replica starts: the file that gets a line for each exception.
+# A replica sets this for vLLM's processes. It names a file that gets a line per exception.
 FAILURES_VARIABLE = "QUARTET_VLLM_FAILURES"
 _LOGGERS = ("vllm.v1.engine.core", "vllm.v1.executor.multiproc_executor")
 

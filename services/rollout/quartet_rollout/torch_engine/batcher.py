@@ -1,4 +1,4 @@
-"""The continuous batch: families join when there is room, and samples leave as they end."""
+"""The continuous batch: groups join when there is room, and sequences leave as they finish."""
 
 import gc
 from collections.abc import Collection, Sequence
@@ -34,7 +34,7 @@ class Batcher:
         return runner(model, self._cache_bytes, decoder.vision_inputs)
 
     def drop_cache(self) -> None:
-        """With any graphs, which hold addresses, and any samples."""
+        """Drops the cache, every unfinished sample, and the CUDA graphs that point into it."""
         self._scheduler = Scheduler(self._device)
         vars(self).pop("_runner", None)
         gc.collect()
@@ -50,7 +50,7 @@ class Batcher:
         self._release(self._scheduler.drop(requests))
 
     def restart(self, version: int) -> None:
-        """The weights have changed, so all keys and values have to be computed again."""
+        """Discards all keys and values after a weight update, so that they are computed again."""
         self._version = version
         self._release(self._scheduler.preempt_all())
         if "_runner" in vars(self):
@@ -58,7 +58,7 @@ class Batcher:
 
     @torch.no_grad()
     def step(self) -> list[tuple[int, Response]]:
-        """Give some samples one more token. Returns those that ended, each with its request."""
+        """Runs one prefill or decode step. Returns the finished responses, with request ids."""
         self._release(self._scheduler.preempt(self._runner))
         if groups := self._scheduler.admit(self._runner):
             logits = self._prefill(groups)
@@ -69,7 +69,7 @@ class Batcher:
         return self._retire(groups)
 
     def _prefill(self, groups: Sequence[SequenceGroup]) -> Tensor:
-        """Returns each member's logits. Those of a new family are computed once for all."""
+        """Returns each sequence's logits. A new group's are computed once for all its sequences."""
         copies: list[int] = []
         for group in groups:
             copies += [1] * len(group.sequences) if group.generated else [len(group.sequences)]

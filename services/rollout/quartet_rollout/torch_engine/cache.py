@@ -1,7 +1,7 @@
-"""Keys and values, one row per family: its prompt once, then its members' tokens as they come.
+"""The KV cache. A group has one row: its prompt once, then its sequences' tokens as they come.
 
-Decoding is bound by reading the cache. With a row per family, each step reads a prompt once for all
-its samples, in place, in a single attention call; a mask keeps siblings apart.
+Decoding is bound by reading the cache. With a row per group, each step reads a prompt once for all
+its sequences, in place, in a single attention call. A mask keeps the sequences apart.
 """
 
 from collections.abc import Sequence
@@ -21,9 +21,9 @@ PROMPT, _EMPTY = -1, -2
 
 class KVCache:
     def __init__(self, device: torch.device) -> None:
-        # Per layer, keys and values of shape [rows, heads, slots, head size].
+        # Each layer has keys and values of shape [rows, heads, slots, head size].
         self.layers: dict[nn.Module, list[Tensor]] = {}
-        # [rows, slots]: the place of the member that a slot belongs to, and its token's position.
+        # These are [rows, slots], and hold each slot's `owner_id` and its token's position.
         self.owners = torch.empty((0, 0), dtype=torch.long, device=device)
         self.positions = torch.empty_like(self.owners)
 
@@ -33,7 +33,7 @@ class KVCache:
         return sum(tensor.shape[1] * tensor.shape[3] * tensor.itemsize for tensor in tensors)
 
     def resize(self, rows: int, slots: int) -> None:
-        """Keep whatever still fits."""
+        """Changes the cache's shape, and keeps the contents that still fit."""
         kept_rows, kept_slots = min(rows, len(self.owners)), min(slots, self.owners.shape[1])
 
         def resized(old: Tensor, shape: tuple[int, ...], axis: int, fill: int) -> Tensor:
@@ -47,7 +47,7 @@ class KVCache:
         self.positions = resized(self.positions, (rows, slots), 1, 0)
         for pair in self.layers.values():
             pair[:] = [resized(t, (rows, t.shape[1], slots, t.shape[3]), 2, 0) for t in pair]
-            # Or the allocator would keep the whole old cache from the GPU's other processes.
+            # Otherwise the allocator would withhold the old cache from the GPU's other processes.
             torch.cuda.empty_cache()
 
     def clear(self, rows: range) -> None:
@@ -57,7 +57,7 @@ class KVCache:
         self.owners[rows, slots], self.positions[rows, slots] = owners, positions
 
     def compact(self, row: int, owner_ids: Sequence[int]) -> int:
-        """Keep only the prompt and these members' tokens, in order. Returns how many those are."""
+        """Keeps only the tokens of the prompt and of these sequences. Returns their count."""
         kept = self._slots_of(row, owner_ids)
         for table in self.owners, self.positions:
             table[row, : len(kept)] = table[row, kept]
@@ -78,7 +78,7 @@ class KVCache:
                 tensor[target, :, :slots] = tensor[source, :, :slots]
 
     def read(self, row: int, owner_id: int) -> States:
-        """A copy of the prompt and of one member's tokens."""
+        """Returns a copy of the keys and values of the prompt and of one sequence."""
         slots = self._slots_of(row, [owner_id])
         return {
             layer: [tensor[row].transpose(0, 1).index_select(0, slots) for tensor in pair]
@@ -97,16 +97,16 @@ class KVCache:
 
 @dataclass
 class PrefillLayout:
-    """Packed tokens, whose keys and values go to the cache, and which may attend to some there."""
+    """Writes packed tokens' keys and values to the cache, and lets them attend to cached ones."""
 
     cache: KVCache
     packed: SegmentLayout
     rows: Tensor  # [tokens], like `slots`
     slots: Tensor
-    # The cached tokens that are a context. `packed` numbers them after its own.
+    # These locate the cached context, which `packed` numbers after the new tokens.
     context_rows: Tensor
     context_slots: Tensor
-    read: Tensor  # the tokens whose final state is needed
+    read: Tensor  # These tokens' final states are needed.
 
     def attend(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, rules: LayerRules
@@ -122,12 +122,12 @@ class PrefillLayout:
 
 @dataclass(frozen=True)
 class DecodeShape:
-    """How much of the cache a step looks at, and the most members in a row."""
+    """Says how much of the caches a step reads, and the size of the largest group."""
 
     rows: int
     slots: int
     group_size: int
-    state_rows: int = 0  # of the recurrent cache
+    state_rows: int = 0
 
 
 def _decode_kernel(device: torch.device, rules: LayerRules) -> AbstractContextManager[object]:
@@ -143,7 +143,7 @@ def _decode_kernel(device: torch.device, rules: LayerRules) -> AbstractContextMa
 
 @dataclass
 class DecodeLayout:
-    """One new token for each running member. Nothing here waits for the device."""
+    """Attends with one new token per running sequence, without waiting for the device."""
 
     cache: KVCache
     shape: DecodeShape

@@ -20,7 +20,7 @@ from quartet_rollout.torch_engine.batcher import Batcher
 from quartet_rollout.torch_engine.sequences import SequenceGroup
 
 _CPU_CACHE_BYTES = 2 << 30
-# The rest of a GPU share is for activations and logits.
+# The rest of the replica's GPU memory is for activations and logits.
 _GPU_CACHE_SHARE = 0.75
 
 # A policy and its frozen models take turns on one thread, so that none loads, steps, takes weights
@@ -120,7 +120,7 @@ class TorchEngine:
         await _worker.run(self._update, version)
 
     def _update(self, version: int) -> None:
-        """On the worker, and so between two steps."""
+        """Receives the weights. It runs on the worker thread, and so between two steps."""
         assert self._receiver is not None
         self._parked.restore()
         self._update_failed = True
@@ -133,7 +133,6 @@ class TorchEngine:
         await _worker.run(self._parked.add, self._policy.parameters(), self._device)
 
     def close(self) -> None:
-        """Leaves the route for weights, which is all that the engine holds open."""
         receiver, self._receiver = self._receiver, None
         if receiver is not None:
             receiver.close()

@@ -19,7 +19,7 @@ from quartet_rollout.torch_engine.cache import DecodeShape
 log = logging.getLogger(__name__)
 
 DecodeStep = Callable[[Tensor, DecodeShape], Tensor]
-_Capture = tuple[torch.cuda.CUDAGraph, Tensor, Tensor]  # a graph, its inputs and its output
+_Capture = tuple[torch.cuda.CUDAGraph, Tensor, Tensor]  # It has the graph, inputs and output.
 
 capture_lock = threading.Lock()
 
@@ -29,7 +29,7 @@ _SYNC_MESSAGE = "called a synchronizing CUDA operation"
 
 @contextlib.contextmanager
 def _exclusive_gpu() -> Iterator[None]:
-    """Keep other threads off the GPU, and the garbage collector from freeing earlier graphs."""
+    """Keeps other threads off the GPU, and the garbage collector from freeing earlier graphs."""
     with capture_lock:
         gc.disable()
         try:
@@ -41,8 +41,8 @@ def _exclusive_gpu() -> Iterator[None]:
 class CapturedSteps:
     """Runs `step` through one graph per shape.
 
-    A step is rehearsed before it is captured. `for_rehearsal` copies its inputs into ones with
-    which it changes nothing that the real step then reads.
+    A step runs as a warm-up before it is captured. `for_warm_up` returns a copy of the inputs with
+    which the warm-up changes nothing that the real step then reads.
     """
 
     def __init__(
@@ -53,7 +53,7 @@ class CapturedSteps:
         self._graphs: dict[tuple[int, DecodeShape], _Capture] = {}
 
     def clear(self) -> None:
-        """Graphs hold addresses, so they go whenever the cache is allocated anew."""
+        """Drops all graphs. They hold addresses, so call this when the cache is reallocated."""
         self._graphs.clear()
 
     def __call__(self, inputs: Tensor, shape: DecodeShape) -> Tensor:
@@ -70,7 +70,7 @@ class CapturedSteps:
         return output.clone()
 
     def _never_syncs(self, inputs: Tensor, shape: DecodeShape) -> bool:
-        """Whether the step runs without waiting for the GPU. Any other error is raised."""
+        """Returns whether the step runs without waiting for the GPU. Other errors are raised."""
         # A first run may wait while libraries set themselves up.
         self._step(inputs, shape)
         with _exclusive_gpu():

@@ -1,4 +1,4 @@
-"""Running a model that cannot be packed: each family is a batch, with the model's own cache."""
+"""Running a model that cannot be packed: each group is a batch, with transformers' cache."""
 
 import inspect
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from quartet_rollout.torch_engine.sequences import SampledSequence, SequenceGrou
 
 
 def _tensors_in(cache: Cache) -> list[Tensor]:
-    """Its keys and values, and any convolutional or recurrent states."""
+    """Returns the cache's keys and values, and any convolutional or recurrent states."""
     leaves = tree_leaves([vars(layer) for layer in cache.layers])
     return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
@@ -25,13 +25,13 @@ class PlainRunner:
         self, model: PreTrainedModel, cache_bytes: int, vision_inputs: VisionInputs | None
     ) -> None:
         self._model, self._cache_bytes, self._vision = model, cache_bytes, vision_inputs
-        # Left to itself, Bamba would count from 0 at each step, and a model that sees would take
-        # the shift of whichever prompt it read last.
+        # Without explicit positions, Bamba would count from 0 at each step, and a multimodal model
+        # would use the position shift of whichever prompt it read last.
         takes_positions = "position_ids" in inspect.signature(model.base_model.forward).parameters
         self._needs_positions = vision_inputs.has_2d_positions if vision_inputs else takes_positions
-        # Each family's cache, and the row in it of each member.
+        # This holds each group's cache, and each sequence's row in that cache.
         self._caches: dict[SequenceGroup, tuple[Any, dict[SampledSequence, int]]] = {}
-        # A sample holds some bytes for each token, and in a recurrent layer some at any length.
+        # A sample's cache grows with each token, and recurrent layers add a fixed size.
         shorter, longer = self._measure_cache(2), self._measure_cache(3)
         self._bytes_per_token = longer - shorter
         self._bytes_per_sample = shorter - 2 * self._bytes_per_token
@@ -45,9 +45,9 @@ class PlainRunner:
         return sum(self._bytes(group, ahead) for group in groups) <= self._cache_bytes
 
     def _bytes(self, group: SequenceGroup, ahead: int) -> int:
-        """Each member has a copy of the prompt."""
+        """Returns the group's cache size, in which each sequence has a copy of the prompt."""
         tokens = len(group.prompt) + group.response_inputs(ahead)
-        # The rows of members that have just ended are only dropped by the next decode.
+        # The rows of sequences that have just finished are only dropped by the next decode.
         rows = self._caches[group][1] if group in self._caches else group.sequences
         return len(rows) * (self._bytes_per_sample + self._bytes_per_token * tokens)
 
@@ -66,7 +66,7 @@ class PlainRunner:
         return torch.cat(states)
 
     def _recompute(self, group: SequenceGroup) -> tuple[Tensor, Any]:
-        """Run the members a few at a time, to stay within the token budget, and join their caches.
+        """Runs the sequences a few at a time, within the token budget, and joins their caches.
 
         Texts are run whole, since Mamba layers ignore their cache when given several tokens.
         """
@@ -80,7 +80,7 @@ class PlainRunner:
             hidden, part = self._run(group, texts[start : start + at_once], None)
             states.append(hidden)
             for joined, piece in zip(_tensors_in(cache), _tensors_in(part), strict=True):
-                # The others are counters, which have no row for each member.
+                # Tensors of equal shape are counters, which have no row per sequence.
                 if joined.shape != piece.shape:
                     joined[start : start + at_once] = piece
         return torch.cat(states), cache
@@ -116,7 +116,7 @@ class PlainRunner:
         del self._caches[group]
 
     def finish(self, group: SequenceGroup, sequence: SampledSequence) -> None:
-        """A model's own cache cannot be cut to one member, so each turn reads all before it."""
+        """Keeps no prefix, since transformers' cache cannot be cut down to one sequence."""
 
     def clear_prefixes(self) -> None:
         pass

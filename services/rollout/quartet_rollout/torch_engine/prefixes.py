@@ -6,8 +6,7 @@ from torch import Tensor, nn
 
 from quartet.batch import Ints
 
-# Per layer, keys and values of shape [tokens, heads, head size]; or what one seat of the
-# recurrent cache holds.
+# Each layer has keys and values of shape [tokens, heads, head size], or one recurrent state.
 States = dict[nn.Module, list[Tensor]]
 
 
@@ -19,10 +18,10 @@ class _Prefix:
 
 
 class PrefixCache:
-    """Each stays until all who left it have come back, or until newer ones need its room."""
+    """Keeps a prefix until every sequence that left it has continued, or newer ones evict it."""
 
     def __init__(self, max_slots: int, state_slots: int) -> None:
-        """Each takes a slot for every token, and `seat_slots` for its recurrent states."""
+        """A prefix takes a slot for every token, and `state_slots` for its recurrent states."""
         self._room, self._state_slots = max_slots, state_slots
         self._kept: dict[bytes, _Prefix] = {}
 

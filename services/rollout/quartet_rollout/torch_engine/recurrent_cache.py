@@ -1,7 +1,7 @@
-"""What gated-delta layers remember, which is of one size for a sample of any length.
+"""The states of gated-delta layers, which have the same size for a sequence of any length.
 
-Each running sample has a seat: its row in every layer's tensors. The seats in use are the first
-ones, so a decode step updates them where they are.
+Each running sequence has a row in every layer's tensors. The rows in use are the first ones, so a
+decode step updates them in place.
 """
 
 from collections.abc import Sequence
@@ -19,16 +19,14 @@ from quartet_rollout.torch_engine.sequences import SampledSequence
 
 
 class RecurrentCache:
-    """For a model without such layers it holds no tensors."""
-
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        # For a convolution its last inputs, [seats, reach, channels]. For a layer its states in
-        # float32, [seats, heads, key size, value size].
+        # A convolution has its last inputs, [rows, reach, channels]. A layer has its states in
+        # float32, [rows, heads, key size, value size]. Other models leave this empty.
         self.layers: dict[nn.Module, Tensor] = {}
         self.rows: dict[SampledSequence, int] = {}
         self.capacity = 0
-        self._end = 0  # no seat from this one on is in use
+        self._end = 0  # No row from this one on is in use.
 
     @property
     def bytes_per_row(self) -> int:
@@ -44,11 +42,11 @@ class RecurrentCache:
         for layer, old in self.layers.items():
             self.layers[layer] = old.new_zeros(capacity, *old.shape[1:])
             self.layers[layer][:kept] = old[:kept]
-            # Or the allocator would keep all the old states from the GPU's other processes.
+            # Otherwise the allocator would withhold the old states from the GPU's other processes.
             torch.cuda.empty_cache()
 
     def add(self, sequences: Sequence[SampledSequence]) -> None:
-        """They start from nothing, whatever their seats held."""
+        """Gives each sequence a row with a state of zeros."""
         first, self._end = self._end, self._end + len(sequences)
         self.rows.update((sequence, row) for row, sequence in enumerate(sequences, first))
         for tensor in self.layers.values():
@@ -59,7 +57,7 @@ class RecurrentCache:
             del self.rows[sequence]
 
     def compact(self) -> None:
-        """The last members move into the seats that others have left."""
+        """Moves the last sequences into the rows that finished sequences have left."""
         if self._end > len(self.rows):
             self._end = len(self.rows)
             free = sorted(set(range(self._end)) - set(self.rows.values()))
@@ -84,7 +82,7 @@ class RecurrentCache:
 
 
 class PrefillRecurrence:
-    """Runs of packed tokens, each of which goes on from a seat and leaves its end there."""
+    """Continues each run of packed tokens from its cache row, and stores its final state there."""
 
     def __init__(self, cache: RecurrentCache, lengths: Sequence[int], rows: Sequence[int]) -> None:
         self._cache, self._lengths, device = cache, lengths, cache.device
@@ -115,12 +113,12 @@ class PrefillRecurrence:
 
 @dataclass(frozen=True)
 class DecodeRecurrence:
-    """One new token for each running member. Nothing here waits for the device."""
+    """Advances each running sequence by one token, without waiting for the device."""
 
     cache: RecurrentCache
-    height: int  # how many seats the step looks at
+    height: int  # The step reads this many rows.
     rows: Tensor  # [tokens], like `advances`
-    advances: Tensor  # if not, the token leaves its seat as it was
+    advances: Tensor  # Where this is false, the token leaves its row unchanged.
 
     def convolve(self, x: Tensor, convolution: Convolution) -> Tensor:
         last, reach = self.cache.layers[convolution.module], convolution.reach

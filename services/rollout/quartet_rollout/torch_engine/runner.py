@@ -1,4 +1,4 @@
-"""What the batcher needs from a way of running the model."""
+"""The interface between the batcher and a way of running the model."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -10,24 +10,24 @@ from quartet_rollout.torch_engine.sequences import SampledSequence, SequenceGrou
 
 class Runner(Protocol):
     def fits(self, groups: Sequence[SequenceGroup], ahead: int) -> bool:
-        """Whether the cache can hold these through their next step and `ahead` steps more."""
+        """Returns whether the cache holds the groups through the next step and `ahead` more."""
 
     def prefill(self, groups: Sequence[SequenceGroup]) -> Tensor:
-        """Compute their prompts and whatever they have sampled so far.
+        """Computes the groups' prompts and whatever they have sampled so far.
 
-        Returns the final hidden states, family after family: one for a family that has sampled
-        nothing yet, and otherwise one for each member.
+        Returns the final hidden states, group after group: one for a group that has sampled
+        nothing yet, and otherwise one for each sequence.
         """
 
     def decode(self, groups: Sequence[SequenceGroup]) -> Tensor:
-        """Feed each member its last token. Returns [members, hidden]."""
+        """Feeds each sequence its last token. Returns [sequences, hidden]."""
 
     def release(self, group: SequenceGroup) -> None: ...
 
     def finish(self, group: SequenceGroup, sequence: SampledSequence) -> None:
-        """The member has ended, and a later prompt may go on from it."""
+        """Notes that the sequence has finished, and may cache it as a later prompt's prefix."""
 
     def clear_prefixes(self) -> None: ...
 
     def cached_prefix(self, group: SequenceGroup) -> int:
-        """How many of its prompt's tokens need not be computed."""
+        """Returns how many of the group's prompt tokens are in the prefix cache."""

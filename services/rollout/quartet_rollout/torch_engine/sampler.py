@@ -10,7 +10,7 @@ _BLOCK = 256
 
 
 def draw(logits: Tensor, temperature: float, uniforms: Tensor) -> tuple[Tensor, Tensor]:
-    """Tokens and their log-probabilities, by inverting each row's CDF at a float64 in [0, 1).
+    """Returns tokens and log-probabilities, by inverting each row's CDF at a float64 in [0, 1).
 
     `logits` is float32[rows, vocabulary], and is overwritten.
     """
@@ -32,7 +32,7 @@ def draw(logits: Tensor, temperature: float, uniforms: Tensor) -> tuple[Tensor, 
 def draw_truncated(
     logits: Tensor, temperature: float, uniforms: Tensor, truncation: Truncation
 ) -> tuple[Tensor, Tensor, list[list[int]]]:
-    """As `draw`, from the tokens that top-k and top-p keep, which it also returns."""
+    """Draws like `draw` from the tokens that top-k and top-p keep, and also returns those."""
     top_k = min(truncation.top_k, logits.shape[1]) if temperature else 1
     values, ids = logits.topk(top_k)
     probabilities = (values / (temperature or 1.0)).softmax(1)
@@ -44,7 +44,7 @@ def draw_truncated(
 
 
 def _invert(mass: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
-    """The bin that each uniform falls in, and where in that bin, again in [0, 1)."""
+    """Returns the bin that each uniform falls in, and its offset there, again in [0, 1)."""
     mass = mass.double().contiguous()
     ends = mass.cumsum(1)
     points = uniforms.clamp(0, 1 - 1e-12) * ends[:, -1:]

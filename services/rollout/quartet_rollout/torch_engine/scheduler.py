@@ -1,8 +1,8 @@
-"""Which families run: as many as the cache holds now, oldest first.
+"""Choosing which groups run: as many as the cache holds now, oldest first.
 
-No room is set aside for tokens that may never be sampled. When the cache fills, the newest family
+No room is set aside for tokens that may never be sampled. When the cache fills, the newest group
 is pre-empted: it keeps its tokens and its random state, and its keys and values are computed again
-once there is room. The oldest family never gives way to another, so every sample comes to its end.
+once there is room. The oldest group never gives way to another, so every sample finishes.
 """
 
 from bisect import bisect_left
@@ -16,13 +16,13 @@ from quartet_rollout.torch_engine.runner import Runner
 from quartet_rollout.torch_engine.sequences import SequenceGroup, count_sequences
 
 _MAX_SAMPLES = {"cpu": 256, "cuda": 1024}
-# A family joins only if the batch then has room for this many steps, or it could be pre-empted
+# A group joins only if the batch then has room for this many steps, or it could be pre-empted
 # before it had repaid its prefill.
 _HEADROOM_STEPS = 256
 
 
 class Scheduler:
-    """It only decides. The caller prefills the families that start and releases those that stop."""
+    """Only decides. The caller prefills the groups that start, and releases those that stop."""
 
     def __init__(self, device: torch.device) -> None:
         self._max_samples = _MAX_SAMPLES[device.type]
@@ -31,7 +31,7 @@ class Scheduler:
         self.running: list[SequenceGroup] = []
 
     def admit(self, runner: Runner) -> list[SequenceGroup]:
-        """Start the waiting families that fit, until they fill a prefill, and return them."""
+        """Starts the waiting groups that fit, until they fill a prefill, and returns them."""
 
         def overflow(joining: Sequence[SequenceGroup]) -> bool:
             return not self._fits(runner, [*self.running, *joining], _HEADROOM_STEPS)
@@ -39,7 +39,7 @@ class Scheduler:
         while self.waiting and overflow([self.waiting[0]]):
             if self.running:
                 return []
-            # It is too large even for an empty cache.
+            # The group is too large even for an empty cache.
             self.waiting.extendleft(reversed(self.waiting.popleft().halves()))
         candidates = list(self._next_prefill(runner))
         count = bisect_left(
@@ -50,7 +50,7 @@ class Scheduler:
         return admitted
 
     def _next_prefill(self, runner: Runner) -> Iterator[SequenceGroup]:
-        """The first waiting families, until they reach the token budget."""
+        """Yields the first waiting groups, until they reach the token budget."""
         tokens = 0
         for group in self.waiting:
             yield group
@@ -59,7 +59,7 @@ class Scheduler:
                 return
 
     def preempt(self, runner: Runner) -> list[SequenceGroup]:
-        """Stop the newest families until the others can take their next step, and return them."""
+        """Stops the newest groups until the rest can take a step, and returns the stopped ones."""
         stopped = []
         while self.running and not self._fits(runner, self.running, 0):
             stopped.append(self.running.pop())
@@ -72,7 +72,7 @@ class Scheduler:
         return stopped
 
     def drop(self, requests: Collection[int]) -> list[SequenceGroup]:
-        """Remove the families of these requests, and return those that were running."""
+        """Removes the groups of these requests, and returns those that were running."""
         self.waiting = deque(group for group in self.waiting if group.request not in requests)
         return self._remove([group for group in self.running if group.request in requests])
 

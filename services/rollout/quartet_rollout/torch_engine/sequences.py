@@ -8,16 +8,16 @@ import numpy as np
 from quartet.batch import Ints
 from quartet_rollout.engine import Group, Response, Sampling
 
-# A family's members attend within one cache row, at a cost that grows with the square of its size.
+# A group's sequences attend within one cache row, at a cost that grows with their count squared.
 MAX_GROUP_SIZE = 16
 
 
 class SampledSequence:
-    """One sample. Its randomness comes from its seed alone, whatever else is in the batch."""
+    """Holds one sample, whose randomness comes from its seed alone, whatever is in the batch."""
 
     def __init__(self, index: int, seed: int) -> None:
-        self.index = index  # in its group
-        self.owner_id = 0  # in its family, which sets it
+        self.index = index  # This is the position of its seed in the request's group.
+        self.owner_id = 0  # Its `SequenceGroup` sets this, and it marks its slots in the cache.
         self.random = np.random.default_rng(seed)
         self.token_ids: list[int] = []
         self.logprobs: list[float] = []
@@ -33,18 +33,18 @@ class SampledSequence:
 
 @dataclass(eq=False)
 class SequenceGroup:
-    """Samples of one prompt that run in step, so that all have the same number of tokens."""
+    """Holds samples of one prompt that run in step, so that all have the same number of tokens."""
 
     request: int
     group_index: int
     prompt: Ints
     max_new_tokens: int
     sampling: Sampling
-    sequences: list[SampledSequence]  # those still running
-    continues: int | None = None  # as in `Group`
+    sequences: list[SampledSequence]  # Finished sequences are removed.
+    continues: int | None = None
     images: bytes = b""
-    shift: int = 0  # what those add to the positions of later tokens
-    prefilled: int = 0  # tokens of its prompt that were computed, and not yet reported
+    shift: int = 0  # The images add this to the positions of later tokens.
+    prefilled: int = 0  # This many prompt tokens were computed, and not yet reported.
     size: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -63,27 +63,27 @@ class SequenceGroup:
         return [cls(*shared, part, group.continues, group.images) for part in parts]
 
     def halves(self) -> list["SequenceGroup"]:
-        """Two families that share out its members. It must not be in a cache."""
+        """Returns two groups with half of the sequences each. The group must not be in a cache."""
         middle = len(self.sequences) // 2
         first, second = self.sequences[:middle], self.sequences[middle:]
         return [replace(self, sequences=first), replace(self, sequences=second, prefilled=0)]
 
     @property
     def generated(self) -> int:
-        """How many tokens each member has sampled."""
+        """Returns how many tokens each sequence has sampled."""
         return len(self.sequences[0].token_ids)
 
     def response_inputs(self, ahead: int = 0) -> int:
-        """How many of a member's own tokens are in the cache after the next 1 + `ahead` steps."""
+        """Returns how many of a response's tokens are cached after the next 1 + `ahead` steps."""
         # A response's last token is never an input.
         return min(self.generated + ahead, self.max_new_tokens - 1)
 
     def cached_tokens(self, ahead: int = 0) -> int:
-        """The prompt, counted once, and the `response_inputs` of all members."""
+        """Counts the prompt once, and the `response_inputs` of every sequence."""
         return len(self.prompt) + len(self.sequences) * self.response_inputs(ahead)
 
     def retire(self) -> list[SampledSequence]:
-        """Remove and return the members that have ended."""
+        """Removes and returns the sequences that have finished."""
         ended = [
             sequence
             for sequence in self.sequences

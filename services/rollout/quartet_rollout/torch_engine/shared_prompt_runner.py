@@ -1,4 +1,4 @@
-"""Running a model that can be packed, through the family cache."""
+"""Running a model that can be packed, with each prompt cached once for its whole group."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -33,19 +33,19 @@ from quartet_rollout.torch_engine.sequences import SampledSequence, SequenceGrou
 
 @dataclass(frozen=True)
 class _Span:
-    """Tokens of a prompt or of one response, which follow the first `context` slots of a row."""
+    """Holds a prompt's or a response's tokens, which follow the first `context` slots of a row."""
 
     token_ids: list[int]
     row: int
     owner: int
     first_slot: int
     context: int
-    state_row: int  # in the recurrent cache, which holds the end of the context
-    shift: int = 0  # as in `SequenceGroup`
+    state_row: int  # This row of the recurrent cache holds the state after the context.
+    shift: int = 0  # See `SequenceGroup.shift`.
 
 
 def _round_up(count: int, steps: int, least: int = 1) -> int:
-    """Up to one of `steps` sizes per doubling, and to a multiple of `least`."""
+    """Rounds up to one of `steps` sizes per doubling, and to a multiple of `least`."""
     unit = max(least, (1 << count.bit_length()) // (2 * steps))
     return -(-count // unit) * unit
 
@@ -55,13 +55,13 @@ def _row_width(groups: Sequence[SequenceGroup], ahead: int = 0) -> int:
 
 
 def _first_slots(counts: dict[int, int]) -> np.ndarray:
-    """[2, slots]: the rows and the slots of so many tokens from the start of each row."""
+    """Returns [2, tokens]: the rows and slots of the first `counts[row]` tokens of each row."""
     rows = np.repeat(list(counts), list(counts.values()))
     return np.stack([rows, np.concatenate([np.arange(count) for count in counts.values()])])
 
 
 def _passes(spans: Sequence[_Span], budget: int) -> Iterator[Sequence[_Span]]:
-    """Consecutive spans with at most `budget` tokens in all, or one that is longer."""
+    """Yields consecutive spans with at most `budget` tokens in all, or one longer span."""
     start = tokens = 0
     for end, span in enumerate(spans):
         if tokens and tokens + len(span.token_ids) > budget:
@@ -73,7 +73,7 @@ def _passes(spans: Sequence[_Span], budget: int) -> Iterator[Sequence[_Span]]:
 
 
 def _without_advancing(inputs: Tensor) -> Tensor:
-    """Keys and values can be written twice, but a recurrent state must take each token once."""
+    """Returns inputs for a warm-up, which may rewrite keys but must not advance any state."""
     warm_up = inputs.clone()
     warm_up[-1].zero_()
     return warm_up
@@ -88,14 +88,14 @@ class SharedPromptRunner:
         self._recurrent = RecurrentCache(model.device)
         self._is_recurrent = bool(gated_delta_layers(model.config.get_text_config()))
         self._rows: list[SequenceGroup] = []
-        self._used: dict[SequenceGroup, int] = {}  # slots, with those of members that have ended
+        self._used: dict[SequenceGroup, int] = {}  # Finished sequences' slots count too.
         on_gpu = model.device.type == "cuda"
         self._captured = CapturedSteps(self._step, _without_advancing) if on_gpu else None
         # One token through the model shows the shape of what each layer keeps.
         self._cache.resize(1, 1)
         self._recurrent.resize(1)
         self._run_packed([_Span([0], row=0, owner=PROMPT, first_slot=0, context=0, state_row=0)])
-        # All room is counted in slots. They are empty if no layer attends.
+        # All memory is counted in slots, which take no bytes if no layer attends.
         slot_bytes = max(1, self._cache.bytes_per_slot)
         self._all_slots = cache_bytes // slot_bytes
         self._state_slots = -(-self._recurrent.bytes_per_row // slot_bytes)
@@ -107,7 +107,7 @@ class SharedPromptRunner:
         return attended + count_sequences(groups) * self._state_slots <= self._max_slots(groups)
 
     def _max_slots(self, groups: Sequence[SequenceGroup]) -> int:
-        """From the first conversation on, half of the cache is for prefixes."""
+        """Returns the slots for running groups: all, or half once conversations keep prefixes."""
         shared = self._keeps_prefixes or any(map(self._leaves_prefixes, groups))
         return self._all_slots // 2 if shared else self._all_slots
 
@@ -126,7 +126,7 @@ class SharedPromptRunner:
         self._prefixes.clear()
 
     def cached_prefix(self, group: SequenceGroup) -> int:
-        # A family that was pre-empted has already taken its prefix.
+        # A group that was pre-empted has already taken its prefix.
         if group.generated or not group.continues:
             return 0
         # A response's last token was never an input.
@@ -149,7 +149,7 @@ class SharedPromptRunner:
         return torch.stack(states)
 
     def _prefill_prompts(self, groups: dict[int, SequenceGroup]) -> Tensor:
-        """`families` are keyed by row. Returns the final state of each prompt."""
+        """Returns the final state of each prompt. `groups` are keyed by row."""
         restored, spans, forks = self._restore_prefixes(groups), [], []
         for row, group in groups.items():
             cached = restored.get(row, 0)
@@ -163,7 +163,7 @@ class SharedPromptRunner:
         return hidden
 
     def _prefill_responses(self, groups: dict[int, SequenceGroup]) -> Iterator[Tensor]:
-        """Returns the final state of each member that has sampled before."""
+        """Returns the final state of each sequence that has sampled before."""
         spans = []
         for row, group in groups.items():
             if not group.generated:
@@ -177,7 +177,7 @@ class SharedPromptRunner:
         return iter([state for batch in passes for state in self._run_packed(batch)])
 
     def _restore_prefixes(self, groups: dict[int, SequenceGroup]) -> dict[int, int]:
-        """Copy earlier turns to the start of their rows. Returns their lengths, by row."""
+        """Copies earlier turns to the start of their rows. Returns their lengths, by row."""
         counts, prefixes = {}, []
         for row, group in groups.items():
             if count := self.cached_prefix(group):
@@ -213,7 +213,7 @@ class SharedPromptRunner:
         return run_layers(self._model, ids, positions, layout, recurrence, **images)[layout.read]
 
     def _lay_out(self, spans: Sequence[_Span]) -> tuple[PrefillLayout, Tensor]:
-        """Assign the spans their slots. Also returns the positions that the model is given."""
+        """Assigns the spans their slots. Also returns the positions that the model is given."""
         lengths = [len(span.token_ids) for span in spans]
         ends = np.cumsum(lengths)
         # Spans of one row share their context, which is read from the cache once.
@@ -276,7 +276,7 @@ class SharedPromptRunner:
         self._recurrent.remove(group.sequences)
 
     def _reserve(self) -> tuple[int, int, int]:
-        """Make room for every row's next step. Returns the rows, slots and seats, rounded up."""
+        """Makes room for the next step. Returns the rows, slots and state rows, rounded up."""
         width, max_slots = _row_width(self._rows), self._max_slots(self._rows)
         self._recurrent.compact()
         state_rows = 0
@@ -287,7 +287,7 @@ class SharedPromptRunner:
         room = (max_slots - state_rows * self._state_slots) // width
         height = max(len(self._rows), min(_round_up(len(self._rows), 2), room))
         for group, used in self._used.items():
-            # Only the slots of members that have ended can make a row overflow.
+            # Only the slots of finished sequences can make a row overflow.
             if used + len(group.sequences) > width:
                 owner_ids = [sequence.owner_id for sequence in group.sequences]
                 self._used[group] = self._cache.compact(self._rows.index(group), owner_ids)
@@ -299,7 +299,7 @@ class SharedPromptRunner:
         return height, width, state_rows
 
     def _resize(self, rows: int, slots: int, state_rows: int) -> None:
-        """Whichever cache shrinks goes first, since the other may need its room."""
+        """Resizes both caches. The one that shrinks goes first, as the other may need its room."""
         reshapes = (rows, slots) != self._cache.owners.shape
         if self._captured is not None and (reshapes or state_rows != self._recurrent.capacity):
             self._captured.clear()

@@ -1,6 +1,6 @@
-"""An adapter on its way into vLLM, which reads one only from a folder.
+"""Receiving an adapter for vLLM, which reads one only from a folder.
 
-It is small, so this process receives it for all the workers, in host memory.
+An adapter is small, so this process receives it for all the workers, in host memory.
 """
 
 import tempfile
@@ -22,7 +22,7 @@ class AdapterReceiver:
         self._spec = spec
         skeleton = trained_skeleton(spec)
         add_adapter(skeleton, spec.adapter, None)
-        # vLLM passes over any layer of an adapter that it does not find under that name.
+        # vLLM silently skips any adapter layer that lacks its name in the whole model.
         self._names = names_in_whole(skeleton, whole_skeleton(spec.name))
         self._weights = {
             name: torch.zeros_like(weight, device=DEVICE, dtype=torch.float32)

@@ -1,4 +1,4 @@
-"""From a request to vLLM's config."""
+"""Building vLLM's config from a Load request."""
 
 import json
 from typing import Any, get_args

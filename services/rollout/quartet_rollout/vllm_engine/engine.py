@@ -34,7 +34,7 @@ from quartet_rollout.vllm_engine.failures import Failures
 
 
 def obstacle(spec: types_pb2.ModelSpec, device: torch.device) -> str:
-    """What this machine's vLLM lacks for a model that it otherwise serves, if anything."""
+    """Returns why the installed vLLM cannot serve an otherwise supported model, or ""."""
     if current_platform.device_type != device.type:
         return f"the installed vLLM has no {device.type.upper()} kernels"
     if spec.sees and device.type == "cpu" and ModelConfig(**model_of(spec.name)).is_mm_prefix_lm:
@@ -54,7 +54,7 @@ class VllmEngine:
             Processor(spec.name).make_usual()
         self._reports_kept: bool = config.model_config.return_sampling_mask
         self._ids = itertools.count()
-        self._asleep: list[str] = []  # in vLLM's words
+        self._asleep: list[str] = []  # These are vLLM's tags: "weights" and "kv_cache".
         self._waking = asyncio.Lock()
         if device.type == "cpu":
             # As on one GPU, a single worker then runs in the engine's own process.
@@ -178,7 +178,7 @@ class VllmEngine:
 
     async def _replace_adapter(self, receiver: AdapterReceiver, version: int) -> None:
         await asyncio.to_thread(receiver.receive, version)
-        # Running samples name it by its number, so it keeps that.
+        # Running samples refer to the adapter by its id, so the new one keeps that id.
         await self._llm.engine_core.remove_lora_async(receiver.request.lora_int_id)
         await self._llm.engine_core.add_lora_async(receiver.request)
         await self._llm.update_weight_version(str(version))
@@ -203,7 +203,7 @@ class VllmEngine:
 
 @contextlib.contextmanager
 def _worker_errors() -> Iterator[None]:
-    """Only an exception's text comes back from vLLM's worker, so its type is found from that."""
+    """Restores a `DamagedError`, since only an exception's text comes back from vLLM's worker."""
     try:
         yield
     except Exception as error:

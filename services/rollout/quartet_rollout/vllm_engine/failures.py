@@ -1,4 +1,4 @@
-"""Why one of vLLM's processes failed.
+"""Finding out why one of vLLM's processes failed.
 
 They only log their exceptions, and the caller gets "see root cause above". So Quartet's plugin has
 them also write each exception to a file, which the engine reads.
@@ -32,12 +32,12 @@ class Failures:
 
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:
-        """For the block that starts vLLM's processes. A service starts one engine at a time."""
+        """Wraps the start of vLLM's processes. A service starts one engine at a time."""
         os.environ[FAILURES_VARIABLE] = str(self._file)
         try:
             yield
         except Exception as error:
-            # The later ones only report that another process has failed.
+            # Later exceptions only report that another process has failed.
             cause, *_ = self._causes() or [summary(error)]
             if lacks_memory(RuntimeError(cause)):
                 raise LimitError(f"vLLM did not start: {cause}\n{_MEMORY_ADVICE}") from error
@@ -50,8 +50,8 @@ class Failures:
         try:
             yield
         except EngineDeadError as error:
-            # It survived the earlier ones. The error keeps its type, by which the service knows
-            # that it has to exit.
+            # vLLM survived all but the last exception. The error keeps its type, which tells the
+            # service that it has to exit.
             error.args = tuple(self._causes()[-1:]) or error.args
             raise
 

@@ -10,15 +10,14 @@ from vllm import ModelRegistry
 from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import MambaSpec
 
-# A layer's state is padded to a block of keys and values, which grows in steps of up to so many
-# tokens.
+# A layer's state is padded to a KV block, which grows in steps of up to this many tokens.
 _BLOCK_ALIGNMENT = 128
-# Of a GPU, what activations and CUDA graphs may take from the replica's share.
+# Activations and CUDA graphs may take this fraction of a GPU from the replica's share.
 _WORKING_SHARE = 0.1
 
 
 def _state_bytes(config: VllmConfig) -> int:
-    """Of one sequence in one layer of one worker."""
+    """Returns the size of one sequence's state in one layer of one worker."""
     model = config.model_config
     kind, _ = ModelRegistry.resolve_model_cls(model.architecture, model_config=model)
     if hasattr(kind, "get_mamba_specs_from_config"):
@@ -29,13 +28,13 @@ def _state_bytes(config: VllmConfig) -> int:
 
 
 def gpu_cache_bytes(memory: int, share: float, weights: float) -> float:
-    """What is left for the cache of a worker that has this share of a GPU's memory."""
+    """Returns the bytes left for the cache of a worker with this share of a GPU's memory."""
     spare = share * memory - weights
     return max(spare - _WORKING_SHARE * memory, spare / 2)
 
 
 def cache_bytes(config: VllmConfig, parameters: int, device: torch.device) -> float:
-    """Of one worker. `parameters` are those of all the workers' models."""
+    """Returns the size of one worker's cache. `parameters` counts those of all workers."""
     cache, workers = config.cache_config, config.parallel_config.world_size
     return cache.kv_cache_memory_bytes or gpu_cache_bytes(
         torch.cuda.get_device_properties(device).total_memory,
@@ -45,7 +44,7 @@ def cache_bytes(config: VllmConfig, parameters: int, device: torch.device) -> fl
 
 
 def max_sequences(config: VllmConfig, cache: float) -> int:
-    """So many can each have a block in every layer, in a cache of so many bytes."""
+    """Returns how many sequences can each have a block in every layer, within `cache` bytes."""
     model, parallel = config.model_config, config.parallel_config
     token = 2 * model.get_num_kv_heads(parallel) * model.get_head_size() * model.dtype.itemsize
     block = _state_bytes(config) + token * max(_BLOCK_ALIGNMENT, config.cache_config.block_size)

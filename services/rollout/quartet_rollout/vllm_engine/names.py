@@ -19,17 +19,17 @@ from quartet.v1 import types_pb2
 
 
 def whole_skeleton(name: str) -> PreTrainedModel:
-    """The model with its vision tower, if it has one."""
+    """Returns the model on the meta device, with its vision tower if it has one."""
     return skeleton_of(whole_class(load_config(name)), name)
 
 
 def trained_skeleton(spec: types_pb2.ModelSpec) -> PreTrainedModel:
-    """The model as a trainer holds it, without an adapter."""
+    """Returns the model on the meta device as a trainer holds it, without an adapter."""
     return skeleton_of(language_model_class(spec), spec.name)
 
 
 def names_in_whole(trained: PreTrainedModel, whole: PreTrainedModel) -> dict[str, str]:
-    """For each of the trained model's tensors, its name in the whole model."""
+    """Maps the name of each of the trained model's tensors to its name in the whole model."""
     rename = renaming(trained, whole)
     return {name: rename(name) for name in trained.state_dict()}
 

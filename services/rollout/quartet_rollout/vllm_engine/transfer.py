@@ -20,7 +20,7 @@ from quartet_rollout.vllm_engine.names import CheckpointNames
 
 @dataclass
 class Membership(WeightTransferInitInfo):
-    # A ModelSpec, and rollout.proto's Memberships, as JSON.
+    # These are a ModelSpec and rollout.proto's Memberships, as JSON.
     model: str
     workers: list[str]
 
@@ -51,7 +51,7 @@ class RouteTransferEngine(WeightTransferEngine[Membership, Update]):
         assert self._receiver is not None
         # A layerwise reload keeps tensors until their layer is whole, which outlasts the bucket.
         must_copy = not reloads_directly(self.model)
-        # Every worker gets whole tensors, and takes the part that is its own.
+        # Every worker gets whole tensors, and keeps only its shard.
         self.model.load_weights(
             (name, tensor.clone() if must_copy else tensor)
             for bucket in self._receiver.receive(update_info.version)
