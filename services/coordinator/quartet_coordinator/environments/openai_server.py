@@ -13,10 +13,11 @@ from pydantic import BaseModel, Field, ValidationError
 from quartet.chat.messages import Message
 from quartet.environment.episode import POLICY, LimitReached
 from quartet.errors import BadRow, InputError
+from quartet.sampling import MAX_STOP_STRINGS
 from quartet_coordinator.chat.models import for_the_api
 from quartet_coordinator.environments.conversation import Conversation, Turn
 from quartet_coordinator.environments.episode import (
-    MOST_STOP_STRINGS,
+    MAX_STOP_STRINGS,
     LiveEpisode,
     checked_messages,
 )
@@ -63,8 +64,8 @@ class _Request(BaseModel):
     @property
     def stops(self) -> list[str]:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
-        if len(stops) > MOST_STOP_STRINGS or not all(stops):
-            raise BadRow(f"give at most {MOST_STOP_STRINGS} stop strings, none of them empty")
+        if len(stops) > MAX_STOP_STRINGS or not all(stops):
+            raise BadRow(f"give at most {MAX_STOP_STRINGS} stop strings, none of them empty")
         return stops
 
 
