@@ -221,7 +221,7 @@ class _Softmax:
         self.stats = TokenStats(sampled, full, self._norm.log() - self._mean, watched)
 
     def gradient(self, slopes: Sequence[Tensor | None], scale: float) -> Tensor:
-        """d logp / dz = onehot - p, over the kept tokens or all; dH / dz = p (mean z - z)."""
+        """Uses d logp / dz = onehot - p, over kept tokens or all, and dH / dz = p (mean z - z)."""
         sampled, full, entropy, watched = (
             torch.zeros_like(stat) if slope is None else slope * (self._factor * scale)
             for stat, slope in zip(self.stats, slopes, strict=True)

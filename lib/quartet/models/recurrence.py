@@ -75,7 +75,7 @@ class SegmentRecurrence:
         return contexts.row.convolve(x, contexts.inputs(x), convolution)[0]
 
     def scan(self, layer: nn.Module, inputs: DeltaInputs, rule: DeltaRule) -> Tensor:
-        roots = [_scan(block, rule, inputs, None, None) for block in self._roots]
+        roots = [_scan(block, rule, inputs) for block in self._roots]
         outputs = [output for output, _ in roots]
         final_states = torch.cat([state for _, state in roots])
         for block, origins in zip(self._branches, self._origins, strict=True):
@@ -87,8 +87,8 @@ def _scan(
     block: ScanBlock,
     rule: DeltaRule,
     inputs: DeltaInputs,
-    final_states: Tensor | None,
-    origins: Tensor | None,
+    final_states: Tensor | None = None,
+    origins: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Scans the block's runs, starting from `final_states[origins]` if those are given."""
 

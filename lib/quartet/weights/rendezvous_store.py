@@ -95,12 +95,8 @@ class RendezvousStore:
     def wait_for_all(self, name: str, peer: int, peers: int, timeout: timedelta) -> None:
         self.store.set(f"{name}/{peer}", "")
         keys = [f"{name}/{other}" for other in range(peers)]
-        self.wait(
-            lambda: self.store.check(keys),
-            f"some {name} that is to meet at {self._address}",
-            timeout,
-            _POLL_SECONDS,
-        )
+        what = f"some {name} that is to meet at {self._address}"
+        self.wait(lambda: self.store.check(keys), what, timeout, _POLL_SECONDS)
 
     def get(self, key: str) -> bytes:
         self.wait(lambda: self.store.check([key]), "the sender", pause=_POLL_SECONDS)

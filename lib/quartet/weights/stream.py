@@ -33,10 +33,8 @@ class Sender:
             yield bucket
             self._finish(sending)
             pieces = byte_chunks(bucket.numpy())
-            sending = asyncio.run_coroutine_threadsafe(
-                self._server.push(self._route.id, self._route.receivers, pieces),
-                self._server.loop,
-            )
+            push = self._server.push(self._route.id, self._route.receivers, pieces)
+            sending = asyncio.run_coroutine_threadsafe(push, self._server.loop)
         self._finish(sending)
 
     def _finish(self, sending: Future[None]) -> None:
