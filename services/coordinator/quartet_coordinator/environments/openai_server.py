@@ -16,11 +16,7 @@ from quartet.errors import BadRow, InputError
 from quartet.sampling import MAX_STOP_STRINGS
 from quartet_coordinator.chat.models import for_the_api
 from quartet_coordinator.environments.conversation import Conversation, Turn
-from quartet_coordinator.environments.episode import (
-    MAX_STOP_STRINGS,
-    LiveEpisode,
-    checked_messages,
-)
+from quartet_coordinator.environments.episode import LiveEpisode, checked_messages
 
 _MOST_BODY_BYTES = 16 << 20
 
