@@ -33,7 +33,7 @@ def plan(tensors, limit):
 )
 def test_tensors_never_overlap_in_their_buckets(shapes, limit):
     tensors = {str(i): torch.full(shape, i, dtype=dtype) for i, (dtype, shape) in enumerate(shapes)}
-    manifest, found = plan(tensors, limit), {name: t - 1 for name, t in tensors.items()}
+    manifest, received = plan(tensors, limit), {name: t - 1 for name, t in tensors.items()}
     assert max(manifest.sizes) < limit + 512
     for position, entries in enumerate(manifest.buckets):
         bucket = torch.zeros(manifest.sizes[position], dtype=torch.uint8)
@@ -41,8 +41,8 @@ def test_tensors_never_overlap_in_their_buckets(shapes, limit):
             entry.in_bucket(bucket).copy_(entry.in_tensor(tensors[entry.name]))
         seal(bucket, 7, position)
         for entry in entries:
-            entry.in_tensor(found[entry.name]).copy_(entry.in_bucket(bucket))
-    torch.testing.assert_close(found, tensors)
+            entry.in_tensor(received[entry.name]).copy_(entry.in_bucket(bucket))
+    torch.testing.assert_close(received, tensors)
 
 
 @given(st.integers(256, 1023), st.integers(0, 7))
@@ -74,17 +74,17 @@ def route_of(served, transport, receivers):
     )
 
 
-async def test_an_end_that_waits_for_another_gives_up_with_the_run(served):
+async def test_a_peer_that_waits_for_another_gives_up_with_the_run(served):
     route = route_of(served, "TRANSPORT_COLLECTIVE", 1)
     joining = asyncio.ensure_future(asyncio.to_thread(WeightReceiver, route, 0, CPU))
     await asyncio.sleep(0.2)
     served[0].reset()
-    with pytest.raises(QuartetError, match="an end has left"):
+    with pytest.raises(QuartetError, match="a peer has left"):
         await joining
 
 
 @pytest.mark.parametrize("leaver", ["sender", "receiver"])
-async def test_either_end_of_a_stream_notices_that_the_other_has_gone(served, leaver):
+async def test_either_peer_of_a_stream_notices_that_the_other_has_gone(served, leaver):
     route, tensors = route_of(served, "TRANSPORT_STREAM", 1), {"t": torch.zeros(1 << 23)}
     manifest = plan(tensors, 1 << 20)
     link, receiver = await asyncio.gather(

@@ -20,20 +20,25 @@ DTYPES = {
 }
 
 
-def local_device() -> torch.device:
-    """A CPU is given its fastest kernels on the way."""
+def select_kernels() -> None:
+    """Chooses torch's kernels for the whole process. Call it before the first model is loaded."""
     if torch.cuda.is_available():
         # By default cuDNN rounds a float32 convolution's inputs to TF32, as in a vision tower.
         torch.backends.cudnn.allow_tf32 = False
+    else:
+        take_over_products()
+
+
+def local_device() -> torch.device:
+    if torch.cuda.is_available():
         return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-    take_over_products()
     return torch.device("cpu")
 
 
 def to_device(
     array: np.ndarray, device: torch.device, dtype: torch.dtype | None = None
 ) -> torch.Tensor:
-    """An ordinary copy to a GPU would first wait for every kernel that is queued there."""
+    """Copies through pinned memory, since an ordinary copy waits for all queued GPU kernels."""
     tensor = torch.as_tensor(array, dtype=dtype)
     if device.type != "cuda":
         return tensor.to(device)
@@ -41,7 +46,7 @@ def to_device(
 
 
 def has_bfloat16_units(device: torch.device) -> bool:
-    """Whether it is a GPU that does more than emulate bfloat16."""
+    """Returns whether the device is a GPU with native bfloat16."""
     if device.type != "cuda":
         return False
     major, minor = torch.cuda.get_device_capability(device)
@@ -49,7 +54,7 @@ def has_bfloat16_units(device: torch.device) -> bool:
 
 
 def dtype_for(precision: types_pb2.Precision.ValueType, device: torch.device) -> torch.dtype:
-    """An older GPU defaults to float32. Only the caller knows whether float16 suits its run."""
+    """Returns the dtype. Older GPUs default to float32, since float16 does not suit every run."""
     native = has_bfloat16_units(device)
     if precision == types_pb2.PRECISION_UNSPECIFIED:
         return torch.bfloat16 if native else torch.float32

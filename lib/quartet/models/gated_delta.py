@@ -21,19 +21,19 @@ _NORM_EPSILON = 1e-6
 
 @dataclass(frozen=True)
 class Convolution:
-    """A layer's convolution with its activation, over one sequence of [tokens, channels]."""
+    """Applies a layer's convolution and its activation to one sequence of [tokens, channels]."""
 
     module: nn.Conv1d
     apply: Callable[[Tensor], Tensor]
 
     @property
     def reach(self) -> int:
-        """How many earlier tokens an output depends on."""
+        """Returns how many earlier tokens an output depends on."""
         return self.module.kernel_size[0] - 1
 
 
 class DeltaInputs(NamedTuple):
-    """Each starts with the axes of the tokens. `q` and `k` may have fewer heads than `v`."""
+    """Each tensor starts with the token axes. `q` and `k` may have fewer heads than `v`."""
 
     q: Tensor  # [..., heads, head size], like `k` and `v`
     k: Tensor
@@ -42,8 +42,8 @@ class DeltaInputs(NamedTuple):
     rate: Tensor
 
 
-# Takes inputs of [sequences, length], the states that they start from, and a chunk's length.
-# Returns the outputs and the final states, which are [sequences, heads, key size, value size].
+# A rule takes inputs of [sequences, length], their initial states, and a chunk's length. It
+# returns the outputs and the final states, which are [sequences, heads, key size, value size].
 DeltaRule = Callable[[DeltaInputs, Tensor | None, int], tuple[Tensor, Tensor]]
 
 
@@ -56,7 +56,7 @@ class Recurrence(Protocol):
 
 
 def step_in_place(inputs: DeltaInputs, states: Tensor) -> Tensor:
-    """One token for each state: S = a S + b k (v - a S'k)', and the output is S'q / sqrt(size).
+    """Advances each state by a token: S = a S + b k (v - a S'k)'. Returns S'q / sqrt(size).
 
     Moving the states is most of a decode step's work, and transformers' form copies them often.
     """
@@ -73,25 +73,25 @@ def step_in_place(inputs: DeltaInputs, states: Tensor) -> Tensor:
     return output.to(inputs.v.dtype)
 
 
-def _convolve(own: Any, module: nn.Conv1d, x: Tensor, *arguments: Any, **options: Any) -> Any:
+def _convolve(original: Any, module: nn.Conv1d, x: Tensor, *arguments: Any, **options: Any) -> Any:
     if "quartet_layout" not in options:
-        return own(module, x, *arguments, **options)
+        return original(module, x, *arguments, **options)
 
     def apply(row: Tensor) -> Any:
-        return own(module, row.T[None], *arguments, activation=options["activation"])[0].T
+        return original(module, row.T[None], *arguments, activation=options["activation"])[0].T
 
     return options["quartet_recurrence"].convolve(x[0].T, Convolution(module, apply)).T[None]
 
 
-def _scan(own: Any, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+def _scan(original: Any, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
     if q.dtype == torch.float32:
-        # Where flash-linear-attention is installed, `own` calls its kernel, which is for 16 bits.
-        own = inspect.unwrap(own)
+        # With flash-linear-attention installed, `original` calls a kernel that is for 16 bits.
+        original = inspect.unwrap(original)
     if "quartet_layout" not in options:
-        return own(q, k, v, **options)
+        return original(q, k, v, **options)
 
     def rule(inputs: DeltaInputs, states: Tensor | None, chunk: int) -> Any:
-        return own(
+        return original(
             *inputs[:3],
             g=inputs.log_decay,
             beta=inputs.rate,
@@ -105,26 +105,24 @@ def _scan(own: Any, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
     return options["quartet_recurrence"].scan(options["quartet_layer"], inputs, rule)[None], None
 
 
-def _name_the_layer(layer: nn.Module, arguments: Any, options: dict[str, Any]) -> Any:
-    """The layer passes its options on to the delta rule, which is not told whose it is."""
+def _pass_layer(layer: nn.Module, arguments: Any, options: dict[str, Any]) -> Any:
+    """Adds the layer to its options, since the delta rule is not told which layer calls it."""
     if "quartet_layout" in options:
         return arguments, options | {"quartet_layer": layer}
     return None
 
 
 def take_over_gated_delta_layers(model: nn.Module) -> None:
-    """A call without a layout runs as before, in this model and in any other."""
+    """Routes the layers through a `Recurrence`. Calls without a layout still run as before."""
+    entries: dict[str, Any] = {
+        "causal_conv1d_forward": _convolve,
+        "torch_chunk_gated_delta_rule": _scan,
+    }
     for layer in model.modules():
         if not type(layer).__name__.endswith("GatedDeltaNet"):
             continue
-        layer.register_forward_pre_hook(_name_the_layer, with_kwargs=True)
+        layer.register_forward_pre_hook(_pass_layer, with_kwargs=True)
         source = vars(sys.modules[type(layer).__module__])
-        for name, entry in _ENTRIES.items():
+        for name, entry in entries.items():
             if getattr(source[name], "func", None) is not entry:
                 source[name] = partial(entry, source[name])
-
-
-_ENTRIES: dict[str, Callable[..., Any]] = {
-    "causal_conv1d_forward": _convolve,
-    "torch_chunk_gated_delta_rule": _scan,
-}

@@ -18,15 +18,15 @@ from quartet.models.products import project_to_float32
 
 @dataclass(frozen=True)
 class TargetTokens:
-    """Token ids [targets] and, under top-k or top-p, the tokens that the sampler kept at each."""
+    """Holds token ids [targets] and, under top-k or top-p, the tokens kept at each position."""
 
     ids: Tensor
     kept_ids: Tensor | None = None
     kept_offsets: Tensor | None = None  # [targets + 1]
-    watched_ids: Tensor | None = None  # [targets, K]: further tokens that the loss looks at
+    watched_ids: Tensor | None = None  # The loss also reads these [targets, K] tokens.
 
     def kept(self, chunk: slice) -> tuple[Tensor, Tensor] | None:
-        """The rows and columns of the kept tokens in a chunk's logits."""
+        """Returns the rows and columns of the kept tokens in a chunk's logits."""
         if self.kept_ids is None or self.kept_offsets is None:
             return None
         offsets = self.kept_offsets[chunk.start : chunk.stop + 1]
@@ -34,17 +34,17 @@ class TargetTokens:
 
 
 class TokenStats(NamedTuple):
-    """float32[targets] each."""
+    """Each tensor is float32[targets]."""
 
-    logprobs: Tensor  # as sampled: within the kept tokens, if there are any
-    full_logprobs: Tensor  # over the whole vocabulary
+    logprobs: Tensor  # These are normalised over the kept tokens, if there are any.
+    full_logprobs: Tensor  # These are normalised over the whole vocabulary.
     entropy: Tensor
-    watched: Tensor  # [targets, K], like `full_logprobs`; K is usually 0
+    watched: Tensor  # These are the full log-probabilities of `watched_ids`; K is usually 0.
 
 
 @dataclass(frozen=True)
 class HeadLoss:
-    """The summed loss of the targets in a slice."""
+    """`of` returns the summed loss of the targets in a slice."""
 
     of: Callable[[slice, TokenStats], Tensor]
     # If a token's loss depends on others, it is taken once for all, which may cost a further pass.
@@ -54,11 +54,11 @@ class HeadLoss:
 
 
 _CHUNK_LOGITS = {"cpu": 3 << 24, "cuda": 1 << 28}
-_CACHED_LOGITS = 1 << 18  # few enough to stay in a CPU's cache between passes
+_CACHED_LOGITS = 1 << 18  # This many stay in a CPU's cache between passes.
 
 
 class OutputHead(nn.Module):
-    """It holds the model's own parameters, so that ZeRO-3 gathers them once per micro-batch."""
+    """Shares the model's output parameters, so that ZeRO-3 gathers them once per micro-batch."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
@@ -66,7 +66,7 @@ class OutputHead(nn.Module):
         config = model.config.get_text_config()
         self.weight: nn.Parameter = layer.weight
         self.bias: nn.Parameter | None = layer.bias
-        # An adapter's, in place of the weight's own rows for these tokens.
+        # An adapter's rows replace the weight's rows for the tokens `row_ids`.
         self.weight_rows: nn.Parameter | None = getattr(layer, "weight_rows", None)
         self.row_ids: Tensor
         self.register_buffer("row_ids", getattr(layer, "row_ids", None), persistent=False)
@@ -81,13 +81,13 @@ class OutputHead(nn.Module):
         return None if self._disable_adapters else self.weight_rows
 
     def chunks(self, tokens: int, share: float = 1) -> Iterator[slice]:
-        most = max(1, int(share * _CHUNK_LOGITS[self.weight.device.type]) // len(self.weight))
-        size = -(-tokens // -(-tokens // most))
+        limit = max(1, int(share * _CHUNK_LOGITS[self.weight.device.type]) // len(self.weight))
+        size = -(-tokens // -(-tokens // limit))
         return (slice(start, start + size) for start in range(0, tokens, size))
 
     @torch.no_grad()
     def logits(self, hidden: Tensor) -> Tensor:
-        """float32[tokens, vocabulary], before temperature."""
+        """Returns float32[tokens, vocabulary], before temperature."""
         # Mamba's last hidden state is in float32, whatever its weights are.
         hidden = hidden.to(self.weight.dtype)
         logits = project_to_float32(hidden, self.weight)
@@ -117,8 +117,8 @@ class OutputHead(nn.Module):
         return torch.cat(parts)
 
     @torch.no_grad()
-    def likeliest(self, hidden: Tensor, count: int, among: int) -> tuple[Tensor, Tensor]:
-        """Log-probabilities and ids, [tokens, count], of the likeliest tokens below `among`."""
+    def top_k(self, hidden: Tensor, count: int, among: int) -> tuple[Tensor, Tensor]:
+        """Returns log-probabilities and ids, [tokens, count], of the top tokens below `among`."""
         parts = [
             self.logits(hidden[chunk]).log_softmax(1)[:, :among].topk(count)
             for chunk in self.chunks(len(hidden))
@@ -132,7 +132,7 @@ class OutputHead(nn.Module):
         temperature: float,
         loss: HeadLoss | None = None,
     ) -> tuple[Tensor, ...]:
-        """Log-probabilities; or, given a loss, `TokenStats` and the loss, which has a gradient."""
+        """Returns log-probabilities or, given a loss, `TokenStats` and the differentiable loss."""
         hidden = hidden.to(self.weight.dtype)
         if loss is None:
             return (self.logprobs(hidden, targets, temperature),)
@@ -162,7 +162,7 @@ def _row_maxima(logits: Tensor) -> Tensor:
 
 
 def shift(logits: Tensor, temperature: float) -> Tensor:
-    """Apply the temperature in place, leaving each row's largest logit at 0."""
+    """Applies the temperature in place, leaving each row's largest logit at 0."""
     logits -= _row_maxima(logits)[:, None]
     return logits if temperature == 1 else logits.div_(temperature)
 
@@ -189,7 +189,7 @@ def _log_sum_exp_by_row(values: Tensor, rows: Tensor, count: int) -> Tensor:
 
 
 class _Softmax:
-    """One chunk's distribution, in a single buffer that then becomes the gradient of its logits."""
+    """Holds one chunk's distribution, in a buffer that then becomes the gradient of its logits."""
 
     def __init__(
         self,
@@ -203,9 +203,8 @@ class _Softmax:
         self._factor = head.scale / temperature
         self._cap_slope = 1 - (logits / head.softcap).square_() if head.softcap else None
         self._ids, self._kept = targets.ids[chunk, None], targets.kept(chunk)
-        self._watched = (
-            self._ids[:, :0] if targets.watched_ids is None else targets.watched_ids[chunk]
-        )
+        watched_ids = targets.watched_ids
+        self._watched = self._ids[:, :0] if watched_ids is None else watched_ids[chunk]
         chosen, watched = logits.gather(1, self._ids)[:, 0], logits.gather(1, self._watched)
         kept_logits = None if self._kept is None else logits[self._kept]
         top, self._norm, moment = _exponentiate(logits, temperature)
@@ -222,7 +221,7 @@ class _Softmax:
         self.stats = TokenStats(sampled, full, self._norm.log() - self._mean, watched)
 
     def gradient(self, slopes: Sequence[Tensor | None], scale: float) -> Tensor:
-        """d logp / dz = onehot - p, over the kept tokens or all; dH / dz = p (mean z - z)."""
+        """Uses d logp / dz = onehot - p, over kept tokens or all, and dH / dz = p (mean z - z)."""
         sampled, full, entropy, watched = (
             torch.zeros_like(stat) if slope is None else slope * (self._factor * scale)
             for stat, slope in zip(self.stats, slopes, strict=True)
@@ -234,9 +233,8 @@ class _Softmax:
             tilt = torch.xlogy(self._mass, self._mass).mul_((-entropy / self._norm)[:, None])
             level = (entropy * self._mean - over_all) / self._norm
             gradient = self._mass.mul_(level[:, None]).add_(tilt)
-        gradient.scatter_add_(1, self._ids, (sampled + full)[:, None]).scatter_add_(
-            1, self._watched, watched
-        )
+        gradient.scatter_add_(1, self._ids, (sampled + full)[:, None])
+        gradient.scatter_add_(1, self._watched, watched)
         if self._kept is not None:
             gradient[self._kept] -= sampled[self._kept[0]] * self._kept_probabilities
         return gradient if self._cap_slope is None else gradient.mul_(self._cap_slope)

@@ -15,12 +15,12 @@ from transformers import PreTrainedModel
 from quartet.errors import InputError
 from quartet.models.new_tokens import token_layers
 
-# What is added to the name of a layer's weight, for the rows that replace some of its own.
+# This suffix on a weight's name marks the rows that replace some of that weight's rows.
 ROWS = "_rows"
 
 
 def add_token_rows(model: PreTrainedModel, tokens: Sequence[int]) -> None:
-    """They start as the model's own. Tied layers share them. `OutputHead` applies the output's."""
+    """Adds trainable copies of rows. Tied layers share them; `OutputHead` applies the output's."""
     layers, embedding = token_layers(model), model.get_input_embeddings()
     if list(tokens) != sorted(set(tokens)) or tokens[-1] >= len(layers[0].weight):
         raise InputError("an adapter's tokens must be in the vocabulary, and in rising order")
@@ -42,7 +42,7 @@ def _embed(layer: Any, forward: Callable[[Tensor], Tensor], ids: Tensor) -> Tens
     base = forward(ids)
     if layer._disable_adapters:
         return base
-    places = torch.searchsorted(layer.row_ids, ids.contiguous()).clamp_(max=len(layer.row_ids) - 1)
-    own, scale = F.embedding(places, layer.weight_rows), getattr(layer, "embed_scale", 1)
-    own = own * (scale.to(layer.weight.dtype) if isinstance(scale, Tensor) else scale)
-    return torch.where((layer.row_ids[places] == ids)[..., None], own, base)
+    index = torch.searchsorted(layer.row_ids, ids.contiguous()).clamp_(max=len(layer.row_ids) - 1)
+    rows, scale = F.embedding(index, layer.weight_rows), getattr(layer, "embed_scale", 1)
+    rows = rows * (scale.to(layer.weight.dtype) if isinstance(scale, Tensor) else scale)
+    return torch.where((layer.row_ids[index] == ids)[..., None], rows, base)

@@ -11,11 +11,11 @@ from torch import Tensor
 from quartet.errors import DamagedError
 
 REFUSED = "weights refused"
-_ALIGNMENT = 256  # also the size of a bucket's header: version, position and checksum
+_ALIGNMENT = 256  # This is also the size of a bucket's header: version, position and checksum.
 
 
 class Entry(BaseModel, frozen=True):
-    """Elements `start` to `stop` of a flattened tensor, at `offset` bytes into a bucket."""
+    """Puts elements `start` to `stop` of a flattened tensor at `offset` bytes into a bucket."""
 
     name: str
     dtype: str
@@ -50,13 +50,13 @@ class Manifest(BaseModel, frozen=True):
 
     @classmethod
     def plan(cls, tensors: Iterable[tuple[str, torch.dtype, torch.Size]], limit: int) -> Self:
-        """Fill buckets in order, with up to `limit` bytes. Only a larger tensor is divided."""
+        """Fills buckets in order, with up to `limit` bytes. Only a larger tensor is divided."""
         buckets: list[list[Entry]] = []
         room = 0
         for name, dtype, shape in tensors:
-            count, most = math.prod(shape), limit // dtype.itemsize
-            for start in range(0, count or 1, most):
-                stop = min(count, start + most)
+            count, per_bucket = math.prod(shape), limit // dtype.itemsize
+            for start in range(0, count or 1, per_bucket):
+                stop = min(count, start + per_bucket)
                 if not buckets or count * dtype.itemsize > room:
                     buckets.append([])
                 entry = Entry(
@@ -73,7 +73,7 @@ class Manifest(BaseModel, frozen=True):
 
     @property
     def names(self) -> list[tuple[str, ...]]:
-        """Each bucket's tensors. The buckets of a divided tensor hold nothing else."""
+        """Returns each bucket's tensor names. A divided tensor's buckets hold nothing else."""
         return [tuple(entry.name for entry in entries) for entries in self.buckets]
 
     @property
@@ -81,7 +81,7 @@ class Manifest(BaseModel, frozen=True):
         return [entries[-1].end for entries in self.buckets]
 
     def check_fits(self, tensors: dict[str, Tensor]) -> None:
-        """Refuse weights that would leave a tensor of the receiving model stale."""
+        """Refuses weights that would leave a tensor of the receiving model stale."""
         sent = {(entry.name, entry.shape) for entries in self.buckets for entry in entries}
         if odd := sent ^ {(name, tuple(tensor.shape)) for name, tensor in tensors.items()}:
             raise DamagedError(f"{REFUSED}: the trainer holds another model; see {min(odd)[0]}")
@@ -97,9 +97,9 @@ def seal(bucket: Tensor, version: int, position: int) -> None:
 
 
 def verify(bucket: Tensor, version: int, position: int) -> None:
-    found = bucket[:24].view(torch.int64).tolist()
+    actual = bucket[:24].view(torch.int64).tolist()
     expected = _header(bucket, version, position).tolist()
-    if found != expected:
+    if actual != expected:
         raise DamagedError(
-            f"{REFUSED}: a bucket has the version, position and checksum {found}, not {expected}"
+            f"{REFUSED}: a bucket has the version, position and checksum {actual}, not {expected}"
         )

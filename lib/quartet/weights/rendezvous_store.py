@@ -26,10 +26,10 @@ _POLL_SECONDS = 0.02
 
 
 class RendezvousStore:
-    """A local store that comes to hold whatever any member sets in its own.
+    """Keeps a local store in sync with whatever any peer sets in its store.
 
     NCCL and gloo thus get one of torch's own stores, and never call back into Python.
-    The trainer closes the table when a member leaves it, and so all learn of that.
+    The trainer closes the table when a peer leaves it, so all peers learn of that.
     """
 
     def __init__(
@@ -45,7 +45,7 @@ class RendezvousStore:
         self._address, self._on_lost = address, on_lost
         self._known: set[str] = set()
         self._leaving = threading.Event()
-        self._loss: QuartetError = DamagedError(f"{REFUSED}: an end has left the route for weights")
+        self._loss: QuartetError = DamagedError(f"{REFUSED}: a peer has left the route for weights")
         self._pause: float | None = _POLL_SECONDS
         self._channel = credentials.dial(grpc, address, options)
         stub = RendezvousServiceStub(self._channel)
@@ -80,34 +80,30 @@ class RendezvousStore:
         self,
         done: Callable[[], object],
         what: str,
-        patience: timedelta = TIMEOUT,
+        timeout: timedelta = TIMEOUT,
         pause: float = 0,
     ) -> None:
-        """Unlike torch's waits, this ends as soon as any member has gone."""
-        deadline = time.monotonic() + patience.total_seconds()
+        """Waits until `done()`. Unlike torch's waits, it raises as soon as any peer has gone."""
+        deadline = time.monotonic() + timeout.total_seconds()
         while not done():
             if self._leaving.is_set() and not done():
                 raise self._loss
             if time.monotonic() > deadline:
-                raise DamagedError(f"no word from {what} in {patience}")
+                raise DamagedError(f"no word from {what} in {timeout}")
             time.sleep(pause)
 
-    def wait_for_all(self, name: str, member: int, members: int, patience: timedelta) -> None:
-        self.store.set(f"{name}/{member}", "")
-        keys = [f"{name}/{other}" for other in range(members)]
-        self.wait(
-            lambda: self.store.check(keys),
-            f"some {name} that is to meet at {self._address}",
-            patience,
-            _POLL_SECONDS,
-        )
+    def wait_for_all(self, name: str, peer: int, peers: int, timeout: timedelta) -> None:
+        self.store.set(f"{name}/{peer}", "")
+        keys = [f"{name}/{other}" for other in range(peers)]
+        what = f"some {name} that is to meet at {self._address}"
+        self.wait(lambda: self.store.check(keys), what, timeout, _POLL_SECONDS)
 
     def get(self, key: str) -> bytes:
         self.wait(lambda: self.store.check([key]), "the sender", pause=_POLL_SECONDS)
         return self.store.get(key)
 
     def run(self, connect: Callable[[], T]) -> T:
-        """On a thread that is left behind if a member goes, since torch would wait for it."""
+        """Runs `connect` on a thread that is abandoned if a peer leaves, as torch would hang."""
         outcome: futures.Future[T] = futures.Future()
 
         def work() -> None:
@@ -117,11 +113,11 @@ class RendezvousStore:
                 outcome.set_exception(error)
 
         threading.Thread(target=work, daemon=True).start()
-        self.wait(lambda: futures.wait([outcome], _POLL_SECONDS).done, "an end", JOIN_TIMEOUT)
+        self.wait(lambda: futures.wait([outcome], _POLL_SECONDS).done, "a peer", JOIN_TIMEOUT)
         return outcome.result()
 
     def settle(self) -> None:
-        """Nothing more will be set. From here on it only notices that a member has gone."""
+        """Stops sending keys. From here on, the store only notices when a peer has gone."""
         self._pause = None
 
     def close(self) -> None:
@@ -140,16 +136,16 @@ def route_options(route: types_pb2.Route) -> list[tuple[str, int]]:
 
 
 @contextlib.contextmanager
-def meet(route: types_pb2.Route, end: int) -> Iterator[RendezvousStore]:
-    """End 0 is the sender. The block links it up, between two waits for all the ends."""
-    meeting = RendezvousStore(
+def connect_peers(route: types_pb2.Route, peer: int) -> Iterator[RendezvousStore]:
+    """Waits for all peers before and after the block that links them. Peer 0 is the sender."""
+    rendezvous = RendezvousStore(
         route.rendezvous, route.id, route_credentials(route), route_options(route)
     )
     try:
-        meeting.wait_for_all("end", end, route.receivers + 1, TIMEOUT)
-        yield meeting
-        meeting.wait_for_all("linked end", end, route.receivers + 1, JOIN_TIMEOUT)
+        rendezvous.wait_for_all("end", peer, route.receivers + 1, TIMEOUT)
+        yield rendezvous
+        rendezvous.wait_for_all("linked end", peer, route.receivers + 1, JOIN_TIMEOUT)
     except BaseException:
-        meeting.close()
+        rendezvous.close()
         raise
-    meeting.settle()
+    rendezvous.settle()

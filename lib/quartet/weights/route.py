@@ -1,4 +1,4 @@
-"""The two ends of a route: versioned, verified updates over any transport."""
+"""The sender and receivers of a route: versioned, verified updates over any transport."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -8,21 +8,20 @@ from torch import Tensor
 
 from quartet.errors import DamagedError, InputError, QuartetError, summary
 from quartet.rpc.rendezvous import RANKS_TABLE, Rendezvous
-from quartet.v1 import types_pb2
+from quartet.v1.types_pb2 import TRANSPORT_COLLECTIVE, TRANSPORT_SHARED, TRANSPORT_STREAM, Route
 from quartet.weights import collective, shared, stream
 from quartet.weights.link import Link
 from quartet.weights.manifest import REFUSED, Entry, Manifest, seal, verify
-from quartet.weights.rendezvous_store import meet, route_credentials
-
-_TRANSPORTS = {types_pb2.TRANSPORT_COLLECTIVE: collective, types_pb2.TRANSPORT_SHARED: shared}
+from quartet.weights.rendezvous_store import connect_peers, route_credentials
 
 BUCKET_BYTES = {"cpu": 8 << 20, "cuda": 256 << 20}
 
 
-def check_route(route: types_pb2.Route, index: int = 0) -> None:
-    streams = route.transport == types_pb2.TRANSPORT_STREAM and route.sender_rank == 0
-    if not (streams or route.transport in _TRANSPORTS) or index >= route.receivers:
-        raise InputError("a route needs a transport, and a place for each receiver")
+def check_route(route: Route, index: int = 0) -> None:
+    streams = route.transport == TRANSPORT_STREAM and route.sender_rank == 0
+    direct = route.transport in (TRANSPORT_COLLECTIVE, TRANSPORT_SHARED)
+    if not (streams or direct) or index >= route.receivers:
+        raise InputError("a route needs a transport, and an index for each receiver")
     if route.id == RANKS_TABLE:
         raise InputError(f"a route cannot be named {RANKS_TABLE}")
     route_credentials(route)
@@ -30,27 +29,24 @@ def check_route(route: types_pb2.Route, index: int = 0) -> None:
 
 class WeightSender:
     def __init__(
-        self,
-        route: types_pb2.Route,
-        manifest: Manifest,
-        device: torch.device,
-        rendezvous: Rendezvous | None,
+        self, route: Route, manifest: Manifest, device: torch.device, server: Rendezvous | None
     ) -> None:
-        """`rendezvous` is the one that this process serves, if it is rank 0."""
+        """`server` is the rendezvous service of this process, if it is rank 0."""
         self._link: Link
-        with meet(route, 0) as meeting:
-            self._meeting, capacity = meeting, max(manifest.sizes)
-            meeting.store.set("manifest", manifest.model_dump_json())
-            if route.transport == types_pb2.TRANSPORT_STREAM:
-                assert rendezvous is not None
-                self._link = stream.Sender(meeting, rendezvous, route, capacity)
+        with connect_peers(route, 0) as rendezvous:
+            self._rendezvous, capacity = rendezvous, max(manifest.sizes)
+            rendezvous.store.set("manifest", manifest.model_dump_json())
+            if route.transport == TRANSPORT_STREAM:
+                assert server is not None
+                self._link = stream.Sender(rendezvous, server, route, capacity)
+            elif route.transport == TRANSPORT_SHARED:
+                self._link = shared.Sender(rendezvous, route.receivers, capacity, device)
             else:
-                sender = _TRANSPORTS[route.transport].Sender
-                self._link = sender(meeting, route.receivers, capacity, device)
+                self._link = collective.Sender(rendezvous, 0, route.receivers + 1, capacity, device)
         self.buckets = self._link.buckets
 
     def close(self) -> None:
-        self._meeting.close()
+        self._rendezvous.close()
         self._link.close()
 
 
@@ -61,9 +57,9 @@ def send(
     gathered: Iterable[Mapping[str, Tensor]],
     version: int,
 ) -> None:
-    """`gathered` gives each bucket's tensors in turn.
+    """Sends one version over every link. `gathered` gives each bucket's tensors in turn.
 
-    It is run through even with no links or a broken one, since other ranks take part in it.
+    `gathered` is exhausted even with no links or a broken one, since other ranks take part in it.
     """
     slots, remaining = [link.buckets(manifest.sizes) for link in links], iter(gathered)
     try:
@@ -81,32 +77,33 @@ def send(
 
 
 class WeightReceiver:
-    def __init__(self, route: types_pb2.Route, index: int, device: torch.device) -> None:
+    def __init__(self, route: Route, index: int, device: torch.device) -> None:
         self._link: Link
-        with meet(route, index + 1) as meeting:
-            self._meeting = meeting
-            self.manifest = Manifest.model_validate_json(meeting.get("manifest"))
+        with connect_peers(route, index + 1) as rendezvous:
+            self._rendezvous = rendezvous
+            self.manifest = Manifest.model_validate_json(rendezvous.get("manifest"))
             capacity = max(self.manifest.sizes)
-            if route.transport == types_pb2.TRANSPORT_STREAM:
+            if route.transport == TRANSPORT_STREAM:
                 self._link = stream.Receiver(route, capacity)
+            elif route.transport == TRANSPORT_SHARED:
+                self._link = shared.Receiver(rendezvous, capacity, device)
             else:
-                receiver = _TRANSPORTS[route.transport].Receiver
-                self._link = receiver(meeting, index, route.receivers, capacity, device)
+                rank, size = index + 1, route.receivers + 1
+                self._link = collective.Receiver(rendezvous, rank, size, capacity, device)
 
     def _verified(self, version: int) -> Iterator[list[tuple[Entry, Tensor]]]:
         buckets = self._link.buckets(self.manifest.sizes)
         try:
             for position, bucket in enumerate(buckets):
                 verify(bucket, version, position)
-                yield [
-                    (entry, entry.in_bucket(bucket)) for entry in self.manifest.buckets[position]
-                ]
+                entries = self.manifest.buckets[position]
+                yield [(entry, entry.in_bucket(bucket)) for entry in entries]
+        except DamagedError:
+            raise
         except (QuartetError, OSError, RuntimeError) as error:
-            if isinstance(error, DamagedError):
-                raise
             raise DamagedError(f"{REFUSED}: their route has broken: {summary(error)}") from error
         finally:
-            # A refused update is still taken to its end, so that both ends stay in step.
+            # A refused update is still received to its end, so that the peers stay in step.
             for _ in buckets:
                 pass
 
@@ -117,7 +114,7 @@ class WeightReceiver:
                 entry.in_tensor(weights[entry.name]).copy_(piece)
 
     def receive(self, version: int) -> Iterator[dict[str, Tensor]]:
-        """Whole tensors, a few at a time. They last until the next are asked for."""
+        """Yields whole tensors, a few at a time. They are valid until the next are asked for."""
         for pieces in self._verified(version):
             entry, piece = pieces[0]
             if len(piece) == math.prod(entry.shape):
@@ -130,5 +127,5 @@ class WeightReceiver:
                 yield {entry.name: whole}
 
     def close(self) -> None:
-        self._meeting.close()
+        self._rendezvous.close()
         self._link.close()

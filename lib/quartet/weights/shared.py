@@ -1,7 +1,7 @@
-"""Buckets in memory that both ends map, for ends on one device, where NCCL refuses to run.
+"""Buckets in shared memory, for peers on one device, where NCCL refuses to run.
 
 A Unix socket hands over the memory and then carries one byte for each bucket that is full or done
-with. A death at either end shows at once, and host memory has no name to leave behind.
+with. A peer's death shows at once, and the host memory has no name that could be left behind.
 """
 
 import json
@@ -22,22 +22,22 @@ from quartet.weights.rendezvous_store import RendezvousStore
 
 
 def _unix_socket() -> socket.socket:
-    end = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    end.settimeout(TIMEOUT.total_seconds())
-    return end
+    sock = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    sock.settimeout(TIMEOUT.total_seconds())
+    return sock
 
 
-def _ready(meeting: RendezvousStore, end: socket.socket) -> socket.socket:
-    """Once it can be read."""
+def _ready(rendezvous: RendezvousStore, sock: socket.socket) -> socket.socket:
+    """Waits until the socket can be read, and returns it."""
     poll = select.poll()
-    poll.register(end, select.POLLIN)
-    meeting.wait(lambda: poll.poll(50), "the other end")
-    return end
+    poll.register(sock, select.POLLIN)
+    rendezvous.wait(lambda: poll.poll(50), "its peer")
+    return sock
 
 
-def _wait_for(meeting: RendezvousStore, peer: socket.socket) -> None:
-    if not _ready(meeting, peer).recv(1):
-        raise QuartetError("the other end of the route for weights has gone")
+def _wait_for(rendezvous: RendezvousStore, peer: socket.socket) -> None:
+    if not _ready(rendezvous, peer).recv(1):
+        raise QuartetError("the peer on the route for weights has gone")
 
 
 def _signal(peer: socket.socket, slots: Tensor) -> None:
@@ -52,7 +52,7 @@ def _map(descriptor: int) -> Tensor:
 
 
 def _shareable_gpu_memory(size: int, device: torch.device) -> Tensor:
-    """Not in an expandable segment, which a process can only map if it may trace the owner."""
+    """Allocates outside expandable segments, which only a process that may ptrace this can map."""
     settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
     torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
     try:
@@ -63,17 +63,17 @@ def _shareable_gpu_memory(size: int, device: torch.device) -> Tensor:
 
 class Sender:
     def __init__(
-        self, meeting: RendezvousStore, receivers: int, capacity: int, device: torch.device
+        self, rendezvous: RendezvousStore, receivers: int, capacity: int, device: torch.device
     ) -> None:
-        self._meeting = meeting
+        self._rendezvous = rendezvous
         path = SHARED_MEMORY / f"quartet-{secrets.token_hex(8)}"
         with _unix_socket() as listener:
             listener.bind(str(path))
             try:
                 path.chmod(0o600)
                 listener.listen(receivers)
-                meeting.store.set("socket", str(path))
-                self._peers = [_ready(meeting, listener).accept()[0] for _ in range(receivers)]
+                rendezvous.store.set("socket", str(path))
+                self._peers = [_ready(rendezvous, listener).accept()[0] for _ in range(receivers)]
             finally:
                 path.unlink()
         for peer in self._peers:
@@ -105,13 +105,17 @@ class Sender:
 
     def buckets(self, sizes: Sequence[int]) -> Iterator[Tensor]:
         for position, size in enumerate(sizes):
-            for peer in self._peers if position >= SLOTS else ():
-                _wait_for(self._meeting, peer)
+            if position >= SLOTS:
+                self._wait_for_receivers()
             yield self._slots[position % SLOTS, :size]
             for peer in self._peers:
                 _signal(peer, self._slots)
-        for peer in self._peers * min(SLOTS, len(sizes)):
-            _wait_for(self._meeting, peer)
+        for _ in range(min(SLOTS, len(sizes))):
+            self._wait_for_receivers()
+
+    def _wait_for_receivers(self) -> None:
+        for peer in self._peers:
+            _wait_for(self._rendezvous, peer)
 
     def close(self) -> None:
         for peer in self._peers:
@@ -119,17 +123,10 @@ class Sender:
 
 
 class Receiver:
-    def __init__(
-        self,
-        meeting: RendezvousStore,
-        index: int,
-        receivers: int,
-        capacity: int,
-        device: torch.device,
-    ) -> None:
-        self._meeting, self._sender = meeting, _unix_socket()
-        self._sender.connect(meeting.get("socket"))
-        message, descriptors, _, _ = socket.recv_fds(_ready(meeting, self._sender), 4096, 1)
+    def __init__(self, rendezvous: RendezvousStore, capacity: int, device: torch.device) -> None:
+        self._rendezvous, self._sender = rendezvous, _unix_socket()
+        self._sender.connect(rendezvous.get("socket"))
+        message, descriptors, _, _ = socket.recv_fds(_ready(rendezvous, self._sender), 4096, 1)
         if not message:
             raise QuartetError("the trainer could not share its memory; see its log")
         if device.type == "cuda":
@@ -143,7 +140,7 @@ class Receiver:
 
     def buckets(self, sizes: Sequence[int]) -> Iterator[Tensor]:
         for position, size in enumerate(sizes):
-            _wait_for(self._meeting, self._sender)
+            _wait_for(self._rendezvous, self._sender)
             yield self._slots[position % SLOTS, :size]
             _signal(self._sender, self._slots)
 

@@ -20,13 +20,9 @@ from quartet.weights.rendezvous_store import RendezvousStore, route_credentials,
 
 class Sender:
     def __init__(
-        self,
-        meeting: RendezvousStore,
-        rendezvous: Rendezvous,
-        route: types_pb2.Route,
-        capacity: int,
+        self, rendezvous: RendezvousStore, server: Rendezvous, route: types_pb2.Route, capacity: int
     ) -> None:
-        self._meeting, self._rendezvous, self._route = meeting, rendezvous, route
+        self._rendezvous, self._server, self._route = rendezvous, server, route
         self._slots = torch.zeros((SLOTS, capacity), dtype=torch.uint8)
 
     def buckets(self, sizes: Sequence[int]) -> Iterator[Tensor]:
@@ -37,21 +33,19 @@ class Sender:
             yield bucket
             self._finish(sending)
             pieces = byte_chunks(bucket.numpy())
-            sending = asyncio.run_coroutine_threadsafe(
-                self._rendezvous.push(self._route.id, self._route.receivers, pieces),
-                self._rendezvous.loop,
-            )
+            push = self._server.push(self._route.id, self._route.receivers, pieces)
+            sending = asyncio.run_coroutine_threadsafe(push, self._server.loop)
         self._finish(sending)
 
     def _finish(self, sending: Future[None]) -> None:
         try:
-            self._meeting.wait(lambda: wait([sending], 0.05).done, "a replica")
+            self._rendezvous.wait(lambda: wait([sending], 0.05).done, "a replica")
             sending.result()
         finally:
             sending.cancel()
 
     def close(self) -> None:
-        """Its calls end with the meeting."""
+        """Does nothing, since the calls end when the rendezvous store closes."""
 
 
 class Receiver:
@@ -70,7 +64,7 @@ class Receiver:
         try:
             return bytes(next(self._pieces).data)
         except (StopIteration, grpc.RpcError) as error:
-            raise QuartetError("the trainer's end of the route for weights has gone") from error
+            raise QuartetError("the trainer has left the route for weights") from error
 
     def buckets(self, sizes: Sequence[int]) -> Iterator[Tensor]:
         for size in sizes:

@@ -16,6 +16,7 @@ from quartet.batch import Ints
 from quartet.errors import InputError, LimitError, QuartetError, StateError
 from quartet.images import image_token_of
 from quartet.pretrained import context_length, load_config, load_tokenizer
+from quartet.sampling import MAX_STOP_STRINGS, MAX_TOP_K
 from quartet.telemetry.activity import activity
 from quartet.telemetry.spans import note
 from quartet.v1 import rollout_pb2 as pb
@@ -23,25 +24,41 @@ from quartet.v1 import rollout_pb2_grpc
 from quartet.vocabulary import Vocabulary
 from quartet.weights.route import check_route
 from quartet_rollout.choice import start_engine
-from quartet_rollout.engine import Group, Response, Sampling
+from quartet_rollout.engine import Group, Response, Sampling, Truncation
 from quartet_rollout.replica import Replica
 from quartet_rollout.torch_engine.graphs import capture_lock
 
 # vLLM would quietly raise a lower temperature to this, and then disagree with the trainer.
-_LOWEST_TEMPERATURE = 0.01
-_MOST_KEPT = 4096
-_MOST_SAMPLES = 1 << 20
-_MOST_STOP_STRINGS = 4  # as in vLLM
+_MIN_TEMPERATURE = 0.01
+_MAX_SAMPLES = 1 << 20
 _MESSAGE_BYTES = 16 << 20
 
 
+def _truncation(
+    request: pb.RolloutServiceLoadRequest | pb.GenerateRequest, default: Truncation | None = None
+) -> Truncation | None:
+    """Checks the request's top-k and top-p, and takes those that it leaves unset from `default`."""
+    top_k, top_p = request.top_k, request.top_p
+    if default and isinstance(request, pb.GenerateRequest):
+        if not request.HasField("top_k"):
+            top_k = default.top_k
+        if top_k and not request.HasField("top_p"):
+            top_p = default.top_p
+    if top_k > MAX_TOP_K or not 0 <= top_p <= 1:
+        raise InputError(f"top_k is at most {MAX_TOP_K}, and top_p between 0 and 1")
+    if 0 < top_p < 1 and not top_k:
+        raise InputError("top_p needs top_k")
+    return Truncation(top_k, top_p or 1.0) if top_k else None
+
+
 @dataclass(frozen=True)
-class _Loaded:
+class _LoadedModel:
     replica: Replica
     tokenizer: PreTrainedTokenizerBase
     vocab_size: int
     max_length: int
     image_token: int | None
+    truncation: Truncation | None
 
     def group(self, request: pb.GroupRequest) -> Group:
         if not request.prompt_ids or len(request.prompt_ids) % 4:
@@ -60,10 +77,10 @@ class _Loaded:
             raise InputError("a prompt cannot continue more tokens than it has")
         continues = request.continues if request.HasField("continues") else None
         if len(request.marked_ids) % 4 or bool(request.images) != (self.image_token in prompt):
-            raise InputError("images need a model that sees, and a prompt with their tokens")
+            raise InputError("images need a multimodal model, and a prompt with their tokens")
         marked = np.frombuffer(request.marked_ids, "<i4").tolist()
-        seeds, most = list(request.seeds), request.max_new_tokens
-        return Group(prompt, seeds, most, continues, request.images, marked)
+        seeds, max_tokens = list(request.seeds), request.max_new_tokens
+        return Group(prompt, seeds, max_tokens, continues, request.images, marked)
 
     def text(self, prompt: Ints, response: Ints) -> str:
         # Decoded alone, a SentencePiece response would lose its leading space.
@@ -75,11 +92,11 @@ class _Loaded:
         return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
     def sampling(self, request: pb.GenerateRequest) -> Sampling:
-        if not (request.temperature == 0 or _LOWEST_TEMPERATURE <= request.temperature < math.inf):
-            raise InputError(f"the temperature must be 0, or at least {_LOWEST_TEMPERATURE}")
+        if not (request.temperature == 0 or _MIN_TEMPERATURE <= request.temperature < math.inf):
+            raise InputError(f"the temperature must be 0, or at least {_MIN_TEMPERATURE}")
         strings = list(request.stop_strings)
-        if not all(strings) or len(strings) > _MOST_STOP_STRINGS:
-            raise InputError(f"give at most {_MOST_STOP_STRINGS} stop strings, none of them empty")
+        if not all(strings) or len(strings) > MAX_STOP_STRINGS:
+            raise InputError(f"give at most {MAX_STOP_STRINGS} stop strings, none of them empty")
         # A token is at least a byte, and the first decoded may lose a space.
         tail = max((len(string.encode()) + 1 for string in strings), default=0)
 
@@ -87,11 +104,12 @@ class _Loaded:
             text = self._decode(list(ids[-tail:])) if strings else ""
             return any(string in text for string in strings)
 
-        # As an input, a sampled image token would be the place of an image that there is not.
+        # A sampled image token ends the response: as an input, it would stand for a missing image.
         stops = frozenset(
             token for token in (*request.stop_token_ids, self.image_token) if token is not None
         )
-        return Sampling(request.temperature, stops, strings, completes)
+        truncation = _truncation(request, self.truncation)
+        return Sampling(request.temperature, stops, strings, completes, truncation)
 
     def completion(self, response: Response, group: Group, sampling: Sampling) -> pb.Completion:
         ids = response.token_ids
@@ -115,11 +133,11 @@ class _Loaded:
 
 class RolloutService(rollout_pb2_grpc.RolloutServiceServicer):
     def __init__(self) -> None:
-        self._models: dict[str, _Loaded] = {}  # the policy has no name
+        self._models: dict[str, _LoadedModel] = {}  # The policy's key is "".
         self._loading = asyncio.Lock()
 
     @property
-    def _loaded(self) -> _Loaded:
+    def _loaded(self) -> _LoadedModel:
         if not self._models:
             raise StateError("no model is loaded")
         return self._models[""]
@@ -139,7 +157,7 @@ class RolloutService(rollout_pb2_grpc.RolloutServiceServicer):
     async def Load(
         self, request: pb.RolloutServiceLoadRequest, context: object
     ) -> pb.RolloutServiceLoadResponse:
-        # An engine cannot be stopped half started. It finishes, and is unloaded with the lease.
+        # An engine cannot be stopped while it starts. It finishes, and is unloaded with the lease.
         return await asyncio.shield(self._load(request))
 
     async def _load(self, request: pb.RolloutServiceLoadRequest) -> pb.RolloutServiceLoadResponse:
@@ -149,10 +167,7 @@ class RolloutService(rollout_pb2_grpc.RolloutServiceServicer):
                 raise InputError(f"max_length of {request.max_length} does not fit the model")
             if not 0 < request.gpu_memory_fraction <= 1:
                 raise InputError("gpu_memory_fraction must be above 0 and at most 1")
-            if request.top_k > _MOST_KEPT or not 0 <= request.top_p <= 1:
-                raise InputError(f"top_k is at most {_MOST_KEPT}, and top_p between 0 and 1")
-            if 0 < request.top_p < 1 and not request.top_k:
-                raise InputError("top_p needs top_k")
+            truncation = _truncation(request)
             source = request.model.name, request.model.special_tokens
             tokenizer = await asyncio.to_thread(load_tokenizer, *source)
             vocab_size = (await asyncio.to_thread(Vocabulary.of, *source)).size
@@ -162,8 +177,9 @@ class RolloutService(rollout_pb2_grpc.RolloutServiceServicer):
                 raise StateError("a frozen model is loaded once, after the policy")
             engine, response = await start_engine(request, config)
             token = image_token_of(config) if request.model.sees else None
-            loaded = _Loaded(Replica(engine), tokenizer, vocab_size, request.max_length, token)
-            self._models[request.frozen] = loaded
+            self._models[request.frozen] = _LoadedModel(
+                Replica(engine), tokenizer, vocab_size, request.max_length, token, truncation
+            )
             return response
 
     async def Generate(
@@ -175,8 +191,8 @@ class RolloutService(rollout_pb2_grpc.RolloutServiceServicer):
                 raise InputError(f"no frozen model is loaded as {request.frozen!r:.80}")
             loaded, version = self._models[request.frozen], 0
         sampling = loaded.sampling(request)
-        if (samples := sum(len(group.seeds) for group in request.groups)) > _MOST_SAMPLES:
-            raise LimitError(f"a call may draw {_MOST_SAMPLES} samples, not {samples}")
+        if (samples := sum(len(group.seeds) for group in request.groups)) > _MAX_SAMPLES:
+            raise LimitError(f"a call may draw {_MAX_SAMPLES} samples, not {samples}")
         groups = [loaded.group(group) for group in request.groups]
         prompt_tokens, tokens = sum(len(group.prompt) for group in groups), 0
         note(samples=samples, prompt_tokens=prompt_tokens, policy_version=version)
@@ -208,7 +224,7 @@ class RolloutService(rollout_pb2_grpc.RolloutServiceServicer):
     async def ReceiveWeights(
         self, request: pb.ReceiveWeightsRequest, context: object
     ) -> pb.ReceiveWeightsResponse:
-        # An engine that was left in mid-update could not take the next.
+        # An engine whose update was cancelled halfway could not take the next update.
         await asyncio.shield(self._loaded.replica.receive_weights(request.policy_version))
         activity.hold_version(request.policy_version)
         return pb.ReceiveWeightsResponse()

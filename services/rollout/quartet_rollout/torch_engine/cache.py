@@ -1,7 +1,7 @@
-"""Keys and values, one row per family: its prompt once, then its members' tokens as they come.
+"""The KV cache. A group has one row: its prompt once, then its sequences' tokens as they come.
 
-Decoding is bound by reading the cache. With a row per family, each step reads a prompt once for all
-its samples, in place, in a single attention call; a mask keeps siblings apart.
+Decoding is bound by reading the cache. With a row per group, each step reads a prompt once for all
+its sequences, in place, in a single attention call. A mask keeps the sequences apart.
 """
 
 from collections.abc import Sequence
@@ -19,11 +19,11 @@ from quartet_rollout.torch_engine.prefixes import States
 PROMPT, _EMPTY = -1, -2
 
 
-class FamilyCache:
+class KVCache:
     def __init__(self, device: torch.device) -> None:
-        # Per layer, keys and values of shape [rows, heads, slots, head size].
+        # Each layer has keys and values of shape [rows, heads, slots, head size].
         self.layers: dict[nn.Module, list[Tensor]] = {}
-        # [rows, slots]: the place of the member that a slot belongs to, and its token's position.
+        # These are [rows, slots], and hold each slot's `owner_id` and its token's position.
         self.owners = torch.empty((0, 0), dtype=torch.long, device=device)
         self.positions = torch.empty_like(self.owners)
 
@@ -33,7 +33,7 @@ class FamilyCache:
         return sum(tensor.shape[1] * tensor.shape[3] * tensor.itemsize for tensor in tensors)
 
     def resize(self, rows: int, slots: int) -> None:
-        """Keep whatever still fits."""
+        """Changes the cache's shape, and keeps the contents that still fit."""
         kept_rows, kept_slots = min(rows, len(self.owners)), min(slots, self.owners.shape[1])
 
         def resized(old: Tensor, shape: tuple[int, ...], axis: int, fill: int) -> Tensor:
@@ -47,7 +47,7 @@ class FamilyCache:
         self.positions = resized(self.positions, (rows, slots), 1, 0)
         for pair in self.layers.values():
             pair[:] = [resized(t, (rows, t.shape[1], slots, t.shape[3]), 2, 0) for t in pair]
-            # Or the allocator would keep the whole old cache from the GPU's other processes.
+            # Otherwise the allocator would withhold the old cache from the GPU's other processes.
             torch.cuda.empty_cache()
 
     def clear(self, rows: range) -> None:
@@ -56,9 +56,9 @@ class FamilyCache:
     def assign(self, rows: Tensor, slots: Tensor, owners: Tensor, positions: Tensor) -> None:
         self.owners[rows, slots], self.positions[rows, slots] = owners, positions
 
-    def compact(self, row: int, places: Sequence[int]) -> int:
-        """Keep only the prompt and these members' tokens, in order. Returns how many those are."""
-        kept = self._slots_of(row, places)
+    def compact(self, row: int, owner_ids: Sequence[int]) -> int:
+        """Keeps only the tokens of the prompt and of these sequences. Returns their count."""
+        kept = self._slots_of(row, owner_ids)
         for table in self.owners, self.positions:
             table[row, : len(kept)] = table[row, kept]
         self.owners[row, len(kept) :] = _EMPTY
@@ -67,8 +67,8 @@ class FamilyCache:
                 tensor[row, :, : len(kept)] = tensor[row].index_select(1, kept)
         return len(kept)
 
-    def _slots_of(self, row: int, places: Sequence[int]) -> Tensor:
-        owners = torch.tensor([PROMPT, *places], device=self.owners.device)
+    def _slots_of(self, row: int, owner_ids: Sequence[int]) -> Tensor:
+        owners = torch.tensor([PROMPT, *owner_ids], device=self.owners.device)
         return (self.owners[row, :, None] == owners).any(1).nonzero()[:, 0]
 
     def move(self, source: int, target: int, slots: int) -> None:
@@ -77,9 +77,9 @@ class FamilyCache:
             for tensor in pair:
                 tensor[target, :, :slots] = tensor[source, :, :slots]
 
-    def read(self, row: int, place: int) -> States:
-        """A copy of the prompt and of one member's tokens."""
-        slots = self._slots_of(row, [place])
+    def read(self, row: int, owner_id: int) -> States:
+        """Returns a copy of the keys and values of the prompt and of one sequence."""
+        slots = self._slots_of(row, [owner_id])
         return {
             layer: [tensor[row].transpose(0, 1).index_select(0, slots) for tensor in pair]
             for layer, pair in self.layers.items()
@@ -97,16 +97,16 @@ class FamilyCache:
 
 @dataclass
 class PrefillLayout:
-    """Packed tokens, whose keys and values go to the cache, and which may attend to some there."""
+    """Writes packed tokens' keys and values to the cache, and lets them attend to cached ones."""
 
-    cache: FamilyCache
+    cache: KVCache
     packed: SegmentLayout
     rows: Tensor  # [tokens], like `slots`
     slots: Tensor
-    # The cached tokens that are a context. `packed` numbers them after its own.
+    # These locate the cached context, which `packed` numbers after the new tokens.
     context_rows: Tensor
     context_slots: Tensor
-    read: Tensor  # the tokens whose final state is needed
+    read: Tensor  # These tokens' final states are needed.
 
     def attend(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, rules: LayerRules
@@ -122,12 +122,12 @@ class PrefillLayout:
 
 @dataclass(frozen=True)
 class DecodeShape:
-    """How much of the cache a step looks at, and the most members in a row."""
+    """Says how much of the caches a step reads, and the size of the largest group."""
 
     rows: int
     slots: int
-    places: int
-    seats: int = 0  # of the recurrent cache
+    group_size: int
+    state_rows: int = 0
 
 
 def _decode_kernel(device: torch.device, rules: LayerRules) -> AbstractContextManager[object]:
@@ -143,18 +143,18 @@ def _decode_kernel(device: torch.device, rules: LayerRules) -> AbstractContextMa
 
 @dataclass
 class DecodeLayout:
-    """One new token for each running member. Nothing here waits for the device."""
+    """Attends with one new token per running sequence, without waiting for the device."""
 
-    cache: FamilyCache
+    cache: KVCache
     shape: DecodeShape
     rows: Tensor  # [tokens], like the three below
     slots: Tensor
-    places: Tensor
+    owner_ids: Tensor
     positions: Tensor
     _masks: dict[tuple[int | None, int], Tensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.cache.assign(self.rows, self.slots, self.places, self.positions)
+        self.cache.assign(self.rows, self.slots, self.owner_ids, self.positions)
 
     def attend(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, rules: LayerRules
@@ -165,26 +165,26 @@ class DecodeLayout:
         # Query heads that share a key head are laid out as further queries of that head.
         grouped = q.unflatten(1, (k.shape[1], -1))
         repeats = grouped.shape[2]
-        grid = q.new_zeros(shape.rows, k.shape[1], shape.places, repeats, q.shape[2])
-        grid[self.rows, :, self.places] = grouped
+        grid = q.new_zeros(shape.rows, k.shape[1], shape.group_size, repeats, q.shape[2])
+        grid[self.rows, :, self.owner_ids] = grouped
         if (rules.window, repeats) not in self._masks:
             self._masks[rules.window, repeats] = self._mask(rules.window, repeats, q.dtype)
         mask = self._masks[rules.window, repeats]
         if rules.sinks is not None:
-            rules = replace(rules, sinks=rules.sinks.view(-1, repeats).repeat(1, shape.places))
+            rules = replace(rules, sinks=rules.sinks.view(-1, repeats).repeat(1, shape.group_size))
         with _decode_kernel(q.device, rules):
             output = masked_attention(grid.flatten(2, 3), keys, values, mask, rules)
-        output = torch.unflatten(output, 2, (shape.places, repeats))
-        return output[self.rows, :, self.places].flatten(1, 2)
+        output = torch.unflatten(output, 2, (shape.group_size, repeats))
+        return output[self.rows, :, self.owner_ids].flatten(1, 2)
 
     def _mask(self, window: int | None, repeats: int, dtype: torch.dtype) -> Tensor:
         shape = self.shape
         owners = self.cache.owners[: shape.rows, None, : shape.slots]
-        places = torch.arange(shape.places, device=owners.device)[:, None]
-        visible = (owners == places) | (owners == PROMPT)
+        owner_ids = torch.arange(shape.group_size, device=owners.device)[:, None]
+        visible = (owners == owner_ids) | (owners == PROMPT)
         if window is not None:
-            now = owners.new_zeros(shape.rows, shape.places)
-            now[self.rows, self.places] = self.positions
+            now = owners.new_zeros(shape.rows, shape.group_size)
+            now[self.rows, self.owner_ids] = self.positions
             then = self.cache.positions[: shape.rows, None, : shape.slots]
             visible &= now[:, :, None] - then < window
         mask = additive_mask(visible, dtype)[:, None, :, None]

@@ -15,12 +15,12 @@ from quartet.models.sleep import Parked
 from quartet.rpc.worker import Worker
 from quartet.v1 import rollout_pb2
 from quartet.weights.route import WeightReceiver
-from quartet_rollout.engine import Group, Response, Sampling, Truncation
+from quartet_rollout.engine import Group, Response, Sampling
 from quartet_rollout.torch_engine.batcher import Batcher
 from quartet_rollout.torch_engine.sequences import SequenceGroup
 
 _CPU_CACHE_BYTES = 2 << 30
-# The rest of a GPU share is for activations and logits.
+# The rest of the replica's GPU memory is for activations and logits.
 _GPU_CACHE_SHARE = 0.75
 
 # A policy and its frozen models take turns on one thread, so that none loads, steps, takes weights
@@ -32,10 +32,8 @@ class TorchEngine:
     def __init__(self, request: rollout_pb2.RolloutServiceLoadRequest) -> None:
         self._device = local_device()
         self._policy = Policy.load(request.model, self._device).freeze()
-        self._batcher = Batcher(
-            self._policy, self._cache_bytes(request.gpu_memory_fraction), Truncation.of(request)
-        )
-        self._torn = False
+        self._batcher = Batcher(self._policy, self._cache_bytes(request.gpu_memory_fraction))
+        self._update_failed = False
         self._parked = Parked()
         self.devices = [describe(self._device)]
         self._receiver: WeightReceiver | None = None
@@ -104,7 +102,7 @@ class TorchEngine:
             self._batcher.add(arrived)
             if abandoned:
                 self._batcher.drop(abandoned)
-            if self._torn and self._batcher.busy:
+            if self._update_failed and self._batcher.busy:
                 raise StateError("an update of the weights failed while it was sampling")
             return self._batcher.step() if self._batcher.busy else []
         except Exception:
@@ -113,7 +111,7 @@ class TorchEngine:
             raise
 
     async def join_route(self, workers: Sequence[rollout_pb2.Membership]) -> None:
-        await _worker.run(self._leave_route)
+        await _worker.run(self.close)
         route, index = workers[0].route, workers[0].index
         self._receiver = await _worker.run(WeightReceiver, route, index, self._device)
         self._receiver.manifest.check_fits(synced_weights(self._policy.model))
@@ -122,22 +120,19 @@ class TorchEngine:
         await _worker.run(self._update, version)
 
     def _update(self, version: int) -> None:
-        """On the worker, and so between two steps."""
+        """Receives the weights. It runs on the worker thread, and so between two steps."""
         assert self._receiver is not None
         self._parked.restore()
-        self._torn = True
+        self._update_failed = True
         self._receiver.receive_into(synced_weights(self._policy.model), version)
         self._batcher.restart(version)
-        self._torn = False
+        self._update_failed = False
 
     async def sleep(self) -> None:
         await _worker.run(self._batcher.drop_cache)
         await _worker.run(self._parked.add, self._policy.parameters(), self._device)
 
-    def _leave_route(self) -> None:
+    def close(self) -> None:
         receiver, self._receiver = self._receiver, None
         if receiver is not None:
             receiver.close()
-
-    def close(self) -> None:
-        self._leave_route()

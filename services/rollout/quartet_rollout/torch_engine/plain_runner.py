@@ -1,4 +1,4 @@
-"""Running a model that cannot be packed: each family is a batch, with the model's own cache."""
+"""Running a model that cannot be packed: each group is a batch, with transformers' cache."""
 
 import inspect
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from quartet_rollout.torch_engine.sequences import SampledSequence, SequenceGrou
 
 
 def _tensors_in(cache: Cache) -> list[Tensor]:
-    """Its keys and values, and any convolutional or recurrent states."""
+    """Returns the cache's keys and values, and any convolutional or recurrent states."""
     leaves = tree_leaves([vars(layer) for layer in cache.layers])
     return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
@@ -24,14 +24,14 @@ class PlainRunner:
     def __init__(
         self, model: PreTrainedModel, cache_bytes: int, vision_inputs: VisionInputs | None
     ) -> None:
-        self._model, self._cache_bytes, self._sight = model, cache_bytes, vision_inputs
-        # Left to itself, Bamba would count from 0 at each step, and a model that sees would take
-        # the shift of whichever prompt it read last.
+        self._model, self._cache_bytes, self._vision = model, cache_bytes, vision_inputs
+        # Without explicit positions, Bamba would count from 0 at each step, and a multimodal model
+        # would use the position shift of whichever prompt it read last.
         takes_positions = "position_ids" in inspect.signature(model.base_model.forward).parameters
-        self._needs_positions = vision_inputs.bends_positions if vision_inputs else takes_positions
-        # Each family's cache, and the row in it of each member.
+        self._needs_positions = vision_inputs.has_2d_positions if vision_inputs else takes_positions
+        # This holds each group's cache, and each sequence's row in that cache.
         self._caches: dict[SequenceGroup, tuple[Any, dict[SampledSequence, int]]] = {}
-        # A sample holds some bytes for each token, and in a recurrent layer some at any length.
+        # A sample's cache grows with each token, and recurrent layers add a fixed size.
         shorter, longer = self._measure_cache(2), self._measure_cache(3)
         self._bytes_per_token = longer - shorter
         self._bytes_per_sample = shorter - 2 * self._bytes_per_token
@@ -41,93 +41,85 @@ class PlainRunner:
         cache = self._model.base_model(input_ids=ids, use_cache=True).cache
         return sum(tensor.nbytes for tensor in _tensors_in(cache))
 
-    def fits(self, families: Sequence[SequenceGroup], ahead: int) -> bool:
-        return sum(self._bytes(family, ahead) for family in families) <= self._cache_bytes
+    def fits(self, groups: Sequence[SequenceGroup], ahead: int) -> bool:
+        return sum(self._bytes(group, ahead) for group in groups) <= self._cache_bytes
 
-    def _bytes(self, family: SequenceGroup, ahead: int) -> int:
-        """Each member has a copy of the prompt."""
-        tokens = len(family.prompt) + family.response_inputs(ahead)
-        # The rows of members that have just ended are only dropped by the next decode.
-        rows = self._caches[family][1] if family in self._caches else family.members
+    def _bytes(self, group: SequenceGroup, ahead: int) -> int:
+        """Returns the group's cache size, in which each sequence has a copy of the prompt."""
+        tokens = len(group.prompt) + group.response_inputs(ahead)
+        # The rows of sequences that have just finished are only dropped by the next decode.
+        rows = self._caches[group][1] if group in self._caches else group.sequences
         return len(rows) * (self._bytes_per_sample + self._bytes_per_token * tokens)
 
-    def prefill(self, families: Sequence[SequenceGroup]) -> Tensor:
+    def prefill(self, groups: Sequence[SequenceGroup]) -> Tensor:
         states = []
-        for family in families:
-            if family.generated:
-                hidden, cache = self._recompute(family)
-                rows = {member: row for row, member in enumerate(family.members)}
+        for group in groups:
+            if group.generated:
+                hidden, cache = self._recompute(group)
+                rows = {sequence: row for row, sequence in enumerate(group.sequences)}
             else:
-                hidden, cache = self._run(family, [family.prompt.tolist()], None)
-                rows = dict.fromkeys(family.members, 0)
-            self._caches[family] = cache, rows
+                hidden, cache = self._run(group, [group.prompt.tolist()], None)
+                rows = dict.fromkeys(group.sequences, 0)
+            self._caches[group] = cache, rows
             states.append(hidden)
-            family.prefilled += len(family.prompt)
+            group.prefilled += len(group.prompt)
         return torch.cat(states)
 
-    def _recompute(self, family: SequenceGroup) -> tuple[Tensor, Any]:
-        """Run the members a few at a time, to stay within the token budget, and join their caches.
+    def _recompute(self, group: SequenceGroup) -> tuple[Tensor, Any]:
+        """Runs the sequences a few at a time, within the token budget, and joins their caches.
 
         Texts are run whole, since Mamba layers ignore their cache when given several tokens.
         """
-        texts = [family.prompt.tolist() + member.token_ids for member in family.members]
+        texts = [group.prompt.tolist() + sequence.token_ids for sequence in group.sequences]
         at_once = max(1, default_token_budget(self._model.device) // len(texts[0]))
-        hidden, cache = self._run(family, texts[:at_once], None)
+        hidden, cache = self._run(group, texts[:at_once], None)
         states = [hidden]
         if len(texts) > at_once:
             cache.reorder_cache(torch.arange(len(texts), device=self._model.device) % at_once)
         for start in range(at_once, len(texts), at_once):
-            hidden, part = self._run(family, texts[start : start + at_once], None)
+            hidden, part = self._run(group, texts[start : start + at_once], None)
             states.append(hidden)
-            for joined, own in zip(_tensors_in(cache), _tensors_in(part), strict=True):
-                # The others are counters, which have no row for each member.
-                if joined.shape != own.shape:
-                    joined[start : start + at_once] = own
+            for joined, piece in zip(_tensors_in(cache), _tensors_in(part), strict=True):
+                # Tensors of equal shape are counters, which have no row per sequence.
+                if joined.shape != piece.shape:
+                    joined[start : start + at_once] = piece
         return torch.cat(states), cache
 
-    def decode(self, families: Sequence[SequenceGroup]) -> Tensor:
+    def decode(self, groups: Sequence[SequenceGroup]) -> Tensor:
         states = []
-        for family in families:
-            cache, rows = self._caches[family]
-            kept = [rows[member] for member in family.members]
+        for group in groups:
+            cache, rows = self._caches[group]
+            kept = [rows[sequence] for sequence in group.sequences]
             if kept != list(range(max(rows.values()) + 1)):
                 cache.reorder_cache(torch.tensor(kept, device=self._model.device))
-            last = [member.token_ids[-1:] for member in family.members]
-            hidden, cache = self._run(family, last, cache)
-            self._caches[family] = cache, {member: i for i, member in enumerate(family.members)}
+            last = [sequence.token_ids[-1:] for sequence in group.sequences]
+            hidden, cache = self._run(group, last, cache)
+            self._caches[group] = cache, {sequence: i for i, sequence in enumerate(group.sequences)}
             states.append(hidden)
         return torch.cat(states)
 
-    def _run(self, family: SequenceGroup, ids: list[list[int]], cache: Any) -> tuple[Tensor, Any]:
+    def _run(self, group: SequenceGroup, ids: list[list[int]], cache: Any) -> tuple[Tensor, Any]:
         input_ids = torch.tensor(ids, device=self._model.device)
-        if cache is None:
-            more = self._images(self._sight, family, input_ids) if self._sight else {}
-        else:
-            more = self._positions(family, input_ids) if self._needs_positions else {}
-        output = self._model.base_model(input_ids=input_ids, cache=cache, use_cache=True, **more)
+        extra = {}
+        if cache is None and self._vision:
+            extra = self._vision.inputs(input_ids, [group.images] * len(ids))
+            positions = torch.arange(input_ids.shape[1], device=input_ids.device)
+            group.shift = int(self._vision.shifts(input_ids[0], extra, positions)[0, -1])
+        elif cache is not None and self._needs_positions:
+            position = len(group.prompt) + group.generated - 1 + group.shift
+            extra = {"position_ids": torch.full_like(input_ids, position)}
+        output = self._model.base_model(input_ids=input_ids, cache=cache, use_cache=True, **extra)
         # A view would keep the states of all the other tokens in memory.
         return output.last_hidden_state[:, -1].clone(), output.cache
 
-    def _images(
-        self, vision_inputs: VisionInputs, family: SequenceGroup, ids: Tensor
-    ) -> dict[str, Tensor]:
-        images = vision_inputs.inputs(ids, [family.images] * len(ids))
-        places = torch.arange(ids.shape[1], device=ids.device)
-        family.shift = int(vision_inputs.shifts(ids[0], images, places)[0, -1])
-        return images
+    def release(self, group: SequenceGroup) -> None:
+        del self._caches[group]
 
-    def _positions(self, family: SequenceGroup, ids: Tensor) -> dict[str, Tensor]:
-        position = len(family.prompt) + family.generated - 1 + family.shift
-        return {"position_ids": torch.full_like(ids, position)}
+    def finish(self, group: SequenceGroup, sequence: SampledSequence) -> None:
+        """Keeps no prefix, since transformers' cache cannot be cut down to one sequence."""
 
-    def release(self, family: SequenceGroup) -> None:
-        del self._caches[family]
-
-    def remember(self, family: SequenceGroup, member: SampledSequence) -> None:
-        """A model's own cache cannot be cut to one member, so each turn reads all before it."""
-
-    def forget(self) -> None:
+    def clear_prefixes(self) -> None:
         pass
 
-    def known(self, family: SequenceGroup) -> int:
+    def cached_prefix(self, group: SequenceGroup) -> int:
         return 0

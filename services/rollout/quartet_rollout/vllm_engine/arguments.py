@@ -1,8 +1,7 @@
-"""From a request to vLLM's config."""
+"""Building vLLM's config from a Load request."""
 
 import json
-import typing
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from vllm import AsyncEngineArgs
@@ -47,7 +46,7 @@ def _speculation(request: rollout_pb2.RolloutServiceLoadRequest) -> dict[str, An
     }
 
 
-def _passed_on(request: rollout_pb2.RolloutServiceLoadRequest) -> dict[str, Any]:
+def _user_arguments(request: rollout_pb2.RolloutServiceLoadRequest) -> dict[str, Any]:
     try:
         arguments: dict[str, Any] = json.loads(request.engine_args_json or "{}")
     except (ValueError, RecursionError) as error:
@@ -79,9 +78,7 @@ def _engine_arguments(
         # A vision tower is then neither loaded nor given room for images.
         arguments["language_model_only"] = True
     if request.model.HasField("adapter"):
-        ranks = [
-            rank for rank in typing.get_args(MaxLoRARanks) if rank >= request.model.adapter.rank
-        ]
+        ranks = [rank for rank in get_args(MaxLoRARanks) if rank >= request.model.adapter.rank]
         if not ranks:
             raise InputError("model.lora_rank is more than vLLM takes")
         arguments |= {"enable_lora": True, "max_loras": 1, "max_lora_rank": ranks[0]}
@@ -97,7 +94,7 @@ def _engine_arguments(
         logprobs_mode="processed_logprobs",
         disable_log_stats=True,
         weight_transfer_config=WeightTransferConfig(backend=BACKEND),
-        **arguments | _passed_on(request),
+        **arguments | _user_arguments(request),
     )
 
 
@@ -112,11 +109,11 @@ def engine_config(
     request: rollout_pb2.RolloutServiceLoadRequest, device: torch.device
 ) -> VllmConfig:
     config = _checked(_engine_arguments(request, device))
-    if not hybrid.has_recurrent_state(config):
+    if not (config.model_config.is_hybrid or config.model_config.is_attention_free):
         return config
     models = filter(None, (request.model.name, request.draft.name))
     parameters = sum(whole_skeleton(name).num_parameters() for name in models)
-    most = hybrid.most_sequences(config, hybrid.cache_bytes(config, parameters, device))
+    limit = hybrid.max_sequences(config, hybrid.cache_bytes(config, parameters, device))
     # vLLM derives other settings from this one, so the config is made again.
-    most = min(most, config.scheduler_config.max_num_seqs)
-    return _checked(_engine_arguments(request, device, max_num_seqs=most))
+    limit = min(limit, config.scheduler_config.max_num_seqs)
+    return _checked(_engine_arguments(request, device, max_num_seqs=limit))

@@ -28,13 +28,13 @@ from quartet.v1 import rollout_pb2, types_pb2
 from quartet.weights.manifest import REFUSED
 from quartet_rollout.engine import Group, Response, Sampling, Truncation
 from quartet_rollout.vllm_engine import adapter
-from quartet_rollout.vllm_engine.adapter import AdapterInbox
+from quartet_rollout.vllm_engine.adapter import AdapterReceiver
 from quartet_rollout.vllm_engine.arguments import USAGE, engine_config, model_of, workers_of
 from quartet_rollout.vllm_engine.failures import Failures
 
 
 def obstacle(spec: types_pb2.ModelSpec, device: torch.device) -> str:
-    """What this machine's vLLM lacks for a model that it otherwise serves, if anything."""
+    """Returns why the installed vLLM cannot serve an otherwise supported model, or ""."""
     if current_platform.device_type != device.type:
         return f"the installed vLLM has no {device.type.upper()} kernels"
     if spec.sees and device.type == "cpu" and ModelConfig(**model_of(spec.name)).is_mm_prefix_lm:
@@ -46,15 +46,15 @@ class VllmEngine:
     def __init__(self, request: rollout_pb2.RolloutServiceLoadRequest) -> None:
         device = local_device()
         config, workers = engine_config(request, device), workers_of(request)
-        self._inbox = AdapterInbox(request.model) if request.model.HasField("adapter") else None
-        places = [torch.device(device.type, worker) for worker in range(workers)]
-        self.devices = list(map(describe, [adapter.DEVICE] if self._inbox else places))
-        self._model = request.model
-        if request.model.sees:
-            Processor(request.model.name).make_usual()
-        self._truncation = Truncation.of(request)
+        self._model = spec = request.model
+        self._adapter = AdapterReceiver(spec) if spec.HasField("adapter") else None
+        devices = [torch.device(device.type, worker) for worker in range(workers)]
+        self.devices = list(map(describe, [adapter.DEVICE] if self._adapter else devices))
+        if spec.sees:
+            Processor(spec.name).make_usual()
+        self._reports_kept: bool = config.model_config.return_sampling_mask
         self._ids = itertools.count()
-        self._asleep: list[str] = []  # in vLLM's words
+        self._asleep: list[str] = []  # These are vLLM's tags: "weights" and "kv_cache".
         self._waking = asyncio.Lock()
         if device.type == "cpu":
             # As on one GPU, a single worker then runs in the engine's own process.
@@ -72,11 +72,19 @@ class VllmEngine:
     async def generate(
         self, groups: Sequence[Group], sampling: Sampling
     ) -> AsyncGenerator[list[Response], None]:
+        # Reporting kept tokens is fixed when vLLM starts. With it, vLLM refuses a request that
+        # has no top-k. Without it, a trainer could not renormalise over the kept tokens.
+        if self._reports_kept != (sampling.truncation is not None):
+            raise InputError(
+                "vLLM can change top_k and top_p for a request, but cannot turn top_k on or off, "
+                f"and this model was loaded {'with' if self._reports_kept else 'without'} it; "
+                'change rollout.top_k, or set rollout.engine = "torch"'
+            )
         await self._wake("weights", "kv_cache")
-        shown = await asyncio.to_thread(lambda: [open_images(group.images) for group in groups])
+        images = await asyncio.to_thread(lambda: [open_images(group.images) for group in groups])
         ended: asyncio.Queue[asyncio.Task[Response]] = asyncio.Queue()
         tasks = [
-            asyncio.create_task(self._sample(position, index, group, shown[position], sampling))
+            asyncio.create_task(self._sample(position, index, group, images[position], sampling))
             for position, group in enumerate(groups)
             for index in range(len(group.seeds))
         ]
@@ -95,14 +103,14 @@ class VllmEngine:
     async def _sample(
         self, position: int, index: int, group: Group, images: Sequence[Any], sampling: Sampling
     ) -> Response:
-        temperature, cut = sampling.temperature, self._truncation or Truncation(0, 1.0)
-        if self._truncation and not temperature:
+        temperature, truncation = sampling.temperature, sampling.truncation or Truncation(0, 1.0)
+        if sampling.truncation and not temperature:
             # vLLM reports kept tokens only above temperature 0.
-            temperature, cut = 1.0, Truncation(1, 1.0)
+            temperature, truncation = 1.0, Truncation(1, 1.0)
         parameters = SamplingParams(
             temperature=temperature,
-            top_k=cut.top_k,
-            top_p=cut.top_p,
+            top_k=truncation.top_k,
+            top_p=truncation.top_p,
             stop=list(sampling.stop_strings),
             skip_special_tokens=False,
             seed=group.seeds[index],
@@ -117,12 +125,8 @@ class VllmEngine:
         prompt: Any = tokens_input(group.prompt.tolist())
         if images:
             prompt = {"prompt_token_ids": group.marked_ids, "multi_modal_data": {"image": images}}
-        stream = self._llm.generate(
-            prompt,
-            parameters,
-            str(next(self._ids)),
-            lora_request=self._inbox and self._inbox.request,
-        )
+        lora = self._adapter.request if self._adapter else None
+        stream = self._llm.generate(prompt, parameters, str(next(self._ids)), lora_request=lora)
         with self._failures.running():
             result = [result async for result in stream][-1]
         if images and result.prompt_token_ids != group.prompt.tolist():
@@ -136,18 +140,18 @@ class VllmEngine:
         # Until the first update, the weights have vLLM's own label.
         labels = [(span.start, span.version) for span in output.weight_versions]
         versions = [(start, int(label) if label.isdecimal() else 0) for start, label in labels]
-        kept = output.sampling_mask.token_ids if self._truncation else ()
+        kept = output.sampling_mask.token_ids if sampling.truncation else ()
         ids = np.array(output.token_ids, "<i4")
         return Response(position, index, ids, logprobs, versions, kept, prefilled)
 
     async def join_route(self, workers: Sequence[rollout_pb2.Membership]) -> None:
-        if self._inbox:
-            await asyncio.to_thread(self._inbox.join_route, workers[0])
+        if self._adapter:
+            await asyncio.to_thread(self._adapter.join_route, workers[0])
             return
-        model, *members = map(json_format.MessageToJson, [self._model, *workers])
-        places = {"model": model, "workers": members}
+        model, *memberships = map(json_format.MessageToJson, [self._model, *workers])
+        init_info = {"model": model, "workers": memberships}
         with _worker_errors():
-            await self._llm.init_weight_transfer_engine(WeightTransferInitRequest(places))
+            await self._llm.init_weight_transfer_engine(WeightTransferInitRequest(init_info))
 
     async def receive_weights(self, version: int) -> None:
         await self._wake("weights")
@@ -155,11 +159,10 @@ class VllmEngine:
             # The pause drops the prefix cache, and running samples are computed again on resuming.
             await self._llm.pause_generation(mode="keep", clear_cache=True)
         try:
-            await (
-                self._replace_adapter(self._inbox, version)
-                if self._inbox
-                else self._reload(version)
-            )
+            if self._adapter:
+                await self._replace_adapter(self._adapter, version)
+            else:
+                await self._reload(version)
         except Exception:
             if not self._asleep:
                 await self._llm.pause_generation(mode="abort")
@@ -173,11 +176,11 @@ class VllmEngine:
             await self._llm.update_weights(WeightTransferUpdateRequest({"version": version}))
         await self._llm.finish_weight_update(str(version))
 
-    async def _replace_adapter(self, inbox: AdapterInbox, version: int) -> None:
-        await asyncio.to_thread(inbox.receive, version)
-        # Running samples name it by its number, so it keeps that.
-        await self._llm.engine_core.remove_lora_async(inbox.request.lora_int_id)
-        await self._llm.engine_core.add_lora_async(inbox.request)
+    async def _replace_adapter(self, receiver: AdapterReceiver, version: int) -> None:
+        await asyncio.to_thread(receiver.receive, version)
+        # Running samples refer to the adapter by its id, so the new one keeps that id.
+        await self._llm.engine_core.remove_lora_async(receiver.request.lora_int_id)
+        await self._llm.engine_core.add_lora_async(receiver.request)
         await self._llm.update_weight_version(str(version))
 
     async def sleep(self) -> None:
@@ -192,15 +195,15 @@ class VllmEngine:
                 self._asleep = [part for part in self._asleep if part not in tags]
 
     def close(self) -> None:
-        if self._inbox:
-            self._inbox.leave_route()
+        if self._adapter:
+            self._adapter.leave_route()
         self._llm.shutdown()
         self._failures.close()
 
 
 @contextlib.contextmanager
 def _worker_errors() -> Iterator[None]:
-    """Only an exception's text comes back from vLLM's worker, so its type is found from that."""
+    """Restores a `DamagedError`, since only an exception's text comes back from vLLM's worker."""
     try:
         yield
     except Exception as error:
