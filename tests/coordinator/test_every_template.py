@@ -254,7 +254,7 @@ def check_template(configure, folder, name, seeds):
     encoder = Encoder(configure("algorithm=sft", "rewards=[]", *settings).dated(datetime.now()))
     peer, scorer, form = Peer(encoder.tokenizer), ScoredText(encoder.tokenizer), Template(encoder)
     calls = CallReader(form.sample_call, None, None)
-    calls = calls if calls.can_read or not form.has_own_calls else None
+    calls = calls if calls.can_read or not form.has_native_calls else None
 
     # The tokens of an ordinary row are the template's, unless its prompt is not how they start.
     plain = [{"role": "user", "content": "told0z"}, {"role": "assistant", "content": "wrote1z"}]

@@ -81,7 +81,7 @@ class ChatApi:
         base = urlsplit(str(frozen.url))
         self._url = base._replace(path=f"{base.path.rstrip('/')}/chat/completions").geturl()
         self._name = without_query(self._url)
-        self._places = asyncio.Semaphore(CONNECTIONS)
+        self._connections = asyncio.Semaphore(CONNECTIONS)
         self._rate_limit = RateLimit()
         self._unsupported: set[str] = set()
         self._extra_body = dict(frozen.extra_body)
@@ -134,7 +134,7 @@ class ChatApi:
             await asyncio.sleep(pause)
             try:
                 # A request keeps its place while it waits out a rate limit, which slows the rest.
-                async with self._places:
+                async with self._connections:
                     reply = await self._rate_limit.send(send)
             except (httpx2.HTTPError, OSError) as error:
                 fault = summary(error)

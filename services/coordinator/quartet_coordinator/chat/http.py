@@ -40,10 +40,10 @@ def without_query(url: str | None) -> str:
     return (url or "").partition("?")[0]
 
 
-def http_settings(reward: RewardConfig | FrozenConfig) -> tuple[str, int, Credentials]:
+def http_settings(service: RewardConfig | FrozenConfig) -> tuple[str, int, Credentials]:
     """Its host, its port and what it is called with."""
     try:
-        parts = urlsplit(reward.url or "")
+        parts = urlsplit(service.url or "")
         host, port = parts.hostname, parts.port
     except ValueError:
         host = None
@@ -51,12 +51,12 @@ def http_settings(reward: RewardConfig | FrozenConfig) -> tuple[str, int, Creden
         raise InputError("a url should have the form https://HOST:PORT/PATH")
     if "@" in parts.netloc:
         raise InputError("a password in a url would be kept in the run folder; use token_env")
-    if parts.scheme == "http" and not (is_loopback(host) or reward.plaintext):
+    if parts.scheme == "http" and not (is_loopback(host) or service.plaintext):
         raise InputError(
-            f"{without_query(reward.url)} is not encrypted; use https, or set plaintext = true"
+            f"{without_query(service.url)} is not encrypted; use https, or set plaintext = true"
         )
-    token = read_token(reward.token_env) if reward.token_env else ""
-    tls = Tls(read_authority(reward.ca_file)) if reward.ca_file else None
+    token = read_token(service.token_env) if service.token_env else ""
+    tls = Tls(read_authority(service.ca_file)) if service.ca_file else None
     return host, port or {"http": 80, "https": 443}[parts.scheme], Credentials(token, tls)
 
 

@@ -54,13 +54,15 @@ class LocalModel:
 
     @cached_property
     def calls(self) -> CallReader:
-        own = self.encoder.tokenizer.response_template if self.template.has_own_calls else None
+        builtin = (
+            self.encoder.tokenizer.response_template if self.template.has_native_calls else None
+        )
         file = None if self._frozen else self.encoder.config.environment.response_template
-        return CallReader(self.template.sample_call, own, file)
+        return CallReader(self.template.sample_call, builtin, file)
 
     def check_tools(self) -> None:
         """Or it would be trained with every call refused, or with no result ever shown."""
-        if self._tools_work or not self.template.has_own_calls:
+        if self._tools_work or not self.template.has_native_calls:
             return
         name = self.encoder.config.model.name
         if not self.template.shows_results():
@@ -73,9 +75,9 @@ class LocalModel:
         self._tools_work = True
 
     def sampling(self, policy: Sampling) -> Sampling:
-        return self._alone(self._frozen.temperature) if self._frozen else policy
+        return self._sampling_at(self._frozen.temperature) if self._frozen else policy
 
-    def _alone(self, temperature: float) -> Sampling:
+    def _sampling_at(self, temperature: float) -> Sampling:
         stops, name = tuple(self.encoder.stop_texts), self._frozen.name if self._frozen else ""
         return Sampling(temperature, stops, (), RolloutClient.NO_VERSION, name)
 
@@ -85,7 +87,7 @@ class LocalModel:
         variables = {"enable_thinking": False} if is_open else {}
         return self.template.opening(Conversation(messages, variables=variables))
 
-    async def likeliest(self, conversations: Sequence[Sequence[Message]]) -> list[str | NoAnswer]:
+    async def greedy(self, conversations: Sequence[Sequence[Message]]) -> list[str | NoAnswer]:
         """Its answers as a judge. One that is cut off while it reasons is asked for again."""
         extra = self._frozen.max_reasoning_tokens if self._frozen else _REASONING_TOKENS
         answers: dict[int, str | NoAnswer] = {}
@@ -97,19 +99,19 @@ class LocalModel:
                 pending[number] = ids
             except BadRow as error:
                 answers[number] = NoAnswer(f"the question cannot be put: {error}")
-        for most in dict.fromkeys([self.max_new_tokens, self.max_new_tokens + extra]):
-            attempts = [
+        for max_tokens in dict.fromkeys([self.max_new_tokens, self.max_new_tokens + extra]):
+            requests = [
                 SampleRequest(
-                    number, Prompt.of_ids(ids, min(most, self.max_length - len(ids))), [0]
+                    number, Prompt.of_ids(ids, min(max_tokens, self.max_length - len(ids))), [0]
                 )
                 for number, ids in pending.items()
             ]
-            found = await self.sampler.answer(attempts, self._alone(0)) if attempts else []
-            for (number, ids), answer in zip(list(pending.items()), found, strict=True):
+            sampled = await self.sampler.answer(requests, self._sampling_at(0)) if requests else []
+            for (number, ids), answer in zip(list(pending.items()), sampled, strict=True):
                 opening, is_cut_off = self.encoder.decode(ids[-16:]), not answer.stopped
                 answers[number] = _verdict_text(answer.text, opening, is_cut_off=is_cut_off)
                 has_reasoned = after_reasoning(answer.text, opening) != answer.text
-                if not (is_cut_off and has_reasoned and len(ids) + most < self.max_length):
+                if not (is_cut_off and has_reasoned and len(ids) + max_tokens < self.max_length):
                     del pending[number]
         return [answers[number] for number in range(len(conversations))]
 
@@ -129,43 +131,53 @@ class RemoteModel:
     ) -> tuple[str, list[Call]]:
         """Its answer as an agent."""
         frozen = self._frozen
-        usual = {"temperature": frozen.temperature, "max_completion_tokens": frozen.max_new_tokens}
-        fields = usual | {key: value for key, value in settings.items() if value is not None}
+        defaults = {
+            "temperature": frozen.temperature,
+            "max_completion_tokens": frozen.max_new_tokens,
+        }
+        fields = defaults | {key: value for key, value in settings.items() if value is not None}
         fields |= {"messages": list(map(for_the_api, messages))}
         fields |= {"tools": tools} if tools else {}
-        found = await self._api.complete(fields, needs_temperature=frozen.temperature != 1)
-        if found.is_cut_off and found.has_hidden_reasoning and not (found.text or found.tool_calls):
+        completion = await self._api.complete(fields, needs_temperature=frozen.temperature != 1)
+        if (
+            completion.is_cut_off
+            and completion.has_hidden_reasoning
+            and not (completion.text or completion.tool_calls)
+        ):
             raise NoAnswer(
                 f"{frozen.name} used all its tokens before it began to answer; raise its "
                 "max_new_tokens"
             )
-        return found.text, [call_of(call["id"], call) for call in found.tool_calls]
+        return completion.text, [call_of(call["id"], call) for call in completion.tool_calls]
 
-    async def likeliest(self, conversations: Sequence[Sequence[Message]]) -> list[str | NoAnswer]:
+    async def greedy(self, conversations: Sequence[Sequence[Message]]) -> list[str | NoAnswer]:
         """Its answers as a judge. One that is cut off while it reasons is asked for again."""
 
-        async def one(messages: Sequence[Message]) -> str | NoAnswer:
+        async def answer_one(messages: Sequence[Message]) -> str | NoAnswer:
             try:
-                found = await self._judge(messages)
+                completion = await self._judge(messages)
             except NoAnswer as error:
                 return error
-            return _verdict_text(found.text, is_cut_off=found.is_cut_off)
+            return _verdict_text(completion.text, is_cut_off=completion.is_cut_off)
 
-        return await together(map(one, conversations))
+        return await together(map(answer_one, conversations))
 
     async def _judge(self, messages: Sequence[Message]) -> Completion:
         frozen = self._frozen
 
-        async def ask(most: int | None) -> Completion:
+        async def ask(max_tokens: int | None) -> Completion:
             fields = {"messages": list(map(for_the_api, messages)), "temperature": 0}
-            limit = {"max_completion_tokens": most} if most else {}
+            limit = {"max_completion_tokens": max_tokens} if max_tokens else {}
             return await self._api.complete(fields | limit, needs_temperature=False)
 
         if not self._needs_room_to_reason:
-            found = await ask(frozen.max_new_tokens)
-            has_reasoned = found.has_hidden_reasoning or after_reasoning(found.text) != found.text
-            if not (found.is_cut_off and has_reasoned and frozen.max_reasoning_tokens):
-                return found
+            completion = await ask(frozen.max_new_tokens)
+            has_reasoned = (
+                completion.has_hidden_reasoning
+                or after_reasoning(completion.text) != completion.text
+            )
+            if not (completion.is_cut_off and has_reasoned and frozen.max_reasoning_tokens):
+                return completion
             self._needs_room_to_reason = True
         try:
             return await ask(frozen.max_new_tokens + frozen.max_reasoning_tokens)
@@ -197,17 +209,17 @@ async def verdicts(
     judge: Model, questions: Sequence[str], read: Callable[[str], T | None], reminder: str
 ) -> list[T | NoAnswer]:
     """An answer that cannot be read gets one `reminder` of the form that it should have."""
-    found: dict[int, T | NoAnswer] = {}
-    chats = {i: [{"role": "user", "content": own}] for i, own in enumerate(questions)}
+    results: dict[int, T | NoAnswer] = {}
+    chats = {i: [{"role": "user", "content": question}] for i, question in enumerate(questions)}
     for _ in range(2):
-        answers = await judge.likeliest(list(chats.values()))
+        answers = await judge.greedy(list(chats.values()))
         for number, answer in zip(list(chats), answers, strict=True):
             verdict = answer if isinstance(answer, NoAnswer) else read(answer)
             if verdict is None:
-                found[number] = NoAnswer(f"the judge gave no verdict: {str(answer)[-200:]!r}")
+                results[number] = NoAnswer(f"the judge gave no verdict: {str(answer)[-200:]!r}")
                 chats[number].append({"role": "assistant", "content": str(answer)})
                 chats[number].append({"role": "user", "content": reminder})
             else:
-                found[number] = verdict
+                results[number] = verdict
                 del chats[number]
-    return [found[number] for number in range(len(questions))]
+    return [results[number] for number in range(len(questions))]

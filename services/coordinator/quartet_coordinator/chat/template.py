@@ -19,7 +19,7 @@ class Template:
         self._encoder = encoder
         # A group's openings are alike, and so are many bridges.
         self._ids = lru_cache(64)(encoder.ids)
-        self.has_own_calls = encoder.chat and not encoder.template.writes_calls_as_text
+        self.has_native_calls = encoder.chat and not encoder.template.writes_calls_as_text
 
     def _completed(self, conversation: Conversation) -> Conversation:
         whole = self._encoder.conversation(conversation.messages)
@@ -49,40 +49,40 @@ class Template:
             return list(ids)
         # The model has ended its turn itself, with one token or several.
         ending = list(itertools.takewhile(self._can_end_a_turn, ids))
-        for ends in (stops, [self._closer]):
-            for place, own in enumerate(ending):
-                if own in ends:
-                    return ids[place + 1 :]
+        for ends in (stops, [self._turn_end]):
+            for index, token in enumerate(ending):
+                if token in ends:
+                    return ids[index + 1 :]
         return list(ids)
 
     def _can_end_a_turn(self, token: int) -> bool:
         encoder = self._encoder
-        if token in encoder.stop_texts or token == self._closer:
+        if token in encoder.stop_texts or token == self._turn_end:
             return True
         text = encoder.decode([token])
         return not text.strip() or (encoder.chat and text in encoder.templated.end_tokens)
 
     @cached_property
-    def _closer(self) -> int | None:
+    def _turn_end(self) -> int | None:
         """The control token that ends a user's turn, and so perhaps any but the last."""
         after = self._render(Conversation([probes.ASKING])).rpartition(probes.QUESTION)[2]
         added = self._encoder.tokenizer.added_tokens_decoder
-        return next((own for own in self._ids(after)[:1] if own in added), None)
+        return next((token for token in self._ids(after)[:1] if token in added), None)
 
     def _after_answer(self, history: Conversation, new: Messages) -> str:
         """A placeholder stands for the answer, whose real ids are never rendered again."""
         # A template may take a result only after a call, and only one call at a time.
         earlier = [
-            probes.calling(after, "") if after["role"] == "tool" != own["role"] else own
-            for own, after in itertools.pairwise(history.messages)
+            probes.calling(after, "") if after["role"] == "tool" != message["role"] else message
+            for message, after in itertools.pairwise(history.messages)
         ]
-        if self.has_own_calls and new[0]["role"] == "tool":
+        if self.has_native_calls and new[0]["role"] == "tool":
             with contextlib.suppress(BadRow):
                 calling = probes.calling(new[0], probes.ANSWER)
                 text = self._render(history.of([*earlier, calling, *new]))
                 _, found, after = text.rpartition(probes.ANSWER)
                 stops = self._encoder.stop_texts.values()
-                if found and (ends := [after.index(own) for own in stops if own in after]):
+                if found and (ends := [after.index(stop) for stop in stops if stop in after]):
                     return after[min(ends) :]
         text = self._render(history.of([*earlier, probes.ANSWERING, *new]))
         if probes.ANSWER not in text:
@@ -93,7 +93,7 @@ class Template:
     def sample_call(self) -> str:
         """A call of `probe` as the model would write it. Empty if the template has no form."""
         asked = Conversation([probes.ASKING], [probes.TOOL])
-        if not (self.has_own_calls and self._encoder.template.shows_calls):
+        if not (self.has_native_calls and self._encoder.template.shows_calls):
             return ""
         answer = self._encoder.answers.write(asked, probes.calling(text="x"), 0, continues=False)
         stop = next(filter(answer.text.endswith, self._encoder.answers.stops))

@@ -47,13 +47,13 @@ def assistant_message(text: str, calls: list[Call]) -> Message:
 
 
 class CallReader:
-    def __init__(self, sample: str, own: Mapping[str, Any] | None, file: str | None) -> None:
+    def __init__(self, sample: str, builtin: Mapping[str, Any] | None, file: str | None) -> None:
         """`sample` is a call of `probe` as the chat template writes it, if that has a form.
 
         `own` is the tokenizer's response template, and `file` the user's.
         """
         try:
-            given = json.loads(Path(file).read_bytes()) if file else own
+            given = json.loads(Path(file).read_bytes()) if file else builtin
             form = load_response_template(dict(given or CALL_FORMS["tagged"]))
         except (OSError, TypeError, ValueError, RecursionError) as error:
             raise InputError(f"cannot use the response template: {summary(error)}") from error
@@ -61,8 +61,8 @@ class CallReader:
         self.can_read = bool(given)
         for name, known in () if given else CALL_FORMS.items():
             self._form, self._needs_end_tag = load_response_template(known), name == "qwen3.5"
-            found = [(call.name, call.arguments) for call in self.read(sample, "", [], 0)[1]]
-            if found == [("probe", {"text": "x"})]:
+            calls = [(call.name, call.arguments) for call in self.read(sample, "", [], 0)[1]]
+            if calls == [("probe", {"text": "x"})]:
                 self.can_read = True
                 break
         if not self.can_read:

@@ -50,12 +50,12 @@ class Conversation:
         """Its answers end to end, with the text of the last."""
         answers = self.answers
         return Trajectory(
-            token_ids=np.concatenate([own.token_ids for own in answers]),
-            logprobs=np.concatenate([own.logprobs for own in answers]),
-            versions=[(0, min(own.policy_version for own in answers))],
-            stopped=not cut and all(own.stopped for own in answers),
+            token_ids=np.concatenate([answer.token_ids for answer in answers]),
+            logprobs=np.concatenate([answer.logprobs for answer in answers]),
+            versions=[(0, min(answer.policy_version for answer in answers))],
+            stopped=not cut and all(answer.stopped for answer in answers),
             text=answers[-1].text,
-            kept_counts=np.concatenate([own.kept_counts for own in answers]),
-            kept_ids=np.concatenate([own.kept_ids for own in answers]),
-            prefilled=sum(own.prefilled for own in answers),
+            kept_counts=np.concatenate([answer.kept_counts for answer in answers]),
+            kept_ids=np.concatenate([answer.kept_ids for answer in answers]),
+            prefilled=sum(answer.prefilled for answer in answers),
         )

@@ -22,7 +22,7 @@ from quartet_coordinator.chat.tool_calls import Call, assistant_message
 from quartet_coordinator.data.schedule import seeds
 from quartet_coordinator.data.tokens import last_question
 from quartet_coordinator.environments.conversation import Conversation, Turn
-from quartet_coordinator.environments.turn_batcher import Request, TurnBatcher
+from quartet_coordinator.environments.turn_batcher import TurnBatcher, TurnRequest
 from quartet_coordinator.scoring.scorers import Scorers
 from quartet_coordinator.settings.agents import EnvironmentConfig
 
@@ -39,7 +39,7 @@ class RolloutContext:
     settings: EnvironmentConfig
     models: Mapping[str, Model]
     scorers: Scorers
-    waves: TurnBatcher
+    batcher: TurnBatcher
     sampling: Sampling
     held_out: bool
     # Gives an agent the URL and the key of an endpoint, for as long as the episode lasts.
@@ -53,23 +53,26 @@ def checked_messages(given: Sequence[Any]) -> list[Message]:
 
 
 class LiveEpisode:
-    def __init__(self, scene: RolloutContext, attempt: SampleRequest, number: int) -> None:
-        self._scene, self.request, self.number = scene, attempt, number
-        self._seed = attempt.seeds[number]
-        self._turns_left, self._tokens_left = scene.settings.max_turns, scene.settings.max_tokens
+    def __init__(self, context: RolloutContext, request: SampleRequest, number: int) -> None:
+        self._context, self.request, self.number = context, request, number
+        self._seed = request.seeds[number]
+        self._turns_left, self._tokens_left = (
+            context.settings.max_turns,
+            context.settings.max_tokens,
+        )
         self._scored = 0
         self.conversations: dict[tuple[int, int], Conversation] = {}
         self.limit = ""  # the last that it reached
         self.was_refused = False  # a turn, for a limit
         self.waiting = 0
         self.requests: set[asyncio.Task[Any]] = set()  # to its endpoints
-        self.ending = contextlib.ExitStack()
-        self.ending.callback(lambda: [task.cancel() for task in self.requests])
-        self.ending.enter_context(scene.waves.expecting(self))
+        self.cleanup = contextlib.ExitStack()
+        self.cleanup.callback(lambda: [task.cancel() for task in self.requests])
+        self.cleanup.enter_context(context.batcher.expecting(self))
 
     @property
-    def start(self) -> dict[str, Any]:
-        prompt, policy = self.request.prompt, self._scene.models[POLICY]
+    def start_message(self) -> dict[str, Any]:
+        prompt, policy = self.request.prompt, self._context.models[POLICY]
         assert isinstance(policy, LocalModel)
         config = policy.encoder.config
         return {
@@ -80,13 +83,13 @@ class LiveEpisode:
             "rendered": prompt.rendered,
             "policy": {
                 "name": config.model.name,
-                "max_tokens": min(policy.max_length, self._scene.settings.max_tokens),
+                "max_tokens": min(policy.max_length, self._context.settings.max_tokens),
                 "max_new_tokens": policy.max_new_tokens,
-                "temperature": self._scene.sampling.temperature,
+                "temperature": self._context.sampling.temperature,
                 "top_p": config.rollout.top_p,
             },
             "label": json.loads(prompt.label_json),
-            "held_out": self._scene.held_out,
+            "held_out": self._context.held_out,
             # The same in a group, whose episodes are compared with each other.
             "seed": self.request.seeds[0],
         }
@@ -101,7 +104,7 @@ class LiveEpisode:
             raise
         finally:
             self.waiting -= 1
-            self._scene.waves.notify()
+            self._context.batcher.notify()
 
     async def answer(self, request: Mapping[str, Any]) -> dict[str, Any]:
         serve = {"turn": self._turn, "score": self._score, "endpoint": self._endpoint}
@@ -115,10 +118,10 @@ class LiveEpisode:
             return {"error": str(error)}
 
     async def _endpoint(self, request: Mapping[str, Any]) -> Any:
-        return await self._scene.open_endpoint(self, request["agent"])
+        return await self._context.open_endpoint(self, request["agent"])
 
     async def _score(self, request: Mapping[str, Any]) -> float:
-        scorers, prompt, name = self._scene.scorers, self.request.prompt, request["name"]
+        scorers, prompt, name = self._context.scorers, self.request.prompt, request["name"]
         if not scorers.titles or name not in (None, *scorers.titles):
             raise NoAnswer(
                 f"the run's [[rewards]] are {scorers.titles}, which has no {name or 'any'}"
@@ -141,17 +144,17 @@ class LiveEpisode:
             raise NoAnswer("the response could not be scored; the log has the cause")
         return reward
 
-    def converse(self, agent: int, model: str, tools: Schemas) -> Conversation:
+    def new_conversation(self, agent: int, model: str, tools: Schemas) -> Conversation:
         """A further conversation of that agent."""
-        if model not in self._scene.models:
+        if model not in self._context.models:
             raise NoAnswer(f"there is no model {model!r:.80}; give it a [[frozen]] table")
-        key = agent, sum(own == agent for own, _ in self.conversations)
-        self.conversations[key] = Conversation(key, self._scene.models[model], tools)
+        key = agent, sum(owner == agent for owner, _ in self.conversations)
+        self.conversations[key] = Conversation(key, self._context.models[model], tools)
         return self.conversations[key]
 
     async def _turn(self, request: Mapping[str, Any]) -> dict[str, Any]:
         chat = self.conversations.get((request["agent"], 0))
-        chat = chat or self.converse(request["agent"], request["model"], request["tools"])
+        chat = chat or self.new_conversation(request["agent"], request["model"], request["tools"])
         async with chat.speaking:
             # The environment may have given up waiting for an answer.
             del chat.turns[request["turn"] :]
@@ -161,7 +164,7 @@ class LiveEpisode:
 
     async def _completion(self, request: Mapping[str, Any]) -> dict[str, Any]:
         chat = self.conversations.get((request["agent"], 0))
-        chat = chat or self.converse(request["agent"], request["model"], [])
+        chat = chat or self.new_conversation(request["agent"], request["model"], [])
         model, stop = chat.model, request["stop"]
         ids, most = request["token_ids"], request["max_new_tokens"]
         if not isinstance(model, LocalModel):
@@ -172,7 +175,9 @@ class LiveEpisode:
             raise BadRow(f"it needs room for a token, and at most {MOST_STOP_STRINGS} stop strings")
         async with chat.speaking:
             del chat.turns[request["turn"] :]
-            context, answer = await self._go_on(chat, model, ids, most, stop, self._next_seed(chat))
+            context, answer = await self._generate(
+                chat, model, ids, most, stop, self._next_seed(chat)
+            )
             asked = [{"role": "user", "content": model.encoder.decode(ids)}]
             chat.turns.append(
                 Turn(asked, assistant_message(answer.text, []), [], (context, answer))
@@ -185,32 +190,35 @@ class LiveEpisode:
         if not self._turns_left:
             raise LimitReached("turns")
         self._turns_left -= 1
-        place = (*chat.key, len(chat.turns))
-        return seeds(1, self._seed, place)[0] if any(place) else self._seed
+        position = (*chat.key, len(chat.turns))
+        return seeds(1, self._seed, position)[0] if any(position) else self._seed
 
     async def take_turn(
-        self, chat: Conversation, new: Sequence[Message], most: Any, stop: Sequence[str] = ()
+        self, chat: Conversation, new: Sequence[Message], max_tokens: Any, stop: Sequence[str] = ()
     ) -> Turn:
-        if not new or not (most is None or (isinstance(most, int) and most > 0)):
+        if not new or not (max_tokens is None or (isinstance(max_tokens, int) and max_tokens > 0)):
             raise BadRow("a turn needs a message, and any limit on its tokens must be 1 or more")
         size = sum(len(message["content"]) for message in new)
         if size > _MOST_CHARACTERS_PER_TOKEN * self._tokens_left:
             raise LimitReached("tokens")
         seed = self._next_seed(chat)
         if isinstance(chat.model, LocalModel):
-            turn = await self._sample(chat, chat.model, new, most, stop, seed)
+            turn = await self._sample(chat, chat.model, new, max_tokens, stop, seed)
         else:
             text, calls = await chat.model.answer(
-                [*chat.messages, *new], chat.tools, seed=seed >> 32, max_completion_tokens=most
+                [*chat.messages, *new],
+                chat.tools,
+                seed=seed >> 32,
+                max_completion_tokens=max_tokens,
             )
             turn = Turn(new, assistant_message(text, calls), calls)
         chat.turns.append(turn)
         return turn
 
-    def _so_far(self, chat: Conversation, new: Sequence[Message]) -> chat_messages.Conversation:
+    def _history(self, chat: Conversation, new: Sequence[Message]) -> chat_messages.Conversation:
         """The policy gets the row's variables, and its tools in a chat on the row's prompt."""
         row, tools = self.request.prompt, chat.tools
-        if chat.model is not self._scene.models[POLICY]:
+        if chat.model is not self._context.models[POLICY]:
             return chat_messages.Conversation(chat.messages, tools)
         first = chat.turns[0].asked if chat.turns else new
         tools = tools or (row.tools if last_question(first) == row.text else ())
@@ -221,50 +229,52 @@ class LiveEpisode:
         chat: Conversation,
         model: LocalModel,
         new: Sequence[Message],
-        most: int | None,
+        max_tokens: int | None,
         stop: Sequence[str],
         seed: int,
     ) -> Turn:
         if chat.tools:
             model.check_tools()
-        known, template, so_far = chat.tokens.ids, model.template, self._so_far(chat, new)
-        context = (
-            template.bridge(so_far, new, int(known[-1]))
+        known, template, history = chat.tokens.ids, model.template, self._history(chat, new)
+        new_ids = (
+            template.bridge(history, new, int(known[-1]))
             if chat.turns
-            else template.opening(so_far.of(new))
+            else template.opening(history.of(new))
         )
-        wanted = min(most or model.max_new_tokens, model.max_new_tokens)
-        sampled = await self._go_on(chat, model, context, wanted, stop, seed)
+        wanted = min(max_tokens or model.max_new_tokens, model.max_new_tokens)
+        sampled = await self._generate(chat, model, new_ids, wanted, stop, seed)
         # As in OpenAI's API, a client does not get its stop string.
-        text = min((sampled[1].text.partition(own)[0] for own in stop), default=sampled[1].text)
+        text = min(
+            (sampled[1].text.partition(string)[0] for string in stop), default=sampled[1].text
+        )
         calls: list[Call] = []
         if chat.tools:
-            before = model.encoder.decode(context[-64:])
+            before = model.encoder.decode(new_ids[-64:])
             text, calls = model.calls.read(text, before, chat.tools, len(chat.turns))
         return Turn(new, assistant_message(text, calls), calls, sampled)
 
-    async def _go_on(
+    async def _generate(
         self,
         chat: Conversation,
         model: LocalModel,
-        context: Sequence[int],
+        new_ids: Sequence[int],
         wanted: int,
         stop: Sequence[str],
         seed: int,
     ) -> tuple[Ints, Trajectory]:
         known = chat.tokens.ids
-        ids = np.concatenate([known, np.array(context, "<i4")])
-        room = min(wanted, model.max_length - len(ids), self._tokens_left - len(context))
+        ids = np.concatenate([known, np.array(new_ids, "<i4")])
+        room = min(wanted, model.max_length - len(ids), self._tokens_left - len(new_ids))
         if room < 1:
             raise LimitReached("tokens")
         if not len(ids):
             raise BadRow("the chat's first message has no tokens")
-        self._tokens_left -= len(context)
-        sampling = model.sampling(self._scene.sampling)
+        self._tokens_left -= len(new_ids)
+        sampling = model.sampling(self._context.sampling)
         sampling = replace(sampling, stop_strings=tuple(stop)) if stop else sampling
         order = (self.request.group, self.number, *chat.key)
-        request = Request(self, order, sampling, ids, len(known), room, seed)
-        answer = await self._scene.waves.sample(request)
+        request = TurnRequest(self, order, sampling, ids, len(known), room, seed)
+        answer = await self._context.batcher.sample(request)
         self._tokens_left -= len(answer.token_ids)
         if room < wanted and not answer.stopped:
             self.limit = "tokens"

@@ -24,14 +24,14 @@ from quartet_coordinator.environments.episode import (
 _MOST_BODY_BYTES = 16 << 20
 
 
-class _Part(BaseModel):
+class _TextPart(BaseModel):
     type: Literal["text"]
     text: str
 
 
 class _Message(BaseModel):
     role: str
-    content: str | list[_Part] | None = None
+    content: str | list[_TextPart] | None = None
     name: str | None = None
     tool_call_id: str | None = None
     tool_calls: list[dict[str, Any]] | None = None
@@ -68,26 +68,30 @@ class _Request(BaseModel):
         return stops
 
 
-def _essence(messages: Sequence[Message]) -> list[object]:
+def _comparable(messages: Sequence[Message]) -> list[object]:
     return [
-        (own["role"], own["content"].strip(), [c["function"] for c in own.get("tool_calls", ())])
-        for own in messages
+        (
+            message["role"],
+            message["content"].strip(),
+            [c["function"] for c in message.get("tool_calls", ())],
+        )
+        for message in messages
     ]
 
 
 def _conversation(
-    live: LiveEpisode, agent: int, messages: Sequence[Message], tools: list[Any]
+    episode: LiveEpisode, agent: int, messages: Sequence[Message], tools: list[Any]
 ) -> Conversation:
     """The longest that these messages continue. A client that has rewritten them starts anew."""
-    essence = _essence(messages)
+    comparable = _comparable(messages)
     continued = [
         chat
-        for chat in live.conversations.values()
+        for chat in episode.conversations.values()
         if chat.key[0] == agent and chat.tools == tools and not chat.speaking.locked()
-        if _essence(chat.messages) == essence[:-1][: len(chat.messages)]
+        if _comparable(chat.messages) == comparable[:-1][: len(chat.messages)]
     ]
     longest = max(continued, key=lambda chat: len(chat.turns), default=None)
-    return longest or live.converse(agent, POLICY, tools)
+    return longest or episode.new_conversation(agent, POLICY, tools)
 
 
 def _error(status: int, kind: str, message: str, param: str | None = None) -> web.Response:
@@ -113,13 +117,13 @@ def _completion(request: _Request, chat: Conversation, turn: Turn) -> web.Respon
     return web.Response(text=events, content_type="text/event-stream")
 
 
-class Endpoints:
+class OpenAIServer:
     def __init__(self) -> None:
         self._agents: dict[str, tuple[LiveEpisode, int]] = {}  # by the header that names them
         self._runner: web.AppRunner | None = None
         self._starting = asyncio.Lock()
 
-    async def open(self, live: LiveEpisode, agent: int) -> tuple[str, str]:
+    async def open(self, episode: LiveEpisode, agent: int) -> tuple[str, str]:
         async with self._starting:
             if self._runner is None:
                 app = web.Application(client_max_size=_MOST_BODY_BYTES)
@@ -131,26 +135,28 @@ class Endpoints:
                 await web.TCPSite(runner, "127.0.0.1", 0, backlog=4096).start()
                 self._runner = runner
         key = secrets.token_urlsafe(24)
-        self._agents[f"Bearer {key}"] = live, agent
-        live.ending.callback(self._agents.pop, f"Bearer {key}")
+        self._agents[f"Bearer {key}"] = episode, agent
+        episode.cleanup.callback(self._agents.pop, f"Bearer {key}")
         return f"http://127.0.0.1:{self._runner.addresses[0][1]}/v1", key
 
     async def _complete(self, http: web.Request) -> web.Response:
-        if (found := self._agents.get(http.headers.get("Authorization", ""))) is None:
+        if (caller := self._agents.get(http.headers.get("Authorization", ""))) is None:
             return _error(401, "invalid_api_key", "the key is not that of a running episode")
-        live, agent = found
+        episode, agent = caller
         try:
             request = _Request.model_validate_json(await http.read())
             if task := asyncio.current_task():
-                task.add_done_callback(live.requests.discard)
-                live.requests.add(task)
+                task.add_done_callback(episode.requests.discard)
+                episode.requests.add(task)
             messages = checked_messages([message.plain() for message in request.messages])
             tools, stops = [tool.model_dump() for tool in request.tools or ()], request.stops
-            chat = _conversation(live, agent, messages, tools)
-            with live.being_served():
+            chat = _conversation(episode, agent, messages, tools)
+            with episode.being_served():
                 async with chat.speaking:
-                    most = request.max_completion_tokens or request.max_tokens
-                    turn = await live.take_turn(chat, messages[len(chat.messages) :], most, stops)
+                    max_tokens = request.max_completion_tokens or request.max_tokens
+                    turn = await episode.take_turn(
+                        chat, messages[len(chat.messages) :], max_tokens, stops
+                    )
         except ValidationError as error:
             first = error.errors()[0]
             cause = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"

@@ -25,8 +25,8 @@ class Caller(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
-class Request:
-    speaker: Caller
+class TurnRequest:
+    caller: Caller
     order: tuple[int, ...]  # it begins with the group
     sampling: Sampling
     ids: Ints
@@ -39,85 +39,88 @@ class Request:
 class TurnBatcher:
     def __init__(self, sampler: Sampler) -> None:
         self._sampler = sampler
-        self._asked: list[Request] = []
-        self._missing: set[Caller] = set()  # those that the next wave waits for
-        self._present: set[Caller] = set()
+        self._pending: list[TurnRequest] = []
+        self._awaited: set[Caller] = set()  # those that the next wave waits for
+        self._active: set[Caller] = set()
         self._changed = asyncio.Event()
 
     @contextlib.contextmanager
-    def expecting(self, speaker: Caller) -> Iterator[None]:
-        self._present.add(speaker)
-        self._missing.add(speaker)
+    def expecting(self, caller: Caller) -> Iterator[None]:
+        self._active.add(caller)
+        self._awaited.add(caller)
         try:
             yield
         finally:
-            self._present.discard(speaker)
-            self._missing.discard(speaker)
+            self._active.discard(caller)
+            self._awaited.discard(caller)
             self._changed.set()
 
     def notify(self) -> None:
         """An episode has been heard from."""
         self._changed.set()
 
-    async def sample(self, request: Request) -> Trajectory:
-        self._asked.append(request)
-        self._missing.discard(request.speaker)
+    async def sample(self, request: TurnRequest) -> Trajectory:
+        self._pending.append(request)
+        self._awaited.discard(request.caller)
         self._changed.set()
         return await request.answer
 
-    async def _gather(self) -> list[Request]:
-        while not self._asked or (self._sampler.exact and self._missing):
+    async def _gather(self) -> list[TurnRequest]:
+        while not self._pending or (self._sampler.exact and self._awaited):
             self._changed.clear()
             try:
-                async with asyncio.timeout(_PATIENCE_SECONDS if self._asked else None):
+                async with asyncio.timeout(_PATIENCE_SECONDS if self._pending else None):
                     await self._changed.wait()
             except TimeoutError:
                 if not self._changed.is_set():
-                    self._missing = {speaker for speaker in self._missing if speaker.waiting}
-        wave, self._asked = self._asked, []
-        return sorted((own for own in wave if not own.answer.done()), key=lambda own: own.order)
+                    self._awaited = {caller for caller in self._awaited if caller.waiting}
+        batch, self._pending = self._pending, []
+        return sorted(
+            (request for request in batch if not request.answer.done()),
+            key=lambda request: request.order,
+        )
 
     async def run(self) -> None:
         async with task_group() as tasks:
             while True:
-                wave, held = await self._gather(), list[tuple[Request, Trajectory]]()
-                for sampling in dict.fromkeys(request.sampling for request in wave):
-                    alike = [request for request in wave if request.sampling == sampling]
+                batch, held = await self._gather(), list[tuple[TurnRequest, Trajectory]]()
+                for sampling in dict.fromkeys(request.sampling for request in batch):
+                    same_sampling = [request for request in batch if request.sampling == sampling]
                     if self._sampler.exact:
-                        await self._sample(alike, held)
+                        await self._sample(same_sampling, held)
                     else:
-                        tasks.create_task(self._sample(alike, None))
-                asking = {request.speaker for request in self._asked}
-                self._missing |= {request.speaker for request, _ in held} & self._present - asking
+                        tasks.create_task(self._sample(same_sampling, None))
+                asking = {request.caller for request in self._pending}
+                self._awaited |= {request.caller for request, _ in held} & self._active - asking
                 for pair in held:
                     _deliver(*pair)
 
     async def _sample(
-        self, wave: Sequence[Request], held: list[tuple[Request, Trajectory]] | None
+        self, batch: Sequence[TurnRequest], held: list[tuple[TurnRequest, Trajectory]] | None
     ) -> None:
         """Turns of one group with the same ids, as first turns have, share their prompt."""
-        twins: dict[tuple[int, bytes, int, int], list[Request]] = {}
-        for own in wave:
-            key = own.order[0], own.ids.tobytes(), own.continues, own.max_new_tokens
-            twins.setdefault(key, []).append(own)
-        parts, homes = list(twins.values()), dict[int, list[SampleRequest]]()
-        for number, (first, *_) in enumerate(parts):
+        by_prompt: dict[tuple[int, bytes, int, int], list[TurnRequest]] = {}
+        for request in batch:
+            key = request.order[0], request.ids.tobytes(), request.continues, request.max_new_tokens
+            by_prompt.setdefault(key, []).append(request)
+        sharing, by_group = list(by_prompt.values()), dict[int, list[SampleRequest]]()
+        for number, (first, *_) in enumerate(sharing):
             prompt = Prompt.of_ids(first.ids, first.max_new_tokens)
-            attempt = SampleRequest(
-                number, prompt, [own.seed for own in parts[number]], first.continues
+            sample_request = SampleRequest(
+                number, prompt, [request.seed for request in sharing[number]], first.continues
             )
-            homes.setdefault(first.order[0], []).append(attempt)
+            by_group.setdefault(first.order[0], []).append(sample_request)
 
         def on_groups(groups: list[Group], to_come: int) -> None:
-            pairs = (zip(parts[own.request.group], own.trajectories, strict=True) for own in groups)
+            pairs = (zip(sharing[g.request.group], g.trajectories, strict=True) for g in groups)
             for pair in itertools.chain(*pairs):
                 _deliver(*pair) if held is None else held.append(pair)
 
-        await self._sampler.converse(homes, wave[0].sampling, on_groups)
+        await self._sampler.converse(by_group, batch[0].sampling, on_groups)
         if held:
             held.sort(key=lambda pair: pair[0].order)
 
 
-def _deliver(request: Request, trajectory: Trajectory) -> None:
+def _deliver(request: TurnRequest, trajectory: Trajectory) -> None:
     if not request.answer.done():
         request.answer.set_result(trajectory)

@@ -34,7 +34,7 @@ _REPLY_SECONDS = 2
 _keys = itertools.count(1)
 
 
-class Lost(Exception):
+class EpisodeLost(Exception):
     """The episode is. `kind` is its name in the metrics, and the message has its traceback."""
 
     def __init__(self, kind: str, cause: str) -> None:
@@ -42,20 +42,20 @@ class Lost(Exception):
         self.kind = kind
 
 
-class Interrupted(Exception):
+class EpisodeInterrupted(Exception):
     """The episode has to start again, usually since its worker has ended. If any of several may
     be to blame, `gate` lets half of them play at a time, so that the culprit is soon alone.
     """
 
     def __init__(self, cause: str, suspects: int) -> None:
         super().__init__(cause)
-        self.alone = suspects == 1
+        self.is_sole_suspect = suspects == 1
         self.gate = asyncio.Semaphore(suspects // 2) if suspects > 1 else None
 
 
 @dataclass(eq=False)
 class _RunningEpisode:
-    live: LiveEpisode
+    episode: LiveEpisode
     outcome: asyncio.Future[dict[str, Any]] = field(default_factory=asyncio.Future)
     answers: set[asyncio.Task[None]] = field(default_factory=set)
     seconds: float = 0.0
@@ -67,13 +67,15 @@ class _RunningEpisode:
 
 
 class Worker:
-    def __init__(self, references: Sequence[str], log: Path, timeout: float, among: int) -> None:
+    def __init__(
+        self, references: Sequence[str], log: Path, timeout: float, worker_count: int
+    ) -> None:
         self._log, self._timeout = log, timeout
-        self._seats: dict[int, _RunningEpisode] = {}
+        self._running: dict[int, _RunningEpisode] = {}
         self._outbox: list[dict[str, Any]] = []
         self._busy = asyncio.Event()
         self.ready = asyncio.Future[None]()
-        self.spoilt = False  # it takes no more episodes, and ends after its last
+        self.retiring = False  # it takes no more episodes, and ends after its last
         ours, theirs = socket.socketpair()
         with theirs, log.open("ab") as output, memory_file() as shared:
             shared.write(bytes(SHARED_BYTES))
@@ -83,7 +85,7 @@ class Worker:
             self._process = subprocess.Popen(
                 [*command, *map(str, passed), *references],
                 env={k: v for k, v in os.environ.items() if k != TOKEN_VARIABLE}
-                | {WORKERS_VARIABLE: str(among)},
+                | {WORKERS_VARIABLE: str(worker_count)},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -107,59 +109,61 @@ class Worker:
                 self._writer.write(line)
         self._outbox = []
 
-    async def play(self, live: LiveEpisode) -> dict[str, Any]:
+    async def run(self, episode: LiveEpisode) -> dict[str, Any]:
         """The worker's `ended` message. Raises Lost or Interrupted."""
         if not self.is_alive:
-            raise Interrupted("", 0)
-        seat = self._seats[key := next(_keys)] = _RunningEpisode(live)
-        self._post(kind="start", episode=key, **live.start)
+            raise EpisodeInterrupted("", 0)
+        running = self._running[key := next(_keys)] = _RunningEpisode(episode)
+        self._post(kind="start", episode=key, **episode.start_message)
         self._busy.set()
         try:
-            return await seat.outcome
+            return await running.outcome
         finally:
-            del self._seats[key]
-            for task in seat.answers:
+            del self._running[key]
+            for task in running.answers:
                 task.cancel()
-            if seat.outcome.cancelled():
+            if running.outcome.cancelled():
                 self._post(kind="stop", episode=key)
-            if self.spoilt and not self._seats:
+            if self.retiring and not self._running:
                 self.stop()
 
-    async def _answer(self, seat: _RunningEpisode, request: dict[str, Any]) -> None:
+    async def _answer(self, running: _RunningEpisode, request: dict[str, Any]) -> None:
         try:
-            answer = await seat.live.answer(request)
+            answer = await running.episode.answer(request)
             self._post(kind="answer", episode=request["episode"], call=request["call"], **answer)
         except QuartetError as error:
-            seat.fail(error)
+            running.fail(error)
         except Exception:
-            seat.fail(Lost("failed", traceback.format_exc()))
+            running.fail(EpisodeLost("failed", traceback.format_exc()))
 
     def _handle(self, message: dict[str, Any]) -> None:
-        kind, seat = message["kind"], self._seats.get(message.get("episode", 0))
+        kind, running = message["kind"], self._running.get(message.get("episode", 0))
         if kind == "ready":
             self.ready.set_result(None)
         elif kind == "refused":
             self.ready.set_exception(InputError(message["cause"]))
-        elif seat is None or seat.outcome.done():
+        elif running is None or running.outcome.done():
             return
         elif kind == "ended":
-            seat.outcome.set_result(message)
+            running.outcome.set_result(message)
         elif kind == "failed":
-            seat.fail(Lost("failed", message["cause"]))
+            running.fail(EpisodeLost("failed", message["cause"]))
         elif kind == "replay":
-            seat.fail(Interrupted("a tool had to move to the main thread", 0))
+            running.fail(EpisodeInterrupted("a tool had to move to the main thread", 0))
         elif kind == "stopped":
-            seat.fail(self._lateness("waited", message["cause"]))
+            running.fail(self._timeout_error("waited", message["cause"]))
         else:
-            seat.answers.add(task := asyncio.create_task(self._answer(seat, message)))
-            task.add_done_callback(seat.answers.discard)
+            running.answers.add(task := asyncio.create_task(self._answer(running, message)))
+            task.add_done_callback(running.answers.discard)
 
-    def _lateness(self, verb: str, stack: str) -> Lost:
-        return Lost("timed_out", f"{stack}It {verb} past environment.timeout, {self._timeout:g} s")
+    def _timeout_error(self, verb: str, stack: str) -> EpisodeLost:
+        return EpisodeLost(
+            "timed_out", f"{stack}It {verb} past environment.timeout, {self._timeout:g} s"
+        )
 
     async def _serve(self, link: socket.socket) -> None:
         reader, self._writer = await asyncio.open_connection(sock=link, limit=MOST_LINE_BYTES)
-        clock = asyncio.create_task(self._keep_time())
+        clock = asyncio.create_task(self._enforce_timeouts())
         try:
             with contextlib.suppress(ConnectionError, ValueError):
                 while (line := await reader.readline()).endswith(b"\n"):
@@ -172,34 +176,45 @@ class Worker:
             cause = f"its process ended with status {self._process.returncode}; see {self._log}"
             if not self.ready.done():
                 self.ready.set_exception(QuartetError(f"the environment did not start: {cause}"))
-            seats = [seat for seat in self._seats.values() if not seat.outcome.done()]
-            interruption = Interrupted(cause, len(seats))
-            for seat in seats:
-                seat.fail(interruption)
+            unfinished = [
+                running for running in self._running.values() if not running.outcome.done()
+            ]
+            interruption = EpisodeInterrupted(cause, len(unfinished))
+            for running in unfinished:
+                running.fail(interruption)
 
-    async def _keep_time(self) -> None:
+    async def _enforce_timeouts(self) -> None:
         """While the loop is held up, only the clock of the episode that is running goes on."""
-        frozen, last_beat = 0.0, 0
+        frozen_seconds, last_beat = 0.0, 0
         while await self._busy.wait():
             await asyncio.sleep(_TICK_SECONDS)
             self._check_process()
-            running, beat = self._shared
-            moves, last_beat = beat != last_beat, beat
-            frozen = 0 if moves or running in self._seats else frozen + _TICK_SECONDS
-            if frozen > self._timeout:
+            current_key, beat = self._shared
+            is_responsive, last_beat = beat != last_beat, beat
+            frozen_seconds = (
+                0
+                if is_responsive or current_key in self._running
+                else frozen_seconds + _TICK_SECONDS
+            )
+            if frozen_seconds > self._timeout:
                 # A thread holds Python's lock, or a task that an ended episode left behind runs.
-                return await self._break_off(list(self._seats.values()))
-            for key, seat in list(self._seats.items()):
-                if (running == key or (moves and not running)) and not seat.live.waiting:
-                    seat.seconds += _TICK_SECONDS
-                if seat.seconds > self._timeout and seat.overdue_since is None:
+                return await self._abort(list(self._running.values()))
+            for key, running in list(self._running.items()):
+                if (
+                    current_key == key or (is_responsive and not current_key)
+                ) and not running.episode.waiting:
+                    running.seconds += _TICK_SECONDS
+                if running.seconds > self._timeout and running.overdue_since is None:
                     # A thread of its own may run on for ever.
-                    self.spoilt, seat.overdue_since = True, time.monotonic()
+                    self.retiring, running.overdue_since = True, time.monotonic()
                     self._post(kind="stop", episode=key)
-                late = seat.overdue_since and time.monotonic() > seat.overdue_since + _REPLY_SECONDS
-                if late and running == key:
-                    return await self._break_off([seat])
-            if not self._seats:
+                late = (
+                    running.overdue_since
+                    and time.monotonic() > running.overdue_since + _REPLY_SECONDS
+                )
+                if late and current_key == key:
+                    return await self._abort([running])
+            if not self._running:
                 self._busy.clear()
         return None
 
@@ -210,7 +225,7 @@ class Worker:
         ):
             self._kill()
 
-    async def _break_off(self, suspects: Sequence[_RunningEpisode]) -> None:
+    async def _abort(self, suspects: Sequence[_RunningEpisode]) -> None:
         start = self._log.stat().st_size
         self._process.send_signal(signal.SIGUSR1)
         await asyncio.sleep(0.2)
@@ -218,14 +233,16 @@ class Worker:
             file.seek(start)
             stack = file.read(20_000).decode(errors="replace")
         if len(suspects) == 1:
-            suspects[0].fail(self._lateness("blocked its process", stack))
-        interruption = Interrupted("its process was blocked", len(suspects) * (len(suspects) > 1))
-        for seat in self._seats.values():
-            seat.fail(interruption)
+            suspects[0].fail(self._timeout_error("blocked its process", stack))
+        interruption = EpisodeInterrupted(
+            "its process was blocked", len(suspects) * (len(suspects) > 1)
+        )
+        for running in self._running.values():
+            running.fail(interruption)
         self.stop()
 
     def _kill(self) -> None:
-        self.spoilt = True
+        self.retiring = True
         if self.is_alive:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
@@ -236,26 +253,26 @@ class Worker:
         self._task.cancel()
 
 
-class Workers:
+class WorkerPool:
     def __init__(self, references: Sequence[str], settings: EnvironmentConfig, logs: Path) -> None:
         count = settings.workers
         count = min(8, len(os.sched_getaffinity(0)) // 4 or 1) if count == "auto" else count
         self._arguments = list(filter(None, references)), logs, settings.timeout
         self._code = function_digests(self._arguments[0])
-        self._places: list[Worker | None] = [None] * count
-        self._all: list[Worker] = []
+        self._workers: list[Worker | None] = [None] * count
+        self._started: list[Worker] = []
 
-    async def at(self, place: int) -> Worker:
+    async def get(self, index: int) -> Worker:
         """Started anew if need be."""
         references, logs, timeout = self._arguments
-        worker = self._places[place := place % len(self._places)]
-        if worker is None or worker.spoilt:
+        worker = self._workers[index := index % len(self._workers)]
+        if worker is None or worker.retiring:
             require_unchanged(self._code, *references)
             worker = Worker(
-                references, logs / f"environment-{place}.log", timeout, len(self._places)
+                references, logs / f"environment-{index}.log", timeout, len(self._workers)
             )
-            self._places[place] = worker
-            self._all = [*(own for own in self._all if own.is_alive), worker]
+            self._workers[index] = worker
+            self._started = [*(started for started in self._started if started.is_alive), worker]
         if not worker.ready.done():
             await asyncio.wait([worker.ready], timeout=START_SECONDS)
         if not worker.ready.done():
@@ -264,8 +281,8 @@ class Workers:
         return worker
 
     async def start(self) -> None:
-        await together(map(self.at, range(len(self._places))))
+        await together(map(self.get, range(len(self._workers))))
 
     def stop(self) -> None:
-        for worker in self._all:
+        for worker in self._started:
             worker.stop()

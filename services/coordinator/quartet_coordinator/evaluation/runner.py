@@ -22,7 +22,12 @@ from quartet_coordinator.data.tokens import Encoder
 from quartet_coordinator.evaluation.saved_work import SavedWork
 from quartet_coordinator.evaluation.suites import SUITES
 from quartet_coordinator.evaluation.suites.base import Answer, Graders, Question, Response
-from quartet_coordinator.evaluation.suites.reading import answer_of, answers_to, naming, turns_of
+from quartet_coordinator.evaluation.suites.reading import (
+    answer_of,
+    answers_to,
+    blaming_row,
+    turns_of,
+)
 from quartet_coordinator.metrics.results import (
     PromptResult,
     Ranges,
@@ -39,14 +44,17 @@ from quartet_coordinator.settings.watching import SuiteConfig
 
 # For the separators around a later turn, and an answer that has more tokens when read again.
 _SPARE_TOKENS = 256
-_OWN_PROMPTS = (
+_JUDGE_NOTE = (
     "The judge's prompts are Quartet's own, so these figures cannot be compared with leaderboards."
 )
 
 
 def _final(answer: Answer) -> list[str]:
     """Each turn's text after its reasoning, which is empty if the reasoning never ends."""
-    return [after_reasoning(own, getattr(own, "rendered_prompt", "")) or "" for own in answer]
+    return [
+        after_reasoning(response, getattr(response, "rendered_prompt", "")) or ""
+        for response in answer
+    ]
 
 
 def _response(text: str, ending: str = "", truncated: bool = False, prompt: str = "") -> Response:
@@ -56,34 +64,40 @@ def _response(text: str, ending: str = "", truncated: bool = False, prompt: str 
 
 
 async def _sample(
-    policy: LocalModel, attempts: Sequence[SampleRequest], sampling: Sampling, saved: SavedWork
+    policy: LocalModel, requests: Sequence[SampleRequest], sampling: Sampling, saved: SavedWork
 ) -> list[Response]:
     """Responses in the order of the attempts and their seeds. Each group is saved as it ends."""
 
-    def inputs(attempt: SampleRequest) -> object:
-        prompt = attempt.prompt
+    def inputs(request: SampleRequest) -> object:
+        prompt = request.prompt
         digests = [
-            hashlib.sha256(own).hexdigest()
-            for own in (prompt.token_ids.tobytes(), prompt.images or b"")
+            hashlib.sha256(data).hexdigest()
+            for data in (prompt.token_ids.tobytes(), prompt.images or b"")
         ]
-        return [digests, prompt.max_new_tokens, list(attempt.seeds), repr(sampling)]
+        return [digests, prompt.max_new_tokens, list(request.seeds), repr(sampling)]
 
     def on_groups(groups: list[Group], to_come: int) -> None:
         for group in groups:
-            found[group.request.group] = [
-                (own.text, stop_texts.get(int(own.token_ids[-1]), ""), not own.stopped)
-                for own in group.trajectories
+            results[group.request.group] = [
+                (
+                    trajectory.text,
+                    stop_texts.get(int(trajectory.token_ids[-1]), ""),
+                    not trajectory.stopped,
+                )
+                for trajectory in group.trajectories
             ]
-            saved.put(inputs(group.request), found[group.request.group])
+            saved.put(inputs(group.request), results[group.request.group])
 
     stop_texts = policy.encoder.stop_texts
-    found: dict[int, Any] = {attempt.group: saved.get(inputs(attempt)) for attempt in attempts}
-    missing = [attempt for attempt in attempts if found[attempt.group] is None]
+    results: dict[int, Any] = {request.group: saved.get(inputs(request)) for request in requests}
+    missing = [request for request in requests if results[request.group] is None]
     await policy.sampler.generate(missing, sampling, lambda: on_groups)
     responses = []
-    for attempt in attempts:
-        prompt = policy.encoder.decode(attempt.prompt.token_ids.tolist())
-        responses += [_response(text, end, cut, prompt) for text, end, cut in found[attempt.group]]
+    for request in requests:
+        prompt = policy.encoder.decode(request.prompt.token_ids.tolist())
+        responses += [
+            _response(text, end, cut, prompt) for text, end, cut in results[request.group]
+        ]
     return responses
 
 
@@ -115,22 +129,24 @@ class BenchmarkRunner:
         self._rows = list(itertools.islice(rows, suite.rows))
         if not self._rows:
             raise InputError(f"{suite.data} has no rows")
-        rivals = answers_to(self._rows, suite.against, source) if suite.against else None
-        rules = [own.rule for own in config.rewards if own.rule and suite.suite == "reward"]
+        baselines = answers_to(self._rows, suite.against, source) if suite.against else None
+        rules = [
+            reward.rule for reward in config.rewards if reward.rule and suite.suite == "reward"
+        ]
         self.questions: list[Question] = []
         for number, row in enumerate(self._rows):
-            with naming(row):
+            with blaming_row(row):
                 for rule in rules:
                     row.check_label(rule)
                 question = Question(row.id, turns_of(row), self.benchmark.label(row))
                 question = replace(question, context=context_of(row))
-                against = next(iter(rivals[number]), ()) if rivals else ()
-                if self.benchmark.needs_rival:
-                    if not (rivals or row.has(source.response_key) or row.has("output")):
+                against = next(iter(baselines[number]), ()) if baselines else ()
+                if self.benchmark.needs_baseline:
+                    if not (baselines or row.has(source.response_key) or row.has("output")):
                         raise BadRow(
                             "it has no answer to beat; name a file of those with `against`"
                         )
-                    against = against if rivals else answer_of(row)
+                    against = against if baselines else answer_of(row)
                     if len(against) != len(question.turns):
                         raise BadRow(
                             f"{suite.against or 'it'} lacks an answer to each of its turns"
@@ -149,24 +165,26 @@ class BenchmarkRunner:
         """The most tokens that the policy can need. It also checks that each question fits."""
         longest = 2
         for row, question in zip(self._rows, self.questions, strict=True):
-            with naming(row):
-                seeing = encoder.of_row(row)
-                if seeing.images and len(question.turns) > 1:
+            with blaming_row(row):
+                row_encoder = encoder.of_row(row)
+                if row_encoder.images and len(question.turns) > 1:
                     raise BadRow("a question with images can have only one turn")
-                asked = sum(len(seeing.prompt(own, 0, "").token_ids) for own in question.turns)
+                asked = sum(
+                    len(row_encoder.prompt(turn, 0, "").token_ids) for turn in question.turns
+                )
             turns = len(question.turns)
             needed = asked + turns * self.max_new_tokens + (turns - 1) * _SPARE_TOKENS
             longest = max(longest, needed)
         return min(longest, encoder.max_length)
 
     def given_answers(self, name: str) -> list[list[Answer]]:
-        found = answers_to(self._rows, name, self._source)
-        for row, question, answers in zip(self._rows, self.questions, found, strict=True):
+        given = answers_to(self._rows, name, self._source)
+        for row, question, answers in zip(self._rows, self.questions, given, strict=True):
             if not answers:
                 raise InputError(f"{row.where}: no row of {name} has its id or its exact prompt")
-            if any(len(own) != len(question.turns) for own in answers):
+            if any(len(answer) != len(question.turns) for answer in answers):
                 raise InputError(f"{row.where}: {name} lacks an answer to each of its turns")
-        return list(found)
+        return list(given)
 
     async def generate(
         self, policy: LocalModel, version: int, saved: SavedWork | None = None
@@ -179,13 +197,13 @@ class BenchmarkRunner:
             [[] for _ in range(suite.samples)] for _ in self.questions
         ]
         for turn in range(max(len(question.turns) for question in self.questions)):
-            attempts: list[SampleRequest] = []
+            requests: list[SampleRequest] = []
             waiting: list[list[str]] = []
             for row, question, samples in zip(self._rows, self.questions, answers, strict=True):
-                own = seeds(suite.samples, self._config.run.seed, question.line, turn)
+                sample_seeds = seeds(suite.samples, self._config.run.seed, question.line, turn)
                 # First turns share their prompt.
                 parts = [[sample] for sample in samples] if turn else [samples]
-                for place, part in enumerate(parts if turn < len(question.turns) else []):
+                for offset, part in enumerate(parts if turn < len(question.turns) else []):
                     prompt = self._prompt(policy, row, question, part[0])
                     left = policy.max_length - len(prompt.token_ids)
                     if (room := min(self.max_new_tokens, left)) < 1:
@@ -193,20 +211,22 @@ class BenchmarkRunner:
                             sample.append(_response("", truncated=True))
                         continue
                     prompt = replace(prompt, max_new_tokens=room)
-                    attempts.append(
-                        SampleRequest(len(attempts), prompt, own[place : place + len(part)])
+                    requests.append(
+                        SampleRequest(
+                            len(requests), prompt, sample_seeds[offset : offset + len(part)]
+                        )
                     )
                     waiting += part
-            found = await _sample(policy, attempts, sampling, saved or SavedWork())
-            for sample, response in zip(waiting, found, strict=True):
+            responses = await _sample(policy, requests, sampling, saved or SavedWork())
+            for sample, response in zip(waiting, responses, strict=True):
                 sample.append(response)
         return [list(samples) for samples in answers]
 
-    def _prompt(self, policy: LocalModel, row: Row, question: Question, said: Answer) -> Prompt:
-        if not said:
+    def _prompt(self, policy: LocalModel, row: Row, question: Question, answer: Answer) -> Prompt:
+        if not answer:
             return policy.encoder.of_row(row).prompt(question.turns[0], 0, "")
         first = policy.encoder.of_row(row).conversation(question.turns[0])
-        later = question.later_messages(_final(said))
+        later = question.later_messages(_final(answer))
         return Prompt.of_ids(policy.template.opening(first.plus(*later)), 0)
 
     async def grade(
@@ -219,18 +239,22 @@ class BenchmarkRunner:
             for question, samples in pairs
             for answer in samples
         ]
-        found = await benchmark.grade(graders, items)
-        failures = [own for own in found if isinstance(own, Exception)]
-        if 2 * len(failures) > len(found):
+        outcomes = await benchmark.grade(graders, items)
+        failures = [outcome for outcome in outcomes if isinstance(outcome, Exception)]
+        if 2 * len(failures) > len(outcomes):
             raise QuartetError(
-                f"{self.suite.title}: {len(failures)} of {len(found)} answers could not be graded. "
+                f"{self.suite.title}: {len(failures)} of {len(outcomes)} answers could not be graded. "
                 f"The first: {failures[0]}"
             )
         if failures:
             report(f"{self.suite.title}: an answer could not be graded, since {failures[0]}")
-        remaining = iter(found)
+        remaining = iter(outcomes)
         graded = [
-            [own for own in itertools.islice(remaining, len(samples)) if isinstance(own, Scores)]
+            [
+                outcome
+                for outcome in itertools.islice(remaining, len(samples))
+                if isinstance(outcome, Scores)
+            ]
             for samples in answers
         ]
         return self._result(answers, graded, earlier)
@@ -242,32 +266,36 @@ class BenchmarkRunner:
         benchmark, main, frozen = self.benchmark, self.benchmark.main, self._config.frozen
         ids = identities(json.dumps(question.turns) for question in self.questions)
         means = [
-            PromptResult.of(ids[at], "", (), marks) for at, marks in enumerate(graded) if marks
+            PromptResult.of(ids[index], "", (), scores)
+            for index, scores in enumerate(graded)
+            if scores
         ]
         finished = {own.id: own for own in benchmark.finish(means)}
         names = {name for own in finished.values() for name in own.scores}
         if main not in names:
             report(f"{self.suite.title} has no {main}: too few of its answers are of like length")
-            main = benchmark.otherwise
+            main = benchmark.fallback_metric
         costs = [name for name in sorted(names) if is_cost(name, self._config.rewards)]
-        lowest = worst_marks([own for marks in graded for own in marks], earlier, costs)
+        lowest = worst_marks([own for scores in graded for own in scores], earlier, costs)
 
         def worst(question: Question) -> Scores:
-            marks = benchmark.worst(question) if benchmark.worst else lowest
-            scores = {name: own for name, own in marks.scores.items() if name in names}
-            return Scores(scores=scores, weights=marks.weights)
+            scores = benchmark.worst(question) if benchmark.worst else lowest
+            scores = {name: own for name, own in scores.scores.items() if name in names}
+            return Scores(scores=scores, weights=scores.weights)
 
         failed = [
-            [worst(question)] * (len(samples) - len(marks))
-            for question, samples, marks in zip(self.questions, answers, graded, strict=True)
+            [worst(question)] * (len(samples) - len(scores))
+            for question, samples, scores in zip(self.questions, answers, graded, strict=True)
         ]
         passes = pass_marks([[*own, *lost] for own, lost in zip(graded, failed, strict=True)], main)
         prompts = []
-        for at, (identity, question) in enumerate(zip(ids, self.questions, strict=True)):
-            parts: list[Scores] = [finished[identity]] if graded[at] else []
-            parts += failed[at] if benchmark.judged else [*failed[at], passes[at]]
+        for index, (identity, question) in enumerate(zip(ids, self.questions, strict=True)):
+            parts: list[Scores] = [finished[identity]] if graded[index] else []
+            parts += failed[index] if benchmark.judged else [*failed[index], passes[index]]
             prompts.append(
-                PromptResult.of(identity, question.text, answers[at][0], parts, len(failed[at]))
+                PromptResult.of(
+                    identity, question.text, answers[index][0], parts, len(failed[index])
+                )
             )
         stand_ins = [own for lost in failed for own in lost]
         every_answer = [answer for samples in answers for answer in samples]
@@ -275,7 +303,7 @@ class BenchmarkRunner:
             suite=self.suite.title,
             main=main,
             judge=next((own.model for own in frozen if own.name == self.suite.judge), ""),
-            note=_OWN_PROMPTS if benchmark.judged else "",
+            note=_JUDGE_NOTE if benchmark.judged else "",
             costs=costs,
             shares=[main] * benchmark.judged,
             attempted=len(every_answer),

@@ -24,7 +24,7 @@ def ranked_metrics(settings: EvalConfig, scorers: Sequence[RewardConfig]) -> dic
     """Returns the metrics that may choose the best checkpoint, with the preferred one first."""
     suites, signs = settings.suites, dict[str, int]()
     for suite in (suite for suite in suites if suite.suite != "reward"):
-        names = SUITES[suite.suite].main, SUITES[suite.suite].otherwise
+        names = SUITES[suite.suite].main, SUITES[suite.suite].fallback_metric
         signs |= {f"{suite.title}/{name}": 1 for name in names if name}
     signs |= watched_metrics(settings) | {"reward": 1}
     signs |= {f"{suite.title}/reward": 1 for suite in suites} | {"loss": -1, "nll": -1}

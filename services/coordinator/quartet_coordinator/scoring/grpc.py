@@ -33,14 +33,14 @@ class ScorerBackend(Protocol):
 
 
 class CustomBackend(ScorerBackend, Protocol):
-    away: bool  # the last call could not reach it
+    unreachable: bool  # the last call could not reach it
 
     async def connect(self, seconds: float) -> None: ...
 
     async def close(self) -> None: ...
 
 
-def lateness(reward: RewardConfig) -> str:
+def timeout_message(reward: RewardConfig) -> str:
     return f"no answer within its timeout of {reward.timeout:g} s"
 
 
@@ -48,11 +48,13 @@ def split_into_calls(samples: Sequence[pb.Sample]) -> Iterator[Sequence[pb.Sampl
     """Runs of samples that any gRPC server takes. A sample that is larger than that goes alone."""
     start, size = 0, 0
     for index, sample in enumerate(samples):
-        own = sample.ByteSize()
-        if index > start and (size + own > _CALL_BYTES or index - start == _MOST_CALL_SAMPLES):
+        sample_size = sample.ByteSize()
+        if index > start and (
+            size + sample_size > _CALL_BYTES or index - start == _MOST_CALL_SAMPLES
+        ):
             yield samples[start:index]
             start, size = index, 0
-        size += own
+        size += sample_size
     if samples:
         yield samples[start:]
 
@@ -69,7 +71,7 @@ class GrpcBackend:
         self._reward, self._peer = reward, peer
         self._stub = ScoringServiceStub(peer.channel)
         self._id = ""
-        self.away = False
+        self.unreachable = False
         # Whether the service keeps the time for each sample, so that a call needs no deadline.
         self._times_samples = bool(reward.function) or reward.rule == "math"
 
@@ -87,7 +89,7 @@ class GrpcBackend:
             self._id = (await stub.LoadScorer(request, metadata=peer.metadata)).scorer_id
 
     async def score(self, samples: Sequence[pb.Sample]) -> Sequence[pb.ScoreResult]:
-        self.away = False
+        self.unreachable = False
         if len(samples) == 1 and samples[0].ByteSize() > _MOST_SAMPLE_BYTES:
             return [pb.ScoreResult(id=samples[0].id, error=_too_large(samples[0]))]
         timeout = min(self._reward.timeout, 1e8)
@@ -109,8 +111,8 @@ class GrpcBackend:
             late = error.code is grpc.StatusCode.DEADLINE_EXCEEDED
             if not (late or self._reward.is_custom or error.code is grpc.StatusCode.INTERNAL):
                 raise
-            self.away = error.code is grpc.StatusCode.UNAVAILABLE
-            fault = lateness(self._reward) if late else f"{error} [{error.code.name}]"
+            self.unreachable = error.code is grpc.StatusCode.UNAVAILABLE
+            fault = timeout_message(self._reward) if late else f"{error} [{error.code.name}]"
             if error.code is grpc.StatusCode.RESOURCE_EXHAUSTED and request.ByteSize() > 4 << 20:
                 fault = f"{_too_large(samples[0])}; raise its grpc.max_receive_message_length"
             return [pb.ScoreResult(id=sample.id, error=fault) for sample in samples]

@@ -20,7 +20,7 @@ from quartet_coordinator.chat.http import (
     without_query,
 )
 from quartet_coordinator.chat.rate_limits import RateLimit
-from quartet_coordinator.scoring.grpc import lateness
+from quartet_coordinator.scoring.grpc import timeout_message
 from quartet_coordinator.settings.rewards import RewardConfig
 
 
@@ -52,8 +52,8 @@ class HttpBackend:
     def __init__(self, reward: RewardConfig) -> None:
         self._reward = reward
         self._host, self._port, _ = http_settings(reward)
-        self.away = False
-        self._places = asyncio.Semaphore(CONNECTIONS)
+        self.unreachable = False
+        self._connections = asyncio.Semaphore(CONNECTIONS)
         self._client = http_client(reward)
         self._rate_limit = RateLimit()
         self._name = without_query(reward.url)
@@ -74,7 +74,7 @@ class HttpBackend:
             await asyncio.sleep(0.2)
 
     async def score(self, samples: Sequence[pb.Sample]) -> Sequence[pb.ScoreResult]:
-        self.away = False
+        self.unreachable = False
         return await asyncio.gather(*map(self._score, samples))
 
     async def _score(self, sample: pb.Sample) -> pb.ScoreResult:
@@ -85,12 +85,12 @@ class HttpBackend:
             "labels": ["" if label is None else label],
         }
         try:
-            async with self._places:
+            async with self._connections:
                 return read_reply(sample.id, await self._post(request))
         except TimeoutError:
-            return pb.ScoreResult(id=sample.id, error=lateness(self._reward))
+            return pb.ScoreResult(id=sample.id, error=timeout_message(self._reward))
         except (httpx2.HTTPError, OSError, ValueError) as error:
-            self.away |= isinstance(error, httpx2.ConnectError)
+            self.unreachable |= isinstance(error, httpx2.ConnectError)
             return pb.ScoreResult(id=sample.id, error=f"{self._name}: {summary(error)}")
 
     async def _post(self, request: object) -> bytes:

@@ -18,10 +18,10 @@ _GRADE = re.compile(
 
 def read_grade(answer: str, low: int, high: int) -> float | None:
     """From 0 to 1."""
-    found = _GRADE.search(answer.rstrip(" \t\r\n.*_]`")[-64:])
-    if not found or not low <= float(found[1]) <= high or int(found[2] or high) != high:
+    match = _GRADE.search(answer.rstrip(" \t\r\n.*_]`")[-64:])
+    if not match or not low <= float(match[1]) <= high or int(match[2] or high) != high:
         return None
-    return (float(found[1]) - low) / (high - low)
+    return (float(match[1]) - low) / (high - low)
 
 
 def quoted(tag: str, text: str) -> str:
@@ -56,15 +56,15 @@ class JudgeBackend:
         return "\n\n".join(parts)
 
     async def score(self, samples: Sequence[pb.Sample]) -> Sequence[pb.ScoreResult]:
-        found = await verdicts(
+        grades = await verdicts(
             self._model,
             list(map(self._question, samples)),
             lambda answer: read_grade(answer, self._low, self._high),
             f"Now write only {self._form}.",
         )
         return [
-            pb.ScoreResult(id=sample.id, error=str(own))
-            if isinstance(own, Exception)
-            else pb.ScoreResult(id=sample.id, reward=own)
-            for sample, own in zip(samples, found, strict=True)
+            pb.ScoreResult(id=sample.id, error=str(grade))
+            if isinstance(grade, Exception)
+            else pb.ScoreResult(id=sample.id, reward=grade)
+            for sample, grade in zip(samples, grades, strict=True)
         ]

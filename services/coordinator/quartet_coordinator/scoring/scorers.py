@@ -57,21 +57,21 @@ class PooledBackend:
         self.pool = pool
 
     async def score(self, samples: Sequence[pb.Sample]) -> Sequence[pb.ScoreResult]:
-        return await self.pool.call(len(samples), lambda host: host.score(samples))
+        return await self.pool.call(len(samples), lambda backend: backend.score(samples))
 
 
 class ReconnectingBackend:
     """A user's service. While it cannot be reached, as in a restart, calls wait for it."""
 
-    def __init__(self, host: CustomBackend, patience: float) -> None:
-        self._host, self._patience = host, patience
+    def __init__(self, backend: CustomBackend, patience: float) -> None:
+        self._backend, self._patience = backend, patience
         self._deadline: float | None = None
 
     async def score(self, samples: Sequence[pb.Sample]) -> Sequence[pb.ScoreResult]:
         while True:
-            results = await self._host.score(samples)
+            results = await self._backend.score(samples)
             faults = [result.error for result in results if result.error]
-            if not (self._host.away and faults):
+            if not (self._backend.unreachable and faults):
                 self._deadline = None
                 return results
             if self._deadline is None:
@@ -83,9 +83,9 @@ class ReconnectingBackend:
 
 
 class ScorerClient:
-    def __init__(self, reward: RewardConfig, host: ScorerBackend) -> None:
-        self.reward, self._host = reward, host
-        replicas = host.pool.size if isinstance(host, PooledBackend) else 1
+    def __init__(self, reward: RewardConfig, backend: ScorerBackend) -> None:
+        self.reward, self._backend = reward, backend
+        replicas = backend.pool.size if isinstance(backend, PooledBackend) else 1
         self._calls = asyncio.Semaphore(CALLS_PER_REPLICA * replicas)
 
     async def score(self, samples: Sequence[pb.Sample]) -> list[pb.ScoreResult | None]:
@@ -100,7 +100,7 @@ class ScorerClient:
             is_last_retry = tries == len(pauses) > 1
             calls = ([sample] for sample in pending) if is_last_retry else split_into_calls(pending)
             answers = by_id(
-                [own for part in await together(map(self._call, calls)) for own in part]
+                [result for part in await together(map(self._call, calls)) for result in part]
             )
             faults = {sample.id: fault_of(answers.get(sample.id, [])) for sample in pending}
             results |= {key: answers[key][0] for key, fault in faults.items() if not fault}
@@ -120,7 +120,7 @@ class ScorerClient:
     async def _call(self, samples: Sequence[pb.Sample]) -> Sequence[pb.ScoreResult]:
         with span("score", reward=self.reward.title, samples=len(samples)):
             async with self._calls:
-                return await self._host.score(samples)
+                return await self._backend.score(samples)
 
 
 def by_id(results: Sequence[pb.ScoreResult]) -> dict[str, list[pb.ScoreResult]]:
@@ -140,11 +140,11 @@ def fault_of(answers: Sequence[pb.ScoreResult]) -> str:
 
 class Scorers:
     def __init__(
-        self, hosts: Mapping[RewardConfig, ScorerBackend], stop_texts: Mapping[int, str]
+        self, backends: Mapping[RewardConfig, ScorerBackend], stop_texts: Mapping[int, str]
     ) -> None:
-        self._scorers = [ScorerClient(reward, own) for reward, own in hosts.items()]
+        self._scorers = [ScorerClient(reward, backend) for reward, backend in backends.items()]
         # Rules need the rendered prompt to see whether the chat template has opened the reasoning.
-        self.renders = any(not (reward.rule == "exact" or reward.judge) for reward in hosts)
+        self.renders = any(not (reward.rule == "exact" or reward.judge) for reward in backends)
         self._stop_texts = stop_texts
 
     @property
@@ -185,10 +185,10 @@ class Scorers:
         )
 
     def _samples(self, group: Group) -> Iterator[pb.Sample]:
-        attempt = group.request
+        request = group.request
         for index, trajectory in enumerate(group.trajectories):
             ending = self._stop_texts.get(int(trajectory.token_ids[-1]), "")
-            yield self.sample(f"{attempt.group}.{index}", attempt.prompt, trajectory.text, ending)
+            yield self.sample(f"{request.group}.{index}", request.prompt, trajectory.text, ending)
 
     def _combine(self, results: Sequence[pb.ScoreResult | None]) -> Score | None:
         total, details = 0.0, {}

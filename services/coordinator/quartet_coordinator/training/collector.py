@@ -93,7 +93,7 @@ class RolloutCollector:
     ) -> list[Rollout]:
         async def run(request: SampleRequest) -> list[Rollout]:
             group_stats = EpisodeStats(records=stats.records)
-            rollouts = await runner.play(context, request, self._scorers(to_train), group_stats)
+            rollouts = await runner.collect(context, request, self._scorers(to_train), group_stats)
             empty[request.group] = group_stats.counts["empty"]
             stats.counts.update(group_stats.counts)
             stats.last_cause = group_stats.last_cause or stats.last_cause
@@ -104,7 +104,7 @@ class RolloutCollector:
                 for rollout, reference, teacher in zip(rollouts, *frozen, strict=True)
             ]
 
-        async with runner.scene(sampling, self.scorers, held_out=not to_train) as context:
+        async with runner.context(sampling, self.scorers, held_out=not to_train) as context:
             return [rollout for group in await together(map(run, requests)) for rollout in group]
 
     async def _in_one_turn(

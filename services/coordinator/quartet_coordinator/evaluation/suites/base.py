@@ -63,13 +63,13 @@ class Graders:
         """The verdict on each question. Each is saved as it arrives, and never paid for twice."""
         judge, saved = self.judge, self.saved_verdicts
         assert judge is not None
-        found: dict[str, Any] = {question: saved.get(question) for question in questions}
-        missing = [question for question, verdict in found.items() if verdict is None]
+        results: dict[str, Any] = {question: saved.get(question) for question in questions}
+        missing = [question for question, verdict in results.items() if verdict is None]
 
         async def ask(part: Sequence[str]) -> None:
             answers = await verdicts(judge, part, read, reminder)
             for question, verdict in zip(part, answers, strict=True):
-                found[question] = verdict
+                results[question] = verdict
                 if not isinstance(verdict, Exception):
                     saved.put(question, verdict)
 
@@ -79,7 +79,7 @@ class Graders:
             size = _VERDICTS_AT_ONCE * judge.sampler.pool.size if saved.path else len(questions)
             for start in range(0, len(missing), size):
                 await ask(missing[start : start + size])
-        return [found[question] for question in questions]
+        return [results[question] for question in questions]
 
 
 Items = Sequence[tuple[Question, Answer]]
@@ -93,8 +93,8 @@ class Benchmark:
     grade: Grade
     label: Callable[[Row], Any] = lambda row: None  # what its grader needs of a row
     judged: bool = False
-    otherwise: str = ""  # the main figure, where there can be no `main`
-    needs_rival: bool = False
+    fallback_metric: str = ""  # the main figure, where there can be no `main`
+    needs_baseline: bool = False
     max_new_tokens: int = 1024
     grades_thinking: bool = False  # its grader gets a response's `<think>` text too
     # The marks of an answer that could not be graded, if its figures have known limits.
@@ -103,10 +103,12 @@ class Benchmark:
     finish: Callable[[list[PromptResult]], list[PromptResult]] = lambda prompts: prompts
 
 
-def by_rule(mark: Callable[[Any, str], Scores]) -> Grade:
+def by_rule(score: Callable[[Any, str], Scores]) -> Grade:
     """From a function of the label and the last response."""
 
     async def grade(graders: Graders, items: Items) -> list[Scores]:
-        return await asyncio.to_thread(lambda: [mark(own.label, said[-1]) for own, said in items])
+        return await asyncio.to_thread(
+            lambda: [score(question.label, answer[-1]) for question, answer in items]
+        )
 
     return grade

@@ -25,7 +25,7 @@ def _number_in(part: str, *, is_marked: bool) -> Fraction | None:
     result = _UNIT_POWER.sub("", part.rpartition("=")[2])
     if numeral := read_numeral(result):
         return numeral.value
-    numbers = [found[0] for found in _NUMBER.finditer(result)]
+    numbers = [match[0] for match in _NUMBER.finditer(result)]
     if not numbers or _OPERATION.search(_NUMBER.sub("", result)) or (is_marked and numbers[1:]):
         return None
     return numeral.value if (numeral := read_numeral(numbers[-1])) else None
@@ -47,9 +47,9 @@ def _label(row: Row) -> Fraction:
     return number
 
 
-def _mark(label: Fraction, response: str) -> Scores:
+def _score(label: Fraction, response: str) -> Scores:
     given = final_number(response, getattr(response, "rendered_prompt", ""))
     return Scores(scores={"accuracy": float(given == label)})
 
 
-GSM8K = Benchmark("accuracy", by_rule(_mark), _label)
+GSM8K = Benchmark("accuracy", by_rule(_score), _label)

@@ -16,9 +16,9 @@ def _label(row: Row) -> Checks:
     return ifeval.instructions(json.loads(row.label_json))
 
 
-def _mark(checks: Checks, response: str) -> Scores:
+def _score(checks: Checks, response: str) -> Scores:
     weights = dict.fromkeys(("instruction_strict", "instruction_loose"), float(len(checks)))
     return Scores(scores=ifeval.grade(checks, response), weights=weights)
 
 
-IFEVAL = Benchmark("prompt_strict", by_rule(_mark), _label)
+IFEVAL = Benchmark("prompt_strict", by_rule(_score), _label)

@@ -19,7 +19,7 @@ _ANSWERS = ("output", "choices.0.turns", "messages.1.content.answer")
 
 
 @contextlib.contextmanager
-def naming(row: Row) -> Iterator[None]:
+def blaming_row(row: Row) -> Iterator[None]:
     try:
         yield
     except BadRow as error:
@@ -30,7 +30,7 @@ def turns_of(row: Row) -> Sequence[Content]:
     source = row.source
     if source.prompt_template or row.has(source.prompt_key) or source.is_set("prompt_key"):
         given = None if source.prompt_template else row.get(source.prompt_key)
-        if isinstance(given, list) and all(isinstance(own, str) for own in given):
+        if isinstance(given, list) and all(isinstance(turn, str) for turn in given):
             return _texts(given, row.source.prompt_key)
         return [row.prompt()]
     for key in _PROMPTS:
@@ -44,21 +44,21 @@ def turns_of(row: Row) -> Sequence[Content]:
 
 def _texts(given: object, key: str) -> list[str]:
     turns = given if isinstance(given, list) else [given]
-    turns = [own.get("content") if isinstance(own, dict) else own for own in turns]
-    if not (turns and all(isinstance(own, str | int | float) for own in turns)):
+    turns = [turn.get("content") if isinstance(turn, dict) else turn for turn in turns]
+    if not (turns and all(isinstance(turn, str | int | float) for turn in turns)):
         raise BadRow(f"{key!r} must be text, or a list with a text for each turn")
-    return [own if isinstance(own, str) else json.dumps(own) for own in turns]
+    return [turn if isinstance(turn, str) else json.dumps(turn) for turn in turns]
 
 
 def answer_of(row: Row, *, is_question: bool = False) -> Answer:
     """Null is an empty answer. `answer` is often the right one and not the model's, so it counts
     only in the questions' own file, or where nothing else could be meant.
     """
-    own = row.source.response_key
+    response_key = row.source.response_key
     others = {key.strip().casefold() for key in row.record} - {*_IDS, *_PROMPTS, "prompt"}
-    keys = [own, *_ANSWERS, *["answer"] * (is_question or others == {"answer"})]
+    keys = [response_key, *_ANSWERS, *["answer"] * (is_question or others == {"answer"})]
     present = (key for key in keys if row.get(key, _ABSENT) is not _ABSENT)
-    key = own if row.source.is_set("response_key") else next(present, own)
+    key = response_key if row.source.is_set("response_key") else next(present, response_key)
     given = row.need(key, "response_key")
     return _texts("" if given is None else given, key)
 
@@ -67,7 +67,7 @@ def _keys(row: Row) -> list[str]:
     """What it can be matched by."""
     keys = [f"{key} {row.get(key)}" for key in _IDS if row.has(key)][:1]
     with contextlib.suppress(BadRow):
-        turns = [own.strip() if isinstance(own, str) else own for own in turns_of(row)]
+        turns = [turn.strip() if isinstance(turn, str) else turn for turn in turns_of(row)]
         text = json.dumps(turns, ensure_ascii=False).replace("\\r\\n", "\\n")
         keys.append(unicodedata.normalize("NFC", text))
     return keys
@@ -75,13 +75,13 @@ def _keys(row: Row) -> list[str]:
 
 def answers_to(questions: Sequence[Row], name: str, source: DatasetConfig) -> list[list[Answer]]:
     """Each question's, found by its id or else by its text."""
-    found: dict[str, list[Answer]] = {}
-    files = {own.where.rpartition(", ")[0] for own in questions}
+    answers: dict[str, list[Answer]] = {}
+    files = {question.where.rpartition(", ")[0] for question in questions}
     for row in read_rows(name, source.eval_split, source):
-        with naming(row):
+        with blaming_row(row):
             if not (keys := _keys(row)):
                 raise BadRow(f"an answer needs its question's prompt, or its {' or '.join(_IDS)}")
-            own_file = row.where.rpartition(", ")[0] in files
+            is_question_file = row.where.rpartition(", ")[0] in files
             for key in keys:
-                found.setdefault(key, []).append(answer_of(row, is_question=own_file))
-    return [next(filter(None, map(found.get, _keys(row))), []) for row in questions]
+                answers.setdefault(key, []).append(answer_of(row, is_question=is_question_file))
+    return [next(filter(None, map(answers.get, _keys(row))), []) for row in questions]

@@ -32,19 +32,19 @@ def _sample(number: int, question: Question, answer: Answer) -> pb.Sample:
 async def _grade(graders: Graders, items: Items) -> list[Scores | Exception]:
     samples = [_sample(number, *item) for number, item in enumerate(items)]
     keys = [sample.SerializeToString(deterministic=True).hex() for sample in samples]
-    found = list(map(graders.saved_scores.get, keys))
-    missing = [index for index, scores in enumerate(found) if scores is None]
+    results = list(map(graders.saved_scores.get, keys))
+    missing = [index for index, scores in enumerate(results) if scores is None]
 
-    async def score(part: Sequence[int]) -> None:
+    async def score_call(part: Sequence[int]) -> None:
         scores = await graders.scorers.score_samples([samples[index] for index in part])
-        for index, own in zip(part, scores, strict=True):
-            if own:
-                found[index] = {"reward": own.reward, **finite(own.details)}
-                graders.saved_scores.put(keys[index], found[index])
+        for index, score in zip(part, scores, strict=True):
+            if score:
+                results[index] = {"reward": score.reward, **finite(score.details)}
+                graders.saved_scores.put(keys[index], results[index])
 
     starts = range(0, len(missing), CALL_SAMPLES)
-    await together(score(missing[start : start + CALL_SAMPLES]) for start in starts)
-    return [Scores(scores=own) if own else RuntimeError("a scorer failed") for own in found]
+    await together(score_call(missing[start : start + CALL_SAMPLES]) for start in starts)
+    return [Scores(scores=score) if score else RuntimeError("a scorer failed") for score in results]
 
 
 REWARD = Benchmark("reward", _grade, lambda row: row.label_json, grades_thinking=True)

@@ -19,8 +19,8 @@ def _label(row: Row) -> list[str]:
     return texts
 
 
-def _mark(texts: list[str], response: str) -> Scores:
+def _score(texts: list[str], response: str) -> Scores:
     return Scores(scores=rouge(texts, response))
 
 
-ROUGE = Benchmark("rougeL", by_rule(_mark), _label)
+ROUGE = Benchmark("rougeL", by_rule(_score), _label)

@@ -49,20 +49,27 @@ class History:
         if len(self.recent) > 2 * window:
             self.recent.popleft()
         for name, sign in watched_metrics(self.config.eval).items():
-            for at, prefix in ((0, "eval/before"), (step, "eval")):
+            for measured_at, prefix in ((0, "eval/before"), (step, "eval")):
                 value, low, high = (
                     row.get(f"{prefix}/{name}{end}") for end in ("", "/low", "/high")
                 )
                 reward = row.get(f"{prefix}/reward")
                 reward = self._median("reward/mean", -window, None) if reward is None else reward
-                if at > self.stale and value is not None and low is not None and high is not None:
-                    reading = _Reading(at, sign * value, (high - low) / 2, reward)
+                if (
+                    measured_at > self.stale
+                    and value is not None
+                    and low is not None
+                    and high is not None
+                ):
+                    reading = _Reading(measured_at, sign * value, (high - low) / 2, reward)
                     self.readings.setdefault(name, []).append(reading)
 
     def advice(self, *remedies: str) -> str:
         """Joins the remedies, without any that names a setting which this run would refuse."""
         refused = inapplicable_settings(self.config).keys()
-        *usable, last = [own for own in remedies if not refused & re.findall(r"\w+\.\w+", own)]
+        *usable, last = [
+            remedy for remedy in remedies if not refused & re.findall(r"\w+\.\w+", remedy)
+        ]
         return f"{', '.join(usable)}, or {last}" if usable else last
 
     def _median(self, key: str, start: int, stop: int | None) -> float:
@@ -89,7 +96,11 @@ def _median(rows: list[Row], key: str) -> float:
 
 def reward_hacking(history: History) -> Finding | None:
     for name, readings in history.readings.items():
-        start, now, peak = readings[0], readings[-1], max(readings, key=lambda own: own.value)
+        start, now, peak = (
+            readings[0],
+            readings[-1],
+            max(readings, key=lambda reading: reading.value),
+        )
         # By luck, at most one run in a hundred has any two readings so far apart.
         z = NormalDist().inv_cdf(1 - 0.01 / max(1, math.comb(len(readings), 2)))
         chance = z / 1.96 * math.hypot(peak.margin, now.margin)

@@ -33,11 +33,13 @@ class Alert:
 
     def announce(self) -> None:
         report(f"alert at step {self.step}, {self.kind}: {self.message}")
-        for own in self.examples[:1]:
-            say(f"  for example, at a reward of {own['reward']:.3g}: {excerpt(own['response'])}")
+        for example in self.examples[:1]:
+            say(
+                f"  for example, at a reward of {example['reward']:.3g}: {excerpt(example['response'])}"
+            )
         say(f"  what to try: {self.advice}")
-        figures = {f"quartet.{name}": value for name, value in self.evidence.items()}
-        trace.get_current_span().add_event("alert", {"quartet.kind": self.kind, **figures})
+        attributes = {f"quartet.{name}": value for name, value in self.evidence.items()}
+        trace.get_current_span().add_event("alert", {"quartet.kind": self.kind, **attributes})
 
 
 class StoppedByAlert(QuartetError):
@@ -57,7 +59,7 @@ class Watchdog:
     def peaks(self) -> list[int]:
         """The step at which each watched figure was at its best."""
         readings = self._history.readings.values()
-        return [max(own, key=lambda reading: reading.value).step for own in readings]
+        return [max(series, key=lambda reading: reading.value).step for series in readings]
 
     def observe(
         self, step: int, row: Row, samples: Sequence[Mapping[str, Any]] = ()
@@ -65,8 +67,10 @@ class Watchdog:
         """A kind that stops the run is raised whenever it is seen."""
         self._history.add(step, row)
         settings, alerts = self._settings, []
-        for sign in DETECTORS:
-            if (kind := sign.__name__) not in self._kinds or not (found := sign(self._history)):
+        for detector in DETECTORS:
+            if (kind := detector.__name__) not in self._kinds or not (
+                finding := detector(self._history)
+            ):
                 continue
             last, self._last_seen[kind] = self._last_seen.get(kind), step
             if (
@@ -74,18 +78,28 @@ class Watchdog:
                 or step - last > _QUIET_WINDOWS * settings.window
                 or kind in settings.stop
             ):
-                since = step - settings.window if found.since is None else found.since
-                examples = _telling(samples, kind)
+                since = step - settings.window if finding.since is None else finding.since
+                examples = _examples(samples, kind)
                 alerts.append(
-                    Alert(step, kind, since, found.message, found.evidence, found.advice, examples)
+                    Alert(
+                        step,
+                        kind,
+                        since,
+                        finding.message,
+                        finding.evidence,
+                        finding.advice,
+                        examples,
+                    )
                 )
         return alerts
 
 
-def _telling(samples: Sequence[Mapping[str, Any]], kind: str) -> list[Mapping[str, Any]]:
+def _examples(samples: Sequence[Mapping[str, Any]], kind: str) -> list[Mapping[str, Any]]:
     """The best rewarded, or else the longest, each to another prompt."""
     by_length = kind == "truncation"
-    ranked = sorted(samples, key=lambda own: len(own["response"]) if by_length else own["reward"])
+    ranked = sorted(
+        samples, key=lambda sample: len(sample["response"]) if by_length else sample["reward"]
+    )
     best: dict[int, Mapping[str, Any]] = {}
     for sample in reversed(ranked):
         best.setdefault(sample["prompt_id"], sample)

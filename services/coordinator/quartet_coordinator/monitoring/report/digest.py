@@ -39,30 +39,30 @@ def _curve(rows: Sequence[Record], key: str) -> dict[str, list[float]] | None:
 
 
 def _held_out(rows: Sequence[Record], name: str) -> dict[str, Any] | None:
-    places = [(0, rows[0], "eval/before"), *((row["step"], row, "eval") for row in rows)]
-    found = [
+    readings = [(0, rows[0], "eval/before"), *((row["step"], row, "eval") for row in rows)]
+    points = [
         (step, *(row.get(f"{prefix}/{name}{end}") for end in ("", "/low", "/high")))
-        for step, row, prefix in places
+        for step, row, prefix in readings
         if row.get(f"{prefix}/{name}") is not None
     ]
-    columns = zip(*_spread(found, _POINTS), strict=True)
-    return dict(zip(("x", "y", "low", "high"), columns, strict=True)) if found else None
+    columns = zip(*_spread(points, _POINTS), strict=True)
+    return dict(zip(("x", "y", "low", "high"), columns, strict=True)) if points else None
 
 
 def _spread(items: Sequence[Any], most: int) -> list[Any]:
     """Evenly, with the first and the last."""
-    places = np.linspace(0, len(items) - 1, min(most, len(items))).round().astype(int)
-    return [items[place] for place in places]
+    indices = np.linspace(0, len(items) - 1, min(most, len(items))).round().astype(int)
+    return [items[index] for index in indices]
 
 
 def _time(rows: Sequence[Record]) -> dict[str, Any]:
     parts = []
     for row in rows:
-        own = {phase: row.get(f"time/{phase}") or 0 for phase in _PHASES}
+        seconds = {phase: row.get(f"time/{phase}") or 0 for phase in _PHASES}
         if row.get("time/sample"):
-            del own["wait"]
-            own = dict(zip(("sample", "score"), waits(row), strict=True)) | own
-        parts.append({"step": row["step"], **own})
+            del seconds["wait"]
+            seconds = dict(zip(("sample", "score"), waits(row), strict=True)) | seconds
+        parts.append({"step": row["step"], **seconds})
     phases = dict.fromkeys(phase for part in parts for phase in part if part[phase])
     return {phase: _curve(parts, phase) for phase in phases if phase != "step"}
 
@@ -124,7 +124,7 @@ def _evaluations(folder: RunFolder) -> list[Record]:
     for record in read_lines(folder.evaluations):
         key = f"{record['conditions']} {record['suite']}"
         if before := latest.get(key):
-            before["prompts"] = [own for own in before["prompts"] if "prompt" in own]
+            before["prompts"] = [prompt for prompt in before["prompts"] if "prompt" in prompt]
         latest[key] = record if key in latest else None
         kept.append(record)
     return list(kept)
@@ -133,8 +133,8 @@ def _evaluations(folder: RunFolder) -> list[Record]:
 def digest(folder: RunFolder, name: str) -> dict[str, Any]:
     config, rows = folder.stored_config(), list(read_lines(folder.metrics))
     evaluations, alerts = _evaluations(folder), list(read_lines(folder.alerts))
-    figures = [*watched_metrics(config.eval), "reward", "accuracy", "loss"]
-    figures += [f"{suite.title}/reward" for suite in config.eval.suites]
+    metrics = [*watched_metrics(config.eval), "reward", "accuracy", "loss"]
+    metrics += [f"{suite.title}/reward" for suite in config.eval.suites]
     best = Checkpoints(folder.checkpoints, 1).best()
     return {
         "name": name,
@@ -147,7 +147,7 @@ def digest(folder: RunFolder, name: str) -> dict[str, Any]:
             own | {"examples": list(map(transcript, own["examples"]))} for own in alerts[-50:]
         ],
         "curves": {key: own for key in _CURVES if (own := _curve(rows, key))},
-        "heldOut": {key: own for key in figures if rows and (own := _held_out(rows, key))},
+        "heldOut": {key: own for key in metrics if rows and (own := _held_out(rows, key))},
         "time": _time(rows),
         "idle": {
             role: max(0, 1 - own["busy"] / own["seconds"])

@@ -28,11 +28,13 @@ def write_report(folders: Sequence[RunFolder], out: Path, refresh_seconds: float
             raise InputError(f"a file of {folder.path} is damaged: {summary(error)}") from error
     plotly = files("plotly").joinpath("package_data/plotly.min.js").read_text("utf-8")
     scripts = {"plotly": plotly, "script": _asset("report.js")}
-    hashes = (base64.b64encode(hashlib.sha256(own.encode()).digest()) for own in scripts.values())
+    hashes = (
+        base64.b64encode(hashlib.sha256(script.encode()).digest()) for script in scripts.values()
+    )
     page = Template(_asset("report.html")).substitute(
         **scripts,
         style=_asset("report.css"),
-        allowed=" ".join(f"'sha256-{own.decode()}'" for own in hashes),
+        allowed=" ".join(f"'sha256-{value.decode()}'" for value in hashes),
         data=json.dumps({"runs": runs, "refresh": refresh_seconds}).replace("<", "\\u003c"),
     )
     # A run and a command that follows it may both be writing.

@@ -57,13 +57,13 @@ function showVerdict(run) {
   byId("verdicts").append(card);
 }
 
-function responseCard(own, label) {
-  const scores = Object.entries(own.scores).map(([name, value]) => `${name} ${Number(value.toFixed(3))}`);
-  return element("div", "", element("div", "quiet", [label, ...scores].join(" · ")), element("div", "text", own.response));
+function responseCard(transcript, label) {
+  const scores = Object.entries(transcript.scores).map(([name, value]) => `${name} ${Number(value.toFixed(3))}`);
+  return element("div", "", element("div", "quiet", [label, ...scores].join(" · ")), element("div", "text", transcript.response));
 }
 
 function showAlert(run, alert) {
-  const examples = alert.examples.map((own) => responseCard(own, own.prompt.slice(0, 200)));
+  const examples = alert.examples.map((transcript) => responseCard(transcript, transcript.prompt.slice(0, 200)));
   const card = element(
     "div",
     `card alert ${alert.kind.endsWith("_hacking") ? "bad" : "warning"}`,
@@ -130,8 +130,8 @@ function showCurves() {
   ].filter(Boolean));
   const quality = (name, more) => each((run, ink) => {
     const curve = Object.hasOwn(run.heldOut, name) && run.heldOut[name];
-    const own = { color: several ? ink : colour(1), width: 2, dash: several && more ? "dash" : "solid" };
-    return curve && line(curve, named(run, name), own.color, { line: own, ...more });
+    const style = { color: several ? ink : colour(1), width: 2, dash: several && more ? "dash" : "solid" };
+    return curve && line(curve, named(run, name), style.color, { line: style, ...more });
   });
   const rewards = withHeldOut("reward/mean", "reward");
   const first = rewards.length ? watched.shift() : undefined;
@@ -164,24 +164,24 @@ function showTime(run) {
   byId("time").append(element("div", "card", element("h3", "", "Idle, as a share of the run"), ...meters));
 }
 
-const transcripts = runs.flatMap((run) => run.transcripts.map((own) => ({ ...own, run })));
+const transcripts = runs.flatMap((run) => run.transcripts.map((transcript) => ({ ...transcript, run })));
 let shown = PAGE;
 
 function showTranscripts() {
   const wanted = byId("search").value.toLowerCase();
   const prompts = new Map();
-  for (const own of transcripts.filter(({ source }) => source === byId("source").value)) {
-    if (!prompts.has(own.prompt)) prompts.set(own.prompt, []);
-    prompts.get(own.prompt).push(own);
+  for (const transcript of transcripts.filter(({ source }) => source === byId("source").value)) {
+    if (!prompts.has(transcript.prompt)) prompts.set(transcript.prompt, []);
+    prompts.get(transcript.prompt).push(transcript);
   }
   const matches = (text) => text.toLowerCase().includes(wanted);
   const found = [...prompts]
-    .map(([prompt, all]) => [prompt, matches(prompt) ? all : all.filter((own) => matches(own.response))])
-    .filter(([, own]) => own.length);
+    .map(([prompt, all]) => [prompt, matches(prompt) ? all : all.filter((transcript) => matches(transcript.response))])
+    .filter(([, responses]) => responses.length);
   byId("transcripts").replaceChildren(...found.slice(0, shown).map(([prompt, all]) => {
     const stride = Math.ceil(all.length / MOST_RESPONSES);
     const some = all.sort((a, b) => a.step - b.step).filter((_, i) => i % stride === 0 || i === all.length - 1);
-    const cards = some.map((own) => responseCard(own, named(own.run, `step ${own.step}`)));
+    const cards = some.map((transcript) => responseCard(transcript, named(transcript.run, `step ${transcript.step}`)));
     return element("div", "card", element("div", "text prompt", prompt), element("div", "responses", ...cards));
   }));
   byId("count").textContent = `${found.length} of the ${prompts.size} prompts on this page`;
@@ -189,9 +189,9 @@ function showTranscripts() {
 }
 
 function follow() {
-  // The reader's place is kept in the address, which a reload leaves alone.
-  const place = { search: byId("search").value, source: byId("source").value, shown, top: scrollY };
-  history.replaceState(null, "", `#${new URLSearchParams(place)}`);
+  // The reader's position is kept in the address, which a reload leaves alone.
+  const position = { search: byId("search").value, source: byId("source").value, shown, top: scrollY };
+  history.replaceState(null, "", `#${new URLSearchParams(position)}`);
   const busy = document.activeElement === byId("search") || !getSelection().isCollapsed;
   if (busy) setTimeout(follow, 1000 * refresh);
   else location.reload();
@@ -204,16 +204,16 @@ if (runs.every((run) => !run.alerts.length)) byId("alerts").append(element("p", 
 showCurves();
 runs.forEach(showTime);
 
-const place = new URLSearchParams(location.hash.slice(1));
-const sources = [...new Set(transcripts.map((own) => own.source))];
-byId("source").append(...sources.map((source) => new Option(source, source, false, source === place.get("source"))));
-byId("search").value = place.get("search") ?? "";
-shown = Number(place.get("shown")) || PAGE;
+const position = new URLSearchParams(location.hash.slice(1));
+const sources = [...new Set(transcripts.map((transcript) => transcript.source))];
+byId("source").append(...sources.map((source) => new Option(source, source, false, source === position.get("source"))));
+byId("search").value = position.get("search") ?? "";
+shown = Number(position.get("shown")) || PAGE;
 for (const id of ["search", "source"]) byId(id).addEventListener("input", showTranscripts);
 byId("more").addEventListener("click", () => {
   shown += PAGE;
   showTranscripts();
 });
 showTranscripts();
-if (place.has("top")) scrollTo(0, Number(place.get("top")));
+if (position.has("top")) scrollTo(0, Number(position.get("top")));
 if (refresh) setTimeout(follow, 1000 * refresh);

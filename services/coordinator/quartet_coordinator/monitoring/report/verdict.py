@@ -19,16 +19,16 @@ Record = Mapping[str, Any]
 
 def _paired(config: Config, first: Record, last: Record) -> list[dict[str, Any]]:
     old, new = Result.model_validate(first), Result.model_validate(last)
-    if not {own.id for own in old.prompts} & {own.id for own in new.prompts}:
+    if not {prompt.id for prompt in old.prompts} & {prompt.id for prompt in new.prompts}:
         return []
     signs, rows = watched_metrics(config.eval), []
-    for name, own in old.changes(new).items():
+    for name, change in old.changes(new).items():
         key = name if old.suite in (HELD_OUT, EXAMPLES) else f"{old.suite}/{name}"
         if name == old.main or key in signs:
-            figures = {"before": own.before, "after": own.before + own.by.value}
-            interval = [own.by.low, own.by.high] if own.prompts > 1 else None
-            direction = own.direction * (-1 if name in old.costs else 1) if interval else None
-            rows.append(figures | {"name": key, "interval": interval, "direction": direction})
+            values = {"before": change.before, "after": change.before + change.by.value}
+            interval = [change.by.low, change.by.high] if change.prompts > 1 else None
+            direction = change.direction * (-1 if name in old.costs else 1) if interval else None
+            rows.append(values | {"name": key, "interval": interval, "direction": direction})
     return rows
 
 
@@ -39,10 +39,10 @@ def _unpaired(first: Record, last: Record) -> list[dict[str, Any]]:
         old = [first.get(f"eval/before/{name}{end}") for end in ("", "/low", "/high")]
         new = [last.get(f"eval/{name}{end}") for end in ("", "/low", "/high")]
         if old[0] is not None and new[0] is not None:
-            bounds = [float(own) for own in (*old[1:], *new[1:]) if own is not None]
+            bounds = [float(bound) for bound in (*old[1:], *new[1:]) if bound is not None]
             moved = (bounds[2] > bounds[1]) - (bounds[3] < bounds[0]) if len(bounds) == 4 else None
-            figures = {"before": old[0], "after": new[0], "interval": None}
-            rows.append(figures | {"name": name, "direction": moved and sign * moved})
+            values = {"before": old[0], "after": new[0], "interval": None}
+            rows.append(values | {"name": name, "direction": moved and sign * moved})
     return rows
 
 
