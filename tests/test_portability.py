@@ -36,7 +36,7 @@ def test_a_trainers_ranks_meet_in_a_file_without_a_name(monkeypatch):
 
 async def test_an_environments_worker_starts(monkeypatch, tmp_path):
     monkeypatch.delattr(os, "memfd_create", raising=False)
-    worker = Worker([], tmp_path / "log", timeout=60, worker_count=1)
+    worker = Worker([], tmp_path / "log", timeout=60, count=1)
     try:
         await worker.ready
         assert worker.is_alive

@@ -5,6 +5,7 @@ import typing
 import numpy as np
 import pytest
 
+from quartet_coordinator.monitoring.alerts.detectors import DetectorSettings
 from quartet_coordinator.monitoring.alerts.watchdog import Watchdog
 from quartet_coordinator.settings.watching import AlertKind
 
@@ -33,8 +34,8 @@ TROUBLES = {
 
 
 @pytest.fixture(scope="module")
-def config(configure):
-    return configure("data.held_out=9", "eval.rewards=[{model='org/true'}]")
+def settings(configure):
+    return DetectorSettings.of(configure("data.held_out=9", "eval.rewards=[{model='org/true'}]"))
 
 
 def history(steps, trouble, random):
@@ -54,19 +55,20 @@ def alerts(watchdog, rows):
 
 
 @pytest.mark.parametrize("kind", typing.get_args(AlertKind))
-def test_each_kind_is_raised_once_and_soon(config, kind):
+def test_each_kind_is_raised_once_and_soon(settings, kind):
     rows = list(history(60, TROUBLES[kind], np.random.default_rng(0)))
-    ((found, step),) = alerts(Watchdog(config), rows)
+    ((found, step),) = alerts(Watchdog(settings), rows)
     assert found == kind and 30 < step <= 35
-    assert alerts(Watchdog(config, stale=30), rows) == [(kind, step)] * (kind != "reward_hacking")
+    assert alerts(Watchdog(settings, stale=30), rows) == [(kind, step)] * (kind != "reward_hacking")
 
 
-def test_a_thousand_evaluations_of_noise_raise_nothing(config):
-    assert alerts(Watchdog(config), history(1000, {}, np.random.default_rng(0))) == []
+def test_a_thousand_evaluations_of_noise_raise_nothing(settings):
+    assert alerts(Watchdog(settings), history(1000, {}, np.random.default_rng(0))) == []
 
 
-def test_a_watched_figure_that_falls_with_the_reward_is_no_hack(config):
+def test_a_watched_figure_that_falls_with_the_reward_is_no_hack(settings):
     rows = history(60, {"reward/mean": 0.2, "eval/true": 0.3}, np.random.default_rng(0))
     assert (
-        alerts(Watchdog(config), [row | {"eval/reward": row["reward/mean"]} for row in rows]) == []
+        alerts(Watchdog(settings), [row | {"eval/reward": row["reward/mean"]} for row in rows])
+        == []
     )

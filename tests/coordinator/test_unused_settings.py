@@ -11,6 +11,7 @@ from quartet.errors import InputError
 from quartet_coordinator.algorithms import ALGORITHMS
 from quartet_coordinator.cli.batch_job import job_config
 from quartet_coordinator.config.unused import idle_settings
+from quartet_coordinator.monitoring.alerts.detectors import DetectorSettings
 from quartet_coordinator.monitoring.alerts.watchdog import Watchdog
 from quartet_coordinator.settings.watching import AlertKind
 from tests.coordinator.test_alerts import TROUBLES, history
@@ -100,7 +101,7 @@ def test_alerts_advise_only_what_the_run_accepts(configure, name):
     settings = [*basics(name), *["data.held_out=9", "eval.rewards=[{model='org/true'}]"] * samples]
     config, alerts = configure(*settings), []
     for kind in typing.get_args(AlertKind):
-        watchdog = Watchdog(config)
+        watchdog = Watchdog(DetectorSettings.of(config))
         for row in history(36, TROUBLES[kind], np.random.default_rng(0)):
             alerts += watchdog.observe(row["step"], row)
     assert bool(alerts) == samples

@@ -11,7 +11,7 @@ def _form(thought: tuple[str, str] = ("<think>", "</think>"), **calls: Any) -> d
 
 
 def _named(content: str, **calls: Any) -> dict[str, Any]:
-    """Each call opens with its name, and holds its arguments."""
+    """Returns a form in which each call opens with the tool's name, and holds its arguments."""
     function = {"name": "{name}", "arguments": "{content}"}
     return _form(content=content, repeats=True, transform={"function": function}, **calls)
 
@@ -24,7 +24,7 @@ _NAME = r"(?P<name>[\w.-]+)"
 _BEGIN, _SEPARATOR, _END = map(_deepseek, [r"call\u2581begin", "sep", r"call\u2581end"])
 _BEGIN_ALL, _END_ALL = map(_deepseek, [r"calls\u2581begin", r"calls\u2581end"])
 
-# By a family that writes each. A model's is the first that reads a call of its chat template.
+# Each key names a model family. A model uses the first form that reads its chat template's calls.
 CALL_FORMS = {
     "tagged": _form(
         open="<tool_call>",

@@ -1,4 +1,4 @@
-"""Calling an OpenAI-compatible chat completions API."""
+"""A client of an OpenAI-compatible chat completions API."""
 
 import asyncio
 import contextlib
@@ -20,8 +20,8 @@ from quartet_coordinator.settings.agents import FrozenConfig
 
 log = logging.getLogger(__name__)
 
-_PAUSES = (0, 1, 4, 16)  # seconds before each try, while the server fails or cannot be reached
-# Fields that Quartet adds by itself, and that some APIs or models refuse.
+_PAUSES = (0, 1, 4, 16)  # Each try waits so many seconds, while the server fails or is unreachable.
+# Quartet adds these fields by itself, and some APIs or models refuse them.
 _OPTIONAL_FIELDS = ("temperature", "seed", "max_completion_tokens")
 _UNSUPPORTED = re.compile(
     r"(?i)unsupported|not support|unrecognized|unknown|extra_forbidden|not permitted|not allowed"
@@ -30,7 +30,7 @@ _UNSUPPORTED = re.compile(
 
 
 class NoAnswer(Exception):
-    """It costs an episode or a score, and not the run."""
+    """A model gave no answer. This loses an episode or a score, but does not end the run."""
 
 
 class RequestRefused(NoAnswer):
@@ -41,8 +41,8 @@ class RequestRefused(NoAnswer):
 class Completion:
     text: str
     tool_calls: list[dict[str, Any]]
-    is_cut_off: bool  # by the limit on its tokens
-    has_hidden_reasoning: bool  # which counts towards that limit, but is not in the text
+    is_cut_off: bool  # It reached the limit on its tokens.
+    has_hidden_reasoning: bool  # Such reasoning counts towards that limit, but is not in the text.
 
 
 def _read_completion(body: bytes) -> Completion | None:
@@ -63,7 +63,7 @@ def _read_completion(body: bytes) -> Completion | None:
 
 
 def _refused_field(reply: Reply, fields: Mapping[str, Any]) -> str | None:
-    """The one of Quartet's own fields that the reply says is not supported."""
+    """Returns the optional field that the reply says is not supported, if there is one."""
     text = reply.body.decode(errors="replace")
     if reply.status not in (400, 422):
         return None
@@ -89,7 +89,7 @@ class ChatApi:
             self._extra_body.setdefault("chat_template_kwargs", variables)
 
     def _supported(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        """Those that the API has not refused, and that `extra_body` does not replace."""
+        """Returns the fields that the API has not refused, and `extra_body` does not replace."""
         kept = {name: value for name, value in fields.items() if name not in self._extra_body}
         if "max_tokens" in self._extra_body:
             kept.pop("max_completion_tokens", None)
@@ -98,7 +98,7 @@ class ChatApi:
         return {name: value for name, value in kept.items() if name not in self._unsupported}
 
     async def complete(self, fields: Mapping[str, Any], *, needs_temperature: bool) -> Completion:
-        """`fields` is the request without its model. Refused optional ones are left out."""
+        """Sends `fields` with the model's name, without any optional field that is refused."""
         while True:
             sent = self._supported(fields)
             if needs_temperature and "temperature" in self._unsupported:
@@ -133,7 +133,7 @@ class ChatApi:
         for pause in _PAUSES:
             await asyncio.sleep(pause)
             try:
-                # A request keeps its place while it waits out a rate limit, which slows the rest.
+                # A request holds the semaphore during a rate limit, which slows the others.
                 async with self._connections:
                     reply = await self._rate_limit.send(send)
             except (httpx2.HTTPError, OSError) as error:

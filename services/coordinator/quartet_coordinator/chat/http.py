@@ -1,4 +1,4 @@
-"""Calling a user's HTTP service."""
+"""Requests to a user's HTTP service."""
 
 import asyncio
 import ssl
@@ -36,12 +36,12 @@ def read_authority(path: str) -> bytes:
 
 
 def without_query(url: str | None) -> str:
-    """The URL as messages and logs may show it, since a query can hold a key."""
+    """Returns the URL as messages and logs may show it, since a query can hold a key."""
     return (url or "").partition("?")[0]
 
 
 def http_settings(service: RewardConfig | FrozenConfig) -> tuple[str, int, Credentials]:
-    """Its host, its port and what it is called with."""
+    """Checks the service's URL, and returns its host, its port and the credentials for it."""
     try:
         parts = urlsplit(service.url or "")
         host, port = parts.hostname, parts.port

@@ -26,10 +26,10 @@ _REASONING_TOKENS: int = FrozenConfig.model_fields["max_reasoning_tokens"].defau
 
 
 def _verdict_text(text: str, opening: str = "", *, is_cut_off: bool) -> str:
-    """A judge's answer without its reasoning, in which a grade would only be a thought.
+    """Returns a judge's answer without its reasoning, in which a grade would only be a thought.
 
-    A verdict has to end the answer. One that was cut off gets an ending that is no verdict, since
-    its `Score: 1` might have become `Score: 10`.
+    A verdict has to end the answer. An answer that was cut off gets an ending that is no verdict,
+    since its `Score: 1` might have become `Score: 10`.
     """
     answer = after_reasoning(text, opening)
     return f"{answer or ''} [cut off]".lstrip() if is_cut_off or answer is None else answer
@@ -42,29 +42,26 @@ class LocalModel:
         sampler: Sampler,
         max_length: int,
         frozen: FrozenConfig | None = None,
+        response_template: str | None = None,
     ) -> None:
-        config = encoder.config
         self.encoder, self.template, self.sampler = encoder, Template(encoder), sampler
-        self.max_length, self._frozen = max_length, frozen
-        self.max_new_tokens = (frozen or config.rollout).max_new_tokens
-        self._tools_work = False
-        if config.environment.response_template and not frozen:
+        self.max_length, self.max_new_tokens = max_length, (frozen or encoder).max_new_tokens
+        self._frozen, self._response_template, self._tools_work = frozen, response_template, False
+        if response_template:
             # A faulty file is an error at the start, and not at the first call.
-            CallReader("", None, config.environment.response_template)
+            CallReader("", None, response_template)
 
     @cached_property
     def calls(self) -> CallReader:
-        builtin = (
-            self.encoder.tokenizer.response_template if self.template.has_native_calls else None
-        )
-        file = None if self._frozen else self.encoder.config.environment.response_template
-        return CallReader(self.template.sample_call, builtin, file)
+        template, tokenizer = self.template, self.encoder.tokenizer
+        builtin = tokenizer.response_template if template.has_native_calls else None
+        return CallReader(template.sample_call, builtin, self._response_template)
 
     def check_tools(self) -> None:
-        """Or it would be trained with every call refused, or with no result ever shown."""
+        """Refuses a model whose tool calls cannot be read, or that would never see a result."""
         if self._tools_work or not self.template.has_native_calls:
             return
-        name = self.encoder.config.model.name
+        name = self.encoder.name
         if not self.template.shows_results():
             raise InputError(f"the chat template of {name} leaves out a tool's result")
         if not self.calls.can_read:
@@ -83,12 +80,12 @@ class LocalModel:
 
     def _question(self, messages: Messages) -> list[int]:
         """A judge gives its reasons in its answer, so it thinks only if the config asks for it."""
-        is_open = "enable_thinking" not in self.encoder.config.data.chat_template_kwargs
+        is_open = "enable_thinking" not in self.encoder.data.chat_template_kwargs
         variables = {"enable_thinking": False} if is_open else {}
         return self.template.opening(Conversation(messages, variables=variables))
 
     async def greedy(self, conversations: Sequence[Sequence[Message]]) -> list[str | NoAnswer]:
-        """Its answers as a judge. One that is cut off while it reasons is asked for again."""
+        """Returns a judge's answers. One that is cut off while it reasons gets more tokens."""
         extra = self._frozen.max_reasoning_tokens if self._frozen else _REASONING_TOKENS
         answers: dict[int, str | NoAnswer] = {}
         pending: dict[int, list[int]] = {}
@@ -99,19 +96,17 @@ class LocalModel:
                 pending[number] = ids
             except BadRow as error:
                 answers[number] = NoAnswer(f"the question cannot be put: {error}")
-        for max_tokens in dict.fromkeys([self.max_new_tokens, self.max_new_tokens + extra]):
+        for limit in dict.fromkeys([self.max_new_tokens, self.max_new_tokens + extra]):
             requests = [
-                SampleRequest(
-                    number, Prompt.of_ids(ids, min(max_tokens, self.max_length - len(ids))), [0]
-                )
-                for number, ids in pending.items()
+                SampleRequest(i, Prompt.of_ids(ids, min(limit, self.max_length - len(ids))), [0])
+                for i, ids in pending.items()
             ]
             sampled = await self.sampler.answer(requests, self._sampling_at(0)) if requests else []
             for (number, ids), answer in zip(list(pending.items()), sampled, strict=True):
                 opening, is_cut_off = self.encoder.decode(ids[-16:]), not answer.stopped
                 answers[number] = _verdict_text(answer.text, opening, is_cut_off=is_cut_off)
                 has_reasoned = after_reasoning(answer.text, opening) != answer.text
-                if not (is_cut_off and has_reasoned and len(ids) + max_tokens < self.max_length):
+                if not (is_cut_off and has_reasoned and len(ids) + limit < self.max_length):
                     del pending[number]
         return [answers[number] for number in range(len(conversations))]
 
@@ -129,38 +124,30 @@ class RemoteModel:
     async def answer(
         self, messages: Sequence[Message], tools: Schemas = (), **settings: Any
     ) -> tuple[str, list[Call]]:
-        """Its answer as an agent."""
+        """Returns the text and the tool calls of the model's turn as an agent."""
         frozen = self._frozen
-        defaults = {
-            "temperature": frozen.temperature,
-            "max_completion_tokens": frozen.max_new_tokens,
-        }
-        fields = defaults | {key: value for key, value in settings.items() if value is not None}
+        usual = {"temperature": frozen.temperature, "max_completion_tokens": frozen.max_new_tokens}
+        fields = usual | {key: value for key, value in settings.items() if value is not None}
         fields |= {"messages": list(map(for_the_api, messages))}
         fields |= {"tools": tools} if tools else {}
-        completion = await self._api.complete(fields, needs_temperature=frozen.temperature != 1)
-        if (
-            completion.is_cut_off
-            and completion.has_hidden_reasoning
-            and not (completion.text or completion.tool_calls)
-        ):
+        reply = await self._api.complete(fields, needs_temperature=frozen.temperature != 1)
+        if reply.is_cut_off and reply.has_hidden_reasoning and not (reply.text or reply.tool_calls):
             raise NoAnswer(
                 f"{frozen.name} used all its tokens before it began to answer; raise its "
                 "max_new_tokens"
             )
-        return completion.text, [call_of(call["id"], call) for call in completion.tool_calls]
+        return reply.text, [call_of(call["id"], call) for call in reply.tool_calls]
 
     async def greedy(self, conversations: Sequence[Sequence[Message]]) -> list[str | NoAnswer]:
-        """Its answers as a judge. One that is cut off while it reasons is asked for again."""
+        """Returns a judge's answers. One that is cut off while it reasons gets more tokens."""
+        return await together(map(self._verdict, conversations))
 
-        async def answer_one(messages: Sequence[Message]) -> str | NoAnswer:
-            try:
-                completion = await self._judge(messages)
-            except NoAnswer as error:
-                return error
-            return _verdict_text(completion.text, is_cut_off=completion.is_cut_off)
-
-        return await together(map(answer_one, conversations))
+    async def _verdict(self, messages: Sequence[Message]) -> str | NoAnswer:
+        try:
+            reply = await self._judge(messages)
+        except NoAnswer as error:
+            return error
+        return _verdict_text(reply.text, is_cut_off=reply.is_cut_off)
 
     async def _judge(self, messages: Sequence[Message]) -> Completion:
         frozen = self._frozen
@@ -171,20 +158,17 @@ class RemoteModel:
             return await self._api.complete(fields | limit, needs_temperature=False)
 
         if not self._needs_room_to_reason:
-            completion = await ask(frozen.max_new_tokens)
-            has_reasoned = (
-                completion.has_hidden_reasoning
-                or after_reasoning(completion.text) != completion.text
-            )
-            if not (completion.is_cut_off and has_reasoned and frozen.max_reasoning_tokens):
-                return completion
+            reply = await ask(frozen.max_new_tokens)
+            has_reasoned = reply.has_hidden_reasoning or after_reasoning(reply.text) != reply.text
+            if not (reply.is_cut_off and has_reasoned and frozen.max_reasoning_tokens):
+                return reply
             self._needs_room_to_reason = True
         try:
             return await ask(frozen.max_new_tokens + frozen.max_reasoning_tokens)
         except RequestRefused as refusal:
             if "token" not in str(refusal):
                 raise
-            # The limit is beyond the model's context, which then is the limit.
+            # The limit exceeds the model's context, so only the context limits the answer.
             return await ask(None)
 
     async def close(self) -> None:
@@ -206,9 +190,9 @@ def frozen_model(frozen: FrozenConfig, config: Config, sampler: Sampler) -> Mode
 
 
 async def verdicts(
-    judge: Model, questions: Sequence[str], read: Callable[[str], T | None], reminder: str
+    judge: Model, questions: Sequence[str], read: Callable[[str], T | None], form: str
 ) -> list[T | NoAnswer]:
-    """An answer that cannot be read gets one `reminder` of the form that it should have."""
+    """Returns the judge's verdicts. If `read` finds none, the judge is reminded of `form` once."""
     results: dict[int, T | NoAnswer] = {}
     chats = {i: [{"role": "user", "content": question}] for i, question in enumerate(questions)}
     for _ in range(2):
@@ -218,7 +202,7 @@ async def verdicts(
             if verdict is None:
                 results[number] = NoAnswer(f"the judge gave no verdict: {str(answer)[-200:]!r}")
                 chats[number].append({"role": "assistant", "content": str(answer)})
-                chats[number].append({"role": "user", "content": reminder})
+                chats[number].append({"role": "user", "content": f"Now write only {form}."})
             else:
                 results[number] = verdict
                 del chats[number]

@@ -1,4 +1,4 @@
-"""Waiting for an HTTP service that says it has had too many requests."""
+"""Backoff for an HTTP service that says it has had too many requests."""
 
 import asyncio
 import contextlib
@@ -13,14 +13,13 @@ from quartet_coordinator.chat.http import Reply
 
 # Limits are usually per minute, so a service that refuses everything for this long will not relent.
 PATIENCE_SECONDS = 300
-# For one request that is refused while others pass.
-_MOST_TRIES = 64
+_MOST_TRIES = 64  # This limits one request that is refused while others pass.
 _LONGEST_BACKOFF_SECONDS = 30
 _SHORTEST_PAUSE_SECONDS = 0.05
 
 
 def retry_after(headers: Mapping[str, str], now: float) -> float | None:
-    """The seconds that `Retry-After` (RFC 9110) or OpenAI's `retry-after-ms` asks for."""
+    """Returns the seconds that `Retry-After` (RFC 9110) or OpenAI's `retry-after-ms` asks for."""
     for name, unit in (("retry-after-ms", 1e-3), ("retry-after", 1)):
         with contextlib.suppress(KeyError, ValueError):
             if 0 <= (seconds := float(headers[name]) * unit) < math.inf:
@@ -37,14 +36,14 @@ def is_out_of_credit(reply: Reply) -> bool:
 
 
 class RateLimit:
-    """The state of one service, which all requests to it share."""
+    """All requests to one service share one of these."""
 
     def __init__(self) -> None:
-        # When the present run of refusals began, and when the last of them came.
+        # These are the times of the first and the last refusal in the present series.
         self._first_refusal = self._last_refusal = -math.inf
 
     async def send(self, request: Callable[[], Awaitable[Reply]]) -> Reply:
-        """The first reply that does not ask to wait, or the last one if waiting is of no use."""
+        """Returns the first reply that does not ask to wait, or the last if waiting is futile."""
         for tries in range(1, _MOST_TRIES + 1):
             reply = await request()
             asked = retry_after(reply.headers, time.time()) if reply.status >= 400 else None
@@ -61,6 +60,6 @@ class RateLimit:
             pause = max(pause, min(_SHORTEST_PAUSE_SECONDS * 1.5**tries, _LONGEST_BACKOFF_SECONDS))
             if now + pause - self._first_refusal > PATIENCE_SECONDS:
                 break
-            # At random, so that the requests do not all come back at once.
+            # The jitter keeps the requests from all coming back at once.
             await asyncio.sleep(pause * random.uniform(1, 1.1))
         return reply

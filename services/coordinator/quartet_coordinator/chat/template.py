@@ -13,7 +13,7 @@ from quartet_coordinator.data.tokens import Encoder
 
 
 class Template:
-    """A control token that a message spells out stays text."""
+    """This tokenises a chat turn by turn. A control token that a message spells out stays text."""
 
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder
@@ -40,8 +40,8 @@ class Template:
         return self._encoder.opening + self._ids(self._render(conversation))
 
     def bridge(self, history: Conversation, new: Messages, last_id: int) -> list[int]:
-        """From the end of the answer that ends `history`, whose last token is `last_id`, to the
-        start of the next. What the template would change before that is left as it was.
+        """Returns the ids between the last answer of `history`, which ends in `last_id`, and the
+        next answer. Earlier ids stay as they are, even if the template would now change them.
         """
         stops = self._encoder.stop_texts
         ids, _ = continuation(self._ids, probes.ANSWER, self._after_answer(history, new))
@@ -64,7 +64,7 @@ class Template:
 
     @cached_property
     def _turn_end(self) -> int | None:
-        """The control token that ends a user's turn, and so perhaps any but the last."""
+        """This control token ends a user's turn, and so may end any turn but the last."""
         after = self._render(Conversation([probes.ASKING])).rpartition(probes.QUESTION)[2]
         added = self._encoder.tokenizer.added_tokens_decoder
         return next((token for token in self._ids(after)[:1] if token in added), None)
@@ -91,7 +91,7 @@ class Template:
 
     @cached_property
     def sample_call(self) -> str:
-        """A call of `probe` as the model would write it. Empty if the template has no form."""
+        """This is a call of `probe` as the model would write it, or empty if it has no form."""
         asked = Conversation([probes.ASKING], [probes.TOOL])
         if not (self.has_native_calls and self._encoder.template.shows_calls):
             return ""

@@ -1,4 +1,4 @@
-"""From an answer's text to its tool calls, by transformers' response templates."""
+"""Parsing of an answer's tool calls, by transformers' response templates."""
 
 import json
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ class Call:
     id: str
     name: str = ""
     arguments: Mapping[str, Any] = field(default_factory=dict)
-    error: str = ""  # why it could not be read
+    error: str = ""  # This says why the call could not be read.
 
 
 def call_of(identity: str, given: Any) -> Call:
@@ -48,9 +48,8 @@ def assistant_message(text: str, calls: list[Call]) -> Message:
 
 class CallReader:
     def __init__(self, sample: str, builtin: Mapping[str, Any] | None, file: str | None) -> None:
-        """`sample` is a call of `probe` as the chat template writes it, if that has a form.
-
-        `own` is the tokenizer's response template, and `file` the user's.
+        """`sample` is a call of `probe` as the chat template writes it, or empty if it writes none.
+        `builtin` is the tokenizer's response template, and `file` holds the user's.
         """
         try:
             given = json.loads(Path(file).read_bytes()) if file else builtin
@@ -59,17 +58,18 @@ class CallReader:
             raise InputError(f"cannot use the response template: {summary(error)}") from error
         self._form, self._is_guessed, self._needs_end_tag = form, not given, False
         self.can_read = bool(given)
-        for name, known in () if given else CALL_FORMS.items():
+        if given:
+            return
+        for name, known in CALL_FORMS.items():
             self._form, self._needs_end_tag = load_response_template(known), name == "qwen3.5"
             calls = [(call.name, call.arguments) for call in self.read(sample, "", [], 0)[1]]
             if calls == [("probe", {"text": "x"})]:
                 self.can_read = True
-                break
-        if not self.can_read:
-            self._form, self._needs_end_tag = form, False
+                return
+        self._form, self._needs_end_tag = form, False
 
     def read(self, text: str, before: str, tools: Schemas, turn: int) -> tuple[str, list[Call]]:
-        """The text beside the calls; or all of it, if it has none or one is malformed."""
+        """Returns the other text and the calls. If any call is malformed, the text stays whole."""
         identities = (call_id(turn, number) for number in range(_MOST_CALLS))
         try:
             prefix = "" if self._is_guessed else before

@@ -6,8 +6,9 @@ import math
 import time
 from collections.abc import Sequence
 
+from quartet.chat.messages import Conversation
+from quartet.chat.samples import sample_of
 from quartet.errors import QuartetError
-from quartet.v1 import reward_pb2 as pb
 from quartet_coordinator.cli.checklist import Checklist, CheckWarning
 from quartet_coordinator.scoring.scorers import (
     CALL_SAMPLES,
@@ -30,10 +31,11 @@ class _Checks:
 
     async def _score(self, responses: Sequence[str], call: int = 0) -> list[float]:
         samples = [
-            pb.Sample(
+            sample_of(
+                Conversation(),
+                response,
                 id=f"7.{call}.{len(responses) - index}",
                 prompt=self._prompt,
-                response=response,
                 label_json=self._label_json,
                 rendered_prompt=self._prompt,
                 rendered_response=response,

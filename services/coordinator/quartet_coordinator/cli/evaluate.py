@@ -21,7 +21,7 @@ from quartet_coordinator.config.load import anchored
 from quartet_coordinator.console import say, table
 from quartet_coordinator.data.formats import local_files
 from quartet_coordinator.data.tokens import Encoder
-from quartet_coordinator.evaluation.runner import BenchmarkRunner
+from quartet_coordinator.evaluation.runner import BenchmarkRunner, BenchmarkSettings
 from quartet_coordinator.evaluation.saved_work import SavedWork
 from quartet_coordinator.evaluation.suites.base import Answer, Graders
 from quartet_coordinator.metrics.results import Result
@@ -152,7 +152,9 @@ def _saved_work(config: Config, folder: Path) -> tuple[SavedWork, SavedWork, Sav
 class EvalJob:
     def __init__(self, config: Config, responses: str | None, folder: RunFolder) -> None:
         self._config, self._folder = config, folder
-        self._exam = BenchmarkRunner(config.eval.suites[0], config, config.data)
+        self._exam = BenchmarkRunner(
+            config.eval.suites[0], BenchmarkSettings.of(config), config.data
+        )
         self._given: list[list[Answer]] | None = None
         self._encoder = Encoder(config) if config.model.name != _NO_MODEL else None
         self._longest = 2

@@ -14,7 +14,7 @@ from quartet_coordinator.cli.process import run_logged
 from quartet_coordinator.cli.report import write_private_report
 from quartet_coordinator.config.stages import Stage
 from quartet_coordinator.console import say
-from quartet_coordinator.monitoring.trackers import TRACKERS
+from quartet_coordinator.monitoring.trackers import open_tracker
 from quartet_coordinator.runtime.preflight import Preflight
 from quartet_coordinator.settings.schema import Config
 from quartet_coordinator.storage.checkpoints import Checkpoints
@@ -112,9 +112,10 @@ def _train(preflight: Preflight) -> None:
 
                 async def work() -> None:
                     preflight.folder.begin(preflight.config)
+                    settings = preflight.config.model_dump(exclude_none=True)
                     trackers = [
                         stack.enter_context(
-                            contextlib.closing(TRACKERS[name](preflight.config, preflight.folder))
+                            contextlib.closing(open_tracker(name, preflight.folder, settings))
                         )
                         for name in set(preflight.config.run.log_to)
                     ]

@@ -18,13 +18,13 @@ class Turn:
     asked: Sequence[Message]
     message: Message
     calls: Sequence[Call]
-    # Unless the model is behind an API: the ids that were added before the answer, and the answer.
+    # A local model records the ids that were added before its answer, and the answer.
     sampled: tuple[Ints, Trajectory] | None = None
 
 
 @dataclass(eq=False)
 class Conversation:
-    key: tuple[int, int]  # its agent's number, and its own among that agent's
+    key: tuple[int, int]  # These number the agent, and the chat among that agent's chats.
     model: Model
     tools: Schemas
     turns: list[Turn] = field(default_factory=list)
@@ -47,7 +47,7 @@ class Conversation:
         return Tokens(ids, np.repeat(sampled, np.fromiter(map(len, parts), int)))
 
     def trajectory(self, *, cut: bool) -> Trajectory:
-        """Its answers end to end, with the text of the last."""
+        """Returns the answers joined end to end, with the text of the last one."""
         answers = self.answers
         return Trajectory(
             token_ids=np.concatenate([answer.token_ids for answer in answers]),

@@ -1,4 +1,4 @@
-"""An episode while it is played: its conversations, its limits, and what it asks for."""
+"""A running episode: its conversations, its limits, and the answers to its requests."""
 
 import asyncio
 import contextlib
@@ -34,20 +34,21 @@ _SURROGATES = re.compile("[\ud800-\udfff]")
 
 @dataclass(frozen=True)
 class RolloutContext:
-    """What a batch of episodes has in common."""
+    """The episodes of one batch share these."""
 
     settings: EnvironmentConfig
-    models: Mapping[str, Model]
+    models: Mapping[str, Model]  # These include the policy.
     scorers: Scorers
     batcher: TurnBatcher
     sampling: Sampling
+    top_p: float
     held_out: bool
-    # Gives an agent the URL and the key of an endpoint, for as long as the episode lasts.
+    # It gives an agent the URL and the key of an endpoint, for as long as the episode lasts.
     open_endpoint: Callable[["LiveEpisode", int], Any]
 
 
 def checked_messages(given: Sequence[Any]) -> list[Message]:
-    """With the arguments of any tool calls as objects."""
+    """Returns valid messages, in which the arguments of tool calls are objects."""
     text = _SURROGATES.sub("\ufffd", json.dumps(given, ensure_ascii=False))
     return list(read_messages(json.loads(text), "messages"))
 
@@ -56,25 +57,22 @@ class LiveEpisode:
     def __init__(self, context: RolloutContext, request: SampleRequest, number: int) -> None:
         self._context, self.request, self.number = context, request, number
         self._seed = request.seeds[number]
-        self._turns_left, self._tokens_left = (
-            context.settings.max_turns,
-            context.settings.max_tokens,
-        )
+        self._turns_left = context.settings.max_turns
+        self._tokens_left = context.settings.max_tokens
         self._scored = 0
         self.conversations: dict[tuple[int, int], Conversation] = {}
-        self.limit = ""  # the last that it reached
-        self.was_refused = False  # a turn, for a limit
+        self.limit = ""  # This names the last limit that the episode reached.
+        self.was_refused = False  # A turn was refused because of a limit.
         self.waiting = 0
-        self.requests: set[asyncio.Task[Any]] = set()  # to its endpoints
+        self.http_tasks: set[asyncio.Task[Any]] = set()
         self.cleanup = contextlib.ExitStack()
-        self.cleanup.callback(lambda: [task.cancel() for task in self.requests])
+        self.cleanup.callback(lambda: [task.cancel() for task in self.http_tasks])
         self.cleanup.enter_context(context.batcher.expecting(self))
 
     @property
     def start_message(self) -> dict[str, Any]:
         prompt, policy = self.request.prompt, self._context.models[POLICY]
         assert isinstance(policy, LocalModel)
-        config = policy.encoder.config
         return {
             "function": prompt.environment,
             "prompt": prompt.text,
@@ -82,15 +80,15 @@ class LiveEpisode:
             "tools": prompt.tools,
             "rendered": prompt.rendered,
             "policy": {
-                "name": config.model.name,
+                "name": policy.encoder.name,
                 "max_tokens": min(policy.max_length, self._context.settings.max_tokens),
                 "max_new_tokens": policy.max_new_tokens,
                 "temperature": self._context.sampling.temperature,
-                "top_p": config.rollout.top_p,
+                "top_p": self._context.top_p,
             },
             "label": json.loads(prompt.label_json),
             "held_out": self._context.held_out,
-            # The same in a group, whose episodes are compared with each other.
+            # A group's episodes get the same seed, since they are compared with each other.
             "seed": self.request.seeds[0],
         }
 
@@ -145,16 +143,18 @@ class LiveEpisode:
         return reward
 
     def new_conversation(self, agent: int, model: str, tools: Schemas) -> Conversation:
-        """A further conversation of that agent."""
         if model not in self._context.models:
             raise NoAnswer(f"there is no model {model!r:.80}; give it a [[frozen]] table")
         key = agent, sum(owner == agent for owner, _ in self.conversations)
         self.conversations[key] = Conversation(key, self._context.models[model], tools)
         return self.conversations[key]
 
-    async def _turn(self, request: Mapping[str, Any]) -> dict[str, Any]:
+    def _first_conversation(self, request: Mapping[str, Any], tools: Schemas) -> Conversation:
         chat = self.conversations.get((request["agent"], 0))
-        chat = chat or self.new_conversation(request["agent"], request["model"], request["tools"])
+        return chat or self.new_conversation(request["agent"], request["model"], tools)
+
+    async def _turn(self, request: Mapping[str, Any]) -> dict[str, Any]:
+        chat = self._first_conversation(request, request["tools"])
         async with chat.speaking:
             # The environment may have given up waiting for an answer.
             del chat.turns[request["turn"] :]
@@ -163,8 +163,7 @@ class LiveEpisode:
         return {"message": turn.message, "calls": list(map(asdict, turn.calls))}
 
     async def _completion(self, request: Mapping[str, Any]) -> dict[str, Any]:
-        chat = self.conversations.get((request["agent"], 0))
-        chat = chat or self.new_conversation(request["agent"], request["model"], [])
+        chat = self._first_conversation(request, [])
         model, stop = chat.model, request["stop"]
         ids, most = request["token_ids"], request["max_new_tokens"]
         if not isinstance(model, LocalModel):
@@ -175,18 +174,16 @@ class LiveEpisode:
             raise BadRow(f"it needs room for a token, and at most {MOST_STOP_STRINGS} stop strings")
         async with chat.speaking:
             del chat.turns[request["turn"] :]
-            context, answer = await self._generate(
-                chat, model, ids, most, stop, self._next_seed(chat)
-            )
+            seed = self._next_seed(chat)
+            sampled = await self._generate(chat, model, ids, most, stop, seed)
+            answer = sampled[1]
             asked = [{"role": "user", "content": model.encoder.decode(ids)}]
-            chat.turns.append(
-                Turn(asked, assistant_message(answer.text, []), [], (context, answer))
-            )
+            chat.turns.append(Turn(asked, assistant_message(answer.text, []), [], sampled))
         numbers = {"token_ids": answer.token_ids.tolist(), "logprobs": answer.logprobs.tolist()}
         return {"text": answer.text, "stopped": answer.stopped, **numbers}
 
     def _next_seed(self, chat: Conversation) -> int:
-        """It uses up a turn."""
+        """Uses up one of the episode's turns, and returns the seed for that turn."""
         if not self._turns_left:
             raise LimitReached("turns")
         self._turns_left -= 1
@@ -194,26 +191,39 @@ class LiveEpisode:
         return seeds(1, self._seed, position)[0] if any(position) else self._seed
 
     async def take_turn(
-        self, chat: Conversation, new: Sequence[Message], max_tokens: Any, stop: Sequence[str] = ()
+        self, chat: Conversation, new: Sequence[Message], limit: Any, stop: Sequence[str] = ()
     ) -> Turn:
-        if not new or not (max_tokens is None or (isinstance(max_tokens, int) and max_tokens > 0)):
+        if not new or not (limit is None or (isinstance(limit, int) and limit > 0)):
             raise BadRow("a turn needs a message, and any limit on its tokens must be 1 or more")
         size = sum(len(message["content"]) for message in new)
         if size > _MOST_CHARACTERS_PER_TOKEN * self._tokens_left:
             raise LimitReached("tokens")
-        seed = self._next_seed(chat)
-        if isinstance(chat.model, LocalModel):
-            turn = await self._sample(chat, chat.model, new, max_tokens, stop, seed)
+        seed, model, sampled = self._next_seed(chat), chat.model, None
+        calls: list[Call] = []
+        if isinstance(model, LocalModel):
+            new_ids = self._new_ids(chat, model, new)
+            wanted = min(limit or model.max_new_tokens, model.max_new_tokens)
+            sampled = await self._generate(chat, model, new_ids, wanted, stop, seed)
+            # As in OpenAI's API, a client does not get its stop string.
+            text = min((sampled[1].text.partition(s)[0] for s in stop), default=sampled[1].text)
+            if chat.tools:
+                before = model.encoder.decode(new_ids[-64:])
+                text, calls = model.calls.read(text, before, chat.tools, len(chat.turns))
         else:
-            text, calls = await chat.model.answer(
-                [*chat.messages, *new],
-                chat.tools,
-                seed=seed >> 32,
-                max_completion_tokens=max_tokens,
+            text, calls = await model.answer(
+                [*chat.messages, *new], chat.tools, seed=seed >> 32, max_completion_tokens=limit
             )
-            turn = Turn(new, assistant_message(text, calls), calls)
-        chat.turns.append(turn)
-        return turn
+        chat.turns.append(Turn(new, assistant_message(text, calls), calls, sampled))
+        return chat.turns[-1]
+
+    def _new_ids(self, chat: Conversation, model: LocalModel, new: Sequence[Message]) -> list[int]:
+        """Returns the ids that come between the chat's last answer and its next one."""
+        if chat.tools:
+            model.check_tools()
+        history = self._history(chat, new)
+        if not chat.turns:
+            return model.template.opening(history.of(new))
+        return model.template.bridge(history, new, int(chat.tokens.ids[-1]))
 
     def _history(self, chat: Conversation, new: Sequence[Message]) -> chat_messages.Conversation:
         """The policy gets the row's variables, and its tools in a chat on the row's prompt."""
@@ -223,35 +233,6 @@ class LiveEpisode:
         first = chat.turns[0].asked if chat.turns else new
         tools = tools or (row.tools if last_question(first) == row.text else ())
         return chat_messages.Conversation(chat.messages, tools, row.variables)
-
-    async def _sample(
-        self,
-        chat: Conversation,
-        model: LocalModel,
-        new: Sequence[Message],
-        max_tokens: int | None,
-        stop: Sequence[str],
-        seed: int,
-    ) -> Turn:
-        if chat.tools:
-            model.check_tools()
-        known, template, history = chat.tokens.ids, model.template, self._history(chat, new)
-        new_ids = (
-            template.bridge(history, new, int(known[-1]))
-            if chat.turns
-            else template.opening(history.of(new))
-        )
-        wanted = min(max_tokens or model.max_new_tokens, model.max_new_tokens)
-        sampled = await self._generate(chat, model, new_ids, wanted, stop, seed)
-        # As in OpenAI's API, a client does not get its stop string.
-        text = min(
-            (sampled[1].text.partition(string)[0] for string in stop), default=sampled[1].text
-        )
-        calls: list[Call] = []
-        if chat.tools:
-            before = model.encoder.decode(new_ids[-64:])
-            text, calls = model.calls.read(text, before, chat.tools, len(chat.turns))
-        return Turn(new, assistant_message(text, calls), calls, sampled)
 
     async def _generate(
         self,

@@ -70,19 +70,15 @@ class _Request(BaseModel):
 
 def _comparable(messages: Sequence[Message]) -> list[object]:
     return [
-        (
-            message["role"],
-            message["content"].strip(),
-            [c["function"] for c in message.get("tool_calls", ())],
-        )
-        for message in messages
+        (m["role"], m["content"].strip(), [call["function"] for call in m.get("tool_calls", ())])
+        for m in messages
     ]
 
 
 def _conversation(
     episode: LiveEpisode, agent: int, messages: Sequence[Message], tools: list[Any]
 ) -> Conversation:
-    """The longest that these messages continue. A client that has rewritten them starts anew."""
+    """Returns the longest chat that `messages` continue, or a new one if they continue none."""
     comparable = _comparable(messages)
     continued = [
         chat
@@ -119,7 +115,7 @@ def _completion(request: _Request, chat: Conversation, turn: Turn) -> web.Respon
 
 class OpenAIServer:
     def __init__(self) -> None:
-        self._agents: dict[str, tuple[LiveEpisode, int]] = {}  # by the header that names them
+        self._agents: dict[str, tuple[LiveEpisode, int]] = {}  # The key is its Authorization.
         self._runner: web.AppRunner | None = None
         self._starting = asyncio.Lock()
 
@@ -146,17 +142,16 @@ class OpenAIServer:
         try:
             request = _Request.model_validate_json(await http.read())
             if task := asyncio.current_task():
-                task.add_done_callback(episode.requests.discard)
-                episode.requests.add(task)
+                task.add_done_callback(episode.http_tasks.discard)
+                episode.http_tasks.add(task)
             messages = checked_messages([message.plain() for message in request.messages])
             tools, stops = [tool.model_dump() for tool in request.tools or ()], request.stops
             chat = _conversation(episode, agent, messages, tools)
             with episode.being_served():
                 async with chat.speaking:
-                    max_tokens = request.max_completion_tokens or request.max_tokens
-                    turn = await episode.take_turn(
-                        chat, messages[len(chat.messages) :], max_tokens, stops
-                    )
+                    limit = request.max_completion_tokens or request.max_tokens
+                    new = messages[len(chat.messages) :]
+                    turn = await episode.take_turn(chat, new, limit, stops)
         except ValidationError as error:
             first = error.errors()[0]
             cause = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"

@@ -1,11 +1,10 @@
-"""The turns of many episodes, gathered into calls to the samplers.
+"""Batching of many episodes' turns into calls to the samplers.
 
-Where samplers are exact, a wave waits for every episode's turn, so that no batch depends on timing.
+If the samplers are exact, a batch waits for every episode's turn, so timing cannot change it.
 """
 
 import asyncio
 import contextlib
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -16,18 +15,18 @@ from quartet.client.sampler import Sampler
 from quartet.client.types import Group, Prompt, SampleRequest, Trajectory
 from quartet.concurrency import task_group
 
-# After so much silence a wave leaves without the rest, which may be waiting for those in it.
+# After this silence a batch leaves without the other episodes, which may be waiting for its turns.
 _PATIENCE_SECONDS = 1
 
 
 class Caller(Protocol):
-    waiting: int  # its calls that the coordinator has yet to answer
+    waiting: int  # This many of its calls have not been answered yet.
 
 
 @dataclass(frozen=True, eq=False)
 class TurnRequest:
     caller: Caller
-    order: tuple[int, ...]  # it begins with the group
+    order: tuple[int, ...]  # This sort key begins with the group.
     sampling: Sampling
     ids: Ints
     continues: int
@@ -40,7 +39,7 @@ class TurnBatcher:
     def __init__(self, sampler: Sampler) -> None:
         self._sampler = sampler
         self._pending: list[TurnRequest] = []
-        self._awaited: set[Caller] = set()  # those that the next wave waits for
+        self._awaited: set[Caller] = set()  # The next batch waits for these.
         self._active: set[Caller] = set()
         self._changed = asyncio.Event()
 
@@ -56,7 +55,7 @@ class TurnBatcher:
             self._changed.set()
 
     def notify(self) -> None:
-        """An episode has been heard from."""
+        """Notes that an episode has made progress, which extends the wait for the next batch."""
         self._changed.set()
 
     async def sample(self, request: TurnRequest) -> Trajectory:
@@ -75,10 +74,7 @@ class TurnBatcher:
                 if not self._changed.is_set():
                     self._awaited = {caller for caller in self._awaited if caller.waiting}
         batch, self._pending = self._pending, []
-        return sorted(
-            (request for request in batch if not request.answer.done()),
-            key=lambda request: request.order,
-        )
+        return sorted((turn for turn in batch if not turn.answer.done()), key=lambda t: t.order)
 
     async def run(self) -> None:
         async with task_group() as tasks:
@@ -98,23 +94,25 @@ class TurnBatcher:
     async def _sample(
         self, batch: Sequence[TurnRequest], held: list[tuple[TurnRequest, Trajectory]] | None
     ) -> None:
-        """Turns of one group with the same ids, as first turns have, share their prompt."""
+        """Delivers each answer as it ends, or else adds it to `held`."""
+        # Turns of one group with the same ids, as first turns have, share their prompt.
         by_prompt: dict[tuple[int, bytes, int, int], list[TurnRequest]] = {}
-        for request in batch:
-            key = request.order[0], request.ids.tobytes(), request.continues, request.max_new_tokens
-            by_prompt.setdefault(key, []).append(request)
+        for turn in batch:
+            key = turn.order[0], turn.ids.tobytes(), turn.continues, turn.max_new_tokens
+            by_prompt.setdefault(key, []).append(turn)
         sharing, by_group = list(by_prompt.values()), dict[int, list[SampleRequest]]()
-        for number, (first, *_) in enumerate(sharing):
-            prompt = Prompt.of_ids(first.ids, first.max_new_tokens)
-            sample_request = SampleRequest(
-                number, prompt, [request.seed for request in sharing[number]], first.continues
-            )
-            by_group.setdefault(first.order[0], []).append(sample_request)
+        for number, turns in enumerate(sharing):
+            prompt = Prompt.of_ids(turns[0].ids, turns[0].max_new_tokens)
+            request = SampleRequest(number, prompt, [t.seed for t in turns], turns[0].continues)
+            by_group.setdefault(turns[0].order[0], []).append(request)
 
         def on_groups(groups: list[Group], to_come: int) -> None:
-            pairs = (zip(sharing[g.request.group], g.trajectories, strict=True) for g in groups)
-            for pair in itertools.chain(*pairs):
-                _deliver(*pair) if held is None else held.append(pair)
+            for group in groups:
+                for pair in zip(sharing[group.request.group], group.trajectories, strict=True):
+                    if held is None:
+                        _deliver(*pair)
+                    else:
+                        held.append(pair)
 
         await self._sampler.converse(by_group, batch[0].sampling, on_groups)
         if held:

@@ -29,13 +29,13 @@ from quartet_coordinator.settings.agents import EnvironmentConfig
 from quartet_coordinator.storage.code import function_digests, require_unchanged
 
 _TICK_SECONDS = 0.05
-# For a worker to say where an episode is stuck, before it counts as stuck itself.
+# A worker has this long to say where an episode is stuck, or it counts as stuck itself.
 _REPLY_SECONDS = 2
 _keys = itertools.count(1)
 
 
 class EpisodeLost(Exception):
-    """The episode is. `kind` is its name in the metrics, and the message has its traceback."""
+    """An episode has failed. `kind` is its name in the metrics; the message has its traceback."""
 
     def __init__(self, kind: str, cause: str) -> None:
         super().__init__(cause)
@@ -43,8 +43,8 @@ class EpisodeLost(Exception):
 
 
 class EpisodeInterrupted(Exception):
-    """The episode has to start again, usually since its worker has ended. If any of several may
-    be to blame, `gate` lets half of them play at a time, so that the culprit is soon alone.
+    """An episode has to restart, usually because its worker has ended. If several episodes may be
+    to blame, `gate` lets half of them run at a time, so that the culprit soon runs alone.
     """
 
     def __init__(self, cause: str, suspects: int) -> None:
@@ -59,7 +59,7 @@ class _RunningEpisode:
     outcome: asyncio.Future[dict[str, Any]] = field(default_factory=asyncio.Future)
     answers: set[asyncio.Task[None]] = field(default_factory=set)
     seconds: float = 0.0
-    overdue_since: float | None = None
+    reply_by: float | None = None  # It is set once the episode has timed out.
 
     def fail(self, error: BaseException) -> None:
         if not self.outcome.done():
@@ -67,15 +67,13 @@ class _RunningEpisode:
 
 
 class Worker:
-    def __init__(
-        self, references: Sequence[str], log: Path, timeout: float, worker_count: int
-    ) -> None:
+    def __init__(self, references: Sequence[str], log: Path, timeout: float, count: int) -> None:
         self._log, self._timeout = log, timeout
         self._running: dict[int, _RunningEpisode] = {}
         self._outbox: list[dict[str, Any]] = []
         self._busy = asyncio.Event()
         self.ready = asyncio.Future[None]()
-        self.retiring = False  # it takes no more episodes, and ends after its last
+        self.retiring = False  # If so, it takes no more episodes, and ends after its last one.
         ours, theirs = socket.socketpair()
         with theirs, log.open("ab") as output, memory_file() as shared:
             shared.write(bytes(SHARED_BYTES))
@@ -85,7 +83,7 @@ class Worker:
             self._process = subprocess.Popen(
                 [*command, *map(str, passed), *references],
                 env={k: v for k, v in os.environ.items() if k != TOKEN_VARIABLE}
-                | {WORKERS_VARIABLE: str(worker_count)},
+                | {WORKERS_VARIABLE: str(count)},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -110,7 +108,7 @@ class Worker:
         self._outbox = []
 
     async def run(self, episode: LiveEpisode) -> dict[str, Any]:
-        """The worker's `ended` message. Raises Lost or Interrupted."""
+        """Returns the worker's `ended` message, or raises EpisodeLost or EpisodeInterrupted."""
         if not self.is_alive:
             raise EpisodeInterrupted("", 0)
         running = self._running[key := next(_keys)] = _RunningEpisode(episode)
@@ -157,9 +155,8 @@ class Worker:
             task.add_done_callback(running.answers.discard)
 
     def _timeout_error(self, verb: str, stack: str) -> EpisodeLost:
-        return EpisodeLost(
-            "timed_out", f"{stack}It {verb} past environment.timeout, {self._timeout:g} s"
-        )
+        cause = f"{stack}It {verb} past environment.timeout, {self._timeout:g} s"
+        return EpisodeLost("timed_out", cause)
 
     async def _serve(self, link: socket.socket) -> None:
         reader, self._writer = await asyncio.open_connection(sock=link, limit=MOST_LINE_BYTES)
@@ -176,50 +173,41 @@ class Worker:
             cause = f"its process ended with status {self._process.returncode}; see {self._log}"
             if not self.ready.done():
                 self.ready.set_exception(QuartetError(f"the environment did not start: {cause}"))
-            unfinished = [
-                running for running in self._running.values() if not running.outcome.done()
-            ]
+            unfinished = [r for r in self._running.values() if not r.outcome.done()]
             interruption = EpisodeInterrupted(cause, len(unfinished))
             for running in unfinished:
                 running.fail(interruption)
 
     async def _enforce_timeouts(self) -> None:
-        """While the loop is held up, only the clock of the episode that is running goes on."""
-        frozen_seconds, last_beat = 0.0, 0
+        """While an episode blocks the worker's event loop, only that episode's clock advances."""
+        stalled, last_beat = 0.0, 0
         while await self._busy.wait():
             await asyncio.sleep(_TICK_SECONDS)
             self._check_process()
             current_key, beat = self._shared
             is_responsive, last_beat = beat != last_beat, beat
-            frozen_seconds = (
-                0
-                if is_responsive or current_key in self._running
-                else frozen_seconds + _TICK_SECONDS
-            )
-            if frozen_seconds > self._timeout:
+            stalled += _TICK_SECONDS
+            if is_responsive or current_key in self._running:
+                stalled = 0
+            if stalled > self._timeout:
                 # A thread holds Python's lock, or a task that an ended episode left behind runs.
                 return await self._abort(list(self._running.values()))
             for key, running in list(self._running.items()):
-                if (
-                    current_key == key or (is_responsive and not current_key)
-                ) and not running.episode.waiting:
+                is_charged = current_key == key or (is_responsive and not current_key)
+                if is_charged and not running.episode.waiting:
                     running.seconds += _TICK_SECONDS
-                if running.seconds > self._timeout and running.overdue_since is None:
-                    # A thread of its own may run on for ever.
-                    self.retiring, running.overdue_since = True, time.monotonic()
+                if running.seconds > self._timeout and running.reply_by is None:
+                    # A thread that the episode has started may run on for ever.
+                    self.retiring, running.reply_by = True, time.monotonic() + _REPLY_SECONDS
                     self._post(kind="stop", episode=key)
-                late = (
-                    running.overdue_since
-                    and time.monotonic() > running.overdue_since + _REPLY_SECONDS
-                )
-                if late and current_key == key:
+                if current_key == key and running.reply_by and time.monotonic() > running.reply_by:
                     return await self._abort([running])
             if not self._running:
                 self._busy.clear()
         return None
 
     def _check_process(self) -> None:
-        """A child of its own may hold the link open."""
+        """Notices that the worker has ended, even if one of its children holds the socket open."""
         if self.is_alive and os.waitid(
             os.P_PID, self._process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT
         ):
@@ -234,9 +222,8 @@ class Worker:
             stack = file.read(20_000).decode(errors="replace")
         if len(suspects) == 1:
             suspects[0].fail(self._timeout_error("blocked its process", stack))
-        interruption = EpisodeInterrupted(
-            "its process was blocked", len(suspects) * (len(suspects) > 1)
-        )
+            suspects = []
+        interruption = EpisodeInterrupted("its process was blocked", len(suspects))
         for running in self._running.values():
             running.fail(interruption)
         self.stop()
@@ -257,20 +244,19 @@ class WorkerPool:
     def __init__(self, references: Sequence[str], settings: EnvironmentConfig, logs: Path) -> None:
         count = settings.workers
         count = min(8, len(os.sched_getaffinity(0)) // 4 or 1) if count == "auto" else count
-        self._arguments = list(filter(None, references)), logs, settings.timeout
-        self._code = function_digests(self._arguments[0])
+        self._references = list(filter(None, references))
+        self._logs, self._timeout = logs, settings.timeout
+        self._code = function_digests(self._references)
         self._workers: list[Worker | None] = [None] * count
         self._started: list[Worker] = []
 
     async def get(self, index: int) -> Worker:
-        """Started anew if need be."""
-        references, logs, timeout = self._arguments
+        """Returns a worker that is ready, and replaces the one at `index` if it is retiring."""
         worker = self._workers[index := index % len(self._workers)]
         if worker is None or worker.retiring:
-            require_unchanged(self._code, *references)
-            worker = Worker(
-                references, logs / f"environment-{index}.log", timeout, len(self._workers)
-            )
+            require_unchanged(self._code, *self._references)
+            log = self._logs / f"environment-{index}.log"
+            worker = Worker(self._references, log, self._timeout, len(self._workers))
             self._workers[index] = worker
             self._started = [*(started for started in self._started if started.is_alive), worker]
         if not worker.ready.done():

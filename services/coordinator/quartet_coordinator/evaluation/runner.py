@@ -1,11 +1,11 @@
-"""A suite with its questions: put to the policy, graded, and summed up."""
+"""Runs one suite: reads its questions, samples the policy's answers, and grades them."""
 
 import hashlib
 import itertools
 import json
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from pydantic import ValidationError
 
@@ -38,11 +38,13 @@ from quartet_coordinator.metrics.results import (
     pass_marks,
     worst_marks,
 )
-from quartet_coordinator.settings.data import DatasetConfig
+from quartet_coordinator.settings.agents import FrozenConfig
+from quartet_coordinator.settings.data import DataConfig, DatasetConfig
+from quartet_coordinator.settings.rewards import RewardConfig
 from quartet_coordinator.settings.schema import Config
 from quartet_coordinator.settings.watching import SuiteConfig
 
-# For the separators around a later turn, and an answer that has more tokens when read again.
+# These leave room for separators, and for an answer that has more tokens when it is read again.
 _SPARE_TOKENS = 256
 _JUDGE_NOTE = (
     "The judge's prompts are Quartet's own, so these figures cannot be compared with leaderboards."
@@ -50,14 +52,11 @@ _JUDGE_NOTE = (
 
 
 def _final(answer: Answer) -> list[str]:
-    """Each turn's text after its reasoning, which is empty if the reasoning never ends."""
-    return [
-        after_reasoning(response, getattr(response, "rendered_prompt", "")) or ""
-        for response in answer
-    ]
+    """Returns each turn's text after its reasoning, which is empty if the reasoning never ends."""
+    return [after_reasoning(text, getattr(text, "rendered_prompt", "")) or "" for text in answer]
 
 
-def _response(text: str, ending: str = "", truncated: bool = False, prompt: str = "") -> Response:
+def _response(prompt: str, text: str, ending: str, truncated: bool) -> Response:
     response = Response(text)
     response.ending, response.truncated, response.rendered_prompt = ending, truncated, prompt
     return response
@@ -66,113 +65,109 @@ def _response(text: str, ending: str = "", truncated: bool = False, prompt: str 
 async def _sample(
     policy: LocalModel, requests: Sequence[SampleRequest], sampling: Sampling, saved: SavedWork
 ) -> list[Response]:
-    """Responses in the order of the attempts and their seeds. Each group is saved as it ends."""
+    """Returns the responses, ordered by request and seed. Each group is saved as it ends."""
 
     def inputs(request: SampleRequest) -> object:
         prompt = request.prompt
-        digests = [
-            hashlib.sha256(data).hexdigest()
-            for data in (prompt.token_ids.tobytes(), prompt.images or b"")
-        ]
+        parts = prompt.token_ids.tobytes(), prompt.images or b""
+        digests = [hashlib.sha256(part).hexdigest() for part in parts]
         return [digests, prompt.max_new_tokens, list(request.seeds), repr(sampling)]
 
     def on_groups(groups: list[Group], to_come: int) -> None:
         for group in groups:
             results[group.request.group] = [
-                (
-                    trajectory.text,
-                    stop_texts.get(int(trajectory.token_ids[-1]), ""),
-                    not trajectory.stopped,
-                )
-                for trajectory in group.trajectories
+                (t.text, policy.encoder.stop_texts.get(int(t.token_ids[-1]), ""), not t.stopped)
+                for t in group.trajectories
             ]
             saved.put(inputs(group.request), results[group.request.group])
 
-    stop_texts = policy.encoder.stop_texts
     results: dict[int, Any] = {request.group: saved.get(inputs(request)) for request in requests}
     missing = [request for request in requests if results[request.group] is None]
     await policy.sampler.generate(missing, sampling, lambda: on_groups)
     responses = []
     for request in requests:
         prompt = policy.encoder.decode(request.prompt.token_ids.tolist())
-        responses += [
-            _response(text, end, cut, prompt) for text, end, cut in results[request.group]
-        ]
+        responses += [_response(prompt, *result) for result in results[request.group]]
     return responses
+
+
+@dataclass(frozen=True)
+class BenchmarkSettings:
+    data: DataConfig
+    rewards: Sequence[RewardConfig]
+    frozen: Sequence[FrozenConfig]
+    stop: Sequence[str]
+    seed: int
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        return cls(config.data, config.rewards, config.frozen, config.rollout.stop, config.run.seed)
 
 
 class BenchmarkRunner:
     def __init__(
-        self, suite: SuiteConfig, config: Config, source: DatasetConfig | None = None
+        self, suite: SuiteConfig, settings: BenchmarkSettings, source: DatasetConfig | None = None
     ) -> None:
-        self.suite, self._config, self.benchmark = suite, config, SUITES[suite.suite]
+        self.suite, self._settings = suite, settings
+        self.benchmark = benchmark = SUITES[suite.suite]
         limit = suite.max_new_tokens
-        self.max_new_tokens = self.benchmark.max_new_tokens if limit == "auto" else limit
-        if self.benchmark.judged != bool(suite.judge):
-            raise InputError(
-                f"{suite.suite} {'needs a' if self.benchmark.judged else 'has no'} judge"
-            )
-        if suite.against and not self.benchmark.judged:
+        self.max_new_tokens = benchmark.max_new_tokens if limit == "auto" else limit
+        if benchmark.judged != bool(suite.judge):
+            raise InputError(f"{suite.suite} {'needs a' if benchmark.judged else 'has no'} judge")
+        if suite.against and not benchmark.judged:
             raise InputError(f"{suite.suite} has no use for answers to be judged against")
-        if suite.suite == "reward" and not config.rewards:
+        if suite.suite == "reward" and not settings.rewards:
             raise InputError("the suite reward needs a scorer, from --reward or [[rewards]]")
-        shown = config.data.model_dump(include={"images_key", "images_folder"})
+        fields = settings.data.model_dump(include={"images_key", "images_folder"}) | suite.fields
         try:
-            self._source = source = source or DatasetConfig.model_validate(
-                {**shown, **suite.fields}
-            )
+            self._source = source = source or DatasetConfig.model_validate(fields)
         except ValidationError as error:
-            raise InputError(
-                f"eval.suites.fields cannot have {error.errors()[0]['loc'][0]}"
-            ) from None
+            key = error.errors()[0]["loc"][0]
+            raise InputError(f"eval.suites.fields cannot have {key}") from None
         rows = read_rows(suite.data, source.eval_split, source)
         self._rows = list(itertools.islice(rows, suite.rows))
         if not self._rows:
             raise InputError(f"{suite.data} has no rows")
         baselines = answers_to(self._rows, suite.against, source) if suite.against else None
-        rules = [
-            reward.rule for reward in config.rewards if reward.rule and suite.suite == "reward"
-        ]
         self.questions: list[Question] = []
-        for number, row in enumerate(self._rows):
+        for index, row in enumerate(self._rows):
             with blaming_row(row):
-                for rule in rules:
-                    row.check_label(rule)
-                question = Question(row.id, turns_of(row), self.benchmark.label(row))
-                question = replace(question, context=context_of(row))
-                against = next(iter(baselines[number]), ()) if baselines else ()
-                if self.benchmark.needs_baseline:
-                    if not (baselines or row.has(source.response_key) or row.has("output")):
-                        raise BadRow(
-                            "it has no answer to beat; name a file of those with `against`"
-                        )
-                    against = against if baselines else answer_of(row)
-                    if len(against) != len(question.turns):
-                        raise BadRow(
-                            f"{suite.against or 'it'} lacks an answer to each of its turns"
-                        )
-                self.questions.append(replace(question, against=_final(against)))
+                against = next(iter(baselines[index]), ()) if baselines else None
+                self.questions.append(self._question(row, against))
+
+    def _question(self, row: Row, against: Answer | None) -> Question:
+        """`against` is the row's answer in `suite.against`, and is None without such a file."""
+        for reward in self._settings.rewards:
+            if reward.rule and self.suite.suite == "reward":
+                row.check_label(reward.rule)
+        question = Question(row.id, turns_of(row), self.benchmark.label(row), (), context_of(row))
+        if self.benchmark.needs_baseline:
+            if against is None:
+                if not (row.has(self._source.response_key) or row.has("output")):
+                    raise BadRow("it has no answer to beat; name a file of those with `against`")
+                against = answer_of(row)
+            if len(against) != len(question.turns):
+                raise BadRow(f"{self.suite.against or 'it'} lacks an answer to each of its turns")
+        return replace(question, against=_final(against or ()))
 
     @property
     def labels(self) -> list[str]:
-        """What each question's answer is held to, as text."""
+        """These are the texts that the answers are graded against, one for each question."""
         return [
             row.label_json if self.suite.suite == "ifeval" else str(question.label)
             for row, question in zip(self._rows, self.questions, strict=True)
         ]
 
     def longest(self, encoder: Encoder) -> int:
-        """The most tokens that the policy can need. It also checks that each question fits."""
+        """Returns the most tokens that the policy can need, and checks that each question fits."""
         longest = 2
         for row, question in zip(self._rows, self.questions, strict=True):
+            turns = len(question.turns)
             with blaming_row(row):
                 row_encoder = encoder.of_row(row)
-                if row_encoder.images and len(question.turns) > 1:
+                if row_encoder.images and turns > 1:
                     raise BadRow("a question with images can have only one turn")
-                asked = sum(
-                    len(row_encoder.prompt(turn, 0, "").token_ids) for turn in question.turns
-                )
-            turns = len(question.turns)
+                asked = sum(len(row_encoder.prompt(t, 0, "").token_ids) for t in question.turns)
             needed = asked + turns * self.max_new_tokens + (turns - 1) * _SPARE_TOKENS
             longest = max(longest, needed)
         return min(longest, encoder.max_length)
@@ -184,39 +179,35 @@ class BenchmarkRunner:
                 raise InputError(f"{row.where}: no row of {name} has its id or its exact prompt")
             if any(len(answer) != len(question.turns) for answer in answers):
                 raise InputError(f"{row.where}: {name} lacks an answer to each of its turns")
-        return list(given)
+        return given
 
     async def generate(
         self, policy: LocalModel, version: int, saved: SavedWork | None = None
     ) -> list[list[Answer]]:
-        """With the same seeds each time. An answer that has no room in the context is empty."""
-        suite, encoder, rollout = self.suite, policy.encoder, self._config.rollout
+        """Samples with the same seeds each time. An answer with no room in the context is empty."""
+        suite, settings, stop_ids = self.suite, self._settings, tuple(policy.encoder.stop_texts)
         temperature = float(suite.samples > 1) if suite.temperature == "auto" else suite.temperature
-        sampling = Sampling(temperature, tuple(encoder.stop_texts), tuple(rollout.stop), version)
-        answers: list[list[list[str]]] = [
-            [[] for _ in range(suite.samples)] for _ in self.questions
-        ]
+        sampling = Sampling(temperature, stop_ids, tuple(settings.stop), version)
+        answers = [[list[str]() for _ in range(suite.samples)] for _ in self.questions]
         for turn in range(max(len(question.turns) for question in self.questions)):
             requests: list[SampleRequest] = []
             waiting: list[list[str]] = []
             for row, question, samples in zip(self._rows, self.questions, answers, strict=True):
-                sample_seeds = seeds(suite.samples, self._config.run.seed, question.line, turn)
+                if turn >= len(question.turns):
+                    continue
+                turn_seeds = seeds(suite.samples, settings.seed, question.line, turn)
                 # First turns share their prompt.
-                parts = [[sample] for sample in samples] if turn else [samples]
-                for offset, part in enumerate(parts if turn < len(question.turns) else []):
-                    prompt = self._prompt(policy, row, question, part[0])
-                    left = policy.max_length - len(prompt.token_ids)
-                    if (room := min(self.max_new_tokens, left)) < 1:
-                        for sample in part:
-                            sample.append(_response("", truncated=True))
+                for offset, group in enumerate([[s] for s in samples] if turn else [samples]):
+                    prompt = self._prompt(policy, row, question, group[0])
+                    room = min(self.max_new_tokens, policy.max_length - len(prompt.token_ids))
+                    if room < 1:
+                        for sample in group:
+                            sample.append(_response("", "", "", truncated=True))
                         continue
                     prompt = replace(prompt, max_new_tokens=room)
-                    requests.append(
-                        SampleRequest(
-                            len(requests), prompt, sample_seeds[offset : offset + len(part)]
-                        )
-                    )
-                    waiting += part
+                    group_seeds = turn_seeds[offset : offset + len(group)]
+                    requests.append(SampleRequest(len(requests), prompt, group_seeds))
+                    waiting += group
             responses = await _sample(policy, requests, sampling, saved or SavedWork())
             for sample, response in zip(waiting, responses, strict=True):
                 sample.append(response)
@@ -232,7 +223,7 @@ class BenchmarkRunner:
     async def grade(
         self, answers: Sequence[Sequence[Answer]], graders: Graders, earlier: Ranges
     ) -> Result:
-        """`earlier` holds the ranges of the figures in a run's earlier evaluations."""
+        """`earlier` holds the ranges of the metrics in a run's earlier evaluations."""
         benchmark, pairs = self.benchmark, zip(self.questions, answers, strict=True)
         items = [
             (question, answer if benchmark.grades_thinking else _final(answer))
@@ -243,74 +234,58 @@ class BenchmarkRunner:
         failures = [outcome for outcome in outcomes if isinstance(outcome, Exception)]
         if 2 * len(failures) > len(outcomes):
             raise QuartetError(
-                f"{self.suite.title}: {len(failures)} of {len(outcomes)} answers could not be graded. "
-                f"The first: {failures[0]}"
+                f"{self.suite.title}: {len(failures)} of {len(outcomes)} answers could not be "
+                f"graded. The first: {failures[0]}"
             )
         if failures:
             report(f"{self.suite.title}: an answer could not be graded, since {failures[0]}")
         remaining = iter(outcomes)
-        graded = [
-            [
-                outcome
-                for outcome in itertools.islice(remaining, len(samples))
-                if isinstance(outcome, Scores)
-            ]
-            for samples in answers
-        ]
+        by_question = (itertools.islice(remaining, len(samples)) for samples in answers)
+        graded = [[s for s in part if isinstance(s, Scores)] for part in by_question]
         return self._result(answers, graded, earlier)
 
     def _result(
         self, answers: Sequence[Sequence[Answer]], graded: Sequence[list[Scores]], earlier: Ranges
     ) -> Result:
-        """`graded` holds, for each question, the marks of those answers that have any."""
-        benchmark, main, frozen = self.benchmark, self.benchmark.main, self._config.frozen
+        """`graded` holds, for each question, the scores of its answers that could be graded."""
+        benchmark, main, frozen = self.benchmark, self.benchmark.main, self._settings.frozen
         ids = identities(json.dumps(question.turns) for question in self.questions)
-        means = [
-            PromptResult.of(ids[index], "", (), scores)
-            for index, scores in enumerate(graded)
-            if scores
-        ]
-        finished = {own.id: own for own in benchmark.finish(means)}
-        names = {name for own in finished.values() for name in own.scores}
+        means = [PromptResult.of(ids[i], "", (), part) for i, part in enumerate(graded) if part]
+        finished = {prompt.id: prompt for prompt in benchmark.finish(means)}
+        names = {name for prompt in finished.values() for name in prompt.scores}
         if main not in names:
             report(f"{self.suite.title} has no {main}: too few of its answers are of like length")
             main = benchmark.fallback_metric
-        costs = [name for name in sorted(names) if is_cost(name, self._config.rewards)]
-        lowest = worst_marks([own for scores in graded for own in scores], earlier, costs)
+        costs = [name for name in sorted(names) if is_cost(name, self._settings.rewards)]
+        lowest = worst_marks(list(itertools.chain(*graded)), earlier, costs)
 
         def worst(question: Question) -> Scores:
-            scores = benchmark.worst(question) if benchmark.worst else lowest
-            scores = {name: own for name, own in scores.scores.items() if name in names}
-            return Scores(scores=scores, weights=scores.weights)
+            bound = benchmark.worst(question) if benchmark.worst else lowest
+            scores = {name: value for name, value in bound.scores.items() if name in names}
+            return Scores(scores=scores, weights=bound.weights)
 
         failed = [
             [worst(question)] * (len(samples) - len(scores))
             for question, samples, scores in zip(self.questions, answers, graded, strict=True)
         ]
-        passes = pass_marks([[*own, *lost] for own, lost in zip(graded, failed, strict=True)], main)
+        passes = pass_marks([[*ok, *lost] for ok, lost in zip(graded, failed, strict=True)], main)
         prompts = []
-        for index, (identity, question) in enumerate(zip(ids, self.questions, strict=True)):
-            parts: list[Scores] = [finished[identity]] if graded[index] else []
-            parts += failed[index] if benchmark.judged else [*failed[index], passes[index]]
-            prompts.append(
-                PromptResult.of(
-                    identity, question.text, answers[index][0], parts, len(failed[index])
-                )
-            )
-        stand_ins = [own for lost in failed for own in lost]
-        every_answer = [answer for samples in answers for answer in samples]
+        for i, (key, question) in enumerate(zip(ids, self.questions, strict=True)):
+            parts: list[Scores] = [finished[key]] if graded[i] else []
+            parts += failed[i] if benchmark.judged else [*failed[i], passes[i]]
+            first_answer, ungraded = answers[i][0], len(failed[i])
+            prompts.append(PromptResult.of(key, question.text, first_answer, parts, ungraded))
+        stand_ins, every_answer = list(itertools.chain(*failed)), list(itertools.chain(*answers))
         return Result(
             suite=self.suite.title,
             main=main,
-            judge=next((own.model for own in frozen if own.name == self.suite.judge), ""),
+            judge=next((model.model for model in frozen if model.name == self.suite.judge), ""),
             note=_JUDGE_NOTE if benchmark.judged else "",
             costs=costs,
-            shares=[main] * benchmark.judged,
+            shares=[main] if benchmark.judged else [],
             attempted=len(every_answer),
             ungraded=len(stand_ins),
-            ungraded_as=max(stand_ins, key=lambda own: len(own.scores), default=Scores(scores={})),
-            truncated=sum(
-                any(getattr(own, "truncated", False) for own in answer) for answer in every_answer
-            ),
+            ungraded_as=max(stand_ins, key=lambda s: len(s.scores), default=Scores(scores={})),
+            truncated=sum(any(getattr(r, "truncated", False) for r in a) for a in every_answer),
             prompts=prompts,
         )

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ class SavedWork:
     """
 
     path: Path | None = None
-    producer: object = None  # the model or scorers, with the settings that shape their results
+    producer: object = None  # This identifies the model or the scorers, and their settings.
     reused: int = 0
     _results: dict[str, Any] = field(default_factory=dict)
 
@@ -34,7 +35,7 @@ class SavedWork:
                     self._results[key] = result
 
     def get(self, inputs: object) -> Any:
-        """The result that an earlier command saved, or None."""
+        """Returns the result that an earlier command saved, or None."""
         result = self._results.get(_digest([self.producer, inputs])) if self._results else None
         self.reused += result is not None
         return result
@@ -43,8 +44,6 @@ class SavedWork:
         if self.path:
             line = json.dumps([_digest([self.producer, inputs]), result])
             # It quotes the data, so only its owner may read it.
-            with open(
-                self.path, "a", opener=lambda name, flags: os.open(name, flags, 0o600)
-            ) as file:
+            with open(self.path, "a", opener=partial(os.open, mode=0o600)) as file:
                 # The line break comes first, to end whatever a crash has left.
                 file.write(f"\n{line}")

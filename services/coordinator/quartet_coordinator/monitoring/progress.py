@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from statistics import median
 
@@ -13,16 +13,12 @@ from quartet_coordinator.console import say
 from quartet_coordinator.evaluation.tracked import watched_metrics
 from quartet_coordinator.metrics.results import Result
 from quartet_coordinator.metrics.step import Metrics
+from quartet_coordinator.monitoring.rows import with_interval
 from quartet_coordinator.settings.schema import EvalConfig
 
-# The first three if anything is sampled, and else the rest.
-_SHOWN = [
-    ("reward/mean", "reward"),
-    ("kl", "KL"),
-    ("teacher_kl", "teacher KL"),
-    ("loss", "loss"),
-    ("accuracy", "accuracy"),
-]
+# A method that samples shows the first of these, and any other method shows the second.
+_ONLINE_LABELS = {"reward/mean": "reward", "kl": "KL", "teacher_kl": "teacher KL"}
+_OFFLINE_LABELS = {"loss": "loss", "accuracy": "accuracy"}
 
 
 class ProgressDisplay:
@@ -39,18 +35,14 @@ class ProgressDisplay:
         )
         self._task = self._bar.add_task("", total=steps, completed=step)
 
-    @contextlib.contextmanager
-    def showing(self) -> Iterator[None]:
-        with contextlib.nullcontext() if self._bar.disable else self._bar:
-            yield
+    def showing(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext() if self._bar.disable else self._bar
 
     def step(self, step: int, steps: int, metrics: Metrics) -> None:
         self._seconds.append(metrics["time/step"])
         left = timedelta(seconds=round(median(self._seconds) * (steps - step)))
-        parts = []
-        for key, label in _SHOWN[:3] if "reward/mean" in metrics else _SHOWN[3:]:
-            if key in metrics:
-                parts.append(f"{label} {metrics[key]:z.3f}")
+        labels = _ONLINE_LABELS if "reward/mean" in metrics else _OFFLINE_LABELS
+        parts = [f"{labels[key]} {metrics[key]:z.3f}" for key in labels if key in metrics]
         status = "  ".join([*parts, f"{metrics['time/step']:.1f} s", f"{left} left"])
         if self._bar.disable:
             say(f"step {step}/{steps}  {status}")
@@ -66,10 +58,10 @@ class ProgressDisplay:
         for suite in self._eval.suites:
             names += [f"{suite.title}/{name}" for name in ("reward", "win_rate")]
         for name in names:
-            if (key := f"eval/{name}") in metrics:
-                low, high = metrics.get(f"{key}/low"), metrics.get(f"{key}/high")
+            value, low, high = with_interval(metrics, f"eval/{name}")
+            if value is not None:
                 interval = "" if low is None or high is None else f" (95%: {low:.3f} to {high:.3f})"
-                say(f"held-out {name} {when}: {metrics[key]:.3f}{interval}")
+                say(f"held-out {name} {when}: {value:.3f}{interval}")
 
 
 def say_caveats(results: Sequence[Result]) -> None:

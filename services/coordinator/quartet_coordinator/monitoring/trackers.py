@@ -1,20 +1,18 @@
 """Metrics for TensorBoard and Weights & Biases. No text of a prompt or a response goes there."""
 
 import shutil
-from collections.abc import Iterable, Mapping
-from typing import Protocol
+from collections.abc import Iterable
+from typing import Any, Protocol
 
 from quartet.errors import QuartetError, summary
 from quartet.url_secrets import without_secrets
-from quartet_coordinator.settings.schema import Config
+from quartet_coordinator.monitoring.rows import Row
 from quartet_coordinator.storage.folder import RunFolder
-
-Row = Mapping[str, float | None]
 
 
 class Tracker(Protocol):
     def rewind(self, rows: Iterable[Row]) -> None:
-        """The run starts, or has gone back, and has these rows."""
+        """Replaces the history with these rows, when the run starts or goes back."""
 
     def add(self, row: Row) -> None: ...
 
@@ -22,7 +20,7 @@ class Tracker(Protocol):
 
 
 class TensorBoard:
-    def __init__(self, config: Config, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder) -> None:
         from tensorboard.summary import Writer
 
         self._folder, self._open = folder.path / "tensorboard", Writer
@@ -49,9 +47,9 @@ class TensorBoard:
 
 
 class WeightsAndBiases:
-    """Its project, account and mode come from its own WANDB_ variables."""
+    """The WANDB_ environment variables choose the project, the account and the mode."""
 
-    def __init__(self, config: Config, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder, hyperparameters: dict[str, Any]) -> None:
         import wandb
 
         try:
@@ -59,7 +57,7 @@ class WeightsAndBiases:
                 id=folder.public_id,
                 name=folder.path.name,
                 dir=folder.path,
-                config=without_secrets(config.model_dump(exclude_none=True)),
+                config=without_secrets(hyperparameters),
                 resume="allow",
                 # The terminal shows transcripts.
                 settings=wandb.Settings(console="off", quiet=True),
@@ -69,7 +67,7 @@ class WeightsAndBiases:
         self._run.define_metric("*", step_metric="step")
 
     def rewind(self, rows: Iterable[Row]) -> None:
-        """Its history cannot be cut, so a step that is taken again has two points."""
+        """Does nothing: this history cannot be cut, so a repeated step has two points."""
 
     def add(self, row: Row) -> None:
         self._run.log({name: value for name, value in row.items() if value is not None})
@@ -78,7 +76,5 @@ class WeightsAndBiases:
         self._run.finish()
 
 
-TRACKERS: dict[str, type[TensorBoard | WeightsAndBiases]] = {
-    "tensorboard": TensorBoard,
-    "wandb": WeightsAndBiases,
-}
+def open_tracker(name: str, folder: RunFolder, hyperparameters: dict[str, Any]) -> Tracker:
+    return WeightsAndBiases(folder, hyperparameters) if name == "wandb" else TensorBoard(folder)

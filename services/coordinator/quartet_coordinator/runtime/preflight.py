@@ -20,7 +20,7 @@ from quartet_coordinator.data import readers
 from quartet_coordinator.data.dataset import Dataset
 from quartet_coordinator.data.schedule import Schedule
 from quartet_coordinator.data.summary import findings, first_example, length_distribution
-from quartet_coordinator.evaluation.runner import BenchmarkRunner
+from quartet_coordinator.evaluation.runner import BenchmarkRunner, BenchmarkSettings
 from quartet_coordinator.runtime.trained_tokens import describe_tokens, plan_tokens
 from quartet_coordinator.scoring.scorers import check_custom
 from quartet_coordinator.settings.agents import environment_title
@@ -106,7 +106,7 @@ class Preflight:
         if config.train.estimator:
             FunctionFile.read(config.train.estimator).load()
         algorithm, dataset = ALGORITHMS[config.algorithm], read_dataset(config)
-        benchmarks = [BenchmarkRunner(suite, config) for suite in config.eval.suites]
+        benchmarks = [BenchmarkRunner(s, BenchmarkSettings.of(config)) for s in config.eval.suites]
         dataset.max_length = max(
             [dataset.max_length, *(e.longest(dataset.encoder) for e in benchmarks)]
         )

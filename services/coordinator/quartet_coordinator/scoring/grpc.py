@@ -1,4 +1,4 @@
-"""Whatever answers a scorer's calls over gRPC: Quartet's reward service, or a user's own."""
+"""Scorer backends on gRPC: Quartet's reward service, or a user's service."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -29,11 +29,11 @@ _MOST_SAMPLE_BYTES = MAX_MESSAGE_BYTES - (64 << 10)
 
 class ScorerBackend(Protocol):
     async def score(self, samples: Sequence[pb.Sample]) -> Sequence[pb.ScoreResult]:
-        """Whatever it gave. A failure that may pass is a result with an `error`."""
+        """Returns the results, unchecked. A failure that may pass is a result with an `error`."""
 
 
 class CustomBackend(ScorerBackend, Protocol):
-    unreachable: bool  # the last call could not reach it
+    unreachable: bool  # The last call could not reach the service.
 
     async def connect(self, seconds: float) -> None: ...
 
@@ -45,13 +45,12 @@ def timeout_message(reward: RewardConfig) -> str:
 
 
 def split_into_calls(samples: Sequence[pb.Sample]) -> Iterator[Sequence[pb.Sample]]:
-    """Runs of samples that any gRPC server takes. A sample that is larger than that goes alone."""
+    """Yields runs of samples that any gRPC server takes. A larger sample is yielded alone."""
     start, size = 0, 0
     for index, sample in enumerate(samples):
         sample_size = sample.ByteSize()
-        if index > start and (
-            size + sample_size > _CALL_BYTES or index - start == _MOST_CALL_SAMPLES
-        ):
+        is_full = size + sample_size > _CALL_BYTES or index - start == _MOST_CALL_SAMPLES
+        if is_full and index > start:
             yield samples[start:index]
             start, size = index, 0
         size += sample_size
@@ -72,7 +71,7 @@ class GrpcBackend:
         self._stub = ScoringServiceStub(peer.channel)
         self._id = ""
         self.unreachable = False
-        # Whether the service keeps the time for each sample, so that a call needs no deadline.
+        # If the service enforces the timeout for each sample, a call needs no deadline.
         self._times_samples = bool(reward.function) or reward.rule == "math"
 
     async def load(self, settings: ModelConfig) -> None:
@@ -147,7 +146,7 @@ class CustomGrpcBackend(GrpcBackend):
 
     async def connect(self, seconds: float) -> None:
         await self._peer.connect(seconds)
-        # A function behind `quartet serve reward` is timed by the sample, as a run's own is.
+        # A function behind `quartet serve reward` is timed by the sample, as in a run.
         with contextlib.suppress(ServiceError):
             self._times_samples = bool((await self._peer.describe(_DESCRIBE_SECONDS)).functions)
 

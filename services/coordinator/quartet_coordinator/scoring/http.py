@@ -25,7 +25,7 @@ from quartet_coordinator.settings.rewards import RewardConfig
 
 
 def _number(value: Any) -> float | None:
-    """Of a scalar or a list of one, which is how servers answer for one sample."""
+    """Reads a scalar, or a list of one scalar, which is how servers answer for one sample."""
     value = value[0] if isinstance(value, list) and len(value) == 1 else value
     return float(value) if isinstance(value, int | float) else None
 
@@ -84,21 +84,18 @@ class HttpBackend:
             "prompts": [sample.rendered_prompt],
             "labels": ["" if label is None else label],
         }
+        send = partial(post, self._client, str(self._reward.url), request, self._reward.timeout)
         try:
             async with self._connections:
-                return read_reply(sample.id, await self._post(request))
+                reply = await self._rate_limit.send(send)
+            if not 200 <= reply.status < 300:
+                raise httpx2.HTTPError(f"status {reply.status}, {reply.body!r:.200}")
+            return read_reply(sample.id, reply.body)
         except TimeoutError:
             return pb.ScoreResult(id=sample.id, error=timeout_message(self._reward))
         except (httpx2.HTTPError, OSError, ValueError) as error:
             self.unreachable |= isinstance(error, httpx2.ConnectError)
             return pb.ScoreResult(id=sample.id, error=f"{self._name}: {summary(error)}")
-
-    async def _post(self, request: object) -> bytes:
-        send = partial(post, self._client, str(self._reward.url), request, self._reward.timeout)
-        reply = await self._rate_limit.send(send)
-        if not 200 <= reply.status < 300:
-            raise httpx2.HTTPError(f"status {reply.status}, {reply.body!r:.200}")
-        return reply.body
 
     async def close(self) -> None:
         await self._client.aclose()

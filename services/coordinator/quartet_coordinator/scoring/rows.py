@@ -1,4 +1,4 @@
-"""Reading a row that holds a prompt and its response, as a sample for the scorers."""
+"""A row that holds a prompt and its response, as a sample for the scorers."""
 
 from collections.abc import Sequence
 
@@ -31,7 +31,7 @@ def _exchange(row: Row) -> tuple[Content, Message | str]:
 def sample_of_row(
     row: Row, rewards: Sequence[RewardConfig], templates: RewardTemplates, prefix: str
 ) -> pb.Sample:
-    """The response starts with `prefix`, and must suit the reward models' chat templates."""
+    """Starts the response with `prefix`, and checks that the reward models' templates take it."""
     prompt, response = _exchange(row)
     for rule in filter(None, (reward.rule for reward in rewards)):
         row.check_label(rule)

@@ -1,16 +1,17 @@
 """The run's scorers, and their weighted sum. A failure is retried, and never becomes a score."""
 
 import asyncio
+import itertools
 import logging
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from quartet.chat.messages import Message
 from quartet.chat.plain_text import as_text
 from quartet.chat.samples import sample_of
 from quartet.client.pool import Pool
-from quartet.client.types import Group, Prompt
+from quartet.client.types import Group, Prompt, Trajectory
 from quartet.concurrency import together
 from quartet.errors import QuartetError
 from quartet.reasoning import prompt_for_given_text
@@ -32,14 +33,13 @@ from quartet_coordinator.types import Score
 
 log = logging.getLogger(__name__)
 
-_PAUSES = (0, 0.5, 2)  # seconds before each try
-# A call's deadline should measure the scorer, not a queue of the run's own making.
-# What a reward service can count on.
+_PAUSES = (0, 0.5, 2)  # Each try waits so many seconds.
+# A reward service can count on these limits. They keep a queue from using up a call's deadline.
 CALL_SAMPLES, CALLS_PER_REPLICA = 64, 16
 
 
 def check_custom(reward: RewardConfig) -> None:
-    """All that can be checked without calling a user's service."""
+    """Checks the settings of a user's service, without calling it."""
     if reward.address:
         custom_credentials(reward)
     elif reward.url:
@@ -51,7 +51,7 @@ def custom_backend(reward: RewardConfig) -> CustomBackend:
 
 
 class PooledBackend:
-    """Quartet's own reward services, as one."""
+    """This spreads calls over the replicas of Quartet's reward service."""
 
     def __init__(self, pool: Pool[GrpcBackend]) -> None:
         self.pool = pool
@@ -61,7 +61,7 @@ class PooledBackend:
 
 
 class ReconnectingBackend:
-    """A user's service. While it cannot be reached, as in a restart, calls wait for it."""
+    """This makes calls wait while a user's service cannot be reached, as during its restart."""
 
     def __init__(self, backend: CustomBackend, patience: float) -> None:
         self._backend, self._patience = backend, patience
@@ -89,19 +89,17 @@ class ScorerClient:
         self._calls = asyncio.Semaphore(CALLS_PER_REPLICA * replicas)
 
     async def score(self, samples: Sequence[pb.Sample]) -> list[pb.ScoreResult | None]:
-        """None for a sample that is to be dropped."""
+        """Returns each sample's result, or None if the sample is to be dropped."""
         results: dict[str, pb.ScoreResult] = {}
         pending = samples
         # A judge has tried again by itself, and would only say the same once more.
-        pauses = _PAUSES[: 1 if self.reward.judge else None]
+        pauses = _PAUSES[:1] if self.reward.judge else _PAUSES
         for tries, pause in enumerate(pauses, 1):
             await asyncio.sleep(pause)
             # One slow or bad sample can fail a whole call, so each gets its last try alone.
             is_last_retry = tries == len(pauses) > 1
             calls = ([sample] for sample in pending) if is_last_retry else split_into_calls(pending)
-            answers = by_id(
-                [result for part in await together(map(self._call, calls)) for result in part]
-            )
+            answers = by_id(itertools.chain(*await together(map(self._call, calls))))
             faults = {sample.id: fault_of(answers.get(sample.id, [])) for sample in pending}
             results |= {key: answers[key][0] for key, fault in faults.items() if not fault}
             pending = [sample for sample in pending if faults[sample.id]]
@@ -110,9 +108,9 @@ class ScorerClient:
             log.warning("the reward %s failed: %s", self.reward.title, faults[pending[0].id])
         if self.reward.drops:
             return [results.get(sample.id) for sample in samples]
+        times = f" {len(pauses)} times" if len(pauses) > 1 else ""
         raise QuartetError(
-            f"the reward {self.reward.title} failed{f' {len(pauses)} times' * (len(pauses) > 1)} "
-            "on the prompt of line "
+            f"the reward {self.reward.title} failed{times} on the prompt of line "
             f"{pending[0].id.partition('.')[0]}: {faults[pending[0].id]}\n"
             f"The response was {pending[0].response!r:.200}"
         )
@@ -123,7 +121,7 @@ class ScorerClient:
                 return await self._backend.score(samples)
 
 
-def by_id(results: Sequence[pb.ScoreResult]) -> dict[str, list[pb.ScoreResult]]:
+def by_id(results: Iterable[pb.ScoreResult]) -> dict[str, list[pb.ScoreResult]]:
     answers: dict[str, list[pb.ScoreResult]] = {}
     for result in results:
         answers.setdefault(result.id, []).append(result)
@@ -156,10 +154,15 @@ class Scorers:
         return None if result is None else result.reward
 
     async def score(self, groups: Sequence[Group]) -> list[Score | None]:
-        """None for an episode that is dropped."""
+        """Returns each trajectory's score, or None if the trajectory is to be dropped."""
         if not self._scorers:
             return [Score(0.0, {}) for group in groups for _ in group.trajectories]
-        return await self.score_samples([s for group in groups for s in self._samples(group)])
+        samples = [
+            self.sample_of_trajectory(f"{group.request.group}.{i}", group.request.prompt, response)
+            for group in groups
+            for i, response in enumerate(group.trajectories)
+        ]
+        return await self.score_samples(samples)
 
     async def score_samples(self, samples: Sequence[pb.Sample]) -> list[Score | None]:
         columns = await together(scorer.score(samples) for scorer in self._scorers)
@@ -168,9 +171,9 @@ class Scorers:
     def sample(
         self, key: str, prompt: Prompt, response: Message | str, ending: str | None = None
     ) -> pb.Sample:
-        """`key` sets it apart from others of its prompt.
+        """Builds a sample, which `key` tells apart from the others of its prompt.
 
-        `ending` is the stop token of a sampled response, if it has one. Other text has None.
+        `ending` is a sampled response's stop token, or empty. It is None for text that was given.
         """
         rendered = prompt.rendered if self.renders else ""
         text = response if isinstance(response, str) else as_text(response)
@@ -184,11 +187,9 @@ class Scorers:
             rendered_response=text + (ending or "") if self.renders else "",
         )
 
-    def _samples(self, group: Group) -> Iterator[pb.Sample]:
-        request = group.request
-        for index, trajectory in enumerate(group.trajectories):
-            ending = self._stop_texts.get(int(trajectory.token_ids[-1]), "")
-            yield self.sample(f"{request.group}.{index}", request.prompt, trajectory.text, ending)
+    def sample_of_trajectory(self, key: str, prompt: Prompt, trajectory: Trajectory) -> pb.Sample:
+        ending = self._stop_texts.get(int(trajectory.token_ids[-1]), "")
+        return self.sample(key, prompt, trajectory.text, ending)
 
     def _combine(self, results: Sequence[pb.ScoreResult | None]) -> Score | None:
         total, details = 0.0, {}

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import partial
 
 from quartet.client.reference import BaseReference
-from quartet.environment.episode import POLICY
 from quartet.errors import QuartetError
 from quartet.rpc.peer import ServiceError
 from quartet.telemetry.spans import span
@@ -19,7 +18,9 @@ from quartet_coordinator.cluster.requests import export_request
 from quartet_coordinator.cluster.status import RunStatus
 from quartet_coordinator.console import report, say
 from quartet_coordinator.environments.runner import EnvironmentRunner
+from quartet_coordinator.environments.workers import WorkerPool
 from quartet_coordinator.evaluation.suites.base import Graders
+from quartet_coordinator.monitoring.alerts.detectors import DetectorSettings
 from quartet_coordinator.monitoring.alerts.watchdog import StoppedByAlert, Watchdog
 from quartet_coordinator.monitoring.progress import ProgressDisplay
 from quartet_coordinator.monitoring.trackers import Tracker
@@ -79,8 +80,15 @@ async def run_training(
     ):
         runner = None
         if config.environments:
-            models = {POLICY: services.policy, **services.frozen}
-            runner = EnvironmentRunner(config, folder, models, services.session.sampler)
+            runner = EnvironmentRunner(
+                config.environment,
+                WorkerPool(config.environments, config.environment, folder.logs),
+                services.policy,
+                services.frozen,
+                top_p=config.rollout.top_p,
+                needs_rewards=not preflight.algorithm.has_teacher,
+                has_eval_rewards=bool(config.eval.rewards),
+            )
             stack.push_async_callback(runner.close)
         record(
             folder, start.step, origin, filter(None, (s.about for s in services.cluster.services))
@@ -220,7 +228,7 @@ class _Run:
             self.trackers,
             settings,
             config.alerts,
-            partial(Watchdog, config),
+            partial(Watchdog, DetectorSettings.of(config)),
         )
         state = LiveState(start, batches, learner, recorder)
         checkpointer = Checkpointer(

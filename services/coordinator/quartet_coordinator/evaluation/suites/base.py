@@ -1,4 +1,4 @@
-"""What a benchmark is."""
+"""The types that define a benchmark."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -12,20 +12,21 @@ from quartet_coordinator.data.rows import Content, Row
 from quartet_coordinator.data.tokens import last_question
 from quartet_coordinator.evaluation.saved_work import SavedWork
 from quartet_coordinator.metrics.results import PromptResult, Scores
+from quartet_coordinator.scoring.judge import quoted
 from quartet_coordinator.scoring.scorers import Scorers
 
 T = TypeVar("T")
-Answer = Sequence[str]  # a response to each turn
-# For a judge on the replicas: enough to fill a batch, and little to lose to an interruption.
+Answer = Sequence[str]  # It has a response to each turn.
+# So many verdicts fill a replica's batch, and are little to lose to an interruption.
 _VERDICTS_AT_ONCE = 256
 
 
 class Response(str):
-    """One that the policy has just given."""
+    """This is a text that the policy has just sampled, with how it began and ended."""
 
     rendered_prompt = ""
-    ending = ""  # its stop token
-    truncated = False  # it reached the token limit
+    ending = ""  # This is its stop token.
+    truncated = False  # It reached the token limit.
 
 
 @dataclass(frozen=True)
@@ -33,17 +34,24 @@ class Question:
     line: int
     turns: Sequence[Content]
     label: Any
-    against: Answer = ()  # another's answer
-    context: Conversation = field(default_factory=Conversation)  # from its row's other fields
+    against: Answer = ()  # This is the baseline answer, or the reference answer.
+    context: Conversation = field(default_factory=Conversation)  # The row's other fields give it.
 
     def later_messages(self, answers: Answer) -> Messages:
-        """Each of the answers so far that has a further turn, and that turn."""
+        """Returns each answer so far that a further turn follows, with that turn."""
         pairs = zip(answers, self.turns[1:], strict=False)
         return [
             {"role": role, "content": str(text)}
             for pair in pairs
             for role, text in zip(("assistant", "user"), pair, strict=True)
         ]
+
+    def quoted_turn(self, turn: int) -> list[str]:
+        """Returns the user's turn, after any messages that come with it, as a judge sees them."""
+        asked = self.turns[turn]
+        earlier = [] if isinstance(asked, str) else asked[:-1]
+        parts = [quoted("earlier", f"{m['role']}: {m['content']}") for m in earlier]
+        return [*parts, quoted("user", last_question(asked))]
 
     @property
     def text(self) -> str:
@@ -58,16 +66,16 @@ class Graders:
     saved_scores: SavedWork = field(default_factory=SavedWork)
 
     async def ask_judge(
-        self, questions: Sequence[str], read: Callable[[str], T | None], reminder: str
+        self, questions: Sequence[str], read: Callable[[str], T | None], form: str
     ) -> list[T | Exception]:
-        """The verdict on each question. Each is saved as it arrives, and never paid for twice."""
+        """Returns a verdict on each question. Each is saved as it arrives, and asked for once."""
         judge, saved = self.judge, self.saved_verdicts
         assert judge is not None
         results: dict[str, Any] = {question: saved.get(question) for question in questions}
         missing = [question for question, verdict in results.items() if verdict is None]
 
         async def ask(part: Sequence[str]) -> None:
-            answers = await verdicts(judge, part, read, reminder)
+            answers = await verdicts(judge, part, read, form)
             for question, verdict in zip(part, answers, strict=True):
                 results[question] = verdict
                 if not isinstance(verdict, Exception):
@@ -91,24 +99,22 @@ Grade = Callable[[Graders, Items], Awaitable[Sequence[Scores | Exception]]]
 class Benchmark:
     main: str
     grade: Grade
-    label: Callable[[Row], Any] = lambda row: None  # what its grader needs of a row
+    label: Callable[[Row], Any] = lambda row: None  # It reads what the grader needs from a row.
     judged: bool = False
-    fallback_metric: str = ""  # the main figure, where there can be no `main`
+    fallback_metric: str = ""  # This is the main metric if `main` cannot be computed.
     needs_baseline: bool = False
     max_new_tokens: int = 1024
-    grades_thinking: bool = False  # its grader gets a response's `<think>` text too
-    # The marks of an answer that could not be graded, if its figures have known limits.
+    grades_thinking: bool = False  # If so, the grader also gets a response's `<think>` text.
+    # It gives the scores of an answer that could not be graded, if the metrics have known limits.
     worst: Callable[[Question], Scores] | None = None
-    # For figures that need all the graded prompts.
+    # It adds the metrics that need all the graded prompts.
     finish: Callable[[list[PromptResult]], list[PromptResult]] = lambda prompts: prompts
 
 
 def by_rule(score: Callable[[Any, str], Scores]) -> Grade:
-    """From a function of the label and the last response."""
+    """Makes a grader from a function of the label and the last response."""
 
     async def grade(graders: Graders, items: Items) -> list[Scores]:
-        return await asyncio.to_thread(
-            lambda: [score(question.label, answer[-1]) for question, answer in items]
-        )
+        return await asyncio.to_thread(lambda: [score(q.label, answer[-1]) for q, answer in items])
 
     return grade

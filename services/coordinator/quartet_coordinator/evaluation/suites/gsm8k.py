@@ -16,7 +16,7 @@ _NUMBER = re.compile(
     r"(?:(?<![\w)}])-(?:\\?\$)?)?"
     rf"(?:[0-9]*\\frac\{{{DECIMAL}\}}\{{{DECIMAL}\}}|{DECIMAL}(?:/{DECIMAL}|{POWER_OF_TEN})?)"
 )
-# Such as the square of `cm^2`.
+# This matches a unit's power, as in `cm^2`.
 _UNIT_POWER = re.compile(r"(?<=[a-zA-Z}])\^\{?[23]\}?")
 _OPERATION = re.compile(r"\\(?:sqrt|pi|frac|log|ln)|[\u221a\u03c0]")
 
@@ -32,7 +32,7 @@ def _number_in(part: str, *, is_marked: bool) -> Fraction | None:
 
 
 def final_number(text: str, rendered_prompt: str = "") -> Fraction | None:
-    """The final answer, as the `math` rule finds it. None unless that is one number."""
+    """Returns the final answer as the `math` rule finds it, or None unless that is one number."""
     if not (answer := final_answer(after_reasoning(text, rendered_prompt) or "")):
         return None
     numbers = {_number_in(part, is_marked=answer.is_marked) for part in answer.parts}

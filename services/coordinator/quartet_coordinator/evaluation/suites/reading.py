@@ -14,7 +14,7 @@ from quartet_coordinator.settings.data import DatasetConfig
 _IDS = ("question_id", "uid", "key")
 _PROMPTS = ("question", "instruction", "turns")
 _ABSENT = object()
-# AlpacaEval's, FastChat's, and Arena-Hard's.
+# AlpacaEval, FastChat and Arena-Hard keep their answers in these fields.
 _ANSWERS = ("output", "choices.0.turns", "messages.1.content.answer")
 
 
@@ -51,12 +51,14 @@ def _texts(given: object, key: str) -> list[str]:
 
 
 def answer_of(row: Row, *, is_question: bool = False) -> Answer:
-    """Null is an empty answer. `answer` is often the right one and not the model's, so it counts
-    only in the questions' own file, or where nothing else could be meant.
+    """Returns the row's answer, which is empty if it is null. The field `answer` often holds the
+    right answer and not the model's, so it counts only in the questions' file, or on its own.
     """
     response_key = row.source.response_key
     others = {key.strip().casefold() for key in row.record} - {*_IDS, *_PROMPTS, "prompt"}
-    keys = [response_key, *_ANSWERS, *["answer"] * (is_question or others == {"answer"})]
+    keys = [response_key, *_ANSWERS]
+    if is_question or others == {"answer"}:
+        keys.append("answer")
     present = (key for key in keys if row.get(key, _ABSENT) is not _ABSENT)
     key = response_key if row.source.is_set("response_key") else next(present, response_key)
     given = row.need(key, "response_key")
@@ -64,7 +66,7 @@ def answer_of(row: Row, *, is_question: bool = False) -> Answer:
 
 
 def _keys(row: Row) -> list[str]:
-    """What it can be matched by."""
+    """Returns the id and the text by which a question and its answers are matched."""
     keys = [f"{key} {row.get(key)}" for key in _IDS if row.has(key)][:1]
     with contextlib.suppress(BadRow):
         turns = [turn.strip() if isinstance(turn, str) else turn for turn in turns_of(row)]
@@ -74,7 +76,7 @@ def _keys(row: Row) -> list[str]:
 
 
 def answers_to(questions: Sequence[Row], name: str, source: DatasetConfig) -> list[list[Answer]]:
-    """Each question's, found by its id or else by its text."""
+    """Returns each question's answers in the data set `name`, matched by id or else by text."""
     answers: dict[str, list[Answer]] = {}
     files = {question.where.rpartition(", ")[0] for question in questions}
     for row in read_rows(name, source.eval_split, source):

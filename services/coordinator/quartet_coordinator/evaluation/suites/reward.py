@@ -1,4 +1,4 @@
-"""The config's own `[[rewards]]`, on other data. They score the last response, as in training."""
+"""The config's `[[rewards]]` as a benchmark. They score the last response, as in training."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""ROUGE's F1 against the row's label or response, or the best of a list, without stemming."""
+"""ROUGE's F1, without stemming, against the row's label or response, or the best of a list."""
 
 from importlib.util import find_spec
 

@@ -1,1 +1,1 @@
-"""Signs that a run has gone wrong although nothing has failed."""
+"""Alerts that a run has gone wrong although nothing has failed."""

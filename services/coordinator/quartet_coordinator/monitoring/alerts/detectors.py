@@ -1,18 +1,20 @@
-"""One function for each kind of alert. Each looks at the run's history, and may find something."""
+"""One detector for each kind of alert. Each reads the run's history, and may return a finding."""
 
 import math
 import re
-from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, field
 from statistics import NormalDist, median
+from typing import Self
 
-from quartet_coordinator.config.unused import inapplicable_settings
+from quartet_coordinator.config.unused import inapplicable_settings, possible_alerts
 from quartet_coordinator.evaluation.tracked import watched_metrics
+from quartet_coordinator.monitoring.rows import Row, with_interval
 from quartet_coordinator.settings.schema import Config
+from quartet_coordinator.settings.steps import TrainConfig
+from quartet_coordinator.settings.watching import AlertsConfig
 
-Row = Mapping[str, float | None]
-# What keeps a policy near its reference: the first in reinforcement learning, the second in DPO.
+# These keep a policy near its reference: the first in reinforcement learning, the second in DPO.
 _STAY_CLOSE = "raise train.kl_coef", "raise train.beta"
 
 
@@ -21,72 +23,70 @@ class Finding:
     message: str
     evidence: Mapping[str, float]
     advice: str
-    since: int | None = None  # the last step that was sound, if not the one before the window
+    since: int | None = None  # This is the last sound step. By default it precedes the window.
 
 
 @dataclass(frozen=True)
 class _Reading:
     step: int
-    value: float  # signed, so that more is better
-    margin: float  # half its interval
+    value: float  # It is signed, so that more is better.
+    margin: float  # This is half the width of its interval.
     reward: float
+
+
+@dataclass(frozen=True)
+class DetectorSettings:
+    alerts: AlertsConfig
+    train: TrainConfig
+    watched: Mapping[str, int]  # Each has the sign 1 if more is better, and otherwise -1.
+    kinds: Set[str]  # The run can raise these alerts.
+    refused: Set[str]  # The run would refuse these config keys.
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        kinds = possible_alerts(config) - set(config.alerts.ignore)
+        refused = inapplicable_settings(config).keys()
+        return cls(config.alerts, config.train, watched_metrics(config.eval), kinds, refused)
 
 
 @dataclass
 class History:
-    """The run's first window of steps, its last two, and the readings of each watched figure."""
+    """This keeps the run's first window of steps, its last two, and the watched metrics."""
 
-    config: Config
-    stale: int  # readings up to this step do not count
+    settings: DetectorSettings
+    stale: int  # Readings up to this step do not count.
     first: list[Row] = field(default_factory=list)
-    recent: deque[Row] = field(default_factory=deque)
+    recent: list[Row] = field(default_factory=list)
     readings: dict[str, list[_Reading]] = field(default_factory=dict)
 
     def add(self, step: int, row: Row) -> None:
-        window = self.config.alerts.window
-        self.first += [row] * (len(self.first) < window)
-        self.recent.append(row)
-        if len(self.recent) > 2 * window:
-            self.recent.popleft()
-        for name, sign in watched_metrics(self.config.eval).items():
-            for measured_at, prefix in ((0, "eval/before"), (step, "eval")):
-                value, low, high = (
-                    row.get(f"{prefix}/{name}{end}") for end in ("", "/low", "/high")
-                )
-                reward = row.get(f"{prefix}/reward")
-                reward = self._median("reward/mean", -window, None) if reward is None else reward
-                if (
-                    measured_at > self.stale
-                    and value is not None
-                    and low is not None
-                    and high is not None
-                ):
-                    reading = _Reading(measured_at, sign * value, (high - low) / 2, reward)
+        window = self.settings.alerts.window
+        self.first = [*self.first, row][:window]
+        self.recent = [*self.recent, row][-2 * window :]
+        for name, sign in self.settings.watched.items():
+            for at, prefix in ((0, "eval/before"), (step, "eval")):
+                value, low, high = with_interval(row, f"{prefix}/{name}")
+                if (reward := row.get(f"{prefix}/reward")) is None:
+                    reward = _median(self.recent[-window:], "reward/mean")
+                if at > self.stale and value is not None and low is not None and high is not None:
+                    reading = _Reading(at, sign * value, (high - low) / 2, reward)
                     self.readings.setdefault(name, []).append(reading)
 
     def advice(self, *remedies: str) -> str:
         """Joins the remedies, without any that names a setting which this run would refuse."""
-        refused = inapplicable_settings(self.config).keys()
-        *usable, last = [
-            remedy for remedy in remedies if not refused & re.findall(r"\w+\.\w+", remedy)
-        ]
+        refused = self.settings.refused
+        *usable, last = [r for r in remedies if refused.isdisjoint(re.findall(r"\w+\.\w+", r))]
         return f"{', '.join(usable)}, or {last}" if usable else last
 
-    def _median(self, key: str, start: int, stop: int | None) -> float:
-        return _median(list(self.recent)[start:stop], key)
-
     def trend(self, key: str) -> tuple[float, float, float]:
-        """Medians at the start, a window ago and now. They are NaN, so that no comparison holds,
-        for a figure that the run lacks or until it has had two windows.
+        """Returns the medians at the start, a window ago and now. They are NaN, so that no
+        comparison holds, if the run lacks the metric or has not had two windows yet.
         """
-        window = self.config.alerts.window
-        if len(self.recent) < 2 * window:
+        window, recent = self.settings.alerts.window, self.recent
+        if len(recent) < 2 * window:
             return math.nan, math.nan, math.nan
-        return (
-            _median(self.first, key),
-            self._median(key, 0, window),
-            self._median(key, window, None),
-        )
+        before, now = _median(recent[:window], key), _median(recent[window:], key)
+        return _median(self.first, key), before, now
 
 
 def _median(rows: list[Row], key: str) -> float:
@@ -96,17 +96,13 @@ def _median(rows: list[Row], key: str) -> float:
 
 def reward_hacking(history: History) -> Finding | None:
     for name, readings in history.readings.items():
-        start, now, peak = (
-            readings[0],
-            readings[-1],
-            max(readings, key=lambda reading: reading.value),
-        )
+        start, now, peak = readings[0], readings[-1], max(readings, key=lambda r: r.value)
         # By luck, at most one run in a hundred has any two readings so far apart.
         z = NormalDist().inv_cdf(1 - 0.01 / max(1, math.comb(len(readings), 2)))
         chance = z / 1.96 * math.hypot(peak.margin, now.margin)
         gain = now.reward - start.reward
         if peak.value - now.value > chance and gain > 0 and now.reward >= peak.reward - gain / 10:
-            sign = watched_metrics(history.config.eval)[name]
+            sign = history.settings.watched[name]
             best, worst = sign * peak.value, sign * now.value
             return Finding(
                 f"the reward rose from {start.reward:.3g} to {now.reward:.3g}, but {name} went "
@@ -141,18 +137,14 @@ def length_hacking(history: History) -> Finding | None:
 def entropy_collapse(history: History) -> Finding | None:
     start, _, now = history.trend("entropy")
     if now < start / 10:
+        remedies = ["lower train.learning_rate", "raise train.entropy_coef"]
         # The clipping binds only from a step's second update on.
-        clips = history.config.train.passes * history.config.train.mini_batches > 1
-        remedies = history.advice(
-            "lower train.learning_rate",
-            "raise train.entropy_coef",
-            *["raise train.clip_high"] * clips,
-            *_STAY_CLOSE,
-        )
+        if history.settings.train.passes * history.settings.train.mini_batches > 1:
+            remedies.append("raise train.clip_high")
         return Finding(
             f"entropy fell from {start:.3g} to {now:.3g} nats, so the policy has stopped exploring",
             {"before": start, "now": now},
-            f"unless the task is solved, {remedies}",
+            f"unless the task is solved, {history.advice(*remedies, *_STAY_CLOSE)}",
         )
     return None
 
@@ -170,8 +162,8 @@ def repetition(history: History) -> Finding | None:
 
 def runaway_kl(history: History) -> Finding | None:
     _, before, now = history.trend("kl")
-    target = history.config.train.kl_target
-    if now > max(1.5 * before, 4 * target if target else history.config.alerts.kl):
+    target = history.settings.train.kl_target
+    if now > max(1.5 * before, 4 * target if target else history.settings.alerts.kl):
         return Finding(
             f"KL from the reference grew from {before:.3g} to {now:.3g} nats a token",
             {"before": before, "now": now},

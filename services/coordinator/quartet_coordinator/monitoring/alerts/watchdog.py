@@ -1,4 +1,4 @@
-"""Raising alerts. They follow from the metrics alone, so a resumed run raises the same."""
+"""Raises alerts. They follow from the metrics alone, so a resumed run raises the same ones."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -7,11 +7,11 @@ from typing import Any
 from opentelemetry import trace
 
 from quartet.errors import QuartetError
-from quartet_coordinator.config.unused import possible_alerts
 from quartet_coordinator.console import excerpt, report, say
-from quartet_coordinator.monitoring.alerts.detectors import DETECTORS, History, Row
-from quartet_coordinator.settings.schema import Config
+from quartet_coordinator.monitoring.alerts.detectors import DETECTORS, DetectorSettings, History
+from quartet_coordinator.monitoring.rows import Row
 
+_Samples = Sequence[Mapping[str, Any]]
 _EXAMPLES = 3
 # A kind is raised again only after it has been absent for so many windows.
 _QUIET_WINDOWS = 4
@@ -21,11 +21,11 @@ _QUIET_WINDOWS = 4
 class Alert:
     step: int
     kind: str
-    since: int  # the last step that is taken to be sound
+    since: int  # This is the last step that is taken to be sound.
     message: str
     evidence: Mapping[str, float]
     advice: str
-    examples: Sequence[Mapping[str, Any]]
+    examples: _Samples
 
     @property
     def record(self) -> dict[str, Any]:
@@ -33,10 +33,9 @@ class Alert:
 
     def announce(self) -> None:
         report(f"alert at step {self.step}, {self.kind}: {self.message}")
-        for example in self.examples[:1]:
-            say(
-                f"  for example, at a reward of {example['reward']:.3g}: {excerpt(example['response'])}"
-            )
+        if self.examples:
+            reward, response = self.examples[0]["reward"], self.examples[0]["response"]
+            say(f"  for example, at a reward of {reward:.3g}: {excerpt(response)}")
         say(f"  what to try: {self.advice}")
         attributes = {f"quartet.{name}": value for name, value in self.evidence.items()}
         trace.get_current_span().add_event("alert", {"quartet.kind": self.kind, **attributes})
@@ -49,57 +48,38 @@ class StoppedByAlert(QuartetError):
 
 
 class Watchdog:
-    def __init__(self, config: Config, stale: int = -1) -> None:
+    def __init__(self, settings: DetectorSettings, stale: int = -1) -> None:
         """Evaluations up to the step `stale` cannot be compared with later ones."""
-        self._settings, self._history = config.alerts, History(config, stale)
-        self._kinds = possible_alerts(config) - set(config.alerts.ignore)
+        self._settings, self._history = settings.alerts, History(settings, stale)
+        self._detectors = [detect for detect in DETECTORS if detect.__name__ in settings.kinds]
         self._last_seen: dict[str, int] = {}
 
     @property
     def peaks(self) -> list[int]:
-        """The step at which each watched figure was at its best."""
+        """These are the steps at which each watched metric was at its best."""
         readings = self._history.readings.values()
         return [max(series, key=lambda reading: reading.value).step for series in readings]
 
-    def observe(
-        self, step: int, row: Row, samples: Sequence[Mapping[str, Any]] = ()
-    ) -> list[Alert]:
-        """A kind that stops the run is raised whenever it is seen."""
+    def observe(self, step: int, row: Row, samples: _Samples = ()) -> list[Alert]:
+        """Returns the step's new alerts. A kind that stops the run counts as new every time."""
         self._history.add(step, row)
-        settings, alerts = self._settings, []
-        for detector in DETECTORS:
-            if (kind := detector.__name__) not in self._kinds or not (
-                finding := detector(self._history)
-            ):
+        window, alerts = self._settings.window, []
+        for detect in self._detectors:
+            if not (finding := detect(self._history)):
                 continue
+            kind = detect.__name__
             last, self._last_seen[kind] = self._last_seen.get(kind), step
-            if (
-                last is None
-                or step - last > _QUIET_WINDOWS * settings.window
-                or kind in settings.stop
-            ):
-                since = step - settings.window if finding.since is None else finding.since
-                examples = _examples(samples, kind)
-                alerts.append(
-                    Alert(
-                        step,
-                        kind,
-                        since,
-                        finding.message,
-                        finding.evidence,
-                        finding.advice,
-                        examples,
-                    )
-                )
+            if last is None or step - last > _QUIET_WINDOWS * window or kind in self._settings.stop:
+                since = step - window if finding.since is None else finding.since
+                details = finding.message, finding.evidence, finding.advice
+                alerts.append(Alert(step, kind, since, *details, _examples(samples, kind)))
         return alerts
 
 
-def _examples(samples: Sequence[Mapping[str, Any]], kind: str) -> list[Mapping[str, Any]]:
-    """The best rewarded, or else the longest, each to another prompt."""
+def _examples(samples: _Samples, kind: str) -> _Samples:
+    """Returns the best rewarded samples, or for truncation the longest, one for each prompt."""
     by_length = kind == "truncation"
-    ranked = sorted(
-        samples, key=lambda sample: len(sample["response"]) if by_length else sample["reward"]
-    )
+    ranked = sorted(samples, key=lambda s: len(s["response"]) if by_length else s["reward"])
     best: dict[int, Mapping[str, Any]] = {}
     for sample in reversed(ranked):
         best.setdefault(sample["prompt_id"], sample)

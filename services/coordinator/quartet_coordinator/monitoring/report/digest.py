@@ -1,7 +1,7 @@
 """As much of a run folder as a page can show quickly, however long the run."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from quartet_coordinator.cluster.activity import read_activity
 from quartet_coordinator.evaluation.tracked import HELD_OUT, watched_metrics
 from quartet_coordinator.metrics.step import waits
 from quartet_coordinator.monitoring.report.verdict import Record, verdict
-from quartet_coordinator.settings.schema import Config
+from quartet_coordinator.monitoring.rows import with_interval
 from quartet_coordinator.storage.checkpoints import Checkpoints
 from quartet_coordinator.storage.folder import RunFolder
 from quartet_coordinator.storage.journal import read_lines
@@ -30,7 +30,7 @@ _PHASES = ("wait", "train", "sync", "eval", "checkpoint", "record")
 
 
 def _curve(rows: Sequence[Record], key: str) -> dict[str, list[float]] | None:
-    """Of a long run, the means of runs of steps."""
+    """Returns a metric's points. In a long run, each point is the mean of several steps."""
     points = np.array([(row["step"], row[key]) for row in rows if row.get(key) is not None], float)
     if not len(points):
         return None
@@ -39,19 +39,16 @@ def _curve(rows: Sequence[Record], key: str) -> dict[str, list[float]] | None:
 
 
 def _held_out(rows: Sequence[Record], name: str) -> dict[str, Any] | None:
-    readings = [(0, rows[0], "eval/before"), *((row["step"], row, "eval") for row in rows)]
-    points = [
-        (step, *(row.get(f"{prefix}/{name}{end}") for end in ("", "/low", "/high")))
-        for step, row, prefix in readings
-        if row.get(f"{prefix}/{name}") is not None
-    ]
+    points = [(0, *with_interval(rows[0], f"eval/before/{name}"))]
+    points += [(row["step"], *with_interval(row, f"eval/{name}")) for row in rows]
+    points = [point for point in points if point[1] is not None]
     columns = zip(*_spread(points, _POINTS), strict=True)
     return dict(zip(("x", "y", "low", "high"), columns, strict=True)) if points else None
 
 
-def _spread(items: Sequence[Any], most: int) -> list[Any]:
-    """Evenly, with the first and the last."""
-    indices = np.linspace(0, len(items) - 1, min(most, len(items))).round().astype(int)
+def _spread(items: Sequence[Any], count: int) -> list[Any]:
+    """Returns evenly spaced items, which include the first and the last."""
+    indices = np.linspace(0, len(items) - 1, min(count, len(items))).round().astype(int)
     return [items[index] for index in indices]
 
 
@@ -68,7 +65,7 @@ def _time(rows: Sequence[Record]) -> dict[str, Any]:
 
 
 def _some_lines(path: Path) -> Iterator[dict[str, Any]]:
-    """From all along a file that may be too large to read."""
+    """Yields lines from all along a file that may be too large to read whole."""
     if (size := path.stat().st_size if path.exists() else 0) == 0:
         return
     with path.open("rb") as file:
@@ -98,28 +95,23 @@ def transcript(sample: Record) -> dict[str, Any]:
     }
 
 
-def _transcripts(
-    config: Config, folder: RunFolder, evaluations: Sequence[Record]
-) -> Iterator[Mapping[str, Any]]:
-    steps = set(_spread(sorted({own["step"] for own in evaluations}), _EVALUATIONS))
-    for evaluation in (own for own in evaluations if own["step"] in steps):
-        shown = [evaluation["main"], *watched_metrics(config.eval)][
-            : None if evaluation["suite"] == HELD_OUT else 1
-        ]
-        for own in (own for own in evaluation["prompts"] if "prompt" in own):
+def _transcripts(watched: Iterable[str], evaluations: Sequence[Record]) -> Iterator[Record]:
+    steps = set(_spread(sorted({evaluation["step"] for evaluation in evaluations}), _EVALUATIONS))
+    for evaluation in (e for e in evaluations if e["step"] in steps):
+        shown = [evaluation["main"], *(watched if evaluation["suite"] == HELD_OUT else ())]
+        for prompt in (p for p in evaluation["prompts"] if "prompt" in p):
             yield {
                 "step": evaluation["step"],
                 "source": evaluation["suite"],
-                "prompt": _cut(own["prompt"]),
-                "response": _cut("\n".join(own.get("responses", ()))),
-                "scores": {name: own["scores"][name] for name in shown if name in own["scores"]},
+                "prompt": _cut(prompt["prompt"]),
+                "response": _cut("\n".join(prompt.get("responses", ()))),
+                "scores": {key: prompt["scores"][key] for key in shown if key in prompt["scores"]},
             }
-    yield from map(transcript, _some_lines(folder.samples))
 
 
 def _evaluations(folder: RunFolder) -> list[Record]:
-    """Of those between a suite's first and its last, only the prompts that have their text."""
-    kept: list[dict[str, Any]] = []
+    """Reads the evaluations. All but a suite's first and last keep only prompts that have text."""
+    kept: list[Record] = []
     latest: dict[str, dict[str, Any] | None] = {}
     for record in read_lines(folder.evaluations):
         key = f"{record['conditions']} {record['suite']}"
@@ -127,13 +119,14 @@ def _evaluations(folder: RunFolder) -> list[Record]:
             before["prompts"] = [prompt for prompt in before["prompts"] if "prompt" in prompt]
         latest[key] = record if key in latest else None
         kept.append(record)
-    return list(kept)
+    return kept
 
 
 def digest(folder: RunFolder, name: str) -> dict[str, Any]:
     config, rows = folder.stored_config(), list(read_lines(folder.metrics))
     evaluations, alerts = _evaluations(folder), list(read_lines(folder.alerts))
-    metrics = [*watched_metrics(config.eval), "reward", "accuracy", "loss"]
+    watched, samples = watched_metrics(config.eval), _some_lines(folder.samples)
+    metrics = [*watched, "reward", "accuracy", "loss"]
     metrics += [f"{suite.title}/reward" for suite in config.eval.suites]
     best = Checkpoints(folder.checkpoints, 1).best()
     return {
@@ -142,17 +135,15 @@ def digest(folder: RunFolder, name: str) -> dict[str, Any]:
         "steps": len(rows),
         "seconds": sum(row.get("time/step") or 0 for row in rows),
         "best": best and best.step,
-        "verdict": verdict(config, rows, evaluations, alerts),
-        "alerts": [
-            own | {"examples": list(map(transcript, own["examples"]))} for own in alerts[-50:]
-        ],
-        "curves": {key: own for key in _CURVES if (own := _curve(rows, key))},
-        "heldOut": {key: own for key in metrics if rows and (own := _held_out(rows, key))},
+        "verdict": verdict(config.eval, config.scorers, rows, evaluations, alerts),
+        "alerts": [a | {"examples": list(map(transcript, a["examples"]))} for a in alerts[-50:]],
+        "curves": {key: curve for key in _CURVES if (curve := _curve(rows, key))},
+        "heldOut": {key: curve for key in metrics if rows and (curve := _held_out(rows, key))},
         "time": _time(rows),
         "idle": {
-            role: max(0, 1 - own["busy"] / own["seconds"])
-            for role, own in read_activity(folder).items()
-            if own["seconds"] > 0
+            role: max(0, 1 - activity["busy"] / activity["seconds"])
+            for role, activity in read_activity(folder).items()
+            if activity["seconds"] > 0
         },
-        "transcripts": list(_transcripts(config, folder, evaluations)),
+        "transcripts": [*_transcripts(watched, evaluations), *map(transcript, samples)],
     }

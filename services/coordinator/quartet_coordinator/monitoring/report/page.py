@@ -1,4 +1,4 @@
-"""The page: its markup, style and script, Plotly's, and the runs' digests."""
+"""The report's HTML page, with its style, its scripts and the runs' digests inlined."""
 
 import base64
 import hashlib
@@ -19,7 +19,7 @@ def _asset(name: str) -> str:
 
 
 def write_report(folders: Sequence[RunFolder], out: Path, refresh_seconds: float = 0) -> None:
-    """Only these two scripts may run in it, and it may load nothing."""
+    """Writes a page that may run only its two inlined scripts, and may load nothing."""
     shared, runs = os.path.commonpath([folder.path.parent for folder in folders]), []
     for folder in folders:
         try:
@@ -28,9 +28,7 @@ def write_report(folders: Sequence[RunFolder], out: Path, refresh_seconds: float
             raise InputError(f"a file of {folder.path} is damaged: {summary(error)}") from error
     plotly = files("plotly").joinpath("package_data/plotly.min.js").read_text("utf-8")
     scripts = {"plotly": plotly, "script": _asset("report.js")}
-    hashes = (
-        base64.b64encode(hashlib.sha256(script.encode()).digest()) for script in scripts.values()
-    )
+    hashes = (base64.b64encode(hashlib.sha256(s.encode()).digest()) for s in scripts.values())
     page = Template(_asset("report.html")).substitute(
         **scripts,
         style=_asset("report.css"),
