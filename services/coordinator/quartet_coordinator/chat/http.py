@@ -1,4 +1,4 @@
-"""Calling a user's HTTP service."""
+"""Requests to a user's HTTP service."""
 
 import asyncio
 import ssl
@@ -36,14 +36,14 @@ def read_authority(path: str) -> bytes:
 
 
 def without_query(url: str | None) -> str:
-    """The URL as messages and logs may show it, since a query can hold a key."""
+    """Returns the URL as messages and logs may show it, since a query can hold a key."""
     return (url or "").partition("?")[0]
 
 
-def http_settings(reward: RewardConfig | FrozenConfig) -> tuple[str, int, Credentials]:
-    """Its host, its port and what it is called with."""
+def http_settings(service: RewardConfig | FrozenConfig) -> tuple[str, int, Credentials]:
+    """Checks the service's URL, and returns its host, its port and the credentials for it."""
     try:
-        parts = urlsplit(reward.url or "")
+        parts = urlsplit(service.url or "")
         host, port = parts.hostname, parts.port
     except ValueError:
         host = None
@@ -51,12 +51,12 @@ def http_settings(reward: RewardConfig | FrozenConfig) -> tuple[str, int, Creden
         raise InputError("a url should have the form https://HOST:PORT/PATH")
     if "@" in parts.netloc:
         raise InputError("a password in a url would be kept in the run folder; use token_env")
-    if parts.scheme == "http" and not (is_loopback(host) or reward.plaintext):
+    if parts.scheme == "http" and not (is_loopback(host) or service.plaintext):
         raise InputError(
-            f"{without_query(reward.url)} is not encrypted; use https, or set plaintext = true"
+            f"{without_query(service.url)} is not encrypted; use https, or set plaintext = true"
         )
-    token = read_token(reward.token_env) if reward.token_env else ""
-    tls = Tls(read_authority(reward.ca_file)) if reward.ca_file else None
+    token = read_token(service.token_env) if service.token_env else ""
+    tls = Tls(read_authority(service.ca_file)) if service.ca_file else None
     return host, port or {"http": 80, "https": 443}[parts.scheme], Credentials(token, tls)
 
 

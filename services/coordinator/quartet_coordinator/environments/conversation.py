@@ -18,13 +18,13 @@ class Turn:
     asked: Sequence[Message]
     message: Message
     calls: Sequence[Call]
-    # Unless the model is behind an API: the ids that were added before the answer, and the answer.
+    # A local model records the ids that were added before its answer, and the answer.
     sampled: tuple[Ints, Trajectory] | None = None
 
 
 @dataclass(eq=False)
 class Conversation:
-    key: tuple[int, int]  # its agent's number, and its own among that agent's
+    key: tuple[int, int]  # These number the agent, and the chat among that agent's chats.
     model: Model
     tools: Schemas
     turns: list[Turn] = field(default_factory=list)
@@ -47,15 +47,15 @@ class Conversation:
         return Tokens(ids, np.repeat(sampled, np.fromiter(map(len, parts), int)))
 
     def trajectory(self, *, cut: bool) -> Trajectory:
-        """Its answers end to end, with the text of the last."""
+        """Returns the answers joined end to end, with the text of the last one."""
         answers = self.answers
         return Trajectory(
-            token_ids=np.concatenate([own.token_ids for own in answers]),
-            logprobs=np.concatenate([own.logprobs for own in answers]),
-            versions=[(0, min(own.policy_version for own in answers))],
-            stopped=not cut and all(own.stopped for own in answers),
+            token_ids=np.concatenate([answer.token_ids for answer in answers]),
+            logprobs=np.concatenate([answer.logprobs for answer in answers]),
+            versions=[(0, min(answer.policy_version for answer in answers))],
+            stopped=not cut and all(answer.stopped for answer in answers),
             text=answers[-1].text,
-            kept_counts=np.concatenate([own.kept_counts for own in answers]),
-            kept_ids=np.concatenate([own.kept_ids for own in answers]),
-            prefilled=sum(own.prefilled for own in answers),
+            kept_counts=np.concatenate([answer.kept_counts for answer in answers]),
+            kept_ids=np.concatenate([answer.kept_ids for answer in answers]),
+            prefilled=sum(answer.prefilled for answer in answers),
         )

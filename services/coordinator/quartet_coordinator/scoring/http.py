@@ -20,12 +20,12 @@ from quartet_coordinator.chat.http import (
     without_query,
 )
 from quartet_coordinator.chat.rate_limits import RateLimit
-from quartet_coordinator.scoring.grpc import lateness
+from quartet_coordinator.scoring.grpc import timeout_message
 from quartet_coordinator.settings.rewards import RewardConfig
 
 
 def _number(value: Any) -> float | None:
-    """Of a scalar or a list of one, which is how servers answer for one sample."""
+    """Reads a scalar, or a list of one scalar, which is how servers answer for one sample."""
     value = value[0] if isinstance(value, list) and len(value) == 1 else value
     return float(value) if isinstance(value, int | float) else None
 
@@ -52,8 +52,8 @@ class HttpBackend:
     def __init__(self, reward: RewardConfig) -> None:
         self._reward = reward
         self._host, self._port, _ = http_settings(reward)
-        self.away = False
-        self._places = asyncio.Semaphore(CONNECTIONS)
+        self.unreachable = False
+        self._connections = asyncio.Semaphore(CONNECTIONS)
         self._client = http_client(reward)
         self._rate_limit = RateLimit()
         self._name = without_query(reward.url)
@@ -74,7 +74,7 @@ class HttpBackend:
             await asyncio.sleep(0.2)
 
     async def score(self, samples: Sequence[pb.Sample]) -> Sequence[pb.ScoreResult]:
-        self.away = False
+        self.unreachable = False
         return await asyncio.gather(*map(self._score, samples))
 
     async def _score(self, sample: pb.Sample) -> pb.ScoreResult:
@@ -84,21 +84,18 @@ class HttpBackend:
             "prompts": [sample.rendered_prompt],
             "labels": ["" if label is None else label],
         }
-        try:
-            async with self._places:
-                return read_reply(sample.id, await self._post(request))
-        except TimeoutError:
-            return pb.ScoreResult(id=sample.id, error=lateness(self._reward))
-        except (httpx2.HTTPError, OSError, ValueError) as error:
-            self.away |= isinstance(error, httpx2.ConnectError)
-            return pb.ScoreResult(id=sample.id, error=f"{self._name}: {summary(error)}")
-
-    async def _post(self, request: object) -> bytes:
         send = partial(post, self._client, str(self._reward.url), request, self._reward.timeout)
-        reply = await self._rate_limit.send(send)
-        if not 200 <= reply.status < 300:
-            raise httpx2.HTTPError(f"status {reply.status}, {reply.body!r:.200}")
-        return reply.body
+        try:
+            async with self._connections:
+                reply = await self._rate_limit.send(send)
+            if not 200 <= reply.status < 300:
+                raise httpx2.HTTPError(f"status {reply.status}, {reply.body!r:.200}")
+            return read_reply(sample.id, reply.body)
+        except TimeoutError:
+            return pb.ScoreResult(id=sample.id, error=timeout_message(self._reward))
+        except (httpx2.HTTPError, OSError, ValueError) as error:
+            self.unreachable |= isinstance(error, httpx2.ConnectError)
+            return pb.ScoreResult(id=sample.id, error=f"{self._name}: {summary(error)}")
 
     async def close(self) -> None:
         await self._client.aclose()

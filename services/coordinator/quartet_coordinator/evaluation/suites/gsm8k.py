@@ -16,7 +16,7 @@ _NUMBER = re.compile(
     r"(?:(?<![\w)}])-(?:\\?\$)?)?"
     rf"(?:[0-9]*\\frac\{{{DECIMAL}\}}\{{{DECIMAL}\}}|{DECIMAL}(?:/{DECIMAL}|{POWER_OF_TEN})?)"
 )
-# Such as the square of `cm^2`.
+# This matches a unit's power, as in `cm^2`.
 _UNIT_POWER = re.compile(r"(?<=[a-zA-Z}])\^\{?[23]\}?")
 _OPERATION = re.compile(r"\\(?:sqrt|pi|frac|log|ln)|[\u221a\u03c0]")
 
@@ -25,14 +25,14 @@ def _number_in(part: str, *, is_marked: bool) -> Fraction | None:
     result = _UNIT_POWER.sub("", part.rpartition("=")[2])
     if numeral := read_numeral(result):
         return numeral.value
-    numbers = [found[0] for found in _NUMBER.finditer(result)]
+    numbers = [match[0] for match in _NUMBER.finditer(result)]
     if not numbers or _OPERATION.search(_NUMBER.sub("", result)) or (is_marked and numbers[1:]):
         return None
     return numeral.value if (numeral := read_numeral(numbers[-1])) else None
 
 
 def final_number(text: str, rendered_prompt: str = "") -> Fraction | None:
-    """The final answer, as the `math` rule finds it. None unless that is one number."""
+    """Returns the final answer as the `math` rule finds it, or None unless that is one number."""
     if not (answer := final_answer(after_reasoning(text, rendered_prompt) or "")):
         return None
     numbers = {_number_in(part, is_marked=answer.is_marked) for part in answer.parts}
@@ -47,9 +47,9 @@ def _label(row: Row) -> Fraction:
     return number
 
 
-def _mark(label: Fraction, response: str) -> Scores:
+def _score(label: Fraction, response: str) -> Scores:
     given = final_number(response, getattr(response, "rendered_prompt", ""))
     return Scores(scores={"accuracy": float(given == label)})
 
 
-GSM8K = Benchmark("accuracy", by_rule(_mark), _label)
+GSM8K = Benchmark("accuracy", by_rule(_score), _label)
