@@ -76,7 +76,7 @@ def main():
                 done.set()
             plan = Preflight.make(load_config(folder.with_suffix(".toml"), overrides))
         model = workload.model if isinstance(workload.model, str) else workload.name
-        for role, memory in plan.layout.fit.memory.items():
+        for role, memory in plan.layout.memory.by_role.items():
             if memory.total:
                 figures = f"{memory.total / 2**30:.2f} | {peaks[role] / 2**30:.2f}"
                 error = f"{memory.total / peaks[role] - 1:+.0%}"

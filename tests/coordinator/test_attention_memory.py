@@ -28,7 +28,7 @@ def shape_of(kind, **sizes):
 def planned(shape, prompt, samples, response, size, hardware):
     work = StepShape(1, samples, prompt, response, prompt + response)
     memory = attention_memory(shape, work, work.tokens, size, hardware)
-    return memory.kept + memory.passing
+    return memory.kept + memory.transient
 
 
 @pytest.mark.parametrize("softcap", [None, 2.0])
@@ -48,8 +48,8 @@ def test_the_plan_covers_what_the_masked_path_holds(softcap, prompt, samples, re
         layout = SegmentLayout(row, torch.device("meta"))
         layout.attend(None, q, k, v, LayerRules(1, None, softcap)).sum().backward()
     # The tokens' own outputs and gradients are counted with the layer's activations.
-    own = 4 * (2 * q.numel() + 4 * k.numel())
-    plan = planned(shape, prompt, samples, response, 4, GPUS["H100"]) + own
+    outputs = 4 * (2 * q.numel() + 4 * k.numel())
+    plan = planned(shape, prompt, samples, response, 4, GPUS["H100"]) + outputs
     # The plan adds up the largest of each kind of tensor, though not all of them exist at once.
     assert memory.peak <= plan < 1.5 * memory.peak
 
@@ -59,7 +59,7 @@ def test_the_plan_covers_what_the_delta_rule_holds(prompt, samples, response):
     shape, meta = shape_of("qwen3_5_text"), torch.device("meta")
     row = row_of([(prompt, [response] * samples)])
     sizes = [(16, 128), (16, 128), (32, 128), (32,), (32,)]
-    inputs = [torch.empty(row[-1].own.stop, *own, device=meta, requires_grad=True) for own in sizes]
+    inputs = [torch.empty(row[-1].own.stop, *s, device=meta, requires_grad=True) for s in sizes]
     with PeakMemory() as memory:
         SegmentRecurrence(row, meta).scan(None, DeltaInputs(*inputs), rule).sum().backward()
     plan = planned(shape, prompt, samples, response, 2, GPUS["H100"])

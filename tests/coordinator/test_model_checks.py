@@ -165,7 +165,7 @@ def test_stored_four_bit_weights_are_planned_like_rounded_ones(tmp_path, configu
         choose(Workload.of(config, StepShape.of(config, 512, 512)), GPUS["H100"], 1)
         for config in configs
     )
-    assert first.fit == second.fit
+    assert first.memory == second.memory
 
 
 def test_experts_that_an_older_transformers_rounded_are_refused(tmp_path):

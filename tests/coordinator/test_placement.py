@@ -41,7 +41,7 @@ def test_gpus_are_shared_out(configure, gpus, overrides, trainer, rollout, rewar
 @given(st.integers(1, 16), st.sampled_from(["grpo", "ppo"]))
 def test_no_gpu_is_left_idle(configure, gpus, algorithm):
     roles = layout(configure(f"algorithm={algorithm}"), gpus)
-    assert {gpu for own in roles.values() for gpu in own} == set(range(gpus))
+    assert {gpu for taken in roles.values() for gpu in taken} == set(range(gpus))
     assert ("critic" in roles) == (algorithm == "ppo")
 
 

@@ -21,12 +21,12 @@ def plan(config, nodes):
     )
 
 
-def seats(config, gpus):
+def bundle_indices(config, gpus):
     layout = plan(config, [{"GPU": gpus, "CPU": 16, "a": 1, "b": 1}])
-    found = {}
-    for placement, slots in zip(layout.placements, layout.slots, strict=True):
-        found.setdefault(placement.role, []).extend(slot.bundle for slot in slots)
-    return found, layout.bundles
+    indices = {}
+    for placement, positions in zip(layout.placements, layout.positions, strict=True):
+        indices.setdefault(placement.role, []).extend(position.bundle for position in positions)
+    return indices, layout.bundles
 
 
 @pytest.mark.parametrize(
@@ -42,19 +42,21 @@ def seats(config, gpus):
 def test_it_takes_what_the_run_needs_and_keeps_the_roles_apart(
     configure, overrides, trainer, rollout, gpus
 ):
-    found, bundles = seats(configure("ray.address=auto", *overrides), 8)
-    assert (len(found["trainer"]), len(found["rollout"])) == (trainer, rollout)
-    assert not set(found["trainer"]) & set(found["rollout"])
+    indices, bundles = bundle_indices(configure("ray.address=auto", *overrides), 8)
+    assert (len(indices["trainer"]), len(indices["rollout"])) == (trainer, rollout)
+    assert not set(indices["trainer"]) & set(indices["rollout"])
     assert bundles == [{"GPU": 1}] * gpus
 
 
 def test_colocated_roles_are_on_every_gpu(configure):
-    found, _ = seats(configure("ray.address=auto", "placement.colocate=true", "algorithm=ppo"), 4)
-    assert found["trainer"] == found["critic"] == found["rollout"] == [0, 1, 2, 3]
+    indices, _ = bundle_indices(
+        configure("ray.address=auto", "placement.colocate=true", "algorithm=ppo"), 4
+    )
+    assert indices["trainer"] == indices["critic"] == indices["rollout"] == [0, 1, 2, 3]
 
 
 def test_pools_tie_bundles_to_nodes_and_a_cluster_without_gpus_gives_cpus(configure):
-    found, bundles = seats(
+    indices, bundles = bundle_indices(
         configure(
             "ray={address='auto', pools={trainer='a', rollout='b'}}",
             "train.ranks=1",
@@ -62,12 +64,16 @@ def test_pools_tie_bundles_to_nodes_and_a_cluster_without_gpus_gives_cpus(config
         ),
         0,
     )
-    assert [set(bundles[found[role][0]]) for role in found] == [{"CPU", "a"}, {"CPU", "b"}, {"CPU"}]
+    assert [set(bundles[indices[role][0]]) for role in indices] == [
+        {"CPU", "a"},
+        {"CPU", "b"},
+        {"CPU"},
+    ]
 
 
 def test_too_few_gpus_are_never_shared_unasked(configure):
     with pytest.raises(InputError, match="needs 2 GPUs, and 1 are free"):
-        seats(configure("ray.address=auto"), 1)
+        bundle_indices(configure("ray.address=auto"), 1)
 
 
 GPU_LISTS = st.lists(st.integers(0, 11), min_size=1, max_size=4, unique=True).map(tuple)
@@ -79,14 +85,18 @@ def test_a_replica_is_in_one_bundle_and_each_gpu_has_one_slot(configure, trainer
     placements = [Placement("trainer", trainer, len(trainer))]
     placements += [Placement("rollout", gpus) for gpus in replicas]
     layout = Layout.of(configure("ray.address=auto"), placements)
-    assert all(len({slot.bundle for slot in slots}) == 1 for slots in layout.slots[1:])
+    assert all(
+        len({position.bundle for position in positions}) == 1 for positions in layout.positions[1:]
+    )
     pairs = {
-        (gpu, (slot.bundle, slot.gpu))
-        for placement, slots in zip(placements, layout.slots, strict=True)
-        for gpu, slot in zip(placement.gpus, slots, strict=True)
+        (gpu, (position.bundle, position.gpu))
+        for placement, positions in zip(placements, layout.positions, strict=True)
+        for gpu, position in zip(placement.gpus, positions, strict=True)
     }
-    reserved = [(at, gpu) for at, own in enumerate(layout.bundles) for gpu in range(own["GPU"])]
-    assert sorted(slot for _, slot in pairs) == reserved
+    reserved = [
+        (at, gpu) for at, bundle in enumerate(layout.bundles) for gpu in range(bundle["GPU"])
+    ]
+    assert sorted(position for _, position in pairs) == reserved
     assert len(reserved) == len(set(trainer).union(*replicas))
 
 

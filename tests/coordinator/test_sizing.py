@@ -12,7 +12,7 @@ from benchmarks import workloads
 from quartet.client.sampler import divide
 from quartet.client.types import Prompt, SampleRequest
 from quartet.errors import InputError
-from quartet_coordinator.cluster.autoscale import Scale
+from quartet_coordinator.cluster.autoscale import ScalingPolicy
 from quartet_coordinator.sizing.choice import choose
 from quartet_coordinator.sizing.hardware import GIB, GPUS
 from quartet_coordinator.sizing.shape import Shape
@@ -56,7 +56,7 @@ def test_one_gpu_is_shared_awake_then_in_turns_then_with_offload(chosen):
         chosen("8B", 1, "model.lora_rank=16", gpu="A100-40GB"),
         chosen("8B", 1),
     )
-    assert [(own.fit.sleeps, own.fit.offloads) for own in (small, adapted, whole)] == [
+    assert [(plan.memory.sleeps, plan.memory.offloads) for plan in (small, adapted, whole)] == [
         (False, False),
         (True, False),
         (True, True),
@@ -66,12 +66,14 @@ def test_one_gpu_is_shared_awake_then_in_turns_then_with_offload(chosen):
 
 def test_a_70b_model_is_sharded_and_its_replicas_span_gpus(chosen):
     choice = chosen("70B", 32)
-    assert choice.fit.trainers["trainer"].zero_stage == 3
-    assert {len(own.gpus) for own in choice.placements if own.role == "rollout"} == {4}
-    assert not (choice.fit.offloads or choice.fit.tight(GPUS["H100"]))
+    assert choice.memory.trainers["trainer"].zero_stage == 3
+    assert {
+        len(placement.gpus) for placement in choice.placements if placement.role == "rollout"
+    } == {4}
+    assert not (choice.memory.offloads or choice.memory.tight(GPUS["H100"]))
     assert "all roles share all GPUs" in choice.reasons[0]
     pools = chosen("70B", 64, "rollout.max_staleness=1").placements
-    assert not {gpu for own in pools[1:] for gpu in own.gpus} & set(pools[0].gpus)
+    assert not {gpu for placement in pools[1:] for gpu in placement.gpus} & set(pools[0].gpus)
 
 
 @settings(max_examples=40)
@@ -93,10 +95,13 @@ def test_a_layout_is_whole_or_is_refused_with_one_that_is_taken(
                 model, int(words[words.index("such") - 1]), f"algorithm={algorithm}", gpu=gpu
             )
         return
-    for own in choice.placements:
-        assert len(set(own.gpus)) == len(own.gpus)
-        assert set(own.gpus) <= set(range(gpus))
-    assert len({len(own.gpus) for own in choice.placements if own.role == "rollout"}) == 1
+    for placement in choice.placements:
+        assert len(set(placement.gpus)) == len(placement.gpus)
+        assert set(placement.gpus) <= set(range(gpus))
+    assert (
+        len({len(placement.gpus) for placement in choice.placements if placement.role == "rollout"})
+        == 1
+    )
 
 
 @pytest.mark.parametrize(
@@ -150,8 +155,8 @@ def test_the_recipes_fit(large, recipe, model, gpus):
 )
 def test_prompts_are_shared_out_once_each_and_evenly(lengths, loads):
     attempts = [
-        SampleRequest(n, Prompt(n, "", (), "", "", [0] * own, 0), [1])
-        for n, own in enumerate(lengths)
+        SampleRequest(n, Prompt(n, "", (), "", "", [0] * length, 0), [1])
+        for n, length in enumerate(lengths)
     ]
     assert sorted(a.group for share in divide(attempts, loads) for a in share) == list(
         range(len(lengths))
@@ -161,28 +166,28 @@ def test_prompts_are_shared_out_once_each_and_evenly(lengths, loads):
 
 
 def test_replicas_follow_the_wait_without_swinging():
-    scale = Scale()
+    policy = ScalingPolicy()
 
     def observe(wait, steps):
         metrics = {"time/wait": wait, "time/step": 1, "time/sample": 1, "time/score": 0}
-        return [scale.observe(metrics) for _ in range(steps)]
+        return [policy.observe(metrics) for _ in range(steps)]
 
     assert observe(0.5, 5) == [0, 0, 0, 0, 1]
-    scale.forget()
+    policy.reset()
     assert observe(0.01, 50) == [0] * 49 + [-1]
     assert set(observe(0.1, 100)) == {0}
 
 
 def test_pinned_buffers_count_as_the_powers_of_two_that_torch_takes(chosen):
-    fit = chosen("8B", 8, "train.ranks=4", "train.zero_stage=2", "train.offload=optimizer").fit
+    plan = chosen("8B", 8, "train.ranks=4", "train.zero_stage=2", "train.offload=optimizer").memory
     # A rank has 2.007B parameters: 7.48 GiB in float32 and 3.74 GiB in bfloat16. The master
     # weights, the gradients and the bfloat16 copy are pinned, and Adam's moments are not.
-    assert fit.host["trainer"] / GIB == pytest.approx(8 + 8 + 4 + 2 * 7.48, abs=0.02)
+    assert plan.host["trainer"] / GIB == pytest.approx(8 + 8 + 4 + 2 * 7.48, abs=0.02)
 
 
 def test_vllm_keeps_its_sleeping_copy_on_the_host_while_it_is_awake(chosen):
     vllm, torch_engine = (
-        chosen("8B", 1, "model.lora_rank=16", f"rollout.engine={engine}", gpu="A100-40GB").fit
+        chosen("8B", 1, "model.lora_rank=16", f"rollout.engine={engine}", gpu="A100-40GB").memory
         for engine in ("auto", "torch")
     )
     assert vllm.host["rollout"] - torch_engine.host["rollout"] == pytest.approx(2 * 8.03e9, 1e-3)
@@ -190,7 +195,7 @@ def test_vllm_keeps_its_sleeping_copy_on_the_host_while_it_is_awake(chosen):
 
 
 def replica_widths(choice):
-    return {len(own.gpus) for own in choice.placements if own.role == "rollout"}
+    return {len(placement.gpus) for placement in choice.placements if placement.role == "rollout"}
 
 
 def test_a_replica_spans_gpus_only_where_vllm_will_serve_it(chosen, large, tmp_path):
@@ -214,8 +219,8 @@ def test_a_draft_model_needs_the_policys_vocabulary(chosen, large):
 
 def test_a_gpu_without_bfloat16_is_planned_in_float16_where_the_run_allows(chosen, tiny):
     def bytes_per_weight(*overrides):
-        fit = chosen("0.5B", 4, *overrides, gpu="T4").fit
-        return round(fit.memory["rollout"].weights / 494e6, 1)
+        plan = chosen("0.5B", 4, *overrides, gpu="T4").memory
+        return round(plan.by_role["rollout"].weights / 494e6, 1)
 
     assert bytes_per_weight() == 2
     assert bytes_per_weight("train.tensor_parallel=2") == 4
@@ -240,15 +245,15 @@ def test_the_gpu_benchmark_stays_awake_on_an_h100(configure, tmp_path, workload)
         f"rollout.max_new_tokens={workload.new_tokens}",
         *([f"rollout.gpu_memory_fraction={share}"] if share else []),
     )
-    work = StepShape.of(config, workload.prompt_tokens, round(1.5 * workload.prompt_tokens))
-    fit = choose(Workload.of(config, work), GPUS["H100"], 1).fit
-    assert not (fit.sleeps or fit.offloads)
-    assert fit.trainers["trainer"].kept_layers == workload.model["num_hidden_layers"]
+    step = StepShape.of(config, workload.prompt_tokens, round(1.5 * workload.prompt_tokens))
+    plan = choose(Workload.of(config, step), GPUS["H100"], 1).memory
+    assert not (plan.sleeps or plan.offloads)
+    assert plan.trainers["trainer"].kept_layers == workload.model["num_hidden_layers"]
 
 
 def test_spare_memory_goes_to_activations_unless_the_user_chose(chosen):
     def kept(*arguments, **options):
-        return chosen(*arguments, **options).fit.trainers["trainer"].kept_layers
+        return chosen(*arguments, **options).memory.trainers["trainer"].kept_layers
 
     assert kept("0.5B", 1) == 24
     assert 0 < kept("8B", 4, "model.lora_rank=16") < 32
@@ -259,7 +264,7 @@ def test_spare_memory_goes_to_activations_unless_the_user_chose(chosen):
 
 def test_memory_that_another_job_uses_is_not_spare(configure, large):
     config = configure(f"model.name={large / '0.5B'}", "rewards=[{rule='exact'}]")
-    demand = Workload.of(config, StepShape.of(config, 512, 1024))
-    found = choose(demand, replace(GPUS["H100"], used=15 * GIB), 1).fit
-    assert 0 < found.trainers["trainer"].kept_layers < 24
-    assert found.peak["trainer"] < (79 - 15) * GIB
+    workload = Workload.of(config, StepShape.of(config, 512, 1024))
+    plan = choose(workload, replace(GPUS["H100"], used=15 * GIB), 1).memory
+    assert 0 < plan.trainers["trainer"].kept_layers < 24
+    assert plan.peak["trainer"] < (79 - 15) * GIB

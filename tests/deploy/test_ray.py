@@ -22,19 +22,20 @@ import asyncio, collections, json, pathlib, sys, ray
 from quartet_coordinator.config.load import load_config
 from quartet_coordinator.sizing.ray_layout import Layout
 from quartet_coordinator.cluster.launchers.ray_reservation import Reservation
-from quartet_coordinator.sizing.workload import Demand, Work
+from quartet_coordinator.sizing.workload import StepShape, Workload
 
 config = load_config(pathlib.Path("examples/large/70b.toml"), sys.argv[1:])
 ray.init(config.ray.address, log_to_driver=False)
-demand = Demand.of(config, Work.of(config, 512, 512))
-layout = Layout.plan(demand, [node["Resources"] for node in ray.nodes()], ray.available_resources())
+workload = Workload.of(config, StepShape.of(config, 512, 512))
+resources = [node["Resources"] for node in ray.nodes()]
+layout = Layout.plan(workload, resources, ray.available_resources())
 reservation = asyncio.run(Reservation.make(layout.bundles))
 nodes = ray.util.placement_group_table(reservation.group)["bundles_to_node_id"]
 counts = [
-    collections.Counter(nodes[reservation.order[slot.bundle]] for slot in slots)
-    for slots in layout.slots
+    collections.Counter(nodes[reservation.bundle_indices[p.bundle]] for p in positions)
+    for positions in layout.positions
 ]
-print(json.dumps([(own.role, list(n.values())) for own, n in zip(layout.placements, counts)]))
+print(json.dumps([(p.role, list(n.values())) for p, n in zip(layout.placements, counts)]))
 """
 
 

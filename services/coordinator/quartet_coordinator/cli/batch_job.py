@@ -71,10 +71,10 @@ def batch_config(
     raw |= {"data": {"train": anchored(data, "data.train")}}
     config = job_config(job, raw, overrides, out.parent / f".{out.name}.job")
     # A job that goes on must tokenise as it began: at its model's commit, and on its date.
-    begun = JobRecord.read(Path(config.run.dir)) if _has_lines(out) else None
-    if begun and begun.commit and begun.settings["model"]["name"] == config.model.name:
-        pin_revision(config.model.name, begun.commit)
-    return config.dated((begun and begun.template_date) or datetime.now())
+    earlier = JobRecord.read(Path(config.run.dir)) if _has_lines(out) else None
+    if earlier and earlier.commit and earlier.settings["model"]["name"] == config.model.name:
+        pin_revision(config.model.name, earlier.commit)
+    return config.dated((earlier and earlier.template_date) or datetime.current())
 
 
 def _has_lines(out: Path) -> bool:
@@ -127,23 +127,23 @@ class Job:
     def _prepare_output(self, accept_code_changes: bool) -> int:
         """Returns how many rows are done, and leaves only their lines in the file."""
         folder, out = self._folder.path, self._out
-        now = JobRecord.of(
+        current = JobRecord.of(
             self._config, hashlib.sha256(self.store.column("content").data).hexdigest()
         )
         if not _has_lines(out):
-            now.write(folder)
+            current.write(folder)
             out.touch(0o666 & ~self._folder.mask)
             return 0
-        if (begun := JobRecord.read(folder)) is None:
+        if (earlier := JobRecord.read(folder)) is None:
             raise InputError(f"{out} exists, and is not this job's; choose another --out")
-        if changes := list(begun.differences(now)):
+        if changes := list(earlier.differences(current)):
             raise InputError(
                 f"{out} was begun otherwise: {'; '.join(changes[:3])}.\n"
                 "Remove it, or choose another --out."
             )
         rows, size = self._rows_written()
-        history = list(begun.changed_code)
-        if changed := changed_files(begun.code, now.code):
+        history = list(earlier.changed_code)
+        if changed := changed_files(earlier.code, current.code):
             if not accept_code_changes:
                 keep = f", or keep those lines by {ACCEPT_OPTION}" if self._field == "score" else ""
                 raise InputError(
@@ -154,7 +154,7 @@ class Job:
             say(
                 f"{have_changed(changed)}; the first {rows} rows stay as the earlier code left them"
             )
-        now.model_copy(update={"changed_code": history}).write(folder)
+        current.model_copy(update={"changed_code": history}).write(folder)
         os.truncate(out, size)
         return rows
 
@@ -229,7 +229,7 @@ class Job:
             while starts or running:
                 while starts and len(running) < worker.calls_at_once:
                     first = starts.popleft()
-                    items = [self.store[slot] for slot in range(first, min(total, first + size))]
+                    items = [self.store[index] for index in range(first, min(total, first + size))]
                     task = asyncio.create_task(worker.work([item.input for item in items]))
                     running.append((first, items, task))
                 first, items, task = running.popleft()

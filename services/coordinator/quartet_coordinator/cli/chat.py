@@ -77,14 +77,14 @@ async def _converse(config: Config, encoder: Encoder, folder: RunFolder) -> None
                 continue
             history.append({"role": "user", "content": line})
             try:
-                attempt = SampleRequest(
+                request = SampleRequest(
                     0, _prompt(history, encoder), seeds(1, config.run.seed, "chat", turn)
                 )
             except BadRow as error:
                 say(f"error: {error}", sys.stderr)
                 history.pop()
                 continue
-            (reply,) = await respond(services.session.sampler, [attempt], encoder, config)
+            (reply,) = await respond(services.session.sampler, [request], encoder, config)
             services.cluster.note_progress()
             history.append({"role": "assistant", "content": reply.text.strip()})
             print(printable(reply.text.strip(), keep="\n\t"), flush=True)

@@ -25,7 +25,7 @@ _LONG_CHARACTERS = 100_000
 
 class _Checks:
     def __init__(self, reward: RewardConfig, prompt: str, label: object) -> None:
-        self.host = custom_backend(reward)
+        self.backend = custom_backend(reward)
         self._prompt, self._label_json = prompt, json.dumps(label)
 
     async def _score(self, responses: Sequence[str], call: int = 0) -> list[float]:
@@ -40,9 +40,9 @@ class _Checks:
             )
             for index, response in enumerate(responses)
         ]
-        answers = by_id(await self.host.score(samples))
-        if strange := answers.keys() - {sample.id for sample in samples}:
-            raise QuartetError(f"a result has the id {strange.pop()!r:.40}; copy each sample's id")
+        answers = by_id(await self.backend.score(samples))
+        if unknown := answers.keys() - {sample.id for sample in samples}:
+            raise QuartetError(f"a result has the id {unknown.pop()!r:.40}; copy each sample's id")
         for sample in samples:
             if fault := fault_of(answers.get(sample.id, [])):
                 raise QuartetError(f"on the response {sample.response!r:.40}: {fault}")
@@ -53,17 +53,17 @@ class _Checks:
 
     async def independent(self) -> None:
         first = await self._score(_RESPONSES)
-        if not _alike(first, await self._score(_RESPONSES)):
+        if not _are_close(first, await self._score(_RESPONSES)):
             raise CheckWarning("the same call gave other rewards, so this cannot be told")
         backwards = (await self._score(_RESPONSES[::-1]))[::-1]
         alone = [(await self._score([response]))[0] for response in _RESPONSES]
-        if not (_alike(first, backwards) and _alike(first, alone)):
+        if not (_are_close(first, backwards) and _are_close(first, alone)):
             raise QuartetError(
                 f"{first} together, {backwards} in reverse and {alone} alone; pair each reward "
                 "with its own sample's id, and mask any padding"
             )
 
-    async def takes(self, responses: Sequence[str]) -> None:
+    async def accepts(self, responses: Sequence[str]) -> None:
         await self._score(responses)
 
     async def under_load(self) -> str:
@@ -74,25 +74,29 @@ class _Checks:
         return f"{rate:,.0f} samples a second"
 
 
-def _alike(some: Sequence[float], others: Sequence[float]) -> bool:
+def _are_close(some: Sequence[float], others: Sequence[float]) -> bool:
     """But for what bfloat16 does in a batch of another shape."""
     pairs = zip(some, others, strict=True)
     return all(math.isclose(a, b, rel_tol=0.02, abs_tol=0.02) for a, b in pairs)
 
 
 async def check_reward(reward: RewardConfig, prompt: str, label: object) -> None:
-    card, checks = Checklist(), _Checks(reward, prompt, label)
+    checklist, checks = Checklist(), _Checks(reward, prompt, label)
     try:
-        if await card.check("it can be reached", checks.host.connect(10)) and await card.check(
-            "each sample gets one finite reward", checks.one_each()
-        ):
-            await card.check("a reward does not depend on the other samples", checks.independent())
-            await card.check("empty and unusual text", checks.takes(_AWKWARD))
+        if await checklist.check(
+            "it can be reached", checks.backend.connect(10)
+        ) and await checklist.check("each sample gets one finite reward", checks.one_each()):
+            await checklist.check(
+                "a reward does not depend on the other samples", checks.independent()
+            )
+            await checklist.check("empty and unusual text", checks.accepts(_AWKWARD))
             long = "word " * (_LONG_CHARACTERS // 5)
-            await card.check(f"a response of {_LONG_CHARACTERS:,} characters", checks.takes([long]))
-            await card.check(
+            await checklist.check(
+                f"a response of {_LONG_CHARACTERS:,} characters", checks.accepts([long])
+            )
+            await checklist.check(
                 f"{CALLS_PER_REPLICA} calls of {CALL_SAMPLES} at once", checks.under_load()
             )
     finally:
-        await checks.host.close()
-    card.conclude()
+        await checks.backend.close()
+    checklist.conclude()

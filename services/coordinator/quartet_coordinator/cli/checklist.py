@@ -17,14 +17,14 @@ class Checklist:
     async def check(self, subject: str, finding: Awaitable[str | None]) -> bool:
         """`finding` says what it found, or raises with the cause and the remedy."""
         try:
-            mark, text = "ok", await finding
-        except CheckWarning as doubt:
-            mark, text = "note", str(doubt)
+            verdict, text = "ok", await finding
+        except CheckWarning as warning:
+            verdict, text = "note", str(warning)
         except QuartetError as error:
-            mark, text = "FAIL", str(error)
+            verdict, text = "FAIL", str(error)
             self._failures += 1
-        say(f"{mark:5} {subject}" + (f": {text}" if text else ""))
-        return mark != "FAIL"
+        say(f"{verdict:5} {subject}" + (f": {text}" if text else ""))
+        return verdict != "FAIL"
 
     def conclude(self) -> None:
         if self._failures:

@@ -19,14 +19,14 @@ def _results(path: Path) -> dict[str, Result]:
     """Of a run, those of its last evaluation."""
     try:
         if path.is_dir():
-            records = {own["suite"]: own for own in read_lines(RunFolder(path).evaluations)}
-            if not (step := max((own["step"] for own in records.values()), default=0)):
+            records = {entry["suite"]: entry for entry in read_lines(RunFolder(path).evaluations)}
+            if not (step := max((entry["step"] for entry in records.values()), default=0)):
                 raise InputError(f"{path} holds no evaluation from after training")
-            records = {suite: own for suite, own in records.items() if own["step"] == step}
+            records = {suite: entry for suite, entry in records.items() if entry["step"] == step}
             say(f"{path} is taken at step {step}")
         else:
             records = {"": json.loads(path.read_bytes())}
-        return {own.suite: own for own in map(Result.model_validate, records.values())}
+        return {entry.suite: entry for entry in map(Result.model_validate, records.values())}
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     except (KeyError, ValueError, RecursionError):
@@ -36,13 +36,13 @@ def _results(path: Path) -> dict[str, Result]:
 def _show(suite: str, changes: Mapping[str, Change]) -> None:
     rows = [
         (
-            *(name, f"{own.before:.4f}", f"{own.before + own.by.value:.4f}"),
-            *(f"{own.by.value:+.4f}", f"{own.by.low:+.4f} to {own.by.high:+.4f}"),
-            *(f"{own.rose}/{own.fell}", ("lower", "", "higher")[own.direction + 1]),
+            *(name, f"{change.before:.4f}", f"{change.before + change.by.value:.4f}"),
+            *(f"{change.by.value:+.4f}", f"{change.by.low:+.4f} to {change.by.high:+.4f}"),
+            *(f"{change.rose}/{change.fell}", ("lower", "", "higher")[change.direction + 1]),
         )
-        for name, own in changes.items()
+        for name, change in changes.items()
     ]
-    shared = max((own.prompts for own in changes.values()), default=0)
+    shared = max((change.prompts for change in changes.values()), default=0)
     say("\n".join(table([(f"{suite}, {shared} prompts in common", *_HEADINGS), *rows])))
 
 
@@ -50,7 +50,7 @@ def _fault(
     old: Result, new: Result | None, name: str, change: Change | None, is_cost: bool, limit: float
 ) -> str:
     """Why the gate stays shut. Without evidence it does."""
-    had = sum(name in own.scores for own in old.prompts)
+    had = sum(name in prompt.scores for prompt in old.prompts)
     if new is None or change is None or change.prompts < max(2, (1 - _MOST_MISSING) * had):
         return f"can be compared on only {change.prompts if change else 0} of {had} prompts"
     # By their last parts, since one folder has many spellings.
@@ -74,8 +74,8 @@ def compare(before: Path, after: Path, gated: Sequence[str], tolerance: float) -
     for suite, result in old.items():
         changes = result.changes(new[suite]) if suite in new else {}
         _show(suite, changes)
-        for side, own in (("before", result), ("after", new.get(suite))):
-            for caveat in own.caveats() if own else ():
+        for side, evaluation in (("before", result), ("after", new.get(suite))):
+            for caveat in evaluation.caveats() if evaluation else ():
                 say(f"{side}: {caveat}")
         for given in gated:
             name = result.main if given == "main" else given.removeprefix("-")

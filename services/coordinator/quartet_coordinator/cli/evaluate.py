@@ -54,11 +54,11 @@ class Request:
 
 
 @contextlib.contextmanager
-def _as_model(name: str, work: RunFolder) -> Iterator[str]:
+def _as_model(name: str, folder: RunFolder) -> Iterator[str]:
     """A run's folder stands for its result, and one of its checkpoints for that, exported."""
     path, options = Path(name).resolve(), ["--merged"]
-    if (found := re.fullmatch(r"step-(\d+)", path.name)) and (path / "manifest.json").exists():
-        path, options = path.parents[1], [*options, f"--step={int(found[1])}"]
+    if (match := re.fullmatch(r"step-(\d+)", path.name)) and (path / "manifest.json").exists():
+        path, options = path.parents[1], [*options, f"--step={int(match[1])}"]
     elif (path / "model/config.json").exists():
         name = str(path / "model")
     elif (path / "model").is_dir():
@@ -68,7 +68,7 @@ def _as_model(name: str, work: RunFolder) -> Iterator[str]:
     if len(options) == 1 and not Path(name, "checkpoints").is_dir():
         yield name
         return
-    exported = work.path / "exported"
+    exported = folder.path / "exported"
     shutil.rmtree(exported, ignore_errors=True)
     command = [sys.executable, "-P", "-m", "quartet_coordinator", "export", str(path), *options]
     done = subprocess.run([*command, f"--out={exported}"], capture_output=True, text=True)
@@ -89,8 +89,10 @@ def _config(request: Request, model: str | None, folder: Path) -> Config:
     if request.judge:
         name = request.judge if request.judge_url else anchored(request.judge, "frozen.model")
         raw["frozen"] = [{"name": "judge", "model": name, "max_new_tokens": 1024}]
-        place = {"url": request.judge_url} if request.judge_url else {"max_length": _JUDGE_TOKENS}
-        raw["frozen"][0] |= place
+        location = (
+            {"url": request.judge_url} if request.judge_url else {"max_length": _JUDGE_TOKENS}
+        )
+        raw["frozen"][0] |= location
         suite["judge"] = "judge"
     raw["model"] = {"name": model or _NO_MODEL}
     config = job_config("eval", raw, request.overrides, folder)
@@ -135,13 +137,13 @@ def _saved_work(config: Config, folder: Path) -> tuple[SavedWork, SavedWork, Sav
     judges = [_judge(frozen, config) for frozen in config.frozen] or model
     scorers = [
         [
-            own.model_dump(exclude={"timeout", "workers"}),
-            own.model and _local_model(own.model, config),
+            reward.model_dump(exclude={"timeout", "workers"}),
+            reward.model and _local_model(reward.model, config),
         ]
-        for own in config.rewards
+        for reward in config.rewards
     ]
     # There is no telling whether a user's function or service would still give the same scores.
-    is_known = not any(own.function or own.is_custom for own in config.rewards)
+    is_known = not any(reward.function or reward.is_custom for reward in config.rewards)
     return (
         SavedWork(folder / "answers.jsonl", model),
         SavedWork(folder / "verdicts.jsonl", [config.eval.suites[0].judge, judges]),
@@ -152,50 +154,58 @@ def _saved_work(config: Config, folder: Path) -> tuple[SavedWork, SavedWork, Sav
 class EvalJob:
     def __init__(self, config: Config, responses: str | None, folder: RunFolder) -> None:
         self._config, self._folder = config, folder
-        self._exam = BenchmarkRunner(config.eval.suites[0], config, config.data)
-        self._given: list[list[Answer]] | None = None
+        self._benchmark = BenchmarkRunner(config.eval.suites[0], config, config.data)
+        self._given_answers: list[list[Answer]] | None = None
         self._encoder = Encoder(config) if config.model.name != _NO_MODEL else None
         self._longest = 2
         if responses:
-            self._given = self._exam.given_answers(anchored(responses, "eval.suites.data"))
+            self._given_answers = self._benchmark.given_answers(
+                anchored(responses, "eval.suites.data")
+            )
         if self._encoder:
-            own = self._encoder.max_length if responses else self._exam.longest(self._encoder)
-            self._longest = own
-        work = StepShape(
-            len(self._exam.questions), self._exam.suite.samples, 1, self._longest, self._longest
+            saved = (
+                self._encoder.max_length if responses else self._benchmark.longest(self._encoder)
+            )
+            self._longest = saved
+        step = StepShape(
+            len(self._benchmark.questions),
+            self._benchmark.suite.samples,
+            1,
+            self._longest,
+            self._longest,
         )
         sampling = {"rollout"} if self._encoder else set()
-        self._workload = Workload.of(config, work, {*scoring_roles(config), *sampling})
+        self._workload = Workload.of(config, step, {*scoring_roles(config), *sampling})
         self._placements = layout_of(self._workload).placements
         self._answers, self._verdicts, self._scores = _saved_work(config, folder.path)
 
-    async def take(self) -> None:
+    async def run(self) -> None:
         async with start_services(
             self._workload, self._placements, self._folder, self._encoder, self._longest
         ) as services:
             policy = services.policy if self._encoder else None
-            judge = services.frozen.get(self._exam.suite.judge or "") or policy
+            judge = services.frozen.get(self._benchmark.suite.judge or "") or policy
             await services.load()
-            answers = self._given
+            answers = self._given_answers
             if answers is None:
                 assert policy is not None
-                say(f"answering {len(self._exam.questions)} questions")
-                answers = await self._exam.generate(policy, 0, self._answers)
+                say(f"answering {len(self._benchmark.questions)} questions")
+                answers = await self._benchmark.generate(policy, 0, self._answers)
             graders = Graders(services.scorers, judge, self._verdicts, self._scores)
-            self.result = await self._exam.grade(answers, graders, {})
+            self.result = await self._benchmark.grade(answers, graders, {})
         kinds = {
             "prompts' answers": self._answers,
             "verdicts": self._verdicts,
             "scores": self._scores,
         }
-        if reused := [f"{own.reused} {kind}" for kind, own in kinds.items() if own.reused]:
+        if reused := [f"{saved.reused} {kind}" for kind, saved in kinds.items() if saved.reused]:
             say(f"reused from an earlier attempt: {', '.join(reused)}")
 
 
-def figure_lines(result: Result) -> list[str]:
+def _result_lines(result: Result) -> list[str]:
     rows = [
-        (name, f"{own.value:.4f}", f"{own.low:.4f} to {own.high:.4f}")
-        for name, own in result.figures.items()
+        (name, f"{metric.value:.4f}", f"{metric.low:.4f} to {metric.high:.4f}")
+        for name, metric in result.figures.items()
     ]
     lines = table(
         [(f"{result.suite}, {len(result.prompts)} prompts", "value", "95% interval"), *rows]
@@ -231,23 +241,23 @@ def evaluate(request: Request, out: Path) -> None:
     with folder.lock(), contextlib.ExitStack() as stack:
         model = request.model and stack.enter_context(_as_model(request.model, folder))
         config = _config(request, model and anchored(model, "model.name"), folder.path)
-        sitting = EvalJob(config, request.responses, folder)
+        job = EvalJob(config, request.responses, folder)
         folder.protect(config)
         try:
-            run_logged(folder, sitting.take)
+            run_logged(folder, job.run)
         except (QuartetError, KeyboardInterrupt):
             if any(folder.path.glob("*.jsonl")):
                 say(f"The work so far is in {folder.path}, and the same command goes on from it.")
             raise
     about = {"model": request.model, "responses": request.responses, "judge": request.judge}
-    record = sitting.result.record() | {key: value for key, value in about.items() if value}
+    record = job.result.record() | {key: value for key, value in about.items() if value}
     given = (
         local_files(anchored(request.responses, "eval.suites.data")) if request.responses else []
     )
     with masked(data_mask(config, out.parent) | privacy_mask(given, out.parent)):
         write_durably(out, json.dumps(record, indent=1).encode())
-    say("\n".join(figure_lines(sitting.result)))
-    if sitting.result.ungraded:
+    say("\n".join(_result_lines(job.result)))
+    if job.result.ungraded:
         say(f"The same command tries those again, and takes the rest from {folder.path}.")
     else:
         shutil.rmtree(folder.path)

@@ -43,14 +43,14 @@ def _only_the_policy(config: Config) -> Config:
     )
 
 
-async def _export(config: Config, progress: RunState, work: RunFolder) -> None:
+async def _export(config: Config, state: RunState, scratch: RunFolder) -> None:
     workload = Workload(config, StepShape.of(config, 1, 1), {"trainer"}, {}, [])
-    async with start_cluster(workload, [Placement("trainer")], work) as cluster:
+    async with start_cluster(workload, [Placement("trainer")], scratch) as cluster:
         (peer,) = cluster.peers("trainer")
-        trainer = TrainerClient(peer, await trainer_request(peer, config, progress.heads))
+        trainer = TrainerClient(peer, await trainer_request(peer, config, state.heads))
         options = export_request(config, Encoder(config))
-        options.reward_offsets.extend(progress.reward_offsets)
-        await trainer.export(work.checkpoints, work.model, options)
+        options.reward_offsets.extend(state.reward_offsets)
+        await trainer.export(scratch.checkpoints, scratch.model, options)
 
 
 def export(run: Path, out: Path, step: int | None, adapter: bool | None, *, best: bool) -> None:
@@ -59,36 +59,38 @@ def export(run: Path, out: Path, step: int | None, adapter: bool | None, *, best
     if not (steps := checkpoints.steps):
         raise InputError(f"{run} has no checkpoint; if it has stages, name one's folder")
     if best:
-        if step is not None or not (found := checkpoints.best()):
+        if step is not None or not (best_metric := checkpoints.best()):
             raise InputError("--best needs a run that was evaluated, and no --step")
-        step = found.step
+        step = best_metric.step
     if step is not None and step not in steps:
         raise InputError(f"{run} has checkpoints of the steps {', '.join(map(str, steps))} only")
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise InputError(f"{out} exists; choose another --out")
-    progress, stored = checkpoints.read(steps[-1] if step is None else step), folder.stored_config()
+    state, stored = checkpoints.read(steps[-1] if step is None else step), folder.stored_config()
     if adapter and not stored.model.lora_rank:
         raise InputError(f"{run} trained the whole model, so it has no adapter")
-    revisions(_only_the_policy(stored), progress.models)
+    revisions(_only_the_policy(stored), state.models)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        work = RunFolder(Path(tempfile.mkdtemp(prefix=".export-", dir=out.parent)).resolve())
+        scratch = RunFolder(Path(tempfile.mkdtemp(prefix=".export-", dir=out.parent)).resolve())
         try:
             # Linked or copied, since a live run prunes its checkpoints.
-            state = checkpoints.folder(progress.step) / "trainer"
-            take = os.link if state.stat().st_dev == work.path.stat().st_dev else shutil.copyfile
-            shutil.copytree(state, work.checkpoints, copy_function=take)
-            config = _for_one_cpu(stored, work.path, adapter)
-            config = config.with_tokens(TokenPlan(trained=progress.trained_tokens))
+            source = checkpoints.folder(state.step) / "trainer"
+            take = (
+                os.link if source.stat().st_dev == scratch.path.stat().st_dev else shutil.copyfile
+            )
+            shutil.copytree(source, scratch.checkpoints, copy_function=take)
+            config = _for_one_cpu(stored, scratch.path, adapter)
+            config = config.with_tokens(TokenPlan(trained=state.trained_tokens))
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
-            run_logged(work, lambda: _export(config, progress, work))
+            run_logged(scratch, lambda: _export(config, state, scratch))
         finally:
-            shutil.rmtree(work.checkpoints, ignore_errors=True)
-        link_base(work.model, stored.model.name, out)
-        work.model.rename(out)
+            shutil.rmtree(scratch.checkpoints, ignore_errors=True)
+        link_base(scratch.model, stored.model.name, out)
+        scratch.model.rename(out)
     except OSError as error:
         raise InputError(f"cannot export to {out}: {error}") from error
-    shutil.rmtree(work.path)
-    say(f"The model of step {progress.step} is in {out}")
-    if progress.heads and not progress.reward_offsets:
+    shutil.rmtree(scratch.path)
+    say(f"The model of step {state.step} is in {out}")
+    if state.heads and not state.reward_offsets:
         say("Its scores are not centred: a reward model's offsets are measured when its run ends.")

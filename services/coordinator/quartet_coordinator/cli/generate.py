@@ -22,11 +22,11 @@ _SAMPLES_AT_ONCE = {"cpu": 64, "gpu": 1024}
 
 
 async def respond(
-    sampler: Sampler, attempts: Sequence[SampleRequest], encoder: Encoder, config: Config
+    sampler: Sampler, requests: Sequence[SampleRequest], encoder: Encoder, config: Config
 ) -> list[Trajectory]:
     """In the order of the attempts and their seeds."""
     sampling = Sampling(config.eval_temperature, list(encoder.stop_texts), config.rollout.stop)
-    return await sampler.answer(attempts, sampling)
+    return await sampler.answer(requests, sampling)
 
 
 def generate(model: str, data: str, out: Path, overrides: Sequence[str]) -> None:
@@ -39,32 +39,37 @@ def generate(model: str, data: str, out: Path, overrides: Sequence[str]) -> None
         return readers.prompts(row, encoder.of_row(row)).items[0]
 
     job = Job(config, out, read, "response", samples)
-    shows, cut = False, 0
-    for slot in range(len(job.store)):
-        prompt = job.store[slot].input
-        shows |= bool(prompt.images)
+    has_images, truncated = False, 0
+    for index in range(len(job.store)):
+        prompt = job.store[index].input
+        has_images |= bool(prompt.images)
         longest = max(longest, len(prompt.token_ids) + prompt.max_new_tokens)
-    if config.data.has_images and not shows:
+    if config.data.has_images and not has_images:
         raise InputError("no row has the field that data.images_key names")
 
     def start(services: Services) -> Worker:
         sampler = services.session.sampler
-        on_gpu = any(d.gpu for own in sampler.pool.members.values() for d in own.loaded.devices)
+        on_gpu = any(
+            d.gpu for replica in sampler.pool.members.values() for d in replica.loaded.devices
+        )
         size = max(1, _SAMPLES_AT_ONCE["gpu" if on_gpu else "cpu"] // samples)
 
         async def work(prompts: Sequence[Prompt]) -> list[Record]:
-            nonlocal cut
-            attempts = [
+            nonlocal truncated
+            requests = [
                 SampleRequest(p.id, p, seeds(samples, config.run.seed, "generate", p.id))
                 for p in prompts
             ]
-            responses = await respond(sampler, attempts, encoder, config)
-            cut += sum(not trajectory.stopped for trajectory in responses)
+            responses = await respond(sampler, requests, encoder, config)
+            truncated += sum(not trajectory.stopped for trajectory in responses)
             return [{"response": trajectory.text} for trajectory in responses]
 
         # A second window keeps a GPU busy while the first one's longest responses end.
         return Worker(work, size * sampler.pool.size, calls_at_once=1 + on_gpu)
 
     job.run(start, {"rollout"}, encoder, longest)
-    if cut:
-        say(f"{cut} responses were cut off at the length limit; see --max-new-tokens", sys.stderr)
+    if truncated:
+        say(
+            f"{truncated} responses were cut off at the length limit; see --max-new-tokens",
+            sys.stderr,
+        )

@@ -35,32 +35,32 @@ def _spans(gpus: Sequence[int]) -> str:
 
 def _rows(choice: PlacementPlan) -> Iterator[list[str]]:
     yield ["role", "layout", "GPUs", "weights", "state", "passing", "total", "on the host"]
-    for role, memory in choice.fit.memory.items():
-        own = [placement for placement in choice.placements if placement.role == role]
-        layout = f"{len(own)} x {len(own[0].gpus) or 1}"
+    for role, memory in choice.memory.by_role.items():
+        placements = [placement for placement in choice.placements if placement.role == role]
+        layout = f"{len(placements)} x {len(placements[0].gpus) or 1}"
         if role in TRAINERS:
-            chosen = choice.fit.trainers[role]
+            chosen = choice.memory.trainers[role]
             layout = f"{chosen.ranks} x ZeRO-{chosen.zero_stage}"
             layout += f", {chosen.micro_batch_tokens} tokens"
         sizes = (
             memory.weights,
             memory.state,
-            memory.passing + memory.process,
+            memory.transient + memory.process,
             memory.total,
-            choice.fit.host[role],
+            choice.memory.host[role],
         )
-        gpus = _spans([gpu for placement in own for gpu in placement.gpus])
+        gpus = _spans([gpu for placement in placements for gpu in placement.gpus])
         if memory.total:
             yield [role, layout, gpus, *(f"{size / GIB:.2f}" if size else "" for size in sizes)]
 
 
 def _speed(workload: Workload, choice: PlacementPlan, hardware: Hardware) -> Iterator[str]:
-    seconds = step_seconds(workload, choice.seats, choice.fit, hardware)
+    seconds = step_seconds(workload, choice.seats, choice.memory, hardware)
     # Scoring goes on while the longest responses are still sampled, unless they share a CPU.
     sampling = [seconds.get(role, 0) for role in ("rollout", "reward")]
     before, rest = (max if hardware.cuda else sum)(sampling), sum(seconds.values()) - sum(sampling)
     step = max(before, rest) if workload.config.rollout.max_staleness else before + rest
-    parts = ", ".join(f"{name} {own:,.1f}" for name, own in seconds.items())
+    parts = ", ".join(f"{name} {duration:,.1f}" for name, duration in seconds.items())
     yield f"Estimated step: {step:,.1f} s ({parts}), if every response reaches its limit."
     slowest = max(seconds.keys() & _REMEDIES.keys(), key=seconds.__getitem__)
     yield f"Scale first: {_REMEDIES[slowest]}."
@@ -69,28 +69,28 @@ def _speed(workload: Workload, choice: PlacementPlan, hardware: Hardware) -> Ite
 def _lines(config: Config, hardware: Hardware, gpus: int, tokens: int | None) -> Iterator[str]:
     check_models(config, training_roles(config))
     if tokens:
-        work = StepShape.of(config, tokens, tokens)
+        step = StepShape.of(config, tokens, tokens)
     else:
         dataset = read_dataset(config)
-        work = StepShape.in_data(config, dataset)
+        step = StepShape.in_data(config, dataset)
         config = config.with_tokens(plan_tokens(dataset.encoder, None))
     # As if the run started every service itself.
     workload = Workload.of(
-        config.model_copy(update={"services": ServicesConfig(), "ray": RayConfig()}), work
+        config.model_copy(update={"services": ServicesConfig(), "ray": RayConfig()}), step
     )
     choice, size = choose(workload, hardware, gpus), workload.shapes["trainer"].parameters
     where = f"{gpus} x {hardware.name}" if gpus else "the CPU"
     yield f"{config.algorithm} on {config.model.name} ({size / 1e9:,.2f}B parameters)"
     where += f" of {gib(hardware.memory)}, in {workload.precision(hardware)}"
-    yield f"{where}; a step has up to {work.tokens:,.0f} tokens\n"
+    yield f"{where}; a step has up to {step.tokens:,.0f} tokens\n"
     yield "GiB on each GPU, or in each process. Weights and state are counted, the rest estimated."
     yield from table(list(_rows(choice)))
     yield ""
     yield from (f"Layout: {reason}." for reason in choice.reasons)
     if "rollout" in workload.shapes and hardware.cuda and (why := workload.vllm_obstacle(hardware)):
         yield f"Engine: torch, since {why}."
-    for role in choice.fit.tight(hardware):
-        yield f"Tight: the {role}'s device may need {gib(choice.fit.peak[role])}."
+    for role in choice.memory.tight(hardware):
+        yield f"Tight: the {role}'s device may need {gib(choice.memory.peak[role])}."
     if hardware.flops:
         yield from _speed(workload, choice, hardware)
 

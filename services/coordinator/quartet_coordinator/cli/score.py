@@ -50,7 +50,8 @@ def score(
 
         async def work(samples: Sequence[pb.Sample]) -> list[Record]:
             return [
-                {"score": found and found.reward} for found in await scorers.score_samples(samples)
+                {"score": scored and scored.reward}
+                for scored in await scorers.score_samples(samples)
             ]
 
         return Worker(work, CALL_SAMPLES, calls_at_once=2 * services.cluster.size("reward"))

@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 def train(
     stages: Sequence[Stage],
-    everything: Sequence[Stage],
+    all_stages: Sequence[Stage],
     *,
     dry_run: bool,
     accept_code_changes: bool = False,
@@ -51,7 +51,7 @@ def train(
             preflight.folder, start.step, code_digests(preflight.config), accept=accept_code_changes
         )
         if not preflight.is_done(start):
-            _check_unused(stage, everything)
+            _check_unused(stage, all_stages)
     for stage, preflight in zip(stages, preflights, strict=True):
         if stage.name:
             say(f"\n== stage {stage.name}")
@@ -68,15 +68,15 @@ def _preflight(config: Config, *, accept_code_changes: bool, stand_in: bool = Fa
     folder.check(config)
     if folder.has_progress() and is_of_first_release(folder):
         folder.require_checkpoint()
-    if progress := Checkpoints(folder.checkpoints, config.train.keep_checkpoints).latest():
-        pin_hub_models(progress.models)
+    if state := Checkpoints(folder.checkpoints, config.train.keep_checkpoints).latest():
+        pin_hub_models(state.models)
         date = template_date(folder)
     preflight = Preflight.make(config.dated(date or datetime.now()), stand_in=stand_in)
     return replace(preflight, accept_code_changes=accept_code_changes)
 
 
-def _check_unused(stage: Stage, everything: Sequence[Stage]) -> None:
-    for later in everything:
+def _check_unused(stage: Stage, all_stages: Sequence[Stage]) -> None:
+    for later in all_stages:
         if stage.name in later.uses and RunFolder(Path(later.config.run.dir)).has_progress():
             raise InputError(
                 f"the stage {stage.name} would train on, but {later.name} was built on its model; "
@@ -100,14 +100,14 @@ def _train(preflight: Preflight) -> None:
         if changed:
             say(f"{have_changed(changed)}, which {preflight.folder.provenance.name} records.")
             # It may hold scores that the earlier code gave.
-            shutil.rmtree(preflight.folder.notes, ignore_errors=True)
+            shutil.rmtree(preflight.folder.cache, ignore_errors=True)
         if preflight.is_done(start):
             if changed:
                 record(preflight.folder, start.step, origin)
             say(f"The run has already taken its {start.step} steps. Raise train.steps to go on.")
         else:
             with contextlib.ExitStack() as stack:
-                stack.callback(_leave_report, preflight.folder)
+                stack.callback(_write_final_report, preflight.folder)
                 stop = StopRequest()
 
                 async def work() -> None:
@@ -126,7 +126,7 @@ def _train(preflight: Preflight) -> None:
         say("It is the moving average. The run's figures are of the live weights, and not of it.")
 
 
-def _leave_report(folder: RunFolder) -> None:
+def _write_final_report(folder: RunFolder) -> None:
     """However the run has ended. A failure here must not hide how."""
     try:
         folder.check_claim()

@@ -21,28 +21,28 @@ def read_activity(folder: RunFolder) -> dict[str, dict[str, float]]:
 
 
 @contextlib.asynccontextmanager
-async def noting_activity(monitor: RunStatus, folder: RunFolder) -> AsyncIterator[None]:
+async def noting_activity(status: RunStatus, folder: RunFolder) -> AsyncIterator[None]:
     totals, seen = read_activity(folder), dict[str, Activity]()
 
-    async def note() -> None:
-        for replica in await monitor.replicas():
+    async def record() -> None:
+        for replica in await status.replicas():
             if replica.HasField("now"):
                 before, now = seen.get(replica.now.instance, replica.before), replica.now.activity
                 seen[replica.now.instance] = now
-                own = totals.setdefault(replica.role, {"seconds": 0, "busy": 0})
-                own["seconds"] += now.uptime - before.uptime
-                own["busy"] += now.busy - before.busy
+                total = totals.setdefault(replica.role, {"seconds": 0, "busy": 0})
+                total["seconds"] += now.uptime - before.uptime
+                total["busy"] += now.busy - before.busy
         with contextlib.suppress(OSError):
             write_durably(folder.activity, json.dumps(totals).encode())
 
-    async def keep_noting() -> None:
+    async def record_periodically() -> None:
         while True:
             await asyncio.sleep(_EVERY_SECONDS)
-            await note()
+            await record()
 
-    task = asyncio.create_task(keep_noting())
+    task = asyncio.create_task(record_periodically())
     try:
         yield
     finally:
         task.cancel()
-    await note()
+    await record()

@@ -15,35 +15,35 @@ from quartet_coordinator.metrics.step import Metrics, waits
 _STEPS = 5  # that each decision rests on
 _TOO_LONG, _NEGLIGIBLE = 0.2, 0.05  # shares of a step
 # So many steps after a replica was wanted, none is removed.
-_QUIET_STEPS = 50
+_COOLDOWN_STEPS = 50
 
 
-class Scale:
+class ScalingPolicy:
     """Decides, a step at a time, whether to add a replica (1) or to remove one (-1)."""
 
     def __init__(self) -> None:
         self._shares: list[float] = []
-        self._quiet = 0
+        self._cooldown = 0
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         self._shares.clear()
 
     def observe(self, metrics: Metrics) -> int:
         share = waits(metrics)[0] / metrics["time/step"]
         self._shares = [*self._shares, share][-_STEPS:]
-        self._quiet -= 1
+        self._cooldown -= 1
         if len(self._shares) < _STEPS:
             return 0
         if median(self._shares) > _TOO_LONG:
-            self._quiet = _QUIET_STEPS
+            self._cooldown = _COOLDOWN_STEPS
             return 1
-        return -int(max(self._shares) < _NEGLIGIBLE and self._quiet <= 0)
+        return -int(max(self._shares) < _NEGLIGIBLE and self._cooldown <= 0)
 
 
 @contextlib.contextmanager
-def autoscaling(cluster: Cluster, monitor: RunStatus) -> Iterator[None]:
+def autoscaling(cluster: Cluster, status: RunStatus) -> Iterator[None]:
     most, add_replica = cluster.config.ray.max_replicas, cluster.launched.add_replica
-    scale, changes, added = Scale(), list[asyncio.Task[None]](), list[Service]()
+    policy, changes, added = ScalingPolicy(), list[asyncio.Task[None]](), list[Service]()
 
     async def change(direction: int) -> None:
         if direction < 0:
@@ -52,17 +52,19 @@ def autoscaling(cluster: Cluster, monitor: RunStatus) -> Iterator[None]:
         elif add_replica and (handle := await add_replica()):
             report("The trainer waits for samples, so a rollout replica is added.")
             added.append(service := cluster.add("rollout", handle=handle))
-            await until(lambda: service.is_ready or service.ending)
-        scale.forget()
+            await until(lambda: service.is_ready or service.removal_reason)
+        policy.reset()
 
     def observe(metrics: Metrics) -> None:
-        direction = scale.observe(metrics)
+        direction = policy.observe(metrics)
         room = sum(service.role == "rollout" for service in cluster.services) < (most or 0)
-        if (room if direction > 0 else direction and added) and all(own.done() for own in changes):
+        if (room if direction > 0 else direction and added) and all(
+            task.done() for task in changes
+        ):
             changes[:] = [asyncio.create_task(change(direction))]
 
     if most:
-        monitor.listeners.append(observe)
+        status.listeners.append(observe)
     try:
         yield
     finally:

@@ -32,23 +32,23 @@ class Cluster:
         self.config, self.folder, self.launched = config, folder, launched
         self.services: list[Service] = []
         self.started = False
-        self.given_up: dict[str, str] = {}  # why a role has no service left
+        self.role_failures: dict[str, str] = {}  # why a role has no service left
         self._tasks = tasks
         self._watchers: list[asyncio.Task[None]] = []
         self._loaders: list[tuple[str, Loader]] = []
 
     def in_role(self, role: str) -> list[Service]:
         """Whether or not they are there at the moment."""
-        return [s for s in self.services if s.role == role and not (s.twin or s.ending)]
+        return [s for s in self.services if s.role == role and not (s.is_alias or s.removal_reason)]
 
     def size(self, role: str) -> int:
         """Counts the role's services, with those that are lost."""
-        return sum(service.role == role and not service.twin for service in self.services)
+        return sum(service.role == role and not service.is_alias for service in self.services)
 
     def check_patience(self, role: str, since: float) -> float:
         """Raises if the role has no service left, or has had none to answer for too long."""
         if not (services := self.in_role(role)):
-            raise QuartetError(self.given_up.get(role, f"no {role} is left"))
+            raise QuartetError(self.role_failures.get(role, f"no {role} is left"))
         if any(service.peer or service.handle for service in services):
             return time.monotonic()
         if time.monotonic() - since > (patience := self.config.services.patience):
@@ -66,24 +66,24 @@ class Cluster:
             return about
         raise peer.loss
 
-    def holds_all_before(self, role: str) -> bool:
+    def has_leased_earlier_roles(self, role: str) -> bool:
         earlier = ROLES[: min(2, ROLES.index(role))]
-        return all(service.peer for own in earlier for service in self.in_role(own))
+        return all(service.peer for other in earlier for service in self.in_role(other))
 
     def add(self, role: str, address: str = "", handle: Handle | None = None) -> Service:
-        async def keep() -> None:
-            await service.keep()
-            self._list()
+        async def supervise() -> None:
+            await service.supervise()
+            self._write_service_list()
             if handle:
                 await handle.release()
 
         self.services.append(service := Service(self, role, address, handle))
-        service.task = self._tasks.create_task(keep())
+        service.task = self._tasks.create_task(supervise())
         return service
 
     async def remove(self, service: Service) -> None:
         """Once it has finished its work."""
-        service.dismiss()
+        service.ask_to_leave()
         await asyncio.wait([service.task] if service.task else [])
         if service in self.services:
             self.services.remove(service)
@@ -96,13 +96,13 @@ class Cluster:
         for service in self.in_role(role):
             service.load(loader)
 
-    def welcome(self, service: Service) -> None:
-        self._list()
+    def on_leased(self, service: Service) -> None:
+        self._write_service_list()
         for role, loader in self._loaders:
             if role == service.role:
                 service.load(loader)
 
-    def _list(self) -> None:
+    def _write_service_list(self) -> None:
         entries = [
             {"role": s.role, "address": s.address, "pid": s.handle.pid if s.handle else None}
             for s in self.services
@@ -135,21 +135,25 @@ class Cluster:
         except QuartetError as error:
             raise InputError(str(error)) from error
         service = self.add(role, address)
-        await until(lambda: service.is_ready or service.ending or service.twin)
+        await until(lambda: service.is_ready or service.removal_reason or service.is_alias)
         if not service.is_ready:
-            cause = service.ending or f"the run already has {address}, under another address"
+            cause = (
+                service.removal_reason or f"the run already has {address}, under another address"
+            )
             await self.remove(service)
             raise InputError(cause)
 
     async def leave(self, address: str) -> None:
-        if not (found := [s for s in self.services if s.address == address and not s.ending]):
+        if not (
+            leaving := [s for s in self.services if s.address == address and not s.removal_reason]
+        ):
             raise InputError(f"the run has no {address}; `quartet status` lists its services")
-        for service in found:
+        for service in leaving:
             if not any(s.is_ready for s in self.in_role(service.role) if s is not service):
                 raise InputError(f"{address} is the run's last {service.role} service")
-        await together(map(self.remove, found))
+        await together(map(self.remove, leaving))
 
-    async def _follow(self, role: str, name: str, known: dict[str, Service]) -> None:
+    async def _follow_dns(self, role: str, name: str, known: dict[str, Service]) -> None:
         """The replicas that a name stands for. While it cannot be resolved, they all stay."""
         while True:
             await asyncio.sleep(_DNS_SECONDS)
@@ -159,25 +163,29 @@ class Cluster:
                 for old in known.keys() - addresses:
                     self._watchers.append(self._tasks.create_task(self.remove(known.pop(old))))
 
-    async def gather(self, roles: Roles) -> None:
+    async def lease_services(self, roles: Roles) -> None:
         """Returns once all are leased or, after `services.wait`, one in each role is."""
         wait = self.config.services.wait
         for handle in self.launched.handles:
             self.add(handle.role, handle=handle)
         for role, name in given_addresses(self.config, roles):
-            known = {own: self.add(role, own) for own in await replicas_at(role, name, wait)}
+            known = {
+                address: self.add(role, address) for address in await replicas_at(role, name, wait)
+            }
             if PROGRAMS[role] != "trainer" and not is_loopback(split_address(name)[0]):
-                self._watchers.append(self._tasks.create_task(self._follow(role, name, known)))
+                self._watchers.append(self._tasks.create_task(self._follow_dns(role, name, known)))
         deadline = (held_since := time.monotonic()) + wait
 
-        def is_there(service: Service) -> object:
-            spared = time.monotonic() > deadline and not service.handle and self.peers(service.role)
-            return service.peer or service.twin or service.ending or spared
+        def is_settled(service: Service) -> object:
+            can_join_later = (
+                time.monotonic() > deadline and not service.handle and self.peers(service.role)
+            )
+            return service.peer or service.is_alias or service.removal_reason or can_join_later
 
-        while not all(map(is_there, self.services)):
+        while not all(map(is_settled, self.services)):
             await asyncio.sleep(0.02)
             trainers = [s.peer for s in self.services if s.peer and PROGRAMS[s.role] == "trainer"]
-            lacking = any(not (s.handle or is_there(s)) for s in self.services)
+            lacking = any(not (s.handle or is_settled(s)) for s in self.services)
             if not trainers:
                 held_since = time.monotonic()
             elif (
@@ -188,7 +196,7 @@ class Cluster:
                     peer.drain()
         self.started = True
 
-    def disband(self) -> None:
+    def cancel_tasks(self) -> None:
         for task in filter(None, [*self._watchers, *(service.task for service in self.services)]):
             task.cancel()
 
@@ -210,6 +218,6 @@ async def start_cluster(
     """The body is interrupted if a role cannot be kept. However it ends, no process is left."""
     async with _launcher(workload, placements, folder) as launched, task_group() as tasks:
         cluster = Cluster(workload.config, folder, launched, tasks)
-        await cluster.gather(workload.roles)
+        await cluster.lease_services(workload.roles)
         yield cluster
-        cluster.disband()
+        cluster.cancel_tasks()

@@ -74,7 +74,7 @@ class RunStatus(coordinator_pb2_grpc.CoordinatorServiceServicer):
 
     async def replicas(self) -> list[pb.ReplicaStatus]:
         services = self.cluster.services if self.cluster else []
-        return await together(self._replica(s) for s in services if not s.twin)
+        return await together(self._replica(s) for s in services if not s.is_alias)
 
     async def _replica(self, service: Service) -> pb.ReplicaStatus:
         status = pb.ReplicaStatus(role=service.role, address=service.address)

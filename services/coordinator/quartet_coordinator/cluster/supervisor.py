@@ -44,7 +44,7 @@ def check_fits_role(peer: Peer, about: DescribeResponse) -> None:
         raise InputError(f"{peer.address} is a {about.role} service; correct services.{peer.role}")
 
 
-async def check_sees(trainer: Peer, folder: Path) -> None:
+async def check_shared_folder(trainer: Peer, folder: Path) -> None:
     """Or the run would fail at its first checkpoint."""
     with tempfile.NamedTemporaryFile(dir=folder, prefix=".probe-") as probe:
         try:
@@ -68,8 +68,8 @@ class Service:
         self._cluster, self.role, self.address, self.handle = cluster, role, address, handle
         self.peer: Peer | None = None  # while it is leased
         self.about: DescribeResponse | None = None  # as it was last seen
-        self.twin = False  # it is another's process, under a second address
-        self.ending = ""  # why the run no longer has it, if so
+        self.is_alias = False  # it is another's process, under a second address
+        self.removal_reason = ""  # why the run no longer has it, if so
         self._joined_late = cluster.started
         self._failures = self._loading = 0
         self._has_worked = self._was_leased = False
@@ -100,50 +100,52 @@ class Service:
             self._loading += 1
             self._tasks.create_task(loading(self.peer)).add_done_callback(done)
 
-    def dismiss(self) -> None:
-        self.ending = self.ending or "it was asked to leave"
+    def ask_to_leave(self) -> None:
+        self.removal_reason = self.removal_reason or "it was asked to leave"
         if self.peer:
             self.peer.drain()
         elif self.task:
             self.task.cancel()
 
-    async def keep(self) -> None:
-        while not self.ending:
+    async def supervise(self) -> None:
+        while not self.removal_reason:
             try:
-                await self._attend()
+                await self._hold_lease()
             except EvictedError:
                 raise
             except QuartetError as error:
-                self._count(error)
+                self._handle_failure(error)
             if self.handle:
                 await self.handle.stop()
             await asyncio.sleep(_PAUSE_SECONDS * max(self._failures, 0.1))
 
-    def _count(self, error: QuartetError) -> None:
+    def _handle_failure(self, error: QuartetError) -> None:
         """Raises if the run cannot go on."""
         cluster, lost = self._cluster, isinstance(error, ServiceDied)
         # While a run only queues for a service, the restarts of that are not its concern.
         self._failures += bool(self.handle or cluster.started or not lost)
         others = [other for other in cluster.in_role(self.role) if other is not self]
-        hopeless = isinstance(error, InputError) or not (lost or self._has_worked)
+        is_permanent = isinstance(error, InputError) or not (lost or self._has_worked)
         # Raising here cancels the run without a save, so it is only for a role that never worked.
-        if hopeless and not (self._joined_late or any(s._has_worked for s in [self, *others])):
+        if is_permanent and not (self._joined_late or any(s._has_worked for s in [self, *others])):
             raise error
-        if not hopeless and self._failures <= cluster.config.services.restarts:
+        if not is_permanent and self._failures <= cluster.config.services.restarts:
             report(f"{error}\n{'Starting it again' if self.handle else 'Waiting for its return'}.")
             return
-        self.ending = str(error)
+        self.removal_reason = str(error)
         if self._failures > 1:
-            self.ending = f"the {self.role} service failed {self._failures} times in a row: {error}"
+            self.removal_reason = (
+                f"the {self.role} service failed {self._failures} times in a row: {error}"
+            )
         if not any(other.peer or other._has_worked for other in others):
             if not cluster.started:
-                raise QuartetError(self.ending) from error
+                raise QuartetError(self.removal_reason) from error
             # Whoever next needs the role raises it, and the run can then still save.
-            cluster.given_up[self.role] = self.ending
+            cluster.role_failures[self.role] = self.removal_reason
             return
-        report(f"{self.ending}\nGoing on without it.")
+        report(f"{self.removal_reason}\nGoing on without it.")
 
-    async def _attend(self) -> None:
+    async def _hold_lease(self) -> None:
         """Returns if it has left in good order."""
         handle, config = self.handle, self._cluster.config
         if handle:
@@ -158,7 +160,7 @@ class Service:
                     await self._lease(peer)
                     self._tasks.create_task(peer.watch_lease())
                     self.peer = peer
-                    self._cluster.welcome(self)
+                    self._cluster.on_leased(self)
                     await peer.gone.wait()
                     raise peer.loss
             except (ServiceError, ServiceDied) as error:
@@ -197,14 +199,14 @@ class Service:
             others = (s for s in cluster.services if s.role == self.role and s is not self)
             same = [s for s in others if s.about and s.about.instance == about.instance]
             # One that is still draining only has to be waited for.
-            self.twin = any(not s.ending for s in same)
-            if not (self.twin or any(s.peer for s in same)):
+            self.is_alias = any(not s.removal_reason for s in same)
+            if not (self.is_alias or any(s.peer for s in same)):
                 break
             await asyncio.sleep(1)
         self.about = about
         if config.services.queue:
             # In one order, so that two runs never each hold what the other waits for.
-            await until(lambda: cluster.holds_all_before(self.role))
+            await until(lambda: cluster.has_leased_earlier_roles(self.role))
             if about.runs and about.role != "reward":
                 report(f"waiting for {peer}, which the run {about.runs[0]!r} has")
         await peer.lease(
@@ -217,6 +219,6 @@ class Service:
         )
         first, self._was_leased = not self._was_leased, True
         if first and about.role == "trainer":
-            await check_sees(peer, cluster.folder.path)
+            await check_shared_folder(peer, cluster.folder.path)
         if cluster.started:
             report(f"{peer} has joined")

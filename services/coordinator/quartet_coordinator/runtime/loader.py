@@ -63,7 +63,7 @@ class Loader:
         assignments = self._assignments()
         replicas = [assignment for assignment in assignments if assignment.role == "rollout"]
         self.exact = not (config.rollout.max_staleness or any(r.gpus for r in replicas))
-        self.replicas_share_gpus = any(a.meets(b) for a in replicas for b in assignments)
+        self.replicas_share_gpus = any(a.overlaps(b) for a in replicas for b in assignments)
         trainer = next((s.about for s in cluster.in_role("trainer") if s.about), None)
         self.sleeps = False
         if trainer and "rollout" in self.roles:
@@ -76,7 +76,7 @@ class Loader:
 
     def _assignments(self) -> list[DeviceAssignment]:
         """Returns the devices of all services that hold models, including lost ones."""
-        services = (s for s in self._cluster.services if not s.ending)
+        services = (s for s in self._cluster.services if not s.removal_reason)
         holders = (s for s in services if s.role != "reward" or self._workload.frozen)
         return [_assignment(service.role, service.about) for service in holders if service.about]
 
@@ -84,14 +84,16 @@ class Loader:
         """All CPUs count as one device."""
         devices = _assignment(peer.role, self._cluster.about(peer))
         trainers = [a for a in self._assignments() if a.role in ("trainer", "critic")]
-        return any(devices.meets(other) or not (devices.gpus or other.gpus) for other in trainers)
+        return any(
+            devices.overlaps(other) or not (devices.gpus or other.gpus) for other in trainers
+        )
 
     def _memory_plan(self, peer: Peer) -> MemoryPlan:
         about, assignments = self._cluster.about(peer), self._assignments()
         if peer.role == "rollout":
             # Replicas on other devices do not matter to this one.
             devices = _assignment(peer.role, about)
-            replicas = [a for a in assignments if a.role == "rollout" and a.meets(devices)]
+            replicas = [a for a in assignments if a.role == "rollout" and a.overlaps(devices)]
             assignments = [a for a in assignments if a.role != "rollout"]
             assignments += replicas if devices.gpus else [devices]
         plan, device = fit(self._workload, assignments, _hardware(about)), _hardware(about)

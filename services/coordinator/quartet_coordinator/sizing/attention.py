@@ -25,14 +25,14 @@ from quartet_coordinator.sizing.workload import StepShape
 @dataclass(frozen=True)
 class AttentionMemory:
     kept: float  # bytes that each layer keeps for the backward pass
-    passing: float  # bytes that one call of the kernel needs, backward pass included
+    transient: float  # bytes that one call of the kernel needs, backward pass included
     forward: float  # the same, where no backward pass follows
 
 
-def computed_tokens(shape: Shape, work: StepShape) -> float:
+def computed_tokens(shape: Shape, step: StepShape) -> float:
     """A model whose layers cannot be packed computes a prompt once for each sample."""
     padded = unpackable_layers(shape.config)
-    return work.sequences * work.prompt + work.targets if padded else work.tokens
+    return step.sequences * step.prompt + step.targets if padded else step.tokens
 
 
 def cache_bytes(shape: Shape, tokens: float, sequences: float, size: int) -> float:
@@ -48,61 +48,61 @@ def cache_bytes(shape: Shape, tokens: float, sequences: float, size: int) -> flo
     return attended + recurrent * sequences * state
 
 
-def _copied_keys(context: float, own: float, piece: float) -> float:
+def _copied_keys(context: float, length: float, piece: float) -> float:
     """Each piece of a segment's queries copies the context, and the segment up to its own end."""
-    pieces = max(1.0, own / piece)
-    return pieces * context + own * (pieces + 1) / 2 if own else 0
+    pieces = max(1.0, length / piece)
+    return pieces * context + length * (pieces + 1) / 2 if length else 0
 
 
 def attention_memory(
-    shape: Shape, work: StepShape, tokens: float, size: int, hardware: Hardware
+    shape: Shape, step: StepShape, tokens: float, size: int, hardware: Hardware
 ) -> AttentionMemory:
     """For a micro-batch of so many tokens, whose numbers have `size` bytes."""
     capped = bool(getattr(shape.config, "attn_logit_softcapping", None))
-    kinds = [_layer_memory(heads, capped, work, tokens, size, hardware) for heads in shape.heads]
+    kinds = [_layer_memory(heads, capped, step, tokens, size, hardware) for heads in shape.heads]
     if gated_delta_layers(shape.config):
-        kinds.append(_delta_rule_memory(shape, work, tokens))
+        kinds.append(_delta_rule_memory(shape, step, tokens))
     return AttentionMemory(*map(max, zip(*map(astuple, kinds), strict=True)))
 
 
-def _delta_rule_memory(shape: Shape, work: StepShape, tokens: float) -> AttentionMemory:
+def _delta_rule_memory(shape: Shape, step: StepShape, tokens: float) -> AttentionMemory:
     """Measured on transformers' form, in float32 copies of one token's values."""
     config = shape.config
     copy = 4 * config.linear_num_value_heads * config.linear_value_head_dim
     # However short it is, each sequence of a call has a few states and a chunk of tokens.
-    sequences = min(BLOCK_STATES, work.sequences * tokens / work.tokens)
+    sequences = min(BLOCK_STATES, step.sequences * tokens / step.tokens)
     least = sequences * (4 * config.linear_key_head_dim + 400)
-    kept, passing = 22 * tokens * copy, (4 * tokens + least) * copy
-    return AttentionMemory(kept, passing, (kept + passing) / 2)
+    kept, transient = 22 * tokens * copy, (4 * tokens + least) * copy
+    return AttentionMemory(kept, transient, (kept + transient) / 2)
 
 
 def _layer_memory(
-    heads: Heads, capped: bool, work: StepShape, tokens: float, size: int, hardware: Hardware
+    heads: Heads, capped: bool, step: StepShape, tokens: float, size: int, hardware: Hardware
 ) -> AttentionMemory:
     flash = hardware.cuda and hardware.bfloat16 and size == 2
     flash = flash and suits_flash_attention(heads.key_size, heads.value_size, capped=capped)
-    piece = work.longest if flash else PIECE_QUERIES
-    of_group = _copied_keys(0, work.prompt, piece)
-    of_group += work.samples * _copied_keys(work.prompt, work.response, piece)
-    keys = of_group * tokens / (work.tokens / work.groups)
-    block_keys = max(work.longest, min(keys, BLOCK_KEYS))
+    piece = step.longest if flash else PIECE_QUERIES
+    group_keys = _copied_keys(0, step.prompt, piece)
+    group_keys += step.samples * _copied_keys(step.prompt, step.response, piece)
+    keys = group_keys * tokens / (step.tokens / step.groups)
+    block_keys = max(step.longest, min(keys, BLOCK_KEYS))
     # Keys and values are copied by way of float32, and so are their gradients.
     key_bytes = heads.keys * (heads.key_size + heads.value_size) * size
-    passing = block_keys * (2 * key_bytes + (key_bytes * 2 if size == 2 else 0))
+    transient = block_keys * (2 * key_bytes + (key_bytes * 2 if size == 2 else 0))
     kept = (keys - tokens) * key_bytes
     scores = 0.0
     if flash:
         if heads.queries > heads.keys:
             # Its backward pass has the gradients of keys and values for each query head.
-            passing += block_keys * key_bytes * heads.queries / heads.keys
+            transient += block_keys * key_bytes * heads.queries / heads.keys
     else:
-        queries = min(PIECE_QUERIES, work.response if work.samples > 1 else work.longest)
+        queries = min(PIECE_QUERIES, step.response if step.samples > 1 else step.longest)
         scores = keys * queries
-        block_scores = max(min(PIECE_QUERIES, work.longest) * work.longest, BLOCK_SCORES)
+        block_scores = max(min(PIECE_QUERIES, step.longest) * step.longest, BLOCK_SCORES)
         # Only a CPU's kernel can be relied on never to hold all scores, in float32 for each head.
         score_bytes = 4 * heads.queries if capped or hardware.cuda else 0
         # The weights are kept, and so are capped scores. The backward pass adds two gradients.
-        passing += min(scores, block_scores) * (size + 2 + (3 + capped) * score_bytes)
+        transient += min(scores, block_scores) * (size + 2 + (3 + capped) * score_bytes)
         kept += scores * (1 + capped) * score_bytes
     keeps = keys <= KEPT_KEYS_PER_TOKEN * tokens and scores <= KEPT_SCORES
-    return AttentionMemory(kept if keeps else 0, passing, passing / 2)
+    return AttentionMemory(kept if keeps else 0, transient, transient / 2)

@@ -24,11 +24,11 @@ _WEIGHTS_SHARE = 0.55
 @dataclass(frozen=True)
 class PlacementPlan:
     placements: Sequence[Placement]
-    fit: MemoryPlan
+    memory: MemoryPlan
     reasons: Sequence[str]
 
     @property
-    def seats(self) -> list[DeviceAssignment]:
+    def assignments(self) -> list[DeviceAssignment]:
         return seats_of(self.placements)
 
 
@@ -69,15 +69,15 @@ def check_divisions(workload: Workload) -> None:
 
 def _check_hardware(workload: Workload, hardware: Hardware) -> None:
     """Refuses what the services that the run starts would refuse."""
-    config, rollout, starts = (
+    config, rollout, started = (
         workload.config,
         workload.config.rollout,
         roles_to_start(workload.config, workload.roles),
     )
-    computes = starts - {"reward"} or (starts and workload.frozen)
+    computes = started - {"reward"} or (started and workload.frozen)
     if computes and config.model.precision == "bfloat16" and not hardware.bfloat16:
         raise InputError(bfloat16_refusal(hardware.name))
-    if "rollout" in starts and (
+    if "rollout" in started and (
         cause := engine_refusal(
             workload.vllm_obstacle(hardware),
             chosen=rollout.engine == "vllm",
@@ -85,13 +85,13 @@ def _check_hardware(workload: Workload, hardware: Hardware) -> None:
         )
     ):
         raise InputError(cause)
-    if "rollout" in starts and workload.vllm_obstacle(hardware):
+    if "rollout" in started and workload.vllm_obstacle(hardware):
         policy = workload.shapes["rollout"].whole_config
         check_torch_engine(config.model.name, policy, four_bit=config.model.four_bit)
-    for guest in config.colocated_models if "rollout" in starts else ():
+    for frozen in config.colocated_models if "rollout" in started else ():
         if rollout.engine == "torch" or not hardware.vllm:
             check_torch_engine(
-                guest.model, workload.colocated_models[guest.name].whole_config, four_bit=False
+                frozen.model, workload.colocated_models[frozen.name].whole_config, four_bit=False
             )
 
 
@@ -121,24 +121,27 @@ def widths_for(workload: Workload, hardware: Hardware, gpus: int) -> Widths:
 
 
 def explain(
-    workload: Workload, seats: Sequence[DeviceAssignment], found: MemoryPlan
+    workload: Workload, assignments: Sequence[DeviceAssignment], plan: MemoryPlan
 ) -> Iterator[str]:
     """Why each choice that is not the plainest was made."""
-    config, memory = workload.config, found.memory
+    config, memory = workload.config, plan.by_role
     for role in ("rollout", "reward"):
-        if (gpus := max((len(s.gpus) for s in seats if s.role == role), default=0)) > 1:
+        if (gpus := max((len(s.gpus) for s in assignments if s.role == role), default=0)) > 1:
             size = gib(gpus * memory[role].weights)
             yield f"a {role} replica spans {gpus} GPUs, for {size} of weights"
     if "rollout" in workload.shapes and (obstacle := workload.sync_obstacle):
         yield f"the torch engine samples, since {obstacle}"
-    if found.sleeps:
+    if plan.sleeps:
         cause = "as set" if config.placement.sleep is True else "since all do not fit at once"
         yield f"services on the same devices sleep and wake in turn, {cause}"
     elif any(
-        a.meets(b) for a in seats for b in seats if (a.role, b.role) == ("trainer", "rollout")
+        a.overlaps(b)
+        for a in assignments
+        for b in assignments
+        if (a.role, b.role) == ("trainer", "rollout")
     ):
-        yield f"a replica beside the trainer keeps {found.replica_share:.0%} of its GPU, awake"
-    if layout := found.trainers.get("trainer"):
+        yield f"a replica beside the trainer keeps {plan.replica_share:.0%} of its GPU, awake"
+    if layout := plan.trainers.get("trainer"):
         if layout.zero_stage == 3 and config.train.zero_stage == "auto":
             yield "ZeRO-3, since a whole copy of the weights leaves a rank too little room"
         if layout.offload != "none" and config.train.offload == "auto":
@@ -167,22 +170,22 @@ def _best(workload: Workload, hardware: Hardware, gpus: int) -> PlacementPlan:
     choices = []
     for colocate, own in options:
         placements = place(config, workload.roles, gpus, own, colocate=colocate)
-        found = fit(workload, seats_of(placements), hardware)
+        plan = fit(workload, seats_of(placements), hardware)
         reasons = ["all roles share all GPUs, since a pool for each would be too small"]
         reasons = reasons[: colocate and wanted == "auto"]
         choices.append(
             PlacementPlan(
-                placements, found, [*reasons, *explain(workload, seats_of(placements), found)]
+                placements, plan, [*reasons, *explain(workload, seats_of(placements), plan)]
             )
         )
 
     def cost(choice: PlacementPlan) -> tuple[object, ...]:
-        found = choice.fit
+        plan = choice.memory
         return (
-            bool(found.impossible(hardware)),
-            bool(found.tight(hardware)),
-            found.offloads,
-            found.sleeps,
+            bool(plan.impossible(hardware)),
+            bool(plan.tight(hardware)),
+            plan.offloads,
+            plan.sleeps,
         )
 
     return min(choices, key=cost)
@@ -204,11 +207,11 @@ def _remedy(workload: Workload, hardware: Hardware, gpus: int) -> str:
         }
         other = Workload.of(
             config.model_copy(update=changes),
-            workload.work,
+            workload.step,
             None if workload.trains else workload.roles,
         )
-        found = _best(other, hardware, count).fit
-        return not (found.tight(hardware) or found.impossible(hardware))
+        plan = _best(other, hardware, count).memory
+        return not (plan.tight(hardware) or plan.impossible(hardware))
 
     if works(gpus):
         return "with [gpus], [placement], the counts, train.zero_stage and train.offload left open"
@@ -224,15 +227,15 @@ def _remedy(workload: Workload, hardware: Hardware, gpus: int) -> str:
     return ", or ".join(remedies) or "only on larger devices"
 
 
-def refusal(role: str, found: MemoryPlan, hardware: Hardware) -> str:
-    if found.floor[role] <= hardware.memory:
+def refusal(role: str, plan: MemoryPlan, hardware: Hardware) -> str:
+    if plan.floor[role] <= hardware.memory:
         return (
-            f"the {role} cannot fit: it would keep {gib(found.host[role])} on the host, and "
+            f"the {role} cannot fit: it would keep {gib(plan.host[role])} on the host, and "
             f"the host has {gib(hardware.host_share)} for each GPU"
         )
     kind = "each GPU" if hardware.cuda else "its host"
     return (
-        f"the {role} cannot fit: weights and state alone take {gib(found.floor[role])} on {kind}, "
+        f"the {role} cannot fit: weights and state alone take {gib(plan.floor[role])} on {kind}, "
         f"which has {gib(hardware.memory)}"
     )
 
@@ -242,9 +245,9 @@ def choose(workload: Workload, hardware: Hardware, gpus: int) -> PlacementPlan:
     check_divisions(workload)
     _check_hardware(workload, hardware)
     choice = _best(workload, hardware, gpus)
-    for role in choice.fit.impossible(hardware):
+    for role in choice.memory.impossible(hardware):
         remedy = _remedy(workload, hardware, gpus)
-        cause = refusal(role, choice.fit, hardware)
+        cause = refusal(role, choice.memory, hardware)
         if role == "rollout" and hardware.cuda and (obstacle := workload.vllm_obstacle(hardware)):
             cause += f". Only vLLM spreads a replica over GPUs, but {obstacle}"
         raise InputError(f"{cause}.\nIt would fit {remedy}.")

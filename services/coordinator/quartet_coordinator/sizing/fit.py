@@ -9,8 +9,8 @@ from quartet_coordinator.sizing.memory import (
     Memory,
     TrainerLayout,
     cache_per_token,
+    colocated_memory,
     frozen_memory,
-    guest_memory,
     number_bytes,
     replica_memory,
     trainer_memory,
@@ -38,7 +38,7 @@ class DeviceAssignment:
     gpus: Sequence[Hashable] = ()
     ranks: int = 1
 
-    def meets(self, other: "DeviceAssignment") -> bool:
+    def overlaps(self, other: "DeviceAssignment") -> bool:
         return other is not self and not set(self.gpus).isdisjoint(other.gpus)
 
 
@@ -47,7 +47,7 @@ class MemoryPlan:
     sleeps: bool = False  # the trainers and the services on their GPUs take turns
     trainers: dict[str, TrainerLayout] = field(default_factory=dict)
     replica_share: float = _SHARE_ALONE
-    memory: dict[str, Memory] = field(default_factory=dict)  # by role, on each of its devices
+    by_role: dict[str, Memory] = field(default_factory=dict)  # by role, on each of its devices
     # By role: the most that one of its devices holds at once, with all that are there.
     peak: dict[str, float] = field(default_factory=dict)
     floor: dict[str, float] = field(default_factory=dict)
@@ -69,7 +69,9 @@ class MemoryPlan:
         return any(layout.offload != "none" for layout in self.trainers.values())
 
 
-def _ladder(workload: Workload, ranks: int, hardware: Hardware) -> Iterator[TrainerLayout]:
+def _candidate_layouts(
+    workload: Workload, ranks: int, hardware: Hardware
+) -> Iterator[TrainerLayout]:
     """What the config leaves open, from the fastest to the smallest."""
     config, train = workload.config, workload.config.train
     four_bit = config.model.four_bit or any(
@@ -90,60 +92,71 @@ def _ladder(workload: Workload, ranks: int, hardware: Hardware) -> Iterator[Trai
                 yield TrainerLayout(ranks, stage, offload, int(budget))
 
 
-def _memory(workload: Workload, seat: DeviceAssignment, hardware: Hardware) -> Memory:
+def _inference_memory(
+    workload: Workload, assignment: DeviceAssignment, hardware: Hardware
+) -> Memory:
     """Of a service that is not a trainer; for a replica, the least that will do."""
-    gpus = len(seat.gpus) or 1
-    if seat.role == "rollout":
-        tokens = workload.work.tokens
+    gpus = len(assignment.gpus) or 1
+    if assignment.role == "rollout":
+        tokens = workload.step.tokens
         if hardware.cuda:
             room = _LEAST_CACHE_SHARE * gpus * hardware.memory / cache_per_token(workload, hardware)
-            tokens = max(_LEAST_CACHED * workload.work.longest, min(tokens, room))
+            tokens = max(_LEAST_CACHED * workload.step.longest, min(tokens, room))
         return replica_memory(workload, gpus, tokens, hardware)
-    shapes = workload.frozen if seat.role == "reward" else [workload.shapes[seat.role]]
+    shapes = workload.frozen if assignment.role == "reward" else [workload.shapes[assignment.role]]
     return frozen_memory(workload, shapes, gpus, hardware)
 
 
-def _with_loads(
-    fit: MemoryPlan, workload: Workload, seats: Sequence[DeviceAssignment], hardware: Hardware
+def _with_peaks(
+    plan: MemoryPlan,
+    workload: Workload,
+    assignments: Sequence[DeviceAssignment],
+    hardware: Hardware,
 ) -> MemoryPlan:
-    adapted = bool(workload.config.model.lora_rank)
-    vllm = "rollout" in fit.memory and not workload.vllm_obstacle(hardware)
-    peak, floor = dict.fromkeys(fit.memory, 0.0), dict.fromkeys(fit.memory, 0.0)
-    host, counted = (
+    has_adapter = bool(workload.config.model.lora_rank)
+    vllm = "rollout" in plan.by_role and not workload.vllm_obstacle(hardware)
+    peak, floor = dict.fromkeys(plan.by_role, 0.0), dict.fromkeys(plan.by_role, 0.0)
+    host, floors = (
         dict(peak),
-        {r: m.weights if r == "rollout" else m.floor for r, m in fit.memory.items()},
+        {r: m.weights if r == "rollout" else m.floor for r, m in plan.by_role.items()},
     )
     roles: dict[Hashable, list[str]] = {}
-    for seat in seats:
-        for device in seat.gpus or [seat.role]:
-            roles.setdefault(device, []).append(seat.role)
-    for here in set(map(tuple, roles.values())):
-        for role in here:
-            awake = [r for r in here if not fit.sleeps or (r in TRAINERS) == (role in TRAINERS)]
-            load = sum(fit.memory[r].total if r in awake else fit.memory[r].process for r in here)
-            if fit.sleeps and role == "rollout" and "trainer" in here and not adapted:
+    for assignment in assignments:
+        for device in assignment.gpus or [assignment.role]:
+            roles.setdefault(device, []).append(assignment.role)
+    for sharing in set(map(tuple, roles.values())):
+        for role in sharing:
+            awake = [r for r in sharing if not plan.sleeps or (r in TRAINERS) == (role in TRAINERS)]
+            load = sum(
+                plan.by_role[r].total if r in awake else plan.by_role[r].process for r in sharing
+            )
+            if plan.sleeps and role == "rollout" and "trainer" in sharing and not has_adapter:
                 # In a sync, both have their weights there.
-                weights = fit.memory[role].weights + fit.memory["trainer"].weights
-                load = max(load, weights + sum(fit.memory[r].process for r in here))
+                weights = plan.by_role[role].weights + plan.by_role["trainer"].weights
+                load = max(load, weights + sum(plan.by_role[r].process for r in sharing))
             peak[role] = max(peak[role], load)
-            floor[role] = max(floor[role], sum(counted[r] for r in awake))
-            on_host = set(here) - set(awake)
-            if vllm and fit.sleeps and not set(here).isdisjoint(TRAINERS):
+            floor[role] = max(floor[role], sum(floors[r] for r in awake))
+            on_host = set(sharing) - set(awake)
+            if vllm and plan.sleeps and not set(sharing).isdisjoint(TRAINERS):
                 # Once vLLM has slept, it keeps the host's copy of its weights while awake too.
                 on_host.add("rollout")
-            away = (fit.memory[r].host + counted[r] * (r in on_host) for r in here)
-            host[role] = max(host[role], sum(away))
-    return replace(fit, peak=peak, floor=floor, host=host)
+            host_bytes = (plan.by_role[r].host + floors[r] * (r in on_host) for r in sharing)
+            host[role] = max(host[role], sum(host_bytes))
+    return replace(plan, peak=peak, floor=floor, host=host)
 
 
 def _fit(
-    workload: Workload, seats: Sequence[DeviceAssignment], hardware: Hardware, sleeps: bool
+    workload: Workload, assignments: Sequence[DeviceAssignment], hardware: Hardware, sleeps: bool
 ) -> MemoryPlan:
-    memory = {s.role: _memory(workload, s, hardware) for s in seats if s.role not in TRAINERS}
+    memory = {
+        s.role: _inference_memory(workload, s, hardware)
+        for s in assignments
+        if s.role not in TRAINERS
+    }
     share = _SHARE_ALONE
     if hardware.cuda and "rollout" in memory:
-        replicas, least = [s for s in seats if s.role == "rollout"], memory["rollout"]
-        others = {s.role for s in seats if any(map(s.meets, replicas))}
+        replicas, least = [s for s in assignments if s.role == "rollout"], memory["rollout"]
+        others = {s.role for s in assignments if any(map(s.overlaps, replicas))}
         share -= sum(memory[role].total for role in others - {*TRAINERS}) / hardware.memory
         crowded = "rollout" in others or (others & {*TRAINERS} and not sleeps)
         share = _SHARE_CROWDED if crowded else share
@@ -151,22 +164,24 @@ def _fit(
         chosen = workload.config.rollout.gpu_memory_fraction
         share = min(USABLE, max(share, needed, 0.05)) if chosen == "auto" else chosen
         if hardware.memory < float("inf"):
-            cache = max(0, share * hardware.memory - least.weights - least.passing)
+            cache = max(0, share * hardware.memory - least.weights - least.transient)
             memory["rollout"] = replace(least, state=cache)
-    trainers = [seat for seat in seats if seat.role in TRAINERS]
-    fits = [MemoryPlan(sleeps, {}, share, memory)] * (not trainers)
+    trainers = [assignment for assignment in assignments if assignment.role in TRAINERS]
+    plans = [MemoryPlan(sleeps, {}, share, memory)] * (not trainers)
     # A critic goes down the ladder with the policy.
-    for layouts in zip(*(_ladder(workload, s.ranks, hardware) for s in trainers), strict=False):
+    for layouts in zip(
+        *(_candidate_layouts(workload, s.ranks, hardware) for s in trainers), strict=False
+    ):
         chosen_layouts = {s.role: layout for s, layout in zip(trainers, layouts, strict=True)}
-        own = {
+        memories = {
             r: trainer_memory(workload, r, layout, hardware) for r, layout in chosen_layouts.items()
         }
-        fits.append(MemoryPlan(sleeps, chosen_layouts, share, own | memory))
-    fits = [_with_loads(each, workload, seats, hardware) for each in fits]
-    roomy = [each for each in fits if not set(each.tight(hardware)) & {*TRAINERS}] or fits[-1:]
+        plans.append(MemoryPlan(sleeps, chosen_layouts, share, memories | memory))
+    plans = [_with_peaks(plan, workload, assignments, hardware) for plan in plans]
+    fitting = [plan for plan in plans if not set(plan.tight(hardware)) & {*TRAINERS}] or plans[-1:]
     # Pinned buffers are rounded, so the host may hold a later layout where it cannot an earlier.
-    best = min(roomy, key=lambda each: bool(each.impossible(hardware)))
-    colocated_models = guest_memory(workload, hardware).items() if hardware.cuda else ()
+    best = min(fitting, key=lambda plan: bool(plan.impossible(hardware)))
+    colocated_models = colocated_memory(workload, hardware).items() if hardware.cuda else ()
     shares = {
         name: min(USABLE, max(0.01, size / hardware.memory)) for name, size in colocated_models
     }
@@ -174,23 +189,23 @@ def _fit(
 
 
 def _keep_activations(
-    found: MemoryPlan,
+    plan: MemoryPlan,
     role: str,
     workload: Workload,
-    seats: Sequence[DeviceAssignment],
+    assignments: Sequence[DeviceAssignment],
     hardware: Hardware,
 ) -> MemoryPlan:
     """Gives spare memory to layers that then need no recomputation."""
-    shape, train, layout = workload.shapes[role], workload.config.train, found.trainers[role]
+    shape, train, layout = workload.shapes[role], workload.config.train, plan.trainers[role]
 
     def most_layers(tokens: int) -> MemoryPlan:
-        best = found
+        best = plan
         # Fewer than an eighth of the layers would save too little to be worth a fuller GPU.
         for count in range(-(-shape.layers // 8), shape.layers + 1):
             larger = replace(layout, micro_batch_tokens=tokens, kept_layers=count)
-            memory = found.memory | {role: trainer_memory(workload, role, larger, hardware)}
-            option = replace(found, trainers=found.trainers | {role: larger}, memory=memory)
-            option = _with_loads(option, workload, seats, hardware)
+            memory = plan.by_role | {role: trainer_memory(workload, role, larger, hardware)}
+            option = replace(plan, trainers=plan.trainers | {role: larger}, by_role=memory)
+            option = _with_peaks(option, workload, assignments, hardware)
             if option.peak[role] > _USABLE_FOR_SPEED * hardware.memory - hardware.used:
                 break
             best = option
@@ -210,28 +225,33 @@ def _keep_activations(
     return halved if gained >= shape.layers / 4 else whole
 
 
-def fit(workload: Workload, seats: Sequence[DeviceAssignment], hardware: Hardware) -> MemoryPlan:
-    found = _fit_awake_or_in_turns(workload, seats, hardware)
-    is_open = workload.config.train.activation_checkpointing == "auto"
-    if is_open and hardware.cuda and hardware.memory < float("inf"):
+def fit(
+    workload: Workload, assignments: Sequence[DeviceAssignment], hardware: Hardware
+) -> MemoryPlan:
+    plan = _fit_awake_or_sleeping(workload, assignments, hardware)
+    is_auto = workload.config.train.activation_checkpointing == "auto"
+    if is_auto and hardware.cuda and hardware.memory < float("inf"):
         for role in TRAINERS:
-            if role in found.trainers and workload.shapes[role].is_plain:
-                found = _keep_activations(found, role, workload, seats, hardware)
-    return found
+            if role in plan.trainers and workload.shapes[role].is_plain:
+                plan = _keep_activations(plan, role, workload, assignments, hardware)
+    return plan
 
 
-def _fit_awake_or_in_turns(
-    workload: Workload, seats: Sequence[DeviceAssignment], hardware: Hardware
+def _fit_awake_or_sleeping(
+    workload: Workload, assignments: Sequence[DeviceAssignment], hardware: Hardware
 ) -> MemoryPlan:
     """They sleep if told to, or if awake they would not fit, or would have to train slower."""
     config = workload.config
     if config.placement.sleep != "auto":
-        return _fit(workload, seats, hardware, config.placement.sleep)
-    awake = _fit(workload, seats, hardware, False)
+        return _fit(workload, assignments, hardware, config.placement.sleep)
+    awake = _fit(workload, assignments, hardware, False)
     shared = any(
-        a.meets(b) for a in seats for b in seats if a.role in TRAINERS and b.role == "rollout"
+        a.overlaps(b)
+        for a in assignments
+        for b in assignments
+        if a.role in TRAINERS and b.role == "rollout"
     )
     if not shared or config.rollout.max_staleness:
         return awake
-    asleep = _fit(workload, seats, hardware, True)
+    asleep = _fit(workload, assignments, hardware, True)
     return asleep if awake.tight(hardware) or awake.trainers != asleep.trainers else awake

@@ -58,12 +58,12 @@ def cpu(memory: float) -> Hardware:
 
 def smallest_gpu(gpus: Sequence[info_pb2.Gpu], host: float, packages: Collection[str]) -> Hardware:
     """Of a machine that has so much host memory, and these packages installed."""
-    least = min(gpus, key=lambda gpu: gpu.memory_total)
-    words = set(least.name.upper().replace("-", " ").split())
-    known = (own for key, own in GPUS.items() if set(key.split("-")) <= words)
+    smallest = min(gpus, key=lambda gpu: gpu.memory_total)
+    words = set(smallest.name.upper().replace("-", " ").split())
+    known = (model for key, model in GPUS.items() if set(key.split("-")) <= words)
     return replace(
-        next(known, Hardware(least.name, 0)),
-        memory=least.memory_total or float("inf"),
+        next(known, Hardware(smallest.name, 0)),
+        memory=smallest.memory_total or float("inf"),
         host=host / len(gpus),
         # An older GPU beside newer ones may go unused. The loader looks at those that are taken.
         bfloat16=any(has_bfloat16(gpu.compute_capability) for gpu in gpus),
@@ -82,6 +82,6 @@ def named(name: str) -> Hardware:
 
 def this_machine() -> tuple[Hardware, int]:
     """Its smallest GPU and their number, or its CPUs and 0."""
-    if not (found := read_gpus(visible_gpus())):
+    if not (gpus := read_gpus(visible_gpus())):
         return named("cpu"), 0
-    return smallest_gpu(found, host_memory().total, versions()), len(found)
+    return smallest_gpu(gpus, host_memory().total, versions()), len(gpus)

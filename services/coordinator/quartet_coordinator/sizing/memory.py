@@ -13,7 +13,7 @@ _PROCESS = {True: 1.5 * GIB, False: 0.5 * GIB}
 # What the allocator loses between tensors that come and go.
 _SLACK = {True: 1.15, False: 1.3}
 _FOUR_BIT = 0.516
-_GUEST_CONVERSATIONS = 8
+_COLOCATED_CONVERSATIONS = 8
 # What rounding up to powers of two makes of many buffers of assorted sizes.
 _MEAN_ROUNDING = 1 / math.log(2)
 # By whether the device is a GPU, as the services have them.
@@ -27,7 +27,7 @@ class Memory:
     process: float
     weights: float
     state: float = 0  # an optimizer's and the gradients, or a cache
-    passing: float = 0  # activations and buffers
+    transient: float = 0  # activations and buffers
     host: float = 0  # offloaded, and not part of the total
 
     @property
@@ -37,7 +37,7 @@ class Memory:
 
     @property
     def total(self) -> float:
-        return self.process + self.floor + self.passing
+        return self.process + self.floor + self.transient
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,9 @@ def trainer_memory(
     # moment the gradients twice.
     state = trained * (12 if stage == 0 else 16 / shards + (4 + size) * (stage == 1))
     buffers = 0.0 if stage == 0 else 8 * bucket
-    twice = 4 * trained / shards if 0 < stage < 3 and (size == 4 or not hardware.cuda) else 0
+    gradient_copy = (
+        4 * trained / shards if 0 < stage < 3 and (size == 4 or not hardware.cuda) else 0
+    )
     if stage == 3:
         block = shape.attention + max(shape.experts, shape.feed_forward)
         weights, buffers = (
@@ -119,16 +121,16 @@ def trainer_memory(
         # A subgroup ends with the matrix that takes it past a bucket, on average by half.
         subgroup = bucket + shape.hidden * shape.inner / layout.ranks / 2
         host = _offloaded_optimizer(trained / shards, size, stage, subgroup)
-        state, twice = summed * (size == 2), 0
+        state, gradient_copy = summed * (size == 2), 0
         if layout.offload == "all":
             # Each shard is pinned as it is loaded. The trained ones then move into one buffer,
             # and torch keeps the blocks that they leave.
             host += _MEAN_ROUNDING * weights + _pinned(size * trained / shards)
             weights = 0
 
-    work, sequence = workload.work, train.sequence_parallel
-    longest = work.longest / sequence
-    share = computed_tokens(shape, work) / shards
+    step, sequence = workload.step, train.sequence_parallel
+    longest = step.longest / sequence
+    share = computed_tokens(shape, step) / shards
     tokens = max(longest, min(layout.micro_batch_tokens, share))
     layer = _layer_activations(shape, parts)
     recomputes = recomputes_layers(workload, hardware)
@@ -141,71 +143,71 @@ def trainer_memory(
     head = _logits(shape, tokens, hardware) * (1 + (size == 2) / 2)
     head += size * shape.hidden * (2 * tokens * sequence + (0 if rank else 2 * shape.vocabulary))
     # Under sequence parallelism, a rank attends with all tokens for its share of the heads.
-    attention = attention_memory(shape, work, tokens * sequence, size, hardware)
-    copies = (attention.passing + attention.kept * (1 if recomputes else shape.layers)) / parts
-    passing = size * tokens * kept + copies / sequence + head + buffers + twice
+    attention = attention_memory(shape, step, tokens * sequence, size, hardware)
+    copies = (attention.transient + attention.kept * (1 if recomputes else shape.layers)) / parts
+    transient = size * tokens * kept + copies / sequence + head + buffers + gradient_copy
     # A kept layer is counted for a full micro-batch, since too little here would end the run.
     # Under ZeRO-3 it also holds on to its gathered weights.
     full = max(longest, layout.micro_batch_tokens)
     if stage == 3:
-        passing += layout.kept_layers * size * (shape.attention + shape.feed_forward) / parts
-    passing += (
+        transient += layout.kept_layers * size * (shape.attention + shape.feed_forward) / parts
+    transient += (
         layout.kept_layers * (size * layer + attention.kept / tokens / parts / sequence) * full
     )
     if stage == 0 and share <= tokens:
         # In a single pass, the gradients come as the activations go.
-        passing -= min(4 * trained, size * tokens * kept) / _SLACK[hardware.cuda]
-    passing += _ROUTE_BYTES[hardware.cuda] if "rollout" in workload.shapes else 0
-    return Memory(_PROCESS[hardware.cuda], weights, state, passing * _SLACK[hardware.cuda], host)
+        transient -= min(4 * trained, size * tokens * kept) / _SLACK[hardware.cuda]
+    transient += _ROUTE_BYTES[hardware.cuda] if "rollout" in workload.shapes else 0
+    return Memory(_PROCESS[hardware.cuda], weights, state, transient * _SLACK[hardware.cuda], host)
 
 
 def cache_per_token(workload: Workload, hardware: Hardware) -> float:
     """With its share of what gated-delta layers keep for each sample."""
-    size, samples = number_bytes(workload, hardware), workload.work.sequences / workload.work.tokens
+    size, samples = number_bytes(workload, hardware), workload.step.sequences / workload.step.tokens
     shapes = [workload.shapes[role] for role in ("rollout", "draft") if role in workload.shapes]
-    return sum(cache_bytes(own, 1, samples, size) for own in shapes)
+    return sum(cache_bytes(shape, 1, samples, size) for shape in shapes)
 
 
 def _inference(shape: Shape, size: int, tokens: float, logits: float, hardware: Hardware) -> float:
-    passing = size * tokens * _layer_activations(shape) + _logits(shape, logits, hardware)
-    return passing * _SLACK[hardware.cuda]
+    transient = size * tokens * _layer_activations(shape) + _logits(shape, logits, hardware)
+    return transient * _SLACK[hardware.cuda]
 
 
-def guest_memory(workload: Workload, hardware: Hardware) -> dict[str, float]:
+def colocated_memory(workload: Workload, hardware: Hardware) -> dict[str, float]:
     """Of each frozen model, on a replica's first GPU, with a cache for a few conversations."""
     size, needs = number_bytes(workload, hardware), {}
-    for guest in workload.config.colocated_models:
-        shape, tokens = workload.colocated_models[guest.name], MICRO_BATCH_TOKENS[hardware.cuda]
-        cache = _GUEST_CONVERSATIONS * cache_bytes(shape, colocated_length(guest), 1, size)
-        passing = _inference(shape, size, tokens, 1024, hardware)
-        needs[guest.name] = _weights(shape, size) + hardware.cuda * (cache + passing)
+    for frozen in workload.config.colocated_models:
+        shape, tokens = workload.colocated_models[frozen.name], MICRO_BATCH_TOKENS[hardware.cuda]
+        cache = _COLOCATED_CONVERSATIONS * cache_bytes(shape, colocated_length(frozen), 1, size)
+        transient = _inference(shape, size, tokens, 1024, hardware)
+        needs[frozen.name] = _weights(shape, size) + hardware.cuda * (cache + transient)
     return needs
 
 
 def replica_memory(workload: Workload, workers: int, tokens: float, hardware: Hardware) -> Memory:
     """Of one of its workers, with a cache for so many tokens."""
-    shape, size, work = workload.shapes["rollout"], number_bytes(workload, hardware), workload.work
+    shape, size, step = workload.shapes["rollout"], number_bytes(workload, hardware), workload.step
     weights = _weights(shape, size, four_bit=workload.config.model.four_bit) / workers
     weights += _weights(draft, size) / workers if (draft := workload.shapes.get("draft")) else 0
-    weights += sum(guest_memory(workload, hardware).values())
-    at_once = min(MICRO_BATCH_TOKENS[hardware.cuda], max(work.groups * work.prompt, work.sequences))
-    passing = _inference(shape, size, at_once / workers, min(work.sequences, 1024), hardware)
+    weights += sum(colocated_memory(workload, hardware).values())
+    at_once = min(MICRO_BATCH_TOKENS[hardware.cuda], max(step.groups * step.prompt, step.sequences))
+    transient = _inference(shape, size, at_once / workers, min(step.sequences, 1024), hardware)
     cache = cache_per_token(workload, hardware) * tokens / workers
-    return Memory(_PROCESS[hardware.cuda], weights, cache, passing + _ROUTE_BYTES[hardware.cuda])
+    return Memory(_PROCESS[hardware.cuda], weights, cache, transient + _ROUTE_BYTES[hardware.cuda])
 
 
 def frozen_memory(workload: Workload, shapes: list[Shape], gpus: int, hardware: Hardware) -> Memory:
     """Of a reward service, on each of its devices."""
-    size, work = number_bytes(workload, hardware), workload.work
-    tokens = max(work.longest, min(MICRO_BATCH_TOKENS[hardware.cuda], work.tokens))
+    size, step = number_bytes(workload, hardware), workload.step
+    tokens = max(step.longest, min(MICRO_BATCH_TOKENS[hardware.cuda], step.tokens))
     # On a CPU, calls come a group or two at a time, and do not fill a micro-batch.
     tokens = (
-        tokens if hardware.cuda else max(work.longest, min(tokens, 2 * work.tokens / work.groups))
+        tokens if hardware.cuda else max(step.longest, min(tokens, 2 * step.tokens / step.groups))
     )
-    passing = [
+    transient = [
         _inference(shape, size, tokens, tokens, hardware)
-        + attention_memory(shape, work, tokens, size, hardware).forward
+        + attention_memory(shape, step, tokens, size, hardware).forward
         for shape in shapes
     ]
     weights = sum(_weights(shape, size) for shape in shapes) / gpus
-    return Memory(_PROCESS[hardware.cuda] if shapes else 0, weights, 0, max(passing, default=0))
+    return Memory(_PROCESS[hardware.cuda] if shapes else 0, weights, 0, max(transient, default=0))

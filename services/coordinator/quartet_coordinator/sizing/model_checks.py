@@ -37,8 +37,8 @@ def _task(config: Config, role: str, model: PreTrainedConfig) -> str:
     """What the class that the role loads is for. It is empty for a language model."""
     if role == "reward":
         return _TASKS[HEAD_STEPS if is_a(model, _TASKS[HEAD_STEPS]) else HEAD_REWARD]
-    method = ALGORITHMS[config.algorithm].objective
-    return _TASKS.get(method.head, "") if method and role == "trainer" else ""
+    objective = ALGORITHMS[config.algorithm].objective
+    return _TASKS.get(objective.head, "") if objective and role == "trainer" else ""
 
 
 def _class_obstacle(name: str, model: PreTrainedConfig, task: str) -> str:

@@ -65,35 +65,40 @@ def _on_gpus(
     config: Config, roles: Roles, gpus: int, widths: Widths, colocate: bool
 ) -> list[Placement]:
     """Trainers take GPUs from the front and replicas from the back; when too few, they overlap."""
-    plan, starts = config.gpus, roles_to_start(config, roles)
-    needs_gpu = "reward" in starts and holds_models(config, roles)
-    team = model_parallel_size(config) * bool(starts & {"trainer", "critic"})
-    width, reward_width = widths.rollout * ("rollout" in starts), widths.reward * needs_gpu
-    ranks = _count("trainer", config.train.ranks, 1, team, plan.trainer, gpus)
-    workers = _count("rollout", config.rollout.replicas, width, width, plan.rollout, gpus)
-    _count("reward", "auto", 1, reward_width, plan.reward, gpus)
-    _count("critic", "auto", 1, team, plan.critic, gpus)
-    claimed = {gpu for own in plan.model_dump(exclude_none=True).values() for gpu in own}
+    assigned, started = config.gpus, roles_to_start(config, roles)
+    needs_gpu = "reward" in started and holds_models(config, roles)
+    group_size = model_parallel_size(config) * bool(started & {"trainer", "critic"})
+    width, reward_width = widths.rollout * ("rollout" in started), widths.reward * needs_gpu
+    ranks = _requested_gpus("trainer", config.train.ranks, 1, group_size, assigned.trainer, gpus)
+    workers = _requested_gpus(
+        "rollout", config.rollout.replicas, width, width, assigned.rollout, gpus
+    )
+    _requested_gpus("reward", "auto", 1, reward_width, assigned.reward, gpus)
+    _requested_gpus("critic", "auto", 1, group_size, assigned.critic, gpus)
+    claimed = {gpu for chosen in assigned.model_dump(exclude_none=True).values() for gpu in chosen}
     free = [gpu for gpu in range(gpus) if gpu not in claimed]
-    wanted = [0 if plan.trainer else ranks or team, 0 if plan.rollout else workers or width]
+    wanted = [
+        0 if assigned.trainer else ranks or group_size,
+        0 if assigned.rollout else workers or width,
+    ]
     # Scoring is a forward pass, and takes about an eighth of a step's work.
-    reward, scoring = plan.reward, _whole(gpus // 8, reward_width)
+    reward, scoring = assigned.reward, _round_down(gpus // 8, reward_width)
     if colocate:
-        ranks, workers = ranks or _whole(gpus, team), workers or _whole(gpus, width)
-        scoring = _whole(gpus, reward_width)
+        ranks, workers = ranks or _round_down(gpus, group_size), workers or _round_down(gpus, width)
+        scoring = _round_down(gpus, reward_width)
     elif not reward and needs_gpu and len(free) >= sum(wanted) + reward_width:
-        scoring = min(scoring, _whole(len(free) - sum(wanted), reward_width))
-        kept = len(free) - scoring if team or width else len(free) % reward_width
+        scoring = min(scoring, _round_down(len(free) - sum(wanted), reward_width))
+        kept = len(free) - scoring if group_size or width else len(free) % reward_width
         reward, free = free[kept:], free[:kept]
     if not (ranks or workers) and width:
-        workers = _whole(len(free) - (len(free) + 1) // 2 * bool(wanted[0]), width)
-    ranks = ranks or _whole(len(free) - (0 if plan.rollout else workers), team)
-    trainer = plan.trainer or _take(ranks, free, range(gpus))
+        workers = _round_down(len(free) - (len(free) + 1) // 2 * bool(wanted[0]), width)
+    ranks = ranks or _round_down(len(free) - (0 if assigned.rollout else workers), group_size)
+    trainer = assigned.trainer or _take(ranks, free, range(gpus))
     free = [gpu for gpu in free if gpu not in trainer]
-    rollout = plan.rollout or _take(
-        workers or _whole(len(free), width), free[::-1], range(gpus)[::-1]
+    rollout = assigned.rollout or _take(
+        workers or _round_down(len(free), width), free[::-1], range(gpus)[::-1]
     )
-    critic = plan.critic or trainer
+    critic = assigned.critic or trainer
     reward = reward or _take(scoring, rollout[::-1], range(gpus)[::-1])
     return [
         Placement("trainer", tuple(trainer), len(trainer)),
@@ -107,7 +112,7 @@ def _replicas(role: str, gpus: Sequence[int], width: int) -> list[Placement]:
     return [Placement(role, tuple(gpus[at : at + width])) for at in range(0, len(gpus), width)]
 
 
-def _whole(gpus: int, unit: int) -> int:
+def _round_down(gpus: int, unit: int) -> int:
     """The most of them that make whole units, and at least one unit."""
     return unit and max(unit, gpus // unit * unit)
 
@@ -121,8 +126,13 @@ _UNITS = {
 }
 
 
-def _count(
-    role: str, setting: int | str, each: int, unit: int, chosen: Sequence[int] | None, gpus: int
+def _requested_gpus(
+    role: str,
+    setting: int | str,
+    gpus_each: int,
+    unit: int,
+    chosen: Sequence[int] | None,
+    gpus: int,
 ) -> int:
     """The role's GPUs, or 0 if that is left open. They come in multiples of `unit`."""
     if not unit:
@@ -136,12 +146,12 @@ def _count(
         )
     if isinstance(setting, str):
         return have if chosen else 0
-    if setting * each > have or (chosen and setting * each != have):
+    if setting * gpus_each > have or (chosen and setting * gpus_each != have):
         raise InputError(
-            f"{_COUNTS[role]} is {setting}, which needs {setting * each}, but {where}; "
-            f"set it to {_whole(have, unit) // each}"
+            f"{_COUNTS[role]} is {setting}, which needs {setting * gpus_each}, but {where}; "
+            f"set it to {_round_down(have, unit) // gpus_each}"
         )
-    return setting * each
+    return setting * gpus_each
 
 
 def _take(count: int, free: Sequence[int], others: Sequence[int]) -> list[int]:

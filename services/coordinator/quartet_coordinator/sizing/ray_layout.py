@@ -30,7 +30,7 @@ Bundle = dict[str, float]
 
 
 @dataclass(frozen=True)
-class Slot:
+class BundlePosition:
     """Where a trainer rank runs, or where one of a replica's GPUs is."""
 
     bundle: int
@@ -41,7 +41,7 @@ class Slot:
 class Layout:
     placements: Sequence[Placement]
     bundles: Sequence[Bundle]
-    slots: Sequence[Sequence[Slot]]  # for each placement
+    positions: Sequence[Sequence[BundlePosition]]  # for each placement
 
     @classmethod
     def plan(
@@ -66,34 +66,36 @@ class Layout:
     def of(cls, config: Config, placements: Sequence[Placement]) -> Self:
         """GPUs that must be on one node share a bundle. A process without a GPU has its own."""
         bundles: list[Bundle] = []
-        slot_of: dict[int, Slot] = {}
+        position_of: dict[int, BundlePosition] = {}
         for gpus in _gpus_by_bundle(placements):
-            slot_of |= {gpu: Slot(len(bundles), index) for index, gpu in enumerate(gpus)}
+            position_of |= {
+                gpu: BundlePosition(len(bundles), index) for index, gpu in enumerate(gpus)
+            }
             bundles.append({"GPU": len(gpus)})
-        slots = []
+        positions = []
         for placement in placements:
-            own = [slot_of[gpu] for gpu in placement.gpus]
-            if not own:
-                own = [Slot(len(bundles) + rank) for rank in range(placement.ranks)]
-                bundles += [{"CPU": 1} for _ in own]
+            taken = [position_of[gpu] for gpu in placement.gpus]
+            if not taken:
+                taken = [BundlePosition(len(bundles) + rank) for rank in range(placement.ranks)]
+                bundles += [{"CPU": 1} for _ in taken]
             if pool := dict(config.ray.pools.items()).get(placement.role):  # type: ignore[call-overload]
-                for slot in own:
-                    bundles[slot.bundle][pool] = _TRACE_AMOUNT
-            slots.append(own)
-        return cls(placements, bundles, slots)
+                for position in taken:
+                    bundles[position.bundle][pool] = _TRACE_AMOUNT
+            positions.append(taken)
+        return cls(placements, bundles, positions)
 
     def describe(self) -> str:
         """The bundles, as in "2 x (4 GPU), 48 x (1 GPU, h100)"."""
         kinds = Counter(
-            ", ".join(name if n == _TRACE_AMOUNT else f"{n:g} {name}" for name, n in own.items())
-            for own in self.bundles
+            ", ".join(name if n == _TRACE_AMOUNT else f"{n:g} {name}" for name, n in bundle.items())
+            for bundle in self.bundles
         )
         return ", ".join(f"{count} x ({kind})" for kind, count in kinds.items())
 
     def _check_node_sizes(self, nodes: Sequence[Mapping[str, float]]) -> None:
         replicas = [
-            (placement, self.bundles[slots[0].bundle])
-            for placement, slots in zip(self.placements, self.slots, strict=True)
+            (placement, self.bundles[positions[0].bundle])
+            for placement, positions in zip(self.placements, self.positions, strict=True)
             if _spans_gpus(placement)
         ]
         for replica, bundle in sorted(replicas, key=lambda pair: -len(pair[0].gpus)):
@@ -144,14 +146,14 @@ def _hardware(resources: Mapping[str, float]) -> Hardware:
 
 def _place(workload: Workload, hardware: Hardware, free: int) -> Sequence[Placement]:
     config, widths = workload.config, widths_for(workload, hardware, free)
-    starts, colocate = roles_to_start(config, workload.roles), config.placement.colocate is True
-    ranks = config.train.ranks if "trainer" in starts else 0
-    replicas = config.rollout.replicas if "rollout" in starts else 0
+    started, colocate = roles_to_start(config, workload.roles), config.placement.colocate is True
+    ranks = config.train.ranks if "trainer" in started else 0
+    replicas = config.rollout.replicas if "rollout" in started else 0
     least = [
         model_parallel_size(config) if ranks == "auto" else ranks,
         widths.rollout * (1 if replicas == "auto" else replicas),
     ]
-    reward = widths.reward * (holds_models(config, workload.roles) and "reward" in starts)
+    reward = widths.reward * (holds_models(config, workload.roles) and "reward" in started)
     chosen = [gpu for gpus in config.gpus.model_dump(exclude_none=True).values() for gpu in gpus]
     needed = max(chosen) + 1 if chosen else max(*least, reward) if colocate else sum(least)
     if (gpus := config.ray.gpus) != "auto":

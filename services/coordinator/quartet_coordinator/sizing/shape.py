@@ -19,7 +19,7 @@ _UNGATED = {
 }
 
 
-def _first(config: PreTrainedConfig, *names: str) -> Any:
+def _setting(config: PreTrainedConfig, *names: str) -> Any:
     """Where a setting has a value for each layer, as in Gemma 3n, it is their mean."""
     value = next(filter(None, (getattr(config, name, None) for name in names)), 0)
     return round(mean(value)) if isinstance(value, list | tuple) else value
@@ -35,7 +35,7 @@ def _text_config(whole: PreTrainedConfig) -> PreTrainedConfig:
 
 def _inner(config: PreTrainedConfig) -> int:
     """The width of a feed-forward block or an expert, as a mean over the layers."""
-    inner = _first(config, "moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim")
+    inner = _setting(config, "moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim")
     if config.model_type == "mamba2":
         # It has no such block, and its own projections are about as large as this one.
         return int(3 * config.hidden_size)
@@ -53,14 +53,16 @@ def _experts(config: PreTrainedConfig) -> float:
     """How many a layer has, as a mean."""
     if config.model_type == "nemotron_h" and "moe" not in config.layers_block_type:
         return 0
-    count = _first(config, "num_local_experts", "num_experts", "n_routed_experts")
+    count = _setting(config, "num_local_experts", "num_experts", "n_routed_experts")
     # In Jamba and Llama 4 Maverick, only one layer in so many has any.
-    return float(count / (_first(config, "expert_layer_period", "interleave_moe_layer_step") or 1))
+    return float(
+        count / (_setting(config, "expert_layer_period", "interleave_moe_layer_step") or 1)
+    )
 
 
-def _tower(whole: PreTrainedConfig) -> int:
+def _vision_tower(whole: PreTrainedConfig) -> int:
     config: Any = getattr(whole, "vision_config", None)
-    layers, hidden = _first(config, "depth", "num_hidden_layers"), _first(config, "hidden_size")
+    layers, hidden = _setting(config, "depth", "num_hidden_layers"), _setting(config, "hidden_size")
     return int(12 * layers * hidden**2)
 
 
@@ -83,17 +85,19 @@ class Shape:
     tower: int = 0  # the parameters that read images
 
     @classmethod
-    def of(cls, whole: PreTrainedConfig, *, has_logits: bool = True, sees: bool = False) -> Self:
+    def of(
+        cls, whole: PreTrainedConfig, *, has_logits: bool = True, multimodal: bool = False
+    ) -> Self:
         config = _text_config(whole)
         hidden, heads = config.hidden_size, heads_by_layer(config)
         matrices = 2 if config.model_type in _UNGATED else 3
         inner, count = _inner(config), _experts(config)
-        shared = _first(config, "shared_expert_intermediate_size")
-        shared += _first(config, "n_shared_experts") * inner * bool(count)
-        active = (count and _first(config, "num_experts_per_tok", "top_k_experts")) or 1
+        shared = _setting(config, "shared_expert_intermediate_size")
+        shared += _setting(config, "n_shared_experts") * inner * bool(count)
+        active = (count and _setting(config, "num_experts_per_tok", "top_k_experts")) or 1
         # Gemma 3n and 4 have a further embedding of each token for every layer.
-        by_layer = _first(config, "vocab_size_per_layer_input") * config.num_hidden_layers
-        by_layer *= _first(config, "hidden_size_per_layer_input")
+        by_layer = _setting(config, "vocab_size_per_layer_input") * config.num_hidden_layers
+        by_layer *= _setting(config, "hidden_size_per_layer_input")
         untied = has_logits and not getattr(whole, "tie_word_embeddings", False)
         return cls(
             config,
@@ -108,7 +112,7 @@ class Shape:
             experts=round(matrices * hidden * (count * inner + shared)) if count else 0,
             vocabulary=config.vocab_size if has_logits else 0,
             embeddings=config.vocab_size * hidden * (1 + untied) + by_layer,
-            tower=_tower(whole) if sees else 0,
+            tower=_vision_tower(whole) if multimodal else 0,
         )
 
     @property
@@ -120,7 +124,7 @@ class Shape:
     def is_plain(self) -> bool:
         """Whether it has only attention and dense feed-forward blocks, whose sizes are known."""
         kinds = set(getattr(self.config, "layer_types", None) or ())
-        other = self.experts or self.tower or _first(self.config, "mamba_d_state", "state_size")
+        other = self.experts or self.tower or _setting(self.config, "mamba_d_state", "state_size")
         return not other and kinds <= PACKABLE_LAYERS
 
     @property

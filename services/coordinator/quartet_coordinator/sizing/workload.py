@@ -20,8 +20,8 @@ from quartet_coordinator.sizing.roles import Roles, reward_models, training_role
 from quartet_coordinator.sizing.shape import Shape
 
 
-def colocated_length(guest: FrozenConfig) -> int:
-    return min(guest.max_length, context_length(load_config(guest.model)) or guest.max_length)
+def colocated_length(frozen: FrozenConfig) -> int:
+    return min(frozen.max_length, context_length(load_config(frozen.model)) or frozen.max_length)
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class StepShape:
 @dataclass(frozen=True)
 class Workload:
     config: Config
-    work: StepShape
+    step: StepShape
     roles: Roles
     # By role: `rollout`, `trainer`, `critic`, `reference` and `teacher`; and `draft`.
     shapes: dict[str, Shape]
@@ -83,14 +83,14 @@ class Workload:
     )  # frozen models on each replica
 
     @classmethod
-    def of(cls, config: Config, work: StepShape, roles: Roles | None = None) -> Self:
+    def of(cls, config: Config, step: StepShape, roles: Roles | None = None) -> Self:
         """By default, the roles are those of a training run."""
         roles = training_roles(config) if roles is None else roles
-        model, method, shapes = config.model, ALGORITHMS[config.algorithm].objective, {}
+        model, objective, shapes = config.model, ALGORITHMS[config.algorithm].objective, {}
         for role in roles - {"reward"}:
-            logits = role != "critic" and not (method and method.head != HEAD_POLICY)
+            logits = role != "critic" and not (objective and objective.head != HEAD_POLICY)
             name = getattr(model, role, None) or model.name
-            shapes[role] = Shape.of(load_config(name), has_logits=logits, sees=sees(config))
+            shapes[role] = Shape.of(load_config(name), has_logits=logits, multimodal=sees(config))
         if "rollout" in shapes and (draft := config.rollout.speculate) and draft != "ngram":
             shapes["draft"] = Shape.of(load_config(draft))
         scorers = []
@@ -99,9 +99,9 @@ class Workload:
             with contextlib.suppress(InputError):
                 scorers.append(Shape.of(load_config(name), has_logits=False))
         colocated_models = {
-            guest.name: Shape.of(load_config(guest.model)) for guest in config.colocated_models
+            frozen.name: Shape.of(load_config(frozen.model)) for frozen in config.colocated_models
         }
-        return cls(config, work, roles, shapes, scorers, colocated_models)
+        return cls(config, step, roles, shapes, scorers, colocated_models)
 
     @property
     def frozen(self) -> list[Shape]:

@@ -63,7 +63,7 @@ class Checkpoints:
         self._root = root
         self._keep = keep
         self._committing: asyncio.Task[None] | None = None
-        self._sound: tuple[float, Sequence[int]] = math.inf, ()
+        self._alert_retention: tuple[float, Sequence[int]] = math.inf, ()
 
     def folder(self, step: int) -> Path:
         return self._root / f"step-{step:08}"
@@ -95,10 +95,10 @@ class Checkpoints:
 
     def keep_for(self, recent: int, peaks: Sequence[int]) -> None:
         """What an alert may go back to: from the step `recent` on, and any of `peaks`."""
-        self._sound = recent, [recent, *peaks]
+        self._alert_retention = recent, [recent, *peaks]
 
     def newest_until(self, step: int) -> int | None:
-        return max((own for own in self.steps if own <= step), default=None)
+        return max((saved for saved in self.steps if saved <= step), default=None)
 
     def read(self, step: int) -> RunState:
         path = self.folder(step) / _MANIFEST
@@ -118,12 +118,12 @@ class Checkpoints:
         report(f"the checkpoint of step {step} is damaged, and was moved to {aside}: {cause}")
 
     async def save(
-        self, progress: RunState, trainers: Mapping[str, TrainerClient], *, background: bool = False
+        self, state: RunState, trainers: Mapping[str, TrainerClient], *, background: bool = False
     ) -> None:
         """In the `background`, a failure is only reported: the checkpoint before is still good."""
         await self.settle()
-        if progress.step in self.steps:
-            write_durably(self.folder(progress.step) / _MANIFEST, seal(progress.model_dump()))
+        if state.step in self.steps:
+            write_durably(self.folder(state.step) / _MANIFEST, seal(state.model_dump()))
             return
         # A trainer that was given up for lost may still be writing to the last such folder.
         staging = self._root / f".saving-{secrets.token_hex(4)}"
@@ -135,22 +135,20 @@ class Checkpoints:
         except QuartetError:
             shutil.rmtree(staging, ignore_errors=True)
             raise
-        commit = self._commit(staging, progress, list(trainers.values()))
+        commit = self._commit(staging, state, list(trainers.values()))
         if background:
-            self._committing = asyncio.create_task(_reporting(commit, progress.step))
+            self._committing = asyncio.create_task(_reporting(commit, state.step))
         else:
             await commit
 
-    async def _commit(
-        self, staging: Path, progress: RunState, trainers: list[TrainerClient]
-    ) -> None:
+    async def _commit(self, staging: Path, state: RunState, trainers: list[TrainerClient]) -> None:
         try:
             finishing = (trainer.finish_save() for trainer in trainers)
             for failure in filter(None, await asyncio.gather(*finishing, return_exceptions=True)):
                 raise failure
-            write_durably(staging / _MANIFEST, seal(progress.model_dump()))
-            shutil.rmtree(self.folder(progress.step), ignore_errors=True)
-            staging.rename(self.folder(progress.step))
+            write_durably(staging / _MANIFEST, seal(state.model_dump()))
+            shutil.rmtree(self.folder(state.step), ignore_errors=True)
+            staging.rename(self.folder(state.step))
             sync_file(self._root)
             self._mark_run()
         finally:
@@ -164,9 +162,9 @@ class Checkpoints:
     def _prune(self) -> None:
         also = [
             best.step if (best := self.best()) else None,
-            *map(self.newest_until, self._sound[1]),
+            *map(self.newest_until, self._alert_retention[1]),
         ]
-        also += [step for step in self.steps if step > self._sound[0]]
+        also += [step for step in self.steps if step > self._alert_retention[0]]
         kept = [*self._committed()[-self._keep :], *map(self.folder, filter(None, also))]
         for folder in [*self._root.glob(f"step-{'[0-9]' * 8}"), *self._root.glob(".saving-*")]:
             if folder not in kept:

@@ -18,8 +18,8 @@ def first_release_fingerprint(dataset: Dataset) -> str:
     encoder = dataset.encoder
     if not (encoder.chat and isinstance(dataset.train[0], Example)):
         return dataset.fingerprint()
-    asked = Conversation([probes.ASKING])
-    answer = encoder.answers.write(asked, probes.ANSWERING, 0, continues=False)
+    question = Conversation([probes.ASKING])
+    answer = encoder.answers.write(question, probes.ANSWERING, 0, continues=False)
     after, _ = continuation(encoder.ids, answer.text, answer.after)
 
     def as_it_was(sequence: Tokens) -> Tokens:
@@ -29,5 +29,5 @@ def first_release_fingerprint(dataset: Dataset) -> str:
             mask[end : end + len(after)] |= following == after[: len(following)]
         return replace(sequence, mask=mask)
 
-    examples = (dataset.store[int(slot)] for slot in dataset.train.slots)
+    examples = (dataset.store[int(index)] for index in dataset.train.slots)
     return fingerprint_of(replace(e, sequences=list(map(as_it_was, e.sequences))) for e in examples)

@@ -107,7 +107,7 @@ class RunFolder:
         self.logs = path / "logs"
         self.model = path / "model"
         self.checkpoints = path / "checkpoints"
-        self.notes = path / "cache"
+        self.cache = path / "cache"
         self.metrics = path / "metrics.jsonl"
         self.samples = path / "samples.jsonl"
         self.records = path / "records.jsonl"

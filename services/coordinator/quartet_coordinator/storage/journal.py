@@ -63,17 +63,17 @@ class Journal:
             sizes[path.name] = path.stat().st_size
         return sizes
 
-    def add_samples(self, step: int, episodes: Sequence[Rollout]) -> None:
+    def add_samples(self, step: int, rollouts: Sequence[Rollout]) -> None:
         self.latest_samples = [
             {
                 "step": step,
-                "prompt_id": episode.prompt.id,
-                "prompt": episode.prompt.text,
-                "response": episode.trajectory.text,
-                "reward": episode.score.reward,
-                **_dialogue_fields(episode.dialogue),
+                "prompt_id": rollout.prompt.id,
+                "prompt": rollout.prompt.text,
+                "response": rollout.trajectory.text,
+                "reward": rollout.score.reward,
+                **_dialogue_fields(rollout.dialogue),
             }
-            for episode in episodes[: self._logged_samples]
+            for rollout in rollouts[: self._logged_samples]
         ]
         self._append(self._folder.samples, self.latest_samples)
         del self.latest_samples[_KEPT_TEXTS:]
@@ -86,15 +86,17 @@ class Journal:
         texts = min(_KEPT_TEXTS, self._logged_samples)
         if results:
             about = {"step": step, "conditions": conditions}
-            self._append(self._folder.evaluations, (about | own.record(texts) for own in results))
+            self._append(
+                self._folder.evaluations, (about | result.record(texts) for result in results)
+            )
 
     def add_alert(self, record: Mapping[str, object]) -> None:
         self._append(self._folder.alerts, [record])
 
     def add_metrics(self, step: int, metrics: Metrics) -> dict[str, float | None]:
         # JSON has no NaN or infinity.
-        figures = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        self._append(self._folder.metrics, [row := {"step": step, **figures}])
+        values = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        self._append(self._folder.metrics, [row := {"step": step, **values}])
         return row
 
     def first_samples(self, count: int) -> list[dict[str, Any]]:

@@ -15,7 +15,11 @@ _GROUP, _OTHERS = stat.S_IRWXG, stat.S_IRWXO
 def data_mask(config: Config, folder: Path) -> int:
     """The permission bits to withhold from the files in `folder` that quote this config's data."""
     names = [name for suite in config.eval.suites for name in (suite.data, suite.against)]
-    names += [name for own in config.data.sources for name in (own.train, own.eval, own.reference)]
+    names += [
+        name
+        for source in config.data.sources
+        for name in (source.train, source.eval, source.reference)
+    ]
     return privacy_mask((file for name in names if name for file in local_files(name)), folder)
 
 
@@ -24,12 +28,12 @@ def privacy_mask(sources: Iterable[Path], folder: Path) -> int:
     folder = folder.resolve()
     # A folder above both protects both, so it asks nothing of the new file.
     shared = [folder, *folder.parents]
-    home = next(path for path in shared if path.exists()).stat()
-    group = home.st_gid if home.st_mode & stat.S_ISGID else os.getegid()
+    parent = next(path for path in shared if path.exists()).stat()
+    group = parent.st_gid if parent.st_mode & stat.S_ISGID else os.getegid()
     mask = 0
     for source in filter(Path.exists, map(Path.resolve, sources)):
-        gates = [(path, stat.S_IXOTH) for path in source.parents if path not in shared]
-        for path, needed in [(source, stat.S_IROTH), *gates]:
+        ancestors = [(path, stat.S_IXOTH) for path in source.parents if path not in shared]
+        for path, needed in [(source, stat.S_IROTH), *ancestors]:
             status = path.stat()
             if not status.st_mode & needed:
                 group_may = status.st_gid == group and status.st_mode & needed << 3

@@ -34,26 +34,28 @@ def pin_hub_models(earlier: Mapping[str, str]) -> None:
 
 def revisions(config: Config, earlier: Mapping[str, str]) -> dict[str, str]:
     """A hub model stays at its `earlier` commit. A folder cannot, so a change to one is refused."""
-    model, found = config.model, {}
+    model, current = config.model, {}
     names = [model.name, model.reference, model.critic, model.teacher]
-    names += [guest.model for guest in config.colocated_models]
+    names += [frozen.model for frozen in config.colocated_models]
     # `[eval]` may change, and so may its folders.
     names += [
-        own.model for own in config.eval.rewards if own.model and not Path(own.model).is_dir()
+        reward.model
+        for reward in config.eval.rewards
+        if reward.model and not Path(reward.model).is_dir()
     ]
     pin_hub_models(earlier)
     for name in filter(None, [*names, *(reward.model for reward in config.rewards)]):
         if not (folder := Path(name)).is_dir():
-            found[name] = pin_revision(name)
+            current[name] = pin_revision(name)
             continue
-        found[name] = fingerprint(folder)
-        stored = earlier.get(name, found[name])
-        if stored != found[name] and stored != sampled_fingerprint(folder, times=False):
+        current[name] = fingerprint(folder)
+        stored = earlier.get(name, current[name])
+        if stored != current[name] and stored != sampled_fingerprint(folder, times=False):
             raise InputError(
                 f"{name} has changed since {config.run.dir} was begun with it; restore it, or "
                 "choose another run.dir"
             )
-    return found
+    return current
 
 
 def read_entries(folder: RunFolder) -> list[dict[str, Any]]:

@@ -248,7 +248,7 @@ class _Run:
         precomputer = Precomputer(
             dataset.encoder,
             partial(
-                LogprobCache, preflight.folder.notes, dataset, bool(preflight.checkpoints.steps)
+                LogprobCache, preflight.folder.cache, dataset, bool(preflight.checkpoints.steps)
             ),
             self.services.scorers if algorithm.objective.conditions and config.rewards else None,
             session.reference or base,

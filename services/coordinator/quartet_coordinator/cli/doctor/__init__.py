@@ -11,13 +11,13 @@ from quartet_coordinator.settings.schema import Config
 
 
 async def doctor(configs: Sequence[Config], *, with_self_test: bool | None) -> None:
-    card = Checklist()
-    await card.check("versions", machine.packages())
-    await card.check("GPUs", machine.gpus())
-    await card.check("shared memory", machine.shared_memory())
-    if await card.check("credentials", machine.credentials()):
+    checklist = Checklist()
+    await checklist.check("versions", machine.packages())
+    await checklist.check("GPUs", machine.gpus())
+    await checklist.check("shared memory", machine.shared_memory())
+    if await checklist.check("credentials", machine.credentials()):
         for config in configs:
-            await check_links(card, config)
+            await check_links(checklist, config)
     if bool(visible_gpus()) and not configs if with_self_test is None else with_self_test:
-        await card.check("self-test", self_test())
-    card.conclude()
+        await checklist.check("self-test", self_test())
+    checklist.conclude()

@@ -21,7 +21,7 @@ from quartet_coordinator.cluster.addresses import (
     replicas_at,
 )
 from quartet_coordinator.cluster.launchers.launcher import functions_of
-from quartet_coordinator.cluster.supervisor import check_fits_role, check_sees
+from quartet_coordinator.cluster.supervisor import check_fits_role, check_shared_folder
 from quartet_coordinator.scoring.scorers import custom_backend
 from quartet_coordinator.settings.rewards import RewardConfig
 from quartet_coordinator.settings.schema import Config
@@ -33,24 +33,26 @@ class _Link:
         self._peer, self._config = peer, config
         self._about = DescribeResponse()
 
-    async def check(self, card: Checklist) -> None:
+    async def check(self, checklist: Checklist) -> None:
         peer, config = self._peer, self._config
         name = f"{peer.role} at {peer.address}"
         if not (
-            await card.check(f"{name}, reachability", peer.connect(0))
-            and await card.check(f"{name}, credentials", self._credentials())
-            and await card.check(f"{name}, protocol", self._protocol())
+            await checklist.check(f"{name}, reachability", peer.connect(0))
+            and await checklist.check(f"{name}, credentials", self._credentials())
+            and await checklist.check(f"{name}, protocol", self._protocol())
         ):
             return
-        await card.check(f"{name}, versions", self._versions())
-        await card.check(f"{name}, readiness", self._readiness())
-        await card.check(f"{name}, tokenizer", self._tokenizer())
+        await checklist.check(f"{name}, versions", self._versions())
+        await checklist.check(f"{name}, readiness", self._readiness())
+        await checklist.check(f"{name}, tokenizer", self._tokenizer())
         if PROGRAMS[peer.role] == "trainer":
             folder = Path(config.run.dir)
             nearest = next(path for path in (folder, *folder.parents) if path.is_dir())
-            await card.check(f"{name}, run folder", self._sees(nearest))
+            await checklist.check(f"{name}, run folder", self._shares_folder(nearest))
         if peer.role == "rollout" and config.services.trainer:
-            await card.check(f"{name}, link to the trainer", self._reaches(config.services.trainer))
+            await checklist.check(
+                f"{name}, link to the trainer", self._reaches(config.services.trainer)
+            )
 
     async def _credentials(self) -> None:
         try:
@@ -72,16 +74,23 @@ class _Link:
 
     async def _versions(self) -> str:
         theirs, ours = self._about.versions, versions()
-        found = ", ".join(f"{name} {version}" for name, version in sorted(theirs.items()))
+        listed = ", ".join(f"{name} {version}" for name, version in sorted(theirs.items()))
         if any(theirs.get(name) != ours[name] for name in ("quartet-rlhf", "transformers")):
-            raise CheckWarning(f"{found}, unlike this host; install the same versions on both")
-        return ", ".join([found, *(gpu.name for gpu in self._about.gpus)])
+            raise CheckWarning(f"{listed}, unlike this host; install the same versions on both")
+        return ", ".join([listed, *(gpu.name for gpu in self._about.gpus)])
 
     async def _readiness(self) -> None:
         about = self._about
         for file in map(FunctionFile.read, functions_of(self._peer.role, self._config)):
             ours, key = file.message, (file.name, file.sha256)
-            theirs = next((own for own in about.functions if (own.name, own.sha256) == key), None)
+            theirs = next(
+                (
+                    function
+                    for function in about.functions
+                    if (function.name, function.sha256) == key
+                ),
+                None,
+            )
             if theirs is None:
                 raise QuartetError(
                     f"it lacks this {file.path.name}; copy the file there, and start the service "
@@ -111,9 +120,9 @@ class _Link:
             )
         return "the same as here"
 
-    async def _sees(self, folder: Path) -> None:
+    async def _shares_folder(self, folder: Path) -> None:
         try:
-            await check_sees(self._peer, folder)
+            await check_shared_folder(self._peer, folder)
         except OSError as error:
             raise QuartetError(f"cannot write to {folder}; choose another run.dir") from error
 
@@ -122,27 +131,29 @@ class _Link:
 
 
 async def _custom(reward: RewardConfig) -> str:
-    host = custom_backend(reward)
+    backend = custom_backend(reward)
     try:
-        await host.connect(0)
+        await backend.connect(0)
     finally:
-        await host.close()
+        await backend.close()
     return "`quartet check-reward` tests its answers"
 
 
-async def check_links(card: Checklist, config: Config) -> None:
-    found: list[tuple[str, str]] = []
+async def check_links(checklist: Checklist, config: Config) -> None:
+    services: list[tuple[str, str]] = []
 
     async def find(role: str, address: str) -> str:
         check_addresses(config, training_roles(config))
         replicas = await replicas_at(role, address, 0)
-        found.extend((role, replica) for replica in replicas)
+        services.extend((role, replica) for replica in replicas)
         return ", ".join(replicas)
 
     for role, address in given_addresses(config, training_roles(config)):
-        await card.check(f"services.{role}", find(role, address))
-    for role, address in found:
+        await checklist.check(f"services.{role}", find(role, address))
+    for role, address in services:
         async with Peer(role, address, Credentials.from_environment()) as peer:
-            await _Link(peer, config).check(card)
+            await _Link(peer, config).check(checklist)
     for reward in filter(lambda reward: reward.is_custom, config.scorers):
-        await card.check(hide_secrets(f"reward at {reward.address or reward.url}"), _custom(reward))
+        await checklist.check(
+            hide_secrets(f"reward at {reward.address or reward.url}"), _custom(reward)
+        )

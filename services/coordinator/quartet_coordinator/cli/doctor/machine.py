@@ -42,12 +42,12 @@ async def packages() -> str:
     wrong = set()
     for requirement in map(Requirement, metadata.requires("quartet-rlhf") or ()):
         try:
-            found = metadata.version(requirement.name)
+            installed = metadata.version(requirement.name)
         except metadata.PackageNotFoundError:
             wrong |= set() if requirement.marker else {f"{requirement.name} is missing"}
             continue
-        if not requirement.specifier.contains(found, prereleases=True):
-            wrong.add(f"{requirement.name} is {found}, not {requirement.specifier}")
+        if not requirement.specifier.contains(installed, prereleases=True):
+            wrong.add(f"{requirement.name} is {installed}, not {requirement.specifier}")
     if wrong:
         raise QuartetError(
             f"{'; '.join(sorted(wrong))}; install Quartet again, with its constraints"
@@ -55,7 +55,7 @@ async def packages() -> str:
     return ", ".join(f"{name} {version}" for name, version in versions().items())
 
 
-def _card(gpu: info_pb2.Gpu) -> str:
+def _describe_gpu(gpu: info_pb2.Gpu) -> str:
     older = "" if has_bfloat16(gpu.compute_capability) else ", no bfloat16"
     return f"{gpu.name} ({gpu.memory_total / 2**30:.0f} GiB{older})"
 
@@ -69,21 +69,21 @@ async def gpus() -> str:
         raise CheckWarning(
             "no NVIDIA driver, so services here use the CPU; a container needs GPUs passed to it"
         )
-    if not (cards := read_gpus(visible_gpus())):
+    if not (visible := read_gpus(visible_gpus())):
         raise CheckWarning("none is visible; see CUDA_VISIBLE_DEVICES")
-    found = ", ".join(map(_card, cards))
+    listed = ", ".join(map(_describe_gpu, visible))
     if "torch" not in versions():
-        raise CheckWarning(f"{found}, but no torch to use them; install a service's extra")
+        raise CheckWarning(f"{listed}, but no torch to use them; install a service's extra")
     try:
         cuda = await run_python("-c", _CUDA_PROBE)
     except QuartetError as error:
         raise QuartetError(
-            f"torch cannot use {found}; install its CUDA build, and a driver new enough for that "
+            f"torch cannot use {listed}; install its CUDA build, and a driver new enough for that "
             f"(580 for CUDA 13; this is {driver_version()}). It said: {error}"
         ) from error
     if "vllm" not in versions():
-        raise CheckWarning(f"{found}, but no vLLM, so sampling is slow; install the `vllm` extra")
-    return f"{found}, CUDA {cuda}"
+        raise CheckWarning(f"{listed}, but no vLLM, so sampling is slow; install the `vllm` extra")
+    return f"{listed}, CUDA {cuda}"
 
 
 async def shared_memory() -> str:
@@ -108,7 +108,7 @@ async def credentials() -> str:
     names = [
         e.value for e in certificate.extensions if isinstance(e.value, x509.SubjectAlternativeName)
     ]
-    if not any(x509.DNSName(TLS_NAME) in own for own in names):
+    if not any(x509.DNSName(TLS_NAME) in alternatives for alternatives in names):
         raise QuartetError(f"the certificate is not for the name `{TLS_NAME}`; {remedy}")
     if end < datetime.now(UTC):
         raise QuartetError(f"the certificate ended on {end:%F}; {remedy}")

@@ -45,7 +45,7 @@ def _environment(placement: Placement, name: str, siblings: int, token: str) -> 
     return environment | {TOKEN_VARIABLE: token}
 
 
-class _Child:
+class _LocalService:
     def __init__(
         self, role: str, credentials: Credentials, start: Callable[[], ServiceProcess]
     ) -> None:
@@ -88,7 +88,7 @@ async def launch_locally(
         host = await _host_for_weights(config) if role in ("trainer", "rollout") else "127.0.0.1"
         log, silence = folder.logs / f"{name}.log", config.services.silence_of(role)
         start = partial(ServiceProcess, name, command, environment, log, host, silence=silence)
-        children.append(_Child(role, credentials, start))
+        children.append(_LocalService(role, credentials, start))
     try:
         yield Launched(children)
     finally:

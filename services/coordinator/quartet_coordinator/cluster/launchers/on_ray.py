@@ -33,7 +33,7 @@ from quartet_coordinator.cluster.launchers.process import START_SECONDS, Service
 from quartet_coordinator.cluster.launchers.ray_actor import LaunchSpec
 from quartet_coordinator.cluster.launchers.ray_reservation import Reservation
 from quartet_coordinator.sizing.placement import Placement
-from quartet_coordinator.sizing.ray_layout import Layout, Slot
+from quartet_coordinator.sizing.ray_layout import BundlePosition, Layout
 from quartet_coordinator.sizing.workload import Workload
 from quartet_coordinator.storage.folder import RunFolder
 
@@ -43,28 +43,26 @@ _PASSED_ON = ("OTEL_", "HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE")
 
 
 @dataclass
-class _Kept:
+class _RemoteProcess:
     actor: Any
-    order: LaunchSpec
+    spec: LaunchSpec
     address: str = ""
 
-    def keep_log(self, data: bytes) -> None:
-        with self.order.log_copy.open("ab") as file:
+    def append_log(self, data: bytes) -> None:
+        with self.spec.log_copy.open("ab") as file:
             file.write(data)
 
     async def poll(self) -> None:
         try:
             log, self.address, death = await self.actor.poll.remote()
         except RayError as error:
-            raise ServiceDied(
-                f"Ray lost the {self.order.name} service: {summary(error)}"
-            ) from error
-        self.keep_log(log)
+            raise ServiceDied(f"Ray lost the {self.spec.name} service: {summary(error)}") from error
+        self.append_log(log)
         if death:
             raise ServiceDied(death)
 
     async def start(self) -> None:
-        await self.actor.start.remote(self.order)
+        await self.actor.start.remote(self.spec)
 
     async def listening(self) -> str:
         while not self.address:
@@ -103,7 +101,7 @@ def _connected(address: str) -> Iterator[None]:
             ray.shutdown()
 
 
-def _orders(
+def _launch_specs(
     workload: Workload, placement: Placement, name: str, credentials: Credentials, folder: RunFolder
 ) -> list[LaunchSpec]:
     """One for each rank."""
@@ -119,21 +117,21 @@ def _orders(
     names = [name, *(f"{name}-rank-{rank}" for rank in range(1, placement.ranks))]
     return [
         LaunchSpec(
-            each,
+            rank_name,
             PROGRAMS[role],
             [*arguments_of(role, workload), *gpu_arguments(placement)],
             variables | {"RANK": str(rank), "WORLD_SIZE": str(placement.ranks)},
             credentials,
             functions,
             sources,
-            folder.logs / f"{each}.log",
+            folder.logs / f"{rank_name}.log",
             config.services.silence_of(role),
         )
-        for rank, each in enumerate(names)
+        for rank, rank_name in enumerate(names)
     ]
 
 
-class _Actors:
+class _RayService:
     """A service on Ray, with an actor that keeps each of its processes."""
 
     pid: int | None = None
@@ -141,36 +139,41 @@ class _Actors:
     def __init__(
         self,
         role: str,
-        orders: Sequence[LaunchSpec],
+        specs: Sequence[LaunchSpec],
         reservation: Reservation,
-        slots: Sequence[Slot],
+        positions: Sequence[BundlePosition],
         *,
-        owns: bool = False,
+        owns_reservation: bool = False,
     ) -> None:
-        self.role, self.credentials = role, orders[0].credentials
-        self._orders, self._reservation, self._slots, self._owns = orders, reservation, slots, owns
+        self.role, self.credentials = role, specs[0].credentials
+        self._specs, self._reservation, self._positions, self._owns_reservation = (
+            specs,
+            reservation,
+            positions,
+            owns_reservation,
+        )
         self._actors: list[Any] = []
-        self._ranks: list[_Kept] = []
+        self._ranks: list[_RemoteProcess] = []
 
     async def _start(self) -> str:
         """Rank 0 picks a port, and the others are told it."""
         # A trainer has a process for each slot, and a replica has one for all of its slots.
-        width = len(self._slots) // len(self._orders)
-        self._actors = list(map(self._reservation.keeper, self._slots[::width]))
+        width = len(self._positions) // len(self._specs)
+        self._actors = list(map(self._reservation.start_actor, self._positions[::width]))
         # The actors are up before the GPUs are named, so if a bundle moves meanwhile, they fail.
         host, *_ = await asyncio.gather(*(actor.host.remote() for actor in self._actors))
-        gpus = await self._reservation.gpus(self._slots)
+        gpus = await self._reservation.gpus(self._positions)
         self._ranks = []
-        for rank, (actor, order) in enumerate(zip(self._actors, self._orders, strict=True)):
+        for rank, (actor, spec) in enumerate(zip(self._actors, self._specs, strict=True)):
             visible = ",".join(gpus[rank * width : (rank + 1) * width])
-            variables = {**order.variables, "MASTER_ADDR": host, "CUDA_VISIBLE_DEVICES": visible}
-            self._ranks.append(_Kept(actor, replace(order, variables=variables)))
+            variables = {**spec.variables, "MASTER_ADDR": host, "CUDA_VISIBLE_DEVICES": visible}
+            self._ranks.append(_RemoteProcess(actor, replace(spec, variables=variables)))
         first, *others = self._ranks
         await first.start()
         _, port = split_address(await first.listening())
-        for kept in others:
-            kept.order = replace(kept.order, port=port)
-            await kept.start()
+        for process in others:
+            process.spec = replace(process.spec, port=port)
+            await process.start()
         return first.address
 
     async def start(self) -> str:
@@ -184,22 +187,22 @@ class _Actors:
 
     async def watch(self) -> None:
         while True:
-            await together(kept.poll() for kept in self._ranks)
+            await together(process.poll() for process in self._ranks)
             await asyncio.sleep(_POLL_SECONDS)
 
     async def stop(self) -> None:
-        stopping = [(kept, kept.actor.stop.remote()) for kept in self._ranks]
-        for kept, rest in stopping:
+        stopping = [(process, process.actor.stop.remote()) for process in self._ranks]
+        for process, rest in stopping:
             with contextlib.suppress(RayError, TimeoutError):
-                kept.keep_log(await asyncio.wait_for(rest, _STOP_SECONDS))
+                process.append_log(await asyncio.wait_for(rest, _STOP_SECONDS))
         for actor in self._actors:
             ray.kill(actor)
         self._actors, self._ranks = [], []
 
     async def release(self) -> None:
         await self.stop()
-        if self._owns:
-            self._owns = False
+        if self._owns_reservation:
+            self._owns_reservation = False
             self._reservation.release()
 
 
@@ -217,18 +220,29 @@ async def launch_on_ray(workload: Workload, folder: RunFolder) -> AsyncIterator[
             )
         placements = layout.placements
         handles = [
-            _Actors(own.role, _orders(workload, own, name, credentials, folder), reservation, slots)
-            for own, name, slots in zip(placements, names_of(placements), layout.slots, strict=True)
+            _RayService(
+                placement.role,
+                _launch_specs(workload, placement, name, credentials, folder),
+                reservation,
+                positions,
+            )
+            for placement, name, positions in zip(
+                placements, names_of(placements), layout.positions, strict=True
+            )
         ]
-        replicas = [own for own in placements if own.role == "rollout"]
+        replicas = [placement for placement in placements if placement.role == "rollout"]
         numbers = itertools.count(len(replicas))
 
         async def add_replica() -> Handle | None:
             alone = Layout.of(config, replicas[:1])
-            if not (further := await Reservation.make(alone.bundles)):
+            if not (extra := await Reservation.make(alone.bundles)):
                 return None
-            orders = _orders(workload, replicas[0], f"rollout-{next(numbers)}", credentials, folder)
-            handles.append(_Actors("rollout", orders, further, alone.slots[0], owns=True))
+            specs = _launch_specs(
+                workload, replicas[0], f"rollout-{next(numbers)}", credentials, folder
+            )
+            handles.append(
+                _RayService("rollout", specs, extra, alone.positions[0], owns_reservation=True)
+            )
             return handles[-1]
 
         try:

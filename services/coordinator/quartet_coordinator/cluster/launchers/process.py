@@ -100,17 +100,17 @@ class ServiceProcess:
             elif time.monotonic() - self._last_running > self._silence:
                 raise ServiceDied(f"the {self.name} service has been stopped by a signal")
             return
-        ending = f"exited with status {status}"
+        outcome = f"exited with status {status}"
         if status < 0:
             advice = memory_advice(self.name.partition("-")[0])
             hint = f". If for lack of memory, {advice}" if status == -signal.SIGKILL else ""
-            ending = f"was killed by {signal.Signals(-status).name}{hint}"
+            outcome = f"was killed by {signal.Signals(-status).name}{hint}"
         with self._log.open("rb") as file:
             file.seek(max(self._log_start, self._log.stat().st_size - (1 << 16)))
             lines = file.read().decode(errors="replace").strip().splitlines()
         errors = [line for line in lines if _ERROR_LINE.search(line)]
         last = f"\nIts last error: {errors[-1]:.500}" if errors else ""
-        raise ServiceDied(f"the {self.name} service {ending}.{last}\nIts log is {self.shown_log}")
+        raise ServiceDied(f"the {self.name} service {outcome}.{last}\nIts log is {self.shown_log}")
 
     def terminate(self) -> None:
         self._process.terminate()

@@ -44,9 +44,9 @@ class ServiceActor:
     def _function(self, reference: str, sources: Mapping[Path, bytes]) -> str:
         file, _, name = reference.rpartition(":")
         path = Path(file)
-        here = local_sources(path) if path.is_file() else {}
+        local = local_sources(path) if path.is_file() else {}
         # The node's own files are used, with any data beside them, only if all their code agrees.
-        if here and here.items() <= sources.items():
+        if local and local.items() <= sources.items():
             return reference
         root = self._home / "code"
         for other, source in sources.items():
@@ -58,30 +58,30 @@ class ServiceActor:
     def host(self) -> str:
         return str(ray.util.get_node_ip_address())
 
-    def start(self, order: LaunchSpec) -> None:
-        order.credentials.write(self._home / "certs")
-        environment = launched_environment(order.name) | dict(order.variables)
+    def start(self, spec: LaunchSpec) -> None:
+        spec.credentials.write(self._home / "certs")
+        environment = launched_environment(spec.name) | dict(spec.variables)
         environment[CERTS_VARIABLE] = str(self._home / "certs")
         environment.pop(TOKEN_VARIABLE, None)
         # Ray sets it to 1 for an actor that reserves no CPU.
         environment.pop("OMP_NUM_THREADS", None)
-        command = [*service_command(order.program), *order.arguments]
-        command += [f"--function={self._function(f, order.sources)}" for f in order.functions]
+        command = [*service_command(spec.program), *spec.arguments]
+        command += [f"--function={self._function(f, spec.sources)}" for f in spec.functions]
         self._process = ServiceProcess(
-            order.name, command, environment, self._log_path, self.host(), order.port, order.silence
+            spec.name, command, environment, self._log_path, self.host(), spec.port, spec.silence
         )
-        self._process.shown_log = order.log_copy
+        self._process.shown_log = spec.log_copy
 
     def poll(self) -> tuple[bytes, str, str]:
         """The log's new part, the service's address once it has one, and how it died if it has."""
         if self._process is None:
             return b"", "", ""
-        death = ""
+        cause = ""
         try:
             self._process.check_alive()
         except ServiceDied as error:
-            death = str(error)
-        return self._log.read(1 << 22), self._process.announced(), death
+            cause = str(error)
+        return self._log.read(1 << 22), self._process.announced(), cause
 
     def stop(self) -> bytes:
         """Returns the rest of the log."""

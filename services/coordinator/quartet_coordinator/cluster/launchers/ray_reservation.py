@@ -11,7 +11,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from quartet.concurrency import together
 from quartet_coordinator.cluster.launchers.ray_actor import ServiceActor
-from quartet_coordinator.sizing.ray_layout import Bundle, Slot
+from quartet_coordinator.sizing.ray_layout import Bundle, BundlePosition
 
 _PLACING_SECONDS = 15
 
@@ -21,7 +21,7 @@ class Reservation:
     """Ray moves the bundles of a lost node to another, each of them whole."""
 
     group: Any
-    order: Sequence[int]  # for each bundle that was asked for, its index in the group
+    bundle_indices: Sequence[int]  # for each bundle that was asked for, its index in the group
 
     @classmethod
     async def make(cls, bundles: Sequence[Bundle]) -> Self | None:
@@ -35,18 +35,25 @@ class Reservation:
         # so that the trainer lies on few nodes and its neighbouring ranks share one.
         kinds = [(nodes[index], frozenset(bundle.items())) for index, bundle in enumerate(bundles)]
         counts = Counter(kinds)
-        left = sorted(range(len(bundles)), key=lambda index: (-counts[kinds[index]], nodes[index]))
-        return cls(group, [left.pop([bundles[at] for at in left].index(own)) for own in bundles])
+        unused = sorted(
+            range(len(bundles)), key=lambda index: (-counts[kinds[index]], nodes[index])
+        )
+        return cls(
+            group, [unused.pop([bundles[at] for at in unused].index(bundle)) for bundle in bundles]
+        )
 
-    def keeper(self, slot: Slot) -> Any:
+    def start_actor(self, position: BundlePosition) -> Any:
         """Starts an actor on the slot's node."""
-        return ray.remote(ServiceActor).options(**self._options(slot.bundle, gpus=0)).remote()
+        return ray.remote(ServiceActor).options(**self._options(position.bundle, gpus=0)).remote()
 
-    async def gpus(self, slots: Sequence[Slot]) -> list[str]:
+    async def gpus(self, positions: Sequence[BundlePosition]) -> list[str]:
         """What CUDA_VISIBLE_DEVICES calls each slot's GPU on its node, or "" if it has none."""
-        bundles = list({slot.bundle for slot in slots if slot.gpu is not None})
+        bundles = list({position.bundle for position in positions if position.gpu is not None})
         names = dict(zip(bundles, await together(map(self._gpus_in, bundles)), strict=True))
-        return ["" if slot.gpu is None else names[slot.bundle][slot.gpu] for slot in slots]
+        return [
+            "" if position.gpu is None else names[position.bundle][position.gpu]
+            for position in positions
+        ]
 
     def release(self) -> None:
         ray.util.remove_placement_group(self.group)
@@ -54,12 +61,12 @@ class Reservation:
     async def _gpus_in(self, bundle: int) -> list[str]:
         # Ray cannot give an actor a chosen GPU of a bundle. So a short task takes them all and
         # reports their names, and the group goes on holding them for the services.
-        count = self.group.bundle_specs[self.order[bundle]]["GPU"]
+        count = self.group.bundle_specs[self.bundle_indices[bundle]]["GPU"]
         task: Any = ray.remote(lambda: ray.get_gpu_ids())
         names = map(str, await task.options(**self._options(bundle, gpus=count)).remote())
         # Every service that shares the bundle must number its GPUs alike.
         return sorted(names, key=lambda name: (len(name), name))
 
     def _options(self, bundle: int, gpus: float) -> dict[str, Any]:
-        strategy = PlacementGroupSchedulingStrategy(self.group, self.order[bundle])
+        strategy = PlacementGroupSchedulingStrategy(self.group, self.bundle_indices[bundle])
         return {"num_cpus": 0, "num_gpus": gpus, "scheduling_strategy": strategy}
