@@ -84,7 +84,7 @@ GPU_LISTS = st.lists(st.integers(0, 11), min_size=1, max_size=4, unique=True).ma
 def test_a_replica_is_in_one_bundle_and_each_gpu_has_one_slot(configure, trainer, replicas):
     placements = [Placement("trainer", trainer, len(trainer))]
     placements += [Placement("rollout", gpus) for gpus in replicas]
-    layout = Layout.of(configure("ray.address=auto"), placements)
+    layout = Layout.of(placements, configure("ray.address=auto").ray)
     assert all(
         len({position.bundle for position in positions}) == 1 for positions in layout.positions[1:]
     )

@@ -9,7 +9,7 @@ from quartet.url_secrets import hide_secrets
 
 
 def printable(text: str, keep: str = "") -> str:
-    """Escape control characters, so that a model's or a file's text cannot steer the terminal."""
+    """Escapes control characters, so that a model's or a file's text cannot steer the terminal."""
     return "".join(c if c.isprintable() or c in keep else repr(c)[1:-1] for c in text)
 
 
@@ -22,13 +22,13 @@ def say(text: str = "", file: TextIO | None = None) -> None:
 
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:
-    """The first row is the headings. Empty columns are left out."""
+    """Aligns rows under the headings in the first row. Empty columns are left out."""
     columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
     widths = [max(map(len, column)) for column in columns]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in zip(*columns, strict=True)]
 
 
 def report(event: str) -> None:
-    """Something that happened to the run, for the terminal and the log."""
+    """Writes something that happened to the run to the terminal and to the log."""
     logging.getLogger("quartet_coordinator").warning("%s", event)
     say(hide_secrets(event))

@@ -30,9 +30,12 @@ Overrides = Annotated[
 ]
 Model = Annotated[str, typer.Argument(help="A hub id or a folder.", metavar="MODEL")]
 DataName = Annotated[str, typer.Argument(help="A file, a folder or a hub id.", metavar="DATA")]
+ConfigFile = Annotated[Path, typer.Argument(help="A TOML file.", metavar="CONFIG")]
+Run = Annotated[Path, typer.Argument(help="A run folder.", metavar="RUN")]
+Address = Annotated[str, typer.Argument(metavar="HOST:PORT")]
 OutFile = Annotated[Path, typer.Option(help="A JSONL file.", metavar="FILE")]
-MaxNewTokens = Annotated[int | None, typer.Option(help="In a response. Default: 256.")]
-Temperature = Annotated[float | None, typer.Option(help="0 takes the likeliest token.")]
+MaxNewTokens = Annotated[int | None, typer.Option(help="Tokens in a response. Default: 256.")]
+Temperature = Annotated[float | None, typer.Option(help="0 takes the most likely token.")]
 AcceptCodeChanges = Annotated[
     bool,
     typer.Option("--accept-code-changes", help="Go on although your Python files were edited."),
@@ -47,7 +50,7 @@ class Role(enum.StrEnum):
 
 @app.command()
 def init(
-    folder: Annotated[Path, typer.Argument(help="Where to.", metavar="DIR")] = Path(),
+    folder: Annotated[Path, typer.Argument(help="The folder.", metavar="DIR")] = Path(),
     algorithm: Annotated[str, typer.Option(help="Such as sft, dpo or ppo.")] = "grpo",
 ) -> None:
     """Write a config that runs on this machine, with a few rows of data to replace."""
@@ -60,7 +63,7 @@ def init(
 
 @app.command()
 def train(
-    config: Annotated[Path, typer.Argument(help="A TOML file.", metavar="CONFIG")],
+    config: ConfigFile,
     overrides: Overrides = None,
     dry_run: Annotated[
         bool,
@@ -84,7 +87,7 @@ def train(
 
 @app.command()
 def plan(
-    config: Annotated[Path, typer.Argument(help="A TOML file.", metavar="CONFIG")],
+    config: ConfigFile,
     overrides: Overrides = None,
     gpu: Annotated[
         str | None,
@@ -96,7 +99,7 @@ def plan(
     tokens: Annotated[
         int | None,
         typer.Option(
-            help="Take each prompt or example as so long, and read no data.",
+            help="Take each prompt or example as this long, and read no data.",
             min=1,
             max=1 << 24,
             metavar="N",
@@ -180,14 +183,16 @@ def chat(
 
 @app.command()
 def export(
-    run: Annotated[Path, typer.Argument(help="A run folder.", metavar="RUN")],
+    run: Run,
     out: Annotated[Path, typer.Option(help="A new folder.", metavar="DIR")],
     step: Annotated[int | None, typer.Option(help="By default, the newest checkpoint's.")] = None,
     adapter: Annotated[
         bool | None,
-        typer.Option("--adapter/--merged", help="Of a LoRA run. By default as model.save has it."),
+        typer.Option("--adapter/--merged", help="For a LoRA run. The default follows model.save."),
     ] = None,
-    best: Annotated[bool, typer.Option("--best", help="The one that was evaluated best.")] = False,
+    best: Annotated[
+        bool, typer.Option("--best", help="Take the best-evaluated checkpoint.")
+    ] = False,
 ) -> None:
     """Write a checkpoint as a folder that transformers loads."""
     with reporting():
@@ -229,7 +234,7 @@ def evaluate(
         str | None, typer.Option(help="A reward model, FILE.py:NAME or rule:NAME.", metavar="MODEL")
     ] = None,
     label: Annotated[str | None, typer.Option(help="That model's class or head.")] = None,
-    rows: Annotated[int | None, typer.Option(help="Only so many questions.")] = None,
+    rows: Annotated[int | None, typer.Option(help="Use only this many questions.")] = None,
     samples: Annotated[int | None, typer.Option(help="Responses to each. Default: 1.")] = None,
     max_new_tokens: Annotated[
         int | None, typer.Option(help="Default: 1024, or 4096 for mt-bench and arena-hard.")
@@ -238,7 +243,7 @@ def evaluate(
         float | None, typer.Option(help="Default: 0 for one sample, and else 1.")
     ] = None,
 ) -> None:
-    """Grade a model on a benchmark, with a confidence interval for each figure."""
+    """Grade a model on a benchmark, with a confidence interval for each metric."""
     with reporting():
         with importing_without_torch():
             from quartet_coordinator.cli.evaluate import Request, evaluate
@@ -249,9 +254,8 @@ def evaluate(
         table = {"suite": suite, "data": data, "against": against, "rows": rows, "samples": samples}
         table |= {"max_new_tokens": max_new_tokens}
         settings = {**table, "temperature": temperature}
-        evaluate(
-            Request(model, responses, settings, judge, judge_url, reward, label, overrides), out
-        )
+        request = Request(model, responses, settings, judge, judge_url, reward, label, overrides)
+        evaluate(request, out)
 
 
 @app.command()
@@ -259,11 +263,11 @@ def compare(
     before: Annotated[
         Path, typer.Argument(help="From `quartet eval`, or a run.", metavar="BEFORE")
     ],
-    after: Annotated[Path, typer.Argument(help="Likewise.", metavar="AFTER")],
+    after: Annotated[Path, typer.Argument(help="The same, to compare with it.", metavar="AFTER")],
     gate: Annotated[
         list[str] | None,
         typer.Option(
-            help="Fail if this figure fell. `main` is each suite's own; -NAME fails if it rose.",
+            help="Fail if this metric fell. `main` is each suite's own; -NAME fails if it rose.",
             metavar="NAME",
         ),
     ] = None,
@@ -313,7 +317,7 @@ def serve(context: typer.Context, role: Role) -> None:
 
 @app.command()
 def status(
-    run: Annotated[Path, typer.Argument(help="A run folder.", metavar="RUN")],
+    run: Run,
     every: Annotated[
         float | None, typer.Option(help="Repeat at this interval.", metavar="SECONDS", min=0.1)
     ] = None,
@@ -327,11 +331,11 @@ def status(
 
 @app.command()
 def join(
-    run: Annotated[Path, typer.Argument(help="A run folder.", metavar="RUN")],
+    run: Run,
     role: Annotated[
         str, typer.Argument(help="rollout, reward, reference or teacher.", metavar="ROLE")
     ],
-    address: Annotated[str, typer.Argument(metavar="HOST:PORT")],
+    address: Address,
 ) -> None:
     """Add a running service to a live run, as a further replica."""
     with reporting():
@@ -341,10 +345,7 @@ def join(
 
 
 @app.command()
-def leave(
-    run: Annotated[Path, typer.Argument(help="A run folder.", metavar="RUN")],
-    address: Annotated[str, typer.Argument(metavar="HOST:PORT")],
-) -> None:
+def leave(run: Run, address: Address) -> None:
     """Take a replica out of a live run, once it has finished its work."""
     with reporting():
         from quartet_coordinator.cli.replicas import leave
@@ -374,7 +375,7 @@ def doctor(
 
 
 @app.command()
-def certs(folder: Annotated[Path, typer.Argument(help="Where to.", metavar="DIR")]) -> None:
+def certs(folder: Annotated[Path, typer.Argument(help="The folder.", metavar="DIR")]) -> None:
     """Make a token and certificates for mutual TLS, unless DIR has them."""
     with reporting():
         from quartet_coordinator.cli.certs import make_certs
@@ -383,7 +384,7 @@ def certs(folder: Annotated[Path, typer.Argument(help="Where to.", metavar="DIR"
 
 
 @app.command()
-def health(address: Annotated[str, typer.Argument(metavar="HOST:PORT")]) -> None:
+def health(address: Address) -> None:
     """Exit with status 0 if the service is serving."""
     with reporting():
         from quartet.rpc.peer import check_health

@@ -1,4 +1,4 @@
-"""A batch job: rows in, lines out in the same order, and on from there after an interruption."""
+"""A batch job, which writes lines in the order of its rows and resumes after an interruption."""
 
 import asyncio
 import base64
@@ -39,7 +39,7 @@ from quartet_coordinator.storage.folder import RunFolder
 from quartet_coordinator.storage.permissions import restrict
 
 Record = Mapping[str, Any]
-# From some rows' inputs, the fields to add to each of their lines.
+# This takes some rows' inputs, and returns the fields to add to each of their lines.
 Work = Callable[[Sequence[Any]], Coroutine[None, None, Sequence[Record]]]
 
 
@@ -49,7 +49,7 @@ class Item:
     input: Any
 
     def __repr__(self) -> str:
-        """It decides whether the data has changed, so it holds only the row."""
+        """The data's fingerprint hashes this text, so it holds only the row."""
         return repr(self.record)
 
 
@@ -70,11 +70,11 @@ def batch_config(
     raw |= {"model": {"name": anchored(model, "model.name")}}
     raw |= {"data": {"train": anchored(data, "data.train")}}
     config = job_config(job, raw, overrides, out.parent / f".{out.name}.job")
-    # A job that goes on must tokenise as it began: at its model's commit, and on its date.
+    # A job that resumes must tokenise as it began: at its model's commit, and on its date.
     earlier = JobRecord.read(Path(config.run.dir)) if _has_lines(out) else None
     if earlier and earlier.commit and earlier.settings["model"]["name"] == config.model.name:
         pin_revision(config.model.name, earlier.commit)
-    return config.dated((earlier and earlier.template_date) or datetime.current())
+    return config.dated((earlier and earlier.template_date) or datetime.now())
 
 
 def _has_lines(out: Path) -> bool:
@@ -82,11 +82,9 @@ def _has_lines(out: Path) -> bool:
 
 
 def _as_text(value: object) -> str:
-    return (
-        f"data:;base64,{base64.b64encode(value).decode()}"
-        if isinstance(value, bytes)
-        else str(value)
-    )
+    if isinstance(value, bytes):
+        return f"data:;base64,{base64.b64encode(value).decode()}"
+    return str(value)
 
 
 def _line(record: Record, added: Record) -> str:
@@ -107,14 +105,12 @@ class Job:
         field: str,
         lines_per_row: int = 1,
     ) -> None:
-        """`field` is the one that the job adds to each row."""
+        """`field` names the field that the job adds to each row."""
         self._field = field
         self._config, self._out, self._lines_per_row = config, out, lines_per_row
         self._folder = RunFolder(Path(config.run.dir))
-        data, self.store = (
-            config.data,
-            Store[Item](drop_unshown=config.data.template_errors == "drop"),
-        )
+        data = config.data
+        self.store = Store[Item](drop_unshown=data.template_errors == "drop")
         rows = itertools.islice(read_rows(str(data.train), data.split, data), data.rows)
         self.store.add(rows, lambda row: Reading([Item(row.record, read(row))], ""))
         if files := describe_folder(str(data.train), data.split, data.subset, data.subfolder):
@@ -127,9 +123,8 @@ class Job:
     def _prepare_output(self, accept_code_changes: bool) -> int:
         """Returns how many rows are done, and leaves only their lines in the file."""
         folder, out = self._folder.path, self._out
-        current = JobRecord.of(
-            self._config, hashlib.sha256(self.store.column("content").data).hexdigest()
-        )
+        digest = hashlib.sha256(self.store.column("content").data).hexdigest()
+        current = JobRecord.of(self._config, digest)
         if not _has_lines(out):
             current.write(folder)
             out.touch(0o666 & ~self._folder.mask)
@@ -159,7 +154,7 @@ class Job:
         return rows
 
     def _rows_written(self) -> tuple[int, int]:
-        """The number of whole rows in the file, and their size. Each line must be this job's."""
+        """Counts the complete rows in the file and their bytes. Each line must be this job's."""
         rows = size = position = 0
         with self._out.open("rb") as file:
             for number, line in enumerate(file, 1):
@@ -178,7 +173,7 @@ class Job:
             return False
         record = self.store[row].record
         if not line.endswith(b"\n"):
-            # A crash cut it short, and after a power cut it may end in zeros.
+            # A crash cut the line short, and after a power cut it may end in zeros.
             lines = [_line(record, {self._field: value}) for value in (0, 1)]
             known = os.path.commonprefix(lines).encode()  # noqa: RUF071
             return known.startswith(line.rstrip(b"\0")[: len(known)])
@@ -229,7 +224,7 @@ class Job:
             while starts or running:
                 while starts and len(running) < worker.calls_at_once:
                     first = starts.popleft()
-                    items = [self.store[index] for index in range(first, min(total, first + size))]
+                    items = [self.store[row] for row in range(first, min(total, first + size))]
                     task = asyncio.create_task(worker.work([item.input for item in items]))
                     running.append((first, items, task))
                 first, items, task = running.popleft()
@@ -242,9 +237,8 @@ class Job:
 
     async def _write(self, worker: Worker, done: int, cluster: Cluster) -> None:
         total = len(self.store)
-        bar = Progress(
-            *Progress.get_default_columns(), MofNCompleteColumn(), disable=not sys.stdout.isatty()
-        )
+        columns = *Progress.get_default_columns(), MofNCompleteColumn()
+        bar = Progress(*columns, disable=not sys.stdout.isatty())
         task = bar.add_task("rows", total=total, completed=done)
         with (
             self._out.open("a", encoding="utf-8") as file,

@@ -15,7 +15,7 @@ from pathlib import Path
 from quartet.client.types import Prompt, SampleRequest
 from quartet.errors import BadRow
 from quartet_coordinator.cli.batch_job import job_config
-from quartet_coordinator.cli.generate import respond
+from quartet_coordinator.cli.generate import sampling_of
 from quartet_coordinator.cli.process import run_logged
 from quartet_coordinator.config.load import anchored
 from quartet_coordinator.console import printable, say
@@ -31,10 +31,10 @@ _MOST_TOKENS = 8192
 
 
 async def _next_line() -> str | None:
-    """On a thread that does not hold up the exit."""
+    """Reads a line on a daemon thread, which does not hold up the exit."""
     line: Future[bytes] = Future()
     line.set_running_or_notify_cancel()
-    # Unbuffered, since Python cannot exit while a thread holds the lock of sys.stdin's buffer.
+    # It is unbuffered, since Python cannot exit while a thread holds the lock of stdin's buffer.
     read = open(0, "rb", buffering=0, closefd=False).readline  # noqa: SIM115
     if sys.stdin.isatty():
         print("> ", end="", flush=True)
@@ -59,10 +59,9 @@ def _prompt(history: list[dict[str, str]], encoder: Encoder) -> Prompt:
 async def _converse(config: Config, encoder: Encoder, folder: RunFolder) -> None:
     shape = StepShape(1, 1, 1, encoder.max_length, encoder.max_length)
     workload = Workload.of(config, shape, {"rollout"})
-    placements = layout_of(workload).placements
-    async with start_services(
-        workload, placements, folder, encoder, encoder.max_length
-    ) as services:
+    placements, sampling = layout_of(workload).placements, sampling_of(config, encoder)
+    starting = start_services(workload, placements, folder, encoder, encoder.max_length)
+    async with starting as services:
         await services.load()
         kind = "`clear` forgets the conversation" if encoder.chat else "it continues each line"
         say(f"{config.model.name}: {kind}, and `exit` ends.", sys.stderr)
@@ -77,14 +76,13 @@ async def _converse(config: Config, encoder: Encoder, folder: RunFolder) -> None
                 continue
             history.append({"role": "user", "content": line})
             try:
-                request = SampleRequest(
-                    0, _prompt(history, encoder), seeds(1, config.run.seed, "chat", turn)
-                )
+                prompt = _prompt(history, encoder)
             except BadRow as error:
                 say(f"error: {error}", sys.stderr)
                 history.pop()
                 continue
-            (reply,) = await respond(services.session.sampler, [request], encoder, config)
+            request = SampleRequest(0, prompt, seeds(1, config.run.seed, "chat", turn))
+            (reply,) = await services.session.sampler.answer([request], sampling)
             services.cluster.note_progress()
             history.append({"role": "assistant", "content": reply.text.strip()})
             print(printable(reply.text.strip(), keep="\n\t"), flush=True)

@@ -75,7 +75,7 @@ class _Checks:
 
 
 def _are_close(some: Sequence[float], others: Sequence[float]) -> bool:
-    """But for what bfloat16 does in a batch of another shape."""
+    """Allows for the way that bfloat16 rounds in a batch of another shape."""
     pairs = zip(some, others, strict=True)
     return all(math.isclose(a, b, rel_tol=0.02, abs_tol=0.02) for a, b in pairs)
 
@@ -83,20 +83,14 @@ def _are_close(some: Sequence[float], others: Sequence[float]) -> bool:
 async def check_reward(reward: RewardConfig, prompt: str, label: object) -> None:
     checklist, checks = Checklist(), _Checks(reward, prompt, label)
     try:
-        if await checklist.check(
-            "it can be reached", checks.backend.connect(10)
-        ) and await checklist.check("each sample gets one finite reward", checks.one_each()):
-            await checklist.check(
-                "a reward does not depend on the other samples", checks.independent()
-            )
-            await checklist.check("empty and unusual text", checks.accepts(_AWKWARD))
+        check = checklist.check
+        is_reachable = await check("it can be reached", checks.backend.connect(10))
+        if is_reachable and await check("each sample gets one finite reward", checks.one_each()):
+            await check("a reward does not depend on the other samples", checks.independent())
+            await check("empty and unusual text", checks.accepts(_AWKWARD))
             long = "word " * (_LONG_CHARACTERS // 5)
-            await checklist.check(
-                f"a response of {_LONG_CHARACTERS:,} characters", checks.accepts([long])
-            )
-            await checklist.check(
-                f"{CALLS_PER_REPLICA} calls of {CALL_SAMPLES} at once", checks.under_load()
-            )
+            await check(f"a response of {_LONG_CHARACTERS:,} characters", checks.accepts([long]))
+            await check(f"{CALLS_PER_REPLICA} calls of {CALL_SAMPLES} at once", checks.under_load())
     finally:
         await checks.backend.close()
     checklist.conclude()

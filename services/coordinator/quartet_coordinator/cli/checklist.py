@@ -7,7 +7,7 @@ from quartet_coordinator.console import say
 
 
 class CheckWarning(Exception):
-    """It works, but probably not as the user wants."""
+    """The thing that was checked works, but probably not as the user wants."""
 
 
 class Checklist:
@@ -15,7 +15,7 @@ class Checklist:
         self._failures = 0
 
     async def check(self, subject: str, finding: Awaitable[str | None]) -> bool:
-        """`finding` says what it found, or raises with the cause and the remedy."""
+        """Awaits `finding`, which returns what it found or raises with a cause and a remedy."""
         try:
             verdict, text = "ok", await finding
         except CheckWarning as warning:

@@ -11,22 +11,22 @@ from quartet_coordinator.storage.folder import RunFolder
 from quartet_coordinator.storage.journal import read_lines
 
 _HEADINGS = ("before", "after", "change", "95% interval", "prompts up/down", "")
-# Beyond this share of missing or ungraded responses, a figure is no evidence.
+# Beyond this share of missing or ungraded responses, a metric is no evidence.
 _MOST_MISSING = 0.05
 
 
 def _results(path: Path) -> dict[str, Result]:
-    """Of a run, those of its last evaluation."""
+    """Reads the file of `quartet eval`, or a run's last evaluation."""
     try:
         if path.is_dir():
-            records = {entry["suite"]: entry for entry in read_lines(RunFolder(path).evaluations)}
-            if not (step := max((entry["step"] for entry in records.values()), default=0)):
+            records = {line["suite"]: line for line in read_lines(RunFolder(path).evaluations)}
+            if not (step := max((line["step"] for line in records.values()), default=0)):
                 raise InputError(f"{path} holds no evaluation from after training")
-            records = {suite: entry for suite, entry in records.items() if entry["step"] == step}
+            records = {suite: line for suite, line in records.items() if line["step"] == step}
             say(f"{path} is taken at step {step}")
         else:
             records = {"": json.loads(path.read_bytes())}
-        return {entry.suite: entry for entry in map(Result.model_validate, records.values())}
+        return {result.suite: result for result in map(Result.model_validate, records.values())}
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     except (KeyError, ValueError, RecursionError):
@@ -34,14 +34,13 @@ def _results(path: Path) -> dict[str, Result]:
 
 
 def _show(suite: str, changes: Mapping[str, Change]) -> None:
-    rows = [
-        (
-            *(name, f"{change.before:.4f}", f"{change.before + change.by.value:.4f}"),
-            *(f"{change.by.value:+.4f}", f"{change.by.low:+.4f} to {change.by.high:+.4f}"),
-            *(f"{change.rose}/{change.fell}", ("lower", "", "higher")[change.direction + 1]),
-        )
-        for name, change in changes.items()
-    ]
+    rows = []
+    for name, change in changes.items():
+        before, by = change.before, change.by
+        values = f"{before:.4f}", f"{before + by.value:.4f}", f"{by.value:+.4f}"
+        interval, counts = f"{by.low:+.4f} to {by.high:+.4f}", f"{change.rose}/{change.fell}"
+        verdict = ("lower", "", "higher")[change.direction + 1]
+        rows.append((name, *values, interval, counts, verdict))
     shared = max((change.prompts for change in changes.values()), default=0)
     say("\n".join(table([(f"{suite}, {shared} prompts in common", *_HEADINGS), *rows])))
 
@@ -49,11 +48,11 @@ def _show(suite: str, changes: Mapping[str, Change]) -> None:
 def _fault(
     old: Result, new: Result | None, name: str, change: Change | None, is_cost: bool, limit: float
 ) -> str:
-    """Why the gate stays shut. Without evidence it does."""
+    """Returns why the metric fails the gate, or nothing. Too little evidence fails it too."""
     had = sum(name in prompt.scores for prompt in old.prompts)
     if new is None or change is None or change.prompts < max(2, (1 - _MOST_MISSING) * had):
         return f"can be compared on only {change.prompts if change else 0} of {had} prompts"
-    # By their last parts, since one folder has many spellings.
+    # Only the names' last parts are compared, since one folder has many spellings.
     if old.judge and new.judge and Path(old.judge).name != Path(new.judge).name:
         return f"cannot be compared, since its judge was {old.judge} and is now {new.judge}"
     if (share := max(old.ungraded_share, new.ungraded_share)) > _MOST_MISSING:
@@ -75,8 +74,9 @@ def compare(before: Path, after: Path, gated: Sequence[str], tolerance: float) -
         changes = result.changes(new[suite]) if suite in new else {}
         _show(suite, changes)
         for side, evaluation in (("before", result), ("after", new.get(suite))):
-            for caveat in evaluation.caveats() if evaluation else ():
-                say(f"{side}: {caveat}")
+            if evaluation:
+                for caveat in evaluation.caveats():
+                    say(f"{side}: {caveat}")
         for given in gated:
             name = result.main if given == "main" else given.removeprefix("-")
             if name in result.figures:

@@ -1,4 +1,4 @@
-"""What every command starts with."""
+"""Error reporting and quick imports, for the start of every command."""
 
 import contextlib
 import os
@@ -37,7 +37,7 @@ def _keep_torch_out() -> None:
     logging.disable(logging.WARNING)
     import transformers
 
-    # It remembers this answer. SciPy would trip over the entry.
+    # transformers caches this answer, so the entry can go before SciPy trips over it.
     transformers.is_torch_available()
     del sys.modules["torch"]
     logging.disable(logging.NOTSET)
@@ -48,7 +48,7 @@ def _keep_torch_out() -> None:
 
 @contextlib.contextmanager
 def importing_without_torch() -> Iterator[None]:
-    """For the imports at the start of a command that needs transformers."""
+    """Wraps the imports at the start of a command that needs transformers."""
     with importing_libraries():
         _keep_torch_out()
         yield

@@ -37,7 +37,7 @@ from quartet_coordinator.storage.permissions import data_mask, masked, privacy_m
 from quartet_coordinator.storage.provenance import pinned
 
 _NO_MODEL = "none"
-# Room for two answers of the longest that a suite allows by default, the question and a verdict.
+# This holds the question, a verdict, and two of the longest answers that a suite has by default.
 _JUDGE_TOKENS = 12288
 
 
@@ -45,7 +45,7 @@ _JUDGE_TOKENS = 12288
 class Request:
     model: str | None
     responses: str | None
-    suite: dict[str, Any]  # as a table of `[[eval.suites]]`, with None for what was not given
+    suite: dict[str, Any]  # This is a table of `[[eval.suites]]`, with None for what is unset.
     judge: str | None
     judge_url: str | None
     reward: str | None
@@ -55,7 +55,7 @@ class Request:
 
 @contextlib.contextmanager
 def _as_model(name: str, folder: RunFolder) -> Iterator[str]:
-    """A run's folder stands for its result, and one of its checkpoints for that, exported."""
+    """Yields a model folder or hub id for `name`, which may be a run or one of its checkpoints."""
     path, options = Path(name).resolve(), ["--merged"]
     if (match := re.fullmatch(r"step-(\d+)", path.name)) and (path / "manifest.json").exists():
         path, options = path.parents[1], [*options, f"--step={int(match[1])}"]
@@ -88,11 +88,8 @@ def _config(request: Request, model: str | None, folder: Path) -> Config:
         raw["rewards"] = [scorer_table(request.reward, request.label)]
     if request.judge:
         name = request.judge if request.judge_url else anchored(request.judge, "frozen.model")
-        raw["frozen"] = [{"name": "judge", "model": name, "max_new_tokens": 1024}]
-        location = (
-            {"url": request.judge_url} if request.judge_url else {"max_length": _JUDGE_TOKENS}
-        )
-        raw["frozen"][0] |= location
+        where = {"url": request.judge_url} if request.judge_url else {"max_length": _JUDGE_TOKENS}
+        raw["frozen"] = [{"name": "judge", "model": name, "max_new_tokens": 1024, **where}]
         suite["judge"] = "judge"
     raw["model"] = {"name": model or _NO_MODEL}
     config = job_config("eval", raw, request.overrides, folder)
@@ -105,11 +102,10 @@ def _config(request: Request, model: str | None, folder: Path) -> Config:
             "frozen.max_reasoning_tokens does not apply to a local judge of --responses; "
             "raise its max_new_tokens instead"
         )
+    data = judge.model_dump(include={"max_length", "chat_template_kwargs"})
     changes = {
         "model": config.model.model_copy(update={"name": judge.model}),
-        "data": config.data.model_copy(
-            update=judge.model_dump(include={"max_length", "chat_template_kwargs"})
-        ),
+        "data": config.data.model_copy(update=data),
         "rollout": config.rollout.model_copy(update={"max_new_tokens": judge.max_new_tokens}),
         "frozen": [],
     }
@@ -117,7 +113,7 @@ def _config(request: Request, model: str | None, folder: Path) -> Config:
 
 
 def _local_model(name: str, config: Config) -> object:
-    """What decides the outputs of a model on Quartet's own services, besides its inputs."""
+    """Returns what decides the outputs of a model on Quartet's services, besides its inputs."""
     settings = config.model_dump(
         include={"model", "data", "rollout"},
         exclude={"model": {"name"}, "rollout": {"replicas", "gpu_memory_fraction"}},
@@ -126,21 +122,18 @@ def _local_model(name: str, config: Config) -> object:
 
 
 def _judge(frozen: FrozenConfig, config: Config) -> object:
-    """What decides a judge's verdicts. Its key and its timeout do not."""
+    """Returns what decides a judge's verdicts, which its key and its timeout do not."""
     settings = frozen.model_dump(exclude={"token_env", "ca_file", "plaintext", "timeout"})
     return settings if frozen.url else [settings, _local_model(frozen.model, config)]
 
 
 def _saved_work(config: Config, folder: Path) -> tuple[SavedWork, SavedWork, SavedWork]:
-    """The answers, verdicts and scores of earlier attempts with the same models and settings."""
+    """Opens the answers, verdicts and scores of earlier attempts with the same settings."""
     model = _local_model(config.model.name, config) if config.model.name != _NO_MODEL else None
     judges = [_judge(frozen, config) for frozen in config.frozen] or model
     scorers = [
-        [
-            reward.model_dump(exclude={"timeout", "workers"}),
-            reward.model and _local_model(reward.model, config),
-        ]
-        for reward in config.rewards
+        [r.model_dump(exclude={"timeout", "workers"}), r.model and _local_model(r.model, config)]
+        for r in config.rewards
     ]
     # There is no telling whether a user's function or service would still give the same scores.
     is_known = not any(reward.function or reward.is_custom for reward in config.rewards)
@@ -153,51 +146,38 @@ def _saved_work(config: Config, folder: Path) -> tuple[SavedWork, SavedWork, Sav
 
 class EvalJob:
     def __init__(self, config: Config, responses: str | None, folder: RunFolder) -> None:
-        self._config, self._folder = config, folder
-        self._benchmark = BenchmarkRunner(config.eval.suites[0], config, config.data)
+        self._folder = folder
+        self._benchmark = benchmark = BenchmarkRunner(config.eval.suites[0], config, config.data)
         self._given_answers: list[list[Answer]] | None = None
-        self._encoder = Encoder(config) if config.model.name != _NO_MODEL else None
-        self._longest = 2
+        self._encoder = encoder = Encoder(config) if config.model.name != _NO_MODEL else None
+        self._longest, roles = 2, set(scoring_roles(config))
         if responses:
-            self._given_answers = self._benchmark.given_answers(
-                anchored(responses, "eval.suites.data")
-            )
-        if self._encoder:
-            saved = (
-                self._encoder.max_length if responses else self._benchmark.longest(self._encoder)
-            )
-            self._longest = saved
-        step = StepShape(
-            len(self._benchmark.questions),
-            self._benchmark.suite.samples,
-            1,
-            self._longest,
-            self._longest,
-        )
-        sampling = {"rollout"} if self._encoder else set()
-        self._workload = Workload.of(config, step, {*scoring_roles(config), *sampling})
+            self._given_answers = benchmark.given_answers(anchored(responses, "eval.suites.data"))
+        if encoder:
+            self._longest = encoder.max_length if responses else benchmark.longest(encoder)
+            roles.add("rollout")
+        questions, samples = len(benchmark.questions), benchmark.suite.samples
+        step = StepShape(questions, samples, 1, self._longest, self._longest)
+        self._workload = Workload.of(config, step, roles)
         self._placements = layout_of(self._workload).placements
-        self._answers, self._verdicts, self._scores = _saved_work(config, folder.path)
+        self._saved = _saved_work(config, folder.path)
 
     async def run(self) -> None:
+        benchmark, (saved_answers, verdicts, scores) = self._benchmark, self._saved
         async with start_services(
             self._workload, self._placements, self._folder, self._encoder, self._longest
         ) as services:
             policy = services.policy if self._encoder else None
-            judge = services.frozen.get(self._benchmark.suite.judge or "") or policy
+            judge = services.frozen.get(benchmark.suite.judge or "") or policy
             await services.load()
             answers = self._given_answers
             if answers is None:
                 assert policy is not None
-                say(f"answering {len(self._benchmark.questions)} questions")
-                answers = await self._benchmark.generate(policy, 0, self._answers)
-            graders = Graders(services.scorers, judge, self._verdicts, self._scores)
-            self.result = await self._benchmark.grade(answers, graders, {})
-        kinds = {
-            "prompts' answers": self._answers,
-            "verdicts": self._verdicts,
-            "scores": self._scores,
-        }
+                say(f"answering {len(benchmark.questions)} questions")
+                answers = await benchmark.generate(policy, 0, saved_answers)
+            graders = Graders(services.scorers, judge, verdicts, scores)
+            self.result = await benchmark.grade(answers, graders, {})
+        kinds = {"prompts' answers": saved_answers, "verdicts": verdicts, "scores": scores}
         if reused := [f"{saved.reused} {kind}" for kind, saved in kinds.items() if saved.reused]:
             say(f"reused from an earlier attempt: {', '.join(reused)}")
 
@@ -207,10 +187,8 @@ def _result_lines(result: Result) -> list[str]:
         (name, f"{metric.value:.4f}", f"{metric.low:.4f} to {metric.high:.4f}")
         for name, metric in result.figures.items()
     ]
-    lines = table(
-        [(f"{result.suite}, {len(result.prompts)} prompts", "value", "95% interval"), *rows]
-    )
-    return lines + result.caveats()
+    headings = f"{result.suite}, {len(result.prompts)} prompts", "value", "95% interval"
+    return table([headings, *rows]) + result.caveats()
 
 
 def _check(request: Request) -> None:
@@ -222,11 +200,11 @@ def _check(request: Request) -> None:
         raise InputError("--label needs --reward, the model that has that class")
     if request.reward and request.suite["suite"] != "reward":
         raise InputError("--reward applies only to the suite reward")
-    for key in ("samples", "max_new_tokens", "temperature") if request.responses else ():
-        if request.suite.get(key) is not None:
+    for key in ("samples", "max_new_tokens", "temperature"):
+        if request.responses and request.suite.get(key) is not None:
+            option = f"--{key.replace('_', '-')}"
             raise InputError(
-                f"--{key.replace('_', '-')} does not apply to --responses, which are graded as "
-                "they are"
+                f"{option} does not apply to --responses, which are graded as they are"
             )
 
 
@@ -251,9 +229,8 @@ def evaluate(request: Request, out: Path) -> None:
             raise
     about = {"model": request.model, "responses": request.responses, "judge": request.judge}
     record = job.result.record() | {key: value for key, value in about.items() if value}
-    given = (
-        local_files(anchored(request.responses, "eval.suites.data")) if request.responses else []
-    )
+    responses = request.responses
+    given = local_files(anchored(responses, "eval.suites.data")) if responses else []
     with masked(data_mask(config, out.parent) | privacy_mask(given, out.parent)):
         write_durably(out, json.dumps(record, indent=1).encode())
     say("\n".join(_result_lines(job.result)))

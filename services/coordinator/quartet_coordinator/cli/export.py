@@ -23,7 +23,7 @@ from quartet_coordinator.storage.provenance import revisions
 
 
 def _for_one_cpu(config: Config, folder: Path, adapter: bool | None) -> Config:
-    """So that it takes nothing from a run that is going on."""
+    """Returns a config for one CPU, so that the export takes nothing from a live run."""
     save = {None: config.model.save, True: "adapter", False: "merged"}[adapter]
     changes = {
         "run": config.run.model_copy(update={"dir": str(folder)}),
@@ -74,11 +74,10 @@ def export(run: Path, out: Path, step: int | None, adapter: bool | None, *, best
         out.parent.mkdir(parents=True, exist_ok=True)
         scratch = RunFolder(Path(tempfile.mkdtemp(prefix=".export-", dir=out.parent)).resolve())
         try:
-            # Linked or copied, since a live run prunes its checkpoints.
+            # The files are linked or copied, since a live run prunes its checkpoints.
             source = checkpoints.folder(state.step) / "trainer"
-            take = (
-                os.link if source.stat().st_dev == scratch.path.stat().st_dev else shutil.copyfile
-            )
+            same_disk = source.stat().st_dev == scratch.path.stat().st_dev
+            take = os.link if same_disk else shutil.copyfile
             shutil.copytree(source, scratch.checkpoints, copy_function=take)
             config = _for_one_cpu(stored, scratch.path, adapter)
             config = config.with_tokens(TokenPlan(trained=state.trained_tokens))

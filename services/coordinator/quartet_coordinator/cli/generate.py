@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from quartet.client.rollout import Sampling
-from quartet.client.sampler import Sampler
-from quartet.client.types import Prompt, SampleRequest, Trajectory
+from quartet.client.types import Prompt, SampleRequest
 from quartet.errors import InputError
 from quartet_coordinator.cli.batch_job import Job, Record, Worker, batch_config
 from quartet_coordinator.console import say
@@ -17,22 +16,17 @@ from quartet_coordinator.data.tokens import Encoder
 from quartet_coordinator.runtime.services import Services
 from quartet_coordinator.settings.schema import Config
 
-# For each replica: enough to fill its batch, and little to lose to an interruption.
+# This many samples fill a replica's batch, and are little to lose to an interruption.
 _SAMPLES_AT_ONCE = {"cpu": 64, "gpu": 1024}
 
 
-async def respond(
-    sampler: Sampler, requests: Sequence[SampleRequest], encoder: Encoder, config: Config
-) -> list[Trajectory]:
-    """In the order of the attempts and their seeds."""
-    sampling = Sampling(config.eval_temperature, list(encoder.stop_texts), config.rollout.stop)
-    return await sampler.answer(requests, sampling)
+def sampling_of(config: Config, encoder: Encoder) -> Sampling:
+    return Sampling(config.eval_temperature, list(encoder.stop_texts), config.rollout.stop)
 
 
 def generate(model: str, data: str, out: Path, overrides: Sequence[str]) -> None:
-    config = batch_config(
-        "generate", model, data, out, overrides, rollout={"samples_per_prompt": 1}
-    )
+    rollout = {"samples_per_prompt": 1}
+    config = batch_config("generate", model, data, out, overrides, rollout=rollout)
     encoder, samples, longest = Encoder(config), config.rollout.samples_per_prompt, 2
 
     def read(row: Row) -> Prompt:
@@ -49,9 +43,8 @@ def generate(model: str, data: str, out: Path, overrides: Sequence[str]) -> None
 
     def start(services: Services) -> Worker:
         sampler = services.session.sampler
-        on_gpu = any(
-            d.gpu for replica in sampler.pool.members.values() for d in replica.loaded.devices
-        )
+        replicas = sampler.pool.members.values()
+        on_gpu = any(device.gpu for replica in replicas for device in replica.loaded.devices)
         size = max(1, _SAMPLES_AT_ONCE["gpu" if on_gpu else "cpu"] // samples)
 
         async def work(prompts: Sequence[Prompt]) -> list[Record]:
@@ -60,16 +53,14 @@ def generate(model: str, data: str, out: Path, overrides: Sequence[str]) -> None
                 SampleRequest(p.id, p, seeds(samples, config.run.seed, "generate", p.id))
                 for p in prompts
             ]
-            responses = await respond(sampler, requests, encoder, config)
+            responses = await sampler.answer(requests, sampling_of(config, encoder))
             truncated += sum(not trajectory.stopped for trajectory in responses)
             return [{"response": trajectory.text} for trajectory in responses]
 
         # A second window keeps a GPU busy while the first one's longest responses end.
-        return Worker(work, size * sampler.pool.size, calls_at_once=1 + on_gpu)
+        return Worker(work, size * sampler.pool.size, calls_at_once=2 if on_gpu else 1)
 
     job.run(start, {"rollout"}, encoder, longest)
     if truncated:
-        say(
-            f"{truncated} responses were cut off at the length limit; see --max-new-tokens",
-            sys.stderr,
-        )
+        advice = "see --max-new-tokens"
+        say(f"{truncated} responses were cut off at the length limit; {advice}", sys.stderr)

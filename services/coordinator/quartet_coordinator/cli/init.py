@@ -12,7 +12,7 @@ from quartet_coordinator.config.json_schema import json_schema
 from quartet_coordinator.console import say
 from quartet_coordinator.data import readers
 
-# One tokenizer, so that each can teach the one before.
+# These share a tokenizer, so each can be the teacher of the one before.
 _MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")]
 _REWARD = '''def score(prompt: str, response: str, label) -> float:
     """Any number, the higher the better. This one wants the answer, and little else."""
@@ -30,24 +30,21 @@ def _row(algorithm: Algorithm, a: int, b: int) -> dict[str, Any]:
         readers.scored_demonstrations: {"response": either, "score": float(good)},
         readers.solutions: {"steps": [f"Add {b} to {a}.", either], "labels": [True, good]},
     }
-    read = (
-        algorithm.objective.read
-        if algorithm.objective and not algorithm.samples
-        else readers.prompts
-    )
+    objective = algorithm.objective
+    read = objective.read if objective and not algorithm.samples else readers.prompts
     pair = {"chosen": right, "rejected": wrong}
     return {"prompt": f"What is {a} + {b}?", **by_reader.get(read, pair)}
 
 
 def _config(algorithm: Algorithm, gpus: int) -> str:
-    size = int(bool(gpus))
+    size = 1 if gpus else 0
     parts = [
         "#:schema ./schema.json",
         "# `quartet train run.toml` trains; with --dry-run it shows the plan and one example.",
         f'algorithm = "{algorithm.name}"',
         f"\n[model]\n# A hub id or a folder. This one suits {'a GPU' if gpus else 'a CPU'}.",
         f'name = "{_MODELS[size]}"',
-        *[f'teacher = "{_MODELS[size + 1]}"'] * algorithm.has_teacher,
+        *([f'teacher = "{_MODELS[size + 1]}"'] if algorithm.has_teacher else []),
         "# lora_rank = 16    # train an adapter, in far less memory",
         '\n[data]\ntrain = "data.jsonl"    # or CSV, Parquet, a folder or a hub data set',
         "held_out = 16           # rows that are only evaluated on",

@@ -27,12 +27,12 @@ class CodeChange(BaseModel, frozen=True):
 
 
 class JobRecord(BaseModel, frozen=True, extra="allow", validate_by_name=True):
-    """Its further fields are the tables of the job's config."""
+    """The extra fields are the tables of the job's config."""
 
     data_fingerprint: str = Field(alias="the data")
-    model_fingerprint: str = Field(alias="the model")  # of a folder
+    model_fingerprint: str = Field(alias="the model")  # It is set for a folder.
     temperature: float | str
-    commit: str = ""  # of a hub model
+    commit: str = ""  # It is set for a hub model.
     template_date: datetime | None = None
     code: CodeDigests = {}
     changed_code: list[CodeChange] = []
@@ -61,13 +61,12 @@ class JobRecord(BaseModel, frozen=True, extra="allow", validate_by_name=True):
             raise InputError(f"cannot read {folder / _FILE}; choose another --out") from error
 
     def write(self, folder: Path) -> None:
-        write_durably(
-            folder / _FILE, json.dumps(self.model_dump(mode="json", by_alias=True)).encode()
-        )
+        text = json.dumps(self.model_dump(mode="json", by_alias=True))
+        write_durably(folder / _FILE, text.encode())
 
     @property
     def settings(self) -> Mapping[str, Any]:
-        """With defaults for the settings that did not exist when the job was begun."""
+        """Returns the config, with defaults for settings that are newer than the job."""
         tables = dict(self.model_extra or {})
         tables["run"] = {**tables.get("run", {}), "dir": "."}
         try:
@@ -76,7 +75,7 @@ class JobRecord(BaseModel, frozen=True, extra="allow", validate_by_name=True):
             raise InputError(f"the job's {_FILE} is damaged, or needs a newer Quartet") from error
 
     def differences(self, now: Self) -> Iterator[str]:
-        """All that would make the remaining lines differ from the first ones, but for code."""
+        """Describes all but code that would make the remaining lines differ from the first."""
         yield from differences(self.settings, now.settings)
         yield from differences(self.temperature, now.temperature, "temperature")
         if self.data_fingerprint != now.data_fingerprint:

@@ -27,10 +27,10 @@ _REMEDIES = {
 
 
 def _spans(gpus: Sequence[int]) -> str:
-    runs = [
-        list(run) for _, run in itertools.groupby(enumerate(sorted(gpus)), lambda p: p[1] - p[0])
-    ]
-    return ",".join(f"{run[0][1]}" + f"-{run[-1][1]}" * (len(run) > 1) for run in runs)
+    """Writes consecutive numbers as ranges, as in "0-3,6"."""
+    groups = itertools.groupby(enumerate(sorted(gpus)), lambda pair: pair[1] - pair[0])
+    runs = [[gpu for _, gpu in run] for _, run in groups]
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
 def _rows(choice: PlacementPlan) -> Iterator[list[str]]:
@@ -42,20 +42,15 @@ def _rows(choice: PlacementPlan) -> Iterator[list[str]]:
             chosen = choice.memory.trainers[role]
             layout = f"{chosen.ranks} x ZeRO-{chosen.zero_stage}"
             layout += f", {chosen.micro_batch_tokens} tokens"
-        sizes = (
-            memory.weights,
-            memory.state,
-            memory.transient + memory.process,
-            memory.total,
-            choice.memory.host[role],
-        )
+        transient, host = memory.transient + memory.process, choice.memory.host[role]
+        sizes = memory.weights, memory.state, transient, memory.total, host
         gpus = _spans([gpu for placement in placements for gpu in placement.gpus])
         if memory.total:
             yield [role, layout, gpus, *(f"{size / GIB:.2f}" if size else "" for size in sizes)]
 
 
 def _speed(workload: Workload, choice: PlacementPlan, hardware: Hardware) -> Iterator[str]:
-    seconds = step_seconds(workload, choice.seats, choice.memory, hardware)
+    seconds = step_seconds(workload, choice, hardware)
     # Scoring goes on while the longest responses are still sampled, unless they share a CPU.
     sampling = [seconds.get(role, 0) for role in ("rollout", "reward")]
     before, rest = (max if hardware.cuda else sum)(sampling), sum(seconds.values()) - sum(sampling)
@@ -74,10 +69,9 @@ def _lines(config: Config, hardware: Hardware, gpus: int, tokens: int | None) ->
         dataset = read_dataset(config)
         step = StepShape.in_data(config, dataset)
         config = config.with_tokens(plan_tokens(dataset.encoder, None))
-    # As if the run started every service itself.
-    workload = Workload.of(
-        config.model_copy(update={"services": ServicesConfig(), "ray": RayConfig()}), step
-    )
+    # The plan assumes that the run starts every service itself.
+    config = config.model_copy(update={"services": ServicesConfig(), "ray": RayConfig()})
+    workload = Workload.of(config, step)
     choice, size = choose(workload, hardware, gpus), workload.shapes["trainer"].parameters
     where = f"{gpus} x {hardware.name}" if gpus else "the CPU"
     yield f"{config.algorithm} on {config.model.name} ({size / 1e9:,.2f}B parameters)"
@@ -101,7 +95,8 @@ def plan(stages: Sequence[Stage], gpu: str | None, gpus: int | None, tokens: int
         hardware, count = named(gpu), 1
     if gpus and not hardware.cuda:
         raise InputError("--gpus needs a --gpu, such as H100")
+    count = (gpus or count) if hardware.cuda else 0
     for stage in stages:
         if stage.name:
             say(f"\n== stage {stage.name}")
-        say("\n".join(_lines(stage.preview, hardware, (gpus or count) * hardware.cuda, tokens)))
+        say("\n".join(_lines(stage.preview, hardware, count, tokens)))

@@ -71,7 +71,7 @@ def run_logged(
     start_logging(path)
     for handler in logging.getLogger().handlers:
         handler.setFormatter(_SecretHidingFormatter(handler.formatter))
-    # Or a full disk would bring a traceback for each line.
+    # Otherwise a full disk would bring a traceback for each line.
     logging.raiseExceptions = False
     start_exporting("coordinator")
     keep_freed_memory()

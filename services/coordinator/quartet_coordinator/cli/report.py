@@ -40,11 +40,11 @@ def report(runs: Sequence[Path], out: Path | None, *, follow: bool) -> None:
     try:
         _check_replaceable(out)
         live = follow and any(folder.is_live() for folder in folders)
-        write_private_report(folders, out, _FOLLOW_SECONDS * live)
-        say(f"The report is {out}" + ". It follows the run, until that ends." * live)
+        write_private_report(folders, out, _FOLLOW_SECONDS if live else 0)
+        say(f"The report is {out}" + (". It follows the run, until that ends." if live else ""))
         while live:
             time.sleep(_FOLLOW_SECONDS)
             live = any(folder.is_live() for folder in folders)
-            write_private_report(folders, out, _FOLLOW_SECONDS * live)
+            write_private_report(folders, out, _FOLLOW_SECONDS if live else 0)
     except OSError as error:
         raise InputError(f"cannot write {out}: {error.strerror}") from error

@@ -35,24 +35,16 @@ def score(
     *,
     accept_code_changes: bool = False,
 ) -> None:
-    config = batch_config(
-        "score", model, data, out, overrides, rewards=[scorer_table(model, label)]
-    )
-    read = partial(
-        sample_of_row,
-        rewards=config.rewards,
-        templates=RewardTemplates(config),
-        prefix=config.data.response_prefix,
-    )
+    rewards = [scorer_table(model, label)]
+    config = batch_config("score", model, data, out, overrides, rewards=rewards)
+    templates, prefix = RewardTemplates(config), config.data.response_prefix
+    read = partial(sample_of_row, rewards=config.rewards, templates=templates, prefix=prefix)
 
     def start(services: Services) -> Worker:
-        scorers = services.scorers
 
         async def work(samples: Sequence[pb.Sample]) -> list[Record]:
-            return [
-                {"score": scored and scored.reward}
-                for scored in await scorers.score_samples(samples)
-            ]
+            scores = await services.scorers.score_samples(samples)
+            return [{"score": scored and scored.reward} for scored in scores]
 
         return Worker(work, CALL_SAMPLES, calls_at_once=2 * services.cluster.size("reward"))
 

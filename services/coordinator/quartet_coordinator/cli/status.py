@@ -23,7 +23,7 @@ _HEADINGS = ("role", "address", "state", "idle", "version", "done", "GPUs")
 
 
 def bottleneck(metrics: Mapping[str, float]) -> tuple[str, float]:
-    """What most of a step is spent waiting for, and its share of the step."""
+    """Returns what a step mostly waits for, and that wait's share of the step."""
     time = {key.removeprefix("time/"): value for key, value in metrics.items()}
     sample, score = waits(metrics)
     parts = {
@@ -66,9 +66,8 @@ def _lines(status: pb.GetStatusResponse) -> Iterator[str]:
         return
     pace = ""
     if metrics:
-        pace = (
-            f"  {metrics['time/step']:.2f} s a step  {metrics['tokens_per_second']:,.0f} tokens/s"
-        )
+        pace = f"  {metrics['time/step']:.2f} s a step"
+        pace += f"  {metrics['tokens_per_second']:,.0f} tokens/s"
         name = "reward/mean" if "reward/mean" in metrics else "loss"
         pace += f"  {name.partition('/')[0]} {metrics[name]:.3f}"
         pace += f"  staleness {metrics['staleness/max']:.1f}"

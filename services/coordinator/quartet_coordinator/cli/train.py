@@ -1,9 +1,9 @@
-"""`quartet train`: check, start the services, run the loop; and so for each stage."""
+"""`quartet train`: it checks all stages, and then runs each in turn."""
 
 import contextlib
 import logging
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
@@ -17,7 +17,7 @@ from quartet_coordinator.console import say
 from quartet_coordinator.monitoring.trackers import TRACKERS
 from quartet_coordinator.runtime.preflight import Preflight
 from quartet_coordinator.settings.schema import Config
-from quartet_coordinator.storage.checkpoints import Checkpoints
+from quartet_coordinator.storage.checkpoints import Checkpoints, RunState
 from quartet_coordinator.storage.code import code_digests, have_changed
 from quartet_coordinator.storage.folder import RunFolder
 from quartet_coordinator.storage.provenance import (
@@ -40,16 +40,14 @@ def train(
     dry_run: bool,
     accept_code_changes: bool = False,
 ) -> None:
-    """`stages` are those to run, of `everything` in the config."""
+    """Runs `stages`, which were selected from `all_stages`."""
     make = partial(_preflight, accept_code_changes=accept_code_changes)
     preflights = [
         make(s.preview, stand_in=s.preview.model.name != s.config.model.name) for s in stages
     ]
     for stage, preflight in zip(stages, preflights, strict=True):
-        start = preflight.starting_point()
-        code_changes(
-            preflight.folder, start.step, code_digests(preflight.config), accept=accept_code_changes
-        )
+        start, code = preflight.starting_point(), code_digests(preflight.config)
+        code_changes(preflight.folder, start.step, code, accept=accept_code_changes)
         if not preflight.is_done(start):
             _check_unused(stage, all_stages)
     for stage, preflight in zip(stages, preflights, strict=True):
@@ -85,11 +83,10 @@ def _check_unused(stage: Stage, all_stages: Sequence[Stage]) -> None:
 
 
 def _train(preflight: Preflight) -> None:
-    with preflight.folder.lock():
+    folder = preflight.folder
+    with folder.lock():
         start, code = preflight.starting_point(), code_digests(preflight.config)
-        changed = code_changes(
-            preflight.folder, start.step, code, accept=preflight.accept_code_changes
-        )
+        changed = code_changes(folder, start.step, code, accept=preflight.accept_code_changes)
         origin = {
             "models": start.models,
             "data": start.data_fingerprint,
@@ -98,39 +95,43 @@ def _train(preflight: Preflight) -> None:
             "changed_code": changed,
         }
         if changed:
-            say(f"{have_changed(changed)}, which {preflight.folder.provenance.name} records.")
-            # It may hold scores that the earlier code gave.
-            shutil.rmtree(preflight.folder.cache, ignore_errors=True)
+            say(f"{have_changed(changed)}, which {folder.provenance.name} records.")
+            # The cache may hold scores that the earlier code gave.
+            shutil.rmtree(folder.cache, ignore_errors=True)
         if preflight.is_done(start):
             if changed:
-                record(preflight.folder, start.step, origin)
+                record(folder, start.step, origin)
             say(f"The run has already taken its {start.step} steps. Raise train.steps to go on.")
         else:
-            with contextlib.ExitStack() as stack:
-                stack.callback(_write_final_report, preflight.folder)
+            # The trackers and the report are finished after the event loop has ended.
+            with contextlib.ExitStack() as cleanup:
+                cleanup.callback(_write_final_report, folder)
                 stop = StopRequest()
-
-                async def work() -> None:
-                    preflight.folder.begin(preflight.config)
-                    trackers = [
-                        stack.enter_context(
-                            contextlib.closing(TRACKERS[name](preflight.config, preflight.folder))
-                        )
-                        for name in set(preflight.config.run.log_to)
-                    ]
-                    await run_training(preflight, start, origin, trackers, stop)
-
-                run_logged(preflight.folder, work, stop)
-    say(f"The model is in {preflight.folder.model}")
+                run_logged(folder, partial(_run, preflight, start, origin, stop, cleanup), stop)
+    say(f"The model is in {folder.model}")
     if preflight.config.train.ema_decay:
         say("It is the moving average. The run's figures are of the live weights, and not of it.")
 
 
+async def _run(
+    preflight: Preflight,
+    start: RunState,
+    origin: Mapping[str, object],
+    stop: StopRequest,
+    cleanup: contextlib.ExitStack,
+) -> None:
+    config, folder = preflight.config, preflight.folder
+    folder.begin(config)
+    opened = (TRACKERS[name](config, folder) for name in set(config.run.log_to))
+    trackers = [cleanup.enter_context(contextlib.closing(tracker)) for tracker in opened]
+    await run_training(preflight, start, origin, trackers, stop)
+
+
 def _write_final_report(folder: RunFolder) -> None:
-    """However the run has ended. A failure here must not hide how."""
+    """This runs however the run has ended, so a failure here must not hide the run's error."""
     try:
         folder.check_claim()
-        if folder.metrics.exists() and folder.metrics.stat().st_size:
+        if folder.has_metrics():
             write_private_report([folder], folder.report)
             say(f"\nThe report is {folder.report}")
     except (QuartetError, OSError) as error:

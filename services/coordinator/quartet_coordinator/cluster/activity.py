@@ -1,4 +1,4 @@
-"""activity.json: for each role, the seconds that its services were there, and had work."""
+"""`activity.json`, which says for how long each role's services were up, and were busy."""
 
 import asyncio
 import contextlib

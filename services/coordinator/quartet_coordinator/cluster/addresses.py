@@ -6,10 +6,11 @@ import time
 from quartet.errors import InputError, QuartetError
 from quartet.rpc.credentials import Credentials
 from quartet.rpc.network import is_loopback, join_address, resolve, split_address
+from quartet_coordinator.settings.deployment import ServicesConfig
 from quartet_coordinator.settings.schema import Config
 from quartet_coordinator.sizing.roles import Roles
 
-# The program that serves each role.
+# This names the program that serves each role.
 PROGRAMS = {
     "trainer": "trainer",
     "critic": "trainer",
@@ -20,8 +21,8 @@ PROGRAMS = {
 }
 
 
-def given_addresses(config: Config, roles: Roles) -> list[tuple[str, str]]:
-    return [(role, at) for role, at in config.services.addresses if role in roles]
+def given_addresses(services: ServicesConfig, roles: Roles) -> list[tuple[str, str]]:
+    return [(role, at) for role, at in services.addresses if role in roles]
 
 
 def is_remote(address: str) -> bool:
@@ -30,11 +31,10 @@ def is_remote(address: str) -> bool:
 
 def check_addresses(config: Config, roles: Roles) -> None:
     services = config.services
-    for _, address in given_addresses(config, roles):
+    for _, address in given_addresses(services, roles):
         Credentials.from_environment().check_protects(address)
-    elsewhere = any(map(is_remote, services.rollout)) or (
-        config.ray.address and not services.rollout
-    )
+    on_ray = config.ray.address and not services.rollout
+    elsewhere = on_ray or any(map(is_remote, services.rollout))
     if services.trainer and not is_remote(services.trainer) and elsewhere:
         raise InputError(
             f"rollout replicas on other hosts must reach the trainer, which they cannot at "

@@ -12,14 +12,14 @@ from quartet_coordinator.cluster.supervisor import Service
 from quartet_coordinator.console import report
 from quartet_coordinator.metrics.step import Metrics, waits
 
-_STEPS = 5  # that each decision rests on
-_TOO_LONG, _NEGLIGIBLE = 0.2, 0.05  # shares of a step
-# So many steps after a replica was wanted, none is removed.
+_STEPS = 5  # Each decision rests on this many steps.
+_TOO_LONG, _NEGLIGIBLE = 0.2, 0.05  # These are the shares of a step that the trainer waits.
+# After a replica was wanted, none is removed for this many steps.
 _COOLDOWN_STEPS = 50
 
 
 class ScalingPolicy:
-    """Decides, a step at a time, whether to add a replica (1) or to remove one (-1)."""
+    """After each step, it decides to add a replica (1), to remove one (-1) or neither (0)."""
 
     def __init__(self) -> None:
         self._shares: list[float] = []
@@ -37,12 +37,12 @@ class ScalingPolicy:
         if median(self._shares) > _TOO_LONG:
             self._cooldown = _COOLDOWN_STEPS
             return 1
-        return -int(max(self._shares) < _NEGLIGIBLE and self._cooldown <= 0)
+        return -1 if max(self._shares) < _NEGLIGIBLE and self._cooldown <= 0 else 0
 
 
 @contextlib.contextmanager
 def autoscaling(cluster: Cluster, status: RunStatus) -> Iterator[None]:
-    most, add_replica = cluster.config.ray.max_replicas, cluster.launched.add_replica
+    most, add_replica = cluster.launched.max_replicas, cluster.launched.add_replica
     policy, changes, added = ScalingPolicy(), list[asyncio.Task[None]](), list[Service]()
 
     async def change(direction: int) -> None:
@@ -57,10 +57,9 @@ def autoscaling(cluster: Cluster, status: RunStatus) -> Iterator[None]:
 
     def observe(metrics: Metrics) -> None:
         direction = policy.observe(metrics)
-        room = sum(service.role == "rollout" for service in cluster.services) < (most or 0)
-        if (room if direction > 0 else direction and added) and all(
-            task.done() for task in changes
-        ):
+        has_room = sum(service.role == "rollout" for service in cluster.services) < most
+        is_possible = (direction > 0 and has_room) or (direction < 0 and added)
+        if is_possible and all(task.done() for task in changes):
             changes[:] = [asyncio.create_task(change(direction))]
 
     if most:

@@ -15,8 +15,7 @@ from quartet_coordinator.cluster.addresses import PROGRAMS, given_addresses, is_
 from quartet_coordinator.cluster.launchers.launcher import Handle, Launched
 from quartet_coordinator.cluster.launchers.local import launch_locally
 from quartet_coordinator.cluster.supervisor import Loader, Service
-from quartet_coordinator.settings.deployment import ROLES
-from quartet_coordinator.settings.schema import Config
+from quartet_coordinator.settings.deployment import ROLES, ServicesConfig
 from quartet_coordinator.sizing.placement import Placement
 from quartet_coordinator.sizing.roles import Roles
 from quartet_coordinator.sizing.workload import Workload
@@ -26,23 +25,32 @@ _DNS_SECONDS = 3
 
 
 class Cluster:
+    """It holds a run's services, each with a task that supervises it."""
+
     def __init__(
-        self, config: Config, folder: RunFolder, launched: Launched, tasks: asyncio.TaskGroup
+        self,
+        settings: ServicesConfig,
+        priority: int,
+        folder: RunFolder,
+        launched: Launched,
+        tasks: asyncio.TaskGroup,
     ) -> None:
-        self.config, self.folder, self.launched = config, folder, launched
+        self.settings, self.priority = settings, priority
+        self.folder, self.launched = folder, launched
         self.services: list[Service] = []
         self.started = False
-        self.role_failures: dict[str, str] = {}  # why a role has no service left
+        self.role_failures: dict[str, str] = {}  # These say why a role has no service left.
         self._tasks = tasks
         self._watchers: list[asyncio.Task[None]] = []
         self._loaders: list[tuple[str, Loader]] = []
 
     def in_role(self, role: str) -> list[Service]:
-        """Whether or not they are there at the moment."""
-        return [s for s in self.services if s.role == role and not (s.is_alias or s.removal_reason)]
+        """Returns the role's services, including those that are lost but may return."""
+        members = (s for s in self.services if s.role == role)
+        return [s for s in members if not (s.is_alias or s.removal_reason)]
 
     def size(self, role: str) -> int:
-        """Counts the role's services, with those that are lost."""
+        """Counts the role's services, including lost ones."""
         return sum(service.role == role and not service.is_alias for service in self.services)
 
     def check_patience(self, role: str, since: float) -> float:
@@ -51,7 +59,7 @@ class Cluster:
             raise QuartetError(self.role_failures.get(role, f"no {role} is left"))
         if any(service.peer or service.handle for service in services):
             return time.monotonic()
-        if time.monotonic() - since > (patience := self.config.services.patience):
+        if time.monotonic() - since > (patience := self.settings.patience):
             raise QuartetError(
                 f"no {role} service has answered for {patience:g} s, at "
                 f"{', '.join(s.address for s in services)}; start one, and run this again"
@@ -82,7 +90,7 @@ class Cluster:
         return service
 
     async def remove(self, service: Service) -> None:
-        """Once it has finished its work."""
+        """Removes a service once it has finished its work."""
         service.ask_to_leave()
         await asyncio.wait([service.task] if service.task else [])
         if service in self.services:
@@ -91,7 +99,7 @@ class Cluster:
             await service.handle.release()
 
     def load(self, role: str, loader: Loader) -> None:
-        """On each service in that role, now and whenever one joins or comes back."""
+        """Runs `loader` on each of the role's services, now and whenever one joins or returns."""
         self._loaders.append((role, loader))
         for service in self.in_role(role):
             service.load(loader)
@@ -108,21 +116,20 @@ class Cluster:
             for s in self.services
             if s.peer
         ]
-        # A full disk is reported by what cannot do without it.
+        # A full disk is reported later, by a write that the run cannot do without.
         with contextlib.suppress(OSError):
             self.folder.list_services(entries)
 
     def note_progress(self) -> None:
-        """The run is further than it has ever been, so what works now is in no crash loop."""
+        """Resets the failure counts: the run got further than ever, so this is no crash loop."""
         for service in self.services:
             service.note_progress()
 
     async def join(self, role: str, address: str) -> None:
         if PROGRAMS.get(role) not in ("rollout", "reward") or not self.in_role(role):
             roles = {s.role for s in self.services if PROGRAMS[s.role] != "trainer"}
-            raise InputError(
-                f"replicas can join this run as {' or '.join(sorted(roles)) or 'nothing'}"
-            )
+            allowed = " or ".join(sorted(roles)) or "nothing"
+            raise InputError(f"replicas can join this run as {allowed}")
         if any(service.address == address for service in self.in_role(role)):
             raise InputError(f"the run already has {address}")
         Credentials.from_environment().check_protects(address)
@@ -137,16 +144,14 @@ class Cluster:
         service = self.add(role, address)
         await until(lambda: service.is_ready or service.removal_reason or service.is_alias)
         if not service.is_ready:
-            cause = (
-                service.removal_reason or f"the run already has {address}, under another address"
-            )
+            duplicate = f"the run already has {address}, under another address"
+            cause = service.removal_reason or duplicate
             await self.remove(service)
             raise InputError(cause)
 
     async def leave(self, address: str) -> None:
-        if not (
-            leaving := [s for s in self.services if s.address == address and not s.removal_reason]
-        ):
+        leaving = [s for s in self.services if s.address == address and not s.removal_reason]
+        if not leaving:
             raise InputError(f"the run has no {address}; `quartet status` lists its services")
         for service in leaving:
             if not any(s.is_ready for s in self.in_role(service.role) if s is not service):
@@ -154,7 +159,7 @@ class Cluster:
         await together(map(self.remove, leaving))
 
     async def _follow_dns(self, role: str, name: str, known: dict[str, Service]) -> None:
-        """The replicas that a name stands for. While it cannot be resolved, they all stay."""
+        """Keeps a replica at each IP address of `name`. While DNS fails, all of them stay."""
         while True:
             await asyncio.sleep(_DNS_SECONDS)
             with contextlib.suppress(QuartetError):
@@ -164,22 +169,20 @@ class Cluster:
                     self._watchers.append(self._tasks.create_task(self.remove(known.pop(old))))
 
     async def lease_services(self, roles: Roles) -> None:
-        """Returns once all are leased or, after `services.wait`, one in each role is."""
-        wait = self.config.services.wait
+        """Returns once all services are leased or, after `services.wait`, one in each role is."""
+        wait = self.settings.wait
         for handle in self.launched.handles:
             self.add(handle.role, handle=handle)
-        for role, name in given_addresses(self.config, roles):
-            known = {
-                address: self.add(role, address) for address in await replicas_at(role, name, wait)
-            }
+        for role, name in given_addresses(self.settings, roles):
+            addresses = await replicas_at(role, name, wait)
+            known = {address: self.add(role, address) for address in addresses}
             if PROGRAMS[role] != "trainer" and not is_loopback(split_address(name)[0]):
                 self._watchers.append(self._tasks.create_task(self._follow_dns(role, name, known)))
         deadline = (held_since := time.monotonic()) + wait
 
         def is_settled(service: Service) -> object:
-            can_join_later = (
-                time.monotonic() > deadline and not service.handle and self.peers(service.role)
-            )
+            is_late = time.monotonic() > deadline and not service.handle
+            can_join_later = is_late and self.peers(service.role)
             return service.peer or service.is_alias or service.removal_reason or can_join_later
 
         while not all(map(is_settled, self.services)):
@@ -188,10 +191,8 @@ class Cluster:
             lacking = any(not (s.handle or is_settled(s)) for s in self.services)
             if not trainers:
                 held_since = time.monotonic()
-            elif (
-                self.config.services.queue and lacking and time.monotonic() > held_since + wait + 1
-            ):
-                # The run that has the rest may have lost this trainer, and be waiting for it.
+            elif self.settings.queue and lacking and time.monotonic() > held_since + wait + 1:
+                # Another run may hold the missing services while it waits for this trainer.
                 for peer in trainers:
                     peer.drain()
         self.started = True
@@ -215,9 +216,10 @@ def _launcher(
 async def start_cluster(
     workload: Workload, placements: Sequence[Placement], folder: RunFolder
 ) -> AsyncIterator[Cluster]:
-    """The body is interrupted if a role cannot be kept. However it ends, no process is left."""
+    """Cancels the body if a role cannot be supplied. However it ends, no process is left."""
     async with _launcher(workload, placements, folder) as launched, task_group() as tasks:
-        cluster = Cluster(workload.config, folder, launched, tasks)
+        config = workload.config
+        cluster = Cluster(config.services, config.run.priority, folder, launched, tasks)
         await cluster.lease_services(workload.roles)
         yield cluster
         cluster.cancel_tasks()

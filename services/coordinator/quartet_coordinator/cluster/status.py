@@ -27,7 +27,7 @@ from quartet_coordinator.storage.folder import RunFolder
 
 _RECENT_STEPS = 5
 _ANSWER_SECONDS = 5
-# By OpenTelemetry name: the key in metrics.jsonl, and the unit.
+# This maps each OpenTelemetry name to its key in metrics.jsonl and its unit.
 _GAUGES = {
     "step": ("step", "{step}"),
     "step.duration": ("time/step", "s"),
@@ -38,13 +38,13 @@ _GAUGES = {
 
 
 class RunStatus(coordinator_pb2_grpc.CoordinatorServiceServicer):
-    current: ClassVar["RunStatus | None"] = None  # a command may go through several runs
+    current: ClassVar["RunStatus | None"] = None  # A command may go through several runs.
 
     def __init__(self, step: int, steps: int) -> None:
-        self.queues = Counter(sampling=0, scoring=0, training=0)  # episodes
+        self.queues = Counter(sampling=0, scoring=0, training=0)  # These count episodes.
         self._step, self._steps = step, steps
         self._recent: deque[Metrics] = deque(maxlen=_RECENT_STEPS)
-        self._before: dict[str, info_pb2.Activity] = {}  # by instance
+        self._before: dict[str, info_pb2.Activity] = {}  # The keys are instance ids.
         self._furthest = step
         self.cluster: Cluster | None = None
         self.listeners: list[Callable[[Metrics], None]] = []
@@ -54,7 +54,7 @@ class RunStatus(coordinator_pb2_grpc.CoordinatorServiceServicer):
         return [Observation(metrics[key]) for metrics in list(self._recent)[-1:] if key in metrics]
 
     async def watch(self, cluster: Cluster) -> None:
-        """Idle shares are counted from here."""
+        """Starts to report on the cluster. Idle shares are counted from this moment."""
         self.cluster = cluster
         replicas = await together(map(self._replica, cluster.services))
         self._before = {replica.now.instance: replica.now.activity for replica in replicas}

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# Loads something on a service that has joined, or come back.
+# A loader loads something on a service that has joined or come back.
 Loader = Callable[[Peer], Coroutine[None, None, None]]
 _STARTED = time.time_ns()
 _PAUSE_SECONDS = 0.5
@@ -45,7 +45,7 @@ def check_fits_role(peer: Peer, about: DescribeResponse) -> None:
 
 
 async def check_shared_folder(trainer: Peer, folder: Path) -> None:
-    """Or the run would fail at its first checkpoint."""
+    """Refuses a trainer that cannot see `folder`, since the first checkpoint would fail."""
     with tempfile.NamedTemporaryFile(dir=folder, prefix=".probe-") as probe:
         try:
             await trainer.examine(file=probe.name)
@@ -60,16 +60,16 @@ async def check_shared_folder(trainer: Peer, folder: Path) -> None:
 
 
 class Service:
-    """One that the run starts, by its `handle`, or else one at an address."""
+    """The run starts a service by its `handle`, or else finds it at its `address`."""
 
     def __init__(
         self, cluster: "Cluster", role: str, address: str = "", handle: Handle | None = None
     ) -> None:
         self._cluster, self.role, self.address, self.handle = cluster, role, address, handle
-        self.peer: Peer | None = None  # while it is leased
-        self.about: DescribeResponse | None = None  # as it was last seen
-        self.is_alias = False  # it is another's process, under a second address
-        self.removal_reason = ""  # why the run no longer has it, if so
+        self.peer: Peer | None = None  # It is set while the service is leased.
+        self.about: DescribeResponse | None = None  # This is its last description.
+        self.is_alias = False  # If so, this is a second address of another service's process.
+        self.removal_reason = ""  # It is set once the run has let the service go.
         self._joined_late = cluster.started
         self._failures = self._loading = 0
         self._has_worked = self._was_leased = False
@@ -89,7 +89,7 @@ class Service:
             try:
                 await loader(peer)
             except ServiceError as error:
-                # While the lease is still watched.
+                # This must be settled now, while the lease is still watched.
                 await error.is_loss()
                 raise
 
@@ -120,38 +120,37 @@ class Service:
             await asyncio.sleep(_PAUSE_SECONDS * max(self._failures, 0.1))
 
     def _handle_failure(self, error: QuartetError) -> None:
-        """Raises if the run cannot go on."""
+        """Decides whether to retry or to remove the service. Raises if the run cannot go on."""
         cluster, lost = self._cluster, isinstance(error, ServiceDied)
-        # While a run only queues for a service, the restarts of that are not its concern.
-        self._failures += bool(self.handle or cluster.started or not lost)
+        # While a run only queues for someone else's service, that service's restarts do not count.
+        if self.handle or cluster.started or not lost:
+            self._failures += 1
         others = [other for other in cluster.in_role(self.role) if other is not self]
         is_permanent = isinstance(error, InputError) or not (lost or self._has_worked)
+        role_has_worked = any(service._has_worked for service in [self, *others])
         # Raising here cancels the run without a save, so it is only for a role that never worked.
-        if is_permanent and not (self._joined_late or any(s._has_worked for s in [self, *others])):
+        if is_permanent and not (self._joined_late or role_has_worked):
             raise error
-        if not is_permanent and self._failures <= cluster.config.services.restarts:
+        if not is_permanent and self._failures <= cluster.settings.restarts:
             report(f"{error}\n{'Starting it again' if self.handle else 'Waiting for its return'}.")
             return
-        self.removal_reason = str(error)
-        if self._failures > 1:
-            self.removal_reason = (
-                f"the {self.role} service failed {self._failures} times in a row: {error}"
-            )
+        repeated = f"the {self.role} service failed {self._failures} times in a row: {error}"
+        self.removal_reason = repeated if self._failures > 1 else str(error)
         if not any(other.peer or other._has_worked for other in others):
             if not cluster.started:
                 raise QuartetError(self.removal_reason) from error
-            # Whoever next needs the role raises it, and the run can then still save.
+            # The next call that needs the role raises this, so the run can still save.
             cluster.role_failures[self.role] = self.removal_reason
             return
         report(f"{self.removal_reason}\nGoing on without it.")
 
     async def _hold_lease(self) -> None:
-        """Returns if it has left in good order."""
-        handle, config = self.handle, self._cluster.config
+        """Starts and leases the service. Returns if it leaves in good order, or else raises."""
+        handle = self.handle
         if handle:
             self.address = await handle.start()
         credentials = handle.credentials if handle else Credentials.from_environment()
-        options = impatience(config.services.silence_of(self.role))
+        options = impatience(self._cluster.settings.silence_of(self.role))
         async with Peer(self.role, self.address, credentials, options) as peer:
             try:
                 async with task_group() as self._tasks:
@@ -170,15 +169,16 @@ class Service:
                     return
                 if isinstance(error, ServiceDied) or not await error.is_loss():
                     raise
-                # A death is the better report, but it breaks calls a moment before it shows.
+                # A dead process explains more, but calls fail a moment before its death shows.
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(handle.watch(), 1.5) if handle else None
+                    if handle:
+                        await asyncio.wait_for(handle.watch(), 1.5)
                 raise ServiceDied(str(error)) from error
             finally:
                 self.peer = self._tasks = None
 
     async def _connect(self, peer: Peer) -> None:
-        cluster, wait = self._cluster, self._cluster.config.services.wait
+        cluster, wait = self._cluster, self._cluster.settings.wait
         if self.handle or not (self._was_leased or self._joined_late):
             try:
                 await peer.connect(START_SECONDS if self.handle else wait)
@@ -191,21 +191,21 @@ class Service:
         await peer.connect(math.inf)
 
     async def _lease(self, peer: Peer) -> None:
-        cluster, config = self._cluster, self._cluster.config
+        cluster = self._cluster
         while True:
             await self._connect(peer)
             about = await peer.describe()
             check_fits_role(peer, about)
             others = (s for s in cluster.services if s.role == self.role and s is not self)
             same = [s for s in others if s.about and s.about.instance == about.instance]
-            # One that is still draining only has to be waited for.
+            # A duplicate that is still draining only has to be waited for.
             self.is_alias = any(not s.removal_reason for s in same)
             if not (self.is_alias or any(s.peer for s in same)):
                 break
             await asyncio.sleep(1)
         self.about = about
-        if config.services.queue:
-            # In one order, so that two runs never each hold what the other waits for.
+        if cluster.settings.queue:
+            # Roles are leased in a fixed order, so that two runs cannot deadlock.
             await until(lambda: cluster.has_leased_earlier_roles(self.role))
             if about.runs and about.role != "reward":
                 report(f"waiting for {peer}, which the run {about.runs[0]!r} has")
@@ -213,8 +213,8 @@ class Service:
             cluster.folder.path.name,
             owner=f"{cluster.folder.owner}/{self.role}",
             started=_STARTED,
-            wait=config.services.queue or self._was_leased,
-            priority=config.run.priority,
+            wait=cluster.settings.queue or self._was_leased,
+            priority=cluster.priority,
             returning=cluster.started and self._was_leased,
         )
         first, self._was_leased = not self._was_leased, True

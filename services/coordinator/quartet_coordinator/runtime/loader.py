@@ -84,9 +84,7 @@ class Loader:
         """All CPUs count as one device."""
         devices = _assignment(peer.role, self._cluster.about(peer))
         trainers = [a for a in self._assignments() if a.role in ("trainer", "critic")]
-        return any(
-            devices.overlaps(other) or not (devices.gpus or other.gpus) for other in trainers
-        )
+        return any(devices.overlaps(a) or not (devices.gpus or a.gpus) for a in trainers)
 
     def _memory_plan(self, peer: Peer) -> MemoryPlan:
         about, assignments = self._cluster.about(peer), self._assignments()
@@ -105,7 +103,8 @@ class Loader:
 
     async def trainer_request(self, peer: Peer) -> trainer_pb2.TrainerServiceLoadRequest:
         require_unchanged(self._code, self._config.train.loss)
-        ranks, group = len(self._cluster.about(peer).ranks) or 1, model_parallel_size(self._config)
+        ranks = len(self._cluster.about(peer).ranks) or 1
+        group = model_parallel_size(self._config.train)
         if ranks % group:
             raise InputError(
                 f"{peer} has {ranks} ranks, which train.tensor_parallel x "

@@ -186,7 +186,8 @@ class Preflight:
         if idle := idle_settings(config):
             lines.append(f"unused   {', '.join(idle)}")
         places = [
-            f"{role} at {address}" for role, address in given_addresses(config, self.workload.roles)
+            f"{role} at {address}"
+            for role, address in given_addresses(config.services, self.workload.roles)
         ]
         for placement in self.layout.placements:
             gpus = ",".join(map(str, placement.gpus))

@@ -1,7 +1,4 @@
-"""The memory of packed attention, beyond each token's own queries, keys and values.
-
-Gated-delta layers count as attention here.
-"""
+"""The memory of packed attention and gated-delta layers, beyond queries, keys and values."""
 
 from dataclasses import astuple, dataclass
 
@@ -24,9 +21,9 @@ from quartet_coordinator.sizing.workload import StepShape
 
 @dataclass(frozen=True)
 class AttentionMemory:
-    kept: float  # bytes that each layer keeps for the backward pass
-    transient: float  # bytes that one call of the kernel needs, backward pass included
-    forward: float  # the same, where no backward pass follows
+    kept: float  # Each layer keeps this many bytes for the backward pass.
+    transient: float  # One call of the kernel needs this many, backward pass included.
+    forward: float  # It needs this many if no backward pass follows.
 
 
 def computed_tokens(shape: Shape, step: StepShape) -> float:
@@ -36,7 +33,7 @@ def computed_tokens(shape: Shape, step: StepShape) -> float:
 
 
 def cache_bytes(shape: Shape, tokens: float, sequences: float, size: int) -> float:
-    """What a sampler keeps: keys and values for each token, and states for each sequence."""
+    """A sampler keeps keys and values for each token, and recurrent states for each sequence."""
     config, recurrent = shape.config, gated_delta_layers(shape.config)
     attended = 2 * (shape.layers - recurrent) * shape.keys * size * tokens
     if not recurrent:
@@ -57,7 +54,7 @@ def _copied_keys(context: float, length: float, piece: float) -> float:
 def attention_memory(
     shape: Shape, step: StepShape, tokens: float, size: int, hardware: Hardware
 ) -> AttentionMemory:
-    """For a micro-batch of so many tokens, whose numbers have `size` bytes."""
+    """Estimates a micro-batch of `tokens` tokens, whose numbers take `size` bytes each."""
     capped = bool(getattr(shape.config, "attn_logit_softcapping", None))
     kinds = [_layer_memory(heads, capped, step, tokens, size, hardware) for heads in shape.heads]
     if gated_delta_layers(shape.config):
@@ -66,7 +63,7 @@ def attention_memory(
 
 
 def _delta_rule_memory(shape: Shape, step: StepShape, tokens: float) -> AttentionMemory:
-    """Measured on transformers' form, in float32 copies of one token's values."""
+    """The factors were measured on transformers' code, in float32 copies of a token's values."""
     config = shape.config
     copy = 4 * config.linear_num_value_heads * config.linear_value_head_dim
     # However short it is, each sequence of a call has a few states and a chunk of tokens.
@@ -102,7 +99,8 @@ def _layer_memory(
         # Only a CPU's kernel can be relied on never to hold all scores, in float32 for each head.
         score_bytes = 4 * heads.queries if capped or hardware.cuda else 0
         # The weights are kept, and so are capped scores. The backward pass adds two gradients.
-        transient += min(scores, block_scores) * (size + 2 + (3 + capped) * score_bytes)
-        kept += scores * (1 + capped) * score_bytes
+        copies = 2 if capped else 1
+        transient += min(scores, block_scores) * (size + 2 + (copies + 2) * score_bytes)
+        kept += scores * copies * score_bytes
     keeps = keys <= KEPT_KEYS_PER_TOKEN * tokens and scores <= KEPT_SCORES
     return AttentionMemory(kept if keeps else 0, transient, transient / 2)

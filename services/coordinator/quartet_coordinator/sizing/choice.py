@@ -9,7 +9,7 @@ from quartet.precision import bfloat16_refusal
 from quartet.quantization import stored_format
 from quartet.vllm_support import draft_obstacle, engine_refusal
 from quartet_coordinator.settings.deployment import GpusConfig
-from quartet_coordinator.sizing.fit import TRAINERS, USABLE, DeviceAssignment, MemoryPlan, fit
+from quartet_coordinator.sizing.fit import TRAINERS, USABLE, MemoryPlan, fit, roles_beside_rollout
 from quartet_coordinator.sizing.hardware import GIB, Hardware
 from quartet_coordinator.sizing.memory import frozen_memory, replica_memory
 from quartet_coordinator.sizing.model_checks import check_torch_engine
@@ -17,7 +17,7 @@ from quartet_coordinator.sizing.placement import Placement, Widths, place, roles
 from quartet_coordinator.sizing.workload import Workload
 
 _WIDTHS = (1, 2, 4, 8)
-# Of a GPU, what a replica's weights may take, so that its cache has room.
+# A replica's weights may take this share of a GPU, which leaves room for its cache.
 _WEIGHTS_SHARE = 0.55
 
 
@@ -27,24 +27,14 @@ class PlacementPlan:
     memory: MemoryPlan
     reasons: Sequence[str]
 
-    @property
-    def assignments(self) -> list[DeviceAssignment]:
-        return seats_of(self.placements)
-
-
-def seats_of(placements: Sequence[Placement]) -> list[DeviceAssignment]:
-    return [
-        DeviceAssignment(placement.role, placement.gpus, placement.ranks)
-        for placement in placements
-    ]
-
 
 def gib(size: float) -> str:
-    return f"{size / GIB:,.{int(size < 100 * GIB)}f} GiB"
+    return f"{size / GIB:,.1f} GiB" if size < 100 * GIB else f"{size / GIB:,.0f} GiB"
 
 
 def check_divisions(workload: Workload) -> None:
-    train, tensor = workload.config.train, workload.config.rollout.tensor_parallel
+    """Refuses parallel sizes, and other settings, that do not suit the models' architectures."""
+    train, rollout = workload.config.train, workload.config.rollout
     for role, shape in workload.shapes.items():
         sizes, obstacle = vllm_sizes(shape.config), ""
         if role in TRAINERS:
@@ -54,10 +44,10 @@ def check_divisions(workload: Workload) -> None:
             )
             if train.router_coef and role == "trainer" and not shape.experts:
                 obstacle = f"a {shape.config.model_type} has no router for train.router_coef"
-        elif role == "rollout" and tensor != "auto" and tensor not in sizes:
+        elif role == "rollout" and rollout.tensor_parallel not in ("auto", *sizes):
             listed = ", ".join(map(str, sizes))
             obstacle = f"rollout.tensor_parallel must divide the model's heads; use {listed}"
-        elif role == "rollout" and workload.config.rollout.pipeline_parallel > shape.layers:
+        elif role == "rollout" and rollout.pipeline_parallel > shape.layers:
             obstacle = (
                 f"rollout.pipeline_parallel can be at most {shape.layers}, one for each layer"
             )
@@ -68,35 +58,29 @@ def check_divisions(workload: Workload) -> None:
 
 
 def _check_hardware(workload: Workload, hardware: Hardware) -> None:
-    """Refuses what the services that the run starts would refuse."""
-    config, rollout, started = (
-        workload.config,
-        workload.config.rollout,
-        roles_to_start(workload.config, workload.roles),
-    )
+    """Refuses early what the services would refuse once the run had started them."""
+    config, rollout = workload.config, workload.config.rollout
+    started = roles_to_start(config.services, workload.roles)
     computes = started - {"reward"} or (started and workload.frozen)
     if computes and config.model.precision == "bfloat16" and not hardware.bfloat16:
         raise InputError(bfloat16_refusal(hardware.name))
-    if "rollout" in started and (
-        cause := engine_refusal(
-            workload.vllm_obstacle(hardware),
-            chosen=rollout.engine == "vllm",
-            needed=Widths.of(config).rollout > 1 or bool(rollout.speculate),
-        )
-    ):
+    if "rollout" not in started:
+        return
+    obstacle = workload.vllm_obstacle(hardware)
+    needs_vllm = Widths.of(config).rollout > 1 or bool(rollout.speculate)
+    if cause := engine_refusal(obstacle, chosen=rollout.engine == "vllm", needed=needs_vllm):
         raise InputError(cause)
-    if "rollout" in started and workload.vllm_obstacle(hardware):
+    if obstacle:
         policy = workload.shapes["rollout"].whole_config
         check_torch_engine(config.model.name, policy, four_bit=config.model.four_bit)
-    for frozen in config.colocated_models if "rollout" in started else ():
-        if rollout.engine == "torch" or not hardware.vllm:
-            check_torch_engine(
-                frozen.model, workload.colocated_models[frozen.name].whole_config, four_bit=False
-            )
+    if rollout.engine == "torch" or not hardware.vllm:
+        for frozen in config.colocated_models:
+            shape = workload.colocated_models[frozen.name]
+            check_torch_engine(frozen.model, shape.whole_config, four_bit=False)
 
 
 def widths_for(workload: Workload, hardware: Hardware, gpus: int) -> Widths:
-    """What is `auto` becomes the fewest GPUs that hold the models."""
+    """Replaces each `auto` width with the fewest GPUs that hold the models."""
     config, widths = workload.config, Widths.of(workload.config)
     divides = "rollout" in workload.shapes and not workload.vllm_obstacle(hardware)
     if divides and config.rollout.tensor_parallel == "auto":
@@ -104,29 +88,25 @@ def widths_for(workload: Workload, hardware: Hardware, gpus: int) -> Widths:
         for workers in (size * stages for size in _WIDTHS if size in sizes):
             if workers <= len(config.gpus.rollout or range(gpus)):
                 widths = replace(widths, rollout=workers)
-            if (
-                replica_memory(workload, workers, 0, hardware).weights
-                <= _WEIGHTS_SHARE * hardware.memory
-            ):
+            weights = replica_memory(workload, workers, 0, hardware).weights
+            if weights <= _WEIGHTS_SHARE * hardware.memory:
                 break
     if config.placement.reward_gpus == "auto":
         for count in (size for size in _WIDTHS if size <= len(config.gpus.reward or range(gpus))):
             widths = replace(widths, reward=count)
-            if (
-                frozen_memory(workload, workload.frozen, count, hardware).total
-                <= USABLE * hardware.memory
-            ):
+            total = frozen_memory(workload, workload.frozen, count, hardware).total
+            if total <= USABLE * hardware.memory:
                 break
     return widths
 
 
-def explain(
-    workload: Workload, assignments: Sequence[DeviceAssignment], plan: MemoryPlan
+def _explain(
+    workload: Workload, placements: Sequence[Placement], plan: MemoryPlan
 ) -> Iterator[str]:
-    """Why each choice that is not the plainest was made."""
+    """Yields the reason for each choice that differs from the simplest layout."""
     config, memory = workload.config, plan.by_role
     for role in ("rollout", "reward"):
-        if (gpus := max((len(s.gpus) for s in assignments if s.role == role), default=0)) > 1:
+        if (gpus := max((len(p.gpus) for p in placements if p.role == role), default=0)) > 1:
             size = gib(gpus * memory[role].weights)
             yield f"a {role} replica spans {gpus} GPUs, for {size} of weights"
     if "rollout" in workload.shapes and (obstacle := workload.sync_obstacle):
@@ -134,12 +114,7 @@ def explain(
     if plan.sleeps:
         cause = "as set" if config.placement.sleep is True else "since all do not fit at once"
         yield f"services on the same devices sleep and wake in turn, {cause}"
-    elif any(
-        a.overlaps(b)
-        for a in assignments
-        for b in assignments
-        if (a.role, b.role) == ("trainer", "rollout")
-    ):
+    elif "trainer" in roles_beside_rollout(placements):
         yield f"a replica beside the trainer keeps {plan.replica_share:.0%} of its GPU, awake"
     if layout := plan.trainers.get("trainer"):
         if layout.zero_stage == 3 and config.train.zero_stage == "auto":
@@ -154,39 +129,28 @@ def explain(
 def _best(workload: Workload, hardware: Hardware, gpus: int) -> PlacementPlan:
     config, widths = workload.config, widths_for(workload, hardware, gpus)
     wanted = config.placement.colocate
-    may = (
-        len(roles_to_start(config, workload.roles)) > 1
-        and not config.rollout.max_staleness
-        and config.gpus == GpusConfig()
-        and not config.ray.pools
+    options = [(wanted is True, widths)]
+    has_several_roles = len(roles_to_start(config.services, workload.roles)) > 1
+    must_stay_apart = (
+        config.rollout.max_staleness or config.gpus != GpusConfig() or config.ray.pools
     )
-    options = [
-        (colocate, widths)
-        for colocate in ([False, True][: 1 + may] if wanted == "auto" else [wanted])
-    ]
+    if wanted == "auto" and has_several_roles and not must_stay_apart:
+        options.append((True, widths))
     if config.placement.reward_gpus == "auto" and options[-1][0]:
-        # Beside a replica, its models may have to be spread further.
+        # Beside a rollout replica, a reward service may have to spread its models further.
         options += [(True, replace(widths, reward=n)) for n in _WIDTHS if widths.reward < n <= gpus]
     choices = []
-    for colocate, own in options:
-        placements = place(config, workload.roles, gpus, own, colocate=colocate)
-        plan = fit(workload, seats_of(placements), hardware)
-        reasons = ["all roles share all GPUs, since a pool for each would be too small"]
-        reasons = reasons[: colocate and wanted == "auto"]
-        choices.append(
-            PlacementPlan(
-                placements, plan, [*reasons, *explain(workload, seats_of(placements), plan)]
-            )
-        )
+    for colocate, tried in options:
+        placements = place(config, workload.roles, gpus, tried, colocate=colocate)
+        plan = fit(workload, placements, hardware)
+        reasons = list(_explain(workload, placements, plan))
+        if colocate and wanted == "auto":
+            reasons.insert(0, "all roles share all GPUs, since a pool for each would be too small")
+        choices.append(PlacementPlan(placements, plan, reasons))
 
-    def cost(choice: PlacementPlan) -> tuple[object, ...]:
+    def cost(choice: PlacementPlan) -> tuple[bool, ...]:
         plan = choice.memory
-        return (
-            bool(plan.impossible(hardware)),
-            bool(plan.tight(hardware)),
-            plan.offloads,
-            plan.sleeps,
-        )
+        return any(plan.impossible(hardware)), any(plan.tight(hardware)), plan.offloads, plan.sleeps
 
     return min(choices, key=cost)
 
@@ -196,20 +160,16 @@ def _remedy(workload: Workload, hardware: Hardware, gpus: int) -> str:
 
     def works(count: int, **model: object) -> bool:
         opened = dict.fromkeys(["ranks", "zero_stage", "offload", "micro_batch_tokens"], "auto")
+        automatic_replicas = dict.fromkeys(["replicas", "tensor_parallel"], "auto")
         changes = {
             "model": config.model.model_copy(update=model),
             "train": config.train.model_copy(update=opened),
-            "rollout": config.rollout.model_copy(
-                update={"replicas": "auto", "tensor_parallel": "auto"}
-            ),
+            "rollout": config.rollout.model_copy(update=automatic_replicas),
             "placement": type(config.placement)(),
             "gpus": GpusConfig(),
         }
-        other = Workload.of(
-            config.model_copy(update=changes),
-            workload.step,
-            None if workload.trains else workload.roles,
-        )
+        roles = None if workload.trains else workload.roles
+        other = Workload.of(config.model_copy(update=changes), workload.step, roles)
         plan = _best(other, hardware, count).memory
         return not (plan.tight(hardware) or plan.impossible(hardware))
 
@@ -223,7 +183,8 @@ def _remedy(workload: Workload, hardware: Hardware, gpus: int) -> str:
         elif plain and works(gpus, lora_rank=16, four_bit=True):
             remedies.append("with model.lora_rank = 16 and model.four_bit = true")
     more = (count for count in (2**power for power in range(1, 11)) if count > gpus > 0)
-    remedies += [f"on {count} such GPUs" for count in [next(filter(works, more), 0)] if count]
+    if count := next(filter(works, more), 0):
+        remedies.append(f"on {count} such GPUs")
     return ", or ".join(remedies) or "only on larger devices"
 
 
@@ -241,7 +202,7 @@ def refusal(role: str, plan: MemoryPlan, hardware: Hardware) -> str:
 
 
 def choose(workload: Workload, hardware: Hardware, gpus: int) -> PlacementPlan:
-    """For the services that the run starts."""
+    """Lays out the services that the run starts, or raises with settings that would fit."""
     check_divisions(workload)
     _check_hardware(workload, hardware)
     choice = _best(workload, hardware, gpus)

@@ -1,4 +1,4 @@
-"""Devices, by their makers' figures."""
+"""Devices, as their makers specify them."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -18,19 +18,19 @@ GIB = 1 << 30
 @dataclass(frozen=True)
 class Hardware:
     name: str
-    memory: float  # bytes on a GPU; for CPUs, on the host
-    flops: float = 0  # dense, in 16 bits; 0 if unknown
-    bandwidth: float = 0  # of its memory, in bytes a second
-    link: float = 0  # to a GPU of the same node, each way
+    memory: float  # This is in bytes, and for a CPU it is the host's.
+    flops: float = 0  # This is the dense 16-bit rate, or 0 if unknown.
+    bandwidth: float = 0  # The device reads this many bytes of its memory in a second.
+    link: float = 0  # It sends this many bytes a second to another GPU of its node.
     cuda: bool = True
-    host: float = 0  # the host's memory for each of its GPUs; 0 if unknown
-    bfloat16: bool = True  # whether a GPU has it
-    vllm: bool = True  # whether its host has that installed, as far as is known
-    used: float = 0  # bytes that were already in use on a GPU, perhaps by someone else's job
+    host: float = 0  # The host has this much memory for each GPU, or 0 if unknown.
+    bfloat16: bool = True
+    vllm: bool = True  # It is false if the host is known to lack vLLM.
+    used: float = 0  # This many bytes were already in use, perhaps by someone else's job.
 
     @property
     def host_share(self) -> float:
-        """If unknown, what is usual in a node."""
+        """Returns the host's memory for each GPU, or a usual amount if that is unknown."""
         return self.host or 3 * self.memory
 
 
@@ -57,7 +57,7 @@ def cpu(memory: float) -> Hardware:
 
 
 def smallest_gpu(gpus: Sequence[info_pb2.Gpu], host: float, packages: Collection[str]) -> Hardware:
-    """Of a machine that has so much host memory, and these packages installed."""
+    """Describes a machine that has these GPUs, `host` bytes of memory and these packages."""
     smallest = min(gpus, key=lambda gpu: gpu.memory_total)
     words = set(smallest.name.upper().replace("-", " ").split())
     known = (model for key, model in GPUS.items() if set(key.split("-")) <= words)
@@ -81,7 +81,7 @@ def named(name: str) -> Hardware:
 
 
 def this_machine() -> tuple[Hardware, int]:
-    """Its smallest GPU and their number, or its CPUs and 0."""
+    """Returns the smallest GPU and the number of GPUs, or else the CPU and 0."""
     if not (gpus := read_gpus(visible_gpus())):
         return named("cpu"), 0
     return smallest_gpu(gpus, host_memory().total, versions()), len(gpus)

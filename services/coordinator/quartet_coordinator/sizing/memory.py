@@ -8,15 +8,16 @@ from quartet_coordinator.sizing.hardware import GIB, Hardware
 from quartet_coordinator.sizing.shape import Shape
 from quartet_coordinator.sizing.workload import Workload, colocated_length
 
-# CUDA's context with NCCL's buffers; on a CPU, Python with torch and transformers.
+# These tables are keyed by whether the device is a GPU. There, a process holds CUDA's context and
+# NCCL's buffers. On a CPU, it holds Python with torch and transformers.
 _PROCESS = {True: 1.5 * GIB, False: 0.5 * GIB}
-# What the allocator loses between tensors that come and go.
+# The allocator loses some memory to fragmentation.
 _SLACK = {True: 1.15, False: 1.3}
 _FOUR_BIT = 0.516
 _COLOCATED_CONVERSATIONS = 8
-# What rounding up to powers of two makes of many buffers of assorted sizes.
+# Rounding many buffers of assorted sizes up to powers of two enlarges them by this factor.
 _MEAN_ROUNDING = 1 / math.log(2)
-# By whether the device is a GPU, as the services have them.
+# These mirror the services' limits.
 MICRO_BATCH_TOKENS = {True: 16384, False: 2048}
 _CHUNK_LOGITS = {True: 1 << 28, False: 3 << 24}
 _ROUTE_BYTES = {True: 512 << 20, False: 16 << 20}
@@ -26,13 +27,13 @@ _ROUTE_BYTES = {True: 512 << 20, False: 16 << 20}
 class Memory:
     process: float
     weights: float
-    state: float = 0  # an optimizer's and the gradients, or a cache
-    transient: float = 0  # activations and buffers
-    host: float = 0  # offloaded, and not part of the total
+    state: float = 0  # This is the optimizer's state with the gradients, or a sampler's cache.
+    transient: float = 0  # These are activations and buffers.
+    host: float = 0  # This much is offloaded, and is not part of the total.
 
     @property
     def floor(self) -> float:
-        """What no setting but the layout changes. It is counted, where the rest is estimated."""
+        """Returns the part that only the layout changes. It is counted, not estimated."""
         return self.weights + self.state
 
     @property
@@ -46,7 +47,7 @@ class TrainerLayout:
     zero_stage: int
     offload: str
     micro_batch_tokens: int
-    kept_layers: int = 0  # where layers are recomputed, so many are not
+    kept_layers: int = 0  # This many layers are exempt from activation checkpointing.
 
 
 def number_bytes(workload: Workload, hardware: Hardware) -> int:
@@ -64,7 +65,7 @@ def _weights(shape: Shape, size: int, parts: int = 1, *, four_bit: bool = False)
 
 
 def _layer_activations(shape: Shape, parts: int = 1) -> float:
-    """The numbers that one layer keeps for each token, for the backward pass."""
+    """Returns how many numbers a layer keeps for each token, for the backward pass."""
     divided = 4 * shape.queries + 4 * shape.keys + 2 * (shape.matrices - 1) * shape.inner
     return 6 * shape.hidden + divided / parts
 
@@ -79,12 +80,12 @@ def _pinned(size: float) -> float:
 
 
 def _offloaded_optimizer(count: float, size: int, stage: int, subgroup: float) -> float:
-    """The host memory in which DeepSpeed keeps the state of a rank's `count` trained parameters."""
+    """Returns the host memory that DeepSpeed needs for a rank's `count` trained parameters."""
     moments = 8 * count
     if stage < 3:
-        # The master weights and their gradients, and a copy of the weights on its way to the GPU.
+        # It pins the master weights, their gradients, and a copy of the weights for the GPU.
         # In float32, the gradients of the micro-batches are summed on the host too.
-        return moments + (2 + (size == 4)) * _pinned(4 * count) + _pinned(size * count)
+        return moments + (3 if size == 4 else 2) * _pinned(4 * count) + _pinned(size * count)
     # One buffer sums the gradients. The master weights and their gradients come in subgroups.
     subgroup = min(count, subgroup)
     return moments + _pinned(4 * count) + 2 * _pinned(4 * subgroup) * count / subgroup
@@ -93,7 +94,7 @@ def _offloaded_optimizer(count: float, size: int, stage: int, subgroup: float) -
 def trainer_memory(
     workload: Workload, role: str, layout: TrainerLayout, hardware: Hardware
 ) -> Memory:
-    """Of one rank."""
+    """Estimates one trainer rank."""
     shape, config, size = workload.shapes[role], workload.config, number_bytes(workload, hardware)
     train, rank, stage = config.train, config.model.lora_rank, layout.zero_stage
     parts, shards = train.tensor_parallel, layout.ranks // train.tensor_parallel
@@ -101,27 +102,24 @@ def trainer_memory(
     trained = shape.adapter(rank) / parts if rank else weights / size
     weights += size * trained if rank else 0
     bucket = min(200e6, weights / size / 16)
-    # Without ZeRO: gradients and two moments. With it: master weights too, and in float32 for a
-    # moment the gradients twice.
-    state = trained * (12 if stage == 0 else 16 / shards + (4 + size) * (stage == 1))
+    # The state is the gradients and two moments. ZeRO adds master weights, and in float32 it
+    # briefly holds a second copy of the gradients.
+    state = trained * (12 if stage == 0 else 16 / shards + (4 + size if stage == 1 else 0))
     buffers = 0.0 if stage == 0 else 8 * bucket
     gradient_copy = (
         4 * trained / shards if 0 < stage < 3 and (size == 4 or not hardware.cuda) else 0
     )
     if stage == 3:
         block = shape.attention + max(shape.experts, shape.feed_forward)
-        weights, buffers = (
-            weights / shards,
-            buffers + size * (2 * bucket + block + shape.embeddings),
-        )
+        weights /= shards
+        buffers += size * (2 * bucket + block + shape.embeddings)
     host = 0.0
     if hardware.cuda and layout.offload != "none":
         # Below ZeRO-3, float32 gradients are still summed on the GPU.
-        summed = (stage < 3) * 4 * trained / shards
+        state = 4 * trained / shards if stage < 3 and size == 2 else 0
         # A subgroup ends with the matrix that takes it past a bucket, on average by half.
         subgroup = bucket + shape.hidden * shape.inner / layout.ranks / 2
-        host = _offloaded_optimizer(trained / shards, size, stage, subgroup)
-        state, gradient_copy = summed * (size == 2), 0
+        host, gradient_copy = _offloaded_optimizer(trained / shards, size, stage, subgroup), 0
         if layout.offload == "all":
             # Each shard is pinned as it is loaded. The trained ones then move into one buffer,
             # and torch keeps the blocks that they leave.
@@ -136,11 +134,11 @@ def trainer_memory(
     recomputes = recomputes_layers(workload, hardware)
     kept = shape.layers * shape.hidden + 2 * layer if recomputes else shape.layers * layer
     if not hardware.cuda:
-        # Measured: glibc's heap regains only part of what recomputing frees, and of what
-        # DeepSpeed copies at the start; and an adapter's passing sums leave holes in it.
+        # As measured, glibc's heap regains only part of what recomputing frees, and of what
+        # DeepSpeed copies at the start; and an adapter's temporary sums leave holes in it.
         kept = max(kept, 0.45 * shape.layers * layer) * (1.5 if rank else 1)
-        buffers += bool(stage) * 4 * trained
-    head = _logits(shape, tokens, hardware) * (1 + (size == 2) / 2)
+        buffers += 4 * trained if stage else 0
+    head = _logits(shape, tokens, hardware) * (1.5 if size == 2 else 1)
     head += size * shape.hidden * (2 * tokens * sequence + (0 if rank else 2 * shape.vocabulary))
     # Under sequence parallelism, a rank attends with all tokens for its share of the heads.
     attention = attention_memory(shape, step, tokens * sequence, size, hardware)
@@ -151,9 +149,8 @@ def trainer_memory(
     full = max(longest, layout.micro_batch_tokens)
     if stage == 3:
         transient += layout.kept_layers * size * (shape.attention + shape.feed_forward) / parts
-    transient += (
-        layout.kept_layers * (size * layer + attention.kept / tokens / parts / sequence) * full
-    )
+    per_token = size * layer + attention.kept / tokens / parts / sequence
+    transient += layout.kept_layers * per_token * full
     if stage == 0 and share <= tokens:
         # In a single pass, the gradients come as the activations go.
         transient -= min(4 * trained, size * tokens * kept) / _SLACK[hardware.cuda]
@@ -162,7 +159,7 @@ def trainer_memory(
 
 
 def cache_per_token(workload: Workload, hardware: Hardware) -> float:
-    """With its share of what gated-delta layers keep for each sample."""
+    """The result includes the token's share of what gated-delta layers keep for each sample."""
     size, samples = number_bytes(workload, hardware), workload.step.sequences / workload.step.tokens
     shapes = [workload.shapes[role] for role in ("rollout", "draft") if role in workload.shapes]
     return sum(cache_bytes(shape, 1, samples, size) for shape in shapes)
@@ -174,18 +171,18 @@ def _inference(shape: Shape, size: int, tokens: float, logits: float, hardware: 
 
 
 def colocated_memory(workload: Workload, hardware: Hardware) -> dict[str, float]:
-    """Of each frozen model, on a replica's first GPU, with a cache for a few conversations."""
+    """Estimates each frozen model on a replica's first GPU, with a few conversations cached."""
     size, needs = number_bytes(workload, hardware), {}
     for frozen in workload.config.colocated_models:
         shape, tokens = workload.colocated_models[frozen.name], MICRO_BATCH_TOKENS[hardware.cuda]
         cache = _COLOCATED_CONVERSATIONS * cache_bytes(shape, colocated_length(frozen), 1, size)
         transient = _inference(shape, size, tokens, 1024, hardware)
-        needs[frozen.name] = _weights(shape, size) + hardware.cuda * (cache + transient)
+        needs[frozen.name] = _weights(shape, size) + (cache + transient if hardware.cuda else 0)
     return needs
 
 
 def replica_memory(workload: Workload, workers: int, tokens: float, hardware: Hardware) -> Memory:
-    """Of one of its workers, with a cache for so many tokens."""
+    """Estimates one worker of a rollout replica whose cache holds `tokens` tokens."""
     shape, size, step = workload.shapes["rollout"], number_bytes(workload, hardware), workload.step
     weights = _weights(shape, size, four_bit=workload.config.model.four_bit) / workers
     weights += _weights(draft, size) / workers if (draft := workload.shapes.get("draft")) else 0
@@ -197,13 +194,12 @@ def replica_memory(workload: Workload, workers: int, tokens: float, hardware: Ha
 
 
 def frozen_memory(workload: Workload, shapes: list[Shape], gpus: int, hardware: Hardware) -> Memory:
-    """Of a reward service, on each of its devices."""
+    """Estimates one device of a reward service that holds these models."""
     size, step = number_bytes(workload, hardware), workload.step
     tokens = max(step.longest, min(MICRO_BATCH_TOKENS[hardware.cuda], step.tokens))
-    # On a CPU, calls come a group or two at a time, and do not fill a micro-batch.
-    tokens = (
-        tokens if hardware.cuda else max(step.longest, min(tokens, 2 * step.tokens / step.groups))
-    )
+    if not hardware.cuda:
+        # On a CPU, calls come a group or two at a time, and do not fill a micro-batch.
+        tokens = max(step.longest, min(tokens, 2 * step.tokens / step.groups))
     transient = [
         _inference(shape, size, tokens, tokens, hardware)
         + attention_memory(shape, step, tokens, size, hardware).forward

@@ -13,28 +13,28 @@ from quartet.v1.trainer_pb2 import HEAD_REWARD, HEAD_STEPS
 from quartet_coordinator.algorithms import ALGORITHMS
 from quartet_coordinator.config.checks import four_bit_faults
 from quartet_coordinator.settings.schema import Config
+from quartet_coordinator.sizing.fit import TRAINERS
 from quartet_coordinator.sizing.roles import Roles, reward_models
 from quartet_coordinator.sizing.shape import Shape
 
-_TRAINED = ("trainer", "critic")
 _TASKS = {HEAD_REWARD: "SequenceClassification", HEAD_STEPS: "TokenClassification"}
-# These return no cache, or attend more than once with one layer.
+# These models return no cache, or attend more than once with one layer.
 _UNUSUAL_CACHES = {"openai-gpt", "recurrent_gemma", "rwkv", "diffllama", "hrm_text"}
 
 
 def _models(config: Config, roles: Roles) -> Iterator[tuple[str, str, PreTrainedConfig]]:
-    """The role, name and config of each model that transformers will load."""
+    """Yields the role, name and config of each model that transformers will load."""
     for role in sorted(roles - {"reward", "rollout"}, reverse=True):
         name = getattr(config.model, role, None) or config.model.name
         yield role, name, load_config(name)
     for name in reward_models(config, roles):
-        # It may be known only to the host of a reward service.
+        # The model may exist only on the host of a reward service.
         with contextlib.suppress(InputError):
             yield "reward", name, load_config(name)
 
 
 def _task(config: Config, role: str, model: PreTrainedConfig) -> str:
-    """What the class that the role loads is for. It is empty for a language model."""
+    """Returns the suffix of the class that the role loads, or nothing for a language model."""
     if role == "reward":
         return _TASKS[HEAD_STEPS if is_a(model, _TASKS[HEAD_STEPS]) else HEAD_REWARD]
     objective = ALGORITHMS[config.algorithm].objective
@@ -76,7 +76,7 @@ def _loading_obstacle(name: str, model: PreTrainedConfig, task: str, *, four_bit
 
 
 def _obstacle(config: Config, role: str, name: str, model: PreTrainedConfig) -> str:
-    trained = role in _TRAINED
+    trained = role in TRAINERS
     rounded = config.model.four_bit and (trained or name == config.model.name)
     obstacle = _loading_obstacle(name, model, _task(config, role, model), four_bit=rounded)
     if obstacle or not trained:
@@ -89,17 +89,17 @@ def _obstacle(config: Config, role: str, name: str, model: PreTrainedConfig) -> 
 
 
 def check_models(config: Config, roles: Roles) -> None:
-    """Of all but those that only sample, since vLLM reads more kinds than transformers does."""
+    """Checks all models but those that only sample, since vLLM reads more than transformers."""
     for role, name, model in _models(config, roles):
         if obstacle := _obstacle(config, role, name, model):
             raise InputError(obstacle)
         if role != "reward":
-            # It refuses a config that has no single stack of layers.
+            # This refuses a config that has no single stack of layers.
             Shape.of(model)
 
 
 def check_torch_engine(name: str, model: PreTrainedConfig, *, four_bit: bool) -> None:
-    """Of a model that the `torch` engine will sample from."""
+    """Refuses a model that the `torch` engine cannot sample from."""
     if model.model_type in _UNUSUAL_CACHES:
         raise InputError(f"the torch engine cannot sample from {name}, a {model.model_type}")
     if obstacle := _loading_obstacle(name, model, "", four_bit=four_bit):
@@ -107,7 +107,7 @@ def check_torch_engine(name: str, model: PreTrainedConfig, *, four_bit: bool) ->
 
 
 def check_packages(config: Config, roles: Roles) -> None:
-    """What the models need, of the services that the run starts on this machine."""
+    """Checks that this machine has the packages for the models that will load on it."""
     models = list(_models(config, roles))
     if "rollout" in roles:
         models.append(("rollout", config.model.name, load_config(config.model.name)))

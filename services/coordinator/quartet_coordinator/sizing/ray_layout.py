@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from quartet.errors import InputError
-from quartet_coordinator.settings.schema import Config
+from quartet_coordinator.settings.deployment import RayConfig
 from quartet_coordinator.sizing.choice import choose, widths_for
 from quartet_coordinator.sizing.hardware import GPUS, Hardware
 from quartet_coordinator.sizing.placement import (
@@ -18,30 +18,30 @@ from quartet_coordinator.sizing.placement import (
 from quartet_coordinator.sizing.roles import holds_models
 from quartet_coordinator.sizing.workload import Workload
 
-# Enough to tie a bundle to the nodes that have a resource, and too little to use it up.
+# This amount ties a bundle to the nodes that have a resource, without using the resource up.
 _TRACE_AMOUNT = 0.001
 _WIDTH_SETTINGS = {
     "rollout": "rollout.tensor_parallel or rollout.pipeline_parallel",
     "reward": "placement.reward_gpus",
 }
 
-# Amounts of Ray resources, all of which lie on one node.
+# A bundle holds amounts of Ray resources, all on one node.
 Bundle = dict[str, float]
 
 
 @dataclass(frozen=True)
 class BundlePosition:
-    """Where a trainer rank runs, or where one of a replica's GPUs is."""
+    """It says where a trainer rank runs, or where one of a replica's GPUs is."""
 
     bundle: int
-    gpu: int | None = None  # among the bundle's
+    gpu: int | None = None  # This is an index among the bundle's GPUs.
 
 
 @dataclass(frozen=True)
 class Layout:
     placements: Sequence[Placement]
     bundles: Sequence[Bundle]
-    positions: Sequence[Sequence[BundlePosition]]  # for each placement
+    positions: Sequence[Sequence[BundlePosition]]  # There is one list for each placement.
 
     @classmethod
     def plan(
@@ -55,7 +55,7 @@ class Layout:
             placements = place(config, workload.roles, 0)
         else:
             raise InputError(f"ray.gpus is {config.ray.gpus}, but the Ray cluster has no GPU")
-        layout = cls.of(config, placements)
+        layout = cls.of(placements, config.ray)
         for resource, amount in _sum(layout.bundles).items():
             if amount > free.get(resource, 0):
                 raise _too_small(f"{amount:g} of {resource}", free.get(resource, 0))
@@ -63,8 +63,8 @@ class Layout:
         return layout
 
     @classmethod
-    def of(cls, config: Config, placements: Sequence[Placement]) -> Self:
-        """GPUs that must be on one node share a bundle. A process without a GPU has its own."""
+    def of(cls, placements: Sequence[Placement], ray: RayConfig) -> Self:
+        """GPUs that must be on one node share a bundle. A process without a GPU gets a new one."""
         bundles: list[Bundle] = []
         position_of: dict[int, BundlePosition] = {}
         for gpus in _gpus_by_bundle(placements):
@@ -78,14 +78,14 @@ class Layout:
             if not taken:
                 taken = [BundlePosition(len(bundles) + rank) for rank in range(placement.ranks)]
                 bundles += [{"CPU": 1} for _ in taken]
-            if pool := dict(config.ray.pools.items()).get(placement.role):  # type: ignore[call-overload]
+            if pool := dict(ray.pools.items()).get(placement.role):  # type: ignore[call-overload]
                 for position in taken:
                     bundles[position.bundle][pool] = _TRACE_AMOUNT
             positions.append(taken)
         return cls(placements, bundles, positions)
 
     def describe(self) -> str:
-        """The bundles, as in "2 x (4 GPU), 48 x (1 GPU, h100)"."""
+        """Lists the bundles, as in "2 x (4 GPU), 48 x (1 GPU, h100)"."""
         kinds = Counter(
             ", ".join(name if n == _TRACE_AMOUNT else f"{n:g} {name}" for name, n in bundle.items())
             for bundle in self.bundles
@@ -102,7 +102,8 @@ class Layout:
             eligible = (node for node in nodes if bundle.keys() <= node.keys())
             largest = max((node["GPU"] for node in eligible), default=0)
             if bundle["GPU"] > largest:
-                others = ", with those that share its GPUs," * (bundle["GPU"] > len(replica.gpus))
+                is_shared = bundle["GPU"] > len(replica.gpus)
+                others = ", with those that share its GPUs," if is_shared else ""
                 raise InputError(
                     f"a {replica.role} replica{others} needs {bundle['GPU']:g} GPUs on one node, "
                     f"and the largest has {largest:g}; lower {_WIDTH_SETTINGS[replica.role]}"
@@ -110,7 +111,7 @@ class Layout:
 
 
 def _spans_gpus(placement: Placement) -> bool:
-    """Whether it is one process on several GPUs. A trainer has a process for each."""
+    """Returns whether one process has several GPUs. A trainer has a process for each GPU."""
     return len(placement.gpus) > placement.ranks
 
 
@@ -138,7 +139,7 @@ def _too_small(needed: str, free: float) -> InputError:
 
 
 def _hardware(resources: Mapping[str, float]) -> Hardware:
-    """Ray names a kind of GPU, but not its memory. Of several that it may be, the largest."""
+    """Ray names a kind of GPU, but not its memory, so this assumes the largest of that kind."""
     kinds = {name.partition(":")[2] for name in resources if name.startswith("accelerator_type:")}
     known = [gpu for name, gpu in GPUS.items() if name.partition("-")[0] in kinds]
     return max(known, key=lambda gpu: gpu.memory, default=Hardware("GPU", float("inf")))
@@ -146,14 +147,15 @@ def _hardware(resources: Mapping[str, float]) -> Hardware:
 
 def _place(workload: Workload, hardware: Hardware, free: int) -> Sequence[Placement]:
     config, widths = workload.config, widths_for(workload, hardware, free)
-    started, colocate = roles_to_start(config, workload.roles), config.placement.colocate is True
+    started = roles_to_start(config.services, workload.roles)
+    colocate = config.placement.colocate is True
     ranks = config.train.ranks if "trainer" in started else 0
     replicas = config.rollout.replicas if "rollout" in started else 0
     least = [
-        model_parallel_size(config) if ranks == "auto" else ranks,
+        model_parallel_size(config.train) if ranks == "auto" else ranks,
         widths.rollout * (1 if replicas == "auto" else replicas),
     ]
-    reward = widths.reward * (holds_models(config, workload.roles) and "reward" in started)
+    reward = widths.reward if "reward" in started and holds_models(config, workload.roles) else 0
     chosen = [gpu for gpus in config.gpus.model_dump(exclude_none=True).values() for gpu in gpus]
     needed = max(chosen) + 1 if chosen else max(*least, reward) if colocate else sum(least)
     if (gpus := config.ray.gpus) != "auto":
@@ -162,7 +164,7 @@ def _place(workload: Workload, hardware: Hardware, free: int) -> Sequence[Placem
     elif "auto" in (ranks, replicas) and not (config.gpus.trainer and config.gpus.rollout):
         gpus = max(free, needed)
     else:
-        gpus = max(needed, min(free, needed + reward * (not (colocate or config.gpus.reward))))
+        gpus = max(needed, min(free, needed + (0 if colocate or config.gpus.reward else reward)))
     if gpus > free:
         raise _too_small(f"{gpus} GPUs", free)
     return choose(workload, hardware, gpus).placements

@@ -11,7 +11,7 @@ from quartet.errors import InputError
 from quartet.layouts import Heads, heads_by_layer
 from quartet.quantization import FOUR_BIT, stored_format
 
-# Their feed-forward blocks have two matrices, where newer models have a third as a gate.
+# These models' feed-forward blocks have two matrices, where newer models have a third as a gate.
 _UNGATED = {
     *("gpt2", "gpt_neo", "gpt_neox", "gptj", "gpt_bigcode", "opt", "bloom", "falcon", "phi"),
     *("starcoder2", "bert", "distilbert", "roberta", "xlm-roberta", "deberta-v2"),
@@ -20,7 +20,7 @@ _UNGATED = {
 
 
 def _setting(config: PreTrainedConfig, *names: str) -> Any:
-    """Where a setting has a value for each layer, as in Gemma 3n, it is their mean."""
+    """Returns the first of `names` that is set, averaged if it has a value for each layer."""
     value = next(filter(None, (getattr(config, name, None) for name in names)), 0)
     return round(mean(value)) if isinstance(value, list | tuple) else value
 
@@ -34,13 +34,13 @@ def _text_config(whole: PreTrainedConfig) -> PreTrainedConfig:
 
 
 def _inner(config: PreTrainedConfig) -> int:
-    """The width of a feed-forward block or an expert, as a mean over the layers."""
+    """Returns the width of a feed-forward block or an expert, averaged over the layers."""
     inner = _setting(config, "moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim")
     if config.model_type == "mamba2":
-        # It has no such block, and its own projections are about as large as this one.
+        # Mamba 2 has no feed-forward block, but its projections are about this large.
         return int(3 * config.hidden_size)
     if config.model_type == "nemotron_h":
-        # A layer is either such a block or a mixer.
+        # A layer is either a feed-forward block or a mixer.
         kinds = config.layers_block_type
         kind, width = ("moe", inner) if "moe" in kinds else ("mlp", config.intermediate_size)
         return int(width * kinds.count(kind) // len(kinds))
@@ -50,7 +50,7 @@ def _inner(config: PreTrainedConfig) -> int:
 
 
 def _experts(config: PreTrainedConfig) -> float:
-    """How many a layer has, as a mean."""
+    """Returns the mean number of experts in a layer."""
     if config.model_type == "nemotron_h" and "moe" not in config.layers_block_type:
         return 0
     count = _setting(config, "num_local_experts", "num_experts", "n_routed_experts")
@@ -68,21 +68,21 @@ def _vision_tower(whole: PreTrainedConfig) -> int:
 
 @dataclass(frozen=True)
 class Shape:
-    """Norms and biases are left out. Of a model that is not a plain transformer, it is a guess."""
+    """It leaves out norms and biases, and is a guess for a model that is no plain transformer."""
 
-    config: PreTrainedConfig  # of its text part
+    config: PreTrainedConfig  # This describes only the text model.
     whole_config: PreTrainedConfig
     layers: int
     hidden: int
-    heads: frozenset[Heads]  # each kind that a layer has
-    queries: int  # the width of all heads together, as a mean over the layers
+    heads: frozenset[Heads]  # Layers may differ, and this holds each kind once.
+    queries: int  # This is the width of all heads together, averaged over the layers.
     keys: int
-    inner: int  # the width that a token has in the feed-forward block
-    matrices: int  # of that block, or of each expert
-    experts: int  # the parameters of one layer's
+    inner: int  # A token has this width in the feed-forward block.
+    matrices: int  # That block, or each expert, has this many matrices.
+    experts: int  # One layer's experts have this many parameters.
     vocabulary: int
-    embeddings: int  # parameters, with the output layer's
-    tower: int = 0  # the parameters that read images
+    embeddings: int  # This counts parameters, including the output layer's.
+    tower: int = 0  # The vision tower has this many parameters.
 
     @classmethod
     def of(
@@ -93,7 +93,7 @@ class Shape:
         matrices = 2 if config.model_type in _UNGATED else 3
         inner, count = _inner(config), _experts(config)
         shared = _setting(config, "shared_expert_intermediate_size")
-        shared += _setting(config, "n_shared_experts") * inner * bool(count)
+        shared += _setting(config, "n_shared_experts") * inner if count else 0
         active = (count and _setting(config, "num_experts_per_tok", "top_k_experts")) or 1
         # Gemma 3n and 4 have a further embedding of each token for every layer.
         by_layer = _setting(config, "vocab_size_per_layer_input") * config.num_hidden_layers
@@ -111,18 +111,17 @@ class Shape:
             matrices=matrices,
             experts=round(matrices * hidden * (count * inner + shared)) if count else 0,
             vocabulary=config.vocab_size if has_logits else 0,
-            embeddings=config.vocab_size * hidden * (1 + untied) + by_layer,
+            embeddings=config.vocab_size * hidden * (2 if untied else 1) + by_layer,
             tower=_vision_tower(whole) if multimodal else 0,
         )
 
     @property
     def four_bit(self) -> bool:
-        """Whether it is stored, and so held, in 4 bits."""
         return stored_format(self.whole_config) == FOUR_BIT
 
     @property
     def is_plain(self) -> bool:
-        """Whether it has only attention and dense feed-forward blocks, whose sizes are known."""
+        """A plain model has only attention and dense feed-forward blocks, of known sizes."""
         kinds = set(getattr(self.config, "layer_types", None) or ())
         other = self.experts or self.tower or _setting(self.config, "mamba_d_state", "state_size")
         return not other and kinds <= PACKABLE_LAYERS
@@ -133,12 +132,12 @@ class Shape:
 
     @property
     def feed_forward(self) -> int:
-        """The parameters that one token meets."""
+        """Counts the parameters of the block that one token passes through."""
         return self.matrices * self.hidden * self.inner
 
     @property
     def linear(self) -> int:
-        """The parameters of all layers that can be adapted, rounded to 4 bits or divided."""
+        """Counts the parameters that can be adapted, quantized or divided among GPUs."""
         return self.layers * (self.attention + (0 if self.experts else self.feed_forward))
 
     @property
@@ -151,5 +150,5 @@ class Shape:
         return self.layers * rank * sides
 
     def flops(self, context: float) -> float:
-        """For one token's way through the layers, with so many before it."""
+        """Counts the operations for one token that has `context` tokens before it."""
         return self.layers * (2 * (self.attention + self.feed_forward) + 4 * self.queries * context)

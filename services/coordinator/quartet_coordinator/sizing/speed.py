@@ -1,9 +1,8 @@
-"""The time of a step, from the devices' peaks and the shares of those that are usual."""
-
-from collections.abc import Sequence
+"""The time of a step, from the devices' peak rates and the shares of them that are usual."""
 
 from quartet_coordinator.sizing.attention import computed_tokens
-from quartet_coordinator.sizing.fit import TRAINERS, DeviceAssignment, MemoryPlan
+from quartet_coordinator.sizing.choice import PlacementPlan
+from quartet_coordinator.sizing.fit import TRAINERS
 from quartet_coordinator.sizing.hardware import Hardware
 from quartet_coordinator.sizing.memory import cache_per_token, number_bytes, recomputes_layers
 from quartet_coordinator.sizing.shape import Shape
@@ -12,8 +11,8 @@ from quartet_coordinator.sizing.workload import Workload
 _OF_FLOPS = {True: 0.4, False: 0.7}
 _OF_BANDWIDTH = 0.6
 _GPUS_IN_A_NODE = 8
-_BETWEEN_NODES, _TO_HOST = 25e9, 10e9  # bytes a second
-_LAYER_SECONDS = 1e-4  # the least that a layer takes in a decode step
+_BETWEEN_NODES, _TO_HOST = 25e9, 10e9  # These are in bytes a second.
+_LAYER_SECONDS = 1e-4  # A layer takes at least this long in a decode step.
 
 
 def _forward(workload: Workload, shape: Shape, *, sampling: bool = False) -> float:
@@ -24,64 +23,40 @@ def _forward(workload: Workload, shape: Shape, *, sampling: bool = False) -> flo
     return layers + step.targets * 2 * shape.hidden * shape.vocabulary
 
 
-def step_seconds(
-    workload: Workload,
-    assignments: Sequence[DeviceAssignment],
-    plan: MemoryPlan,
-    hardware: Hardware,
-) -> dict[str, float]:
-    """By role, with `sync` and `sleep`. Every response is taken to reach its limit."""
+def step_seconds(workload: Workload, choice: PlacementPlan, hardware: Hardware) -> dict[str, float]:
+    """Estimates each role's time, and `sync` and `sleep`, if every response reaches its limit."""
     config, step, seconds = workload.config, workload.step, {}
-    flops = hardware.flops * _OF_FLOPS[hardware.cuda]
-    gpus = {
-        s.role: sum(len(o.gpus) for o in assignments if o.role == s.role) or 1 for s in assignments
-    }
-    spans_nodes = (
-        len({gpu for assignment in assignments for gpu in assignment.gpus}) > _GPUS_IN_A_NODE
-    )
+    plan, placements = choice.memory, choice.placements
+    flops, size = hardware.flops * _OF_FLOPS[hardware.cuda], number_bytes(workload, hardware)
+    gpus = {r: sum(len(p.gpus) for p in placements if p.role == r) or 1 for r in plan.by_role}
+    spans_nodes = len({gpu for p in placements for gpu in p.gpus}) > _GPUS_IN_A_NODE
     link = _BETWEEN_NODES if spans_nodes else hardware.link * _OF_BANDWIDTH
-    size = number_bytes(workload, hardware)
-    if replicas := [assignment for assignment in assignments if assignment.role == "rollout"]:
-        shape, memory, workers = (
-            workload.shapes["rollout"],
-            plan.by_role["rollout"],
-            replicas[0].gpus,
-        )
-        per_token = cache_per_token(workload, hardware) / (len(workers) or 1)
+    if replicas := [p for p in placements if p.role == "rollout"]:
+        shape, memory = workload.shapes["rollout"], plan.by_role["rollout"]
+        per_token = cache_per_token(workload, hardware) / (len(replicas[0].gpus) or 1)
         cache = per_token * step.tokens / len(replicas)
         batches = max(1, cache / max(memory.state, per_token * step.longest))
         read = (batches * memory.weights + cache / 2) / (hardware.bandwidth * _OF_BANDWIDTH)
+        computing = _forward(workload, shape, sampling=True) / flops / gpus["rollout"]
         decoding = step.response * max(read, batches * shape.layers * _LAYER_SECONDS)
-        seconds["rollout"] = (
-            decoding + _forward(workload, shape, sampling=True) / flops / gpus["rollout"]
-        )
+        seconds["rollout"] = decoding + computing
     if workload.frozen and "reward" in gpus:
-        # Of a model that is spread over GPUs, one works at a time.
-        services = sum(assignment.role == "reward" for assignment in assignments)
-        seconds["reward"] = (
-            sum(_forward(workload, model) for model in workload.frozen) / flops / services
-        )
+        # When a model is spread over GPUs, only one of them works at a time.
+        services = sum(p.role == "reward" for p in placements)
+        seconds["reward"] = sum(_forward(workload, m) for m in workload.frozen) / flops / services
     for role, layout in plan.trainers.items():
-        shape, train = workload.shapes[role], config.train
-        recomputed = recomputes_layers(workload, hardware) * (1 - layout.kept_layers / shape.layers)
-        passes = train.passes * (3 + recomputed - bool(config.model.lora_rank))
-        micro_batches = -(
-            -computed_tokens(shape, step) // (layout.ranks * layout.micro_batch_tokens)
-        )
-        traffic = (
-            shape.parameters * (4 + 2 * size * (layout.zero_stage == 3)) * micro_batches / link
-        )
-        seconds[role] = max(
-            passes * _forward(workload, shape) / flops / gpus[role], traffic * (layout.ranks > 1)
-        )
-        seconds[role] += plan.by_role[role].host / _TO_HOST
+        shape, passes = workload.shapes[role], 2.0 if config.model.lora_rank else 3.0
+        if recomputes_layers(workload, hardware):
+            passes += 1 - layout.kept_layers / shape.layers
+        computing = config.train.passes * passes * _forward(workload, shape) / flops / gpus[role]
+        batches = -(-computed_tokens(shape, step) // (layout.ranks * layout.micro_batch_tokens))
+        sent = shape.parameters * (4 + 2 * size if layout.zero_stage == 3 else 4)
+        sending = sent * batches / link if layout.ranks > 1 else 0
+        seconds[role] = max(computing, sending) + plan.by_role[role].host / _TO_HOST
     if replicas and plan.trainers:
         shape, rank = workload.shapes["rollout"], config.model.lora_rank
         seconds["sync"] = size * (shape.adapter(rank) / 1e9 if rank else shape.parameters / link)
     if plan.sleeps:
-        moved = (
-            model.floor if role in TRAINERS else model.weights
-            for role, model in plan.by_role.items()
-        )
+        moved = (m.floor if role in TRAINERS else m.weights for role, m in plan.by_role.items())
         seconds["sleep"] = 2 * sum(moved) / _TO_HOST
     return seconds

@@ -26,17 +26,17 @@ def colocated_length(frozen: FrozenConfig) -> int:
 
 @dataclass(frozen=True)
 class StepShape:
-    """Of a data set's examples, each counts as one group with one response."""
+    """It describes one step's data. A supervised example counts as a group with one response."""
 
     groups: int
     samples: int
-    prompt: float  # the mean number of tokens
-    response: float  # at most
+    prompt: float  # This is the mean number of tokens.
+    response: float  # This is the largest number of tokens.
     longest: int
 
     @classmethod
     def of(cls, config: Config, mean: float, longest: int) -> Self:
-        """From the lengths of the prompts, or of the examples."""
+        """`mean` and `longest` are the lengths of the prompts, or of the supervised examples."""
         if ALGORITHMS[config.algorithm].samples:
             return cls.of_prompts(config, mean, longest)
         return cls(config.train.batch_size, 1, 0, mean, longest)
@@ -66,7 +66,7 @@ class StepShape:
 
     @property
     def tokens(self) -> float:
-        """With each prompt once."""
+        """Counts each prompt once, however many responses it has."""
         return self.groups * self.prompt + self.targets
 
 
@@ -75,12 +75,10 @@ class Workload:
     config: Config
     step: StepShape
     roles: Roles
-    # By role: `rollout`, `trainer`, `critic`, `reference` and `teacher`; and `draft`.
+    # The keys are the roles other than `reward`, and `draft`.
     shapes: dict[str, Shape]
     scorers: list[Shape]
-    colocated_models: dict[str, Shape] = field(
-        default_factory=dict
-    )  # frozen models on each replica
+    colocated_models: dict[str, Shape] = field(default_factory=dict)  # Each replica holds these.
 
     @classmethod
     def of(cls, config: Config, step: StepShape, roles: Roles | None = None) -> Self:
@@ -95,24 +93,20 @@ class Workload:
             shapes["draft"] = Shape.of(load_config(draft))
         scorers = []
         for name in reward_models(config, roles):
-            # It may be known only to the host of a reward service.
+            # The model may exist only on the host of a reward service.
             with contextlib.suppress(InputError):
                 scorers.append(Shape.of(load_config(name), has_logits=False))
-        colocated_models = {
-            frozen.name: Shape.of(load_config(frozen.model)) for frozen in config.colocated_models
-        }
-        return cls(config, step, roles, shapes, scorers, colocated_models)
+        colocated = {f.name: Shape.of(load_config(f.model)) for f in config.colocated_models}
+        return cls(config, step, roles, shapes, scorers, colocated)
 
     @property
     def frozen(self) -> list[Shape]:
-        """What a replica of `reward` holds."""
-        roles = [
-            role for role in ("reference", "teacher") if not getattr(self.config.services, role)
-        ]
+        """Returns the models that a reward replica holds."""
+        roles = [r for r in ("reference", "teacher") if not getattr(self.config.services, r)]
         return [*self.scorers, *(self.shapes[role] for role in roles if role in self.shapes)]
 
     def precision(self, hardware: Hardware) -> str:
-        """`model.precision`, or what its `auto` comes to on this hardware."""
+        """Returns `model.precision`, with `auto` resolved for this hardware."""
         if self.config.model.precision != "auto":
             return self.config.model.precision
         if not hardware.cuda:
@@ -134,14 +128,14 @@ class Workload:
 
     @property
     def sync_obstacle(self) -> str:
-        """Says why vLLM could not take the policy's updates, if that is so."""
+        """Returns why vLLM could not take the policy's updates, or nothing if it could."""
         stored = stored_format(self.shapes["rollout"].whole_config)
         if stored and self.trains and not self.config.model.lora_rank:
             return f"vLLM would keep the weights as {stored}, and could not take the trained ones"
         return ""
 
     def vllm_obstacle(self, hardware: Hardware) -> str:
-        """Why a replica would sample with the `torch` engine, or nothing if it would take vLLM."""
+        """Returns why a replica would sample with the `torch` engine, or nothing if with vLLM."""
         if self.config.rollout.engine == "torch":
             return "rollout.engine is torch"
         if obstacle := self.sync_obstacle:

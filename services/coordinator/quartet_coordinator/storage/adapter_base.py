@@ -22,9 +22,8 @@ def link_base(adapter: Path, name: str, destination: Path) -> None:
     path = adapter / "adapter_config.json"
     if not (path.exists() and (adapter / _GENERATION).exists()):
         return
-    if stop_ids_of(load_generation_config(str(adapter))) == stop_ids_of(
-        load_generation_config(name)
-    ):
+    exported, base = (stop_ids_of(load_generation_config(model)) for model in (str(adapter), name))
+    if exported == base:
         return
     links = destination.resolve().with_name(f"{destination.name}-base")
     try:

@@ -1,4 +1,4 @@
-"""Checkpoints. Each is written under a name of its own, and gets its step's once it is whole."""
+"""Checkpoints. Each is written to a staging folder, which is renamed once it is complete."""
 
 import asyncio
 import contextlib
@@ -22,6 +22,7 @@ from quartet_coordinator.storage.folder import CHECKPOINTED
 
 FORMAT_VERSION = 1
 _MANIFEST = "manifest.json"
+_STEP_FOLDERS = f"step-{'[0-9]' * 8}"
 
 
 class _Versioned(BaseModel, frozen=True):
@@ -30,26 +31,26 @@ class _Versioned(BaseModel, frozen=True):
 
 class BestMetric(BaseModel, frozen=True):
     step: int
-    name: str  # the figure's key after `eval/`
-    value: float  # signed, so that more is better
+    name: str  # This is the metric's key after `eval/`.
+    value: float  # Its sign is such that more is better.
 
 
 class RunState(_Versioned, frozen=True):
-    """A checkpoint's manifest. By default, the start of a run."""
+    """This is a checkpoint's manifest. The defaults describe the start of a run."""
 
     step: int = 0
-    # Of the schedule's stream, all places before `position` have been used, but for `untrained`.
+    # All stream indices before `position` have been trained on, except those in `untrained`.
     position: int = 0
     untrained: list[int] = []
     learner: LearnerState
     data_fingerprint: str
-    models: dict[str, str] = {}  # each one's commit or, for a folder, its fingerprint
+    models: dict[str, str] = {}  # The values are hub commits, or the fingerprints of folders.
     journal_sizes: dict[str, int] = {}
-    unrecorded: dict[str, int | float] = {}  # the step's metrics, if it is still to be evaluated
-    best: BestMetric | None = None  # of the run's evaluations up to here
-    exported: bool = False  # model/ holds this step's policy
-    trained_tokens: list[int] = []  # those whose rows the adapter holds
-    # Of a reward model. Its offsets are measured when a run ends.
+    unrecorded: dict[str, int | float] = {}  # These are metrics of a step still to be evaluated.
+    best: BestMetric | None = None  # This is the best evaluation so far.
+    exported: bool = False  # If so, model/ holds this step's policy.
+    trained_tokens: list[int] = []  # The adapter holds these tokens' embeddings.
+    # These describe a reward model, whose offsets are measured when a run ends.
     heads: list[str] = []
     reward_offsets: list[float] = []
 
@@ -63,39 +64,34 @@ class Checkpoints:
         self._root = root
         self._keep = keep
         self._committing: asyncio.Task[None] | None = None
-        self._alert_retention: tuple[float, Sequence[int]] = math.inf, ()
+        self._keep_after, self._alert_steps = math.inf, list[int]()
 
     def folder(self, step: int) -> Path:
         return self._root / f"step-{step:08}"
 
-    def _committed(self) -> list[Path]:
-        return sorted(
-            manifest.parent for manifest in self._root.glob(f"step-{'[0-9]' * 8}/{_MANIFEST}")
-        )
-
     @property
     def steps(self) -> list[int]:
-        return [int(folder.name.removeprefix("step-")) for folder in self._committed()]
+        manifests = self._root.glob(f"{_STEP_FOLDERS}/{_MANIFEST}")
+        return sorted(int(path.parent.name.removeprefix("step-")) for path in manifests)
 
     def latest(self) -> RunState | None:
-        """The newest whose manifest is sound."""
+        """Returns the newest checkpoint whose manifest is intact."""
         for step in self.steps[:0:-1]:
             with contextlib.suppress(DamagedCheckpoint):
                 return self.read(step)
         return self.read(steps[0]) if (steps := self.steps) else None
 
     def best(self) -> BestMetric | None:
-        """Its checkpoint is kept."""
+        """Returns the best evaluation, if its checkpoint still exists."""
         with contextlib.suppress(DamagedCheckpoint, FileNotFoundError):
             latest = self.latest()
-            return (
-                latest.best if latest and latest.best and latest.best.step in self.steps else None
-            )
+            if latest and latest.best and latest.best.step in self.steps:
+                return latest.best
         return None
 
     def keep_for(self, recent: int, peaks: Sequence[int]) -> None:
-        """What an alert may go back to: from the step `recent` on, and any of `peaks`."""
-        self._alert_retention = recent, [recent, *peaks]
+        """Keeps the checkpoints that an alert may go back to: from `recent` on, and `peaks`."""
+        self._keep_after, self._alert_steps = recent, [recent, *peaks]
 
     def newest_until(self, step: int) -> int | None:
         return max((saved for saved in self.steps if saved <= step), default=None)
@@ -125,7 +121,7 @@ class Checkpoints:
         if state.step in self.steps:
             write_durably(self.folder(state.step) / _MANIFEST, seal(state.model_dump()))
             return
-        # A trainer that was given up for lost may still be writing to the last such folder.
+        # A trainer that was given up for lost may still be writing to an earlier staging folder.
         staging = self._root / f".saving-{secrets.token_hex(4)}"
         await asyncio.to_thread(self._prune)
         try:
@@ -150,23 +146,18 @@ class Checkpoints:
             shutil.rmtree(self.folder(state.step), ignore_errors=True)
             staging.rename(self.folder(state.step))
             sync_file(self._root)
-            self._mark_run()
+            # This shows that the run had checkpoints, even after they have been deleted.
+            with contextlib.suppress(OSError):
+                self._root.with_name(CHECKPOINTED).touch()
         finally:
             await asyncio.to_thread(self._prune)
 
-    def _mark_run(self) -> None:
-        """Notes beside the checkpoints that there were some, for when they have been deleted."""
-        with contextlib.suppress(OSError):
-            self._root.with_name(CHECKPOINTED).touch()
-
     def _prune(self) -> None:
-        also = [
-            best.step if (best := self.best()) else None,
-            *map(self.newest_until, self._alert_retention[1]),
-        ]
-        also += [step for step in self.steps if step > self._alert_retention[0]]
-        kept = [*self._committed()[-self._keep :], *map(self.folder, filter(None, also))]
-        for folder in [*self._root.glob(f"step-{'[0-9]' * 8}"), *self._root.glob(".saving-*")]:
+        steps, best = self.steps, self.best()
+        also = [best.step if best else None, *map(self.newest_until, self._alert_steps)]
+        also += [step for step in steps if step > self._keep_after]
+        kept = list(map(self.folder, [*steps[-self._keep :], *filter(None, also)]))
+        for folder in [*self._root.glob(_STEP_FOLDERS), *self._root.glob(".saving-*")]:
             if folder not in kept:
                 (folder / _MANIFEST).unlink(missing_ok=True)
                 shutil.rmtree(folder, ignore_errors=True)

@@ -9,7 +9,7 @@ from quartet.functions import FunctionFile
 from quartet.local_imports import local_sources
 from quartet_coordinator.settings.schema import Config
 
-# For each function or template that a config names, the SHA-256 of each of its files by path.
+# This maps each function or template that a config names to its files' SHA-256 digests by path.
 CodeDigests = Mapping[str, Mapping[str, str]]
 ACCEPT_OPTION = "--accept-code-changes"
 
@@ -37,7 +37,7 @@ def _hashed(sources: Mapping[Path, bytes]) -> dict[str, str]:
 
 
 def changed_files(before: CodeDigests, now: CodeDigests) -> list[str]:
-    """The files that were edited, added or removed, for the functions that both have."""
+    """Returns the files that were edited, added or removed, for the functions that both have."""
     changed = {
         path
         for name in before.keys() & now.keys()

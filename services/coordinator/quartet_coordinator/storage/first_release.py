@@ -14,7 +14,7 @@ from quartet_coordinator.types import Example
 
 
 def first_release_fingerprint(dataset: Dataset) -> str:
-    """It also trained what a template writes after a stop token, such as ChatML's line break."""
+    """Release 0.1.0 also trained on what follows a stop token, such as ChatML's line break."""
     encoder = dataset.encoder
     if not (encoder.chat and isinstance(dataset.train[0], Example)):
         return dataset.fingerprint()

@@ -24,72 +24,29 @@ from quartet_coordinator.storage.permissions import data_mask, masked, restrict
 
 # This file is in a run folder from its first checkpoint on.
 CHECKPOINTED = ".checkpointed"
-# These say how long, where or how visibly a run goes on, not what it computes. The training file
-# may move, since its content is checked against the checkpoint.
-_MAY_CHANGE = (
-    "run.dir",
-    "run.logged_samples",
-    "run.priority",
-    "run.log_to",
-    "model.save",
-    "data.train",
-    "data.eval",
-    "data.eval_rows",
-    "data.eval_split",
-    "data.blend.train",
-    "data.blend.eval",
-    "data.blend.eval_rows",
-    "data.blend.eval_split",
-    "rewards.address",
-    "rewards.url",
-    "rewards.ca_file",
-    "rewards.certs",
-    "rewards.plaintext",
-    "rewards.on_failure",
-    "rewards.timeout",
-    "rewards.token_env",
-    "rewards.workers",
-    "environment.timeout",
-    "environment.max_failure_share",
-    "environment.workers",
-    "frozen.url",
-    "frozen.token_env",
-    "frozen.ca_file",
-    "frozen.plaintext",
-    "frozen.timeout",
-    "rollout.engine",
-    "rollout.replicas",
-    "rollout.tensor_parallel",
-    "rollout.pipeline_parallel",
-    "rollout.speculate",
-    "rollout.speculative_tokens",
-    "rollout.engine_args",
-    "rollout.gpu_memory_fraction",
-    "train.steps",
-    "train.epochs",
-    "train.micro_batch_tokens",
-    "train.activation_checkpointing",
-    "train.max_logprob_gap",
-    "train.ranks",
-    "train.zero_stage",
-    "train.offload",
-    "train.tensor_parallel",
-    "train.sequence_parallel",
-    "train.checkpoint_minutes",
-    "train.checkpoint_every",
-    "train.keep_checkpoints",
-    "eval",
-    "alerts",
-    "weights",
-    "services",
-    "placement",
-    "gpus",
-    "ray",
-)
+# These settings say how long, where or how visibly a run goes on, not what it computes. The
+# training file may move, since its content is checked against the checkpoint.
+_FREE_TABLES = ("eval", "alerts", "weights", "services", "placement", "gpus", "ray")
+_FREE_KEYS = {
+    "run": "dir logged_samples priority log_to",
+    "model": "save",
+    "data": "train eval eval_rows eval_split",
+    "data.blend": "train eval eval_rows eval_split",
+    "rewards": "address url ca_file certs plaintext on_failure timeout token_env workers",
+    "environment": "timeout max_failure_share workers",
+    "frozen": "url token_env ca_file plaintext timeout",
+    "rollout": "engine replicas tensor_parallel pipeline_parallel speculate speculative_tokens "
+    "engine_args gpu_memory_fraction",
+    "train": "steps epochs micro_batch_tokens activation_checkpointing max_logprob_gap ranks "
+    "zero_stage offload tensor_parallel sequence_parallel checkpoint_minutes checkpoint_every "
+    "keep_checkpoints",
+}
 
 
 def differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
-    if key in _MAY_CHANGE:
+    """Describes each setting that differs, except those that a resumed run may change."""
+    table, _, name = key.rpartition(".")
+    if key in _FREE_TABLES or name in _FREE_KEYS.get(table, "").split():
         return
     if isinstance(old, dict) and isinstance(new, dict):
         for name in {**old, **new}:
@@ -118,14 +75,14 @@ class RunFolder:
         self._config = path / "config.toml"
         self.control = path / ".control.json"
         self.provenance = path / "provenance.json"
-        self.mask = 0  # the permission bits that are withheld from files which quote the data
-        self.owner = secrets.token_hex(16)  # once locked, the same whenever this run is resumed
+        self.mask = 0  # These permission bits are withheld from files that quote the data.
+        self.owner = secrets.token_hex(16)  # `lock` replaces it with an id that outlasts a resume.
         self._claim = ""
         self._services = path / "services.json"
 
     @property
     def transcripts(self) -> list[Path]:
-        """The JSONL files that hold prompts or responses."""
+        """Returns the JSONL files that hold prompts or responses."""
         return [self.samples, self.records, self.evaluations, self.alerts]
 
     @property
@@ -133,7 +90,7 @@ class RunFolder:
         return hashlib.sha256(self.owner.encode()).hexdigest()[:16]
 
     def check(self, config: Config) -> None:
-        """Refuse a folder that holds anything but this same run."""
+        """Refuses a folder that holds anything but this same run."""
         if any(HIDDEN in url for url in urls_in(config.model_dump())):
             raise InputError(
                 f"a url has {HIDDEN} in place of its key, which a run folder does not keep; give "
@@ -175,11 +132,12 @@ class RunFolder:
         except ValidationError as error:
             raise InputError(f"{self._config} is damaged, or needs a newer Quartet") from error
 
+    def has_metrics(self) -> bool:
+        return self.metrics.exists() and self.metrics.stat().st_size > 0
+
     def has_progress(self) -> bool:
-        stepped = self.metrics.exists() and self.metrics.stat().st_size > 0
-        return self._config.exists() and (
-            stepped or self.checkpoints.exists() or self.model.exists()
-        )
+        has_results = self.has_metrics() or self.checkpoints.exists() or self.model.exists()
+        return has_results and self._config.exists()
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
@@ -195,7 +153,7 @@ class RunFolder:
             except BlockingIOError:
                 raise QuartetError(f"another quartet command is running in {self.path}") from None
             secret = file.read(32) or secrets.token_hex(16)
-            # With the path, since a copy of the folder is another run.
+            # The path is included, since a copy of the folder is another run.
             self.owner = hashlib.sha256(f"{secret}{self.path}".encode()).hexdigest()
             self._claim = secret + secrets.token_hex(16)
             try:
@@ -215,7 +173,7 @@ class RunFolder:
         return self.control.exists()
 
     def check_claim(self) -> None:
-        """On some shared disks, locks do not reach other hosts."""
+        """Raises if another coordinator took the folder, since not all locks reach other hosts."""
         if self._claim and (self.path / ".lock").read_text() != self._claim:
             raise EvictedError(f"another coordinator of this run has taken {self.path}")
 
@@ -238,7 +196,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def replacing_model(self) -> Iterator[Path]:
-        """A folder to export into. It becomes `model/` only once it is whole."""
+        """Yields a folder to export into, which becomes `model/` only once it is complete."""
         new, old = self.path / ".model.new", self.path / ".model.old"
         shutil.rmtree(new, ignore_errors=True)
         yield new

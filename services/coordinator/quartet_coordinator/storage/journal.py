@@ -1,4 +1,4 @@
-"""The run's JSONL files, which go back with it to a checkpoint."""
+"""The run's JSONL files, which are rewound when the run goes back to a checkpoint."""
 
 import itertools
 import json
@@ -18,7 +18,7 @@ _KEPT_TEXTS = 64
 
 
 def read_lines(path: Path) -> Iterator[dict[str, Any]]:
-    """The whole ones, since a run may be writing the last."""
+    """Yields only complete lines, since a run may be writing the last one."""
     if not path.exists():
         return
     with path.open("rb") as file:
@@ -49,13 +49,13 @@ class Journal:
             file.writelines(json.dumps(record) + "\n" for record in records)
 
     def rewind(self, sizes: Mapping[str, int]) -> None:
-        """Drop what came after a checkpoint, since those steps are about to be taken again."""
+        """Drops what came after a checkpoint, since those steps are about to be taken again."""
         self._folder.metrics.touch()
         for path in filter(Path.exists, self._files):
             os.truncate(path, min(path.stat().st_size, sizes.get(path.name, 0)))
 
     def sync(self) -> dict[str, int]:
-        """Put the files on disk, and return their sizes for a checkpoint."""
+        """Flushes the files to disk, and returns their sizes for a checkpoint."""
         sizes = {}
         for path in filter(Path.exists, self._files):
             with path.open("a") as file:
@@ -86,9 +86,7 @@ class Journal:
         texts = min(_KEPT_TEXTS, self._logged_samples)
         if results:
             about = {"step": step, "conditions": conditions}
-            self._append(
-                self._folder.evaluations, (about | result.record(texts) for result in results)
-            )
+            self._append(self._folder.evaluations, (about | r.record(texts) for r in results))
 
     def add_alert(self, record: Mapping[str, object]) -> None:
         self._append(self._folder.alerts, [record])
@@ -100,9 +98,8 @@ class Journal:
         return row
 
     def first_samples(self, count: int) -> list[dict[str, Any]]:
-        """One episode of each of the first step's prompts."""
-        first_step = itertools.takewhile(
-            lambda row: row["step"] == 1, read_lines(self._folder.samples)
-        )
+        """Returns one sample for each of the first step's first `count` prompts."""
+        rows = read_lines(self._folder.samples)
+        first_step = itertools.takewhile(lambda row: row["step"] == 1, rows)
         groups = itertools.groupby(first_step, lambda row: row["prompt_id"])
         return [next(group) for _, group in itertools.islice(groups, count)]

@@ -13,20 +13,16 @@ _GROUP, _OTHERS = stat.S_IRWXG, stat.S_IRWXO
 
 
 def data_mask(config: Config, folder: Path) -> int:
-    """The permission bits to withhold from the files in `folder` that quote this config's data."""
+    """Returns the permission bits to withhold from files in `folder` that quote the run's data."""
     names = [name for suite in config.eval.suites for name in (suite.data, suite.against)]
-    names += [
-        name
-        for source in config.data.sources
-        for name in (source.train, source.eval, source.reference)
-    ]
+    names += [name for s in config.data.sources for name in (s.train, s.eval, s.reference)]
     return privacy_mask((file for name in names if name for file in local_files(name)), folder)
 
 
 def privacy_mask(sources: Iterable[Path], folder: Path) -> int:
-    """The permission bits to withhold from a file in `folder` that quotes `sources`."""
+    """Returns the permission bits to withhold from a file in `folder` that quotes `sources`."""
     folder = folder.resolve()
-    # A folder above both protects both, so it asks nothing of the new file.
+    # A common ancestor protects the new file as well as the source, so it adds no bits.
     shared = [folder, *folder.parents]
     parent = next(path for path in shared if path.exists()).stat()
     group = parent.st_gid if parent.st_mode & stat.S_ISGID else os.getegid()
@@ -50,7 +46,7 @@ def restrict(path: Path, mask: int) -> None:
 
 @contextlib.contextmanager
 def masked(mask: int) -> Iterator[None]:
-    """Files that are created in the block lack these bits. It must not await anything."""
+    """Files that are created in the block lack these bits. The block must not await anything."""
     usual = os.umask(0o077)
     os.umask(usual | mask)
     try:

@@ -22,7 +22,7 @@ _LOGGED_START = re.compile(rb"^(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d),\d+ INFO \S+: me
 
 
 def pinned(name: str) -> str:
-    """A hub id with its commit, which every service loads, however late it joins."""
+    """Adds the commit to a hub id, so that a service loads the same model however late it joins."""
     return f"{name.partition('@')[0]}@{commit}" if (commit := pin_revision(name)) else name
 
 
@@ -38,11 +38,7 @@ def revisions(config: Config, earlier: Mapping[str, str]) -> dict[str, str]:
     names = [model.name, model.reference, model.critic, model.teacher]
     names += [frozen.model for frozen in config.colocated_models]
     # `[eval]` may change, and so may its folders.
-    names += [
-        reward.model
-        for reward in config.eval.rewards
-        if reward.model and not Path(reward.model).is_dir()
-    ]
+    names += [r.model for r in config.eval.rewards if r.model and not Path(r.model).is_dir()]
     pin_hub_models(earlier)
     for name in filter(None, [*names, *(reward.model for reward in config.rewards)]):
         if not (folder := Path(name)).is_dir():
@@ -59,7 +55,7 @@ def revisions(config: Config, earlier: Mapping[str, str]) -> dict[str, str]:
 
 
 def read_entries(folder: RunFolder) -> list[dict[str, Any]]:
-    """One for each start of the run."""
+    """Returns one entry for each start of the run."""
     try:
         entries = list(map(dict, json.loads(folder.provenance.read_bytes())))
         if not all(isinstance(entry.get("after_step"), int) for entry in entries):
@@ -80,13 +76,13 @@ def is_of_first_release(folder: RunFolder) -> bool:
 
 
 def wrote_in_first_release(folder: RunFolder, step: int) -> bool:
-    """Whether release 0.1.0 took the run up to that step."""
+    """Returns whether release 0.1.0 took the run up to `step`."""
     earlier = [entry for entry in read_entries(folder) if entry["after_step"] < step]
     return bool(earlier) and "code" not in earlier[-1]
 
 
 def template_date(folder: RunFolder) -> datetime | None:
-    """The date that the run's chat template has been writing."""
+    """Returns the date that the run's chat template has been writing."""
     with contextlib.suppress(IndexError, KeyError):
         return datetime.fromisoformat(read_entries(folder)[-1]["template_date"])
     # Release 0.1.0 used the date of each start, which it recorded only in the log.
@@ -97,9 +93,9 @@ def template_date(folder: RunFolder) -> datetime | None:
 
 
 def code_changes(folder: RunFolder, step: int, code: CodeDigests, *, accept: bool) -> list[str]:
-    """The files that differ from those with which the run's last start went on.
+    """Returns the files that have changed since the run was last started.
 
-    They are refused, unless the user accepts them or they are the ones that led to `step`.
+    Changes are refused, unless the user accepts them or they restore the code that led to `step`.
     """
     entries = [entry for entry in read_entries(folder) if "code" in entry]
     if not (step and entries):
@@ -122,11 +118,7 @@ def record(
     services: Iterable[DescribeResponse] = (),
 ) -> None:
     """Adds an entry for a start of the run."""
-    software = {"coordinator": versions()} | {
-        s.role: dict(sorted(s.versions.items())) for s in services
-    }
-    entries = [
-        *read_entries(folder),
-        {"after_step": step, **origin, "versions": software},
-    ]
+    software = {"coordinator": versions()}
+    software |= {service.role: dict(sorted(service.versions.items())) for service in services}
+    entries = [*read_entries(folder), {"after_step": step, **origin, "versions": software}]
     write_durably(folder.provenance, json.dumps(entries, indent=2).encode())

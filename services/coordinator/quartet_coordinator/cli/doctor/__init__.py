@@ -18,6 +18,6 @@ async def doctor(configs: Sequence[Config], *, with_self_test: bool | None) -> N
     if await checklist.check("credentials", machine.credentials()):
         for config in configs:
             await check_links(checklist, config)
-    if bool(visible_gpus()) and not configs if with_self_test is None else with_self_test:
+    if with_self_test or (with_self_test is None and not configs and visible_gpus()):
         await checklist.check("self-test", self_test())
     checklist.conclude()

@@ -49,10 +49,8 @@ class _Link:
             folder = Path(config.run.dir)
             nearest = next(path for path in (folder, *folder.parents) if path.is_dir())
             await checklist.check(f"{name}, run folder", self._shares_folder(nearest))
-        if peer.role == "rollout" and config.services.trainer:
-            await checklist.check(
-                f"{name}, link to the trainer", self._reaches(config.services.trainer)
-            )
+        if peer.role == "rollout" and (trainer := config.services.trainer):
+            await checklist.check(f"{name}, link to the trainer", self._reaches(trainer))
 
     async def _credentials(self) -> None:
         try:
@@ -83,14 +81,7 @@ class _Link:
         about = self._about
         for file in map(FunctionFile.read, functions_of(self._peer.role, self._config)):
             ours, key = file.message, (file.name, file.sha256)
-            theirs = next(
-                (
-                    function
-                    for function in about.functions
-                    if (function.name, function.sha256) == key
-                ),
-                None,
-            )
+            theirs = next((f for f in about.functions if (f.name, f.sha256) == key), None)
             if theirs is None:
                 raise QuartetError(
                     f"it lacks this {file.path.name}; copy the file there, and start the service "
@@ -148,12 +139,11 @@ async def check_links(checklist: Checklist, config: Config) -> None:
         services.extend((role, replica) for replica in replicas)
         return ", ".join(replicas)
 
-    for role, address in given_addresses(config, training_roles(config)):
+    for role, address in given_addresses(config.services, training_roles(config)):
         await checklist.check(f"services.{role}", find(role, address))
     for role, address in services:
         async with Peer(role, address, Credentials.from_environment()) as peer:
             await _Link(peer, config).check(checklist)
     for reward in filter(lambda reward: reward.is_custom, config.scorers):
-        await checklist.check(
-            hide_secrets(f"reward at {reward.address or reward.url}"), _custom(reward)
-        )
+        subject = hide_secrets(f"reward at {reward.address or reward.url}")
+        await checklist.check(subject, _custom(reward))

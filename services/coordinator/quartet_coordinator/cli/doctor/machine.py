@@ -26,7 +26,7 @@ _CUDA_PROBE = "import torch; torch.ones(1, device='cuda').add(1).item(); print(t
 
 
 async def run_python(*arguments: str) -> str:
-    """torch stays out of this process."""
+    """Runs Python in a subprocess, so that torch stays out of this process."""
     process = await asyncio.create_subprocess_exec(
         sys.executable, "-P", *arguments, stdout=PIPE, stderr=PIPE
     )
@@ -44,7 +44,8 @@ async def packages() -> str:
         try:
             installed = metadata.version(requirement.name)
         except metadata.PackageNotFoundError:
-            wrong |= set() if requirement.marker else {f"{requirement.name} is missing"}
+            if not requirement.marker:
+                wrong.add(f"{requirement.name} is missing")
             continue
         if not requirement.specifier.contains(installed, prereleases=True):
             wrong.add(f"{requirement.name} is {installed}, not {requirement.specifier}")
@@ -100,14 +101,11 @@ async def credentials() -> str:
         return "none, and a run that starts its own services needs none"
     if not (tls := Credentials.from_environment().tls):
         return "a token, which is enough on loopback"
-    folder, certificate = (
-        Path(os.environ[CERTS_VARIABLE]),
-        x509.load_pem_x509_certificate(tls.certificate or b""),
-    )
+    folder = Path(os.environ[CERTS_VARIABLE])
+    certificate = x509.load_pem_x509_certificate(tls.certificate or b"")
     end, remedy = certificate.not_valid_after_utc, "make new ones with `quartet certs`"
-    names = [
-        e.value for e in certificate.extensions if isinstance(e.value, x509.SubjectAlternativeName)
-    ]
+    extensions = (extension.value for extension in certificate.extensions)
+    names = [value for value in extensions if isinstance(value, x509.SubjectAlternativeName)]
     if not any(x509.DNSName(TLS_NAME) in alternatives for alternatives in names):
         raise QuartetError(f"the certificate is not for the name `{TLS_NAME}`; {remedy}")
     if end < datetime.now(UTC):

@@ -21,7 +21,7 @@ _RATE, _MOST_GAP = 0.02, 0.05
 
 def _settings(gpus: int) -> dict[str, object]:
     """With two GPUs, weights cross by NCCL; with three, ZeRO-3's shards do too."""
-    ranks = 2 if gpus != 1 and gpus != 2 else 1
+    ranks = 1 if gpus in (1, 2) else 2
     on_gpus = {"trainer": list(range(ranks)), "rollout": [min(ranks, gpus - 1)]}
     return {
         "run": {"dir": "run"},

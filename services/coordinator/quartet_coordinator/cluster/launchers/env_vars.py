@@ -12,7 +12,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def keep_freed_memory() -> None:
-    """Give this process the allocator settings that services get from their environment."""
+    """Gives this process the allocator settings that services get from their environment."""
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_MAX, 0)
     libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
@@ -27,7 +27,7 @@ def service_environment(defaults: Mapping[str, str] = {}) -> dict[str, str]:
     return {
         # Both ends of an NCCL group must allocate alike or it hangs, and only one runs vLLM.
         "NCCL_CUMEM_ENABLE": "0",
-        # Or an error in the group for weights, which is made anew, would end the process.
+        # Otherwise an error in the weight-sync group, which can be rebuilt, would end the process.
         "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
         # cuDNN's attention builds a plan for each new shape, and shapes here rarely repeat.
         "TORCH_CUDNN_SDPA_DEPRIORITIZED": "1",
@@ -57,7 +57,7 @@ def service_environment(defaults: Mapping[str, str] = {}) -> dict[str, str]:
 
 
 def launched_environment(name: str, defaults: Mapping[str, str] = {}) -> dict[str, str]:
-    """For a service that a run starts, without what describes the run's own process."""
+    """Returns a service's environment, without the variables that describe this process."""
     environment = service_environment(defaults)
     for variable in ("RANK", "LOCAL_RANK", "WORLD_SIZE", CLAIMS_VARIABLE):
         environment.pop(variable, None)

@@ -12,30 +12,31 @@ from quartet_coordinator.sizing.workload import Workload
 
 
 class Handle(Protocol):
-    """A service that the run starts, as often as it has to."""
+    """It controls a service that the run starts, as often as it has to."""
 
     role: str
     credentials: Credentials
-    pid: int | None  # if it is this process's child
+    pid: int | None  # It is set if the service is a child of this process.
 
     async def start(self) -> str:
-        """Its address, once it listens."""
+        """Starts the service, and returns its address once it listens."""
 
     async def watch(self) -> None:
-        """Raises ServiceDied when it has."""
+        """Raises ServiceDied when the service dies."""
 
     async def stop(self) -> None:
-        """Ends whatever is left of it."""
+        """Ends whatever is left of the service's processes."""
 
     async def release(self) -> None:
-        """It will not be started again."""
+        """Frees the resources of a service that will not be started again."""
 
 
 @dataclass(frozen=True)
 class Launched:
     handles: Sequence[Handle]
-    # A further rollout replica, if there is room for one.
+    # This returns a further rollout replica, or None if there is no room for one.
     add_replica: Callable[[], Awaitable[Handle | None]] | None = None
+    max_replicas: int = 0
 
 
 def names_of(placements: Sequence[Placement]) -> list[str]:
@@ -61,4 +62,4 @@ def arguments_of(role: str, workload: Workload) -> list[str]:
 
 def gpu_arguments(placement: Placement) -> list[str]:
     spans = placement.role in ("rollout", "reward") and len(placement.gpus) > 1
-    return [f"--gpus={len(placement.gpus)}"] * spans
+    return [f"--gpus={len(placement.gpus)}"] if spans else []

@@ -19,15 +19,14 @@ from quartet_coordinator.cluster.launchers.launcher import (
     names_of,
 )
 from quartet_coordinator.cluster.launchers.process import ServiceProcess, stop_all
-from quartet_coordinator.settings.schema import Config
+from quartet_coordinator.settings.deployment import ServicesConfig
 from quartet_coordinator.sizing.placement import Placement
 from quartet_coordinator.sizing.workload import Workload
 from quartet_coordinator.storage.folder import RunFolder
 
 
-async def _host_for_weights(config: Config) -> str:
+async def _host_for_weights(services: ServicesConfig) -> str:
     """Both ends of a route must be reachable if either is on another host."""
-    services = config.services
     for address in filter(is_remote, filter(None, [services.trainer, *services.rollout])):
         return own_host_towards((await resolved(split_address(address)[0], services.wait))[0])
     return "127.0.0.1"
@@ -36,9 +35,8 @@ async def _host_for_weights(config: Config) -> str:
 def _environment(placement: Placement, name: str, siblings: int, token: str) -> dict[str, str]:
     processes = siblings * placement.ranks
     share = max(1, len(os.sched_getaffinity(0)) // processes)
-    environment = launched_environment(
-        name, {"OMP_NUM_THREADS": str(share)} if processes > 1 else {}
-    )
+    threads = {"OMP_NUM_THREADS": str(share)} if processes > 1 else {}
+    environment = launched_environment(name, threads)
     if placement.gpus:
         gpus = visible_gpus()
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[gpu] for gpu in placement.gpus)
@@ -83,9 +81,13 @@ async def launch_locally(
         role = placement.role
         command = [*service_command(PROGRAMS[role]), *arguments_of(role, workload)]
         command += [f"--function={function}" for function in functions_of(role, config)]
-        command += [f"--ranks={placement.ranks}"] * (placement.ranks > 1) + gpu_arguments(placement)
+        command += gpu_arguments(placement)
+        if placement.ranks > 1:
+            command.append(f"--ranks={placement.ranks}")
         environment = _environment(placement, name, roles.count(role), credentials.token)
-        host = await _host_for_weights(config) if role in ("trainer", "rollout") else "127.0.0.1"
+        host = "127.0.0.1"
+        if role in ("trainer", "rollout"):
+            host = await _host_for_weights(config.services)
         log, silence = folder.logs / f"{name}.log", config.services.silence_of(role)
         start = partial(ServiceProcess, name, command, environment, log, host, silence=silence)
         children.append(_LocalService(role, credentials, start))

@@ -56,7 +56,8 @@ class _RemoteProcess:
         try:
             log, self.address, death = await self.actor.poll.remote()
         except RayError as error:
-            raise ServiceDied(f"Ray lost the {self.spec.name} service: {summary(error)}") from error
+            cause = summary(error)
+            raise ServiceDied(f"Ray lost the {self.spec.name} service: {cause}") from error
         self.append_log(log)
         if death:
             raise ServiceDied(death)
@@ -104,7 +105,7 @@ def _connected(address: str) -> Iterator[None]:
 def _launch_specs(
     workload: Workload, placement: Placement, name: str, credentials: Credentials, folder: RunFolder
 ) -> list[LaunchSpec]:
-    """One for each rank."""
+    """Returns one spec for each rank."""
     role, config = placement.role, workload.config
     functions = functions_of(role, config)
     variables = {key: value for key, value in os.environ.items() if key.startswith(_PASSED_ON)}
@@ -132,7 +133,7 @@ def _launch_specs(
 
 
 class _RayService:
-    """A service on Ray, with an actor that keeps each of its processes."""
+    """This is a service on Ray, with one actor for each of its processes."""
 
     pid: int | None = None
 
@@ -146,18 +147,14 @@ class _RayService:
         owns_reservation: bool = False,
     ) -> None:
         self.role, self.credentials = role, specs[0].credentials
-        self._specs, self._reservation, self._positions, self._owns_reservation = (
-            specs,
-            reservation,
-            positions,
-            owns_reservation,
-        )
+        self._specs, self._positions = specs, positions
+        self._reservation, self._owns_reservation = reservation, owns_reservation
         self._actors: list[Any] = []
         self._ranks: list[_RemoteProcess] = []
 
     async def _start(self) -> str:
         """Rank 0 picks a port, and the others are told it."""
-        # A trainer has a process for each slot, and a replica has one for all of its slots.
+        # A trainer has a process for each position, and a replica has one for all of them.
         width = len(self._positions) // len(self._specs)
         self._actors = list(map(self._reservation.start_actor, self._positions[::width]))
         # The actors are up before the GPUs are named, so if a bundle moves meanwhile, they fail.
@@ -218,35 +215,26 @@ async def launch_on_ray(workload: Workload, folder: RunFolder) -> AsyncIterator[
                 f"the Ray cluster is too small: its free nodes cannot hold {layout.describe()}, "
                 "each on one node; add nodes, or lower ray.gpus, train.ranks or rollout.replicas"
             )
-        placements = layout.placements
-        handles = [
-            _RayService(
-                placement.role,
-                _launch_specs(workload, placement, name, credentials, folder),
-                reservation,
-                positions,
-            )
-            for placement, name, positions in zip(
-                placements, names_of(placements), layout.positions, strict=True
-            )
-        ]
+        placements, handles = layout.placements, []
+        names = names_of(placements)
+        for placement, name, positions in zip(placements, names, layout.positions, strict=True):
+            specs = _launch_specs(workload, placement, name, credentials, folder)
+            handles.append(_RayService(placement.role, specs, reservation, positions))
         replicas = [placement for placement in placements if placement.role == "rollout"]
         numbers = itertools.count(len(replicas))
 
         async def add_replica() -> Handle | None:
-            alone = Layout.of(config, replicas[:1])
+            alone = Layout.of(replicas[:1], config.ray)
             if not (extra := await Reservation.make(alone.bundles)):
                 return None
-            specs = _launch_specs(
-                workload, replicas[0], f"rollout-{next(numbers)}", credentials, folder
-            )
-            handles.append(
-                _RayService("rollout", specs, extra, alone.positions[0], owns_reservation=True)
-            )
-            return handles[-1]
+            name = f"rollout-{next(numbers)}"
+            specs = _launch_specs(workload, replicas[0], name, credentials, folder)
+            handle = _RayService("rollout", specs, extra, alone.positions[0], owns_reservation=True)
+            handles.append(handle)
+            return handle
 
         try:
-            yield Launched(list(handles), add_replica)
+            yield Launched(list(handles), add_replica, config.ray.max_replicas or 0)
         finally:
             flush_exports()
             await together(handle.stop() for handle in handles)

@@ -28,8 +28,10 @@ class ServiceDied(QuartetError):
 
 
 class ServiceProcess:
-    """It has a process group of its own, so that Ctrl-C does not reach it and one signal ends all
-    that it started. It ends that group itself if this process dies, by watching its standard input.
+    """The service has a separate process group, which Ctrl-C does not reach.
+
+    One signal ends that group. The service ends it too if this process dies, which it notices when
+    its standard input closes.
     """
 
     def __init__(
@@ -42,24 +44,18 @@ class ServiceProcess:
         port: int = 0,
         silence: float = math.inf,
     ) -> None:
-        """It counts as dead once it has been stopped for `silence` seconds."""
+        """The service counts as dead once it has been stopped for `silence` seconds."""
         self._silence, self._last_running = silence, time.monotonic()
         self.name = name
         self._log = self.shown_log = log
         self._address = ""
         self._address_pipe, writer = os.pipe()
         os.set_blocking(self._address_pipe, False)
+        options = ["--listen", join_address(host, port), "--lifeline", "--address-fd", str(writer)]
         with log.open("ab") as output:
             self._log_start = output.tell()
             self._process = subprocess.Popen(
-                [
-                    *command,
-                    "--listen",
-                    join_address(host, port),
-                    "--lifeline",
-                    "--address-fd",
-                    str(writer),
-                ],
+                [*command, *options],
                 env=environment,
                 stdin=subprocess.PIPE,
                 stdout=output,
@@ -72,7 +68,7 @@ class ServiceProcess:
         self._state = psutil.Process(self.pid)
 
     def announced(self) -> str:
-        """Its address, once it listens."""
+        """Returns the service's address, or nothing if it does not listen yet."""
         with contextlib.suppress(BlockingIOError):
             self._address += os.read(self._address_pipe, 256).decode().strip()
         return self._address
@@ -125,7 +121,7 @@ class ServiceProcess:
 
 
 def stop_all(processes: Sequence[ServiceProcess]) -> None:
-    """A service holds nothing that is not in a checkpoint, so only its last spans get any grace."""
+    """Services hold no unsaved state, so they only get the time to export their last spans."""
     deadline = time.monotonic()
     if exports():
         deadline += FLUSH_SECONDS

@@ -1,4 +1,4 @@
-"""What runs on a Ray node: the keeper of one service's process."""
+"""The Ray actor that runs one process of a service on its node."""
 
 import atexit
 import shutil
@@ -24,14 +24,14 @@ class LaunchSpec:
     variables: Mapping[str, str]
     credentials: Credentials
     functions: Sequence[str]
-    sources: Mapping[Path, bytes]  # their files, neighbours and imports, for a node that lacks them
-    log_copy: Path  # on the coordinator's host
+    sources: Mapping[Path, bytes]  # This is the functions' code, for a node that lacks it.
+    log_copy: Path  # This path is on the coordinator's host.
     silence: float
     port: int = 0
 
 
 class ServiceActor:
-    """If it dies, or its run does, the service's lifeline closes."""
+    """If the actor or its run dies, the service's standard input closes and it exits."""
 
     def __init__(self) -> None:
         self._home = Path(tempfile.mkdtemp(prefix="quartet-"))
@@ -73,7 +73,7 @@ class ServiceActor:
         self._process.shown_log = spec.log_copy
 
     def poll(self) -> tuple[bytes, str, str]:
-        """The log's new part, the service's address once it has one, and how it died if it has."""
+        """Returns the log's new part, the address if known, and the cause if the service died."""
         if self._process is None:
             return b"", "", ""
         cause = ""

@@ -21,7 +21,7 @@ class Reservation:
     """Ray moves the bundles of a lost node to another, each of them whole."""
 
     group: Any
-    bundle_indices: Sequence[int]  # for each bundle that was asked for, its index in the group
+    bundle_indices: Sequence[int]  # These are the requested bundles' indices in the group.
 
     @classmethod
     async def make(cls, bundles: Sequence[Bundle]) -> Self | None:
@@ -35,25 +35,18 @@ class Reservation:
         # so that the trainer lies on few nodes and its neighbouring ranks share one.
         kinds = [(nodes[index], frozenset(bundle.items())) for index, bundle in enumerate(bundles)]
         counts = Counter(kinds)
-        unused = sorted(
-            range(len(bundles)), key=lambda index: (-counts[kinds[index]], nodes[index])
-        )
-        return cls(
-            group, [unused.pop([bundles[at] for at in unused].index(bundle)) for bundle in bundles]
-        )
+        unused = sorted(range(len(bundles)), key=lambda at: (-counts[kinds[at]], nodes[at]))
+        indices = [unused.pop([bundles[at] for at in unused].index(bundle)) for bundle in bundles]
+        return cls(group, indices)
 
     def start_actor(self, position: BundlePosition) -> Any:
-        """Starts an actor on the slot's node."""
         return ray.remote(ServiceActor).options(**self._options(position.bundle, gpus=0)).remote()
 
     async def gpus(self, positions: Sequence[BundlePosition]) -> list[str]:
-        """What CUDA_VISIBLE_DEVICES calls each slot's GPU on its node, or "" if it has none."""
+        """Returns each position's GPU as CUDA_VISIBLE_DEVICES names it, or "" if it has none."""
         bundles = list({position.bundle for position in positions if position.gpu is not None})
         names = dict(zip(bundles, await together(map(self._gpus_in, bundles)), strict=True))
-        return [
-            "" if position.gpu is None else names[position.bundle][position.gpu]
-            for position in positions
-        ]
+        return ["" if at.gpu is None else names[at.bundle][at.gpu] for at in positions]
 
     def release(self) -> None:
         ray.util.remove_placement_group(self.group)
