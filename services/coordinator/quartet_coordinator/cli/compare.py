@@ -11,22 +11,22 @@ from quartet_coordinator.storage.folder import RunFolder
 from quartet_coordinator.storage.journal import read_lines
 
 _HEADINGS = ("before", "after", "change", "95% interval", "prompts up/down", "")
-# Beyond this share of missing or ungraded responses, a figure is no evidence.
+# Beyond this share of missing or ungraded responses, a metric is no evidence.
 _MOST_MISSING = 0.05
 
 
 def _results(path: Path) -> dict[str, Result]:
-    """Of a run, those of its last evaluation."""
+    """Reads the file of `quartet eval`, or a run's last evaluation."""
     try:
         if path.is_dir():
-            records = {own["suite"]: own for own in read_lines(RunFolder(path).evaluations)}
-            if not (step := max((own["step"] for own in records.values()), default=0)):
+            records = {line["suite"]: line for line in read_lines(RunFolder(path).evaluations)}
+            if not (step := max((line["step"] for line in records.values()), default=0)):
                 raise InputError(f"{path} holds no evaluation from after training")
-            records = {suite: own for suite, own in records.items() if own["step"] == step}
+            records = {suite: line for suite, line in records.items() if line["step"] == step}
             say(f"{path} is taken at step {step}")
         else:
             records = {"": json.loads(path.read_bytes())}
-        return {own.suite: own for own in map(Result.model_validate, records.values())}
+        return {result.suite: result for result in map(Result.model_validate, records.values())}
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     except (KeyError, ValueError, RecursionError):
@@ -34,26 +34,25 @@ def _results(path: Path) -> dict[str, Result]:
 
 
 def _show(suite: str, changes: Mapping[str, Change]) -> None:
-    rows = [
-        (
-            *(name, f"{own.before:.4f}", f"{own.before + own.by.value:.4f}"),
-            *(f"{own.by.value:+.4f}", f"{own.by.low:+.4f} to {own.by.high:+.4f}"),
-            *(f"{own.rose}/{own.fell}", ("lower", "", "higher")[own.direction + 1]),
-        )
-        for name, own in changes.items()
-    ]
-    shared = max((own.prompts for own in changes.values()), default=0)
+    rows = []
+    for name, change in changes.items():
+        before, by = change.before, change.by
+        values = f"{before:.4f}", f"{before + by.value:.4f}", f"{by.value:+.4f}"
+        interval, counts = f"{by.low:+.4f} to {by.high:+.4f}", f"{change.rose}/{change.fell}"
+        verdict = ("lower", "", "higher")[change.direction + 1]
+        rows.append((name, *values, interval, counts, verdict))
+    shared = max((change.prompts for change in changes.values()), default=0)
     say("\n".join(table([(f"{suite}, {shared} prompts in common", *_HEADINGS), *rows])))
 
 
 def _fault(
     old: Result, new: Result | None, name: str, change: Change | None, is_cost: bool, limit: float
 ) -> str:
-    """Why the gate stays shut. Without evidence it does."""
-    had = sum(name in own.scores for own in old.prompts)
+    """Returns why the metric fails the gate, or nothing. Too little evidence fails it too."""
+    had = sum(name in prompt.scores for prompt in old.prompts)
     if new is None or change is None or change.prompts < max(2, (1 - _MOST_MISSING) * had):
         return f"can be compared on only {change.prompts if change else 0} of {had} prompts"
-    # By their last parts, since one folder has many spellings.
+    # Only the names' last parts are compared, since one folder has many spellings.
     if old.judge and new.judge and Path(old.judge).name != Path(new.judge).name:
         return f"cannot be compared, since its judge was {old.judge} and is now {new.judge}"
     if (share := max(old.ungraded_share, new.ungraded_share)) > _MOST_MISSING:
@@ -74,9 +73,10 @@ def compare(before: Path, after: Path, gated: Sequence[str], tolerance: float) -
     for suite, result in old.items():
         changes = result.changes(new[suite]) if suite in new else {}
         _show(suite, changes)
-        for side, own in (("before", result), ("after", new.get(suite))):
-            for caveat in own.caveats() if own else ():
-                say(f"{side}: {caveat}")
+        for side, evaluation in (("before", result), ("after", new.get(suite))):
+            if evaluation:
+                for caveat in evaluation.caveats():
+                    say(f"{side}: {caveat}")
         for given in gated:
             name = result.main if given == "main" else given.removeprefix("-")
             if name in result.figures:

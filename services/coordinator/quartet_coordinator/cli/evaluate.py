@@ -37,7 +37,7 @@ from quartet_coordinator.storage.permissions import data_mask, masked, privacy_m
 from quartet_coordinator.storage.provenance import pinned
 
 _NO_MODEL = "none"
-# Room for two answers of the longest that a suite allows by default, the question and a verdict.
+# This holds the question, a verdict, and two of the longest answers that a suite has by default.
 _JUDGE_TOKENS = 12288
 
 
@@ -45,7 +45,7 @@ _JUDGE_TOKENS = 12288
 class Request:
     model: str | None
     responses: str | None
-    suite: dict[str, Any]  # as a table of `[[eval.suites]]`, with None for what was not given
+    suite: dict[str, Any]  # This is a table of `[[eval.suites]]`, with None for what is unset.
     judge: str | None
     judge_url: str | None
     reward: str | None
@@ -54,11 +54,11 @@ class Request:
 
 
 @contextlib.contextmanager
-def _as_model(name: str, work: RunFolder) -> Iterator[str]:
-    """A run's folder stands for its result, and one of its checkpoints for that, exported."""
+def _as_model(name: str, folder: RunFolder) -> Iterator[str]:
+    """Yields a model folder or hub id for `name`, which may be a run or one of its checkpoints."""
     path, options = Path(name).resolve(), ["--merged"]
-    if (found := re.fullmatch(r"step-(\d+)", path.name)) and (path / "manifest.json").exists():
-        path, options = path.parents[1], [*options, f"--step={int(found[1])}"]
+    if (match := re.fullmatch(r"step-(\d+)", path.name)) and (path / "manifest.json").exists():
+        path, options = path.parents[1], [*options, f"--step={int(match[1])}"]
     elif (path / "model/config.json").exists():
         name = str(path / "model")
     elif (path / "model").is_dir():
@@ -68,7 +68,7 @@ def _as_model(name: str, work: RunFolder) -> Iterator[str]:
     if len(options) == 1 and not Path(name, "checkpoints").is_dir():
         yield name
         return
-    exported = work.path / "exported"
+    exported = folder.path / "exported"
     shutil.rmtree(exported, ignore_errors=True)
     command = [sys.executable, "-P", "-m", "quartet_coordinator", "export", str(path), *options]
     done = subprocess.run([*command, f"--out={exported}"], capture_output=True, text=True)
@@ -88,9 +88,8 @@ def _config(request: Request, model: str | None, folder: Path) -> Config:
         raw["rewards"] = [scorer_table(request.reward, request.label)]
     if request.judge:
         name = request.judge if request.judge_url else anchored(request.judge, "frozen.model")
-        raw["frozen"] = [{"name": "judge", "model": name, "max_new_tokens": 1024}]
-        place = {"url": request.judge_url} if request.judge_url else {"max_length": _JUDGE_TOKENS}
-        raw["frozen"][0] |= place
+        where = {"url": request.judge_url} if request.judge_url else {"max_length": _JUDGE_TOKENS}
+        raw["frozen"] = [{"name": "judge", "model": name, "max_new_tokens": 1024, **where}]
         suite["judge"] = "judge"
     raw["model"] = {"name": model or _NO_MODEL}
     config = job_config("eval", raw, request.overrides, folder)
@@ -103,11 +102,10 @@ def _config(request: Request, model: str | None, folder: Path) -> Config:
             "frozen.max_reasoning_tokens does not apply to a local judge of --responses; "
             "raise its max_new_tokens instead"
         )
+    data = judge.model_dump(include={"max_length", "chat_template_kwargs"})
     changes = {
         "model": config.model.model_copy(update={"name": judge.model}),
-        "data": config.data.model_copy(
-            update=judge.model_dump(include={"max_length", "chat_template_kwargs"})
-        ),
+        "data": config.data.model_copy(update=data),
         "rollout": config.rollout.model_copy(update={"max_new_tokens": judge.max_new_tokens}),
         "frozen": [],
     }
@@ -115,7 +113,7 @@ def _config(request: Request, model: str | None, folder: Path) -> Config:
 
 
 def _local_model(name: str, config: Config) -> object:
-    """What decides the outputs of a model on Quartet's own services, besides its inputs."""
+    """Returns what decides the outputs of a model on Quartet's services, besides its inputs."""
     settings = config.model_dump(
         include={"model", "data", "rollout"},
         exclude={"model": {"name"}, "rollout": {"replicas", "gpu_memory_fraction"}},
@@ -124,24 +122,21 @@ def _local_model(name: str, config: Config) -> object:
 
 
 def _judge(frozen: FrozenConfig, config: Config) -> object:
-    """What decides a judge's verdicts. Its key and its timeout do not."""
+    """Returns what decides a judge's verdicts, which its key and its timeout do not."""
     settings = frozen.model_dump(exclude={"token_env", "ca_file", "plaintext", "timeout"})
     return settings if frozen.url else [settings, _local_model(frozen.model, config)]
 
 
 def _saved_work(config: Config, folder: Path) -> tuple[SavedWork, SavedWork, SavedWork]:
-    """The answers, verdicts and scores of earlier attempts with the same models and settings."""
+    """Opens the answers, verdicts and scores of earlier attempts with the same settings."""
     model = _local_model(config.model.name, config) if config.model.name != _NO_MODEL else None
     judges = [_judge(frozen, config) for frozen in config.frozen] or model
     scorers = [
-        [
-            own.model_dump(exclude={"timeout", "workers"}),
-            own.model and _local_model(own.model, config),
-        ]
-        for own in config.rewards
+        [r.model_dump(exclude={"timeout", "workers"}), r.model and _local_model(r.model, config)]
+        for r in config.rewards
     ]
     # There is no telling whether a user's function or service would still give the same scores.
-    is_known = not any(own.function or own.is_custom for own in config.rewards)
+    is_known = not any(reward.function or reward.is_custom for reward in config.rewards)
     return (
         SavedWork(folder / "answers.jsonl", model),
         SavedWork(folder / "verdicts.jsonl", [config.eval.suites[0].judge, judges]),
@@ -151,58 +146,51 @@ def _saved_work(config: Config, folder: Path) -> tuple[SavedWork, SavedWork, Sav
 
 class EvalJob:
     def __init__(self, config: Config, responses: str | None, folder: RunFolder) -> None:
-        self._config, self._folder = config, folder
-        self._exam = BenchmarkRunner(
+        self._folder = folder
+        self._benchmark = benchmark = BenchmarkRunner(
             config.eval.suites[0], BenchmarkSettings.of(config), config.data
         )
-        self._given: list[list[Answer]] | None = None
-        self._encoder = Encoder(config) if config.model.name != _NO_MODEL else None
-        self._longest = 2
+        self._given_answers: list[list[Answer]] | None = None
+        self._encoder = encoder = Encoder(config) if config.model.name != _NO_MODEL else None
+        self._longest, roles = 2, set(scoring_roles(config))
         if responses:
-            self._given = self._exam.given_answers(anchored(responses, "eval.suites.data"))
-        if self._encoder:
-            own = self._encoder.max_length if responses else self._exam.longest(self._encoder)
-            self._longest = own
-        work = StepShape(
-            len(self._exam.questions), self._exam.suite.samples, 1, self._longest, self._longest
-        )
-        sampling = {"rollout"} if self._encoder else set()
-        self._workload = Workload.of(config, work, {*scoring_roles(config), *sampling})
+            self._given_answers = benchmark.given_answers(anchored(responses, "eval.suites.data"))
+        if encoder:
+            self._longest = encoder.max_length if responses else benchmark.longest(encoder)
+            roles.add("rollout")
+        questions, samples = len(benchmark.questions), benchmark.suite.samples
+        step = StepShape(questions, samples, 1, self._longest, self._longest)
+        self._workload = Workload.of(config, step, roles)
         self._placements = layout_of(self._workload).placements
-        self._answers, self._verdicts, self._scores = _saved_work(config, folder.path)
+        self._saved = _saved_work(config, folder.path)
 
-    async def take(self) -> None:
+    async def run(self) -> None:
+        benchmark, (saved_answers, verdicts, scores) = self._benchmark, self._saved
         async with start_services(
             self._workload, self._placements, self._folder, self._encoder, self._longest
         ) as services:
             policy = services.policy if self._encoder else None
-            judge = services.frozen.get(self._exam.suite.judge or "") or policy
+            judge = services.frozen.get(benchmark.suite.judge or "") or policy
             await services.load()
-            answers = self._given
+            answers = self._given_answers
             if answers is None:
                 assert policy is not None
-                say(f"answering {len(self._exam.questions)} questions")
-                answers = await self._exam.generate(policy, 0, self._answers)
-            graders = Graders(services.scorers, judge, self._verdicts, self._scores)
-            self.result = await self._exam.grade(answers, graders, {})
-        kinds = {
-            "prompts' answers": self._answers,
-            "verdicts": self._verdicts,
-            "scores": self._scores,
-        }
-        if reused := [f"{own.reused} {kind}" for kind, own in kinds.items() if own.reused]:
+                say(f"answering {len(benchmark.questions)} questions")
+                answers = await benchmark.generate(policy, 0, saved_answers)
+            graders = Graders(services.scorers, judge, verdicts, scores)
+            self.result = await benchmark.grade(answers, graders, {})
+        kinds = {"prompts' answers": saved_answers, "verdicts": verdicts, "scores": scores}
+        if reused := [f"{saved.reused} {kind}" for kind, saved in kinds.items() if saved.reused]:
             say(f"reused from an earlier attempt: {', '.join(reused)}")
 
 
-def figure_lines(result: Result) -> list[str]:
+def _result_lines(result: Result) -> list[str]:
     rows = [
-        (name, f"{own.value:.4f}", f"{own.low:.4f} to {own.high:.4f}")
-        for name, own in result.figures.items()
+        (name, f"{metric.value:.4f}", f"{metric.low:.4f} to {metric.high:.4f}")
+        for name, metric in result.figures.items()
     ]
-    lines = table(
-        [(f"{result.suite}, {len(result.prompts)} prompts", "value", "95% interval"), *rows]
-    )
-    return lines + result.caveats()
+    headings = f"{result.suite}, {len(result.prompts)} prompts", "value", "95% interval"
+    return table([headings, *rows]) + result.caveats()
 
 
 def _check(request: Request) -> None:
@@ -214,11 +202,11 @@ def _check(request: Request) -> None:
         raise InputError("--label needs --reward, the model that has that class")
     if request.reward and request.suite["suite"] != "reward":
         raise InputError("--reward applies only to the suite reward")
-    for key in ("samples", "max_new_tokens", "temperature") if request.responses else ():
-        if request.suite.get(key) is not None:
+    for key in ("samples", "max_new_tokens", "temperature"):
+        if request.responses and request.suite.get(key) is not None:
+            option = f"--{key.replace('_', '-')}"
             raise InputError(
-                f"--{key.replace('_', '-')} does not apply to --responses, which are graded as "
-                "they are"
+                f"{option} does not apply to --responses, which are graded as they are"
             )
 
 
@@ -233,23 +221,22 @@ def evaluate(request: Request, out: Path) -> None:
     with folder.lock(), contextlib.ExitStack() as stack:
         model = request.model and stack.enter_context(_as_model(request.model, folder))
         config = _config(request, model and anchored(model, "model.name"), folder.path)
-        sitting = EvalJob(config, request.responses, folder)
+        job = EvalJob(config, request.responses, folder)
         folder.protect(config)
         try:
-            run_logged(folder, sitting.take)
+            run_logged(folder, job.run)
         except (QuartetError, KeyboardInterrupt):
             if any(folder.path.glob("*.jsonl")):
                 say(f"The work so far is in {folder.path}, and the same command goes on from it.")
             raise
     about = {"model": request.model, "responses": request.responses, "judge": request.judge}
-    record = sitting.result.record() | {key: value for key, value in about.items() if value}
-    given = (
-        local_files(anchored(request.responses, "eval.suites.data")) if request.responses else []
-    )
+    record = job.result.record() | {key: value for key, value in about.items() if value}
+    responses = request.responses
+    given = local_files(anchored(responses, "eval.suites.data")) if responses else []
     with masked(data_mask(config, out.parent) | privacy_mask(given, out.parent)):
         write_durably(out, json.dumps(record, indent=1).encode())
-    say("\n".join(figure_lines(sitting.result)))
-    if sitting.result.ungraded:
+    say("\n".join(_result_lines(job.result)))
+    if job.result.ungraded:
         say(f"The same command tries those again, and takes the rest from {folder.path}.")
     else:
         shutil.rmtree(folder.path)

@@ -1,4 +1,4 @@
-"""The run's JSONL files, which go back with it to a checkpoint."""
+"""The run's JSONL files, which are rewound when the run goes back to a checkpoint."""
 
 import itertools
 import json
@@ -18,7 +18,7 @@ _KEPT_TEXTS = 64
 
 
 def read_lines(path: Path) -> Iterator[dict[str, Any]]:
-    """The whole ones, since a run may be writing the last."""
+    """Yields only complete lines, since a run may be writing the last one."""
     if not path.exists():
         return
     with path.open("rb") as file:
@@ -49,13 +49,13 @@ class Journal:
             file.writelines(json.dumps(record) + "\n" for record in records)
 
     def rewind(self, sizes: Mapping[str, int]) -> None:
-        """Drop what came after a checkpoint, since those steps are about to be taken again."""
+        """Drops what came after a checkpoint, since those steps are about to be taken again."""
         self._folder.metrics.touch()
         for path in filter(Path.exists, self._files):
             os.truncate(path, min(path.stat().st_size, sizes.get(path.name, 0)))
 
     def sync(self) -> dict[str, int]:
-        """Put the files on disk, and return their sizes for a checkpoint."""
+        """Flushes the files to disk, and returns their sizes for a checkpoint."""
         sizes = {}
         for path in filter(Path.exists, self._files):
             with path.open("a") as file:
@@ -63,17 +63,17 @@ class Journal:
             sizes[path.name] = path.stat().st_size
         return sizes
 
-    def add_samples(self, step: int, episodes: Sequence[Rollout]) -> None:
+    def add_samples(self, step: int, rollouts: Sequence[Rollout]) -> None:
         self.latest_samples = [
             {
                 "step": step,
-                "prompt_id": episode.prompt.id,
-                "prompt": episode.prompt.text,
-                "response": episode.trajectory.text,
-                "reward": episode.score.reward,
-                **_dialogue_fields(episode.dialogue),
+                "prompt_id": rollout.prompt.id,
+                "prompt": rollout.prompt.text,
+                "response": rollout.trajectory.text,
+                "reward": rollout.score.reward,
+                **_dialogue_fields(rollout.dialogue),
             }
-            for episode in episodes[: self._logged_samples]
+            for rollout in rollouts[: self._logged_samples]
         ]
         self._append(self._folder.samples, self.latest_samples)
         del self.latest_samples[_KEPT_TEXTS:]
@@ -86,21 +86,20 @@ class Journal:
         texts = min(_KEPT_TEXTS, self._logged_samples)
         if results:
             about = {"step": step, "conditions": conditions}
-            self._append(self._folder.evaluations, (about | own.record(texts) for own in results))
+            self._append(self._folder.evaluations, (about | r.record(texts) for r in results))
 
     def add_alert(self, record: Mapping[str, object]) -> None:
         self._append(self._folder.alerts, [record])
 
     def add_metrics(self, step: int, metrics: Metrics) -> dict[str, float | None]:
         # JSON has no NaN or infinity.
-        figures = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        self._append(self._folder.metrics, [row := {"step": step, **figures}])
+        values = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        self._append(self._folder.metrics, [row := {"step": step, **values}])
         return row
 
     def first_samples(self, count: int) -> list[dict[str, Any]]:
-        """One episode of each of the first step's prompts."""
-        first_step = itertools.takewhile(
-            lambda row: row["step"] == 1, read_lines(self._folder.samples)
-        )
+        """Returns one sample for each of the first step's first `count` prompts."""
+        rows = read_lines(self._folder.samples)
+        first_step = itertools.takewhile(lambda row: row["step"] == 1, rows)
         groups = itertools.groupby(first_step, lambda row: row["prompt_id"])
         return [next(group) for _, group in itertools.islice(groups, count)]

@@ -26,7 +26,7 @@ _CUDA_PROBE = "import torch; torch.ones(1, device='cuda').add(1).item(); print(t
 
 
 async def run_python(*arguments: str) -> str:
-    """torch stays out of this process."""
+    """Runs Python in a subprocess, so that torch stays out of this process."""
     process = await asyncio.create_subprocess_exec(
         sys.executable, "-P", *arguments, stdout=PIPE, stderr=PIPE
     )
@@ -42,12 +42,13 @@ async def packages() -> str:
     wrong = set()
     for requirement in map(Requirement, metadata.requires("quartet-rlhf") or ()):
         try:
-            found = metadata.version(requirement.name)
+            installed = metadata.version(requirement.name)
         except metadata.PackageNotFoundError:
-            wrong |= set() if requirement.marker else {f"{requirement.name} is missing"}
+            if not requirement.marker:
+                wrong.add(f"{requirement.name} is missing")
             continue
-        if not requirement.specifier.contains(found, prereleases=True):
-            wrong.add(f"{requirement.name} is {found}, not {requirement.specifier}")
+        if not requirement.specifier.contains(installed, prereleases=True):
+            wrong.add(f"{requirement.name} is {installed}, not {requirement.specifier}")
     if wrong:
         raise QuartetError(
             f"{'; '.join(sorted(wrong))}; install Quartet again, with its constraints"
@@ -55,7 +56,7 @@ async def packages() -> str:
     return ", ".join(f"{name} {version}" for name, version in versions().items())
 
 
-def _card(gpu: info_pb2.Gpu) -> str:
+def _describe_gpu(gpu: info_pb2.Gpu) -> str:
     older = "" if has_bfloat16(gpu.compute_capability) else ", no bfloat16"
     return f"{gpu.name} ({gpu.memory_total / 2**30:.0f} GiB{older})"
 
@@ -69,21 +70,21 @@ async def gpus() -> str:
         raise CheckWarning(
             "no NVIDIA driver, so services here use the CPU; a container needs GPUs passed to it"
         )
-    if not (cards := read_gpus(visible_gpus())):
+    if not (visible := read_gpus(visible_gpus())):
         raise CheckWarning("none is visible; see CUDA_VISIBLE_DEVICES")
-    found = ", ".join(map(_card, cards))
+    listed = ", ".join(map(_describe_gpu, visible))
     if "torch" not in versions():
-        raise CheckWarning(f"{found}, but no torch to use them; install a service's extra")
+        raise CheckWarning(f"{listed}, but no torch to use them; install a service's extra")
     try:
         cuda = await run_python("-c", _CUDA_PROBE)
     except QuartetError as error:
         raise QuartetError(
-            f"torch cannot use {found}; install its CUDA build, and a driver new enough for that "
+            f"torch cannot use {listed}; install its CUDA build, and a driver new enough for that "
             f"(580 for CUDA 13; this is {driver_version()}). It said: {error}"
         ) from error
     if "vllm" not in versions():
-        raise CheckWarning(f"{found}, but no vLLM, so sampling is slow; install the `vllm` extra")
-    return f"{found}, CUDA {cuda}"
+        raise CheckWarning(f"{listed}, but no vLLM, so sampling is slow; install the `vllm` extra")
+    return f"{listed}, CUDA {cuda}"
 
 
 async def shared_memory() -> str:
@@ -100,15 +101,12 @@ async def credentials() -> str:
         return "none, and a run that starts its own services needs none"
     if not (tls := Credentials.from_environment().tls):
         return "a token, which is enough on loopback"
-    folder, certificate = (
-        Path(os.environ[CERTS_VARIABLE]),
-        x509.load_pem_x509_certificate(tls.certificate or b""),
-    )
+    folder = Path(os.environ[CERTS_VARIABLE])
+    certificate = x509.load_pem_x509_certificate(tls.certificate or b"")
     end, remedy = certificate.not_valid_after_utc, "make new ones with `quartet certs`"
-    names = [
-        e.value for e in certificate.extensions if isinstance(e.value, x509.SubjectAlternativeName)
-    ]
-    if not any(x509.DNSName(TLS_NAME) in own for own in names):
+    extensions = (extension.value for extension in certificate.extensions)
+    names = [value for value in extensions if isinstance(value, x509.SubjectAlternativeName)]
+    if not any(x509.DNSName(TLS_NAME) in alternatives for alternatives in names):
         raise QuartetError(f"the certificate is not for the name `{TLS_NAME}`; {remedy}")
     if end < datetime.now(UTC):
         raise QuartetError(f"the certificate ended on {end:%F}; {remedy}")
