@@ -10,6 +10,8 @@ UV_PIP = $(BIN)/uv pip install --quiet --compile-bytecode $(addprefix --find-lin
 PYTEST = $(BIN)/pytest $(ARGS)
 SIMULATED = SIMULATED_GPUS=4 OMP_NUM_THREADS=1 tests/simulated_cuda/run
 ON_TWO_CORES = --numprocesses=2 --dist=loadfile --no-loadscope-reorder
+# The protos of commit 98a8be9, compiled, so that a checkout without history is checked too.
+RELEASED_PROTOS := tests/released/protos.binpb
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: install demo test test-deploy test-slow test-vllm test-gpu test-simulated test-oldest
@@ -101,6 +103,7 @@ lint: install
 	mypy
 	lint-imports
 	buf lint
+	buf breaking --against $(RELEASED_PROTOS)
 
 generate: install
 	scripts/generate_protos.sh lib
