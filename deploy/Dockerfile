@@ -31,20 +31,23 @@ USER 1000
 
 FROM without-torch AS reward-rules
 RUN --mount=target=/src --mount=type=cache,target=/var/cache/pip \
-    pip install --constraint /src/constraints/cpu.txt "/src[math,rouge,ifeval]"
+    pip install --constraint /src/constraints/cpu.txt "/src[math,rouge,ifeval]" \
+    && /src/deploy/remove-cli-packages.sh
 USER 1000
 
 FROM with-torch AS reward
 ARG STACK PIP_EXTRA_INDEX_URL
 RUN --mount=target=/src --mount=type=cache,target=/var/cache/pip \
-    pip install --constraint "/src/constraints/$STACK.txt" "/src[reward,qlora,math,rouge,ifeval]"
+    pip install --constraint "/src/constraints/$STACK.txt" "/src[reward,qlora,math,rouge,ifeval]" \
+    && /src/deploy/remove-cli-packages.sh
 USER 1000
 
 FROM with-torch AS rollout
 ARG STACK PIP_EXTRA_INDEX_URL
 RUN --mount=target=/src --mount=type=cache,target=/var/cache/pip \
     pip install --constraint "/src/constraints/$STACK.txt" \
-    "/src[rollout,qlora$([ "$STACK" = cpu ] || echo ,vllm)]"
+    "/src[rollout,qlora$([ "$STACK" = cpu ] || echo ,vllm)]" \
+    && /src/deploy/remove-cli-packages.sh
 # Without these wheels, FlashInfer downloads and compiles its kernels when vLLM starts.
 # The tmpfs keeps the files that this writes as root out of the cache volume.
 RUN --mount=type=tmpfs,target=/srv/cache --mount=type=cache,target=/var/cache/pip \
@@ -54,5 +57,6 @@ USER 1000
 FROM with-torch AS trainer
 ARG STACK PIP_EXTRA_INDEX_URL
 RUN --mount=target=/src --mount=type=cache,target=/var/cache/pip \
-    pip install --constraint "/src/constraints/$STACK.txt" "/src[trainer,qlora]"
+    pip install --constraint "/src/constraints/$STACK.txt" "/src[trainer,qlora]" \
+    && /src/deploy/remove-cli-packages.sh
 USER 1000

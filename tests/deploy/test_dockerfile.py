@@ -46,6 +46,9 @@ def test_the_images_train_together_and_the_light_ones_have_no_torch(
     images = {target: build(target, tmp_path) for target in ("coordinator", *PORTS)}
     with_torch = {name for name, image in images.items() if list(image.glob("lib/*/*/torch"))}
     assert with_torch == {"rollout", "trainer", "reward"}
+    for package in ("plotly", "trustme", "tree_sitter", "tree_sitter_bash"):
+        having = {name for name, image in images.items() if list(image.glob(f"lib/*/*/{package}"))}
+        assert having == {"coordinator"}
 
     at = {name: f"127.0.0.1:{port}" for name, port in PORTS.items()}
     services = {
