@@ -1,21 +1,41 @@
 """Telling a reasoning model's answer from the thinking before it."""
 
 import re
+from typing import NamedTuple
 
-_TAGS = "think|thinking|seed:think"
-# A tag in backticks is only mentioned.
-# The last form in each is that of gpt-oss, whose answer is its `final` channel.
-_OPENING = re.compile(rf"(?<!`)<(?:{_TAGS})>|\[THINK]|<\|channel\|>analysis")
-_CLOSING = re.compile(rf"</(?:{_TAGS})>(?!`(?!`))|\[/THINK]|<\|channel\|>final<\|message\|>")
+
+class _Form(NamedTuple):
+    """The tags around a model's reasoning, each with its usual spacing."""
+
+    opening: str
+    closing: str
+    hidden_from_graders: bool = True
+    is_markup: bool = True  # A message may hold the tags, and training data may be given them.
+
+
+_FORMS = (
+    _Form("<think>\n", "\n</think>\n\n"),
+    _Form("<thinking>", "</thinking>", is_markup=False),
+    _Form("<seed:think>", "</seed:think>"),
+    _Form("[THINK]", "[/THINK]"),
+    _Form("<|channel>thought\n", "\n<channel|>", hidden_from_graders=False),
+    # gpt-oss gives its answer in the `final` channel.
+    _Form("<|channel|>analysis", "<|channel|>final<|message|>", is_markup=False),
+)
+
+
+def _pattern(tag: str) -> str:
+    """Returns a pattern for a tag. An XML tag in backticks is only mentioned, and is no match."""
+    if not re.fullmatch(r"</?[\w:]+>", tag := tag.strip()):
+        return re.escape(tag)
+    return f"{tag}(?!`(?!`))" if tag.startswith("</") else f"(?<!`){tag}"
+
+
+_OPENING = re.compile("|".join(_pattern(f.opening) for f in _FORMS if f.hidden_from_graders))
+_CLOSING = re.compile("|".join(_pattern(f.closing) for f in _FORMS if f.hidden_from_graders))
 _PROMPT_OPENS = re.compile(rf"(?:{_OPENING.pattern})\s*\Z")
 
-# The tags around reasoning that is written within an answer, each with the usual spacing.
-REASONING_FORMS = (
-    ("<think>\n", "\n</think>\n\n"),
-    ("<seed:think>", "</seed:think>"),
-    ("[THINK]", "[/THINK]"),
-    ("<|channel>thought\n", "\n<channel|>"),
-)
+REASONING_FORMS = tuple((form.opening, form.closing) for form in _FORMS if form.is_markup)
 # In a message these are markup, even where a tokenizer counts them as special tokens.
 REASONING_TAGS = {tag.strip() for form in REASONING_FORMS for tag in form}
 REASONING_START = re.compile("|".join(map(re.escape, sorted(REASONING_TAGS))))
