@@ -14,7 +14,7 @@ from quartet.v1 import reward_pb2 as pb
 from quartet.v1.types_pb2 import ModelSpec
 from quartet_coordinator.console import say
 from quartet_reward.function import FunctionScorer
-from quartet_reward.rules import RULES
+from quartet_reward.rules import rule_scorer
 from quartet_reward.scorer import Scorer, to_result
 
 _MOST_BYTES, _MOST_QUERIES = 16 << 20, 4096
@@ -22,9 +22,7 @@ _MOST_BYTES, _MOST_QUERIES = 16 << 20, 4096
 
 def load_scorer(name: str, label: str, *, raw: bool) -> Scorer:
     if name.startswith("rule:"):
-        if name.removeprefix("rule:") not in RULES:
-            raise InputError(f"there is no {name}; choose from {', '.join(RULES)}")
-        return RULES[name.removeprefix("rule:")]()
+        return rule_scorer(name.removeprefix("rule:"))
     if name.endswith(".py") or ".py:" in name:
         return FunctionScorer(FunctionFile.read(name + ":reward_func" * name.endswith(".py")))
     from quartet_reward.classifier import ModelScorer

@@ -11,6 +11,8 @@ from collections.abc import Callable, Mapping, Sequence
 from importlib.util import find_spec
 from typing import Any
 
+from quartet.errors import BadRow
+
 Check = Callable[..., bool]
 _RELATIONS = ("less than", "at least")
 _ABBREVIATIONS = "mr mrs ms dr prof st jr sr vs inc co ltd e.g i.e u.s u.k a.m p.m p.s p.p.s"
@@ -162,20 +164,20 @@ def _is_sound(name: str, value: object) -> bool:
 def instructions(label: object) -> list[Callable[[str], bool]]:
     """Of a row's `instruction_id_list` and `kwargs`. A ValueError says what is wrong with them."""
     if not (find_spec("langdetect") and find_spec("nltk")):
-        raise ValueError("IFEval needs Quartet's `ifeval` extra")
+        raise BadRow("IFEval needs Quartet's `ifeval` extra")
     fields = label if isinstance(label, Mapping) else {}
     kinds, arguments = fields.get("instruction_id_list"), fields.get("kwargs")
     if not (
         isinstance(kinds, list) and isinstance(arguments, list) and 0 < len(kinds) == len(arguments)
     ):
-        raise ValueError("IFEval needs the lists instruction_id_list and kwargs, of one length")
+        raise BadRow("IFEval needs the lists instruction_id_list and kwargs, of one length")
     checks: list[Callable[[str], bool]] = []
     for kind, given in zip(kinds, arguments, strict=True):
         if not (isinstance(kind, str) and kind in CHECKS and isinstance(given, Mapping)):
-            raise ValueError(f"IFEval has no instruction {kind!r:.60} with {given!r:.60}")
+            raise BadRow(f"IFEval has no instruction {kind!r:.60} with {given!r:.60}")
         names = list(inspect.signature(CHECKS[kind]).parameters)[1:]
         if wrong := [name for name in names if not _is_sound(name, given.get(name))]:
-            raise ValueError(f"{kind} cannot have {given.get(wrong[0])!r:.60} as {wrong[0]}")
+            raise BadRow(f"{kind} cannot have {given.get(wrong[0])!r:.60} as {wrong[0]}")
         checks.append(functools.partial(CHECKS[kind], **{name: given[name] for name in names}))
     return checks
 

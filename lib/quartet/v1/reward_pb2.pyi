@@ -276,7 +276,7 @@ class LoadScorerRequest(_message.Message):
     RULE_FIELD_NUMBER: _builtins.int
     WORKERS_FIELD_NUMBER: _builtins.int
     rule: _builtins.str
-    """A built-in rule: `exact`, `math`, `rouge` or `ifeval`."""
+    """A built-in rule, as `rule` in `[[rewards]]` names it. The error for another name lists them."""
     workers: _builtins.int
     """For a function, the most worker processes, up to 256. With 0, the service chooses by the CPU
     time and the memory that the function takes.

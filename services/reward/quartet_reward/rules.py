@@ -5,11 +5,13 @@ import json
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from typing import get_args
 
-from quartet.errors import InputError
+from quartet.errors import BadRow, InputError
 from quartet.functions import FunctionFile
 from quartet.graders import ifeval
 from quartet.graders.rouge import rouge
+from quartet.graders.rules import Rule, accepted_answers
 from quartet.reasoning import after_reasoning
 from quartet.v1 import reward_pb2
 from quartet_reward.function import FunctionScorer
@@ -23,15 +25,14 @@ def _without_reasoning(sample: reward_pb2.Sample) -> str:
 
 
 def _answers(sample: reward_pb2.Sample) -> list[str] | Failure:
-    label = json.loads(sample.label_json or "null")
-    answers = label if isinstance(label, list) else [label]
-    if not answers or not all(isinstance(answer, str | int | float) for answer in answers):
-        return Failure("the label must be text, a number or a list of those")
-    return [answer.strip() if isinstance(answer, str) else json.dumps(answer) for answer in answers]
+    try:
+        return accepted_answers(json.loads(sample.label_json or "null"))
+    except BadRow as error:
+        return Failure(str(error))
 
 
 class Exact:
-    """1 if the response is the label, or one of a list of labels, apart from outer white space."""
+    """Gives 1 if the response is one of the label's answers, apart from outer white space."""
 
     async def score(self, samples: Sequence[reward_pb2.Sample]) -> list[Score | Failure]:
         return [
@@ -41,7 +42,7 @@ class Exact:
 
 
 class Math:
-    """1 if the response's final answer equals the label as mathematics."""
+    """Gives 1 if the response's final answer equals the label as mathematics."""
 
     def __init__(self) -> None:
         if find_spec("math_verify") is None:
@@ -53,8 +54,7 @@ class Math:
         return await asyncio.gather(*map(self._score, samples))
 
     async def _score(self, sample: reward_pb2.Sample) -> Score | Failure:
-        answers = _answers(sample)
-        if isinstance(answers, Failure):
+        if isinstance(answers := _answers(sample), Failure):
             return answers
         task = reward_pb2.Sample(
             response=sample.response,
@@ -65,7 +65,7 @@ class Math:
 
 
 class Rouge:
-    """ROUGE-L's F1 against the label, or the best of a list, with ROUGE-1 and 2 as details."""
+    """Gives ROUGE-L's F1 against the label's best answer, with ROUGE-1 and 2 as details."""
 
     def __init__(self) -> None:
         if find_spec("rouge_score") is None:
@@ -75,16 +75,15 @@ class Rouge:
         return await asyncio.to_thread(lambda: list(map(self._score, samples)))
 
     def _score(self, sample: reward_pb2.Sample) -> Score | Failure:
-        answers = _answers(sample)
-        if isinstance(answers, Failure):
+        if isinstance(answers := _answers(sample), Failure):
             return answers
         references = [after_reasoning(answer) or answer for answer in answers]
-        found = rouge(references, _without_reasoning(sample))
-        return Score(found["rougeL"], {n: found[f"rouge{n}"] for n in "12"})
+        scores = rouge(references, _without_reasoning(sample))
+        return Score(scores["rougeL"], {n: scores[f"rouge{n}"] for n in "12"})
 
 
 class IfEval:
-    """The share of the label's instructions that the response follows strictly."""
+    """Gives the share of the label's instructions that the response follows strictly."""
 
     async def score(self, samples: Sequence[reward_pb2.Sample]) -> list[Score | Failure]:
         return await asyncio.to_thread(lambda: list(map(self._score, samples)))
@@ -94,13 +93,16 @@ class IfEval:
             checks = ifeval.instructions(json.loads(sample.label_json or "null"))
         except ValueError as error:
             return Failure(str(error))
-        figures = ifeval.grade(checks, _without_reasoning(sample))
-        return Score(figures.pop("instruction_strict"), figures)
+        metrics = ifeval.grade(checks, _without_reasoning(sample))
+        return Score(metrics.pop("instruction_strict"), metrics)
 
 
-RULES: dict[str, Callable[[], Scorer]] = {
-    "exact": Exact,
-    "math": Math,
-    "rouge": Rouge,
-    "ifeval": IfEval,
-}
+# The classes are in the order of the names in `Rule`.
+_CLASSES: list[Callable[[], Scorer]] = [Exact, Math, Rouge, IfEval]
+
+
+def rule_scorer(name: str) -> Scorer:
+    scorers = dict(zip(get_args(Rule), _CLASSES, strict=True))
+    if name not in scorers:
+        raise InputError(f"there is no rule {name!r}; choose from {', '.join(scorers)}")
+    return scorers[name]()

@@ -19,7 +19,7 @@ from quartet.v1 import reward_pb2_grpc as stubs
 from quartet_reward.fairness import USUAL_PRIORITY, FairWorker, caller
 from quartet_reward.function import FunctionScorer
 from quartet_reward.model_cache import NO_LEASE, ModelCache
-from quartet_reward.rules import RULES
+from quartet_reward.rules import rule_scorer
 from quartet_reward.scorer import DEFAULT_TIMEOUT, Scorer, sample_timeout, to_result
 
 # The modules that need torch are imported on first use: rules and functions run without it.
@@ -84,9 +84,7 @@ class RewardService(
                 raise InputError(f"a function may have {_MOST_WORKERS} workers, not more")
             file = self._functions[request.function]
             return FunctionScorer(file, self._functions.names_in(file), request.workers)
-        if request.rule not in RULES:
-            raise InputError(f"there is no rule {request.rule!r}; choose from {', '.join(RULES)}")
-        return RULES[request.rule]()
+        return rule_scorer(request.rule)
 
     async def _load_scorer(self, request: pb.LoadScorerRequest, lease: str) -> str:
         return await self._worker.run(

@@ -13,6 +13,7 @@ from typing import Any
 from quartet.chat.messages import Messages, from_json, read_messages
 from quartet.errors import BadRow
 from quartet.graders import ifeval
+from quartet.graders.rules import accepted_answers
 from quartet_coordinator.data.arrow_values import with_nulls
 from quartet_coordinator.data.formats import read_records
 from quartet_coordinator.settings.data import DatasetConfig
@@ -196,15 +197,10 @@ class Row:
     def check_label(self, rule: str) -> None:
         """It must be something that the rule can hold a response to."""
         if rule == "ifeval":
-            try:
-                ifeval.instructions(json.loads(self.label_json))
-            except ValueError as error:
-                raise BadRow(str(error)) from None
-            return
-        key, label = self.field("label_key")
-        answers = label if isinstance(label, list) else [label]
-        if not answers or not all(isinstance(answer, str | int | float) for answer in answers):
-            raise BadRow(f"{key!r} must be text, a number or a list of those, for a rule to check")
+            ifeval.instructions(json.loads(self.label_json))
+        else:
+            key, label = self.field("label_key")
+            accepted_answers(label, repr(key))
 
 
 def as_number(value: Any, key: str) -> float:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from quartet.graders.rules import Rule
 from quartet_coordinator.settings.section import (
     Amount,
     Auto,
@@ -27,7 +28,7 @@ class RewardConfig(Section):
     """The class or head of `model` that is the score. Without it, the model's one output."""
     function: Text | None = None
     """`FILE.py:NAME` of a function `(prompt, response, label)`."""
-    rule: Literal["exact", "math", "rouge", "ifeval"] | None = None
+    rule: Rule | None = None
     """A built-in check against the row's label."""
     judge: Text | None = None
     """The name of a `[[frozen]]` model, which grades each response by the `rubric`."""
