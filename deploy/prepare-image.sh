@@ -1,5 +1,5 @@
 #!/bin/sh
-# What every image needs of Ubuntu, and the further packages that are given.
+# Installs the Ubuntu packages that every image needs, and any that are given as arguments.
 set -eu
 apt-get update
 DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \

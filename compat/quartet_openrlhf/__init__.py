@@ -1,1 +1,1 @@
-"""What OpenRLHF's users bring along. Nothing else in Quartet imports this."""
+"""Support for OpenRLHF's scripts, files and checkpoints. Nothing else in Quartet imports this."""

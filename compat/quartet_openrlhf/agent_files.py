@@ -1,4 +1,4 @@
-"""An `AgentExecutor` as an environment. What it takes for vLLM is the episode's chats."""
+"""OpenRLHF's `AgentExecutor` as an environment. The episode's chats stand in for vLLM."""
 
 import contextvars
 import functools
@@ -38,7 +38,7 @@ _playing = contextvars.ContextVar[tuple[Episode, list[_Thread]]]("playing")
 
 
 class _Engine:
-    """One for all episodes, since an executor may keep it."""
+    """Stands in for vLLM. All episodes share one instance, since an executor may keep it."""
 
     async def generate(
         self, ids: Sequence[int], settings: Any, multi_modal_data: Any = None

@@ -32,7 +32,7 @@ def amend_config(config: Any) -> None:
     if not settings.keys() & {"normalize_reward", "value_head_prefix"}:
         return
     settings.pop("normalize_reward", None)
-    # One that does not name its head has `score` already, or is from before v0.5.3.
+    # A checkpoint that does not name its head has `score` already, or is from before v0.5.3.
     config.stored_head = settings.pop("value_head_prefix", None) or "value_head"
     config.reward_offsets = [settings.pop("mean", 0.0)]
     config.reward_scales = [settings.pop("std", 1.0)]

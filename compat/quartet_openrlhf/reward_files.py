@@ -6,7 +6,7 @@ from typing import Any
 
 
 def number(value: Any) -> float:
-    """Of a number, or of a list, an array or a tensor that holds one."""
+    """Returns the float in a number, or in a list, an array or a tensor of one element."""
     value = value.tolist() if hasattr(value, "tolist") else value
     while isinstance(value, list | tuple) and len(value) == 1:
         value = value[0].tolist() if hasattr(value[0], "tolist") else value[0]
@@ -14,7 +14,7 @@ def number(value: Any) -> float:
 
 
 def figures(result: Mapping[str, Any], reward: float) -> dict[str, float]:
-    """Its `scores`, and those of its `extra_logs` that are numbers."""
+    """Returns the result's `scores`, and those of its `extra_logs` that are numbers."""
     found = {}
     for name, value in (result.get("extra_logs") or {}).items():
         try:
@@ -25,7 +25,7 @@ def figures(result: Mapping[str, Any], reward: float) -> dict[str, float]:
 
 
 def as_scorer(function: Callable[..., Any]) -> Callable[..., Any]:
-    # One of Quartet's own may have the same name.
+    # A function that was written for Quartet may also be called `reward_func`.
     if "response" in inspect.signature(function).parameters:
         return function
 

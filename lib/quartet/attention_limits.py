@@ -2,9 +2,9 @@
 
 from typing import Any
 
-# The kinds of layer, in a config's `layer_types`, that can run packed in any model.
+# These kinds of layer, from a config's `layer_types`, can run packed in any model.
 PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
-# In these models, that kind is a gated-delta layer, which can too. Others use the name otherwise.
+# This kind can run packed only in the models below, where it means a gated-delta layer.
 GATED_DELTA_LAYER = "linear_attention"
 _GATED_DELTA_MODELS = {"qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"}
 # One call of a kernel copies at most so many keys, or one sequence's if that is longer.
@@ -20,24 +20,24 @@ KEPT_SCORES = 1 << 22
 # backward pass of transformers' form takes time that grows with the square of those.
 BLOCK_STATES = 128
 SCAN_TOKENS = 512
-# The lengths of its chunks. The shorter ones are for sequences that end sooner.
+# The delta rule works in chunks of these lengths. The shorter ones are for short sequences.
 SCAN_CHUNKS = (16, 32, 64)
-# It keeps each chunk's state for the backward pass, unless chunks have fewer tokens on average.
+# Each chunk's state is kept for the backward pass, unless chunks average fewer tokens than this.
 KEPT_TOKENS_PER_STATE = 16
 
 
 def gated_delta_layers(config: Any) -> int:
-    """How many a model has, by the config of its text part."""
+    """Counts a model's gated-delta layers, given its text config."""
     known = config.model_type in _GATED_DELTA_MODELS
     return list(config.layer_types).count(GATED_DELTA_LAYER) if known else 0
 
 
 def unpackable_layers(config: Any) -> set[str]:
-    """The kinds of layer that make a model run padded, by the config of its text part."""
+    """Returns the kinds of layer in a text config that force the model to run padded."""
     kinds = set(getattr(config, "layer_types", None) or ()) - PACKABLE_LAYERS
     return kinds - {GATED_DELTA_LAYER} if gated_delta_layers(config) else kinds
 
 
 def suits_flash_attention(key_size: int, value_size: int, *, capped: bool) -> bool:
-    """Whether torch's FlashAttention takes such heads. It cannot cap their scores."""
+    """Returns whether torch's FlashAttention takes such heads. It cannot soft-cap scores."""
     return not capped and key_size == value_size and key_size % 8 == 0 and key_size <= 256

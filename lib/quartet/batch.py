@@ -31,12 +31,12 @@ PER_SEQUENCE = ("weights", "baselines", "classes", "responses")
 
 
 def offsets_of(lengths: NDArray[np.integer[Any]]) -> Offsets:
-    """Where each of several runs starts, followed by their total length."""
+    """Returns where each of several consecutive spans starts, followed by their total length."""
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
 
 
 def image_columns(shown: Sequence[bytes]) -> dict[str, Any]:
-    """From each sequence's packed images. A group's are sent once."""
+    """Builds the image columns from each sequence's packed images. Repeats are sent once."""
     repeats = [at > 0 and packed == shown[at - 1] for at, packed in enumerate(shown)]
     kept = [b"" if repeat else packed for packed, repeat in zip(shown, repeats, strict=True)]
     sizes = np.where(repeats, -1, list(map(len, kept))).astype(np.int32)
@@ -51,7 +51,7 @@ def byte_chunks(array: NDArray[Any]) -> Iterator[bytes]:
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """S sequences, T tokens and N targets. `Column` in types.proto describes each field."""
+    """Holds S sequences, T tokens and N targets. `Column` in types.proto describes each field."""
 
     lengths: Ints  # [S]
     token_ids: Ints  # [T]
@@ -76,7 +76,7 @@ class Batch:
 
     @classmethod
     def of(cls, pairs: Sequence[tuple[Ints, Ints]]) -> Self:
-        """One sequence for each prompt and response, whose targets are the response."""
+        """Builds one sequence from each prompt and response, with the response as its targets."""
         parts = [part for pair in pairs for part in pair]
         sizes = np.array([len(part) for part in parts])
         return cls(
@@ -101,7 +101,7 @@ class Batch:
 
     @cached_property
     def shown(self) -> list[bytes]:
-        """Each sequence's packed images."""
+        """Returns each sequence's packed images."""
         if self.image_sizes is None or self.images is None:
             return [b""] * len(self.lengths)
         own = self.image_sizes >= 0
@@ -111,7 +111,6 @@ class Batch:
 
     @property
     def response_numbers(self) -> Ints:
-        """[S]."""
         return (
             np.arange(len(self.lengths), dtype=np.int32)
             if self.responses is None
@@ -126,7 +125,6 @@ class Batch:
         return slice(self.offsets[sequence], self.offsets[sequence + 1])
 
     def columns(self) -> dict[str, NDArray[Any]]:
-        """The fields that are present, by name."""
         present = ((field.name, getattr(self, field.name)) for field in fields(self))
         return {name: array for name, array in present if array is not None}
 
@@ -152,7 +150,7 @@ class Batch:
             raise InputError(f"malformed batch: {error}") from error
 
     def check(self, vocab_size: int, max_length: int | None) -> None:
-        """Refuse what would crash a model, or quietly poison its weights."""
+        """Refuses a batch that would crash a model or silently corrupt its weights."""
         if not len(self.lengths) or self.lengths.min() < 2:
             raise InputError("a batch needs a sequence, and each sequence two tokens")
         if not self.offsets[-1] == len(self.token_ids) == len(self.mask):

@@ -22,9 +22,9 @@ class _Group(asyncio.TaskGroup):
 
 @contextlib.asynccontextmanager
 async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
-    """A task group that raises its first failure as it is; the others are usually its echoes.
+    """Opens a task group that raises only its first failure, which usually caused the others.
 
-    A cancellation from outside goes before any failure.
+    A cancellation from outside takes precedence over any failure.
     """
     task = asyncio.current_task()
     assert task is not None

@@ -8,13 +8,13 @@ from typing import Any, Protocol
 
 class Dialect(Protocol):
     def before_import(self) -> None:
-        """A user's file is about to run."""
+        """Prepares the process just before a user's file is imported."""
 
     def function(self, found: Callable[..., Any], name: str) -> Callable[..., Any]:
-        """What a user's file calls `name`, in the form that Quartet calls."""
+        """Adapts the object that a user's file calls `name` to the form that Quartet calls."""
 
     def amend_config(self, config: Any) -> None:
-        """Make a foreign reward model's read as a classifier's.
+        """Changes another system's reward-model config so that it loads as a classifier's.
 
         Besides transformers' settings it may set `reward_offsets`, `reward_scales`, `stored_head`
         (the name of its `score` layer in the weights) and `reads_policy_text`.

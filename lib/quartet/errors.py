@@ -8,7 +8,7 @@ class QuartetError(Exception):
 
 
 class InputError(QuartetError):
-    """Bad config, data or request. The command exits with status 2."""
+    """The config, the data or a request is bad. The command exits with status 2."""
 
 
 class StateError(QuartetError):
@@ -44,7 +44,7 @@ class TemplateError(BadRow):
 
 
 def summary(error: BaseException) -> str:
-    """An exception's type and the start of its message, on one line."""
+    """Returns an exception's type and the start of its message, on one line."""
     text = " ".join(str(error).split())
     return f"{type(error).__name__}: {text[:400]}" if text else type(error).__name__
 
@@ -57,7 +57,7 @@ _LESS_MEMORY = {
     "reward": "raise placement.reward_gpus, or lower data.max_length",
 }
 _LESS_MEMORY["critic"] = _LESS_MEMORY["trainer"]
-# As CUDA, torch's CPU allocator, vLLM and C++ put it.
+# These are the words of CUDA, torch's CPU allocator, vLLM and C++.
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|can't allocate memory|Cannot allocate memory|bad_alloc|No available memory"
     r"|available KV cache memory|less than desired GPU memory"
@@ -68,12 +68,12 @@ def lacks_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
-# As CUDA, its libraries and torch's checks of devices put it.
+# These are the words of CUDA, its libraries and torch's checks of devices.
 _DEVICE_FAULT = re.compile(r"CUDA|CUBLAS|cuDNN|CUDNN|NCCL|[Gg]loo|same device|kernel image")
 
 
 def is_device_error(error: BaseException) -> bool:
-    """Whether the hardware or its libraries failed, as opposed to a model's own code."""
+    """Returns whether the hardware or its libraries failed, as opposed to a model's own code."""
     return lacks_memory(error) or bool(_DEVICE_FAULT.search(str(error)))
 
 

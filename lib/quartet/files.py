@@ -21,9 +21,9 @@ def sync_file(path: Path) -> None:
 
 
 def write_durably(path: Path, data: bytes) -> None:
-    """The file has its old content or the new, never a part."""
+    """Replaces a file atomically, so that it has its old content or the new, never a part."""
     partial = path.with_name(f".{path.name}.partial")
-    # One that a crash left would keep its mode.
+    # A partial file that a crash left behind would keep its old mode.
     partial.unlink(missing_ok=True)
     partial.write_bytes(data)
     sync_file(partial)
@@ -57,7 +57,7 @@ def _checksum(record: Mapping[str, Any]) -> int:
 
 
 def seal(record: Mapping[str, Any]) -> bytes:
-    """As JSON, with a checksum."""
+    """Returns the record as JSON, with a checksum."""
     return json.dumps({**record, "checksum": _checksum(record)}, indent=2).encode()
 
 
@@ -69,5 +69,5 @@ def unseal(data: bytes) -> dict[str, Any]:
 
 
 def memory_file() -> IO[bytes]:
-    """An empty file in memory, to share with child processes. It has no name to leave behind."""
+    """Returns an empty file in memory, to share with children. It has no name to leave behind."""
     return tempfile.TemporaryFile(buffering=0, dir=SHARED_MEMORY)

@@ -22,7 +22,7 @@ _CLAUSE_END = re.compile(
 )
 
 _NUMBER = rf"(?:\\?[$\u20ac\u00a3] ?)?{DECIMAL}(?:{POWER_OF_TEN})?(?: ?\\?%| percent\b)?"
-# As in `10 000` and `2,74`.
+# This matches numbers such as `10 000` and `2,74`.
 _CONTINENTAL = r"\$?[0-9]{1,3}(?: [0-9]{3})+(?![0-9]|[,/][0-9])|[0-9]+,[0-9]{1,2}(?![0-9,])"
 _TERM = rf"\(?-?(?:{_CONTINENTAL}|[0-9]+ (?=[0-9]+/[0-9]){_NUMBER}|{_NUMBER})"
 _FORMULA = (
@@ -60,7 +60,7 @@ _MOST_GAP = 60
 class FinalAnswer:
     # There are several if the text lists solutions, or hedges between them.
     parts: Sequence[str]
-    # Whether the text says that this is its answer. If not, it is the text's last value.
+    # This is False if the text marks no answer, so that its last value was taken.
     is_marked: bool
 
 
@@ -72,7 +72,7 @@ class _Span:
 
 
 def _boxes(text: str) -> list[_Span]:
-    """The outermost boxes. One that never closes is the last, and has no text."""
+    """Returns the outermost boxes. A box that never closes is the last, and has no text."""
     boxes, position = list[_Span](), 0
     while box := _BOX.search(text, position):
         content, position, depth = box[2], box.end(), 1
@@ -89,7 +89,7 @@ def _boxes(text: str) -> list[_Span]:
 
 
 def _values(text: str) -> list[_Span]:
-    """The formulas, and the numbers and sums outside them."""
+    """Returns the text's formulas, and the numbers and sums outside them."""
     spans = []
     for found in _VALUE.finditer(text):
         formula = found["display"] or found["brackets"] or found["parentheses"] or found["inline"]
@@ -101,7 +101,7 @@ def _values(text: str) -> list[_Span]:
 
 
 def _run(text: str, spans: Sequence[_Span], joint: re.Pattern[str]) -> list[str]:
-    """The first span, and those next to it that only `joint` separates. Spans may run backwards."""
+    """Returns the first span and those joined to it by `joint` alone. Spans may run backwards."""
     run = list(spans[:1])
     for span in spans[1:]:
         start, end = min(run[-1].end, span.end), max(run[-1].start, span.start)
@@ -116,13 +116,13 @@ def _bare(text: str) -> str:
 
 
 def _is_expression(text: str) -> bool:
-    """Whether the text is all mathematics, with no delimiters and no prose."""
+    """Returns whether the text is all mathematics, with no delimiters and no prose."""
     delimited = any(mark in text for mark in ("\n", "$", "\\(", "\\[", ". "))
     return bool(text) and not delimited and not _WORD.search(_COMMAND.sub(" ", text))
 
 
 def _stated(clause: str, *, in_words: bool) -> list[str]:
-    """The answer in a clause that gives one, such as "3 + 4 = 7 apples" or "$1$ and $2$"."""
+    """Returns the answer in a clause such as "3 + 4 = 7 apples" or "$1$ and $2$"."""
     clause = _bare(clause)
     if boxes := _boxes(clause):
         return _run(clause, boxes[::-1], _LISTING)
@@ -139,14 +139,14 @@ def _stated(clause: str, *, in_words: bool) -> list[str]:
 
 
 def _clause_at(text: str, start: int) -> str:
-    """From `start` to the end of its clause. A formula at the start may span lines."""
+    """Returns the text from `start` to the end of its clause. A leading formula may span lines."""
     formula = _VALUE.match(text, start)
     end = _CLAUSE_END.search(text, formula.end() if formula else start, start + 2000)
     return text[start : end.start() if end else start + 2000]
 
 
 def _phrases(text: str, *, in_words: bool) -> Iterator[tuple[int, list[str]]]:
-    """What follows each "the answer is" or "Answer:" that does state an answer, from the last."""
+    """Yields what follows each "the answer is" or "Answer:" that states one, the last first."""
     last_value = max((value.start for value in _values(text)), default=-1)
     for phrase in reversed(list(_PHRASE.finditer(text))[-16:]):
         clause = _clause_at(text, phrase.end())
@@ -161,13 +161,13 @@ def _phrases(text: str, *, in_words: bool) -> Iterator[tuple[int, list[str]]]:
 
 
 def last_boxes(text: str) -> list[str]:
-    """The boxes that stand close together at the end, as for a problem with several parts."""
+    """Returns the boxes that stand close together at the end, as for a problem in several parts."""
     text = plain_notation(text)
     return _run(text, _boxes(text)[::-1], _NO_RETRACTION)
 
 
 def marked_answer(text: str, *, in_words: bool = False) -> list[str] | None:
-    """The parts of the last answer that the text marks as one, or None if it marks none."""
+    """Returns the parts of the last answer that the text marks, or None if it marks none."""
     text = plain_notation(text).rstrip()
     marks: list[tuple[int, list[str]]] = []
     if boxes := _boxes(text):
@@ -185,7 +185,7 @@ def marked_answer(text: str, *, in_words: bool = False) -> list[str] | None:
 
 
 def final_answer(text: str, *, in_words: bool = False) -> FinalAnswer | None:
-    r"""The last answer that is marked, by `\boxed`, `<answer>`, `####` or "the answer is".
+    r"""Returns the last answer that is marked by `\boxed`, `<answer>`, `####` or "the answer is".
 
     Without a mark, it is the whole text if that is only an expression, or else the last value.
     With `in_words`, the answer that is looked for is a word or a letter.

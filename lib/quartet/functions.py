@@ -16,12 +16,12 @@ from quartet.errors import InputError, summary
 from quartet.local_imports import local_sources
 from quartet.v1 import types_pb2
 
-# The folders of the users' files that this process has imported.
+# This process has imported users' files from these folders.
 _user_folders: list[Path] = []
 
 
 def _modules_from(folder: Path) -> dict[str, Path]:
-    """The files of the modules that were imported through `folder` on the import path."""
+    """Returns the files of the modules that were imported through `folder` on the import path."""
     found = {}
     for name, module in list(sys.modules.items()):
         # Reading the attribute would make a lazy module import itself.
@@ -33,7 +33,7 @@ def _modules_from(folder: Path) -> dict[str, Path]:
 
 
 def _prefer_folder(folder: Path) -> None:
-    """Put the folder on the import path, after installed packages and before other users' folders.
+    """Puts the folder on the import path, after installed packages and before other users' ones.
 
     If two folders each have a `helpers.py`, the file that is imported next must get its own.
     """
@@ -55,7 +55,7 @@ class FunctionFile:
 
     @classmethod
     def read(cls, reference: str) -> Self:
-        """Read the file of a `FILE.py:FUNCTION` reference, without running it."""
+        """Reads the file of a `FILE.py:FUNCTION` reference, without running it."""
         file, _, name = reference.rpartition(":")
         if not file or not name.isidentifier():
             raise InputError(f"{reference!r} should have the form FILE.py:FUNCTION")
@@ -78,7 +78,7 @@ class FunctionFile:
         return types_pb2.Function(name=self.name, sha256=self.sha256, imports=imports)
 
     def import_module(self) -> types.ModuleType:
-        """Run the very bytes that were hashed, once. The file may import its neighbours."""
+        """Runs the very bytes that were hashed, once. The file may import its neighbours."""
         identity = hashlib.sha256(bytes(self.path) + self.source).hexdigest()
         name = f"quartet_user_{identity[:16]}"
         if name not in sys.modules:
@@ -95,7 +95,7 @@ class FunctionFile:
         return sys.modules[name]
 
     def imported_neighbours(self) -> dict[str, str]:
-        """The SHA-256 of each file that this process has imported from beside this one, by path."""
+        """Returns, by path, the SHA-256 of each file that was imported from beside this one."""
         paths = _modules_from(self.path.parent).values()
         return {str(path): hashlib.sha256(path.read_bytes()).hexdigest() for path in paths}
 
@@ -114,7 +114,7 @@ class FunctionFile:
 
 
 def differing_imports(ours: types_pb2.Function, theirs: types_pb2.Function) -> list[str]:
-    """Of the files that both have. A coordinator needs no copy of what only a service imports."""
+    """Returns the files that differ. One that only one side has, such as a service, is ignored."""
     return sorted(
         path for path, own in ours.imports.items() if theirs.imports.get(path, own) != own
     )
@@ -133,7 +133,7 @@ class Registry:
         return list(self._messages.values())
 
     def names_in(self, file: FunctionFile) -> list[str]:
-        """All the registered functions of that file."""
+        """Returns the names of all the functions that are registered from that file."""
         return [other.name for other in self._files.values() if other.path == file.path]
 
     def __getitem__(self, function: types_pb2.Function) -> FunctionFile:

@@ -18,7 +18,7 @@ CLAIMS_VARIABLE = "QUARTET_GPU_CLAIMS"
 
 @functools.cache
 def driver_version() -> str:
-    """Empty without an NVIDIA driver."""
+    """Returns the NVIDIA driver's version, or "" if there is no driver."""
     try:
         pynvml.nvmlInit()
         return str(pynvml.nvmlSystemGetDriverVersion())
@@ -27,7 +27,7 @@ def driver_version() -> str:
 
 
 def visible_gpus() -> list[str]:
-    """What to put in CUDA_VISIBLE_DEVICES for each GPU that this process may use."""
+    """Returns the CUDA_VISIBLE_DEVICES entry of each GPU that this process may use."""
     if not driver_version():
         return []
     count = pynvml.nvmlDeviceGetCount()
@@ -76,7 +76,7 @@ def _is_held(path: Path) -> bool:
 
 
 def claim_gpus(folder: Path, role: str, count: int) -> list[str]:
-    """The least claimed of the visible GPUs, and never one that another of this role holds.
+    """Claims the least claimed visible GPUs, but never one that a service of this role holds.
 
     A claim is a lock on a file in `folder`, so it ends with its process, however that dies.
     """

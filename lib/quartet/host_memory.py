@@ -10,8 +10,8 @@ from pathlib import Path
 import psutil
 
 _THIS_PROCESS = Path("/proc/self")
-# By file system: the files with the limit and the usage, and the prefix of the figures in
-# memory.stat that include a cgroup's descendants.
+# For each file system, this names the files with the limit and the usage, and the prefix of the
+# counters in memory.stat that include a cgroup's descendants.
 _FILES = {
     "cgroup": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
     "cgroup2": ("memory.max", "memory.current", ""),
@@ -25,7 +25,7 @@ class HostMemory:
 
 
 def host_memory(process: Path = _THIS_PROCESS) -> HostMemory:
-    """The least of the machine's memory and of every limit above `process`, a folder of /proc."""
+    """Returns the tightest of the machine's and the cgroups' limits for a folder of /proc."""
     machine = psutil.virtual_memory()
     total, available = machine.total, machine.available
     for kind, folder in _cgroups(process):
@@ -48,7 +48,7 @@ def _cached_files(cgroup: Path, prefix: str) -> int:
 
 
 def _cgroups(process: Path) -> Iterator[tuple[str, Path]]:
-    """The file system and the folder of its memory cgroup, and of each visible ancestor."""
+    """Yields the file system and folder of the memory cgroup, and of each visible ancestor."""
     if not (process / "cgroup").exists():
         return
     paths = {}

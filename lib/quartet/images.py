@@ -16,17 +16,17 @@ from quartet.v1 import types_pb2
 
 MOST_IMAGES = 64
 MOST_PIXELS = 1 << 26
-# Pillow would hand some others to outside programs.
+# Pillow would hand some other formats to outside programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 
 
 def pack_images(files: Iterable[bytes]) -> bytes:
-    """Empty if there are none."""
+    """Serialises image files. The result is empty if there are none."""
     return types_pb2.Images(files=files).SerializeToString()
 
 
 def open_images(packed: bytes) -> list[Image.Image]:
-    """Upright, and in RGB."""
+    """Decodes packed images, turned upright and in RGB."""
     try:
         files = types_pb2.Images.FromString(packed).files
         if len(files) > MOST_IMAGES:
@@ -42,7 +42,7 @@ def open_images(packed: bytes) -> list[Image.Image]:
 
 
 def _on_white(image: Image.Image) -> Image.Image:
-    """Merely dropping its transparency would turn a black drawing into a black square."""
+    """Puts an image on white, since dropping its alpha would make a black drawing a black square."""
     if image.mode.startswith("I;16"):
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     elif image.mode in ("I", "F"):
@@ -54,7 +54,7 @@ def _on_white(image: Image.Image) -> Image.Image:
 
 
 def image_token_of(config: PreTrainedConfig) -> int | None:
-    """The token in whose places a model puts an image's features, if it takes any."""
+    """Returns the token that a model replaces by image features, or None if it takes no images."""
     return getattr(config, "image_token_id", None) if hasattr(config, "vision_config") else None
 
 
@@ -91,7 +91,7 @@ class Processor:
         self.chat_template = self._processor.chat_template
 
     def make_usual(self) -> None:
-        """Have those who load it again in this process, as vLLM does, get its Pillow form too."""
+        """Makes later loads in this process, such as vLLM's, get the Pillow image processor too."""
         from transformers.models.auto import image_processing_auto as auto
 
         name = type(self._processor.image_processor).__name__.removesuffix("Pil")
@@ -101,7 +101,7 @@ class Processor:
         ]
 
     def __call__(self, texts: Sequence[str], images: Sequence[Any], tensors: str = "np") -> Any:
-        """`images` has a list for each text, with an image for each of its marks."""
+        """Processes a batch. `images` has a list for each text, with an image for each mark."""
         if self._processor is None:
             raise InputError(f"the processor of {self._name} needs {self._lacking} to read images")
         try:

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
 _STYLES = {"colwise", "rowwise", "embedding_rowwise", "replicated_with_grad_allreduce"}
-# What a run may pass on to vLLM: none names code or a file, or changes what is sampled from.
+# A run may pass these on to vLLM. None names code or a file, or changes what is sampled from.
 ENGINE_ARGUMENTS: dict[str, type] = {
     "async_scheduling": bool,
     "block_size": int,
@@ -47,14 +47,14 @@ class Heads:
     """The attention heads of one layer."""
 
     queries: int
-    keys: int  # as many as there are heads of values
-    size: int  # the config's `head_dim`, which under latent attention is only a key's rotary part
-    key_size: int  # as the kernel gets them
+    keys: int  # There are as many value heads.
+    size: int  # This is `head_dim`, which under latent attention is only a key's rotary part.
+    key_size: int  # This is a key's size as the kernel gets it.
     value_size: int
 
 
 def heads_by_layer(config: "PreTrainedConfig") -> list[Heads]:
-    """Layers may differ: Gemma 4's global ones have fewer and larger heads."""
+    """Returns each layer's heads. Gemma 4's global layers have fewer and larger ones."""
     layers = []
     for layer in config.per_layer_config:
         queries = getattr(layer, "num_attention_heads", 1)
@@ -86,7 +86,7 @@ def tensor_parallel_obstacle(config: "PreTrainedConfig", size: int) -> str:
 
 
 def vllm_sizes(config: "PreTrainedConfig") -> list[int]:
-    """The tensor-parallel sizes that vLLM takes."""
+    """Returns the tensor-parallel sizes that vLLM takes for the model."""
     layers = set(heads_by_layer(config))
     heads = math.gcd(*(layer.queries for layer in layers))
     inner = (

@@ -17,15 +17,15 @@ _INSTALLED = {"site-packages", "dist-packages"}
 
 @dataclass
 class _Imports:
-    # Each is a number of leading dots, and a name's parts. The last may be an attribute, or `*`.
+    # Each entry has a count of leading dots and a name's parts. The last may be an attribute or `*`.
     modules: set[tuple[int, tuple[str, ...]]] = field(default_factory=set)
-    strings: set[str] = field(default_factory=set)  # those that could be paths
+    strings: set[str] = field(default_factory=set)  # These constants could be paths.
     changes_path: bool = False
     loads_by_path: bool = False
 
 
 def local_sources(file: Path) -> dict[Path, bytes]:
-    """The content of `file`, and of all the user's files that it imports, directly or not.
+    """Returns the content of `file` and of all the user's files that it imports, directly or not.
 
     Where the source leaves open which file is meant, every candidate counts.
     """
@@ -56,7 +56,7 @@ def local_sources(file: Path) -> dict[Path, bytes]:
 
 @functools.lru_cache(1024)
 def _read_imports(source: bytes) -> _Imports:
-    """Those inside functions count too."""
+    """Finds a source's imports, including those inside functions."""
     found = _Imports()
     try:
         tree = ast.parse(source)
@@ -86,7 +86,7 @@ def _read_imports(source: bytes) -> _Imports:
 
 
 def _name_pattern(name: ast.expr) -> str:
-    """A computed name, such as `f"graders.{task}"`, gives `graders.*`."""
+    """Returns a pattern for a computed module name, such as `graders.*` for `f"graders.{task}"`."""
     match name:
         case ast.Constant(str(text)):
             return text
@@ -104,7 +104,7 @@ def _is_readable(path: Path) -> bool:
 
 
 def _possible_roots(file: Path, strings: set[str]) -> set[Path]:
-    """The folders around a file, and those that its strings name from there, in up to two parts."""
+    """Returns the folders above a file, and those that up to two of its strings name from there."""
     roots = set(file.parents[: _PARENT_FOLDERS + 1])
     for _ in range(2):
         named = {_join(root, text) for root in roots for text in strings}
@@ -113,7 +113,7 @@ def _possible_roots(file: Path, strings: set[str]) -> set[Path]:
 
 
 def _files_of(module: tuple[str, ...], folder: Path) -> Iterator[Path]:
-    """The files that importing the module runs: its packages' `__init__.py`, and its own."""
+    """Yields the files that importing the module runs: its packages' `__init__.py`, and its own."""
     for part in module:
         if part == "*":
             yield from filter(_is_readable, folder.glob("*.py"))

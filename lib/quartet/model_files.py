@@ -26,7 +26,7 @@ def model_files(folder: Path, suffixes: tuple[str, ...] = SENT_SUFFIXES) -> list
 
 
 def fingerprint(folder: Path) -> str:
-    """A SHA-256 of the names and the whole content of the model's files."""
+    """Returns a SHA-256 of the names and the whole content of the model's files."""
     files = model_files(folder, _HASHED_SUFFIXES)
     with ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0)))) as threads:
         digests = list(threads.map(_cached_digest, files))
@@ -40,7 +40,7 @@ def _digest(path: Path) -> str:
 
 
 def _cached_digest(path: Path) -> str:
-    """A host reads a large file only once, until the file changes.
+    """Returns a file's SHA-256. A host reads a large file only once, until the file changes.
 
     The cache's key holds the inode's change time, which every write advances and which, unlike
     the modification time, no program can set back.
@@ -61,7 +61,7 @@ def _cached_digest(path: Path) -> str:
 
 
 def sampled_fingerprint(folder: Path, *, times: bool) -> str:
-    """The fingerprint that release 0.1.0 stored in checkpoints and jobs: a MiB of each file."""
+    """Returns the fingerprint that release 0.1.0 stored, which reads a MiB of each file."""
     digest = hashlib.sha256()
     for path in model_files(folder, _HASHED_SUFFIXES):
         status = path.stat()

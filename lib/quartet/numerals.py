@@ -7,7 +7,7 @@ from fractions import Fraction
 # A comma separates thousands only before exactly three digits.
 DIGITS = r"(?:[1-9][0-9]{0,2}(?:,[0-9]{3})+(?![0-9])|[0-9]+)"
 DECIMAL = rf"(?:{DIGITS}(?:\.[0-9]+)?|\.[0-9]+)"
-# As in `e-3`, `\times 10^{-3}` and `* 10^-3`. Its one group with a value is the exponent.
+# This matches `e-3`, `\times 10^{-3}` and `* 10^-3`. The one group that matches is the exponent.
 POWER_OF_TEN = (
     r"(?:[eE]([-+]?[0-9]{1,3})(?![0-9])"
     r"| ?(?:\\times|\\cdot|[*x\u00d7\u00b7]) ?10 ?\^ ?"
@@ -41,7 +41,7 @@ _FEWEST_ROUNDED_PLACES = 4
 class Numeral:
     value: Fraction  # as written, so 25 for 25%
     is_percentage: bool
-    rounding: Fraction  # how far from the value a number that it stands for may lie
+    rounding: Fraction  # The number that was rounded to `value` lies at most this far from it.
 
     def equals(self, other: "Numeral") -> bool:
         """25% equals both 25 and 0.25, since a label may leave out the sign or mean the share."""
@@ -56,7 +56,7 @@ class Numeral:
 
 
 def plain_notation(text: str) -> str:
-    """The text with one spelling for minus signs, thousands separators and fractions."""
+    """Returns the text with one spelling for minus signs, thousands separators and fractions."""
     for pattern, replacement in _REPLACEMENTS:
         text = pattern.sub(replacement, text)
     return text
@@ -67,7 +67,7 @@ def _decimal(text: str) -> Fraction:
 
 
 def _rounding(decimal: str) -> Fraction:
-    """Half of the last place for a long decimal, such as 0.333333, and 0 for an exact one."""
+    """Returns half a unit in the last place of a long decimal, or 0 for an exact one."""
     places = len(decimal.partition(".")[2])
     digits = len(re.sub("[,.]", "", decimal).lstrip("0"))
     # Zeros at the end, as in 1.000000, say that a number is exact.
@@ -78,7 +78,7 @@ def _rounding(decimal: str) -> Fraction:
 
 
 def read_numeral(text: str) -> Numeral | None:
-    """None unless the whole text is one decimal or fraction, perhaps with a currency or `%`."""
+    """Reads a text that is one decimal or fraction, perhaps with a currency or `%`, or gives None."""
     if len(text) > _MOST_CHARACTERS:
         return None
     text = " ".join(_DECORATION.sub(" ", plain_notation(text)).split()).removesuffix(".")

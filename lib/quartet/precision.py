@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
-# Their activations pass float16's largest number. vLLM refuses the same ones.
+# These models' activations exceed float16's range. vLLM refuses the same ones.
 OVERFLOW_FLOAT16 = {"gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2"}
 
 
 def has_bfloat16(compute_capability: int) -> bool:
-    """Before 8.0, torch only emulates it and vLLM refuses it. 0 stands for an unknown GPU."""
+    """Returns False below 8.0, where torch emulates bfloat16 and vLLM refuses it. 0 is unknown."""
     return not 0 < compute_capability < 80
 
 

@@ -20,12 +20,12 @@ from transformers.utils.hub import cached_file
 from quartet.dialects import dialects
 from quartet.errors import InputError, summary
 
-# By hub id, the commit that this process loads. Only a coordinator pins any.
+# This maps a hub id to the commit that this process loads. Only a coordinator pins any.
 _commits: dict[str, str] = {}
 
 
 def source_of(name: str) -> dict[str, Any]:
-    """The arguments of `from_pretrained` for a folder, a hub id, or `ID@REVISION`."""
+    """Returns the arguments of `from_pretrained` for a folder, a hub id, or `ID@REVISION`."""
     path, _, revision = (name, "", "") if os.path.isdir(name) else name.partition("@")  # noqa: PTH112
     revision = _commits.get(name) or revision
     pinned = {"revision": revision} if revision else {}
@@ -57,7 +57,7 @@ def pin_revision(name: str, commit: str = "") -> str:
 
 
 def generation_stop_ids(name: str) -> list[int]:
-    """The EOS tokens of the model's generation config, if it has one."""
+    """Returns the EOS tokens of the model's generation config, if it has one."""
     if (file := find_file(name, "generation_config.json")) is None:
         return []
     try:
@@ -68,7 +68,7 @@ def generation_stop_ids(name: str) -> list[int]:
 
 
 def load_generation_config(name: str) -> GenerationConfig:
-    """The one that transformers gives the model."""
+    """Returns the generation config that transformers would give the model."""
     if file := find_file(name, "generation_config.json"):
         return GenerationConfig.from_pretrained(file.parent)
     return GenerationConfig.from_model_config(load_config(name))
@@ -117,29 +117,29 @@ def load_tokenizer(name: str, special_tokens: Sequence[str] = ()) -> PreTrainedT
 
 
 def tokenizer_digest(name: str) -> str:
-    """Equal for tokenizers that mean the same by each id."""
+    """Returns a hash that is equal for tokenizers in which each id means the same."""
     tokenizer = load_tokenizer(name)
     facts = sorted(tokenizer.get_vocab().items()), sorted(tokenizer.all_special_ids)
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
 def context_length(config: PreTrainedConfig) -> int | None:
-    """The most tokens in a sequence, or None if the model sets no limit."""
+    """Returns the most tokens in a sequence, or None if the model sets no limit."""
     return getattr(config.get_text_config(), "max_position_embeddings", None)
 
 
 def is_a(config: PreTrainedConfig, task: str) -> bool:
-    """Whether the model was saved as a `...ForTask` class."""
+    """Returns whether the model was saved as a `...ForTask` class."""
     return any(kind.endswith(f"For{task}") for kind in config.architectures or ())
 
 
 def score_moments(config: PreTrainedConfig, output: int, *, raw: bool) -> tuple[float, float]:
-    """What is taken from a reward model's output, and what that is then divided by."""
+    """Returns the offset to subtract from a reward model's output, and the scale to divide by."""
     offsets, scales = (getattr(config, f"reward_{key}", None) for key in ("offsets", "scales"))
     return (0, 1) if raw else (offsets[output] if offsets else 0, scales[output] if scales else 1)
 
 
 def opening_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """The special tokens that the tokenizer puts before plain text."""
+    """Returns the special tokens that the tokenizer puts before plain text."""
     with_special, (first, *_) = (tokenizer.encode("a", add_special_tokens=s) for s in (True, False))
     return list(with_special[: with_special.index(first)])

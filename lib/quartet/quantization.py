@@ -12,13 +12,13 @@ _NEED_HUB_KERNELS = {"eetq", "metal", "nvfp4"}
 
 
 def stored_settings(config: PreTrainedConfig) -> dict[str, Any]:
-    """The config's own `quantization_config`, which is empty if the weights are plain."""
+    """Returns the model's `quantization_config`, which is empty if the weights are unquantized."""
     parts = (config, config.get_text_config(decoder=True))
     return next(filter(None, (getattr(part, "quantization_config", None) for part in parts)), {})
 
 
 def stored_format(config: PreTrainedConfig) -> str:
-    """Empty if the weights are plain."""
+    """Returns the name of the quantized format, or "" if the weights are unquantized."""
     settings = stored_settings(config)
     if settings.get("load_in_4bit"):
         return FOUR_BIT
@@ -32,7 +32,7 @@ def uses_bitsandbytes(config: PreTrainedConfig) -> bool:
 
 
 def loading_obstacle(name: str, config: PreTrainedConfig, *, four_bit: bool) -> str:
-    """Why no service but vLLM can hold the model, if that is so. `four_bit` asks to round it."""
+    """Returns why only vLLM could load the model, or "". `four_bit` asks to quantize it."""
     stored, remedy = stored_format(config), "use the model's unquantized weights"
     if stored in _NEED_HUB_KERNELS:
         return f"{name} is stored as {stored}, which needs a kernel from the hub; {remedy}"
@@ -44,10 +44,10 @@ def loading_obstacle(name: str, config: PreTrainedConfig, *, four_bit: bool) -> 
 
 
 def training_obstacle(name: str, config: PreTrainedConfig, *, adapter: bool) -> str:
-    """Why a model that can be loaded cannot be trained, if that is so."""
+    """Returns why a model that can be loaded cannot be trained, or ""."""
     stored = stored_format(config)
     if stored == EIGHT_BIT:
-        # It rounds activations too, in a way that depends on the rest of the batch.
+        # This format rounds activations too, in a way that depends on the rest of the batch.
         return f"{name} is stored as {stored}, which cannot be trained; use plain or 4-bit weights"
     if stored == FOUR_BIT and not adapter:
         return f"{name} is stored as {stored}, so training it needs model.lora_rank, such as 16"

@@ -42,12 +42,12 @@ REASONING_START = re.compile("|".join(map(re.escape, sorted(REASONING_TAGS))))
 
 
 def prompt_for_given_text(rendered_prompt: str, response: str) -> str:
-    """The prompt for a response that was not sampled after it, and may hold no reasoning at all."""
+    """Returns the prompt for a response from the data, without a reasoning tag it never closes."""
     return rendered_prompt if _CLOSING.search(response) else _PROMPT_OPENS.sub("", rendered_prompt)
 
 
 def after_reasoning(response: str, rendered_prompt: str = "") -> str | None:
-    """The text after the reasoning, or None if the reasoning never ends.
+    """Returns the text after the reasoning, or None if the reasoning never ends.
 
     Some chat templates open the reasoning themselves, which only `rendered_prompt` can show.
     """

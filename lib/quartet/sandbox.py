@@ -15,7 +15,7 @@ from typing import Any
 _NOBODY = 65534
 _PYTHON = "/usr/bin/python3"
 _MOST_OUTPUT_BYTES = 1 << 20
-# How many processes share this machine's cores, each with sandboxes of its own.
+# This variable says how many processes share the machine's cores, each with its own sandboxes.
 WORKERS_VARIABLE = "QUARTET_ENVIRONMENT_WORKERS"
 _places = asyncio.Semaphore(
     len(os.sched_getaffinity(0)) // int(os.environ.get(WORKERS_VARIABLE, 1)) or 1
@@ -33,7 +33,7 @@ class Outcome:
 
 
 def _command(memory_mib: int, processes: int) -> list[str]:
-    """It sees the system's programs, and a small /tmp of its own."""
+    """Returns a bubblewrap command that shows only the system's programs and a small /tmp."""
     folders = [own for own in ("/usr", "/bin", "/lib", "/lib64") if Path(own).exists()]
     return [
         *("bwrap", "--unshare-all", "--unshare-user", "--disable-userns", "--cap-drop", "ALL"),
@@ -41,14 +41,14 @@ def _command(memory_mib: int, processes: int) -> list[str]:
         *(word for folder in folders for word in ("--ro-bind", folder, folder)),
         *("--dev", "/dev", "--remount-ro", "/dev"),
         *("--size", str(16 << 20), "--tmpfs", "/tmp", "--remount-ro", "/", "--chdir", "/tmp"),
-        # One more process, for bubblewrap's own. Files are few and small, since some are memory.
+        # bubblewrap takes one more process. Files are few and small, since /tmp is in memory.
         *("/usr/bin/prlimit", f"--as={memory_mib << 20}", f"--nproc={processes + 1}"),
         *("--nofile=32", "--core=0", f"--fsize={1 << 20}", _PYTHON, "-I", "-"),
     ]
 
 
 def _user() -> dict[str, Any]:
-    """The kernel does not hold root to a number of processes."""
+    """Returns options that drop root, since the kernel does not limit root's number of processes."""
     return {"user": _NOBODY, "group": _NOBODY, "extra_groups": []} if os.geteuid() == 0 else {}
 
 
@@ -93,7 +93,7 @@ def _collect(process: subprocess.Popen[bytes], code: bytes, deadline: float) -> 
 async def run_python(
     code: str, *, seconds: float = 5, memory_mib: int = 256, processes: int = 1
 ) -> Outcome:
-    """With no network and none of the user's files. The memory is per process or thread."""
+    """Runs code with no network and none of the user's files. `memory_mib` is for each process."""
     check()
     async with _places:
         process = subprocess.Popen(

@@ -53,7 +53,7 @@ class StoredMatrix:
 
     @classmethod
     def find(cls, model: str, pattern: str, rows: int) -> Self | None:
-        """The first of so many rows, in floating point, whose name matches."""
+        """Returns the first floating-point matrix with so many rows whose name matches."""
         files = [_SINGLE]
         if index := find_file(model, _INDEX):
             places = json.loads(index.read_bytes())["weight_map"]
@@ -68,7 +68,7 @@ class StoredMatrix:
         return None
 
     def rows(self, ids: Iterable[int]) -> np.ndarray:
-        """float32[ids, columns], for ids in rising order."""
+        """Returns the rows as float32[ids, columns]. The ids must be in rising order."""
         wanted, kind = np.fromiter(ids, int), np.dtype(_TYPES[self.dtype])
         size, parts = self.shape[1] * kind.itemsize, []
         for run in np.split(wanted, np.flatnonzero(np.diff(wanted) > _GAP) + 1):

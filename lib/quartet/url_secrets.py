@@ -13,7 +13,7 @@ _SECRET_LENGTH = 20
 
 
 def hide_secrets(text: str) -> str:
-    """The text, with each value that may be a key replaced in the queries of its URLs."""
+    """Replaces each value that may be a key in the queries of the text's URLs."""
 
     def hide(parameter: re.Match[str]) -> str:
         name, value = parameter[1] or "", parameter[2]
@@ -24,7 +24,7 @@ def hide_secrets(text: str) -> str:
 
 
 def without_secrets(settings: Any) -> Any:
-    """A config's tables, with keys hidden in each `url`."""
+    """Returns a config's tables, with the keys hidden in each `url`."""
     if isinstance(settings, list):
         return list(map(without_secrets, settings))
     if not isinstance(settings, dict):

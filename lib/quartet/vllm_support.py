@@ -17,7 +17,7 @@ NOT_INSTALLED = "vLLM is not installed"
 
 @functools.cache
 def architectures() -> dict[str, bool]:
-    """Whether each takes an adapter."""
+    """Maps each architecture that vLLM implements to whether it takes an adapter."""
     lines = resources.files("quartet").joinpath("vllm_models.txt").read_text().splitlines()
     return {line.split()[0]: line.endswith(" lora") for line in lines}
 
@@ -32,7 +32,7 @@ def model_obstacle(
     new_tokens: bool = False,
     trained_tokens: bool = False,
 ) -> str:
-    """Why vLLM cannot serve this model, or nothing if it can. `precision` is not `auto`."""
+    """Returns why vLLM cannot serve this model, or "". `precision` must not be `auto`."""
     kind, known = config.model_type, architectures()
     implemented = [name for name in config.architectures or () if name in known]
     if four_bit:
@@ -60,7 +60,7 @@ def model_obstacle(
 
 
 def engine_refusal(obstacle: str, *, chosen: bool, needed: bool) -> str:
-    """Why the `torch` engine cannot stand in for a vLLM that has this obstacle, if it cannot."""
+    """Returns why the `torch` engine cannot replace a vLLM that has this obstacle, or ""."""
     if obstacle and chosen:
         return f'{obstacle}; set rollout.engine to "torch" or "auto"'
     if obstacle and needed:
@@ -69,7 +69,7 @@ def engine_refusal(obstacle: str, *, chosen: bool, needed: bool) -> str:
 
 
 def draft_obstacle(policy: PreTrainedConfig, draft: PreTrainedConfig) -> str:
-    """Models with one tokenizer can still pad their vocabularies differently, as Qwen2.5's do."""
+    """Returns why a draft model does not fit. Qwen2.5's sizes pad one vocabulary differently."""
     needed, found = (config.get_text_config().vocab_size for config in (policy, draft))
     if found != needed:
         return (

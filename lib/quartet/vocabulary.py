@@ -10,10 +10,10 @@ from quartet.pretrained import load_config, load_tokenizer
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """A model's, with special tokens. They take the embedding's spare rows, and then new ones."""
+    """A vocabulary with added special tokens, which take spare embedding rows before new ones."""
 
     size: int
-    # For each token that the model lacked, the ids that spelled it. It starts as their mean.
+    # This maps each new token to the ids that spelled it before. Its row starts as their mean.
     new_tokens: Mapping[int, Sequence[int]]
 
     @classmethod

@@ -1,1 +1,1 @@
-"""From a launch script to a config."""
+"""The translation of an OpenRLHF launch script into a config."""

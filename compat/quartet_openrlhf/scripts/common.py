@@ -67,7 +67,7 @@ def schedule(flags: Flags) -> None:
 
 
 def critics_optimizer(flags: Flags) -> None:
-    """It is the policy's, but for its rate."""
+    """Refuses a critic's optimizer that differs from the actor's in more than its learning rate."""
     usual = {
         "adam.betas": "0.9 0.95",
         "adam.eps": "1e-8",
@@ -80,7 +80,7 @@ def critics_optimizer(flags: Flags) -> None:
         kind = str if name in ("optim", "lr_scheduler") else real
         default = list(map(kind, usual[name].split()))
         actors = flags.many(name, kind, default)
-        # A flat flag is for both.
+        # A flag without a role's prefix applies to both the actor and the critic.
         own = flags.many(f"critic.{name}", kind, default if flags.is_actors(name) else actors)
         if own != actors:
             why = f"the critic has the actor's optimizer; give it the same, with --critic.{name}"

@@ -69,7 +69,7 @@ def _check(settings: dict[str, Any], origin: str) -> list[str]:
 
 
 def _as_stages(runs: Sequence[Flags]) -> dict[str, Any]:
-    """A model that an earlier command would have written is that stage's."""
+    """Returns a config with a stage for each run. An earlier run's output becomes `stage:NAME`."""
     stages: dict[str, Any] = {}
     written: dict[str, str] = {}
 

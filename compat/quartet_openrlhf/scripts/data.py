@@ -53,12 +53,12 @@ def text(flags: Flags) -> None:
     flags.set("data.opening_tokens", False)
     flags.set("data.overlong", "cut")
     if "data.apply_chat_template" in flags:
-        # As its text, which the writer puts in a file.
+        # This is the template's text. `convert._write` moves it into a file.
         flags.set("data.chat_template", flags.get("data.tokenizer_chat_template", "") or None)
 
 
 def prompt(flags: Flags, key: str, usual_template: str = "") -> None:
-    """`key` has just been read."""
+    """Sets the prompt's field or template. Call it right after reading the flag that gave `key`."""
     template = (
         ""
         if "data.apply_chat_template" in flags
@@ -72,7 +72,7 @@ def prompt(flags: Flags, key: str, usual_template: str = "") -> None:
 
 
 def exchanges(flags: Flags) -> None:
-    """Of SFT, distillation and KTO."""
+    """Translates the prompt's and the response's fields for SFT, distillation and KTO."""
     chat, key = "data.apply_chat_template" in flags, "data.input_key"
     output = flags.get("data.output_key", "output" if flags.program == "train_kd" else "")
     if flags.on("model.pretrain_mode_enable"):

@@ -19,7 +19,7 @@ TRANSLATED, NOT_NEEDED, REFUSAL = "translated", "not needed", "refused"
 
 
 class Refusal(Exception):
-    """It has been noted in the account."""
+    """A flag cannot be translated. `Flags` has already recorded why."""
 
 
 def real(text: str) -> float:
@@ -35,12 +35,12 @@ def whole(text: str) -> int:
 
 
 class Flags:
-    """A setting is credited to the flags that were read since the one before it."""
+    """Translates flags. Each setting is credited to the flags read since the previous setting."""
 
     def __init__(self, command: Command) -> None:
         self.program, self.folder = command.program, command.folder
         self.settings: dict[str, Any] = {}
-        self.notes: list[str] = []  # where the run will differ
+        self.notes: list[str] = []  # They say where the run will differ from OpenRLHF's.
         self._values: dict[str, list[str]] = {}
         self._spellings: dict[str, str] = {}
         self._fates: dict[str, tuple[str, str]] = {}
@@ -58,7 +58,7 @@ class Flags:
 
     def _recognise(self, spelling: str) -> str:
         key = spelling[2:]
-        # As argparse does, it takes the start of a name.
+        # Like argparse, this accepts an unambiguous prefix of a name.
         fitting = (
             {NAMES[key]} if key in NAMES else {n for k, n in NAMES.items() if k.startswith(key)}
         )
@@ -74,7 +74,7 @@ class Flags:
         return name in self._values
 
     def mention(self, name: str) -> bool:
-        """Whether it is given, and not as empty."""
+        """Returns whether the flag is given and not empty, without reading its value."""
         self._read.append(name)
         return name in self and self._values[name] != [""]
 
@@ -99,7 +99,7 @@ class Flags:
             self.refuse(name, f"{' '.join(values):.40} is not a {'whole ' * (kind is whole)}number")
 
     def get(self, name: str, default: T) -> T:
-        """As the type of `default`, which is text if that is None."""
+        """Returns the flag's one value, converted to the type of `default`."""
         kind: Any = {int: whole, float: real}.get(type(default), str)
         value, *more = self.many(name, kind, [default])
         if more:
@@ -118,7 +118,7 @@ class Flags:
         return values
 
     def choice(self, name: str, meanings: dict[str, T]) -> T:
-        """The first is the default."""
+        """Returns the meaning of the flag's value. The first of `meanings` is the default."""
         if (value := self.get(name, next(iter(meanings)))) not in meanings:
             self.refuse(name, f"Quartet has {', '.join(meanings)}, but not {value:.40}")
         return meanings[value]
@@ -134,13 +134,13 @@ class Flags:
         return not any(UNKNOWN in value for value in self._values.get(name, ()))
 
     def path(self, text: str, *, may_be_id: bool = False) -> str:
-        """From where the script would have run, since a config's paths are from its own folder."""
+        """Resolves a path from the script's working folder. A hub id is returned unchanged."""
         path = Path(os.path.normpath(self.folder / text[:4096]))
         is_id = is_hub_id(text) or (may_be_id and re.fullmatch(r"\w[\w.-]*", text))
         return text if is_id and not os.path.exists(path) else str(path)  # noqa: PTH110
 
     def set(self, key: str, value: Any) -> None:
-        """None leaves it out."""
+        """Sets a config key and credits the flags just read. A value of None leaves the key out."""
         if value is not None:
             *tables, last = key.split(".")
             table = self.settings
@@ -154,7 +154,7 @@ class Flags:
         self._read = []
 
     def forget(self) -> None:
-        """What has been read led to no setting."""
+        """Stops the flags just read from being credited to the next setting."""
         self._read = []
 
     def excuse(self, name: str, why: str) -> None:
@@ -172,7 +172,7 @@ class Flags:
                 part(self)
 
     def account(self) -> list[tuple[str, str, str]]:
-        """Each flag as it was spelled, its fate, and where to or why."""
+        """Returns each flag as it was spelled, its outcome, and its config keys or the reason."""
         refused = any(fate == REFUSAL for fate, _ in self._fates.values())
         idle = "not looked at, for a refusal" if refused else "it has no effect beside these flags"
         rows = []

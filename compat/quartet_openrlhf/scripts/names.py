@@ -2,7 +2,7 @@
 
 
 def _table(text: str) -> dict[str, str]:
-    """From words `dotted` or `dotted=flat`, each spelling's dotted name."""
+    """Maps each spelling to its dotted name, given words of the form `dotted` or `dotted=flat`."""
     found: dict[str, str] = {}
     for dotted, _, flat in (word.partition("=") for word in text.split()):
         short = [dotted.rpartition(".")[2], dotted.replace(".", "_")]
@@ -52,7 +52,7 @@ _TRANSLATED = """
     logger.wandb.key=use_wandb logger.tensorboard_dir=use_tensorboard host port
 """
 _ROLES = ("actor", "critic", "ref", "reward")
-# Why each is not needed.
+# Each key is the reason why its flags are not needed.
 _UNNEEDED = {
     "services are placed on the GPUs that there are; for several nodes, set ray.address": """
         vllm.num_engines vllm.tensor_parallel_size=vllm_tensor_parallel_size

@@ -20,7 +20,7 @@ def sft(flags: Flags) -> None:
 
 def reward_model(flags: Flags) -> None:
     flags.set("algorithm", "reward-model")
-    # Its other loss is the same function, without the margin.
+    # OpenRLHF's other loss is the same function, without the margin.
     sigmoid = flags.get("model.loss_type", "sigmoid") == "sigmoid"
     flags.set(
         "data.margin_key", "margin" if flags.on("model.margin_loss_enable") and sigmoid else ""

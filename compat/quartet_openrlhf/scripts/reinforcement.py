@@ -40,7 +40,7 @@ def critic(flags: Flags) -> None:
     flags.set("train.gae_lambda", flags.get("algo.advantage.lambd", 1.0))
     flags.set("train.value_clip", flags.get("critic.value_clip", 0.5))
     flags.set("train.critic_learning_rate", flags.get("critic.adam.lr", 9e-6))
-    # It counts from 0, and trains the actor past that number.
+    # OpenRLHF counts steps from 0, and trains the actor only after the step with this number.
     flags.set("train.critic_warmup", max(0, flags.get("critic.freezing_steps", -1) + 1))
     common.critics_optimizer(flags)
 
@@ -147,7 +147,7 @@ def prompts(flags: Flags) -> None:
 
 
 def _scorers(flags: Flags) -> str:
-    """Returns the name of what gives `scores`."""
+    """Sets the scorers. Returns the name of the one that logs `scores`, if there is one."""
     if agent := flags.get("train.agent_func_path", ""):
         flags.set("environment.function", f"{flags.folder / agent}:AgentExecutor")
         return "AgentExecutor"

@@ -22,7 +22,7 @@ _MOST_STATEMENTS = 20_000
 _PROGRAM = re.compile(r"(?:.*/)?openrlhf[./]cli[./](\w+)(?:\.py)?")
 _ONLY_TEXT = {"echo", "printf", "pkill", "pgrep", "grep", ":"}
 _JUMPS = ("exit", "return", "break", "continue")
-# Commands that are run for their status, which is not known.
+# These commands are run for their exit status, which reading cannot tell.
 _QUESTIONS = {"grep", "pgrep", "command", "which", "type", "hash"}
 
 
@@ -31,7 +31,7 @@ class Command:
     program: str  # such as train_sft
     arguments: Sequence[str]
     folder: Path
-    certain: bool  # that it runs, and just once
+    certain: bool  # Reading shows that the command runs exactly once.
 
 
 class _Jump(Exception):
@@ -57,7 +57,7 @@ class Script:
         self._statements = self._programs = self._loops = 0
         self._path = path
         self.commands: list[Command] = []
-        self.stray_flags: list[str] = []  # that a comment or a lost backslash has cut off
+        self.stray_flags: list[str] = []  # A comment or a lost backslash has cut these off.
         try:
             with _landing(*_JUMPS) as self.early_end:
                 self._run(self._parse(read_script(path)))
@@ -75,7 +75,7 @@ class Script:
             raise InputError(f"{self._path} takes over {_MOST_STATEMENTS} statements")
 
     def _run(self, node: Node, here: str | None = None) -> bool | None:
-        """Whether it succeeds, if that is known."""
+        """Interprets a statement. Returns whether it succeeds, or None if that is unknown."""
         self._spend(1)
         field = node.child_by_field_name
         for child in node.named_children:
@@ -161,7 +161,7 @@ class Script:
         return None if outcome is None else last
 
     def _ask(self, node: Node) -> bool | None:
-        """Elsewhere a program is taken to succeed. As a condition, it may not."""
+        """Interprets a condition. Here a program's status is unknown, while elsewhere it is 0."""
         programs = self._programs
         outcome = self._run(node)
         return outcome if programs == self._programs else None
@@ -222,7 +222,7 @@ class Script:
             self._call(self._parse(read_script(path)), arguments or self._state.arguments[1:])
 
     def _launcher(self, words: list[str], here: str | None) -> None:
-        """Whatever starts it: python, deepspeed, torchrun, ray, srun, or a further shell."""
+        """Finds an OpenRLHF command behind python, deepspeed, torchrun, ray, srun or a shell."""
         for at, word in enumerate(words):
             if found := _PROGRAM.fullmatch(word[-255:]):
                 folder = self._state.folder
@@ -233,7 +233,7 @@ class Script:
             if word.rpartition("/")[2] in ("bash", "sh"):
                 first, *rest = words[at + 1 :] or [""]
                 if text := rest[0] if rest and re.fullmatch(r"-\w*c", first) else here:
-                    # What is unknown must stay so, and be one word.
+                    # An unknown value must stay unknown, and remain one word.
                     with self._state.apart(), _landing(*_JUMPS):
                         self._run(self._parse(re.sub(f"{UNKNOWN}.*?{UNKNOWN}", "$(unknown)", text)))
                     return

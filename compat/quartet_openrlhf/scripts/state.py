@@ -24,9 +24,9 @@ _COMPARISONS = {"-eq": "eq", "-ne": "ne", "-lt": "lt", "-le": "le", "-gt": "gt",
 class State(Words):
     def __init__(self, arguments: Sequence[str], parse: Callable[[str], Node]) -> None:
         super().__init__(arguments, parse)
-        self.doubts = 0  # branches that it is within, and that may not be taken
+        self.doubts = 0  # This counts the enclosing branches that may not be taken.
         self._folders: list[Path] = []
-        self._locals: list[dict[str, list[str] | None]] = []  # what each call has hidden
+        self._locals: list[dict[str, list[str] | None]] = []  # Each call hides these values.
 
     @contextlib.contextmanager
     def calling(self, arguments: Sequence[str]) -> Iterator[None]:
@@ -49,7 +49,7 @@ class State(Words):
 
     @contextlib.contextmanager
     def apart(self) -> Iterator[None]:
-        """As in a subshell."""
+        """Restores the variables, the arguments and the folder afterwards, as a subshell does."""
         before = dict(self.variables), list(self.arguments), self.folder
         yield
         self.variables.clear()

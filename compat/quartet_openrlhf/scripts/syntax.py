@@ -1,4 +1,4 @@
-"""A script's text, and what its grammar leaves to be done."""
+"""Reading a script, and working around the limits of tree-sitter's bash grammar."""
 
 import re
 from collections.abc import Iterator
@@ -35,7 +35,7 @@ def leaves(node: Node) -> Iterator[Node]:
 
 
 def next_line(command: Node) -> str:
-    """The grammar takes a line of several assignments for the start of the next line's command."""
+    """Returns the command that the grammar wrongly joined to a line of assignments, if any."""
     name, source = command.child_by_field_name("name"), command.text or b""
     if name is None or name.prev_sibling is None:
         return ""

@@ -16,7 +16,7 @@ from tree_sitter import Node
 from quartet.errors import InputError
 
 MOST_CHARACTERS = 1 << 20
-# Marks in an expansion: around what cannot be known, between words, and in a quoted word.
+# In an expansion, these enclose an unknown value, separate words, and mark a quoted word.
 UNKNOWN, _BREAK, _QUOTED = "\0", "\1", "\2"
 _UNSET = re.compile(rf"{UNKNOWN}(\$\w+){UNKNOWN}")
 _PARAMETER = re.compile(r"\$\{?(\w+|[@*#])(?:\[([^]]*)\])?(:?[-=?+]|##?|%%?|//?)?(.*?)\}?", re.S)
@@ -168,7 +168,7 @@ class Words:
         return next((plain[:at] for at in cuts if fnmatchcase(plain[at:], operand)), plain)
 
     def calculate(self, expression: str) -> str:
-        """Empty if it cannot be known."""
+        """Returns the value of an arithmetic expression, or "" if it cannot be known."""
 
         def value(node: Any) -> int:
             if isinstance(node, ast.BinOp):
@@ -186,7 +186,7 @@ class Words:
         return ""
 
     def _output(self, node: Node) -> str:
-        """Of the few commands by which scripts find paths and hold text."""
+        """Returns the output of a substitution that only finds a path or holds text, or else ""."""
         folder, output, pending = self.folder, "", list(node.named_children)
         while pending:
             part = pending.pop(0)

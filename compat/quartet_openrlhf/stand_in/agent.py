@@ -15,7 +15,7 @@ class AgentInstanceBase:
 
 
 class AgentExecutorBase:
-    """Until v0.9.0 this took the instance's class, and played it."""
+    """Until OpenRLHF v0.9.0, this class took the agent's class and ran the agent itself."""
 
     def __init__(self, agent_instance_cls: Any = None, *_: Any, **__: Any) -> None:
         self.agent_instance_cls = agent_instance_cls

@@ -13,7 +13,7 @@ _STARTING = threading.Lock()
 
 
 def extract_boxed_answer(solution: str) -> str | None:
-    """What the last `\\boxed{}` holds, if its braces close."""
+    r"""Returns the content of the last `\boxed{}`, or None if its braces do not close."""
     _, box, rest = solution.rpartition("\\boxed")
     depth = 0
     for brace in re.finditer("[{}]", rest) if box and rest.startswith("{") else ():
@@ -33,7 +33,7 @@ def _grader() -> tuple[Any, asyncio.AbstractEventLoop]:
 
 
 def grade_answer(given_answer: object, ground_truth: object) -> bool:
-    """By the `math` rule, whose processes can be killed. What it cannot grade is wrong."""
+    """Grades by the `math` rule, in killable processes. An ungradable answer counts as wrong."""
     from quartet.v1.reward_pb2 import Sample
 
     if given_answer is None or ground_truth is None:

@@ -7,7 +7,7 @@ image:
 
 # A secret made from the folder that `quartet certs` wrote.
 certsSecret: quartet-certs
-# A secret whose keys, such as HF_TOKEN, become variables in every pod. Keep others in a role's own.
+# A secret whose keys, such as HF_TOKEN, become variables in every pod. Each role may add a secret too.
 envSecret: ""
 # Further variables for every pod, such as OTEL_EXPORTER_OTLP_ENDPOINT.
 env: {}

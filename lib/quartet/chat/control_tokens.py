@@ -1,4 +1,4 @@
-"""Keeping a control token that a message spells out as text, by transformers' markers."""
+"""Markers that make the tokenizer encode a control token within a message as plain text."""
 
 import re
 from collections.abc import Callable, Collection, Iterable
@@ -17,12 +17,12 @@ MARKED = f"{_START}[^{_START}{_END}]*{_END}"
 _ESCAPED = re.compile(
     f"([^\\\\{_START}{_END}]+)".join(re.escape(ascii(own)[1:-1]) for own in (_START, _END))
 )
-# Enough of the text before a piece for a tokenizer to treat the piece as a continuation.
+# Given this much of the preceding text, a tokenizer treats a piece as a continuation.
 _CONTEXT_CHARACTERS = 32
 
 
 def any_of(texts: Iterable[str]) -> str:
-    """A pattern, which prefers the longest."""
+    """Returns a pattern that matches any of the texts, and prefers the longest."""
     return "|".join(map(re.escape, sorted(filter(None, texts), key=len, reverse=True))) or "(?!)"
 
 
@@ -31,12 +31,12 @@ def unmarked(text: str) -> str:
 
 
 def unescaped(text: str) -> str:
-    """A template may write a value as Python does, which turns the markers into escapes."""
+    """Restores the markers that a template escaped by writing a value as Python does."""
     return _ESCAPED.sub(f"{_START}\\1{_END}", text) if "\\U" in text else text
 
 
 def without_own_end(response: str, ends: Iterable[str]) -> str:
-    """Data for other trainers often has EOS right after a response's last word."""
+    """Removes an end token that directly follows the last word, as other trainers' data has."""
     for end in filter(None, ends):
         text = response.rstrip().removesuffix(end)
         if text != response.rstrip() and text and text == text.rstrip():
@@ -62,12 +62,12 @@ def special_tokens(tokenizer: PreTrainedTokenizerBase) -> set[str]:
 
 
 def text_marker(tokenizer: PreTrainedTokenizerBase, markup: Collection[str] = ()) -> Marker:
-    """For a model that has no chat template."""
+    """Returns the marker for a model that has no chat template."""
     return Marker(special_tokens(tokenizer) - REASONING_TAGS - set(markup))
 
 
 def encode(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
-    """Without tokens of the tokenizer's own around it. A marked token is encoded as text."""
+    """Tokenises without adding special tokens. A marked control token is encoded as text."""
     if _START not in text and _END not in text:
         return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
     try:
@@ -77,7 +77,7 @@ def encode(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
 
 
 def framing_ids(tokenizer: PreTrainedTokenizerBase) -> tuple[list[int], list[int]]:
-    """The special tokens that the tokenizer puts before plain text, and those after it."""
+    """Returns the special tokens that the tokenizer puts before plain text, and those after it."""
     opening = opening_ids(tokenizer)
     return opening, list(tokenizer.encode("a")[len(opening) + len(encode(tokenizer, "a")) :])
 
@@ -85,9 +85,9 @@ def framing_ids(tokenizer: PreTrainedTokenizerBase) -> tuple[list[int], list[int
 def continuation(
     encode: Callable[[str], list[int]], before: str, text: str
 ) -> tuple[list[int], bool]:
-    """The ids of `text` after those of `before`, and whether the whole would be encoded alike.
+    """Returns the ids of `text` when it follows `before`, and whether the join is clean.
 
-    It would not if a token then spanned the two.
+    The join is not clean if one token would span both texts when they are encoded together.
     """
     context = encode(before[-_CONTEXT_CHARACTERS:])
     both = encode(before[-_CONTEXT_CHARACTERS:] + text)

@@ -17,7 +17,7 @@ _DATE_MACRO = (
 
 @functools.lru_cache
 def dated(template: str, date: datetime) -> str:
-    """The same template, but that it always writes this date."""
+    """Returns a template that always writes this date in place of today's."""
     if "strftime_now" not in template:
         return template
     names = [flag + letter for flag in ("", *"-_0^") for letter in string.ascii_letters]

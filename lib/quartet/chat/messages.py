@@ -1,6 +1,6 @@
 """One form for messages and tool schemas, read from the forms that data sets and clients have.
 
-It is OpenAI's, but that a call's arguments are an object, and reasoning is in `reasoning_content`.
+The form is OpenAI's, with a call's arguments as an object and reasoning in `reasoning_content`.
 """
 
 import json
@@ -14,7 +14,7 @@ Message = Mapping[str, Any]
 Messages = Sequence[Message]
 Schemas = Sequence[Mapping[str, Any]]
 
-# Where an image goes, in a source that has images.
+# This marks where an image goes, in a data set that has images.
 IMAGE = "<image>"
 REASONING = "reasoning_content"
 ROLES = ("system", "user", "assistant", "tool")
@@ -39,7 +39,7 @@ _IMAGE_PARTS = ("image", "image_url")
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
-    """All that a chat template is given."""
+    """Holds everything that a chat template is given."""
 
     messages: Messages = ()
     tools: Schemas = ()
@@ -59,7 +59,7 @@ def is_trained(message: Message) -> bool:
 
 
 def is_begun(messages: Messages) -> bool:
-    """Whether they end with the start of an answer, which the next answer continues."""
+    """Returns whether the messages end with a partial answer, which the next answer continues."""
     return (
         bool(messages) and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
     )
@@ -73,7 +73,7 @@ def with_answer(messages: Messages, answer: Message) -> Messages:
 
 
 def from_json(value: Any, name: str) -> Any:
-    """Tables and many data sets hold a nested value as JSON text."""
+    """Parses a value if it is text, since many data sets hold nested values as JSON."""
     if not isinstance(value, str):
         return value
     try:
@@ -90,7 +90,7 @@ def _as_list(value: Any, name: str) -> list[Any]:
 
 
 def read_tools(value: Any, key: str) -> Schemas:
-    """Each as `{"type": "function", "function": ...}`, which ShareGPT's data leaves out."""
+    """Returns each tool as `{"type": "function", "function": ...}`, which ShareGPT leaves out."""
     tools = []
     for number, given in enumerate(_as_list(value, repr(key)), 1):
         tool = from_json(given, f"tool {number} of {key!r}")
@@ -124,7 +124,7 @@ def _read_calls(value: Any) -> list[dict[str, Any]]:
 
 
 def _read_parts(parts: list[Any], has_images: bool) -> tuple[str, str, list[dict[str, Any]]]:
-    """The text, the reasoning and the calls of a content that is a list of typed parts."""
+    """Returns the text, the reasoning and the tool calls in a list of typed content parts."""
     text, reasoning, calls = "", "", []
     for part in parts:
         kind = part.get("type") if isinstance(part, dict) else None
@@ -219,7 +219,7 @@ def read_messages(value: Sequence[Any], key: str, *, has_images: bool = False) -
 
 
 def with_linked_results(messages: Messages) -> Messages:
-    """Each call gets an id, and each result its call's id and name. Templates look them up."""
+    """Gives each call an id, and each result its call's id and name, for templates to look up."""
     linked: list[Message] = []
     waiting: list[Any] = []
     for number, message in enumerate(messages):
@@ -236,12 +236,12 @@ def with_linked_results(messages: Messages) -> Messages:
 
 
 def call_id(turn: int, number: int) -> str:
-    """Nine letters and digits, which Mistral's templates insist on."""
+    """Returns an id of nine letters and digits, which Mistral's templates insist on."""
     return f"c{turn % 10**5:05}{number % 1000:03}"
 
 
 def with_whole_numbers(messages: Messages, tools: Schemas) -> Messages:
-    """Parquet stores 2 as 2.0 if another row has 2.5 there. The tool's schema says which it was."""
+    """Restores the arguments that a tool's schema calls integers. Parquet may store 2 as 2.0."""
     parameters = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
 
     def typed(value: Any, schema: Any) -> Any:
@@ -261,7 +261,7 @@ def with_whole_numbers(messages: Messages, tools: Schemas) -> Messages:
 
 
 def with_arguments(message: Message, arguments: Callable[[Mapping[str, Any]], Any]) -> Message:
-    """With each call's arguments replaced. The function is given the call's name and arguments."""
+    """Replaces each call's arguments by `arguments(call)`, where `call` has a name and arguments."""
     calls = [
         {**call, "function": {**call["function"], "arguments": arguments(call["function"])}}
         for call in message.get("tool_calls", ())

@@ -35,7 +35,7 @@ def with_results_as_user_turns(messages: Messages) -> Messages:
 
 
 def with_schemas_as_text(messages: Messages, tools: Schemas, *, explain_calls: bool) -> Messages:
-    """They open the first message."""
+    """Writes the tools' schemas at the start of the first message."""
     text = "You can call these tools:\n" + "".join(f"{_json(t['function'])}\n" for t in tools)
     if explain_calls:
         text += f'To call one, write {CALL_TAG}{{"name": ..., "arguments": {{...}}}}</tool_call>\n'
@@ -51,5 +51,5 @@ def with_reasoning_as_text(message: Message) -> Message:
 
 
 def as_text(message: Message) -> str:
-    """All that a message holds."""
+    """Returns a message's reasoning, content and tool calls as one text."""
     return str(with_calls_as_text(with_reasoning_as_text(message))["content"])

@@ -9,7 +9,7 @@ _NONCE = secrets.token_hex(8)
 
 
 def placeholder(name: object) -> str:
-    """A word that no data holds."""
+    """Returns a word that occurs in no data."""
     return f"p{_NONCE}{name}x"
 
 
@@ -34,14 +34,14 @@ TOOL = {
 
 
 def calling(result: Message = RETURNING, text: str = ARGUMENT) -> Message:
-    """An answer that the tool's `result` can follow."""
+    """Returns an assistant's tool call that `result` can answer."""
     function = {"name": result.get("name") or "tool", "arguments": {"text": text}}
     call = {"id": result.get("tool_call_id", ""), "type": "function", "function": function}
     return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 
 def shape_of(conversation: Conversation) -> tuple[object, ...]:
-    """Conversations of one shape have the same parts shown."""
+    """Returns a key that is equal for conversations of which a template shows the same parts."""
     turns = [
         (own["role"], bool(own["content"].strip()), len(own.get("tool_calls", ())))
         for own in conversation.messages
@@ -50,7 +50,7 @@ def shape_of(conversation: Conversation) -> tuple[object, ...]:
 
 
 def skeleton(conversation: Conversation) -> Conversation:
-    """With a placeholder of its own for each text and each call's arguments."""
+    """Replaces each text and each call's arguments by a distinct placeholder."""
 
     def hollowed(number: int, message: Message) -> Message:
         counter = iter(range(len(message.get("tool_calls", ()))))
@@ -63,7 +63,7 @@ def skeleton(conversation: Conversation) -> Conversation:
 
 
 def parts_of(message: Message, *, text_beside_calls: bool) -> Iterator[tuple[str, str]]:
-    """Of a skeleton's message, each placeholder, and the name of what it stands for."""
+    """Yields each placeholder in a skeleton's message, with a name for what it replaces."""
     calls = message.get("tool_calls", ())
     if message["content"] and not calls:
         yield message["content"], f"a message of the role {message['role']!r:.40}"

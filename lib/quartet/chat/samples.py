@@ -25,7 +25,7 @@ def _message(given: pb.ChatMessage) -> Message:
 
 
 def sample_of(before: Conversation, response: str | Message, **fields: Any) -> pb.Sample:
-    """`fields` are the sample's others."""
+    """Builds the sample for a response to a conversation. `fields` sets its other fields."""
     whole = None if isinstance(response, str) else _chat_message(response)
     return pb.Sample(
         messages=list(map(_chat_message, before.messages)),
@@ -38,7 +38,7 @@ def sample_of(before: Conversation, response: str | Message, **fields: Any) -> p
 
 
 def messages_of(sample: pb.Sample) -> Messages:
-    """The turns before the response. A plain prompt is a single user turn."""
+    """Returns the turns before the response. A plain prompt is a single user turn."""
     return list(map(_message, sample.messages)) or [{"role": "user", "content": sample.prompt}]
 
 

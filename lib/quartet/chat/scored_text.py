@@ -12,7 +12,7 @@ from quartet.v1 import reward_pb2 as pb
 
 
 class ScoredText:
-    """A control token that the sample spells out is marked, and so stays text."""
+    """Renders samples. A control token that a sample spells out is marked, and so stays text."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.template = ChatTemplate(tokenizer) if tokenizer.chat_template else None
@@ -26,11 +26,11 @@ class ScoredText:
         return None
 
     def whole(self, sample: pb.Sample) -> str:
-        """The conversation with its response."""
+        """Returns the conversation with its response."""
         before, response = conversation_of(sample), response_of(sample)
         text, end = response["content"], ""
         if not sample.rendered_response:
-            # It is a row's, and was not sampled. A template writes an end of its own.
+            # The response is from the data and may end with EOS, which the template would repeat.
             response = {**response, "content": without_own_end(text, self._ends)}
             end = text[len(response["content"]) :].rstrip()
         if templated := self._as_templated(sample):
@@ -46,7 +46,7 @@ class ScoredText:
         return str(self.mark("\n\n".join(map(as_text, messages))) + end)
 
     def in_two(self, sample: pb.Sample) -> tuple[str, str]:
-        """The prompt, and the whole answer with any start of it that the sample's turns hold."""
+        """Returns the prompt and the whole answer, including any start of it in the last turn."""
         before = conversation_of(sample)
         turns, begun = list(before.messages), ""
         if is_begun(turns):

@@ -1,7 +1,7 @@
 """A model's chat template, given each conversation in the form that it takes.
 
-Templates differ in what they take and what they silently leave out. That is found out by rendering
-stand-in messages, so nothing here knows any family of models.
+Templates differ in what they take and what they silently leave out. Rendering stand-in messages
+shows which is which, so nothing here is specific to one model.
 """
 
 import hashlib
@@ -37,15 +37,15 @@ _RESERVED = {
     *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters,
     *inspect.signature(render_jinja_template).parameters,
 } - {"documents"}
-# Such as <tool_call>, which data holds as the markup that it is.
+# A tag such as <tool_call> in the data is meant as markup, and stays a token.
 _TAG = re.compile(r"</?[a-z_]+>")
 _MOST_SHAPES = 4096
-# A control token, a tag, a word, or any other character.
+# This matches a control token, a tag, a word, or any other character.
 _UNIT = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{1,40}]|\w+|.", re.S)
 
 
 def common_start(one: str, other: str) -> int:
-    """How many characters both start with, but for any that are only part of a token or word."""
+    """Returns the length of the texts' common prefix, without any partial token or word."""
     end = 0
     for own, others in zip(_UNIT.finditer(one), _UNIT.finditer(other), strict=False):
         if own[0] != others[0]:
@@ -75,7 +75,7 @@ def _with_short_ids(message: Message) -> Message:
 
 
 class ChatTemplate:
-    """In the text that it gives, a control token that a message spells out is marked."""
+    """Renders conversations, and marks any control token that a message spells out."""
 
     def __init__(
         self,
@@ -84,7 +84,7 @@ class ChatTemplate:
         date: datetime | None = None,
         markup: Collection[str] = (),
     ) -> None:
-        """`markup` are special tokens that messages may use, unless turns are made of them."""
+        """`markup` lists special tokens that messages may use, unless they delimit turns."""
         self.tokenizer, self._variables, self._date = tokenizer, variables, date or datetime.now()
         self.source = str(tokenizer.get_chat_template(tools=[probes.TOOL]))
         self._shapes_shown: set[object] = set()
@@ -111,7 +111,7 @@ class ChatTemplate:
         self.shows_calls = shows(*self._adaptations)
         if self.shows_calls and not shows(*self._adaptations, identity="call_1"):
             self._adaptations.append(_with_short_ids)
-        # One that offers tools in its own words may ask for calls in a form of its own.
+        # A template that shows the schemas may also ask for calls in a format of its own.
         takes_text = not self.shows_schemas or plain_text.CALL_TAG in offered
         self.writes_calls_as_text = takes_text and not self.shows_calls
         if self.writes_calls_as_text:
@@ -166,9 +166,9 @@ class ChatTemplate:
         }
 
     def render(self, conversation: Conversation, *, to_answer: bool, afresh: bool = False) -> str:
-        """With `to_answer`, it is the prompt for an answer.
+        """Applies the template. With `to_answer`, the text is the prompt for an answer.
 
-        If the last message is the assistant's, the answer continues it, unless it is `afresh`.
+        If the last message is the assistant's, the answer continues it, unless `afresh` is set.
         """
         if reserved := sorted(_RESERVED & conversation.variables.keys()):
             raise BadRow(f"its chat_template_kwargs cannot set {reserved[0]!r}")
@@ -187,7 +187,7 @@ class ChatTemplate:
         return self._apply(adapted, to_answer=to_answer, afresh=afresh)
 
     def try_render(self, messages: Messages, tools: Schemas = (), *, to_answer: bool) -> str:
-        """Empty if the template refuses them."""
+        """Renders the messages, or returns "" if the template refuses them."""
         try:
             return self.render(Conversation(messages, tools), to_answer=to_answer)
         except TemplateError:
@@ -220,13 +220,13 @@ class ChatTemplate:
         return self.render(conversation, to_answer=False)
 
     def prompt(self, conversation: Conversation) -> str:
-        """What sampling starts from, which shows every message."""
+        """Renders the text that sampling starts from, and checks that it shows every message."""
         text = self._render_prompt(conversation)
         self.check_shown(conversation, self._render_prompt)
         return text
 
     def whole(self, conversation: Conversation) -> str:
-        """A finished conversation, which shows every message."""
+        """Renders a finished conversation, and checks that the text shows every message."""
         text = self._render_whole(conversation)
         self.check_shown(conversation, self._render_whole)
         *earlier, last = conversation.messages
@@ -240,7 +240,7 @@ class ChatTemplate:
         return variable in self._words
 
     def reads_field(self, name: str) -> bool:
-        """Of a message."""
+        """Returns whether the template reads this field of a message."""
         return name in self._attributes
 
     @cached_property

@@ -30,14 +30,14 @@ class TemplatedText:
         self.end_tokens = re.findall(any_of(template.control_tokens), self._ending)
 
     def answer_starts(self, text: str) -> list[int]:
-        """Where each answer starts, if `text` is templated. Else it is empty."""
+        """Returns where each answer starts, or nothing if `text` is not templated."""
         if not (self._header.strip() and text.lstrip().startswith(self._starts)):
             return []
         pattern = any_of([self._header, self._header.rstrip()])
         return [found.end() for found in re.finditer(pattern, text)]
 
     def divided(self, prompt: str, response: str) -> tuple[str, str]:
-        """At the start of the answer, whose header the response may hold."""
+        """Splits the two texts anew where the answer starts, since `response` may hold its header."""
         whole, question = prompt + response, self._before_question.strip()
         last_question = prompt.rfind(question) if question else -1
         if not any(start > last_question for start in self.answer_starts(prompt)):
@@ -48,11 +48,11 @@ class TemplatedText:
         return prompt, response
 
     def with_opening(self, text: str) -> str:
-        """With one BOS if the template writes it. Scripts that save such text often remove it."""
+        """Adds BOS if the template writes it. Scripts that save templated text often remove it."""
         return text if text.startswith(self._bos) else self._bos + text
 
     def finished(self, text: str) -> str:
-        """With its last answer ended as the template does."""
+        """Ends the text's last answer as the template would."""
         if self._ending.strip():
             text = text.rstrip().removesuffix(self._ending.rstrip())
         return self.with_opening(text) + self._ending

@@ -11,13 +11,13 @@ from typing import Any, SupportsFloat
 from quartet.environment.tools import Tool, answer_call
 
 Message = Mapping[str, Any]
-# Asks the coordinator, by the request's kind and its fields.
+# Such a function sends the coordinator a request, given the request's kind and its fields.
 Ask = Callable[..., Awaitable[Any]]
 POLICY = "policy"
 
 
 def loopback_without_proxy() -> dict[str, str]:
-    """Variables that keep HTTP clients from sending requests for this host to a proxy."""
+    """Returns the variables that keep HTTP clients from sending loopback requests to a proxy."""
     if not any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in os.environ):
         return {}
     given = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
@@ -40,7 +40,7 @@ class Completion:
     text: str  # without any end token
     token_ids: list[int]
     logprobs: list[float]
-    stopped: bool  # and did not reach its limit
+    stopped: bool  # It is False if the completion reached its token limit.
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Endpoint(_Agent):
 
     @property
     def environ(self) -> dict[str, str]:
-        """For a program that makes its own client."""
+        """Returns the environment variables for a program that makes its own OpenAI client."""
         address = {"OPENAI_BASE_URL": self.base_url, "OPENAI_API_KEY": self.api_key}
         return address | loopback_without_proxy()
 
@@ -103,9 +103,7 @@ class Chat(_Agent):
     async def send(
         self, message: str | Sequence[Message], *, max_new_tokens: int | None = None
     ) -> str:
-        """Add a user turn or some messages, run any tools that the model calls, and return the
-        text of its answer.
-        """
+        """Adds a user turn or messages, runs any tools that are called, and returns the answer."""
         if not isinstance(message, str | list | tuple):
             raise TypeError(f"send takes text or a list of messages, not {message!r:.80}")
         async with self._turn:
@@ -129,7 +127,7 @@ class Chat(_Agent):
     async def complete(
         self, token_ids: Sequence[int], *, max_new_tokens: int, stop: Sequence[str] = ()
     ) -> Completion:
-        """In place of `send`: add these tokens, with no template, and let the model go on."""
+        """Appends the tokens with no chat template, and samples. Use it in place of `send`."""
         async with self._turn:
             reply = await self._episode._ask(
                 "completion",
@@ -144,7 +142,7 @@ class Chat(_Agent):
             return Completion(**reply)
 
     def _opened(self, message: str | Sequence[Message]) -> list[Message]:
-        """The row's prompt comes with any turns that the row has before it."""
+        """Returns the first messages. The row's prompt brings the row's earlier turns with it."""
         is_prompt = message == self._episode.prompt
         messages = _as_messages(self._episode.messages if is_prompt else message)
         if self._system is None:
@@ -153,7 +151,7 @@ class Chat(_Agent):
         return [{"role": "system", "content": self._system}, *others]
 
     def reward_turn(self, reward: float) -> None:
-        """Credit the latest answer and those before it, but none that follow."""
+        """Credits the latest answer and those before it, but none that follow."""
         if not self._turn_rewards:
             raise RuntimeError("reward_turn comes after the answer that it is for")
         self._turn_rewards[-1] = (self._turn_rewards[-1] or 0) + _finite(reward, "a turn's reward")
@@ -164,17 +162,17 @@ def _as_messages(message: str | Sequence[Message]) -> list[Message]:
 
 
 class Episode:
-    """One attempt at a row of the data."""
+    """One run of the environment on a row of the data."""
 
     def __init__(self, start: Mapping[str, Any], ask: Ask) -> None:
-        self.prompt: str = start["prompt"]  # of a conversation, the last user turn
+        self.prompt: str = start["prompt"]  # For a conversation, this is the last user turn.
         self.messages: list[Message] = start["messages"] or _as_messages(self.prompt)
         self.tools: list[Mapping[str, Any]] = start["tools"]  # the schemas that the row has
         self.rendered: str = start["rendered"]  # as the policy would see it
         self.policy = Policy(**start["policy"])
         self.label: Any = start["label"]
         self.held_out: bool = start["held_out"]
-        self.random = random.Random(start["seed"])  # alike in all of a group's episodes
+        self.random = random.Random(start["seed"])  # A group's episodes share the seed.
         self._ask = ask
         self._agents: list[_Agent] = []
         self._logged: dict[str, float] = {}
@@ -189,13 +187,13 @@ class Episode:
         tools: Sequence[Tool | Callable[..., Any]] = (),
         train: bool = True,
     ) -> Chat:
-        """A new agent. It is compared with those of the same `role` in the row's other episodes."""
+        """Adds an agent, which is compared with those of its `role` in the row's other episodes."""
         chat = Chat(self, len(self._agents), role, model, system, tools, train=train)
         self._agents.append(chat)
         return chat
 
     async def endpoint(self, role: str | None = None, *, train: bool = True) -> Endpoint:
-        """A new agent, whose conversations are held by an OpenAI client."""
+        """Adds an agent whose conversations go through an OpenAI client."""
         self._agents.append(endpoint := Endpoint(len(self._agents), role, train=train))
         endpoint.base_url, endpoint.api_key = await self._ask("endpoint", agent=endpoint._number)
         return endpoint
@@ -203,15 +201,15 @@ class Episode:
     async def score(
         self, response: str, *, prompt: str | None = None, name: str | None = None
     ) -> float:
-        """By the run's `[[rewards]]`: their weighted sum, or the score of the one so named."""
+        """Returns the weighted sum of the run's `[[rewards]]`, or the score of the named one."""
         return float(await self._ask("score", response=response, prompt=prompt, name=name))
 
     def log(self, **figures: float) -> None:
-        """Their means go into the metrics."""
+        """Records values whose means over the episodes go into the run's metrics."""
         self._logged |= {name: _finite(value, name) for name, value in figures.items()}
 
     def write(self, record: Mapping[str, Any]) -> None:
-        """Add a line to the run's `records.jsonl`, unless this episode fails or is held out."""
+        """Adds a line to the run's `records.jsonl`, unless this episode fails or is held out."""
         self._records.append(dict(record))
 
     def _outcome(self) -> dict[str, Any]:

@@ -19,15 +19,15 @@ _TIMER_SIGNALS = (signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF)
 
 
 class NeedsMainThread(BaseException):
-    """Not an Exception, so that a grader's own handler lets it pass."""
+    """This is not an Exception, so that a grader's own handler does not catch it."""
 
 
 @dataclass
 class ThreadFaults:
-    """What an episode's threads tried to do. It is kept here since they may catch any error."""
+    """Records what an episode's threads tried to do, since they may swallow any error."""
 
-    moved_a_tool: bool = False  # so the episode has to be played again from its start
-    error: str = ""  # for a thread of the environment's own, which cannot be moved
+    moved_a_tool: bool = False  # If so, the episode has to run again from its start.
+    error: str = ""  # This is set by a thread that the environment started, which cannot be moved.
 
 
 faults: ContextVar[ThreadFaults] = ContextVar("faults")
@@ -74,7 +74,7 @@ def _guard(module: Any, name: str, applies: Callable[..., bool]) -> None:
 
 
 def watch_threads() -> None:
-    """Call it before the user's code is imported."""
+    """Patches the calls that need the main thread. Call it before importing the user's code."""
     _guard(signal, "signal", lambda number=None, *_: number in _TIMER_SIGNALS)
     _guard(signal, "alarm", lambda *_: True)
     _guard(signal, "setitimer", lambda *_: True)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-# JSON-RPC's code, with which servers refuse a tool's name or its arguments.
+# Servers refuse a tool's name or its arguments with this JSON-RPC code.
 _INVALID_PARAMS = -32602
 
 
@@ -25,7 +25,7 @@ def _leaves(value: Any) -> Iterator[Any]:
 
 
 def _repeats(text: str, structured: Any) -> bool:
-    """Servers are advised to repeat a structured result as text, but some only sum it up."""
+    """Returns whether the text repeats the structured result. Some servers only summarise it."""
     return bool(text) and all(
         str(leaf) in text
         or any(json.dumps(leaf, ensure_ascii=own) in text for own in (True, False))

@@ -17,12 +17,12 @@ _current: ContextVar[Mapping[str, Any]] = ContextVar("streams")
 
 
 def _streams() -> Mapping[str, Any]:
-    """A thread starts with no context, and then has the streams of the code that started it."""
+    """Returns this context's streams. A new thread inherits those of the code that started it."""
     return _current.get(None) or getattr(threading.current_thread(), "_streams", _originals)
 
 
 class _Forwarder:
-    """What `print` and `input` find, since they read the dictionary of `sys` directly."""
+    """Forwards to the context's stream, since `print` and `input` read `vars(sys)` directly."""
 
     def __init__(self, name: str) -> None:
         self._name = name

@@ -42,7 +42,7 @@ class Tool:
 
 
 class _Signature(str):
-    """Known by its text, since a default value may have no hash."""
+    """A signature that is hashed by its text, since a default value may have no hash."""
 
     parameters: Mapping[str, inspect.Parameter]
 
@@ -64,7 +64,7 @@ def _checker(
         if own.annotation is own.empty or own.kind is own.VAR_KEYWORD:
             raise TypeError(f"a tool's parameters need names and type annotations, unlike {name}")
         default = ... if own.default is own.empty else own.default
-        # Under an alias, since a model has attributes such as `schema` of its own.
+        # The name is an alias, since it could clash with a pydantic attribute such as `schema`.
         fields[f"field_{len(fields)}"] = own.annotation, Field(default, alias=name)
     model = create_model("Arguments", __config__=ConfigDict(extra="forbid"), **fields)
     schema = model.model_json_schema()
@@ -84,7 +84,7 @@ def _checker(
 
 
 async def mcp_tools(client: Any) -> list[Tool]:
-    """The tools of a connected `mcp.Client`."""
+    """Returns the tools of a connected `mcp.Client`."""
     call = functools.partial(call_mcp_tool, client)
     pages = [await client.list_tools()]
     while cursor := pages[-1].next_cursor:
@@ -97,7 +97,7 @@ async def mcp_tools(client: Any) -> list[Tool]:
 
 
 async def answer_call(call: Mapping[str, Any], tools: Mapping[str, Tool]) -> dict[str, Any]:
-    """The message with a call's result. A call that could not be read has an `error`."""
+    """Runs a tool call and returns its result as a message. An unreadable call has an `error`."""
     name = call["name"]
     try:
         if call["error"]:

@@ -1,4 +1,4 @@
-"""A process that plays episodes on one event loop, so that they can share clients and locks.
+"""A process that runs episodes on one event loop, so that they can share clients and locks.
 
 It exchanges lines of JSON with the coordinator, each a list of messages. In shared memory it shows
 whose code is running, which is how an episode that blocks the loop is told from the rest.
@@ -31,7 +31,7 @@ from quartet.functions import FunctionFile
 from quartet.parent_death import signal_on_parent_death
 
 MOST_LINE_BYTES = 1 << 30
-# Two numbers: the episode whose code is running, and a count that rises while the loop turns.
+# The shared memory holds the running episode's id, and a heartbeat count of the event loop.
 SHARED_BYTES = 16
 _BEAT_SECONDS = 0.02
 _MOST_MESSAGE_BYTES = 16 << 20
@@ -41,7 +41,7 @@ _episode = contextvars.ContextVar("episode", default=0)
 
 
 def as_lines(messages: Sequence[str]) -> Iterator[bytes]:
-    """JSON messages as lists, one to a line. There are several only if the messages are large."""
+    """Yields the JSON messages as one list to a line. Only large messages need several lines."""
     start, size = 0, 0
     for stop, message in enumerate(messages, 1):
         size += len(message)
@@ -51,7 +51,7 @@ def as_lines(messages: Sequence[str]) -> Iterator[bytes]:
 
 
 class _Watched(Coroutine[Any, Any, Any]):
-    """A task's coroutine, which says whose it is whenever it runs."""
+    """Wraps a task's coroutine, and writes its episode's id to shared memory while it runs."""
 
     steps = 0
 
@@ -93,7 +93,7 @@ def _frames(task: asyncio.Task[None]) -> Iterator[tuple[FrameType, int]]:
 
 
 def _limit_in(error: BaseException) -> str:
-    """Also if it comes through a task group, or as the endpoint's answer to an OpenAI client."""
+    """Returns the limit that an error reports, even through a task group or an OpenAI client."""
     if isinstance(error, BaseExceptionGroup):
         limits = list(map(_limit_in, error.exceptions))
         return limits[0] if all(limits) else ""
@@ -138,7 +138,7 @@ class _Worker:
         self._outbox.append(text)
 
     def _flush(self, seen: list[int]) -> None:
-        """Once no task moves any more, so that turns that are asked for together arrive so."""
+        """Sends the outbox once no task advances, so that concurrent turns arrive together."""
         if seen[-3:] != [_Watched.steps] * 3 and len(seen) < 64:
             asyncio.get_running_loop().call_soon(self._flush, [*seen, _Watched.steps])
             return
@@ -183,7 +183,7 @@ class _Worker:
             self._post(kind="failed", episode=key, cause=traceback.format_exc()[-20_000:])
         finally:
             del self._tasks[key]
-            # Tasks that it left behind may hold locks that others need.
+            # Tasks that the episode left behind may hold locks that others need.
             for call in self._calls.pop(key).values():
                 call.cancel()
 

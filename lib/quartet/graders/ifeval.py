@@ -33,7 +33,7 @@ def _languages() -> Any:
 
 
 def _is_in(text: str, language: str) -> bool:
-    """Text without letters passes, as it does in the paper."""
+    """Returns whether the text is in the language. Text without letters passes, as in the paper."""
     from langdetect import LangDetectException
 
     (detector := _languages().create()).append(text)
@@ -58,7 +58,7 @@ def _capital_words(text: str, capital_relation: str, capital_frequency: int) -> 
 
 
 def _parts(text: str, divider: str) -> list[str]:
-    """None at all, if one in the middle is empty."""
+    """Splits the text, and returns no parts at all if one in the middle is empty."""
     parts = [part.strip() for part in text.split(divider)]
     return list(filter(None, parts)) if all(parts[1:-1]) else []
 
@@ -99,7 +99,7 @@ def _count(text: str, word: str, edge: str = "") -> int:
 
 
 _ANSWERS = [f"My answer is {word}." for word in ("yes", "no", "maybe")]
-# Each takes the response, and the instruction's arguments under their names in the data.
+# Each check takes the response, and the instruction's arguments under their names in the data.
 CHECKS: dict[str, Check] = {
     "change_case:capital_word_frequency": _capital_words,
     "change_case:english_capital": lambda t: t.isupper() and _is_in(t, "en"),
@@ -162,7 +162,7 @@ def _is_sound(name: str, value: object) -> bool:
 
 
 def instructions(label: object) -> list[Callable[[str], bool]]:
-    """Of a row's `instruction_id_list` and `kwargs`. A ValueError says what is wrong with them."""
+    """Returns a check for each instruction in a label's `instruction_id_list` and `kwargs`."""
     if not (find_spec("langdetect") and find_spec("nltk")):
         raise BadRow("IFEval needs Quartet's `ifeval` extra")
     fields = label if isinstance(label, Mapping) else {}
@@ -183,7 +183,7 @@ def instructions(label: object) -> list[Callable[[str], bool]]:
 
 
 def grade(checks: Sequence[Callable[[str], bool]], response: str) -> dict[str, float]:
-    """A loose check also passes without the first line, the last, or any asterisks."""
+    """Returns IFEval's metrics. A loose check may drop the first and last lines and asterisks."""
     lines = response.split("\n")
     cuts = [response, *("\n".join(own).strip() for own in (lines[1:], lines[:-1], lines[1:-1]))]
     loose = list(dict.fromkeys([*cuts, *(own.replace("*", "") for own in cuts)]))

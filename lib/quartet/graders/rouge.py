@@ -10,7 +10,7 @@ _WORD = re.compile(f"[{_UNSPACED}]|[^\\W_{_UNSPACED}]+")
 
 
 class _Words:
-    """For ASCII, the library's own, which drops all other letters."""
+    """Splits ASCII as rouge-score's tokenizer does, but keeps the letters that it would drop."""
 
     def tokenize(self, text: str) -> list[str]:
         return _WORD.findall(text.lower())
@@ -24,6 +24,6 @@ def _scorer() -> Any:
 
 
 def rouge(references: Sequence[str], response: str) -> dict[str, float]:
-    """Each against the reference that suits it best."""
+    """Returns each ROUGE variant's F1 against the reference that scores best on it."""
     found = _scorer().score_multi(references, response)
     return {name: float(own.fmeasure) for name, own in found.items()}

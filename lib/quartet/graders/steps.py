@@ -10,9 +10,9 @@ from quartet.chat.control_tokens import encode
 def encode_steps(
     tokenizer: PreTrainedTokenizerBase, prompt: Sequence[int], steps: Sequence[str], separator: str
 ) -> tuple[list[int], list[int]]:
-    """The ids of the prompt and of each step with its separator, and where each step ends.
+    """Returns the ids of the prompt and of each step with its separator, and where steps end.
 
-    Each is encoded alone, so that a step ends with the same token whatever follows it.
+    Each step is encoded alone, so that it ends with the same token whatever follows it.
     """
     ids, ends = list(prompt), []
     ending = encode(tokenizer, separator)

@@ -18,7 +18,7 @@ from quartet.rpc.settings import CLIENT_OPTIONS
 TOKEN_VARIABLE, CERTS_VARIABLE = "QUARTET_TOKEN", "QUARTET_CERTS"
 # The authority signs one certificate, so it is the identity, and a host's own name does not matter.
 TLS_NAME = "quartet"
-# As in a Kubernetes TLS secret.
+# The PEM files are named as in a Kubernetes TLS secret.
 _PEM_FILES, _TOKEN_FILE = ("ca.crt", "tls.crt", "tls.key"), "token"
 FILES = (*_PEM_FILES, _TOKEN_FILE)
 _LIFETIME = timedelta(days=3650)
@@ -37,7 +37,7 @@ def _checked(text: str, remedy: str) -> str:
 
 @dataclass(frozen=True, repr=False)
 class Tls:
-    """In PEM. Without `ca`, the system's authorities; with a `key`, both ends prove themselves."""
+    """Holds PEM data. Without `ca`, the system's authorities count. With `key`, TLS is mutual."""
 
     ca: bytes | None = None
     certificate: bytes | None = None
@@ -74,7 +74,7 @@ class Credentials:
 
     @classmethod
     def from_environment(cls) -> Self:
-        """The variable's token goes before the folder's."""
+        """Reads the credentials. QUARTET_TOKEN takes precedence over the folder's token."""
         if (folder := os.environ.get(CERTS_VARIABLE)) and not os.environ.get(TOKEN_VARIABLE):
             return cls.read(Path(folder))
         remedy = (
@@ -85,7 +85,7 @@ class Credentials:
 
     @classmethod
     def generate(cls) -> Self:
-        """The authority's key is thrown away, so nothing else can ever be signed by it."""
+        """Makes new credentials. The authority's key is discarded, so it signs nothing else."""
         import trustme
 
         authority = trustme.CA(organization_name="Quartet", organization_unit_name="authority")
@@ -121,7 +121,7 @@ class Credentials:
             )
 
     def dial(self, library: Any, address: str, options: Sequence[tuple[str, object]] = ()) -> Any:
-        """A channel of `library`, which is `grpc` or `grpc.aio`."""
+        """Returns a channel of `library`, which is `grpc` or `grpc.aio`."""
         target, options = f"dns:///{address}", list(dict([*CLIENT_OPTIONS, *options]).items())
         if self.tls is None:
             return library.insecure_channel(target, options)
@@ -131,7 +131,7 @@ class Credentials:
         return library.secure_channel(target, secure, options)
 
     def listen(self, server: grpc.aio.Server, address: str) -> int:
-        """Returns the port."""
+        """Binds the server to the address, and returns the port."""
         self.check_protects(address)
         try:
             if self.tls is None:

@@ -31,7 +31,7 @@ _CODES = {
     errors.LimitError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.DamagedError: grpc.StatusCode.DATA_LOSS,
 }
-# Of CUDA and of vLLM. Only a new process gets over them.
+# Only a new process recovers from these errors of CUDA and vLLM.
 _INCURABLE = ("AcceleratorError", "EngineDeadError")
 _DISCARD_SECONDS = 1
 _OPEN = "/grpc.health.v1.Health/"
@@ -118,7 +118,7 @@ def _observed(method: str, metadata: Mapping[str, str]) -> Iterator[None]:
 
 
 async def _discard(requests: Any) -> None:
-    """grpc.aio loses the status of a call that ends while it is still sending."""
+    """Drains the requests, since grpc.aio loses the status of a call that is still sending."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_DISCARD_SECONDS):
             async for _ in requests:

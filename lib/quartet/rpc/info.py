@@ -29,7 +29,7 @@ class Profile:
     gpus: Sequence[str] = ()
     functions: Sequence[types_pb2.Function] = ()
     root: Path | None = None
-    ranks: Sequence[types_pb2.Device] = ()  # filled once they have met
+    ranks: Sequence[types_pb2.Device] = ()  # This is filled once all ranks have connected.
 
 
 def versions() -> dict[str, str]:

@@ -22,7 +22,7 @@ _HANDOVER_SECONDS = 2
 @dataclass(eq=False)
 class _Claim:
     request: lease_pb2.AcquireRequest
-    news: asyncio.Queue[Exception | None] = field(default_factory=asyncio.Queue)  # None: leaving
+    news: asyncio.Queue[Exception | None] = field(default_factory=asyncio.Queue)  # None: draining
 
     def supersedes(self, other: "_Claim") -> bool:
         own, theirs = self.request, other.request
@@ -38,7 +38,7 @@ class Leases(lease_pb2_grpc.LeaseServiceServicer):
         self._exclusive = exclusive
         self._unload = unload
         self._holders: list[_Claim] = []
-        self._queue: dict[_Claim, tuple[float, int]] = {}  # the least is next
+        self._queue: dict[_Claim, tuple[float, int]] = {}  # The smallest value goes next.
         self._arrivals = itertools.count()
         self._moved = asyncio.Event()
         self._leaving = False

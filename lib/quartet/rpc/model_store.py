@@ -19,7 +19,7 @@ _KEPT_SECONDS = 30 * 86400
 
 
 class ModelStore(model_store_pb2_grpc.ModelStoreServiceServicer):
-    """Several services may share its folder."""
+    """Stores uploaded models in a cache folder, which several services may share."""
 
     def __init__(self) -> None:
         self._root = cache_folder() / "models"
@@ -70,7 +70,7 @@ class ModelStore(model_store_pb2_grpc.ModelStoreServiceServicer):
         for folder in self._root.iterdir():
             with contextlib.suppress(OSError):
                 if folder.stat().st_mtime < time.time() - _KEPT_SECONDS:
-                    # Moved first, so that half a model is never found.
+                    # The folder is renamed first, so that half a model is never found.
                     shutil.rmtree(folder.rename(folder.with_suffix(".old")))
         if size > shutil.disk_usage(self._root).free:
             raise LimitError(f"{self._root} has no room for a model of {size / 2**30:.1f} GiB")

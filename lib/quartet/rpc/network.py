@@ -25,7 +25,7 @@ def join_address(host: str, port: int) -> str:
 
 
 def is_loopback(host: str) -> bool:
-    """By its spelling alone: what another name resolves to can change."""
+    """Decides by the host's spelling alone, since what another name resolves to can change."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -33,7 +33,7 @@ def is_loopback(host: str) -> bool:
 
 
 def resolve(host: str) -> list[str]:
-    """Its IPv4 addresses or, if it has none, its IPv6 ones."""
+    """Returns the host's IPv4 addresses or, if it has none, its IPv6 ones."""
     try:
         found = {str(entry[4][0]) for entry in socket.getaddrinfo(host, None)}
     except (socket.gaierror, UnicodeError):
@@ -42,14 +42,14 @@ def resolve(host: str) -> list[str]:
 
 
 def own_host_towards(ip: str) -> str:
-    """The address that this machine has on its way to `ip`. No packet is sent."""
+    """Returns this machine's address on the route to `ip`. No packet is sent."""
     with socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET, socket.SOCK_DGRAM) as end:
         end.connect((ip, 1))
         return str(end.getsockname()[0])
 
 
 def interface_of(host: str) -> str:
-    """The interface that a listener on `host` is reached through."""
+    """Returns the interface through which a listener on `host` is reached."""
     loopback, addresses = socket.if_indextoname(1), psutil.net_if_addrs()
     if host not in _WILDCARDS:
         ips = resolve(host)
@@ -68,7 +68,7 @@ def interface_of(host: str) -> str:
 
 
 def bind_collectives(host: str, interface: str | None) -> None:
-    """Left alone, gloo and NCCL would listen on the first outward interface."""
+    """Sets the interface of gloo and NCCL, which would listen on the first outward one."""
     if interface is not None and interface not in psutil.net_if_addrs():
         raise InputError(f"--interface must be one of {', '.join(psutil.net_if_addrs())}")
     for variable, prefix in (("GLOO_SOCKET_IFNAME", ""), ("NCCL_SOCKET_IFNAME", "=")):

@@ -21,7 +21,7 @@ _EXAMINE_SECONDS = 300
 _DISTRUST = re.compile("CERTIFICATE_VERIFY|verification|not in peer certificate|_ALERT_", re.I)
 
 
-# It has died, cannot be reached, or was restarted and has forgotten the run.
+# These codes mean that a service has died, is out of reach, or has restarted and forgotten the run.
 _LOSSES = {
     getattr(grpc.StatusCode, c) for c in ("UNAVAILABLE", "ABORTED", "NOT_FOUND", "CANCELLED")
 }
@@ -34,7 +34,7 @@ class ServiceError(QuartetError):
         self.code, self.peer = code, peer
 
     async def is_loss(self) -> bool:
-        """A death can break a call a moment before it shows."""
+        """Returns whether the service is lost. It waits a moment, since a call may break first."""
         if self.code in (grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN):
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self.peer.gone.wait(), _DYING_SECONDS)
@@ -124,13 +124,13 @@ class Peer:
                 self.drain()
 
     def drain(self) -> None:
-        """It is gone once no one has it borrowed."""
+        """Stops giving the service work, and marks it as gone once no call is using it."""
         self.leaving = True
         if not self._borrowers:
             self.fail(f"{self} has left")
 
     async def connect(self, seconds: float, *, ready: bool = True) -> None:
-        """Wait until it is `ready` or, if not that or without health checks, until it answers."""
+        """Waits until the service is ready. Without `ready` or health checks, any answer will do."""
         deadline = time.monotonic() + seconds
         stub: Any = health_pb2_grpc.HealthStub(self.channel)
         while True:
@@ -156,7 +156,7 @@ class Peer:
             await asyncio.sleep(0.2)
 
     def _diagnose(self, details: str) -> tuple[str, bool]:
-        """Why a connection failed, and whether waiting is of no use."""
+        """Returns why a connection failed, and whether waiting is of no use."""
         if "WRONG_VERSION_NUMBER" in details:
             return "does not use TLS, but this caller does", True
         if _DISTRUST.search(details):
@@ -189,7 +189,7 @@ class Peer:
         return response.digest
 
     async def lease(self, run: str, **claim: Any) -> None:
-        """Hold the service until this peer is closed."""
+        """Leases the service until this peer is closed."""
         stub = lease_pb2_grpc.LeaseServiceStub(self.channel)
         self._lease = stub.Acquire(
             lease_pb2.AcquireRequest(run=run, **claim), metadata=self.metadata
@@ -198,7 +198,7 @@ class Peer:
             self.lease_id = (await self._lease.read()).lease_id
 
     async def watch_lease(self) -> None:
-        """Wait, and raise as soon as the service goes away."""
+        """Waits, and raises as soon as the service goes away."""
         try:
             with self.errors():
                 while await self._lease.read():
@@ -217,7 +217,7 @@ class Peer:
 
 
 async def check_health(role: str, address: str) -> None:
-    """With this process's certificate, if it has one. It needs no token."""
+    """Raises unless the service is ready. It sends any certificate, and needs no token."""
     credentials = Credentials(tls=Tls.from_environment())
     credentials.check_protects(address)
     async with Peer(role, address, credentials) as peer:

@@ -38,7 +38,7 @@ def service_parser(role: str, description: str) -> argparse.ArgumentParser:
         help="beyond loopback this needs QUARTET_CERTS; port 0 picks a free port",
     )
     parser.set_defaults(role=role, ranks=1)
-    # For launchers: where to write the bound address, and to exit when standard input closes.
+    # Launchers use these to get the bound address, and to end the service by closing its stdin.
     parser.add_argument("--address-fd", type=int, help=argparse.SUPPRESS)
     parser.add_argument("--lifeline", action="store_true", help=argparse.SUPPRESS)
     return parser
@@ -84,7 +84,7 @@ def add_function_option(parser: argparse.ArgumentParser, purpose: str) -> None:
 
 
 def hold_lifeline(end: Callable[[], None]) -> None:
-    """Call `end` when standard input closes, as it does however the parent dies."""
+    """Calls `end` when standard input closes, as it does however the parent dies."""
     # A stopped process would never notice, so the parent's death also wakes it.
     signal_on_parent_death(signal.SIGCONT)
     lifeline = os.dup(0)
@@ -105,7 +105,7 @@ def is_stopped(process: psutil.Process) -> bool:
 
 
 def end_frozen_children() -> NoReturn:
-    """A stopped rank or worker would hold up a service that still answers its pings."""
+    """Kills stopped children, which would hold up a service that still answers its pings."""
     checks: Counter[psutil.Process] = Counter()
     while True:
         time.sleep(_CHECK_SECONDS)
@@ -118,10 +118,10 @@ def end_frozen_children() -> NoReturn:
 
 
 def outlast_sigterm() -> None:
-    """For a rank that ends with rank 0, which first lets its run save."""
+    """Delays a rank's exit at SIGTERM, so that its run can save. It ends when rank 0 does."""
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
-    # A handler would run only after a collective, but this is written to at once.
+    # A handler would run only after a collective, but the wakeup pipe is written to at once.
     signal.set_wakeup_fd(writer)
     signal.signal(signal.SIGTERM, lambda *_: None)
 
@@ -134,7 +134,7 @@ def outlast_sigterm() -> None:
 
 
 def exit_now(status: int) -> NoReturn:
-    """Exit without joining threads, which may be in a collective or a user's function."""
+    """Exits without joining threads, which may be in a collective or a user's function."""
     flush_exports()
     sys.stdout.flush()
     sys.stderr.flush()
@@ -164,7 +164,7 @@ def run_service(
     options: argparse.Namespace,
     main: Callable[[argparse.Namespace], Coroutine[Any, Any, None]],
 ) -> NoReturn:
-    """Run `main`. It imports the heavy libraries itself, so bad options are refused at once."""
+    """Runs `main`, which imports the heavy libraries itself, so bad options are refused at once."""
     if options.lifeline:
         # The launcher gave this process a group of its own, which holds all its descendants.
         hold_lifeline(lambda: os.killpg(0, signal.SIGKILL))

@@ -22,7 +22,7 @@ _Inbox = asyncio.Queue[Mapping[str, bytes] | None]
 @dataclass
 class _Table:
     entries: dict[str, bytes] = field(default_factory=dict)
-    inboxes: set[_Inbox] = field(default_factory=set)  # None ends a member's call
+    inboxes: set[_Inbox] = field(default_factory=set)  # A None in an inbox ends that peer's call.
     outlets: set[Any] = field(default_factory=set)  # the contexts of PullWeights calls
     closed: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -46,12 +46,12 @@ class Rendezvous(rendezvous_pb2_grpc.RendezvousServiceServicer):
         self.loop = asyncio.get_running_loop()
         self._on_rank_lost = on_rank_lost
         self._tables: dict[str, _Table] = {}
-        # An end that comes late must not wait for the others.
+        # A peer that joins a closed route must not wait for the others.
         self._closed: deque[str] = deque(maxlen=4096)
         self.reset()
 
     def reset(self) -> None:
-        """Forget all routes, and shut out whoever knew of them."""
+        """Forgets all routes, and changes the token so that their peers cannot return."""
         self.token = secrets.token_hex(16)
         self.replace_routes([])
 

@@ -30,7 +30,7 @@ _Status = health_pb2.HealthCheckResponse
 
 
 def _register(server: grpc.aio.Server, servicer: object) -> Iterator[str]:
-    """Add it for each generated class that it derives from, and yield those services' names."""
+    """Adds the servicer for each generated class that it derives from, and yields their names."""
     for base in type(servicer).__mro__:
         if base.__module__.startswith("quartet.v1."):
             add = getattr(
@@ -83,7 +83,7 @@ async def serve(
     rendezvous: Rendezvous | None = None,
     prepare: Callable[[str], Awaitable[None]] | None = None,
 ) -> None:
-    """Serve until SIGTERM or SIGINT. `prepare` gets the address, and the service waits for it."""
+    """Serves until SIGTERM or SIGINT. The service is ready once `prepare(address)` returns."""
     credentials = Credentials.from_environment()
     servicers = [service, leases, rendezvous, Info(profile, leases), ModelStore()]
     server = Server(servicers, Guard(credentials.token, leases, rendezvous, options.role))

@@ -4,7 +4,7 @@ PROTOCOL_VERSION = 1
 LEASE_KEY = "quartet-lease"
 MAX_MESSAGE_BYTES = 256 << 20
 MAX_CALLS = 4096
-# After SIGTERM, how long a service goes on for the runs that use it.
+# After SIGTERM, a service goes on for this long for the runs that use it.
 DRAIN_SECONDS = 300
 MAX_BATCH_MIB = 16384
 
@@ -16,7 +16,7 @@ CHANNEL_OPTIONS = [
     ("grpc.http2.ping_timeout_ms", 60_000),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.min_ping_interval_without_data_ms", 100),
-    # Batches are large: fewer frames, and fewer reads.
+    # Batches are large, so large frames and reads make them cheaper.
     ("grpc.http2.max_frame_size", 4 << 20),
     ("grpc.experimental.tcp_read_chunk_size", 1 << 20),
     ("grpc.experimental.tcp_min_read_chunk_size", 256 << 10),
@@ -31,7 +31,7 @@ CLIENT_OPTIONS = [
 
 
 def impatience(seconds: float) -> list[tuple[str, int]]:
-    """Options under which a caller gives up on a peer that has been silent for so long."""
+    """Returns channel options that give up on a peer that has been silent for so long."""
     third = int(min(seconds, 1e6) * 1000 / 3)
     return [
         ("grpc.keepalive_time_ms", third),

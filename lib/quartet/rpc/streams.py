@@ -24,7 +24,7 @@ class BatchRequest(Protocol[Spec]):
 def batch_requests(
     kind: Callable[..., Request], spec: object, pieces: Iterable[Batch]
 ) -> Iterator[Request]:
-    """The pieces arrive as one batch, in few messages, since each message has a fixed cost."""
+    """Yields the pieces as one batch, in few messages, since each message has a fixed cost."""
     chunks, size = [], 0
     for chunk in (chunk for piece in pieces for chunk in piece.chunks()):
         chunks.append(chunk)

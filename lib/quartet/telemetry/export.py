@@ -13,7 +13,7 @@ from opentelemetry import metrics, trace
 
 from quartet.errors import InputError, summary
 
-# All that a dead collector can cost: so long a wait when a process ends.
+# A dead collector delays the end of a process by at most this long.
 FLUSH_SECONDS = 2
 _PACKAGES = (
     "quartet",
@@ -76,7 +76,7 @@ def start_exporting(role: str) -> None:
         raise InputError(f"the OTEL_* variables cannot be used: {summary(error)}") from error
     _providers.extend([trace.get_tracer_provider(), metrics.get_meter_provider()])
     for provider in _providers:
-        # It would retry a dead collector for half a minute.
+        # `shutdown` would retry a dead collector for half a minute.
         atexit.unregister(provider.shutdown)
 
 

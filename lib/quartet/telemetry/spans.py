@@ -31,12 +31,12 @@ def new_trace(name: str) -> Span:
 
 
 def remote_span(name: str, carrier: Mapping[str, str]) -> contextlib.AbstractContextManager[Span]:
-    """In the trace that another process put into `carrier`."""
+    """Starts a span in the trace that another process put into `carrier`."""
     return within(_tracer.start_span(name, propagate.extract(carrier), SpanKind.SERVER))
 
 
 def carrier() -> dict[str, str]:
-    """What lets another process continue the current trace."""
+    """Returns the metadata with which another process can continue the current trace."""
     fields: dict[str, str] = {}
     propagate.inject(fields)
     return fields

@@ -31,6 +31,6 @@ if __name__ == "__main__":
     add_function_option(parser, "scoring")
     add_batch_option(parser)
     add_gpus_option(parser)
-    # For launchers: import torch while the other services do, and not at the first request.
+    # Launchers pass this so that torch is imported at the start, and not at the first request.
     parser.add_argument("--expect-models", action="store_true", help=argparse.SUPPRESS)
     run_service(parser.parse_args(), main)

@@ -1,4 +1,4 @@
-"""Padded batches, for models that may look both ways."""
+"""Padded batches, for models whose attention may be bidirectional."""
 
 from collections.abc import Iterator, Sequence
 
@@ -11,7 +11,7 @@ _CPU_TOKENS = 768
 
 
 def batches_by_length(lengths: Sequence[int], device: torch.device) -> Iterator[list[int]]:
-    """Rows of like length. A CPU is at full speed on fewer of them, and so pads less."""
+    """Yields batches of rows of similar length. A CPU gets smaller batches, which pad less."""
     budget = default_token_budget(device) if device.type == "cuda" else _CPU_TOKENS
     rows = sorted(range(len(lengths)), key=lambda row: -lengths[row])
     while rows:

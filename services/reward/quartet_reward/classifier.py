@@ -54,11 +54,11 @@ class ModelScorer(Frozen):
         return prompt + response
 
     def _encode(self, sample: reward_pb2.Sample) -> tuple[list[int], bool]:
-        """Its ids, and whether they were cut."""
+        """Returns the sample's token ids, and whether they were truncated."""
         text = self._policy_text(sample) if self.reads_policy_text else self._text.whole(sample)
         opening, closing = ([], []) if self.reads_policy_text else self._frame
         ids = encode(self._tokenizer, text)
-        # The text may have spelled them out itself.
+        # The text may already hold the opening and closing tokens.
         ids = ids[len(opening) :] if ids[: len(opening)] == opening else ids
         ids = ids[: -len(closing)] if closing and ids[-len(closing) :] == closing else ids
         # The response is what is being judged, so an overlong text loses its start.

@@ -15,29 +15,32 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 USUAL_PRIORITY = 10
-# The lease and the priority of the run that the current call is for.
+# This holds the lease and the priority of the run that made the current call.
 caller: ContextVar[tuple[str, int]] = ContextVar("caller", default=("", USUAL_PRIORITY))
 
 
 @dataclass
 class _Account:
     priority: int
-    used: float  # seconds, over the priority
+    used: float  # These are seconds, divided by the priority.
     running: int = 0
     waiting: deque[asyncio.Future[None]] = field(default_factory=deque)
 
 
 class FairQueue:
-    """A free place goes to the run that has used the least. Being idle earns no credit."""
+    """Admits calls up to a capacity, first those of the run that has used the least time.
+
+    A run earns no credit by being idle.
+    """
 
     def __init__(self, places: int) -> None:
         self._places = self._free = places
         self._accounts: dict[str, _Account] = {}
-        self._clock = 0.0  # what the run that was last given a place had used
-        self._usual = 1e-3  # seconds in a turn
+        self._clock = 0.0  # This is the `used` of the run that was admitted last.
+        self._usual = 1e-3  # This is a moving average of a turn's length.
 
     def resize(self, places: int) -> None:
-        """With fewer places, turns that are under way go on."""
+        """Changes the capacity. If it shrinks, the turns that are under way go on."""
         if places != self._places:
             self._free += places - self._places
             self._places = places
@@ -45,7 +48,7 @@ class FairQueue:
 
     def _hand_out(self) -> None:
         while self._free > 0 and (asking := [a for a in self._accounts.values() if a.waiting]):
-            # Turns that are under way count too, or one run would get all the places at once.
+            # Turns that are under way count too, or one run would get the whole capacity at once.
             account = min(asking, key=lambda a: a.used + a.running * self._usual / a.priority)
             if not (turn := account.waiting.popleft()).cancelled():
                 turn.set_result(None)

@@ -34,7 +34,7 @@ class FunctionScorer:
     """
 
     def __init__(self, file: FunctionFile, siblings: Sequence[str] = (), workers: int = 0) -> None:
-        """`siblings` names the file's other scoring functions. 0 `workers` is as many as help."""
+        """`siblings` names the file's other scoring functions. With 0 `workers`, it adapts."""
         self._name, self._is_automatic = file.name, not workers
         self._pool = shared_pool(file, sorted({file.name, *siblings}), workers)
         description = self._pool.functions[file.name]

@@ -32,9 +32,9 @@ from quartet.kernels import use_only_installed_kernels
 from quartet.parent_death import signal_on_parent_death
 from quartet_reward.usage import TRIVIAL_SECONDS, holds_gpu, open_files, own_usage
 
-# What a function also gets, if it has a parameter of that name.
+# A function also gets each of these, if it has a parameter of that name.
 _OPTIONAL_PARAMETERS = ("messages", "tools", "rendered_prompt", "rendered_response")
-# A GPU context takes far more host memory than this, so less growth needs no look for one.
+# A GPU context takes far more host memory than this, so smaller growth needs no check for one.
 _GPU_CHECK_BYTES = 8 << 20
 
 
@@ -75,7 +75,7 @@ class _Worker:
         self._shared_memory = own_usage(self._process).memory if is_fork else 0
         self._holds_gpu, self._memory_at_gpu_check = False, 0
         self._last_usage: dict[str, Any] = {}
-        self._measured_at = 0.0  # this process's CPU time then
+        self._measured_at = 0.0  # This is the process's CPU time at the last measurement.
 
     def serve(self) -> NoReturn:
         _send(self._link, pid=os.getpid(), shared_memory=self._shared_memory, **self._usage())
@@ -134,7 +134,7 @@ class _Worker:
         _send(self._link, id=request["id"], seconds=seconds, outcome=outcome, **usage)
 
     def _usage_after_trivial_call(self) -> dict[str, Any]:
-        """Such a call has loaded and started nothing, and measuring would take longer than it."""
+        """Estimates the usage, since measuring would take longer than such a call did."""
         cpu_seconds = self._last_usage["cpu_seconds"] + time.process_time() - self._measured_at
         return self._last_usage | {"cpu_seconds": cpu_seconds}
 
@@ -153,7 +153,7 @@ class _Worker:
 
 
 def _is_safe_to_fork(files_before: Mapping[str, str]) -> bool:
-    """Forks would lack the import's threads, and share its connections and child processes."""
+    """Returns whether the import left no threads, connections, children or GPU context behind."""
     opened = [int(number) for number, _ in open_files().items() - files_before.items()]
     # Several processes can append to one log.
     if not all(fcntl.fcntl(number, fcntl.F_GETFL) & os.O_APPEND for number in opened):
@@ -168,12 +168,12 @@ def _is_safe_to_fork(files_before: Mapping[str, str]) -> bool:
 
 
 def _die_with_parent() -> None:
-    """A function that never returns would not see its link close."""
+    """Ends this process with its parent, since a stuck function would not see its link close."""
     signal_on_parent_death(signal.SIGKILL)
 
 
 def _reseed() -> None:
-    """Python does this for `random`. Without it, all forks would draw the same numbers."""
+    """Reseeds NumPy and torch, or all forks would draw the same numbers. Python reseeds `random`."""
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
     if torch := sys.modules.get("torch"):

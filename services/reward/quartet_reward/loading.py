@@ -11,7 +11,7 @@ from quartet.v1 import types_pb2
 
 
 def load_classifier(auto_class: Any, spec: types_pb2.ModelSpec) -> PreTrainedModel:
-    """The base model computes in the precision of `spec`, and everything after it in float32.
+    """Loads a model whose base computes in the precision of `spec`, and whose head in float32.
 
     Between 4 and 8, bfloat16 numbers are 0.03 apart, so close responses would get equal scores.
     """

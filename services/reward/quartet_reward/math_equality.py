@@ -38,7 +38,7 @@ def _without_markup(text: str) -> str:
 
 
 def is_in_words(label: str) -> bool:
-    """Whether the label is text, such as `east`, or the letter of a choice."""
+    """Returns whether the label is text, such as `east`, or the letter of a choice."""
     text = _without_markup(label)
     is_product = text == label and _PRODUCT.fullmatch(text)
     return bool(_CHOICE.fullmatch(text) or (_WORDS.fullmatch(text) and not is_product))
@@ -62,8 +62,8 @@ def _written_out(found: re.Match[str]) -> str:
 
 @functools.lru_cache(maxsize=64)
 def _parse(text: str, *, units: bool = True) -> list[Any]:
-    """math-verify's reading: an expression if it can make one, and the normalised text."""
-    # It would read `2.5e-3` as 2.5 times Euler's number, less 3.
+    """Returns math-verify's readings: an expression if it can make one, and the normalised text."""
+    # math-verify would read `2.5e-3` as 2.5 times Euler's number, less 3.
     text = _SCIENTIFIC.sub(_written_out, text.strip().strip("$").replace("**", "^"))
     text = _UNICODE_ROOT.sub(lambda root: rf"\sqrt{{{root[1] or root[2]}}}", text)
     text = re.sub(r"\b([0-9]+) ([0-9]+)/([0-9]+)\b", r"\1\\frac{\2}{\3}", text)
@@ -81,7 +81,7 @@ def parse_label(label: str) -> None:
 
 
 def _digits(expression: Any) -> float:
-    """Roughly how many digits a power or a factorial has, found without working it out."""
+    """Estimates how many digits a power or a factorial has, without working it out."""
     if not (isinstance(expression, sympy.Pow | sympy.factorial) and expression.is_number):
         return 0
     sizes = [abs(argument.evalf(5)) for argument in expression.args]
@@ -91,14 +91,14 @@ def _digits(expression: Any) -> float:
 
 
 def _is_astronomical(readings: list[Any]) -> bool:
-    """Inner parts come first, so that nothing astronomical is ever evaluated."""
+    """Returns whether any part is huge. Inner parts come first, so none such is evaluated."""
     expressions = (own for own in readings if isinstance(own, sympy.Basic))
     parts = (part for own in expressions for part in sympy.postorder_traversal(own))
     return any(_digits(part) > _MOST_DIGITS for part in parts)
 
 
 def _leading_zeros(readings: list[Any]) -> int:
-    """The most zeros after the point in any number that the expressions hold or come to."""
+    """Returns the most zeros after the point in any number that the expressions hold or come to."""
     zeros = 0
     for expression in (own for own in readings if isinstance(own, sympy.Basic | sympy.MatrixBase)):
         for part in expression.atoms(sympy.Float, sympy.Rational, sympy.Pow, sympy.Mul, sympy.exp):
@@ -118,7 +118,7 @@ def _equal_as_mathematics(label: str, answer: str) -> bool:
             return all(astronomical)
         zeros = 0
     else:
-        # It rounds to a number of places, at which all small numbers would be equal.
+        # math-verify rounds to a number of decimal places, at which all small numbers would be equal.
         zeros = _leading_zeros([*expected, *given])
     precision = {"float_rounding": SIGNIFICANT_DIGITS + zeros, "numeric_precision": 15 + zeros}
     return bool(verify(expected, given, **precision, timeout_seconds=None))

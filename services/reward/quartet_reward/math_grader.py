@@ -14,20 +14,20 @@ _MEMORY_BYTES = 2 << 30
 
 
 def _with_nearby_boxes(text: str, parts: Sequence[str]) -> Sequence[str]:
-    """If the answer is boxed, the boxes just before it may hold a problem's other results."""
+    """Adds the boxes just before a boxed answer, which may hold a problem's other results."""
     boxes = last_boxes(text)
     return boxes if boxes[-len(parts) :] == parts else parts
 
 
 def _expected(label: str) -> str:
-    """A label is an answer, or a whole solution that marks its answer."""
+    """Returns the label's answer. A label is an answer, or a whole solution that marks one."""
     is_solution = any(mark in label for mark in ("\\boxed", "\\fbox", "####", "<answer>"))
     parts = marked_answer(label) if is_solution else None
     return ", ".join(_with_nearby_boxes(label, parts)) if parts else plain_notation(label).strip()
 
 
 def is_correct(response: str, label: str) -> bool:
-    """Whether the final answer of `response`, which holds no reasoning, is the label's."""
+    """Returns whether the final answer of `response`, which holds no reasoning, is the label's."""
     expected = _expected(label)
     parse_label(expected)
     if not (answer := final_answer(response, in_words=is_in_words(expected))):
@@ -40,7 +40,7 @@ def is_correct(response: str, label: str) -> bool:
 
 
 def math(prompt: str, response: str, label: Any, rendered_prompt: str) -> float:
-    """`label` is the list of accepted answers, as text."""
+    """Returns 1 if the response gives any of the accepted answers that `label` lists, or else 0."""
     _, hard_limit = resource.getrlimit(resource.RLIMIT_DATA)
     if hard_limit == resource.RLIM_INFINITY or hard_limit > _MEMORY_BYTES:
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))

@@ -14,7 +14,7 @@ NO_LEASE = ""
 
 
 class ModelCache(Generic[T]):
-    """A thing is found by a hash of the request that loaded it."""
+    """Keeps each model or scorer under a hash of the request that loaded it."""
 
     def __init__(self) -> None:
         self._items: dict[str, tuple[T, set[str]]] = {}
@@ -35,7 +35,7 @@ class ModelCache(Generic[T]):
         return (item for item, _ in self._items.values())
 
     def keep_for(self, leases: Container[str]) -> int:
-        """Drop the rest, and count them. What was loaded without a lease stays for good."""
+        """Drops what none of the leases uses, and returns the count. Unleased items always stay."""
         unused = [
             key
             for key, (_, users) in self._items.items()

@@ -35,7 +35,7 @@ class Reference(Frozen):
 
     @torch.no_grad()
     def likeliest(self, batch: Batch, count: int, among: int) -> tuple[Floats, Ints]:
-        """[targets x count] each."""
+        """Returns the log-probabilities and ids of each target's top tokens, each [N x count]."""
         decoder, head = self._policy.decoder, self._policy.head
         decoder.check(batch)
         self.wake()

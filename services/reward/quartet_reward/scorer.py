@@ -12,7 +12,7 @@ from quartet.v1 import reward_pb2
 T = TypeVar("T")
 
 DEFAULT_TIMEOUT = 600.0
-# The seconds that a function may take for each sample of the current call.
+# A function may take so many seconds for each sample of the current call.
 sample_timeout: ContextVar[float] = ContextVar("sample_timeout", default=DEFAULT_TIMEOUT)
 
 
@@ -29,7 +29,7 @@ class Failure:
 
 class Scorer(Protocol):
     async def score(self, samples: Sequence[reward_pb2.Sample]) -> Sequence[Score | Failure]:
-        """One outcome for each sample, in order."""
+        """Returns one outcome for each sample, in order."""
 
 
 def to_result(sample_id: str, outcome: Score | Failure) -> reward_pb2.ScoreResult:
@@ -43,7 +43,7 @@ def to_result(sample_id: str, outcome: Score | Failure) -> reward_pb2.ScoreResul
 def encode_each(
     samples: Sequence[reward_pb2.Sample], encode: Callable[[reward_pb2.Sample], T]
 ) -> tuple[dict[int, T], dict[int, Score | Failure]]:
-    """By their places: the samples that can be encoded, and the failures of the others."""
+    """Returns, by index, the samples that can be encoded, and the failures of the others."""
     encoded, failures = dict[int, T](), dict[int, Score | Failure]()
     for place, sample in enumerate(samples):
         try:

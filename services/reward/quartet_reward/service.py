@@ -106,7 +106,7 @@ class RewardService(
         return pb.ScorerRegistryServiceSleepResponse(freed=await self._worker.run(sleep))
 
     async def _default_scorer(self) -> str:
-        """For a caller that takes this for a custom service."""
+        """Returns the only function's scorer, for a caller that treats this as a custom service."""
         if len(functions := self._functions.messages) != 1:
             raise NotLoadedError("with no scorer_id, the service must have exactly one --function")
         if not self._only_function:

@@ -10,12 +10,12 @@ from pathlib import Path
 import psutil
 
 MOST_WORKERS = 32
-# The memory that a file's workers may take together, beyond what they share.
+# A file's workers may take this much memory together, beyond what they share.
 MEMORY_BUDGET = 2 << 30
 # Below this, passing a sample to a process takes about as long as scoring it.
 TRIVIAL_SECONDS = 1e-3
 _LONGEST_PREEMPTION_SECONDS = 0.15
-# The weight that earlier calls keep when a new call is added to an average.
+# Earlier calls keep this much of their weight when a new call is added to an average.
 _DECAY = 0.95
 
 
@@ -47,7 +47,7 @@ def usage_of(processes: list[psutil.Process]) -> Usage:
 
 
 def own_usage(process: psutil.Process) -> Usage:
-    """This process's usage. Listing descendants is slow, so that is skipped if it has none."""
+    """Measures the calling process. Listing descendants is slow, so it is skipped without any."""
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         children = usage_of(process.children(recursive=True))
@@ -59,7 +59,7 @@ def own_usage(process: psutil.Process) -> Usage:
 
 
 def open_files() -> dict[str, str]:
-    """What each of this process's file descriptors refers to."""
+    """Returns what each of this process's file descriptors refers to."""
     targets = {}
     for link in list(Path("/proc/self/fd").iterdir()):
         with contextlib.suppress(OSError):
@@ -68,7 +68,7 @@ def open_files() -> dict[str, str]:
 
 
 def holds_gpu() -> bool:
-    """Whether this process may have a model on a GPU."""
+    """Returns whether this process may have a model on a GPU."""
     if torch := sys.modules.get("torch"):
         # Merely asking torch whether there is a GPU opens the device.
         return bool(torch.cuda.is_initialized())
@@ -76,7 +76,7 @@ def holds_gpu() -> bool:
 
 
 def overload() -> float:
-    """By how much the machine's runnable threads exceed two for each core. It is at least 1."""
+    """Returns the ratio of runnable threads to twice the machine's cores, and at least 1."""
     runnable = int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0])
     return max(1, runnable / (2 * (os.cpu_count() or 1)))
 
@@ -86,14 +86,14 @@ def workers_within_memory(memory_each: int, budget: int) -> int:
 
 
 class CallCost:
-    """Moving averages of a function's calls, from which follows how many to run at once."""
+    """Keeps moving averages of a function's calls, which decide how many to run at once."""
 
     def __init__(self) -> None:
         self._calls = self._slow_calls = self._seconds = self._cpu_seconds = 0.0
         self._is_provisional = True
 
     def add(self, seconds: float, cpu_seconds: float, *, is_first_in_process: bool) -> None:
-        """A process's first call may load things, so it counts only until a later call does."""
+        """Records a call. A process's first may load things, so it counts only until the next."""
         if is_first_in_process and not self._is_provisional:
             return
         kept = 0 if self._is_provisional else _DECAY
@@ -104,7 +104,7 @@ class CallCost:
         self._is_provisional = is_first_in_process
 
     def concurrency(self, cores: int) -> int:
-        """One call for each core if the function computes, and more the longer it waits.
+        """Returns one call for each core if the function computes, and more the longer it waits.
 
         Calls beyond one for each core may use only half of the cores' time. Otherwise calls that
         wait for a core would look as if they waited for a network, and ever more would be started.

@@ -21,11 +21,11 @@ from quartet.errors import InputError
 from quartet.functions import FunctionFile
 from quartet_reward.usage import usage_of
 
-# How `multiprocessing.connection` gives a message's length.
+# `multiprocessing.connection` puts a message's length before it in this format.
 _LENGTH = struct.Struct("!i")
 # With these, which suit a service's tensors, a worker would never return memory that it has freed.
 _ALLOCATOR_VARIABLES = ("MALLOC_MMAP_MAX_", "MALLOC_TRIM_THRESHOLD_")
-# Each goes on until its process has died, even if its pool is gone, and then closes the link.
+# Each reader runs until its process has died, even if its pool is gone, and then closes the link.
 _readers: set[asyncio.Task[None]] = set()
 
 
@@ -65,9 +65,9 @@ class WorkerProcess:
         self._note(usage)
         self._shared_memory: int = usage["shared_memory"]
         self.calls_answered = 0
-        # Whether a call has shown what it takes, with any model that is loaded on first use.
+        # This becomes True once a call has shown the memory that a lazily loaded model takes.
         self.is_measured = False
-        # False once it has died, or may still be busy with a call that nobody waits for.
+        # This becomes False once the process has died, or may be busy with an abandoned call.
         self.is_usable = True
 
     def _note(self, usage: Mapping[str, Any]) -> None:
@@ -135,7 +135,7 @@ class WorkerFactory:
         self._file, self._names = file, names
         self._fork_server: tuple[psutil.Popen, Connection] | None = None
         self._neighbours: dict[str, str] = {}
-        # By name: the function's `optional` parameters and whether it `is_async`, or an `error`.
+        # Each name maps to the function's `optional` parameters and `is_async`, or to an `error`.
         self.functions: dict[str, dict[str, Any]] = {}
         self._forks = False
         self._forking = threading.Lock()
@@ -187,7 +187,7 @@ class WorkerFactory:
         return worker
 
     def _check_neighbours(self, hashes: Mapping[str, str]) -> None:
-        """A worker that starts later must not score by other code than the first."""
+        """Refuses a worker that imported other versions of the user's files than the first did."""
         for path, sha256 in hashes.items():
             if self._neighbours.setdefault(path, sha256) != sha256:
                 raise InputError(f"{path} has changed since {self._file.path} first imported it")

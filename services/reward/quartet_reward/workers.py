@@ -52,7 +52,7 @@ class WorkerPool:
 
     @property
     def limit(self) -> int:
-        """How many workers there may be, going by the largest. It is 1 until a call has ended."""
+        """Returns how many workers fit, going by the largest. It is 1 until a call has ended."""
         if self._size:
             return self._most_startable
         if (largest := self._largest()) is None or largest.holds_gpu:
@@ -60,7 +60,7 @@ class WorkerPool:
         return min(self._most_startable, workers_within_memory(largest.memory, self._budget))
 
     async def acquire(self) -> WorkerProcess:
-        """A worker for the caller alone. Raises InputError if there is none and none can start."""
+        """Returns a worker for the caller alone, or raises InputError if none can start."""
         if first := self._first:
             self._first = None
             self._track(asyncio.create_task(self._add(first)))
@@ -109,7 +109,7 @@ class WorkerPool:
         task.add_done_callback(forget)
 
     def _start_workers(self) -> None:
-        """Only as many start at once as there are cores, since the need may pass meanwhile."""
+        """Starts workers for the waiters, at most one for each core, since the need may pass."""
         while (
             len(self._starting) < len(self._waiting)
             and len(self._starting) < cores()
@@ -122,7 +122,7 @@ class WorkerPool:
             worker = await asyncio.wrap_future(self._threads.submit(self._factory.start))
         except InputError as error:
             if self._workers:
-                # As when the file binds a port, which only one process can.
+                # This happens if the file binds a port, which only one process can do.
                 self._most_startable = len(self._workers)
                 log.warning("%s stays at %d workers: %s", self._path, len(self._workers), error)
             while not self._workers and (turn := self._next_turn()):
@@ -140,7 +140,7 @@ _pools: weakref.WeakValueDictionary[object, WorkerPool] = weakref.WeakValueDicti
 
 
 def shared_pool(file: FunctionFile, names: Sequence[str], size: int) -> WorkerPool:
-    """Functions of one file get the same pool, so a model that they share is loaded only once."""
+    """Returns the file's pool. Its functions share it, so their model is loaded only once."""
     key = file.path, file.source, tuple(names), size
     if (pool := _pools.get(key)) is None:
         pool = _pools[key] = WorkerPool(file, names, size)

@@ -1,4 +1,4 @@
-{{/* Each takes a dict of `root`, the chart's context, and `role`. */}}
+{{/* Each template takes a dict of `root`, the chart's context, and `role`. */}}
 
 {{- define "quartet.name" -}}
 {{ .root.Release.Name }}-{{ .role }}
@@ -14,7 +14,7 @@ app.kubernetes.io/component: {{ .role }}
 {{ get (dict "rollout" 7101 "trainer" 7102 "critic" 7102 "reward" 7103) .role }}
 {{- end }}
 
-{{/* Also takes `index`. */}}
+{{/* This template also takes `index`. */}}
 {{- define "quartet.host" -}}
 {{ include "quartet.name" . }}-{{ .index }}.{{ include "quartet.name" . }}
 {{- end }}
@@ -29,7 +29,7 @@ app.kubernetes.io/component: {{ .role }}
 {{- toJson $addresses }}
 {{- end }}
 
-{{/* Not empty for the pods whose NCCL traffic leaves the node, once `rdma` is set. */}}
+{{/* This is not empty for the pods whose NCCL traffic leaves the node, once `rdma` is set. */}}
 {{- define "quartet.usesRdma" -}}
 {{- $rdma := .root.Values.rdma }}
 {{- if and (or $rdma.resources $rdma.annotations) (has .role (list "trainer" "critic" "rollout")) }}true{{ end }}
