@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from quartet.environment.episode import Chat, Episode
-from quartet_openrlhf.reward_files import figures, number
+from quartet_openrlhf.reward_files import logged_metrics, number
 from quartet_openrlhf.stand_in.agent import MultiTurnAgentExecutor
 
 
@@ -34,7 +34,7 @@ class _Thread:
     busy: bool = False
 
 
-_playing = contextvars.ContextVar[tuple[Episode, list[_Thread]]]("playing")
+_current_episode = contextvars.ContextVar[tuple[Episode, list[_Thread]]]("playing")
 
 
 class _Engine:
@@ -43,44 +43,44 @@ class _Engine:
     async def generate(
         self, ids: Sequence[int], settings: Any, multi_modal_data: Any = None
     ) -> Any:
-        if (playing := _playing.get(None)) is None or multi_modal_data:
+        if (current := _current_episode.get(None)) is None or multi_modal_data:
             raise RuntimeError(
                 "llm_engine takes no images, and no call from outside `execute`; for an agent "
                 "behind an OpenAI server, use episode.endpoint()"
             )
-        (episode, threads), ids = playing, list(ids)
+        (episode, threads), ids = current, list(ids)
         if (settings.temperature, settings.top_p) != (
             episode.policy.temperature,
             episode.policy.top_p,
         ):
             raise ValueError("temperature and top_p must stay the run's, which its loss assumes")
-        fitting = [own for own in threads if not own.busy and ids[: len(own.tokens)] == own.tokens]
+        fitting = [thread for thread in threads if not thread.busy and ids[: len(thread.tokens)] == thread.tokens]
         if not fitting:
             threads.append(_Thread(episode.chat("agent", train=False)))
-        thread = max(fitting or threads[-1:], key=lambda own: len(own.tokens))
+        thread = max(fitting or threads[-1:], key=lambda thread: len(thread.tokens))
         stops = [settings.stop] if isinstance(settings.stop, str) else list(settings.stop or ())
-        most = settings.max_tokens or episode.policy.max_tokens - len(ids)
+        max_new_tokens = settings.max_tokens or episode.policy.max_tokens - len(ids)
         thread.busy = True
-        found = await thread.chat.complete(
-            ids[len(thread.tokens) :], max_new_tokens=most, stop=stops
+        completion = await thread.chat.complete(
+            ids[len(thread.tokens) :], max_new_tokens=max_new_tokens, stop=stops
         )
-        thread.busy, thread.tokens = False, ids + found.token_ids
+        thread.busy, thread.tokens = False, ids + completion.token_ids
         thread.actions.append((len(ids), len(thread.tokens)))
-        text = found.text
+        text = completion.text
         for stop in stops:
             before, mark, _ = text.partition(stop)
             text = before + mark * settings.include_stop_str_in_output
-        pairs = zip(found.token_ids, found.logprobs, strict=True)
+        pairs = zip(completion.token_ids, completion.logprobs, strict=True)
         output = SimpleNamespace(
             text=text,
-            token_ids=found.token_ids,
+            token_ids=completion.token_ids,
             logprobs=[{token: SimpleNamespace(logprob=logprob)} for token, logprob in pairs],
-            finish_reason="stop" if found.stopped else "length",
+            finish_reason="stop" if completion.stopped else "length",
         )
         return SimpleNamespace(prompt_token_ids=ids, outputs=[output])
 
 
-def _trained(threads: Sequence[_Thread], result: dict[str, Any]) -> Chat:
+def _trained_chat(threads: Sequence[_Thread], result: dict[str, Any]) -> Chat:
     tokens, actions = list(result["observation_tokens"]), list(map(tuple, result["action_ranges"]))
     for thread in threads:
         if thread.actions == actions and tokens[: len(thread.tokens)] == thread.tokens:
@@ -91,7 +91,7 @@ def _trained(threads: Sequence[_Thread], result: dict[str, Any]) -> Chat:
     )
 
 
-def as_environment(kind: type) -> Callable[[Episode], Coroutine[None, None, None]]:
+def as_environment(executor_class: type) -> Callable[[Episode], Coroutine[None, None, None]]:
     engine = _Engine()
 
     @functools.cache
@@ -99,20 +99,20 @@ def as_environment(kind: type) -> Callable[[Episode], Coroutine[None, None, None
         from quartet.pretrained import load_tokenizer
 
         tokenizer = load_tokenizer(model)
-        if "result_queue" not in inspect.signature(kind).parameters:
-            return kind(), tokenizer
-        older = kind(max_length, max_length, engine, tokenizer, None)
+        if "result_queue" not in inspect.signature(executor_class).parameters:
+            return executor_class(), tokenizer
+        older = executor_class(max_length, max_length, engine, tokenizer, None)
         return MultiTurnAgentExecutor(older.agent_instance_cls), tokenizer
 
-    async def play(episode: Episode) -> None:
+    async def run_episode(episode: Episode) -> None:
         policy, threads = episode.policy, list[_Thread]()
         executor, tokenizer = prepared(policy.name, policy.max_tokens)
-        _playing.set((episode, threads))
-        most = policy.max_new_tokens if policy.max_new_tokens < policy.max_tokens else None
+        _current_episode.set((episode, threads))
+        max_new_tokens = policy.max_new_tokens if policy.max_new_tokens < policy.max_tokens else None
         result = await executor.execute(
             prompt=episode.rendered,
             label="" if episode.label is None else episode.label,
-            sampling_params=SamplingParams(most, policy.temperature, policy.top_p),
+            sampling_params=SamplingParams(max_new_tokens, policy.temperature, policy.top_p),
             max_length=policy.max_tokens,
             hf_tokenizer=tokenizer,
             llm_engine=engine,
@@ -122,8 +122,8 @@ def as_environment(kind: type) -> Callable[[Episode], Coroutine[None, None, None
                 else {}
             ),
         )
-        chat = _trained(threads, result)
+        chat = _trained_chat(threads, result)
         chat.train, chat.reward = True, number(result["reward"])
-        episode.log(**figures(result, chat.reward))
+        episode.log(**logged_metrics(result, chat.reward))
 
-    return play
+    return run_episode

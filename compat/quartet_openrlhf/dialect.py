@@ -21,10 +21,10 @@ def before_import() -> None:
     sys.modules.update({f"openrlhf.utils.{part}_utils": helpers for part in ("math", "logging")})
 
 
-def function(found: Callable[..., Any], name: str) -> Callable[..., Any]:
-    if name == "AgentExecutor" and isinstance(found, type):
-        return as_environment(found)
-    return as_scorer(found) if name == "reward_func" else found
+def function(loaded: Callable[..., Any], name: str) -> Callable[..., Any]:
+    if name == "AgentExecutor" and isinstance(loaded, type):
+        return as_environment(loaded)
+    return as_scorer(loaded) if name == "reward_func" else loaded
 
 
 def amend_config(config: Any) -> None:

@@ -13,15 +13,15 @@ def number(value: Any) -> float:
     return float(value)
 
 
-def figures(result: Mapping[str, Any], reward: float) -> dict[str, float]:
+def logged_metrics(result: Mapping[str, Any], reward: float) -> dict[str, float]:
     """Returns the result's `scores`, and those of its `extra_logs` that are numbers."""
-    found = {}
+    metrics = {}
     for name, value in (result.get("extra_logs") or {}).items():
         try:
-            found[str(name)] = number(value)
+            metrics[str(name)] = number(value)
         except (TypeError, ValueError):
             continue
-    return found | {"scores": reward if result.get("scores") is None else number(result["scores"])}
+    return metrics | {"scores": reward if result.get("scores") is None else number(result["scores"])}
 
 
 def as_scorer(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -36,6 +36,6 @@ def as_scorer(function: Callable[..., Any]) -> Callable[..., Any]:
         result = function([query], [rendered_prompt], ["" if label is None else label])
         result = result if isinstance(result, Mapping) else {"rewards": result}
         reward = number(result["rewards"])
-        return figures(result, reward) | {"reward": reward}
+        return logged_metrics(result, reward) | {"reward": reward}
 
     return score

@@ -35,10 +35,10 @@ def offsets_of(lengths: NDArray[np.integer[Any]]) -> Offsets:
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
 
 
-def image_columns(shown: Sequence[bytes]) -> dict[str, Any]:
+def image_columns(images: Sequence[bytes]) -> dict[str, Any]:
     """Builds the image columns from each sequence's packed images. Repeats are sent once."""
-    repeats = [at > 0 and packed == shown[at - 1] for at, packed in enumerate(shown)]
-    kept = [b"" if repeat else packed for packed, repeat in zip(shown, repeats, strict=True)]
+    repeats = [at > 0 and packed == images[at - 1] for at, packed in enumerate(images)]
+    kept = [b"" if repeat else packed for packed, repeat in zip(images, repeats, strict=True)]
     sizes = np.where(repeats, -1, list(map(len, kept))).astype(np.int32)
     return {"image_sizes": sizes, "images": np.frombuffer(b"".join(kept), np.uint8)}
 
@@ -104,10 +104,10 @@ class Batch:
         """Returns each sequence's packed images."""
         if self.image_sizes is None or self.images is None:
             return [b""] * len(self.lengths)
-        own = self.image_sizes >= 0
-        parts = np.split(self.images, offsets_of(self.image_sizes[own])[1:-1])
+        has_new_images = self.image_sizes >= 0
+        parts = np.split(self.images, offsets_of(self.image_sizes[has_new_images])[1:-1])
         packed = [part.tobytes() for part in parts]
-        return [packed[index] for index in own.cumsum() - 1]
+        return [packed[index] for index in has_new_images.cumsum() - 1]
 
     @property
     def response_numbers(self) -> Ints:

@@ -10,7 +10,7 @@ class Dialect(Protocol):
     def before_import(self) -> None:
         """Prepares the process just before a user's file is imported."""
 
-    def function(self, found: Callable[..., Any], name: str) -> Callable[..., Any]:
+    def function(self, loaded: Callable[..., Any], name: str) -> Callable[..., Any]:
         """Adapts the object that a user's file calls `name` to the form that Quartet calls."""
 
     def amend_config(self, config: Any) -> None:

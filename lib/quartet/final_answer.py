@@ -91,12 +91,12 @@ def _boxes(text: str) -> list[_Span]:
 def _values(text: str) -> list[_Span]:
     """Returns the text's formulas, and the numbers and sums outside them."""
     spans = []
-    for found in _VALUE.finditer(text):
-        formula = found["display"] or found["brackets"] or found["parentheses"] or found["inline"]
-        value = formula + (found["percent"] or "") if formula else found[0]
+    for match in _VALUE.finditer(text):
+        formula = match["display"] or match["brackets"] or match["parentheses"] or match["inline"]
+        value = formula + (match["percent"] or "") if formula else match[0]
         if not formula and (unclosed := value.count("(") - value.count(")")) > 0:
             value = value[1:] if value.startswith("(") else value + ")" * unclosed
-        spans.append(_Span(found.start(), found.end(), value.strip()))
+        spans.append(_Span(match.start(), match.end(), value.strip()))
     return spans
 
 
@@ -169,19 +169,19 @@ def last_boxes(text: str) -> list[str]:
 def marked_answer(text: str, *, in_words: bool = False) -> list[str] | None:
     """Returns the parts of the last answer that the text marks, or None if it marks none."""
     text = plain_notation(text).rstrip()
-    marks: list[tuple[int, list[str]]] = []
+    candidates: list[tuple[int, list[str]]] = []
     if boxes := _boxes(text):
-        marks.append((boxes[-1].start, _run(text, boxes[::-1], _LISTING) if boxes[-1].text else []))
+        candidates.append((boxes[-1].start, _run(text, boxes[::-1], _LISTING) if boxes[-1].text else []))
     for tag in list(_TAG.finditer(text))[-1:]:
         inner = final_answer(tag[1], in_words=in_words)
-        marks.append((tag.start(), list(inner.parts) if inner else []))
+        candidates.append((tag.start(), list(inner.parts) if inner else []))
     for hashes in list(_HASHES.finditer(text))[-1:]:
         if parts := _stated(hashes[1] or hashes[2], in_words=in_words):
-            marks.append((hashes.start(), parts))
+            candidates.append((hashes.start(), parts))
     # Any words could follow "the answer is", so they do not overrule a box or a tag.
-    if not (in_words and marks) and (phrase := next(_phrases(text, in_words=in_words), None)):
-        marks.append(phrase)
-    return max(marks)[1] if marks else None
+    if not (in_words and candidates) and (phrase := next(_phrases(text, in_words=in_words), None)):
+        candidates.append(phrase)
+    return max(candidates)[1] if candidates else None
 
 
 def final_answer(text: str, *, in_words: bool = False) -> FinalAnswer | None:

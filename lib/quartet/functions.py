@@ -22,14 +22,14 @@ _user_folders: list[Path] = []
 
 def _modules_from(folder: Path) -> dict[str, Path]:
     """Returns the files of the modules that were imported through `folder` on the import path."""
-    found = {}
+    files = {}
     for name, module in list(sys.modules.items()):
         # Reading the attribute would make a lazy module import itself.
         file = vars(module).get("__file__") if type(module) is types.ModuleType else None
         top_level = f"{folder / name.partition('.')[0]}"
         if isinstance(file, str) and file.startswith((f"{top_level}.", f"{top_level}/")):
-            found[name] = Path(file)
-    return {name: path for name, path in found.items() if path.is_file()}
+            files[name] = Path(file)
+    return {name: path for name, path in files.items() if path.is_file()}
 
 
 def _prefer_folder(folder: Path) -> None:
@@ -116,7 +116,7 @@ class FunctionFile:
 def differing_imports(ours: types_pb2.Function, theirs: types_pb2.Function) -> list[str]:
     """Returns the files that differ. One that only one side has, such as a service, is ignored."""
     return sorted(
-        path for path, own in ours.imports.items() if theirs.imports.get(path, own) != own
+        path for path, sha256 in ours.imports.items() if theirs.imports.get(path, sha256) != sha256
     )
 
 

@@ -43,8 +43,8 @@ def host_memory(process: Path = _THIS_PROCESS) -> HostMemory:
 def _cached_files(cgroup: Path, prefix: str) -> int:
     # Sandboxes such as gVisor have a limit but no statistics.
     lines = path.read_text().splitlines() if (path := cgroup / "memory.stat").exists() else []
-    figures = dict(line.split() for line in lines)
-    return sum(int(figures.get(f"{prefix}{age}_file", 0)) for age in ("active", "inactive"))
+    counters = dict(line.split() for line in lines)
+    return sum(int(counters.get(f"{prefix}{age}_file", 0)) for age in ("active", "inactive"))
 
 
 def _cgroups(process: Path) -> Iterator[tuple[str, Path]]:
@@ -62,5 +62,5 @@ def _cgroups(process: Path) -> Iterator[tuple[str, Path]]:
         kind = file_system.split()[0]
         # A container may have only its own part of the hierarchy mounted.
         if kind in paths and paths[kind].is_relative_to(root):
-            own = paths[kind].relative_to(root)
-            yield from ((kind, mount_point / folder) for folder in (own, *own.parents))
+            cgroup = paths[kind].relative_to(root)
+            yield from ((kind, mount_point / folder) for folder in (cgroup, *cgroup.parents))

@@ -49,8 +49,8 @@ def _on_white(image: Image.Image) -> Image.Image:
         raise InputError(
             "an image has 32 bits a pixel, and so no known range; save it with 8 or 16"
         )
-    paper = Image.new("RGBA", image.size, "white")
-    return Image.alpha_composite(paper, image.convert("RGBA")).convert("RGB")
+    background = Image.new("RGBA", image.size, "white")
+    return Image.alpha_composite(background, image.convert("RGBA")).convert("RGB")
 
 
 def image_token_of(config: PreTrainedConfig) -> int | None:
@@ -78,11 +78,11 @@ class Processor:
             self.chat_template = settings.get("chat_template")
             return
         # The video part needs torchvision, and is never used.
-        still: Any = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: 0})
+        without_video: Any = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: 0})
         absent = {"video_processor": False} if "video_processor" in kind.get_attributes() else {}
         try:
             # Every service must get the same pixels, with torchvision or without.
-            self._processor = still.from_pretrained(**source_of(name), backend="pil", **absent)
+            self._processor = without_video.from_pretrained(**source_of(name), backend="pil", **absent)
         except Exception as error:
             raise InputError(f"cannot load the processor of {name}: {summary(error)}") from error
         tokenizer = self._processor.tokenizer

@@ -30,8 +30,8 @@ def local_sources(file: Path) -> dict[Path, bytes]:
     Where the source leaves open which file is meant, every candidate counts.
     """
     sources: dict[Path, bytes] = {}
-    roots, modules, found = {file.parent}, set[tuple[str, ...]](), {file}
-    while pending := found - sources.keys():
+    roots, modules, files = {file.parent}, set[tuple[str, ...]](), {file}
+    while pending := files - sources.keys():
         for path in pending:
             sources[path] = path.read_bytes()
             imports = _read_imports(sources[path])
@@ -39,50 +39,50 @@ def local_sources(file: Path) -> dict[Path, bytes]:
                 roots |= _possible_roots(path, imports.strings)
             for dots, module in imports.modules:
                 if 0 < dots <= len(path.parents):
-                    found.update(_files_of(module, path.parents[dots - 1]))
+                    files.update(_files_of(module, path.parents[dots - 1]))
                 # The user's folder comes last on the path, so it cannot hide the standard library.
                 elif module[0] not in sys.stdlib_module_names:
                     modules.add(module)
             if imports.loads_by_path:
                 names = [text for text in imports.strings if text.endswith(".py")]
                 folders = _possible_roots(path, imports.strings)
-                found.update(filter(_is_readable, (_join(f, n) for f in folders for n in names)))
+                files.update(filter(_is_readable, (_join(f, n) for f in folders for n in names)))
         for root, module in itertools.product(roots, modules):
             # A name that could be anything would take in every script in the folders above.
             if module != ("*",) or root not in file.parent.parents:
-                found.update(_files_of(module, root))
+                files.update(_files_of(module, root))
     return sources
 
 
 @functools.lru_cache(1024)
 def _read_imports(source: bytes) -> _Imports:
     """Finds a source's imports, including those inside functions."""
-    found = _Imports()
+    imports = _Imports()
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         # Python cannot run this file either, and will say so if it is ever imported.
-        return found
+        return imports
     for node in ast.walk(tree):
         match node:
             case ast.Import(names):
-                found.modules.update((0, tuple(alias.name.split("."))) for alias in names)
+                imports.modules.update((0, tuple(alias.name.split("."))) for alias in names)
             case ast.ImportFrom(module, names, dots):
                 package = module.split(".") if module else []
-                found.modules.update((dots, (*package, alias.name)) for alias in names)
+                imports.modules.update((dots, (*package, alias.name)) for alias in names)
             case ast.Call(
                 ast.Name("import_module" | "__import__") | ast.Attribute(attr="import_module"),
                 [argument, *_],
             ):
                 relative = (pattern := _name_pattern(argument)).lstrip(".")
-                found.modules.add((len(pattern) - len(relative), tuple(relative.split("."))))
+                imports.modules.add((len(pattern) - len(relative), tuple(relative.split("."))))
             case ast.Attribute(ast.Name("sys"), "path") | ast.Attribute(attr="addsitedir"):
-                found.changes_path = True
+                imports.changes_path = True
             case ast.Name(id=name) | ast.Attribute(attr=name) if name in _LOADERS:
-                found.loads_by_path = True
+                imports.loads_by_path = True
             case ast.Constant(str(text)) if len(text) < 256 and text.isprintable():
-                found.strings.add(text)
-    return found
+                imports.strings.add(text)
+    return imports
 
 
 def _name_pattern(name: ast.expr) -> str:
@@ -108,7 +108,7 @@ def _possible_roots(file: Path, strings: set[str]) -> set[Path]:
     roots = set(file.parents[: _PARENT_FOLDERS + 1])
     for _ in range(2):
         named = {_join(root, text) for root in roots for text in strings}
-        roots |= {own for own in filter(os.path.isdir, named) if _INSTALLED.isdisjoint(own.parts)}
+        roots |= {path for path in filter(os.path.isdir, named) if _INSTALLED.isdisjoint(path.parts)}
     return roots
 
 

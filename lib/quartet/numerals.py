@@ -87,13 +87,13 @@ def read_numeral(text: str) -> Numeral | None:
     text = text[text.startswith(("-", "+")) :].strip()
     if _SPACED_THOUSANDS.fullmatch(text):
         text = text.replace(" ", "")
-    if found := _SCIENTIFIC.fullmatch(text):
-        scale = Fraction(10) ** int(next(filter(None, found.groups()[1:]), 0))
-        value, rounding = _decimal(found[1]) * scale, _rounding(found[1]) * scale
+    if match := _SCIENTIFIC.fullmatch(text):
+        scale = Fraction(10) ** int(next(filter(None, match.groups()[1:]), 0))
+        value, rounding = _decimal(match[1]) * scale, _rounding(match[1]) * scale
         return Numeral(sign * value, bool(is_percentage), rounding)
-    if found := _QUOTIENT.fullmatch(text):
-        whole, above, below = found.groups()[:3] if found[2] else found.groups()[3:]
-        if _decimal(below):
-            value = int(whole or 0) + _decimal(above) / _decimal(below)
+    if match := _QUOTIENT.fullmatch(text):
+        whole, numerator, denominator = match.groups()[:3] if match[2] else match.groups()[3:]
+        if _decimal(denominator):
+            value = int(whole or 0) + _decimal(numerator) / _decimal(denominator)
             return Numeral(sign * value, bool(is_percentage), Fraction(0))
     return None

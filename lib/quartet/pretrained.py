@@ -36,8 +36,8 @@ def find_file(name: str, file: str, *, download: bool = True) -> Path | None:
     source = source_of(name)
     with contextlib.suppress(OSError, ValueError):
         path, revision = source["pretrained_model_name_or_path"], source.get("revision")
-        found = cached_file(path, file, revision=revision, local_files_only=not download)
-        return Path(found) if found else None
+        cached = cached_file(path, file, revision=revision, local_files_only=not download)
+        return Path(cached) if cached else None
     return None
 
 

@@ -17,7 +17,7 @@ _PYTHON = "/usr/bin/python3"
 _MOST_OUTPUT_BYTES = 1 << 20
 # This variable says how many processes share the machine's cores, each with its own sandboxes.
 WORKERS_VARIABLE = "QUARTET_ENVIRONMENT_WORKERS"
-_places = asyncio.Semaphore(
+_concurrency_limit = asyncio.Semaphore(
     len(os.sched_getaffinity(0)) // int(os.environ.get(WORKERS_VARIABLE, 1)) or 1
 )
 
@@ -34,7 +34,7 @@ class Outcome:
 
 def _command(memory_mib: int, processes: int) -> list[str]:
     """Returns a bubblewrap command that shows only the system's programs and a small /tmp."""
-    folders = [own for own in ("/usr", "/bin", "/lib", "/lib64") if Path(own).exists()]
+    folders = [path for path in ("/usr", "/bin", "/lib", "/lib64") if Path(path).exists()]
     return [
         *("bwrap", "--unshare-all", "--unshare-user", "--disable-userns", "--cap-drop", "ALL"),
         *("--die-with-parent", "--new-session", "--clearenv"),
@@ -95,7 +95,7 @@ async def run_python(
 ) -> Outcome:
     """Runs code with no network and none of the user's files. `memory_mib` is for each process."""
     check()
-    async with _places:
+    async with _concurrency_limit:
         process = subprocess.Popen(
             _command(memory_mib, processes),
             stdin=subprocess.PIPE,

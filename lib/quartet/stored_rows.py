@@ -56,8 +56,8 @@ class StoredMatrix:
         """Returns the first floating-point matrix with so many rows whose name matches."""
         files = [_SINGLE]
         if index := find_file(model, _INDEX):
-            places = json.loads(index.read_bytes())["weight_map"]
-            files = sorted({file for key, file in places.items() if re.search(pattern, key)})
+            weight_map = json.loads(index.read_bytes())["weight_map"]
+            files = sorted({file for key, file in weight_map.items() if re.search(pattern, key)})
         for file in files:
             size = int.from_bytes(_read(model, file, 0, _LENGTH_BYTES), "little")
             for key, entry in json.loads(_read(model, file, _LENGTH_BYTES, size)).items():

@@ -70,10 +70,10 @@ def engine_refusal(obstacle: str, *, chosen: bool, needed: bool) -> str:
 
 def draft_obstacle(policy: PreTrainedConfig, draft: PreTrainedConfig) -> str:
     """Returns why a draft model does not fit. Qwen2.5's sizes pad one vocabulary differently."""
-    needed, found = (config.get_text_config().vocab_size for config in (policy, draft))
-    if found != needed:
+    needed, actual = (config.get_text_config().vocab_size for config in (policy, draft))
+    if actual != needed:
         return (
-            f"the draft model has a vocab_size of {found}, and vLLM needs the policy's {needed}; "
+            f"the draft model has a vocab_size of {actual}, and vLLM needs the policy's {needed}; "
             'set rollout.speculate to a model that has it, or to "ngram"'
         )
     return ""

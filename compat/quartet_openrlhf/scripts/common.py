@@ -68,21 +68,21 @@ def schedule(flags: Flags) -> None:
 
 def critics_optimizer(flags: Flags) -> None:
     """Refuses a critic's optimizer that differs from the actor's in more than its learning rate."""
-    usual = {
+    defaults = {
         "adam.betas": "0.9 0.95",
         "adam.eps": "1e-8",
         "adam.weight_decay": "0",
         "optim": "adam",
     }
-    usual |= {"lr_scheduler": "cosine_with_min_lr", "lr_warmup_ratio": "0.03"}
-    usual |= {"min_lr_ratio": "0.1", "max_norm": "1"}
-    for name in (name for name in OPTIMIZER if name in usual):
+    defaults |= {"lr_scheduler": "cosine_with_min_lr", "lr_warmup_ratio": "0.03"}
+    defaults |= {"min_lr_ratio": "0.1", "max_norm": "1"}
+    for name in (name for name in OPTIMIZER if name in defaults):
         kind = str if name in ("optim", "lr_scheduler") else real
-        default = list(map(kind, usual[name].split()))
+        default = list(map(kind, defaults[name].split()))
         actors = flags.many(name, kind, default)
         # A flag without a role's prefix applies to both the actor and the critic.
-        own = flags.many(f"critic.{name}", kind, default if flags.is_actors(name) else actors)
-        if own != actors:
+        critics = flags.many(f"critic.{name}", kind, default if flags.is_actors(name) else actors)
+        if critics != actors:
             why = f"the critic has the actor's optimizer; give it the same, with --critic.{name}"
             flags.refuse(f"critic.{name}" if f"critic.{name}" in flags else name, why)
         flags.forget()

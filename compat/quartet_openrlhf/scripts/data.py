@@ -8,13 +8,13 @@ _EVAL_ON_TRAIN = ("train_ppo_ray", "train_sft", "train_rm")
 
 
 def _sources(flags: Flags, name: str, part: str) -> list[dict[str, Any]]:
-    found = []
+    sources = []
     for entry in flags.need(name).split(","):
-        path, _, subfolder = (own.strip() for own in entry.partition("@"))
+        path, _, subfolder = (piece.strip() for piece in entry.partition("@"))
         if path.endswith(".py"):
             flags.refuse(name, "`datasets` no longer runs loading scripts; save the rows as a file")
-        found.append({part: flags.path(path), **({"subfolder": subfolder} if subfolder else {})})
-    return found
+        sources.append({part: flags.path(path), **({"subfolder": subfolder} if subfolder else {})})
+    return sources
 
 
 def sets(flags: Flags) -> None:
@@ -35,16 +35,16 @@ def sets(flags: Flags) -> None:
     elif held_out:
         flags.set("data.blend", sources * is_blend + held_out)
     flags.set("data.split", flags.get("data.dataset_split", "train"))
-    most = flags.get("data.max_samples", 10**8 if flags.program == "train_ppo_ray" else 10**6)
-    flags.set("data.rows", min(most, 2**31 - 1))
-    flags.set("data.blend_rows", min(most, 2**31 - 1) if len(sources) > 1 else None)
+    max_rows = flags.get("data.max_samples", 10**8 if flags.program == "train_ppo_ray" else 10**6)
+    flags.set("data.rows", min(max_rows, 2**31 - 1))
+    flags.set("data.blend_rows", min(max_rows, 2**31 - 1) if len(sources) > 1 else None)
     if held_out:
         flags.set(
             "data.eval_split",
             flags.get("eval.split", "train" if flags.program in _EVAL_ON_TRAIN else "test"),
         )
         capped = flags.program in ("train_ppo_ray", "train_dpo")
-        flags.set("data.eval_rows", min(most, 2**31 - 1) if capped else None)
+        flags.set("data.eval_rows", min(max_rows, 2**31 - 1) if capped else None)
         flags.set("eval.every", max(0, flags.get("eval.steps", -1)) or None)
 
 
@@ -57,12 +57,12 @@ def text(flags: Flags) -> None:
         flags.set("data.chat_template", flags.get("data.tokenizer_chat_template", "") or None)
 
 
-def prompt(flags: Flags, key: str, usual_template: str = "") -> None:
+def prompt(flags: Flags, key: str, default_template: str = "") -> None:
     """Sets the prompt's field or template. Call it right after reading the flag that gave `key`."""
     template = (
         ""
         if "data.apply_chat_template" in flags
-        else flags.get("data.input_template", usual_template)
+        else flags.get("data.input_template", default_template)
     )
     if key and "{}" in template:
         flags.set("data.prompt_template", template.replace("{}", f"{{{key}}}"))

@@ -43,7 +43,7 @@ class Flags:
         self.notes: list[str] = []  # They say where the run will differ from OpenRLHF's.
         self._values: dict[str, list[str]] = {}
         self._spellings: dict[str, str] = {}
-        self._fates: dict[str, tuple[str, str]] = {}
+        self._outcomes: dict[str, tuple[str, str]] = {}
         self._read: list[str] = []
         name = ""
         for word in command.arguments:
@@ -54,7 +54,7 @@ class Flags:
                 self._values[name].append(word)
             else:
                 self._spellings[word] = word.replace(UNKNOWN, "") if UNKNOWN in word else word
-                self._fates[word] = REFUSAL, "it is no flag, or only running the script would tell"
+                self._outcomes[word] = REFUSAL, "it is no flag, or only running the script would tell"
 
     def _recognise(self, spelling: str) -> str:
         key = spelling[2:]
@@ -67,7 +67,7 @@ class Flags:
         if name == spelling:
             close = difflib.get_close_matches(key[:100], NAMES, n=1)
             hint = f"; did you mean --{close[0]}?" if close else ""
-            self._fates[name] = REFUSAL, f"OpenRLHF v0.8 to v0.11 has no such flag{hint}"
+            self._outcomes[name] = REFUSAL, f"OpenRLHF v0.8 to v0.11 has no such flag{hint}"
         return name
 
     def __contains__(self, name: str) -> bool:
@@ -148,9 +148,9 @@ class Flags:
                 table = table.setdefault(name, {})
             table[last] = value
         for name in filter(self.__contains__, dict.fromkeys(self._read)):
-            fate, keys = self._fates.get(name, (TRANSLATED, ""))
-            if fate == TRANSLATED and value is not None:
-                self._fates[name] = fate, f"{keys}, {key}".removeprefix(", ")
+            outcome, keys = self._outcomes.get(name, (TRANSLATED, ""))
+            if outcome == TRANSLATED and value is not None:
+                self._outcomes[name] = outcome, f"{keys}, {key}".removeprefix(", ")
         self._read = []
 
     def forget(self) -> None:
@@ -159,11 +159,11 @@ class Flags:
 
     def excuse(self, name: str, why: str) -> None:
         if name in self:
-            self._fates[name] = NOT_NEEDED, why
+            self._outcomes[name] = NOT_NEEDED, why
 
     def refuse(self, name: str, why: str) -> NoReturn:
         self._spellings.setdefault(name, f"--{name}")
-        self._fates[name], self._read = (REFUSAL, why), []
+        self._outcomes[name], self._read = (REFUSAL, why), []
         raise Refusal
 
     def translate(self, parts: Sequence[Callable[["Flags"], None]]) -> None:
@@ -173,11 +173,11 @@ class Flags:
 
     def account(self) -> list[tuple[str, str, str]]:
         """Returns each flag as it was spelled, its outcome, and its config keys or the reason."""
-        refused = any(fate == REFUSAL for fate, _ in self._fates.values())
-        idle = "not looked at, for a refusal" if refused else "it has no effect beside these flags"
+        refused = any(outcome == REFUSAL for outcome, _ in self._outcomes.values())
+        unused_reason = "not looked at, for a refusal" if refused else "it has no effect beside these flags"
         rows = []
         for name, spelling in self._spellings.items():
-            why = UNNEEDED.get(name) or UNNEEDED.get(name.removeprefix("critic."), idle)
-            usual = (REFUSAL, REFUSED[name]) if name in REFUSED else (NOT_NEEDED, why)
-            rows.append((spelling, *self._fates.get(name, usual)))
+            why = UNNEEDED.get(name) or UNNEEDED.get(name.removeprefix("critic."), unused_reason)
+            default = (REFUSAL, REFUSED[name]) if name in REFUSED else (NOT_NEEDED, why)
+            rows.append((spelling, *self._outcomes.get(name, default)))
         return rows

@@ -3,11 +3,11 @@
 
 def _table(text: str) -> dict[str, str]:
     """Maps each spelling to its dotted name, given words of the form `dotted` or `dotted=flat`."""
-    found: dict[str, str] = {}
+    names: dict[str, str] = {}
     for dotted, _, flat in (word.partition("=") for word in text.split()):
         short = [dotted.rpartition(".")[2], dotted.replace(".", "_")]
-        found |= dict.fromkeys([dotted, *(flat.split(",") if flat else short)], dotted)
-    return found
+        names |= dict.fromkeys([dotted, *(flat.split(",") if flat else short)], dotted)
+    return names
 
 
 _TRANSLATED = """

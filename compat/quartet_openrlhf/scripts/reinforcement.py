@@ -153,8 +153,8 @@ def _scorers(flags: Flags) -> str:
         return "AgentExecutor"
     if not (remote := flags.get("reward.remote_url", "")):
         names = flags.need("reward.model_name_or_path").split(",")
-        tables = [{"model": flags.path(own, may_be_id=True)} for own in names]
-        flags.set("rewards", [{**own, "name": f"model-{n}"} for n, own in enumerate(tables, 1)])
+        tables = [{"model": flags.path(name, may_be_id=True)} for name in names]
+        flags.set("rewards", [{**table, "name": f"model-{n}"} for n, table in enumerate(tables, 1)])
         return ""
     first, *others = remote.split(",")
     if others:

@@ -39,7 +39,7 @@ class _Jump(Exception):
 
 
 @contextlib.contextmanager
-def _landing(*kinds: str) -> Iterator[list[str]]:
+def _catching_jumps(*kinds: str) -> Iterator[list[str]]:
     taken: list[str] = []
     try:
         yield taken
@@ -59,7 +59,7 @@ class Script:
         self.commands: list[Command] = []
         self.stray_flags: list[str] = []  # A comment or a lost backslash has cut these off.
         try:
-            with _landing(*_JUMPS) as self.early_end:
+            with _catching_jumps(*_JUMPS) as self.early_end:
                 self._run(self._parse(read_script(path)))
         except RecursionError:
             raise InputError(f"{path} is too deeply nested, or calls itself") from None
@@ -105,11 +105,11 @@ class Script:
         elif node.type in ("declaration_command", "unset_command"):
             self._state.declaration(node)
         elif node.type == "subshell":
-            with self._state.apart(), _landing(*_JUMPS):
+            with self._state.subshell(), _catching_jumps(*_JUMPS):
                 for child in node.named_children:
                     self._run(child)
         elif node.type == "redirected_statement" and (body := field("body")):
-            documents = [own for own in node.children if own.type == "heredoc_redirect"]
+            documents = [child for child in node.children if child.type == "heredoc_redirect"]
             return self._run(body, self._state.here_document(documents[0]) if documents else None)
         elif node.type == "list":
             return self._list(node)
@@ -118,7 +118,7 @@ class Script:
         elif node.type == "for_statement" and (body := field("body")):
             self._loop(node, body)
         else:
-            with self._state.perhaps(
+            with self._state.maybe_skipped(
                 node.type in ("while_statement", "case_statement", "c_style_for_statement")
             ):
                 for child in node.named_children:
@@ -129,7 +129,7 @@ class Script:
         for value in self._state.split(node.children_by_field_name("value")):
             self._state.assign(text_of(node.named_children[0]), [value])
             self._loops += 1
-            with _landing(*_JUMPS) as jumps:
+            with _catching_jumps(*_JUMPS) as jumps:
                 self._run(body)
             self._loops -= 1
             if jumps == ["break"]:
@@ -138,7 +138,7 @@ class Script:
                 raise _Jump(*jumps)
 
     def _unreadable(self, node: Node) -> None:
-        with self._state.perhaps():
+        with self._state.maybe_skipped():
             for child in node.named_children:
                 self._run(child)
         for names in re.findall(r"(\w+)\+?=|\bfor (\w+)", text_of(node)):
@@ -156,27 +156,27 @@ class Script:
         outcome, needed = self._run(first), any(child.type == "&&" for child in node.children)
         if outcome is not None and outcome != needed:
             return outcome
-        with self._state.perhaps(outcome is None):
+        with self._state.maybe_skipped(outcome is None):
             last = self._run(second)
         return None if outcome is None else last
 
-    def _ask(self, node: Node) -> bool | None:
+    def _condition(self, node: Node) -> bool | None:
         """Interprets a condition. Here a program's status is unknown, while elsewhere it is 0."""
         programs = self._programs
         outcome = self._run(node)
         return outcome if programs == self._programs else None
 
     def _branches(self, node: Node) -> None:
-        clauses = [own for own in node.children if own.type in ("elif_clause", "else_clause")]
+        clauses = [child for child in node.children if child.type in ("elif_clause", "else_clause")]
         doubtful = False
         for clause in (node, *clauses):
-            parts = [own for own in clause.children if own not in clauses]
-            then = next((at for at, own in enumerate(parts) if own.type == "then"), 0)
-            outcomes = [self._ask(own) for own in parts[:then] if own.is_named]
+            parts = [child for child in clause.children if child not in clauses]
+            then = next((at for at, child in enumerate(parts) if child.type == "then"), 0)
+            outcomes = [self._condition(child) for child in parts[:then] if child.is_named]
             holds = outcomes[-1] if outcomes else True
-            with self._state.perhaps(doubtful := doubtful or holds is None):
-                for own in parts[then:] if holds is not False else ():
-                    self._run(own)
+            with self._state.maybe_skipped(doubtful := doubtful or holds is None):
+                for child in parts[then:] if holds is not False else ():
+                    self._run(child)
             if holds:
                 return
 
@@ -211,7 +211,7 @@ class Script:
         return None if name in _QUESTIONS else True
 
     def _call(self, body: Node, arguments: Sequence[str]) -> None:
-        with self._state.calling(arguments), _landing("return"):
+        with self._state.calling(arguments), _catching_jumps("return"):
             self._run(body)
 
     def _source(self, name: str, arguments: Sequence[str]) -> None:
@@ -224,18 +224,18 @@ class Script:
     def _launcher(self, words: list[str], here: str | None) -> None:
         """Finds an OpenRLHF command behind python, deepspeed, torchrun, ray, srun or a shell."""
         for at, word in enumerate(words):
-            if found := _PROGRAM.fullmatch(word[-255:]):
+            if program := _PROGRAM.fullmatch(word[-255:]):
                 folder = self._state.folder
                 self.commands.append(
-                    Command(found[1], words[at + 1 :], folder, not self._state.doubts)
+                    Command(program[1], words[at + 1 :], folder, not self._state.doubts)
                 )
                 return
             if word.rpartition("/")[2] in ("bash", "sh"):
                 first, *rest = words[at + 1 :] or [""]
                 if text := rest[0] if rest and re.fullmatch(r"-\w*c", first) else here:
                     # An unknown value must stay unknown, and remain one word.
-                    with self._state.apart(), _landing(*_JUMPS):
+                    with self._state.subshell(), _catching_jumps(*_JUMPS):
                         self._run(self._parse(re.sub(f"{UNKNOWN}.*?{UNKNOWN}", "$(unknown)", text)))
                     return
-                with self._state.apart(), _landing(*_JUMPS):
+                with self._state.subshell(), _catching_jumps(*_JUMPS):
                     self._source(first, rest)

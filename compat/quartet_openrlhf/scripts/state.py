@@ -38,17 +38,17 @@ class State(Words):
         self.arguments = outer
 
     @contextlib.contextmanager
-    def perhaps(self, doubtful: bool = True) -> Iterator[None]:
+    def maybe_skipped(self, doubtful: bool = True) -> Iterator[None]:
         variables = self.variables
         before = dict(variables) if doubtful else {}
         self.doubts += doubtful
         yield
         self.doubts -= doubtful
-        for name in [own for own in variables if doubtful and variables[own] != before.get(own)]:
+        for name in [name for name in variables if doubtful and variables[name] != before.get(name)]:
             variables[name] = [unknown(f"the branch that sets {name}")]
 
     @contextlib.contextmanager
-    def apart(self) -> Iterator[None]:
+    def subshell(self) -> Iterator[None]:
         """Restores the variables, the arguments and the folder afterwards, as a subshell does."""
         before = dict(self.variables), list(self.arguments), self.folder
         yield
@@ -75,7 +75,7 @@ class State(Words):
 
     def declaration(self, node: Node) -> None:
         kind, variables = text_of(node.children[0]), self.variables
-        for child in (own for own in node.named_children if not text_of(own).startswith("-")):
+        for child in (child for child in node.named_children if not text_of(child).startswith("-")):
             name = re.split(r"\W", text_of(child))[0]
             if self._locals and kind in ("local", "declare"):
                 self._locals[-1].setdefault(name, variables.get(name))

@@ -49,7 +49,7 @@ def without_unset(value: str) -> str:
 
 
 def _unescaped(text: str, special: str) -> str:
-    return re.sub(rf"\\(\n|{special})", lambda found: found[1].strip("\n"), text, flags=re.S)
+    return re.sub(rf"\\(\n|{special})", lambda matched: matched[1].strip("\n"), text, flags=re.S)
 
 
 def _gap(before: Node | None, node: Node) -> str:
@@ -95,8 +95,8 @@ class Words:
         source, pieces, at = node.text or b"", [], margin
         for child in (child for child in node.named_children if child.type in _EXPANSIONS):
             # The grammar counts white space before a `$` as part of it.
-            own = child.text or b""
-            start = child.end_byte - node.start_byte - len(own.lstrip(b" \t\n\\"))
+            expansion = child.text or b""
+            start = child.end_byte - node.start_byte - len(expansion.lstrip(b" \t\n\\"))
             pieces += [_unescaped(source[at:start].decode(), special), self._expand(child, True)]
             at = child.end_byte - node.start_byte
         return "".join([*pieces, _unescaped(source[at : len(source) - margin].decode(), special)])
@@ -106,7 +106,7 @@ class Words:
         if node.type in _EXPANSIONS:
             value = self._value(node, text.lstrip(" \t\n\\"))
             pieces = value.split(UNKNOWN)
-            pieces[::2] = [own if quoted else re.sub(r"\s+", _BREAK, own) for own in pieces[::2]]
+            pieces[::2] = [piece if quoted else re.sub(r"\s+", _BREAK, piece) for piece in pieces[::2]]
             value = UNKNOWN.join(pieces)
         elif node.type == "string":
             value = self._between(node, r'[$`"\\]', margin=1)
@@ -129,8 +129,8 @@ class Words:
             return self._output(node) or unknown(text)
         if node.type == "arithmetic_expansion":
             return self.calculate(text[3:-2]) or unknown(text)
-        found = _PARAMETER.fullmatch(text)
-        return self._parameter(found) if found else unknown(text)
+        matched = _PARAMETER.fullmatch(text)
+        return self._parameter(matched) if matched else unknown(text)
 
     def _lookup(self, name: str, index: str | None) -> str | None:
         if name in ("@", "*", "#"):
@@ -140,13 +140,13 @@ class Words:
         items = self.arguments[int(name[:9]) :] if name.isdecimal() else self.variables.get(name)
         if index in ("@", "*"):
             return _BREAK.join(items or ())
-        place = self.calculate(index or "0")
-        if not place.isdecimal():
+        position = self.calculate(index or "0")
+        if not position.isdecimal():
             return unknown(f"${name}[{index}]")
-        return next(iter((items or [])[int(place) :]), None)
+        return next(iter((items or [])[int(position) :]), None)
 
-    def _parameter(self, found: re.Match[str]) -> str:
-        text, (name, index, operation, rest) = found[0], found.groups()
+    def _parameter(self, matched: re.Match[str]) -> str:
+        text, (name, index, operation, rest) = matched[0], matched.groups()
         value = self._lookup(name, index)
         plain = unknown(f"${name}") if value is None else value
         if not operation:
@@ -196,7 +196,7 @@ class Words:
                 output = self.here_document(part).rstrip("\n")
             elif part.type == "command":
                 words = self.split(
-                    [own for own in part.named_children if "redirect" not in own.type]
+                    [child for child in part.named_children if "redirect" not in child.type]
                 )
                 if any(UNKNOWN in word for word in words):
                     return ""

@@ -40,15 +40,15 @@ class MultiTurnAgentExecutor(AgentExecutorBase):
         agent, settings = self.agent_instance_cls(), sampling_params
         text = (await agent.reset({"observation": prompt, "label": label}))["observation"]
         tokens = hf_tokenizer.encode(text, add_special_tokens=False)
-        if len(tokens) > (most := max(1, max_length - (settings.max_tokens or 1))):
-            text = hf_tokenizer.decode(tokens := tokens[-most:])
+        if len(tokens) > (max_prompt := max(1, max_length - (settings.max_tokens or 1))):
+            text = hf_tokenizer.decode(tokens := tokens[-max_prompt:])
         actions, total, step = [], 0.0, dict[str, Any]()
         while len(tokens) < max_length and not step.get("done"):
             settings = dataclasses.replace(settings, max_tokens=max_length - len(tokens))
             (answer,) = (await llm_engine.generate(tokens, settings)).outputs
             actions.append((len(tokens), len(tokens) + len(answer.token_ids)))
-            seen = {"observation_text": text, "action_text": answer.text, "label": label}
-            step = await agent.step(seen | {"sampling_params": settings})
+            states = {"observation_text": text, "action_text": answer.text, "label": label}
+            step = await agent.step(states | {"sampling_params": settings})
             if step.get("environment_images"):
                 raise NotImplementedError("an environment takes no images")
             total += number(step["rewards"])

@@ -15,7 +15,7 @@ _START, _END = mark_control_tokens("x", re.compile("x")).split("x")
 _MARKERS = str.maketrans("", "", _START + _END)
 MARKED = f"{_START}[^{_START}{_END}]*{_END}"
 _ESCAPED = re.compile(
-    f"([^\\\\{_START}{_END}]+)".join(re.escape(ascii(own)[1:-1]) for own in (_START, _END))
+    f"([^\\\\{_START}{_END}]+)".join(re.escape(ascii(marker)[1:-1]) for marker in (_START, _END))
 )
 # Given this much of the preceding text, a tokenizer treats a piece as a continuation.
 _CONTEXT_CHARACTERS = 32
@@ -51,7 +51,7 @@ class Marker:
     def __call__(self, value: Any) -> Any:
         """Marks the tokens in any text within `value`, the keys of objects included."""
         if isinstance(value, dict):
-            return {self(key): self(own) for key, own in value.items()}
+            return {self(key): self(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return list(map(self, value))
         return mark_control_tokens(value, self._pattern)

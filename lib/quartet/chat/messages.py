@@ -98,8 +98,8 @@ def read_tools(value: Any, key: str) -> Schemas:
         if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
             raise BadRow(f"tool {number} of {key!r} must be a JSON schema with a 'name'")
         if "function" not in tool:
-            own = {"parameters" if k == "input_schema" else k: v for k, v in tool.items()}
-            tool = {"type": "function", "function": {k: v for k, v in own.items() if k != "type"}}
+            fields = {"parameters" if k == "input_schema" else k: v for k, v in tool.items()}
+            tool = {"type": "function", "function": {k: v for k, v in fields.items() if k != "type"}}
         tools.append(tool)
     return tools
 
@@ -248,15 +248,15 @@ def with_whole_numbers(messages: Messages, tools: Schemas) -> Messages:
         if not isinstance(schema, dict):
             return value
         if isinstance(value, dict) and isinstance(properties := schema.get("properties"), dict):
-            return {key: typed(own, properties.get(key)) for key, own in value.items()}
+            return {key: typed(item, properties.get(key)) for key, item in value.items()}
         if isinstance(value, list):
-            return [typed(own, schema.get("items")) for own in value]
+            return [typed(item, schema.get("items")) for item in value]
         is_whole = isinstance(value, float) and value.is_integer()
         return int(value) if is_whole and schema.get("type") == "integer" else value
 
     return [
-        with_arguments(own, lambda call: typed(call["arguments"], parameters.get(call["name"])))
-        for own in messages
+        with_arguments(message, lambda call: typed(call["arguments"], parameters.get(call["name"])))
+        for message in messages
     ]
 
 

@@ -43,8 +43,8 @@ def calling(result: Message = RETURNING, text: str = ARGUMENT) -> Message:
 def shape_of(conversation: Conversation) -> tuple[object, ...]:
     """Returns a key that is equal for conversations of which a template shows the same parts."""
     turns = [
-        (own["role"], bool(own["content"].strip()), len(own.get("tool_calls", ())))
-        for own in conversation.messages
+        (turn["role"], bool(turn["content"].strip()), len(turn.get("tool_calls", ())))
+        for turn in conversation.messages
     ]
     return *turns, bool(conversation.tools), repr(conversation.variables)
 
@@ -52,14 +52,14 @@ def shape_of(conversation: Conversation) -> tuple[object, ...]:
 def skeleton(conversation: Conversation) -> Conversation:
     """Replaces each text and each call's arguments by a distinct placeholder."""
 
-    def hollowed(number: int, message: Message) -> Message:
+    def with_placeholders(number: int, message: Message) -> Message:
         counter = iter(range(len(message.get("tool_calls", ()))))
         message = with_arguments(
             message, lambda _: {"text": placeholder(f"{number}c{next(counter)}")}
         )
         return {**message, "content": placeholder(number) * bool(message["content"].strip())}
 
-    return conversation.of([hollowed(*own) for own in enumerate(conversation.messages)])
+    return conversation.of([with_placeholders(*numbered) for numbered in enumerate(conversation.messages)])
 
 
 def parts_of(message: Message, *, text_beside_calls: bool) -> Iterator[tuple[str, str]]:

@@ -47,15 +47,15 @@ _UNIT = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{1,40}]|\w+|.", re.S)
 def common_start(one: str, other: str) -> int:
     """Returns the length of the texts' common prefix, without any partial token or word."""
     end = 0
-    for own, others in zip(_UNIT.finditer(one), _UNIT.finditer(other), strict=False):
-        if own[0] != others[0]:
+    for unit, other_unit in zip(_UNIT.finditer(one), _UNIT.finditer(other), strict=False):
+        if unit[0] != other_unit[0]:
             break
-        end = own.end()
+        end = unit.end()
     return end
 
 
 def _in_text_parts(messages: Messages) -> Messages:
-    return [{**own, "content": [{"type": "text", "text": own["content"]}]} for own in messages]
+    return [{**turn, "content": [{"type": "text", "text": turn["content"]}]} for turn in messages]
 
 
 def _with_arguments_as_text(message: Message) -> Message:

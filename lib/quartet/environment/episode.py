@@ -122,7 +122,7 @@ class Chat(_Agent):
                 self._turn_rewards.append(None)
                 if not (calls := reply["calls"]):
                     return str(reply["message"]["content"])
-                new = await asyncio.gather(*(answer_call(own, self._tools) for own in calls))
+                new = await asyncio.gather(*(answer_call(call, self._tools) for call in calls))
 
     async def complete(
         self, token_ids: Sequence[int], *, max_new_tokens: int, stop: Sequence[str] = ()
@@ -147,7 +147,7 @@ class Chat(_Agent):
         messages = _as_messages(self._episode.messages if is_prompt else message)
         if self._system is None:
             return messages
-        others = [own for own in messages if own["role"] != "system"]
+        others = [turn for turn in messages if turn["role"] != "system"]
         return [{"role": "system", "content": self._system}, *others]
 
     def reward_turn(self, reward: float) -> None:
@@ -204,9 +204,9 @@ class Episode:
         """Returns the weighted sum of the run's `[[rewards]]`, or the score of the named one."""
         return float(await self._ask("score", response=response, prompt=prompt, name=name))
 
-    def log(self, **figures: float) -> None:
+    def log(self, **metrics: float) -> None:
         """Records values whose means over the episodes go into the run's metrics."""
-        self._logged |= {name: _finite(value, name) for name, value in figures.items()}
+        self._logged |= {name: _finite(value, name) for name, value in metrics.items()}
 
     def write(self, record: Mapping[str, Any]) -> None:
         """Adds a line to the run's `records.jsonl`, unless this episode fails or is held out."""

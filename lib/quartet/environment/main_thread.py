@@ -58,16 +58,16 @@ def _guard(module: Any, name: str, applies: Callable[..., bool]) -> None:
     @functools.wraps(original)
     def guarded(*arguments: Any, **options: Any) -> Any:
         is_main = threading.current_thread() is threading.main_thread()
-        if is_main or (found := faults.get(None)) is None or not applies(*arguments):
+        if is_main or (thread_faults := faults.get(None)) is None or not applies(*arguments):
             return original(*arguments, **options)
         if (tool := _running_tool.get()) is None:
-            found.error = (
+            thread_faults.error = (
                 f"a thread called signal.{name} for a time limit, which works only on the main "
                 "thread; call that code directly, or make it a function in [[rewards]]"
             )
         else:
             _main_thread_tools.add(tool)
-            found.moved_a_tool = True
+            thread_faults.moved_a_tool = True
         raise NeedsMainThread
 
     setattr(module, name, guarded)

@@ -28,7 +28,7 @@ def _repeats(text: str, structured: Any) -> bool:
     """Returns whether the text repeats the structured result. Some servers only summarise it."""
     return bool(text) and all(
         str(leaf) in text
-        or any(json.dumps(leaf, ensure_ascii=own) in text for own in (True, False))
+        or any(json.dumps(leaf, ensure_ascii=escaped) in text for escaped in (True, False))
         for leaf in _leaves(structured)
     )
 

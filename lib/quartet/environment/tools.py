@@ -48,9 +48,9 @@ class _Signature(str):
 
     def __new__(cls, signature: inspect.Signature) -> "_Signature":
         types = [id(parameter.annotation) for parameter in signature.parameters.values()]
-        own = super().__new__(cls, f"{signature}{types}")
-        own.parameters = signature.parameters
-        return own
+        key = super().__new__(cls, f"{signature}{types}")
+        key.parameters = signature.parameters
+        return key
 
 
 @functools.lru_cache(maxsize=256)
@@ -60,17 +60,17 @@ def _checker(
     from pydantic import ConfigDict, Field, ValidationError, create_model
 
     fields: dict[str, Any] = {}
-    for name, own in signature.parameters.items():
-        if own.annotation is own.empty or own.kind is own.VAR_KEYWORD:
+    for name, parameter in signature.parameters.items():
+        if parameter.annotation is parameter.empty or parameter.kind is parameter.VAR_KEYWORD:
             raise TypeError(f"a tool's parameters need names and type annotations, unlike {name}")
-        default = ... if own.default is own.empty else own.default
+        default = ... if parameter.default is parameter.empty else parameter.default
         # The name is an alias, since it could clash with a pydantic attribute such as `schema`.
-        fields[f"field_{len(fields)}"] = own.annotation, Field(default, alias=name)
+        fields[f"field_{len(fields)}"] = parameter.annotation, Field(default, alias=name)
     model = create_model("Arguments", __config__=ConfigDict(extra="forbid"), **fields)
     schema = model.model_json_schema()
     del schema["title"], schema["additionalProperties"]
-    for own in schema["properties"].values():
-        own.pop("title", None)
+    for field in schema["properties"].values():
+        field.pop("title", None)
 
     def check(arguments: Mapping[str, Any]) -> dict[str, Any]:
         try:
@@ -90,9 +90,9 @@ async def mcp_tools(client: Any) -> list[Tool]:
     while cursor := pages[-1].next_cursor:
         pages.append(await client.list_tools(cursor=cursor))
     return [
-        Tool(own.name, own.description or "", own.input_schema, functools.partial(call, own.name))
+        Tool(tool.name, tool.description or "", tool.input_schema, functools.partial(call, tool.name))
         for page in pages
-        for own in page.tools
+        for tool in page.tools
     ]
 
 

@@ -162,7 +162,7 @@ class _Worker:
             raise RuntimeError(answer["error"])
         return answer["result"]
 
-    async def _play(self, start: dict[str, Any]) -> None:
+    async def _run_episode(self, start: dict[str, Any]) -> None:
         key, limit = start["episode"], ""
         episode, self._calls[key] = Episode(start, partial(self._ask, key)), {}
         faults.set(in_threads := ThreadFaults())
@@ -197,7 +197,7 @@ class _Worker:
         if message["kind"] == "start":
             context = contextvars.copy_context()
             context.run(_episode.set, message["episode"])
-            task = asyncio.create_task(self._play(message), context=context)
+            task = asyncio.create_task(self._run_episode(message), context=context)
             self._tasks[message["episode"]] = task
             if not self._beating:
                 self._beat()

@@ -53,7 +53,7 @@ def _sentences(text: str) -> list[str]:
 def _capital_words(text: str, capital_relation: str, capital_frequency: int) -> bool:
     from nltk.tokenize import NLTKWordTokenizer
 
-    words = (word for own in _sentences(text) for word in NLTKWordTokenizer().tokenize(own))
+    words = (word for part in _sentences(text) for word in NLTKWordTokenizer().tokenize(part))
     return _holds(sum(map(str.isupper, words)), capital_relation, capital_frequency)
 
 
@@ -72,7 +72,7 @@ def _is_json(text: str) -> bool:
 
 
 def _opens_paragraph(text: str, first_word: str, num_paragraphs: int, nth_paragraph: int) -> bool:
-    paragraphs = [own.strip() for own in text.split("\n\n")]
+    paragraphs = [paragraph.strip() for paragraph in text.split("\n\n")]
     if not nth_paragraph <= sum(map(bool, paragraphs)) == num_paragraphs:
         return False
     opening = re.split(r"""[\s.,?!'"]""", paragraphs[nth_paragraph - 1].lstrip("'\""), maxsplit=1)
@@ -81,12 +81,12 @@ def _opens_paragraph(text: str, first_word: str, num_paragraphs: int, nth_paragr
 
 def _highlights(text: str, num_highlights: int) -> bool:
     spans = re.findall(r"\*([^\n*]*)\*", text) + re.findall(r"\*\*([^\n*]*)\*\*", text)
-    return sum(bool(own.strip()) for own in spans) >= num_highlights
+    return sum(bool(span.strip()) for span in spans) >= num_highlights
 
 
 def _has_title(text: str) -> bool:
     inner = (line.partition("<<")[2].rpartition(">>")[0] for line in text.split("\n"))
-    return any(own.lstrip("<").rstrip(">").strip() for own in inner)
+    return any(title.lstrip("<").rstrip(">").strip() for title in inner)
 
 
 def _postscript(text: str, postscript_marker: str) -> bool:
@@ -107,12 +107,12 @@ CHECKS: dict[str, Check] = {
     "combination:repeat_prompt": lambda t, prompt_to_repeat: (
         t.strip().lower().startswith(prompt_to_repeat.strip().lower())
     ),
-    "combination:two_responses": lambda t: len(own := _parts(t, "******")) == len(set(own)) == 2,
+    "combination:two_responses": lambda t: len(pair := _parts(t, "******")) == len(set(pair)) == 2,
     "detectable_content:number_placeholders": lambda t, num_placeholders: (
         len(re.findall(r"\[[^][\n]*]", t)) >= num_placeholders
     ),
     "detectable_content:postscript": _postscript,
-    "detectable_format:constrained_response": lambda t: any(own in t for own in _ANSWERS),
+    "detectable_format:constrained_response": lambda t: any(answer in t for answer in _ANSWERS),
     "detectable_format:json_format": _is_json,
     "detectable_format:multiple_sections": lambda t, section_spliter, num_sections: (
         len(re.findall(re.escape(section_spliter.strip()) + r"\s?\d+", t)) >= num_sections
@@ -122,9 +122,9 @@ CHECKS: dict[str, Check] = {
     ),
     "detectable_format:number_highlighted_sections": _highlights,
     "detectable_format:title": _has_title,
-    "keywords:existence": lambda t, keywords: all(_count(t, own) for own in keywords),
+    "keywords:existence": lambda t, keywords: all(_count(t, word) for word in keywords),
     "keywords:forbidden_words": lambda t, forbidden_words: (
-        not any(_count(t, own, r"\b") for own in forbidden_words)
+        not any(_count(t, word, r"\b") for word in forbidden_words)
     ),
     "keywords:frequency": lambda t, relation, keyword, frequency: _holds(
         _count(t, keyword), relation, frequency
@@ -147,7 +147,7 @@ CHECKS: dict[str, Check] = {
     "startend:end_checker": lambda t, end_phrase: (
         t.strip().strip('"').lower().endswith(end_phrase.strip().lower())
     ),
-    "startend:quotation": lambda t: len(own := t.strip()) > 1 and own[0] == own[-1] == '"',
+    "startend:quotation": lambda t: len(bare := t.strip()) > 1 and bare[0] == bare[-1] == '"',
 }
 
 
@@ -185,11 +185,11 @@ def instructions(label: object) -> list[Callable[[str], bool]]:
 def grade(checks: Sequence[Callable[[str], bool]], response: str) -> dict[str, float]:
     """Returns IFEval's metrics. A loose check may drop the first and last lines and asterisks."""
     lines = response.split("\n")
-    cuts = [response, *("\n".join(own).strip() for own in (lines[1:], lines[:-1], lines[1:-1]))]
-    loose = list(dict.fromkeys([*cuts, *(own.replace("*", "") for own in cuts)]))
-    figures = {}
+    cuts = [response, *("\n".join(cut).strip() for cut in (lines[1:], lines[:-1], lines[1:-1]))]
+    loose = list(dict.fromkeys([*cuts, *(cut.replace("*", "") for cut in cuts)]))
+    metrics = {}
     for name, forms in (("strict", [response]), ("loose", loose)):
         followed = [any(check(form) for form in forms if form.strip()) for check in checks]
-        figures[f"prompt_{name}"] = float(all(followed))
-        figures[f"instruction_{name}"] = sum(followed) / len(followed)
-    return figures
+        metrics[f"prompt_{name}"] = float(all(followed))
+        metrics[f"instruction_{name}"] = sum(followed) / len(followed)
+    return metrics

@@ -25,5 +25,5 @@ def _scorer() -> Any:
 
 def rouge(references: Sequence[str], response: str) -> dict[str, float]:
     """Returns each ROUGE variant's F1 against the reference that scores best on it."""
-    found = _scorer().score_multi(references, response)
-    return {name: float(own.fmeasure) for name, own in found.items()}
+    scores = _scorer().score_multi(references, response)
+    return {name: float(score.fmeasure) for name, score in scores.items()}

@@ -81,12 +81,12 @@ class Guard(grpc.aio.ServerInterceptor):
         if method.startswith(_OPEN):
             return await continuation(handler_call_details)
         metadata = {key: str(value) for key, value in handler_call_details.invocation_metadata}
-        meeting = self._rendezvous if method.startswith(_RENDEZVOUS) else None
+        rendezvous = self._rendezvous if method.startswith(_RENDEZVOUS) else None
         given = metadata.get("authorization", "").encode()
-        tokens = [self._token, *([meeting.token] if meeting else [])]
+        tokens = [self._token, *([rendezvous.token] if rendezvous else [])]
         if not any(hmac.compare_digest(given, f"Bearer {token}".encode()) for token in tokens):
             return _refusal(grpc.StatusCode.UNAUTHENTICATED, f"wrong or missing {TOKEN_VARIABLE}")
-        if not (self.ready or meeting):
+        if not (self.ready or rendezvous):
             return _refusal(grpc.StatusCode.UNAVAILABLE, "it is still starting")
         leases = self._leases
         if leases and method.startswith(_LEASED) and metadata.get(LEASE_KEY) not in leases.runs:

@@ -33,11 +33,11 @@ class Profile:
 
 
 def versions() -> dict[str, str]:
-    found = {"driver": driver_version()} if driver_version() else {}
+    installed = {"driver": driver_version()} if driver_version() else {}
     for package in _PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
-            found[package] = metadata.version(package)
-    return found
+            installed[package] = metadata.version(package)
+    return installed
 
 
 def check_under_root(path: str, root: Path | None) -> None:

@@ -35,10 +35,10 @@ def is_loopback(host: str) -> bool:
 def resolve(host: str) -> list[str]:
     """Returns the host's IPv4 addresses or, if it has none, its IPv6 ones."""
     try:
-        found = {str(entry[4][0]) for entry in socket.getaddrinfo(host, None)}
+        ips = {str(entry[4][0]) for entry in socket.getaddrinfo(host, None)}
     except (socket.gaierror, UnicodeError):
         return []
-    return sorted([ip for ip in found if ":" not in ip] or found)
+    return sorted([ip for ip in ips if ":" not in ip] or ips)
 
 
 def own_host_towards(ip: str) -> str:
@@ -53,12 +53,12 @@ def interface_of(host: str) -> str:
     loopback, addresses = socket.if_indextoname(1), psutil.net_if_addrs()
     if host not in _WILDCARDS:
         ips = resolve(host)
-        owners = (name for name, own in addresses.items() if any(a.address in ips for a in own))
+        owners = (name for name, bound in addresses.items() if any(a.address in ips for a in bound))
         return next(owners, loopback)
     outward = [
         name
-        for name, own in addresses.items()
-        if name != loopback and any(a.family == socket.AF_INET for a in own)
+        for name, bound in addresses.items()
+        if name != loopback and any(a.family == socket.AF_INET for a in bound)
     ]
     routes = (line.split() for line in Path("/proc/net/route").read_text().splitlines())
     default = [route[0] for route in routes if route[1] == "00000000"]

@@ -23,17 +23,17 @@ _Inbox = asyncio.Queue[Mapping[str, bytes] | None]
 class _Table:
     entries: dict[str, bytes] = field(default_factory=dict)
     inboxes: set[_Inbox] = field(default_factory=set)  # A None in an inbox ends that peer's call.
-    outlets: set[Any] = field(default_factory=set)  # the contexts of PullWeights calls
+    pull_streams: set[Any] = field(default_factory=set)  # the contexts of PullWeights calls
     closed: asyncio.Event = field(default_factory=asyncio.Event)
 
-    async def take_from(self, requests: AsyncIterator[pb.MeetRequest], own: _Inbox) -> None:
+    async def take_from(self, requests: AsyncIterator[pb.MeetRequest], senders_inbox: _Inbox) -> None:
         try:
             async for request in requests:
                 self.entries.update(request.entries)
-                for inbox in self.inboxes - {own}:
+                for inbox in self.inboxes - {senders_inbox}:
                     inbox.put_nowait(request.entries)
         finally:
-            own.put_nowait(None)
+            senders_inbox.put_nowait(None)
 
     def close(self) -> None:
         self.closed.set()
@@ -96,17 +96,17 @@ class Rendezvous(rendezvous_pb2_grpc.RendezvousServiceServicer):
         self, request: pb.PullWeightsRequest, context: object
     ) -> AsyncIterator[pb.PullWeightsResponse]:
         table = self._table(request.route_id)
-        table.outlets.add(context)
+        table.pull_streams.add(context)
         try:
             yield pb.PullWeightsResponse()
             await table.closed.wait()
         finally:
-            table.outlets.remove(context)
+            table.pull_streams.remove(context)
 
     async def push(self, route_id: str, receivers: int, pieces: Iterable[bytes]) -> None:
-        outlets = list(self._table(route_id).outlets)
+        pull_streams = list(self._table(route_id).pull_streams)
         for piece in pieces:
             response = pb.PullWeightsResponse(data=piece)
-            writes = (outlet.write(response) for outlet in outlets)
+            writes = (stream.write(response) for stream in pull_streams)
             if await asyncio.gather(*writes, return_exceptions=True) != [None] * receivers:
                 raise QuartetError("a replica has left the route for weights")

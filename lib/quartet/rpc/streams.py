@@ -37,14 +37,14 @@ def batch_requests(
 
 
 async def read_batch(
-    requests: AsyncIterable[BatchRequest[Spec]], most_mib: int
+    requests: AsyncIterable[BatchRequest[Spec]], max_mib: int
 ) -> tuple[Spec, Batch]:
     messages, size = [], 0
     async for request in requests:
         # Even an empty piece takes memory.
         size += 64 + sum(64 + len(chunk.data) for chunk in request.chunks)
-        if size > most_mib << 20:
-            raise LimitError(f"the batch is over the service's --max-batch-mib of {most_mib}")
+        if size > max_mib << 20:
+            raise LimitError(f"the batch is over the service's --max-batch-mib of {max_mib}")
         messages.append(request)
     if not messages:
         raise InputError("the stream is empty")

@@ -33,23 +33,23 @@ class FairQueue:
     A run earns no credit by being idle.
     """
 
-    def __init__(self, places: int) -> None:
-        self._places = self._free = places
+    def __init__(self, capacity: int) -> None:
+        self._capacity = self._free = capacity
         self._accounts: dict[str, _Account] = {}
         self._clock = 0.0  # This is the `used` of the run that was admitted last.
-        self._usual = 1e-3  # This is a moving average of a turn's length.
+        self._mean_seconds = 1e-3  # This is a moving average of a turn's length.
 
-    def resize(self, places: int) -> None:
+    def resize(self, capacity: int) -> None:
         """Changes the capacity. If it shrinks, the turns that are under way go on."""
-        if places != self._places:
-            self._free += places - self._places
-            self._places = places
-            self._hand_out()
+        if capacity != self._capacity:
+            self._free += capacity - self._capacity
+            self._capacity = capacity
+            self._admit()
 
-    def _hand_out(self) -> None:
-        while self._free > 0 and (asking := [a for a in self._accounts.values() if a.waiting]):
+    def _admit(self) -> None:
+        while self._free > 0 and (waiting_runs := [a for a in self._accounts.values() if a.waiting]):
             # Turns that are under way count too, or one run would get the whole capacity at once.
-            account = min(asking, key=lambda a: a.used + a.running * self._usual / a.priority)
+            account = min(waiting_runs, key=lambda a: a.used + a.running * self._mean_seconds / a.priority)
             if not (turn := account.waiting.popleft()).cancelled():
                 turn.set_result(None)
                 self._free, self._clock = self._free - 1, max(self._clock, account.used)
@@ -63,7 +63,7 @@ class FairQueue:
         lease, priority = caller.get()
         account = self._accounts.setdefault(lease, _Account(priority, self._clock))
         account.waiting.append(turn := asyncio.get_running_loop().create_future())
-        self._hand_out()
+        self._admit()
         start = None
         try:
             await turn
@@ -72,11 +72,11 @@ class FairQueue:
         finally:
             if not turn.cancelled():
                 seconds = time.monotonic() - start if start else 0
-                self._usual += (seconds - self._usual) / 8
+                self._mean_seconds += (seconds - self._mean_seconds) / 8
                 account.used += seconds / priority
                 account.running -= 1
                 self._free += 1
-                self._hand_out()
+                self._admit()
 
 
 class FairWorker(Worker):

@@ -30,7 +30,7 @@ from quartet.errors import InputError
 from quartet.functions import FunctionFile
 from quartet.kernels import use_only_installed_kernels
 from quartet.parent_death import signal_on_parent_death
-from quartet_reward.usage import TRIVIAL_SECONDS, holds_gpu, open_files, own_usage
+from quartet_reward.usage import TRIVIAL_SECONDS, holds_gpu, open_files, current_usage
 
 # A function also gets each of these, if it has a parameter of that name.
 _OPTIONAL_PARAMETERS = ("messages", "tools", "rendered_prompt", "rendered_response")
@@ -72,7 +72,7 @@ class _Worker:
         self._process = psutil.Process()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._tasks: set[asyncio.Task[None]] = set()
-        self._shared_memory = own_usage(self._process).memory if is_fork else 0
+        self._shared_memory = current_usage(self._process).memory if is_fork else 0
         self._holds_gpu, self._memory_at_gpu_check = False, 0
         self._last_usage: dict[str, Any] = {}
         self._measured_at = 0.0  # This is the process's CPU time at the last measurement.
@@ -139,7 +139,7 @@ class _Worker:
         return self._last_usage | {"cpu_seconds": cpu_seconds}
 
     def _usage(self) -> dict[str, Any]:
-        usage = own_usage(self._process)
+        usage = current_usage(self._process)
         if usage.memory > self._memory_at_gpu_check + _GPU_CHECK_BYTES:
             self._holds_gpu, self._memory_at_gpu_check = holds_gpu(), usage.memory
         memory = usage.memory - self._shared_memory

@@ -51,13 +51,13 @@ def _equal_in_words(label: str, answer: str) -> bool:
         if not chosen or _FURTHER_CHOICE.search(chosen[3]):
             return False
         return (chosen[1] or chosen[2]).lower() == (choice[1] or choice[2]).lower()
-    ours, theirs = (set(re.split(", ?(?:and )?| and ", own.casefold())) for own in (label, answer))
+    ours, theirs = (set(re.split(", ?(?:and )?| and ", text.casefold())) for text in (label, answer))
     return ours == theirs
 
 
-def _written_out(found: re.Match[str]) -> str:
-    exponent = next(filter(None, found.groups()[1:]))
-    return f"{Decimal(found[1].replace(',', '') + 'e' + exponent):f}"
+def _written_out(match: re.Match[str]) -> str:
+    exponent = next(filter(None, match.groups()[1:]))
+    return f"{Decimal(match[1].replace(',', '') + 'e' + exponent):f}"
 
 
 @functools.lru_cache(maxsize=64)
@@ -67,8 +67,8 @@ def _parse(text: str, *, units: bool = True) -> list[Any]:
     text = _SCIENTIFIC.sub(_written_out, text.strip().strip("$").replace("**", "^"))
     text = _UNICODE_ROOT.sub(lambda root: rf"\sqrt{{{root[1] or root[2]}}}", text)
     text = re.sub(r"\b([0-9]+) ([0-9]+)/([0-9]+)\b", r"\1\\frac{\2}{\3}", text)
-    usual = LatexExtractionConfig(boxed_match_priority=0)
-    config = replace(usual, normalization_config=replace(usual.normalization_config, units=units))
+    default = LatexExtractionConfig(boxed_match_priority=0)
+    config = replace(default, normalization_config=replace(default.normalization_config, units=units))
     # If the whole cannot be read, it must not settle for some number inside it.
     boxed = f"\\boxed{{{' '.join(text.split())}}}"
     return list(parse(boxed, [config], extraction_mode="first_match", parsing_timeout=None))
@@ -92,15 +92,15 @@ def _digits(expression: Any) -> float:
 
 def _is_astronomical(readings: list[Any]) -> bool:
     """Returns whether any part is huge. Inner parts come first, so none such is evaluated."""
-    expressions = (own for own in readings if isinstance(own, sympy.Basic))
-    parts = (part for own in expressions for part in sympy.postorder_traversal(own))
+    expressions = (item for item in readings if isinstance(item, sympy.Basic))
+    parts = (part for item in expressions for part in sympy.postorder_traversal(item))
     return any(_digits(part) > _MOST_DIGITS for part in parts)
 
 
 def _leading_zeros(readings: list[Any]) -> int:
     """Returns the most zeros after the point in any number that the expressions hold or come to."""
     zeros = 0
-    for expression in (own for own in readings if isinstance(own, sympy.Basic | sympy.MatrixBase)):
+    for expression in (item for item in readings if isinstance(item, sympy.Basic | sympy.MatrixBase)):
         for part in expression.atoms(sympy.Float, sympy.Rational, sympy.Pow, sympy.Mul, sympy.exp):
             if part.is_number and (size := abs(part.doit().evalf(5))).is_Float and 0 < size < 1:
                 zeros = max(zeros, math.floor(-sympy.log(size, 10).evalf(5)))
@@ -109,7 +109,7 @@ def _leading_zeros(readings: list[Any]) -> int:
 
 def _equal_as_mathematics(label: str, answer: str) -> bool:
     # math-verify takes a last letter for a unit, and so `2h` for `2m`.
-    variables = [_VARIABLE.search(_TEXT_COMMAND.sub("", own)) for own in (label, answer)]
+    variables = [_VARIABLE.search(_TEXT_COMMAND.sub("", text)) for text in (label, answer)]
     units = not all(variables)
     expected, given = _parse(label, units=units), _parse(answer, units=units)
     astronomical = _is_astronomical(expected), _is_astronomical(given)
@@ -127,7 +127,7 @@ def _equal_as_mathematics(label: str, answer: str) -> bool:
 def is_equal(label: str, answer: str) -> bool:
     if is_in_words(label):
         return _equal_in_words(label, answer)
-    ours, theirs = (_without_markup(own).lower() for own in (label, answer))
+    ours, theirs = (_without_markup(text).lower() for text in (label, answer))
     # Times of day are not ratios: 4:30 is not 8:60.
     if (time := _CLOCK.fullmatch(ours)) and re.match("[0-9]+:[0-9]{2}", theirs):
         other = _CLOCK.fullmatch(theirs)
@@ -135,8 +135,8 @@ def is_equal(label: str, answer: str) -> bool:
     if re.fullmatch(r"-?[0-9]+\.[0-9]+", label) and not read_numeral(answer):
         answer = re.sub(r"^(-?[0-9]+),([0-9]+)$", r"\1.\2", answer)
     expected, given = (
-        read_numeral(own) or read_numeral(_UNIT.sub("", _without_markup(own)))
-        for own in (label, answer)
+        read_numeral(text) or read_numeral(_UNIT.sub("", _without_markup(text)))
+        for text in (label, answer)
     )
     if expected and given:
         return expected.equals(given)

@@ -50,8 +50,8 @@ class ProcessScorer(Frozen):
             rows = [fitting[place] for place in places]
             inputs = padded([encoded[row][0] for row in rows], 0, self._model.device)
             good = self._model(**inputs, use_cache=False).logits.softmax(-1)[..., 1].cpu()
-            for row, own in zip(rows, good, strict=True):
-                steps = own[encoded[row][1]]
+            for row, probabilities in zip(rows, good, strict=True):
+                steps = probabilities[encoded[row][1]]
                 details = {"mean": steps.mean().item(), "steps": len(steps)}
                 scores[row] = Score(steps.min().item(), details)
         too_long = Failure(f"it is longer than the model's {self._limit} tokens")

@@ -34,7 +34,7 @@ class Reference(Frozen):
         return result
 
     @torch.no_grad()
-    def likeliest(self, batch: Batch, count: int, among: int) -> tuple[Floats, Ints]:
+    def top_k(self, batch: Batch, count: int, among: int) -> tuple[Floats, Ints]:
         """Returns the log-probabilities and ids of each target's top tokens, each [N x count]."""
         decoder, head = self._policy.decoder, self._policy.head
         decoder.check(batch)

@@ -45,9 +45,9 @@ def encode_each(
 ) -> tuple[dict[int, T], dict[int, Score | Failure]]:
     """Returns, by index, the samples that can be encoded, and the failures of the others."""
     encoded, failures = dict[int, T](), dict[int, Score | Failure]()
-    for place, sample in enumerate(samples):
+    for index, sample in enumerate(samples):
         try:
-            encoded[place] = encode(sample)
+            encoded[index] = encode(sample)
         except BadRow as error:
-            failures[place] = Failure(str(error))
+            failures[index] = Failure(str(error))
     return encoded, failures

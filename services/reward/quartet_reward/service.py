@@ -147,8 +147,8 @@ class RewardService(
         reference = self._references[spec.reference_id]
         check_temperature(spec.temperature)
         if spec.top_k:
-            found = await self._worker.run(reference.likeliest, batch, spec.top_k, spec.vocab_size)
-            for data, ids in zip(*map(byte_chunks, found), strict=True):
+            arrays = await self._worker.run(reference.top_k, batch, spec.top_k, spec.vocab_size)
+            for data, ids in zip(*map(byte_chunks, arrays), strict=True):
                 yield pb.LogProbsResponse(data=data, ids=ids)
             return
         for data in byte_chunks(

@@ -46,7 +46,7 @@ def usage_of(processes: list[psutil.Process]) -> Usage:
     return Usage(cpu_seconds, memory)
 
 
-def own_usage(process: psutil.Process) -> Usage:
+def current_usage(process: psutil.Process) -> Usage:
     """Measures the calling process. Listing descendants is slow, so it is skipped without any."""
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)

@@ -48,9 +48,9 @@ def _with_descendants(process: psutil.Process) -> list[psutil.Process]:
 
 
 def _kill(process: psutil.Process) -> None:
-    for member in _with_descendants(process):
+    for victim in _with_descendants(process):
         with contextlib.suppress(psutil.Error):
-            member.kill()
+            victim.kill()
     if isinstance(process, psutil.Popen):
         threading.Thread(target=process.wait, name="reaper", daemon=True).start()
 

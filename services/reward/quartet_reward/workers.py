@@ -48,7 +48,7 @@ class WorkerPool:
 
     def _largest(self) -> WorkerProcess | None:
         measured = (worker for worker in self._workers if worker.is_measured)
-        return max(measured, key=lambda own: (own.holds_gpu, own.memory), default=self._last_killed)
+        return max(measured, key=lambda w: (w.holds_gpu, w.memory), default=self._last_killed)
 
     @property
     def limit(self) -> int:
@@ -68,14 +68,14 @@ class WorkerPool:
             if (worker := self._idle.pop()).is_usable:
                 return worker
             self._kill(worker)
-        turn: asyncio.Future[WorkerProcess] = asyncio.get_running_loop().create_future()
-        self._waiting.append(turn)
+        waiter: asyncio.Future[WorkerProcess] = asyncio.get_running_loop().create_future()
+        self._waiting.append(waiter)
         self._start_workers()
         try:
-            return await turn
+            return await waiter
         except asyncio.CancelledError:
-            if not turn.cancelled() and not turn.exception():
-                self.release(turn.result())
+            if not waiter.cancelled() and not waiter.exception():
+                self.release(waiter.result())
             raise
 
     def release(self, worker: WorkerProcess) -> None:
@@ -83,16 +83,16 @@ class WorkerPool:
             len(self._workers) > self.limit and worker is not self._largest()
         ):
             self._kill(worker)
-        elif turn := self._next_turn():
-            turn.set_result(worker)
+        elif waiter := self._next_waiter():
+            waiter.set_result(worker)
         else:
             self._idle.append(worker)
         self._start_workers()
 
-    def _next_turn(self) -> asyncio.Future[WorkerProcess] | None:
+    def _next_waiter(self) -> asyncio.Future[WorkerProcess] | None:
         while self._waiting:
-            if not (turn := self._waiting.popleft()).done():
-                return turn
+            if not (waiter := self._waiting.popleft()).done():
+                return waiter
         return None
 
     def _kill(self, worker: WorkerProcess) -> None:
@@ -125,8 +125,8 @@ class WorkerPool:
                 # This happens if the file binds a port, which only one process can do.
                 self._most_startable = len(self._workers)
                 log.warning("%s stays at %d workers: %s", self._path, len(self._workers), error)
-            while not self._workers and (turn := self._next_turn()):
-                turn.set_exception(error)
+            while not self._workers and (waiter := self._next_waiter()):
+                waiter.set_exception(error)
             return
         self._workers.add(worker)
         await self._add(worker)
