@@ -34,7 +34,7 @@ class _Thread:
     busy: bool = False
 
 
-_current_episode = contextvars.ContextVar[tuple[Episode, list[_Thread]]]("playing")
+_current_episode = contextvars.ContextVar[tuple[Episode, list[_Thread]]]("current_episode")
 
 
 class _Engine:
@@ -49,27 +49,24 @@ class _Engine:
                 "behind an OpenAI server, use episode.endpoint()"
             )
         (episode, threads), ids = current, list(ids)
-        if (settings.temperature, settings.top_p) != (
-            episode.policy.temperature,
-            episode.policy.top_p,
-        ):
+        policy = episode.policy
+        if (settings.temperature, settings.top_p) != (policy.temperature, policy.top_p):
             raise ValueError("temperature and top_p must stay the run's, which its loss assumes")
-        fitting = [thread for thread in threads if not thread.busy and ids[: len(thread.tokens)] == thread.tokens]
+        fitting = [t for t in threads if not t.busy and ids[: len(t.tokens)] == t.tokens]
         if not fitting:
             threads.append(_Thread(episode.chat("agent", train=False)))
         thread = max(fitting or threads[-1:], key=lambda thread: len(thread.tokens))
         stops = [settings.stop] if isinstance(settings.stop, str) else list(settings.stop or ())
-        max_new_tokens = settings.max_tokens or episode.policy.max_tokens - len(ids)
+        limit = settings.max_tokens or policy.max_tokens - len(ids)
         thread.busy = True
-        completion = await thread.chat.complete(
-            ids[len(thread.tokens) :], max_new_tokens=max_new_tokens, stop=stops
-        )
+        new_ids = ids[len(thread.tokens) :]
+        completion = await thread.chat.complete(new_ids, max_new_tokens=limit, stop=stops)
         thread.busy, thread.tokens = False, ids + completion.token_ids
         thread.actions.append((len(ids), len(thread.tokens)))
         text = completion.text
         for stop in stops:
             before, mark, _ = text.partition(stop)
-            text = before + mark * settings.include_stop_str_in_output
+            text = before + mark if settings.include_stop_str_in_output else before
         pairs = zip(completion.token_ids, completion.logprobs, strict=True)
         output = SimpleNamespace(
             text=text,
@@ -108,19 +105,16 @@ def as_environment(executor_class: type) -> Callable[[Episode], Coroutine[None, 
         policy, threads = episode.policy, list[_Thread]()
         executor, tokenizer = prepared(policy.name, policy.max_tokens)
         _current_episode.set((episode, threads))
-        max_new_tokens = policy.max_new_tokens if policy.max_new_tokens < policy.max_tokens else None
+        limit = policy.max_new_tokens if policy.max_new_tokens < policy.max_tokens else None
+        takes_images = "images" in inspect.signature(executor.execute).parameters
         result = await executor.execute(
             prompt=episode.rendered,
             label="" if episode.label is None else episode.label,
-            sampling_params=SamplingParams(max_new_tokens, policy.temperature, policy.top_p),
+            sampling_params=SamplingParams(limit, policy.temperature, policy.top_p),
             max_length=policy.max_tokens,
             hf_tokenizer=tokenizer,
             llm_engine=engine,
-            **(
-                {"images": None}
-                if "images" in inspect.signature(executor.execute).parameters
-                else {}
-            ),
+            **({"images": None} if takes_images else {}),
         )
         chat = _trained_chat(threads, result)
         chat.train, chat.reward = True, number(result["reward"])

@@ -15,13 +15,14 @@ def number(value: Any) -> float:
 
 def logged_metrics(result: Mapping[str, Any], reward: float) -> dict[str, float]:
     """Returns the result's `scores`, and those of its `extra_logs` that are numbers."""
-    metrics = {}
+    metrics: dict[str, float] = {}
     for name, value in (result.get("extra_logs") or {}).items():
         try:
             metrics[str(name)] = number(value)
         except (TypeError, ValueError):
             continue
-    return metrics | {"scores": reward if result.get("scores") is None else number(result["scores"])}
+    metrics["scores"] = reward if result.get("scores") is None else number(result["scores"])
+    return metrics
 
 
 def as_scorer(function: Callable[..., Any]) -> Callable[..., Any]:

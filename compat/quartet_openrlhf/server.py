@@ -24,12 +24,12 @@ def load_scorer(name: str, label: str, *, raw: bool) -> Scorer:
     if name.startswith("rule:"):
         return rule_scorer(name.removeprefix("rule:"))
     if name.endswith(".py") or ".py:" in name:
-        return FunctionScorer(FunctionFile.read(name + ":reward_func" * name.endswith(".py")))
+        reference = f"{name}:reward_func" if name.endswith(".py") else name
+        return FunctionScorer(FunctionFile.read(reference))
     from quartet_reward.classifier import ModelScorer
 
-    scorer = ModelScorer(
-        pb.ModelScorer(model=ModelSpec(name=name, raw_scores=raw), label=label), Worker()
-    )
+    spec = pb.ModelScorer(model=ModelSpec(name=name, raw_scores=raw), label=label)
+    scorer = ModelScorer(spec, Worker())
     # A query is the whole text, and there are no messages to build one from.
     scorer.reads_policy_text = True
     return scorer
@@ -63,7 +63,9 @@ async def serve(scorer: Scorer, address: str) -> None:
         if errors := [result.error for result in results if not result.HasField("reward")]:
             raise web.HTTPInternalServerError(text=errors[0])
         rewards = [result.reward for result in results]
-        shared = set.intersection(*(set(result.details) for result in results)) if results else set()
+        shared = (
+            set.intersection(*(set(result.details) for result in results)) if results else set()
+        )
         logs = {name: [result.details[name] for result in results] for name in sorted(shared)}
         reply = {"rewards": rewards, "scores": logs.pop("scores", rewards), "extra_logs": logs}
         return web.json_response(reply)

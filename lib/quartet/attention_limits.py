@@ -27,7 +27,6 @@ KEPT_TOKENS_PER_STATE = 16
 
 
 def gated_delta_layers(config: Any) -> int:
-    """Counts a model's gated-delta layers, given its text config."""
     known = config.model_type in _GATED_DELTA_MODELS
     return list(config.layer_types).count(GATED_DELTA_LAYER) if known else 0
 

@@ -101,7 +101,6 @@ class Batch:
 
     @cached_property
     def shown(self) -> list[bytes]:
-        """Returns each sequence's packed images."""
         if self.image_sizes is None or self.images is None:
             return [b""] * len(self.lengths)
         has_new_images = self.image_sizes >= 0
@@ -111,11 +110,9 @@ class Batch:
 
     @property
     def response_numbers(self) -> Ints:
-        return (
-            np.arange(len(self.lengths), dtype=np.int32)
-            if self.responses is None
-            else self.responses
-        )
+        if self.responses is None:
+            return np.arange(len(self.lengths), dtype=np.int32)
+        return self.responses
 
     @property
     def targets(self) -> int:
@@ -170,11 +167,8 @@ class Batch:
         ):
             raise InputError("the batch's image sizes do not fit its sequences and its images")
         numbers = self.response_numbers
-        if (
-            len(numbers) != len(self.lengths)
-            or numbers[0]
-            or not np.isin(np.diff(numbers), (0, 1)).all()
-        ):
+        counts_up = np.isin(np.diff(numbers), (0, 1)).all()
+        if len(numbers) != len(self.lengths) or numbers[0] or not counts_up:
             raise InputError(
                 "the batch's responses must count up from 0, with one for each sequence"
             )

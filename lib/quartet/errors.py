@@ -73,7 +73,6 @@ _DEVICE_FAULT = re.compile(r"CUDA|CUBLAS|cuDNN|CUDNN|NCCL|[Gg]loo|same device|ke
 
 
 def is_device_error(error: BaseException) -> bool:
-    """Returns whether the hardware or its libraries failed, as opposed to a model's own code."""
     return lacks_memory(error) or bool(_DEVICE_FAULT.search(str(error)))
 
 

@@ -57,7 +57,6 @@ def _checksum(record: Mapping[str, Any]) -> int:
 
 
 def seal(record: Mapping[str, Any]) -> bytes:
-    """Returns the record as JSON, with a checksum."""
     return json.dumps({**record, "checksum": _checksum(record)}, indent=2).encode()
 
 

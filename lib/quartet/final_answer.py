@@ -76,10 +76,10 @@ def _boxes(text: str) -> list[_Span]:
     boxes, position = list[_Span](), 0
     while box := _BOX.search(text, position):
         content, position, depth = box[2], box.end(), 1
-        for brace in _BRACE.finditer(text, position) if box[1] else ():
-            depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        while box[1] and (brace := _BRACE.search(text, position)):
+            depth, position = depth + {"{": 1, "}": -1}.get(brace[0], 0), brace.end()
             if not depth:
-                content, position = text[box.end() : brace.start()], brace.end()
+                content = text[box.end() : brace.start()]
                 break
         if content is None:
             return [*boxes, _Span(box.start(), len(text), "")]
@@ -171,7 +171,8 @@ def marked_answer(text: str, *, in_words: bool = False) -> list[str] | None:
     text = plain_notation(text).rstrip()
     candidates: list[tuple[int, list[str]]] = []
     if boxes := _boxes(text):
-        candidates.append((boxes[-1].start, _run(text, boxes[::-1], _LISTING) if boxes[-1].text else []))
+        parts = _run(text, boxes[::-1], _LISTING) if boxes[-1].text else []
+        candidates.append((boxes[-1].start, parts))
     for tag in list(_TAG.finditer(text))[-1:]:
         inner = final_answer(tag[1], in_words=in_words)
         candidates.append((tag.start(), list(inner.parts) if inner else []))

@@ -133,7 +133,6 @@ class Registry:
         return list(self._messages.values())
 
     def names_in(self, file: FunctionFile) -> list[str]:
-        """Returns the names of all the functions that are registered from that file."""
         return [other.name for other in self._files.values() if other.path == file.path]
 
     def __getitem__(self, function: types_pb2.Function) -> FunctionFile:

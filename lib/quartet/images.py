@@ -42,7 +42,7 @@ def open_images(packed: bytes) -> list[Image.Image]:
 
 
 def _on_white(image: Image.Image) -> Image.Image:
-    """Puts an image on white, since dropping its alpha would make a black drawing a black square."""
+    """Puts an image on white. Dropping its alpha would make a black drawing a black square."""
     if image.mode.startswith("I;16"):
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     elif image.mode in ("I", "F"):
@@ -78,11 +78,12 @@ class Processor:
             self.chat_template = settings.get("chat_template")
             return
         # The video part needs torchvision, and is never used.
-        without_video: Any = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: 0})
+        unchecked = {"check_argument_for_proper_class": lambda *_: 0}
+        lenient: Any = type(kind.__name__, (kind,), unchecked)
         absent = {"video_processor": False} if "video_processor" in kind.get_attributes() else {}
         try:
             # Every service must get the same pixels, with torchvision or without.
-            self._processor = without_video.from_pretrained(**source_of(name), backend="pil", **absent)
+            self._processor = lenient.from_pretrained(**source_of(name), backend="pil", **absent)
         except Exception as error:
             raise InputError(f"cannot load the processor of {name}: {summary(error)}") from error
         tokenizer = self._processor.tokenizer
@@ -95,10 +96,8 @@ class Processor:
         from transformers.models.auto import image_processing_auto as auto
 
         name = type(self._processor.image_processor).__name__.removesuffix("Pil")
-        auto.DEFAULT_TO_PIL_BACKEND_IMAGE_PROCESSORS = [
-            *auto.DEFAULT_TO_PIL_BACKEND_IMAGE_PROCESSORS,
-            name,
-        ]
+        names = auto.DEFAULT_TO_PIL_BACKEND_IMAGE_PROCESSORS
+        auto.DEFAULT_TO_PIL_BACKEND_IMAGE_PROCESSORS = [*names, name]
 
     def __call__(self, texts: Sequence[str], images: Sequence[Any], tensors: str = "np") -> Any:
         """Processes a batch. `images` has a list for each text, with an image for each mark."""

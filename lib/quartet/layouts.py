@@ -86,7 +86,6 @@ def tensor_parallel_obstacle(config: "PreTrainedConfig", size: int) -> str:
 
 
 def vllm_sizes(config: "PreTrainedConfig") -> list[int]:
-    """Returns the tensor-parallel sizes that vLLM takes for the model."""
     layers = set(heads_by_layer(config))
     heads = math.gcd(*(layer.queries for layer in layers))
     inner = (

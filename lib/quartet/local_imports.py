@@ -17,7 +17,7 @@ _INSTALLED = {"site-packages", "dist-packages"}
 
 @dataclass
 class _Imports:
-    # Each entry has a count of leading dots and a name's parts. The last may be an attribute or `*`.
+    # An entry has a count of leading dots and a name's parts. The last may be an attribute or `*`.
     modules: set[tuple[int, tuple[str, ...]]] = field(default_factory=set)
     strings: set[str] = field(default_factory=set)  # These constants could be paths.
     changes_path: bool = False
@@ -108,7 +108,7 @@ def _possible_roots(file: Path, strings: set[str]) -> set[Path]:
     roots = set(file.parents[: _PARENT_FOLDERS + 1])
     for _ in range(2):
         named = {_join(root, text) for root in roots for text in strings}
-        roots |= {path for path in filter(os.path.isdir, named) if _INSTALLED.isdisjoint(path.parts)}
+        roots |= {p for p in filter(os.path.isdir, named) if _INSTALLED.isdisjoint(p.parts)}
     return roots
 
 

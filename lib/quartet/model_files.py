@@ -65,7 +65,8 @@ def sampled_fingerprint(folder: Path, *, times: bool) -> str:
     digest = hashlib.sha256()
     for path in model_files(folder, _HASHED_SUFFIXES):
         status = path.stat()
-        digest.update(repr((path.name, status.st_size, status.st_mtime_ns * times)).encode())
+        modified = status.st_mtime_ns if times else 0
+        digest.update(repr((path.name, status.st_size, modified)).encode())
         with path.open("rb") as file:
             for start in range(0, status.st_size, max(_SAMPLE_BYTES, status.st_size // _SAMPLES)):
                 file.seek(start)

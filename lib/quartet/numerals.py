@@ -78,13 +78,13 @@ def _rounding(decimal: str) -> Fraction:
 
 
 def read_numeral(text: str) -> Numeral | None:
-    """Reads a text that is one decimal or fraction, perhaps with a currency or `%`, or gives None."""
+    """Returns None unless the text is one decimal or fraction, perhaps with a currency or `%`."""
     if len(text) > _MOST_CHARACTERS:
         return None
     text = " ".join(_DECORATION.sub(" ", plain_notation(text)).split()).removesuffix(".")
     text, is_percentage = _PERCENT.subn("", text)
     sign = -1 if text.startswith("-") else 1
-    text = text[text.startswith(("-", "+")) :].strip()
+    text = re.sub("^[-+]", "", text).strip()
     if _SPACED_THOUSANDS.fullmatch(text):
         text = text.replace(" ", "")
     if match := _SCIENTIFIC.fullmatch(text):

@@ -57,7 +57,6 @@ def pin_revision(name: str, commit: str = "") -> str:
 
 
 def generation_stop_ids(name: str) -> list[int]:
-    """Returns the EOS tokens of the model's generation config, if it has one."""
     if (file := find_file(name, "generation_config.json")) is None:
         return []
     try:
@@ -68,7 +67,6 @@ def generation_stop_ids(name: str) -> list[int]:
 
 
 def load_generation_config(name: str) -> GenerationConfig:
-    """Returns the generation config that transformers would give the model."""
     if file := find_file(name, "generation_config.json"):
         return GenerationConfig.from_pretrained(file.parent)
     return GenerationConfig.from_model_config(load_config(name))

@@ -5,14 +5,13 @@ from typing import NamedTuple
 
 
 class _Form(NamedTuple):
-    """The tags around a model's reasoning, each with its usual spacing."""
-
     opening: str
     closing: str
     hidden_from_graders: bool = True
     is_markup: bool = True  # A message may hold the tags, and training data may be given them.
 
 
+# These are the tags around a model's reasoning, each with its usual spacing.
 _FORMS = (
     _Form("<think>\n", "\n</think>\n\n"),
     _Form("<thinking>", "</thinking>", is_markup=False),

@@ -48,7 +48,7 @@ def _command(memory_mib: int, processes: int) -> list[str]:
 
 
 def _user() -> dict[str, Any]:
-    """Returns options that drop root, since the kernel does not limit root's number of processes."""
+    """Returns options that drop root, since the kernel lets root have any number of processes."""
     return {"user": _NOBODY, "group": _NOBODY, "extra_groups": []} if os.geteuid() == 0 else {}
 
 

@@ -17,14 +17,11 @@ _RATES = {
 def model(flags: Flags) -> None:
     flags.set("model.name", flags.path(flags.need("model.model_name_or_path"), may_be_id=True))
     # bfloat16 is what `auto` takes on a GPU.
-    flags.set(
-        "model.precision", flags.choice("ds.param_dtype", {"bf16": "auto", "fp16": "float16"})
-    )
+    precisions = {"bf16": "auto", "fp16": "float16"}
+    flags.set("model.precision", flags.choice("ds.param_dtype", precisions))
     flags.set("train.router_coef", flags.get("model.aux_loss_coef", 0.0) or None)
-    flags.set(
-        "train.ema_decay",
-        flags.get("train.ema_beta", 0.992) if flags.on("train.enable_ema") else None,
-    )
+    decay = flags.get("train.ema_beta", 0.992) if flags.on("train.enable_ema") else None
+    flags.set("train.ema_decay", decay)
     flags.excuse("ds.value_head_prefix", "a checkpoint's head is found by itself")
 
 
@@ -61,21 +58,15 @@ def schedule(flags: Flags) -> None:
     kind = flags.get("lr_scheduler", "cosine_with_min_lr")
     floor = flags.get("min_lr_ratio", 0.1) if kind == "cosine_with_min_lr" else 0.0
     flags.set("train.final_rate_share", floor)
-    flags.set(
-        "train.warmup_share", None if kind == "constant" else flags.get("lr_warmup_ratio", 0.03)
-    )
+    warmup = None if kind == "constant" else flags.get("lr_warmup_ratio", 0.03)
+    flags.set("train.warmup_share", warmup)
 
 
 def critics_optimizer(flags: Flags) -> None:
     """Refuses a critic's optimizer that differs from the actor's in more than its learning rate."""
-    defaults = {
-        "adam.betas": "0.9 0.95",
-        "adam.eps": "1e-8",
-        "adam.weight_decay": "0",
-        "optim": "adam",
-    }
+    defaults = {"adam.betas": "0.9 0.95", "adam.eps": "1e-8", "adam.weight_decay": "0"}
     defaults |= {"lr_scheduler": "cosine_with_min_lr", "lr_warmup_ratio": "0.03"}
-    defaults |= {"min_lr_ratio": "0.1", "max_norm": "1"}
+    defaults |= {"optim": "adam", "min_lr_ratio": "0.1", "max_norm": "1"}
     for name in (name for name in OPTIMIZER if name in defaults):
         kind = str if name in ("optim", "lr_scheduler") else real
         default = list(map(kind, defaults[name].split()))

@@ -32,7 +32,8 @@ def _server(flags: Flags) -> None:
     name = flags.path(flags.need("reward.model_name_or_path"), may_be_id=True)
     port, raw = flags.get("port", 5000), not flags.on("reward.normalize_enable")
     address = f"{flags.get('host', '127.0.0.1')}:{port}"
-    words = [name, "--listen", address, *["--raw"] * raw, *["--public"] * ("host" in flags)]
+    switches = {"--raw": raw, "--public": "host" in flags}
+    words = [name, "--listen", address, *(switch for switch, is_on in switches.items() if is_on)]
     flags.set("the command below", True)
     flags.excuse("data.max_len", "a text may be as long as the model's context")
     flags.notes.append(f"In its place, run: quartet get-reward {shlex.join(words)}")
@@ -88,8 +89,9 @@ def _as_stages(runs: Sequence[Flags]) -> dict[str, Any]:
 def _commands(script: Script, path: Path) -> list[Command]:
     commands = script.commands
     if not commands:
-        hint = "; it exits first, so it may need its arguments" * bool(script.early_end)
-        hint += "; replace its no-break spaces" * ("\N{NO-BREAK SPACE}" in read_script(path))
+        hint = "; it exits first, so it may need its arguments" if script.early_end else ""
+        if "\N{NO-BREAK SPACE}" in read_script(path):
+            hint += "; replace its no-break spaces"
         raise InputError(f"{path} starts nothing of openrlhf.cli, as far as reading can tell{hint}")
     if len(commands) > _MOST_COMMANDS:
         raise InputError(f"{path} has over {_MOST_COMMANDS} commands of OpenRLHF's")
@@ -118,9 +120,10 @@ def convert_file(path: Path, arguments: Sequence[str], out: Path) -> None:
     refusals = []
     for flags in translated:
         say(flags.program)
-        for spelling, fate, detail in flags.account():
-            say(f"  {spelling:<42} {fate}: {detail}")
-            refusals += [f"{spelling}: {detail}"] * (fate == REFUSAL)
+        for spelling, outcome, detail in flags.account():
+            say(f"  {spelling:<42} {outcome}: {detail}")
+            if outcome == REFUSAL:
+                refusals.append(f"{spelling}: {detail}")
         notes += flags.notes
     if refusals:
         raise InputError("\n  ".join([f"{path} cannot be taken as it is:", *refusals]))

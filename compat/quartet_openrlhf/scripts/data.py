@@ -33,18 +33,17 @@ def sets(flags: Flags) -> None:
     if len(held_out) == 1 and "subfolder" not in held_out[0]:
         flags.set("data.eval", held_out[0]["eval"])
     elif held_out:
-        flags.set("data.blend", sources * is_blend + held_out)
+        flags.set("data.blend", sources + held_out if is_blend else held_out)
     flags.set("data.split", flags.get("data.dataset_split", "train"))
-    max_rows = flags.get("data.max_samples", 10**8 if flags.program == "train_ppo_ray" else 10**6)
-    flags.set("data.rows", min(max_rows, 2**31 - 1))
-    flags.set("data.blend_rows", min(max_rows, 2**31 - 1) if len(sources) > 1 else None)
+    default_rows = 10**8 if flags.program == "train_ppo_ray" else 10**6
+    max_rows = min(flags.get("data.max_samples", default_rows), 2**31 - 1)
+    flags.set("data.rows", max_rows)
+    flags.set("data.blend_rows", max_rows if len(sources) > 1 else None)
     if held_out:
-        flags.set(
-            "data.eval_split",
-            flags.get("eval.split", "train" if flags.program in _EVAL_ON_TRAIN else "test"),
-        )
+        default_split = "train" if flags.program in _EVAL_ON_TRAIN else "test"
+        flags.set("data.eval_split", flags.get("eval.split", default_split))
         capped = flags.program in ("train_ppo_ray", "train_dpo")
-        flags.set("data.eval_rows", min(max_rows, 2**31 - 1) if capped else None)
+        flags.set("data.eval_rows", max_rows if capped else None)
         flags.set("eval.every", max(0, flags.get("eval.steps", -1)) or None)
 
 
@@ -59,11 +58,8 @@ def text(flags: Flags) -> None:
 
 def prompt(flags: Flags, key: str, default_template: str = "") -> None:
     """Sets the prompt's field or template. Call it right after reading the flag that gave `key`."""
-    template = (
-        ""
-        if "data.apply_chat_template" in flags
-        else flags.get("data.input_template", default_template)
-    )
+    is_chat = "data.apply_chat_template" in flags
+    template = "" if is_chat else flags.get("data.input_template", default_template)
     if key and "{}" in template:
         flags.set("data.prompt_template", template.replace("{}", f"{{{key}}}"))
     else:

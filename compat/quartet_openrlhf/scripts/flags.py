@@ -49,12 +49,13 @@ class Flags:
         for word in command.arguments:
             if word.startswith("--") and not re.search(r"\s", word.partition("=")[0]):
                 spelling, equals, value = word.partition("=")
-                self._values[name := self._recognise(spelling)] = [value] * bool(equals)
+                self._values[name := self._recognise(spelling)] = [value] if equals else []
             elif name and not (UNKNOWN in word and self._values[name]):
                 self._values[name].append(word)
             else:
-                self._spellings[word] = word.replace(UNKNOWN, "") if UNKNOWN in word else word
-                self._outcomes[word] = REFUSAL, "it is no flag, or only running the script would tell"
+                self._spellings[word] = word.replace(UNKNOWN, "")
+                why = "it is no flag, or only running the script would tell"
+                self._outcomes[word] = REFUSAL, why
 
     def _recognise(self, spelling: str) -> str:
         key = spelling[2:]
@@ -96,7 +97,8 @@ class Flags:
         try:
             return list(map(kind, values))
         except ValueError:
-            self.refuse(name, f"{' '.join(values):.40} is not a {'whole ' * (kind is whole)}number")
+            wanted = "a whole number" if kind is whole else "a number"
+            self.refuse(name, f"{' '.join(values):.40} is not {wanted}")
 
     def get(self, name: str, default: T) -> T:
         """Returns the flag's one value, converted to the type of `default`."""
@@ -108,7 +110,6 @@ class Flags:
 
     def need(self, name: str) -> str:
         if not (value := self.get(name, "")):
-            self._spellings.setdefault(name, f"--{name}")
             self.refuse(name, f"{self.program} needs it")
         return value
 
@@ -174,10 +175,10 @@ class Flags:
     def account(self) -> list[tuple[str, str, str]]:
         """Returns each flag as it was spelled, its outcome, and its config keys or the reason."""
         refused = any(outcome == REFUSAL for outcome, _ in self._outcomes.values())
-        unused_reason = "not looked at, for a refusal" if refused else "it has no effect beside these flags"
+        other = "not looked at, for a refusal" if refused else "it has no effect beside these flags"
         rows = []
         for name, spelling in self._spellings.items():
-            why = UNNEEDED.get(name) or UNNEEDED.get(name.removeprefix("critic."), unused_reason)
+            why = UNNEEDED.get(name) or UNNEEDED.get(name.removeprefix("critic."), other)
             default = (REFUSAL, REFUSED[name]) if name in REFUSED else (NOT_NEEDED, why)
             rows.append((spelling, *self._outcomes.get(name, default)))
         return rows

@@ -8,9 +8,8 @@ def sizes(flags: Flags) -> None:
     paired = flags.program in ("train_rm", "train_dpo")
     flags.set("data.max_length", flags.get("data.max_len", 512 if paired else 2048))
     flags.set("train.batch_size", flags.get("train.batch_size", 128))
-    flags.set(
-        "train.epochs", flags.get("train.max_epochs", 2 if flags.program == "train_sft" else 1)
-    )
+    default_epochs = 2 if flags.program == "train_sft" else 1
+    flags.set("train.epochs", flags.get("train.max_epochs", default_epochs))
 
 
 def sft(flags: Flags) -> None:
@@ -22,9 +21,8 @@ def reward_model(flags: Flags) -> None:
     flags.set("algorithm", "reward-model")
     # OpenRLHF's other loss is the same function, without the margin.
     sigmoid = flags.get("model.loss_type", "sigmoid") == "sigmoid"
-    flags.set(
-        "data.margin_key", "margin" if flags.on("model.margin_loss_enable") and sigmoid else ""
-    )
+    has_margin = flags.on("model.margin_loss_enable") and sigmoid
+    flags.set("data.margin_key", "margin" if has_margin else "")
     data.pairs(flags)
     flags.notes.append("Scores are not normalised; data.reference centres them.")
 

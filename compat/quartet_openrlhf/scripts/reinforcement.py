@@ -21,9 +21,8 @@ def advantages(flags: Flags) -> None:
     if name in ("ppo", "reinforce++"):
         flags.set("train.gamma", flags.get("algo.advantage.gamma", 1.0))
     if name.startswith(("ppo", "reinforce")):
-        flags.set(
-            "train.whiten_advantages", "centre" if flags.on("algo.advantage.no_std_norm") else True
-        )
+        only_centres = flags.on("algo.advantage.no_std_norm")
+        flags.set("train.whiten_advantages", "centre" if only_centres else True)
     low, high = flags.pair("reward.clip_range", (-10, 10))
     if low != -high:
         flags.refuse("reward.clip_range", "shaping.advantage_clip is the same on both sides")
@@ -170,11 +169,8 @@ def _scorers(flags: Flags) -> str:
                 "reward.remote_url", "it may hold a secret; take that out, and use token_env"
             )
         table = {"url": first, "timeout": 180.0}
-        table |= (
-            {"plaintext": True}
-            if url.scheme == "http" and not is_loopback(url.hostname or "")
-            else {}
-        )
+        if url.scheme == "http" and not is_loopback(url.hostname or ""):
+            table["plaintext"] = True
     flags.set("rewards", [table | {"name": "remote"}])
     return "remote"
 
@@ -185,10 +181,7 @@ def rewards(flags: Flags) -> None:
         flags.set("model.raw_scores", not flags.on("reward.normalize_enable"))
     if flags.on("algo.dynamic_filtering_enable"):
         flags.set("rollout.filter", "range")
-        flags.set(
-            "rollout.filter_range",
-            list(map(float, flags.pair("algo.dynamic_filtering_range", (0, 1)))),
-        )
+        flags.set("rollout.filter_range", flags.pair("algo.dynamic_filtering_range", (0.0, 1.0)))
         flags.set("rollout.filter_by", f"{source}/scores" if source else None)
 
 

@@ -12,11 +12,7 @@ from tree_sitter import Language, Node, Parser
 from quartet.errors import InputError
 from quartet_openrlhf.scripts.state import State
 from quartet_openrlhf.scripts.syntax import leaves, next_line, read_script
-from quartet_openrlhf.scripts.words import (
-    UNKNOWN,
-    text_of,
-    unknown,
-)
+from quartet_openrlhf.scripts.words import UNKNOWN, text_of, unknown
 
 _MOST_STATEMENTS = 20_000
 _PROGRAM = re.compile(r"(?:.*/)?openrlhf[./]cli[./](\w+)(?:\.py)?")
@@ -106,8 +102,7 @@ class Script:
             self._state.declaration(node)
         elif node.type == "subshell":
             with self._state.subshell(), _catching_jumps(*_JUMPS):
-                for child in node.named_children:
-                    self._run(child)
+                self._run_each(node.named_children)
         elif node.type == "redirected_statement" and (body := field("body")):
             documents = [child for child in node.children if child.type == "heredoc_redirect"]
             return self._run(body, self._state.here_document(documents[0]) if documents else None)
@@ -118,12 +113,14 @@ class Script:
         elif node.type == "for_statement" and (body := field("body")):
             self._loop(node, body)
         else:
-            with self._state.maybe_skipped(
-                node.type in ("while_statement", "case_statement", "c_style_for_statement")
-            ):
-                for child in node.named_children:
-                    self._run(child)
+            may_skip = node.type in ("while_statement", "case_statement", "c_style_for_statement")
+            with self._state.maybe_skipped(may_skip):
+                self._run_each(node.named_children)
         return True
+
+    def _run_each(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            self._run(node)
 
     def _loop(self, node: Node, body: Node) -> None:
         for value in self._state.split(node.children_by_field_name("value")):
@@ -139,8 +136,7 @@ class Script:
 
     def _unreadable(self, node: Node) -> None:
         with self._state.maybe_skipped():
-            for child in node.named_children:
-                self._run(child)
+            self._run_each(node.named_children)
         for names in re.findall(r"(\w+)\+?=|\bfor (\w+)", text_of(node)):
             self._state.assign("".join(names), [unknown(f"line {node.start_point.row + 1}")])
 
@@ -175,8 +171,8 @@ class Script:
             outcomes = [self._condition(child) for child in parts[:then] if child.is_named]
             holds = outcomes[-1] if outcomes else True
             with self._state.maybe_skipped(doubtful := doubtful or holds is None):
-                for child in parts[then:] if holds is not False else ():
-                    self._run(child)
+                if holds is not False:
+                    self._run_each(parts[then:])
             if holds:
                 return
 
@@ -225,10 +221,8 @@ class Script:
         """Finds an OpenRLHF command behind python, deepspeed, torchrun, ray, srun or a shell."""
         for at, word in enumerate(words):
             if program := _PROGRAM.fullmatch(word[-255:]):
-                folder = self._state.folder
-                self.commands.append(
-                    Command(program[1], words[at + 1 :], folder, not self._state.doubts)
-                )
+                folder, certain = self._state.folder, not self._state.doubts
+                self.commands.append(Command(program[1], words[at + 1 :], folder, certain))
                 return
             if word.rpartition("/")[2] in ("bash", "sh"):
                 first, *rest = words[at + 1 :] or [""]

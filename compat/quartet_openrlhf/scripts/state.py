@@ -44,8 +44,9 @@ class State(Words):
         self.doubts += doubtful
         yield
         self.doubts -= doubtful
-        for name in [name for name in variables if doubtful and variables[name] != before.get(name)]:
-            variables[name] = [unknown(f"the branch that sets {name}")]
+        for name, values in variables.items():
+            if doubtful and values != before.get(name):
+                variables[name] = [unknown(f"the branch that sets {name}")]
 
     @contextlib.contextmanager
     def subshell(self) -> Iterator[None]:
@@ -98,7 +99,8 @@ class State(Words):
         self.arguments = [name, *([unknown("shift")] * len(given) if doubtful else rest)]
 
     def move(self, words: Sequence[str]) -> None:
-        self._folders += [self.folder] * (words[0] == "pushd")
+        if words[0] == "pushd":
+            self._folders.append(self.folder)
         if words[0] == "popd" and self._folders:
             self.folder = self._folders.pop()
         elif len(words) == 2 and UNKNOWN not in words[1]:

@@ -7,9 +7,7 @@ from pathlib import Path
 from tree_sitter import Node
 
 from quartet.errors import InputError
-from quartet_openrlhf.scripts.words import (
-    MOST_CHARACTERS,
-)
+from quartet_openrlhf.scripts.words import MOST_CHARACTERS
 
 
 def read_script(path: Path) -> str:

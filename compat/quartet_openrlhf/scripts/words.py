@@ -106,11 +106,13 @@ class Words:
         if node.type in _EXPANSIONS:
             value = self._value(node, text.lstrip(" \t\n\\"))
             pieces = value.split(UNKNOWN)
-            pieces[::2] = [piece if quoted else re.sub(r"\s+", _BREAK, piece) for piece in pieces[::2]]
+            if not quoted:
+                pieces[::2] = [re.sub(r"\s+", _BREAK, piece) for piece in pieces[::2]]
             value = UNKNOWN.join(pieces)
         elif node.type == "string":
             value = self._between(node, r'[$`"\\]', margin=1)
-            value = _QUOTED * bool(value or not re.fullmatch(r'"\$\S*@\S*"', text)) + value
+            if value or not re.fullmatch(r'"\$\S*@\S*"', text):
+                value = _QUOTED + value
         elif node.type == "raw_string":
             value = _QUOTED + text[1:-1]
         elif node.type == "ansi_c_string":
@@ -158,7 +160,7 @@ class Words:
             if operation[-1] == "=" and not is_set:
                 self.variables[name] = [operand]
             if operation[-1] == "+":
-                return operand * is_set
+                return operand if is_set else ""
             return plain if is_set or operation[-1] == "?" else operand
         if UNKNOWN in plain or len(plain) > 4096 or operation[0] == "/":
             return unknown(text)
@@ -195,9 +197,8 @@ class Words:
             elif part.type == "heredoc_redirect" and output == "cat":
                 output = self.here_document(part).rstrip("\n")
             elif part.type == "command":
-                words = self.split(
-                    [child for child in part.named_children if "redirect" not in child.type]
-                )
+                children = [child for child in part.named_children if "redirect" not in child.type]
+                words = self.split(children)
                 if any(UNKNOWN in word for word in words):
                     return ""
                 match [word for word in words if word not in ("--", "-P", "-f")]:

@@ -15,8 +15,10 @@ _STARTING = threading.Lock()
 def extract_boxed_answer(solution: str) -> str | None:
     r"""Returns the content of the last `\boxed{}`, or None if its braces do not close."""
     _, box, rest = solution.rpartition("\\boxed")
+    if not (box and rest.startswith("{")):
+        return None
     depth = 0
-    for brace in re.finditer("[{}]", rest) if box and rest.startswith("{") else ():
+    for brace in re.finditer("[{}]", rest):
         depth += 1 if brace[0] == "{" else -1
         if not depth:
             return rest[1 : brace.start()]

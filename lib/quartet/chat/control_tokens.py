@@ -62,7 +62,6 @@ def special_tokens(tokenizer: PreTrainedTokenizerBase) -> set[str]:
 
 
 def text_marker(tokenizer: PreTrainedTokenizerBase, markup: Collection[str] = ()) -> Marker:
-    """Returns the marker for a model that has no chat template."""
     return Marker(special_tokens(tokenizer) - REASONING_TAGS - set(markup))
 
 

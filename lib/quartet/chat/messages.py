@@ -39,8 +39,6 @@ _IMAGE_PARTS = ("image", "image_url")
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
-    """Holds everything that a chat template is given."""
-
     messages: Messages = ()
     tools: Schemas = ()
     variables: Mapping[str, Any] = field(default_factory=dict)
@@ -99,7 +97,8 @@ def read_tools(value: Any, key: str) -> Schemas:
             raise BadRow(f"tool {number} of {key!r} must be a JSON schema with a 'name'")
         if "function" not in tool:
             fields = {"parameters" if k == "input_schema" else k: v for k, v in tool.items()}
-            tool = {"type": "function", "function": {k: v for k, v in fields.items() if k != "type"}}
+            fields.pop("type", None)
+            tool = {"type": "function", "function": fields}
         tools.append(tool)
     return tools
 
@@ -254,14 +253,14 @@ def with_whole_numbers(messages: Messages, tools: Schemas) -> Messages:
         is_whole = isinstance(value, float) and value.is_integer()
         return int(value) if is_whole and schema.get("type") == "integer" else value
 
-    return [
-        with_arguments(message, lambda call: typed(call["arguments"], parameters.get(call["name"])))
-        for message in messages
-    ]
+    def typed_arguments(call: Mapping[str, Any]) -> Any:
+        return typed(call["arguments"], parameters.get(call["name"]))
+
+    return [with_arguments(message, typed_arguments) for message in messages]
 
 
 def with_arguments(message: Message, arguments: Callable[[Mapping[str, Any]], Any]) -> Message:
-    """Replaces each call's arguments by `arguments(call)`, where `call` has a name and arguments."""
+    """Replaces each call's arguments by `arguments(call)`, given the call's name and arguments."""
     calls = [
         {**call, "function": {**call["function"], "arguments": arguments(call["function"])}}
         for call in message.get("tool_calls", ())

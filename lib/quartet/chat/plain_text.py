@@ -51,5 +51,4 @@ def with_reasoning_as_text(message: Message) -> Message:
 
 
 def as_text(message: Message) -> str:
-    """Returns a message's reasoning, content and tool calls as one text."""
     return str(with_calls_as_text(with_reasoning_as_text(message))["content"])

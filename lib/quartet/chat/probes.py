@@ -57,9 +57,9 @@ def skeleton(conversation: Conversation) -> Conversation:
         message = with_arguments(
             message, lambda _: {"text": placeholder(f"{number}c{next(counter)}")}
         )
-        return {**message, "content": placeholder(number) * bool(message["content"].strip())}
+        return {**message, "content": placeholder(number) if message["content"].strip() else ""}
 
-    return conversation.of([with_placeholders(*numbered) for numbered in enumerate(conversation.messages)])
+    return conversation.of([with_placeholders(*turn) for turn in enumerate(conversation.messages)])
 
 
 def parts_of(message: Message, *, text_beside_calls: bool) -> Iterator[tuple[str, str]]:

@@ -13,7 +13,7 @@ def _json(value: Any) -> str:
 
 
 def _chat_message(message: Message) -> pb.ChatMessage:
-    others = {key: value for key, value in message.items() if key not in ("role", "content", "weight")}
+    others = {k: v for k, v in message.items() if k not in ("role", "content", "weight")}
     return pb.ChatMessage(
         role=message["role"], content=message["content"], fields_json=_json(others)
     )

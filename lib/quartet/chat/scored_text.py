@@ -26,7 +26,6 @@ class ScoredText:
         return None
 
     def whole(self, sample: pb.Sample) -> str:
-        """Returns the conversation with its response."""
         before, response = conversation_of(sample), response_of(sample)
         text, end = response["content"], ""
         if not sample.rendered_response:

@@ -10,7 +10,6 @@ import json
 import re
 from collections.abc import Callable, Collection, Mapping
 from datetime import datetime
-from functools import cached_property
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -39,6 +38,7 @@ _RESERVED = {
 } - {"documents"}
 # A tag such as <tool_call> in the data is meant as markup, and stays a token.
 _TAG = re.compile(r"</?[a-z_]+>")
+_FIELD_ACCESS = re.compile(r"""(?:\w\.|]\.|\[['"]|get\(['"])(\w+)""")
 _MOST_SHAPES = 4096
 # This matches a control token, a tag, a word, or any other character.
 _UNIT = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{1,40}]|\w+|.", re.S)
@@ -87,6 +87,8 @@ class ChatTemplate:
         """`markup` lists special tokens that messages may use, unless they delimit turns."""
         self.tokenizer, self._variables, self._date = tokenizer, variables, date or datetime.now()
         self.source = str(tokenizer.get_chat_template(tools=[probes.TOOL]))
+        self._source_words = set(re.findall(r"\w+", self.source))
+        self._message_fields = set(_FIELD_ACCESS.findall(self.source))
         self._shapes_shown: set[object] = set()
         self._needs_parts = False
         if probes.QUESTION not in self._try([probes.ASKING]):
@@ -237,16 +239,7 @@ class ChatTemplate:
         return text
 
     def reads(self, variable: str) -> bool:
-        return variable in self._words
+        return variable in self._source_words
 
     def reads_field(self, name: str) -> bool:
-        """Returns whether the template reads this field of a message."""
-        return name in self._attributes
-
-    @cached_property
-    def _words(self) -> set[str]:
-        return set(re.findall(r"\w+", self.source))
-
-    @cached_property
-    def _attributes(self) -> set[str]:
-        return set(re.findall(r"""(?:\w\.|]\.|\[['"]|get\(['"])(\w+)""", self.source))
+        return name in self._message_fields

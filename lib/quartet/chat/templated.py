@@ -37,7 +37,7 @@ class TemplatedText:
         return [found.end() for found in re.finditer(pattern, text)]
 
     def divided(self, prompt: str, response: str) -> tuple[str, str]:
-        """Splits the two texts anew where the answer starts, since `response` may hold its header."""
+        """Splits the texts anew where the answer starts, since `response` may hold its header."""
         whole, question = prompt + response, self._before_question.strip()
         last_question = prompt.rfind(question) if question else -1
         if not any(start > last_question for start in self.answer_starts(prompt)):

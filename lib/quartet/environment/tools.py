@@ -1,10 +1,10 @@
 """Tools: typed Python functions, or those of an MCP server."""
 
-import functools
 import inspect
 import json
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Any
 
 from quartet.environment.main_thread import call_plain_tool
@@ -53,7 +53,7 @@ class _Signature(str):
         return key
 
 
-@functools.lru_cache(maxsize=256)
+@lru_cache(maxsize=256)
 def _checker(
     signature: _Signature,
 ) -> tuple[dict[str, Any], Callable[[Mapping[str, Any]], dict[str, Any]]]:
@@ -84,13 +84,12 @@ def _checker(
 
 
 async def mcp_tools(client: Any) -> list[Tool]:
-    """Returns the tools of a connected `mcp.Client`."""
-    call = functools.partial(call_mcp_tool, client)
+    call = partial(call_mcp_tool, client)
     pages = [await client.list_tools()]
     while cursor := pages[-1].next_cursor:
         pages.append(await client.list_tools(cursor=cursor))
     return [
-        Tool(tool.name, tool.description or "", tool.input_schema, functools.partial(call, tool.name))
+        Tool(tool.name, tool.description or "", tool.input_schema, partial(call, tool.name))
         for page in pages
         for tool in page.tools
     ]
@@ -107,7 +106,6 @@ async def answer_call(call: Mapping[str, Any], tools: Mapping[str, Tool]) -> dic
         result = await tools[name].call(call["arguments"])
     except ValueError as error:
         result = f"Error: {error}"
-    text = (
-        result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
-    )
-    return {"role": "tool", "tool_call_id": call["id"], "name": name, "content": text}
+    if not isinstance(result, str):
+        result = json.dumps(result, ensure_ascii=False, default=str)
+    return {"role": "tool", "tool_call_id": call["id"], "name": name, "content": result}

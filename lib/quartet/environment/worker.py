@@ -212,10 +212,8 @@ class _Worker:
 
 
 async def _serve(link: int, shared: int, references: list[str]) -> None:
-    loop, running = (
-        asyncio.get_running_loop(),
-        memoryview(mmap.mmap(shared, SHARED_BYTES)).cast("q"),
-    )
+    loop = asyncio.get_running_loop()
+    running = memoryview(mmap.mmap(shared, SHARED_BYTES)).cast("q")
     # Tools that block each get a thread, however many episodes there are.
     loop.set_default_executor(ThreadPoolExecutor(_MOST_THREADS))
     loop.set_task_factory(

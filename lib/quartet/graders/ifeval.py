@@ -157,7 +157,7 @@ def _is_sound(name: str, value: object) -> bool:
     if name in ("keywords", "forbidden_words"):
         return isinstance(value, list) and all(isinstance(word, str) for word in value)
     if name.startswith(("num_", "nth_")) or name.endswith("frequency"):
-        return isinstance(value, int) and value >= name.startswith("nth_")
+        return isinstance(value, int) and value >= (1 if name.startswith("nth_") else 0)
     return isinstance(value, str) and bool(value.strip())
 
 

@@ -77,10 +77,8 @@ class Credentials:
         """Reads the credentials. QUARTET_TOKEN takes precedence over the folder's token."""
         if (folder := os.environ.get(CERTS_VARIABLE)) and not os.environ.get(TOKEN_VARIABLE):
             return cls.read(Path(folder))
-        remedy = (
-            f"set {CERTS_VARIABLE} to a folder from `quartet certs DIR`; on loopback alone, set "
-        )
-        token = _checked(os.environ.get(TOKEN_VARIABLE, ""), f"{remedy}{TOKEN_VARIABLE} to")
+        remedy = f"set {CERTS_VARIABLE} to a folder from `quartet certs DIR`; on loopback alone,"
+        token = _checked(os.environ.get(TOKEN_VARIABLE, ""), f"{remedy} set {TOKEN_VARIABLE} to")
         return cls(token, Tls.from_environment())
 
     @classmethod

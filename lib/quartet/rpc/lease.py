@@ -49,7 +49,8 @@ class Leases(lease_pb2_grpc.LeaseServiceServicer):
         self._changed = asyncio.Event()
 
     async def _wait_for_lease(self, claim: _Claim) -> None:
-        request, urgency = claim.request, claim.request.priority + 2.0**32 * claim.request.returning
+        request = claim.request
+        urgency = request.priority + (2.0**32 if request.returning else 0)
         for holder in filter(claim.supersedes, self._holders):
             later = request.started > holder.request.started
             ending = EvictedError("another coordinator of this run has taken it")

@@ -19,10 +19,8 @@ _KEPT_SECONDS = 30 * 86400
 
 
 class ModelStore(model_store_pb2_grpc.ModelStoreServiceServicer):
-    """Stores uploaded models in a cache folder, which several services may share."""
-
     def __init__(self) -> None:
-        self._root = cache_folder() / "models"
+        self._root = cache_folder() / "models"  # Several services may share this folder.
 
     def _folder(self, key: str) -> Path:
         if not re.fullmatch("[0-9a-f]{64}", key):

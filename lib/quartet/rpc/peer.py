@@ -19,8 +19,6 @@ from quartet.v1 import info_pb2, info_pb2_grpc, lease_pb2, lease_pb2_grpc
 _ANSWER_SECONDS = 10
 _EXAMINE_SECONDS = 300
 _DISTRUST = re.compile("CERTIFICATE_VERIFY|verification|not in peer certificate|_ALERT_", re.I)
-
-
 # These codes mean that a service has died, is out of reach, or has restarted and forgotten the run.
 _LOSSES = {
     getattr(grpc.StatusCode, c) for c in ("UNAVAILABLE", "ABORTED", "NOT_FOUND", "CANCELLED")
@@ -130,7 +128,7 @@ class Peer:
             self.fail(f"{self} has left")
 
     async def connect(self, seconds: float, *, ready: bool = True) -> None:
-        """Waits until the service is ready. Without `ready` or health checks, any answer will do."""
+        """Waits until the service is ready. Without `ready` or health checks, any answer does."""
         deadline = time.monotonic() + seconds
         stub: Any = health_pb2_grpc.HealthStub(self.channel)
         while True:
@@ -138,10 +136,8 @@ class Peer:
                 health = await stub.Check(health_pb2.HealthCheckRequest(), timeout=_ANSWER_SECONDS)
                 if not ready or health.status == health_pb2.HealthCheckResponse.SERVING:
                     return
-                obstacle, lasting = (
-                    "is still starting, or is stopping; a trainer waits for all its ranks",
-                    False,
-                )
+                obstacle = "is still starting, or is stopping; a trainer waits for all its ranks"
+                lasting = False
             except grpc.aio.AioRpcError as error:
                 late = error.code() is grpc.StatusCode.DEADLINE_EXCEEDED
                 if not late and error.code() is not grpc.StatusCode.UNAVAILABLE:
@@ -166,24 +162,19 @@ class Peer:
         if "refused" in details:
             return "refuses connections; is it running, and listening on that address?", False
         if re.search("closed|reset|End of TCP", details, re.I):
-            tls = (
-                "with another certificate" if self._credentials.tls else "and this caller does not"
-            )
-            return f"hangs up; perhaps it uses TLS {tls}", False
+            if self._credentials.tls:
+                return "hangs up; perhaps it uses TLS with another certificate", False
+            return "hangs up; perhaps it uses TLS and this caller does not", False
         return f"does not answer; check the name, the route and firewalls ({details:.200})", False
 
     async def describe(self, seconds: float = _ANSWER_SECONDS * 6) -> info_pb2.DescribeResponse:
-        stub = info_pb2_grpc.InfoServiceStub(self.channel)
+        stub, request = info_pb2_grpc.InfoServiceStub(self.channel), info_pb2.DescribeRequest()
         with self.errors():
-            return await stub.Describe(
-                info_pb2.DescribeRequest(), metadata=self.metadata, timeout=seconds
-            )
+            return await stub.Describe(request, metadata=self.metadata, timeout=seconds)
 
     async def examine(self, **subject: Any) -> str:
-        stub, request = (
-            info_pb2_grpc.InfoServiceStub(self.channel),
-            info_pb2.ExamineRequest(**subject),
-        )
+        stub = info_pb2_grpc.InfoServiceStub(self.channel)
+        request = info_pb2.ExamineRequest(**subject)
         with self.errors():
             response = await stub.Examine(request, metadata=self.metadata, timeout=_EXAMINE_SECONDS)
         return response.digest
@@ -191,9 +182,8 @@ class Peer:
     async def lease(self, run: str, **claim: Any) -> None:
         """Leases the service until this peer is closed."""
         stub = lease_pb2_grpc.LeaseServiceStub(self.channel)
-        self._lease = stub.Acquire(
-            lease_pb2.AcquireRequest(run=run, **claim), metadata=self.metadata
-        )
+        request = lease_pb2.AcquireRequest(run=run, **claim)
+        self._lease = stub.Acquire(request, metadata=self.metadata)
         with self.errors():
             self.lease_id = (await self._lease.read()).lease_id
 

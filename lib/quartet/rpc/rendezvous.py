@@ -26,14 +26,14 @@ class _Table:
     pull_streams: set[Any] = field(default_factory=set)  # the contexts of PullWeights calls
     closed: asyncio.Event = field(default_factory=asyncio.Event)
 
-    async def take_from(self, requests: AsyncIterator[pb.MeetRequest], senders_inbox: _Inbox) -> None:
+    async def take_from(self, requests: AsyncIterator[pb.MeetRequest], sender: _Inbox) -> None:
         try:
             async for request in requests:
                 self.entries.update(request.entries)
-                for inbox in self.inboxes - {senders_inbox}:
+                for inbox in self.inboxes - {sender}:
                     inbox.put_nowait(request.entries)
         finally:
-            senders_inbox.put_nowait(None)
+            sender.put_nowait(None)
 
     def close(self) -> None:
         self.closed.set()

@@ -33,10 +33,8 @@ def _register(server: grpc.aio.Server, servicer: object) -> Iterator[str]:
     """Adds the servicer for each generated class that it derives from, and yields their names."""
     for base in type(servicer).__mro__:
         if base.__module__.startswith("quartet.v1."):
-            add = getattr(
-                importlib.import_module(base.__module__), f"add_{base.__name__}_to_server"
-            )
-            add(servicer, server)
+            module = importlib.import_module(base.__module__)
+            getattr(module, f"add_{base.__name__}_to_server")(servicer, server)
             yield f"quartet.v1.{base.__name__.removesuffix('Servicer')}"
 
 

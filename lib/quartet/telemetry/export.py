@@ -15,13 +15,7 @@ from quartet.errors import InputError, summary
 
 # A dead collector delays the end of a process by at most this long.
 FLUSH_SECONDS = 2
-_PACKAGES = (
-    "quartet",
-    "quartet_coordinator",
-    "quartet_reward",
-    "quartet_rollout",
-    "quartet_trainer",
-)
+_PACKAGES = ("quartet", *(f"quartet_{s}" for s in ("coordinator", "reward", "rollout", "trainer")))
 # Logs stay on their host: they may quote a scorer's error, and so a response.
 _SIGNALS = ("TRACES", "METRICS")
 _providers: list[Any] = []

@@ -31,7 +31,6 @@ def new_trace(name: str) -> Span:
 
 
 def remote_span(name: str, carrier: Mapping[str, str]) -> contextlib.AbstractContextManager[Span]:
-    """Starts a span in the trace that another process put into `carrier`."""
     return within(_tracer.start_span(name, propagate.extract(carrier), SpanKind.SERVER))
 
 

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class CoordinatorServiceStub:
-    """Served on the coordinator's loopback, with a token of its own. Its address and token are in the
+    """The coordinator serves this on loopback, with a separate token. The address and token are in the
     run folder's `.control.json`, which only the run's owner can read.
     """
 
@@ -54,7 +54,7 @@ class CoordinatorServiceStub:
 
 
 class CoordinatorServiceServicer:
-    """Served on the coordinator's loopback, with a token of its own. Its address and token are in the
+    """The coordinator serves this on loopback, with a separate token. The address and token are in the
     run folder's `.control.json`, which only the run's owner can read.
     """
 
@@ -76,7 +76,7 @@ class CoordinatorServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Leave(self, request, context):
-        """Gives a replica no more work, and returns once it has finished what it has and been let go.
+        """Gives a replica no more work, and returns once it has finished its calls and been released.
 
         INVALID_ARGUMENT: the run has no such replica, or no other in its role.
         """
@@ -111,7 +111,7 @@ def add_CoordinatorServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class CoordinatorService:
-    """Served on the coordinator's loopback, with a token of its own. Its address and token are in the
+    """The coordinator serves this on loopback, with a separate token. The address and token are in the
     run folder's `.control.json`, which only the run's owner can read.
     """
 

@@ -38,7 +38,7 @@ Global___DescribeRequest: _TypeAlias = DescribeRequest  # noqa: Y015
 
 @_typing.final
 class Gpu(_message.Message):
-    """A GPU as NVML reports it. A reading that the card lacks is left out."""
+    """A GPU as NVML reports it. A reading that the GPU lacks is left out."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -54,7 +54,7 @@ class Gpu(_message.Message):
     name: _builtins.str
     """Its model."""
     utilization: _builtins.float
-    """The share of the last moment in which a kernel ran, from 0 to 1."""
+    """The share of NVML's last sampling period in which a kernel ran, from 0 to 1."""
     memory_used: _builtins.int
     """Bytes in use, by all processes."""
     memory_total: _builtins.int
@@ -114,7 +114,7 @@ class Activity(_message.Message):
     SCORES_FIELD_NUMBER: _builtins.int
     POLICY_VERSION_FIELD_NUMBER: _builtins.int
     uptime: _builtins.float
-    """Seconds since then."""
+    """Seconds since the service started."""
     busy: _builtins.float
     """Seconds in which it had work."""
     calls: _builtins.int
@@ -147,7 +147,7 @@ Global___Activity: _TypeAlias = Activity  # noqa: Y015
 
 @_typing.final
 class DescribeResponse(_message.Message):
-    """A service."""
+    """A service's versions, hardware and activity."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -186,12 +186,12 @@ class DescribeResponse(_message.Message):
     role: _builtins.str
     """`rollout`, `trainer` or `reward`."""
     instance: _builtins.str
-    """Different for each process."""
+    """A random id of the process, which changes when the service restarts."""
     host_memory: _builtins.int
     """The host memory that it may use, in bytes: the machine's, or its cgroup's limit."""
     @_builtins.property
     def versions(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """Of Quartet and the libraries that matter, by package name; and of the NVIDIA `driver`."""
+        """The versions of Quartet and its main libraries by package name, and of the NVIDIA `driver`."""
 
     @_builtins.property
     def gpus(self) -> _containers.RepeatedCompositeFieldContainer[Global___Gpu]:
@@ -237,7 +237,7 @@ Global___DescribeResponse: _TypeAlias = DescribeResponse  # noqa: Y015
 
 @_typing.final
 class ExamineRequest(_message.Message):
-    """What to look at."""
+    """What to check."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -269,7 +269,7 @@ Global___ExamineRequest: _TypeAlias = ExamineRequest  # noqa: Y015
 
 @_typing.final
 class ExamineResponse(_message.Message):
-    """All is well."""
+    """The check has passed."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class InfoServiceStub:
-    """Served by rollout, trainer and reward. It needs no lease, and answers while the model is busy.
+    """Every service serves this. It needs no lease, and answers while the model is busy.
     """
 
     def __init__(self, channel):
@@ -48,7 +48,7 @@ class InfoServiceStub:
 
 
 class InfoServiceServicer:
-    """Served by rollout, trainer and reward. It needs no lease, and answers while the model is busy.
+    """Every service serves this. It needs no lease, and answers while the model is busy.
     """
 
     def Describe(self, request, context):
@@ -59,7 +59,7 @@ class InfoServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Examine(self, request, context):
-        """Looks at something from the service's side.
+        """Checks that the service can load a tokenizer, see a file or reach an address.
 
         INVALID_ARGUMENT: the tokenizer cannot be loaded, the file is missing, or the address does not
         answer.
@@ -91,7 +91,7 @@ def add_InfoServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class InfoService:
-    """Served by rollout, trainer and reward. It needs no lease, and answers while the model is busy.
+    """Every service serves this. It needs no lease, and answers while the model is busy.
     """
 
     @staticmethod

@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class InfoServiceStub:
-    """Served by rollout, trainer and reward. It needs no lease, and answers while the model is busy."""
+    """Every service serves this. It needs no lease, and answers while the model is busy."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -36,7 +36,7 @@ class InfoServiceStub:
     Describe: _grpc.UnaryUnaryMultiCallable[_info_pb2.DescribeRequest, _info_pb2.DescribeResponse]
     """Tells the service's versions, hardware and activity."""
     Examine: _grpc.UnaryUnaryMultiCallable[_info_pb2.ExamineRequest, _info_pb2.ExamineResponse]
-    """Looks at something from the service's side.
+    """Checks that the service can load a tokenizer, see a file or reach an address.
 
     INVALID_ARGUMENT: the tokenizer cannot be loaded, the file is missing, or the address does not
       answer.
@@ -45,13 +45,13 @@ class InfoServiceStub:
 
 @_typing.type_check_only
 class InfoServiceAsyncStub(InfoServiceStub):
-    """Served by rollout, trainer and reward. It needs no lease, and answers while the model is busy."""
+    """Every service serves this. It needs no lease, and answers while the model is busy."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Describe: _aio.UnaryUnaryMultiCallable[_info_pb2.DescribeRequest, _info_pb2.DescribeResponse]  # type: ignore[assignment]
     """Tells the service's versions, hardware and activity."""
     Examine: _aio.UnaryUnaryMultiCallable[_info_pb2.ExamineRequest, _info_pb2.ExamineResponse]  # type: ignore[assignment]
-    """Looks at something from the service's side.
+    """Checks that the service can load a tokenizer, see a file or reach an address.
 
     INVALID_ARGUMENT: the tokenizer cannot be loaded, the file is missing, or the address does not
       answer.
@@ -59,7 +59,7 @@ class InfoServiceAsyncStub(InfoServiceStub):
     """
 
 class InfoServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Served by rollout, trainer and reward. It needs no lease, and answers while the model is busy."""
+    """Every service serves this. It needs no lease, and answers while the model is busy."""
 
     @_abc_1.abstractmethod
     def Describe(
@@ -75,7 +75,7 @@ class InfoServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _info_pb2.ExamineRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_info_pb2.ExamineResponse, _abc.Awaitable[_info_pb2.ExamineResponse]]:
-        """Looks at something from the service's side.
+        """Checks that the service can load a tokenizer, see a file or reach an address.
 
         INVALID_ARGUMENT: the tokenizer cannot be loaded, the file is missing, or the address does not
           answer.

@@ -31,17 +31,17 @@ class AcquireRequest(_message.Message):
     run: _builtins.str
     """The run's name, shown to callers that are refused."""
     owner: _builtins.str
-    """If given, a secret that lasts as long as the run does. The lease passes at once to a call with
-    the holder's, unless that has an earlier `started`.
+    """An optional secret that lasts as long as the run. A call with the holder's secret takes over
+    the lease at once, unless that call's `started` is earlier than the holder's.
     """
     started: _builtins.int
     """When the caller's process started, in nanoseconds since 1970."""
     wait: _builtins.bool
-    """Queue for a lease that another run holds."""
+    """If set, the call queues for a lease that another run holds."""
     priority: _builtins.int
-    """The highest goes first in that queue. A reward service divides its time in this proportion."""
+    """The highest priority goes first in the queue. A reward service shares its time by priority."""
     returning: _builtins.bool
-    """The run has begun and lost this service, so it goes before all that have not begun."""
+    """Set by a run that has begun and lost this service. It goes before all runs that have not begun."""
     def __init__(
         self,
         *,

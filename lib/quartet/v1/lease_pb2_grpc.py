@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class LeaseServiceStub:
-    """Served beside TrainerService and RolloutService. Their methods need `quartet-lease: ID` metadata,
+    """This guards TrainerService and RolloutService. Their methods need `quartet-lease: ID` metadata,
     and fail with ABORTED if ID is not the current lease. A restarted service knows no lease, so its
     caller notices the restart.
 
@@ -48,7 +48,7 @@ class LeaseServiceStub:
 
 
 class LeaseServiceServicer:
-    """Served beside TrainerService and RolloutService. Their methods need `quartet-lease: ID` metadata,
+    """This guards TrainerService and RolloutService. Their methods need `quartet-lease: ID` metadata,
     and fail with ABORTED if ID is not the current lease. A restarted service knows no lease, so its
     caller notices the restart.
 
@@ -84,7 +84,7 @@ def add_LeaseServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class LeaseService:
-    """Served beside TrainerService and RolloutService. Their methods need `quartet-lease: ID` metadata,
+    """This guards TrainerService and RolloutService. Their methods need `quartet-lease: ID` metadata,
     and fail with ABORTED if ID is not the current lease. A restarted service knows no lease, so its
     caller notices the restart.
 

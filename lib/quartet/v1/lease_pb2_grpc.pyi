@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class LeaseServiceStub:
-    """Served beside TrainerService and RolloutService. Their methods need `quartet-lease: ID` metadata,
+    """This guards TrainerService and RolloutService. Their methods need `quartet-lease: ID` metadata,
     and fail with ABORTED if ID is not the current lease. A restarted service knows no lease, so its
     caller notices the restart.
 
@@ -49,7 +49,7 @@ class LeaseServiceStub:
 
 @_typing.type_check_only
 class LeaseServiceAsyncStub(LeaseServiceStub):
-    """Served beside TrainerService and RolloutService. Their methods need `quartet-lease: ID` metadata,
+    """This guards TrainerService and RolloutService. Their methods need `quartet-lease: ID` metadata,
     and fail with ABORTED if ID is not the current lease. A restarted service knows no lease, so its
     caller notices the restart.
 
@@ -67,7 +67,7 @@ class LeaseServiceAsyncStub(LeaseServiceStub):
     """
 
 class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Served beside TrainerService and RolloutService. Their methods need `quartet-lease: ID` metadata,
+    """This guards TrainerService and RolloutService. Their methods need `quartet-lease: ID` metadata,
     and fail with ABORTED if ID is not the current lease. A restarted service knows no lease, so its
     caller notices the restart.
 

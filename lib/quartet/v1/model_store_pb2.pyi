@@ -27,7 +27,7 @@ class FindModelRequest(_message.Message):
     path: _builtins.str
     """Its folder on the caller's host."""
     fingerprint: _builtins.str
-    """As in ModelSpec."""
+    """The folder's SHA-256, as in ModelSpec."""
     def __init__(
         self,
         *,
@@ -44,7 +44,7 @@ Global___FindModelRequest: _TypeAlias = FindModelRequest  # noqa: Y015
 
 @_typing.final
 class FindModelResponse(_message.Message):
-    """Where it is."""
+    """Where the model is on the service's host."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -75,7 +75,7 @@ class UploadModelRequest(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
     fingerprint: _builtins.str
-    """As in ModelSpec. Read from the first message only."""
+    """The folder's SHA-256, as in ModelSpec. Read from the first message only."""
     size: _builtins.int
     """Bytes in all the files. Read from the first message only."""
     name: _builtins.str

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class ModelStoreServiceStub:
-    """Served by rollout, trainer and reward. It needs no lease.
+    """Every service serves this. It needs no lease.
     """
 
     def __init__(self, channel):
@@ -48,11 +48,11 @@ class ModelStoreServiceStub:
 
 
 class ModelStoreServiceServicer:
-    """Served by rollout, trainer and reward. It needs no lease.
+    """Every service serves this. It needs no lease.
     """
 
     def FindModel(self, request, context):
-        """Looks for the model at its own path, and among those that were uploaded.
+        """Looks for the model at the caller's path, and among the uploaded models.
 
         INVALID_ARGUMENT: a malformed fingerprint.
         """
@@ -94,7 +94,7 @@ def add_ModelStoreServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class ModelStoreService:
-    """Served by rollout, trainer and reward. It needs no lease.
+    """Every service serves this. It needs no lease.
     """
 
     @staticmethod

@@ -27,14 +27,14 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class ModelStoreServiceStub:
-    """Served by rollout, trainer and reward. It needs no lease."""
+    """Every service serves this. It needs no lease."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> ModelStoreServiceAsyncStub: ...
     FindModel: _grpc.UnaryUnaryMultiCallable[_model_store_pb2.FindModelRequest, _model_store_pb2.FindModelResponse]
-    """Looks for the model at its own path, and among those that were uploaded.
+    """Looks for the model at the caller's path, and among the uploaded models.
 
     INVALID_ARGUMENT: a malformed fingerprint.
     """
@@ -49,11 +49,11 @@ class ModelStoreServiceStub:
 
 @_typing.type_check_only
 class ModelStoreServiceAsyncStub(ModelStoreServiceStub):
-    """Served by rollout, trainer and reward. It needs no lease."""
+    """Every service serves this. It needs no lease."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     FindModel: _aio.UnaryUnaryMultiCallable[_model_store_pb2.FindModelRequest, _model_store_pb2.FindModelResponse]  # type: ignore[assignment]
-    """Looks for the model at its own path, and among those that were uploaded.
+    """Looks for the model at the caller's path, and among the uploaded models.
 
     INVALID_ARGUMENT: a malformed fingerprint.
     """
@@ -67,7 +67,7 @@ class ModelStoreServiceAsyncStub(ModelStoreServiceStub):
     """
 
 class ModelStoreServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Served by rollout, trainer and reward. It needs no lease."""
+    """Every service serves this. It needs no lease."""
 
     @_abc_1.abstractmethod
     def FindModel(
@@ -75,7 +75,7 @@ class ModelStoreServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _model_store_pb2.FindModelRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_model_store_pb2.FindModelResponse, _abc.Awaitable[_model_store_pb2.FindModelResponse]]:
-        """Looks for the model at its own path, and among those that were uploaded.
+        """Looks for the model at the caller's path, and among the uploaded models.
 
         INVALID_ARGUMENT: a malformed fingerprint.
         """

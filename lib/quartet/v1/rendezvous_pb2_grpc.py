@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class RendezvousServiceStub:
-    """Served beside TrainerService. Besides the shared token it takes the `rendezvous_token` of the
+    """The trainer serves this. Besides the shared token it takes the `rendezvous_token` of the
     trainer's latest Load. A route's calls end when the model is unloaded.
     """
 
@@ -49,13 +49,13 @@ class RendezvousServiceStub:
 
 
 class RendezvousServiceServicer:
-    """Served beside TrainerService. Besides the shared token it takes the `rendezvous_token` of the
+    """The trainer serves this. Besides the shared token it takes the `rendezvous_token` of the
     trainer's latest Load. A route's calls end when the model is unloaded.
     """
 
     def Meet(self, request_iterator, context):
         """Shares a table with all who name it: the layout of the buckets, and what NCCL, gloo or shared
-        memory needs in order to connect. Members stay as long as the route lasts: when one's
+        memory needs in order to connect. Peers stay as long as the route lasts: when one peer's
         stream ends, so do all the others', and they give up any transfer.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -91,7 +91,7 @@ def add_RendezvousServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class RendezvousService:
-    """Served beside TrainerService. Besides the shared token it takes the `rendezvous_token` of the
+    """The trainer serves this. Besides the shared token it takes the `rendezvous_token` of the
     trainer's latest Load. A route's calls end when the model is unloaded.
     """
 

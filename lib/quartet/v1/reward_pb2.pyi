@@ -68,7 +68,7 @@ class Sample(_message.Message):
     CHAT_TEMPLATE_KWARGS_JSON_FIELD_NUMBER: _builtins.int
     RESPONSE_MESSAGE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    """Unique in the request."""
+    """An id that is unique in the request."""
     prompt: _builtins.str
     """The prompt as the data had it, before any chat template. For a conversation, its last user turn."""
     response: _builtins.str
@@ -129,7 +129,7 @@ class ScoreRequest(_message.Message):
     SCORER_ID_FIELD_NUMBER: _builtins.int
     SAMPLE_TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
     scorer_id: _builtins.str
-    """From LoadScorer. Empty for a custom service, and for the one --function of Quartet's own."""
+    """The id from LoadScorer. It is empty for a custom service, or to use a service's only --function."""
     sample_timeout_seconds: _builtins.float
     """How long a function may take for each sample, not counting the wait for a worker. One that
     takes longer gets an `error`. 0 means 600. A custom service may ignore it.
@@ -186,12 +186,12 @@ class ScoreResult(_message.Message):
     id: _builtins.str
     """The sample's id."""
     reward: _builtins.float
-    """Finite; higher is better."""
+    """A finite number; higher is better."""
     error: _builtins.str
     """Why there is no reward."""
     @_builtins.property
     def details(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
-        """Other figures to log, by name. They are not trained on."""
+        """Other metrics to log, by name. They are not trained on."""
 
     def __init__(
         self,
@@ -315,7 +315,7 @@ class LoadScorerResponse(_message.Message):
 
     SCORER_ID_FIELD_NUMBER: _builtins.int
     scorer_id: _builtins.str
-    """For ScoreRequest. Equal requests give equal ids."""
+    """The id for ScoreRequest. Equal requests give equal ids."""
     def __init__(
         self,
         *,
@@ -331,7 +331,7 @@ Global___LoadScorerResponse: _TypeAlias = LoadScorerResponse  # noqa: Y015
 
 @_typing.final
 class ScorerRegistryServiceSleepRequest(_message.Message):
-    """Asks it to sleep."""
+    """Asks the service to move its models to host memory."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -348,7 +348,7 @@ Global___ScorerRegistryServiceSleepRequest: _TypeAlias = ScorerRegistryServiceSl
 
 @_typing.final
 class ScorerRegistryServiceSleepResponse(_message.Message):
-    """It is asleep."""
+    """The models are in host memory."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -377,7 +377,7 @@ class LoadReferenceRequest(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def model(self) -> _types_pb2.ModelSpec:
-        """It shares the policy's vocabulary."""
+        """The model, which must share the policy's vocabulary."""
 
     def __init__(
         self,
@@ -400,7 +400,7 @@ class LoadReferenceResponse(_message.Message):
 
     REFERENCE_ID_FIELD_NUMBER: _builtins.int
     reference_id: _builtins.str
-    """For LogProbsSpec. Equal requests give equal ids."""
+    """The id for LogProbsSpec. Equal requests give equal ids."""
     def __init__(
         self,
         *,
@@ -425,15 +425,15 @@ class LogProbsSpec(_message.Message):
     TOP_K_FIELD_NUMBER: _builtins.int
     VOCAB_SIZE_FIELD_NUMBER: _builtins.int
     reference_id: _builtins.str
-    """From LoadReference."""
+    """The id from LoadReference."""
     temperature: _builtins.float
     """Divides the logits, above 0. With top_k it is taken as 1."""
     top_k: _builtins.int
-    """If above 0, give the K likeliest tokens at each target in place of the target, at most 1024.
-    What their probabilities lack of 1 is the remaining mass.
+    """If above 0, the call returns the top K tokens at each target instead of the target's
+    log-probability. K is at most 1024. The probabilities are not renormalised over those tokens.
     """
     vocab_size: _builtins.int
-    """If above 0, only tokens below this count as the likeliest, since the student has no others."""
+    """If above 0, only ids below this can be among the top K, since the student has no others."""
     def __init__(
         self,
         *,

@@ -98,7 +98,7 @@ class _ColumnEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Column.ValueTy
     COLUMN_KEPT_IDS: _Column.ValueType  # 12
     """int32[]. Those tokens, for one target after another."""
     COLUMN_BASELINES: _Column.ValueType  # 13
-    """float32[S]. What is taken from a sequence's score: the sum of the reference's log-probabilities
+    """float32[S]. What is subtracted from a sequence's score: the sum of the reference's log-probabilities
     of its response, or a margin.
     """
     COLUMN_CLASSES: _Column.ValueType  # 14
@@ -108,12 +108,12 @@ class _ColumnEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Column.ValueTy
     target is part of the response; if absent, all are.
     """
     COLUMN_TEACHER_IDS: _Column.ValueType  # 16
-    """int32[N x K]. The teacher's likeliest tokens at each target."""
+    """int32[N x K]. The teacher's top K tokens at each target."""
     COLUMN_TEACHER_LOGPROBS: _Column.ValueType  # 17
     """float32[N x K]. Their log-probabilities."""
     COLUMN_IMAGE_SIZES: _Column.ValueType  # 18
-    """int32[S]. For a model that sees, the size of each sequence's part of IMAGES, or -1 if it has the
-    images of the sequence before it. Their tokens all come before the first target.
+    """int32[S]. For a multimodal model, the size of each sequence's part of IMAGES, or -1 if it has
+    the images of the sequence before it. Their tokens all come before the first target.
     """
     COLUMN_IMAGES: _Column.ValueType  # 19
     """uint8[]. Those parts, each a serialised `Images`."""
@@ -162,7 +162,7 @@ term and the entropy are always over the whole vocabulary.
 COLUMN_KEPT_IDS: Column.ValueType  # 12
 """int32[]. Those tokens, for one target after another."""
 COLUMN_BASELINES: Column.ValueType  # 13
-"""float32[S]. What is taken from a sequence's score: the sum of the reference's log-probabilities
+"""float32[S]. What is subtracted from a sequence's score: the sum of the reference's log-probabilities
 of its response, or a margin.
 """
 COLUMN_CLASSES: Column.ValueType  # 14
@@ -172,12 +172,12 @@ COLUMN_LABELS: Column.ValueType  # 15
 target is part of the response; if absent, all are.
 """
 COLUMN_TEACHER_IDS: Column.ValueType  # 16
-"""int32[N x K]. The teacher's likeliest tokens at each target."""
+"""int32[N x K]. The teacher's top K tokens at each target."""
 COLUMN_TEACHER_LOGPROBS: Column.ValueType  # 17
 """float32[N x K]. Their log-probabilities."""
 COLUMN_IMAGE_SIZES: Column.ValueType  # 18
-"""int32[S]. For a model that sees, the size of each sequence's part of IMAGES, or -1 if it has the
-images of the sequence before it. Their tokens all come before the first target.
+"""int32[S]. For a multimodal model, the size of each sequence's part of IMAGES, or -1 if it has
+the images of the sequence before it. Their tokens all come before the first target.
 """
 COLUMN_IMAGES: Column.ValueType  # 19
 """uint8[]. Those parts, each a serialised `Images`."""
@@ -199,7 +199,7 @@ class _TransportEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Transport.V
     TRANSPORT_COLLECTIVE: _Transport.ValueType  # 1
     """A broadcast: NCCL between GPUs, gloo between CPUs."""
     TRANSPORT_SHARED: _Transport.ValueType  # 2
-    """Memory that both ends map: CUDA IPC on one GPU, a shared mapping on one CPU host."""
+    """Memory that both peers map: CUDA IPC on one GPU, a shared mapping on one CPU host."""
     TRANSPORT_STREAM: _Transport.ValueType  # 3
     """RendezvousService.PullWeights, from rank 0: slower, but between any devices, and under TLS."""
 
@@ -211,7 +211,7 @@ TRANSPORT_UNSPECIFIED: Transport.ValueType  # 0
 TRANSPORT_COLLECTIVE: Transport.ValueType  # 1
 """A broadcast: NCCL between GPUs, gloo between CPUs."""
 TRANSPORT_SHARED: Transport.ValueType  # 2
-"""Memory that both ends map: CUDA IPC on one GPU, a shared mapping on one CPU host."""
+"""Memory that both peers map: CUDA IPC on one GPU, a shared mapping on one CPU host."""
 TRANSPORT_STREAM: Transport.ValueType  # 3
 """RendezvousService.PullWeights, from rank 0: slower, but between any devices, and under TLS."""
 Global___Transport: _TypeAlias = Transport  # noqa: Y015
@@ -229,7 +229,7 @@ class Adapter(_message.Message):
     rank: _builtins.int
     """The inner size of A and B, at least 1."""
     alpha: _builtins.float
-    """Above 0."""
+    """The numerator of the adapter's scale. It must be above 0."""
     @_builtins.property
     def targets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The last parts of the names of the linear layers to adapt. If empty, all in the model's blocks."""
@@ -279,10 +279,10 @@ class ModelSpec(_message.Message):
     sees: _builtins.bool
     """Load a vision-language model whole, with its processor. Otherwise only its text part is loaded."""
     raw_scores: _builtins.bool
-    """Of a reward model, leave out the offset and the scale that its config gives."""
+    """For a reward model, leave out the offset and the scale that its config gives."""
     @_builtins.property
     def adapter(self) -> Global___Adapter:
-        """If set, it alone is trained, and it alone travels from a trainer to replicas."""
+        """If set, only the adapter is trained, and only it is sent from a trainer to the replicas."""
 
     @_builtins.property
     def special_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -369,7 +369,7 @@ class Function(_message.Message):
     """The SHA-256 of its file, in hexadecimal."""
     @_builtins.property
     def imports(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """The same for each of the user's files that it imports, by its path from the file's folder.
+        """The SHA-256 of each of the user's files that it imports, by its path from the file's folder.
         A service refuses the function if its own copy of one differs.
         """
 
@@ -454,19 +454,19 @@ class Route(_message.Message):
     RENDEZVOUS_TOKEN_FIELD_NUMBER: _builtins.int
     SILENCE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    """Unique among the trainer's routes, past and present."""
+    """An id that is unique among the trainer's routes, past and present."""
     transport: Global___Transport.ValueType
     """How the bytes move."""
     rendezvous: _builtins.str
-    """HOST:PORT of the trainer, whose RendezvousService the ends meet at."""
+    """HOST:PORT of the trainer, through whose RendezvousService the peers connect."""
     sender_rank: _builtins.int
     """The trainer rank that sends."""
     receivers: _builtins.int
     """The number of rollout workers that receive."""
     rendezvous_token: _builtins.str
-    """From the trainer's Load."""
+    """The RendezvousService token that the trainer's Load returned."""
     silence: _builtins.float
-    """If above 0, an end gives the route up after so many seconds without a sign from the trainer."""
+    """If above 0, a peer gives the route up after so many seconds without a sign from the trainer."""
     def __init__(
         self,
         *,

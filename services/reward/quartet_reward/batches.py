@@ -1,6 +1,6 @@
 """Padded batches, for models whose attention may be bidirectional."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -10,10 +10,10 @@ from quartet.models.decoder import default_token_budget
 _CPU_TOKENS = 768
 
 
-def batches_by_length(lengths: Sequence[int], device: torch.device) -> Iterator[list[int]]:
+def batches_by_length(lengths: Mapping[int, int], device: torch.device) -> Iterator[list[int]]:
     """Yields batches of rows of similar length. A CPU gets smaller batches, which pad less."""
     budget = default_token_budget(device) if device.type == "cuda" else _CPU_TOKENS
-    rows = sorted(range(len(lengths)), key=lambda row: -lengths[row])
+    rows = sorted(lengths, key=lambda row: -lengths[row])
     while rows:
         count = max(1, budget // lengths[rows[0]])
         yield rows[:count]

@@ -68,9 +68,8 @@ class ModelScorer(Frozen):
     def _score(self, samples: Sequence[reward_pb2.Sample]) -> list[Score | Failure]:
         self.wake()
         encoded, outcomes = encode_each(samples, self._encode)
-        rows = list(encoded)
-        for places in batches_by_length([len(encoded[r][0]) for r in rows], self._model.device):
-            batch = [rows[place] for place in places]
+        lengths = {row: len(ids) for row, (ids, _) in encoded.items()}
+        for batch in batches_by_length(lengths, self._model.device):
             for row, reward in zip(batch, self._run([encoded[r][0] for r in batch]), strict=True):
                 outcomes[row] = Score(reward, {"truncated": encoded[row][1]})
         return [outcomes[row] for row in range(len(samples))]

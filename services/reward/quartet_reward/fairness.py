@@ -37,7 +37,7 @@ class FairQueue:
         self._capacity = self._free = capacity
         self._accounts: dict[str, _Account] = {}
         self._clock = 0.0  # This is the `used` of the run that was admitted last.
-        self._mean_seconds = 1e-3  # This is a moving average of a turn's length.
+        self._turn_time = 1e-3  # This is a moving average of a turn's seconds.
 
     def resize(self, capacity: int) -> None:
         """Changes the capacity. If it shrinks, the turns that are under way go on."""
@@ -47,9 +47,9 @@ class FairQueue:
             self._admit()
 
     def _admit(self) -> None:
-        while self._free > 0 and (waiting_runs := [a for a in self._accounts.values() if a.waiting]):
+        while self._free > 0 and (queued := [a for a in self._accounts.values() if a.waiting]):
             # Turns that are under way count too, or one run would get the whole capacity at once.
-            account = min(waiting_runs, key=lambda a: a.used + a.running * self._mean_seconds / a.priority)
+            account = min(queued, key=lambda a: a.used + a.running * self._turn_time / a.priority)
             if not (turn := account.waiting.popleft()).cancelled():
                 turn.set_result(None)
                 self._free, self._clock = self._free - 1, max(self._clock, account.used)
@@ -72,7 +72,7 @@ class FairQueue:
         finally:
             if not turn.cancelled():
                 seconds = time.monotonic() - start if start else 0
-                self._mean_seconds += (seconds - self._mean_seconds) / 8
+                self._turn_time += (seconds - self._turn_time) / 8
                 account.used += seconds / priority
                 account.running -= 1
                 self._free += 1

@@ -30,7 +30,7 @@ from quartet.errors import InputError
 from quartet.functions import FunctionFile
 from quartet.kernels import use_only_installed_kernels
 from quartet.parent_death import signal_on_parent_death
-from quartet_reward.usage import TRIVIAL_SECONDS, holds_gpu, open_files, current_usage
+from quartet_reward.usage import TRIVIAL_SECONDS, current_usage, holds_gpu, open_files
 
 # A function also gets each of these, if it has a parameter of that name.
 _OPTIONAL_PARAMETERS = ("messages", "tools", "rendered_prompt", "rendered_response")
@@ -167,13 +167,8 @@ def _is_safe_to_fork(files_before: Mapping[str, str]) -> bool:
     return psutil.Process().num_threads() == 1
 
 
-def _die_with_parent() -> None:
-    """Ends this process with its parent, since a stuck function would not see its link close."""
-    signal_on_parent_death(signal.SIGKILL)
-
-
 def _reseed() -> None:
-    """Reseeds NumPy and torch, or all forks would draw the same numbers. Python reseeds `random`."""
+    """Reseeds NumPy and torch, or all forks would draw alike. Python reseeds `random` itself."""
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
     if torch := sys.modules.get("torch"):
@@ -189,7 +184,7 @@ def _serve_forks(file: FunctionFile, link: Connection) -> None:
     random_state: Any = random.getstate()
     while descriptors := socket.recv_fds(requests, 1, 1)[1]:
         if not os.fork():
-            _die_with_parent()
+            signal_on_parent_death(signal.SIGKILL)
             signal.signal(signal.SIGCHLD, on_child_exit)
             requests.close()
             link.close()
@@ -224,7 +219,8 @@ def main(link: Connection) -> None:
 
 
 if __name__ == "__main__":
-    _die_with_parent()
+    # A function that never returns would not see its link close.
+    signal_on_parent_death(signal.SIGKILL)
     use_only_installed_kernels()
     faulthandler.enable()
     # Ctrl-C reaches the whole process group, and the service still finishes its runs' calls.

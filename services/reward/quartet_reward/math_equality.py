@@ -51,7 +51,7 @@ def _equal_in_words(label: str, answer: str) -> bool:
         if not chosen or _FURTHER_CHOICE.search(chosen[3]):
             return False
         return (chosen[1] or chosen[2]).lower() == (choice[1] or choice[2]).lower()
-    ours, theirs = (set(re.split(", ?(?:and )?| and ", text.casefold())) for text in (label, answer))
+    ours, theirs = (set(re.split(", ?(?:and )?| and ", t.casefold())) for t in (label, answer))
     return ours == theirs
 
 
@@ -67,8 +67,8 @@ def _parse(text: str, *, units: bool = True) -> list[Any]:
     text = _SCIENTIFIC.sub(_written_out, text.strip().strip("$").replace("**", "^"))
     text = _UNICODE_ROOT.sub(lambda root: rf"\sqrt{{{root[1] or root[2]}}}", text)
     text = re.sub(r"\b([0-9]+) ([0-9]+)/([0-9]+)\b", r"\1\\frac{\2}{\3}", text)
-    default = LatexExtractionConfig(boxed_match_priority=0)
-    config = replace(default, normalization_config=replace(default.normalization_config, units=units))
+    base = LatexExtractionConfig(boxed_match_priority=0)
+    config = replace(base, normalization_config=replace(base.normalization_config, units=units))
     # If the whole cannot be read, it must not settle for some number inside it.
     boxed = f"\\boxed{{{' '.join(text.split())}}}"
     return list(parse(boxed, [config], extraction_mode="first_match", parsing_timeout=None))
@@ -98,9 +98,9 @@ def _is_astronomical(readings: list[Any]) -> bool:
 
 
 def _leading_zeros(readings: list[Any]) -> int:
-    """Returns the most zeros after the point in any number that the expressions hold or come to."""
+    """Returns the most zeros after the point in any number in the expressions, once evaluated."""
     zeros = 0
-    for expression in (item for item in readings if isinstance(item, sympy.Basic | sympy.MatrixBase)):
+    for expression in (r for r in readings if isinstance(r, sympy.Basic | sympy.MatrixBase)):
         for part in expression.atoms(sympy.Float, sympy.Rational, sympy.Pow, sympy.Mul, sympy.exp):
             if part.is_number and (size := abs(part.doit().evalf(5))).is_Float and 0 < size < 1:
                 zeros = max(zeros, math.floor(-sympy.log(size, 10).evalf(5)))
@@ -109,8 +109,7 @@ def _leading_zeros(readings: list[Any]) -> int:
 
 def _equal_as_mathematics(label: str, answer: str) -> bool:
     # math-verify takes a last letter for a unit, and so `2h` for `2m`.
-    variables = [_VARIABLE.search(_TEXT_COMMAND.sub("", text)) for text in (label, answer)]
-    units = not all(variables)
+    units = not all(_VARIABLE.search(_TEXT_COMMAND.sub("", text)) for text in (label, answer))
     expected, given = _parse(label, units=units), _parse(answer, units=units)
     astronomical = _is_astronomical(expected), _is_astronomical(given)
     if any(astronomical):
@@ -118,7 +117,7 @@ def _equal_as_mathematics(label: str, answer: str) -> bool:
             return all(astronomical)
         zeros = 0
     else:
-        # math-verify rounds to a number of decimal places, at which all small numbers would be equal.
+        # math-verify rounds to fixed decimal places, at which all small numbers would be equal.
         zeros = _leading_zeros([*expected, *given])
     precision = {"float_rounding": SIGNIFICANT_DIGITS + zeros, "numeric_precision": 15 + zeros}
     return bool(verify(expected, given, **precision, timeout_seconds=None))
@@ -127,7 +126,7 @@ def _equal_as_mathematics(label: str, answer: str) -> bool:
 def is_equal(label: str, answer: str) -> bool:
     if is_in_words(label):
         return _equal_in_words(label, answer)
-    ours, theirs = (_without_markup(text).lower() for text in (label, answer))
+    ours, theirs = _without_markup(label).lower(), _without_markup(answer).lower()
     # Times of day are not ratios: 4:30 is not 8:60.
     if (time := _CLOCK.fullmatch(ours)) and re.match("[0-9]+:[0-9]{2}", theirs):
         other = _CLOCK.fullmatch(theirs)

@@ -45,9 +45,8 @@ class ProcessScorer(Frozen):
     def _score(self, samples: Sequence[reward_pb2.Sample]) -> list[Score | Failure]:
         self.wake()
         encoded, scores = encode_each(samples, self._encode)
-        fitting = [row for row, (ids, _) in encoded.items() if len(ids) <= self._limit]
-        for places in batches_by_length([len(encoded[r][0]) for r in fitting], self._model.device):
-            rows = [fitting[place] for place in places]
+        lengths = {row: len(ids) for row, (ids, _) in encoded.items() if len(ids) <= self._limit}
+        for rows in batches_by_length(lengths, self._model.device):
             inputs = padded([encoded[row][0] for row in rows], 0, self._model.device)
             good = self._model(**inputs, use_cache=False).logits.softmax(-1)[..., 1].cpu()
             for row, probabilities in zip(rows, good, strict=True):

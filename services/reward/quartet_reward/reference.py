@@ -12,7 +12,7 @@ from quartet.models.policy import Policy
 from quartet.v1 import types_pb2
 from quartet_reward.frozen import Frozen
 
-_MOST_LIKELIEST = 1024
+_MAX_TOP_K = 1024
 
 
 class Reference(Frozen):
@@ -40,8 +40,8 @@ class Reference(Frozen):
         decoder.check(batch)
         self.wake()
         among = min(among or len(head.weight), len(head.weight))
-        if count > min(among, _MOST_LIKELIEST):
-            raise InputError(f"top_k is at most {_MOST_LIKELIEST}, and at most the vocabulary")
+        if count > min(among, _MAX_TOP_K):
+            raise InputError(f"top_k is at most {_MAX_TOP_K}, and at most the vocabulary")
         logprobs = np.empty((batch.targets, count), np.float32)
         ids = np.empty((batch.targets, count), np.int32)
         (micro_batches,) = decoder.plan(batch, default_token_budget(self._device))

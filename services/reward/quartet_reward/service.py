@@ -151,7 +151,6 @@ class RewardService(
             for data, ids in zip(*map(byte_chunks, arrays), strict=True):
                 yield pb.LogProbsResponse(data=data, ids=ids)
             return
-        for data in byte_chunks(
-            await self._worker.run(reference.logprobs, batch, spec.temperature)
-        ):
+        logprobs = await self._worker.run(reference.logprobs, batch, spec.temperature)
+        for data in byte_chunks(logprobs):
             yield pb.LogProbsResponse(data=data)

@@ -59,7 +59,6 @@ def current_usage(process: psutil.Process) -> Usage:
 
 
 def open_files() -> dict[str, str]:
-    """Returns what each of this process's file descriptors refers to."""
     targets = {}
     for link in list(Path("/proc/self/fd").iterdir()):
         with contextlib.suppress(OSError):
@@ -68,7 +67,6 @@ def open_files() -> dict[str, str]:
 
 
 def holds_gpu() -> bool:
-    """Returns whether this process may have a model on a GPU."""
     if torch := sys.modules.get("torch"):
         # Merely asking torch whether there is a GPU opens the device.
         return bool(torch.cuda.is_initialized())
@@ -79,10 +77,6 @@ def overload() -> float:
     """Returns the ratio of runnable threads to twice the machine's cores, and at least 1."""
     runnable = int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0])
     return max(1, runnable / (2 * (os.cpu_count() or 1)))
-
-
-def workers_within_memory(memory_each: int, budget: int) -> int:
-    return max(1, min(MOST_WORKERS, budget // max(1, memory_each)))
 
 
 class CallCost:

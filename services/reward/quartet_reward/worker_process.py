@@ -167,9 +167,8 @@ class WorkerFactory:
                 pass_fds=[theirs.fileno()],
             )
         try:
-            link.send_bytes(
-                json.dumps({"path": str(self._file.path), "names": self._names}).encode()
-            )
+            request = {"path": str(self._file.path), "names": self._names}
+            link.send_bytes(json.dumps(request).encode())
             link.send_bytes(self._file.source)
             imported = json.loads(link.recv_bytes())
             if "error" in imported:

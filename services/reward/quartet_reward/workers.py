@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from quartet.errors import InputError
 from quartet.functions import FunctionFile
 from quartet.host_memory import host_memory
-from quartet_reward.usage import MEMORY_BUDGET, MOST_WORKERS, cores, workers_within_memory
+from quartet_reward.usage import MEMORY_BUDGET, MOST_WORKERS, cores
 from quartet_reward.worker_process import WorkerFactory, WorkerProcess
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,9 @@ class WorkerPool:
             return self._most_startable
         if (largest := self._largest()) is None or largest.holds_gpu:
             return 1
-        return min(self._most_startable, workers_within_memory(largest.memory, self._budget))
+        return min(
+            self._most_startable, MOST_WORKERS, max(1, self._budget // max(1, largest.memory))
+        )
 
     async def acquire(self) -> WorkerProcess:
         """Returns a worker for the caller alone, or raises InputError if none can start."""
