@@ -100,7 +100,7 @@ class Batch:
         return offsets_of(self.kept_counts)
 
     @cached_property
-    def shown(self) -> list[bytes]:
+    def packed_images(self) -> list[bytes]:
         if self.image_sizes is None or self.images is None:
             return [b""] * len(self.lengths)
         has_new_images = self.image_sizes >= 0

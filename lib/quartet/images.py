@@ -91,7 +91,7 @@ class Processor:
         self.mark = self._processor.image_token  # what a chat template writes for an image
         self.chat_template = self._processor.chat_template
 
-    def make_usual(self) -> None:
+    def default_to_pillow(self) -> None:
         """Makes later loads in this process, such as vLLM's, get the Pillow image processor too."""
         from transformers.models.auto import image_processing_auto as auto
 

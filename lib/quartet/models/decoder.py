@@ -134,7 +134,7 @@ class Decoder:
         batch.check(self.config.vocab_size, context and context + 1)
         if self.vision_inputs:
             self.vision_inputs.check(batch)
-        elif any(batch.shown):
+        elif any(batch.packed_images):
             raise InputError("the batch has images, but the model was not loaded to see")
 
     def plan(
@@ -159,7 +159,7 @@ class Decoder:
 
     def _shown(self, batch: Batch, micro: MicroBatch) -> list[bytes]:
         """Each tree's images. Ranks that shard a tower must all run it, if need be on a card."""
-        shown = [batch.shown[tree.sequences[0]] for tree in micro]
+        shown = [batch.packed_images[tree.sequences[0]] for tree in micro]
         return [*shown, self.vision_inputs.card] if self.vision_inputs and not any(shown) else shown
 
     def _packed(self, batch: Batch, micro: MicroBatch) -> Tensor:

@@ -50,7 +50,7 @@ def find_trees(batch: Batch, *, share: bool, among: Iterable[int] | None = None)
         span = batch.span(sequence)
         mask = batch.mask[span]
         first, last = int(mask.argmax()), len(mask) - 1 - int(mask[::-1].argmax())
-        prompt = batch.token_ids[span][:first].tobytes(), batch.shown[sequence]
+        prompt = batch.token_ids[span][:first].tobytes(), batch.packed_images[sequence]
         key = prompt if share else sequence
         members.setdefault(key, []).append((sequence, first, last - first))
     return [

@@ -70,7 +70,7 @@ class VisionInputs:
     def check(self, batch: Batch) -> None:
         """The model itself would refuse a wrong count, but only in the middle of an update."""
         seen = set()
-        for sequence, packed in enumerate(batch.shown):
+        for sequence, packed in enumerate(batch.packed_images):
             span = batch.span(sequence)
             ids, start = batch.token_ids[span][:-1], batch.mask[span].argmax()
             if self.token in ids[start:]:

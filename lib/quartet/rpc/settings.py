@@ -30,7 +30,7 @@ CLIENT_OPTIONS = [
 ]
 
 
-def impatience(seconds: float) -> list[tuple[str, int]]:
+def silence_options(seconds: float) -> list[tuple[str, int]]:
     """Returns channel options that give up on a peer that has been silent for so long."""
     third = int(min(seconds, 1e6) * 1000 / 3)
     return [

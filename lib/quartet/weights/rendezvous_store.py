@@ -13,7 +13,7 @@ from torch.distributed import HashStore
 
 from quartet.errors import DamagedError, QuartetError
 from quartet.rpc.credentials import Credentials, Tls
-from quartet.rpc.settings import impatience
+from quartet.rpc.settings import silence_options
 from quartet.v1 import rendezvous_pb2 as pb
 from quartet.v1 import types_pb2
 from quartet.v1.rendezvous_pb2_grpc import RendezvousServiceStub
@@ -136,7 +136,7 @@ def route_credentials(route: types_pb2.Route) -> Credentials:
 
 
 def route_options(route: types_pb2.Route) -> list[tuple[str, int]]:
-    return impatience(route.silence) if route.silence > 0 else []
+    return silence_options(route.silence) if route.silence > 0 else []
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from quartet.concurrency import task_group, until
 from quartet.errors import EvictedError, InputError, QuartetError
 from quartet.rpc.credentials import Credentials
 from quartet.rpc.peer import Peer, ServiceError
-from quartet.rpc.settings import PROTOCOL_VERSION, impatience
+from quartet.rpc.settings import PROTOCOL_VERSION, silence_options
 from quartet.v1.info_pb2 import DescribeResponse
 from quartet_coordinator.cluster.addresses import PROGRAMS
 from quartet_coordinator.cluster.launchers.launcher import Handle
@@ -149,7 +149,7 @@ class Service:
         if handle:
             self.address = await handle.start()
         credentials = handle.credentials if handle else Credentials.from_environment()
-        options = impatience(config.services.silence_of(self.role))
+        options = silence_options(config.services.silence_of(self.role))
         async with Peer(self.role, self.address, credentials, options) as peer:
             try:
                 async with task_group() as self._tasks:

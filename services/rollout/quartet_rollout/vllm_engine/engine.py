@@ -51,7 +51,7 @@ class VllmEngine:
         self.devices = list(map(describe, [adapter.DEVICE] if self._inbox else places))
         self._model = request.model
         if request.model.sees:
-            Processor(request.model.name).make_usual()
+            Processor(request.model.name).default_to_pillow()
         self._truncation = Truncation.of(request)
         self._ids = itertools.count()
         self._asleep: list[str] = []  # in vLLM's words
