@@ -98,8 +98,8 @@ class _ColumnEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Column.ValueTy
     COLUMN_KEPT_IDS: _Column.ValueType  # 12
     """int32[]. Those tokens, for one target after another."""
     COLUMN_BASELINES: _Column.ValueType  # 13
-    """float32[S]. What is subtracted from a sequence's score: the sum of the reference's log-probabilities
-    of its response, or a margin.
+    """float32[S]. What is subtracted from a sequence's score: the sum of the reference's
+    log-probabilities of its response, or a margin.
     """
     COLUMN_CLASSES: _Column.ValueType  # 14
     """float32[S]. For KtoLoss, 1 if desirable and 0 if not. For RankingLoss, which output is trained."""
@@ -162,8 +162,8 @@ term and the entropy are always over the whole vocabulary.
 COLUMN_KEPT_IDS: Column.ValueType  # 12
 """int32[]. Those tokens, for one target after another."""
 COLUMN_BASELINES: Column.ValueType  # 13
-"""float32[S]. What is subtracted from a sequence's score: the sum of the reference's log-probabilities
-of its response, or a margin.
+"""float32[S]. What is subtracted from a sequence's score: the sum of the reference's
+log-probabilities of its response, or a margin.
 """
 COLUMN_CLASSES: Column.ValueType  # 14
 """float32[S]. For KtoLoss, 1 if desirable and 0 if not. For RankingLoss, which output is trained."""
