@@ -21,10 +21,10 @@ def before_import() -> None:
     sys.modules.update({f"openrlhf.utils.{part}_utils": helpers for part in ("math", "logging")})
 
 
-def function(found: Callable[..., Any], name: str) -> Callable[..., Any]:
-    if name == "AgentExecutor" and isinstance(found, type):
-        return as_environment(found)
-    return as_scorer(found) if name == "reward_func" else found
+def function(loaded: Callable[..., Any], name: str) -> Callable[..., Any]:
+    if name == "AgentExecutor" and isinstance(loaded, type):
+        return as_environment(loaded)
+    return as_scorer(loaded) if name == "reward_func" else loaded
 
 
 def amend_config(config: Any) -> None:
@@ -32,7 +32,7 @@ def amend_config(config: Any) -> None:
     if not settings.keys() & {"normalize_reward", "value_head_prefix"}:
         return
     settings.pop("normalize_reward", None)
-    # One that does not name its head has `score` already, or is from before v0.5.3.
+    # A checkpoint that does not name its head has `score` already, or is from before v0.5.3.
     config.stored_head = settings.pop("value_head_prefix", None) or "value_head"
     config.reward_offsets = [settings.pop("mean", 0.0)]
     config.reward_scales = [settings.pop("std", 1.0)]

@@ -10,8 +10,8 @@ from pathlib import Path
 import psutil
 
 _THIS_PROCESS = Path("/proc/self")
-# By file system: the files with the limit and the usage, and the prefix of the figures in
-# memory.stat that include a cgroup's descendants.
+# For each file system, this names the files with the limit and the usage, and the prefix of the
+# counters in memory.stat that include a cgroup's descendants.
 _FILES = {
     "cgroup": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
     "cgroup2": ("memory.max", "memory.current", ""),
@@ -25,7 +25,7 @@ class HostMemory:
 
 
 def host_memory(process: Path = _THIS_PROCESS) -> HostMemory:
-    """The least of the machine's memory and of every limit above `process`, a folder of /proc."""
+    """Returns the tightest of the machine's and the cgroups' limits for a folder of /proc."""
     machine = psutil.virtual_memory()
     total, available = machine.total, machine.available
     for kind, folder in _cgroups(process):
@@ -43,12 +43,12 @@ def host_memory(process: Path = _THIS_PROCESS) -> HostMemory:
 def _cached_files(cgroup: Path, prefix: str) -> int:
     # Sandboxes such as gVisor have a limit but no statistics.
     lines = path.read_text().splitlines() if (path := cgroup / "memory.stat").exists() else []
-    figures = dict(line.split() for line in lines)
-    return sum(int(figures.get(f"{prefix}{age}_file", 0)) for age in ("active", "inactive"))
+    counters = dict(line.split() for line in lines)
+    return sum(int(counters.get(f"{prefix}{age}_file", 0)) for age in ("active", "inactive"))
 
 
 def _cgroups(process: Path) -> Iterator[tuple[str, Path]]:
-    """The file system and the folder of its memory cgroup, and of each visible ancestor."""
+    """Yields the file system and folder of the memory cgroup, and of each visible ancestor."""
     if not (process / "cgroup").exists():
         return
     paths = {}
@@ -62,5 +62,5 @@ def _cgroups(process: Path) -> Iterator[tuple[str, Path]]:
         kind = file_system.split()[0]
         # A container may have only its own part of the hierarchy mounted.
         if kind in paths and paths[kind].is_relative_to(root):
-            own = paths[kind].relative_to(root)
-            yield from ((kind, mount_point / folder) for folder in (own, *own.parents))
+            cgroup = paths[kind].relative_to(root)
+            yield from ((kind, mount_point / folder) for folder in (cgroup, *cgroup.parents))

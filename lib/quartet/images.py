@@ -16,17 +16,17 @@ from quartet.v1 import types_pb2
 
 MOST_IMAGES = 64
 MOST_PIXELS = 1 << 26
-# Pillow would hand some others to outside programs.
+# Pillow would hand some other formats to outside programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 
 
 def pack_images(files: Iterable[bytes]) -> bytes:
-    """Empty if there are none."""
+    """Serialises image files. The result is empty if there are none."""
     return types_pb2.Images(files=files).SerializeToString()
 
 
 def open_images(packed: bytes) -> list[Image.Image]:
-    """Upright, and in RGB."""
+    """Decodes packed images, turned upright and in RGB."""
     try:
         files = types_pb2.Images.FromString(packed).files
         if len(files) > MOST_IMAGES:
@@ -42,19 +42,19 @@ def open_images(packed: bytes) -> list[Image.Image]:
 
 
 def _on_white(image: Image.Image) -> Image.Image:
-    """Merely dropping its transparency would turn a black drawing into a black square."""
+    """Puts an image on white. Dropping its alpha would make a black drawing a black square."""
     if image.mode.startswith("I;16"):
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     elif image.mode in ("I", "F"):
         raise InputError(
             "an image has 32 bits a pixel, and so no known range; save it with 8 or 16"
         )
-    paper = Image.new("RGBA", image.size, "white")
-    return Image.alpha_composite(paper, image.convert("RGBA")).convert("RGB")
+    background = Image.new("RGBA", image.size, "white")
+    return Image.alpha_composite(background, image.convert("RGBA")).convert("RGB")
 
 
 def image_token_of(config: PreTrainedConfig) -> int | None:
-    """The token in whose places a model puts an image's features, if it takes any."""
+    """Returns the token that a model replaces by image features, or None if it takes no images."""
     return getattr(config, "image_token_id", None) if hasattr(config, "vision_config") else None
 
 
@@ -78,11 +78,12 @@ class Processor:
             self.chat_template = settings.get("chat_template")
             return
         # The video part needs torchvision, and is never used.
-        still: Any = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: 0})
+        unchecked = {"check_argument_for_proper_class": lambda *_: 0}
+        lenient: Any = type(kind.__name__, (kind,), unchecked)
         absent = {"video_processor": False} if "video_processor" in kind.get_attributes() else {}
         try:
             # Every service must get the same pixels, with torchvision or without.
-            self._processor = still.from_pretrained(**source_of(name), backend="pil", **absent)
+            self._processor = lenient.from_pretrained(**source_of(name), backend="pil", **absent)
         except Exception as error:
             raise InputError(f"cannot load the processor of {name}: {summary(error)}") from error
         tokenizer = self._processor.tokenizer
@@ -90,18 +91,16 @@ class Processor:
         self.mark = self._processor.image_token  # what a chat template writes for an image
         self.chat_template = self._processor.chat_template
 
-    def make_usual(self) -> None:
-        """Have those who load it again in this process, as vLLM does, get its Pillow form too."""
+    def default_to_pillow(self) -> None:
+        """Makes later loads in this process, such as vLLM's, get the Pillow image processor too."""
         from transformers.models.auto import image_processing_auto as auto
 
         name = type(self._processor.image_processor).__name__.removesuffix("Pil")
-        auto.DEFAULT_TO_PIL_BACKEND_IMAGE_PROCESSORS = [
-            *auto.DEFAULT_TO_PIL_BACKEND_IMAGE_PROCESSORS,
-            name,
-        ]
+        names = auto.DEFAULT_TO_PIL_BACKEND_IMAGE_PROCESSORS
+        auto.DEFAULT_TO_PIL_BACKEND_IMAGE_PROCESSORS = [*names, name]
 
     def __call__(self, texts: Sequence[str], images: Sequence[Any], tensors: str = "np") -> Any:
-        """`images` has a list for each text, with an image for each of its marks."""
+        """Processes a batch. `images` has a list for each text, with an image for each mark."""
         if self._processor is None:
             raise InputError(f"the processor of {self._name} needs {self._lacking} to read images")
         try:

@@ -7,7 +7,7 @@ from fractions import Fraction
 # A comma separates thousands only before exactly three digits.
 DIGITS = r"(?:[1-9][0-9]{0,2}(?:,[0-9]{3})+(?![0-9])|[0-9]+)"
 DECIMAL = rf"(?:{DIGITS}(?:\.[0-9]+)?|\.[0-9]+)"
-# As in `e-3`, `\times 10^{-3}` and `* 10^-3`. Its one group with a value is the exponent.
+# This matches `e-3`, `\times 10^{-3}` and `* 10^-3`. The one group that matches is the exponent.
 POWER_OF_TEN = (
     r"(?:[eE]([-+]?[0-9]{1,3})(?![0-9])"
     r"| ?(?:\\times|\\cdot|[*x\u00d7\u00b7]) ?10 ?\^ ?"
@@ -41,7 +41,7 @@ _FEWEST_ROUNDED_PLACES = 4
 class Numeral:
     value: Fraction  # as written, so 25 for 25%
     is_percentage: bool
-    rounding: Fraction  # how far from the value a number that it stands for may lie
+    rounding: Fraction  # The number that was rounded to `value` lies at most this far from it.
 
     def equals(self, other: "Numeral") -> bool:
         """25% equals both 25 and 0.25, since a label may leave out the sign or mean the share."""
@@ -56,7 +56,7 @@ class Numeral:
 
 
 def plain_notation(text: str) -> str:
-    """The text with one spelling for minus signs, thousands separators and fractions."""
+    """Returns the text with one spelling for minus signs, thousands separators and fractions."""
     for pattern, replacement in _REPLACEMENTS:
         text = pattern.sub(replacement, text)
     return text
@@ -67,7 +67,7 @@ def _decimal(text: str) -> Fraction:
 
 
 def _rounding(decimal: str) -> Fraction:
-    """Half of the last place for a long decimal, such as 0.333333, and 0 for an exact one."""
+    """Returns half a unit in the last place of a long decimal, or 0 for an exact one."""
     places = len(decimal.partition(".")[2])
     digits = len(re.sub("[,.]", "", decimal).lstrip("0"))
     # Zeros at the end, as in 1.000000, say that a number is exact.
@@ -78,22 +78,22 @@ def _rounding(decimal: str) -> Fraction:
 
 
 def read_numeral(text: str) -> Numeral | None:
-    """None unless the whole text is one decimal or fraction, perhaps with a currency or `%`."""
+    """Returns None unless the text is one decimal or fraction, perhaps with a currency or `%`."""
     if len(text) > _MOST_CHARACTERS:
         return None
     text = " ".join(_DECORATION.sub(" ", plain_notation(text)).split()).removesuffix(".")
     text, is_percentage = _PERCENT.subn("", text)
     sign = -1 if text.startswith("-") else 1
-    text = text[text.startswith(("-", "+")) :].strip()
+    text = re.sub("^[-+]", "", text).strip()
     if _SPACED_THOUSANDS.fullmatch(text):
         text = text.replace(" ", "")
-    if found := _SCIENTIFIC.fullmatch(text):
-        scale = Fraction(10) ** int(next(filter(None, found.groups()[1:]), 0))
-        value, rounding = _decimal(found[1]) * scale, _rounding(found[1]) * scale
+    if match := _SCIENTIFIC.fullmatch(text):
+        scale = Fraction(10) ** int(next(filter(None, match.groups()[1:]), 0))
+        value, rounding = _decimal(match[1]) * scale, _rounding(match[1]) * scale
         return Numeral(sign * value, bool(is_percentage), rounding)
-    if found := _QUOTIENT.fullmatch(text):
-        whole, above, below = found.groups()[:3] if found[2] else found.groups()[3:]
-        if _decimal(below):
-            value = int(whole or 0) + _decimal(above) / _decimal(below)
+    if match := _QUOTIENT.fullmatch(text):
+        whole, numerator, denominator = match.groups()[:3] if match[2] else match.groups()[3:]
+        if _decimal(denominator):
+            value = int(whole or 0) + _decimal(numerator) / _decimal(denominator)
             return Numeral(sign * value, bool(is_percentage), Fraction(0))
     return None

@@ -8,13 +8,13 @@ _EVAL_ON_TRAIN = ("train_ppo_ray", "train_sft", "train_rm")
 
 
 def _sources(flags: Flags, name: str, part: str) -> list[dict[str, Any]]:
-    found = []
+    sources = []
     for entry in flags.need(name).split(","):
-        path, _, subfolder = (own.strip() for own in entry.partition("@"))
+        path, _, subfolder = (piece.strip() for piece in entry.partition("@"))
         if path.endswith(".py"):
             flags.refuse(name, "`datasets` no longer runs loading scripts; save the rows as a file")
-        found.append({part: flags.path(path), **({"subfolder": subfolder} if subfolder else {})})
-    return found
+        sources.append({part: flags.path(path), **({"subfolder": subfolder} if subfolder else {})})
+    return sources
 
 
 def sets(flags: Flags) -> None:
@@ -33,18 +33,17 @@ def sets(flags: Flags) -> None:
     if len(held_out) == 1 and "subfolder" not in held_out[0]:
         flags.set("data.eval", held_out[0]["eval"])
     elif held_out:
-        flags.set("data.blend", sources * is_blend + held_out)
+        flags.set("data.blend", sources + held_out if is_blend else held_out)
     flags.set("data.split", flags.get("data.dataset_split", "train"))
-    most = flags.get("data.max_samples", 10**8 if flags.program == "train_ppo_ray" else 10**6)
-    flags.set("data.rows", min(most, 2**31 - 1))
-    flags.set("data.blend_rows", min(most, 2**31 - 1) if len(sources) > 1 else None)
+    default_rows = 10**8 if flags.program == "train_ppo_ray" else 10**6
+    max_rows = min(flags.get("data.max_samples", default_rows), 2**31 - 1)
+    flags.set("data.rows", max_rows)
+    flags.set("data.blend_rows", max_rows if len(sources) > 1 else None)
     if held_out:
-        flags.set(
-            "data.eval_split",
-            flags.get("eval.split", "train" if flags.program in _EVAL_ON_TRAIN else "test"),
-        )
+        default_split = "train" if flags.program in _EVAL_ON_TRAIN else "test"
+        flags.set("data.eval_split", flags.get("eval.split", default_split))
         capped = flags.program in ("train_ppo_ray", "train_dpo")
-        flags.set("data.eval_rows", min(most, 2**31 - 1) if capped else None)
+        flags.set("data.eval_rows", max_rows if capped else None)
         flags.set("eval.every", max(0, flags.get("eval.steps", -1)) or None)
 
 
@@ -53,17 +52,14 @@ def text(flags: Flags) -> None:
     flags.set("data.opening_tokens", False)
     flags.set("data.overlong", "cut")
     if "data.apply_chat_template" in flags:
-        # As its text, which the writer puts in a file.
+        # This is the template's text. `convert._write` moves it into a file.
         flags.set("data.chat_template", flags.get("data.tokenizer_chat_template", "") or None)
 
 
-def prompt(flags: Flags, key: str, usual_template: str = "") -> None:
-    """`key` has just been read."""
-    template = (
-        ""
-        if "data.apply_chat_template" in flags
-        else flags.get("data.input_template", usual_template)
-    )
+def prompt(flags: Flags, key: str, default_template: str = "") -> None:
+    """Sets the prompt's field or template. Call it right after reading the flag that gave `key`."""
+    is_chat = "data.apply_chat_template" in flags
+    template = "" if is_chat else flags.get("data.input_template", default_template)
     if key and "{}" in template:
         flags.set("data.prompt_template", template.replace("{}", f"{{{key}}}"))
     else:
@@ -72,7 +68,7 @@ def prompt(flags: Flags, key: str, usual_template: str = "") -> None:
 
 
 def exchanges(flags: Flags) -> None:
-    """Of SFT, distillation and KTO."""
+    """Translates the prompt's and the response's fields for SFT, distillation and KTO."""
     chat, key = "data.apply_chat_template" in flags, "data.input_key"
     output = flags.get("data.output_key", "output" if flags.program == "train_kd" else "")
     if flags.on("model.pretrain_mode_enable"):

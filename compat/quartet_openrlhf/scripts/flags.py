@@ -19,7 +19,7 @@ TRANSLATED, NOT_NEEDED, REFUSAL = "translated", "not needed", "refused"
 
 
 class Refusal(Exception):
-    """It has been noted in the account."""
+    """A flag cannot be translated. `Flags` has already recorded why."""
 
 
 def real(text: str) -> float:
@@ -35,30 +35,31 @@ def whole(text: str) -> int:
 
 
 class Flags:
-    """A setting is credited to the flags that were read since the one before it."""
+    """Translates flags. Each setting is credited to the flags read since the previous setting."""
 
     def __init__(self, command: Command) -> None:
         self.program, self.folder = command.program, command.folder
         self.settings: dict[str, Any] = {}
-        self.notes: list[str] = []  # where the run will differ
+        self.notes: list[str] = []  # They say where the run will differ from OpenRLHF's.
         self._values: dict[str, list[str]] = {}
         self._spellings: dict[str, str] = {}
-        self._fates: dict[str, tuple[str, str]] = {}
+        self._outcomes: dict[str, tuple[str, str]] = {}
         self._read: list[str] = []
         name = ""
         for word in command.arguments:
             if word.startswith("--") and not re.search(r"\s", word.partition("=")[0]):
                 spelling, equals, value = word.partition("=")
-                self._values[name := self._recognise(spelling)] = [value] * bool(equals)
+                self._values[name := self._recognise(spelling)] = [value] if equals else []
             elif name and not (UNKNOWN in word and self._values[name]):
                 self._values[name].append(word)
             else:
-                self._spellings[word] = word.replace(UNKNOWN, "") if UNKNOWN in word else word
-                self._fates[word] = REFUSAL, "it is no flag, or only running the script would tell"
+                self._spellings[word] = word.replace(UNKNOWN, "")
+                why = "it is no flag, or only running the script would tell"
+                self._outcomes[word] = REFUSAL, why
 
     def _recognise(self, spelling: str) -> str:
         key = spelling[2:]
-        # As argparse does, it takes the start of a name.
+        # Like argparse, this accepts an unambiguous prefix of a name.
         fitting = (
             {NAMES[key]} if key in NAMES else {n for k, n in NAMES.items() if k.startswith(key)}
         )
@@ -67,14 +68,14 @@ class Flags:
         if name == spelling:
             close = difflib.get_close_matches(key[:100], NAMES, n=1)
             hint = f"; did you mean --{close[0]}?" if close else ""
-            self._fates[name] = REFUSAL, f"OpenRLHF v0.8 to v0.11 has no such flag{hint}"
+            self._outcomes[name] = REFUSAL, f"OpenRLHF v0.8 to v0.11 has no such flag{hint}"
         return name
 
     def __contains__(self, name: str) -> bool:
         return name in self._values
 
     def mention(self, name: str) -> bool:
-        """Whether it is given, and not as empty."""
+        """Returns whether the flag is given and not empty, without reading its value."""
         self._read.append(name)
         return name in self and self._values[name] != [""]
 
@@ -96,10 +97,11 @@ class Flags:
         try:
             return list(map(kind, values))
         except ValueError:
-            self.refuse(name, f"{' '.join(values):.40} is not a {'whole ' * (kind is whole)}number")
+            wanted = "a whole number" if kind is whole else "a number"
+            self.refuse(name, f"{' '.join(values):.40} is not {wanted}")
 
     def get(self, name: str, default: T) -> T:
-        """As the type of `default`, which is text if that is None."""
+        """Returns the flag's one value, converted to the type of `default`."""
         kind: Any = {int: whole, float: real}.get(type(default), str)
         value, *more = self.many(name, kind, [default])
         if more:
@@ -108,7 +110,6 @@ class Flags:
 
     def need(self, name: str) -> str:
         if not (value := self.get(name, "")):
-            self._spellings.setdefault(name, f"--{name}")
             self.refuse(name, f"{self.program} needs it")
         return value
 
@@ -118,7 +119,7 @@ class Flags:
         return values
 
     def choice(self, name: str, meanings: dict[str, T]) -> T:
-        """The first is the default."""
+        """Returns the meaning of the flag's value. The first of `meanings` is the default."""
         if (value := self.get(name, next(iter(meanings)))) not in meanings:
             self.refuse(name, f"Quartet has {', '.join(meanings)}, but not {value:.40}")
         return meanings[value]
@@ -134,13 +135,13 @@ class Flags:
         return not any(UNKNOWN in value for value in self._values.get(name, ()))
 
     def path(self, text: str, *, may_be_id: bool = False) -> str:
-        """From where the script would have run, since a config's paths are from its own folder."""
+        """Resolves a path from the script's working folder. A hub id is returned unchanged."""
         path = Path(os.path.normpath(self.folder / text[:4096]))
         is_id = is_hub_id(text) or (may_be_id and re.fullmatch(r"\w[\w.-]*", text))
         return text if is_id and not os.path.exists(path) else str(path)  # noqa: PTH110
 
     def set(self, key: str, value: Any) -> None:
-        """None leaves it out."""
+        """Sets a config key and credits the flags just read. A value of None leaves the key out."""
         if value is not None:
             *tables, last = key.split(".")
             table = self.settings
@@ -148,22 +149,22 @@ class Flags:
                 table = table.setdefault(name, {})
             table[last] = value
         for name in filter(self.__contains__, dict.fromkeys(self._read)):
-            fate, keys = self._fates.get(name, (TRANSLATED, ""))
-            if fate == TRANSLATED and value is not None:
-                self._fates[name] = fate, f"{keys}, {key}".removeprefix(", ")
+            outcome, keys = self._outcomes.get(name, (TRANSLATED, ""))
+            if outcome == TRANSLATED and value is not None:
+                self._outcomes[name] = outcome, f"{keys}, {key}".removeprefix(", ")
         self._read = []
 
     def forget(self) -> None:
-        """What has been read led to no setting."""
+        """Stops the flags just read from being credited to the next setting."""
         self._read = []
 
     def excuse(self, name: str, why: str) -> None:
         if name in self:
-            self._fates[name] = NOT_NEEDED, why
+            self._outcomes[name] = NOT_NEEDED, why
 
     def refuse(self, name: str, why: str) -> NoReturn:
         self._spellings.setdefault(name, f"--{name}")
-        self._fates[name], self._read = (REFUSAL, why), []
+        self._outcomes[name], self._read = (REFUSAL, why), []
         raise Refusal
 
     def translate(self, parts: Sequence[Callable[["Flags"], None]]) -> None:
@@ -172,12 +173,12 @@ class Flags:
                 part(self)
 
     def account(self) -> list[tuple[str, str, str]]:
-        """Each flag as it was spelled, its fate, and where to or why."""
-        refused = any(fate == REFUSAL for fate, _ in self._fates.values())
-        idle = "not looked at, for a refusal" if refused else "it has no effect beside these flags"
+        """Returns each flag as it was spelled, its outcome, and its config keys or the reason."""
+        refused = any(outcome == REFUSAL for outcome, _ in self._outcomes.values())
+        other = "not looked at, for a refusal" if refused else "it has no effect beside these flags"
         rows = []
         for name, spelling in self._spellings.items():
-            why = UNNEEDED.get(name) or UNNEEDED.get(name.removeprefix("critic."), idle)
-            usual = (REFUSAL, REFUSED[name]) if name in REFUSED else (NOT_NEEDED, why)
-            rows.append((spelling, *self._fates.get(name, usual)))
+            why = UNNEEDED.get(name) or UNNEEDED.get(name.removeprefix("critic."), other)
+            default = (REFUSAL, REFUSED[name]) if name in REFUSED else (NOT_NEEDED, why)
+            rows.append((spelling, *self._outcomes.get(name, default)))
         return rows

@@ -21,9 +21,8 @@ def advantages(flags: Flags) -> None:
     if name in ("ppo", "reinforce++"):
         flags.set("train.gamma", flags.get("algo.advantage.gamma", 1.0))
     if name.startswith(("ppo", "reinforce")):
-        flags.set(
-            "train.whiten_advantages", "centre" if flags.on("algo.advantage.no_std_norm") else True
-        )
+        only_centres = flags.on("algo.advantage.no_std_norm")
+        flags.set("train.whiten_advantages", "centre" if only_centres else True)
     low, high = flags.pair("reward.clip_range", (-10, 10))
     if low != -high:
         flags.refuse("reward.clip_range", "shaping.advantage_clip is the same on both sides")
@@ -40,7 +39,7 @@ def critic(flags: Flags) -> None:
     flags.set("train.gae_lambda", flags.get("algo.advantage.lambd", 1.0))
     flags.set("train.value_clip", flags.get("critic.value_clip", 0.5))
     flags.set("train.critic_learning_rate", flags.get("critic.adam.lr", 9e-6))
-    # It counts from 0, and trains the actor past that number.
+    # OpenRLHF counts steps from 0, and trains the actor only after the step with this number.
     flags.set("train.critic_warmup", max(0, flags.get("critic.freezing_steps", -1) + 1))
     common.critics_optimizer(flags)
 
@@ -147,14 +146,14 @@ def prompts(flags: Flags) -> None:
 
 
 def _scorers(flags: Flags) -> str:
-    """Returns the name of what gives `scores`."""
+    """Sets the scorers. Returns the name of the one that logs `scores`, if there is one."""
     if agent := flags.get("train.agent_func_path", ""):
         flags.set("environment.function", f"{flags.folder / agent}:AgentExecutor")
         return "AgentExecutor"
     if not (remote := flags.get("reward.remote_url", "")):
         names = flags.need("reward.model_name_or_path").split(",")
-        tables = [{"model": flags.path(own, may_be_id=True)} for own in names]
-        flags.set("rewards", [{**own, "name": f"model-{n}"} for n, own in enumerate(tables, 1)])
+        tables = [{"model": flags.path(name, may_be_id=True)} for name in names]
+        flags.set("rewards", [{**table, "name": f"model-{n}"} for n, table in enumerate(tables, 1)])
         return ""
     first, *others = remote.split(",")
     if others:
@@ -170,11 +169,8 @@ def _scorers(flags: Flags) -> str:
                 "reward.remote_url", "it may hold a secret; take that out, and use token_env"
             )
         table = {"url": first, "timeout": 180.0}
-        table |= (
-            {"plaintext": True}
-            if url.scheme == "http" and not is_loopback(url.hostname or "")
-            else {}
-        )
+        if url.scheme == "http" and not is_loopback(url.hostname or ""):
+            table["plaintext"] = True
     flags.set("rewards", [table | {"name": "remote"}])
     return "remote"
 
@@ -185,10 +181,7 @@ def rewards(flags: Flags) -> None:
         flags.set("model.raw_scores", not flags.on("reward.normalize_enable"))
     if flags.on("algo.dynamic_filtering_enable"):
         flags.set("rollout.filter", "range")
-        flags.set(
-            "rollout.filter_range",
-            list(map(float, flags.pair("algo.dynamic_filtering_range", (0, 1)))),
-        )
+        flags.set("rollout.filter_range", flags.pair("algo.dynamic_filtering_range", (0.0, 1.0)))
         flags.set("rollout.filter_by", f"{source}/scores" if source else None)
 
 

@@ -24,9 +24,9 @@ _COMPARISONS = {"-eq": "eq", "-ne": "ne", "-lt": "lt", "-le": "le", "-gt": "gt",
 class State(Words):
     def __init__(self, arguments: Sequence[str], parse: Callable[[str], Node]) -> None:
         super().__init__(arguments, parse)
-        self.doubts = 0  # branches that it is within, and that may not be taken
+        self.doubts = 0  # This counts the enclosing branches that may not be taken.
         self._folders: list[Path] = []
-        self._locals: list[dict[str, list[str] | None]] = []  # what each call has hidden
+        self._locals: list[dict[str, list[str] | None]] = []  # Each call hides these values.
 
     @contextlib.contextmanager
     def calling(self, arguments: Sequence[str]) -> Iterator[None]:
@@ -38,18 +38,19 @@ class State(Words):
         self.arguments = outer
 
     @contextlib.contextmanager
-    def perhaps(self, doubtful: bool = True) -> Iterator[None]:
+    def maybe_skipped(self, doubtful: bool = True) -> Iterator[None]:
         variables = self.variables
         before = dict(variables) if doubtful else {}
         self.doubts += doubtful
         yield
         self.doubts -= doubtful
-        for name in [own for own in variables if doubtful and variables[own] != before.get(own)]:
-            variables[name] = [unknown(f"the branch that sets {name}")]
+        for name, values in variables.items():
+            if doubtful and values != before.get(name):
+                variables[name] = [unknown(f"the branch that sets {name}")]
 
     @contextlib.contextmanager
-    def apart(self) -> Iterator[None]:
-        """As in a subshell."""
+    def subshell(self) -> Iterator[None]:
+        """Restores the variables, the arguments and the folder afterwards, as a subshell does."""
         before = dict(self.variables), list(self.arguments), self.folder
         yield
         self.variables.clear()
@@ -75,7 +76,7 @@ class State(Words):
 
     def declaration(self, node: Node) -> None:
         kind, variables = text_of(node.children[0]), self.variables
-        for child in (own for own in node.named_children if not text_of(own).startswith("-")):
+        for child in (child for child in node.named_children if not text_of(child).startswith("-")):
             name = re.split(r"\W", text_of(child))[0]
             if self._locals and kind in ("local", "declare"):
                 self._locals[-1].setdefault(name, variables.get(name))
@@ -98,7 +99,8 @@ class State(Words):
         self.arguments = [name, *([unknown("shift")] * len(given) if doubtful else rest)]
 
     def move(self, words: Sequence[str]) -> None:
-        self._folders += [self.folder] * (words[0] == "pushd")
+        if words[0] == "pushd":
+            self._folders.append(self.folder)
         if words[0] == "popd" and self._folders:
             self.folder = self._folders.pop()
         elif len(words) == 2 and UNKNOWN not in words[1]:

@@ -16,7 +16,7 @@ from tree_sitter import Node
 from quartet.errors import InputError
 
 MOST_CHARACTERS = 1 << 20
-# Marks in an expansion: around what cannot be known, between words, and in a quoted word.
+# In an expansion, these enclose an unknown value, separate words, and mark a quoted word.
 UNKNOWN, _BREAK, _QUOTED = "\0", "\1", "\2"
 _UNSET = re.compile(rf"{UNKNOWN}(\$\w+){UNKNOWN}")
 _PARAMETER = re.compile(r"\$\{?(\w+|[@*#])(?:\[([^]]*)\])?(:?[-=?+]|##?|%%?|//?)?(.*?)\}?", re.S)
@@ -49,7 +49,7 @@ def without_unset(value: str) -> str:
 
 
 def _unescaped(text: str, special: str) -> str:
-    return re.sub(rf"\\(\n|{special})", lambda found: found[1].strip("\n"), text, flags=re.S)
+    return re.sub(rf"\\(\n|{special})", lambda matched: matched[1].strip("\n"), text, flags=re.S)
 
 
 def _gap(before: Node | None, node: Node) -> str:
@@ -95,8 +95,8 @@ class Words:
         source, pieces, at = node.text or b"", [], margin
         for child in (child for child in node.named_children if child.type in _EXPANSIONS):
             # The grammar counts white space before a `$` as part of it.
-            own = child.text or b""
-            start = child.end_byte - node.start_byte - len(own.lstrip(b" \t\n\\"))
+            expansion = child.text or b""
+            start = child.end_byte - node.start_byte - len(expansion.lstrip(b" \t\n\\"))
             pieces += [_unescaped(source[at:start].decode(), special), self._expand(child, True)]
             at = child.end_byte - node.start_byte
         return "".join([*pieces, _unescaped(source[at : len(source) - margin].decode(), special)])
@@ -106,11 +106,13 @@ class Words:
         if node.type in _EXPANSIONS:
             value = self._value(node, text.lstrip(" \t\n\\"))
             pieces = value.split(UNKNOWN)
-            pieces[::2] = [own if quoted else re.sub(r"\s+", _BREAK, own) for own in pieces[::2]]
+            if not quoted:
+                pieces[::2] = [re.sub(r"\s+", _BREAK, piece) for piece in pieces[::2]]
             value = UNKNOWN.join(pieces)
         elif node.type == "string":
             value = self._between(node, r'[$`"\\]', margin=1)
-            value = _QUOTED * bool(value or not re.fullmatch(r'"\$\S*@\S*"', text)) + value
+            if value or not re.fullmatch(r'"\$\S*@\S*"', text):
+                value = _QUOTED + value
         elif node.type == "raw_string":
             value = _QUOTED + text[1:-1]
         elif node.type == "ansi_c_string":
@@ -129,8 +131,8 @@ class Words:
             return self._output(node) or unknown(text)
         if node.type == "arithmetic_expansion":
             return self.calculate(text[3:-2]) or unknown(text)
-        found = _PARAMETER.fullmatch(text)
-        return self._parameter(found) if found else unknown(text)
+        matched = _PARAMETER.fullmatch(text)
+        return self._parameter(matched) if matched else unknown(text)
 
     def _lookup(self, name: str, index: str | None) -> str | None:
         if name in ("@", "*", "#"):
@@ -140,13 +142,13 @@ class Words:
         items = self.arguments[int(name[:9]) :] if name.isdecimal() else self.variables.get(name)
         if index in ("@", "*"):
             return _BREAK.join(items or ())
-        place = self.calculate(index or "0")
-        if not place.isdecimal():
+        position = self.calculate(index or "0")
+        if not position.isdecimal():
             return unknown(f"${name}[{index}]")
-        return next(iter((items or [])[int(place) :]), None)
+        return next(iter((items or [])[int(position) :]), None)
 
-    def _parameter(self, found: re.Match[str]) -> str:
-        text, (name, index, operation, rest) = found[0], found.groups()
+    def _parameter(self, matched: re.Match[str]) -> str:
+        text, (name, index, operation, rest) = matched[0], matched.groups()
         value = self._lookup(name, index)
         plain = unknown(f"${name}") if value is None else value
         if not operation:
@@ -158,7 +160,7 @@ class Words:
             if operation[-1] == "=" and not is_set:
                 self.variables[name] = [operand]
             if operation[-1] == "+":
-                return operand * is_set
+                return operand if is_set else ""
             return plain if is_set or operation[-1] == "?" else operand
         if UNKNOWN in plain or len(plain) > 4096 or operation[0] == "/":
             return unknown(text)
@@ -168,7 +170,7 @@ class Words:
         return next((plain[:at] for at in cuts if fnmatchcase(plain[at:], operand)), plain)
 
     def calculate(self, expression: str) -> str:
-        """Empty if it cannot be known."""
+        """Returns the value of an arithmetic expression, or "" if it cannot be known."""
 
         def value(node: Any) -> int:
             if isinstance(node, ast.BinOp):
@@ -186,7 +188,7 @@ class Words:
         return ""
 
     def _output(self, node: Node) -> str:
-        """Of the few commands by which scripts find paths and hold text."""
+        """Returns the output of a substitution that only finds a path or holds text, or else ""."""
         folder, output, pending = self.folder, "", list(node.named_children)
         while pending:
             part = pending.pop(0)
@@ -195,9 +197,8 @@ class Words:
             elif part.type == "heredoc_redirect" and output == "cat":
                 output = self.here_document(part).rstrip("\n")
             elif part.type == "command":
-                words = self.split(
-                    [own for own in part.named_children if "redirect" not in own.type]
-                )
+                children = [child for child in part.named_children if "redirect" not in child.type]
+                words = self.split(children)
                 if any(UNKNOWN in word for word in words):
                     return ""
                 match [word for word in words if word not in ("--", "-P", "-f")]:

@@ -9,7 +9,7 @@ _NONCE = secrets.token_hex(8)
 
 
 def placeholder(name: object) -> str:
-    """A word that no data holds."""
+    """Returns a word that occurs in no data."""
     return f"p{_NONCE}{name}x"
 
 
@@ -34,36 +34,36 @@ TOOL = {
 
 
 def calling(result: Message = RETURNING, text: str = ARGUMENT) -> Message:
-    """An answer that the tool's `result` can follow."""
+    """Returns an assistant's tool call that `result` can answer."""
     function = {"name": result.get("name") or "tool", "arguments": {"text": text}}
     call = {"id": result.get("tool_call_id", ""), "type": "function", "function": function}
     return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 
 def shape_of(conversation: Conversation) -> tuple[object, ...]:
-    """Conversations of one shape have the same parts shown."""
+    """Returns a key that is equal for conversations of which a template shows the same parts."""
     turns = [
-        (own["role"], bool(own["content"].strip()), len(own.get("tool_calls", ())))
-        for own in conversation.messages
+        (turn["role"], bool(turn["content"].strip()), len(turn.get("tool_calls", ())))
+        for turn in conversation.messages
     ]
     return *turns, bool(conversation.tools), repr(conversation.variables)
 
 
 def skeleton(conversation: Conversation) -> Conversation:
-    """With a placeholder of its own for each text and each call's arguments."""
+    """Replaces each text and each call's arguments by a distinct placeholder."""
 
-    def hollowed(number: int, message: Message) -> Message:
+    def with_placeholders(number: int, message: Message) -> Message:
         counter = iter(range(len(message.get("tool_calls", ()))))
         message = with_arguments(
             message, lambda _: {"text": placeholder(f"{number}c{next(counter)}")}
         )
-        return {**message, "content": placeholder(number) * bool(message["content"].strip())}
+        return {**message, "content": placeholder(number) if message["content"].strip() else ""}
 
-    return conversation.of([hollowed(*own) for own in enumerate(conversation.messages)])
+    return conversation.of([with_placeholders(*turn) for turn in enumerate(conversation.messages)])
 
 
 def parts_of(message: Message, *, text_beside_calls: bool) -> Iterator[tuple[str, str]]:
-    """Of a skeleton's message, each placeholder, and the name of what it stands for."""
+    """Yields each placeholder in a skeleton's message, with a name for what it replaces."""
     calls = message.get("tool_calls", ())
     if message["content"] and not calls:
         yield message["content"], f"a message of the role {message['role']!r:.40}"

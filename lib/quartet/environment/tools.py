@@ -1,10 +1,10 @@
 """Tools: typed Python functions, or those of an MCP server."""
 
-import functools
 import inspect
 import json
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Any
 
 from quartet.environment.main_thread import call_plain_tool
@@ -42,35 +42,35 @@ class Tool:
 
 
 class _Signature(str):
-    """Known by its text, since a default value may have no hash."""
+    """A signature that is hashed by its text, since a default value may have no hash."""
 
     parameters: Mapping[str, inspect.Parameter]
 
     def __new__(cls, signature: inspect.Signature) -> "_Signature":
         types = [id(parameter.annotation) for parameter in signature.parameters.values()]
-        own = super().__new__(cls, f"{signature}{types}")
-        own.parameters = signature.parameters
-        return own
+        key = super().__new__(cls, f"{signature}{types}")
+        key.parameters = signature.parameters
+        return key
 
 
-@functools.lru_cache(maxsize=256)
+@lru_cache(maxsize=256)
 def _checker(
     signature: _Signature,
 ) -> tuple[dict[str, Any], Callable[[Mapping[str, Any]], dict[str, Any]]]:
     from pydantic import ConfigDict, Field, ValidationError, create_model
 
     fields: dict[str, Any] = {}
-    for name, own in signature.parameters.items():
-        if own.annotation is own.empty or own.kind is own.VAR_KEYWORD:
+    for name, parameter in signature.parameters.items():
+        if parameter.annotation is parameter.empty or parameter.kind is parameter.VAR_KEYWORD:
             raise TypeError(f"a tool's parameters need names and type annotations, unlike {name}")
-        default = ... if own.default is own.empty else own.default
-        # Under an alias, since a model has attributes such as `schema` of its own.
-        fields[f"field_{len(fields)}"] = own.annotation, Field(default, alias=name)
+        default = ... if parameter.default is parameter.empty else parameter.default
+        # The name is an alias, since it could clash with a pydantic attribute such as `schema`.
+        fields[f"field_{len(fields)}"] = parameter.annotation, Field(default, alias=name)
     model = create_model("Arguments", __config__=ConfigDict(extra="forbid"), **fields)
     schema = model.model_json_schema()
     del schema["title"], schema["additionalProperties"]
-    for own in schema["properties"].values():
-        own.pop("title", None)
+    for field in schema["properties"].values():
+        field.pop("title", None)
 
     def check(arguments: Mapping[str, Any]) -> dict[str, Any]:
         try:
@@ -84,20 +84,19 @@ def _checker(
 
 
 async def mcp_tools(client: Any) -> list[Tool]:
-    """The tools of a connected `mcp.Client`."""
-    call = functools.partial(call_mcp_tool, client)
+    call = partial(call_mcp_tool, client)
     pages = [await client.list_tools()]
     while cursor := pages[-1].next_cursor:
         pages.append(await client.list_tools(cursor=cursor))
     return [
-        Tool(own.name, own.description or "", own.input_schema, functools.partial(call, own.name))
+        Tool(tool.name, tool.description or "", tool.input_schema, partial(call, tool.name))
         for page in pages
-        for own in page.tools
+        for tool in page.tools
     ]
 
 
 async def answer_call(call: Mapping[str, Any], tools: Mapping[str, Tool]) -> dict[str, Any]:
-    """The message with a call's result. A call that could not be read has an `error`."""
+    """Runs a tool call and returns its result as a message. An unreadable call has an `error`."""
     name = call["name"]
     try:
         if call["error"]:
@@ -107,7 +106,6 @@ async def answer_call(call: Mapping[str, Any], tools: Mapping[str, Tool]) -> dic
         result = await tools[name].call(call["arguments"])
     except ValueError as error:
         result = f"Error: {error}"
-    text = (
-        result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
-    )
-    return {"role": "tool", "tool_call_id": call["id"], "name": name, "content": text}
+    if not isinstance(result, str):
+        result = json.dumps(result, ensure_ascii=False, default=str)
+    return {"role": "tool", "tool_call_id": call["id"], "name": name, "content": result}

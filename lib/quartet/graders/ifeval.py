@@ -11,6 +11,8 @@ from collections.abc import Callable, Mapping, Sequence
 from importlib.util import find_spec
 from typing import Any
 
+from quartet.errors import BadRow
+
 Check = Callable[..., bool]
 _RELATIONS = ("less than", "at least")
 _ABBREVIATIONS = "mr mrs ms dr prof st jr sr vs inc co ltd e.g i.e u.s u.k a.m p.m p.s p.p.s"
@@ -31,7 +33,7 @@ def _languages() -> Any:
 
 
 def _is_in(text: str, language: str) -> bool:
-    """Text without letters passes, as it does in the paper."""
+    """Returns whether the text is in the language. Text without letters passes, as in the paper."""
     from langdetect import LangDetectException
 
     (detector := _languages().create()).append(text)
@@ -51,12 +53,12 @@ def _sentences(text: str) -> list[str]:
 def _capital_words(text: str, capital_relation: str, capital_frequency: int) -> bool:
     from nltk.tokenize import NLTKWordTokenizer
 
-    words = (word for own in _sentences(text) for word in NLTKWordTokenizer().tokenize(own))
+    words = (word for part in _sentences(text) for word in NLTKWordTokenizer().tokenize(part))
     return _holds(sum(map(str.isupper, words)), capital_relation, capital_frequency)
 
 
 def _parts(text: str, divider: str) -> list[str]:
-    """None at all, if one in the middle is empty."""
+    """Splits the text, and returns no parts at all if one in the middle is empty."""
     parts = [part.strip() for part in text.split(divider)]
     return list(filter(None, parts)) if all(parts[1:-1]) else []
 
@@ -70,7 +72,7 @@ def _is_json(text: str) -> bool:
 
 
 def _opens_paragraph(text: str, first_word: str, num_paragraphs: int, nth_paragraph: int) -> bool:
-    paragraphs = [own.strip() for own in text.split("\n\n")]
+    paragraphs = [paragraph.strip() for paragraph in text.split("\n\n")]
     if not nth_paragraph <= sum(map(bool, paragraphs)) == num_paragraphs:
         return False
     opening = re.split(r"""[\s.,?!'"]""", paragraphs[nth_paragraph - 1].lstrip("'\""), maxsplit=1)
@@ -79,12 +81,12 @@ def _opens_paragraph(text: str, first_word: str, num_paragraphs: int, nth_paragr
 
 def _highlights(text: str, num_highlights: int) -> bool:
     spans = re.findall(r"\*([^\n*]*)\*", text) + re.findall(r"\*\*([^\n*]*)\*\*", text)
-    return sum(bool(own.strip()) for own in spans) >= num_highlights
+    return sum(bool(span.strip()) for span in spans) >= num_highlights
 
 
 def _has_title(text: str) -> bool:
     inner = (line.partition("<<")[2].rpartition(">>")[0] for line in text.split("\n"))
-    return any(own.lstrip("<").rstrip(">").strip() for own in inner)
+    return any(title.lstrip("<").rstrip(">").strip() for title in inner)
 
 
 def _postscript(text: str, postscript_marker: str) -> bool:
@@ -97,7 +99,7 @@ def _count(text: str, word: str, edge: str = "") -> int:
 
 
 _ANSWERS = [f"My answer is {word}." for word in ("yes", "no", "maybe")]
-# Each takes the response, and the instruction's arguments under their names in the data.
+# Each check takes the response, and the instruction's arguments under their names in the data.
 CHECKS: dict[str, Check] = {
     "change_case:capital_word_frequency": _capital_words,
     "change_case:english_capital": lambda t: t.isupper() and _is_in(t, "en"),
@@ -105,12 +107,12 @@ CHECKS: dict[str, Check] = {
     "combination:repeat_prompt": lambda t, prompt_to_repeat: (
         t.strip().lower().startswith(prompt_to_repeat.strip().lower())
     ),
-    "combination:two_responses": lambda t: len(own := _parts(t, "******")) == len(set(own)) == 2,
+    "combination:two_responses": lambda t: len(pair := _parts(t, "******")) == len(set(pair)) == 2,
     "detectable_content:number_placeholders": lambda t, num_placeholders: (
         len(re.findall(r"\[[^][\n]*]", t)) >= num_placeholders
     ),
     "detectable_content:postscript": _postscript,
-    "detectable_format:constrained_response": lambda t: any(own in t for own in _ANSWERS),
+    "detectable_format:constrained_response": lambda t: any(answer in t for answer in _ANSWERS),
     "detectable_format:json_format": _is_json,
     "detectable_format:multiple_sections": lambda t, section_spliter, num_sections: (
         len(re.findall(re.escape(section_spliter.strip()) + r"\s?\d+", t)) >= num_sections
@@ -120,9 +122,9 @@ CHECKS: dict[str, Check] = {
     ),
     "detectable_format:number_highlighted_sections": _highlights,
     "detectable_format:title": _has_title,
-    "keywords:existence": lambda t, keywords: all(_count(t, own) for own in keywords),
+    "keywords:existence": lambda t, keywords: all(_count(t, word) for word in keywords),
     "keywords:forbidden_words": lambda t, forbidden_words: (
-        not any(_count(t, own, r"\b") for own in forbidden_words)
+        not any(_count(t, word, r"\b") for word in forbidden_words)
     ),
     "keywords:frequency": lambda t, relation, keyword, frequency: _holds(
         _count(t, keyword), relation, frequency
@@ -145,7 +147,7 @@ CHECKS: dict[str, Check] = {
     "startend:end_checker": lambda t, end_phrase: (
         t.strip().strip('"').lower().endswith(end_phrase.strip().lower())
     ),
-    "startend:quotation": lambda t: len(own := t.strip()) > 1 and own[0] == own[-1] == '"',
+    "startend:quotation": lambda t: len(bare := t.strip()) > 1 and bare[0] == bare[-1] == '"',
 }
 
 
@@ -155,39 +157,39 @@ def _is_sound(name: str, value: object) -> bool:
     if name in ("keywords", "forbidden_words"):
         return isinstance(value, list) and all(isinstance(word, str) for word in value)
     if name.startswith(("num_", "nth_")) or name.endswith("frequency"):
-        return isinstance(value, int) and value >= name.startswith("nth_")
+        return isinstance(value, int) and value >= (1 if name.startswith("nth_") else 0)
     return isinstance(value, str) and bool(value.strip())
 
 
 def instructions(label: object) -> list[Callable[[str], bool]]:
-    """Of a row's `instruction_id_list` and `kwargs`. A ValueError says what is wrong with them."""
+    """Returns a check for each instruction in a label's `instruction_id_list` and `kwargs`."""
     if not (find_spec("langdetect") and find_spec("nltk")):
-        raise ValueError("IFEval needs Quartet's `ifeval` extra")
+        raise BadRow("IFEval needs Quartet's `ifeval` extra")
     fields = label if isinstance(label, Mapping) else {}
     kinds, arguments = fields.get("instruction_id_list"), fields.get("kwargs")
     if not (
         isinstance(kinds, list) and isinstance(arguments, list) and 0 < len(kinds) == len(arguments)
     ):
-        raise ValueError("IFEval needs the lists instruction_id_list and kwargs, of one length")
+        raise BadRow("IFEval needs the lists instruction_id_list and kwargs, of one length")
     checks: list[Callable[[str], bool]] = []
     for kind, given in zip(kinds, arguments, strict=True):
         if not (isinstance(kind, str) and kind in CHECKS and isinstance(given, Mapping)):
-            raise ValueError(f"IFEval has no instruction {kind!r:.60} with {given!r:.60}")
+            raise BadRow(f"IFEval has no instruction {kind!r:.60} with {given!r:.60}")
         names = list(inspect.signature(CHECKS[kind]).parameters)[1:]
         if wrong := [name for name in names if not _is_sound(name, given.get(name))]:
-            raise ValueError(f"{kind} cannot have {given.get(wrong[0])!r:.60} as {wrong[0]}")
+            raise BadRow(f"{kind} cannot have {given.get(wrong[0])!r:.60} as {wrong[0]}")
         checks.append(functools.partial(CHECKS[kind], **{name: given[name] for name in names}))
     return checks
 
 
 def grade(checks: Sequence[Callable[[str], bool]], response: str) -> dict[str, float]:
-    """A loose check also passes without the first line, the last, or any asterisks."""
+    """Returns IFEval's metrics. A loose check may drop the first and last lines and asterisks."""
     lines = response.split("\n")
-    cuts = [response, *("\n".join(own).strip() for own in (lines[1:], lines[:-1], lines[1:-1]))]
-    loose = list(dict.fromkeys([*cuts, *(own.replace("*", "") for own in cuts)]))
-    figures = {}
+    cuts = [response, *("\n".join(cut).strip() for cut in (lines[1:], lines[:-1], lines[1:-1]))]
+    loose = list(dict.fromkeys([*cuts, *(cut.replace("*", "") for cut in cuts)]))
+    metrics = {}
     for name, forms in (("strict", [response]), ("loose", loose)):
         followed = [any(check(form) for form in forms if form.strip()) for check in checks]
-        figures[f"prompt_{name}"] = float(all(followed))
-        figures[f"instruction_{name}"] = sum(followed) / len(followed)
-    return figures
+        metrics[f"prompt_{name}"] = float(all(followed))
+        metrics[f"instruction_{name}"] = sum(followed) / len(followed)
+    return metrics

@@ -134,7 +134,7 @@ class Decoder:
         batch.check(self.config.vocab_size, context and context + 1)
         if self.vision_inputs:
             self.vision_inputs.check(batch)
-        elif any(batch.shown):
+        elif any(batch.packed_images):
             raise InputError("the batch has images, but the model was not loaded as multimodal")
 
     def plan(
@@ -159,7 +159,7 @@ class Decoder:
 
     def _images_of(self, batch: Batch, micro: MicroBatch) -> tuple[list[bytes], Ints]:
         """Returns each tree's images, and the tokens of a dummy image if one had to be added."""
-        images = [batch.shown[tree.sequences[0]] for tree in micro]
+        images = [batch.packed_images[tree.sequences[0]] for tree in micro]
         if self.vision_inputs and not any(images):
             # Ranks that shard a vision tower must all run it, so that their collectives match.
             return [*images, self.vision_inputs.dummy_image], self.vision_inputs.dummy_ids

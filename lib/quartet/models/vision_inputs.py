@@ -69,7 +69,7 @@ class VisionInputs:
     def check(self, batch: Batch) -> None:
         """Checks the image tokens now, since the model would refuse them only in mid-update."""
         seen = set()
-        for sequence, packed in enumerate(batch.shown):
+        for sequence, packed in enumerate(batch.packed_images):
             span = batch.span(sequence)
             ids, start = batch.token_ids[span][:-1], batch.mask[span].argmax()
             if self.token in ids[start:]:

@@ -31,7 +31,7 @@ _CODES = {
     errors.LimitError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.DamagedError: grpc.StatusCode.DATA_LOSS,
 }
-# Of CUDA and of vLLM. Only a new process gets over them.
+# Only a new process recovers from these errors of CUDA and vLLM.
 _INCURABLE = ("AcceleratorError", "EngineDeadError")
 _DISCARD_SECONDS = 1
 _OPEN = "/grpc.health.v1.Health/"
@@ -81,12 +81,12 @@ class Guard(grpc.aio.ServerInterceptor):
         if method.startswith(_OPEN):
             return await continuation(handler_call_details)
         metadata = {key: str(value) for key, value in handler_call_details.invocation_metadata}
-        meeting = self._rendezvous if method.startswith(_RENDEZVOUS) else None
+        rendezvous = self._rendezvous if method.startswith(_RENDEZVOUS) else None
         given = metadata.get("authorization", "").encode()
-        tokens = [self._token, *([meeting.token] if meeting else [])]
+        tokens = [self._token, *([rendezvous.token] if rendezvous else [])]
         if not any(hmac.compare_digest(given, f"Bearer {token}".encode()) for token in tokens):
             return _refusal(grpc.StatusCode.UNAUTHENTICATED, f"wrong or missing {TOKEN_VARIABLE}")
-        if not (self.ready or meeting):
+        if not (self.ready or rendezvous):
             return _refusal(grpc.StatusCode.UNAVAILABLE, "it is still starting")
         leases = self._leases
         if leases and method.startswith(_LEASED) and metadata.get(LEASE_KEY) not in leases.runs:
@@ -118,7 +118,7 @@ def _observed(method: str, metadata: Mapping[str, str]) -> Iterator[None]:
 
 
 async def _discard(requests: Any) -> None:
-    """grpc.aio loses the status of a call that ends while it is still sending."""
+    """Drains the requests, since grpc.aio loses the status of a call that is still sending."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_DISCARD_SECONDS):
             async for _ in requests:

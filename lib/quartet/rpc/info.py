@@ -29,15 +29,15 @@ class Profile:
     gpus: Sequence[str] = ()
     functions: Sequence[types_pb2.Function] = ()
     root: Path | None = None
-    ranks: Sequence[types_pb2.Device] = ()  # filled once they have met
+    ranks: Sequence[types_pb2.Device] = ()  # This is filled once all ranks have connected.
 
 
 def versions() -> dict[str, str]:
-    found = {"driver": driver_version()} if driver_version() else {}
+    installed = {"driver": driver_version()} if driver_version() else {}
     for package in _PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
-            found[package] = metadata.version(package)
-    return found
+            installed[package] = metadata.version(package)
+    return installed
 
 
 def check_under_root(path: str, root: Path | None) -> None:

@@ -25,7 +25,7 @@ def join_address(host: str, port: int) -> str:
 
 
 def is_loopback(host: str) -> bool:
-    """By its spelling alone: what another name resolves to can change."""
+    """Decides by the host's spelling alone, since what another name resolves to can change."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -33,32 +33,32 @@ def is_loopback(host: str) -> bool:
 
 
 def resolve(host: str) -> list[str]:
-    """Its IPv4 addresses or, if it has none, its IPv6 ones."""
+    """Returns the host's IPv4 addresses or, if it has none, its IPv6 ones."""
     try:
-        found = {str(entry[4][0]) for entry in socket.getaddrinfo(host, None)}
+        ips = {str(entry[4][0]) for entry in socket.getaddrinfo(host, None)}
     except (socket.gaierror, UnicodeError):
         return []
-    return sorted([ip for ip in found if ":" not in ip] or found)
+    return sorted([ip for ip in ips if ":" not in ip] or ips)
 
 
 def own_host_towards(ip: str) -> str:
-    """The address that this machine has on its way to `ip`. No packet is sent."""
+    """Returns this machine's address on the route to `ip`. No packet is sent."""
     with socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET, socket.SOCK_DGRAM) as end:
         end.connect((ip, 1))
         return str(end.getsockname()[0])
 
 
 def interface_of(host: str) -> str:
-    """The interface that a listener on `host` is reached through."""
+    """Returns the interface through which a listener on `host` is reached."""
     loopback, addresses = socket.if_indextoname(1), psutil.net_if_addrs()
     if host not in _WILDCARDS:
         ips = resolve(host)
-        owners = (name for name, own in addresses.items() if any(a.address in ips for a in own))
+        owners = (name for name, bound in addresses.items() if any(a.address in ips for a in bound))
         return next(owners, loopback)
     outward = [
         name
-        for name, own in addresses.items()
-        if name != loopback and any(a.family == socket.AF_INET for a in own)
+        for name, bound in addresses.items()
+        if name != loopback and any(a.family == socket.AF_INET for a in bound)
     ]
     routes = (line.split() for line in Path("/proc/net/route").read_text().splitlines())
     default = [route[0] for route in routes if route[1] == "00000000"]
@@ -68,7 +68,7 @@ def interface_of(host: str) -> str:
 
 
 def bind_collectives(host: str, interface: str | None) -> None:
-    """Left alone, gloo and NCCL would listen on the first outward interface."""
+    """Sets the interface of gloo and NCCL, which would listen on the first outward one."""
     if interface is not None and interface not in psutil.net_if_addrs():
         raise InputError(f"--interface must be one of {', '.join(psutil.net_if_addrs())}")
     for variable, prefix in (("GLOO_SOCKET_IFNAME", ""), ("NCCL_SOCKET_IFNAME", "=")):

@@ -22,18 +22,18 @@ _Inbox = asyncio.Queue[Mapping[str, bytes] | None]
 @dataclass
 class _Table:
     entries: dict[str, bytes] = field(default_factory=dict)
-    inboxes: set[_Inbox] = field(default_factory=set)  # None ends a member's call
-    outlets: set[Any] = field(default_factory=set)  # the contexts of PullWeights calls
+    inboxes: set[_Inbox] = field(default_factory=set)  # A None in an inbox ends that peer's call.
+    pull_streams: set[Any] = field(default_factory=set)  # the contexts of PullWeights calls
     closed: asyncio.Event = field(default_factory=asyncio.Event)
 
-    async def take_from(self, requests: AsyncIterator[pb.MeetRequest], own: _Inbox) -> None:
+    async def take_from(self, requests: AsyncIterator[pb.MeetRequest], sender: _Inbox) -> None:
         try:
             async for request in requests:
                 self.entries.update(request.entries)
-                for inbox in self.inboxes - {own}:
+                for inbox in self.inboxes - {sender}:
                     inbox.put_nowait(request.entries)
         finally:
-            own.put_nowait(None)
+            sender.put_nowait(None)
 
     def close(self) -> None:
         self.closed.set()
@@ -46,12 +46,12 @@ class Rendezvous(rendezvous_pb2_grpc.RendezvousServiceServicer):
         self.loop = asyncio.get_running_loop()
         self._on_rank_lost = on_rank_lost
         self._tables: dict[str, _Table] = {}
-        # An end that comes late must not wait for the others.
+        # A peer that joins a closed route must not wait for the others.
         self._closed: deque[str] = deque(maxlen=4096)
         self.reset()
 
     def reset(self) -> None:
-        """Forget all routes, and shut out whoever knew of them."""
+        """Forgets all routes, and changes the token so that their peers cannot return."""
         self.token = secrets.token_hex(16)
         self.replace_routes([])
 
@@ -96,17 +96,17 @@ class Rendezvous(rendezvous_pb2_grpc.RendezvousServiceServicer):
         self, request: pb.PullWeightsRequest, context: object
     ) -> AsyncIterator[pb.PullWeightsResponse]:
         table = self._table(request.route_id)
-        table.outlets.add(context)
+        table.pull_streams.add(context)
         try:
             yield pb.PullWeightsResponse()
             await table.closed.wait()
         finally:
-            table.outlets.remove(context)
+            table.pull_streams.remove(context)
 
     async def push(self, route_id: str, receivers: int, pieces: Iterable[bytes]) -> None:
-        outlets = list(self._table(route_id).outlets)
+        pull_streams = list(self._table(route_id).pull_streams)
         for piece in pieces:
             response = pb.PullWeightsResponse(data=piece)
-            writes = (outlet.write(response) for outlet in outlets)
+            writes = (stream.write(response) for stream in pull_streams)
             if await asyncio.gather(*writes, return_exceptions=True) != [None] * receivers:
                 raise QuartetError("a replica has left the route for weights")

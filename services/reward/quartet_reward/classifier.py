@@ -54,11 +54,11 @@ class ModelScorer(Frozen):
         return prompt + response
 
     def _encode(self, sample: reward_pb2.Sample) -> tuple[list[int], bool]:
-        """Its ids, and whether they were cut."""
+        """Returns the sample's token ids, and whether they were truncated."""
         text = self._policy_text(sample) if self.reads_policy_text else self._text.whole(sample)
         opening, closing = ([], []) if self.reads_policy_text else self._frame
         ids = encode(self._tokenizer, text)
-        # The text may have spelled them out itself.
+        # The text may already hold the opening and closing tokens.
         ids = ids[len(opening) :] if ids[: len(opening)] == opening else ids
         ids = ids[: -len(closing)] if closing and ids[-len(closing) :] == closing else ids
         # The response is what is being judged, so an overlong text loses its start.
@@ -68,9 +68,8 @@ class ModelScorer(Frozen):
     def _score(self, samples: Sequence[reward_pb2.Sample]) -> list[Score | Failure]:
         self.wake()
         encoded, outcomes = encode_each(samples, self._encode)
-        rows = list(encoded)
-        for places in batches_by_length([len(encoded[r][0]) for r in rows], self._model.device):
-            batch = [rows[place] for place in places]
+        lengths = {row: len(ids) for row, (ids, _) in encoded.items()}
+        for batch in batches_by_length(lengths, self._model.device):
             for row, reward in zip(batch, self._run([encoded[r][0] for r in batch]), strict=True):
                 outcomes[row] = Score(reward, {"truncated": encoded[row][1]})
         return [outcomes[row] for row in range(len(samples))]

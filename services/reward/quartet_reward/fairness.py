@@ -15,38 +15,41 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 USUAL_PRIORITY = 10
-# The lease and the priority of the run that the current call is for.
+# This holds the lease and the priority of the run that made the current call.
 caller: ContextVar[tuple[str, int]] = ContextVar("caller", default=("", USUAL_PRIORITY))
 
 
 @dataclass
 class _Account:
     priority: int
-    used: float  # seconds, over the priority
+    used: float  # These are seconds, divided by the priority.
     running: int = 0
     waiting: deque[asyncio.Future[None]] = field(default_factory=deque)
 
 
 class FairQueue:
-    """A free place goes to the run that has used the least. Being idle earns no credit."""
+    """Admits calls up to a capacity, first those of the run that has used the least time.
 
-    def __init__(self, places: int) -> None:
-        self._places = self._free = places
+    A run earns no credit by being idle.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = self._free = capacity
         self._accounts: dict[str, _Account] = {}
-        self._clock = 0.0  # what the run that was last given a place had used
-        self._usual = 1e-3  # seconds in a turn
+        self._clock = 0.0  # This is the `used` of the run that was admitted last.
+        self._turn_time = 1e-3  # This is a moving average of a turn's seconds.
 
-    def resize(self, places: int) -> None:
-        """With fewer places, turns that are under way go on."""
-        if places != self._places:
-            self._free += places - self._places
-            self._places = places
-            self._hand_out()
+    def resize(self, capacity: int) -> None:
+        """Changes the capacity. If it shrinks, the turns that are under way go on."""
+        if capacity != self._capacity:
+            self._free += capacity - self._capacity
+            self._capacity = capacity
+            self._admit()
 
-    def _hand_out(self) -> None:
-        while self._free > 0 and (asking := [a for a in self._accounts.values() if a.waiting]):
-            # Turns that are under way count too, or one run would get all the places at once.
-            account = min(asking, key=lambda a: a.used + a.running * self._usual / a.priority)
+    def _admit(self) -> None:
+        while self._free > 0 and (queued := [a for a in self._accounts.values() if a.waiting]):
+            # Turns that are under way count too, or one run would get the whole capacity at once.
+            account = min(queued, key=lambda a: a.used + a.running * self._turn_time / a.priority)
             if not (turn := account.waiting.popleft()).cancelled():
                 turn.set_result(None)
                 self._free, self._clock = self._free - 1, max(self._clock, account.used)
@@ -60,7 +63,7 @@ class FairQueue:
         lease, priority = caller.get()
         account = self._accounts.setdefault(lease, _Account(priority, self._clock))
         account.waiting.append(turn := asyncio.get_running_loop().create_future())
-        self._hand_out()
+        self._admit()
         start = None
         try:
             await turn
@@ -69,11 +72,11 @@ class FairQueue:
         finally:
             if not turn.cancelled():
                 seconds = time.monotonic() - start if start else 0
-                self._usual += (seconds - self._usual) / 8
+                self._turn_time += (seconds - self._turn_time) / 8
                 account.used += seconds / priority
                 account.running -= 1
                 self._free += 1
-                self._hand_out()
+                self._admit()
 
 
 class FairWorker(Worker):

@@ -30,11 +30,11 @@ from quartet.errors import InputError
 from quartet.functions import FunctionFile
 from quartet.kernels import use_only_installed_kernels
 from quartet.parent_death import signal_on_parent_death
-from quartet_reward.usage import TRIVIAL_SECONDS, holds_gpu, open_files, own_usage
+from quartet_reward.usage import TRIVIAL_SECONDS, current_usage, holds_gpu, open_files
 
-# What a function also gets, if it has a parameter of that name.
+# A function also gets each of these, if it has a parameter of that name.
 _OPTIONAL_PARAMETERS = ("messages", "tools", "rendered_prompt", "rendered_response")
-# A GPU context takes far more host memory than this, so less growth needs no look for one.
+# A GPU context takes far more host memory than this, so smaller growth needs no check for one.
 _GPU_CHECK_BYTES = 8 << 20
 
 
@@ -72,10 +72,10 @@ class _Worker:
         self._process = psutil.Process()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._tasks: set[asyncio.Task[None]] = set()
-        self._shared_memory = own_usage(self._process).memory if is_fork else 0
+        self._shared_memory = current_usage(self._process).memory if is_fork else 0
         self._holds_gpu, self._memory_at_gpu_check = False, 0
         self._last_usage: dict[str, Any] = {}
-        self._measured_at = 0.0  # this process's CPU time then
+        self._measured_at = 0.0  # This is the process's CPU time at the last measurement.
 
     def serve(self) -> NoReturn:
         _send(self._link, pid=os.getpid(), shared_memory=self._shared_memory, **self._usage())
@@ -134,12 +134,12 @@ class _Worker:
         _send(self._link, id=request["id"], seconds=seconds, outcome=outcome, **usage)
 
     def _usage_after_trivial_call(self) -> dict[str, Any]:
-        """Such a call has loaded and started nothing, and measuring would take longer than it."""
+        """Estimates the usage, since measuring would take longer than such a call did."""
         cpu_seconds = self._last_usage["cpu_seconds"] + time.process_time() - self._measured_at
         return self._last_usage | {"cpu_seconds": cpu_seconds}
 
     def _usage(self) -> dict[str, Any]:
-        usage = own_usage(self._process)
+        usage = current_usage(self._process)
         if usage.memory > self._memory_at_gpu_check + _GPU_CHECK_BYTES:
             self._holds_gpu, self._memory_at_gpu_check = holds_gpu(), usage.memory
         memory = usage.memory - self._shared_memory
@@ -153,7 +153,7 @@ class _Worker:
 
 
 def _is_safe_to_fork(files_before: Mapping[str, str]) -> bool:
-    """Forks would lack the import's threads, and share its connections and child processes."""
+    """Returns whether the import left no threads, connections, children or GPU context behind."""
     opened = [int(number) for number, _ in open_files().items() - files_before.items()]
     # Several processes can append to one log.
     if not all(fcntl.fcntl(number, fcntl.F_GETFL) & os.O_APPEND for number in opened):
@@ -167,13 +167,8 @@ def _is_safe_to_fork(files_before: Mapping[str, str]) -> bool:
     return psutil.Process().num_threads() == 1
 
 
-def _die_with_parent() -> None:
-    """A function that never returns would not see its link close."""
-    signal_on_parent_death(signal.SIGKILL)
-
-
 def _reseed() -> None:
-    """Python does this for `random`. Without it, all forks would draw the same numbers."""
+    """Reseeds NumPy and torch, or all forks would draw alike. Python reseeds `random` itself."""
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
     if torch := sys.modules.get("torch"):
@@ -189,7 +184,7 @@ def _serve_forks(file: FunctionFile, link: Connection) -> None:
     random_state: Any = random.getstate()
     while descriptors := socket.recv_fds(requests, 1, 1)[1]:
         if not os.fork():
-            _die_with_parent()
+            signal_on_parent_death(signal.SIGKILL)
             signal.signal(signal.SIGCHLD, on_child_exit)
             requests.close()
             link.close()
@@ -224,7 +219,8 @@ def main(link: Connection) -> None:
 
 
 if __name__ == "__main__":
-    _die_with_parent()
+    # A function that never returns would not see its link close.
+    signal_on_parent_death(signal.SIGKILL)
     use_only_installed_kernels()
     faulthandler.enable()
     # Ctrl-C reaches the whole process group, and the service still finishes its runs' calls.

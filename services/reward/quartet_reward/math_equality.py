@@ -38,7 +38,7 @@ def _without_markup(text: str) -> str:
 
 
 def is_in_words(label: str) -> bool:
-    """Whether the label is text, such as `east`, or the letter of a choice."""
+    """Returns whether the label is text, such as `east`, or the letter of a choice."""
     text = _without_markup(label)
     is_product = text == label and _PRODUCT.fullmatch(text)
     return bool(_CHOICE.fullmatch(text) or (_WORDS.fullmatch(text) and not is_product))
@@ -51,24 +51,24 @@ def _equal_in_words(label: str, answer: str) -> bool:
         if not chosen or _FURTHER_CHOICE.search(chosen[3]):
             return False
         return (chosen[1] or chosen[2]).lower() == (choice[1] or choice[2]).lower()
-    ours, theirs = (set(re.split(", ?(?:and )?| and ", own.casefold())) for own in (label, answer))
+    ours, theirs = (set(re.split(", ?(?:and )?| and ", t.casefold())) for t in (label, answer))
     return ours == theirs
 
 
-def _written_out(found: re.Match[str]) -> str:
-    exponent = next(filter(None, found.groups()[1:]))
-    return f"{Decimal(found[1].replace(',', '') + 'e' + exponent):f}"
+def _written_out(match: re.Match[str]) -> str:
+    exponent = next(filter(None, match.groups()[1:]))
+    return f"{Decimal(match[1].replace(',', '') + 'e' + exponent):f}"
 
 
 @functools.lru_cache(maxsize=64)
 def _parse(text: str, *, units: bool = True) -> list[Any]:
-    """math-verify's reading: an expression if it can make one, and the normalised text."""
-    # It would read `2.5e-3` as 2.5 times Euler's number, less 3.
+    """Returns math-verify's readings: an expression if it can make one, and the normalised text."""
+    # math-verify would read `2.5e-3` as 2.5 times Euler's number, less 3.
     text = _SCIENTIFIC.sub(_written_out, text.strip().strip("$").replace("**", "^"))
     text = _UNICODE_ROOT.sub(lambda root: rf"\sqrt{{{root[1] or root[2]}}}", text)
     text = re.sub(r"\b([0-9]+) ([0-9]+)/([0-9]+)\b", r"\1\\frac{\2}{\3}", text)
-    usual = LatexExtractionConfig(boxed_match_priority=0)
-    config = replace(usual, normalization_config=replace(usual.normalization_config, units=units))
+    base = LatexExtractionConfig(boxed_match_priority=0)
+    config = replace(base, normalization_config=replace(base.normalization_config, units=units))
     # If the whole cannot be read, it must not settle for some number inside it.
     boxed = f"\\boxed{{{' '.join(text.split())}}}"
     return list(parse(boxed, [config], extraction_mode="first_match", parsing_timeout=None))
@@ -81,7 +81,7 @@ def parse_label(label: str) -> None:
 
 
 def _digits(expression: Any) -> float:
-    """Roughly how many digits a power or a factorial has, found without working it out."""
+    """Estimates how many digits a power or a factorial has, without working it out."""
     if not (isinstance(expression, sympy.Pow | sympy.factorial) and expression.is_number):
         return 0
     sizes = [abs(argument.evalf(5)) for argument in expression.args]
@@ -91,16 +91,16 @@ def _digits(expression: Any) -> float:
 
 
 def _is_astronomical(readings: list[Any]) -> bool:
-    """Inner parts come first, so that nothing astronomical is ever evaluated."""
-    expressions = (own for own in readings if isinstance(own, sympy.Basic))
-    parts = (part for own in expressions for part in sympy.postorder_traversal(own))
+    """Returns whether any part is huge. Inner parts come first, so none such is evaluated."""
+    expressions = (item for item in readings if isinstance(item, sympy.Basic))
+    parts = (part for item in expressions for part in sympy.postorder_traversal(item))
     return any(_digits(part) > _MOST_DIGITS for part in parts)
 
 
 def _leading_zeros(readings: list[Any]) -> int:
-    """The most zeros after the point in any number that the expressions hold or come to."""
+    """Returns the most zeros after the point in any number in the expressions, once evaluated."""
     zeros = 0
-    for expression in (own for own in readings if isinstance(own, sympy.Basic | sympy.MatrixBase)):
+    for expression in (r for r in readings if isinstance(r, sympy.Basic | sympy.MatrixBase)):
         for part in expression.atoms(sympy.Float, sympy.Rational, sympy.Pow, sympy.Mul, sympy.exp):
             if part.is_number and (size := abs(part.doit().evalf(5))).is_Float and 0 < size < 1:
                 zeros = max(zeros, math.floor(-sympy.log(size, 10).evalf(5)))
@@ -109,8 +109,7 @@ def _leading_zeros(readings: list[Any]) -> int:
 
 def _equal_as_mathematics(label: str, answer: str) -> bool:
     # math-verify takes a last letter for a unit, and so `2h` for `2m`.
-    variables = [_VARIABLE.search(_TEXT_COMMAND.sub("", own)) for own in (label, answer)]
-    units = not all(variables)
+    units = not all(_VARIABLE.search(_TEXT_COMMAND.sub("", text)) for text in (label, answer))
     expected, given = _parse(label, units=units), _parse(answer, units=units)
     astronomical = _is_astronomical(expected), _is_astronomical(given)
     if any(astronomical):
@@ -118,7 +117,7 @@ def _equal_as_mathematics(label: str, answer: str) -> bool:
             return all(astronomical)
         zeros = 0
     else:
-        # It rounds to a number of places, at which all small numbers would be equal.
+        # math-verify rounds to fixed decimal places, at which all small numbers would be equal.
         zeros = _leading_zeros([*expected, *given])
     precision = {"float_rounding": SIGNIFICANT_DIGITS + zeros, "numeric_precision": 15 + zeros}
     return bool(verify(expected, given, **precision, timeout_seconds=None))
@@ -127,7 +126,7 @@ def _equal_as_mathematics(label: str, answer: str) -> bool:
 def is_equal(label: str, answer: str) -> bool:
     if is_in_words(label):
         return _equal_in_words(label, answer)
-    ours, theirs = (_without_markup(own).lower() for own in (label, answer))
+    ours, theirs = _without_markup(label).lower(), _without_markup(answer).lower()
     # Times of day are not ratios: 4:30 is not 8:60.
     if (time := _CLOCK.fullmatch(ours)) and re.match("[0-9]+:[0-9]{2}", theirs):
         other = _CLOCK.fullmatch(theirs)
@@ -135,8 +134,8 @@ def is_equal(label: str, answer: str) -> bool:
     if re.fullmatch(r"-?[0-9]+\.[0-9]+", label) and not read_numeral(answer):
         answer = re.sub(r"^(-?[0-9]+),([0-9]+)$", r"\1.\2", answer)
     expected, given = (
-        read_numeral(own) or read_numeral(_UNIT.sub("", _without_markup(own)))
-        for own in (label, answer)
+        read_numeral(text) or read_numeral(_UNIT.sub("", _without_markup(text)))
+        for text in (label, answer)
     )
     if expected and given:
         return expected.equals(given)

@@ -19,7 +19,7 @@ from quartet.v1 import reward_pb2_grpc as stubs
 from quartet_reward.fairness import USUAL_PRIORITY, FairWorker, caller
 from quartet_reward.function import FunctionScorer
 from quartet_reward.model_cache import NO_LEASE, ModelCache
-from quartet_reward.rules import RULES
+from quartet_reward.rules import rule_scorer
 from quartet_reward.scorer import DEFAULT_TIMEOUT, Scorer, sample_timeout, to_result
 
 # The modules that need torch are imported on first use: rules and functions run without it.
@@ -87,9 +87,7 @@ class RewardService(
                 raise InputError(f"a function may have {_MOST_WORKERS} workers, not more")
             file = self._functions[request.function]
             return FunctionScorer(file, self._functions.names_in(file), request.workers)
-        if request.rule not in RULES:
-            raise InputError(f"there is no rule {request.rule!r}; choose from {', '.join(RULES)}")
-        return RULES[request.rule]()
+        return rule_scorer(request.rule)
 
     async def _load_scorer(self, request: pb.LoadScorerRequest, lease: str) -> str:
         return await self._worker.run(
@@ -111,7 +109,7 @@ class RewardService(
         return pb.ScorerRegistryServiceSleepResponse(freed=await self._worker.run(sleep))
 
     async def _default_scorer(self) -> str:
-        """For a caller that takes this for a custom service."""
+        """Returns the only function's scorer, for a caller that treats this as a custom service."""
         if len(functions := self._functions.messages) != 1:
             raise NotLoadedError("with no scorer_id, the service must have exactly one --function")
         if not self._only_function:
@@ -152,11 +150,10 @@ class RewardService(
         reference = self._references[spec.reference_id]
         check_temperature(spec.temperature)
         if spec.top_k:
-            found = await self._worker.run(reference.likeliest, batch, spec.top_k, spec.vocab_size)
-            for data, ids in zip(*map(byte_chunks, found), strict=True):
+            arrays = await self._worker.run(reference.top_k, batch, spec.top_k, spec.vocab_size)
+            for data, ids in zip(*map(byte_chunks, arrays), strict=True):
                 yield pb.LogProbsResponse(data=data, ids=ids)
             return
-        for data in byte_chunks(
-            await self._worker.run(reference.logprobs, batch, spec.temperature)
-        ):
+        logprobs = await self._worker.run(reference.logprobs, batch, spec.temperature)
+        for data in byte_chunks(logprobs):
             yield pb.LogProbsResponse(data=data)

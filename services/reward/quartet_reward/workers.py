@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from quartet.errors import InputError
 from quartet.functions import FunctionFile
 from quartet.host_memory import host_memory
-from quartet_reward.usage import MEMORY_BUDGET, MOST_WORKERS, cores, workers_within_memory
+from quartet_reward.usage import MEMORY_BUDGET, MOST_WORKERS, cores
 from quartet_reward.worker_process import WorkerFactory, WorkerProcess
 
 log = logging.getLogger(__name__)
@@ -48,19 +48,21 @@ class WorkerPool:
 
     def _largest(self) -> WorkerProcess | None:
         measured = (worker for worker in self._workers if worker.is_measured)
-        return max(measured, key=lambda own: (own.holds_gpu, own.memory), default=self._last_killed)
+        return max(measured, key=lambda w: (w.holds_gpu, w.memory), default=self._last_killed)
 
     @property
     def limit(self) -> int:
-        """How many workers there may be, going by the largest. It is 1 until a call has ended."""
+        """Returns how many workers fit, going by the largest. It is 1 until a call has ended."""
         if self._size:
             return self._most_startable
         if (largest := self._largest()) is None or largest.holds_gpu:
             return 1
-        return min(self._most_startable, workers_within_memory(largest.memory, self._budget))
+        return min(
+            self._most_startable, MOST_WORKERS, max(1, self._budget // max(1, largest.memory))
+        )
 
     async def acquire(self) -> WorkerProcess:
-        """A worker for the caller alone. Raises InputError if there is none and none can start."""
+        """Returns a worker for the caller alone, or raises InputError if none can start."""
         if first := self._first:
             self._first = None
             self._track(asyncio.create_task(self._add(first)))
@@ -68,14 +70,14 @@ class WorkerPool:
             if (worker := self._idle.pop()).is_usable:
                 return worker
             self._kill(worker)
-        turn: asyncio.Future[WorkerProcess] = asyncio.get_running_loop().create_future()
-        self._waiting.append(turn)
+        waiter: asyncio.Future[WorkerProcess] = asyncio.get_running_loop().create_future()
+        self._waiting.append(waiter)
         self._start_workers()
         try:
-            return await turn
+            return await waiter
         except asyncio.CancelledError:
-            if not turn.cancelled() and not turn.exception():
-                self.release(turn.result())
+            if not waiter.cancelled() and not waiter.exception():
+                self.release(waiter.result())
             raise
 
     def release(self, worker: WorkerProcess) -> None:
@@ -83,16 +85,16 @@ class WorkerPool:
             len(self._workers) > self.limit and worker is not self._largest()
         ):
             self._kill(worker)
-        elif turn := self._next_turn():
-            turn.set_result(worker)
+        elif waiter := self._next_waiter():
+            waiter.set_result(worker)
         else:
             self._idle.append(worker)
         self._start_workers()
 
-    def _next_turn(self) -> asyncio.Future[WorkerProcess] | None:
+    def _next_waiter(self) -> asyncio.Future[WorkerProcess] | None:
         while self._waiting:
-            if not (turn := self._waiting.popleft()).done():
-                return turn
+            if not (waiter := self._waiting.popleft()).done():
+                return waiter
         return None
 
     def _kill(self, worker: WorkerProcess) -> None:
@@ -109,7 +111,7 @@ class WorkerPool:
         task.add_done_callback(forget)
 
     def _start_workers(self) -> None:
-        """Only as many start at once as there are cores, since the need may pass meanwhile."""
+        """Starts workers for the waiters, at most one for each core, since the need may pass."""
         while (
             len(self._starting) < len(self._waiting)
             and len(self._starting) < cores()
@@ -122,11 +124,11 @@ class WorkerPool:
             worker = await asyncio.wrap_future(self._threads.submit(self._factory.start))
         except InputError as error:
             if self._workers:
-                # As when the file binds a port, which only one process can.
+                # This happens if the file binds a port, which only one process can do.
                 self._most_startable = len(self._workers)
                 log.warning("%s stays at %d workers: %s", self._path, len(self._workers), error)
-            while not self._workers and (turn := self._next_turn()):
-                turn.set_exception(error)
+            while not self._workers and (waiter := self._next_waiter()):
+                waiter.set_exception(error)
             return
         self._workers.add(worker)
         await self._add(worker)
@@ -140,7 +142,7 @@ _pools: weakref.WeakValueDictionary[object, WorkerPool] = weakref.WeakValueDicti
 
 
 def shared_pool(file: FunctionFile, names: Sequence[str], size: int) -> WorkerPool:
-    """Functions of one file get the same pool, so a model that they share is loaded only once."""
+    """Returns the file's pool. Its functions share it, so their model is loaded only once."""
     key = file.path, file.source, tuple(names), size
     if (pool := _pools.get(key)) is None:
         pool = _pools[key] = WorkerPool(file, names, size)

@@ -51,7 +51,7 @@ class VllmEngine:
         devices = [torch.device(device.type, worker) for worker in range(workers)]
         self.devices = list(map(describe, [adapter.DEVICE] if self._adapter else devices))
         if spec.sees:
-            Processor(spec.name).make_usual()
+            Processor(spec.name).default_to_pillow()
         self._reports_kept: bool = config.model_config.return_sampling_mask
         self._ids = itertools.count()
         self._asleep: list[str] = []  # These are vLLM's tags: "weights" and "kv_cache".
