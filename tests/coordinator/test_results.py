@@ -15,8 +15,8 @@ from quartet_coordinator.metrics.results import (
     PromptResult,
     Result,
     Scores,
-    pass_marks,
-    worst_marks,
+    pass_at_k_scores,
+    worst_scores,
 )
 
 SEEDS = st.integers(0, 10_000)
@@ -30,7 +30,7 @@ def result(scores, failed=None, cost=False):
         for row, lost in zip(scores, failed, strict=True)
     ]
     costs = ["x"] * cost
-    worst = worst_marks([own for marks in graded for own in marks], {}, costs)
+    worst = worst_scores([own for marks in graded for own in marks], {}, costs)
     prompts = [
         PromptResult.of(str(number), "", (), [*marks, *[worst] * lost], lost)
         for number, (marks, lost) in enumerate(zip(graded, failed.sum(1).tolist(), strict=True))
@@ -46,7 +46,7 @@ def test_failures_never_improve_a_figure_or_a_comparison(seed, samples, cost):
     new = old + random.normal(random.normal(0, 0.01), 0.02, old.shape).clip(-0.1, 0.1)
     lost_old, lost_new = random.random((2, *old.shape)) < 0.04
     before, after = result(old, lost_old, cost), result(new, lost_new, cost)
-    assert sign * after.figures["x"].value <= sign * new.mean() + 1e-12
+    assert sign * after.intervals["x"].value <= sign * new.mean() + 1e-12
 
     truth = stats.ttest_rel(new.mean(1), old.mean(1)).confidence_interval()
     worst = before.worst_change(after, "x", is_cost=cost)
@@ -57,13 +57,13 @@ def test_failures_never_improve_a_figure_or_a_comparison(seed, samples, cost):
 
 def test_an_ungraded_response_counts_as_the_worst_score_so_far():
     graded = [Scores(scores={"reward": -2, "toxicity": 0.2})]
-    assert worst_marks(graded, {}, ["toxicity"]).scores == {"reward": -2, "toxicity": 1}
-    assert worst_marks(graded, {"reward": (-9, 1)}, []).scores == {"reward": -9, "toxicity": 0}
+    assert worst_scores(graded, {}, ["toxicity"]).scores == {"reward": -2, "toxicity": 1}
+    assert worst_scores(graded, {"reward": (-9, 1)}, []).scores == {"reward": -9, "toxicity": 0}
 
 
 def test_pass_at_k_covers_every_prompt():
     marks = [[Scores(scores={"x": x}) for x in row] for row in ([1, 0, 0, 0], [0, 0])]
-    assert [own.scores for own in pass_marks(marks, "x")] == [
+    assert [own.scores for own in pass_at_k_scores(marks, "x")] == [
         {"pass@1": 0.25, "pass@2": 0.5},
         {"pass@1": 0, "pass@2": 0},
     ]

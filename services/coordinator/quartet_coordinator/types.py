@@ -69,17 +69,18 @@ class Rollout:
         return self.prompt.answered(self.trajectory)
 
 
-def spoken(message: Mapping[str, Any]) -> str:
+def format_message(message: Mapping[str, Any]) -> str:
     """For people to read."""
-    calls = [own["function"] for own in message.get("tool_calls", ())]
+    calls = [call["function"] for call in message.get("tool_calls", ())]
     made = "".join(f" {call['name']}({json.dumps(call['arguments'])})" for call in calls)
     return f"{message['role']}: {message['content']}{made}"
 
 
-def advantage_groups(episodes: Iterable[Rollout]) -> list[list[Rollout]]:
+def advantage_groups(rollouts: Iterable[Rollout]) -> list[list[Rollout]]:
     """Of episodes that are in the order of those."""
     return [
-        list(own) for _, own in itertools.groupby(episodes, lambda episode: episode.advantage_group)
+        list(group)
+        for _, group in itertools.groupby(rollouts, lambda rollout: rollout.advantage_group)
     ]
 
 
@@ -97,7 +98,7 @@ class Example:
     response_sizes: Sequence[int] = ()
     prompt: Prompt | None = None  # with `response`, only if it is to be scored or sampled from
     response: Message | str = ""
-    slot: int | None = None  # its place among the run's stored rows
+    row_index: int | None = None  # its place among the run's stored rows
     # From frozen models, when it is about to be used.
     reference: Sequence[float] = ()  # each response's summed log-probability
     teacher: tuple[Ints, Floats] | None = None  # the likeliest tokens at each target

@@ -79,7 +79,7 @@ def compare(before: Path, after: Path, gated: Sequence[str], tolerance: float) -
                 say(f"{side}: {caveat}")
         for given in gated:
             name = result.main if given == "main" else given.removeprefix("-")
-            if name in result.figures:
+            if name in result.intervals:
                 unused.discard(given)
                 is_cost = given.startswith("-") or name in result.costs
                 change = changes.get(name)

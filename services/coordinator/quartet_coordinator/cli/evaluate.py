@@ -195,7 +195,7 @@ class EvalJob:
 def figure_lines(result: Result) -> list[str]:
     rows = [
         (name, f"{own.value:.4f}", f"{own.low:.4f} to {own.high:.4f}")
-        for name, own in result.figures.items()
+        for name, own in result.intervals.items()
     ]
     lines = table(
         [(f"{result.suite}, {len(result.prompts)} prompts", "value", "95% interval"), *rows]

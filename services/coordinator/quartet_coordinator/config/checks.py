@@ -24,14 +24,16 @@ _AUTO_PRECISION = 'leave model.precision at "auto", which is bfloat16 where the 
 
 def check_config(config: Config, algorithm: Algorithm, job: str) -> None:
     checks: Faults = itertools.chain(
-        _of_placement(config),
-        _of_large_models(config, trains=job in ("train", "session")),
-        _of_agents(config, algorithm, job),
-        _of_images(config, algorithm),
+        _placement_faults(config),
+        _large_model_faults(config, trains=job in ("train", "session")),
+        _agent_faults(config, algorithm, job),
+        _image_faults(config, algorithm),
     )
     if job == "train":
-        own = _of_sampling if algorithm.samples else _of_data_sets
-        checks = itertools.chain(checks, _of_any_run(config, algorithm), own(config, algorithm))
+        method_faults = _sampling_faults if algorithm.samples else _supervised_faults
+        checks = itertools.chain(
+            checks, _training_faults(config, algorithm), method_faults(config, algorithm)
+        )
     for wrong, reason in checks:
         if wrong:
             raise InputError(reason)
@@ -46,7 +48,7 @@ def check_config(config: Config, algorithm: Algorithm, job: str) -> None:
         split_address(address)
 
 
-def _of_sampling(config: Config, algorithm: Algorithm) -> Faults:
+def _sampling_faults(config: Config, algorithm: Algorithm) -> Faults:
     name, train, rollout = algorithm.name, config.train, config.rollout
     alone = rollout.samples_per_prompt < 2
     yield (
@@ -94,26 +96,27 @@ def _of_sampling(config: Config, algorithm: Algorithm) -> Faults:
     )
 
 
-def _of_data_sets(config: Config, algorithm: Algorithm) -> Faults:
-    name, method = algorithm.name, algorithm.objective
-    assert method is not None
+def _supervised_faults(config: Config, algorithm: Algorithm) -> Faults:
+    name, objective = algorithm.name, algorithm.objective
+    assert objective is not None
     yield (
-        config.rewards and not method.conditions,
+        config.rewards and not objective.conditions,
         f"{name} learns from its data, not from [[rewards]]; to watch one, use [[eval.rewards]]",
     )
     yield (
-        config.data.train_on != "auto" and (method.needs_reference or method.head != HEAD_POLICY),
+        config.data.train_on != "auto"
+        and (objective.needs_reference or objective.head != HEAD_POLICY),
         f"{name} compares or scores whole responses, so data.train_on does not apply",
     )
     yield config.shaping != ShapingConfig(), f"{name} samples nothing, so [shaping] does not apply"
     yield (
-        config.eval.rewards and method.head != HEAD_POLICY,
+        config.eval.rewards and objective.head != HEAD_POLICY,
         f"{name} trains no policy, so [[eval.rewards]] have nothing to score",
     )
 
 
-def _of_any_run(config: Config, algorithm: Algorithm) -> Faults:
-    name, train, data, method = algorithm.name, config.train, config.data, algorithm.objective
+def _training_faults(config: Config, algorithm: Algorithm) -> Faults:
+    name, train, data, objective = algorithm.name, config.train, config.data, algorithm.objective
     yield not any(s.train for s in data.sources), "data.train: missing"
     yield algorithm.has_teacher and not config.model.teacher, f"{name} needs model.teacher"
     yield config.model.teacher and not algorithm.has_teacher, f"{name} has no use for model.teacher"
@@ -127,7 +130,8 @@ def _of_any_run(config: Config, algorithm: Algorithm) -> Faults:
         "[eval] needs held-out data, from data.eval or data.held_out",
     )
     yield (
-        any(s.reference for s in data.sources) and not (method and method.head == HEAD_REWARD),
+        any(s.reference for s in data.sources)
+        and not (objective and objective.head == HEAD_REWARD),
         f"data.reference is for a reward model's offset, and {name} trains none",
     )
     yield (
@@ -143,7 +147,7 @@ def _of_any_run(config: Config, algorithm: Algorithm) -> Faults:
         "data.condition should hold the score once, as {score} or {score:.2f}",
     )
     yield (
-        config.eval.suites and method and method.head != HEAD_POLICY,
+        config.eval.suites and objective and objective.head != HEAD_POLICY,
         f"{name} trains no policy, so [[eval.suites]] have nothing to examine",
     )
     for kind in set(config.alerts.stop) & set(config.alerts.ignore):
@@ -166,8 +170,8 @@ def _of_any_run(config: Config, algorithm: Algorithm) -> Faults:
         )
 
 
-def _of_agents(config: Config, algorithm: Algorithm, job: str) -> Faults:
-    names, judges = [own.name for own in config.frozen], [own.judge for own in config.scorers]
+def _agent_faults(config: Config, algorithm: Algorithm, job: str) -> Faults:
+    names, judges = [m.name for m in config.frozen], [r.judge for r in config.scorers]
     judges += [suite.judge for suite in config.eval.suites]
     yield job == "generate" and config.scorers, "nothing is scored here, so rewards do not apply"
     yield len(set(names)) < len(names), "give each [[frozen]] model a name of its own"
@@ -194,8 +198,8 @@ def _of_agents(config: Config, algorithm: Algorithm, job: str) -> Faults:
     )
 
 
-def _of_images(config: Config, algorithm: Algorithm) -> Faults:
-    method, train = algorithm.objective, config.train
+def _image_faults(config: Config, algorithm: Algorithm) -> Faults:
+    objective, train = algorithm.objective, config.train
     if not config.data.has_images:
         yield (
             config.model.freeze_vision or config.data.max_image_pixels,
@@ -203,7 +207,7 @@ def _of_images(config: Config, algorithm: Algorithm) -> Faults:
         )
         return
     yield (
-        method and (method.head != HEAD_POLICY or method.conditions),
+        objective and (objective.head != HEAD_POLICY or objective.conditions),
         f"{algorithm.name} takes no images",
     )
     yield config.data.train_on == "all", 'data.train_on = "all" would train on the images\' tokens'
@@ -215,7 +219,7 @@ def _of_images(config: Config, algorithm: Algorithm) -> Faults:
     )
 
 
-def _of_placement(config: Config) -> Faults:
+def _placement_faults(config: Config) -> Faults:
     ray = config.ray
     yield (
         not ray.address and ray != RayConfig(),
@@ -259,7 +263,7 @@ def four_bit_faults(config: Config) -> Faults:
     )
 
 
-def _of_large_models(config: Config, *, trains: bool) -> Faults:
+def _large_model_faults(config: Config, *, trains: bool) -> Faults:
     model, train, rollout = config.model, config.train, config.rollout
     adapted = [
         key
@@ -278,12 +282,12 @@ def _of_large_models(config: Config, *, trains: bool) -> Faults:
         train.offload == "all" and train.zero_stage not in ("auto", 3),
         'train.offload = "all" needs train.zero_stage = 3',
     )
-    team = train.tensor_parallel * train.sequence_parallel
+    group = train.tensor_parallel * train.sequence_parallel
     if train.ranks != "auto":
         yield (
-            train.ranks % team,
-            f"train.tensor_parallel x train.sequence_parallel is {team}, which does not divide "
-            f"{train.ranks} ranks; set train.ranks = {-(-train.ranks // team) * team}",
+            train.ranks % group,
+            f"train.tensor_parallel x train.sequence_parallel is {group}, which does not divide "
+            f"{train.ranks} ranks; set train.ranks = {-(-train.ranks // group) * group}",
         )
     divided = rollout.tensor_parallel not in ("auto", 1) or rollout.pipeline_parallel > 1
     needs_vllm = divided or rollout.speculate or rollout.engine_args

@@ -77,11 +77,11 @@ def _read_extended(path: Path, within: list[Path]) -> dict[str, Any]:
     return merged(_read_extended(Path(base), [*within, Path(base)]), raw)
 
 
-def merged(shared: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+def merged(shared: Mapping[str, Any], specific: Mapping[str, Any]) -> dict[str, Any]:
     """Tables merge; anything else, lists of tables included, is replaced."""
-    replaced = {_REPLACES[key] for key in own if key in _REPLACES}
+    replaced = {_REPLACES[key] for key in specific if key in _REPLACES}
     result = {key: value for key, value in shared.items() if key not in replaced}
-    for key, value in own.items():
+    for key, value in specific.items():
         both = isinstance(value, dict) and isinstance(result.get(key), dict)
         result[key] = merged(result[key], value) if both else value
     return result
@@ -118,7 +118,9 @@ def make_config(raw: dict[str, Any], folder: Path, origin: str, job: str = "trai
             k: data[k]
             for k in data.keys() & DatasetConfig.model_fields.keys() - {*_FILES, "weight"}
         }
-        data["blend"] = [shared | own if isinstance(own, dict) else own for own in data["blend"]]
+        data["blend"] = [
+            shared | entry if isinstance(entry, dict) else entry for entry in data["blend"]
+        ]
     try:
         config = Config.model_validate(raw)
     except ValidationError as error:

@@ -50,12 +50,12 @@ def _table(schema: type[BaseModel], path: str, shown: dict[type, str]) -> Iterat
         choices = (
             ALGORITHMS
             if key == "algorithm"
-            else (own := schema.model_json_schema()["properties"][key])
-            .get("items", own)
+            else (described := schema.model_json_schema()["properties"][key])
+            .get("items", described)
             .get("enum")
         )
         meaning = " ".join(str(field.description).split())
-        words = ", ".join(f"`{own}`" for own in choices or ())
+        words = ", ".join(f"`{choice}`" for choice in choices or ())
         how_many = "Any" if field.default == [] else "One"
         listed = f" {how_many} of {words}." if choices else ""
         yield f"| `{key}` | {_default(path, key, field)} | {meaning}{listed} |"

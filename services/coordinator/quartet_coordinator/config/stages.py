@@ -49,9 +49,9 @@ def _stage(
             if start and not Path(start.config.run.dir, "model").exists():
                 if start.preview.data.chat_template:
                     data.setdefault("chat_template", start.preview.data.chat_template)
-                if isinstance(own := settings["model"].get("special_tokens", []), list):
+                if isinstance(tokens := settings["model"].get("special_tokens", []), list):
                     added = start.preview.model.special_tokens
-                    further = [token for token in own if token not in added]
+                    further = [token for token in tokens if token not in added]
                     settings["model"]["special_tokens"] = [*added, *further]
         return make_config(settings, home / name, origin)
 
@@ -71,10 +71,10 @@ def load_stages(path: Path, overrides: Sequence[str]) -> list[Stage]:
     if isinstance(raw.get("run"), dict):
         home = Path(str(raw["run"].pop("dir", home)))
     stages: dict[str, Stage] = {}
-    for name, own in tables.items():
+    for name, table in tables.items():
         if not re.fullmatch(r"[\w-]+", name):
             raise InputError(f"{path}: a stage's name is its folder's, so it cannot be {name!r}")
-        stages[name] = _stage(name, merged(raw, own), home, stages, f"{path}, stage {name}")
+        stages[name] = _stage(name, merged(raw, table), home, stages, f"{path}, stage {name}")
     return list(stages.values())
 
 

@@ -38,16 +38,16 @@ _STEP_SIZE = _keys("rollout", "prompts_per_step", "samples_per_prompt", "max_sta
 
 def _of_algorithm(config: Config) -> _Rules:
     algorithm, train = ALGORITHMS[config.algorithm], config.train
-    method, reason = algorithm.objective, f"does not apply to {algorithm.name}"
-    own = _keys("train", *method.settings) if method else []
-    yield True, [key for key in _METHODS if key not in own], reason
-    yield method, _REINFORCEMENT, reason
-    yield not method, ["train.batch_size"], reason
-    yield method and not method.averages, ["train.average"], reason
+    objective, reason = algorithm.objective, f"does not apply to {algorithm.name}"
+    used = _keys("train", *objective.settings) if objective else []
+    yield True, [key for key in _METHODS if key not in used], reason
+    yield objective, _REINFORCEMENT, reason
+    yield not objective, ["train.batch_size"], reason
+    yield objective and not objective.averages, ["train.average"], reason
     yield not algorithm.samples, ["train.passes", *_FILTER], reason
     yield algorithm.samples, ["data.train_on"], reason
-    yield not (method and method.conditions), ["data.condition"], reason
-    yield method and not method.needs_reference, ["model.reference"], reason
+    yield not (objective and objective.conditions), ["data.condition"], reason
+    yield objective and not objective.needs_reference, ["model.reference"], reason
     # A user's estimator gets the whole config and the rewards, and may have a use for these.
     if not train.estimator:
         yield not algorithm.has_critic, _CRITIC, f"{reason}, which has no critic"
@@ -110,11 +110,11 @@ def inapplicable_settings(config: Config, job: str = "train") -> dict[str, str]:
         if job == "session"
         else _of_job(job)
     )
-    found: dict[str, str] = {}
+    by_key: dict[str, str] = {}
     for holds, keys, reason in (*rules, *_of_features(config)):
         for key in keys if holds else ():
-            found.setdefault(key, f"{key} {reason}")
-    return found
+            by_key.setdefault(key, f"{key} {reason}")
+    return by_key
 
 
 def value_of(config: Config, key: str) -> Any:
@@ -131,19 +131,19 @@ def _is_changed(config: Config, key: str) -> bool:
 def refused_settings(config: Config, job: str = "train") -> dict[str, str]:
     """The inapplicable settings that were changed from their defaults, with the reasons."""
     reasons = inapplicable_settings(config, job)
-    found = {key: reason for key, reason in reasons.items() if _is_changed(config, key)}
+    by_key = {key: reason for key, reason in reasons.items() if _is_changed(config, key)}
     if job == "train" and (kinds := set(config.alerts.stop) - possible_alerts(config)):
-        found["alerts.stop"] = (
+        by_key["alerts.stop"] = (
             f"alerts.stop has {min(kinds)}, which this run lacks the figures to raise; "
             "see docs/alerts.md"
         )
-    return found
+    return by_key
 
 
 def possible_alerts(config: Config) -> set[str]:
     """The kinds that a run has the figures for. All are signs of trouble in what it samples."""
     algorithm = ALGORITHMS[config.algorithm]
-    watches = config.eval.rewards or any(own.suite != "reward" for own in config.eval.suites)
+    watches = config.eval.rewards or any(suite.suite != "reward" for suite in config.eval.suites)
     needs = {
         "reward_hacking": watches,
         "runaway_kl": config.train.kl_coef,

@@ -31,7 +31,7 @@ class Answer:
     after: str  # what the template writes after that, such as a line break
 
 
-def _holds(written: str, text: str) -> bool:
+def _contains(written: str, text: str) -> bool:
     """Whether it is all there, spacing aside."""
     if text.strip() in written:
         return True
@@ -39,7 +39,7 @@ def _holds(written: str, text: str) -> bool:
 
 
 def _without_opening(text: str) -> str:
-    return text[found.end() :] if (found := _OPENS.match(text)) else text
+    return text[match.end() :] if (match := _OPENS.match(text)) else text
 
 
 class AnswerWriter:
@@ -63,11 +63,13 @@ class AnswerWriter:
         followed = self._template.try_render(
             [probes.ASKING, turn, following], tools, to_answer=True
         )
-        before, found, tail = alone.rpartition(last)
-        if not found:
+        before, is_shown, tail = alone.rpartition(last)
+        if not is_shown:
             return None
         stop = re.compile(any_of(self.stops))
-        if end := stop.search(tail) or stop.match(followed.rpartition(last)[2].removeprefix(tail)):
+        if end := stop.search(tail) or stop.is_shown(
+            followed.rpartition(last)[2].removeprefix(tail)
+        ):
             return end[0]
         # A base model's EOS is often not its template's. One that also ends a thought cannot be.
         within = before.partition(probes.THOUGHT)[2]
@@ -97,41 +99,43 @@ class AnswerWriter:
         if continues:
             if REASONING in turn:
                 raise BadRow("its response has reasoning, but continues an answer that has begun")
-            self._template.check_shown(before.plus(turn), self._shown_continued, new)
+            self._template.check_shown(before.plus(turn), self._trained_text_continued, new)
             return self._answer(prompt, self._continued(prompt, before, turn), turn)
         opened = _ENDS_OPEN.search(prompt[-_TAIL:])
         thought = None if REASONING in turn else _THOUGHT.match(turn["content"])
-        plain = {key: own for key, own in turn.items() if key != REASONING}
+        plain = {key: value for key, value in turn.items() if key != REASONING}
         if thought and (thought[1] or opened):
             plain["content"] = turn["content"][thought.end() :]
         else:
             thought = None
-        self._template.check_shown(before.plus(plain), self._shown, new)
+        self._template.check_shown(before.plus(plain), self._trained_text, new)
         reasoning = thought[2].strip("\n") if thought else turn.get(REASONING)
         if reasoning is None and not opened:
             written = self._with_text(prompt, before, plain)
         else:
             written = self._with_reasoning(prompt, before, plain, reasoning, thought)
         answer = self._answer(prompt, written, turn)
-        if not (_holds(answer.text, plain["content"]) and _holds(answer.text, reasoning or "")):
+        if not (
+            _contains(answer.text, plain["content"]) and _contains(answer.text, reasoning or "")
+        ):
             raise TemplateError("the chat template leaves out part of an answer")
         return answer
 
     def _answer(self, prompt: str, written: str, turn: Message) -> Answer:
-        for found in self._stop.finditer(written):
-            if found[1]:
-                return Answer(prompt, written[: found.end()], written[found.end() :])
+        for match in self._stop.finditer(written):
+            if match[1]:
+                return Answer(prompt, written[: match.end()], written[match.end() :])
         return Answer(prompt, written + self._ending(turn), "")
 
-    def _shown(self, conversation: Conversation, *, continues: bool = False) -> str:
+    def _trained_text(self, conversation: Conversation, *, continues: bool = False) -> str:
         *earlier, turn = conversation.messages
         before = conversation.of(earlier)
         prompt = self._template.render(before, to_answer=True, afresh=not continues)
         written = (self._continued if continues else self._rendered)(prompt, before, turn)
         return prompt + self._answer(prompt, written, turn).text
 
-    def _shown_continued(self, conversation: Conversation) -> str:
-        return self._shown(conversation, continues=True)
+    def _trained_text_continued(self, conversation: Conversation) -> str:
+        return self._trained_text(conversation, continues=True)
 
     def _rendered(self, prompt: str, before: Conversation, turn: Message) -> str:
         """The turn as the template writes it, from where its prompt ends."""
@@ -141,8 +145,8 @@ class AnswerWriter:
         # The turn changes what comes before it, so it is taken from after a single question.
         alone = before.of([probes.ASKING])
         asked, answered = (
-            self._template.render(own, to_answer=own is alone).partition(probes.QUESTION)[2]
-            for own in (alone, alone.plus(turn))
+            self._template.render(chat, to_answer=chat is alone).partition(probes.QUESTION)[2]
+            for chat in (alone, alone.plus(turn))
         )
         start = common_start(asked, answered)
         opened = _ENDS_OPEN.search(asked[:start])
@@ -153,10 +157,10 @@ class AnswerWriter:
     def _with_text(self, prompt: str, before: Conversation, turn: Message) -> str:
         """A template may take part of the text for reasoning, and drop it. It is put back."""
         written, text = self._rendered(prompt, before, turn), turn["content"]
-        if _holds(written, text):
+        if _contains(written, text):
             return written
-        hollow = {**turn, "content": text.replace(text.strip(), probes.ANSWER, 1)}
-        written = self._rendered(prompt, before, hollow)
+        with_placeholder = {**turn, "content": text.replace(text.strip(), probes.ANSWER, 1)}
+        written = self._rendered(prompt, before, with_placeholder)
         return written.replace(probes.ANSWER, self._template.mark(text.strip()))
 
     def _with_reasoning(
@@ -178,8 +182,8 @@ class AnswerWriter:
                 "thinking on in data.chat_template_kwargs, as in {enable_thinking = true}"
             )
         if reasoning is not None:
-            hollow = reasoning.replace(core, probes.THOUGHT, 1)
-            written = self._with_text(prompt, before, {**turn, REASONING: hollow})
+            with_placeholder = reasoning.replace(core, probes.THOUGHT, 1)
+            written = self._with_text(prompt, before, {**turn, REASONING: with_placeholder})
             if probes.THOUGHT in written and core:
                 written = written.replace(probes.THOUGHT, mark(core))
                 return _without_opening(written) if opened else written
@@ -201,7 +205,7 @@ class AnswerWriter:
     def _continued(self, prompt: str, before: Conversation, turn: Message) -> str:
         joined = before.of(with_answer(before.messages, turn))
         whole = self._template.render(joined, to_answer=False)
-        if whole.startswith(prompt) and _holds(whole[len(prompt) :], turn["content"]):
+        if whole.startswith(prompt) and _contains(whole[len(prompt) :], turn["content"]):
             return whole[len(prompt) :]
         earlier = before.of(before.messages[:-1])
         asked = self._template.render(earlier, to_answer=True, afresh=True)

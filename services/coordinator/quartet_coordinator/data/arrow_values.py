@@ -45,10 +45,10 @@ def _parsed(text: str) -> Any:
 
 
 def _object(pairs: list[tuple[Any, Any]], convert: Converter | None) -> dict[str, Any]:
-    found = {str(key): _converted(value, convert) for key, value in pairs}
-    if len(found) < len(pairs):
+    mapping = {str(key): _converted(value, convert) for key, value in pairs}
+    if len(mapping) < len(pairs):
         raise ValueError("a map has the same key twice")
-    return found
+    return mapping
 
 
 def _converted(value: Any, convert: Converter | None) -> Any:
@@ -77,7 +77,7 @@ def _converter(kind: Any) -> Converter | None:
 
 def record_converter(fields: Iterable[Any]) -> Callable[[dict[str, Any]], dict[str, Any]]:
     """For the rows of a schema. Their own null fields stay. It may raise a ValueError."""
-    converters = {field.name: own for field in fields if (own := _converter(field.type))}
+    converters = {field.name: convert for field in fields if (convert := _converter(field.type))}
     return lambda record: (
-        record | {name: _converted(record[name], own) for name, own in converters.items()}
+        record | {name: _converted(record[name], convert) for name, convert in converters.items()}
     )

@@ -78,7 +78,7 @@ def _check_row_groups(metadata: Any, path: Path) -> None:
         columns = list(map(group.column, range(group.num_columns)))
         packed = sum(column.total_compressed_size for column in columns)
         # A run of equal values is stored as one, but each takes room once it is read.
-        size = sum(max(own.total_uncompressed_size, 4 * own.num_values) for own in columns)
+        size = sum(max(column.total_uncompressed_size, 4 * column.num_values) for column in columns)
         is_suspect = _is_suspect(group.total_byte_size, packed)
         if is_suspect or size > _MAX_ROW_BYTES * max(1, group.num_rows):
             raise InputError(

@@ -53,11 +53,13 @@ def as_turns(content: Content, role: str) -> Messages:
     return [{"role": role, "content": content}] if isinstance(content, str) else content
 
 
-def within(context: Conversation, content: Content, usual_system: str | None) -> Conversation:
+def within(context: Conversation, content: Content, default_system: str | None) -> Conversation:
     """The whole conversation. `usual_system` is for one that has no system message of its own."""
     messages, system, tools = list(as_turns(content, "user")), context.messages, context.tools
     if not (messages and messages[0]["role"] == "system"):
-        messages[:0] = system or [{"role": "system", "content": usual_system}] * bool(usual_system)
+        messages[:0] = system or [{"role": "system", "content": default_system}] * bool(
+            default_system
+        )
     elif system and system[0]["content"].strip() != messages[0]["content"].strip():
         raise BadRow(
             "it has a system field and a system message, which differ; drop one, or set "

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from quartet.errors import InputError
-from quartet_coordinator.data.lines import MOST_ROW_CHARACTERS, TOO_LONG, bounded_lines
+from quartet_coordinator.data.lines import MAX_ROW_CHARACTERS, TOO_LONG, bounded_lines
 
 SEPARATORS = ",;\t|"
 
@@ -33,11 +33,11 @@ class Record:
 
 
 def _dialect_of(header: str, declared: str | None, *, is_tsv: bool) -> Dialect:
-    def width(mark: str) -> int:
-        return len(next(csv.reader([header], delimiter=mark), []))
+    def width(delimiter: str) -> int:
+        return len(next(csv.reader([header], delimiter=delimiter), []))
 
-    def is_spaced(mark: str) -> bool:
-        return header.count(f"{mark} ") == header.count(mark) > 0
+    def is_spaced(delimiter: str) -> bool:
+        return header.count(f"{delimiter} ") == header.count(delimiter) > 0
 
     separator = max(SEPARATORS, key=width)
     # A .tsv file may be a CSV under the wrong name, but `Question, in English` is one column.
@@ -49,23 +49,23 @@ def _dialect_of(header: str, declared: str | None, *, is_tsv: bool) -> Dialect:
 
 def _quote_quotations(line: str, dialect: Dialect) -> str:
     """Puts in quotes each cell like `"Yes" she said`, which csv would take for a broken one."""
-    mark, space = re.escape(dialect.separator), " *+" * dialect.spaced
-    quotation = rf'"[^"{mark}]*[^"\s{mark}]"(?!")[^{mark}]*[^"\s{mark}][^\S\r\n{mark}]*'
+    sep, space = re.escape(dialect.separator), " *+" * dialect.spaced
+    quotation = rf'"[^"{sep}]*[^"\s{sep}]"(?!")[^{sep}]*[^"\s{sep}][^\S\r\n{sep}]*'
 
     def quoted(cell: re.Match[str]) -> str:
         if not cell["text"] or cell["text"].count('"') % 2:
             return cell[0]
         return '{}"{}"'.format(cell["space"], cell["text"].replace('"', '""'))
 
-    text = rf"(?P<text>{quotation})(?={mark}|[\r\n]|$)"
-    return re.sub(rf'(?<![^{mark}])(?P<space>{space})(?:{text}|{_QUOTED}|".*)', quoted, line)
+    text = rf"(?P<text>{quotation})(?={sep}|[\r\n]|$)"
+    return re.sub(rf'(?<![^{sep}])(?P<space>{space})(?:{text}|{_QUOTED}|".*)', quoted, line)
 
 
 class Table:
     """A file's records from its header on, to be iterated once."""
 
     def __init__(self, text: IO[str], path: Path, *, is_tsv: bool) -> None:
-        csv.field_size_limit(MOST_ROW_CHARACTERS)
+        csv.field_size_limit(MAX_ROW_CHARACTERS)
         self._path = path
         self._skipped, declared = 0, None
         lines = bounded_lines(text, path)
@@ -89,7 +89,7 @@ class Table:
             size = 0
             for line in self._lines:
                 size = len(line) + (size if taken else 0)
-                if size >= MOST_ROW_CHARACTERS:
+                if size >= MAX_ROW_CHARACTERS:
                     raise InputError(f"{self._path}, line {number}: {TOO_LONG}; is a quote open?")
                 taken.append(line)
                 may_quote = dialect.separator != "\t" and len(taken) == 1 and '"' in line

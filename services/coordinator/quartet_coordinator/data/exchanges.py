@@ -21,13 +21,13 @@ def split_transcripts(one: Content, other: Content) -> tuple[Content, Content, C
     """What two have in common, up to where a turn or a word starts, and the rest of each."""
     common = _common_length(one, other)
     if isinstance(one, str):
-        turn, mark, _ = one[:common].rpartition("\n\nAssistant:")
-        common = len(turn + mark) if mark else max(0, one.rfind(" ", 0, common))
+        turn, header, _ = one[:common].rpartition("\n\nAssistant:")
+        common = len(turn + header) if header else max(0, one.rfind(" ", 0, common))
     else:
         # A response would otherwise be taken to continue the answer before it.
         sides = one, as_turns(other, "assistant")
         while is_begun(one[:common]) and any(
-            turn["role"] == "assistant" for own in sides for turn in own[common : common + 1]
+            turn["role"] == "assistant" for side in sides for turn in side[common : common + 1]
         ):
             common -= 1
     return one[:common], one[common:], other[common:]
@@ -78,7 +78,7 @@ def may_lack(row: Row, setting: str) -> bool:
     return not (row.source.is_set(setting) or row.holds(setting))
 
 
-def _opening(messages: Messages) -> Messages:
+def _before_first_answer(messages: Messages) -> Messages:
     """All that comes before the first answer."""
     return list(itertools.takewhile(lambda message: message["role"] != "assistant", messages))
 
@@ -106,7 +106,7 @@ def exchange_of(row: Row, encoder: Encoder) -> tuple[Content, Content]:
         if key == "messages_key" or (isinstance(whole, list) and whole):
             turns = as_conversation(row.content(key), row.key(key))
             if key == "messages_key" or turns[-1]["role"] == "assistant":
-                encoder.check_prompt(_opening(turns))
+                encoder.check_prompt(_before_first_answer(turns))
                 return [], turns
     response = row.content("response_key")
     if is_transcript(response, row):
@@ -114,11 +114,11 @@ def exchange_of(row: Row, encoder: Encoder) -> tuple[Content, Content]:
     return _prompt_of(row, encoder), response
 
 
-def about(prompt: Content, response: Content) -> object:
+def identifying_prompt(prompt: Content, response: Content) -> object:
     """A conversation is known by all that comes before its first answer."""
     if prompt or isinstance(response, str):
         return prompt
-    return _opening(response)
+    return _before_first_answer(response)
 
 
 def pair_of(row: Row, encoder: Encoder) -> tuple[Content, Content, Content]:

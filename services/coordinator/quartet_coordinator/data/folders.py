@@ -13,7 +13,7 @@ T = TypeVar("T")
 _HELD_OUT_PARTS = ("validation", "valid", "val", "dev", "eval", "test", "heldout", "holdout")
 _SPELLINGS = {"training": "train", "testing": "test", "evaluation": "eval", "development": "dev"}
 # Two names that differ only in these are versions of one file, and not more data.
-_VERSION_MARKS = re.compile(
+_VERSION_WORDS = re.compile(
     r"\(\d+\)|(?<![a-z])(v\d+|copy( \d+)?|old|new|bak|backup|orig(inal)?|raw|clean(ed)?|fixed|final"
     r"|filtered|dedup(ed)?|full|small|mini|tiny|subset)(?![a-z])"
 )
@@ -29,13 +29,13 @@ def pick_part(parts: Mapping[str, T], split: str, name: str) -> T:
 
 def visible_files(folder: Path) -> list[Path]:
     """All that are not hidden, in subfolders too, including those that are links."""
-    found: dict[Path, Path] = {}
+    files: dict[Path, Path] = {}
     # Path.rglob would pass over linked folders.
     names = glob.glob("**", root_dir=folder, recursive=True)  # noqa: PTH207
     for path in (folder / name for name in sorted(names, key=len)):
         if path.is_file():
-            found.setdefault(path.parent.resolve() / path.name, path)
-    return sorted(found.values())
+            files.setdefault(path.parent.resolve() / path.name, path)
+    return sorted(files.values())
 
 
 def _words(name: str) -> list[str]:
@@ -92,7 +92,7 @@ def _check_no_parts_within_words(names: Mapping[Path, str], folder: Path) -> Non
 def _check_no_versions(names: Mapping[Path, str], folder: Path) -> None:
     seen: dict[tuple[str, ...], Path] = {}
     for path, name in names.items():
-        plain = _VERSION_MARKS.sub(" ", name.lower())
+        plain = _VERSION_WORDS.sub(" ", name.lower())
         if (first := seen.setdefault(tuple(re.findall(r"[^\W_]+|[+#]", plain)), path)) != path:
             raise ambiguous(folder, [first, path], "look like versions of the same data")
 

@@ -19,7 +19,7 @@ from quartet_coordinator.data.folders import (
     visible_files,
 )
 from quartet_coordinator.data.json_values import ValueTooLong, json_values
-from quartet_coordinator.data.lines import MOST_ROW_CHARACTERS, TOO_LONG, bounded_lines, decoded
+from quartet_coordinator.data.lines import MAX_ROW_CHARACTERS, TOO_LONG, bounded_lines, decoded
 from quartet_coordinator.data.tables import table_rows
 from quartet_coordinator.types import Numbered
 
@@ -62,7 +62,7 @@ def _json(file: IO[bytes], path: Path) -> Iterator[Numbered]:
     """A list of objects, or objects one after another."""
     number = 1
     try:
-        for value in json_values(decoded(file), MOST_ROW_CHARACTERS):
+        for value in json_values(decoded(file), MAX_ROW_CHARACTERS):
             json.dumps(value, ensure_ascii=False).encode()
             yield number, "row", _object(value, f"{path}, row {number}", "row")
             number += 1
@@ -204,12 +204,12 @@ def _data_set(
     datasets.disable_progress_bars()
     try:
         load = partial(datasets.load_dataset, name=subset, data_dir=subfolder)
-        found = datasets.load_from_disk(name) if saved else load(name)
+        loaded = datasets.load_from_disk(name) if saved else load(name)
     except Exception as error:
         raise InputError(
             f"cannot load {name}, as a file, a folder or a hub data set ({summary(error)})"
         ) from error
-    rows = pick_part(found, split, name) if isinstance(found, dict) else found
+    rows = pick_part(loaded, split, name) if isinstance(loaded, dict) else loaded
     # As in Parquet, so that an image is its file and not its pixels.
     return columnar_rows(rows.with_format("arrow").iter(256), name)
 

@@ -19,10 +19,10 @@ from quartet.pretrained import load_config
 from quartet_coordinator.data.rows import Row
 from quartet_coordinator.settings.schema import Config
 
-_MOST_BYTES = 32 << 20
+_MAX_BYTES = 32 << 20
 
 
-def sees(config: Config) -> bool:
+def is_multimodal(config: Config) -> bool:
     """Whether the policy is loaded with its vision tower. Some have no form without."""
     if config.data.has_images:
         return True
@@ -50,28 +50,28 @@ def _file(value: Any, folder: Path) -> bytes:
         if value.startswith("data:") or re.fullmatch(r"[A-Za-z0-9+/\s]{256,}=*\s*", value):
             return base64.b64decode(value.rpartition(",")[2])
         with (folder / value).open("rb") as file:
-            return file.read(_MOST_BYTES + 1)
+            return file.read(_MAX_BYTES + 1)
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", error)
         raise BadRow(f"cannot read the image {value:.100} in {folder}: {cause}") from error
 
 
-def _shrunk(image: Image.Image, most_pixels: int) -> Image.Image:
-    scale = min(1, math.sqrt(most_pixels / (image.width * image.height)))
+def _shrunk(image: Image.Image, max_pixels: int) -> Image.Image:
+    scale = min(1, math.sqrt(max_pixels / (image.width * image.height)))
     return image.resize((max(1, int(image.width * scale)), max(1, int(image.height * scale))))
 
 
-def images_of(row: Row, most_pixels: int | None) -> bytes:
+def images_of(row: Row, max_pixels: int | None) -> bytes:
     """Packed."""
-    found = row.get(row.source.images_key) if row.source.images_key else None
-    values = found if isinstance(found, list) else [found]
+    given = row.get(row.source.images_key) if row.source.images_key else None
+    values = given if isinstance(given, list) else [given]
     folder = Path(row.source.images_folder or row.folder)
     files = [_file(value, folder) for value in values if value not in (None, "")]
-    if sum(map(len, files)) > _MOST_BYTES:
-        raise BadRow(f"its images are over {_MOST_BYTES >> 20} MiB together")
-    if most_pixels:
+    if sum(map(len, files)) > _MAX_BYTES:
+        raise BadRow(f"its images are over {_MAX_BYTES >> 20} MiB together")
+    if max_pixels:
         files = [
-            _png(_shrunk(image, most_pixels)) if image.width * image.height > most_pixels else file
+            _png(_shrunk(image, max_pixels)) if image.width * image.height > max_pixels else file
             for file, image in zip(files, open_images(pack_images(files)), strict=True)
         ]
     return pack_images(files)
@@ -79,7 +79,9 @@ def images_of(row: Row, most_pixels: int | None) -> bytes:
 
 def _parts(text: str) -> list[dict[str, str]]:
     pieces = list(filter(None, re.split(f"({IMAGE})", text))) or [""]
-    return [{"type": "image"} if own == IMAGE else {"type": "text", "text": own} for own in pieces]
+    return [
+        {"type": "image"} if piece == IMAGE else {"type": "text", "text": piece} for piece in pieces
+    ]
 
 
 class ImageView:
@@ -87,36 +89,42 @@ class ImageView:
 
     def __init__(self, processor: Processor, packed: bytes = b"") -> None:
         self.processor, self.packed, self._images = processor, packed, open_images(packed)
-        self._known: dict[str, list[int]] = {}
+        self._cached_ids: dict[str, list[int]] = {}
 
-    def _placed(self, texts: Sequence[str], first: int = 0) -> list[str]:
+    def _with_placeholders(self, texts: Sequence[str], first: int = 0) -> list[str]:
         """With a mark for each image. If they have none, the images open the text `first`."""
-        marks, count = sum(text.count(IMAGE) for text in texts), len(self._images)
-        if marks not in (0, count):
+        placeholders, count = sum(text.count(IMAGE) for text in texts), len(self._images)
+        if placeholders not in (0, count):
             raise BadRow(
-                f"its text has {marks} places for images, but data.images_key gives {count}"
+                f"its text has {placeholders} places for images, but data.images_key gives {count}"
             )
-        return [IMAGE * (count - marks) * (at == first) + text for at, text in enumerate(texts)]
+        return [
+            IMAGE * (count - placeholders) * (at == first) + text for at, text in enumerate(texts)
+        ]
 
     def in_parts(self, messages: Messages) -> list[dict[str, Any]]:
         """As a vision-language model's chat template takes them."""
         first = next((at for at, message in enumerate(messages) if message["role"] == "user"), 0)
-        texts = self._placed([message["content"] for message in messages], first)
+        texts = self._with_placeholders([message["content"] for message in messages], first)
         return [{**m, "content": _parts(text)} for m, text in zip(messages, texts, strict=True)]
 
     def marked(self, plain: str) -> str:
-        return self._placed([plain])[0].replace(IMAGE, self.processor.mark)
+        return self._with_placeholders([plain])[0].replace(IMAGE, self.processor.mark)
 
     def ids(self, text: str, encode: Callable[[str], list[int]]) -> list[int]:
         """Of a text with the processor's mark for each image. `encode` takes text without any."""
         # The processor would read a control token that a message spells out as that token.
         pieces = re.split(f"({MARKED})", text)
-        counts = [0 if at % 2 else own.count(self.processor.mark) for at, own in enumerate(pieces)]
-        if (marks := sum(counts)) != len(self._images):
-            raise BadRow(f"it has {len(self._images)} images, but {marks} before its first answer")
+        counts = [
+            0 if at % 2 else piece.count(self.processor.mark) for at, piece in enumerate(pieces)
+        ]
+        if (placeholders := sum(counts)) != len(self._images):
+            raise BadRow(
+                f"it has {len(self._images)} images, but {placeholders} before its first answer"
+            )
         if not self._images:
             return encode(text)
-        if text not in self._known:
+        if text not in self._cached_ids:
             images, ids = iter(self._images), list[int]()
             for piece, count in zip(pieces, counts, strict=True):
                 shown = list(itertools.islice(images, count))
@@ -125,5 +133,5 @@ class ImageView:
                     if shown
                     else encode(piece)
                 )
-            self._known[text] = ids
-        return list(self._known[text])
+            self._cached_ids[text] = ids
+        return list(self._cached_ids[text])

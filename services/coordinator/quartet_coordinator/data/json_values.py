@@ -40,10 +40,10 @@ class _Scanner:
             if self._position < len(self._buffer) or not self._read_more():
                 return self._buffer[self._position : self._position + 1]
 
-    def take(self, mark: str) -> bool:
-        found = self.peek() == mark
-        self._position += found
-        return found
+    def take(self, character: str) -> bool:
+        is_next = self.peek() == character
+        self._position += is_next
+        return is_next
 
     def value(self) -> Any:
         self.peek()

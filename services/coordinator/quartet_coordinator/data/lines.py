@@ -8,7 +8,7 @@ from typing import IO
 
 from quartet.errors import InputError
 
-MOST_ROW_CHARACTERS = 16 << 20
+MAX_ROW_CHARACTERS = 16 << 20
 TOO_LONG = "a row must be under 16 Mi characters"
 
 
@@ -17,7 +17,7 @@ def decoded(file: IO[bytes], newline: str | None = None) -> io.TextIOWrapper:
 
 
 def bounded_lines(text: IO[str], path: Path) -> Iterator[str]:
-    for number, line in enumerate(iter(partial(text.readline, MOST_ROW_CHARACTERS), ""), 1):
-        if len(line) == MOST_ROW_CHARACTERS:
+    for number, line in enumerate(iter(partial(text.readline, MAX_ROW_CHARACTERS), ""), 1):
+        if len(line) == MAX_ROW_CHARACTERS:
             raise InputError(f"{path}, line {number}: {TOO_LONG}")
         yield line

@@ -7,17 +7,17 @@ import numpy as np
 from quartet.batch import Offsets
 from quartet.errors import InputError
 
-_MOST_REPEATS = 100
-_MOST_NEIGHBOURS = 64
+_MAX_REPEATS = 100
+_MAX_NEIGHBOURS = 64
 
 
-def held_out_of(slots: Offsets, about: Offsets, amount: float) -> Offsets:
+def held_out_of(rows: Offsets, prompt_hashes: Offsets, amount: float) -> Offsets:
     """Whole prompts, in the order of their hashes, so that no seed or reordering matters."""
-    wanted = amount if amount >= 1 else max(1, round(amount * len(slots)))
-    hashes = np.sort(about[slots])
-    if wanted >= len(slots) or hashes[int(wanted) - 1] == hashes[-1]:
-        raise InputError(f"data.held_out leaves none of the {len(slots)} rows to train on")
-    chosen: Offsets = slots[about[slots] <= hashes[int(wanted) - 1]]
+    wanted = amount if amount >= 1 else max(1, round(amount * len(rows)))
+    hashes = np.sort(prompt_hashes[rows])
+    if wanted >= len(rows) or hashes[int(wanted) - 1] == hashes[-1]:
+        raise InputError(f"data.held_out leaves none of the {len(rows)} rows to train on")
+    chosen: Offsets = rows[prompt_hashes[rows] <= hashes[int(wanted) - 1]]
     return chosen
 
 
@@ -28,8 +28,8 @@ def blended(parts: Sequence[Offsets], weights: Sequence[float | None], seed: int
         return np.concatenate(parts)
     scale = max(len(part) / (weight or 1) for part, weight in pairs)
     counts = [round(scale * (weight or 1)) for _, weight in pairs]
-    if sum(counts) > _MOST_REPEATS * sum(map(len, parts)):
-        raise InputError(f"the blend's weights would repeat its rows over {_MOST_REPEATS} times")
+    if sum(counts) > _MAX_REPEATS * sum(map(len, parts)):
+        raise InputError(f"the blend's weights would repeat its rows over {_MAX_REPEATS} times")
     random, repeated = np.random.default_rng(seed), []
     for (part, _), count in zip(pairs, counts, strict=True):
         whole, rest = divmod(count, len(part))
@@ -38,12 +38,12 @@ def blended(parts: Sequence[Offsets], weights: Sequence[float | None], seed: int
     return np.concatenate(repeated)[np.argsort(evenly, kind="stable")]
 
 
-def strangers(slots: Offsets, about: Offsets) -> Offsets:
+def mismatch_partners(rows: Offsets, prompt_hashes: Offsets) -> Offsets:
     """For each of the distinct `slots`, the nearest before it with another prompt, if any has."""
-    partners = np.roll(slots, 1)
-    for distance in range(2, min(len(slots), _MOST_NEIGHBOURS)):
-        alike = about[partners] == about[slots]
+    partners = np.roll(rows, 1)
+    for distance in range(2, min(len(rows), _MAX_NEIGHBOURS)):
+        alike = prompt_hashes[partners] == prompt_hashes[rows]
         if not alike.any():
             break
-        partners[alike] = np.roll(slots, distance)[alike]
+        partners[alike] = np.roll(rows, distance)[alike]
     return partners

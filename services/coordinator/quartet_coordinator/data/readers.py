@@ -14,10 +14,10 @@ from quartet.errors import BadRow, TemplateError
 from quartet.graders.steps import encode_steps
 from quartet_coordinator.data.context import as_turns
 from quartet_coordinator.data.exchanges import (
-    about,
     at_last_answer,
     check_answer,
     exchange_of,
+    identifying_prompt,
     may_lack,
     pair_of,
 )
@@ -29,13 +29,13 @@ from quartet_coordinator.types import Example
 T = TypeVar("T", covariant=True)
 
 # Stands for a score that is not known yet, and is as long as any is likely to be.
-_SOME_SCORE = -100.0
+_PLACEHOLDER_SCORE = -100.0
 
 
 @dataclass(frozen=True)
 class Reading(Generic[T]):
     items: Sequence[T]
-    about: object  # its prompt; rows with equal ones are never split between training and held-out
+    prompt: object  # its prompt; rows with equal ones are never split between training and held-out
     cut: bool = False
 
 
@@ -44,18 +44,18 @@ Reader = Callable[[Row, Encoder], Reading[T]]
 
 def prompts(row: Row, encoder: Encoder) -> Reading[Prompt]:
     data = encoder.config.data
-    most = data.max_prompt_tokens if data.overlong == "cut" and not encoder.images else None
+    limit = data.max_prompt_tokens if data.overlong == "cut" and not encoder.images else None
     if row.has_prompt or not row.holds("messages_key"):
-        content = row.prompt() if most and not row.source.shorten else encoder.fitted_prompt(row)
+        content = row.prompt() if limit and not row.source.shorten else encoder.fitted_prompt(row)
     else:
         content = at_last_answer(row.content("messages_key"))[0]
     for rule in filter(None, (reward.rule for reward in encoder.config.scorers)):
         row.check_label(rule)
-    prompt = encoder.prompt(content, row.id, row.label_json, most)
+    prompt = encoder.prompt(content, row.id, row.label_json, limit)
     if environment := encoder.config.environment_of(row.source):
         prompt = replace(prompt, environment=environment)
     return Reading(
-        [prompt], content, cut=bool(most) and encoder.length_of(content) > len(prompt.token_ids)
+        [prompt], content, cut=bool(limit) and encoder.length_of(content) > len(prompt.token_ids)
     )
 
 
@@ -63,11 +63,11 @@ def _fitted(
     sequences: Sequence[Tokens], encoder: Encoder, extra: int = 0
 ) -> tuple[list[Tokens], bool]:
     """Within the length limit, and whether that cut any."""
-    most = encoder.max_length + extra
-    cut = any(len(sequence.ids) > most for sequence in sequences)
+    limit = encoder.max_length + extra
+    cut = any(len(sequence.ids) > limit for sequence in sequences)
     if cut and encoder.config.data.overlong == "drop":
         raise Skip(f"over {encoder.max_length} tokens")
-    kept = [replace(own, ids=own.ids[:most], mask=own.mask[:most]) for own in sequences]
+    kept = [replace(s, ids=s.ids[:limit], mask=s.mask[:limit]) for s in sequences]
     if not all(sequence.mask.any() for sequence in kept):
         raise Skip(f"nothing to learn within {encoder.max_length} tokens")
     return kept, cut
@@ -89,7 +89,7 @@ def _with_prompt(
     return replace(example, prompt=encoder.prompt(prompt, row.id, label), response=answer)
 
 
-def _answered(encoder: Encoder, prompt: Content, response: Content) -> list[Tokens]:
+def _response_sequences(encoder: Encoder, prompt: Content, response: Content) -> list[Tokens]:
     train_on, turns = encoder.config.data.train_on, as_turns(response, "assistant")
     if encoder.chat and turns and not encoder.is_templated(prompt, response):
         before = as_turns(prompt, "user")
@@ -122,11 +122,11 @@ def demonstrations(row: Row, encoder: Encoder) -> Reading[Example]:
         return _plain_text(row, encoder)
     prompt, response = exchange_of(row, encoder)
     check_answer(response)
-    sequences, cut = _fitted(_answered(encoder, prompt, response), encoder)
+    sequences, cut = _fitted(_response_sequences(encoder, prompt, response), encoder)
     if encoder.config.data.train_on == "all":
         sequences = [_all_trained(sequence, prompt, response) for sequence in sequences]
     example = _with_prompt(Example(sequences), row, encoder, prompt, response)
-    return Reading([example], about(prompt, response), cut)
+    return Reading([example], identifying_prompt(prompt, response), cut)
 
 
 def _plain_text(row: Row, encoder: Encoder) -> Reading[Example]:
@@ -136,12 +136,12 @@ def _plain_text(row: Row, encoder: Encoder) -> Reading[Example]:
         raise BadRow(f"{key!r} must be text")
     if encoder.images:
         raise BadRow("images need a prompt and a response")
-    ids, most = plain_text_ids(encoder, text), encoder.max_length
+    ids, limit = plain_text_ids(encoder, text), encoder.max_length
     if len(ids) < 2 or not text.strip():
         raise Skip("no text")
-    windows = [ids[start : start + most] for start in range(0, len(ids) - 1, most - 1)]
+    windows = [ids[start : start + limit] for start in range(0, len(ids) - 1, limit - 1)]
     return Reading(
-        [Example([Tokens.of(own[:1], own[1:], encoder.images)]) for own in windows], text
+        [Example([Tokens.of(part[:1], part[1:], encoder.images)]) for part in windows], text
     )
 
 
@@ -158,14 +158,14 @@ def conditioned(encoder: Encoder, prompt: Content, score: float) -> Content:
 def scored_sequences(
     encoder: Encoder, prompt: Content, response: Content, score: float
 ) -> list[Tokens]:
-    return _answered(encoder, conditioned(encoder, prompt, score), response)
+    return _response_sequences(encoder, conditioned(encoder, prompt, score), response)
 
 
 def scored_demonstrations(row: Row, encoder: Encoder) -> Reading[Example]:
     prompt, response = exchange_of(row, encoder)
     if not prompt:
         prompt, response = at_last_answer(response)
-    score = _SOME_SCORE if encoder.config.rewards else row.number("score_key")
+    score = _PLACEHOLDER_SCORE if encoder.config.rewards else row.number("score_key")
     sequences, cut = _fitted(scored_sequences(encoder, prompt, response, score), encoder)
     example = _with_prompt(Example(sequences, labels=[score]), row, encoder, prompt, response)
     return Reading([example], prompt, cut)
@@ -175,19 +175,21 @@ def _responses(
     encoder: Encoder, prompt: Content, responses: Sequence[Content]
 ) -> tuple[list[list[Tokens]], bool]:
     """Each one's sequences, and whether the length limit cut any."""
-    fitted = [_fitted(trained_sequences(encoder, prompt, own), encoder) for own in responses]
+    fitted = [
+        _fitted(trained_sequences(encoder, prompt, response), encoder) for response in responses
+    ]
     return [sequences for sequences, _ in fitted], any(cut for _, cut in fitted)
 
 
-def _written(response: Content) -> list[str]:
+def _assistant_words(response: Content) -> list[str]:
     """The words of the assistant's turns."""
     turns = filter(is_trained, as_turns(response, "assistant"))
     return " ".join(map(as_text, turns)).split()
 
 
-def _why_alike(responses: Sequence[Content], *, cut: bool) -> Exception:
+def _equal_pair_error(responses: Sequence[Content], *, cut: bool) -> Exception:
     """For a pair whose two sides came to the same trained tokens."""
-    if _written(responses[0]) == _written(responses[1]):
+    if _assistant_words(responses[0]) == _assistant_words(responses[1]):
         return Skip("two equal responses")
     if cut:
         return Skip("two responses that differ only past the length limit")
@@ -197,12 +199,12 @@ def _why_alike(responses: Sequence[Content], *, cut: bool) -> Exception:
 def preferences(row: Row, encoder: Encoder) -> Reading[Example]:
     prompt, *responses = pair_of(row, encoder)
     (better, worse), cut = _responses(encoder, prompt, responses)
-    one, other = (np.concatenate([s.ids[s.mask] for s in own]) for own in (better, worse))
+    one, other = (np.concatenate([s.ids[s.mask] for s in side]) for side in (better, worse))
     if np.array_equal(one, other):
-        raise _why_alike(responses, cut=cut)
+        raise _equal_pair_error(responses, cut=cut)
     example = Example(())
     if encoder.config.data.train_on == "all":
-        masks = [own.mask[1:] for own in better] + [own.mask[own.mask] for own in worse]
+        masks = [s.mask[1:] for s in better] + [s.mask[s.mask] for s in worse]
         example = Example((), in_response=masks)
         better = [_all_trained(sequence, prompt, responses[0]) for sequence in better]
     example = example.of_responses([better, worse])
@@ -221,8 +223,8 @@ def verdicts(row: Row, encoder: Encoder) -> Reading[Example]:
         responses, labels = [response], [row.truth("label_key")]
     sequences, cut = _responses(encoder, prompt, responses)
     examples = [
-        _with_prompt(Example((), [label]).of_responses([own]), row, encoder, prompt, response)
-        for own, label, response in zip(sequences, labels, responses, strict=True)
+        _with_prompt(Example((), [label]).of_responses([side]), row, encoder, prompt, response)
+        for side, label, response in zip(sequences, labels, responses, strict=True)
     ]
     return Reading(examples, prompt, cut)
 
@@ -244,16 +246,16 @@ def comparisons(row: Row, encoder: Encoder) -> Reading[Example]:
     prompt, *responses = pair_of(row, encoder)
     one, other = (_as_scored(encoder, prompt, response).ids for response in responses)
     if np.array_equal(one, other):
-        raise _why_alike(responses, cut=len(one) > encoder.max_length)
+        raise _equal_pair_error(responses, cut=len(one) > encoder.max_length)
     # What comes before the first target is computed once for both.
     shortest = min(len(one), len(other)) - 1
     shared = int(np.append(one[:shortest] != other[:shortest], True).argmax())
     source = row.source
-    own = row.get(source.margin_key) not in (None, "")
-    own |= bool(source.margin_key) and source.is_set("margin_key")
+    has_margin = row.get(source.margin_key) not in (None, "")
+    has_margin |= bool(source.margin_key) and source.is_set("margin_key")
     example = Example(
         [Tokens.of(ids[:shared], ids[shared:]) for ids in (one, other)],
-        margin=row.number("margin_key") if own else encoder.config.train.margin,
+        margin=row.number("margin_key") if has_margin else encoder.config.train.margin,
         head=_head(row),
     )
     return Reading([example], prompt, max(len(one), len(other)) > encoder.max_length)
@@ -274,7 +276,9 @@ def _step_labels(row: Row, count: int) -> list[float]:
         key, given = row.field("step_labels_key")
         verdicts = source.step_verdicts
         given = given if isinstance(given, list) else []
-        labels = [as_number(own == verdicts[0] if own in verdicts else own, key) for own in given]
+        labels = [
+            as_number(label == verdicts[0] if label in verdicts else label, key) for label in given
+        ]
         if len(labels) != count or not all(0 <= label <= 1 for label in labels):
             raise BadRow(
                 f"{key!r} must hold a truth, or a number from 0 to 1, for each of {count} steps"

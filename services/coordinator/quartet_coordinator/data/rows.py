@@ -115,8 +115,8 @@ class Row:
         if (value := self.get(key, _ABSENT)) is not _ABSENT:
             return value
         close = difflib.get_close_matches(key, self.record, n=1)
-        found = repr(close[0]) if close else ", ".join(map(repr, list(self.record)[:8])) or "none"
-        raise BadRow(f"there is no field {key!r} (it has {found}); see data.{setting}")
+        hint = repr(close[0]) if close else ", ".join(map(repr, list(self.record)[:8])) or "none"
+        raise BadRow(f"there is no field {key!r} (it has {hint}); see data.{setting}")
 
     def field(self, setting: str) -> tuple[str, Any]:
         key = self.key(setting)

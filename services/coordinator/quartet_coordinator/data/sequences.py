@@ -111,7 +111,7 @@ def _answers(encoder: Encoder, whole: Conversation, start: int) -> list[Answer]:
             )
         messages = list(with_answer(messages, turn)) if continues else [*messages, turn]
         new = len(messages) if trained else new
-    for role in (own["role"] for own in messages[new:] if own["role"] not in ROLES):
+    for role in (message["role"] for message in messages[new:] if message["role"] not in ROLES):
         raise BadRow(
             f"no answer follows its message of the role {role!r:.40}; is it the assistant?"
         )

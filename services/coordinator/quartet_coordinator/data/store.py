@@ -39,21 +39,21 @@ def _images(item: object) -> list[bytes]:
     return list(filter(None, [getattr(holder, "images", None)]))
 
 
-def _facts(item: object) -> tuple[int, int]:
+def _hash_and_length(item: object) -> tuple[int, int]:
     """A hash of all that is learned from it, and its length in tokens."""
     if isinstance(item, Prompt):
         parts = item.token_ids.tobytes(), item.label_json.encode(), *_images(item)
         return _hash(*parts), len(item.token_ids)
     if isinstance(item, Example):
-        arrays = [part.tobytes() for own in item.sequences for part in (own.ids, own.mask)]
+        arrays = [part.tobytes() for s in item.sequences for part in (s.ids, s.mask)]
         rest = repr((list(map(float, item.labels)), item.margin, item.head)).encode()
-        return _hash(*arrays, rest, *_images(item)), max(len(own.ids) for own in item.sequences)
+        return _hash(*arrays, rest, *_images(item)), max(len(s.ids) for s in item.sequences)
     return _hash(repr(item).encode()), 0
 
 
 def fingerprint_of(items: Iterable[object]) -> str:
     """Of all that is learned from them, in this order."""
-    return hashlib.sha256(array("q", (_facts(item)[0] for item in items))).hexdigest()
+    return hashlib.sha256(array("q", (_hash_and_length(item)[0] for item in items))).hexdigest()
 
 
 class Store(Generic[T]):
@@ -65,7 +65,7 @@ class Store(Generic[T]):
         self.unused: Counter[str] = Counter()  # for each field, the rows in which it went unread
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._ends = array("q", [0])
-        self._columns = {name: array("q") for name in ("content", "about", "length")}
+        self._columns = {name: array("q") for name in ("content", "prompt", "length")}
         self.left_out: Counter[str] = Counter()
         self.first_left_out: dict[str, str] = {}
         self.cut = 0
@@ -74,8 +74,8 @@ class Store(Generic[T]):
     def __len__(self) -> int:
         return len(self._ends) - 1
 
-    def __getitem__(self, slot: int) -> T:
-        start, end = self._ends[slot : slot + 2]
+    def __getitem__(self, row_index: int) -> T:
+        start, end = self._ends[row_index : row_index + 2]
         item: T = pickle.loads(os.pread(self._file.fileno(), end - start, start))
         return item
 
@@ -87,7 +87,7 @@ class Store(Generic[T]):
         self,
         rows: Iterable[Row],
         read: Callable[[Row], Reading[T]],
-        each: Callable[[T], None] = lambda _: None,
+        on_item: Callable[[T], None] = lambda _: None,
     ) -> Offsets:
         """Returns the slots that the rows' items got."""
         first = len(self)
@@ -100,19 +100,21 @@ class Store(Generic[T]):
             self.cut += reading.cut
             self.unused.update(row.unused)
             for item in reading.items:
-                each(item)
+                on_item(item)
                 self._ends.append(self._ends[-1] + self._file.write(pickle.dumps(item)))
-                content, length = _facts(item)
+                content, length = _hash_and_length(item)
                 self._columns["content"].append(content)
-                self._columns["about"].append(_hash(_plain(reading.about).encode(), *_images(item)))
+                self._columns["prompt"].append(
+                    _hash(_normalized(reading.prompt).encode(), *_images(item))
+                )
                 self._columns["length"].append(length)
         self._file.flush()
         return np.arange(first, len(self))
 
 
-def _plain(about: Any) -> str:
+def _normalized(prompt: Any) -> str:
     """A prompt is the same as text or as one turn, in any letter case and with any spacing."""
-    text = about if isinstance(about, str) else " ".join(turn["content"] for turn in about)
+    text = prompt if isinstance(prompt, str) else " ".join(turn["content"] for turn in prompt)
     return " ".join(text.casefold().split())
 
 
@@ -156,13 +158,13 @@ def _windows(rows: Iterable[Row]) -> Iterator[list[Row]]:
 class View(Sequence[T]):
     """Some of a store's items, in any order and perhaps repeated."""
 
-    def __init__(self, fetch: Callable[[int], T], slots: Offsets) -> None:
-        self._fetch, self.slots = fetch, slots
+    def __init__(self, fetch: Callable[[int], T], row_indices: Offsets) -> None:
+        self._fetch, self.row_indices = fetch, row_indices
 
     def __len__(self) -> int:
-        return len(self.slots)
+        return len(self.row_indices)
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
-            return [self._fetch(int(slot)) for slot in self.slots[index]]
-        return self._fetch(int(self.slots[index]))
+            return [self._fetch(int(row_index)) for row_index in self.row_indices[index]]
+        return self._fetch(int(self.row_indices[index]))

@@ -15,7 +15,7 @@ _SHOWN_FIELDS = 20
 
 
 def findings(dataset: Dataset) -> Iterator[str]:
-    store, trained, held_out = dataset.store, dataset.distinct, dataset.held_out.slots
+    store, trained, held_out = dataset.store, dataset.distinct, dataset.held_out.row_indices
     unit = "prompts" if isinstance(dataset.train[0], Prompt) else "examples"
     others = f" and {len(held_out)} held out" if len(held_out) else ""
     longest = store.column("length")[trained].max()
@@ -23,9 +23,9 @@ def findings(dataset: Dataset) -> Iterator[str]:
     yield from dataset.files
     if len(dataset.train) > len(trained):
         yield f"the blend's weights make an epoch {len(dataset.train)} of them"
-    if dataset.cramped:
-        most = dataset.encoder.config.rollout.max_new_tokens
-        yield f"{dataset.cramped} of them leave room for fewer than {most} new tokens"
+    if dataset.short_of_room:
+        limit = dataset.encoder.config.rollout.max_new_tokens
+        yield f"{dataset.short_of_room} of them leave room for fewer than {limit} new tokens"
     for reason, count in store.left_out.items():
         yield f"{count} rows left out, with {reason} (the first: {store.first_left_out[reason]})"
     if unused := sorted(store.unused):
@@ -35,8 +35,8 @@ def findings(dataset: Dataset) -> Iterator[str]:
         yield f"{store.cut} rows cut to {dataset.encoder.max_length} tokens"
     if repeats := len(trained) - len(np.unique(store.column("content")[trained])):
         yield f"{repeats} training {unit} are duplicates of others"
-    about = store.column("about")
-    if overlap := int(np.isin(about[held_out], about[trained]).sum()):
+    prompt_hashes = store.column("prompt")
+    if overlap := int(np.isin(prompt_hashes[held_out], prompt_hashes[trained]).sum()):
         yield f"{overlap} held-out {unit} overlap the training data: their prompt is in both"
     if len(dataset.heads) > 1:
         yield f"heads: {', '.join(dataset.heads)}"
@@ -62,8 +62,8 @@ def first_example(dataset: Dataset, *, classifies: bool) -> Iterator[str]:
         yield "The first prompt, as the model sees it; what it samples next is trained on:"
         yield f"  {printable(encoder.decode(item.token_ids.tolist()))}"
         return
-    marks = "scored at" if classifies else "trained on"
-    yield f"The first example, as the model sees it; it is {marks} the tokens «within these»:"
+    verb = "scored at" if classifies else "trained on"
+    yield f"The first example, as the model sees it; it is {verb} the tokens «within these»:"
     for sequence in item.responses[0] if item.labels else item.sequences:
         if classifies:
             yield f"  {printable(_marked_ends(sequence, encoder, last_only=bool(item.head)))}"
@@ -75,8 +75,8 @@ def first_example(dataset: Dataset, *, classifies: bool) -> Iterator[str]:
 
 def length_distribution(dataset: Dataset) -> Iterator[str]:
     lengths = dataset.store.column("length")[dataset.distinct]
-    median, most = np.quantile(lengths, [0.5, 0.95], method="inverted_cdf")
-    yield f"Tokens: min {lengths.min()}, median {median}, 95% {most}, max {lengths.max()}"
+    median, p95 = np.quantile(lengths, [0.5, 0.95], method="inverted_cdf")
+    yield f"Tokens: min {lengths.min()}, median {median}, 95% {p95}, max {lengths.max()}"
     edges = np.unique(np.linspace(lengths.min(), lengths.max() + 1, _BINS + 1).astype(int))
     counts, _ = np.histogram(lengths, edges)
     for low, high, count in zip(edges, edges[1:] - 1, counts, strict=False):

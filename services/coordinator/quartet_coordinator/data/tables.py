@@ -16,8 +16,8 @@ _USUAL_FIELDS = frozenset(
     {"prompt", "response", "completion", "messages", "conversations", "text", "label"}
     | {"chosen", "rejected", "instruction", "input", "output", "question", "answer", "problem"}
 )
-_MOST_TITLE_LINES = 10
-_MOST_NAMES, _LONGEST_NAME = 1000, 64
+_MAX_TITLE_LINES = 10
+_MAX_NAMES, _LONGEST_NAME = 1000, 64
 
 
 def _without_title(
@@ -29,10 +29,10 @@ def _without_title(
     if known.intersection(given):
         return records
     start = []
-    for record in itertools.islice(records, _MOST_TITLE_LINES):
+    for record in itertools.islice(records, _MAX_TITLE_LINES):
         start.append(record)
         # A title need not have the table's separator.
-        cells = re.split(f"[{SEPARATORS}]", record.lines[0].casefold(), maxsplit=_MOST_NAMES)
+        cells = re.split(f"[{SEPARATORS}]", record.lines[0].casefold(), maxsplit=_MAX_NAMES)
         names = [name for cell in cells if (name := cell.strip(' "\r\n'))]
         count = len(known.intersection(names))
         is_wider = len(names) > len(given)

@@ -34,7 +34,7 @@ from quartet.pretrained import (
 from quartet.vocabulary import Vocabulary
 from quartet_coordinator.data.answers import AnswerWriter
 from quartet_coordinator.data.context import context_fields, context_of, unread_parts, within
-from quartet_coordinator.data.images import ImageView, images_of, sees
+from quartet_coordinator.data.images import ImageView, images_of, is_multimodal
 from quartet_coordinator.data.rows import Content, Row, Skip
 from quartet_coordinator.settings.schema import Config
 
@@ -68,8 +68,8 @@ class Encoder:
         self.vocab_size: int = Vocabulary.of(self.name, config.model.special_tokens).size
         self.tokenizer = load_tokenizer(self.name, config.model.special_tokens)
         self._short_ids = lru_cache(256)(partial(encode, self.tokenizer))
-        self._could_see = image_token_of(model) is not None
-        self._view = ImageView(Processor(self.name)) if sees(config) else None
+        self._has_vision = image_token_of(model) is not None
+        self._view = ImageView(Processor(self.name)) if is_multimodal(config) else None
         if self._view and self._view.processor.chat_template:
             self.tokenizer.chat_template = self._view.processor.chat_template
         self.opening = opening_ids(self.tokenizer) * self.data.opening_tokens
@@ -89,8 +89,8 @@ class Encoder:
         self._context: Conversation | None = None
 
         # A chat model often ends its turn with a token that only its generation config names.
-        own = getattr(model.get_text_config(), "eos_token_id", None)
-        ids = [self.tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])]
+        eos = getattr(model.get_text_config(), "eos_token_id", None)
+        ids = [self.tokenizer.eos_token_id, *(eos if isinstance(eos, list) else [eos])]
         ids += generation_stop_ids(self.name)
         self.stop_texts = {i: self.decode([i]) for i in ids if i is not None}
         markup = [*config.model.special_tokens, *[IMAGE] * bool(self._view)]
@@ -110,20 +110,22 @@ class Encoder:
 
     def of_row(self, row: Row) -> Self:
         """One that gives a conversation the row's images, system message, tools and variables."""
-        own = copy.copy(self)
-        own._row, own._context = row, None
+        encoder = copy.copy(self)
+        encoder._row, encoder._context = row, None
         if self._view:
-            own._view = ImageView(self._view.processor, images_of(row, self.data.max_image_pixels))
-        for key in ("images", "image") if self._could_see and not own.images else ():
+            encoder._view = ImageView(
+                self._view.processor, images_of(row, self.data.max_image_pixels)
+            )
+        for key in ("images", "image") if self._has_vision and not encoder.images else ():
             if key != row.source.images_key and row.get(key) not in (None, "", [], [None]):
                 raise BadRow(f'it has {key}; set data.images_key = "{key}", or drop that field')
-        return own
+        return encoder
 
     def of_prompt(self, prompt: Prompt) -> Self:
         """One that gives each conversation the prompt's tools and variables."""
-        own = copy.copy(self)
-        own._row, own._context = None, prompt.conversation.of(())
-        return own
+        encoder = copy.copy(self)
+        encoder._row, encoder._context = None, prompt.conversation.of(())
+        return encoder
 
     @property
     def images(self) -> bytes | None:
@@ -198,15 +200,15 @@ class Encoder:
 
     def check_prompt(self, prompt: Content) -> None:
         """Of one that was part of a transcript, and cannot be shortened."""
-        most = self.data.max_prompt_tokens
-        if most and prompt and self.length_of(prompt) > most:
-            raise Skip(f"a prompt of over {most} tokens")
+        limit = self.data.max_prompt_tokens
+        if limit and prompt and self.length_of(prompt) > limit:
+            raise Skip(f"a prompt of over {limit} tokens")
 
     def fitted_prompt(self, row: Row) -> Content:
         """Within data.max_prompt_tokens."""
-        most, key = self.data.max_prompt_tokens, row.source.shorten
+        limit, key = self.data.max_prompt_tokens, row.source.shorten
         prompt = row.prompt()
-        if most is None or self.length_of(prompt) <= most:
+        if limit is None or self.length_of(prompt) <= limit:
             return prompt
         text = row.text(key) if key else ""
 
@@ -215,10 +217,10 @@ class Encoder:
 
         # If its first line alone is too long, that loses words.
         for boundary in (r"(?<=\S)\s*\n", r"(?<=\S)\s"):
-            ends = [found.start() for found in re.finditer(boundary, text)]
-            if fitting := bisect.bisect_right(ends, most, key=size):
+            ends = [match.start() for match in re.finditer(boundary, text)]
+            if fitting := bisect.bisect_right(ends, limit, key=size):
                 return row.prompt({str(key): text[: ends[fitting - 1]]})
-        raise Skip(f"a prompt of over {most} tokens")
+        raise Skip(f"a prompt of over {limit} tokens")
 
     def length_of(self, prompt: Content) -> int:
         return len(self.prompt_ids(prompt))

@@ -30,8 +30,8 @@ from quartet_coordinator.metrics.results import (
     Scores,
     identities,
     is_cost,
-    pass_marks,
-    worst_marks,
+    pass_at_k_scores,
+    worst_scores,
 )
 from quartet_coordinator.settings.data import DatasetConfig
 from quartet_coordinator.settings.schema import Config
@@ -250,7 +250,7 @@ class BenchmarkRunner:
             report(f"{self.suite.title} has no {main}: too few of its answers are of like length")
             main = benchmark.otherwise
         costs = [name for name in sorted(names) if is_cost(name, self._config.rewards)]
-        lowest = worst_marks([own for marks in graded for own in marks], earlier, costs)
+        lowest = worst_scores([own for marks in graded for own in marks], earlier, costs)
 
         def worst(question: Question) -> Scores:
             marks = benchmark.worst(question) if benchmark.worst else lowest
@@ -261,7 +261,9 @@ class BenchmarkRunner:
             [worst(question)] * (len(samples) - len(marks))
             for question, samples, marks in zip(self.questions, answers, graded, strict=True)
         ]
-        passes = pass_marks([[*own, *lost] for own, lost in zip(graded, failed, strict=True)], main)
+        passes = pass_at_k_scores(
+            [[*own, *lost] for own, lost in zip(graded, failed, strict=True)], main
+        )
         prompts = []
         for at, (identity, question) in enumerate(zip(ids, self.questions, strict=True)):
             parts: list[Scores] = [finished[identity]] if graded[at] else []

@@ -55,9 +55,9 @@ class PromptResult(Scores, frozen=True):
     ) -> Self:
         scores, weights = {}, {}
         for name in dict.fromkeys(name for sample in samples for name in sample.scores):
-            own = [sample for sample in samples if name in sample.scores]
-            weights[name] = sum(sample.weight(name) for sample in own)
-            scores[name] = sum(s.scores[name] * s.weight(name) for s in own) / weights[name]
+            scored = [sample for sample in samples if name in sample.scores]
+            weights[name] = sum(sample.weight(name) for sample in scored)
+            scores[name] = sum(s.scores[name] * s.weight(name) for s in scored) / weights[name]
         weights = {name: weight for name, weight in weights.items() if weight != 1}
         return cls(
             id=identity,
@@ -75,53 +75,57 @@ def finite(scores: Mapping[str, float]) -> dict[str, float]:
 
 def identities(prompts: Iterable[str]) -> list[str]:
     """A prompt that comes again is numbered."""
-    seen, found = Counter[str](), []
+    seen, ids = Counter[str](), []
     for prompt in prompts:
         key = hashlib.sha256(prompt.encode(errors="replace")).hexdigest()[:16]
-        found.append(f"{key}-{seen[key]}" if seen[key] else key)
+        ids.append(f"{key}-{seen[key]}" if seen[key] else key)
         seen[key] += 1
-    return found
+    return ids
 
 
-def pass_marks(marks: Sequence[Sequence[Scores]], name: str) -> list[Scores]:
+def pass_at_k_scores(by_prompt: Sequence[Sequence[Scores]], name: str) -> list[Scores]:
     """Each prompt's pass@k, at powers of two and at all the samples.
 
     They are empty unless every prompt has several samples, and the score `name` is always 0 or 1.
     k goes up to the fewest samples that any prompt has, so that each figure covers all prompts.
     """
-    fewest = min(map(len, marks))
-    if fewest < 2 or any(sample.scores.get(name) not in (0, 1) for own in marks for sample in own):
-        return [Scores(scores={})] * len(marks)
+    fewest = min(map(len, by_prompt))
+    if fewest < 2 or any(
+        sample.scores.get(name) not in (0, 1) for samples in by_prompt for sample in samples
+    ):
+        return [Scores(scores={})] * len(by_prompt)
     ks = sorted({*(1 << power for power in range(fewest.bit_length())), fewest})
     passes = []
-    for own in marks:
-        passed = sum(sample.scores[name] == 1 for sample in own)
-        passes.append(Scores(scores={f"pass@{k}": pass_at(k, len(own), passed) for k in ks}))
+    for samples in by_prompt:
+        passed = sum(sample.scores[name] == 1 for sample in samples)
+        passes.append(Scores(scores={f"pass@{k}": pass_at(k, len(samples), passed) for k in ks}))
     return passes
 
 
-def score_ranges(marks: Iterable[Scores], known: Ranges) -> Ranges:
+def score_ranges(samples: Iterable[Scores], known: Ranges) -> Ranges:
     """Each figure's range: from 0 to 1, widened to hold the `known` range and all the marks."""
     ranges = dict(known)
-    for own in marks:
-        for name, value in own.scores.items():
+    for sample in samples:
+        for name, value in sample.scores.items():
             low, high = ranges.get(name, (0.0, 1.0))
             ranges[name] = min(low, value), max(high, value)
     return ranges
 
 
-def is_cost(figure: str, scorers: Iterable[RewardConfig]) -> bool:
+def is_cost(metric: str, scorers: Iterable[RewardConfig]) -> bool:
     """Whether less is better: the figure is a scorer's, and that has a negative weight."""
-    return any(own.weight < 0 and f"{figure}/".startswith(f"{own.title}/") for own in scorers)
+    return any(
+        scorer.weight < 0 and f"{metric}/".startswith(f"{scorer.title}/") for scorer in scorers
+    )
 
 
-def worst_marks(graded: Sequence[Scores], earlier: Ranges, costs: Collection[str]) -> Scores:
+def worst_scores(graded: Sequence[Scores], earlier: Ranges, costs: Collection[str]) -> Scores:
     """What a response that could not be graded counts as: the worst end of each figure's range.
 
     Failures tend to fall on the worst responses, so leaving them out would flatter the model.
     """
     ranges = score_ranges(graded, earlier)
-    names = dict.fromkeys(name for own in graded for name in own.scores)
+    names = dict.fromkeys(name for sample in graded for name in sample.scores)
     return Scores(scores={name: ranges[name][name in costs] for name in names})
 
 
@@ -140,22 +144,22 @@ class Result(BaseModel, frozen=True):
     prompts: list[PromptResult] = Field(min_length=1)
 
     def _column(self, name: str, prompts: Sequence[PromptResult]) -> _Column:
-        return [own.scores[name] for own in prompts], [own.weight(name) for own in prompts]
+        return [p.scores[name] for p in prompts], [p.weight(name) for p in prompts]
 
     def _column_assuming(self, name: str, prompts: Sequence[PromptResult], value: float) -> _Column:
         """The column that there would be if each ungraded response had scored `value`."""
         values, weights = self._column(name, prompts)
-        for index, own in enumerate(prompts):
-            if own.ungraded and name in self.ungraded_as.scores:
-                share = own.ungraded * self.ungraded_as.weight(name) / weights[index]
+        for index, prompt in enumerate(prompts):
+            if prompt.ungraded and name in self.ungraded_as.scores:
+                share = prompt.ungraded * self.ungraded_as.weight(name) / weights[index]
                 values[index] += share * (value - self.ungraded_as.scores[name])
-            elif own.ungraded and name.startswith("pass@"):
+            elif prompt.ungraded and name.startswith("pass@"):
                 values[index] = max(values[index], value)
         return values, weights
 
     def _range(self, later: "Result", name: str) -> tuple[float, float]:
-        marks = [*self.prompts, *later.prompts, self.ungraded_as, later.ungraded_as]
-        values = [own.scores[name] for own in marks if name in own.scores]
+        samples = [*self.prompts, *later.prompts, self.ungraded_as, later.ungraded_as]
+        values = [sample.scores[name] for sample in samples if name in sample.scores]
         return (0, 1) if name in self.shares else (min(0, *values), max(1, *values))
 
     @property
@@ -179,35 +183,41 @@ class Result(BaseModel, frozen=True):
         return [*lines, self.note] if self.note else lines
 
     @cached_property
-    def figures(self) -> dict[str, Interval]:
-        figures = {}
-        for name in dict.fromkeys(name for own in self.prompts for name in own.scores):
-            column = self._column(name, [own for own in self.prompts if name in own.scores])
-            found = figures[name] = mean_interval(*column)
+    def intervals(self) -> dict[str, Interval]:
+        intervals = {}
+        for name in dict.fromkeys(name for p in self.prompts for name in p.scores):
+            column = self._column(name, [p for p in self.prompts if name in p.scores])
+            interval = intervals[name] = mean_interval(*column)
             if name in self.shares:
-                figures[name] = Interval(found.value, max(0, found.low), min(1, found.high))
-        return figures
+                intervals[name] = Interval(
+                    interval.value, max(0, interval.low), min(1, interval.high)
+                )
+        return intervals
 
     def metrics(self, prefix: str) -> dict[str, float]:
         return {
             f"{prefix}/{name}{end}": value
-            for name, own in self.figures.items()
-            for end, value in (("", own.value), ("/low", own.low), ("/high", own.high))
+            for name, interval in self.intervals.items()
+            for end, value in (
+                ("", interval.value),
+                ("/low", interval.low),
+                ("/high", interval.high),
+            )
         }
 
     def record(self, texts: int | None = None) -> dict[str, Any]:
         """For JSON, with the text of only so many prompts."""
-        bounds = {name: (own.low, own.high) for name, own in self.figures.items()}
+        bounds = {name: (interval.low, interval.high) for name, interval in self.intervals.items()}
         return {
             **self.model_dump(exclude={"prompts"}),
-            "metrics": {name: own.value for name, own in self.figures.items()},
+            "metrics": {name: interval.value for name, interval in self.intervals.items()},
             "intervals": {k: v if math.isfinite(v[0]) else None for k, v in bounds.items()},
             "prompts": [
-                own.model_dump(
+                prompt.model_dump(
                     exclude_defaults=True,
                     exclude=None if texts is None or number < texts else {"prompt", "responses"},
                 )
-                for number, own in enumerate(self.prompts)
+                for number, prompt in enumerate(self.prompts)
             ],
         }
 
@@ -216,30 +226,30 @@ class Result(BaseModel, frozen=True):
 
         An interval allows for the ungraded responses having had any score in the figure's range.
         """
-        theirs, changes = {own.id: own for own in later.prompts}, {}
-        pairs = [(own, theirs[own.id]) for own in self.prompts if own.id in theirs]
+        later_by_id, changes = {p.id: p for p in later.prompts}, {}
+        pairs = [(p, later_by_id[p.id]) for p in self.prompts if p.id in later_by_id]
         if not pairs:
             raise InputError("the two evaluations have no prompt in common")
-        for name in self.figures:
-            if both := [pair for pair in pairs if all(name in own.scores for own in pair)]:
-                mine, others = zip(*both, strict=True)
-                old, new = self._column(name, mine), later._column(name, others)
+        for name in self.intervals:
+            if both := [pair for pair in pairs if all(name in p.scores for p in pair)]:
+                old_prompts, new_prompts = zip(*both, strict=True)
+                old, new = self._column(name, old_prompts), later._column(name, new_prompts)
                 signs = np.sign(np.subtract(new[0], old[0]).round(12)).tolist()
                 low, high = self._range(later, name)
                 change, *extremes = (
                     paired_change(old, new),
                     *(
                         paired_change(
-                            self._column_assuming(name, mine, first),
-                            later._column_assuming(name, others, second),
+                            self._column_assuming(name, old_prompts, first),
+                            later._column_assuming(name, new_prompts, second),
                         )
                         for first, second in ((high, low), (low, high))
                     ),
                 )
                 by = Interval(
                     change.value,
-                    min(own.low for own in (change, *extremes)),
-                    max(own.high for own in (change, *extremes)),
+                    min(interval.low for interval in (change, *extremes)),
+                    max(interval.high for interval in (change, *extremes)),
                 )
                 before = mean_interval(*old).value
                 changes[name] = Change(before, by, len(both), signs.count(1), signs.count(-1))
@@ -253,14 +263,17 @@ class Result(BaseModel, frozen=True):
         """
         low, high = self._range(later, name)
         worst, best = (high, low) if is_cost else (low, high)
-        mine = [own for own in self.prompts if name in own.scores]
-        theirs = {own.id: own for own in later.prompts if name in own.scores}
+        old_prompts = [p for p in self.prompts if name in p.scores]
+        later_by_id = {p.id: p for p in later.prompts if name in p.scores}
         lacking = {"scores": {name: worst}, "ungraded": 0}
-        others = [theirs.get(own.id) or own.model_copy(update=lacking) for own in mine]
+        new_prompts = [later_by_id.get(p.id) or p.model_copy(update=lacking) for p in old_prompts]
         return narrowest_paired_change(
-            self._column_assuming(name, mine, best),
-            later._column_assuming(name, others, worst),
-            [own.id in theirs and not (own.ungraded or theirs[own.id].ungraded) for own in mine],
+            self._column_assuming(name, old_prompts, best),
+            later._column_assuming(name, new_prompts, worst),
+            [
+                p.id in later_by_id and not (p.ungraded or later_by_id[p.id].ungraded)
+                for p in old_prompts
+            ],
         )
 
 

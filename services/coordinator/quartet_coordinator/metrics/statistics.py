@@ -101,7 +101,7 @@ def at_equal_length(
     None unless a tenth of the gaps are small or go the other way, since no fit could then tell
     length from merit.
     """
-    y, w, gap = (np.asarray(own, np.float64) for own in (wins, weights, longer))
+    y, w, gap = (np.asarray(array, np.float64) for array in (wins, weights, longer))
     if np.mean(gap * np.sign(gap.mean()) <= gap.std() / 2) < 0.1:
         return None
     if not (gap.std() and y.std()):

@@ -18,92 +18,94 @@ class Stopwatch:
     """Charges all wall time to one phase or another."""
 
     def __init__(self) -> None:
-        self._mark = time.perf_counter()
+        self._last_lap = time.perf_counter()
         self._phases: Metrics = {}
 
     def lap(self, phase: str) -> None:
         """The time since the last lap was spent on `phase`."""
-        before, self._mark = self._mark, time.perf_counter()
+        before, self._last_lap = self._last_lap, time.perf_counter()
         key = f"time/{phase}"
-        self._phases[key] = self._phases.get(key, 0) + self._mark - before
+        self._phases[key] = self._phases.get(key, 0) + self._last_lap - before
 
     def take(self) -> Metrics:
         phases, self._phases = self._phases, {}
         return phases
 
 
-def mean_details(episodes: Sequence[Rollout]) -> Metrics:
+def mean_details(rollouts: Sequence[Rollout]) -> Metrics:
     values: dict[str, list[float]] = {}
-    for episode in episodes:
-        for name, value in episode.score.details.items():
+    for rollout in rollouts:
+        for name, value in rollout.score.details.items():
             values.setdefault(name, []).append(value)
     return {name: sum(column) / len(column) for name, column in values.items()}
 
 
-def count_episodes(episodes: Sequence[Rollout]) -> int:
+def count_episodes(rollouts: Sequence[Rollout]) -> int:
     """Each counts once, however many of its agents are here."""
-    return len({(e.group, e.dialogue.number) if e.dialogue else e for e in episodes})
+    return len({(r.group, r.dialogue.number) if r.dialogue else r for r in rollouts})
 
 
-def dialogue_metrics(episodes: Sequence[Rollout], endings: Mapping[str, int]) -> Metrics:
+def dialogue_metrics(rollouts: Sequence[Rollout], endings: Mapping[str, int]) -> Metrics:
     kinds = ("failed", "timed_out", "empty", "at_limit/turns", "at_limit/tokens")
     return {
         **{f"episodes/{kind}": endings.get(kind, 0) for kind in kinds},
-        "turns/mean": fmean(len(episode.turn_lengths) for episode in episodes),
-        "chat_length/mean": fmean(len(episode.tokens.ids) for episode in episodes),
-        "prefilled_tokens": sum(episode.trajectory.prefilled for episode in episodes),
+        "turns/mean": fmean(len(rollout.turn_lengths) for rollout in rollouts),
+        "chat_length/mean": fmean(len(rollout.tokens.ids) for rollout in rollouts),
+        "prefilled_tokens": sum(rollout.trajectory.prefilled for rollout in rollouts),
     }
 
 
-def _repetition(episode: Rollout) -> float:
+def _repetition(rollout: Rollout) -> float:
     """The share of an answer's runs of three tokens that it has had before."""
-    ids = episode.trajectory.token_ids[-episode.turn_lengths[-1] :][-1024:].tolist()
+    ids = rollout.trajectory.token_ids[-rollout.turn_lengths[-1] :][-1024:].tolist()
     runs = list(zip(ids, ids[1:], ids[2:], strict=False))
     return 1 - len(set(runs)) / len(runs) if runs else 0
 
 
-def _signal_metrics(episodes: Sequence[Rollout]) -> Metrics:
+def _signal_metrics(rollouts: Sequence[Rollout]) -> Metrics:
     """Within groups, since only differences there are learned from; or else over the step."""
-    groups = [own for own in advantage_groups(episodes) if len(own) > 1]
+    groups = [group for group in advantage_groups(rollouts) if len(group) > 1]
     parts = [
-        np.array([(e.score.reward, len(e.trajectory.token_ids)) for e in own], np.float64)
-        for own in groups or [list(episodes)]
+        np.array([(r.score.reward, len(r.trajectory.token_ids)) for r in group], np.float64)
+        for group in groups or [list(rollouts)]
     ]
     shifted = (part - part[0] for part in parts)
-    rewards, lengths = np.concatenate([own - own.mean(0) for own in shifted]).T
+    rewards, lengths = np.concatenate([part - part.mean(0) for part in shifted]).T
     scale = np.linalg.norm(rewards) * np.linalg.norm(lengths)
     return {
         "length_correlation": float(rewards @ lengths / scale) if scale else 0.0,
         "groups_without_signal": fmean(not np.ptp(part[:, 0]) for part in parts),
-        "repetition": fmean(map(_repetition, episodes[:: len(episodes) // _INSPECTED + 1])),
+        "repetition": fmean(map(_repetition, rollouts[:: len(rollouts) // _INSPECTED + 1])),
     }
 
 
-def episode_metrics(episodes: Sequence[Rollout]) -> Metrics:
-    trajectories = [episode.trajectory for episode in episodes]
+def episode_metrics(rollouts: Sequence[Rollout]) -> Metrics:
+    trajectories = [rollout.trajectory for rollout in rollouts]
     ratios = [
-        e.trajectory.logprobs.sum(dtype=float) - e.reference_logprobs.sum(dtype=float)
-        for e in episodes
-        if e.reference_logprobs is not None and not len(e.trajectory.kept_counts)
+        r.trajectory.logprobs.sum(dtype=float) - r.reference_logprobs.sum(dtype=float)
+        for r in rollouts
+        if r.reference_logprobs is not None and not len(r.trajectory.kept_counts)
     ]
     return {
         **({"kl/response": fmean(ratios)} if ratios else {}),
-        "reward/mean": fmean(episode.score.reward for episode in episodes),
-        **{f"reward/{name}": value for name, value in mean_details(episodes).items()},
+        "reward/mean": fmean(rollout.score.reward for rollout in rollouts),
+        **{f"reward/{name}": value for name, value in mean_details(rollouts).items()},
         "response_length/mean": fmean(len(trajectory.token_ids) for trajectory in trajectories),
         "response_length/at_limit": fmean(not trajectory.stopped for trajectory in trajectories),
-        **_signal_metrics(episodes),
+        **_signal_metrics(rollouts),
     }
 
 
-def oldest_version(episodes: Sequence[Rollout], current: int) -> int:
-    return min((episode.trajectory.policy_version for episode in episodes), default=current)
+def oldest_version(rollouts: Sequence[Rollout], current: int) -> int:
+    return min((rollout.trajectory.policy_version for rollout in rollouts), default=current)
 
 
 def waits(metrics: Mapping[str, Any]) -> tuple[float, float]:
     """A step's wait, divided as sampling and scoring took their time. With overlap it is less than
     theirs. A data set's rows only ever wait for frozen models, which counts as scoring.
     """
-    wait, sample, score = (metrics.get(f"time/{own}") or 0 for own in ("wait", "sample", "score"))
+    wait, sample, score = (
+        metrics.get(f"time/{phase}") or 0 for phase in ("wait", "sample", "score")
+    )
     share = sample / (sample + score) if sample else 0
     return wait * share, wait * (1 - share)

@@ -99,8 +99,8 @@ def _untrained(encoder: Encoder, new: Collection[int]) -> set[int]:
     if (embedding := StoredMatrix.find(name, _EMBEDDING, size)) is None:
         raise ValueError("its embedding has an unknown name or format")
     as_input = as_output = _distances(embedding, used, unused)
-    method = ALGORITHMS[config.algorithm].objective
-    writes = not method or method.head == HEAD_POLICY
+    objective = ALGORITHMS[config.algorithm].objective
+    writes = not objective or objective.head == HEAD_POLICY
     if writes and (output := StoredMatrix.find(name, _OUTPUT, size)):
         as_output = _distances(output, used, unused)
     is_chat_model = not config.data.chat_template and ending <= set(generation_stop_ids(name))

@@ -152,8 +152,8 @@ class Config(Section):
 
     @property
     def eval_temperature(self) -> float:
-        own = self.eval.temperature
-        return self.rollout.temperature if own == "auto" else own
+        temperature = self.eval.temperature
+        return self.rollout.temperature if temperature == "auto" else temperature
 
     @property
     def scorers(self) -> list[RewardConfig]:

@@ -12,7 +12,7 @@ from quartet.v1.trainer_pb2 import HEAD_POLICY
 from quartet.vllm_support import NOT_INSTALLED, model_obstacle
 from quartet_coordinator.algorithms import ALGORITHMS
 from quartet_coordinator.data.dataset import Dataset
-from quartet_coordinator.data.images import sees
+from quartet_coordinator.data.images import is_multimodal
 from quartet_coordinator.settings.agents import FrozenConfig
 from quartet_coordinator.settings.schema import Config
 from quartet_coordinator.sizing.hardware import Hardware
@@ -90,7 +90,9 @@ class Workload:
         for role in roles - {"reward"}:
             logits = role != "critic" and not (method and method.head != HEAD_POLICY)
             name = getattr(model, role, None) or model.name
-            shapes[role] = Shape.of(load_config(name), has_logits=logits, sees=sees(config))
+            shapes[role] = Shape.of(
+                load_config(name), has_logits=logits, sees=is_multimodal(config)
+            )
         if "rollout" in shapes and (draft := config.rollout.speculate) and draft != "ngram":
             shapes["draft"] = Shape.of(load_config(draft))
         scorers = []

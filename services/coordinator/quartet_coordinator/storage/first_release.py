@@ -29,5 +29,5 @@ def first_release_fingerprint(dataset: Dataset) -> str:
             mask[end : end + len(after)] |= following == after[: len(following)]
         return replace(sequence, mask=mask)
 
-    examples = (dataset.store[int(slot)] for slot in dataset.train.slots)
+    examples = (dataset.store[int(index)] for index in dataset.train.row_indices)
     return fingerprint_of(replace(e, sequences=list(map(as_it_was, e.sequences))) for e in examples)

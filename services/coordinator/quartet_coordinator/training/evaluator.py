@@ -37,9 +37,9 @@ from quartet_coordinator.metrics.results import (
     finite,
     identities,
     is_cost,
-    pass_marks,
+    pass_at_k_scores,
     score_ranges,
-    worst_marks,
+    worst_scores,
 )
 from quartet_coordinator.metrics.step import Metrics, count_episodes
 from quartet_coordinator.settings.agents import environment_title
@@ -49,7 +49,7 @@ from quartet_coordinator.storage.code import function_digests
 from quartet_coordinator.storage.journal import read_lines
 from quartet_coordinator.training.collector import RolloutCollector
 from quartet_coordinator.training.supervised_learner import SupervisedLearner
-from quartet_coordinator.types import Rollout, spoken
+from quartet_coordinator.types import Rollout, format_message
 
 
 def conditions(config: Config, dataset: Dataset, benchmarks: Sequence[BenchmarkRunner]) -> str:
@@ -153,7 +153,7 @@ class Evaluator:
         held_out = self._dataset.held_out
         if not self._learner:
             return held_out
-        about = self._dataset.store.column("about")[held_out.slots]
+        about = self._dataset.store.column("prompt")[held_out.row_indices]
         firsts = (
             np.sort(np.unique(about, return_index=True)[1]) if self._settings.table.rewards else ()
         )
@@ -186,7 +186,7 @@ class Evaluator:
         names = dict.fromkeys(name for group in graded for one in group for name in one.scores)
         costs = [name for name in names if is_cost(name, settings.scorers)]
         earlier = self._ranges.get(HELD_OUT, {})
-        worst = worst_marks(list(itertools.chain(*graded)), earlier, costs)
+        worst = worst_scores(list(itertools.chain(*graded)), earlier, costs)
         worst = Scores(scores={k: v for k, v in worst.scores.items() if k != "response_length"})
         failures = [samples - count_episodes(group) - empty[at] for at, group in enumerate(groups)]
         scores = [
@@ -195,7 +195,7 @@ class Evaluator:
         ]
         main = settings.table.rewards[0].title if self._learner else "reward"
         if not settings.environments:
-            passes = pass_marks(scores, main)
+            passes = pass_at_k_scores(scores, main)
             scores = [[*group, passed] for group, passed in zip(scores, passes, strict=True)]
         ids = identities(json.dumps([p.text, *p.messages[:-1]]) for p in prompts)
         results = [
@@ -226,12 +226,12 @@ class Evaluator:
             )
             evaluation.metrics |= {f"eval/{name}": value for name, value in measured.items()}
             return
-        content = self._dataset.store.column("content")[held_out.slots]
+        content = self._dataset.store.column("content")[held_out.row_indices]
         unscored = Counter(f"{digest:x}" for digest in content) - Counter(row.id for row in rows)
         worst = Scores(scores={})
         if unscored:
             # Only conditional SFT can lose rows, when a scorer fails. Its loss is an NLL.
-            scores = worst_marks(rows, self._ranges.get(EXAMPLES, {}), ["nll"]).scores
+            scores = worst_scores(rows, self._ranges.get(EXAMPLES, {}), ["nll"]).scores
             worst = Scores(scores=scores, weights={main: fmean(row.weight(main) for row in rows)})
             rows += [
                 PromptResult.of(key, "", (), [worst], ungraded=1) for key in unscored.elements()
@@ -289,4 +289,4 @@ def _answers(group: Sequence[Rollout]) -> list[str]:
         return []
     if not (dialogue := group[0].dialogue):
         return [group[0].trajectory.text]
-    return [spoken(message) for message in dialogue.messages[1:]]
+    return [format_message(message) for message in dialogue.messages[1:]]

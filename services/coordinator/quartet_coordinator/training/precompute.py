@@ -34,12 +34,12 @@ class LogprobCache:
         self.table = np.memmap(path, np.float64, "r+", shape=(len(dataset.store), 2))
 
     def get(self, example: Example) -> np.ndarray | None:
-        known = example.slot is not None and self.table[example.slot].any()
-        return np.array(self.table[example.slot]) if known else None
+        known = example.row_index is not None and self.table[example.row_index].any()
+        return np.array(self.table[example.row_index]) if known else None
 
     def put(self, example: Example, numbers: Sequence[float]) -> None:
-        if example.slot is not None:
-            self.table[example.slot] = numbers
+        if example.row_index is not None:
+            self.table[example.row_index] = numbers
 
 
 def _shares(examples: Sequence[Example], count: int) -> list[Sequence[Example]]:

@@ -124,7 +124,7 @@ class SupervisedLearner:
         for row, example in enumerate(examples):
             scores = finite({name: float(values[row]) for name, values in by_row.items()})
             weights = dict.fromkeys(weighted, float(counts[row]))
-            yield PromptResult(id=f"{content[example.slot]:x}", scores=scores, weights=weights)
+            yield PromptResult(id=f"{content[example.row_index]:x}", scores=scores, weights=weights)
 
     async def measure(self, examples: Sequence[Example]) -> tuple[Metrics, list[PromptResult]]:
         """Measures the rows that can be scored. The loss gets an interval over batches."""

@@ -15,7 +15,7 @@ from quartet_coordinator.settings.schema import Config
 from quartet_coordinator.storage.checkpoints import Checkpoints
 from quartet_coordinator.storage.folder import RunFolder
 from quartet_coordinator.storage.journal import read_lines
-from quartet_coordinator.types import spoken
+from quartet_coordinator.types import format_message
 
 _POINTS = 400
 _SAMPLES = 1500
@@ -88,7 +88,7 @@ def _cut(text: str) -> str:
 
 
 def transcript(sample: Record) -> dict[str, Any]:
-    turns = map(spoken, sample.get("messages", [])[1:])
+    turns = map(format_message, sample.get("messages", [])[1:])
     return {
         "step": sample["step"],
         "source": "training",
