@@ -49,7 +49,7 @@ TEMPLATES = {
 def template(configure, tiny, tmp_path_factory):
     def make(kind):
         (file := tmp_path_factory.mktemp("template") / "chat.jinja").write_text(TEMPLATES[kind])
-        encoder = Encoder(configure(f"model.name={tiny()}", f"data.chat_template={file}"))
+        encoder = Encoder.of(configure(f"model.name={tiny()}", f"data.chat_template={file}"))
         return Template(encoder), encoder.tokenizer
 
     return make

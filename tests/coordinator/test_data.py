@@ -111,9 +111,8 @@ def test_a_prompt_is_never_cut(load):
 
 @given(st.integers(1, 30), st.integers(1, 12), st.integers(1, 3))
 def test_every_row_is_used_once_per_epoch_with_seeds_of_its_own(configure, rows, size, epochs):
-    schedule = Schedule(
-        range(rows), configure(f"rollout.prompts_per_step={size}", f"train.epochs={epochs}"), size
-    )
+    train = configure(f"train.epochs={epochs}").train
+    schedule = Schedule(range(rows), size, train, seed=0, shuffle=True, samples=8)
     steps = [schedule.stream_indices(step * size, size) for step in range(schedule.steps(0, 0))]
     attempts = [schedule.request(place) for step in steps for place in step]
     assert all(steps)

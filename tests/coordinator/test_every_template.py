@@ -251,7 +251,7 @@ def check_pair(encoder, row, author):
 
 def check_template(configure, folder, name, seeds):
     settings = [f"model.name={folder}", f"data.chat_template={templates.path_of(name)}"]
-    encoder = Encoder(configure("algorithm=sft", "rewards=[]", *settings).dated(datetime.now()))
+    encoder = Encoder.of(configure("algorithm=sft", "rewards=[]", *settings).dated(datetime.now()))
     peer, scorer, form = Peer(encoder.tokenizer), ScoredText(encoder.tokenizer), Template(encoder)
     calls = CallReader(form.sample_call, None, None)
     calls = calls if calls.can_read or not form.has_own_calls else None

@@ -26,14 +26,14 @@ def hub(tmp_path, monkeypatch, tiny):
 
 
 def test_a_revision_keeps_its_own_stop_tokens(hub, configure):
-    encoder = Encoder(configure(f"model.name={MODEL_ID}@{FIRST}"))
+    encoder = Encoder.of(configure(f"model.name={MODEL_ID}@{FIRST}"))
     assert encoder.stop_texts.keys() == {EOS, END_OF_TURN, 7}
-    assert Encoder(configure(f"model.name={MODEL_ID}")).stop_texts.keys() == {EOS, 9}
+    assert Encoder.of(configure(f"model.name={MODEL_ID}")).stop_texts.keys() == {EOS, 9}
 
 
 def test_the_tokenizer_is_of_the_commit_that_the_services_load(hub, configure):
     pin_hub_models({MODEL_ID: FIRST})
-    encoder = Encoder(configure(f"model.name={MODEL_ID}"))
+    encoder = Encoder.of(configure(f"model.name={MODEL_ID}"))
     assert pinned(MODEL_ID) == f"{MODEL_ID}@{FIRST}"
     assert encoder.tokenizer.chat_template == TEMPLATE
     assert 7 in encoder.stop_texts
@@ -43,7 +43,7 @@ def test_a_broken_generation_config_is_an_error(tmp_path, tiny, configure):
     model = shutil.copytree(tiny(), tmp_path / "model")
     (model / "generation_config.json").write_text('{"eos_token_id": [1, 2')
     with pytest.raises(InputError, match="cannot read the stop tokens"):
-        Encoder(configure(f"model.name={model}"))
+        Encoder.of(configure(f"model.name={model}"))
 
 
 DATE_PARTS = ["%d", "%-d", "%B", "%b", "%Y", "%H", "%j", "%%", "d", " ", "-", "\n", "年", "'"]
@@ -62,5 +62,5 @@ def test_a_template_writes_the_runs_date(tmp_path, tiny, configure):
     start = """{{ strftime_now("%d %b") if strftime_now is defined }} {{ strftime_now( '%Y' ) }}"""
     (template := tmp_path / "dated.jinja").write_text(start + TEMPLATE)
     config = configure(f"model.name={tiny()}", f"data.chat_template={template}")
-    prompt = Encoder(config.dated(datetime(2024, 7, 26))).prompt("hello", 1, "null")
+    prompt = Encoder.of(config.dated(datetime(2024, 7, 26))).prompt("hello", 1, "null")
     assert prompt.rendered == "26 Jul 2024<s>user: hello<end>assistant: "

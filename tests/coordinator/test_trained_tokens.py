@@ -23,53 +23,55 @@ def base(tmp_path_factory):
 
 
 @pytest.fixture
-def encoder(tmp_path):
+def load(tmp_path):
     (tmp_path / "chat.jinja").write_text(template())
 
     def make(name, data=None, **model):
         data = {"chat_template": str(tmp_path / "chat.jinja")} if data is None else data
         model = {"name": name, "lora_rank": 4, **model}
         settings = {"algorithm": "sft", "model": model, "data": {"train": "rows.jsonl", **data}}
-        return Encoder(make_config(settings, tmp_path, "test"))
+        config = make_config(settings, tmp_path, "test")
+        return config, Encoder.of(config)
 
     return make
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "gpt_neox", "bloom"])
 @pytest.mark.parametrize("untrained", [False, True])
-def test_the_templates_untrained_tokens_are_found(encoder, tmp_path, architecture, untrained):
+def test_the_templates_untrained_tokens_are_found(load, tmp_path, architecture, untrained):
     folder = save_base(tmp_path / "base", architecture, untrained=untrained)
-    plan = plan_tokens(encoder(folder), None)
+    plan = plan_tokens(*load(folder), None)
     assert (plan.trained, plan.unchecked) == ([OPEN, CLOSE, CALL] * untrained, "")
 
 
-def test_a_chat_model_needs_none_for_tokens_that_it_never_writes(encoder, tmp_path):
+def test_a_chat_model_needs_none_for_tokens_that_it_never_writes(load, tmp_path):
     folder = save_base(tmp_path / "chat")
     model = AutoModelForCausalLM.from_pretrained(folder)
     model.model.embed_tokens.weight.data[[OPEN, CLOSE]] = 0.03 * torch.randn(2, 64)
     model.lm_head.weight.data[CLOSE] += 0.03 * torch.randn(64)
     model.save_pretrained(folder)
-    assert plan_tokens(encoder(folder), None).trained == []
+    assert plan_tokens(*load(folder), None).trained == []
 
 
-def test_plain_text_needs_none(encoder, base):
-    assert plan_tokens(encoder(base, data={}), None).trained == []
+def test_plain_text_needs_none(load, base):
+    assert plan_tokens(*load(base, data={}), None).trained == []
 
 
-def test_a_list_or_a_checkpoint_decides(encoder, base):
-    assert plan_tokens(encoder(base, lora_tokens=["<|close|>"]), None).trained == [CLOSE]
-    assert plan_tokens(encoder(base), []).trained == []
-    plan = plan_tokens(encoder(base, lora_tokens=[], special_tokens=["<|open|>", "<x>"]), None)
+def test_a_list_or_a_checkpoint_decides(load, base):
+    assert plan_tokens(*load(base, lora_tokens=["<|close|>"]), None).trained == [CLOSE]
+    assert plan_tokens(*load(base), []).trained == []
+    plan = plan_tokens(*load(base, lora_tokens=[], special_tokens=["<|open|>", "<x>"]), None)
     assert plan.new == plan.trained == [VOCAB + 8]
     with pytest.raises(InputError, match="'<y>', which is not a token"):
-        plan_tokens(encoder(base, lora_tokens=["<y>"]), None)
+        plan_tokens(*load(base, lora_tokens=["<y>"]), None)
 
 
-def test_weights_that_cannot_be_read_are_announced(encoder, base, tmp_path):
+def test_weights_that_cannot_be_read_are_announced(load, base, tmp_path):
     folder = shutil.copytree(base, tmp_path / "other")
     (folder / "model.safetensors").unlink()
-    own = encoder(str(folder))
-    assert "name any in model.lora_tokens" in describe_tokens(own, plan_tokens(own, None))[0]
+    config, policy = load(str(folder))
+    (line,) = describe_tokens(policy, plan_tokens(config, policy, None))
+    assert "name any in model.lora_tokens" in line
 
 
 @pytest.mark.parametrize(
@@ -80,17 +82,16 @@ def test_weights_that_cannot_be_read_are_announced(encoder, base, tmp_path):
         ({"lora_rank": None, "lora_tokens": []}, "needs model.lora_rank"),
     ],
 )
-def test_bad_settings_are_refused(encoder, base, model, message):
+def test_bad_settings_are_refused(load, base, model, message):
     with pytest.raises(InputError, match=message):
-        encoder(base, **model)
+        load(base, **model)
 
 
-def test_a_reference_gets_added_tokens_and_a_teacher_must_have_them(encoder, base):
-    own = encoder(base, special_tokens=["<x>"])
-    own.check_reads_alike(base)
-    model = own.config.model.model_copy(update={"teacher": base})
+def test_a_reference_gets_added_tokens_and_a_teacher_must_have_them(load, base):
+    _, policy = load(base, special_tokens=["<x>"])
+    policy.check_reads_alike(base)
     with pytest.raises(InputError, match="another vocabulary"):
-        Encoder(own.config.model_copy(update={"model": model})).check_reads_alike(base)
+        policy.check_reads_alike(base, is_teacher=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

@@ -42,27 +42,28 @@ class LocalModel:
         sampler: Sampler,
         max_length: int,
         frozen: FrozenConfig | None = None,
+        response_template: str | None = None,
     ) -> None:
-        config = encoder.config
+        self._response_template = response_template
         self.encoder, self.template, self.sampler = encoder, Template(encoder), sampler
         self.max_length, self._frozen = max_length, frozen
-        self.max_new_tokens = (frozen or config.rollout).max_new_tokens
+        self.max_new_tokens = (frozen or encoder).max_new_tokens
         self._tools_work = False
-        if config.environment.response_template and not frozen:
+        if response_template:
             # A faulty file is an error at the start, and not at the first call.
-            CallReader("", None, config.environment.response_template)
+            CallReader("", None, response_template)
 
     @cached_property
     def calls(self) -> CallReader:
         own = self.encoder.tokenizer.response_template if self.template.has_own_calls else None
-        file = None if self._frozen else self.encoder.config.environment.response_template
+        file = self._response_template
         return CallReader(self.template.sample_call, own, file)
 
     def check_tools(self) -> None:
         """Or it would be trained with every call refused, or with no result ever shown."""
         if self._tools_work or not self.template.has_own_calls:
             return
-        name = self.encoder.config.model.name
+        name = self.encoder.name
         if not self.template.shows_results():
             raise InputError(f"the chat template of {name} leaves out a tool's result")
         if not self.calls.can_read:
@@ -81,7 +82,7 @@ class LocalModel:
 
     def _question(self, messages: Messages) -> list[int]:
         """A judge gives its reasons in its answer, so it thinks only if the config asks for it."""
-        is_open = "enable_thinking" not in self.encoder.config.data.chat_template_kwargs
+        is_open = "enable_thinking" not in self.encoder.data.chat_template_kwargs
         variables = {"enable_thinking": False} if is_open else {}
         return self.template.opening(Conversation(messages, variables=variables))
 
@@ -185,11 +186,10 @@ Model = LocalModel | RemoteModel
 def frozen_model(frozen: FrozenConfig, config: Config, sampler: Sampler) -> Model:
     if frozen.url:
         return RemoteModel(frozen)
-    model = config.model.model_copy(update={"name": frozen.model, "special_tokens": []})
     data = DataConfig(
         max_length=frozen.max_length, chat_template_kwargs=frozen.chat_template_kwargs
     )
-    encoder = Encoder(config.model_copy(update={"model": model, "data": data}))
+    encoder = Encoder(frozen.model, [], data, config.rollout.max_new_tokens, config.template_date)
     return LocalModel(encoder, sampler, encoder.max_length, frozen)
 
 

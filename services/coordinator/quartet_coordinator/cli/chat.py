@@ -99,7 +99,7 @@ def chat(model: str, overrides: Sequence[str]) -> None:
     }
     folder = RunFolder(Path(tempfile.gettempdir(), f"quartet-chat-{secrets.token_hex(4)}"))
     config = job_config("generate", raw, overrides, folder.path)
-    encoder = Encoder(config)
+    encoder = Encoder.of(config)
     folder.path.mkdir(mode=0o700)
     with contextlib.suppress(KeyboardInterrupt):
         run_logged(folder, lambda: _converse(config, encoder, folder))

@@ -154,7 +154,7 @@ class EvalJob:
         self._config, self._folder = config, folder
         self._exam = BenchmarkRunner(config.eval.suites[0], config, config.data)
         self._given: list[list[Answer]] | None = None
-        self._encoder = Encoder(config) if config.model.name != _NO_MODEL else None
+        self._encoder = Encoder.of(config) if config.model.name != _NO_MODEL else None
         self._longest = 2
         if responses:
             self._given = self._exam.given_answers(anchored(responses, "eval.suites.data"))

@@ -48,7 +48,7 @@ async def _export(config: Config, progress: RunState, work: RunFolder) -> None:
     async with start_cluster(workload, [Placement("trainer")], work) as cluster:
         (peer,) = cluster.peers("trainer")
         trainer = TrainerClient(peer, await trainer_request(peer, config, progress.heads))
-        options = export_request(config, Encoder(config))
+        options = export_request(config, Encoder.of(config))
         options.reward_offsets.extend(progress.reward_offsets)
         await trainer.export(work.checkpoints, work.model, options)
 

@@ -33,7 +33,7 @@ def generate(model: str, data: str, out: Path, overrides: Sequence[str]) -> None
     config = batch_config(
         "generate", model, data, out, overrides, rollout={"samples_per_prompt": 1}
     )
-    encoder, samples, longest = Encoder(config), config.rollout.samples_per_prompt, 2
+    encoder, samples, longest = Encoder.of(config), config.rollout.samples_per_prompt, 2
 
     def read(row: Row) -> Prompt:
         return readers.prompts(row, encoder.of_row(row)).items[0]

@@ -73,7 +73,7 @@ def _lines(config: Config, hardware: Hardware, gpus: int, tokens: int | None) ->
     else:
         dataset = read_dataset(config)
         work = StepShape.in_data(config, dataset)
-        config = config.with_tokens(plan_tokens(dataset.encoder, None))
+        config = config.with_tokens(plan_tokens(config, dataset.encoder, None))
     # As if the run started every service itself.
     workload = Workload.of(
         config.model_copy(update={"services": ServicesConfig(), "ray": RayConfig()}), work

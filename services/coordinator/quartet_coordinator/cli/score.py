@@ -41,7 +41,7 @@ def score(
     read = partial(
         sample_of_row,
         rewards=config.rewards,
-        templates=RewardTemplates(config),
+        templates=RewardTemplates(config.scorers, config.services),
         prefix=config.data.response_prefix,
     )
 

@@ -15,7 +15,7 @@ from quartet_coordinator.data import readers
 from quartet_coordinator.data.formats import describe_folder
 from quartet_coordinator.data.mixing import blended, held_out_of, mismatch_partners
 from quartet_coordinator.data.reward_templates import RewardTemplates
-from quartet_coordinator.data.rows import Row, read_rows
+from quartet_coordinator.data.rows import ReadOptions, Row, read_rows
 from quartet_coordinator.data.store import Store, View
 from quartet_coordinator.data.tokens import Encoder
 from quartet_coordinator.settings.data import DatasetConfig
@@ -31,14 +31,12 @@ class Dataset:
     def __init__(
         self, config: Config, read: readers.Reader[Any], *, mismatches: bool = False
     ) -> None:
-        self._config, data = config, config.data
-        self.encoder = Encoder(config)
+        self._config, data, model = config, config.data, config.model
+        self.encoder = Encoder.of(config)
         self.store = Store[Any](drop_unshown=data.template_errors == "drop")
-        self._reward_models = RewardTemplates(config)
-        for name in filter(
-            None, (config.model.reference, config.model.critic, config.model.teacher)
-        ):
-            self.encoder.check_reads_alike(name)
+        self._reward_models = RewardTemplates(config.scorers, config.services)
+        for name in filter(None, (model.reference, model.critic, model.teacher)):
+            self.encoder.check_reads_alike(name, is_teacher=name == model.teacher)
         self.heads: list[str] = []
         self.files: list[str] = []  # for each folder, which of its files were read
         self._has_images = False  # whether any row has images
@@ -77,7 +75,7 @@ class Dataset:
         if prompt := item.prompt if isinstance(item, Example) else item:
             self.max_length = max(self.max_length, len(prompt.token_ids) + prompt.max_new_tokens)
         if isinstance(item, Prompt):
-            self.short_of_room += item.max_new_tokens < self._config.rollout.max_new_tokens
+            self.short_of_room += item.max_new_tokens < self.encoder.max_new_tokens
 
     def _read(self, source: DatasetConfig, part: str, read: readers.Reader[Any]) -> Offsets:
         if not (name := getattr(source, part)):
@@ -85,13 +83,20 @@ class Dataset:
         split = source.eval_split if part == "eval" else source.split
         limit = source.rows if part == "train" else source.eval_rows
         labelled, before = False, self.store.left_out.copy()
+        options = ReadOptions(
+            rules=[scorer.rule for scorer in self._config.scorers if scorer.rule],
+            environment=self._config.environment_of(source),
+            has_scorers=bool(self._config.scorers),
+            has_rewards=bool(self._config.rewards),
+            margin=self._config.train.margin,
+        )
 
         def rows() -> Iterator[Row]:
             nonlocal labelled
             for row in itertools.islice(read_rows(name, split, source, self.store.last_id), limit):
                 labelled = labelled or row.has(source.label_key)
                 self._has_images |= bool(source.images_key and row.has(source.images_key))
-                yield row
+                yield replace(row, options=options)
 
         def checked(row: Row) -> readers.Reading[Any]:
             reading = read(row, self.encoder.of_row(row))

@@ -17,16 +17,16 @@ from quartet.errors import BadRow
 from quartet.images import Processor, image_token_of, open_images, pack_images
 from quartet.pretrained import load_config
 from quartet_coordinator.data.rows import Row
-from quartet_coordinator.settings.schema import Config
+from quartet_coordinator.settings.data import DataConfig
 
 _MAX_BYTES = 32 << 20
 
 
-def is_multimodal(config: Config) -> bool:
+def is_multimodal(name: str, data: DataConfig) -> bool:
     """Whether the policy is loaded with its vision tower. Some have no form without."""
-    if config.data.has_images:
+    if data.has_images:
         return True
-    model = load_config(config.model.name)
+    model = load_config(name)
     if image_token_of(model) is None:
         return False
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES

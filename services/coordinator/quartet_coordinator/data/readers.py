@@ -43,20 +43,17 @@ Reader = Callable[[Row, Encoder], Reading[T]]
 
 
 def prompts(row: Row, encoder: Encoder) -> Reading[Prompt]:
-    data = encoder.config.data
+    data = encoder.data
     limit = data.max_prompt_tokens if data.overlong == "cut" and not encoder.images else None
     if row.has_prompt or not row.holds("messages_key"):
         content = row.prompt() if limit and not row.source.shorten else encoder.fitted_prompt(row)
     else:
         content = at_last_answer(row.content("messages_key"))[0]
-    for rule in filter(None, (reward.rule for reward in encoder.config.scorers)):
+    for rule in row.options.rules:
         row.check_label(rule)
     prompt = encoder.prompt(content, row.id, row.label_json, limit)
-    if environment := encoder.config.environment_of(row.source):
-        prompt = replace(prompt, environment=environment)
-    return Reading(
-        [prompt], content, cut=bool(limit) and encoder.length_of(content) > len(prompt.token_ids)
-    )
+    cut = bool(limit) and encoder.length_of(content) > len(prompt.token_ids)
+    return Reading([replace(prompt, environment=row.options.environment)], content, cut)
 
 
 def _fitted(
@@ -65,7 +62,7 @@ def _fitted(
     """Within the length limit, and whether that cut any."""
     limit = encoder.max_length + extra
     cut = any(len(sequence.ids) > limit for sequence in sequences)
-    if cut and encoder.config.data.overlong == "drop":
+    if cut and encoder.data.overlong == "drop":
         raise Skip(f"over {encoder.max_length} tokens")
     kept = [replace(s, ids=s.ids[:limit], mask=s.mask[:limit]) for s in sequences]
     if not all(sequence.mask.any() for sequence in kept):
@@ -77,8 +74,7 @@ def _with_prompt(
     example: Example, row: Row, encoder: Encoder, prompt: Content, response: Content
 ) -> Example:
     """If it may be sampled from, it gets its prompt, with its response as the label by default."""
-    config = encoder.config
-    if not config.scorers:
+    if not row.options.has_scorers:
         return example
     answer: Message | str = response if isinstance(response, str) else ""
     if not isinstance(response, str):
@@ -90,7 +86,7 @@ def _with_prompt(
 
 
 def _response_sequences(encoder: Encoder, prompt: Content, response: Content) -> list[Tokens]:
-    train_on, turns = encoder.config.data.train_on, as_turns(response, "assistant")
+    train_on, turns = encoder.data.train_on, as_turns(response, "assistant")
     if encoder.chat and turns and not encoder.is_templated(prompt, response):
         before = as_turns(prompt, "user")
         if train_on == "last" and len(turns) > 1:
@@ -123,7 +119,7 @@ def demonstrations(row: Row, encoder: Encoder) -> Reading[Example]:
     prompt, response = exchange_of(row, encoder)
     check_answer(response)
     sequences, cut = _fitted(_response_sequences(encoder, prompt, response), encoder)
-    if encoder.config.data.train_on == "all":
+    if encoder.data.train_on == "all":
         sequences = [_all_trained(sequence, prompt, response) for sequence in sequences]
     example = _with_prompt(Example(sequences), row, encoder, prompt, response)
     return Reading([example], identifying_prompt(prompt, response), cut)
@@ -146,7 +142,7 @@ def _plain_text(row: Row, encoder: Encoder) -> Reading[Example]:
 
 
 def conditioned(encoder: Encoder, prompt: Content, score: float) -> Content:
-    condition = encoder.config.data.condition.format(score=score)
+    condition = encoder.data.condition.format(score=score)
     if isinstance(prompt, str):
         return prompt + condition
     messages = [dict(message) for message in prompt]
@@ -165,7 +161,7 @@ def scored_demonstrations(row: Row, encoder: Encoder) -> Reading[Example]:
     prompt, response = exchange_of(row, encoder)
     if not prompt:
         prompt, response = at_last_answer(response)
-    score = _PLACEHOLDER_SCORE if encoder.config.rewards else row.number("score_key")
+    score = _PLACEHOLDER_SCORE if row.options.has_rewards else row.number("score_key")
     sequences, cut = _fitted(scored_sequences(encoder, prompt, response, score), encoder)
     example = _with_prompt(Example(sequences, labels=[score]), row, encoder, prompt, response)
     return Reading([example], prompt, cut)
@@ -203,7 +199,7 @@ def preferences(row: Row, encoder: Encoder) -> Reading[Example]:
     if np.array_equal(one, other):
         raise _equal_pair_error(responses, cut=cut)
     example = Example(())
-    if encoder.config.data.train_on == "all":
+    if encoder.data.train_on == "all":
         masks = [s.mask[1:] for s in better] + [s.mask[s.mask] for s in worse]
         example = Example((), in_response=masks)
         better = [_all_trained(sequence, prompt, responses[0]) for sequence in better]
@@ -232,7 +228,7 @@ def verdicts(row: Row, encoder: Encoder) -> Reading[Example]:
 def _as_scored(encoder: Encoder, prompt: Content, response: Content) -> Tokens:
     """With a target after its end, to read its score at."""
     ids = scored_ids(encoder, prompt, response)
-    if len(ids) > encoder.max_length and encoder.config.data.overlong == "drop":
+    if len(ids) > encoder.max_length and encoder.data.overlong == "drop":
         raise Skip(f"over {encoder.max_length} tokens")
     # A scorer, too, keeps the end of an overlong text.
     return Tokens.of(ids[-encoder.max_length :], [0])
@@ -255,7 +251,7 @@ def comparisons(row: Row, encoder: Encoder) -> Reading[Example]:
     has_margin |= bool(source.margin_key) and source.is_set("margin_key")
     example = Example(
         [Tokens.of(ids[:shared], ids[shared:]) for ids in (one, other)],
-        margin=row.number("margin_key") if has_margin else encoder.config.train.margin,
+        margin=row.number("margin_key") if has_margin else row.options.margin,
         head=_head(row),
     )
     return Reading([example], prompt, max(len(one), len(other)) > encoder.max_length)
@@ -302,7 +298,7 @@ def solutions(row: Row, encoder: Encoder) -> Reading[Example]:
     labels = _step_labels(row, len(steps))
     prompt = encoder.fitted_prompt(row) if row.source.prompt_key else ""
     start = encoder.prompt_ids(prompt) if prompt else encoder.opening
-    separator, known = encoder.config.data.step_separator, encoder.mark(steps[: len(labels)])
+    separator, known = encoder.data.step_separator, encoder.mark(steps[: len(labels)])
     ids, ends = encode_steps(encoder.tokenizer, start, known, separator)
     # A step is read at the token before a target.
     mask = np.isin(np.arange(len(ids) + 1) - 1, ends)

@@ -8,15 +8,16 @@ from quartet.client.types import Prompt
 from quartet.errors import TemplateError
 from quartet.pretrained import is_a, load_config, load_tokenizer
 from quartet.v1 import reward_pb2 as pb
-from quartet_coordinator.settings.schema import Config
+from quartet_coordinator.settings.deployment import ServicesConfig
+from quartet_coordinator.settings.rewards import RewardConfig
 from quartet_coordinator.types import Example
 
 
 class RewardTemplates:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, scorers: Iterable[RewardConfig], services: ServicesConfig) -> None:
         self._readers: dict[str, Callable[[pb.Sample], object]] = {}
         # A service that the user has started may have a model that this host has not.
-        local = () if config.services.reward else config.scorers
+        local = () if services.reward else scorers
         for name in filter(None, (reward.model for reward in local)):
             model, text = load_config(name), ScoredText(load_tokenizer(name))
             if text.template and not getattr(model, "reads_policy_text", False):

@@ -5,7 +5,7 @@ import itertools
 import json
 import math
 import string
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -57,12 +57,24 @@ def _shown(value: Any) -> str:
 
 
 @dataclass(frozen=True, slots=True)
+class ReadOptions:
+    """Holds what the readers need from the settings outside `[data]`."""
+
+    rules: Sequence[str] = ()  # the scorers' rules, each of which needs a valid label
+    environment: str = ""
+    has_scorers: bool = False  # counts [[eval.rewards]] too
+    has_rewards: bool = False
+    margin: float = 0.0  # for a pair without a margin field
+
+
+@dataclass(frozen=True, slots=True)
 class Row:
     id: int
     where: str
     record: Mapping[str, Any]
     source: DatasetConfig
     folder: Path = Path()  # of its file
+    options: ReadOptions = field(default_factory=ReadOptions)
     _read: set[str] = field(default_factory=set)
     _unread: set[str] = field(default_factory=set)
 

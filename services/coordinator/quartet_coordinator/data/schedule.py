@@ -10,7 +10,7 @@ import numpy as np
 
 from quartet.batch import Offsets
 from quartet.client.types import SampleRequest
-from quartet_coordinator.settings.schema import Config
+from quartet_coordinator.settings.steps import TrainConfig
 
 
 def seeds(count: int, *identity: object) -> list[int]:
@@ -26,12 +26,20 @@ def _permutation(rows: int, seed: int, epoch: int) -> Offsets:
 class Schedule:
     """Epochs follow each other as one stream of rows, so no row is left over."""
 
-    def __init__(self, items: Sequence[Any], config: Config, step_size: int) -> None:
-        self._items, self.step_size, self.fixed_steps = items, step_size, config.train.steps
-        self._seed, self._shuffle = config.run.seed, config.data.shuffle
-        self._samples = config.rollout.samples_per_prompt
+    def __init__(
+        self,
+        items: Sequence[Any],
+        step_size: int,
+        train: TrainConfig,
+        *,
+        seed: int,
+        shuffle: bool,
+        samples: int,
+    ) -> None:
+        self._items, self.step_size, self.fixed_steps = items, step_size, train.steps
+        self._seed, self._shuffle, self._samples = seed, shuffle, samples
         # With a number of steps, the stream has no end.
-        self._total = None if self.fixed_steps else (config.train.epochs or 1) * len(items)
+        self._total = None if self.fixed_steps else (train.epochs or 1) * len(items)
 
     def steps(self, step: int, used: int) -> int:
         """The run's length, if its first `step` steps took `used` prompts, without refills."""

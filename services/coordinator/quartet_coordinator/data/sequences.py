@@ -69,7 +69,7 @@ def plain_text_ids(encoder: Encoder, text: str) -> list[int]:
 
 
 def _prefixed(encoder: Encoder, response: Content) -> Content:
-    prefix = encoder.config.data.response_prefix
+    prefix = encoder.data.response_prefix
     is_lacking = isinstance(response, str) and not response.startswith(prefix)
     return f"{prefix}{response}" if is_lacking else response
 
@@ -85,7 +85,7 @@ def _with_one_end(encoder: Encoder, response: str) -> str:
     With `data.chat = false`, the user has laid the text out, and it may hold several turns.
     """
     stops = [stop for stop in encoder.stop_texts.values() if stop and stop in response]
-    if encoder.config.data.chat is False or not stops:
+    if encoder.data.chat is False or not stops:
         return response
     text = min((response.rstrip().removesuffix(stop) for stop in stops), key=len)
     return str(Marker(stops)(text) + response[len(text) :])

@@ -24,7 +24,7 @@ def findings(dataset: Dataset) -> Iterator[str]:
     if len(dataset.train) > len(trained):
         yield f"the blend's weights make an epoch {len(dataset.train)} of them"
     if dataset.short_of_room:
-        limit = dataset.encoder.config.rollout.max_new_tokens
+        limit = dataset.encoder.max_new_tokens
         yield f"{dataset.short_of_room} of them leave room for fewer than {limit} new tokens"
     for reason, count in store.left_out.items():
         yield f"{count} rows left out, with {reason} (the first: {store.first_left_out[reason]})"

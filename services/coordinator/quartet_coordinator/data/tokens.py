@@ -13,10 +13,7 @@ from typing import Self
 import numpy as np
 
 from quartet.chat.control_tokens import encode, text_marker, unmarked
-from quartet.chat.messages import (
-    IMAGE,
-    Conversation,
-)
+from quartet.chat.messages import IMAGE, Conversation
 from quartet.chat.template import ChatTemplate
 from quartet.chat.templated import TemplatedText
 from quartet.client.types import Prompt
@@ -36,6 +33,7 @@ from quartet_coordinator.data.answers import AnswerWriter
 from quartet_coordinator.data.context import context_fields, context_of, unread_parts, within
 from quartet_coordinator.data.images import ImageView, images_of, is_multimodal
 from quartet_coordinator.data.rows import Content, Row, Skip
+from quartet_coordinator.settings.data import DataConfig
 from quartet_coordinator.settings.schema import Config
 
 # The pieces of a template that come between messages are no longer, and recur in every row.
@@ -57,31 +55,37 @@ def read_template(setting: str) -> str:
 
 
 class Encoder:
-    def __init__(self, config: Config) -> None:
-        self.config, self.name, self.data = config, config.model.name, config.data
-        self.max_new_tokens = config.rollout.max_new_tokens
-        self.date = config.template_date or datetime.now()
-        pin_revision(self.name)
-        model = load_config(self.name)
+    def __init__(
+        self,
+        name: str,
+        special_tokens: Sequence[str],
+        data: DataConfig,
+        max_new_tokens: int,
+        date: datetime | None = None,
+    ) -> None:
+        self.name, self.special_tokens, self.data = name, special_tokens, data
+        self.max_new_tokens, self.date = max_new_tokens, date or datetime.now()
+        pin_revision(name)
+        model = load_config(name)
         if model.is_encoder_decoder or is_a(model, "MaskedLM"):
-            raise InputError(f"{self.name} is an encoder or an encoder-decoder, not a causal model")
-        self.vocab_size: int = Vocabulary.of(self.name, config.model.special_tokens).size
-        self.tokenizer = load_tokenizer(self.name, config.model.special_tokens)
+            raise InputError(f"{name} is an encoder or an encoder-decoder, not a causal model")
+        self.vocab_size: int = Vocabulary.of(name, special_tokens).size
+        self.tokenizer = load_tokenizer(name, special_tokens)
         self._short_ids = lru_cache(256)(partial(encode, self.tokenizer))
         self._has_vision = image_token_of(model) is not None
-        self._view = ImageView(Processor(self.name)) if is_multimodal(config) else None
+        self._view = ImageView(Processor(name)) if is_multimodal(name, data) else None
         if self._view and self._view.processor.chat_template:
             self.tokenizer.chat_template = self._view.processor.chat_template
-        self.opening = opening_ids(self.tokenizer) * self.data.opening_tokens
-        limits = [context_length(model), self.data.max_length]
+        self.opening = opening_ids(self.tokenizer) if data.opening_tokens else []
+        limits = [context_length(model), data.max_length]
         self.max_length = min((n for n in limits if isinstance(n, int)), default=2**31 - 1)
-        if self.data.chat_template:
-            self.tokenizer.chat_template = read_template(self.data.chat_template)
+        if data.chat_template:
+            self.tokenizer.chat_template = read_template(data.chat_template)
         templated = bool(self.tokenizer.chat_template)
-        self.chat = templated if self.data.chat == "auto" else self.data.chat
+        self.chat = templated if data.chat == "auto" else data.chat
         if self.chat and not templated:
-            raise InputError(f"data.chat is true, but {self.name} has no chat template")
-        if not self.chat and (self.data.system_prompt or self.data.chat_template_kwargs):
+            raise InputError(f"data.chat is true, but {name} has no chat template")
+        if not self.chat and (data.system_prompt or data.chat_template_kwargs):
             raise InputError(
                 "data.system_prompt and data.chat_template_kwargs need a chat template"
             )
@@ -91,12 +95,18 @@ class Encoder:
         # A chat model often ends its turn with a token that only its generation config names.
         eos = getattr(model.get_text_config(), "eos_token_id", None)
         ids = [self.tokenizer.eos_token_id, *(eos if isinstance(eos, list) else [eos])]
-        ids += generation_stop_ids(self.name)
+        ids += generation_stop_ids(name)
         self.stop_texts = {i: self.decode([i]) for i in ids if i is not None}
-        markup = [*config.model.special_tokens, *[IMAGE] * bool(self._view)]
+        markup = [*special_tokens, IMAGE] if self._view else special_tokens
         if self.chat:
             self._open_template(markup)
         self.mark = self.template.mark if self.chat else text_marker(self.tokenizer, markup)
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        """Returns the policy's encoder."""
+        model, limit = config.model, config.rollout.max_new_tokens
+        return cls(model.name, model.special_tokens, config.data, limit, config.template_date)
 
     def _open_template(self, markup: Sequence[str]) -> None:
         variables, stops = self.data.chat_template_kwargs, list(self.stop_texts.values())
@@ -135,10 +145,10 @@ class Encoder:
     def image_token(self) -> int | None:
         return self._view.processor.token if self._view else None
 
-    def check_reads_alike(self, name: str) -> None:
+    def check_reads_alike(self, name: str, *, is_teacher: bool = False) -> None:
         """A model that is sent the policy's token ids must mean the same by them."""
         # A teacher could teach nothing about a token that was only just added to it.
-        added = [] if name == self.config.model.teacher else self.config.model.special_tokens
+        added = [] if is_teacher else self.special_tokens
         if Vocabulary.of(name, added).size < self.vocab_size or not (
             self.tokenizer.get_vocab().items() <= load_tokenizer(name, added).get_vocab().items()
         ):

@@ -44,6 +44,7 @@ class RolloutContext:
     held_out: bool
     # Gives an agent the URL and the key of an endpoint, for as long as the episode lasts.
     open_endpoint: Callable[["LiveEpisode", int], Any]
+    top_p: float
 
 
 def checked_messages(given: Sequence[Any]) -> list[Message]:
@@ -71,7 +72,6 @@ class LiveEpisode:
     def start(self) -> dict[str, Any]:
         prompt, policy = self.request.prompt, self._scene.models[POLICY]
         assert isinstance(policy, LocalModel)
-        config = policy.encoder.config
         return {
             "function": prompt.environment,
             "prompt": prompt.text,
@@ -79,11 +79,11 @@ class LiveEpisode:
             "tools": prompt.tools,
             "rendered": prompt.rendered,
             "policy": {
-                "name": config.model.name,
+                "name": policy.encoder.name,
                 "max_tokens": min(policy.max_length, self._scene.settings.max_tokens),
                 "max_new_tokens": policy.max_new_tokens,
                 "temperature": self._scene.sampling.temperature,
-                "top_p": config.rollout.top_p,
+                "top_p": self._scene.top_p,
             },
             "label": json.loads(prompt.label_json),
             "held_out": self._scene.held_out,

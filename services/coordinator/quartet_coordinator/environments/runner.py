@@ -73,10 +73,11 @@ class EnvironmentRunner:
         self, sampling: Sampling, scorers: Scorers, *, held_out: bool
     ) -> AsyncIterator[RolloutContext]:
         waves, opener = TurnBatcher(self._sampler), self._endpoints.open
+        top_p = self._config.rollout.top_p
         async with task_group() as tasks:
             running = tasks.create_task(waves.run())
             yield RolloutContext(
-                self._settings, self._models, scorers, waves, sampling, held_out, opener
+                self._settings, self._models, scorers, waves, sampling, held_out, opener, top_p
             )
             running.cancel()
 

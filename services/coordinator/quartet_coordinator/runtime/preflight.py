@@ -114,10 +114,14 @@ class Preflight:
         if not stand_in:
             latest = checkpoints.latest()
             earlier = latest.trained_tokens if latest else None
-            config = config.with_tokens(plan_tokens(dataset.encoder, earlier))
+            config = config.with_tokens(plan_tokens(config, dataset.encoder, earlier))
         workload = Workload.of(config, StepShape.in_data(config, dataset))
         size = config.rollout.prompts_per_step if algorithm.samples else config.train.batch_size
-        schedule, layout = Schedule(dataset.train, config, size), layout_of(workload)
+        seed, shuffle = config.run.seed, config.data.shuffle
+        samples, layout = config.rollout.samples_per_prompt, layout_of(workload)
+        schedule = Schedule(
+            dataset.train, size, config.train, seed=seed, shuffle=shuffle, samples=samples
+        )
         return cls(
             config, algorithm, folder, workload, layout, dataset, schedule, checkpoints, benchmarks
         )

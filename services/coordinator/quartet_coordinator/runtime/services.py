@@ -56,7 +56,8 @@ class Services:
     def policy(self) -> LocalModel:
         """This is the policy as a chat model, for environments and benchmarks."""
         assert self._encoder is not None
-        return LocalModel(self._encoder, self.session.sampler, self._loader.max_length)
+        file = self._config.environment.response_template
+        return LocalModel(self._encoder, self.session.sampler, self._loader.max_length, None, file)
 
     async def load(self, *, lazy_reference: bool = False) -> None:
         await together(backend.connect(self._config.services.wait) for backend in self._custom)

@@ -18,7 +18,7 @@ from quartet.v1.trainer_pb2 import HEAD_POLICY
 from quartet.vocabulary import Vocabulary
 from quartet_coordinator.algorithms import ALGORITHMS
 from quartet_coordinator.data.tokens import Encoder
-from quartet_coordinator.settings.schema import TokenPlan
+from quartet_coordinator.settings.schema import Config, TokenPlan
 
 log = logging.getLogger(__name__)
 
@@ -31,16 +31,18 @@ _NEAR, _NEAR_IN_CHAT_MODEL = 0.05, 0.01
 _ORDINARY_ROWS, _UNUSED_ROWS = 64, 256
 
 
-def plan_tokens(encoder: Encoder, earlier: list[int] | None) -> TokenPlan:
+def plan_tokens(config: Config, encoder: Encoder, earlier: list[int] | None) -> TokenPlan:
     """A run that resumes goes on with the tokens that it trained `earlier`."""
-    model = encoder.config.model
+    model = config.model
     new = Vocabulary.of(model.name, model.special_tokens).new_tokens.keys()
     if earlier is not None or not model.lora_rank:
         return TokenPlan(sorted(new), earlier or [])
     if model.lora_tokens != "auto":
         return TokenPlan(sorted(new), sorted(new | _ids_of(encoder, model.lora_tokens)))
+    objective = ALGORITHMS[config.algorithm].objective
+    writes = not objective or objective.head == HEAD_POLICY
     try:
-        return TokenPlan(sorted(new), sorted(new | _untrained(encoder, new)))
+        return TokenPlan(sorted(new), sorted(new | _untrained(encoder, new, writes=writes)))
     except Exception as error:
         # Each HTTP library that the hub's client has used has exceptions of its own.
         log.info("cannot read the embedding of %s: %s", model.name, summary(error))
@@ -67,7 +69,7 @@ def _ids_of(encoder: Encoder, tokens: Collection[str]) -> set[int]:
         if vocabulary.get(token, encoder.vocab_size) >= encoder.vocab_size:
             raise InputError(
                 f"model.lora_tokens has {token!r}, which is not a token of "
-                f"{encoder.config.model.name}; model.special_tokens adds one"
+                f"{encoder.name}; model.special_tokens adds one"
             )
     return {vocabulary[token] for token in tokens}
 
@@ -82,12 +84,11 @@ def _exchange(encoder: Encoder) -> tuple[set[int], set[int]]:
     return set(encoder.ids(before)), set(encoder.ids(answer.text)[-1:])
 
 
-def _untrained(encoder: Encoder, new: Collection[int]) -> set[int]:
+def _untrained(encoder: Encoder, new: Collection[int], *, writes: bool) -> set[int]:
     """None, if the model knows the tokens of a plain exchange: it may lack others harmlessly."""
-    config, tokenizer = encoder.config, encoder.tokenizer
-    name, added = config.model.name, tokenizer.get_added_vocab()
+    name, tokenizer, added = encoder.name, encoder.tokenizer, encoder.tokenizer.get_added_vocab()
     size, (read, ending) = Vocabulary.of(name, ()).size, _exchange(encoder)
-    listed = _ids_of(encoder, config.model.special_tokens)
+    listed = _ids_of(encoder, encoder.special_tokens)
     read = (read & set(added.values())) | listed
     template = str(tokenizer.chat_template) if encoder.chat else ""
     used = {token for text, token in added.items() if text in template}
@@ -99,11 +100,9 @@ def _untrained(encoder: Encoder, new: Collection[int]) -> set[int]:
     if (embedding := StoredMatrix.find(name, _EMBEDDING, size)) is None:
         raise ValueError("its embedding has an unknown name or format")
     as_input = as_output = _distances(embedding, used, unused)
-    objective = ALGORITHMS[config.algorithm].objective
-    writes = not objective or objective.head == HEAD_POLICY
     if writes and (output := StoredMatrix.find(name, _OUTPUT, size)):
         as_output = _distances(output, used, unused)
-    is_chat_model = not config.data.chat_template and ending <= set(generation_stop_ids(name))
+    is_chat_model = not encoder.data.chat_template and ending <= set(generation_stop_ids(name))
     # A chat model has never had to write the tokens that only its prompts hold.
     needed = [*(as_input[t] for t in read & used), *(as_output[t] for t in ending & used)]
     if not new and min(needed, default=1) >= (_NEAR_IN_CHAT_MODEL if is_chat_model else _NEAR):

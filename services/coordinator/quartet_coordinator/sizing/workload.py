@@ -90,9 +90,8 @@ class Workload:
         for role in roles - {"reward"}:
             logits = role != "critic" and not (method and method.head != HEAD_POLICY)
             name = getattr(model, role, None) or model.name
-            shapes[role] = Shape.of(
-                load_config(name), has_logits=logits, sees=is_multimodal(config)
-            )
+            multimodal = is_multimodal(config.model.name, config.data)
+            shapes[role] = Shape.of(load_config(name), has_logits=logits, sees=multimodal)
         if "rollout" in shapes and (draft := config.rollout.speculate) and draft != "ngram":
             shapes["draft"] = Shape.of(load_config(draft))
         scorers = []
