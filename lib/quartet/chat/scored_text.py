@@ -3,12 +3,19 @@
 from transformers import PreTrainedTokenizerBase
 
 from quartet.chat.control_tokens import text_marker, without_own_end
-from quartet.chat.messages import is_begun, with_answer
+from quartet.chat.messages import Conversation, Message, is_begun, with_answer
 from quartet.chat.plain_text import as_text, with_schemas_as_text
 from quartet.chat.samples import conversation_of, response_of
 from quartet.chat.template import ChatTemplate
 from quartet.chat.templated import TemplatedText
 from quartet.v1 import reward_pb2 as pb
+
+
+def scored_chat(
+    template: ChatTemplate, before: Conversation, answer: Message, *later: Message
+) -> str:
+    """Renders a conversation and its response. A reward model trains on and scores this text."""
+    return template.whole(before.of([*with_answer(before.messages, answer), *later]))
 
 
 class ScoredText:
@@ -35,12 +42,11 @@ class ScoredText:
             end = text[len(response["content"]) :].rstrip()
         if templated := self._as_templated(sample):
             return templated.finished(sample.prompt + self.mark(as_text(response)))
-        conversation = before.of(with_answer(before.messages, response))
         if self.template:
-            return self.template.whole(conversation)
+            return scored_chat(self.template, before, response)
         if not sample.messages:
             return str(sample.prompt + self.mark(as_text(response)) + end)
-        messages = conversation.messages
+        messages = with_answer(before.messages, response)
         if before.tools:
             messages = with_schemas_as_text(messages, before.tools, explain_calls=False)
         return str(self.mark("\n\n".join(map(as_text, messages))) + end)

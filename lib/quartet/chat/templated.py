@@ -5,7 +5,6 @@ import re
 from quartet.chat import probes
 from quartet.chat.control_tokens import any_of
 from quartet.chat.template import ChatTemplate, common_start
-from quartet.errors import BadRow
 from quartet.reasoning import REASONING_START
 
 
@@ -43,9 +42,12 @@ class TemplatedText:
         if not any(start > last_question for start in self.answer_starts(prompt)):
             start = next((at for at in self.answer_starts(whole) if at > len(prompt)), len(prompt))
             prompt, response = whole[:start], whole[start:]
-        if question and question in response.rstrip().removesuffix(question):
-            raise BadRow("its response is templated text of several turns; give them as messages")
         return prompt, response
+
+    def has_user_turn(self, response: str) -> bool:
+        """Returns whether a user's turn starts within the response, and not just at its end."""
+        header = self._before_question.strip()
+        return bool(header) and header in response.rstrip().removesuffix(header)
 
     def with_opening(self, text: str) -> str:
         """With one BOS if the template writes it. Scripts that save such text often remove it."""

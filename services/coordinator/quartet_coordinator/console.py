@@ -32,3 +32,9 @@ def report(event: str) -> None:
     """Something that happened to the run, for the terminal and the log."""
     logging.getLogger("quartet_coordinator").warning("%s", event)
     say(hide_secrets(event))
+
+
+def abridged(names: Sequence[str], limit: int, separator: str = ", ") -> str:
+    """Joins the first `limit` names, and says how many more there are."""
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return separator.join(names[:limit]) + more

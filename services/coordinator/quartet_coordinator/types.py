@@ -30,7 +30,7 @@ class Dialogue:
     number: int  # of its episode, within the group
     environment: str
     role: str
-    tokens: "Tokens"
+    tokens: Tokens
     turn_lengths: Sequence[int]  # in sampled tokens
     turn_rewards: Sequence[float]  # a part of its score
     messages: Sequence[Mapping[str, Any]]
@@ -63,10 +63,8 @@ class Rollout:
         return self.dialogue.turn_rewards if self.dialogue else [0.0]
 
     @property
-    def tokens(self) -> "Tokens":
-        if self.dialogue:
-            return self.dialogue.tokens
-        return self.prompt.answered(self.trajectory)
+    def tokens(self) -> Tokens:
+        return self.dialogue.tokens if self.dialogue else self.prompt.answered(self.trajectory)
 
 
 def format_message(message: Mapping[str, Any]) -> str:
@@ -78,10 +76,7 @@ def format_message(message: Mapping[str, Any]) -> str:
 
 def advantage_groups(rollouts: Iterable[Rollout]) -> list[list[Rollout]]:
     """Of episodes that are in the order of those."""
-    return [
-        list(group)
-        for _, group in itertools.groupby(rollouts, lambda rollout: rollout.advantage_group)
-    ]
+    return [list(group) for _, group in itertools.groupby(rollouts, lambda r: r.advantage_group)]
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -23,18 +23,16 @@ _AUTO_PRECISION = 'leave model.precision at "auto", which is bfloat16 where the 
 
 
 def check_config(config: Config, algorithm: Algorithm, job: str) -> None:
-    checks: Faults = itertools.chain(
+    faults = [
         _placement_faults(config),
         _large_model_faults(config, trains=job in ("train", "session")),
         _agent_faults(config, algorithm, job),
         _image_faults(config, algorithm),
-    )
+    ]
     if job == "train":
         method_faults = _sampling_faults if algorithm.samples else _supervised_faults
-        checks = itertools.chain(
-            checks, _training_faults(config, algorithm), method_faults(config, algorithm)
-        )
-    for wrong, reason in checks:
+        faults += [_training_faults(config, algorithm), method_faults(config, algorithm)]
+    for wrong, reason in itertools.chain(*faults):
         if wrong:
             raise InputError(reason)
     functions = [config.train.estimator, config.train.loss, *(r.function for r in config.scorers)]
@@ -99,24 +97,25 @@ def _sampling_faults(config: Config, algorithm: Algorithm) -> Faults:
 def _supervised_faults(config: Config, algorithm: Algorithm) -> Faults:
     name, objective = algorithm.name, algorithm.objective
     assert objective is not None
+    is_policy = objective.head == HEAD_POLICY
     yield (
         config.rewards and not objective.conditions,
         f"{name} learns from its data, not from [[rewards]]; to watch one, use [[eval.rewards]]",
     )
     yield (
-        config.data.train_on != "auto"
-        and (objective.needs_reference or objective.head != HEAD_POLICY),
+        config.data.train_on != "auto" and (objective.needs_reference or not is_policy),
         f"{name} compares or scores whole responses, so data.train_on does not apply",
     )
     yield config.shaping != ShapingConfig(), f"{name} samples nothing, so [shaping] does not apply"
     yield (
-        config.eval.rewards and objective.head != HEAD_POLICY,
+        config.eval.rewards and not is_policy,
         f"{name} trains no policy, so [[eval.rewards]] have nothing to score",
     )
 
 
 def _training_faults(config: Config, algorithm: Algorithm) -> Faults:
-    name, train, data, objective = algorithm.name, config.train, config.data, algorithm.objective
+    name, train, data = algorithm.name, config.train, config.data
+    head = algorithm.objective.head if algorithm.objective else HEAD_POLICY
     yield not any(s.train for s in data.sources), "data.train: missing"
     yield algorithm.has_teacher and not config.model.teacher, f"{name} needs model.teacher"
     yield config.model.teacher and not algorithm.has_teacher, f"{name} has no use for model.teacher"
@@ -130,8 +129,7 @@ def _training_faults(config: Config, algorithm: Algorithm) -> Faults:
         "[eval] needs held-out data, from data.eval or data.held_out",
     )
     yield (
-        any(s.reference for s in data.sources)
-        and not (objective and objective.head == HEAD_REWARD),
+        any(s.reference for s in data.sources) and head != HEAD_REWARD,
         f"data.reference is for a reward model's offset, and {name} trains none",
     )
     yield (
@@ -147,7 +145,7 @@ def _training_faults(config: Config, algorithm: Algorithm) -> Faults:
         "data.condition should hold the score once, as {score} or {score:.2f}",
     )
     yield (
-        config.eval.suites and objective and objective.head != HEAD_POLICY,
+        config.eval.suites and head != HEAD_POLICY,
         f"{name} trains no policy, so [[eval.suites]] have nothing to examine",
     )
     for kind in set(config.alerts.stop) & set(config.alerts.ignore):
@@ -265,19 +263,17 @@ def four_bit_faults(config: Config) -> Faults:
 
 def _large_model_faults(config: Config, *, trains: bool) -> Faults:
     model, train, rollout = config.model, config.train, config.rollout
-    adapted = [
-        key
-        for key in ("lora_alpha", "lora_targets", "save")
-        if getattr(model, key) != ModelConfig.model_fields[key].default
-    ]
-    for key in [*adapted, *["four_bit"] * (model.four_bit and trains)]:
-        yield not model.lora_rank, f"model.{key} needs model.lora_rank, such as 16"
+    for key in ("lora_alpha", "lora_targets", "save", "four_bit"):
+        is_set = getattr(model, key) != ModelConfig.model_fields[key].default
+        if is_set and (trains or key != "four_bit"):
+            yield not model.lora_rank, f"model.{key} needs model.lora_rank, such as 16"
     yield model.lora_rank and not trains, "model.lora_rank applies only to training"
     yield (
         model.precision == "float16" and train.tensor_parallel > 1,
         f"float16 cannot go with train.tensor_parallel; {_AUTO_PRECISION}",
     )
-    yield from four_bit_faults(config) if model.four_bit else ()
+    if model.four_bit:
+        yield from four_bit_faults(config)
     yield (
         train.offload == "all" and train.zero_stage not in ("auto", 3),
         'train.offload = "all" needs train.zero_stage = 3',

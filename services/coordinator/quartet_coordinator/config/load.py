@@ -114,13 +114,9 @@ def make_config(raw: dict[str, Any], folder: Path, origin: str, job: str = "trai
         if isinstance(raw.setdefault(section, {}), dict):
             raw[section] = {**values, **raw[section]}
     if isinstance(data := raw.get("data"), dict) and isinstance(data.get("blend"), list):
-        shared = {
-            k: data[k]
-            for k in data.keys() & DatasetConfig.model_fields.keys() - {*_FILES, "weight"}
-        }
-        data["blend"] = [
-            shared | entry if isinstance(entry, dict) else entry for entry in data["blend"]
-        ]
+        keys = DatasetConfig.model_fields.keys() - {*_FILES, "weight"}
+        shared = {key: value for key, value in data.items() if key in keys}
+        data["blend"] = [shared | s if isinstance(s, dict) else s for s in data["blend"]]
     try:
         config = Config.model_validate(raw)
     except ValidationError as error:

@@ -86,5 +86,6 @@ def select_stages(stages: Sequence[Stage], name: str | None) -> Sequence[Stage]:
         raise InputError(f"there is no stage {name!r}; the config has {', '.join(names) or 'none'}")
     wanted = {name}
     for stage in reversed(stages):
-        wanted |= stage.uses if stage.name in wanted else set()
+        if stage.name in wanted:
+            wanted |= stage.uses
     return [stage for stage in stages if stage.name in wanted]

@@ -81,12 +81,9 @@ def _of_session() -> _Rules:
 
 
 def _of_job(job: str) -> _Rules:
-    training = [
-        *_keys("train", *TrainConfig.model_fields),
-        *_keys("alerts", *AlertsConfig.model_fields),
-    ]
-    training += [*_SHAPING, *_FILTER, "rollout.prompts_per_step", "rollout.max_staleness"]
-    training.append("model.special_tokens")
+    training = _keys("train", *TrainConfig.model_fields)
+    training += [*_keys("alerts", *AlertsConfig.model_fields), *_SHAPING, *_FILTER]
+    training += ["rollout.prompts_per_step", "rollout.max_staleness", "model.special_tokens"]
     yield True, training, "applies only to training"
     if job == "eval":
         reason = "does not apply to `quartet eval`"
@@ -103,18 +100,15 @@ def _of_job(job: str) -> _Rules:
 
 def inapplicable_settings(config: Config, job: str = "train") -> dict[str, str]:
     """Every setting that is refused unless it is at its default, with the reason."""
-    rules = (
-        _of_algorithm(config)
-        if job == "train"
-        else _of_session()
-        if job == "session"
-        else _of_job(job)
-    )
-    by_key: dict[str, str] = {}
+    if job == "train":
+        rules = _of_algorithm(config)
+    else:
+        rules = _of_session() if job == "session" else _of_job(job)
+    reasons: dict[str, str] = {}
     for holds, keys, reason in (*rules, *_of_features(config)):
-        for key in keys if holds else ():
-            by_key.setdefault(key, f"{key} {reason}")
-    return by_key
+        if holds:
+            reasons |= {key: f"{key} {reason}" for key in keys if key not in reasons}
+    return reasons
 
 
 def value_of(config: Config, key: str) -> Any:
@@ -131,13 +125,13 @@ def _is_changed(config: Config, key: str) -> bool:
 def refused_settings(config: Config, job: str = "train") -> dict[str, str]:
     """The inapplicable settings that were changed from their defaults, with the reasons."""
     reasons = inapplicable_settings(config, job)
-    by_key = {key: reason for key, reason in reasons.items() if _is_changed(config, key)}
+    refused = {key: reason for key, reason in reasons.items() if _is_changed(config, key)}
     if job == "train" and (kinds := set(config.alerts.stop) - possible_alerts(config)):
-        by_key["alerts.stop"] = (
+        refused["alerts.stop"] = (
             f"alerts.stop has {min(kinds)}, which this run lacks the figures to raise; "
             "see docs/alerts.md"
         )
-    return by_key
+    return refused
 
 
 def possible_alerts(config: Config) -> set[str]:
@@ -165,7 +159,8 @@ def idle_settings(config: Config) -> list[str]:
         keys += _STEP_SIZE
     if not (algorithm.samples or config.eval.rewards):
         keys += ["rollout.temperature", "eval.temperature", "eval.samples_per_prompt"]
-        keys += ["rollout.max_new_tokens"] * (train.average != "constant")
+        if train.average != "constant":
+            keys.append("rollout.max_new_tokens")
     if algorithm.estimate and train.passes * train.mini_batches == 1:
         keys += [*_CLIPPING, "train.value_clip"]
     if algorithm.estimate and not train.kl_coef:

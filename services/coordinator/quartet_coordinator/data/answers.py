@@ -5,8 +5,9 @@ drop the reasoning, open the reasoning only in a prompt, or end a turn only when
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from functools import partial
 
 from quartet.chat import probes
 from quartet.chat.control_tokens import MARKED, any_of, unmarked
@@ -36,6 +37,15 @@ def _contains(written: str, text: str) -> bool:
     if text.strip() in written:
         return True
     return "".join(unmarked(text).split()) in "".join(unmarked(written).split())
+
+
+def ends_with_stop(text: str, stops: Iterable[str]) -> bool:
+    return text.rstrip().endswith(tuple(filter(None, stops)))
+
+
+def _open_tag(prompt: str) -> str:
+    """Returns the opening tag of reasoning that the prompt ends with, or an empty string."""
+    return match[1] if (match := _ENDS_OPEN.search(prompt[-_TAIL:])) else ""
 
 
 def _without_opening(text: str) -> str:
@@ -81,9 +91,7 @@ class AnswerWriter:
 
     def ended(self, text: str) -> str:
         """Text that is already templated, up to a last stop token."""
-        if text.rstrip().endswith(tuple(self.stops)):
-            return text.rstrip()
-        return text + self._ending({})
+        return text.rstrip() if ends_with_stop(text, self.stops) else text + self._ending({})
 
     def _ending(self, turn: Message) -> str:
         if end := ("tool_calls" in turn and self._end_of_call) or self._end_of_answer:
@@ -99,9 +107,10 @@ class AnswerWriter:
         if continues:
             if REASONING in turn:
                 raise BadRow("its response has reasoning, but continues an answer that has begun")
-            self._template.check_shown(before.plus(turn), self._trained_text_continued, new)
+            render = partial(self._trained_text, continues=True)
+            self._template.check_shown(before.plus(turn), render, new)
             return self._answer(prompt, self._continued(prompt, before, turn), turn)
-        opened = _ENDS_OPEN.search(prompt[-_TAIL:])
+        opened = _open_tag(prompt)
         thought = None if REASONING in turn else _THOUGHT.match(turn["content"])
         plain = {key: value for key, value in turn.items() if key != REASONING}
         if thought and (thought[1] or opened):
@@ -115,9 +124,7 @@ class AnswerWriter:
         else:
             written = self._with_reasoning(prompt, before, plain, reasoning, thought)
         answer = self._answer(prompt, written, turn)
-        if not (
-            _contains(answer.text, plain["content"]) and _contains(answer.text, reasoning or "")
-        ):
+        if not all(_contains(answer.text, part) for part in (plain["content"], reasoning or "")):
             raise TemplateError("the chat template leaves out part of an answer")
         return answer
 
@@ -134,9 +141,6 @@ class AnswerWriter:
         written = (self._continued if continues else self._rendered)(prompt, before, turn)
         return prompt + self._answer(prompt, written, turn).text
 
-    def _trained_text_continued(self, conversation: Conversation) -> str:
-        return self._trained_text(conversation, continues=True)
-
     def _rendered(self, prompt: str, before: Conversation, turn: Message) -> str:
         """The turn as the template writes it, from where its prompt ends."""
         whole = self._template.render(before.plus(turn), to_answer=False)
@@ -151,8 +155,7 @@ class AnswerWriter:
         start = common_start(asked, answered)
         opened = _ENDS_OPEN.search(asked[:start])
         # Unlike that question's prompt, this one may leave it to the model to open its reasoning.
-        reopen = opened and not _ENDS_OPEN.search(prompt[-_TAIL:])
-        return answered[opened.start() if opened and reopen else start :]
+        return answered[opened.start() if opened and not _open_tag(prompt) else start :]
 
     def _with_text(self, prompt: str, before: Conversation, turn: Message) -> str:
         """A template may take part of the text for reasoning, and drop it. It is put back."""
@@ -172,8 +175,7 @@ class AnswerWriter:
         inline: re.Match[str] | None,
     ) -> str:
         """In the template's own form if it has one, and else between tags, before the text."""
-        mark, core = self._template.mark, (reasoning or "").strip()
-        opened = _ENDS_OPEN.search(prompt[-_TAIL:])
+        core, opened = (reasoning or "").strip(), _open_tag(prompt)
         if _ENDS_CLOSED.search(prompt[-_TAIL:]):
             if not core:
                 return self._with_text(prompt, before, turn)
@@ -181,26 +183,32 @@ class AnswerWriter:
                 "it has reasoning, but the chat template closes the reasoning in the prompt; turn "
                 "thinking on in data.chat_template_kwargs, as in {enable_thinking = true}"
             )
+        written = ""
         if reasoning is not None:
             with_placeholder = reasoning.replace(core, probes.THOUGHT, 1)
             written = self._with_text(prompt, before, {**turn, REASONING: with_placeholder})
-            if probes.THOUGHT in written and core:
-                written = written.replace(probes.THOUGHT, mark(core))
-                return _without_opening(written) if opened else written
-            if probes.THOUGHT in written:
-                inline = None
-        written = self._with_text(prompt, before, turn)
-        empty = _EMPTY_THOUGHT.match(written)
-        if not (core or inline) and (empty or not opened):
-            return _without_opening(written) if opened else written
-        forms = (form for form in REASONING_FORMS if opened and form[0].strip() == opened[1])
+        has_field = probes.THOUGHT in written
+        if has_field and core:
+            written = written.replace(probes.THOUGHT, self._template.mark(core))
+        else:
+            written = self._with_text(prompt, before, turn)
+            written = self._with_tags(written, core, None if has_field else inline, opened)
+        return _without_opening(written) if opened else written
+
+    def _with_tags(
+        self, written: str, reasoning: str, inline: re.Match[str] | None, opened: str
+    ) -> str:
+        """Puts the reasoning between tags before the text, in place of any empty block."""
+        mark, empty = self._template.mark, _EMPTY_THOUGHT.match(written)
+        if not (reasoning or inline) and (empty or not opened):
+            return written
+        forms = (form for form in REASONING_FORMS if form[0].strip() == opened)
         opening, closing = next(forms, self._form)
-        is_as_given = inline and (not opened or inline[3] == closing.strip())
-        thought = mark(inline[0]) if inline and is_as_given else f"{opening}{mark(core)}{closing}"
-        rest = written[empty.end() :] if empty else written.lstrip()
-        if opened:
-            return _without_opening(thought) + rest
-        return str(written[: len(written) - len(written.lstrip())] + thought + rest)
+        thought = f"{opening}{mark(reasoning)}{closing}"
+        if inline and (not opened or inline[3] == closing.strip()):
+            thought = mark(inline[0])
+        indent = "" if opened else written.removesuffix(written.lstrip())
+        return indent + thought + (written[empty.end() :] if empty else written.lstrip())
 
     def _continued(self, prompt: str, before: Conversation, turn: Message) -> str:
         joined = before.of(with_answer(before.messages, turn))

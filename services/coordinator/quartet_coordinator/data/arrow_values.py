@@ -9,6 +9,8 @@ import json
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from quartet_coordinator.data.json_values import parse_json
+
 Converter = Callable[[Any], Any]
 
 
@@ -31,17 +33,10 @@ def _unpadded(fields: dict[str, Any]) -> dict[str, Any]:
 
 def _parsed(text: str) -> Any:
     try:
-        value = json.loads(text)
-        if "\\ud" in text.lower():
-            json.dumps(value, ensure_ascii=False).encode()
+        return parse_json(text)
     except json.JSONDecodeError:
         # `datasets` stores text such as 007 without quotes, because its own parser accepts that.
         return text
-    except UnicodeEncodeError:
-        raise ValueError("a string holds half of a surrogate pair") from None
-    except (RecursionError, ValueError):
-        raise ValueError("too deeply nested, or a number with too many digits") from None
-    return value
 
 
 def _object(pairs: list[tuple[Any, Any]], convert: Converter | None) -> dict[str, Any]:

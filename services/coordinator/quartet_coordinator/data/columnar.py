@@ -46,6 +46,12 @@ def _is_too_large(batch: Any) -> bool:
     return bool(batch.nbytes > _MAX_ROW_BYTES) and sum(map(_size, batch.columns)) > _MAX_ROW_BYTES
 
 
+def _check_each_row(batch: Any, first: int, name: object) -> None:
+    for offset in range(len(batch)):
+        if _is_too_large(batch.slice(offset, 1)):
+            raise InputError(f"{name}, row {first + offset}: a row must be under 64 MiB")
+
+
 def columnar_rows(batches: Iterable[Any], name: object) -> Iterator[Numbered]:
     """The rows of Arrow's batches or tables, each measured before it becomes Python objects."""
     number, convert = 0, None
@@ -53,11 +59,8 @@ def columnar_rows(batches: Iterable[Any], name: object) -> Iterator[Numbered]:
         convert = convert or record_converter(whole.schema)
         for start in range(0, len(whole), _BATCH_ROWS):
             batch = whole.slice(start, _BATCH_ROWS)
-            for offset in range(len(batch)) if _is_too_large(batch) else ():
-                if _is_too_large(batch.slice(offset, 1)):
-                    raise InputError(
-                        f"{name}, row {number + offset + 1}: a row must be under 64 MiB"
-                    )
+            if _is_too_large(batch):
+                _check_each_row(batch, number + 1, name)
             for record in batch.to_pylist():
                 number += 1
                 try:

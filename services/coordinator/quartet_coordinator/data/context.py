@@ -28,7 +28,7 @@ def _key_if_given(row: Row, setting: str) -> str:
 def context_fields(row: Row) -> list[str]:
     """Those that only a chat template can show."""
     keys = [_key_if_given(row, setting) for setting in ("system_key", "tools_key")]
-    return list(filter(None, [*keys, VARIABLES * bool(row.peek(VARIABLES))]))
+    return list(filter(None, [*keys, VARIABLES if row.peek(VARIABLES) else ""]))
 
 
 def context_of(row: Row) -> Conversation:
@@ -44,7 +44,7 @@ def context_of(row: Row) -> Conversation:
     variables = from_json(row.get(VARIABLES), repr(VARIABLES)) or {}
     if not isinstance(variables, dict):
         raise BadRow(f"{VARIABLES!r} must be an object")
-    messages = [{"role": "system", "content": system}] * bool(system.strip())
+    messages = [{"role": "system", "content": system}] if system.strip() else []
     return Conversation(messages, tools, {k: v for k, v in variables.items() if v is not None})
 
 
@@ -57,17 +57,14 @@ def within(context: Conversation, content: Content, default_system: str | None) 
     """The whole conversation. `usual_system` is for one that has no system message of its own."""
     messages, system, tools = list(as_turns(content, "user")), context.messages, context.tools
     if not (messages and messages[0]["role"] == "system"):
-        messages[:0] = system or [{"role": "system", "content": default_system}] * bool(
-            default_system
-        )
+        messages[:0] = system or (as_turns(default_system, "system") if default_system else [])
     elif system and system[0]["content"].strip() != messages[0]["content"].strip():
         raise BadRow(
             "it has a system field and a system message, which differ; drop one, or set "
             'data.system_key = ""'
         )
-    return context.of(
-        with_linked_results(with_whole_numbers(messages, tools) if tools else messages)
-    )
+    typed = with_whole_numbers(messages, tools) if tools else messages
+    return context.of(with_linked_results(typed))
 
 
 def scored_conversation(row: Row, prompt: Content) -> Conversation:
@@ -79,9 +76,8 @@ def scored_conversation(row: Row, prompt: Content) -> Conversation:
 
 def unread_parts(conversation: Conversation, template: ChatTemplate) -> Iterator[str]:
     """The names of its variables, and of its messages' fields, that the template does not know."""
-    yield from (
-        f"{VARIABLES}.{name}" for name in conversation.variables if not template.reads(name)
-    )
+    unread = (name for name in conversation.variables if not template.reads(name))
+    yield from (f"{VARIABLES}.{name}" for name in unread)
     for message in conversation.messages:
         for name in message.keys() - FIELDS:
             is_a_tools_name = (name, message["role"]) == ("name", "tool")

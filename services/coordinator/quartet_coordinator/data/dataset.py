@@ -22,8 +22,6 @@ from quartet_coordinator.settings.data import DatasetConfig
 from quartet_coordinator.settings.schema import Config
 from quartet_coordinator.types import Example
 
-_NONE: Offsets = np.zeros(0, np.int64)
-
 
 class Dataset:
     """Its items are prompts if the algorithm samples, and else examples."""
@@ -74,12 +72,12 @@ class Dataset:
             self.heads.append(item.head)
         if prompt := item.prompt if isinstance(item, Example) else item:
             self.max_length = max(self.max_length, len(prompt.token_ids) + prompt.max_new_tokens)
-        if isinstance(item, Prompt):
-            self.short_of_room += item.max_new_tokens < self.encoder.max_new_tokens
+        if isinstance(item, Prompt) and item.max_new_tokens < self.encoder.max_new_tokens:
+            self.short_of_room += 1
 
     def _read(self, source: DatasetConfig, part: str, read: readers.Reader[Any]) -> Offsets:
         if not (name := getattr(source, part)):
-            return _NONE
+            return np.zeros(0, np.int64)
         split = source.eval_split if part == "eval" else source.split
         limit = source.rows if part == "train" else source.eval_rows
         labelled, before = False, self.store.left_out.copy()
@@ -105,9 +103,8 @@ class Dataset:
 
         row_indices = self.store.add(rows(), checked, self._track_item)
         if not len(row_indices):
-            reasons = "; ".join(
-                f"{n} have {why}" for why, n in (self.store.left_out - before).items()
-            )
+            left_out = self.store.left_out - before
+            reasons = "; ".join(f"{count} have {why}" for why, count in left_out.items())
             raise InputError(f"{name} has no rows" + (f" to use: {reasons}" if reasons else ""))
         if not labelled and source.is_set("label_key"):
             raise InputError(f"{name}: no row has the field {source.label_key!r} of data.label_key")
@@ -120,20 +117,16 @@ class Dataset:
         if not isinstance(item, Example):
             return item
         if self._partners is not None:
-            sequence, other = (
-                item.sequences[0],
-                self.store[int(self._partners[row_index])].sequences[0],
-            )
-            end = other.start + self.encoder.max_length - sequence.start
-            ids = np.concatenate([sequence.ids[: sequence.start], other.ids[other.start : end]])
-            mask = np.concatenate([sequence.mask[: sequence.start], other.mask[other.start : end]])
-            item = item.of_responses([item.sequences, [Tokens(ids, mask, sequence.images)]])
+            first, other = item.sequences[0], self.store[self._partners[row_index]].sequences[0]
+            end = other.start + self.encoder.max_length - first.start
+            ids = np.concatenate([first.ids[: first.start], other.ids[other.start : end]])
+            mask = np.concatenate([first.mask[: first.start], other.mask[other.start : end]])
+            item = item.of_responses([item.sequences, [Tokens(ids, mask, first.images)]])
         return replace(item, row_index=row_index)
 
     def fingerprint(self, *, held_out: bool = False) -> str:
         """Of the training data as the model and the scorers get it."""
         content = self.store.column("content")
-        row_indices = [self.train.row_indices, self.held_out.row_indices][: 1 + held_out]
-        return hashlib.sha256(
-            b"/".join(content[part].tobytes() for part in row_indices)
-        ).hexdigest()
+        views = [self.train, self.held_out] if held_out else [self.train]
+        hashes = b"/".join(content[view.row_indices].tobytes() for view in views)
+        return hashlib.sha256(hashes).hexdigest()

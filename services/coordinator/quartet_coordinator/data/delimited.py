@@ -49,7 +49,7 @@ def _dialect_of(header: str, declared: str | None, *, is_tsv: bool) -> Dialect:
 
 def _quote_quotations(line: str, dialect: Dialect) -> str:
     """Puts in quotes each cell like `"Yes" she said`, which csv would take for a broken one."""
-    sep, space = re.escape(dialect.separator), " *+" * dialect.spaced
+    sep, space = re.escape(dialect.separator), " *+" if dialect.spaced else ""
     quotation = rf'"[^"{sep}]*[^"\s{sep}]"(?!")[^{sep}]*[^"\s{sep}][^\S\r\n{sep}]*'
 
     def quoted(cell: re.Match[str]) -> str:

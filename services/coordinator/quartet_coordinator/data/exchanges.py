@@ -114,11 +114,15 @@ def exchange_of(row: Row, encoder: Encoder) -> tuple[Content, Content]:
     return _prompt_of(row, encoder), response
 
 
+def last_exchange_of(row: Row, encoder: Encoder) -> tuple[Content, Content]:
+    """Is like `exchange_of`, but splits a whole conversation before its last answer."""
+    prompt, response = exchange_of(row, encoder)
+    return (prompt, response) if prompt else at_last_answer(response)
+
+
 def identifying_prompt(prompt: Content, response: Content) -> object:
     """A conversation is known by all that comes before its first answer."""
-    if prompt or isinstance(response, str):
-        return prompt
-    return _before_first_answer(response)
+    return prompt if prompt or isinstance(response, str) else _before_first_answer(response)
 
 
 def pair_of(row: Row, encoder: Encoder) -> tuple[Content, Content, Content]:

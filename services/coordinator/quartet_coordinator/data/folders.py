@@ -1,6 +1,7 @@
 """Which files of a data folder belong to a part, such as `train`."""
 
 import glob
+import itertools
 import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -83,10 +84,9 @@ def _mixes_parts(parts: Collection[str]) -> bool:
 def _check_no_parts_within_words(names: Mapping[Path, str], folder: Path) -> None:
     """`mytrain` beside `mytest` is a split, but `constraints` beside `contests` is not."""
     by_name = {name.lower(): path for path, name in names.items()}
-    for name, path in by_name.items():
-        for part in _HELD_OUT_PARTS if "train" in name else ():
-            if other := by_name.get(name.replace("train", part)):
-                raise ambiguous(folder, [path, other], "look like training and held-out data")
+    for (name, path), part in itertools.product(by_name.items(), _HELD_OUT_PARTS):
+        if "train" in name and (other := by_name.get(name.replace("train", part))):
+            raise ambiguous(folder, [path, other], "look like training and held-out data")
 
 
 def _check_no_versions(names: Mapping[Path, str], folder: Path) -> None:

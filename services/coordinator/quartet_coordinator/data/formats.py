@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from quartet.errors import InputError, summary
+from quartet_coordinator.console import abridged
 from quartet_coordinator.data.columnar import arrow_rows, columnar_rows, parquet_rows
 from quartet_coordinator.data.folders import (
     ambiguous,
@@ -18,7 +19,7 @@ from quartet_coordinator.data.folders import (
     pick_part,
     visible_files,
 )
-from quartet_coordinator.data.json_values import ValueTooLong, json_values
+from quartet_coordinator.data.json_values import ValueTooLong, json_values, parse_json
 from quartet_coordinator.data.lines import MAX_ROW_CHARACTERS, TOO_LONG, bounded_lines, decoded
 from quartet_coordinator.data.tables import table_rows
 from quartet_coordinator.types import Numbered
@@ -41,20 +42,14 @@ def _json_lines(file: IO[bytes], path: Path) -> Iterator[Numbered]:
             continue
         where = f"{path}, line {number}"
         try:
-            record = json.loads(line)
-            if "\\ud" in line.lower():
-                json.dumps(record, ensure_ascii=False).encode()
+            record = parse_json(line)
         except json.JSONDecodeError as error:
             raise InputError(
                 f"{where}: not valid JSON ({error.msg}, column {error.colno}); "
                 "each line must be one whole object"
             ) from None
-        except UnicodeEncodeError:
-            raise InputError(f"{where}: a string holds half of a surrogate pair") from None
-        except (RecursionError, ValueError):
-            raise InputError(
-                f"{where}: too deeply nested, or a number with too many digits"
-            ) from None
+        except ValueError as error:
+            raise InputError(f"{where}: {error}") from None
         yield number, "line", _object(record, where, "line")
 
 
@@ -151,9 +146,8 @@ def _files_in(folder: Path, split: str) -> list[Path]:
     taken = files_of_part(names, split, folder)
     # A file of no part may be notes or statistics. With the same fields, it may be more data.
     unnamed = [path for path, name in names.items() if not is_named_after_a_part(name)]
-    if split == "train" and len(unnamed) < len(names):
-        fields = _first_fields(taken[0]) if unnamed else set()
-        for path in unnamed if fields else ():
+    if split == "train" and 0 < len(unnamed) < len(names) and (fields := _first_fields(taken[0])):
+        for path in unnamed:
             if 2 * len(fields & _first_fields(path)) > len(fields):
                 problem = "hold rows of one kind, but only the first is named as training data"
                 raise ambiguous(folder, [taken[0], path], problem)
@@ -187,13 +181,11 @@ def describe_folder(name: str, split: str, subset: str | None, subfolder: str | 
         return ""
 
     def listed(files: Iterable[Path]) -> str:
-        names = [str(file.relative_to(folder)) for file in sorted(files)]
-        more = f" and {len(names) - _SHOWN_FILES} more" * (len(names) > _SHOWN_FILES)
-        return ", ".join(names[:_SHOWN_FILES]) + more
+        return abridged([str(file.relative_to(folder)) for file in sorted(files)], _SHOWN_FILES)
 
     taken = _files_in(folder, split)
     others = listed(set(visible_files(folder)) - set(taken))
-    return f"{listed(taken)} in {folder}" + f" (not {others})" * bool(others)
+    return f"{listed(taken)} in {folder}" + (f" (not {others})" if others else "")
 
 
 def _data_set(

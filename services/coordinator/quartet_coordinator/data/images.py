@@ -79,9 +79,7 @@ def images_of(row: Row, max_pixels: int | None) -> bytes:
 
 def _parts(text: str) -> list[dict[str, str]]:
     pieces = list(filter(None, re.split(f"({IMAGE})", text))) or [""]
-    return [
-        {"type": "image"} if piece == IMAGE else {"type": "text", "text": piece} for piece in pieces
-    ]
+    return [{"type": "image"} if p == IMAGE else {"type": "text", "text": p} for p in pieces]
 
 
 class ImageView:
@@ -98,9 +96,8 @@ class ImageView:
             raise BadRow(
                 f"its text has {placeholders} places for images, but data.images_key gives {count}"
             )
-        return [
-            IMAGE * (count - placeholders) * (at == first) + text for at, text in enumerate(texts)
-        ]
+        missing = IMAGE * (count - placeholders)
+        return [missing + text if at == first else text for at, text in enumerate(texts)]
 
     def in_parts(self, messages: Messages) -> list[dict[str, Any]]:
         """As a vision-language model's chat template takes them."""
@@ -115,23 +112,17 @@ class ImageView:
         """Of a text with the processor's mark for each image. `encode` takes text without any."""
         # The processor would read a control token that a message spells out as that token.
         pieces = re.split(f"({MARKED})", text)
-        counts = [
-            0 if at % 2 else piece.count(self.processor.mark) for at, piece in enumerate(pieces)
-        ]
-        if (placeholders := sum(counts)) != len(self._images):
-            raise BadRow(
-                f"it has {len(self._images)} images, but {placeholders} before its first answer"
-            )
+        counts = [0 if at % 2 else p.count(self.processor.mark) for at, p in enumerate(pieces)]
+        if (total := sum(counts)) != len(self._images):
+            raise BadRow(f"it has {len(self._images)} images, but {total} before its first answer")
         if not self._images:
             return encode(text)
         if text not in self._cached_ids:
             images, ids = iter(self._images), list[int]()
             for piece, count in zip(pieces, counts, strict=True):
-                shown = list(itertools.islice(images, count))
-                ids += (
-                    self.processor([piece], [shown])["input_ids"][0].tolist()
-                    if shown
-                    else encode(piece)
-                )
+                if shown := list(itertools.islice(images, count)):
+                    ids += self.processor([piece], [shown])["input_ids"][0].tolist()
+                else:
+                    ids += encode(piece)
             self._cached_ids[text] = ids
         return list(self._cached_ids[text])

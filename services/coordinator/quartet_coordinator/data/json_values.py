@@ -15,6 +15,21 @@ class ValueTooLong(Exception):
     pass
 
 
+def parse_json(text: str) -> Any:
+    """Raises JSONDecodeError, or for JSON that cannot be used a ValueError that says why."""
+    try:
+        value = json.loads(text)
+        if "\\ud" in text.lower():
+            json.dumps(value, ensure_ascii=False).encode()
+    except json.JSONDecodeError:
+        raise
+    except UnicodeEncodeError:
+        raise ValueError("a string holds half of a surrogate pair") from None
+    except (RecursionError, ValueError):
+        raise ValueError("too deeply nested, or a number with too many digits") from None
+    return value
+
+
 class _Scanner:
     def __init__(self, text: IO[str], limit: int) -> None:
         self._text, self._limit = text, limit
@@ -41,8 +56,8 @@ class _Scanner:
                 return self._buffer[self._position : self._position + 1]
 
     def take(self, character: str) -> bool:
-        is_next = self.peek() == character
-        self._position += is_next
+        if is_next := self.peek() == character:
+            self._position += 1
         return is_next
 
     def value(self) -> Any:

@@ -18,6 +18,7 @@ from quartet_coordinator.data.exchanges import (
     check_answer,
     exchange_of,
     identifying_prompt,
+    last_exchange_of,
     may_lack,
     pair_of,
 )
@@ -89,10 +90,11 @@ def _response_sequences(encoder: Encoder, prompt: Content, response: Content) ->
     train_on, turns = encoder.data.train_on, as_turns(response, "assistant")
     if encoder.chat and turns and not encoder.is_templated(prompt, response):
         before = as_turns(prompt, "user")
+        whole = [*with_answer(before, turns[0]), *turns[1:]]
         if train_on == "last" and len(turns) > 1:
-            prompt, response = at_last_answer([*with_answer(before, turns[0]), *turns[1:]])
+            prompt, response = at_last_answer(whole)
         elif train_on == "assistant" and any(map(is_trained, before)):
-            prompt, response = [], [*with_answer(before, turns[0]), *turns[1:]]
+            prompt, response = [], whole
     return trained_sequences(encoder, prompt, response)
 
 
@@ -136,9 +138,8 @@ def _plain_text(row: Row, encoder: Encoder) -> Reading[Example]:
     if len(ids) < 2 or not text.strip():
         raise Skip("no text")
     windows = [ids[start : start + limit] for start in range(0, len(ids) - 1, limit - 1)]
-    return Reading(
-        [Example([Tokens.of(part[:1], part[1:], encoder.images)]) for part in windows], text
-    )
+    sequences = (Tokens.of(window[:1], window[1:], encoder.images) for window in windows)
+    return Reading([Example([sequence]) for sequence in sequences], text)
 
 
 def conditioned(encoder: Encoder, prompt: Content, score: float) -> Content:
@@ -146,8 +147,8 @@ def conditioned(encoder: Encoder, prompt: Content, score: float) -> Content:
     if isinstance(prompt, str):
         return prompt + condition
     messages = [dict(message) for message in prompt]
-    for message in [m for m in messages if m["role"] == "user"][-1:]:
-        message["content"] += condition
+    if questions := [message for message in messages if message["role"] == "user"]:
+        questions[-1]["content"] += condition
     return messages
 
 
@@ -158,9 +159,7 @@ def scored_sequences(
 
 
 def scored_demonstrations(row: Row, encoder: Encoder) -> Reading[Example]:
-    prompt, response = exchange_of(row, encoder)
-    if not prompt:
-        prompt, response = at_last_answer(response)
+    prompt, response = last_exchange_of(row, encoder)
     score = _PLACEHOLDER_SCORE if row.options.has_rewards else row.number("score_key")
     sequences, cut = _fitted(scored_sequences(encoder, prompt, response, score), encoder)
     example = _with_prompt(Example(sequences, labels=[score]), row, encoder, prompt, response)
@@ -171,9 +170,7 @@ def _responses(
     encoder: Encoder, prompt: Content, responses: Sequence[Content]
 ) -> tuple[list[list[Tokens]], bool]:
     """Each one's sequences, and whether the length limit cut any."""
-    fitted = [
-        _fitted(trained_sequences(encoder, prompt, response), encoder) for response in responses
-    ]
+    fitted = [_fitted(trained_sequences(encoder, prompt, side), encoder) for side in responses]
     return [sequences for sequences, _ in fitted], any(cut for _, cut in fitted)
 
 
@@ -213,9 +210,7 @@ def verdicts(row: Row, encoder: Encoder) -> Reading[Example]:
         prompt, *responses = pair_of(row, encoder)
         labels = [True, False]
     else:
-        prompt, response = exchange_of(row, encoder)
-        if not prompt:
-            prompt, response = at_last_answer(response)
+        prompt, response = last_exchange_of(row, encoder)
         responses, labels = [response], [row.truth("label_key")]
     sequences, cut = _responses(encoder, prompt, responses)
     examples = [
@@ -272,9 +267,7 @@ def _step_labels(row: Row, count: int) -> list[float]:
         key, given = row.field("step_labels_key")
         verdicts = source.step_verdicts
         given = given if isinstance(given, list) else []
-        labels = [
-            as_number(label == verdicts[0] if label in verdicts else label, key) for label in given
-        ]
+        labels = [as_number(v == verdicts[0] if v in verdicts else v, key) for v in given]
         if len(labels) != count or not all(0 <= label <= 1 for label in labels):
             raise BadRow(
                 f"{key!r} must hold a truth, or a number from 0 to 1, for each of {count} steps"
@@ -303,6 +296,5 @@ def solutions(row: Row, encoder: Encoder) -> Reading[Example]:
     # A step is read at the token before a target.
     mask = np.isin(np.arange(len(ids) + 1) - 1, ends)
     (sequence,), cut = _fitted([Tokens(np.array([*ids, 0], "<i4"), mask)], encoder, extra=1)
-    return Reading(
-        [Example([sequence], labels=labels[: sequence.mask.sum()])], prompt or steps[0], cut
-    )
+    example = Example([sequence], labels=labels[: sequence.mask.sum()])
+    return Reading([example], prompt or steps[0], cut)

@@ -32,6 +32,7 @@ class RewardTemplates:
                 raise TemplateError(f"for the reward model {name}, {error}") from None
 
     def check_items(self, items: Iterable[Prompt | Example]) -> None:
-        for item in items if self._readers else ():
-            if prompt := item.prompt if isinstance(item, Example) else item:
+        for item in items:
+            prompt = item.prompt if isinstance(item, Example) else item
+            if prompt and self._readers:
                 self.check(sample_of(prompt.conversation, "An answer.", prompt=prompt.text))

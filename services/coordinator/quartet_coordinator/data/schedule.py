@@ -59,6 +59,5 @@ class Schedule:
         return self._items[row]
 
     def request(self, index: int) -> SampleRequest:
-        return SampleRequest(
-            index, self.item(index), seeds(self._samples, self._seed, "train", index)
-        )
+        sample_seeds = seeds(self._samples, self._seed, "train", index)
+        return SampleRequest(index, self.item(index), sample_seeds)

@@ -6,9 +6,10 @@ import numpy as np
 
 from quartet.chat.control_tokens import Marker, continuation, without_own_end
 from quartet.chat.messages import ROLES, Conversation, is_begun, is_trained, with_answer
+from quartet.chat.scored_text import scored_chat
 from quartet.client.types import Tokens
 from quartet.errors import BadRow, TemplateError
-from quartet_coordinator.data.answers import Answer
+from quartet_coordinator.data.answers import Answer, ends_with_stop
 from quartet_coordinator.data.context import as_turns
 from quartet_coordinator.data.rows import Content, Skip
 from quartet_coordinator.data.tokens import Encoder
@@ -44,7 +45,7 @@ class _Sequence:
     def end_plain_text(self) -> None:
         """With EOS, unless it ends with a stop token of its own."""
         end, stops = self.encoder.tokenizer.eos_token_id, self.encoder.stop_texts.values()
-        if end is not None and not (self.mask[-1:] == [True] and _ends_with(self.text, *stops)):
+        if end is not None and not (self.mask[-1:] == [True] and ends_with_stop(self.text, stops)):
             self.ids, self.mask = [*self.ids, end], [*self.mask, True]
 
     def tokens(self) -> Tokens:
@@ -54,10 +55,6 @@ class _Sequence:
         if image is not None and image in self.ids[tokens.start :]:
             raise BadRow("an image can only come before the first answer")
         return tokens
-
-
-def _ends_with(text: str, *endings: str) -> bool:
-    return text.rstrip().endswith(tuple(filter(None, endings)))
 
 
 def plain_text_ids(encoder: Encoder, text: str) -> list[int]:
@@ -111,10 +108,11 @@ def _answers(encoder: Encoder, whole: Conversation, start: int) -> list[Answer]:
             )
         messages = list(with_answer(messages, turn)) if continues else [*messages, turn]
         new = len(messages) if trained else new
-    for role in (message["role"] for message in messages[new:] if message["role"] not in ROLES):
-        raise BadRow(
-            f"no answer follows its message of the role {role!r:.40}; is it the assistant?"
-        )
+    for message in messages[new:]:
+        if (role := message["role"]) not in ROLES:
+            raise BadRow(
+                f"no answer follows its message of the role {role!r:.40}; is it the assistant?"
+            )
     return answers
 
 
@@ -137,8 +135,8 @@ def trained_sequences(encoder: Encoder, prompt: Content, response: Content) -> l
     after = ""
     for answer in _answers(encoder, *_as_conversation(encoder, prompt, response)):
         if not (sequences and sequences[-1].grow_to(answer.prompt)):
-            for finished in sequences[-1:]:
-                finished.add(after, trained=False)
+            if sequences:
+                sequences[-1].add(after, trained=False)
             ids = encoder.ids_with_images(answer.prompt)
             sequences.append(_Sequence(encoder, answer.prompt, ids))
         sequences[-1].add(answer.text, trained=True)
@@ -155,7 +153,8 @@ def _templated_sequence(encoder: Encoder, prompt: str, response: str) -> Tokens:
     prompt, response = encoder.templated.divided(prompt, response)
     sequence = _Sequence(encoder, *encoder.text_as_given(prompt))
     sequence.add(encoder.answers.ended(response), trained=True)
-    if sum(token in encoder.stop_texts for token in sequence.ids[sequence.mask.index(True) :]) > 1:
+    stops = sum(token in encoder.stop_texts for token in sequence.ids[sequence.mask.index(True) :])
+    if stops > 1 or encoder.templated.has_user_turn(response):
         raise BadRow("its response is templated text of several turns; give them as messages")
     return sequence.tokens()
 
@@ -174,5 +173,4 @@ def scored_ids(encoder: Encoder, prompt: Content, response: Content) -> list[int
         turns.pop()
     if not turns:
         raise Skip("no assistant turn to learn")
-    joined = [*with_answer(messages, turns[0]), *turns[1:]]
-    return encoder.ids(encoder.template.whole(whole.of(joined)))
+    return encoder.ids(scored_chat(encoder.template, whole.of(messages), *turns))

@@ -103,11 +103,9 @@ class Store(Generic[T]):
                 on_item(item)
                 self._ends.append(self._ends[-1] + self._file.write(pickle.dumps(item)))
                 content, length = _hash_and_length(item)
-                self._columns["content"].append(content)
-                self._columns["prompt"].append(
-                    _hash(_normalized(reading.prompt).encode(), *_images(item))
-                )
-                self._columns["length"].append(length)
+                prompt = _hash(_normalized(reading.prompt).encode(), *_images(item))
+                for name, value in (("content", content), ("prompt", prompt), ("length", length)):
+                    self._columns[name].append(value)
         self._file.flush()
         return np.arange(first, len(self))
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from quartet.client.types import Prompt, Tokens
-from quartet_coordinator.console import printable
+from quartet_coordinator.console import abridged, printable
 from quartet_coordinator.data.dataset import Dataset
 from quartet_coordinator.data.tokens import Encoder
 
@@ -29,8 +29,7 @@ def findings(dataset: Dataset) -> Iterator[str]:
     for reason, count in store.left_out.items():
         yield f"{count} rows left out, with {reason} (the first: {store.first_left_out[reason]})"
     if unused := sorted(store.unused):
-        more = f" and {len(unused) - _SHOWN_FIELDS} more" * (len(unused) > _SHOWN_FIELDS)
-        yield f"unused columns: {printable(', '.join(unused[:_SHOWN_FIELDS]))}{more}"
+        yield f"unused columns: {printable(abridged(unused, _SHOWN_FIELDS))}"
     if store.cut:
         yield f"{store.cut} rows cut to {dataset.encoder.max_length} tokens"
     if repeats := len(trained) - len(np.unique(store.column("content")[trained])):
@@ -50,10 +49,8 @@ def marked(sequence: Tokens, encoder: Encoder) -> str:
 
 def _marked_ends(sequence: Tokens, encoder: Encoder, *, last_only: bool) -> str:
     """A head is read at the token before a target."""
-    read = (
-        np.arange(1, len(sequence.ids)) == len(sequence.ids) - 1 if last_only else sequence.mask[1:]
-    )
-    return marked(Tokens(sequence.ids[:-1], read), encoder)
+    ends = np.arange(1, len(sequence.ids)) == len(sequence.ids) - 1
+    return marked(Tokens(sequence.ids[:-1], ends if last_only else sequence.mask[1:]), encoder)
 
 
 def first_example(dataset: Dataset, *, classifies: bool) -> Iterator[str]:

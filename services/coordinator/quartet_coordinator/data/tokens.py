@@ -123,12 +123,12 @@ class Encoder:
         encoder = copy.copy(self)
         encoder._row, encoder._context = row, None
         if self._view:
-            encoder._view = ImageView(
-                self._view.processor, images_of(row, self.data.max_image_pixels)
-            )
-        for key in ("images", "image") if self._has_vision and not encoder.images else ():
-            if key != row.source.images_key and row.get(key) not in (None, "", [], [None]):
-                raise BadRow(f'it has {key}; set data.images_key = "{key}", or drop that field')
+            images = images_of(row, self.data.max_image_pixels)
+            encoder._view = ImageView(self._view.processor, images)
+        if self._has_vision and not encoder.images:
+            for key in ("images", "image"):
+                if key != row.source.images_key and row.get(key) not in (None, "", [], [None]):
+                    raise BadRow(f'it has {key}; set data.images_key = "{key}", or drop that field')
         return encoder
 
     def of_prompt(self, prompt: Prompt) -> Self:
@@ -200,10 +200,10 @@ class Encoder:
 
     def text_as_given(self, prompt: str) -> tuple[str, list[int]]:
         """Of a prompt that gets no template: its text with any opening, and its ids."""
-        text = self._view.marked(prompt) if self._view and not self.chat else prompt
         if self.chat:
-            text = self.templated.with_opening(text)
+            text = self.templated.with_opening(prompt)
             return text, self.ids_with_images(text)
+        text = self._view.marked(prompt) if self._view else prompt
         ids = self.ids_with_images(text)
         opened = self.opened(ids)
         return self.decode(opened[: len(opened) - len(ids)]) + text, opened

@@ -90,9 +90,8 @@ def pass_at_k_scores(by_prompt: Sequence[Sequence[Scores]], name: str) -> list[S
     k goes up to the fewest samples that any prompt has, so that each figure covers all prompts.
     """
     fewest = min(map(len, by_prompt))
-    if fewest < 2 or any(
-        sample.scores.get(name) not in (0, 1) for samples in by_prompt for sample in samples
-    ):
+    values = {sample.scores.get(name) for samples in by_prompt for sample in samples}
+    if fewest < 2 or not values <= {0, 1}:
         return [Scores(scores={})] * len(by_prompt)
     ks = sorted({*(1 << power for power in range(fewest.bit_length())), fewest})
     passes = []
@@ -114,9 +113,7 @@ def score_ranges(samples: Iterable[Scores], known: Ranges) -> Ranges:
 
 def is_cost(metric: str, scorers: Iterable[RewardConfig]) -> bool:
     """Whether less is better: the figure is a scorer's, and that has a negative weight."""
-    return any(
-        scorer.weight < 0 and f"{metric}/".startswith(f"{scorer.title}/") for scorer in scorers
-    )
+    return any(s.weight < 0 and f"{metric}/".startswith(f"{s.title}/") for s in scorers)
 
 
 def worst_scores(graded: Sequence[Scores], earlier: Ranges, costs: Collection[str]) -> Scores:
@@ -126,7 +123,7 @@ def worst_scores(graded: Sequence[Scores], earlier: Ranges, costs: Collection[st
     """
     ranges = score_ranges(graded, earlier)
     names = dict.fromkeys(name for sample in graded for name in sample.scores)
-    return Scores(scores={name: ranges[name][name in costs] for name in names})
+    return Scores(scores={name: (max if name in costs else min)(ranges[name]) for name in names})
 
 
 class Result(BaseModel, frozen=True):
@@ -187,22 +184,16 @@ class Result(BaseModel, frozen=True):
         intervals = {}
         for name in dict.fromkeys(name for p in self.prompts for name in p.scores):
             column = self._column(name, [p for p in self.prompts if name in p.scores])
-            interval = intervals[name] = mean_interval(*column)
+            mean = intervals[name] = mean_interval(*column)
             if name in self.shares:
-                intervals[name] = Interval(
-                    interval.value, max(0, interval.low), min(1, interval.high)
-                )
+                intervals[name] = Interval(mean.value, max(0, mean.low), min(1, mean.high))
         return intervals
 
     def metrics(self, prefix: str) -> dict[str, float]:
         return {
             f"{prefix}/{name}{end}": value
-            for name, interval in self.intervals.items()
-            for end, value in (
-                ("", interval.value),
-                ("/low", interval.low),
-                ("/high", interval.high),
-            )
+            for name, mean in self.intervals.items()
+            for end, value in (("", mean.value), ("/low", mean.low), ("/high", mean.high))
         }
 
     def record(self, texts: int | None = None) -> dict[str, Any]:
@@ -236,21 +227,15 @@ class Result(BaseModel, frozen=True):
                 old, new = self._column(name, old_prompts), later._column(name, new_prompts)
                 signs = np.sign(np.subtract(new[0], old[0]).round(12)).tolist()
                 low, high = self._range(later, name)
-                change, *extremes = (
-                    paired_change(old, new),
-                    *(
-                        paired_change(
-                            self._column_assuming(name, old_prompts, first),
-                            later._column_assuming(name, new_prompts, second),
-                        )
-                        for first, second in ((high, low), (low, high))
-                    ),
-                )
-                by = Interval(
-                    change.value,
-                    min(interval.low for interval in (change, *extremes)),
-                    max(interval.high for interval in (change, *extremes)),
-                )
+                change = paired_change(old, new)
+                bounds = [change] + [
+                    paired_change(
+                        self._column_assuming(name, old_prompts, first),
+                        later._column_assuming(name, new_prompts, second),
+                    )
+                    for first, second in ((high, low), (low, high))
+                ]
+                by = Interval(change.value, min(b.low for b in bounds), max(b.high for b in bounds))
                 before = mean_interval(*old).value
                 changes[name] = Change(before, by, len(both), signs.count(1), signs.count(-1))
         return changes
@@ -263,17 +248,13 @@ class Result(BaseModel, frozen=True):
         """
         low, high = self._range(later, name)
         worst, best = (high, low) if is_cost else (low, high)
-        old_prompts = [p for p in self.prompts if name in p.scores]
-        later_by_id = {p.id: p for p in later.prompts if name in p.scores}
+        old = [p for p in self.prompts if name in p.scores]
+        by_id = {p.id: p for p in later.prompts if name in p.scores}
         lacking = {"scores": {name: worst}, "ungraded": 0}
-        new_prompts = [later_by_id.get(p.id) or p.model_copy(update=lacking) for p in old_prompts]
+        new = [by_id.get(p.id) or p.model_copy(update=lacking) for p in old]
+        known = [p.id in by_id and not (p.ungraded or by_id[p.id].ungraded) for p in old]
         return narrowest_paired_change(
-            self._column_assuming(name, old_prompts, best),
-            later._column_assuming(name, new_prompts, worst),
-            [
-                p.id in later_by_id and not (p.ungraded or later_by_id[p.id].ungraded)
-                for p in old_prompts
-            ],
+            self._column_assuming(name, old, best), later._column_assuming(name, new, worst), known
         )
 
 

@@ -80,9 +80,10 @@ def narrowest_paired_change(
     """
     mask = np.asarray(known, bool)
     deviations = np.zeros(len(mask))
-    for sign, (values, weights) in ((-1, before), (1, after)) if mask.any() else ():
-        x, w = np.asarray(values, np.float64), np.asarray(weights, np.float64)
-        deviations[mask] += sign * _deviations(x[mask], w[mask])[1] * w[mask].sum() / w.sum()
+    if mask.any():
+        for sign, (values, weights) in ((-1, before), (1, after)):
+            x, w = np.asarray(values, np.float64), np.asarray(weights, np.float64)
+            deviations[mask] += sign * _deviations(x[mask], w[mask])[1] * w[mask].sum() / w.sum()
     return _around(paired_change(before, after).value, deviations)
 
 

@@ -104,8 +104,6 @@ def waits(metrics: Mapping[str, Any]) -> tuple[float, float]:
     """A step's wait, divided as sampling and scoring took their time. With overlap it is less than
     theirs. A data set's rows only ever wait for frozen models, which counts as scoring.
     """
-    wait, sample, score = (
-        metrics.get(f"time/{phase}") or 0 for phase in ("wait", "sample", "score")
-    )
+    wait, sample, score = (metrics.get(f"time/{key}") or 0 for key in ("wait", "sample", "score"))
     share = sample / (sample + score) if sample else 0
     return wait * share, wait * (1 - share)

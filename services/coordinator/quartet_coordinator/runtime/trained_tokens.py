@@ -17,6 +17,7 @@ from quartet.stored_rows import StoredMatrix
 from quartet.v1.trainer_pb2 import HEAD_POLICY
 from quartet.vocabulary import Vocabulary
 from quartet_coordinator.algorithms import ALGORITHMS
+from quartet_coordinator.console import abridged
 from quartet_coordinator.data.tokens import Encoder
 from quartet_coordinator.settings.schema import Config, TokenPlan
 
@@ -51,11 +52,11 @@ def plan_tokens(config: Config, encoder: Encoder, earlier: list[int] | None) -> 
 
 def describe_tokens(encoder: Encoder, plan: TokenPlan) -> list[str]:
     def names(ids: list[int]) -> str:
-        more = f" and {len(ids) - 8} more" if len(ids) > 8 else ""
-        return " ".join(encoder.tokenizer.convert_ids_to_tokens(ids[:8])) + more
+        return abridged(encoder.tokenizer.convert_ids_to_tokens(ids), 8, " ")
 
     parts = [f"adds {names(plan.new)}"] if plan.new else []
-    parts += [f"the adapter trains the rows of {names(plan.trained)}"] if plan.trained else []
+    if plan.trained:
+        parts.append(f"the adapter trains the rows of {names(plan.trained)}")
     if plan.unchecked:
         parts.append(
             f"cannot check for untrained ones ({plan.unchecked}); name any in model.lora_tokens"
@@ -68,8 +69,8 @@ def _ids_of(encoder: Encoder, tokens: Collection[str]) -> set[int]:
     for token in tokens:
         if vocabulary.get(token, encoder.vocab_size) >= encoder.vocab_size:
             raise InputError(
-                f"model.lora_tokens has {token!r}, which is not a token of "
-                f"{encoder.name}; model.special_tokens adds one"
+                f"model.lora_tokens has {token!r}, which is not a token of {encoder.name}; "
+                "model.special_tokens adds one"
             )
     return {vocabulary[token] for token in tokens}
 

@@ -5,13 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from quartet_coordinator.settings.section import (
-    Auto,
-    Count,
-    Positive,
-    Section,
-    Text,
-)
+from quartet_coordinator.settings.section import Auto, Count, Positive, Section, Text
 
 
 class DatasetConfig(Section):
