@@ -40,37 +40,42 @@ def _default(path: str, key: str, field: FieldInfo) -> str:
     return "" if field.default in (None, [], {}) else f"`{json.dumps(field.default)}`"
 
 
+def _row(schema: type[BaseModel], path: str, key: str) -> str:
+    field, described = schema.model_fields[key], schema.model_json_schema()["properties"][key]
+    meaning = " ".join(str(field.description).split())
+    choices = ALGORITHMS if key == "algorithm" else described.get("items", described).get("enum")
+    if choices:
+        how_many = "Any" if field.default == [] else "One"
+        meaning += f" {how_many} of {', '.join(f'`{choice}`' for choice in choices)}."
+    return f"| `{key}` | {_default(path, key, field)} | {meaning} |"
+
+
 def _table(schema: type[BaseModel], path: str, shown: dict[type, str]) -> Iterator[str]:
+    if len(schema.__bases__) > 1:
+        for group in reversed(schema.__bases__):
+            assert issubclass(group, BaseModel)
+            yield f"### {group.model_config['title']}\n"
+            yield "\n".join(_table(group, path, shown)) + "\n"
+        return
     yield "| Key | Default | Meaning |\n| --- | --- | --- |"
     nested = []
     for key, field in schema.model_fields.items():
         if section := section_of(field.annotation):
             nested.append((f"{path}{key}", section, typing.get_origin(field.annotation) is list))
-            continue
-        choices = (
-            ALGORITHMS
-            if key == "algorithm"
-            else (described := schema.model_json_schema()["properties"][key])
-            .get("items", described)
-            .get("enum")
-        )
-        meaning = " ".join(str(field.description).split())
-        words = ", ".join(f"`{choice}`" for choice in choices or ())
-        how_many = "Any" if field.default == [] else "One"
-        listed = f" {how_many} of {words}." if choices else ""
-        yield f"| `{key}` | {_default(path, key, field)} | {meaning}{listed} |"
+        else:
+            yield _row(schema, path, key)
     for name, section, repeated in nested:
-        yield f"\n## `[[{name}]]`\n" if repeated else f"\n## `[{name}]`\n"
+        heading = f"[[{name}]]" if repeated else f"[{name}]"
+        yield f"\n## `{heading}`\n"
         if section.__doc__:
             yield " ".join(section.__doc__.split()) + "\n"
         if section in shown:
             yield f"Its keys are as in `{shown[section]}`."
             continue
-        shown[section] = f"[[{name}]]" if repeated else f"[{name}]"
+        shown[section] = heading
         yield from _table(section, f"{name}.", shown)
 
 
 if __name__ == "__main__":
-    print(
-        _HEAD, *_table(Config, "", {DatasetConfig: "[data]`, from `train` to `score_key"}), sep="\n"
-    )
+    lines = _table(Config, "", {DatasetConfig: "[data]`, from `train` to `score_key"})
+    print("\n".join([_HEAD, *lines]).replace("\n\n\n", "\n\n"))

@@ -7,7 +7,7 @@ from typing import Any, get_args
 from quartet_coordinator.algorithms import ALGORITHMS
 from quartet_coordinator.settings.rewards import ShapingConfig
 from quartet_coordinator.settings.schema import Config, EvalConfig
-from quartet_coordinator.settings.steps import TrainConfig
+from quartet_coordinator.settings.steps import CorrectionKeys, KlKeys, ObjectiveKeys, TrainConfig
 from quartet_coordinator.settings.watching import AlertKind, AlertsConfig
 
 # A condition, the settings that have no effect if it holds, and the end of a sentence about each.
@@ -21,16 +21,12 @@ def _keys(section: str, *names: str) -> list[str]:
 _CLIPPING = _keys("train", "clip", "clip_high", "dual_clip", "ratio")
 _REINFORCEMENT = [
     *_CLIPPING,
-    *_keys("train", "kl_coef", "kl_in", "kl_estimator", "kl_target", "kl_horizon"),
-    *_keys("train", "correction", "correction_low", "correction_high", "max_logprob_gap"),
+    *_keys("train", *KlKeys.model_fields, *CorrectionKeys.model_fields),
     *_keys("train", "entropy_coef", "estimator", "loss", "mini_batches", "whiten_advantages"),
     *("train.gamma", "shaping.advantage_clip", "environment.turn_discount"),
 ]
 _CRITIC = _keys("train", "gae_lambda", "value_clip", "critic_learning_rate")
-_METHODS = [
-    *_keys("train", "beta", "label_smoothing", "nll_coef", "per_token", "margin"),
-    *_keys("train", "desirable_weight", "undesirable_weight", "distill_coef", "distill_top_k"),
-]
+_METHODS = _keys("train", *ObjectiveKeys.model_fields)
 _FILTER = _keys("rollout", "filter", "filter_range", "filter_by")
 _SHAPING = _keys("shaping", *ShapingConfig.model_fields)
 _STEP_SIZE = _keys("rollout", "prompts_per_step", "samples_per_prompt", "max_staleness")

@@ -63,13 +63,20 @@ class RolloutConfig(Section):
         return (512 if self.top_p < 1 else 0) if self.top_k == "auto" else self.top_k
 
 
-class TrainConfig(Section):
+class BatchKeys(Section, title="Steps and batches"):
     steps: Count | None = None
     """Steps in the run. Give this or `epochs`; with neither, the run is one epoch."""
     epochs: Count | None = None
     """Passes over `data.train`."""
     batch_size: Count = 16
     """Examples in each update, for the methods that learn from a data set or pick responses."""
+    passes: Count = 1
+    """Passes over each step's episodes."""
+    mini_batches: Count = 1
+    """Updates in each pass, on equal shares of the episodes."""
+
+
+class ObjectiveKeys(Section, title="Supervised and preference losses"):
     beta: Positive = 0.1
     """For DPO, IPO and KTO, how close to the reference to stay; for ORPO, the odds' weight."""
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
@@ -88,32 +95,11 @@ class TrainConfig(Section):
     """For `distill`, the teacher's share of the loss. The rest is the data's."""
     distill_top_k: Annotated[int, Field(ge=1, le=1024)] = 64
     """How many of the teacher's likeliest tokens are matched one by one."""
-    learning_rate: Amount = 1e-6
-    """The highest learning rate."""
-    warmup_steps: Annotated[int, Field(ge=0)] = 0
-    """Steps over which the rate rises linearly."""
-    warmup_share: Fraction = 0.0
-    """Or that share of the run's steps, if it is more."""
-    schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the rate then falls, up to the run's last step."""
-    final_rate_share: Fraction = 0.1
-    """The share of the rate that a falling schedule ends at."""
-    kl_coef: Amount = 0.0
-    """The weight of the KL divergence from the reference. At 0 no reference is loaded."""
-    kl_in: Literal["loss", "reward", "score"] = "loss"
-    """Add it to each token's `loss`, or take it from each token's `reward` or the whole `score`."""
-    kl_estimator: Literal["auto", "k1", "k2", "k3"] = "auto"
-    """`auto` is k3 in the loss, and otherwise k1."""
-    kl_target: Positive | None = None
-    """Adapt `kl_coef` so as to bring the `kl` metric to this."""
-    kl_horizon: Count = 10000
-    """The number of episodes over which that adaptation acts."""
+
+
+class LossKeys(Section, title="Policy loss"):
     average: Literal["sequence", "token", "constant", "sum"] = "token"
     """Divide a response's loss by its length, the mean length, `max_new_tokens`, or nothing."""
-    passes: Count = 1
-    """Passes over each step's episodes."""
-    mini_batches: Count = 1
-    """Updates in each pass, on equal shares of the episodes."""
     ratio: Literal["token", "sequence"] = "token"
     """Whether each token has its own probability ratio, or its response's geometric mean."""
     clip: Amount = 0.2
@@ -124,16 +110,15 @@ class TrainConfig(Section):
     """The largest ratio that counts against a negative advantage."""
     entropy_coef: Amount = 0.0
     """The weight of the entropy bonus."""
-    correction: Literal["truncate", "mask-tokens", "mask-sequences", "none"] = "truncate"
-    """How the weight for a sampler that differs from the trainer is bounded."""
-    correction_low: Fraction | Auto = "auto"
-    """That weight's lower bound. `auto` is 0 when truncating, and 0.5 when masking."""
-    correction_high: Annotated[float, Field(ge=1)] = 5.0
-    """Its upper bound."""
-    estimator: Text | None = None
-    """`FILE.py:NAME` of your own function from a step's episodes to advantages."""
     loss: Text | None = None
     """`FILE.py:NAME` of your own function in place of the clipped objective."""
+    router_coef: Amount = 0.0
+    """For a mixture of experts, the weight of the load-balancing loss."""
+
+
+class AdvantageKeys(Section, title="Advantages and the critic"):
+    estimator: Text | None = None
+    """`FILE.py:NAME` of your own function from a step's episodes to advantages."""
     whiten_advantages: bool | Literal["centre"] = False
     """Standardise advantages over the step's tokens, or only take away their mean."""
     gamma: Fraction = 1.0
@@ -146,12 +131,47 @@ class TrainConfig(Section):
     """How far the critic's values may move within a step."""
     critic_learning_rate: Amount | Auto = "auto"
     """`auto` is `learning_rate`."""
+
+
+class KlKeys(Section, title="KL penalty"):
+    kl_coef: Amount = 0.0
+    """The weight of the KL divergence from the reference. At 0 no reference is loaded."""
+    kl_in: Literal["loss", "reward", "score"] = "loss"
+    """Add it to each token's `loss`, or take it from each token's `reward` or the whole `score`."""
+    kl_estimator: Literal["auto", "k1", "k2", "k3"] = "auto"
+    """`auto` is k3 in the loss, and otherwise k1."""
+    kl_target: Positive | None = None
+    """Adapt `kl_coef` so as to bring the `kl` metric to this."""
+    kl_horizon: Count = 10000
+    """The number of episodes over which that adaptation acts."""
+
+
+class CorrectionKeys(Section, title="Off-policy correction"):
+    correction: Literal["truncate", "mask-tokens", "mask-sequences", "none"] = "truncate"
+    """How the weight for a sampler that differs from the trainer is bounded."""
+    correction_low: Fraction | Auto = "auto"
+    """That weight's lower bound. `auto` is 0 when truncating, and 0.5 when masking."""
+    correction_high: Annotated[float, Field(ge=1)] = 5.0
+    """Its upper bound."""
+    max_logprob_gap: Positive = 0.5
+    """The run saves and stops if `logprob_gap/mean` passes this, times 1 + the step's staleness."""
+
+
+class OptimizerKeys(Section, title="Learning rate and optimizer"):
+    learning_rate: Amount = 1e-6
+    """The highest learning rate."""
+    warmup_steps: Annotated[int, Field(ge=0)] = 0
+    """Steps over which the rate rises linearly."""
+    warmup_share: Fraction = 0.0
+    """Or that share of the run's steps, if it is more."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate then falls, up to the run's last step."""
+    final_rate_share: Fraction = 0.1
+    """The share of the rate that a falling schedule ends at."""
     optimizer: Literal["adamw", "muon"] = "adamw"
     """Muon updates the layers' matrices at AdamW's scale, and leaves the rest to AdamW."""
     muon_momentum: Annotated[float, Field(gt=0, lt=1)] = 0.95
     """Decay of Muon's momentum."""
-    ema_decay: Annotated[float, Field(gt=0, lt=1)] | None = None
-    """Keep a moving average of the policy with this decay per update, and save it as `model/`."""
     adam_beta1: Decay = 0.9
     """Decay of Adam's first moment."""
     adam_beta2: Decay = 0.999
@@ -162,8 +182,11 @@ class TrainConfig(Section):
     """Decoupled weight decay."""
     max_grad_norm: Amount = 1.0
     """The gradient is scaled down to this norm. 0 leaves it alone."""
-    max_logprob_gap: Positive = 0.5
-    """The run saves and stops if `logprob_gap/mean` passes this, times 1 + the step's staleness."""
+    ema_decay: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Keep a moving average of the policy with this decay per update, and save it as `model/`."""
+
+
+class MemoryKeys(Section, title="Memory and parallelism"):
     micro_batch_tokens: Count | Auto = "auto"
     """The most tokens in one pass on one rank. `auto` is 2048 on a CPU, and up to 16384."""
     activation_checkpointing: bool | Auto = "auto"
@@ -179,8 +202,9 @@ class TrainConfig(Section):
     """Ranks that divide each layer's matrices."""
     sequence_parallel: Count = 1
     """Ranks, or such sets of them, that divide each micro-batch's tokens."""
-    router_coef: Amount = 0.0
-    """For a mixture of experts, the weight of the load-balancing loss."""
+
+
+class CheckpointKeys(Section, title="Checkpoints"):
     checkpoint_every: Count = 50
     """Steps between checkpoints. The last step always has one."""
     checkpoint_minutes: Positive = 15.0
@@ -188,6 +212,20 @@ class TrainConfig(Section):
     keep_checkpoints: Count = 2
     """How many of the newest checkpoints to keep."""
 
+
+# pydantic takes the fields of the last base first. Each base is a subheading in docs/config.md.
+class TrainConfig(
+    CheckpointKeys,
+    MemoryKeys,
+    OptimizerKeys,
+    CorrectionKeys,
+    KlKeys,
+    AdvantageKeys,
+    LossKeys,
+    ObjectiveKeys,
+    BatchKeys,
+    title="TrainConfig",
+):
     @model_validator(mode="after")
     def _one_length(self) -> Self:
         if self.steps and self.epochs:
