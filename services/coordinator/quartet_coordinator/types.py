@@ -1,4 +1,4 @@
-"""The run's vocabulary."""
+"""The records that the coordinator's parts exchange: rollouts, scores and examples."""
 
 import itertools
 import json
@@ -13,7 +13,7 @@ from quartet.batch import Floats, Ints, offsets_of
 from quartet.chat.messages import Message
 from quartet.client.types import Prompt, Tokens, Trajectory
 
-# A record of a data file: its line or row, from 1, what that is called, and its fields.
+# A data file's record: its number from 1, the unit ("line" or "row"), and its fields.
 Numbered = tuple[int, str, dict[str, Any]]
 
 
@@ -25,21 +25,21 @@ class Score:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Dialogue:
-    """One of the policy's chats in an environment."""
+    """Holds one of the policy's chats in an environment."""
 
-    number: int  # of its episode, within the group
+    number: int  # the episode's index within its group
     environment: str
     role: str
     tokens: Tokens
     turn_lengths: Sequence[int]  # in sampled tokens
-    turn_rewards: Sequence[float]  # a part of its score
+    turn_rewards: Sequence[float]  # these are included in the rollout's score
     messages: Sequence[Mapping[str, Any]]
-    limit: str = ""  # that the episode reached
+    limit: str = ""  # the limit that ended the episode, if any
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Rollout:
-    """As one agent had it. With a dialogue, the trajectory is all its answers, end to end."""
+    """Holds one agent's scored sample. With a dialogue, the trajectory joins all its answers."""
 
     group: int
     prompt: Prompt
@@ -51,7 +51,7 @@ class Rollout:
 
     @property
     def advantage_group(self) -> tuple[int, str]:
-        """Those that it is compared with have the same."""
+        """Returns a key that is equal for the rollouts that are compared with each other."""
         return self.group, self.dialogue.role if self.dialogue else ""
 
     @property
@@ -68,20 +68,19 @@ class Rollout:
 
 
 def format_message(message: Mapping[str, Any]) -> str:
-    """For people to read."""
     calls = [call["function"] for call in message.get("tool_calls", ())]
     made = "".join(f" {call['name']}({json.dumps(call['arguments'])})" for call in calls)
     return f"{message['role']}: {message['content']}{made}"
 
 
 def advantage_groups(rollouts: Iterable[Rollout]) -> list[list[Rollout]]:
-    """Of episodes that are in the order of those."""
+    """Splits rollouts into advantage groups. Each group's rollouts must be adjacent."""
     return [list(group) for _, group in itertools.groupby(rollouts, lambda r: r.advantage_group)]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Example:
-    """What a method learns from at once. Of a pair, the better comes first."""
+    """Holds one unit of supervised training. In a pair, the better response comes first."""
 
     sequences: Sequence[Tokens]
     labels: Sequence[float] = ()  # whether the response is desirable, or each step good
@@ -91,12 +90,12 @@ class Example:
     in_response: Sequence[NDArray[np.bool_]] = ()
     # How many sequences each response takes, if any takes several. Their log-probabilities add up.
     response_sizes: Sequence[int] = ()
-    prompt: Prompt | None = None  # with `response`, only if it is to be scored or sampled from
+    prompt: Prompt | None = None  # set, like `response`, only for scoring or sampling
     response: Message | str = ""
-    row_index: int | None = None  # its place among the run's stored rows
-    # From frozen models, when it is about to be used.
+    row_index: int | None = None  # its index in the data set's store
+    # The frozen models' outputs are filled in just before the example is used.
     reference: Sequence[float] = ()  # each response's summed log-probability
-    teacher: tuple[Ints, Floats] | None = None  # the likeliest tokens at each target
+    teacher: tuple[Ints, Floats] | None = None  # the top-k tokens at each target
 
     @property
     def responses(self) -> list[Sequence[Tokens]]:

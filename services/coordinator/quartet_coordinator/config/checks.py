@@ -1,4 +1,4 @@
-"""What is wrong with a config whose settings are each valid."""
+"""Checks for settings that are each valid, but conflict with each other."""
 
 import ast
 import itertools
@@ -17,7 +17,7 @@ from quartet_coordinator.settings.deployment import GpusConfig, RayConfig
 from quartet_coordinator.settings.rewards import ShapingConfig
 from quartet_coordinator.settings.schema import Config, ModelConfig
 
-# Pairs of a condition and why it makes no sense.
+# A check yields pairs of a condition and the error to raise if that condition holds.
 Faults = Iterator[tuple[object, str]]
 _AUTO_PRECISION = 'leave model.precision at "auto", which is bfloat16 where the GPU has it'
 
@@ -54,14 +54,10 @@ def _sampling_faults(config: Config, algorithm: Algorithm) -> Faults:
         f"{name} compares the responses to a prompt, so "
         "rollout.samples_per_prompt must be 2 or more",
     )
-    yield (
-        rollout.filter == "equal" and alone,
-        'rollout.filter = "equal" would drop every group of one sample',
-    )
-    yield (
-        rollout.filter_range[0] >= rollout.filter_range[1],
-        "rollout.filter_range must go from low to high",
-    )
+    if rollout.filter == "equal":
+        yield alone, 'rollout.filter = "equal" would drop every group of one sample'
+    low, high = rollout.filter_range
+    yield low >= high, "rollout.filter_range must go from low to high"
     yield (
         not (config.rewards or all(config.environments or [""]))
         and (not algorithm.has_teacher or rollout.filter != "none"),
@@ -84,14 +80,10 @@ def _sampling_faults(config: Config, algorithm: Algorithm) -> Faults:
         train.ratio == "sequence" and (algorithm.has_critic or algorithm.has_teacher),
         f"{name} gives each token its own advantage, which a ratio per sequence would average away",
     )
-    yield (
-        train.gamma < 1 and not algorithm.discounts,
-        f"{name} does not discount rewards, so train.gamma must be 1",
-    )
-    yield (
-        train.mini_batches > rollout.prompts_per_step * rollout.samples_per_prompt,
-        "train.mini_batches is more than the episodes of a step",
-    )
+    if not algorithm.discounts:
+        yield train.gamma < 1, f"{name} does not discount rewards, so train.gamma must be 1"
+    episodes = rollout.prompts_per_step * rollout.samples_per_prompt
+    yield train.mini_batches > episodes, "train.mini_batches is more than the episodes of a step"
 
 
 def _supervised_faults(config: Config, algorithm: Algorithm) -> Faults:
@@ -132,10 +124,8 @@ def _training_faults(config: Config, algorithm: Algorithm) -> Faults:
         any(s.reference for s in data.sources) and head != HEAD_REWARD,
         f"data.reference is for a reward model's offset, and {name} trains none",
     )
-    yield (
-        len({s.weight is None for s in data.sources if s.train}) > 1,
-        "give every training set of a blend a weight, or none",
-    )
+    is_weighted = {source.weight is not None for source in data.sources if source.train}
+    yield len(is_weighted) > 1, "give every training set of a blend a weight, or none"
     yield (
         any(s.shorten and not (s.prompt_template and data.max_prompt_tokens) for s in data.sources),
         "data.shorten needs data.prompt_template and data.max_prompt_tokens",
@@ -157,20 +147,16 @@ def _training_faults(config: Config, algorithm: Algorithm) -> Faults:
     taken &= {reward.title for reward in config.eval.rewards}
     suites = [suite.title for suite in config.eval.suites]
     for title in suites:
-        yield (
-            [*suites, *titles, "before", "held-out", "examples"].count(title) > 1,
-            f"give the suite {title} a `name` of its own",
-        )
+        is_taken = [*suites, *titles, "before", "held-out", "examples"].count(title) > 1
+        yield is_taken, f"give the suite {title} a `name` of its own"
     for title in titles:
-        yield (
-            titles.count(title) > 1 or title == "mean" or title in taken,
-            f"give the reward {title} a `name` of its own",
-        )
+        is_taken = titles.count(title) > 1 or title == "mean" or title in taken
+        yield is_taken, f"give the reward {title} a `name` of its own"
 
 
 def _agent_faults(config: Config, algorithm: Algorithm, job: str) -> Faults:
-    names, judges = [m.name for m in config.frozen], [r.judge for r in config.scorers]
-    judges += [suite.judge for suite in config.eval.suites]
+    names = [model.name for model in config.frozen]
+    judges = [*(r.judge for r in config.scorers), *(s.judge for s in config.eval.suites)]
     yield job == "generate" and config.scorers, "nothing is scored here, so rewards do not apply"
     yield len(set(names)) < len(names), "give each [[frozen]] model a name of its own"
     for judge in filter(None, judges):
@@ -180,10 +166,8 @@ def _agent_faults(config: Config, algorithm: Algorithm, job: str) -> Faults:
         f"{algorithm.name if job == 'train' else job} plays no episodes, so an "
         "environment does not apply",
     )
-    yield (
-        not config.environments and config.environment != EnvironmentConfig(),
-        "[environment] needs a function",
-    )
+    if not config.environments:
+        yield config.environment != EnvironmentConfig(), "[environment] needs a function"
     titles = [*map(environment_title, config.environments), *(r.title for r in config.scorers)]
     for title in map(environment_title, config.environments):
         yield (
@@ -197,17 +181,13 @@ def _agent_faults(config: Config, algorithm: Algorithm, job: str) -> Faults:
 
 
 def _image_faults(config: Config, algorithm: Algorithm) -> Faults:
-    objective, train = algorithm.objective, config.train
+    name, objective, train = algorithm.name, algorithm.objective, config.train
     if not config.data.has_images:
-        yield (
-            config.model.freeze_vision or config.data.max_image_pixels,
-            "model.freeze_vision and data.max_image_pixels need data.images_key",
-        )
+        is_set = config.model.freeze_vision or config.data.max_image_pixels
+        yield is_set, "model.freeze_vision and data.max_image_pixels need data.images_key"
         return
-    yield (
-        objective and (objective.head != HEAD_POLICY or objective.conditions),
-        f"{algorithm.name} takes no images",
-    )
+    if objective:
+        yield objective.head != HEAD_POLICY or objective.conditions, f"{name} takes no images"
     yield config.data.train_on == "all", 'data.train_on = "all" would train on the images\' tokens'
     yield config.environments, "an environment takes no images; use [[rewards]]"
     yield (
@@ -248,12 +228,9 @@ def _placement_faults(config: Config) -> Faults:
 
 
 def four_bit_faults(config: Config) -> Faults:
-    """For weights that model.four_bit rounds, or that are stored in 4 bits."""
-    train = config.train
-    yield (
-        config.model.precision == "float16",
-        f"float16 cannot go with 4-bit weights; {_AUTO_PRECISION}",
-    )
+    """Checks a run whose weights model.four_bit quantises, or that are stored in 4 bits."""
+    train, precision = config.train, config.model.precision
+    yield precision == "float16", f"float16 cannot go with 4-bit weights; {_AUTO_PRECISION}"
     yield (
         train.tensor_parallel > 1 or train.zero_stage == 3 or train.offload == "all",
         "4-bit weights cannot be divided or offloaded; use train.zero_stage = 2, "

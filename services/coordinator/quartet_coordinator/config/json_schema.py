@@ -7,7 +7,7 @@ from quartet_coordinator.settings.schema import Config
 
 
 def json_schema() -> dict[str, Any]:
-    """Nothing is required, since a file may extend another, or leave keys to its stages."""
+    """Returns the schema. No key is required, since `extends` or a stage may supply it."""
     schema = Config.model_json_schema()
     for table in (schema, *schema["$defs"].values()):
         table.pop("required", None)

@@ -78,7 +78,7 @@ def _read_extended(path: Path, within: list[Path]) -> dict[str, Any]:
 
 
 def merged(shared: Mapping[str, Any], specific: Mapping[str, Any]) -> dict[str, Any]:
-    """Tables merge; anything else, lists of tables included, is replaced."""
+    """Merges tables recursively. Any other value, even a list of tables, is replaced."""
     replaced = {_REPLACES[key] for key in specific if key in _REPLACES}
     result = {key: value for key, value in shared.items() if key not in replaced}
     for key, value in specific.items():
@@ -99,7 +99,14 @@ def dotted(raw: dict[str, Any], settings: Mapping[str, object]) -> dict[str, Any
 
 def overridden(raw: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
     for override in overrides:
-        _apply(raw, override)
+        key, equals, text = (part.strip() for part in override.partition("="))
+        if not key or not equals:
+            raise InputError(f"{override!r} should have the form key=value")
+        try:
+            value = tomllib.loads(f"value = {text}")["value"]
+        except (tomllib.TOMLDecodeError, RecursionError):
+            value = text
+        _set(raw, key, value)
     return raw
 
 
@@ -131,7 +138,7 @@ def make_config(raw: dict[str, Any], folder: Path, origin: str, job: str = "trai
 
 
 def _unused_at_start(config: Config) -> list[tuple[str, object]]:
-    """The unused settings that the run's folder was begun with, which a resume cannot change."""
+    """Returns the unused settings that the run was started with, which a resume must keep."""
     with contextlib.suppress(InputError, ValidationError):
         stored = Config.model_validate(read_toml(Path(config.run.dir, "config.toml")))
         if stored.algorithm == config.algorithm:
@@ -140,7 +147,7 @@ def _unused_at_start(config: Config) -> list[tuple[str, object]]:
 
 
 def anchored(text: str, key: str, base: Path = Path()) -> str:
-    """A path as an absolute one, since services and later resumes have other working folders."""
+    """Makes a path absolute, since services and later resumes have other working folders."""
     key = re.sub(r"^stages\.[^.]+\.", "", key)
     is_template = key == "data.chat_template" and text != "plain"
     if not text or not (is_template or key in _PATHS | MODEL_KEYS | _DATA_KEYS):
@@ -166,23 +173,12 @@ def _anchored(value: Any, key: str, base: Path) -> Any:
 
 
 def map_texts(value: Any, key: str, change: Callable[[str, str], str]) -> Any:
-    """`change` gets each string and its dotted key, in which list entries have no number."""
+    """Calls `change` with each string and its dotted key, which has no list indices."""
     if isinstance(value, dict):
         return {k: map_texts(v, f"{key}.{k}".lstrip("."), change) for k, v in value.items()}
     if isinstance(value, list):
         return [map_texts(item, key, change) for item in value]
     return change(value, key) if isinstance(value, str) else value
-
-
-def _apply(raw: dict[str, Any], override: str) -> None:
-    key, equals, text = (part.strip() for part in override.partition("="))
-    if not key or not equals:
-        raise InputError(f"{override!r} should have the form key=value")
-    try:
-        value = tomllib.loads(f"value = {text}")["value"]
-    except (tomllib.TOMLDecodeError, RecursionError):
-        value = text
-    _set(raw, key, value)
 
 
 def _set(raw: dict[str, Any], key: str, value: object) -> None:
@@ -197,10 +193,9 @@ def _set(raw: dict[str, Any], key: str, value: object) -> None:
             table.setdefault(part, {})
         else:
             parent = ".".join(parts[: depth - 1])
-            hint = (
-                f"; number its entries from 0, as in {parent}.0" if isinstance(table, list) else ""
-            )
-            raise InputError(f"cannot set {key}: {parent} has no {part}{hint}")
+            hint = f"; number its entries from 0, as in {parent}.0"
+            problem = f"cannot set {key}: {parent} has no {part}"
+            raise InputError(problem + hint if isinstance(table, list) else problem)
         if depth < len(parts):
             table = table[index]
     table[index] = value
@@ -209,7 +204,7 @@ def _set(raw: dict[str, Any], key: str, value: object) -> None:
 
 
 def section_of(annotation: Any) -> type[BaseModel] | None:
-    """The schema of a field that is a table or a list of tables."""
+    """Returns the schema of a field that is a table or a list of tables."""
     for candidate in (annotation, *typing.get_args(annotation)):
         if isinstance(candidate, type) and issubclass(candidate, BaseModel):
             return candidate
@@ -241,7 +236,7 @@ def _explain(error: ValidationError) -> list[str]:
         if problem["type"] == "extra_forbidden":
             problems[names] = [f"unknown key{_suggestion(names, known)}"]
             continue
-        # Past the setting, the location names the branches of its type.
+        # After the setting's name, pydantic's location goes on to name members of a union.
         while ".".join(part for part in location if isinstance(part, str)) not in known:
             location.pop()
         key = ".".join(map(str, location))

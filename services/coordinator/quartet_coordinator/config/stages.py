@@ -23,7 +23,7 @@ _MARK = "stage:"
 class Stage:
     name: str  # empty in a config without stages
     config: Config
-    # For checking before anything has run: each model yet to be trained is its starting point.
+    # For checks before anything has run, each model not yet trained is replaced by its base model.
     preview: Config
     uses: frozenset[str] = frozenset()
 
@@ -64,9 +64,8 @@ def load_stages(path: Path, overrides: Sequence[str]) -> list[Stage]:
     if tables is None:
         config = make_config(raw, home, str(path))
         return [Stage("", config, config)]
-    if not (
-        isinstance(tables, dict) and tables and all(isinstance(t, dict) for t in tables.values())
-    ):
+    values = tables.values() if isinstance(tables, dict) else ()
+    if not (values and all(isinstance(table, dict) for table in values)):
         raise InputError(f"{path} should give its stages as [stages.NAME] tables")
     if isinstance(raw.get("run"), dict):
         home = Path(str(raw["run"].pop("dir", home)))
@@ -79,7 +78,7 @@ def load_stages(path: Path, overrides: Sequence[str]) -> list[Stage]:
 
 
 def select_stages(stages: Sequence[Stage], name: str | None) -> Sequence[Stage]:
-    """That stage and those that it builds on, or all."""
+    """Returns the named stage and those that it builds on, or without a name all stages."""
     if name is None:
         return stages
     if name not in (names := [stage.name for stage in stages if stage.name]):

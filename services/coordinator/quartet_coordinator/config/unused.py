@@ -10,7 +10,7 @@ from quartet_coordinator.settings.schema import Config, EvalConfig
 from quartet_coordinator.settings.steps import CorrectionKeys, KlKeys, ObjectiveKeys, TrainConfig
 from quartet_coordinator.settings.watching import AlertKind, AlertsConfig
 
-# A condition, the settings that have no effect if it holds, and the end of a sentence about each.
+# A rule is a condition, the settings that have no effect if it holds, and the end of the message.
 _Rules = Iterator[tuple[object, Iterable[str], str]]
 
 
@@ -51,7 +51,6 @@ def _of_algorithm(config: Config) -> _Rules:
 
 
 def _of_features(config: Config) -> _Rules:
-    """Settings of a feature that is off unless it is asked for."""
     train, rollout = config.train, config.rollout
     yield train.loss, _CLIPPING, "is part of the clipped objective, which train.loss replaces"
     yield train.optimizer != "muon", ["train.muon_momentum"], 'needs train.optimizer = "muon"'
@@ -95,7 +94,7 @@ def _of_job(job: str) -> _Rules:
 
 
 def inapplicable_settings(config: Config, job: str = "train") -> dict[str, str]:
-    """Every setting that is refused unless it is at its default, with the reason."""
+    """Returns every setting that must stay at its default, with the reason."""
     if job == "train":
         rules = _of_algorithm(config)
     else:
@@ -119,19 +118,19 @@ def _is_changed(config: Config, key: str) -> bool:
 
 
 def refused_settings(config: Config, job: str = "train") -> dict[str, str]:
-    """The inapplicable settings that were changed from their defaults, with the reasons."""
+    """Returns the inapplicable settings that differ from their defaults, with the reasons."""
     reasons = inapplicable_settings(config, job)
     refused = {key: reason for key, reason in reasons.items() if _is_changed(config, key)}
     if job == "train" and (kinds := set(config.alerts.stop) - possible_alerts(config)):
         refused["alerts.stop"] = (
-            f"alerts.stop has {min(kinds)}, which this run lacks the figures to raise; "
+            f"alerts.stop has {min(kinds)}, which this run lacks the metrics to raise; "
             "see docs/alerts.md"
         )
     return refused
 
 
 def possible_alerts(config: Config) -> set[str]:
-    """The kinds that a run has the figures for. All are signs of trouble in what it samples."""
+    """Returns the alerts that the run has the metrics for. Every alert needs sampling."""
     algorithm = ALGORITHMS[config.algorithm]
     watches = config.eval.rewards or any(suite.suite != "reward" for suite in config.eval.suites)
     needs = {
@@ -144,10 +143,10 @@ def possible_alerts(config: Config) -> set[str]:
 
 
 def idle_settings(config: Config) -> list[str]:
-    """Changed settings that do nothing in this run, and that a run announces.
+    """Returns the changed settings that have no effect, which a run reports but accepts.
 
-    Besides any that only a resumed run may keep, they are those that other stages of the config
-    share, and those that one further setting brings back into effect.
+    They are settings that other stages may share, settings that one more change would bring into
+    effect, and refused settings that a resumed run must keep.
     """
     algorithm, train = ALGORITHMS[config.algorithm], config.train
     keys = list(refused_settings(config))

@@ -5,7 +5,7 @@ drop the reasoning, open the reasoning only in a prompt, or end a turn only when
 """
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 
@@ -17,11 +17,11 @@ from quartet.errors import BadRow, TemplateError
 from quartet.reasoning import REASONING_FORMS
 
 _OPENING, _CLOSING = (any_of(form[side].strip() for form in REASONING_FORMS) for side in (0, 1))
-_OPENS = re.compile(rf"\s*(?:{_OPENING})\n?")
+_OPENS = re.compile(rf"\A\s*(?:{_OPENING})\n?")
 _ENDS_OPEN, _ENDS_CLOSED = (re.compile(rf"({tag})\s*\Z") for tag in (_OPENING, _CLOSING))
 _THOUGHT = re.compile(rf"(\s*(?:{_OPENING}))?(.*?)({_CLOSING})\s*", re.S)
 _EMPTY_THOUGHT = re.compile(rf"\s*(?:(?:{_OPENING})\s*)?(?:{_CLOSING})\s*")
-# No tag is longer, with the space after it.
+# No reasoning tag, with the white space after it, has more characters than this.
 _TAIL = 64
 
 
@@ -33,7 +33,7 @@ class Answer:
 
 
 def _contains(written: str, text: str) -> bool:
-    """Whether it is all there, spacing aside."""
+    """Returns whether `written` contains `text`, ignoring white space."""
     if text.strip() in written:
         return True
     return "".join(unmarked(text).split()) in "".join(unmarked(written).split())
@@ -48,14 +48,8 @@ def _open_tag(prompt: str) -> str:
     return match[1] if (match := _ENDS_OPEN.search(prompt[-_TAIL:])) else ""
 
 
-def _without_opening(text: str) -> str:
-    return text[match.end() :] if (match := _OPENS.match(text)) else text
-
-
 class AnswerWriter:
-    def __init__(
-        self, template: ChatTemplate, stops: Collection[str], fallback: str | None
-    ) -> None:
+    def __init__(self, template: ChatTemplate, stops: Iterable[str], fallback: str | None) -> None:
         """`fallback` ends a turn if the template ends it with no token at all."""
         self._template, self.stops = template, list(stops)
         thinking = {**probes.ANSWERING, REASONING: probes.THOUGHT}
@@ -66,22 +60,19 @@ class AnswerWriter:
         self._form = next(known, REASONING_FORMS[0])
 
     def _find_end(self, turn: Message, following: Message) -> str | None:
-        """The token that ends such a turn. If sampling does not stop at it, it is made to."""
+        """Returns the token that ends such a turn, and adds it to the stop tokens if need be."""
         calls = "tool_calls" in turn
         last, tools = (probes.ARGUMENT, [probes.TOOL]) if calls else (probes.ANSWER, [])
-        alone = self._template.try_render([probes.ASKING, turn], tools, to_answer=False)
-        followed = self._template.try_render(
-            [probes.ASKING, turn, following], tools, to_answer=True
-        )
+        render = partial(self._template.try_render, tools=tools)
+        alone = render([probes.ASKING, turn], to_answer=False)
+        followed = render([probes.ASKING, turn, following], to_answer=True)
         before, is_shown, tail = alone.rpartition(last)
         if not is_shown:
             return None
         stop = re.compile(any_of(self.stops))
-        if end := stop.search(tail) or stop.is_shown(
-            followed.rpartition(last)[2].removeprefix(tail)
-        ):
+        if end := stop.search(tail) or stop.match(followed.rpartition(last)[2].removeprefix(tail)):
             return end[0]
-        # A base model's EOS is often not its template's. One that also ends a thought cannot be.
+        # A base model's EOS is often not its template's. One that ends reasoning is no stop token.
         within = before.partition(probes.THOUGHT)[2]
         controls = re.findall(any_of(self._template.control_tokens), tail)
         if not (ends := [token for token in controls if token not in within]):
@@ -90,7 +81,7 @@ class AnswerWriter:
         return self.stops[-1]
 
     def ended(self, text: str) -> str:
-        """Text that is already templated, up to a last stop token."""
+        """Makes text that is already templated end with a stop token."""
         return text.rstrip() if ends_with_stop(text, self.stops) else text + self._ending({})
 
     def _ending(self, turn: Message) -> str:
@@ -102,7 +93,11 @@ class AnswerWriter:
         )
 
     def write(self, before: Conversation, turn: Message, new: int, *, continues: bool) -> Answer:
-        """The messages from number `new` on must show. `continues` goes on with a begun answer."""
+        """Renders `turn` as it would be sampled after `before`.
+
+        The template must show all messages from index `new` on. With `continues`, the turn goes on
+        with an answer that the last message began.
+        """
         prompt = self._template.render(before, to_answer=True, afresh=not continues)
         if continues:
             if REASONING in turn:
@@ -142,7 +137,7 @@ class AnswerWriter:
         return prompt + self._answer(prompt, written, turn).text
 
     def _rendered(self, prompt: str, before: Conversation, turn: Message) -> str:
-        """The turn as the template writes it, from where its prompt ends."""
+        """Returns the turn as the template writes it, from where its prompt ends."""
         whole = self._template.render(before.plus(turn), to_answer=False)
         if whole.startswith(prompt):
             return whole[len(prompt) :]
@@ -158,7 +153,7 @@ class AnswerWriter:
         return answered[opened.start() if opened and not _open_tag(prompt) else start :]
 
     def _with_text(self, prompt: str, before: Conversation, turn: Message) -> str:
-        """A template may take part of the text for reasoning, and drop it. It is put back."""
+        """Renders the turn, and restores any text that the template dropped as reasoning."""
         written, text = self._rendered(prompt, before, turn), turn["content"]
         if _contains(written, text):
             return written
@@ -174,7 +169,7 @@ class AnswerWriter:
         reasoning: str | None,
         inline: re.Match[str] | None,
     ) -> str:
-        """In the template's own form if it has one, and else between tags, before the text."""
+        """Renders the turn, with its reasoning in the template's field or else between tags."""
         core, opened = (reasoning or "").strip(), _open_tag(prompt)
         if _ENDS_CLOSED.search(prompt[-_TAIL:]):
             if not core:
@@ -193,7 +188,7 @@ class AnswerWriter:
         else:
             written = self._with_text(prompt, before, turn)
             written = self._with_tags(written, core, None if has_field else inline, opened)
-        return _without_opening(written) if opened else written
+        return _OPENS.sub("", written) if opened else written
 
     def _with_tags(
         self, written: str, reasoning: str, inline: re.Match[str] | None, opened: str

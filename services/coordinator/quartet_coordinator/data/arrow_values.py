@@ -19,7 +19,7 @@ class _Unpadded(dict[str, Any]):
 
 
 def with_nulls(value: Any) -> Any:
-    """A struct with all its keys, so that a setting can name one that is null in some rows."""
+    """Restores a struct's null keys, so that a setting can name one that is null in some rows."""
     return dict.fromkeys(value.null_keys) | value if isinstance(value, _Unpadded) else value
 
 
@@ -51,7 +51,7 @@ def _converted(value: Any, convert: Converter | None) -> Any:
 
 
 def _converter(kind: Any) -> Converter | None:
-    """For what `to_pylist` gives of an Arrow type. None if that is right as it is."""
+    """Returns a converter for what `to_pylist` gives of a type, or None if it needs none."""
     import pyarrow as pa
 
     if isinstance(kind, pa.JsonType):
@@ -71,7 +71,7 @@ def _converter(kind: Any) -> Converter | None:
 
 
 def record_converter(fields: Iterable[Any]) -> Callable[[dict[str, Any]], dict[str, Any]]:
-    """For the rows of a schema. Their own null fields stay. It may raise a ValueError."""
+    """Returns a converter for rows, which keeps top-level nulls and may raise ValueError."""
     converters = {field.name: convert for field in fields if (convert := _converter(field.type))}
     return lambda record: (
         record | {name: _converted(record[name], convert) for name, convert in converters.items()}

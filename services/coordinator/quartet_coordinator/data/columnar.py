@@ -23,7 +23,7 @@ _ARROW_FILE_MAGIC = b"ARROW1"
 
 
 def _size(array: Any) -> int:
-    """Its own bytes. `nbytes` also counts the texts of all rows that share its buffers."""
+    """Returns the array's bytes. `nbytes` would also count other rows that share its buffers."""
     import pyarrow as pa
 
     if isinstance(array, pa.ChunkedArray):
@@ -53,7 +53,7 @@ def _check_each_row(batch: Any, first: int, name: object) -> None:
 
 
 def columnar_rows(batches: Iterable[Any], name: object) -> Iterator[Numbered]:
-    """The rows of Arrow's batches or tables, each measured before it becomes Python objects."""
+    """Yields the rows of Arrow batches, checking their sizes before they become Python objects."""
     number, convert = 0, None
     for whole in batches:
         convert = convert or record_converter(whole.schema)
@@ -75,7 +75,7 @@ def _is_suspect(size: int, packed: int) -> bool:
 
 
 def _check_row_groups(metadata: Any, path: Path) -> None:
-    """Refuses by the sizes that the file states, before anything is unpacked."""
+    """Refuses oversized row groups by the file's metadata, before anything is unpacked."""
     first = 1
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
         columns = list(map(group.column, range(group.num_columns)))
@@ -100,7 +100,7 @@ def parquet_rows(file: IO[bytes], path: Path) -> Iterator[Numbered]:
 
 
 class _CheckedArrowFile:
-    """pyarrow reads a batch in one call, and unpacks it without a way to ask for its size."""
+    """Checks each read, since pyarrow unpacks a batch without a way to ask for its size first."""
 
     closed = False
 
@@ -123,7 +123,7 @@ class _CheckedArrowFile:
 
 
 def arrow_rows(file: IO[bytes], path: Path) -> Iterator[Numbered]:
-    """Of the stream format, which `datasets` writes, or the file format, also called Feather."""
+    """Reads the stream format, which `datasets` writes, or the file format, also called Feather."""
     from pyarrow.ipc import open_file, open_stream
 
     is_file_format = file.read(len(_ARROW_FILE_MAGIC)) == _ARROW_FILE_MAGIC

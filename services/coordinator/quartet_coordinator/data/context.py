@@ -19,20 +19,20 @@ VARIABLES = "chat_template_kwargs"
 
 
 def _key_if_given(row: Row, setting: str) -> str:
-    """Empty if the field is, or if the prompt is made from it."""
+    """Returns the field's name, or "" if the field is empty or is already part of the prompt."""
     key = row.key(setting)
     is_given = key and row.peek(key) not in EMPTY
     return key if is_given and key.casefold() not in row.source.prompt_fields else ""
 
 
 def context_fields(row: Row) -> list[str]:
-    """Those that only a chat template can show."""
+    """Returns the names of the row's fields that only a chat template can render."""
     keys = [_key_if_given(row, setting) for setting in ("system_key", "tools_key")]
     return list(filter(None, [*keys, VARIABLES if row.peek(VARIABLES) else ""]))
 
 
 def context_of(row: Row) -> Conversation:
-    """Its only message is the row's system field, if there is one."""
+    """Returns a conversation with only the row's system message, tools and template variables."""
     system_key, tools_key = (_key_if_given(row, setting) for setting in ("system_key", "tools_key"))
     system = row.get(system_key) if system_key else ""
     if not isinstance(system, str):
@@ -49,12 +49,11 @@ def context_of(row: Row) -> Conversation:
 
 
 def as_turns(content: Content, role: str) -> Messages:
-    """Text is a single turn of that role."""
     return [{"role": role, "content": content}] if isinstance(content, str) else content
 
 
 def within(context: Conversation, content: Content, default_system: str | None) -> Conversation:
-    """The whole conversation. `usual_system` is for one that has no system message of its own."""
+    """Returns the whole conversation, with `default_system` if it has no system message."""
     messages, system, tools = list(as_turns(content, "user")), context.messages, context.tools
     if not (messages and messages[0]["role"] == "system"):
         messages[:0] = system or (as_turns(default_system, "system") if default_system else [])
@@ -68,14 +67,14 @@ def within(context: Conversation, content: Content, default_system: str | None) 
 
 
 def scored_conversation(row: Row, prompt: Content) -> Conversation:
-    """For a scorer. It has no messages if the prompt is plain text, and the row adds nothing."""
+    """Returns what a scorer gets, which is empty for a plain prompt with no context fields."""
     if isinstance(prompt, str) and not context_fields(row):
         return Conversation()
     return within(context_of(row), prompt, None)
 
 
 def unread_parts(conversation: Conversation, template: ChatTemplate) -> Iterator[str]:
-    """The names of its variables, and of its messages' fields, that the template does not know."""
+    """Yields the variables and message fields that the template never reads."""
     unread = (name for name in conversation.variables if not template.reads(name))
     yield from (f"{VARIABLES}.{name}" for name in unread)
     for message in conversation.messages:

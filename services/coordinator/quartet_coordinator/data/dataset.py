@@ -24,7 +24,7 @@ from quartet_coordinator.types import Example
 
 
 class Dataset:
-    """Its items are prompts if the algorithm samples, and else examples."""
+    """Holds prompts if the algorithm samples, and otherwise examples."""
 
     def __init__(
         self, config: Config, read: readers.Reader[Any], *, mismatches: bool = False
@@ -54,7 +54,7 @@ class Dataset:
             split = held_out_of(np.concatenate(parts), prompt_hashes, data.held_out)
             parts = [part[~np.isin(part, split)] for part in parts]
             held_out = np.concatenate([held_out, split])
-        self.distinct = np.concatenate(parts)  # the slots that are trained on, once each
+        self.distinct = np.concatenate(parts)  # the store's training rows, once each
         self._partners = None
         if mismatches:
             self._partners = np.zeros(len(self.store), np.int64)
@@ -125,7 +125,7 @@ class Dataset:
         return replace(item, row_index=row_index)
 
     def fingerprint(self, *, held_out: bool = False) -> str:
-        """Of the training data as the model and the scorers get it."""
+        """Returns a hash of the training data as the model and the scorers get it."""
         content = self.store.column("content")
         views = [self.train, self.held_out] if held_out else [self.train]
         hashes = b"/".join(content[view.row_indices].tobytes() for view in views)

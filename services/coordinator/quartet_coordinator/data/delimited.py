@@ -48,7 +48,7 @@ def _dialect_of(header: str, declared: str | None, *, is_tsv: bool) -> Dialect:
 
 
 def _quote_quotations(line: str, dialect: Dialect) -> str:
-    """Puts in quotes each cell like `"Yes" she said`, which csv would take for a broken one."""
+    """Quotes each cell like `"Yes" she said`, which csv would take for a broken quoted cell."""
     sep, space = re.escape(dialect.separator), " *+" if dialect.spaced else ""
     quotation = rf'"[^"{sep}]*[^"\s{sep}]"(?!")[^{sep}]*[^"\s{sep}][^\S\r\n{sep}]*'
 
@@ -62,7 +62,7 @@ def _quote_quotations(line: str, dialect: Dialect) -> str:
 
 
 class Table:
-    """A file's records from its header on, to be iterated once."""
+    """Yields a file's records from its header on. It can be iterated only once."""
 
     def __init__(self, text: IO[str], path: Path, *, is_tsv: bool) -> None:
         csv.field_size_limit(MAX_ROW_CHARACTERS)
@@ -81,11 +81,11 @@ class Table:
             self._lines = itertools.islice(bounded_lines(text, path), self._skipped, None)
 
     def _records(self) -> Iterator[Record]:
-        """Goes on at the next line after a record whose quotes cannot be read."""
+        """Yields all records, and resumes at the next line after one with unreadable quotes."""
         dialect, number, taken = self.dialect, self._skipped + 1, list[str]()
 
         def bounded() -> Iterator[str]:
-            """Quoted cells let a row go on for any number of lines."""
+            """Limits a row's size, since quoted cells let it span any number of lines."""
             size = 0
             for line in self._lines:
                 size = len(line) + (size if taken else 0)
@@ -112,8 +112,8 @@ class Table:
             number, taken = number + len(taken), []
 
     def _is_quoted_tsv(self) -> bool:
-        """Excel and pandas quote the cells of a TSV file that need it. Google Sheets, `paste` and
-        people quote none, so their quotes are text. Only the whole file shows which it is.
+        """Scans the file to tell whether its quotes delimit cells, as from Excel and pandas, or are
+        text, as from Google Sheets, `paste` and people.
         """
         records = self._records()
         header = next(records)

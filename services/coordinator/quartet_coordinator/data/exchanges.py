@@ -18,7 +18,7 @@ def _common_length(one: Content, other: Content) -> int:
 
 
 def split_transcripts(one: Content, other: Content) -> tuple[Content, Content, Content]:
-    """What two have in common, up to where a turn or a word starts, and the rest of each."""
+    """Returns the common start of two transcripts, up to a turn or a word, and each one's rest."""
     common = _common_length(one, other)
     if isinstance(one, str):
         turn, header, _ = one[:common].rpartition("\n\nAssistant:")
@@ -34,7 +34,7 @@ def split_transcripts(one: Content, other: Content) -> tuple[Content, Content, C
 
 
 def _split_templated(one: str, other: str, encoder: Encoder) -> tuple[str, str, str]:
-    """At the last answer that both come to."""
+    """Splits two templated texts at the start of the last answer within their common prefix."""
     starts = encoder.templated.answer_starts(one[: _common_length(one, other)])
     if not starts:
         raise BadRow("its two texts are templated, and differ before their first answer")
@@ -42,7 +42,7 @@ def _split_templated(one: str, other: str, encoder: Encoder) -> tuple[str, str, 
 
 
 def as_conversation(transcript: Content, key: str) -> Messages:
-    """Text can be one if its turns start with `Human:` and `Assistant:`."""
+    """Returns messages as they are, and parses text with `Human:` and `Assistant:` turns."""
     if not isinstance(transcript, str):
         return transcript
     before, *parts = _SPEAKER.split(transcript)
@@ -62,7 +62,7 @@ def at_last_answer(conversation: Content) -> tuple[Messages, Messages]:
 
 
 def is_transcript(response: Content, row: Row) -> bool:
-    """Whether it is a whole conversation, and not what follows the row's prompt."""
+    """Returns whether a response is a whole conversation, and not just what follows the prompt."""
     if isinstance(response, str) or response[0]["role"] == "assistant":
         return False
     if response[0]["role"] == "tool":
@@ -74,12 +74,11 @@ def is_transcript(response: Content, row: Row) -> bool:
 
 
 def may_lack(row: Row, setting: str) -> bool:
-    """A field that the user has named must be there, so that a slip picks no other."""
+    """Returns whether the field is absent and not configured, so that another may stand in."""
     return not (row.source.is_set(setting) or row.holds(setting))
 
 
 def _before_first_answer(messages: Messages) -> Messages:
-    """All that comes before the first answer."""
     return list(itertools.takewhile(lambda message: message["role"] != "assistant", messages))
 
 
@@ -91,7 +90,7 @@ def check_answer(response: Content) -> None:
 
 
 def _prompt_of(row: Row, encoder: Encoder) -> Content:
-    """Without a prompt, it is the row's conversation up to any last answer."""
+    """Returns the row's prompt or, if it has none, its conversation up to any last answer."""
     if row.has_prompt or not row.holds("messages_key"):
         return encoder.fitted_prompt(row)
     encoder.check_prompt(prompt := at_last_answer(row.content("messages_key"))[0])
@@ -99,7 +98,7 @@ def _prompt_of(row: Row, encoder: Encoder) -> Content:
 
 
 def exchange_of(row: Row, encoder: Encoder) -> tuple[Content, Content]:
-    """A prompt and its response, or nothing and a whole conversation."""
+    """Returns a prompt and its response, or an empty prompt and a whole conversation."""
     if may_lack(row, "response_key"):
         key = "messages_key" if not may_lack(row, "messages_key") else "prompt_key"
         whole = row.peek(row.key(key))
@@ -121,12 +120,12 @@ def last_exchange_of(row: Row, encoder: Encoder) -> tuple[Content, Content]:
 
 
 def identifying_prompt(prompt: Content, response: Content) -> object:
-    """A conversation is known by all that comes before its first answer."""
+    """Returns the prompt, or for a whole conversation all that comes before its first answer."""
     return prompt if prompt or isinstance(response, str) else _before_first_answer(response)
 
 
 def pair_of(row: Row, encoder: Encoder) -> tuple[Content, Content, Content]:
-    """The prompt, the better response and the worse."""
+    """Returns the prompt, the better response and the worse response."""
     source = row.source
     better, worse = row.content("chosen_key"), row.content("rejected_key")
     if source.choice_key:

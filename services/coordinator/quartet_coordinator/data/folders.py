@@ -1,4 +1,4 @@
-"""Which files of a data folder belong to a part, such as `train`."""
+"""Which files of a data folder belong to a split, such as `train`."""
 
 import glob
 import itertools
@@ -29,9 +29,8 @@ def pick_part(parts: Mapping[str, T], split: str, name: str) -> T:
 
 
 def visible_files(folder: Path) -> list[Path]:
-    """All that are not hidden, in subfolders too, including those that are links."""
     files: dict[Path, Path] = {}
-    # Path.rglob would pass over linked folders.
+    # Path.rglob would pass over linked folders, and list hidden files.
     names = glob.glob("**", root_dir=folder, recursive=True)  # noqa: PTH207
     for path in (folder / name for name in sorted(names, key=len)):
         if path.is_file():
@@ -40,7 +39,7 @@ def visible_files(folder: Path) -> list[Path]:
 
 
 def _words(name: str) -> list[str]:
-    """`myTrainingSet_2` gives `my`, `train`, `set` and `2`."""
+    """Splits a name into words: `myTrainingSet_2` gives `my`, `train`, `set` and `2`."""
     words = re.findall(r"[^\W\d_]+|\d+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
     words = [re.sub("(?<=.)(dataset|set|data)$", "", word) for word in words]
     return [_SPELLINGS.get(word, word) for word in words]
@@ -57,7 +56,7 @@ def is_named_after_a_part(name: str) -> bool:
 
 
 def files_of_part(names: Mapping[Path, str], split: str, folder: Path) -> list[Path]:
-    """The files that are named after the part, or all if none is named after any part.
+    """Returns the files that are named after the split, or all if none is named after any.
 
     `names` gives each file's path within the folder, without the suffixes of its format.
     """
@@ -82,7 +81,7 @@ def _mixes_parts(parts: Collection[str]) -> bool:
 
 
 def _check_no_parts_within_words(names: Mapping[Path, str], folder: Path) -> None:
-    """`mytrain` beside `mytest` is a split, but `constraints` beside `contests` is not."""
+    """Refuses `mytrain` beside `mytest`, but not `constraints` beside `contests`."""
     by_name = {name.lower(): path for path, name in names.items()}
     for (name, path), part in itertools.product(by_name.items(), _HELD_OUT_PARTS):
         if "train" in name and (other := by_name.get(name.replace("train", part))):

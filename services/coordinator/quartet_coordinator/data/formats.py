@@ -26,13 +26,13 @@ from quartet_coordinator.types import Numbered
 
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zip": "zip"}
 _SHOWN_FILES = 8
+_NOT_DATA_IN_ZIP = re.compile(r"(^|/)(\.|__MACOSX|$)")
 
 
 def _object(value: Any, where: str, unit: str) -> dict[str, Any]:
     if not isinstance(value, dict):
-        raise InputError(
-            f"{where}: each {unit} must be one JSON object, not a {type(value).__name__}"
-        )
+        kind = type(value).__name__
+        raise InputError(f"{where}: each {unit} must be one JSON object, not a {kind}")
     return value
 
 
@@ -54,7 +54,6 @@ def _json_lines(file: IO[bytes], path: Path) -> Iterator[Numbered]:
 
 
 def _json(file: IO[bytes], path: Path) -> Iterator[Numbered]:
-    """A list of objects, or objects one after another."""
     number = 1
     try:
         for value in json_values(decoded(file), MAX_ROW_CHARACTERS):
@@ -87,9 +86,8 @@ def _format_of(path: Path) -> str:
 
 
 def is_hub_id(text: str) -> bool:
-    return (
-        bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text)) and _format_of(Path(text)) not in _FORMATS
-    )
+    has_form = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text)
+    return bool(has_form) and _format_of(Path(text)) not in _FORMATS
 
 
 def _file(path: Path, fields: Collection[str] = ()) -> Iterator[Numbered]:
@@ -102,9 +100,7 @@ def _file(path: Path, fields: Collection[str] = ()) -> Iterator[Numbered]:
                 )
             if path.suffix.lower() == ".zip":
                 archive = stack.enter_context(zipfile.ZipFile(file))
-                members = [
-                    n for n in archive.namelist() if not re.search(r"(^|/)(\.|__MACOSX|$)", n)
-                ]
+                members = [n for n in archive.namelist() if not _NOT_DATA_IN_ZIP.search(n)]
                 if len(members) != 1:
                     raise InputError(
                         f"{path} holds {len(members)} files; unpack it, and name the folder"
@@ -128,7 +124,6 @@ def _file(path: Path, fields: Collection[str] = ()) -> Iterator[Numbered]:
 
 
 def _name_in(folder: Path, path: Path) -> str:
-    """Without the suffixes of its format and compression."""
     name = path.relative_to(folder)
     name = name.with_suffix("") if name.suffix.lower() in _COMPRESSIONS else name
     return str(name.with_suffix(""))
@@ -144,7 +139,7 @@ def _first_fields(path: Path) -> set[str]:
 def _files_in(folder: Path, split: str) -> list[Path]:
     names = {p: _name_in(folder, p) for p in visible_files(folder) if _format_of(p) in _FORMATS}
     taken = files_of_part(names, split, folder)
-    # A file of no part may be notes or statistics. With the same fields, it may be more data.
+    # A file named after no split may be notes or statistics, or with the same fields more data.
     unnamed = [path for path, name in names.items() if not is_named_after_a_part(name)]
     if split == "train" and 0 < len(unnamed) < len(names) and (fields := _first_fields(taken[0])):
         for path in unnamed:
@@ -167,7 +162,7 @@ def _is_read_by_datasets(name: str, subset: str | None, subfolder: str | None) -
 
 
 def local_files(name: str) -> list[Path]:
-    """The data file, or all those of a folder. A hub data set has none."""
+    """Returns the data file, or a folder's data files. A hub data set has none."""
     if not (path := Path(name)).is_absolute():
         return []
     files = visible_files(path) if path.is_dir() else [path]
@@ -175,7 +170,7 @@ def local_files(name: str) -> list[Path]:
 
 
 def describe_folder(name: str, split: str, subset: str | None, subfolder: str | None) -> str:
-    """Which files of a folder are read, and which are not. Empty for any other kind of data."""
+    """Says which files of a folder are read and which are not. Other data gives an empty string."""
     folder = Path(name)
     if not folder.is_dir() or _is_read_by_datasets(name, subset, subfolder):
         return ""
@@ -202,7 +197,7 @@ def _data_set(
             f"cannot load {name}, as a file, a folder or a hub data set ({summary(error)})"
         ) from error
     rows = pick_part(loaded, split, name) if isinstance(loaded, dict) else loaded
-    # As in Parquet, so that an image is its file and not its pixels.
+    # Arrow rows give an image as its file's bytes, as Parquet does, instead of as pixels.
     return columnar_rows(rows.with_format("arrow").iter(256), name)
 
 
@@ -213,7 +208,7 @@ def read_records(
     subfolder: str | None = None,
     fields: Collection[str] = (),
 ) -> Iterator[tuple[str, Iterator[Numbered]]]:
-    """For each file, its name and its records.
+    """Yields each file's name and records.
 
     `fields` are names that the caller will look for. They tell a table's header from a title.
     """

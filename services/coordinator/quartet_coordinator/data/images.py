@@ -1,4 +1,4 @@
-"""A row's images, and their places in its text."""
+"""A row's images, and their placeholders in its text."""
 
 import base64
 import io
@@ -23,7 +23,7 @@ _MAX_BYTES = 32 << 20
 
 
 def is_multimodal(name: str, data: DataConfig) -> bool:
-    """Whether the policy is loaded with its vision tower. Some have no form without."""
+    """Returns whether the policy loads its vision tower, which some models cannot do without."""
     if data.has_images:
         return True
     model = load_config(name)
@@ -32,11 +32,6 @@ def is_multimodal(name: str, data: DataConfig) -> bool:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     return model.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
-
-def _png(image: Image.Image) -> bytes:
-    image.save(file := io.BytesIO(), "PNG", compress_level=1)
-    return file.getvalue()
 
 
 def _file(value: Any, folder: Path) -> bytes:
@@ -56,13 +51,17 @@ def _file(value: Any, folder: Path) -> bytes:
         raise BadRow(f"cannot read the image {value:.100} in {folder}: {cause}") from error
 
 
-def _shrunk(image: Image.Image, max_pixels: int) -> Image.Image:
-    scale = min(1, math.sqrt(max_pixels / (image.width * image.height)))
-    return image.resize((max(1, int(image.width * scale)), max(1, int(image.height * scale))))
+def _shrunk(file: bytes, image: Image.Image, max_pixels: int) -> bytes:
+    if image.width * image.height <= max_pixels:
+        return file
+    scale = math.sqrt(max_pixels / (image.width * image.height))
+    image = image.resize((max(1, int(image.width * scale)), max(1, int(image.height * scale))))
+    image.save(png := io.BytesIO(), "PNG", compress_level=1)
+    return png.getvalue()
 
 
 def images_of(row: Row, max_pixels: int | None) -> bytes:
-    """Packed."""
+    """Returns the row's images, packed into one byte string."""
     given = row.get(row.source.images_key) if row.source.images_key else None
     values = given if isinstance(given, list) else [given]
     folder = Path(row.source.images_folder or row.folder)
@@ -70,10 +69,8 @@ def images_of(row: Row, max_pixels: int | None) -> bytes:
     if sum(map(len, files)) > _MAX_BYTES:
         raise BadRow(f"its images are over {_MAX_BYTES >> 20} MiB together")
     if max_pixels:
-        files = [
-            _png(_shrunk(image, max_pixels)) if image.width * image.height > max_pixels else file
-            for file, image in zip(files, open_images(pack_images(files)), strict=True)
-        ]
+        pairs = zip(files, open_images(pack_images(files)), strict=True)
+        files = [_shrunk(file, image, max_pixels) for file, image in pairs]
     return pack_images(files)
 
 
@@ -83,14 +80,14 @@ def _parts(text: str) -> list[dict[str, str]]:
 
 
 class ImageView:
-    """One row's images, as a model's processor shows them."""
+    """Lays out one row's images in text and token ids, as the model's processor does."""
 
     def __init__(self, processor: Processor, packed: bytes = b"") -> None:
         self.processor, self.packed, self._images = processor, packed, open_images(packed)
         self._cached_ids: dict[str, list[int]] = {}
 
     def _with_placeholders(self, texts: Sequence[str], first: int = 0) -> list[str]:
-        """With a mark for each image. If they have none, the images open the text `first`."""
+        """Gives each image a placeholder. If the texts have none, they go before text `first`."""
         placeholders, count = sum(text.count(IMAGE) for text in texts), len(self._images)
         if placeholders not in (0, count):
             raise BadRow(
@@ -100,7 +97,7 @@ class ImageView:
         return [missing + text if at == first else text for at, text in enumerate(texts)]
 
     def in_parts(self, messages: Messages) -> list[dict[str, Any]]:
-        """As a vision-language model's chat template takes them."""
+        """Splits each message into the text and image parts that a multimodal template takes."""
         first = next((at for at, message in enumerate(messages) if message["role"] == "user"), 0)
         texts = self._with_placeholders([message["content"] for message in messages], first)
         return [{**m, "content": _parts(text)} for m, text in zip(messages, texts, strict=True)]
@@ -109,7 +106,7 @@ class ImageView:
         return self._with_placeholders([plain])[0].replace(IMAGE, self.processor.mark)
 
     def ids(self, text: str, encode: Callable[[str], list[int]]) -> list[int]:
-        """Of a text with the processor's mark for each image. `encode` takes text without any."""
+        """Tokenises text with the processor's image marks. `encode` handles pieces without any."""
         # The processor would read a control token that a message spells out as that token.
         pieces = re.split(f"({MARKED})", text)
         counts = [0 if at % 2 else p.count(self.processor.mark) for at, p in enumerate(pieces)]

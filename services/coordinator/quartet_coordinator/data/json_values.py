@@ -37,18 +37,17 @@ class _Scanner:
         self._decode = json.JSONDecoder().raw_decode
 
     def _read_more(self) -> bool:
-        """Doubles what is waiting to be decoded. False at the end of the file."""
+        """Doubles the text that waits to be decoded. Returns False at the end of the file."""
         waiting = self._buffer[self._position :]
         if len(waiting) >= self._limit:
             raise ValueTooLong
-        more = self._text.read(
-            min(max(_CHUNK_CHARACTERS, len(waiting)), self._limit - len(waiting))
-        )
+        size = min(max(_CHUNK_CHARACTERS, len(waiting)), self._limit - len(waiting))
+        more = self._text.read(size)
         self._buffer, self._position = waiting + more, 0
         return bool(more)
 
     def peek(self) -> str:
-        """The next character after any white space, or nothing at the end of the file."""
+        """Returns the next character after any white space, or "" at the end of the file."""
         while True:
             space = _SPACE.match(self._buffer, self._position)
             self._position = space.end() if space else self._position
@@ -75,7 +74,7 @@ class _Scanner:
 
 
 def json_values(text: IO[str], limit: int) -> Iterator[Any]:
-    """The values at the top of the text or, for a list there, its items.
+    """Yields the text's top-level values or, for a top-level list, its items.
 
     Raises JSONDecodeError, or ValueTooLong for a value of over `limit` characters.
     """

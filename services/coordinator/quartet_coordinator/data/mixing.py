@@ -12,7 +12,7 @@ _MAX_NEIGHBOURS = 64
 
 
 def held_out_of(rows: Offsets, prompt_hashes: Offsets, amount: float) -> Offsets:
-    """Whole prompts, in the order of their hashes, so that no seed or reordering matters."""
+    """Picks the rows to hold out by their prompts' hashes, so that no seed or order matters."""
     wanted = amount if amount >= 1 else max(1, round(amount * len(rows)))
     hashes = np.sort(prompt_hashes[rows])
     if wanted >= len(rows) or hashes[int(wanted) - 1] == hashes[-1]:
@@ -22,7 +22,7 @@ def held_out_of(rows: Offsets, prompt_hashes: Offsets, amount: float) -> Offsets
 
 
 def blended(parts: Sequence[Offsets], weights: Sequence[float | None], seed: int) -> Offsets:
-    """An epoch: each row at least once, and smaller sets repeated until the shares are right."""
+    """Returns an epoch: each row at least once, with smaller sets repeated to fit the weights."""
     pairs = [(part, weight) for part, weight in zip(parts, weights, strict=True) if len(part)]
     if len(pairs) == 1 or None in weights:
         return np.concatenate(parts)
@@ -39,7 +39,7 @@ def blended(parts: Sequence[Offsets], weights: Sequence[float | None], seed: int
 
 
 def mismatch_partners(rows: Offsets, prompt_hashes: Offsets) -> Offsets:
-    """For each of the distinct `slots`, the nearest before it with another prompt, if any has."""
+    """Returns for each row the nearest earlier row with a different prompt, if there is one."""
     partners = np.roll(rows, 1)
     for distance in range(2, min(len(rows), _MAX_NEIGHBOURS)):
         alike = prompt_hashes[partners] == prompt_hashes[rows]

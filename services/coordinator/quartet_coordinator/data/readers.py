@@ -36,7 +36,7 @@ _PLACEHOLDER_SCORE = -100.0
 @dataclass(frozen=True)
 class Reading(Generic[T]):
     items: Sequence[T]
-    prompt: object  # its prompt; rows with equal ones are never split between training and held-out
+    prompt: object  # rows with equal prompts are never split between training and held-out data
     cut: bool = False
 
 
@@ -60,7 +60,7 @@ def prompts(row: Row, encoder: Encoder) -> Reading[Prompt]:
 def _fitted(
     sequences: Sequence[Tokens], encoder: Encoder, extra: int = 0
 ) -> tuple[list[Tokens], bool]:
-    """Within the length limit, and whether that cut any."""
+    """Returns the sequences cut to the length limit, and whether any was cut."""
     limit = encoder.max_length + extra
     cut = any(len(sequence.ids) > limit for sequence in sequences)
     if cut and encoder.data.overlong == "drop":
@@ -74,7 +74,7 @@ def _fitted(
 def _with_prompt(
     example: Example, row: Row, encoder: Encoder, prompt: Content, response: Content
 ) -> Example:
-    """If it may be sampled from, it gets its prompt, with its response as the label by default."""
+    """Adds the prompt if the run has scorers. The label defaults to the response's text."""
     if not row.options.has_scorers:
         return example
     answer: Message | str = response if isinstance(response, str) else ""
@@ -105,7 +105,7 @@ def _all_trained(sequence: Tokens, *given: Content) -> Tokens:
 
 
 def _is_plain_text(row: Row, encoder: Encoder) -> bool:
-    """Alpaca's rows also have a `text`, which suits a model that has no template."""
+    """Returns whether to read `text`. Alpaca's rows have one too, for models with no template."""
     if may_lack(row, "text_key") or row.source.is_set("prompt_key"):
         return False
     others = [s for s in ("response_key", "messages_key") if not may_lack(row, s)]
@@ -128,7 +128,7 @@ def demonstrations(row: Row, encoder: Encoder) -> Reading[Example]:
 
 
 def _plain_text(row: Row, encoder: Encoder) -> Reading[Example]:
-    """A long text becomes several examples, which overlap by one token so that none is lost."""
+    """Splits a long text into examples, which overlap by one token so that no target is lost."""
     key, text = row.field("text_key")
     if not isinstance(text, str):
         raise BadRow(f"{key!r} must be text")
@@ -142,20 +142,16 @@ def _plain_text(row: Row, encoder: Encoder) -> Reading[Example]:
     return Reading([Example([sequence]) for sequence in sequences], text)
 
 
-def conditioned(encoder: Encoder, prompt: Content, score: float) -> Content:
-    condition = encoder.data.condition.format(score=score)
-    if isinstance(prompt, str):
-        return prompt + condition
-    messages = [dict(message) for message in prompt]
-    if questions := [message for message in messages if message["role"] == "user"]:
-        questions[-1]["content"] += condition
-    return messages
-
-
 def scored_sequences(
     encoder: Encoder, prompt: Content, response: Content, score: float
 ) -> list[Tokens]:
-    return _response_sequences(encoder, conditioned(encoder, prompt, score), response)
+    condition = encoder.data.condition.format(score=score)
+    if isinstance(prompt, str):
+        return _response_sequences(encoder, prompt + condition, response)
+    messages = [dict(message) for message in prompt]
+    if questions := [message for message in messages if message["role"] == "user"]:
+        questions[-1]["content"] += condition
+    return _response_sequences(encoder, messages, response)
 
 
 def scored_demonstrations(row: Row, encoder: Encoder) -> Reading[Example]:
@@ -169,20 +165,15 @@ def scored_demonstrations(row: Row, encoder: Encoder) -> Reading[Example]:
 def _responses(
     encoder: Encoder, prompt: Content, responses: Sequence[Content]
 ) -> tuple[list[list[Tokens]], bool]:
-    """Each one's sequences, and whether the length limit cut any."""
     fitted = [_fitted(trained_sequences(encoder, prompt, side), encoder) for side in responses]
     return [sequences for sequences, _ in fitted], any(cut for _, cut in fitted)
 
 
-def _assistant_words(response: Content) -> list[str]:
-    """The words of the assistant's turns."""
-    turns = filter(is_trained, as_turns(response, "assistant"))
-    return " ".join(map(as_text, turns)).split()
-
-
 def _equal_pair_error(responses: Sequence[Content], *, cut: bool) -> Exception:
-    """For a pair whose two sides came to the same trained tokens."""
-    if _assistant_words(responses[0]) == _assistant_words(responses[1]):
+    """Returns what to raise for a pair whose two sides have the same trained tokens."""
+    answers = (filter(is_trained, as_turns(response, "assistant")) for response in responses)
+    one, other = (" ".join(map(as_text, turns)).split() for turns in answers)
+    if one == other:
         return Skip("two equal responses")
     if cut:
         return Skip("two responses that differ only past the length limit")
@@ -205,7 +196,7 @@ def preferences(row: Row, encoder: Encoder) -> Reading[Example]:
 
 
 def verdicts(row: Row, encoder: Encoder) -> Reading[Example]:
-    """Single responses, each desirable or not. A pair gives one of each."""
+    """Reads single responses, each desirable or not. A pair gives one of each."""
     if row.holds("chosen_key"):
         prompt, *responses = pair_of(row, encoder)
         labels = [True, False]
@@ -221,16 +212,12 @@ def verdicts(row: Row, encoder: Encoder) -> Reading[Example]:
 
 
 def _as_scored(encoder: Encoder, prompt: Content, response: Content) -> Tokens:
-    """With a target after its end, to read its score at."""
+    """Returns the tokens that a scorer reads, and a dummy target at which to read the score."""
     ids = scored_ids(encoder, prompt, response)
     if len(ids) > encoder.max_length and encoder.data.overlong == "drop":
         raise Skip(f"over {encoder.max_length} tokens")
     # A scorer, too, keeps the end of an overlong text.
     return Tokens.of(ids[-encoder.max_length :], [0])
-
-
-def _head(row: Row) -> str:
-    return str(row.field("head_key")[1]).strip() if row.source.head_key else row.source.head
 
 
 def comparisons(row: Row, encoder: Encoder) -> Reading[Example]:
@@ -247,7 +234,7 @@ def comparisons(row: Row, encoder: Encoder) -> Reading[Example]:
     example = Example(
         [Tokens.of(ids[:shared], ids[shared:]) for ids in (one, other)],
         margin=row.number("margin_key") if has_margin else row.options.margin,
-        head=_head(row),
+        head=str(row.field("head_key")[1]).strip() if source.head_key else source.head,
     )
     return Reading([example], prompt, max(len(one), len(other)) > encoder.max_length)
 
@@ -261,7 +248,7 @@ def reference_answers(row: Row, encoder: Encoder) -> Reading[Example]:
 
 
 def _step_labels(row: Row, count: int) -> list[float]:
-    """Nothing is known of the steps after a first error."""
+    """Returns the steps' labels. The steps after a first error get none."""
     source = row.source
     if not source.first_error_key:
         key, given = row.field("step_labels_key")

@@ -21,7 +21,7 @@ Content = str | Messages
 EMPTY: tuple[object, ...] = (None, "", [], "[]")
 
 _ABSENT: Any = object()
-# What TRL's, OpenAI's, ShareGPT's and Alpaca's layouts call a field, if not by its default name.
+# TRL's, OpenAI's, ShareGPT's and Alpaca's layouts have these other names for a field.
 _OTHER_NAMES = {
     "prompt_key": ("instruction",),
     "response_key": ("completion", "output"),
@@ -73,7 +73,7 @@ class Row:
     where: str
     record: Mapping[str, Any]
     source: DatasetConfig
-    folder: Path = Path()  # of its file
+    folder: Path = Path()  # the folder of the row's file
     options: ReadOptions = field(default_factory=ReadOptions)
     _read: set[str] = field(default_factory=set)
     _unread: set[str] = field(default_factory=set)
@@ -83,7 +83,7 @@ class Row:
         return self.peek(key, default)
 
     def peek(self, key: str, default: Any = None) -> Any:
-        """Unlike `get`, it does not count the field as used."""
+        """Returns a field like `get`, but does not count it as used."""
         value = _child(self.record, key)
         if value is _ABSENT and "." in key:
             value = self.record
@@ -95,17 +95,16 @@ class Row:
         return self.peek(key) is not None
 
     def leave_unread(self, names: Iterable[str]) -> None:
-        """Notes parts of its fields that go unused."""
         self._unread.update(names)
 
     @property
     def unused(self) -> set[str]:
-        """The fields with a value that nothing has read so far."""
+        """Returns the fields with a value that nothing has read so far."""
         given = (key for key, value in self.record.items() if value not in EMPTY)
         return {key for key in given if key.strip().casefold() not in self._read} | self._unread
 
     def key(self, setting: str) -> str:
-        """The name of the setting's field. One that the user has left open may be a layout's."""
+        """Returns the setting's field name. Unless configured, it may be a known layout's name."""
         key: str = getattr(self.source, setting)
         if setting not in _OTHER_NAMES or self.has(key) or self.source.is_set(setting):
             return key
@@ -135,7 +134,7 @@ class Row:
         return key, self.need(key, setting)
 
     def content(self, setting: str) -> Content:
-        """Text or messages. A number is text, as it would be in a CSV file."""
+        """Returns a field as text or messages. A number becomes text, as in a CSV file."""
         key, value = self.field(setting)
         if setting == "messages_key" and isinstance(value, str) and value.lstrip().startswith("["):
             value = from_json(value, repr(key))
@@ -178,7 +177,7 @@ class Row:
         )
 
     def _as_in_alpaca(self, instruction: str) -> Content:
-        """The instruction and what it is about, after any earlier questions and answers."""
+        """Joins the instruction with its input, after any earlier questions and answers."""
         texts = [instruction, *(self.text(key) for key in ("input", "context") if self.has(key))]
         question = "\n\n".join(text for text in texts if text.strip())
         if not (history := from_json(self.get("history"), "'history'")):
@@ -192,7 +191,7 @@ class Row:
         return read_messages(turns, "history")
 
     def text(self, key: str) -> str:
-        """As a template shows it."""
+        """Returns a field as data.prompt_template inserts it."""
         value = self.need(key, "prompt_template")
         if value is None or isinstance(value, str):
             return value or ""
@@ -206,7 +205,7 @@ class Row:
         return json.dumps(label, default=str)
 
     def check_label(self, rule: str) -> None:
-        """It must be something that the rule can hold a response to."""
+        """Raises BadRow unless the rule can check a response against the row's label."""
         if rule == "ifeval":
             try:
                 ifeval.instructions(json.loads(self.label_json))
@@ -229,7 +228,7 @@ def as_number(value: Any, key: str) -> float:
 
 
 def read_rows(name: str, split: str, source: DatasetConfig, first_id: int = 0) -> Iterator[Row]:
-    """Ids count on from `first_id` by lines or rows."""
+    """Yields the rows, whose ids count on from `first_id` by line or row number."""
     fields = [key for setting, key in source if setting.endswith("_key") and key]
     fields += [*source.prompt_fields, *itertools.chain(*_OTHER_NAMES.values())]
     for file, records in read_records(name, split, source.subset, source.subfolder, fields):

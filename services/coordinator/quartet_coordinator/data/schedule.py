@@ -24,7 +24,7 @@ def _permutation(rows: int, seed: int, epoch: int) -> Offsets:
 
 
 class Schedule:
-    """Epochs follow each other as one stream of rows, so no row is left over."""
+    """Joins the epochs into one stream of rows, so that no row is left over."""
 
     def __init__(
         self,
@@ -42,13 +42,12 @@ class Schedule:
         self._total = None if self.fixed_steps else (train.epochs or 1) * len(items)
 
     def steps(self, step: int, used: int) -> int:
-        """The run's length, if its first `step` steps took `used` prompts, without refills."""
+        """Returns the run's length if `step` steps have used `used` prompts and none refills."""
         if self._total is None:
             return self.fixed_steps or 0
         return step + math.ceil((self._total - used) / self.step_size)
 
     def stream_indices(self, position: int, count: int) -> range:
-        """Up to `count` places in the stream, from `position`."""
         stop = position + count
         return range(position, stop if self._total is None else min(stop, self._total))
 

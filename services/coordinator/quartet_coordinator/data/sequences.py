@@ -23,7 +23,7 @@ class _Sequence:
 
     def __post_init__(self) -> None:
         self.mask = [False] * len(self.ids)
-        # Whether `ids` are those that the whole of `text` would get, as a later prompt does.
+        # This holds while `ids` equal those of `text` tokenised in one go, as a later prompt is.
         self.is_canonical = True
 
     def add(self, text: str, *, trained: bool) -> None:
@@ -34,7 +34,7 @@ class _Sequence:
         self.mask += [trained] * len(ids)
 
     def grow_to(self, prompt: str) -> bool:
-        """Unless the prompt's ids would not start with those that are here."""
+        """Extends the sequence to `prompt`, or returns False if the ids so far would change."""
         if not (self.is_canonical and prompt.startswith(self.text)):
             return False
         ids, is_canonical = continuation(self.encoder.ids, self.text, prompt[len(self.text) :])
@@ -43,7 +43,7 @@ class _Sequence:
         return is_canonical
 
     def end_plain_text(self) -> None:
-        """With EOS, unless it ends with a stop token of its own."""
+        """Appends EOS, unless the trained text already ends with a stop token."""
         end, stops = self.encoder.tokenizer.eos_token_id, self.encoder.stop_texts.values()
         if end is not None and not (self.mask[-1:] == [True] and ends_with_stop(self.text, stops)):
             self.ids, self.mask = [*self.ids, end], [*self.mask, True]
@@ -58,7 +58,7 @@ class _Sequence:
 
 
 def plain_text_ids(encoder: Encoder, text: str) -> list[int]:
-    """Between the tokenizer's opening tokens and EOS, each only once."""
+    """Returns the text's ids between the tokenizer's opening tokens and EOS, each only once."""
     sequence = _Sequence(encoder, text, encoder.opened(encoder.ids_with_images(text)))
     sequence.mask[-1:] = [True]
     sequence.end_plain_text()
@@ -77,7 +77,7 @@ def _without_own_end(encoder: Encoder, response: Content) -> Content:
 
 
 def _with_one_end(encoder: Encoder, response: str) -> str:
-    """Without a template, a stop token within a response stays text.
+    """Marks each stop token within a response as text, except one at its end.
 
     With `data.chat = false`, the user has laid the text out, and it may hold several turns.
     """
@@ -91,7 +91,7 @@ def _with_one_end(encoder: Encoder, response: str) -> str:
 def _as_conversation(
     encoder: Encoder, prompt: Content, response: Content
 ) -> tuple[Conversation, int]:
-    """All of it, and the number of the response's first message."""
+    """Returns the whole conversation, and the index of the response's first message."""
     turns = as_turns(_without_own_end(encoder, response), "assistant")
     whole = encoder.conversation([*as_turns(prompt, "user"), *turns])
     return whole, len(whole.messages) - len(turns)
@@ -117,10 +117,10 @@ def _answers(encoder: Encoder, whole: Conversation, start: int) -> list[Answer]:
 
 
 def trained_sequences(encoder: Encoder, prompt: Content, response: Content) -> list[Tokens]:
-    """The sequences that train the response's assistant turns, each turn once.
+    """Returns the sequences that train the response's assistant turns, each turn once.
 
-    There are several if the template rewrites earlier turns, so that each turn is learned after
-    the very ids that it would be sampled after.
+    There are several if the template rewrites earlier turns, so that each turn is learned after the
+    very ids that it would be sampled after.
     """
     response = _prefixed(encoder, response)
     if not encoder.chat:
@@ -160,7 +160,7 @@ def _templated_sequence(encoder: Encoder, prompt: str, response: str) -> Tokens:
 
 
 def scored_ids(encoder: Encoder, prompt: Content, response: Content) -> list[int]:
-    """As a scorer will read the two, in one text."""
+    """Returns the ids of the prompt and the response in one text, as a scorer will read them."""
     response = _prefixed(encoder, response)
     if not encoder.chat:
         before, after = encoder.check_plain(prompt, _without_own_end(encoder, response))

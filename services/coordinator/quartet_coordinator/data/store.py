@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 _ROWS_AT_ONCE = 64
 _WINDOW_BYTES = 64 << 20
-# A tokenizer leaves the interpreter free while it works.
+# Threads help because the tokenizer releases the GIL.
 _THREADS = min(8, len(os.sched_getaffinity(0)))
 
 
@@ -40,7 +40,7 @@ def _images(item: object) -> list[bytes]:
 
 
 def _hash_and_length(item: object) -> tuple[int, int]:
-    """A hash of all that is learned from it, and its length in tokens."""
+    """Returns a hash of all that is learned from the item, and its length in tokens."""
     if isinstance(item, Prompt):
         parts = item.token_ids.tobytes(), item.label_json.encode(), *_images(item)
         return _hash(*parts), len(item.token_ids)
@@ -52,15 +52,15 @@ def _hash_and_length(item: object) -> tuple[int, int]:
 
 
 def fingerprint_of(items: Iterable[object]) -> str:
-    """Of all that is learned from them, in this order."""
+    """Returns a hash of all that is learned from the items, in their order."""
     return hashlib.sha256(array("q", (_hash_and_length(item)[0] for item in items))).hexdigest()
 
 
 class Store(Generic[T]):
-    """An item's slot is its place here. The file has no name, and only this process reads it."""
+    """Keeps items by row index in an unnamed file, which only this process reads."""
 
     def __init__(self, *, drop_unshown: bool = False) -> None:
-        """With `drop_unshown`, a row that a chat template cannot show is left out, and no error."""
+        """With `drop_unshown`, a row that a chat template cannot render is left out."""
         self._drop_unshown = drop_unshown
         self.unused: Counter[str] = Counter()  # for each field, the rows in which it went unread
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -80,7 +80,7 @@ class Store(Generic[T]):
         return item
 
     def column(self, name: str) -> Offsets:
-        """By slot: the hash of the `content`, the hash of what it is `about`, or the `length`."""
+        """Returns each row's `content` hash, `prompt` hash or `length`."""
         return np.frombuffer(self._columns[name], np.int64)
 
     def add(
@@ -89,7 +89,7 @@ class Store(Generic[T]):
         read: Callable[[Row], Reading[T]],
         on_item: Callable[[T], None] = lambda _: None,
     ) -> Offsets:
-        """Returns the slots that the rows' items got."""
+        """Reads and stores the rows, and returns their items' row indices."""
         first = len(self)
         for row, reading in _in_threads(rows, read, drop_unshown=self._drop_unshown):
             self.last_id = row.id
@@ -111,7 +111,7 @@ class Store(Generic[T]):
 
 
 def _normalized(prompt: Any) -> str:
-    """A prompt is the same as text or as one turn, in any letter case and with any spacing."""
+    """Returns a prompt's words, so that roles, letter case and spacing do not matter."""
     text = prompt if isinstance(prompt, str) else " ".join(turn["content"] for turn in prompt)
     return " ".join(text.casefold().split())
 
@@ -142,7 +142,7 @@ def _in_threads(
 
 
 def _windows(rows: Iterable[Row]) -> Iterator[list[Row]]:
-    """Enough rows to keep the threads busy, or fewer if they are large."""
+    """Yields enough rows at a time to keep the threads busy, or fewer if they are large."""
     window, size = list[Row](), 0
     for row in rows:
         window.append(row)
@@ -154,7 +154,7 @@ def _windows(rows: Iterable[Row]) -> Iterator[list[Row]]:
 
 
 class View(Sequence[T]):
-    """Some of a store's items, in any order and perhaps repeated."""
+    """Presents some of a store's items, in any order and perhaps repeated."""
 
     def __init__(self, fetch: Callable[[int], T], row_indices: Offsets) -> None:
         self._fetch, self.row_indices = fetch, row_indices

@@ -1,4 +1,4 @@
-"""What a run says of its data before it starts."""
+"""The summary of its data that a run prints before it starts."""
 
 import itertools
 from collections.abc import Iterator
@@ -47,10 +47,10 @@ def marked(sequence: Tokens, encoder: Encoder) -> str:
     return "".join(f"«{text}»" if trained else text for text, trained in texts)
 
 
-def _marked_ends(sequence: Tokens, encoder: Encoder, *, last_only: bool) -> str:
-    """A head is read at the token before a target."""
+def _read_positions(sequence: Tokens, *, last_only: bool) -> Tokens:
+    """Selects the tokens at which a head is read, each of which comes just before a target."""
     ends = np.arange(1, len(sequence.ids)) == len(sequence.ids) - 1
-    return marked(Tokens(sequence.ids[:-1], ends if last_only else sequence.mask[1:]), encoder)
+    return Tokens(sequence.ids[:-1], ends if last_only else sequence.mask[1:])
 
 
 def first_example(dataset: Dataset, *, classifies: bool) -> Iterator[str]:
@@ -62,10 +62,8 @@ def first_example(dataset: Dataset, *, classifies: bool) -> Iterator[str]:
     verb = "scored at" if classifies else "trained on"
     yield f"The first example, as the model sees it; it is {verb} the tokens «within these»:"
     for sequence in item.responses[0] if item.labels else item.sequences:
-        if classifies:
-            yield f"  {printable(_marked_ends(sequence, encoder, last_only=bool(item.head)))}"
-        else:
-            yield f"  {printable(marked(sequence, encoder))}"
+        shown = _read_positions(sequence, last_only=bool(item.head)) if classifies else sequence
+        yield f"  {printable(marked(shown, encoder))}"
     if item.labels:
         yield f"  labels: {', '.join(f'{label:g}' for label in item.labels)}"
 

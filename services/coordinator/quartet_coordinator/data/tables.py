@@ -35,12 +35,8 @@ def _without_title(
         cells = re.split(f"[{SEPARATORS}]", record.lines[0].casefold(), maxsplit=_MAX_NAMES)
         names = [name for cell in cells if (name := cell.strip(' "\r\n'))]
         count = len(known.intersection(names))
-        is_wider = len(names) > len(given)
-        if (
-            count
-            and max(map(len, names)) <= _LONGEST_NAME
-            and (is_wider or 2 * count >= len(names))
-        ):
+        is_likely = len(names) > len(given) or 2 * count >= len(names)
+        if count and max(map(len, names)) <= _LONGEST_NAME and is_likely:
             raise InputError(
                 f"{path}, line {header.number}: {header.lines[0].strip()[:40]!r} looks like a "
                 f"title above the header on line {record.number}; the header must be the first "

@@ -1,4 +1,4 @@
-"""Where text becomes the model's token ids, once."""
+"""The encoder, which turns prompts and conversations into the model's token ids."""
 
 import bisect
 import copy
@@ -36,9 +36,9 @@ from quartet_coordinator.data.rows import Content, Row, Skip
 from quartet_coordinator.settings.data import DataConfig
 from quartet_coordinator.settings.schema import Config
 
-# The pieces of a template that come between messages are no longer, and recur in every row.
+# A template's pieces between messages are this short, and recur in every row, so they are cached.
 _SHORT_CHARACTERS = 40
-# For a base model: it needs no token that the model has not seen.
+# This template suits a base model, since it needs no token that the model has not seen.
 PLAIN_TEMPLATE = (
     "{{ bos_token if bos_token and bos_token != eos_token }}"
     "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content | trim }}"
@@ -119,7 +119,7 @@ class Encoder:
             self.stop_texts[self.tokenizer.get_added_vocab()[stop]] = stop
 
     def of_row(self, row: Row) -> Self:
-        """One that gives a conversation the row's images, system message, tools and variables."""
+        """Returns a copy that adds the row's images, system message, tools and variables."""
         encoder = copy.copy(self)
         encoder._row, encoder._context = row, None
         if self._view:
@@ -132,7 +132,7 @@ class Encoder:
         return encoder
 
     def of_prompt(self, prompt: Prompt) -> Self:
-        """One that gives each conversation the prompt's tools and variables."""
+        """Returns a copy that adds the prompt's tools and variables to each conversation."""
         encoder = copy.copy(self)
         encoder._row, encoder._context = None, prompt.conversation.of(())
         return encoder
@@ -146,7 +146,7 @@ class Encoder:
         return self._view.processor.token if self._view else None
 
     def check_reads_alike(self, name: str, *, is_teacher: bool = False) -> None:
-        """A model that is sent the policy's token ids must mean the same by them."""
+        """Checks that a model that is sent the policy's token ids has the same vocabulary."""
         # A teacher could teach nothing about a token that was only just added to it.
         added = [] if is_teacher else self.special_tokens
         if Vocabulary.of(name, added).size < self.vocab_size or not (
@@ -170,11 +170,11 @@ class Encoder:
         return self._view.ids(text, self.ids) if self._view else self.ids(text)
 
     def opened(self, ids: list[int]) -> list[int]:
-        """With the tokenizer's opening tokens, unless the text has spelled them out itself."""
+        """Prepends the tokenizer's opening tokens, unless the ids already start with them."""
         return ids if ids[: len(self.opening)] == self.opening else self.opening + ids
 
     def conversation(self, content: Content) -> Conversation:
-        """With all that the row and the settings add to it."""
+        """Returns the content as a conversation, with all that the row and the settings add."""
         if self._context is None:
             self._context = context_of(self._row) if self._row and self.chat else Conversation()
         conversation = within(self._context, content, self.data.system_prompt)
@@ -193,13 +193,13 @@ class Encoder:
         return texts
 
     def is_templated(self, *contents: Content) -> bool:
-        """Whether these are texts that together are already in the template's form."""
+        """Returns whether the contents are texts that together are already templated."""
         texts = [content for content in contents if isinstance(content, str)]
         is_text = self.chat and len(texts) == len(contents)
         return is_text and bool(self.templated.answer_starts("".join(texts)))
 
     def text_as_given(self, prompt: str) -> tuple[str, list[int]]:
-        """Of a prompt that gets no template: its text with any opening, and its ids."""
+        """Returns the text and ids of a prompt that gets no template, with any opening tokens."""
         if self.chat:
             text = self.templated.with_opening(prompt)
             return text, self.ids_with_images(text)
@@ -209,13 +209,13 @@ class Encoder:
         return self.decode(opened[: len(opened) - len(ids)]) + text, opened
 
     def check_prompt(self, prompt: Content) -> None:
-        """Of one that was part of a transcript, and cannot be shortened."""
+        """Skips the row if a prompt from a transcript, which cannot be shortened, is too long."""
         limit = self.data.max_prompt_tokens
         if limit and prompt and self.length_of(prompt) > limit:
             raise Skip(f"a prompt of over {limit} tokens")
 
     def fitted_prompt(self, row: Row) -> Content:
-        """Within data.max_prompt_tokens."""
+        """Returns the row's prompt, shortened to data.max_prompt_tokens, or skips the row."""
         limit, key = self.data.max_prompt_tokens, row.source.shorten
         prompt = row.prompt()
         if limit is None or self.length_of(prompt) <= limit:
@@ -225,7 +225,7 @@ class Encoder:
         def size(end: int) -> int:
             return self.length_of(row.prompt({str(key): text[:end]}))
 
-        # If its first line alone is too long, that loses words.
+        # The field is cut at a line's end or, if its first line is too long, at a word's end.
         for boundary in (r"(?<=\S)\s*\n", r"(?<=\S)\s"):
             ends = [match.start() for match in re.finditer(boundary, text)]
             if fitting := bisect.bisect_right(ends, limit, key=size):
@@ -250,7 +250,7 @@ class Encoder:
     def prompt(
         self, content: Content, number: int, label_json: str, last: int | None = None
     ) -> Prompt:
-        """With `last`, of no more than so many of its last tokens."""
+        """Builds a prompt to sample from. With `last`, only that many final tokens are kept."""
         conversation, rendered, ids = self._rendered(content)
         if last and len(ids) > last:
             rendered, ids = self.decode(ids[-last:]), ids[-last:]

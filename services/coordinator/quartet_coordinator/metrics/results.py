@@ -22,24 +22,24 @@ from quartet_coordinator.metrics.statistics import (
 from quartet_coordinator.settings.rewards import RewardConfig
 
 FORMAT_VERSION = 1
-# The lowest and the highest value of each figure.
+# Maps each metric to its lowest and highest value.
 Ranges = Mapping[str, tuple[float, float]]
-# A figure's values over some prompts, and their weights.
+# Holds one metric's values over some prompts, and their weights.
 _Column = tuple[list[float], list[float]]
 
 
 class Scores(BaseModel, frozen=True, allow_inf_nan=False):
-    """Of one response, or the mean of a prompt's."""
+    """Holds one response's scores, or their means over a prompt's responses."""
 
     scores: dict[str, float]
-    weights: dict[str, float] = {}  # in the mean over prompts, where that is not 1
+    weights: dict[str, float] = {}  # each score's weight in the mean over prompts, unless 1
 
     def weight(self, name: str) -> float:
         return self.weights.get(name, 1)
 
 
 class PromptResult(Scores, frozen=True):
-    id: str  # from the prompt alone
+    id: str  # depends on the prompt alone
     prompt: str = ""
     responses: list[str] = []  # the first sample's, turn by turn
     ungraded: int = 0  # samples that count as the result's `ungraded_as`
@@ -74,7 +74,7 @@ def finite(scores: Mapping[str, float]) -> dict[str, float]:
 
 
 def identities(prompts: Iterable[str]) -> list[str]:
-    """A prompt that comes again is numbered."""
+    """Returns an id for each prompt: its hash, with a number if the prompt is repeated."""
     seen, ids = Counter[str](), []
     for prompt in prompts:
         key = hashlib.sha256(prompt.encode(errors="replace")).hexdigest()[:16]
@@ -84,10 +84,10 @@ def identities(prompts: Iterable[str]) -> list[str]:
 
 
 def pass_at_k_scores(by_prompt: Sequence[Sequence[Scores]], name: str) -> list[Scores]:
-    """Each prompt's pass@k, at powers of two and at all the samples.
+    """Returns each prompt's pass@k, for each power of two and for the number of samples.
 
-    They are empty unless every prompt has several samples, and the score `name` is always 0 or 1.
-    k goes up to the fewest samples that any prompt has, so that each figure covers all prompts.
+    The scores are empty unless every prompt has several samples, and `name` is always 0 or 1. k
+    goes up to the fewest samples that any prompt has, so that each metric covers all prompts.
     """
     fewest = min(map(len, by_prompt))
     values = {sample.scores.get(name) for samples in by_prompt for sample in samples}
@@ -102,7 +102,7 @@ def pass_at_k_scores(by_prompt: Sequence[Sequence[Scores]], name: str) -> list[S
 
 
 def score_ranges(samples: Iterable[Scores], known: Ranges) -> Ranges:
-    """Each figure's range: from 0 to 1, widened to hold the `known` range and all the marks."""
+    """Returns each metric's `known` range, or else 0 to 1, widened to hold all the samples."""
     ranges = dict(known)
     for sample in samples:
         for name, value in sample.scores.items():
@@ -112,12 +112,12 @@ def score_ranges(samples: Iterable[Scores], known: Ranges) -> Ranges:
 
 
 def is_cost(metric: str, scorers: Iterable[RewardConfig]) -> bool:
-    """Whether less is better: the figure is a scorer's, and that has a negative weight."""
+    """Returns whether lower is better, as it is for a scorer with a negative weight."""
     return any(s.weight < 0 and f"{metric}/".startswith(f"{s.title}/") for s in scorers)
 
 
 def worst_scores(graded: Sequence[Scores], earlier: Ranges, costs: Collection[str]) -> Scores:
-    """What a response that could not be graded counts as: the worst end of each figure's range.
+    """Returns what an ungraded response counts as: the worst end of each metric's range.
 
     Failures tend to fall on the worst responses, so leaving them out would flatter the model.
     """
@@ -129,11 +129,11 @@ def worst_scores(graded: Sequence[Scores], earlier: Ranges, costs: Collection[st
 class Result(BaseModel, frozen=True):
     format_version: int = Field(default=FORMAT_VERSION, le=FORMAT_VERSION)
     suite: str
-    main: str  # the figure that a verdict rests on
+    main: str  # the metric that a verdict rests on
     judge: str = ""  # the model that graded
-    note: str = ""  # what a reader of the figures must know
-    costs: list[str] = []  # the figures of which less is better
-    shares: list[str] = []  # those that lie between 0 and 1, although a prompt's value may not
+    note: str = ""  # a caveat to show with the metrics
+    costs: list[str] = []  # the metrics for which lower is better
+    shares: list[str] = []  # metrics whose mean is in [0, 1], though a prompt's value may not be
     attempted: int = 0  # responses, graded or not
     ungraded: int = 0  # responses that failed, or could not be graded
     ungraded_as: Scores = Scores(scores={})  # what each of those counts as
@@ -144,7 +144,7 @@ class Result(BaseModel, frozen=True):
         return [p.scores[name] for p in prompts], [p.weight(name) for p in prompts]
 
     def _column_assuming(self, name: str, prompts: Sequence[PromptResult], value: float) -> _Column:
-        """The column that there would be if each ungraded response had scored `value`."""
+        """Returns the column as it would be if each ungraded response had scored `value`."""
         values, weights = self._column(name, prompts)
         for index, prompt in enumerate(prompts):
             if prompt.ungraded and name in self.ungraded_as.scores:
@@ -164,7 +164,6 @@ class Result(BaseModel, frozen=True):
         return self.ungraded / (self.attempted or len(self.prompts) + self.ungraded)
 
     def caveats(self) -> list[str]:
-        """Sentences to show wherever the figures are shown."""
         lines = []
         if self.ungraded:
             lines.append(
@@ -197,7 +196,7 @@ class Result(BaseModel, frozen=True):
         }
 
     def record(self, texts: int | None = None) -> dict[str, Any]:
-        """For JSON, with the text of only so many prompts."""
+        """Returns the result for JSON. Only the first `texts` prompts keep their text."""
         bounds = {name: (interval.low, interval.high) for name, interval in self.intervals.items()}
         return {
             **self.model_dump(exclude={"prompts"}),
@@ -213,9 +212,9 @@ class Result(BaseModel, frozen=True):
         }
 
     def changes(self, later: "Result") -> Mapping[str, "Change"]:
-        """Of each figure that both have, over the prompts that both have.
+        """Returns the change in each metric that both results have, over their common prompts.
 
-        An interval allows for the ungraded responses having had any score in the figure's range.
+        An interval allows for the ungraded responses having had any score in the metric's range.
         """
         later_by_id, changes = {p.id: p for p in later.prompts}, {}
         pairs = [(p, later_by_id[p.id]) for p in self.prompts if p.id in later_by_id]
@@ -241,7 +240,7 @@ class Result(BaseModel, frozen=True):
         return changes
 
     def worst_change(self, later: "Result", name: str, *, is_cost: bool) -> Interval:
-        """The change if all that is unknown went against `later`.
+        """Returns the change if all that is unknown went against `later`.
 
         Its ungraded responses and the prompts that it lacks take the worst score, and this
         result's ungraded responses take the best.
@@ -268,5 +267,5 @@ class Change:
 
     @property
     def direction(self) -> int:
-        """0 unless the interval leaves out 0."""
+        """Returns the sign of the change, or 0 if its interval includes 0."""
         return (self.by.low > 0) - (self.by.high < 0)

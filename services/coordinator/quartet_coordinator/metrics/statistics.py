@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 _Z = 1.959964
-# Student's 97.5th percentile, where the series below is too rough.
+# Student's 97.5th percentile at the degrees of freedom for which the series below is too rough.
 _FEW_DEGREES = {1: 12.706205, 2: 4.302653, 3: 3.182446, 4: 2.776445}
 _RIDGE = 1e-2
 
@@ -20,7 +20,7 @@ class Interval:
 
 
 def student_quantile(degrees: int) -> float:
-    """By the Cornish-Fisher series."""
+    """Approximates the 97.5th percentile of Student's t by the Cornish-Fisher series."""
     if degrees < 5:
         return _FEW_DEGREES.get(degrees, math.inf)
     z = _Z
@@ -30,14 +30,13 @@ def student_quantile(degrees: int) -> float:
 
 
 def wilson_interval(share: float, count: float, z: float = _Z) -> tuple[float, float]:
-    """For a share of so many independent trials."""
     centre = (share + z**2 / (2 * count)) / (1 + z**2 / count)
     spread = z * math.sqrt(share * (1 - share) / count + z**2 / (4 * count**2)) / (1 + z**2 / count)
     return max(0, centre - spread), min(1, centre + spread)
 
 
 def _deviations(values: ArrayLike, weights: ArrayLike) -> tuple[float, NDArray[np.float64]]:
-    """The weighted mean, and what each prompt adds to its error."""
+    """Returns the weighted mean, and what each prompt adds to its error."""
     x, w = np.asarray(values, np.float64), np.asarray(weights, np.float64)
     mean = float(np.average(x, weights=w))
     return mean, w * (x - mean) / w.sum()
@@ -51,7 +50,7 @@ def _around(mean: float, deviations: NDArray[np.float64]) -> Interval:
 
 
 def mean_interval(values: ArrayLike, weights: ArrayLike, *, share: bool = True) -> Interval:
-    """Student's; or for shares Wilson's, at the number of trials that would vary as much."""
+    """Returns Student's interval, or for shares Wilson's at the effective number of trials."""
     x, (mean, deviations) = np.asarray(values, np.float64), _deviations(values, weights)
     if not (share and x.min() >= 0 and x.max() <= 1):
         return _around(mean, deviations)
@@ -66,7 +65,7 @@ def mean_interval(values: ArrayLike, weights: ArrayLike, *, share: bool = True) 
 def paired_change(
     before: tuple[ArrayLike, ArrayLike], after: tuple[ArrayLike, ArrayLike]
 ) -> Interval:
-    """Each is the values and the weights of the same prompts."""
+    """Returns the change in the mean. Each side holds the same prompts' values and weights."""
     (old, old_deviations), (new, new_deviations) = _deviations(*before), _deviations(*after)
     return _around(new - old, new_deviations - old_deviations)
 
@@ -74,7 +73,7 @@ def paired_change(
 def narrowest_paired_change(
     before: tuple[ArrayLike, ArrayLike], after: tuple[ArrayLike, ArrayLike], known: ArrayLike
 ) -> Interval:
-    """Like `paired_change`, but only the prompts that are `known` add to the interval's width.
+    """Is like `paired_change`, but only the `known` prompts add to the interval's width.
 
     The others hold assumed values, whose spread must not hide a change among the known ones.
     """
@@ -88,7 +87,7 @@ def narrowest_paired_change(
 
 
 def pass_at(k: int, samples: int, passed: int) -> float:
-    """The chance that k of the samples hold one that passed: unbiased (arXiv 2107.03374)."""
+    """Estimates without bias the chance that one of k samples passes (arXiv 2107.03374)."""
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
@@ -99,8 +98,8 @@ def at_equal_length(
 
     Each prompt gets sigmoid(a) plus its influence on that. So their weighted mean is the win rate
     at equal length, and they give its interval and its paired changes like any other score.
-    None unless a tenth of the gaps are small or go the other way, since no fit could then tell
-    length from merit.
+    Returns None unless a tenth of the gaps are small or go the other way, since no fit could
+    otherwise tell length from merit.
     """
     y, w, gap = (np.asarray(array, np.float64) for array in (wins, weights, longer))
     if np.mean(gap * np.sign(gap.mean()) <= gap.std() / 2) < 0.1:

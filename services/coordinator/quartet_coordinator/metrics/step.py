@@ -1,4 +1,4 @@
-"""A step's figures."""
+"""A step's metrics."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -15,14 +15,13 @@ Metrics = dict[str, float]
 
 
 class Stopwatch:
-    """Charges all wall time to one phase or another."""
+    """Attributes all wall time to named phases."""
 
     def __init__(self) -> None:
         self._last_lap = time.perf_counter()
         self._phases: Metrics = {}
 
     def lap(self, phase: str) -> None:
-        """The time since the last lap was spent on `phase`."""
         before, self._last_lap = self._last_lap, time.perf_counter()
         key = f"time/{phase}"
         self._phases[key] = self._phases.get(key, 0) + self._last_lap - before
@@ -41,7 +40,7 @@ def mean_details(rollouts: Sequence[Rollout]) -> Metrics:
 
 
 def count_episodes(rollouts: Sequence[Rollout]) -> int:
-    """Each counts once, however many of its agents are here."""
+    """Counts each episode once, even if several of its agents have a rollout."""
     return len({(r.group, r.dialogue.number) if r.dialogue else r for r in rollouts})
 
 
@@ -56,14 +55,14 @@ def dialogue_metrics(rollouts: Sequence[Rollout], endings: Mapping[str, int]) ->
 
 
 def _repetition(rollout: Rollout) -> float:
-    """The share of an answer's runs of three tokens that it has had before."""
+    """Returns the share of repeated token trigrams in the last answer."""
     ids = rollout.trajectory.token_ids[-rollout.turn_lengths[-1] :][-1024:].tolist()
     runs = list(zip(ids, ids[1:], ids[2:], strict=False))
     return 1 - len(set(runs)) / len(runs) if runs else 0
 
 
 def _signal_metrics(rollouts: Sequence[Rollout]) -> Metrics:
-    """Within groups, since only differences there are learned from; or else over the step."""
+    """Measures within groups, since only differences there are learned; without any, overall."""
     groups = [group for group in advantage_groups(rollouts) if len(group) > 1]
     parts = [
         np.array([(r.score.reward, len(r.trajectory.token_ids)) for r in group], np.float64)
@@ -80,7 +79,6 @@ def _signal_metrics(rollouts: Sequence[Rollout]) -> Metrics:
 
 
 def episode_metrics(rollouts: Sequence[Rollout]) -> Metrics:
-    trajectories = [rollout.trajectory for rollout in rollouts]
     ratios = [
         r.trajectory.logprobs.sum(dtype=float) - r.reference_logprobs.sum(dtype=float)
         for r in rollouts
@@ -90,8 +88,8 @@ def episode_metrics(rollouts: Sequence[Rollout]) -> Metrics:
         **({"kl/response": fmean(ratios)} if ratios else {}),
         "reward/mean": fmean(rollout.score.reward for rollout in rollouts),
         **{f"reward/{name}": value for name, value in mean_details(rollouts).items()},
-        "response_length/mean": fmean(len(trajectory.token_ids) for trajectory in trajectories),
-        "response_length/at_limit": fmean(not trajectory.stopped for trajectory in trajectories),
+        "response_length/mean": fmean(len(rollout.trajectory.token_ids) for rollout in rollouts),
+        "response_length/at_limit": fmean(not rollout.trajectory.stopped for rollout in rollouts),
         **_signal_metrics(rollouts),
     }
 
@@ -101,8 +99,9 @@ def oldest_version(rollouts: Sequence[Rollout], current: int) -> int:
 
 
 def waits(metrics: Mapping[str, Any]) -> tuple[float, float]:
-    """A step's wait, divided as sampling and scoring took their time. With overlap it is less than
-    theirs. A data set's rows only ever wait for frozen models, which counts as scoring.
+    """Splits the trainer's wait into a sampling and a scoring part, in proportion to their times.
+
+    Supervised data only ever waits for frozen models, which counts as scoring.
     """
     wait, sample, score = (metrics.get(f"time/{key}") or 0 for key in ("wait", "sample", "score"))
     share = sample / (sample + score) if sample else 0

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 _EMBEDDING = r"(^|\.)(embed_tokens|embed_in|wte|(word_|tok_)?embeddings?)\.weight$"
 _OUTPUT = r"(^|\.)(lm_head|embed_out|output)\.weight$"
-# As shares of an ordinary row's length. SmolLM2's chat tokens are 0.02 from an unused token in the
+# These are shares of a row's usual length. SmolLM2's chat tokens are 0.02 from an unused one in the
 # base model, and 0.15 in the instruct model. Fine-tuning may move them less than that, so one that
 # is published as a chat model is given the benefit of the doubt.
 _NEAR, _NEAR_IN_CHAT_MODEL = 0.05, 0.01
@@ -33,7 +33,7 @@ _ORDINARY_ROWS, _UNUSED_ROWS = 64, 256
 
 
 def plan_tokens(config: Config, encoder: Encoder, earlier: list[int] | None) -> TokenPlan:
-    """A run that resumes goes on with the tokens that it trained `earlier`."""
+    """Chooses the tokens. A resumed run keeps the ones that it trained `earlier`."""
     model = config.model
     new = Vocabulary.of(model.name, model.special_tokens).new_tokens.keys()
     if earlier is not None or not model.lora_rank:
@@ -76,7 +76,7 @@ def _ids_of(encoder: Encoder, tokens: Collection[str]) -> set[int]:
 
 
 def _exchange(encoder: Encoder) -> tuple[set[int], set[int]]:
-    """The tokens that are read before a plain answer, and those that are written to end it."""
+    """Returns the tokens that the model reads before a plain answer, and the one that ends it."""
     tokenizer = encoder.tokenizer
     if not encoder.chat:
         return set(), {tokenizer.eos_token_id} & encoder.stop_texts.keys()
@@ -86,7 +86,7 @@ def _exchange(encoder: Encoder) -> tuple[set[int], set[int]]:
 
 
 def _untrained(encoder: Encoder, new: Collection[int], *, writes: bool) -> set[int]:
-    """None, if the model knows the tokens of a plain exchange: it may lack others harmlessly."""
+    """Returns the untrained tokens, but none if the model knows all those of a plain exchange."""
     name, tokenizer, added = encoder.name, encoder.tokenizer, encoder.tokenizer.get_added_vocab()
     size, (read, ending) = Vocabulary.of(name, ()).size, _exchange(encoder)
     listed = _ids_of(encoder, encoder.special_tokens)
@@ -112,7 +112,7 @@ def _untrained(encoder: Encoder, new: Collection[int], *, writes: bool) -> set[i
 
 
 def _distances(matrix: StoredMatrix, tokens: set[int], unused: list[int]) -> dict[int, float]:
-    """From each token's row to zero or to another, `unused` row, over an ordinary row's length."""
+    """Returns each row's distance to zero or the nearest unused row, in ordinary row lengths."""
     count = matrix.shape[0]
     ordinary = matrix.rows(range(count // 4, min(count, count // 4 + _ORDINARY_ROWS)))
     length = float(np.median(np.linalg.norm(ordinary, axis=1)))

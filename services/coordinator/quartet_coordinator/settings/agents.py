@@ -19,57 +19,57 @@ from quartet_coordinator.settings.section import (
 
 
 def environment_title(reference: str) -> str:
-    """Its name in the metrics: the function's or, if that is `play`, the file's."""
+    """Returns an environment's name in metrics: its function's, or for `play` its file's."""
     file, _, name = reference.rpartition(":")
     return Path(file).stem if name == "play" else name or "single-turn"
 
 
 class EnvironmentConfig(Section):
-    """[Agents](agents.md) shows how to write one."""
+    """[Agents](agents.md) shows how to write an environment."""
 
     function: Text | None = None
-    """`FILE.py:NAME` of an async function that plays an episode. By default, one scored turn."""
+    """`FILE.py:NAME` of an async function that runs an episode. By default, one scored turn."""
     max_turns: Count = 32
     """The most answers in an episode, from all its agents together."""
     max_tokens: Annotated[int, Field(ge=2, lt=2**31)] = 8192
-    """The most tokens in all its chats together, prompts and tool output included."""
+    """The most tokens in all of an episode's chats together, prompts and tool output included."""
     limit_reward: float = 0.0
-    """For an agent that has no reward when one of those limits ends the episode."""
+    """The reward of an agent that has none when `max_turns` or `max_tokens` ends the episode."""
     timeout: Positive = 300.0
-    """Seconds that an episode may take, without its waits for models and scorers."""
+    """Seconds that an episode may take, not counting its waits for models and scorers."""
     max_failure_share: Fraction = 0.5
-    """The run stops if it loses more than this share of a batch of episodes."""
+    """The run stops if more than this share of a batch's episodes fail."""
     turn_discount: Fraction = 1.0
-    """For an answer, the weight of the next turn's reward; and so on from turn to turn."""
+    """The discount factor per turn, by which later turns' rewards count towards an answer."""
     workers: Annotated[int, Field(ge=1, le=256)] | Auto = "auto"
-    """Processes that play episodes. `auto` is one for every four cores, and at most 8."""
+    """Processes that run episodes. `auto` is one for every four cores, and at most 8."""
     response_template: Text | None = None
-    """A JSON file in transformers' format, if the policy's tool calls have a form of their own."""
+    """A JSON file in transformers' format that says how to parse the policy's tool calls."""
 
 
 class FrozenConfig(Section):
-    """Models that are not trained: further agents, and judges."""
+    """These models are not trained. They act as further agents, or as judges."""
 
     name: Text
-    """What an environment or a `judge` calls it."""
+    """The name by which an environment or a `judge` setting refers to this model."""
     model: Text
-    """A hub id or a folder, for each rollout replica to load. With `url`, the name it has there."""
+    """A hub id or a folder, for each rollout replica to load. With `url`, the API's model name."""
     url: Text | None = None
     """The base of an OpenAI-compatible API, such as `http://localhost:8000/v1`."""
     token_env: Text | None = None
     """The environment variable with that API's key."""
     ca_file: Text | None = None
-    """The authority that signed that server's certificate. By default, the system's."""
+    """The certificate authority that signed the API's certificate. By default, the system's."""
     plaintext: bool = False
-    """Call it without TLS, although it is not on loopback."""
+    """Call the API without TLS, although it is not on loopback."""
     timeout: Positive = 600.0
-    """Seconds to wait for one of its answers."""
+    """Seconds to wait for one answer from this model."""
     temperature: TemperatureOrGreedy = 1.0
-    """As an agent. A judge takes the likeliest token, if its API allows that."""
+    """Its sampling temperature as an agent. A judge decodes greedily, if its API allows that."""
     max_new_tokens: Count = 512
     """The most tokens in an answer."""
     max_reasoning_tokens: Annotated[int, Field(ge=0, lt=2**30)] = 8192
-    """So many more are given to a judge that reasons before it answers."""
+    """The extra tokens that a judge gets if it reasons before it answers."""
     chat_template_kwargs: dict[str, Any] = {}
     """Variables for its chat template, such as `enable_thinking`. With `url`, they are sent in
     the field of that name, which vLLM and SGLang read.
@@ -77,7 +77,7 @@ class FrozenConfig(Section):
     extra_body: dict[str, Any] = {}
     """Further fields for each request to `url`, such as `reasoning_effort`."""
     max_length: Annotated[int, Field(ge=2, lt=2**31)] = 8192
-    """On a replica, the most tokens in a conversation, if its context allows so many."""
+    """Without `url`, the most tokens in a conversation. The model's context also limits it."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

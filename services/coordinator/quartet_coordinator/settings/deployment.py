@@ -11,7 +11,9 @@ ROLES = ("trainer", "critic", "rollout", "reward", "reference", "teacher")
 
 class WeightsConfig(Section):
     transport: Literal["auto", "collective", "shared", "stream"] = "auto"
-    """`auto` shares memory on one device, broadcasts where it can, and else streams over gRPC."""
+    """How weights reach the replicas. `auto` is `shared` memory on one device, a `collective`
+    broadcast where possible, and otherwise a gRPC `stream`.
+    """
 
 
 class ServicesConfig(Section):
@@ -30,15 +32,15 @@ class ServicesConfig(Section):
     teacher: list[str] = []
     """Reward services that hold the teacher. By default those of `reward`."""
     wait: Amount = 60.0
-    """Seconds to wait at the start for a service, or one of `[[rewards]]`, to come up."""
+    """Seconds to wait at the start for a service, or a server in `[[rewards]]`, to come up."""
     queue: bool = False
     """Wait for a trainer or replica that another run holds, in the order of `run.priority`."""
     silence: Annotated[float, Field(ge=1)] = 6.0
-    """Seconds of silence after which a replica is lost. A trainer gets ten times that."""
+    """Seconds without a reply before a replica counts as lost. A trainer gets ten times as long."""
     patience: Amount = 1800.0
-    """Seconds to wait during a run while a role has no service left."""
+    """Seconds to wait during a run for a replacement, when all services of a role are lost."""
     restarts: Annotated[int, Field(ge=0)] = 3
-    """How often in a row a service may fail without the run getting any further."""
+    """How many times in a row a service may fail while the run makes no progress."""
 
     def silence_of(self, role: str) -> float:
         """Losing a trainer costs the steps since the last checkpoint, so it gets longer."""
@@ -46,7 +48,7 @@ class ServicesConfig(Section):
 
     @property
     def addresses(self) -> list[tuple[str, str]]:
-        """Each with its role."""
+        """Returns a pair of role and address for each service."""
         given = self.model_dump(exclude_none=True, include=set(ROLES))
         return [
             (role, address)
@@ -59,11 +61,11 @@ class RayConfig(Section):
     """With an `address`, the services that the run starts are placed on a Ray cluster."""
 
     address: Text | None = None
-    """`HOST:PORT` of the cluster's head, or `auto` on one of its nodes."""
+    """`HOST:PORT` of the cluster's head node, or `auto` when running on one of its nodes."""
     gpus: Count | Auto = "auto"
-    """GPUs to take. `auto` is what `train.ranks` and `rollout.replicas` need, or else all free."""
+    """GPUs to use. `auto` is what `train.ranks` and `rollout.replicas` need, or all free GPUs."""
     max_replicas: Count | None = None
-    """Add rollout replicas, up to so many, while the trainer waits; and remove idle ones again."""
+    """Autoscale up to this many rollout replicas while the trainer waits, and remove idle ones."""
     pools: dict[Literal["trainer", "critic", "rollout", "reward"], Text] = {}
     """For a role, a custom Ray resource that its nodes must have."""
 
@@ -72,21 +74,21 @@ class PlacementConfig(Section):
     """How the services that the run starts share GPUs."""
 
     colocate: bool | Auto = "auto"
-    """Put every role on all GPUs. `auto` does so if a pool for each would be too small."""
+    """Put every role on all GPUs. `auto` does so if separate GPUs for each would be too few."""
     sleep: bool | Auto = "auto"
-    """Let sampling and training take turns in a GPU's memory. `auto` does so if both do not fit."""
+    """Swap the sampler and trainer in and out of GPU memory. `auto` does so if both do not fit."""
     reward_gpus: Count | Auto = "auto"
     """The GPUs of one reward replica. `auto` is the fewest that hold its models."""
 
 
 class GpusConfig(Section):
-    """GPUs for the services that the run starts, numbered among the visible ones, or Ray's."""
+    """These keys place the services that the run starts, by index among visible or Ray GPUs."""
 
     trainer: Gpus | None = None
-    """One per rank."""
+    """The trainer's GPUs, one per rank."""
     critic: Gpus | None = None
-    """One per rank. By default the trainer's."""
+    """The critic's GPUs, one per rank. By default the trainer's."""
     rollout: Gpus | None = None
-    """Those of each replica in turn."""
+    """The rollout replicas' GPUs: those of the first replica, then of the second, and so on."""
     reward: Gpus | None = None
-    """Likewise. Each reward replica has the scorers and the reference."""
+    """The reward replicas' GPUs, replica by replica. Each holds the scorers and the reference."""

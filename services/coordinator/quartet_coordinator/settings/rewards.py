@@ -16,15 +16,15 @@ from quartet_coordinator.settings.section import (
 
 
 class RewardConfig(Section):
-    """The reward is their weighted sum.
+    """Each table is one scorer, and the reward is the weighted sum of their scores.
 
-    Each is a `model`, `function`, `rule`, `judge`, `address` or `url`.
+    A scorer is a `model`, `function`, `rule`, `judge`, `address` or `url`.
     """
 
     model: Text | None = None
     """A classifier or reward model: a hub id or a folder."""
     label: Text | None = None
-    """The class or head of `model` that is the score. Without it, the model's one output."""
+    """The class or head of `model` that gives the score. By default, the model's only output."""
     function: Text | None = None
     """`FILE.py:NAME` of a function `(prompt, response, label)`."""
     rule: Literal["exact", "math", "rouge", "ifeval"] | None = None
@@ -32,7 +32,7 @@ class RewardConfig(Section):
     judge: Text | None = None
     """The name of a `[[frozen]]` model, which grades each response by the `rubric`."""
     rubric: Text | None = None
-    """What the judge is to look for."""
+    """The criteria by which the judge grades."""
     scale: Annotated[list[int], Field(min_length=2, max_length=2)] = [1, 10]
     """The judge's lowest and highest grade, which become scores of 0 and 1."""
     address: Text | None = None
@@ -42,23 +42,23 @@ class RewardConfig(Section):
     token_env: Text | None = None
     """The environment variable whose value is sent to that service as a bearer token."""
     ca_file: Text | None = None
-    """The authority that signed that service's certificate. By default, the system's."""
+    """The certificate authority that signed the service's certificate. By default, the system's."""
     certs: Text | None = None
-    """If `address` is a `quartet serve reward`, its QUARTET_CERTS: TLS and a token."""
+    """If `address` is a `quartet serve reward`, its QUARTET_CERTS folder, for TLS and the token."""
     plaintext: bool = False
-    """Call that service without TLS, although it is not on loopback."""
+    """Call the service without TLS, although it is not on loopback."""
     name: Text | None = None
-    """Its name in the metrics. By default its model's, function's, rule's or judge's."""
+    """The scorer's name in the metrics. By default that of its model, function, rule or judge."""
     weight: float = 1.0
-    """Multiplies its score."""
+    """The factor on this scorer's score in the reward."""
     timeout: Positive = 600.0
     """Seconds that a function or a `url` may take for one sample. For a model or your own gRPC
     server, seconds for one call: a group, or up to 64 samples.
     """
     workers: Annotated[int, Field(ge=1, le=256)] | Auto = "auto"
-    """The most processes that run a `function`. `auto` goes by its CPU time and its memory."""
+    """The most processes that run a `function`. `auto` depends on its CPU time and memory use."""
     on_failure: Literal["auto", "stop", "drop"] = "auto"
-    """What becomes of an episode that cannot be scored. `auto` drops for `math` and judges."""
+    """Whether a failure stops the run or drops the episode. `auto` drops for `math` and judges."""
 
     @property
     def is_custom(self) -> bool:
@@ -102,21 +102,21 @@ class RewardConfig(Section):
 
 
 class ShapingConfig(Section):
-    """Changes to an episode's reward before advantages are taken, in this order."""
+    """These settings change an episode's reward before advantages are computed, in this order."""
 
     overlong_share: Fraction = 0.0
     """Over this last share of `max_new_tokens`, a penalty grows from 0 to `overlong_penalty`."""
     overlong_penalty: Amount = 1.0
-    """What is taken from the reward of a response of full length."""
+    """The amount subtracted from the reward of a response that uses all of `max_new_tokens`."""
     unfinished_scale: Fraction = 1.0
     """Multiplies the reward of a response that reached the limit without stopping."""
     unfinished_reward: float | None = None
-    """Replaces the reward of such a response."""
+    """Replaces the reward of a response that reached the limit without stopping."""
     normalize: bool = False
-    """Standardise by the mean and deviation of all the run's rewards so far."""
+    """Standardise rewards by the running mean and standard deviation over the whole run."""
     whiten: bool = False
-    """Scale the step's rewards to a deviation of 1, keeping their mean."""
+    """Scale the step's rewards to a standard deviation of 1, keeping their mean."""
     clip: Positive | None = None
-    """Hold the reward within plus and minus this."""
+    """Clip the reward to between minus and plus this value."""
     advantage_clip: Positive | None = None
-    """Hold the reward within plus and minus this after any group baseline."""
+    """Clip the reward to between minus and plus this value, after any group baseline."""

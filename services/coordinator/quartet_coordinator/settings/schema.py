@@ -36,10 +36,10 @@ def _distinct_tokens(tokens: list[str]) -> list[str]:
 
 @dataclass(frozen=True)
 class TokenPlan:
-    """What `model.special_tokens` and `model.lora_tokens` come to for a model, as ids."""
+    """Holds the token ids that `model.special_tokens` and `model.lora_tokens` resolve to."""
 
     new: list[int] = field(default_factory=list)
-    trained: list[int] = field(default_factory=list)  # by an adapter
+    trained: list[int] = field(default_factory=list)  # those whose rows an adapter trains
     unchecked: str = ""  # why the model could not be searched for untrained tokens
 
 
@@ -47,36 +47,36 @@ class RunConfig(Section):
     dir: Text
     """The run folder. By default `runs/` and the config file's name, under the current folder."""
     seed: Annotated[int, Field(ge=0)] = 0
-    """Decides the order of prompts and every sample."""
+    """The seed for the order of the prompts and for all sampling."""
     logged_samples: Annotated[int, Field(ge=0)] = 1024
     """The most episodes of a step that go into `samples.jsonl`."""
     priority: Annotated[int, Field(ge=1, le=100)] = 10
-    """Its weight at a shared reward service, and its rank in a queue for other services."""
+    """The run's weight at a shared reward service, and its priority in other services' queues."""
     log_to: list[Literal["tensorboard", "wandb"]] = []
-    """Where else the metrics go. Each needs the extra of its name."""
+    """Trackers that also get the metrics. Each needs Quartet's extra of the same name."""
 
 
 class ModelConfig(Section):
     name: Text
-    """The starting point: a folder, or a hub id, which may end in `@REVISION`."""
+    """The model to start from: a folder, or a hub id, which may end in `@REVISION`."""
     reference: Text | None = None
-    """What the policy is kept close to, if not its starting point. It needs the same tokenizer."""
+    """The reference model, if it is not the starting model. It needs the policy's tokenizer."""
     critic: Text | None = None
     """The critic's starting point, such as a reward model with the policy's tokenizer."""
     teacher: Text | None = None
     """The model to imitate, for `distill` and `on-policy-distill`. It needs the same tokenizer."""
     raw_scores: bool = False
-    """Take reward models' outputs, and a critic's, without the offset and scale that they store."""
+    """Use reward models' and the critic's outputs without the offset and scale stored with them."""
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """For every model of the run. `auto` is bfloat16 on a GPU and float32 on a CPU.
+    """The precision of all the run's models. `auto` is bfloat16 on a GPU and float32 on a CPU.
     [GPUs without bfloat16](large-models.md#precision) get float16 or float32.
     """
     special_tokens: Annotated[list[Text], AfterValidator(_distinct_tokens)] = []
     """[Tokens to add](tokens.md) to the tokenizer and the model, such as a chat template's."""
     lora_rank: Annotated[int, Field(ge=1, le=512)] | None = None
-    """Train a LoRA adapter of this rank, and leave the model's own weights alone."""
+    """Train a LoRA adapter of this rank, and keep the model's weights frozen."""
     lora_alpha: Positive = 16.0
-    """The adapter's output is multiplied by this, over its rank."""
+    """The adapter's output is scaled by `lora_alpha` / `lora_rank`."""
     lora_targets: list[Text] = []
     """The linear layers to adapt, such as `q_proj`. By default all but experts and routers."""
     lora_tokens: list[Text] | Auto = "auto"
@@ -86,26 +86,26 @@ class ModelConfig(Section):
     four_bit: bool = False
     """Keep the frozen weights in 4 bits (QLoRA). It needs `lora_rank`."""
     freeze_vision: bool = False
-    """With `data.images_key`, leave the vision tower and its projector alone, as LoRA does."""
+    """With `data.images_key`, do not train the vision tower and its projector. LoRA never does."""
     save: Literal["merged", "adapter"] = "merged"
-    """With `lora_rank`, what `model/` holds."""
+    """With `lora_rank`, whether `model/` holds the merged model or only the adapter."""
 
 
 class EvalConfig(Section):
-    """Held-out data and suites are measured before training and after the last step."""
+    """Held-out data and suites are evaluated before training and after the last step."""
 
     rewards: list[RewardConfig] = []
     suites: list[SuiteConfig] = []
     best: Text = "auto"
-    """The figure by which the best checkpoint is kept, as its key after `eval/`; or `none`.
-    `auto` is the first there is of a suite's, a watched scorer's, `reward` and `loss`.
+    """The metric that picks the best checkpoint, named without `eval/`; or `none`. `auto` is the
+    first that exists of: a suite's, an `[[eval.rewards]]` scorer's, `reward` and `loss`.
     """
     every: Count | None = None
-    """Also evaluate after every so many steps."""
+    """Also evaluate at this interval, in steps."""
     samples_per_prompt: Count = 1
-    """Responses to each held-out prompt."""
+    """The number of responses to each held-out prompt."""
     temperature: TemperatureOrGreedy | Auto = "auto"
-    """0 is greedy. `auto` is `rollout.temperature`."""
+    """The temperature for held-out prompts. 0 is greedy. `auto` is `rollout.temperature`."""
 
 
 class Config(Section):
@@ -133,7 +133,7 @@ class Config(Section):
 
     @property
     def template_date(self) -> datetime | None:
-        """What a chat template takes for now: when the run or the job began."""
+        """Returns the date that chat templates get as today's: when the run or job began."""
         return self._template_date
 
     def dated(self, date: datetime) -> Self:
@@ -157,21 +157,21 @@ class Config(Section):
 
     @property
     def scorers(self) -> list[RewardConfig]:
-        """Those that are trained on, and those that are only watched."""
+        """Returns the scorers for training, and then those that only evaluate."""
         return [*self.rewards, *self.eval.rewards]
 
     def environment_of(self, source: DatasetConfig) -> str:
-        """Empty for one scored turn."""
+        """Returns a data set's environment, or an empty string for a single scored turn."""
         return source.environment or self.environment.function or ""
 
     @property
     def environments(self) -> list[str]:
-        """Those of all the data, or none if that is only ever one scored turn."""
+        """Returns every data set's environment, or an empty list if none has one."""
         used = (source for source in self.data.sources if source.train or source.eval)
         references = list(dict.fromkeys(map(self.environment_of, used)))
         return references if any(references) else []
 
     @property
     def colocated_models(self) -> list[FrozenConfig]:
-        """The frozen models that rollout replicas hold."""
+        """Returns the frozen models that the rollout replicas load."""
         return [model for model in self.frozen if not model.url]

@@ -1,4 +1,4 @@
-"""What the tables of a config are made of."""
+"""The base class and the value types of a config's tables."""
 
 from typing import Annotated, Literal
 

@@ -26,28 +26,28 @@ AlertKind = Literal[
 
 
 class SuiteConfig(Section):
-    """[Benchmarks](evaluation.md) that the policy takes whenever it is evaluated."""
+    """Each table is a [benchmark](evaluation.md) that runs at every evaluation of the policy."""
 
     suite: Literal["reward", "gsm8k", "rouge", "ifeval", "mt-bench", "arena-hard", "win-rate"]
-    """How it is read and graded."""
+    """The kind of benchmark, which decides how its data is read and graded."""
     data: Text
-    """Its questions: a file, a folder or a hub data set."""
+    """The benchmark's questions: a file, a folder or a hub data set."""
     name: Text | None = None
-    """Its name in the metrics. By default the suite's."""
+    """The benchmark's name in the metrics. By default the value of `suite`."""
     judge: Text | None = None
     """For `mt-bench`, `arena-hard` and `win-rate`, the name of a `[[frozen]]` model."""
     against: Text | None = None
-    """A file of answers: those to beat or, for `mt-bench`, those that the judge takes as right."""
+    """A file of baseline answers to compare with or, for `mt-bench`, of reference answers."""
     rows: Count | None = None
-    """Read only so many questions."""
+    """Read at most this many questions."""
     samples: Annotated[int, Field(ge=1, le=4096)] = 1
-    """Responses to each. With several, a pass or fail also gives pass@k."""
+    """The number of responses to each question. With several, pass-or-fail suites report pass@k."""
     temperature: TemperatureOrGreedy | Auto = "auto"
-    """`auto` is greedy for one sample, and 1 for several."""
+    """The sampling temperature. `auto` is greedy for one sample, and 1 for several."""
     max_new_tokens: Count | Auto = "auto"
     """The most tokens in a response. `auto` is 4096 for `mt-bench` and `arena-hard`, else 1024."""
     fields: dict[str, str] = {}
-    """Keys of `[data]` that say how to read it, such as `prompt_key`, `subset` or `eval_split`."""
+    """Keys of `[data]` that say how to read `data`, such as `prompt_key` or `eval_split`."""
 
     @property
     def title(self) -> str:
@@ -55,13 +55,13 @@ class SuiteConfig(Section):
 
 
 class AlertsConfig(Section):
-    """[Alerts](alerts.md) says what each means."""
+    """[Alerts](alerts.md) explains each kind of alert."""
 
     stop: list[AlertKind] = []
-    """The kinds that end the run. `model/` is then the last checkpoint from before the trouble."""
+    """The alerts that stop the run. `model/` is then the last checkpoint before the problem."""
     ignore: list[AlertKind] = []
-    """The kinds not to raise."""
+    """The alerts that are never raised."""
     window: Annotated[int, Field(ge=2, le=1000)] = 5
-    """The steps over which a figure's median is taken."""
+    """The number of steps over which a metric's median is taken."""
     kl: Positive = 1.0
-    """The `kl` above which it counts as running away, if it is still growing."""
+    """`runaway_kl` is raised if the `kl` metric is above this and still growing."""
