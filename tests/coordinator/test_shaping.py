@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quartet_coordinator.algorithms.schedules import adapted_kl_coef, kl_estimate, lr_multiplier
+from quartet.kl import kl_estimate
+from quartet_coordinator.algorithms.schedules import adapted_kl_coef, lr_multiplier
 from quartet_coordinator.algorithms.shaping import Moments, shape_rewards
 from quartet_coordinator.settings.rewards import ShapingConfig
 from tests.support.episodes import episode

@@ -2,7 +2,6 @@
 
 import math
 
-from quartet.kl import kl_estimate as kl_estimate
 from quartet_coordinator.settings.steps import TrainConfig
 
 

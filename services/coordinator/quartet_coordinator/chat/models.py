@@ -181,11 +181,10 @@ Model = LocalModel | RemoteModel
 def frozen_model(frozen: FrozenConfig, config: Config, sampler: Sampler) -> Model:
     if frozen.url:
         return RemoteModel(frozen)
-    model = config.model.model_copy(update={"name": frozen.model, "special_tokens": []})
     data = DataConfig(
         max_length=frozen.max_length, chat_template_kwargs=frozen.chat_template_kwargs
     )
-    encoder = Encoder(config.model_copy(update={"model": model, "data": data}))
+    encoder = Encoder(frozen.model, [], data, config.rollout.max_new_tokens, config.template_date)
     return LocalModel(encoder, sampler, encoder.max_length, frozen)
 
 

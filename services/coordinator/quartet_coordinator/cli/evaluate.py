@@ -151,7 +151,7 @@ class EvalJob:
             config.eval.suites[0], BenchmarkSettings.of(config), config.data
         )
         self._given_answers: list[list[Answer]] | None = None
-        self._encoder = encoder = Encoder(config) if config.model.name != _NO_MODEL else None
+        self._encoder = encoder = Encoder.of(config) if config.model.name != _NO_MODEL else None
         self._longest, roles = 2, set(scoring_roles(config))
         if responses:
             self._given_answers = benchmark.given_answers(anchored(responses, "eval.suites.data"))
@@ -187,7 +187,7 @@ class EvalJob:
 def _result_lines(result: Result) -> list[str]:
     rows = [
         (name, f"{metric.value:.4f}", f"{metric.low:.4f} to {metric.high:.4f}")
-        for name, metric in result.figures.items()
+        for name, metric in result.intervals.items()
     ]
     headings = f"{result.suite}, {len(result.prompts)} prompts", "value", "95% interval"
     return table([headings, *rows]) + result.caveats()

@@ -48,7 +48,7 @@ async def _export(config: Config, state: RunState, scratch: RunFolder) -> None:
     async with start_cluster(workload, [Placement("trainer")], scratch) as cluster:
         (peer,) = cluster.peers("trainer")
         trainer = TrainerClient(peer, await trainer_request(peer, config, state.heads))
-        options = export_request(config, Encoder(config))
+        options = export_request(config, Encoder.of(config))
         options.reward_offsets.extend(state.reward_offsets)
         await trainer.export(scratch.checkpoints, scratch.model, options)
 

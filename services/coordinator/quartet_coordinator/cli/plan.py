@@ -68,7 +68,7 @@ def _lines(config: Config, hardware: Hardware, gpus: int, tokens: int | None) ->
     else:
         dataset = read_dataset(config)
         step = StepShape.in_data(config, dataset)
-        config = config.with_tokens(plan_tokens(dataset.encoder, None))
+        config = config.with_tokens(plan_tokens(config, dataset.encoder, None))
     # The plan assumes that the run starts every service itself.
     config = config.model_copy(update={"services": ServicesConfig(), "ray": RayConfig()})
     workload = Workload.of(config, step)

@@ -70,8 +70,8 @@ def _for_the_user(error: BaseException) -> QuartetError:
 class _Host:
     def __init__(self, connection: socket.socket, config: Config, reference: bool) -> None:
         check_endpoints(config)
-        self._connection, self._encoder = connection, Encoder(config)
-        self._config = config = config.with_tokens(plan_tokens(self._encoder, None))
+        self._connection, self._encoder = connection, Encoder.of(config)
+        self._config = config = config.with_tokens(plan_tokens(config, self._encoder, None))
         roles = {"trainer", "rollout", *scoring_roles(config)}
         roles |= reference_roles(config) if reference else set()
         rollout, length = config.rollout, self._encoder.max_length

@@ -1,4 +1,4 @@
-"""What is wrong with a config whose settings are each valid."""
+"""Checks for settings that are each valid, but conflict with each other."""
 
 import ast
 import itertools
@@ -17,22 +17,22 @@ from quartet_coordinator.settings.deployment import GpusConfig, RayConfig
 from quartet_coordinator.settings.rewards import ShapingConfig
 from quartet_coordinator.settings.schema import Config, ModelConfig
 
-# Pairs of a condition and why it makes no sense.
+# A check yields pairs of a condition and the error to raise if that condition holds.
 Faults = Iterator[tuple[object, str]]
 _AUTO_PRECISION = 'leave model.precision at "auto", which is bfloat16 where the GPU has it'
 
 
 def check_config(config: Config, algorithm: Algorithm, job: str) -> None:
-    checks: Faults = itertools.chain(
-        _of_placement(config),
-        _of_large_models(config, trains=job in ("train", "session")),
-        _of_agents(config, algorithm, job),
-        _of_images(config, algorithm),
-    )
+    faults = [
+        _placement_faults(config),
+        _large_model_faults(config, trains=job in ("train", "session")),
+        _agent_faults(config, algorithm, job),
+        _image_faults(config, algorithm),
+    ]
     if job == "train":
-        own = _of_sampling if algorithm.samples else _of_data_sets
-        checks = itertools.chain(checks, _of_any_run(config, algorithm), own(config, algorithm))
-    for wrong, reason in checks:
+        method_faults = _sampling_faults if algorithm.samples else _supervised_faults
+        faults += [_training_faults(config, algorithm), method_faults(config, algorithm)]
+    for wrong, reason in itertools.chain(*faults):
         if wrong:
             raise InputError(reason)
     functions = [config.train.estimator, config.train.loss, *(r.function for r in config.scorers)]
@@ -46,7 +46,7 @@ def check_config(config: Config, algorithm: Algorithm, job: str) -> None:
         split_address(address)
 
 
-def _of_sampling(config: Config, algorithm: Algorithm) -> Faults:
+def _sampling_faults(config: Config, algorithm: Algorithm) -> Faults:
     name, train, rollout = algorithm.name, config.train, config.rollout
     alone = rollout.samples_per_prompt < 2
     yield (
@@ -54,14 +54,10 @@ def _of_sampling(config: Config, algorithm: Algorithm) -> Faults:
         f"{name} compares the responses to a prompt, so "
         "rollout.samples_per_prompt must be 2 or more",
     )
-    yield (
-        rollout.filter == "equal" and alone,
-        'rollout.filter = "equal" would drop every group of one sample',
-    )
-    yield (
-        rollout.filter_range[0] >= rollout.filter_range[1],
-        "rollout.filter_range must go from low to high",
-    )
+    if rollout.filter == "equal":
+        yield alone, 'rollout.filter = "equal" would drop every group of one sample'
+    low, high = rollout.filter_range
+    yield low >= high, "rollout.filter_range must go from low to high"
     yield (
         not (config.rewards or all(config.environments or [""]))
         and (not algorithm.has_teacher or rollout.filter != "none"),
@@ -84,36 +80,34 @@ def _of_sampling(config: Config, algorithm: Algorithm) -> Faults:
         train.ratio == "sequence" and (algorithm.has_critic or algorithm.has_teacher),
         f"{name} gives each token its own advantage, which a ratio per sequence would average away",
     )
-    yield (
-        train.gamma < 1 and not algorithm.discounts,
-        f"{name} does not discount rewards, so train.gamma must be 1",
-    )
-    yield (
-        train.mini_batches > rollout.prompts_per_step * rollout.samples_per_prompt,
-        "train.mini_batches is more than the episodes of a step",
-    )
+    if not algorithm.discounts:
+        yield train.gamma < 1, f"{name} does not discount rewards, so train.gamma must be 1"
+    episodes = rollout.prompts_per_step * rollout.samples_per_prompt
+    yield train.mini_batches > episodes, "train.mini_batches is more than the episodes of a step"
 
 
-def _of_data_sets(config: Config, algorithm: Algorithm) -> Faults:
-    name, method = algorithm.name, algorithm.objective
-    assert method is not None
+def _supervised_faults(config: Config, algorithm: Algorithm) -> Faults:
+    name, objective = algorithm.name, algorithm.objective
+    assert objective is not None
+    is_policy = objective.head == HEAD_POLICY
     yield (
-        config.rewards and not method.conditions,
+        config.rewards and not objective.conditions,
         f"{name} learns from its data, not from [[rewards]]; to watch one, use [[eval.rewards]]",
     )
     yield (
-        config.data.train_on != "auto" and (method.needs_reference or method.head != HEAD_POLICY),
+        config.data.train_on != "auto" and (objective.needs_reference or not is_policy),
         f"{name} compares or scores whole responses, so data.train_on does not apply",
     )
     yield config.shaping != ShapingConfig(), f"{name} samples nothing, so [shaping] does not apply"
     yield (
-        config.eval.rewards and method.head != HEAD_POLICY,
+        config.eval.rewards and not is_policy,
         f"{name} trains no policy, so [[eval.rewards]] have nothing to score",
     )
 
 
-def _of_any_run(config: Config, algorithm: Algorithm) -> Faults:
-    name, train, data, method = algorithm.name, config.train, config.data, algorithm.objective
+def _training_faults(config: Config, algorithm: Algorithm) -> Faults:
+    name, train, data = algorithm.name, config.train, config.data
+    head = algorithm.objective.head if algorithm.objective else HEAD_POLICY
     yield not any(s.train for s in data.sources), "data.train: missing"
     yield algorithm.has_teacher and not config.model.teacher, f"{name} needs model.teacher"
     yield config.model.teacher and not algorithm.has_teacher, f"{name} has no use for model.teacher"
@@ -127,13 +121,11 @@ def _of_any_run(config: Config, algorithm: Algorithm) -> Faults:
         "[eval] needs held-out data, from data.eval or data.held_out",
     )
     yield (
-        any(s.reference for s in data.sources) and not (method and method.head == HEAD_REWARD),
+        any(s.reference for s in data.sources) and head != HEAD_REWARD,
         f"data.reference is for a reward model's offset, and {name} trains none",
     )
-    yield (
-        len({s.weight is None for s in data.sources if s.train}) > 1,
-        "give every training set of a blend a weight, or none",
-    )
+    is_weighted = {source.weight is not None for source in data.sources if source.train}
+    yield len(is_weighted) > 1, "give every training set of a blend a weight, or none"
     yield (
         any(s.shorten and not (s.prompt_template and data.max_prompt_tokens) for s in data.sources),
         "data.shorten needs data.prompt_template and data.max_prompt_tokens",
@@ -143,7 +135,7 @@ def _of_any_run(config: Config, algorithm: Algorithm) -> Faults:
         "data.condition should hold the score once, as {score} or {score:.2f}",
     )
     yield (
-        config.eval.suites and method and method.head != HEAD_POLICY,
+        config.eval.suites and head != HEAD_POLICY,
         f"{name} trains no policy, so [[eval.suites]] have nothing to examine",
     )
     for kind in set(config.alerts.stop) & set(config.alerts.ignore):
@@ -155,20 +147,16 @@ def _of_any_run(config: Config, algorithm: Algorithm) -> Faults:
     taken &= {reward.title for reward in config.eval.rewards}
     suites = [suite.title for suite in config.eval.suites]
     for title in suites:
-        yield (
-            [*suites, *titles, "before", "held-out", "examples"].count(title) > 1,
-            f"give the suite {title} a `name` of its own",
-        )
+        is_taken = [*suites, *titles, "before", "held-out", "examples"].count(title) > 1
+        yield is_taken, f"give the suite {title} a `name` of its own"
     for title in titles:
-        yield (
-            titles.count(title) > 1 or title == "mean" or title in taken,
-            f"give the reward {title} a `name` of its own",
-        )
+        is_taken = titles.count(title) > 1 or title == "mean" or title in taken
+        yield is_taken, f"give the reward {title} a `name` of its own"
 
 
-def _of_agents(config: Config, algorithm: Algorithm, job: str) -> Faults:
-    names, judges = [own.name for own in config.frozen], [own.judge for own in config.scorers]
-    judges += [suite.judge for suite in config.eval.suites]
+def _agent_faults(config: Config, algorithm: Algorithm, job: str) -> Faults:
+    names = [model.name for model in config.frozen]
+    judges = [*(r.judge for r in config.scorers), *(s.judge for s in config.eval.suites)]
     yield job == "generate" and config.scorers, "nothing is scored here, so rewards do not apply"
     yield len(set(names)) < len(names), "give each [[frozen]] model a name of its own"
     for judge in filter(None, judges):
@@ -178,10 +166,8 @@ def _of_agents(config: Config, algorithm: Algorithm, job: str) -> Faults:
         f"{algorithm.name if job == 'train' else job} plays no episodes, so an "
         "environment does not apply",
     )
-    yield (
-        not config.environments and config.environment != EnvironmentConfig(),
-        "[environment] needs a function",
-    )
+    if not config.environments:
+        yield config.environment != EnvironmentConfig(), "[environment] needs a function"
     titles = [*map(environment_title, config.environments), *(r.title for r in config.scorers)]
     for title in map(environment_title, config.environments):
         yield (
@@ -194,18 +180,14 @@ def _of_agents(config: Config, algorithm: Algorithm, job: str) -> Faults:
     )
 
 
-def _of_images(config: Config, algorithm: Algorithm) -> Faults:
-    method, train = algorithm.objective, config.train
+def _image_faults(config: Config, algorithm: Algorithm) -> Faults:
+    name, objective, train = algorithm.name, algorithm.objective, config.train
     if not config.data.has_images:
-        yield (
-            config.model.freeze_vision or config.data.max_image_pixels,
-            "model.freeze_vision and data.max_image_pixels need data.images_key",
-        )
+        is_set = config.model.freeze_vision or config.data.max_image_pixels
+        yield is_set, "model.freeze_vision and data.max_image_pixels need data.images_key"
         return
-    yield (
-        method and (method.head != HEAD_POLICY or method.conditions),
-        f"{algorithm.name} takes no images",
-    )
+    if objective:
+        yield objective.head != HEAD_POLICY or objective.conditions, f"{name} takes no images"
     yield config.data.train_on == "all", 'data.train_on = "all" would train on the images\' tokens'
     yield config.environments, "an environment takes no images; use [[rewards]]"
     yield (
@@ -215,7 +197,7 @@ def _of_images(config: Config, algorithm: Algorithm) -> Faults:
     )
 
 
-def _of_placement(config: Config) -> Faults:
+def _placement_faults(config: Config) -> Faults:
     ray = config.ray
     yield (
         not ray.address and ray != RayConfig(),
@@ -246,12 +228,9 @@ def _of_placement(config: Config) -> Faults:
 
 
 def four_bit_faults(config: Config) -> Faults:
-    """For weights that model.four_bit rounds, or that are stored in 4 bits."""
-    train = config.train
-    yield (
-        config.model.precision == "float16",
-        f"float16 cannot go with 4-bit weights; {_AUTO_PRECISION}",
-    )
+    """Checks a run whose weights model.four_bit quantises, or that are stored in 4 bits."""
+    train, precision = config.train, config.model.precision
+    yield precision == "float16", f"float16 cannot go with 4-bit weights; {_AUTO_PRECISION}"
     yield (
         train.tensor_parallel > 1 or train.zero_stage == 3 or train.offload == "all",
         "4-bit weights cannot be divided or offloaded; use train.zero_stage = 2, "
@@ -259,31 +238,29 @@ def four_bit_faults(config: Config) -> Faults:
     )
 
 
-def _of_large_models(config: Config, *, trains: bool) -> Faults:
+def _large_model_faults(config: Config, *, trains: bool) -> Faults:
     model, train, rollout = config.model, config.train, config.rollout
-    adapted = [
-        key
-        for key in ("lora_alpha", "lora_targets", "save")
-        if getattr(model, key) != ModelConfig.model_fields[key].default
-    ]
-    for key in [*adapted, *["four_bit"] * (model.four_bit and trains)]:
-        yield not model.lora_rank, f"model.{key} needs model.lora_rank, such as 16"
+    for key in ("lora_alpha", "lora_targets", "save", "four_bit"):
+        is_set = getattr(model, key) != ModelConfig.model_fields[key].default
+        if is_set and (trains or key != "four_bit"):
+            yield not model.lora_rank, f"model.{key} needs model.lora_rank, such as 16"
     yield model.lora_rank and not trains, "model.lora_rank applies only to training"
     yield (
         model.precision == "float16" and train.tensor_parallel > 1,
         f"float16 cannot go with train.tensor_parallel; {_AUTO_PRECISION}",
     )
-    yield from four_bit_faults(config) if model.four_bit else ()
+    if model.four_bit:
+        yield from four_bit_faults(config)
     yield (
         train.offload == "all" and train.zero_stage not in ("auto", 3),
         'train.offload = "all" needs train.zero_stage = 3',
     )
-    team = train.tensor_parallel * train.sequence_parallel
+    group = train.tensor_parallel * train.sequence_parallel
     if train.ranks != "auto":
         yield (
-            train.ranks % team,
-            f"train.tensor_parallel x train.sequence_parallel is {team}, which does not divide "
-            f"{train.ranks} ranks; set train.ranks = {-(-train.ranks // team) * team}",
+            train.ranks % group,
+            f"train.tensor_parallel x train.sequence_parallel is {group}, which does not divide "
+            f"{train.ranks} ranks; set train.ranks = {-(-train.ranks // group) * group}",
         )
     divided = rollout.tensor_parallel not in ("auto", 1) or rollout.pipeline_parallel > 1
     needs_vllm = divided or rollout.speculate or rollout.engine_args

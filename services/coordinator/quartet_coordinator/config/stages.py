@@ -23,7 +23,7 @@ _MARK = "stage:"
 class Stage:
     name: str  # empty in a config without stages
     config: Config
-    # For checking before anything has run: each model yet to be trained is its starting point.
+    # For checks before anything has run, each model not yet trained is replaced by its base model.
     preview: Config
     uses: frozenset[str] = frozenset()
 
@@ -49,9 +49,9 @@ def _stage(
             if start and not Path(start.config.run.dir, "model").exists():
                 if start.preview.data.chat_template:
                     data.setdefault("chat_template", start.preview.data.chat_template)
-                if isinstance(own := settings["model"].get("special_tokens", []), list):
+                if isinstance(tokens := settings["model"].get("special_tokens", []), list):
                     added = start.preview.model.special_tokens
-                    further = [token for token in own if token not in added]
+                    further = [token for token in tokens if token not in added]
                     settings["model"]["special_tokens"] = [*added, *further]
         return make_config(settings, home / name, origin)
 
@@ -64,27 +64,27 @@ def load_stages(path: Path, overrides: Sequence[str]) -> list[Stage]:
     if tables is None:
         config = make_config(raw, home, str(path))
         return [Stage("", config, config)]
-    if not (
-        isinstance(tables, dict) and tables and all(isinstance(t, dict) for t in tables.values())
-    ):
+    values = tables.values() if isinstance(tables, dict) else ()
+    if not (values and all(isinstance(table, dict) for table in values)):
         raise InputError(f"{path} should give its stages as [stages.NAME] tables")
     if isinstance(raw.get("run"), dict):
         home = Path(str(raw["run"].pop("dir", home)))
     stages: dict[str, Stage] = {}
-    for name, own in tables.items():
+    for name, table in tables.items():
         if not re.fullmatch(r"[\w-]+", name):
             raise InputError(f"{path}: a stage's name is its folder's, so it cannot be {name!r}")
-        stages[name] = _stage(name, merged(raw, own), home, stages, f"{path}, stage {name}")
+        stages[name] = _stage(name, merged(raw, table), home, stages, f"{path}, stage {name}")
     return list(stages.values())
 
 
 def select_stages(stages: Sequence[Stage], name: str | None) -> Sequence[Stage]:
-    """That stage and those that it builds on, or all."""
+    """Returns the named stage and those that it builds on, or without a name all stages."""
     if name is None:
         return stages
     if name not in (names := [stage.name for stage in stages if stage.name]):
         raise InputError(f"there is no stage {name!r}; the config has {', '.join(names) or 'none'}")
     wanted = {name}
     for stage in reversed(stages):
-        wanted |= stage.uses if stage.name in wanted else set()
+        if stage.name in wanted:
+            wanted |= stage.uses
     return [stage for stage in stages if stage.name in wanted]

@@ -7,10 +7,10 @@ from typing import Any, get_args
 from quartet_coordinator.algorithms import ALGORITHMS
 from quartet_coordinator.settings.rewards import ShapingConfig
 from quartet_coordinator.settings.schema import Config, EvalConfig
-from quartet_coordinator.settings.steps import TrainConfig
+from quartet_coordinator.settings.steps import CorrectionKeys, KlKeys, ObjectiveKeys, TrainConfig
 from quartet_coordinator.settings.watching import AlertKind, AlertsConfig
 
-# A condition, the settings that have no effect if it holds, and the end of a sentence about each.
+# A rule is a condition, the settings that have no effect if it holds, and the end of the message.
 _Rules = Iterator[tuple[object, Iterable[str], str]]
 
 
@@ -21,16 +21,12 @@ def _keys(section: str, *names: str) -> list[str]:
 _CLIPPING = _keys("train", "clip", "clip_high", "dual_clip", "ratio")
 _REINFORCEMENT = [
     *_CLIPPING,
-    *_keys("train", "kl_coef", "kl_in", "kl_estimator", "kl_target", "kl_horizon"),
-    *_keys("train", "correction", "correction_low", "correction_high", "max_logprob_gap"),
+    *_keys("train", *KlKeys.model_fields, *CorrectionKeys.model_fields),
     *_keys("train", "entropy_coef", "estimator", "loss", "mini_batches", "whiten_advantages"),
     *("train.gamma", "shaping.advantage_clip", "environment.turn_discount"),
 ]
 _CRITIC = _keys("train", "gae_lambda", "value_clip", "critic_learning_rate")
-_METHODS = [
-    *_keys("train", "beta", "label_smoothing", "nll_coef", "per_token", "margin"),
-    *_keys("train", "desirable_weight", "undesirable_weight", "distill_coef", "distill_top_k"),
-]
+_METHODS = _keys("train", *ObjectiveKeys.model_fields)
 _FILTER = _keys("rollout", "filter", "filter_range", "filter_by")
 _SHAPING = _keys("shaping", *ShapingConfig.model_fields)
 _STEP_SIZE = _keys("rollout", "prompts_per_step", "samples_per_prompt", "max_staleness")
@@ -38,16 +34,16 @@ _STEP_SIZE = _keys("rollout", "prompts_per_step", "samples_per_prompt", "max_sta
 
 def _of_algorithm(config: Config) -> _Rules:
     algorithm, train = ALGORITHMS[config.algorithm], config.train
-    method, reason = algorithm.objective, f"does not apply to {algorithm.name}"
-    own = _keys("train", *method.settings) if method else []
-    yield True, [key for key in _METHODS if key not in own], reason
-    yield method, _REINFORCEMENT, reason
-    yield not method, ["train.batch_size"], reason
-    yield method and not method.averages, ["train.average"], reason
+    objective, reason = algorithm.objective, f"does not apply to {algorithm.name}"
+    used = _keys("train", *objective.settings) if objective else []
+    yield True, [key for key in _METHODS if key not in used], reason
+    yield objective, _REINFORCEMENT, reason
+    yield not objective, ["train.batch_size"], reason
+    yield objective and not objective.averages, ["train.average"], reason
     yield not algorithm.samples, ["train.passes", *_FILTER], reason
     yield algorithm.samples, ["data.train_on"], reason
-    yield not (method and method.conditions), ["data.condition"], reason
-    yield method and not method.needs_reference, ["model.reference"], reason
+    yield not (objective and objective.conditions), ["data.condition"], reason
+    yield objective and not objective.needs_reference, ["model.reference"], reason
     # A user's estimator gets the whole config and the rewards, and may have a use for these.
     if not train.estimator:
         yield not algorithm.has_critic, _CRITIC, f"{reason}, which has no critic"
@@ -55,7 +51,6 @@ def _of_algorithm(config: Config) -> _Rules:
 
 
 def _of_features(config: Config) -> _Rules:
-    """Settings of a feature that is off unless it is asked for."""
     train, rollout = config.train, config.rollout
     yield train.loss, _CLIPPING, "is part of the clipped objective, which train.loss replaces"
     yield train.optimizer != "muon", ["train.muon_momentum"], 'needs train.optimizer = "muon"'
@@ -81,12 +76,9 @@ def _of_session() -> _Rules:
 
 
 def _of_job(job: str) -> _Rules:
-    training = [
-        *_keys("train", *TrainConfig.model_fields),
-        *_keys("alerts", *AlertsConfig.model_fields),
-    ]
-    training += [*_SHAPING, *_FILTER, "rollout.prompts_per_step", "rollout.max_staleness"]
-    training.append("model.special_tokens")
+    training = _keys("train", *TrainConfig.model_fields)
+    training += [*_keys("alerts", *AlertsConfig.model_fields), *_SHAPING, *_FILTER]
+    training += ["rollout.prompts_per_step", "rollout.max_staleness", "model.special_tokens"]
     yield True, training, "applies only to training"
     if job == "eval":
         reason = "does not apply to `quartet eval`"
@@ -102,19 +94,16 @@ def _of_job(job: str) -> _Rules:
 
 
 def inapplicable_settings(config: Config, job: str = "train") -> dict[str, str]:
-    """Every setting that is refused unless it is at its default, with the reason."""
-    rules = (
-        _of_algorithm(config)
-        if job == "train"
-        else _of_session()
-        if job == "session"
-        else _of_job(job)
-    )
-    found: dict[str, str] = {}
+    """Returns every setting that must stay at its default, with the reason."""
+    if job == "train":
+        rules = _of_algorithm(config)
+    else:
+        rules = _of_session() if job == "session" else _of_job(job)
+    reasons: dict[str, str] = {}
     for holds, keys, reason in (*rules, *_of_features(config)):
-        for key in keys if holds else ():
-            found.setdefault(key, f"{key} {reason}")
-    return found
+        if holds:
+            reasons |= {key: f"{key} {reason}" for key in keys if key not in reasons}
+    return reasons
 
 
 def value_of(config: Config, key: str) -> Any:
@@ -129,21 +118,21 @@ def _is_changed(config: Config, key: str) -> bool:
 
 
 def refused_settings(config: Config, job: str = "train") -> dict[str, str]:
-    """The inapplicable settings that were changed from their defaults, with the reasons."""
+    """Returns the inapplicable settings that differ from their defaults, with the reasons."""
     reasons = inapplicable_settings(config, job)
-    found = {key: reason for key, reason in reasons.items() if _is_changed(config, key)}
+    refused = {key: reason for key, reason in reasons.items() if _is_changed(config, key)}
     if job == "train" and (kinds := set(config.alerts.stop) - possible_alerts(config)):
-        found["alerts.stop"] = (
-            f"alerts.stop has {min(kinds)}, which this run lacks the figures to raise; "
+        refused["alerts.stop"] = (
+            f"alerts.stop has {min(kinds)}, which this run lacks the metrics to raise; "
             "see docs/alerts.md"
         )
-    return found
+    return refused
 
 
 def possible_alerts(config: Config) -> set[str]:
-    """The kinds that a run has the figures for. All are signs of trouble in what it samples."""
+    """Returns the alerts that the run has the metrics for. Every alert needs sampling."""
     algorithm = ALGORITHMS[config.algorithm]
-    watches = config.eval.rewards or any(own.suite != "reward" for own in config.eval.suites)
+    watches = config.eval.rewards or any(suite.suite != "reward" for suite in config.eval.suites)
     needs = {
         "reward_hacking": watches,
         "runaway_kl": config.train.kl_coef,
@@ -154,10 +143,10 @@ def possible_alerts(config: Config) -> set[str]:
 
 
 def idle_settings(config: Config) -> list[str]:
-    """Changed settings that do nothing in this run, and that a run announces.
+    """Returns the changed settings that have no effect, which a run reports but accepts.
 
-    Besides any that only a resumed run may keep, they are those that other stages of the config
-    share, and those that one further setting brings back into effect.
+    They are settings that other stages may share, settings that one more change would bring into
+    effect, and refused settings that a resumed run must keep.
     """
     algorithm, train = ALGORITHMS[config.algorithm], config.train
     keys = list(refused_settings(config))
@@ -165,7 +154,8 @@ def idle_settings(config: Config) -> list[str]:
         keys += _STEP_SIZE
     if not (algorithm.samples or config.eval.rewards):
         keys += ["rollout.temperature", "eval.temperature", "eval.samples_per_prompt"]
-        keys += ["rollout.max_new_tokens"] * (train.average != "constant")
+        if train.average != "constant":
+            keys.append("rollout.max_new_tokens")
     if algorithm.estimate and train.passes * train.mini_batches == 1:
         keys += [*_CLIPPING, "train.value_clip"]
     if algorithm.estimate and not train.kl_coef:

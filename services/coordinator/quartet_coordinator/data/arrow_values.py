@@ -9,6 +9,8 @@ import json
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from quartet_coordinator.data.json_values import parse_json
+
 Converter = Callable[[Any], Any]
 
 
@@ -17,7 +19,7 @@ class _Unpadded(dict[str, Any]):
 
 
 def with_nulls(value: Any) -> Any:
-    """A struct with all its keys, so that a setting can name one that is null in some rows."""
+    """Restores a struct's null keys, so that a setting can name one that is null in some rows."""
     return dict.fromkeys(value.null_keys) | value if isinstance(value, _Unpadded) else value
 
 
@@ -31,24 +33,17 @@ def _unpadded(fields: dict[str, Any]) -> dict[str, Any]:
 
 def _parsed(text: str) -> Any:
     try:
-        value = json.loads(text)
-        if "\\ud" in text.lower():
-            json.dumps(value, ensure_ascii=False).encode()
+        return parse_json(text)
     except json.JSONDecodeError:
         # `datasets` stores text such as 007 without quotes, because its own parser accepts that.
         return text
-    except UnicodeEncodeError:
-        raise ValueError("a string holds half of a surrogate pair") from None
-    except (RecursionError, ValueError):
-        raise ValueError("too deeply nested, or a number with too many digits") from None
-    return value
 
 
 def _object(pairs: list[tuple[Any, Any]], convert: Converter | None) -> dict[str, Any]:
-    found = {str(key): _converted(value, convert) for key, value in pairs}
-    if len(found) < len(pairs):
+    mapping = {str(key): _converted(value, convert) for key, value in pairs}
+    if len(mapping) < len(pairs):
         raise ValueError("a map has the same key twice")
-    return found
+    return mapping
 
 
 def _converted(value: Any, convert: Converter | None) -> Any:
@@ -56,7 +51,7 @@ def _converted(value: Any, convert: Converter | None) -> Any:
 
 
 def _converter(kind: Any) -> Converter | None:
-    """For what `to_pylist` gives of an Arrow type. None if that is right as it is."""
+    """Returns a converter for what `to_pylist` gives of a type, or None if it needs none."""
     import pyarrow as pa
 
     if isinstance(kind, pa.JsonType):
@@ -76,8 +71,8 @@ def _converter(kind: Any) -> Converter | None:
 
 
 def record_converter(fields: Iterable[Any]) -> Callable[[dict[str, Any]], dict[str, Any]]:
-    """For the rows of a schema. Their own null fields stay. It may raise a ValueError."""
-    converters = {field.name: own for field in fields if (own := _converter(field.type))}
+    """Returns a converter for rows, which keeps top-level nulls and may raise ValueError."""
+    converters = {field.name: convert for field in fields if (convert := _converter(field.type))}
     return lambda record: (
-        record | {name: _converted(record[name], own) for name, own in converters.items()}
+        record | {name: _converted(record[name], convert) for name, convert in converters.items()}
     )

@@ -23,7 +23,7 @@ _ARROW_FILE_MAGIC = b"ARROW1"
 
 
 def _size(array: Any) -> int:
-    """Its own bytes. `nbytes` also counts the texts of all rows that share its buffers."""
+    """Returns the array's bytes. `nbytes` would also count other rows that share its buffers."""
     import pyarrow as pa
 
     if isinstance(array, pa.ChunkedArray):
@@ -46,18 +46,21 @@ def _is_too_large(batch: Any) -> bool:
     return bool(batch.nbytes > _MAX_ROW_BYTES) and sum(map(_size, batch.columns)) > _MAX_ROW_BYTES
 
 
+def _check_each_row(batch: Any, first: int, name: object) -> None:
+    for offset in range(len(batch)):
+        if _is_too_large(batch.slice(offset, 1)):
+            raise InputError(f"{name}, row {first + offset}: a row must be under 64 MiB")
+
+
 def columnar_rows(batches: Iterable[Any], name: object) -> Iterator[Numbered]:
-    """The rows of Arrow's batches or tables, each measured before it becomes Python objects."""
+    """Yields the rows of Arrow batches, checking their sizes before they become Python objects."""
     number, convert = 0, None
     for whole in batches:
         convert = convert or record_converter(whole.schema)
         for start in range(0, len(whole), _BATCH_ROWS):
             batch = whole.slice(start, _BATCH_ROWS)
-            for offset in range(len(batch)) if _is_too_large(batch) else ():
-                if _is_too_large(batch.slice(offset, 1)):
-                    raise InputError(
-                        f"{name}, row {number + offset + 1}: a row must be under 64 MiB"
-                    )
+            if _is_too_large(batch):
+                _check_each_row(batch, number + 1, name)
             for record in batch.to_pylist():
                 number += 1
                 try:
@@ -72,13 +75,13 @@ def _is_suspect(size: int, packed: int) -> bool:
 
 
 def _check_row_groups(metadata: Any, path: Path) -> None:
-    """Refuses by the sizes that the file states, before anything is unpacked."""
+    """Refuses oversized row groups by the file's metadata, before anything is unpacked."""
     first = 1
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
         columns = list(map(group.column, range(group.num_columns)))
         packed = sum(column.total_compressed_size for column in columns)
         # A run of equal values is stored as one, but each takes room once it is read.
-        size = sum(max(own.total_uncompressed_size, 4 * own.num_values) for own in columns)
+        size = sum(max(column.total_uncompressed_size, 4 * column.num_values) for column in columns)
         is_suspect = _is_suspect(group.total_byte_size, packed)
         if is_suspect or size > _MAX_ROW_BYTES * max(1, group.num_rows):
             raise InputError(
@@ -97,7 +100,7 @@ def parquet_rows(file: IO[bytes], path: Path) -> Iterator[Numbered]:
 
 
 class _CheckedArrowFile:
-    """pyarrow reads a batch in one call, and unpacks it without a way to ask for its size."""
+    """Checks each read, since pyarrow unpacks a batch without a way to ask for its size first."""
 
     closed = False
 
@@ -120,7 +123,7 @@ class _CheckedArrowFile:
 
 
 def arrow_rows(file: IO[bytes], path: Path) -> Iterator[Numbered]:
-    """Of the stream format, which `datasets` writes, or the file format, also called Feather."""
+    """Reads the stream format, which `datasets` writes, or the file format, also called Feather."""
     from pyarrow.ipc import open_file, open_stream
 
     is_file_format = file.read(len(_ARROW_FILE_MAGIC)) == _ARROW_FILE_MAGIC

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from quartet.errors import InputError
-from quartet_coordinator.data.lines import MOST_ROW_CHARACTERS, TOO_LONG, bounded_lines
+from quartet_coordinator.data.lines import MAX_ROW_CHARACTERS, TOO_LONG, bounded_lines
 
 SEPARATORS = ",;\t|"
 
@@ -33,11 +33,11 @@ class Record:
 
 
 def _dialect_of(header: str, declared: str | None, *, is_tsv: bool) -> Dialect:
-    def width(mark: str) -> int:
-        return len(next(csv.reader([header], delimiter=mark), []))
+    def width(delimiter: str) -> int:
+        return len(next(csv.reader([header], delimiter=delimiter), []))
 
-    def is_spaced(mark: str) -> bool:
-        return header.count(f"{mark} ") == header.count(mark) > 0
+    def is_spaced(delimiter: str) -> bool:
+        return header.count(f"{delimiter} ") == header.count(delimiter) > 0
 
     separator = max(SEPARATORS, key=width)
     # A .tsv file may be a CSV under the wrong name, but `Question, in English` is one column.
@@ -48,24 +48,24 @@ def _dialect_of(header: str, declared: str | None, *, is_tsv: bool) -> Dialect:
 
 
 def _quote_quotations(line: str, dialect: Dialect) -> str:
-    """Puts in quotes each cell like `"Yes" she said`, which csv would take for a broken one."""
-    mark, space = re.escape(dialect.separator), " *+" * dialect.spaced
-    quotation = rf'"[^"{mark}]*[^"\s{mark}]"(?!")[^{mark}]*[^"\s{mark}][^\S\r\n{mark}]*'
+    """Quotes each cell like `"Yes" she said`, which csv would take for a broken quoted cell."""
+    sep, space = re.escape(dialect.separator), " *+" if dialect.spaced else ""
+    quotation = rf'"[^"{sep}]*[^"\s{sep}]"(?!")[^{sep}]*[^"\s{sep}][^\S\r\n{sep}]*'
 
     def quoted(cell: re.Match[str]) -> str:
         if not cell["text"] or cell["text"].count('"') % 2:
             return cell[0]
         return '{}"{}"'.format(cell["space"], cell["text"].replace('"', '""'))
 
-    text = rf"(?P<text>{quotation})(?={mark}|[\r\n]|$)"
-    return re.sub(rf'(?<![^{mark}])(?P<space>{space})(?:{text}|{_QUOTED}|".*)', quoted, line)
+    text = rf"(?P<text>{quotation})(?={sep}|[\r\n]|$)"
+    return re.sub(rf'(?<![^{sep}])(?P<space>{space})(?:{text}|{_QUOTED}|".*)', quoted, line)
 
 
 class Table:
-    """A file's records from its header on, to be iterated once."""
+    """Yields a file's records from its header on. It can be iterated only once."""
 
     def __init__(self, text: IO[str], path: Path, *, is_tsv: bool) -> None:
-        csv.field_size_limit(MOST_ROW_CHARACTERS)
+        csv.field_size_limit(MAX_ROW_CHARACTERS)
         self._path = path
         self._skipped, declared = 0, None
         lines = bounded_lines(text, path)
@@ -81,15 +81,15 @@ class Table:
             self._lines = itertools.islice(bounded_lines(text, path), self._skipped, None)
 
     def _records(self) -> Iterator[Record]:
-        """Goes on at the next line after a record whose quotes cannot be read."""
+        """Yields all records, and resumes at the next line after one with unreadable quotes."""
         dialect, number, taken = self.dialect, self._skipped + 1, list[str]()
 
         def bounded() -> Iterator[str]:
-            """Quoted cells let a row go on for any number of lines."""
+            """Limits a row's size, since quoted cells let it span any number of lines."""
             size = 0
             for line in self._lines:
                 size = len(line) + (size if taken else 0)
-                if size >= MOST_ROW_CHARACTERS:
+                if size >= MAX_ROW_CHARACTERS:
                     raise InputError(f"{self._path}, line {number}: {TOO_LONG}; is a quote open?")
                 taken.append(line)
                 may_quote = dialect.separator != "\t" and len(taken) == 1 and '"' in line
@@ -112,8 +112,8 @@ class Table:
             number, taken = number + len(taken), []
 
     def _is_quoted_tsv(self) -> bool:
-        """Excel and pandas quote the cells of a TSV file that need it. Google Sheets, `paste` and
-        people quote none, so their quotes are text. Only the whole file shows which it is.
+        """Scans the file to tell whether its quotes delimit cells, as from Excel and pandas, or are
+        text, as from Google Sheets, `paste` and people.
         """
         records = self._records()
         header = next(records)

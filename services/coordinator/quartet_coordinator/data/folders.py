@@ -1,6 +1,7 @@
-"""Which files of a data folder belong to a part, such as `train`."""
+"""Which files of a data folder belong to a split, such as `train`."""
 
 import glob
+import itertools
 import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -13,7 +14,7 @@ T = TypeVar("T")
 _HELD_OUT_PARTS = ("validation", "valid", "val", "dev", "eval", "test", "heldout", "holdout")
 _SPELLINGS = {"training": "train", "testing": "test", "evaluation": "eval", "development": "dev"}
 # Two names that differ only in these are versions of one file, and not more data.
-_VERSION_MARKS = re.compile(
+_VERSION_WORDS = re.compile(
     r"\(\d+\)|(?<![a-z])(v\d+|copy( \d+)?|old|new|bak|backup|orig(inal)?|raw|clean(ed)?|fixed|final"
     r"|filtered|dedup(ed)?|full|small|mini|tiny|subset)(?![a-z])"
 )
@@ -28,18 +29,17 @@ def pick_part(parts: Mapping[str, T], split: str, name: str) -> T:
 
 
 def visible_files(folder: Path) -> list[Path]:
-    """All that are not hidden, in subfolders too, including those that are links."""
-    found: dict[Path, Path] = {}
-    # Path.rglob would pass over linked folders.
+    files: dict[Path, Path] = {}
+    # Path.rglob would pass over linked folders, and list hidden files.
     names = glob.glob("**", root_dir=folder, recursive=True)  # noqa: PTH207
     for path in (folder / name for name in sorted(names, key=len)):
         if path.is_file():
-            found.setdefault(path.parent.resolve() / path.name, path)
-    return sorted(found.values())
+            files.setdefault(path.parent.resolve() / path.name, path)
+    return sorted(files.values())
 
 
 def _words(name: str) -> list[str]:
-    """`myTrainingSet_2` gives `my`, `train`, `set` and `2`."""
+    """Splits a name into words: `myTrainingSet_2` gives `my`, `train`, `set` and `2`."""
     words = re.findall(r"[^\W\d_]+|\d+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
     words = [re.sub("(?<=.)(dataset|set|data)$", "", word) for word in words]
     return [_SPELLINGS.get(word, word) for word in words]
@@ -56,7 +56,7 @@ def is_named_after_a_part(name: str) -> bool:
 
 
 def files_of_part(names: Mapping[Path, str], split: str, folder: Path) -> list[Path]:
-    """The files that are named after the part, or all if none is named after any part.
+    """Returns the files that are named after the split, or all if none is named after any.
 
     `names` gives each file's path within the folder, without the suffixes of its format.
     """
@@ -81,18 +81,17 @@ def _mixes_parts(parts: Collection[str]) -> bool:
 
 
 def _check_no_parts_within_words(names: Mapping[Path, str], folder: Path) -> None:
-    """`mytrain` beside `mytest` is a split, but `constraints` beside `contests` is not."""
+    """Refuses `mytrain` beside `mytest`, but not `constraints` beside `contests`."""
     by_name = {name.lower(): path for path, name in names.items()}
-    for name, path in by_name.items():
-        for part in _HELD_OUT_PARTS if "train" in name else ():
-            if other := by_name.get(name.replace("train", part)):
-                raise ambiguous(folder, [path, other], "look like training and held-out data")
+    for (name, path), part in itertools.product(by_name.items(), _HELD_OUT_PARTS):
+        if "train" in name and (other := by_name.get(name.replace("train", part))):
+            raise ambiguous(folder, [path, other], "look like training and held-out data")
 
 
 def _check_no_versions(names: Mapping[Path, str], folder: Path) -> None:
     seen: dict[tuple[str, ...], Path] = {}
     for path, name in names.items():
-        plain = _VERSION_MARKS.sub(" ", name.lower())
+        plain = _VERSION_WORDS.sub(" ", name.lower())
         if (first := seen.setdefault(tuple(re.findall(r"[^\W_]+|[+#]", plain)), path)) != path:
             raise ambiguous(folder, [first, path], "look like versions of the same data")
 

@@ -15,6 +15,21 @@ class ValueTooLong(Exception):
     pass
 
 
+def parse_json(text: str) -> Any:
+    """Raises JSONDecodeError, or for JSON that cannot be used a ValueError that says why."""
+    try:
+        value = json.loads(text)
+        if "\\ud" in text.lower():
+            json.dumps(value, ensure_ascii=False).encode()
+    except json.JSONDecodeError:
+        raise
+    except UnicodeEncodeError:
+        raise ValueError("a string holds half of a surrogate pair") from None
+    except (RecursionError, ValueError):
+        raise ValueError("too deeply nested, or a number with too many digits") from None
+    return value
+
+
 class _Scanner:
     def __init__(self, text: IO[str], limit: int) -> None:
         self._text, self._limit = text, limit
@@ -22,28 +37,27 @@ class _Scanner:
         self._decode = json.JSONDecoder().raw_decode
 
     def _read_more(self) -> bool:
-        """Doubles what is waiting to be decoded. False at the end of the file."""
+        """Doubles the text that waits to be decoded. Returns False at the end of the file."""
         waiting = self._buffer[self._position :]
         if len(waiting) >= self._limit:
             raise ValueTooLong
-        more = self._text.read(
-            min(max(_CHUNK_CHARACTERS, len(waiting)), self._limit - len(waiting))
-        )
+        size = min(max(_CHUNK_CHARACTERS, len(waiting)), self._limit - len(waiting))
+        more = self._text.read(size)
         self._buffer, self._position = waiting + more, 0
         return bool(more)
 
     def peek(self) -> str:
-        """The next character after any white space, or nothing at the end of the file."""
+        """Returns the next character after any white space, or "" at the end of the file."""
         while True:
             space = _SPACE.match(self._buffer, self._position)
             self._position = space.end() if space else self._position
             if self._position < len(self._buffer) or not self._read_more():
                 return self._buffer[self._position : self._position + 1]
 
-    def take(self, mark: str) -> bool:
-        found = self.peek() == mark
-        self._position += found
-        return found
+    def take(self, character: str) -> bool:
+        if is_next := self.peek() == character:
+            self._position += 1
+        return is_next
 
     def value(self) -> Any:
         self.peek()
@@ -60,7 +74,7 @@ class _Scanner:
 
 
 def json_values(text: IO[str], limit: int) -> Iterator[Any]:
-    """The values at the top of the text or, for a list there, its items.
+    """Yields the text's top-level values or, for a top-level list, its items.
 
     Raises JSONDecodeError, or ValueTooLong for a value of over `limit` characters.
     """

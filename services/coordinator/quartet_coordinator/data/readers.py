@@ -14,10 +14,11 @@ from quartet.errors import BadRow, TemplateError
 from quartet.graders.steps import encode_steps
 from quartet_coordinator.data.context import as_turns
 from quartet_coordinator.data.exchanges import (
-    about,
     at_last_answer,
     check_answer,
     exchange_of,
+    identifying_prompt,
+    last_exchange_of,
     may_lack,
     pair_of,
 )
@@ -29,13 +30,13 @@ from quartet_coordinator.types import Example
 T = TypeVar("T", covariant=True)
 
 # Stands for a score that is not known yet, and is as long as any is likely to be.
-_SOME_SCORE = -100.0
+_PLACEHOLDER_SCORE = -100.0
 
 
 @dataclass(frozen=True)
 class Reading(Generic[T]):
     items: Sequence[T]
-    about: object  # its prompt; rows with equal ones are never split between training and held-out
+    prompt: object  # rows with equal prompts are never split between training and held-out data
     cut: bool = False
 
 
@@ -43,31 +44,28 @@ Reader = Callable[[Row, Encoder], Reading[T]]
 
 
 def prompts(row: Row, encoder: Encoder) -> Reading[Prompt]:
-    data = encoder.config.data
-    most = data.max_prompt_tokens if data.overlong == "cut" and not encoder.images else None
+    data = encoder.data
+    limit = data.max_prompt_tokens if data.overlong == "cut" and not encoder.images else None
     if row.has_prompt or not row.holds("messages_key"):
-        content = row.prompt() if most and not row.source.shorten else encoder.fitted_prompt(row)
+        content = row.prompt() if limit and not row.source.shorten else encoder.fitted_prompt(row)
     else:
         content = at_last_answer(row.content("messages_key"))[0]
-    for rule in filter(None, (reward.rule for reward in encoder.config.scorers)):
+    for rule in row.options.rules:
         row.check_label(rule)
-    prompt = encoder.prompt(content, row.id, row.label_json, most)
-    if environment := encoder.config.environment_of(row.source):
-        prompt = replace(prompt, environment=environment)
-    return Reading(
-        [prompt], content, cut=bool(most) and encoder.length_of(content) > len(prompt.token_ids)
-    )
+    prompt = encoder.prompt(content, row.id, row.label_json, limit)
+    cut = bool(limit) and encoder.length_of(content) > len(prompt.token_ids)
+    return Reading([replace(prompt, environment=row.options.environment)], content, cut)
 
 
 def _fitted(
     sequences: Sequence[Tokens], encoder: Encoder, extra: int = 0
 ) -> tuple[list[Tokens], bool]:
-    """Within the length limit, and whether that cut any."""
-    most = encoder.max_length + extra
-    cut = any(len(sequence.ids) > most for sequence in sequences)
-    if cut and encoder.config.data.overlong == "drop":
+    """Returns the sequences cut to the length limit, and whether any was cut."""
+    limit = encoder.max_length + extra
+    cut = any(len(sequence.ids) > limit for sequence in sequences)
+    if cut and encoder.data.overlong == "drop":
         raise Skip(f"over {encoder.max_length} tokens")
-    kept = [replace(own, ids=own.ids[:most], mask=own.mask[:most]) for own in sequences]
+    kept = [replace(s, ids=s.ids[:limit], mask=s.mask[:limit]) for s in sequences]
     if not all(sequence.mask.any() for sequence in kept):
         raise Skip(f"nothing to learn within {encoder.max_length} tokens")
     return kept, cut
@@ -76,9 +74,8 @@ def _fitted(
 def _with_prompt(
     example: Example, row: Row, encoder: Encoder, prompt: Content, response: Content
 ) -> Example:
-    """If it may be sampled from, it gets its prompt, with its response as the label by default."""
-    config = encoder.config
-    if not config.scorers:
+    """Adds the prompt if the run has scorers. The label defaults to the response's text."""
+    if not row.options.has_scorers:
         return example
     answer: Message | str = response if isinstance(response, str) else ""
     if not isinstance(response, str):
@@ -89,14 +86,15 @@ def _with_prompt(
     return replace(example, prompt=encoder.prompt(prompt, row.id, label), response=answer)
 
 
-def _answered(encoder: Encoder, prompt: Content, response: Content) -> list[Tokens]:
-    train_on, turns = encoder.config.data.train_on, as_turns(response, "assistant")
+def _response_sequences(encoder: Encoder, prompt: Content, response: Content) -> list[Tokens]:
+    train_on, turns = encoder.data.train_on, as_turns(response, "assistant")
     if encoder.chat and turns and not encoder.is_templated(prompt, response):
         before = as_turns(prompt, "user")
+        whole = [*with_answer(before, turns[0]), *turns[1:]]
         if train_on == "last" and len(turns) > 1:
-            prompt, response = at_last_answer([*with_answer(before, turns[0]), *turns[1:]])
+            prompt, response = at_last_answer(whole)
         elif train_on == "assistant" and any(map(is_trained, before)):
-            prompt, response = [], [*with_answer(before, turns[0]), *turns[1:]]
+            prompt, response = [], whole
     return trained_sequences(encoder, prompt, response)
 
 
@@ -107,7 +105,7 @@ def _all_trained(sequence: Tokens, *given: Content) -> Tokens:
 
 
 def _is_plain_text(row: Row, encoder: Encoder) -> bool:
-    """Alpaca's rows also have a `text`, which suits a model that has no template."""
+    """Returns whether to read `text`. Alpaca's rows have one too, for models with no template."""
     if may_lack(row, "text_key") or row.source.is_set("prompt_key"):
         return False
     others = [s for s in ("response_key", "messages_key") if not may_lack(row, s)]
@@ -122,50 +120,43 @@ def demonstrations(row: Row, encoder: Encoder) -> Reading[Example]:
         return _plain_text(row, encoder)
     prompt, response = exchange_of(row, encoder)
     check_answer(response)
-    sequences, cut = _fitted(_answered(encoder, prompt, response), encoder)
-    if encoder.config.data.train_on == "all":
+    sequences, cut = _fitted(_response_sequences(encoder, prompt, response), encoder)
+    if encoder.data.train_on == "all":
         sequences = [_all_trained(sequence, prompt, response) for sequence in sequences]
     example = _with_prompt(Example(sequences), row, encoder, prompt, response)
-    return Reading([example], about(prompt, response), cut)
+    return Reading([example], identifying_prompt(prompt, response), cut)
 
 
 def _plain_text(row: Row, encoder: Encoder) -> Reading[Example]:
-    """A long text becomes several examples, which overlap by one token so that none is lost."""
+    """Splits a long text into examples, which overlap by one token so that no target is lost."""
     key, text = row.field("text_key")
     if not isinstance(text, str):
         raise BadRow(f"{key!r} must be text")
     if encoder.images:
         raise BadRow("images need a prompt and a response")
-    ids, most = plain_text_ids(encoder, text), encoder.max_length
+    ids, limit = plain_text_ids(encoder, text), encoder.max_length
     if len(ids) < 2 or not text.strip():
         raise Skip("no text")
-    windows = [ids[start : start + most] for start in range(0, len(ids) - 1, most - 1)]
-    return Reading(
-        [Example([Tokens.of(own[:1], own[1:], encoder.images)]) for own in windows], text
-    )
-
-
-def conditioned(encoder: Encoder, prompt: Content, score: float) -> Content:
-    condition = encoder.config.data.condition.format(score=score)
-    if isinstance(prompt, str):
-        return prompt + condition
-    messages = [dict(message) for message in prompt]
-    for message in [m for m in messages if m["role"] == "user"][-1:]:
-        message["content"] += condition
-    return messages
+    windows = [ids[start : start + limit] for start in range(0, len(ids) - 1, limit - 1)]
+    sequences = (Tokens.of(window[:1], window[1:], encoder.images) for window in windows)
+    return Reading([Example([sequence]) for sequence in sequences], text)
 
 
 def scored_sequences(
     encoder: Encoder, prompt: Content, response: Content, score: float
 ) -> list[Tokens]:
-    return _answered(encoder, conditioned(encoder, prompt, score), response)
+    condition = encoder.data.condition.format(score=score)
+    if isinstance(prompt, str):
+        return _response_sequences(encoder, prompt + condition, response)
+    messages = [dict(message) for message in prompt]
+    if questions := [message for message in messages if message["role"] == "user"]:
+        questions[-1]["content"] += condition
+    return _response_sequences(encoder, messages, response)
 
 
 def scored_demonstrations(row: Row, encoder: Encoder) -> Reading[Example]:
-    prompt, response = exchange_of(row, encoder)
-    if not prompt:
-        prompt, response = at_last_answer(response)
-    score = _SOME_SCORE if encoder.config.rewards else row.number("score_key")
+    prompt, response = last_exchange_of(row, encoder)
+    score = _PLACEHOLDER_SCORE if row.options.has_rewards else row.number("score_key")
     sequences, cut = _fitted(scored_sequences(encoder, prompt, response, score), encoder)
     example = _with_prompt(Example(sequences, labels=[score]), row, encoder, prompt, response)
     return Reading([example], prompt, cut)
@@ -174,20 +165,15 @@ def scored_demonstrations(row: Row, encoder: Encoder) -> Reading[Example]:
 def _responses(
     encoder: Encoder, prompt: Content, responses: Sequence[Content]
 ) -> tuple[list[list[Tokens]], bool]:
-    """Each one's sequences, and whether the length limit cut any."""
-    fitted = [_fitted(trained_sequences(encoder, prompt, own), encoder) for own in responses]
+    fitted = [_fitted(trained_sequences(encoder, prompt, side), encoder) for side in responses]
     return [sequences for sequences, _ in fitted], any(cut for _, cut in fitted)
 
 
-def _written(response: Content) -> list[str]:
-    """The words of the assistant's turns."""
-    turns = filter(is_trained, as_turns(response, "assistant"))
-    return " ".join(map(as_text, turns)).split()
-
-
-def _why_alike(responses: Sequence[Content], *, cut: bool) -> Exception:
-    """For a pair whose two sides came to the same trained tokens."""
-    if _written(responses[0]) == _written(responses[1]):
+def _equal_pair_error(responses: Sequence[Content], *, cut: bool) -> Exception:
+    """Returns what to raise for a pair whose two sides have the same trained tokens."""
+    answers = (filter(is_trained, as_turns(response, "assistant")) for response in responses)
+    one, other = (" ".join(map(as_text, turns)).split() for turns in answers)
+    if one == other:
         return Skip("two equal responses")
     if cut:
         return Skip("two responses that differ only past the length limit")
@@ -197,12 +183,12 @@ def _why_alike(responses: Sequence[Content], *, cut: bool) -> Exception:
 def preferences(row: Row, encoder: Encoder) -> Reading[Example]:
     prompt, *responses = pair_of(row, encoder)
     (better, worse), cut = _responses(encoder, prompt, responses)
-    one, other = (np.concatenate([s.ids[s.mask] for s in own]) for own in (better, worse))
+    one, other = (np.concatenate([s.ids[s.mask] for s in side]) for side in (better, worse))
     if np.array_equal(one, other):
-        raise _why_alike(responses, cut=cut)
+        raise _equal_pair_error(responses, cut=cut)
     example = Example(())
-    if encoder.config.data.train_on == "all":
-        masks = [own.mask[1:] for own in better] + [own.mask[own.mask] for own in worse]
+    if encoder.data.train_on == "all":
+        masks = [s.mask[1:] for s in better] + [s.mask[s.mask] for s in worse]
         example = Example((), in_response=masks)
         better = [_all_trained(sequence, prompt, responses[0]) for sequence in better]
     example = example.of_responses([better, worse])
@@ -210,51 +196,45 @@ def preferences(row: Row, encoder: Encoder) -> Reading[Example]:
 
 
 def verdicts(row: Row, encoder: Encoder) -> Reading[Example]:
-    """Single responses, each desirable or not. A pair gives one of each."""
+    """Reads single responses, each desirable or not. A pair gives one of each."""
     if row.holds("chosen_key"):
         prompt, *responses = pair_of(row, encoder)
         labels = [True, False]
     else:
-        prompt, response = exchange_of(row, encoder)
-        if not prompt:
-            prompt, response = at_last_answer(response)
+        prompt, response = last_exchange_of(row, encoder)
         responses, labels = [response], [row.truth("label_key")]
     sequences, cut = _responses(encoder, prompt, responses)
     examples = [
-        _with_prompt(Example((), [label]).of_responses([own]), row, encoder, prompt, response)
-        for own, label, response in zip(sequences, labels, responses, strict=True)
+        _with_prompt(Example((), [label]).of_responses([side]), row, encoder, prompt, response)
+        for side, label, response in zip(sequences, labels, responses, strict=True)
     ]
     return Reading(examples, prompt, cut)
 
 
 def _as_scored(encoder: Encoder, prompt: Content, response: Content) -> Tokens:
-    """With a target after its end, to read its score at."""
+    """Returns the tokens that a scorer reads, and a dummy target at which to read the score."""
     ids = scored_ids(encoder, prompt, response)
-    if len(ids) > encoder.max_length and encoder.config.data.overlong == "drop":
+    if len(ids) > encoder.max_length and encoder.data.overlong == "drop":
         raise Skip(f"over {encoder.max_length} tokens")
     # A scorer, too, keeps the end of an overlong text.
     return Tokens.of(ids[-encoder.max_length :], [0])
-
-
-def _head(row: Row) -> str:
-    return str(row.field("head_key")[1]).strip() if row.source.head_key else row.source.head
 
 
 def comparisons(row: Row, encoder: Encoder) -> Reading[Example]:
     prompt, *responses = pair_of(row, encoder)
     one, other = (_as_scored(encoder, prompt, response).ids for response in responses)
     if np.array_equal(one, other):
-        raise _why_alike(responses, cut=len(one) > encoder.max_length)
+        raise _equal_pair_error(responses, cut=len(one) > encoder.max_length)
     # What comes before the first target is computed once for both.
     shortest = min(len(one), len(other)) - 1
     shared = int(np.append(one[:shortest] != other[:shortest], True).argmax())
     source = row.source
-    own = row.get(source.margin_key) not in (None, "")
-    own |= bool(source.margin_key) and source.is_set("margin_key")
+    has_margin = row.get(source.margin_key) not in (None, "")
+    has_margin |= bool(source.margin_key) and source.is_set("margin_key")
     example = Example(
         [Tokens.of(ids[:shared], ids[shared:]) for ids in (one, other)],
-        margin=row.number("margin_key") if own else encoder.config.train.margin,
-        head=_head(row),
+        margin=row.number("margin_key") if has_margin else row.options.margin,
+        head=str(row.field("head_key")[1]).strip() if source.head_key else source.head,
     )
     return Reading([example], prompt, max(len(one), len(other)) > encoder.max_length)
 
@@ -268,13 +248,13 @@ def reference_answers(row: Row, encoder: Encoder) -> Reading[Example]:
 
 
 def _step_labels(row: Row, count: int) -> list[float]:
-    """Nothing is known of the steps after a first error."""
+    """Returns the steps' labels. The steps after a first error get none."""
     source = row.source
     if not source.first_error_key:
         key, given = row.field("step_labels_key")
         verdicts = source.step_verdicts
         given = given if isinstance(given, list) else []
-        labels = [as_number(own == verdicts[0] if own in verdicts else own, key) for own in given]
+        labels = [as_number(v == verdicts[0] if v in verdicts else v, key) for v in given]
         if len(labels) != count or not all(0 <= label <= 1 for label in labels):
             raise BadRow(
                 f"{key!r} must hold a truth, or a number from 0 to 1, for each of {count} steps"
@@ -298,11 +278,10 @@ def solutions(row: Row, encoder: Encoder) -> Reading[Example]:
     labels = _step_labels(row, len(steps))
     prompt = encoder.fitted_prompt(row) if row.source.prompt_key else ""
     start = encoder.prompt_ids(prompt) if prompt else encoder.opening
-    separator, known = encoder.config.data.step_separator, encoder.mark(steps[: len(labels)])
+    separator, known = encoder.data.step_separator, encoder.mark(steps[: len(labels)])
     ids, ends = encode_steps(encoder.tokenizer, start, known, separator)
     # A step is read at the token before a target.
     mask = np.isin(np.arange(len(ids) + 1) - 1, ends)
     (sequence,), cut = _fitted([Tokens(np.array([*ids, 0], "<i4"), mask)], encoder, extra=1)
-    return Reading(
-        [Example([sequence], labels=labels[: sequence.mask.sum()])], prompt or steps[0], cut
-    )
+    example = Example([sequence], labels=labels[: sequence.mask.sum()])
+    return Reading([example], prompt or steps[0], cut)

@@ -5,7 +5,7 @@ import itertools
 import json
 import math
 import string
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ Content = str | Messages
 EMPTY: tuple[object, ...] = (None, "", [], "[]")
 
 _ABSENT: Any = object()
-# What TRL's, OpenAI's, ShareGPT's and Alpaca's layouts call a field, if not by its default name.
+# TRL's, OpenAI's, ShareGPT's and Alpaca's layouts have these other names for a field.
 _OTHER_NAMES = {
     "prompt_key": ("instruction",),
     "response_key": ("completion", "output"),
@@ -58,12 +58,24 @@ def _shown(value: Any) -> str:
 
 
 @dataclass(frozen=True, slots=True)
+class ReadOptions:
+    """Holds what the readers need from the settings outside `[data]`."""
+
+    rules: Sequence[str] = ()  # the scorers' rules, each of which needs a valid label
+    environment: str = ""
+    has_scorers: bool = False  # counts [[eval.rewards]] too
+    has_rewards: bool = False
+    margin: float = 0.0  # for a pair without a margin field
+
+
+@dataclass(frozen=True, slots=True)
 class Row:
     id: int
     where: str
     record: Mapping[str, Any]
     source: DatasetConfig
-    folder: Path = Path()  # of its file
+    folder: Path = Path()  # the folder of the row's file
+    options: ReadOptions = field(default_factory=ReadOptions)
     _read: set[str] = field(default_factory=set)
     _unread: set[str] = field(default_factory=set)
 
@@ -72,7 +84,7 @@ class Row:
         return self.peek(key, default)
 
     def peek(self, key: str, default: Any = None) -> Any:
-        """Unlike `get`, it does not count the field as used."""
+        """Returns a field like `get`, but does not count it as used."""
         value = _child(self.record, key)
         if value is _ABSENT and "." in key:
             value = self.record
@@ -84,17 +96,16 @@ class Row:
         return self.peek(key) is not None
 
     def leave_unread(self, names: Iterable[str]) -> None:
-        """Notes parts of its fields that go unused."""
         self._unread.update(names)
 
     @property
     def unused(self) -> set[str]:
-        """The fields with a value that nothing has read so far."""
+        """Returns the fields with a value that nothing has read so far."""
         given = (key for key, value in self.record.items() if value not in EMPTY)
         return {key for key in given if key.strip().casefold() not in self._read} | self._unread
 
     def key(self, setting: str) -> str:
-        """The name of the setting's field. One that the user has left open may be a layout's."""
+        """Returns the setting's field name. Unless configured, it may be a known layout's name."""
         key: str = getattr(self.source, setting)
         if setting not in _OTHER_NAMES or self.has(key) or self.source.is_set(setting):
             return key
@@ -116,15 +127,15 @@ class Row:
         if (value := self.get(key, _ABSENT)) is not _ABSENT:
             return value
         close = difflib.get_close_matches(key, self.record, n=1)
-        found = repr(close[0]) if close else ", ".join(map(repr, list(self.record)[:8])) or "none"
-        raise BadRow(f"there is no field {key!r} (it has {found}); see data.{setting}")
+        hint = repr(close[0]) if close else ", ".join(map(repr, list(self.record)[:8])) or "none"
+        raise BadRow(f"there is no field {key!r} (it has {hint}); see data.{setting}")
 
     def field(self, setting: str) -> tuple[str, Any]:
         key = self.key(setting)
         return key, self.need(key, setting)
 
     def content(self, setting: str) -> Content:
-        """Text or messages. A number is text, as it would be in a CSV file."""
+        """Returns a field as text or messages. A number becomes text, as in a CSV file."""
         key, value = self.field(setting)
         if setting == "messages_key" and isinstance(value, str) and value.lstrip().startswith("["):
             value = from_json(value, repr(key))
@@ -167,7 +178,7 @@ class Row:
         )
 
     def _as_in_alpaca(self, instruction: str) -> Content:
-        """The instruction and what it is about, after any earlier questions and answers."""
+        """Joins the instruction with its input, after any earlier questions and answers."""
         texts = [instruction, *(self.text(key) for key in ("input", "context") if self.has(key))]
         question = "\n\n".join(text for text in texts if text.strip())
         if not (history := from_json(self.get("history"), "'history'")):
@@ -181,7 +192,7 @@ class Row:
         return read_messages(turns, "history")
 
     def text(self, key: str) -> str:
-        """As a template shows it."""
+        """Returns a field as data.prompt_template inserts it."""
         value = self.need(key, "prompt_template")
         if value is None or isinstance(value, str):
             return value or ""
@@ -195,7 +206,7 @@ class Row:
         return json.dumps(label, default=str)
 
     def check_label(self, rule: str) -> None:
-        """It must be something that the rule can hold a response to."""
+        """Raises BadRow unless the rule can check a response against the row's label."""
         if rule == "ifeval":
             ifeval.instructions(json.loads(self.label_json))
         else:
@@ -213,7 +224,7 @@ def as_number(value: Any, key: str) -> float:
 
 
 def read_rows(name: str, split: str, source: DatasetConfig, first_id: int = 0) -> Iterator[Row]:
-    """Ids count on from `first_id` by lines or rows."""
+    """Yields the rows, whose ids count on from `first_id` by line or row number."""
     fields = [key for setting, key in source if setting.endswith("_key") and key]
     fields += [*source.prompt_fields, *itertools.chain(*_OTHER_NAMES.values())]
     for file, records in read_records(name, split, source.subset, source.subfolder, fields):

@@ -9,7 +9,7 @@ import numpy as np
 
 from quartet.batch import Offsets
 from quartet.client.types import SampleRequest, seeds
-from quartet_coordinator.settings.schema import Config
+from quartet_coordinator.settings.steps import TrainConfig
 
 
 @lru_cache(maxsize=2)
@@ -18,23 +18,30 @@ def _permutation(rows: int, seed: int, epoch: int) -> Offsets:
 
 
 class Schedule:
-    """Epochs follow each other as one stream of rows, so no row is left over."""
+    """Joins the epochs into one stream of rows, so that no row is left over."""
 
-    def __init__(self, items: Sequence[Any], config: Config, step_size: int) -> None:
-        self._items, self.step_size, self.fixed_steps = items, step_size, config.train.steps
-        self._seed, self._shuffle = config.run.seed, config.data.shuffle
-        self._samples = config.rollout.samples_per_prompt
+    def __init__(
+        self,
+        items: Sequence[Any],
+        step_size: int,
+        train: TrainConfig,
+        *,
+        seed: int,
+        shuffle: bool,
+        samples: int,
+    ) -> None:
+        self._items, self.step_size, self.fixed_steps = items, step_size, train.steps
+        self._seed, self._shuffle, self._samples = seed, shuffle, samples
         # With a number of steps, the stream has no end.
-        self._total = None if self.fixed_steps else (config.train.epochs or 1) * len(items)
+        self._total = None if self.fixed_steps else (train.epochs or 1) * len(items)
 
     def steps(self, step: int, used: int) -> int:
-        """The run's length, if its first `step` steps took `used` prompts, without refills."""
+        """Returns the run's length if `step` steps have used `used` prompts and none refills."""
         if self._total is None:
             return self.fixed_steps or 0
         return step + math.ceil((self._total - used) / self.step_size)
 
     def stream_indices(self, position: int, count: int) -> range:
-        """Up to `count` places in the stream, from `position`."""
         stop = position + count
         return range(position, stop if self._total is None else min(stop, self._total))
 
@@ -45,6 +52,5 @@ class Schedule:
         return self._items[row]
 
     def request(self, index: int) -> SampleRequest:
-        return SampleRequest(
-            index, self.item(index), seeds(self._samples, self._seed, "train", index)
-        )
+        sample_seeds = seeds(self._samples, self._seed, "train", index)
+        return SampleRequest(index, self.item(index), sample_seeds)

@@ -6,9 +6,10 @@ import numpy as np
 
 from quartet.chat.control_tokens import Marker, continuation, without_own_end
 from quartet.chat.messages import ROLES, Conversation, is_begun, is_trained, with_answer
+from quartet.chat.scored_text import scored_chat
 from quartet.client.types import Tokens
 from quartet.errors import BadRow, TemplateError
-from quartet_coordinator.data.answers import Answer
+from quartet_coordinator.data.answers import Answer, ends_with_stop
 from quartet_coordinator.data.context import as_turns
 from quartet_coordinator.data.rows import Content, Skip
 from quartet_coordinator.data.tokens import Encoder
@@ -22,7 +23,7 @@ class _Sequence:
 
     def __post_init__(self) -> None:
         self.mask = [False] * len(self.ids)
-        # Whether `ids` are those that the whole of `text` would get, as a later prompt does.
+        # This holds while `ids` equal those of `text` tokenised in one go, as a later prompt is.
         self.is_canonical = True
 
     def add(self, text: str, *, trained: bool) -> None:
@@ -33,7 +34,7 @@ class _Sequence:
         self.mask += [trained] * len(ids)
 
     def grow_to(self, prompt: str) -> bool:
-        """Unless the prompt's ids would not start with those that are here."""
+        """Extends the sequence to `prompt`, or returns False if the ids so far would change."""
         if not (self.is_canonical and prompt.startswith(self.text)):
             return False
         ids, is_canonical = continuation(self.encoder.ids, self.text, prompt[len(self.text) :])
@@ -42,9 +43,9 @@ class _Sequence:
         return is_canonical
 
     def end_plain_text(self) -> None:
-        """With EOS, unless it ends with a stop token of its own."""
+        """Appends EOS, unless the trained text already ends with a stop token."""
         end, stops = self.encoder.tokenizer.eos_token_id, self.encoder.stop_texts.values()
-        if end is not None and not (self.mask[-1:] == [True] and _ends_with(self.text, *stops)):
+        if end is not None and not (self.mask[-1:] == [True] and ends_with_stop(self.text, stops)):
             self.ids, self.mask = [*self.ids, end], [*self.mask, True]
 
     def tokens(self) -> Tokens:
@@ -56,12 +57,8 @@ class _Sequence:
         return tokens
 
 
-def _ends_with(text: str, *endings: str) -> bool:
-    return text.rstrip().endswith(tuple(filter(None, endings)))
-
-
 def plain_text_ids(encoder: Encoder, text: str) -> list[int]:
-    """Between the tokenizer's opening tokens and EOS, each only once."""
+    """Returns the text's ids between the tokenizer's opening tokens and EOS, each only once."""
     sequence = _Sequence(encoder, text, encoder.opened(encoder.ids_with_images(text)))
     sequence.mask[-1:] = [True]
     sequence.end_plain_text()
@@ -69,7 +66,7 @@ def plain_text_ids(encoder: Encoder, text: str) -> list[int]:
 
 
 def _prefixed(encoder: Encoder, response: Content) -> Content:
-    prefix = encoder.config.data.response_prefix
+    prefix = encoder.data.response_prefix
     is_lacking = isinstance(response, str) and not response.startswith(prefix)
     return f"{prefix}{response}" if is_lacking else response
 
@@ -80,12 +77,12 @@ def _without_own_end(encoder: Encoder, response: Content) -> Content:
 
 
 def _with_one_end(encoder: Encoder, response: str) -> str:
-    """Without a template, a stop token within a response stays text.
+    """Marks each stop token within a response as text, except one at its end.
 
     With `data.chat = false`, the user has laid the text out, and it may hold several turns.
     """
     stops = [stop for stop in encoder.stop_texts.values() if stop and stop in response]
-    if encoder.config.data.chat is False or not stops:
+    if encoder.data.chat is False or not stops:
         return response
     text = min((response.rstrip().removesuffix(stop) for stop in stops), key=len)
     return str(Marker(stops)(text) + response[len(text) :])
@@ -94,7 +91,7 @@ def _with_one_end(encoder: Encoder, response: str) -> str:
 def _as_conversation(
     encoder: Encoder, prompt: Content, response: Content
 ) -> tuple[Conversation, int]:
-    """All of it, and the number of the response's first message."""
+    """Returns the whole conversation, and the index of the response's first message."""
     turns = as_turns(_without_own_end(encoder, response), "assistant")
     whole = encoder.conversation([*as_turns(prompt, "user"), *turns])
     return whole, len(whole.messages) - len(turns)
@@ -111,18 +108,19 @@ def _answers(encoder: Encoder, whole: Conversation, start: int) -> list[Answer]:
             )
         messages = list(with_answer(messages, turn)) if continues else [*messages, turn]
         new = len(messages) if trained else new
-    for role in (own["role"] for own in messages[new:] if own["role"] not in ROLES):
-        raise BadRow(
-            f"no answer follows its message of the role {role!r:.40}; is it the assistant?"
-        )
+    for message in messages[new:]:
+        if (role := message["role"]) not in ROLES:
+            raise BadRow(
+                f"no answer follows its message of the role {role!r:.40}; is it the assistant?"
+            )
     return answers
 
 
 def trained_sequences(encoder: Encoder, prompt: Content, response: Content) -> list[Tokens]:
-    """The sequences that train the response's assistant turns, each turn once.
+    """Returns the sequences that train the response's assistant turns, each turn once.
 
-    There are several if the template rewrites earlier turns, so that each turn is learned after
-    the very ids that it would be sampled after.
+    There are several if the template rewrites earlier turns, so that each turn is learned after the
+    very ids that it would be sampled after.
     """
     response = _prefixed(encoder, response)
     if not encoder.chat:
@@ -137,8 +135,8 @@ def trained_sequences(encoder: Encoder, prompt: Content, response: Content) -> l
     after = ""
     for answer in _answers(encoder, *_as_conversation(encoder, prompt, response)):
         if not (sequences and sequences[-1].grow_to(answer.prompt)):
-            for finished in sequences[-1:]:
-                finished.add(after, trained=False)
+            if sequences:
+                sequences[-1].add(after, trained=False)
             ids = encoder.ids_with_images(answer.prompt)
             sequences.append(_Sequence(encoder, answer.prompt, ids))
         sequences[-1].add(answer.text, trained=True)
@@ -155,13 +153,14 @@ def _templated_sequence(encoder: Encoder, prompt: str, response: str) -> Tokens:
     prompt, response = encoder.templated.divided(prompt, response)
     sequence = _Sequence(encoder, *encoder.text_as_given(prompt))
     sequence.add(encoder.answers.ended(response), trained=True)
-    if sum(token in encoder.stop_texts for token in sequence.ids[sequence.mask.index(True) :]) > 1:
+    stops = sum(token in encoder.stop_texts for token in sequence.ids[sequence.mask.index(True) :])
+    if stops > 1 or encoder.templated.has_user_turn(response):
         raise BadRow("its response is templated text of several turns; give them as messages")
     return sequence.tokens()
 
 
 def scored_ids(encoder: Encoder, prompt: Content, response: Content) -> list[int]:
-    """As a scorer will read the two, in one text."""
+    """Returns the ids of the prompt and the response in one text, as a scorer will read them."""
     response = _prefixed(encoder, response)
     if not encoder.chat:
         before, after = encoder.check_plain(prompt, _without_own_end(encoder, response))
@@ -174,5 +173,4 @@ def scored_ids(encoder: Encoder, prompt: Content, response: Content) -> list[int
         turns.pop()
     if not turns:
         raise Skip("no assistant turn to learn")
-    joined = [*with_answer(messages, turns[0]), *turns[1:]]
-    return encoder.ids(encoder.template.whole(whole.of(joined)))
+    return encoder.ids(scored_chat(encoder.template, whole.of(messages), *turns))

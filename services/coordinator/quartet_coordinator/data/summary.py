@@ -1,4 +1,4 @@
-"""What a run says of its data before it starts."""
+"""The summary of its data that a run prints before it starts."""
 
 import itertools
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from quartet.client.types import Prompt, Tokens
-from quartet_coordinator.console import printable
+from quartet_coordinator.console import abridged, printable
 from quartet_coordinator.data.dataset import Dataset
 from quartet_coordinator.data.tokens import Encoder
 
@@ -15,7 +15,7 @@ _SHOWN_FIELDS = 20
 
 
 def findings(dataset: Dataset) -> Iterator[str]:
-    store, trained, held_out = dataset.store, dataset.distinct, dataset.held_out.slots
+    store, trained, held_out = dataset.store, dataset.distinct, dataset.held_out.row_indices
     unit = "prompts" if isinstance(dataset.train[0], Prompt) else "examples"
     others = f" and {len(held_out)} held out" if len(held_out) else ""
     longest = store.column("length")[trained].max()
@@ -23,20 +23,19 @@ def findings(dataset: Dataset) -> Iterator[str]:
     yield from dataset.files
     if len(dataset.train) > len(trained):
         yield f"the blend's weights make an epoch {len(dataset.train)} of them"
-    if dataset.cramped:
-        most = dataset.encoder.config.rollout.max_new_tokens
-        yield f"{dataset.cramped} of them leave room for fewer than {most} new tokens"
+    if dataset.short_of_room:
+        limit = dataset.encoder.max_new_tokens
+        yield f"{dataset.short_of_room} of them leave room for fewer than {limit} new tokens"
     for reason, count in store.left_out.items():
         yield f"{count} rows left out, with {reason} (the first: {store.first_left_out[reason]})"
     if unused := sorted(store.unused):
-        more = f" and {len(unused) - _SHOWN_FIELDS} more" * (len(unused) > _SHOWN_FIELDS)
-        yield f"unused columns: {printable(', '.join(unused[:_SHOWN_FIELDS]))}{more}"
+        yield f"unused columns: {printable(abridged(unused, _SHOWN_FIELDS))}"
     if store.cut:
         yield f"{store.cut} rows cut to {dataset.encoder.max_length} tokens"
     if repeats := len(trained) - len(np.unique(store.column("content")[trained])):
         yield f"{repeats} training {unit} are duplicates of others"
-    about = store.column("about")
-    if overlap := int(np.isin(about[held_out], about[trained]).sum()):
+    prompt_hashes = store.column("prompt")
+    if overlap := int(np.isin(prompt_hashes[held_out], prompt_hashes[trained]).sum()):
         yield f"{overlap} held-out {unit} overlap the training data: their prompt is in both"
     if len(dataset.heads) > 1:
         yield f"heads: {', '.join(dataset.heads)}"
@@ -48,12 +47,10 @@ def marked(sequence: Tokens, encoder: Encoder) -> str:
     return "".join(f"«{text}»" if trained else text for text, trained in texts)
 
 
-def _marked_ends(sequence: Tokens, encoder: Encoder, *, last_only: bool) -> str:
-    """A head is read at the token before a target."""
-    read = (
-        np.arange(1, len(sequence.ids)) == len(sequence.ids) - 1 if last_only else sequence.mask[1:]
-    )
-    return marked(Tokens(sequence.ids[:-1], read), encoder)
+def _read_positions(sequence: Tokens, *, last_only: bool) -> Tokens:
+    """Selects the tokens at which a head is read, each of which comes just before a target."""
+    ends = np.arange(1, len(sequence.ids)) == len(sequence.ids) - 1
+    return Tokens(sequence.ids[:-1], ends if last_only else sequence.mask[1:])
 
 
 def first_example(dataset: Dataset, *, classifies: bool) -> Iterator[str]:
@@ -62,21 +59,19 @@ def first_example(dataset: Dataset, *, classifies: bool) -> Iterator[str]:
         yield "The first prompt, as the model sees it; what it samples next is trained on:"
         yield f"  {printable(encoder.decode(item.token_ids.tolist()))}"
         return
-    marks = "scored at" if classifies else "trained on"
-    yield f"The first example, as the model sees it; it is {marks} the tokens «within these»:"
+    verb = "scored at" if classifies else "trained on"
+    yield f"The first example, as the model sees it; it is {verb} the tokens «within these»:"
     for sequence in item.responses[0] if item.labels else item.sequences:
-        if classifies:
-            yield f"  {printable(_marked_ends(sequence, encoder, last_only=bool(item.head)))}"
-        else:
-            yield f"  {printable(marked(sequence, encoder))}"
+        shown = _read_positions(sequence, last_only=bool(item.head)) if classifies else sequence
+        yield f"  {printable(marked(shown, encoder))}"
     if item.labels:
         yield f"  labels: {', '.join(f'{label:g}' for label in item.labels)}"
 
 
 def length_distribution(dataset: Dataset) -> Iterator[str]:
     lengths = dataset.store.column("length")[dataset.distinct]
-    median, most = np.quantile(lengths, [0.5, 0.95], method="inverted_cdf")
-    yield f"Tokens: min {lengths.min()}, median {median}, 95% {most}, max {lengths.max()}"
+    median, p95 = np.quantile(lengths, [0.5, 0.95], method="inverted_cdf")
+    yield f"Tokens: min {lengths.min()}, median {median}, 95% {p95}, max {lengths.max()}"
     edges = np.unique(np.linspace(lengths.min(), lengths.max() + 1, _BINS + 1).astype(int))
     counts, _ = np.histogram(lengths, edges)
     for low, high, count in zip(edges, edges[1:] - 1, counts, strict=False):

@@ -16,8 +16,8 @@ _USUAL_FIELDS = frozenset(
     {"prompt", "response", "completion", "messages", "conversations", "text", "label"}
     | {"chosen", "rejected", "instruction", "input", "output", "question", "answer", "problem"}
 )
-_MOST_TITLE_LINES = 10
-_MOST_NAMES, _LONGEST_NAME = 1000, 64
+_MAX_TITLE_LINES = 10
+_MAX_NAMES, _LONGEST_NAME = 1000, 64
 
 
 def _without_title(
@@ -29,18 +29,14 @@ def _without_title(
     if known.intersection(given):
         return records
     start = []
-    for record in itertools.islice(records, _MOST_TITLE_LINES):
+    for record in itertools.islice(records, _MAX_TITLE_LINES):
         start.append(record)
         # A title need not have the table's separator.
-        cells = re.split(f"[{SEPARATORS}]", record.lines[0].casefold(), maxsplit=_MOST_NAMES)
+        cells = re.split(f"[{SEPARATORS}]", record.lines[0].casefold(), maxsplit=_MAX_NAMES)
         names = [name for cell in cells if (name := cell.strip(' "\r\n'))]
         count = len(known.intersection(names))
-        is_wider = len(names) > len(given)
-        if (
-            count
-            and max(map(len, names)) <= _LONGEST_NAME
-            and (is_wider or 2 * count >= len(names))
-        ):
+        is_likely = len(names) > len(given) or 2 * count >= len(names)
+        if count and max(map(len, names)) <= _LONGEST_NAME and is_likely:
             raise InputError(
                 f"{path}, line {header.number}: {header.lines[0].strip()[:40]!r} looks like a "
                 f"title above the header on line {record.number}; the header must be the first "

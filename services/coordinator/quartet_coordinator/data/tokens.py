@@ -1,4 +1,4 @@
-"""Where text becomes the model's token ids, once."""
+"""The encoder, which turns prompts and conversations into the model's token ids."""
 
 import bisect
 import copy
@@ -13,10 +13,7 @@ from typing import Self
 import numpy as np
 
 from quartet.chat.control_tokens import encode, text_marker, unmarked
-from quartet.chat.messages import (
-    IMAGE,
-    Conversation,
-)
+from quartet.chat.messages import IMAGE, Conversation
 from quartet.chat.template import ChatTemplate
 from quartet.chat.templated import TemplatedText
 from quartet.client.types import Prompt
@@ -34,13 +31,14 @@ from quartet.pretrained import (
 from quartet.vocabulary import Vocabulary
 from quartet_coordinator.data.answers import AnswerWriter
 from quartet_coordinator.data.context import context_fields, context_of, unread_parts, within
-from quartet_coordinator.data.images import ImageView, images_of, sees
+from quartet_coordinator.data.images import ImageView, images_of, is_multimodal
 from quartet_coordinator.data.rows import Content, Row, Skip
+from quartet_coordinator.settings.data import DataConfig
 from quartet_coordinator.settings.schema import Config
 
-# The pieces of a template that come between messages are no longer, and recur in every row.
+# A template's pieces between messages are this short, and recur in every row, so they are cached.
 _SHORT_CHARACTERS = 40
-# For a base model: it needs no token that the model has not seen.
+# This template suits a base model, since it needs no token that the model has not seen.
 PLAIN_TEMPLATE = (
     "{{ bos_token if bos_token and bos_token != eos_token }}"
     "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content | trim }}"
@@ -57,31 +55,37 @@ def read_template(setting: str) -> str:
 
 
 class Encoder:
-    def __init__(self, config: Config) -> None:
-        self.config, self.name, self.data = config, config.model.name, config.data
-        self.max_new_tokens = config.rollout.max_new_tokens
-        self.date = config.template_date or datetime.now()
-        pin_revision(self.name)
-        model = load_config(self.name)
+    def __init__(
+        self,
+        name: str,
+        special_tokens: Sequence[str],
+        data: DataConfig,
+        max_new_tokens: int,
+        date: datetime | None = None,
+    ) -> None:
+        self.name, self.special_tokens, self.data = name, special_tokens, data
+        self.max_new_tokens, self.date = max_new_tokens, date or datetime.now()
+        pin_revision(name)
+        model = load_config(name)
         if model.is_encoder_decoder or is_a(model, "MaskedLM"):
-            raise InputError(f"{self.name} is an encoder or an encoder-decoder, not a causal model")
-        self.vocab_size: int = Vocabulary.of(self.name, config.model.special_tokens).size
-        self.tokenizer = load_tokenizer(self.name, config.model.special_tokens)
+            raise InputError(f"{name} is an encoder or an encoder-decoder, not a causal model")
+        self.vocab_size: int = Vocabulary.of(name, special_tokens).size
+        self.tokenizer = load_tokenizer(name, special_tokens)
         self._short_ids = lru_cache(256)(partial(encode, self.tokenizer))
-        self._could_see = image_token_of(model) is not None
-        self._view = ImageView(Processor(self.name)) if sees(config) else None
+        self._has_vision = image_token_of(model) is not None
+        self._view = ImageView(Processor(name)) if is_multimodal(name, data) else None
         if self._view and self._view.processor.chat_template:
             self.tokenizer.chat_template = self._view.processor.chat_template
-        self.opening = opening_ids(self.tokenizer) * self.data.opening_tokens
-        limits = [context_length(model), self.data.max_length]
+        self.opening = opening_ids(self.tokenizer) if data.opening_tokens else []
+        limits = [context_length(model), data.max_length]
         self.max_length = min((n for n in limits if isinstance(n, int)), default=2**31 - 1)
-        if self.data.chat_template:
-            self.tokenizer.chat_template = read_template(self.data.chat_template)
+        if data.chat_template:
+            self.tokenizer.chat_template = read_template(data.chat_template)
         templated = bool(self.tokenizer.chat_template)
-        self.chat = templated if self.data.chat == "auto" else self.data.chat
+        self.chat = templated if data.chat == "auto" else data.chat
         if self.chat and not templated:
-            raise InputError(f"data.chat is true, but {self.name} has no chat template")
-        if not self.chat and (self.data.system_prompt or self.data.chat_template_kwargs):
+            raise InputError(f"data.chat is true, but {name} has no chat template")
+        if not self.chat and (data.system_prompt or data.chat_template_kwargs):
             raise InputError(
                 "data.system_prompt and data.chat_template_kwargs need a chat template"
             )
@@ -89,14 +93,20 @@ class Encoder:
         self._context: Conversation | None = None
 
         # A chat model often ends its turn with a token that only its generation config names.
-        own = getattr(model.get_text_config(), "eos_token_id", None)
-        ids = [self.tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])]
-        ids += generation_stop_ids(self.name)
+        eos = getattr(model.get_text_config(), "eos_token_id", None)
+        ids = [self.tokenizer.eos_token_id, *(eos if isinstance(eos, list) else [eos])]
+        ids += generation_stop_ids(name)
         self.stop_texts = {i: self.decode([i]) for i in ids if i is not None}
-        markup = [*config.model.special_tokens, *[IMAGE] * bool(self._view)]
+        markup = [*special_tokens, IMAGE] if self._view else special_tokens
         if self.chat:
             self._open_template(markup)
         self.mark = self.template.mark if self.chat else text_marker(self.tokenizer, markup)
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        """Returns the policy's encoder."""
+        model, limit = config.model, config.rollout.max_new_tokens
+        return cls(model.name, model.special_tokens, config.data, limit, config.template_date)
 
     def _open_template(self, markup: Sequence[str]) -> None:
         variables, stops = self.data.chat_template_kwargs, list(self.stop_texts.values())
@@ -109,21 +119,23 @@ class Encoder:
             self.stop_texts[self.tokenizer.get_added_vocab()[stop]] = stop
 
     def of_row(self, row: Row) -> Self:
-        """One that gives a conversation the row's images, system message, tools and variables."""
-        own = copy.copy(self)
-        own._row, own._context = row, None
+        """Returns a copy that adds the row's images, system message, tools and variables."""
+        encoder = copy.copy(self)
+        encoder._row, encoder._context = row, None
         if self._view:
-            own._view = ImageView(self._view.processor, images_of(row, self.data.max_image_pixels))
-        for key in ("images", "image") if self._could_see and not own.images else ():
-            if key != row.source.images_key and row.get(key) not in (None, "", [], [None]):
-                raise BadRow(f'it has {key}; set data.images_key = "{key}", or drop that field')
-        return own
+            images = images_of(row, self.data.max_image_pixels)
+            encoder._view = ImageView(self._view.processor, images)
+        if self._has_vision and not encoder.images:
+            for key in ("images", "image"):
+                if key != row.source.images_key and row.get(key) not in (None, "", [], [None]):
+                    raise BadRow(f'it has {key}; set data.images_key = "{key}", or drop that field')
+        return encoder
 
     def of_prompt(self, prompt: Prompt) -> Self:
-        """One that gives each conversation the prompt's tools and variables."""
-        own = copy.copy(self)
-        own._row, own._context = None, prompt.conversation.of(())
-        return own
+        """Returns a copy that adds the prompt's tools and variables to each conversation."""
+        encoder = copy.copy(self)
+        encoder._row, encoder._context = None, prompt.conversation.of(())
+        return encoder
 
     @property
     def images(self) -> bytes | None:
@@ -133,10 +145,10 @@ class Encoder:
     def image_token(self) -> int | None:
         return self._view.processor.token if self._view else None
 
-    def check_reads_alike(self, name: str) -> None:
-        """A model that is sent the policy's token ids must mean the same by them."""
+    def check_reads_alike(self, name: str, *, is_teacher: bool = False) -> None:
+        """Checks that a model that is sent the policy's token ids has the same vocabulary."""
         # A teacher could teach nothing about a token that was only just added to it.
-        added = [] if name == self.config.model.teacher else self.config.model.special_tokens
+        added = [] if is_teacher else self.special_tokens
         if Vocabulary.of(name, added).size < self.vocab_size or not (
             self.tokenizer.get_vocab().items() <= load_tokenizer(name, added).get_vocab().items()
         ):
@@ -158,11 +170,11 @@ class Encoder:
         return self._view.ids(text, self.ids) if self._view else self.ids(text)
 
     def opened(self, ids: list[int]) -> list[int]:
-        """With the tokenizer's opening tokens, unless the text has spelled them out itself."""
+        """Prepends the tokenizer's opening tokens, unless the ids already start with them."""
         return ids if ids[: len(self.opening)] == self.opening else self.opening + ids
 
     def conversation(self, content: Content) -> Conversation:
-        """With all that the row and the settings add to it."""
+        """Returns the content as a conversation, with all that the row and the settings add."""
         if self._context is None:
             self._context = context_of(self._row) if self._row and self.chat else Conversation()
         conversation = within(self._context, content, self.data.system_prompt)
@@ -181,44 +193,44 @@ class Encoder:
         return texts
 
     def is_templated(self, *contents: Content) -> bool:
-        """Whether these are texts that together are already in the template's form."""
+        """Returns whether the contents are texts that together are already templated."""
         texts = [content for content in contents if isinstance(content, str)]
         is_text = self.chat and len(texts) == len(contents)
         return is_text and bool(self.templated.answer_starts("".join(texts)))
 
     def text_as_given(self, prompt: str) -> tuple[str, list[int]]:
-        """Of a prompt that gets no template: its text with any opening, and its ids."""
-        text = self._view.marked(prompt) if self._view and not self.chat else prompt
+        """Returns the text and ids of a prompt that gets no template, with any opening tokens."""
         if self.chat:
-            text = self.templated.with_opening(text)
+            text = self.templated.with_opening(prompt)
             return text, self.ids_with_images(text)
+        text = self._view.marked(prompt) if self._view else prompt
         ids = self.ids_with_images(text)
         opened = self.opened(ids)
         return self.decode(opened[: len(opened) - len(ids)]) + text, opened
 
     def check_prompt(self, prompt: Content) -> None:
-        """Of one that was part of a transcript, and cannot be shortened."""
-        most = self.data.max_prompt_tokens
-        if most and prompt and self.length_of(prompt) > most:
-            raise Skip(f"a prompt of over {most} tokens")
+        """Skips the row if a prompt from a transcript, which cannot be shortened, is too long."""
+        limit = self.data.max_prompt_tokens
+        if limit and prompt and self.length_of(prompt) > limit:
+            raise Skip(f"a prompt of over {limit} tokens")
 
     def fitted_prompt(self, row: Row) -> Content:
-        """Within data.max_prompt_tokens."""
-        most, key = self.data.max_prompt_tokens, row.source.shorten
+        """Returns the row's prompt, shortened to data.max_prompt_tokens, or skips the row."""
+        limit, key = self.data.max_prompt_tokens, row.source.shorten
         prompt = row.prompt()
-        if most is None or self.length_of(prompt) <= most:
+        if limit is None or self.length_of(prompt) <= limit:
             return prompt
         text = row.text(key) if key else ""
 
         def size(end: int) -> int:
             return self.length_of(row.prompt({str(key): text[:end]}))
 
-        # If its first line alone is too long, that loses words.
+        # The field is cut at a line's end or, if its first line is too long, at a word's end.
         for boundary in (r"(?<=\S)\s*\n", r"(?<=\S)\s"):
-            ends = [found.start() for found in re.finditer(boundary, text)]
-            if fitting := bisect.bisect_right(ends, most, key=size):
+            ends = [match.start() for match in re.finditer(boundary, text)]
+            if fitting := bisect.bisect_right(ends, limit, key=size):
                 return row.prompt({str(key): text[: ends[fitting - 1]]})
-        raise Skip(f"a prompt of over {most} tokens")
+        raise Skip(f"a prompt of over {limit} tokens")
 
     def length_of(self, prompt: Content) -> int:
         return len(self.prompt_ids(prompt))
@@ -238,7 +250,7 @@ class Encoder:
     def prompt(
         self, content: Content, number: int, label_json: str, last: int | None = None
     ) -> Prompt:
-        """With `last`, of no more than so many of its last tokens."""
+        """Builds a prompt to sample from. With `last`, only that many final tokens are kept."""
         conversation, rendered, ids = self._rendered(content)
         if last and len(ids) > last:
             rendered, ids = self.decode(ids[-last:]), ids[-last:]

@@ -34,8 +34,8 @@ from quartet_coordinator.metrics.results import (
     Scores,
     identities,
     is_cost,
-    pass_marks,
-    worst_marks,
+    pass_at_k_scores,
+    worst_scores,
 )
 from quartet_coordinator.settings.agents import FrozenConfig
 from quartet_coordinator.settings.data import DataConfig, DatasetConfig
@@ -256,7 +256,7 @@ class BenchmarkRunner:
             report(f"{self.suite.title} has no {main}: too few of its answers are of like length")
             main = benchmark.fallback_metric
         costs = [name for name in sorted(names) if is_cost(name, self._settings.rewards)]
-        lowest = worst_marks(list(itertools.chain(*graded)), earlier, costs)
+        lowest = worst_scores(list(itertools.chain(*graded)), earlier, costs)
 
         def worst(question: Question) -> Scores:
             bound = benchmark.worst(question) if benchmark.worst else lowest
@@ -267,7 +267,9 @@ class BenchmarkRunner:
             [worst(question)] * (len(samples) - len(scores))
             for question, samples, scores in zip(self.questions, answers, graded, strict=True)
         ]
-        passes = pass_marks([[*ok, *lost] for ok, lost in zip(graded, failed, strict=True)], main)
+        passes = pass_at_k_scores(
+            [[*ok, *lost] for ok, lost in zip(graded, failed, strict=True)], main
+        )
         prompts = []
         for i, (key, question) in enumerate(zip(ids, self.questions, strict=True)):
             parts: list[Scores] = [finished[key]] if graded[i] else []

@@ -19,7 +19,7 @@ from quartet_coordinator.algorithms.policy_loss import policy_loss
 from quartet_coordinator.cluster.requests import export_request
 from quartet_coordinator.data import readers
 from quartet_coordinator.data.reward_templates import RewardTemplates
-from quartet_coordinator.data.rows import Row, Skip
+from quartet_coordinator.data.rows import ReadOptions, Row, Skip
 from quartet_coordinator.data.tokens import Encoder
 from quartet_coordinator.runtime.services import Services
 from quartet_coordinator.scoring.rows import sample_of_row
@@ -49,7 +49,7 @@ def _read_each(name: str, items: Sequence[Any], read: Callable[[int, Any], T]) -
 class ConfigFrontend:
     def __init__(self, config: Config, encoder: Encoder, services: Services) -> None:
         self._config, self._encoder, self._services = config, encoder, services
-        self._templates, model = RewardTemplates(config), config.model
+        self._templates, model = RewardTemplates(config.scorers, config.services), config.model
         self.folder, self.seed, self.model = Path(config.run.dir), config.run.seed, model.name
         self.no_images = encoder.images
         self.identity: Mapping[str, object] = {
@@ -111,6 +111,8 @@ class ConfigFrontend:
                 raise BadRow(f"it leaves no room within data.max_length, {encoder.max_length}")
             text, prompt = encoder.decode(list(map(int, item))), Prompt.of_ids(item, 1)
             return replace(prompt, id=index + 1, text=text, rendered=text, images=encoder.images)
+        options = ReadOptions(rules=[reward.rule for reward in self._config.rewards if reward.rule])
+        row = replace(row, options=options)
         return readers.prompts(row, encoder.of_row(row)).items[0]
 
     def sequences(self, items: Sequence[Any]) -> list[list[Tokens]]:

@@ -17,30 +17,33 @@ from quartet.stored_rows import StoredMatrix
 from quartet.v1.trainer_pb2 import HEAD_POLICY
 from quartet.vocabulary import Vocabulary
 from quartet_coordinator.algorithms import ALGORITHMS
+from quartet_coordinator.console import abridged
 from quartet_coordinator.data.tokens import Encoder
-from quartet_coordinator.settings.schema import TokenPlan
+from quartet_coordinator.settings.schema import Config, TokenPlan
 
 log = logging.getLogger(__name__)
 
 _EMBEDDING = r"(^|\.)(embed_tokens|embed_in|wte|(word_|tok_)?embeddings?)\.weight$"
 _OUTPUT = r"(^|\.)(lm_head|embed_out|output)\.weight$"
-# As shares of an ordinary row's length. SmolLM2's chat tokens are 0.02 from an unused token in the
+# These are shares of a row's usual length. SmolLM2's chat tokens are 0.02 from an unused one in the
 # base model, and 0.15 in the instruct model. Fine-tuning may move them less than that, so one that
 # is published as a chat model is given the benefit of the doubt.
 _NEAR, _NEAR_IN_CHAT_MODEL = 0.05, 0.01
 _ORDINARY_ROWS, _UNUSED_ROWS = 64, 256
 
 
-def plan_tokens(encoder: Encoder, earlier: list[int] | None) -> TokenPlan:
-    """A run that resumes goes on with the tokens that it trained `earlier`."""
-    model = encoder.config.model
+def plan_tokens(config: Config, encoder: Encoder, earlier: list[int] | None) -> TokenPlan:
+    """Chooses the tokens. A resumed run keeps the ones that it trained `earlier`."""
+    model = config.model
     new = Vocabulary.of(model.name, model.special_tokens).new_tokens.keys()
     if earlier is not None or not model.lora_rank:
         return TokenPlan(sorted(new), earlier or [])
     if model.lora_tokens != "auto":
         return TokenPlan(sorted(new), sorted(new | _ids_of(encoder, model.lora_tokens)))
+    objective = ALGORITHMS[config.algorithm].objective
+    writes = not objective or objective.head == HEAD_POLICY
     try:
-        return TokenPlan(sorted(new), sorted(new | _untrained(encoder, new)))
+        return TokenPlan(sorted(new), sorted(new | _untrained(encoder, new, writes=writes)))
     except Exception as error:
         # Each HTTP library that the hub's client has used has exceptions of its own.
         log.info("cannot read the embedding of %s: %s", model.name, summary(error))
@@ -49,11 +52,11 @@ def plan_tokens(encoder: Encoder, earlier: list[int] | None) -> TokenPlan:
 
 def describe_tokens(encoder: Encoder, plan: TokenPlan) -> list[str]:
     def names(ids: list[int]) -> str:
-        more = f" and {len(ids) - 8} more" if len(ids) > 8 else ""
-        return " ".join(encoder.tokenizer.convert_ids_to_tokens(ids[:8])) + more
+        return abridged(encoder.tokenizer.convert_ids_to_tokens(ids), 8, " ")
 
     parts = [f"adds {names(plan.new)}"] if plan.new else []
-    parts += [f"the adapter trains the rows of {names(plan.trained)}"] if plan.trained else []
+    if plan.trained:
+        parts.append(f"the adapter trains the rows of {names(plan.trained)}")
     if plan.unchecked:
         parts.append(
             f"cannot check for untrained ones ({plan.unchecked}); name any in model.lora_tokens"
@@ -66,14 +69,14 @@ def _ids_of(encoder: Encoder, tokens: Collection[str]) -> set[int]:
     for token in tokens:
         if vocabulary.get(token, encoder.vocab_size) >= encoder.vocab_size:
             raise InputError(
-                f"model.lora_tokens has {token!r}, which is not a token of "
-                f"{encoder.config.model.name}; model.special_tokens adds one"
+                f"model.lora_tokens has {token!r}, which is not a token of {encoder.name}; "
+                "model.special_tokens adds one"
             )
     return {vocabulary[token] for token in tokens}
 
 
 def _exchange(encoder: Encoder) -> tuple[set[int], set[int]]:
-    """The tokens that are read before a plain answer, and those that are written to end it."""
+    """Returns the tokens that the model reads before a plain answer, and the one that ends it."""
     tokenizer = encoder.tokenizer
     if not encoder.chat:
         return set(), {tokenizer.eos_token_id} & encoder.stop_texts.keys()
@@ -82,12 +85,11 @@ def _exchange(encoder: Encoder) -> tuple[set[int], set[int]]:
     return set(encoder.ids(before)), set(encoder.ids(answer.text)[-1:])
 
 
-def _untrained(encoder: Encoder, new: Collection[int]) -> set[int]:
-    """None, if the model knows the tokens of a plain exchange: it may lack others harmlessly."""
-    config, tokenizer = encoder.config, encoder.tokenizer
-    name, added = config.model.name, tokenizer.get_added_vocab()
+def _untrained(encoder: Encoder, new: Collection[int], *, writes: bool) -> set[int]:
+    """Returns the untrained tokens, but none if the model knows all those of a plain exchange."""
+    name, tokenizer, added = encoder.name, encoder.tokenizer, encoder.tokenizer.get_added_vocab()
     size, (read, ending) = Vocabulary.of(name, ()).size, _exchange(encoder)
-    listed = _ids_of(encoder, config.model.special_tokens)
+    listed = _ids_of(encoder, encoder.special_tokens)
     read = (read & set(added.values())) | listed
     template = str(tokenizer.chat_template) if encoder.chat else ""
     used = {token for text, token in added.items() if text in template}
@@ -99,11 +101,9 @@ def _untrained(encoder: Encoder, new: Collection[int]) -> set[int]:
     if (embedding := StoredMatrix.find(name, _EMBEDDING, size)) is None:
         raise ValueError("its embedding has an unknown name or format")
     as_input = as_output = _distances(embedding, used, unused)
-    method = ALGORITHMS[config.algorithm].objective
-    writes = not method or method.head == HEAD_POLICY
     if writes and (output := StoredMatrix.find(name, _OUTPUT, size)):
         as_output = _distances(output, used, unused)
-    is_chat_model = not config.data.chat_template and ending <= set(generation_stop_ids(name))
+    is_chat_model = not encoder.data.chat_template and ending <= set(generation_stop_ids(name))
     # A chat model has never had to write the tokens that only its prompts hold.
     needed = [*(as_input[t] for t in read & used), *(as_output[t] for t in ending & used)]
     if not new and min(needed, default=1) >= (_NEAR_IN_CHAT_MODEL if is_chat_model else _NEAR):
@@ -112,7 +112,7 @@ def _untrained(encoder: Encoder, new: Collection[int]) -> set[int]:
 
 
 def _distances(matrix: StoredMatrix, tokens: set[int], unused: list[int]) -> dict[int, float]:
-    """From each token's row to zero or to another, `unused` row, over an ordinary row's length."""
+    """Returns each row's distance to zero or the nearest unused row, in ordinary row lengths."""
     count = matrix.shape[0]
     ordinary = matrix.rows(range(count // 4, min(count, count // 4 + _ORDINARY_ROWS)))
     length = float(np.median(np.linalg.norm(ordinary, axis=1)))
