@@ -78,12 +78,13 @@ class Trainer(trainer_pb2_grpc.TrainerServiceServicer):
     Load = answers(trainer_pb2.TrainerServiceLoadResponse(devices=[{}]))
     OpenRoutes = answers(trainer_pb2.OpenRoutesResponse())
     FinishSave = answers(trainer_pb2.FinishSaveResponse())
+    OptimStep = answers(trainer_pb2.OptimStepResponse(applied=True))
     Publish = answers(trainer_pb2.PublishResponse())
 
-    async def Step(self, requests, context):
+    async def ForwardBackward(self, requests, context):
         async for _ in requests:
             pass
-        return trainer_pb2.StepResponse(applied=True)
+        return trainer_pb2.ForwardBackwardResponse()
 
     async def Save(self, request, context):
         Path(request.path).mkdir(parents=True)

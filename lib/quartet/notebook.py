@@ -16,7 +16,7 @@ from quartet.errors import InputError, QuartetError
 
 @dataclass(frozen=True)
 class Run:
-    """A run folder. Each list is read anew, so the run may be live."""
+    """This is a run folder. Each list is read anew, so the run may be live."""
 
     folder: str | os.PathLike[str]
 
@@ -39,7 +39,7 @@ class Run:
 
     @property
     def model(self) -> Path:
-        """For `from_pretrained`."""
+        """This is the folder to give to `from_pretrained`."""
         return Path(self.folder, "model")
 
 
@@ -48,7 +48,7 @@ def _toml(value: object) -> str:
         # It would arrive as the text "null".
         raise InputError("a setting cannot be None; leave it out, and take it out of the config")
     if isinstance(value, Mapping):
-        return f"{{{', '.join(f'{_toml(key)} = {_toml(own)}' for key, own in value.items())}}}"
+        return f"{{{', '.join(f'{_toml(key)} = {_toml(item)}' for key, item in value.items())}}}"
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_toml, value))}]"
     return json.dumps(value, ensure_ascii=False, default=os.fspath)
@@ -61,10 +61,11 @@ def train(
     *,
     accept_code_changes: bool = False,
 ) -> Run:
-    """As `quartet train`, with `settings` by their dotted keys. An interruption saves the run."""
-    overrides = [f"{key}={_toml(own)}" for key, own in {**settings, "run.dir": folder}.items()]
+    """Runs `quartet train`, with `settings` by their dotted keys. An interruption saves the run."""
+    overrides = [f"{key}={_toml(item)}" for key, item in {**settings, "run.dir": folder}.items()]
     command = [sys.executable, "-P", "-m", "quartet_coordinator", "train", config, *overrides]
-    command += ["--accept-code-changes"] * accept_code_changes
+    if accept_code_changes:
+        command.append("--accept-code-changes")
     with (
         tempfile.TemporaryFile("w+") as errors,
         subprocess.Popen(

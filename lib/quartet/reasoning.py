@@ -7,7 +7,6 @@ from typing import NamedTuple
 class _Form(NamedTuple):
     opening: str
     closing: str
-    hidden_from_graders: bool = True
     is_markup: bool = True  # A message may hold the tags, and training data may be given them.
 
 
@@ -17,7 +16,7 @@ _FORMS = (
     _Form("<thinking>", "</thinking>", is_markup=False),
     _Form("<seed:think>", "</seed:think>"),
     _Form("[THINK]", "[/THINK]"),
-    _Form("<|channel>thought\n", "\n<channel|>", hidden_from_graders=False),
+    _Form("<|channel>thought\n", "\n<channel|>"),
     # gpt-oss gives its answer in the `final` channel.
     _Form("<|channel|>analysis", "<|channel|>final<|message|>", is_markup=False),
 )
@@ -30,8 +29,8 @@ def _pattern(tag: str) -> str:
     return f"{tag}(?!`(?!`))" if tag.startswith("</") else f"(?<!`){tag}"
 
 
-_OPENING = re.compile("|".join(_pattern(f.opening) for f in _FORMS if f.hidden_from_graders))
-_CLOSING = re.compile("|".join(_pattern(f.closing) for f in _FORMS if f.hidden_from_graders))
+_OPENING = re.compile("|".join(_pattern(f.opening) for f in _FORMS))
+_CLOSING = re.compile("|".join(_pattern(f.closing) for f in _FORMS))
 _PROMPT_OPENS = re.compile(rf"(?:{_OPENING.pattern})\s*\Z")
 
 REASONING_FORMS = tuple((form.opening, form.closing) for form in _FORMS if form.is_markup)
