@@ -84,6 +84,7 @@ test-gpu: install
 test-simulated: install
 	$(SIMULATED) $(PYTEST) $(ON_TWO_CORES) -m 'gpu or simulated' \
 		'tests/gpu/test_demo.py::test_the_demo_learns[one-gpu-in-turns]' \
+		'tests/e2e/test_own_loop.py::test_the_reward_rises_on_each_engine_and_device[torch-0]' \
 		@tests/simulated_cuda/quick.txt tests/gpu/test_methods.py
 
 test-oldest: .venv-oldest/installed

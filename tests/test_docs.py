@@ -3,6 +3,7 @@
 import ast
 import re
 import shlex
+import textwrap
 import tomllib
 from pathlib import Path
 
@@ -23,7 +24,7 @@ every_page = pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: pag
 
 def blocks(page, *languages):
     found = re.findall(r"^ *```(\w+)\n(.*?)^ *```", page.read_text(), re.S | re.M)
-    return [text for language, text in found if language in languages]
+    return [textwrap.dedent(text) for language, text in found if language in languages]
 
 
 def prose(page):

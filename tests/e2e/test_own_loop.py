@@ -233,6 +233,32 @@ async def test_the_async_form_overlaps_calls_with_lora(home, tiny, addresses):
         await session.sample(PROMPTS)
 
 
+@pytest.mark.parametrize(
+    ("engine", "gpus"),
+    [
+        pytest.param("torch", "0", marks=pytest.mark.gpu),
+        pytest.param("vllm", "", marks=pytest.mark.vllm),
+        pytest.param("vllm", "0", marks=[pytest.mark.gpu, pytest.mark.vllm]),
+    ],
+)
+def test_the_reward_rises_on_each_engine_and_device(home, tiny, monkeypatch, engine, gpus):
+    """On a GPU, the trainer sleeps between its two batches while more is sampled."""
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpus)
+    settings = SETTINGS | {"rollout.engine": engine, "placement.sleep": bool(gpus)}
+    means, gaps = [], []
+    with quartet.connect(tiny(), settings | {"rollout.top_k": 200}, reference=False) as session:
+        for _ in range(6):
+            for top_k in (None, 100):
+                samples = flat(session.sample(PROMPTS, n=8, top_k=top_k))
+                rewards = np.array(session.score(samples))
+                metrics = session.forward_backward(samples, advantages=rewards - rewards.mean())
+                means.append(rewards.mean())
+                gaps.append(metrics["logprob_gap/mean"])
+            session.optim_step(1e-2)
+    assert np.mean(means[-2:]) > 1.5 * np.mean(means[:2])
+    assert max(gaps) < (0.05 if gpus else 1e-3)
+
+
 def service(role):
     children = psutil.Process().children(recursive=True)
     started = [p for p in alive(children) if f"quartet_{role}" in p.cmdline()]

@@ -11,7 +11,7 @@ from quartet_coordinator.algorithms.supervised import sft
 
 
 def build_loss(batch: ExampleBatch) -> LossInputs:
-    """(1 - k) NLL + k times the cross-entropy from the teacher."""
+    """The loss is (1 - k) NLL + k times the cross-entropy from the teacher."""
     plain = sft.build_loss(batch)
     found = [example.teacher for example in batch.examples if example.teacher]
     ids, logprobs = map(np.concatenate, zip(*found, strict=True))

@@ -12,13 +12,13 @@ from quartet_coordinator.data import readers
 
 
 def in_response(batch: ExampleBatch) -> np.ndarray | None:
-    """[N], if the chosen sequences' prompts are trained too."""
+    """Returns which targets are in a response, [N], if prompts are trained too."""
     masks = [mask for example in batch.examples for mask in example.in_response]
     return np.concatenate(masks) if masks else None
 
 
 def build_loss(batch: ExampleBatch, kind: pb.Preference.ValueType) -> LossInputs:
-    """The mean of the pairs' terms, plus `nll_coef` times the chosen responses' NLL."""
+    """The loss is the mean of the pairs' terms, plus `nll_coef` times the chosen ones' NLL."""
     train, pairs = batch.train, len(batch.examples)
     weights = np.zeros(2 * pairs, np.float32)
     weights[::2] = train.nll_coef * batch.averaging(batch.lengths[::2])
@@ -35,7 +35,7 @@ def build_loss(batch: ExampleBatch, kind: pb.Preference.ValueType) -> LossInputs
 
 
 def ranking_metrics(scores: np.ndarray) -> dict[str, np.ndarray]:
-    """Of pairs' scores, the chosen first. A tie, to within rounding, counts as half right."""
+    """The scores come in pairs, the chosen first. A tie, within rounding, is half right."""
     margins = scores[::2] - scores[1::2]
     return {
         "accuracy": np.where(abs(margins) < 1e-5, 0.5, margins > 0),
@@ -46,7 +46,7 @@ def ranking_metrics(scores: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def metrics(batch: ExampleBatch, logprobs: Floats) -> dict[str, np.ndarray]:
-    """By the implicit reward, beta (log p - log p_ref)."""
+    """Ranks each pair by the implicit reward, beta (log p - log p_ref)."""
     train = batch.train
     ratios = batch.sums(logprobs[:, 0]) - batch.reference
     return ranking_metrics(train.beta * ratios / (batch.lengths if train.per_token else 1))

@@ -24,7 +24,7 @@ def build_loss(batch: ExampleBatch) -> LossInputs:
 
 
 def metrics(batch: ExampleBatch, logprobs: Floats) -> dict[str, np.ndarray]:
-    """The implicit rewards of each kind, and the reference point."""
+    """Returns the implicit rewards of each kind, and the reference point."""
     rewards = batch.train.beta * (batch.sums(logprobs[:, 0]) - batch.reference)
     desirable = _desirable(batch)
     return {

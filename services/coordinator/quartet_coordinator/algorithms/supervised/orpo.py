@@ -13,7 +13,7 @@ from quartet_coordinator.data import readers
 
 
 def metrics(batch: ExampleBatch, logprobs: Floats) -> dict[str, np.ndarray]:
-    """By beta times the response's mean log-probability."""
+    """Ranks each pair by beta times its responses' mean log-probabilities."""
     counted = dpo.in_response(batch)
     counted = np.ones(len(logprobs)) if counted is None else counted
     means = batch.sums(logprobs[:, 0] * counted) / batch.sums(counted)

@@ -14,7 +14,7 @@ def _labels(batch: ExampleBatch) -> np.ndarray:
 
 
 def build_loss(batch: ExampleBatch) -> LossInputs:
-    """The mean cross-entropy of the steps."""
+    """The loss is the mean cross-entropy of the steps."""
     labels = _labels(batch)
     inputs = batch.to_batch(weights=batch.averaging(batch.lengths), labels=labels)
     return LossInputs(inputs, pb.StepSpec(steps=pb.StepLoss()), len(labels))

@@ -15,7 +15,7 @@ def _heads(batch: ExampleBatch) -> np.ndarray:
 
 
 def build_loss(batch: ExampleBatch) -> LossInputs:
-    """The mean of -log sigmoid(R_chosen - R_rejected - margin)."""
+    """The loss is the mean of -log sigmoid(R_chosen - R_rejected - margin)."""
     pairs = len(batch.examples)
     inputs = batch.to_batch(
         weights=np.full(2 * pairs, 1 / pairs),

@@ -10,7 +10,7 @@ from quartet_coordinator.data import readers
 
 
 def build_loss(batch: ExampleBatch) -> LossInputs:
-    """The negative log-likelihood of the targets."""
+    """The loss is the negative log-likelihood of the targets."""
     by_token = batch.train.average == "token"
     return LossInputs(
         batch.to_batch(weights=batch.averaging(batch.lengths)),
