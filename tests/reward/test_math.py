@@ -40,6 +40,8 @@ NUMERIC = [
     ("[THINK]\\boxed{7}[/THINK]14", 14, [7]),
     ("<|channel|>analysis<|message|>\\boxed{7}", None, [7]),
     ("<|channel|>analysis<|message|>\\boxed{7}<|end|><|channel|>final<|message|>14", 14, [7]),
+    ("<|channel>thought\n\\boxed{7}", None, [7]),
+    ("<|channel>thought\n\\boxed{7}\n<channel|>14", 14, [7]),
     ("<answer>7</answer> Oops. <answer> 14 eggs </answer> from 2 hens", 14, [7, 2]),
     ("Half is $8/2 = 4$.\n#### 14\n\nQuestion: 3 + 4", 14, [4, 7]),
     ("#### 1.\nAdd 6 and 8 to get 14.", 14, [1]),
