@@ -185,6 +185,7 @@ class TestOnRunningServices:
             "vocabulary": lambda: backward([quartet.Sample([1], [10**6])], "supervised"),
             "cannot take code": lambda: backward(samples, loss=flat),
             "learning_rate must be": lambda: session.optim_step(-1),
+            "scale": lambda: session.optim_step(1, divide_by=1e30),
             "call optim_step first": lambda: session.save("early"),
             "holds more than an earlier export": lambda: session.export("mine"),
             "not a folder that `save`": lambda: session.restore("mine"),
@@ -192,6 +193,7 @@ class TestOnRunningServices:
         for message, mistake in mistakes.items():
             with pytest.raises(quartet.InputError, match=message):
                 mistake()
+        assert session.sample(PROMPTS)
         norm = session.optim_step(0)["grad_norm"]
         backward(samples, advantages=[1] * 6)
         assert session.optim_step(0)["grad_norm"] == norm

@@ -11,10 +11,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
-import grpc
 import numpy as np
 
-from quartet.batch import Floats
+from quartet.batch import Batch, Floats
 from quartet.client.folders import check_replaceable, deliver, read_manifest
 from quartet.client.reference import BaseReference
 from quartet.client.rollout import Sampling
@@ -28,7 +27,6 @@ from quartet.v1 import trainer_pb2 as pb
 
 # This is text, a conversation, a row as a data file has it, or token ids.
 PromptInput = str | Sequence[Mapping[str, Any]] | Row | Sequence[int]
-_REFUSALS = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.DATA_LOSS)
 
 
 class Frontend(Protocol):
@@ -64,12 +62,23 @@ def _check_amount(name: str, value: object) -> None:
         raise InputError(f"{name} must be a finite number of 0 or more, not {value!r:.60}")
 
 
+async def _has_model(trainer: TrainerClient) -> bool:
+    token = np.zeros(1, np.int32)
+    with contextlib.suppress(ServiceError):
+        await trainer.forward([Batch.of([(token, token)])], 1)
+        return True
+    return False
+
+
 class SessionApi:
     def __init__(self, session: Session, frontend: Frontend) -> None:
         self._session, self._frontend = session, frontend
         self._lock = asyncio.Lock()  # the trainer takes calls in the order in which they are made
         self._sample_calls = 0
         self._fault = ""  # why the trainer has lost its weights, if it has
+        # For each version of the weights, this is how many updates it has had. Versions only rise,
+        # even on a restore, so that a sample that is under way never waits for one that is gone.
+        self._updates = [0]
         self._begin_update()
 
     def _begin_update(self) -> None:
@@ -77,20 +86,34 @@ class SessionApi:
         # and `optim_step` corrects it once all the tokens have been counted.
         self._weight, self._tokens = 0.0, 0
 
-    @contextlib.asynccontextmanager
-    async def _trainer(self) -> AsyncIterator[TrainerClient]:
-        async with self._lock:
-            try:
-                if not self._fault:
-                    yield self._session.trainers["trainer"]
-                    return
-            except ServiceError as error:
-                if error.peer.role != "trainer" or error.code in _REFUSALS:
-                    raise
-                self._fault = str(error)
+    def _check_trainer(self) -> None:
+        if self._fault:
             raise QuartetError(
                 f"{self._fault}\nThe trainer has lost its weights. `restore` goes on from a `save`."
             )
+
+    @contextlib.asynccontextmanager
+    async def _trainer(self) -> AsyncIterator[TrainerClient]:
+        async with self._lock:
+            self._check_trainer()
+            try:
+                yield (trainer := self._session.trainers["trainer"])
+            except ServiceError as error:
+                if error.peer is trainer.peer and not await _has_model(trainer):
+                    self._fault = str(error)
+                    self._check_trainer()
+                raise
+
+    @contextlib.asynccontextmanager
+    async def _changing_weights(self, trainer: TrainerClient) -> AsyncIterator[None]:
+        """The new weights go to the replicas only when something is sampled."""
+        await self._session.weights.hold()
+        try:
+            yield
+            self._updates.append(trainer.updates)
+            self._begin_update()
+        finally:
+            self._session.weights.release(len(self._updates) - 1)
 
     def _batch(self, samples: Sequence[Sample | Row]) -> SampleBatch:
         _check_list("samples", samples)
@@ -125,11 +148,12 @@ class SessionApi:
         if seed is None:
             self._sample_calls += 1
         requests = [SampleRequest(i, p, seeds(n, *call, i)) for i, p in enumerate(encoded)]
-        sampling = replace(sampling, version=self._session.trainers["trainer"].updates)
+        sampling = replace(sampling, version=len(self._updates) - 1)
+        self._check_trainer()
         await asyncio.shield(self._session.weights.catch_up())
         trajectories = iter(await self._session.sampler.answer(requests, sampling))
         return [
-            [Sample.of(prompt, next(trajectories), sampling) for _ in range(n)]
+            [Sample.of(prompt, next(trajectories), sampling, self._updates) for _ in range(n)]
             for prompt in encoded
         ]
 
@@ -151,18 +175,18 @@ class SessionApi:
         if model not in ("policy", "reference"):
             raise InputError(f'model must be "policy" or "reference", not {model!r:.60}')
         batch = self._batch(samples)
-        if model == "reference":
-            return batch.split(await self._reference_logprobs(batch))
+        if model == "reference" and (reference := self._session.reference):
+            return batch.split(await reference.logprobs(batch.batch(), batch.temperature))
         async with self._trainer() as trainer:
+            if model == "reference":
+                return batch.split(await self._reference_logprobs(trainer, batch))
             return batch.split(await trainer.forward([batch.batch()], batch.temperature))
 
-    async def _reference_logprobs(self, batch: SampleBatch) -> Floats:
-        if self._session.reference:
-            return await self._session.reference.logprobs(batch.batch(), batch.temperature)
-        async with self._trainer() as trainer:
-            if not trainer.request.model.HasField("adapter"):
-                raise InputError("the session was opened with reference=False")
-            return await BaseReference(trainer).logprobs(batch.batch(), batch.temperature)
+    async def _reference_logprobs(self, trainer: TrainerClient, batch: SampleBatch) -> Floats:
+        if not (self._session.reference or trainer.request.model.HasField("adapter")):
+            raise InputError("the session was opened with reference=False")
+        reference = self._session.reference or BaseReference(trainer)
+        return await reference.logprobs(batch.batch(), batch.temperature)
 
     async def forward_backward(
         self,
@@ -209,11 +233,11 @@ class SessionApi:
                 spec.policy.ClearField("correction")
             if old_logprobs is not None:
                 columns["old_logprobs"] = batch.column("old_logprobs", old_logprobs)
-            if kl_coef:
-                spec.policy.kl_coef = kl_coef
-                columns["reference_logprobs"] = await self._reference_logprobs(batch)
 
         async with self._trainer() as trainer:
+            if kl_coef:
+                spec.policy.kl_coef = kl_coef
+                columns["reference_logprobs"] = await self._reference_logprobs(trainer, batch)
             weight = self._weight or 1 / batch.tokens
             response = await trainer.forward_backward([batch.batch(weight, **columns)], spec)
             metrics = dict(sorted(response.metrics.items()))
@@ -240,11 +264,8 @@ class SessionApi:
             if not self._tokens:
                 raise InputError("there is no gradient; call forward_backward first")
             scale = 1 / (self._weight * (divide_by or self._tokens))
-            await self._session.weights.hold()
-            response = await trainer.optim_step(learning_rate, scale)
-            # The weights are sent only when something is sampled.
-            self._session.weights.release(trainer.updates)
-            self._begin_update()
+            async with self._changing_weights(trainer):
+                response = await trainer.optim_step(learning_rate, scale)
         return {**response.metrics, "skipped": int(not response.applied), "step": trainer.updates}
 
     @contextlib.contextmanager
@@ -286,22 +307,16 @@ class SessionApi:
             if self._fault or self._session.trainers["trainer"].peer.gone.is_set():
                 self._fault = self._fault or "the trainer was lost"
                 await self._session.reconnect_trainers(reload=True)
-            trainer, weights = self._session.trainers["trainer"], self._session.weights
+            trainer = self._session.trainers["trainer"]
             with self._scratch(folder, "restore") as scratch:
                 same_disk = folder.stat().st_dev == scratch.stat().st_dev
                 copy = os.link if same_disk else shutil.copyfile
                 await asyncio.to_thread(
                     shutil.copytree, folder, scratch / "state", copy_function=copy
                 )
-                await weights.hold()
-                try:
+                async with self._changing_weights(trainer):
                     await trainer.restore(scratch / "state")
-                    self._fault, self._sample_calls = "", manifest["sample_calls"]
-                    self._begin_update()
-                    await weights.connect(trainer)
-                finally:
-                    if not self._fault:
-                        weights.release(trainer.updates)
+            self._fault, self._sample_calls = "", manifest["sample_calls"]
         return trainer.updates
 
     async def export(self, path: str | os.PathLike[str]) -> None:

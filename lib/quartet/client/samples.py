@@ -33,7 +33,10 @@ class Sample:
     _kept: tuple[np.ndarray, np.ndarray] | None = field(default=None, repr=False, compare=False)
 
     @classmethod
-    def of(cls, prompt: Prompt, trajectory: Trajectory, sampling: Sampling) -> Self:
+    def of(
+        cls, prompt: Prompt, trajectory: Trajectory, sampling: Sampling, updates: Sequence[int]
+    ) -> Self:
+        """`updates` counts, for each version of the weights, the updates that it has had."""
         # Under top-k, greedy decoding reports only zeros.
         has_logprobs = sampling.temperature or not sampling.top_k
         kept = trajectory.kept_counts, trajectory.kept_ids
@@ -45,7 +48,7 @@ class Sample:
             trajectory.stopped,
             # Greedy decoding reports its log-probabilities at a temperature of 1.
             sampling.temperature or 1.0,
-            trajectory.policy_version,
+            updates[trajectory.policy_version],
             prompt,
             kept if has_logprobs and len(kept[0]) else None,
         )
