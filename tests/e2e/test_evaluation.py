@@ -83,7 +83,7 @@ def test_two_sets_of_answers_are_compared_and_gated(evaluate, tmp_path):
     quartet("compare", old, new, "--gate=pass@2", "--tolerance=0.2")
     new.write_text(json.dumps(found | {"prompts": found["prompts"][:20]}))
     assert "only 20 of 40" in quartet("compare", old, new, "--gate=main", status=1)
-    assert "no figure bleu" in quartet("compare", old, new, "--gate=bleu", status=2)
+    assert "no metric bleu" in quartet("compare", old, new, "--gate=bleu", status=2)
 
 
 def test_bad_input_is_refused_and_nothing_is_overwritten(evaluate, tmp_path):

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quartet.batch import Floats, Offsets, offsets_of
+from quartet.v1.trainer_pb2 import HEAD_POLICY, Head
 from quartet_coordinator.algorithms.objective import Objective
 from quartet_coordinator.types import Example, Rollout
 
@@ -106,3 +107,7 @@ class Algorithm:
     @property
     def samples(self) -> bool:
         return bool(self.estimate or self.select)
+
+    @property
+    def head(self) -> Head.ValueType:
+        return self.objective.head if self.objective else HEAD_POLICY

@@ -38,9 +38,8 @@ def by_turn(estimate: Estimator, experience: Experience, rollouts: Sequence[Roll
     if discount == 1 and not any(any(rollout.turn_rewards) for rollout in rollouts):
         return estimate(experience)
     counts = np.array([len(rollout.turn_lengths) for rollout in rollouts])
-    turns = np.concatenate(
-        [np.repeat(np.arange(len(e.turn_lengths)), e.turn_lengths) for e in rollouts]
-    )
+    lengths = [rollout.turn_lengths for rollout in rollouts]
+    turns = np.concatenate([np.repeat(np.arange(len(each)), each) for each in lengths])
     advantages, to_go = np.zeros(len(turns), np.float32), experience.rewards
     for turn in reversed(range(counts.max())):
         earned = [e.turn_rewards[turn] if turn < len(e.turn_rewards) else 0 for e in rollouts]

@@ -26,11 +26,9 @@ def users_estimator(reference: str, algorithm: Algorithm) -> Callable[[Experienc
             raise QuartetError(
                 f"the estimator {file.name} must give one finite number per episode or per token"
             )
-        returns = (
-            algorithm.estimate(experience).returns
-            if algorithm.has_critic and algorithm.estimate
-            else None
-        )
+        returns = None
+        if algorithm.has_critic and algorithm.estimate:
+            returns = algorithm.estimate(experience).returns
         return Estimate(advantages.astype(np.float32), returns)
 
     return estimate

@@ -18,16 +18,9 @@ from quartet_coordinator.types import Example
 
 def averaging(lengths: Offsets, train: TrainConfig, max_new_tokens: int) -> Floats:
     """Returns each sequence's weight per target in the update's loss, given its targets' count."""
-    divisors = {
-        "sequence": lengths,
-        "token": lengths.mean(),
-        "constant": max_new_tokens,
-        "sum": 1,
-    }
-    weights: Floats = (np.ones(len(lengths)) / len(lengths) / divisors[train.average]).astype(
-        np.float32
-    )
-    return weights
+    divisors = {"sequence": lengths, "token": lengths.mean(), "constant": max_new_tokens, "sum": 1}
+    weights = np.ones(len(lengths)) / len(lengths) / divisors[train.average]
+    return np.asarray(weights, np.float32)
 
 
 @dataclass(frozen=True)

@@ -252,8 +252,7 @@ def evaluate(
         names_model = overrides and ("=" not in overrides[0] or Path(overrides[0]).is_dir())
         model = overrides.pop(0) if names_model else None
         table = {"suite": suite, "data": data, "against": against, "rows": rows, "samples": samples}
-        table |= {"max_new_tokens": max_new_tokens}
-        settings = {**table, "temperature": temperature}
+        settings = {**table, "max_new_tokens": max_new_tokens, "temperature": temperature}
         request = Request(model, responses, settings, judge, judge_url, reward, label, overrides)
         evaluate(request, out)
 

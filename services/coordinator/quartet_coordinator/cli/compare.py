@@ -86,6 +86,6 @@ def compare(before: Path, after: Path, gated: Sequence[str], tolerance: float) -
                 if fault := _fault(result, new.get(suite), name, change, is_cost, tolerance):
                     faults.append(f"{name} of {suite} {fault}")
     if unused:
-        raise InputError(f"{before} has no figure {min(unused)}")
+        raise InputError(f"{before} has no metric {min(unused)}")
     if faults:
         raise QuartetError(f"{after} does not pass: {'; '.join(faults)}")

@@ -103,13 +103,9 @@ def _config(request: Request, model: str | None, folder: Path) -> Config:
             "raise its max_new_tokens instead"
         )
     data = judge.model_dump(include={"max_length", "chat_template_kwargs"})
-    changes = {
-        "model": config.model.model_copy(update={"name": judge.model}),
-        "data": config.data.model_copy(update=data),
-        "rollout": config.rollout.model_copy(update={"max_new_tokens": judge.max_new_tokens}),
-        "frozen": [],
-    }
-    return config.model_copy(update=changes)
+    rollout = {"max_new_tokens": judge.max_new_tokens}
+    config = config.changed(model={"name": judge.model}, data=data, rollout=rollout)
+    return config.model_copy(update={"frozen": []})
 
 
 def _local_model(name: str, config: Config) -> object:
@@ -147,9 +143,8 @@ def _saved_work(config: Config, folder: Path) -> tuple[SavedWork, SavedWork, Sav
 class EvalJob:
     def __init__(self, config: Config, responses: str | None, folder: RunFolder) -> None:
         self._folder = folder
-        self._benchmark = benchmark = BenchmarkRunner(
-            config.eval.suites[0], BenchmarkSettings.of(config), config.data
-        )
+        suite, settings = config.eval.suites[0], BenchmarkSettings.of(config)
+        self._benchmark = benchmark = BenchmarkRunner(suite, settings, config.data)
         self._given_answers: list[list[Answer]] | None = None
         self._encoder = encoder = Encoder.of(config) if config.model.name != _NO_MODEL else None
         self._longest, roles = 2, set(scoring_roles(config))

@@ -25,22 +25,14 @@ from quartet_coordinator.storage.provenance import revisions
 def _for_one_cpu(config: Config, folder: Path, adapter: bool | None) -> Config:
     """Returns a config for one CPU, so that the export takes nothing from a live run."""
     save = {None: config.model.save, True: "adapter", False: "merged"}[adapter]
-    changes = {
-        "run": config.run.model_copy(update={"dir": str(folder)}),
-        "model": config.model.model_copy(update={"save": save}),
-        "train": config.train.model_copy(update={"loss": None}),
-        "services": ServicesConfig(),
-        "ray": RayConfig(),
-    }
-    return config.model_copy(update=changes)
+    config = config.changed(run={"dir": str(folder)}, model={"save": save}, train={"loss": None})
+    return config.model_copy(update={"services": ServicesConfig(), "ray": RayConfig()})
 
 
 def _only_the_policy(config: Config) -> Config:
     """An export needs none of the run's other models, so they may have changed."""
-    model = config.model.model_copy(update=dict.fromkeys(["reference", "critic", "teacher"]))
-    return config.model_copy(
-        update={"model": model, "rewards": [], "frozen": [], "eval": EvalConfig()}
-    )
+    config = config.changed(model=dict.fromkeys(["reference", "critic", "teacher"]))
+    return config.model_copy(update={"rewards": [], "frozen": [], "eval": EvalConfig()})
 
 
 async def _export(config: Config, state: RunState, scratch: RunFolder) -> None:

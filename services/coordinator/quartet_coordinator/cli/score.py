@@ -37,10 +37,8 @@ def score(
 ) -> None:
     rewards = [scorer_table(model, label)]
     config = batch_config("score", model, data, out, overrides, rewards=rewards)
-    templates, prefix = (
-        RewardTemplates(config.scorers, config.services),
-        config.data.response_prefix,
-    )
+    templates = RewardTemplates(config.scorers, config.services)
+    prefix = config.data.response_prefix
     read = partial(sample_of_row, rewards=config.rewards, templates=templates, prefix=prefix)
 
     def start(services: Services) -> Worker:

@@ -56,8 +56,7 @@ def train(
         if dry_run:
             say("\n".join([*preflight.describe(preflight.starting_point()), *preflight.preview()]))
         else:
-            final = preflight if stage.config == stage.preview else make(stage.config)
-            _train(final)
+            _train(preflight if stage.config == stage.preview else make(stage.config))
 
 
 def _preflight(config: Config, *, accept_code_changes: bool, stand_in: bool = False) -> Preflight:
@@ -110,7 +109,7 @@ def _train(preflight: Preflight) -> None:
                 run_logged(folder, partial(_run, preflight, start, origin, stop, cleanup), stop)
     say(f"The model is in {folder.model}")
     if preflight.config.train.ema_decay:
-        say("It is the moving average. The run's figures are of the live weights, and not of it.")
+        say("It is the moving average. The run's metrics are of the live weights, and not of it.")
 
 
 async def _run(

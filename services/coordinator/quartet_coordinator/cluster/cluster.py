@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass, field
 
 from quartet.concurrency import task_group, together, until
 from quartet.errors import InputError, QuartetError
@@ -24,25 +25,20 @@ from quartet_coordinator.storage.folder import RunFolder
 _DNS_SECONDS = 3
 
 
+@dataclass(eq=False, repr=False)
 class Cluster:
     """It holds a run's services, each with a task that supervises it."""
 
-    def __init__(
-        self,
-        settings: ServicesConfig,
-        priority: int,
-        folder: RunFolder,
-        launched: Launched,
-        tasks: asyncio.TaskGroup,
-    ) -> None:
-        self.settings, self.priority = settings, priority
-        self.folder, self.launched = folder, launched
-        self.services: list[Service] = []
-        self.started = False
-        self.role_failures: dict[str, str] = {}  # These say why a role has no service left.
-        self._tasks = tasks
-        self._watchers: list[asyncio.Task[None]] = []
-        self._loaders: list[tuple[str, Loader]] = []
+    settings: ServicesConfig
+    priority: int
+    folder: RunFolder
+    launched: Launched
+    _tasks: asyncio.TaskGroup
+    services: list[Service] = field(default_factory=list)
+    started: bool = False
+    role_failures: dict[str, str] = field(default_factory=dict)  # why a role has no service left
+    _watchers: list[asyncio.Task[None]] = field(default_factory=list)
+    _loaders: list[tuple[str, Loader]] = field(default_factory=list)
 
     def in_role(self, role: str) -> list[Service]:
         """Returns the role's services, including those that are lost but may return."""

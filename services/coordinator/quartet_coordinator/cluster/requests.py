@@ -65,12 +65,10 @@ async def trainer_request(
 ) -> trainer_pb2.TrainerServiceLoadRequest:
     """`outputs` names a reward model's heads. Without a `layout`, the trainer chooses one."""
     train, is_policy = config.train, peer.role != "critic"
-    objective = ALGORITHMS[config.algorithm].objective
-    head = objective.head if objective else trainer_pb2.HEAD_POLICY
     name = config.model.name if is_policy else config.model.critic or config.model.name
     request = trainer_pb2.TrainerServiceLoadRequest(
         model=await _policy_spec(peer, name, config),
-        head=head if is_policy else trainer_pb2.HEAD_VALUE,
+        head=ALGORITHMS[config.algorithm].head if is_policy else trainer_pb2.HEAD_VALUE,
         outputs=outputs,
         shared_folder=str(Path(config.run.dir, "logs")),
         seed=config.run.seed % 2**63,
@@ -134,8 +132,8 @@ async def rollout_requests(
 
 def export_request(config: Config, encoder: Encoder) -> trainer_pb2.ExportRequest:
     """Returns an export's settings. The trainer's client adds the paths."""
-    data, objective, template = config.data, ALGORITHMS[config.algorithm].objective, None
-    if data.chat is False and objective and objective.head != trainer_pb2.HEAD_POLICY:
+    data, template = config.data, None
+    if data.chat is False and ALGORITHMS[config.algorithm].head != trainer_pb2.HEAD_POLICY:
         # A scorer would apply the template, and the model has not been trained with it.
         template = ""
     elif data.chat_template:

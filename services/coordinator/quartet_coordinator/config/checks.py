@@ -106,8 +106,7 @@ def _supervised_faults(config: Config, algorithm: Algorithm) -> Faults:
 
 
 def _training_faults(config: Config, algorithm: Algorithm) -> Faults:
-    name, train, data = algorithm.name, config.train, config.data
-    head = algorithm.objective.head if algorithm.objective else HEAD_POLICY
+    name, head, train, data = algorithm.name, algorithm.head, config.train, config.data
     yield not any(s.train for s in data.sources), "data.train: missing"
     yield algorithm.has_teacher and not config.model.teacher, f"{name} needs model.teacher"
     yield config.model.teacher and not algorithm.has_teacher, f"{name} has no use for model.teacher"

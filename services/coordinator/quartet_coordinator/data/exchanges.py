@@ -50,9 +50,8 @@ def as_conversation(transcript: Content, key: str) -> Messages:
         raise BadRow(
             f"{key!r} is text, not a conversation; give a prompt, or set data.chat = false"
         )
-    return read_messages(
-        [{"role": r, "content": c} for r, c in zip(parts[::2], parts[1::2], strict=True)], key
-    )
+    turns = zip(parts[::2], parts[1::2], strict=True)
+    return read_messages([{"role": role, "content": text} for role, text in turns], key)
 
 
 def at_last_answer(conversation: Content) -> tuple[Messages, Messages]:

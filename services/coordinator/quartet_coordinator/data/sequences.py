@@ -103,9 +103,8 @@ def _answers(encoder: Encoder, whole: Conversation, start: int) -> list[Answer]:
         continues = not number and turn["role"] == "assistant" and is_begun(messages)
         trained = is_trained(turn) and bool(messages)
         if trained:
-            answers.append(
-                encoder.answers.write(whole.of(messages), turn, new, continues=continues)
-            )
+            answer = encoder.answers.write(whole.of(messages), turn, new, continues=continues)
+            answers.append(answer)
         messages = list(with_answer(messages, turn)) if continues else [*messages, turn]
         new = len(messages) if trained else new
     for message in messages[new:]:

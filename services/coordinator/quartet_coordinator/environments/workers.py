@@ -208,9 +208,8 @@ class Worker:
 
     def _check_process(self) -> None:
         """Notices that the worker has ended, even if one of its children holds the socket open."""
-        if self.is_alive and os.waitid(
-            os.P_PID, self._process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT
-        ):
+        has_ended = os.WEXITED | os.WNOHANG | os.WNOWAIT
+        if self.is_alive and os.waitid(os.P_PID, self._process.pid, has_ended):
             self._kill()
 
     async def _abort(self, suspects: Sequence[_RunningEpisode]) -> None:

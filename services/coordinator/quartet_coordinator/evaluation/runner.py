@@ -46,7 +46,7 @@ from quartet_coordinator.settings.watching import SuiteConfig
 # These leave room for separators, and for an answer that has more tokens when it is read again.
 _SPARE_TOKENS = 256
 _JUDGE_NOTE = (
-    "The judge's prompts are Quartet's own, so these figures cannot be compared with leaderboards."
+    "The judge's prompts are Quartet's own, so these metrics cannot be compared with leaderboards."
 )
 
 
@@ -267,9 +267,8 @@ class BenchmarkRunner:
             [worst(question)] * (len(samples) - len(scores))
             for question, samples, scores in zip(self.questions, answers, graded, strict=True)
         ]
-        passes = pass_at_k_scores(
-            [[*ok, *lost] for ok, lost in zip(graded, failed, strict=True)], main
-        )
+        attempts = [[*ok, *lost] for ok, lost in zip(graded, failed, strict=True)]
+        passes = pass_at_k_scores(attempts, main)
         prompts = []
         for i, (key, question) in enumerate(zip(ids, self.questions, strict=True)):
             parts: list[Scores] = [finished[key]] if graded[i] else []

@@ -165,13 +165,11 @@ class Result(BaseModel, frozen=True):
 
     def caveats(self) -> list[str]:
         lines = []
-        if self.ungraded:
-            lines.append(
-                f"{self.ungraded} of {self.attempted} responses could not be graded, and count as "
-                "the worst score."
-                if self.attempted
-                else f"{self.ungraded} responses could not be graded, and are left out."
-            )
+        if self.ungraded and self.attempted:
+            share = f"{self.ungraded} of {self.attempted}"
+            lines.append(f"{share} responses could not be graded, and count as the worst score.")
+        elif self.ungraded:
+            lines.append(f"{self.ungraded} responses could not be graded, and are left out.")
         if self.truncated:
             lines.append(
                 f"{self.truncated} of {self.attempted} responses were cut off at the token limit."

@@ -44,8 +44,8 @@ def _with_precision(workload: Workload, cluster: Cluster) -> Workload:
         raise InputError(bfloat16_refusal(older.name))
     if older is None or config.model.precision != "auto":
         return workload
-    model = config.model.model_copy(update={"precision": workload.precision_without_bfloat16})
-    return replace(workload, config=config.model_copy(update={"model": model}))
+    precision = workload.precision_without_bfloat16
+    return replace(workload, config=config.changed(model={"precision": precision}))
 
 
 class Loader:
@@ -69,10 +69,7 @@ class Loader:
         if trainer and "rollout" in self.roles:
             self.sleeps = fit(workload, assignments, _hardware(trainer)).sleeps
         # This is settled for the whole run, since an engine has to know it from its start.
-        placement = config.placement.model_copy(update={"sleep": self.sleeps})
-        self._workload = replace(
-            workload, config=config.model_copy(update={"placement": placement})
-        )
+        self._workload = replace(workload, config=config.changed(placement={"sleep": self.sleeps}))
 
     def _assignments(self) -> list[DeviceAssignment]:
         """Returns the devices of all services that hold models, including lost ones."""

@@ -50,11 +50,9 @@ def layout_of(workload: Workload) -> PlacementPlan:
     check_divisions(workload)
     if config.model.four_bit and not config.services.trainer and not find_spec("bitsandbytes"):
         raise InputError("model.four_bit needs bitsandbytes, from Quartet's `qlora` extra")
-    choice = (
-        PlacementPlan([], MemoryPlan(), [])
-        if config.ray.address
-        else choose(workload, *this_machine())
-    )
+    if config.ray.address:
+        return PlacementPlan([], MemoryPlan(), [])
+    choice = choose(workload, *this_machine())
     for role in {placement.role for placement in choice.placements} - {"reward"}:
         if not {"torch", "torch" if role == "rollout" else "deepspeed"} <= versions().keys():
             raise InputError(
@@ -107,9 +105,8 @@ class Preflight:
             FunctionFile.read(config.train.estimator).load()
         algorithm, dataset = ALGORITHMS[config.algorithm], read_dataset(config)
         benchmarks = [BenchmarkRunner(s, BenchmarkSettings.of(config)) for s in config.eval.suites]
-        dataset.max_length = max(
-            [dataset.max_length, *(e.longest(dataset.encoder) for e in benchmarks)]
-        )
+        for benchmark in benchmarks:
+            dataset.max_length = max(dataset.max_length, benchmark.longest(dataset.encoder))
         checkpoints = Checkpoints(folder.checkpoints, config.train.keep_checkpoints)
         if not stand_in:
             latest = checkpoints.latest()
@@ -168,12 +165,10 @@ class Preflight:
         return start.exported and start.step == self.steps(start) and self.folder.model.exists()
 
     def describe(self, start: RunState) -> list[str]:
-        config, size = self.config, f"{self.schedule.step_size} examples"
+        config, unit = self.config, "examples"
         if self.algorithm.samples:
-            size = (
-                f"{self.schedule.step_size} prompts x {config.rollout.samples_per_prompt} samples"
-            )
-        length = f"{self.steps(start)} steps of {size}"
+            unit = f"prompts x {config.rollout.samples_per_prompt} samples"
+        length = f"{self.steps(start)} steps of {self.schedule.step_size} {unit}"
         first, *others = findings(self.dataset)
         lines = [
             f"method   {config.algorithm} on {config.model.name}, {length}",
@@ -184,30 +179,22 @@ class Preflight:
         if config.environments:
             lines.append(f"episodes {', '.join(map(environment_title, config.environments))}")
         if config.rewards:
-            lines.append(
-                "rewards  " + " + ".join(f"{r.weight:g} x {r.title}" for r in config.rewards)
-            )
+            terms = (f"{reward.weight:g} x {reward.title}" for reward in config.rewards)
+            lines.append(f"rewards  {' + '.join(terms)}")
         if idle := idle_settings(config):
             lines.append(f"unused   {', '.join(idle)}")
-        places = [
-            f"{role} at {address}"
-            for role, address in given_addresses(config.services, self.workload.roles)
-        ]
+        given = given_addresses(config.services, self.workload.roles)
+        places = [f"{role} at {address}" for role, address in given]
         for placement in self.layout.placements:
             gpus = ",".join(map(str, placement.gpus))
             places.append(f"{placement.role} on {f'GPU {gpus}' if gpus else 'the CPU'}")
         if config.ray.address:
             places.append(f"{'the rest' if places else 'all'} on Ray at {config.ray.address}")
         resuming = f", resuming after step {start.step}" if start.step else ""
-        return [
-            *lines,
-            f"services {', '.join(places)}",
-            *(f"layout   {reason}" for reason in self.layout.reasons),
-            f"folder   {self.folder.path}{resuming}",
-        ]
+        lines.append(f"services {', '.join(places)}")
+        lines += [f"layout   {reason}" for reason in self.layout.reasons]
+        return [*lines, f"folder   {self.folder.path}{resuming}"]
 
     def preview(self) -> list[str]:
-        objective = self.algorithm.objective
-        classifies = objective is not None and objective.head != HEAD_POLICY
-        example = first_example(self.dataset, classifies=classifies)
+        example = first_example(self.dataset, classifies=self.algorithm.head != HEAD_POLICY)
         return ["", *example, "", *length_distribution(self.dataset)]

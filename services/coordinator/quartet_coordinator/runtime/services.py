@@ -94,11 +94,8 @@ class Services:
             for replica in self.session.sampler.pool.members.values()
         }
         routes = {_word(types_pb2.Transport.Name(r.transport)) for r in self.session.weights.routes}
-        return [
-            f"engine   {', '.join(sorted(engines))}",
-            line,
-            f"weights  {', '.join(sorted(routes))}",
-        ]
+        engine, route = ", ".join(sorted(engines)), ", ".join(sorted(routes))
+        return [f"engine   {engine}", line, f"weights  {route}"]
 
 
 def _word(enum_name: str) -> str:

@@ -40,8 +40,7 @@ def plan_tokens(config: Config, encoder: Encoder, earlier: list[int] | None) -> 
         return TokenPlan(sorted(new), earlier or [])
     if model.lora_tokens != "auto":
         return TokenPlan(sorted(new), sorted(new | _ids_of(encoder, model.lora_tokens)))
-    objective = ALGORITHMS[config.algorithm].objective
-    writes = not objective or objective.head == HEAD_POLICY
+    writes = ALGORITHMS[config.algorithm].head == HEAD_POLICY
     try:
         return TokenPlan(sorted(new), sorted(new | _untrained(encoder, new, writes=writes)))
     except Exception as error:

@@ -140,9 +140,8 @@ class CustomGrpcBackend(GrpcBackend):
             # With their default settings, servers hang up on pings more often than every 5 minutes.
             ("grpc.keepalive_time_ms", 600_000),
         ]
-        super().__init__(
-            reward, Peer("custom reward", reward.address, custom_credentials(reward), options)
-        )
+        peer = Peer("custom reward", reward.address, custom_credentials(reward), options)
+        super().__init__(reward, peer)
 
     async def connect(self, seconds: float) -> None:
         await self._peer.connect(seconds)

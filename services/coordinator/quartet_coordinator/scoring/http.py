@@ -35,15 +35,12 @@ def read_reply(sample_id: str, body: bytes) -> pb.ScoreResult:
         reply = json.loads(body)
         if isinstance(reply, dict) and (reward := _number(reply.get("rewards"))) is not None:
             logs = reply.get("extra_logs")
-            others = {
-                **(logs if isinstance(logs, dict) else {}),
-                "scores": reply.get("scores", reward),
-            }
+            others = logs if isinstance(logs, dict) else {}
+            others["scores"] = reply.get("scores", reward)
             details = {k: n for k, v in others.items() if (n := _number(v)) is not None}
             return pb.ScoreResult(id=sample_id, reward=reward, details=details)
-    return pb.ScoreResult(
-        id=sample_id, error=f'it gave {body!r:.100}, with no one number as "rewards"'
-    )
+    fault = f'it gave {body!r:.100}, with no one number as "rewards"'
+    return pb.ScoreResult(id=sample_id, error=fault)
 
 
 class HttpBackend:

@@ -6,14 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from quartet.graders.rules import Rule
-from quartet_coordinator.settings.section import (
-    Amount,
-    Auto,
-    Fraction,
-    Positive,
-    Section,
-    Text,
-)
+from quartet_coordinator.settings.section import Amount, Auto, Fraction, Positive, Section, Text
 
 
 class RewardConfig(Section):

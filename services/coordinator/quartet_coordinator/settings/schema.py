@@ -1,5 +1,6 @@
 """A config, from which docs/config.md is generated."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Annotated, Literal, Self
@@ -130,6 +131,11 @@ class Config(Section):
 
     _template_date: datetime | None = PrivateAttr(None)
     _tokens: TokenPlan = PrivateAttr(TokenPlan())
+
+    def changed(self, **tables: Mapping[str, object]) -> Self:
+        """Returns a copy with other values for some keys of these tables. It checks none."""
+        new = {name: getattr(self, name).model_copy(update=keys) for name, keys in tables.items()}
+        return self.model_copy(update=new)
 
     @property
     def template_date(self) -> datetime | None:

@@ -131,10 +131,8 @@ def _best(workload: Workload, hardware: Hardware, gpus: int) -> PlacementPlan:
     wanted = config.placement.colocate
     options = [(wanted is True, widths)]
     has_several_roles = len(roles_to_start(config.services, workload.roles)) > 1
-    must_stay_apart = (
-        config.rollout.max_staleness or config.gpus != GpusConfig() or config.ray.pools
-    )
-    if wanted == "auto" and has_several_roles and not must_stay_apart:
+    stay_apart = config.rollout.max_staleness or config.gpus != GpusConfig() or config.ray.pools
+    if wanted == "auto" and has_several_roles and not stay_apart:
         options.append((True, widths))
     if config.placement.reward_gpus == "auto" and options[-1][0]:
         # Beside a rollout replica, a reward service may have to spread its models further.
@@ -161,15 +159,10 @@ def _remedy(workload: Workload, hardware: Hardware, gpus: int) -> str:
     def works(count: int, **model: object) -> bool:
         opened = dict.fromkeys(["ranks", "zero_stage", "offload", "micro_batch_tokens"], "auto")
         automatic_replicas = dict.fromkeys(["replicas", "tensor_parallel"], "auto")
-        changes = {
-            "model": config.model.model_copy(update=model),
-            "train": config.train.model_copy(update=opened),
-            "rollout": config.rollout.model_copy(update=automatic_replicas),
-            "placement": type(config.placement)(),
-            "gpus": GpusConfig(),
-        }
+        changed = config.changed(model=model, train=opened, rollout=automatic_replicas)
+        unplaced = {"placement": type(config.placement)(), "gpus": GpusConfig()}
         roles = None if workload.trains else workload.roles
-        other = Workload.of(config.model_copy(update=changes), workload.step, roles)
+        other = Workload.of(changed.model_copy(update=unplaced), workload.step, roles)
         plan = _best(other, hardware, count).memory
         return not (plan.tight(hardware) or plan.impossible(hardware))
 

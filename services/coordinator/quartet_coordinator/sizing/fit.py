@@ -82,9 +82,8 @@ class _Planner:
         if config.placement.sleep != "auto":
             return self._fastest_plan(sleeps=config.placement.sleep)
         awake = self._fastest_plan(sleeps=False)
-        if config.rollout.max_staleness or roles_beside_rollout(self.assignments).isdisjoint(
-            TRAINERS
-        ):
+        beside = roles_beside_rollout(self.assignments)
+        if config.rollout.max_staleness or beside.isdisjoint(TRAINERS):
             return awake
         asleep = self._fastest_plan(sleeps=True)
         return asleep if awake.tight(self.hardware) or awake.trainers != asleep.trainers else awake

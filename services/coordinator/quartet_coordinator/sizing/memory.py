@@ -106,9 +106,8 @@ def trainer_memory(
     # briefly holds a second copy of the gradients.
     state = trained * (12 if stage == 0 else 16 / shards + (4 + size if stage == 1 else 0))
     buffers = 0.0 if stage == 0 else 8 * bucket
-    gradient_copy = (
-        4 * trained / shards if 0 < stage < 3 and (size == 4 or not hardware.cuda) else 0
-    )
+    copies_gradients = 0 < stage < 3 and (size == 4 or not hardware.cuda)
+    gradient_copy = 4 * trained / shards if copies_gradients else 0
     if stage == 3:
         block = shape.attention + max(shape.experts, shape.feed_forward)
         weights /= shards

@@ -37,8 +37,7 @@ def _task(config: Config, role: str, model: PreTrainedConfig) -> str:
     """Returns the suffix of the class that the role loads, or nothing for a language model."""
     if role == "reward":
         return _TASKS[HEAD_STEPS if is_a(model, _TASKS[HEAD_STEPS]) else HEAD_REWARD]
-    objective = ALGORITHMS[config.algorithm].objective
-    return _TASKS.get(objective.head, "") if objective and role == "trainer" else ""
+    return _TASKS.get(ALGORITHMS[config.algorithm].head, "") if role == "trainer" else ""
 
 
 def _class_obstacle(name: str, model: PreTrainedConfig, task: str) -> str:

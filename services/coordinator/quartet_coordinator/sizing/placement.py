@@ -120,12 +120,7 @@ _UNITS = {
 
 
 def _requested(
-    role: str,
-    setting: int | str,
-    size: int,
-    unit: int,
-    chosen: Sequence[int] | None,
-    gpus: int,
+    role: str, setting: int | str, size: int, unit: int, chosen: Sequence[int] | None, gpus: int
 ) -> int:
     """Returns how many GPUs the config gives the role, or 0 for `auto`. `unit` must divide that."""
     if not unit:

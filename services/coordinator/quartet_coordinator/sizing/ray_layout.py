@@ -68,9 +68,8 @@ class Layout:
         bundles: list[Bundle] = []
         position_of: dict[int, BundlePosition] = {}
         for gpus in _gpus_by_bundle(placements):
-            position_of |= {
-                gpu: BundlePosition(len(bundles), index) for index, gpu in enumerate(gpus)
-            }
+            for index, gpu in enumerate(gpus):
+                position_of[gpu] = BundlePosition(len(bundles), index)
             bundles.append({"GPU": len(gpus)})
         positions = []
         for placement in placements:

@@ -55,9 +55,8 @@ def _experts(config: PreTrainedConfig) -> float:
         return 0
     count = _setting(config, "num_local_experts", "num_experts", "n_routed_experts")
     # In Jamba and Llama 4 Maverick, only one layer in so many has any.
-    return float(
-        count / (_setting(config, "expert_layer_period", "interleave_moe_layer_step") or 1)
-    )
+    period = _setting(config, "expert_layer_period", "interleave_moe_layer_step") or 1
+    return float(count / period)
 
 
 def _vision_tower(whole: PreTrainedConfig) -> int:

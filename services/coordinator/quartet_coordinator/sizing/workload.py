@@ -84,9 +84,9 @@ class Workload:
     def of(cls, config: Config, step: StepShape, roles: Roles | None = None) -> Self:
         """By default, the roles are those of a training run."""
         roles = training_roles(config) if roles is None else roles
-        model, objective, shapes = config.model, ALGORITHMS[config.algorithm].objective, {}
+        model, head, shapes = config.model, ALGORITHMS[config.algorithm].head, {}
         for role in roles - {"reward"}:
-            logits = role != "critic" and not (objective and objective.head != HEAD_POLICY)
+            logits = role != "critic" and head == HEAD_POLICY
             name = getattr(model, role, None) or model.name
             multimodal = is_multimodal(model.name, config.data)
             shapes[role] = Shape.of(load_config(name), has_logits=logits, multimodal=multimodal)

@@ -38,12 +38,8 @@ def _hashed(sources: Mapping[Path, bytes]) -> dict[str, str]:
 
 def changed_files(before: CodeDigests, now: CodeDigests) -> list[str]:
     """Returns the files that were edited, added or removed, for the functions that both have."""
-    changed = {
-        path
-        for name in before.keys() & now.keys()
-        for path, _ in before[name].items() ^ now[name].items()
-    }
-    return sorted(changed)
+    differing = (before[name].items() ^ now[name].items() for name in before.keys() & now.keys())
+    return sorted({path for files in differing for path, _ in files})
 
 
 def have_changed(files: Sequence[str]) -> str:

@@ -70,21 +70,22 @@ def keeps(rollout: RolloutConfig, group: Sequence[Rollout]) -> bool:
     return rollout.filter == "none" or len(set(rewards)) > 1
 
 
+@dataclass(eq=False, repr=False)
 class BatchSource(abc.ABC):
-    def __init__(
-        self, schedule: Schedule, start: RunState, ahead: int, queues: Counter[str]
-    ) -> None:
-        self._schedule, self._ahead, self._queues = schedule, ahead, queues
-        self.position = start.position
-        self._put_back = deque(start.untrained)
+    _schedule: Schedule
+    _start: RunState
+    _ahead: int
+    _queues: Counter[str]
+
+    def __post_init__(self) -> None:
+        self.position, self._put_back = self._start.position, deque(self._start.untrained)
         self._under_way: deque[tuple[StepBatch, asyncio.Task[None]]] = deque()
 
     @property
     def in_flight(self) -> list[int]:
         """These are the stream indices before `position` that no finished step has used."""
-        return sorted(
-            itertools.chain(self._put_back, *(r.stream_indices for r, _ in self._under_way))
-        )
+        started = (batch.stream_indices for batch, _ in self._under_way)
+        return sorted(itertools.chain(self._put_back, *started))
 
     def steps(self, step: int) -> int:
         """Returns the run's length as known after `step`. Filtering shortens a run of epochs."""
@@ -132,22 +133,13 @@ class BatchSource(abc.ABC):
     async def _fill(self, batch: StepBatch, stream_indices: list[int], version: int) -> None: ...
 
 
+@dataclass(eq=False, repr=False)
 class OfflineSource(BatchSource):
-    def __init__(
-        self,
-        schedule: Schedule,
-        start: RunState,
-        ahead: int,
-        queues: Counter[str],
-        precomputer: Precomputer,
-    ) -> None:
-        super().__init__(schedule, start, ahead, queues)
-        self._precomputer = precomputer
+    _precomputer: Precomputer
 
     async def _fill(self, batch: StepBatch, stream_indices: list[int], version: int) -> None:
-        batch.items = await self._precomputer.precompute(
-            list(map(self._schedule.item, stream_indices))
-        )
+        examples = list(map(self._schedule.item, stream_indices))
+        batch.items = await self._precomputer.precompute(examples)
         self._queues.update(training=len(batch.items))
         batch.tokens = sum(len(s.ids) for example in batch.items for s in example.sequences)
         if dropped := len(stream_indices) - len(batch.items):
@@ -195,12 +187,11 @@ class OnlineSource(BatchSource):
         if batch.sampled:
             batch.tokens = sum(len(r.trajectory.token_ids) for r in batch.sampled)
             expected = len(batch.stream_indices) * rollout.samples_per_prompt
+            dropped = expected - count_episodes(batch.sampled) - stats.counts["empty"]
             batch.metrics = {
                 **episode_metrics(batch.sampled),
                 "filtered_groups": len({r.group for r in batch.sampled}) - groups,
-                "dropped_episodes": expected
-                - count_episodes(batch.sampled)
-                - stats.counts["empty"],
+                "dropped_episodes": dropped,
                 **clock.take(),
             }
             if batch.sampled[0].dialogue:

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from quartet.client.trainer import TrainerClient
 from quartet.errors import EvictedError, QuartetError
@@ -21,29 +22,24 @@ from quartet_coordinator.training.supervised_learner import SupervisedLearner
 log = logging.getLogger(__name__)
 
 
+@dataclass(eq=False, repr=False)
 class Checkpointer:
-    def __init__(
-        self,
-        state: LiveState,
-        trainers: Mapping[str, TrainerClient],
-        folder: RunFolder,
-        checkpoints: Checkpoints,
-        train: TrainConfig,
-        model_name: str,
-        export: ExportRequest,
-    ) -> None:
-        self._state, self._trainers = state, trainers
-        self._folder, self._checkpoints, self._train = folder, checkpoints, train
-        self._model_name, self._export = model_name, export
-        self._start, self._saved_at = state.start.step, time.monotonic()
+    _state: LiveState
+    _trainers: Mapping[str, TrainerClient]
+    _folder: RunFolder
+    _checkpoints: Checkpoints
+    _train: TrainConfig
+    _model_name: str
+    _export: ExportRequest
+    _saved_at: float = field(default_factory=time.monotonic)
 
     async def restore(self) -> None:
         self._folder.check_claim()
-        checkpoints = self._checkpoints
-        for later in (step for step in checkpoints.steps if step > self._start):
+        checkpoints, start = self._checkpoints, self._state.start.step
+        for later in (step for step in checkpoints.steps if step > start):
             checkpoints.set_aside(later, "its manifest cannot be read")
-        if self._start:
-            await checkpoints.restore(self._start, self._trainers)
+        if start:
+            await checkpoints.restore(start, self._trainers)
 
     @property
     def is_due(self) -> bool:
@@ -79,7 +75,7 @@ class Checkpointer:
         await (self._try_to_save() if stop.asked.is_set() else self.save())
 
     async def _try_to_save(self) -> None:
-        if self._state.step > self._start:
+        if self._state.step > self._state.start.step:
             try:
                 await self.save()
                 report(f"Saved step {self._state.step}.")

@@ -152,17 +152,15 @@ class Evaluator:
         held_out = self._dataset.held_out
         if not self._learner:
             return held_out
+        if not self._settings.table.rewards:
+            return []
         about = self._dataset.store.column("prompt")[held_out.row_indices]
-        firsts = (
-            np.sort(np.unique(about, return_index=True)[1]) if self._settings.table.rewards else ()
-        )
+        firsts = np.sort(np.unique(about, return_index=True)[1])
         return [prompt for index in firsts if (prompt := held_out[index].prompt)]
 
     def _scores(self, rollout: Rollout) -> Scores:
-        scores = {
-            **finite(rollout.score.details),
-            "response_length": len(rollout.trajectory.token_ids),
-        }
+        length = len(rollout.trajectory.token_ids)
+        scores = {**finite(rollout.score.details), "response_length": length}
         return Scores(scores=scores | ({} if self._learner else {"reward": rollout.score.reward}))
 
     def _ungraded_scores(self, worst: Scores, prompt: Prompt) -> Scores:
@@ -173,11 +171,8 @@ class Evaluator:
         return Scores(scores={k: v for k, v in scores if k.partition("/")[0] not in others})
 
     async def _held_out(self, prompts: Sequence[Prompt], version: int) -> Result:
-        settings, samples, empty = (
-            self._settings,
-            self._settings.table.samples_per_prompt,
-            Counter[int](),
-        )
+        settings, empty = self._settings, Counter[int]()
+        samples = settings.table.samples_per_prompt
         groups: list[list[Rollout]] = [[] for _ in prompts]
         for rollout in await self.collect(prompts, samples, version, empty):
             groups[rollout.group].append(rollout)
@@ -220,9 +215,8 @@ class Evaluator:
         if not (main := next((key for key in ("accuracy", "nll") if key in rows[0].scores), None)):
             # With no metric for each row, the journal must still know what was measured.
             whole = PromptResult(id="all", scores=finite({"loss": measured["loss"]}))
-            evaluation.results.append(
-                Result(suite=EXAMPLES, main="loss", costs=["loss"], prompts=[whole])
-            )
+            result = Result(suite=EXAMPLES, main="loss", costs=["loss"], prompts=[whole])
+            evaluation.results.append(result)
             evaluation.metrics |= {f"eval/{name}": value for name, value in measured.items()}
             return
         content = self._dataset.store.column("content")[held_out.row_indices]
@@ -250,11 +244,9 @@ class Evaluator:
         # The main metric keeps its interval over rows, since a row's steps are not independent.
         by_row = {main, f"{main}/low", f"{main}/high"}
         is_finite = np.isfinite(measured[main])
-        evaluation.metrics |= {
-            f"eval/{name}": value
-            for name, value in measured.items()
-            if not (is_finite and name in by_row)
-        }
+        for name, value in measured.items():
+            if not (is_finite and name in by_row):
+                evaluation.metrics[f"eval/{name}"] = value
 
     async def evaluate(self, version: int) -> Evaluation:
         evaluation = Evaluation()
@@ -271,12 +263,10 @@ class Evaluator:
                 earlier = self._ranges.get(benchmark.suite.title, {})
                 evaluation.add(await benchmark.grade(answers, graders, earlier))
         for result in evaluation.results:
-            self._ranges[result.suite] = score_ranges(
-                result.prompts, self._ranges.get(result.suite, {})
-            )
-        if self._settings.table.best not in ("auto", "none") and not main_metric(
-            self._settings.ranked, evaluation.metrics
-        ):
+            earlier = self._ranges.get(result.suite, {})
+            self._ranges[result.suite] = score_ranges(result.prompts, earlier)
+        is_named = self._settings.table.best not in ("auto", "none")
+        if is_named and not main_metric(self._settings.ranked, evaluation.metrics):
             keys = [key[5:] for key in evaluation.metrics if not key.endswith(("/low", "/high"))]
             raise InputError(f"eval.best must be one of {', '.join(keys)}")
         return evaluation

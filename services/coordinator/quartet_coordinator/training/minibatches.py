@@ -76,9 +76,8 @@ class Updates:
         train, count = self.settings.train, len(batch.rollouts)
         random = np.random.default_rng([self.settings.seed, self.step])
         for _ in range(train.passes):
-            for indices in np.array_split(
-                random.permutation(count), min(train.mini_batches, count)
-            ):
+            order = random.permutation(count)
+            for indices in np.array_split(order, min(train.mini_batches, count)):
                 mini = batch.select(np.sort(indices))
                 weights = averaging(mini.lengths, train, self.settings.rollout.max_new_tokens)
                 yield mini.adding(weights=list(weights[:, None]))
@@ -124,11 +123,9 @@ class Updates:
 
     async def of_critic(self, trainer: TrainerClient, batch: RolloutBatch) -> Metrics:
         train = self.settings.train
-        rate, spec = (
-            train.critic_learning_rate,
-            pb.StepSpec(value=pb.ValueLoss(clip=train.value_clip)),
-        )
+        rate = train.critic_learning_rate
         rate = self.lr_multiplier * (train.learning_rate if rate == "auto" else rate)
+        spec = pb.StepSpec(value=pb.ValueLoss(clip=train.value_clip))
         responses, tokens = [], []
         for mini in self._mini_batches(batch):
             responses.append(await make_update(trainer, mini, spec, rate))

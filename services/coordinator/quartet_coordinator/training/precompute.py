@@ -75,20 +75,15 @@ class Precomputer:
             return await self._with_reference(examples, reference)
         if teacher := self._teacher:
             parts = _shares(examples, teacher.replicas)
-            return [
-                e
-                for part in await together(self._with_teacher(p, teacher) for p in parts)
-                for e in part
-            ]
+            taught = await together(self._with_teacher(part, teacher) for part in parts)
+            return [example for part in taught for example in part]
         return list(examples)
 
     async def _with_reference(
         self, examples: Sequence[Example], model: ReferenceClient | BaseReference
     ) -> list[Example]:
         known = {example: self._cache.get(example) for example in examples}
-        parts = _shares(
-            [example for example, sums in known.items() if sums is None], model.replicas
-        )
+        unknown = [example for example, sums in known.items() if sums is None]
 
         async def compute(part: Sequence[Example]) -> None:
             batch = joined(_sequences(part))
@@ -100,7 +95,7 @@ class Precomputer:
                 known[example] = sums
                 self._cache.put(example, sums.tolist())
 
-        await together(map(compute, parts))
+        await together(map(compute, _shares(unknown, model.replicas)))
         return [
             replace(example, reference=np.asarray(known[example]).tolist()) for example in examples
         ]

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -28,20 +29,15 @@ def _split_at_step(path: Path, step: int) -> tuple[int, dict[str, Any]]:
     return size, {}
 
 
+@dataclass(eq=False, repr=False)
 class Recorder:
-    def __init__(
-        self,
-        folder: RunFolder,
-        journal: Journal,
-        checkpoints: Checkpoints,
-        trackers: Sequence[Tracker],
-        evaluation: EvalSettings,
-        alerts: AlertsConfig,
-        new_watchdog: Callable[[int], Watchdog],
-    ) -> None:
-        self._folder, self.journal, self._checkpoints = folder, journal, checkpoints
-        self._trackers, self._eval = trackers, evaluation
-        self._alert_settings, self._new_watchdog = alerts, new_watchdog
+    _folder: RunFolder
+    journal: Journal
+    _checkpoints: Checkpoints
+    _trackers: Sequence[Tracker]
+    _eval: EvalSettings
+    _alert_settings: AlertsConfig
+    _new_watchdog: Callable[[int], Watchdog]
 
     def rewind(self, sizes: Mapping[str, int]) -> None:
         """Cuts the journal back to a checkpoint's `sizes`, and replays it. Call this first."""

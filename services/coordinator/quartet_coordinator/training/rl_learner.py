@@ -69,9 +69,8 @@ class RLLearner:
         credit = by_token if self._algorithm.discounts else by_turn
         estimate = credit(self._estimate, experience, items)
         if how := self._train.whiten_advantages:
-            whitened = whiten_by_role(
-                estimate.advantages, items, batch.lengths, scale=how != "centre"
-            )
+            scale = how != "centre"
+            whitened = whiten_by_role(estimate.advantages, items, batch.lengths, scale=scale)
             estimate = replace(estimate, advantages=whitened)
         return Targets(batch, estimate, experience.values, metrics)
 

@@ -90,9 +90,8 @@ async def run_training(
                 has_eval_rewards=bool(config.eval.rewards),
             )
             stack.push_async_callback(runner.close)
-        record(
-            folder, start.step, origin, filter(None, (s.about for s in services.cluster.services))
-        )
+        descriptions = filter(None, (service.about for service in services.cluster.services))
+        record(folder, start.step, origin, descriptions)
         with span("load"):
             if runner:
                 await runner.start()
@@ -197,28 +196,15 @@ class _Run:
         if isinstance(learner, SupervisedLearner) and not preflight.algorithm.samples:
             # On a CPU, a frozen model that worked ahead would only take the trainer's cores.
             ahead = 1 if session.trainers["trainer"].loaded.devices[0].gpu else 0
-            batches, measurer = (
-                OfflineSource(
-                    preflight.schedule, start, ahead, self.status.queues, learner.precomputer
-                ),
-                learner,
-            )
+            queues, measurer = self.status.queues, learner
+            batches = OfflineSource(preflight.schedule, start, ahead, queues, learner.precomputer)
         settings = EvalSettings.of(config, conditions(config, dataset, preflight.benchmarks))
-        benchmarks = {
-            b: (
-                services.policy,
-                Graders(services.scorers, services.frozen.get(b.suite.judge or "")),
-            )
-            for b in preflight.benchmarks
-        }
+        benchmarks = {}
+        for benchmark in preflight.benchmarks:
+            judge = services.frozen.get(benchmark.suite.judge or "")
+            benchmarks[benchmark] = services.policy, Graders(services.scorers, judge)
         evaluator = Evaluator(
-            settings,
-            dataset,
-            benchmarks,
-            collector,
-            session.weights,
-            measurer,
-            folder.evaluations,
+            settings, dataset, benchmarks, collector, session.weights, measurer, folder.evaluations
         )
         journal = Journal(folder, config.run.logged_samples)
         recorder = Recorder(
@@ -253,11 +239,10 @@ class _Run:
             return RLLearner(
                 algorithm, settings, state, policy, critic, base_is_reference=bool(base)
             )
+        has_checkpoint = bool(preflight.checkpoints.steps)
         precomputer = Precomputer(
             dataset.encoder,
-            partial(
-                LogprobCache, preflight.folder.cache, dataset, bool(preflight.checkpoints.steps)
-            ),
+            partial(LogprobCache, preflight.folder.cache, dataset, has_checkpoint),
             self.services.scorers if algorithm.objective.conditions and config.rewards else None,
             session.reference or base,
             session.teacher,

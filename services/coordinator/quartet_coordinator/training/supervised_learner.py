@@ -151,17 +151,15 @@ class SupervisedLearner:
             if count:
                 metrics[name] = float(total / count)
             if count and name.startswith("accuracy"):
-                metrics[f"{name}/low"], metrics[f"{name}/high"] = wilson_interval(
-                    metrics[name], count
-                )
+                low, high = wilson_interval(metrics[name], count)
+                metrics |= {f"{name}/low": low, f"{name}/high": high}
         return metrics, rows
 
     async def reward_offsets(self) -> list[float]:
         """Returns each head's mean score on the reference answers."""
         answers, totals = self._dataset.reference_answers, np.zeros(len(self._dataset.heads))
         for part in self._batches(answers):
-            outputs = await self._trainer.forward(
-                [joined([a.sequences[0] for a in answers[part]])], 1
-            )
+            batch = joined([answer.sequences[0] for answer in answers[part]])
+            outputs = await self._trainer.forward([batch], 1)
             totals += outputs.reshape(-1, len(totals)).sum(axis=0, dtype=np.float64)
         return (totals / len(answers)).tolist() if answers else []

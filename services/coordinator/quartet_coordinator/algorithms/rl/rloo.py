@@ -8,9 +8,8 @@ from quartet_coordinator.algorithms.base import Algorithm, Estimate, Experience
 def estimate(experience: Experience) -> Estimate:
     """A = R - the mean of the group's other rewards, which is n / (n - 1) times R - mean R."""
     sizes = experience.group_sizes
-    return Estimate(
-        experience.returns(experience.centred_rewards * sizes / np.maximum(sizes - 1, 1))
-    )
+    advantages = experience.centred_rewards * sizes / np.maximum(sizes - 1, 1)
+    return Estimate(experience.returns(advantages))
 
 
 RLOO = Algorithm(

@@ -63,10 +63,7 @@ async def self_test() -> str:
     if not rows[0]["grad_norm"]:
         raise QuartetError(f"there was no gradient; its logs are in {home}/run/logs")
     shutil.rmtree(home)
-    used = [
-        " ".join(line.split())
-        for line in output.splitlines()
-        if line.startswith(("engine ", "trainer ", "weights "))
-    ]
+    described = ("engine ", "trainer ", "weights ")
+    used = [" ".join(line.split()) for line in output.splitlines() if line.startswith(described)]
     gap = max(row["logprob_gap/mean"] for row in rows)
     return f"{'; '.join(used)}; sampler within {gap:.1g} nats; {time.monotonic() - start:.0f} s"

@@ -132,23 +132,19 @@ def _launch_specs(
     ]
 
 
+@dataclass(eq=False, repr=False)
 class _RayService:
     """This is a service on Ray, with one actor for each of its processes."""
 
+    role: str
+    _specs: Sequence[LaunchSpec]
+    _reservation: Reservation
+    _positions: Sequence[BundlePosition]
+    owns_reservation: bool = False
     pid: int | None = None
 
-    def __init__(
-        self,
-        role: str,
-        specs: Sequence[LaunchSpec],
-        reservation: Reservation,
-        positions: Sequence[BundlePosition],
-        *,
-        owns_reservation: bool = False,
-    ) -> None:
-        self.role, self.credentials = role, specs[0].credentials
-        self._specs, self._positions = specs, positions
-        self._reservation, self._owns_reservation = reservation, owns_reservation
+    def __post_init__(self) -> None:
+        self.credentials = self._specs[0].credentials
         self._actors: list[Any] = []
         self._ranks: list[_RemoteProcess] = []
 
@@ -198,8 +194,8 @@ class _RayService:
 
     async def release(self) -> None:
         await self.stop()
-        if self._owns_reservation:
-            self._owns_reservation = False
+        if self.owns_reservation:
+            self.owns_reservation = False
             self._reservation.release()
 
 

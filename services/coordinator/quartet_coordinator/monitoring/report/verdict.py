@@ -69,7 +69,7 @@ def verdict(
     better, worse = ([row["name"] for row in rows if row["direction"] == way] for way in (1, -1))
     hacked = any(alert["kind"].endswith("_hacking") for alert in alerts)
     tone, title = "neutral", "No measurable change"
-    detail = "No held-out figure has moved by more than chance."
+    detail = "No held-out metric has moved by more than chance."
     if not rows:
         title, detail = "Not measured", "The run has no two evaluations of the same prompts."
     elif all(row["direction"] is None for row in rows):
