@@ -42,7 +42,7 @@ def by_turn(estimate: Estimator, experience: Experience, rollouts: Sequence[Roll
     turns = np.concatenate([np.repeat(np.arange(len(each)), each) for each in lengths])
     advantages, to_go = np.zeros(len(turns), np.float32), experience.rewards
     for turn in reversed(range(counts.max())):
-        earned = [e.turn_rewards[turn] if turn < len(e.turn_rewards) else 0 for e in rollouts]
+        earned = [r.turn_rewards[turn] if turn < len(r.turn_rewards) else 0 for r in rollouts]
         to_go = earned + np.where(turn < counts - 1, discount, 1) * to_go
         estimated = estimate(replace(experience, rewards=to_go)).advantages
         advantages[turns == turn] = estimated[turns == turn]
@@ -54,7 +54,7 @@ def whiten_by_role(
 ) -> Floats:
     """Whitens the advantages separately for each role of each environment."""
     ids: dict[object, int] = {}
-    roles = (e.dialogue and (e.dialogue.environment, e.dialogue.role) for e in rollouts)
+    roles = (r.dialogue and (r.dialogue.environment, r.dialogue.role) for r in rollouts)
     owners = np.repeat(np.array([ids.setdefault(r, len(ids)) for r in roles], np.int32), lengths)
     whitened = np.empty_like(advantages)
     for role in ids.values():

@@ -30,9 +30,9 @@ def shape_rewards(
     rollouts: Sequence[Rollout], shaping: ShapingConfig, moments: Moments
 ) -> tuple[Doubles, Moments]:
     """Returns the final rewards, without those of single turns, and the updated moments."""
-    rewards = np.array([e.score.reward - sum(e.turn_rewards) for e in rollouts], np.float64)
+    rewards = np.array([r.score.reward - sum(r.turn_rewards) for r in rollouts], np.float64)
     if shaping.overlong_share:
-        used = np.array([max(e.turn_lengths) / e.prompt.max_new_tokens for e in rollouts])
+        used = np.array([max(r.turn_lengths) / r.prompt.max_new_tokens for r in rollouts])
         rewards -= shaping.overlong_penalty * (1 + (used - 1) / shaping.overlong_share).clip(0, 1)
     unfinished = np.array([not rollout.trajectory.stopped for rollout in rollouts])
     rewards[unfinished] *= shaping.unfinished_scale

@@ -74,9 +74,8 @@ def compare(before: Path, after: Path, gated: Sequence[str], tolerance: float) -
         changes = result.changes(new[suite]) if suite in new else {}
         _show(suite, changes)
         for side, evaluation in (("before", result), ("after", new.get(suite))):
-            if evaluation:
-                for caveat in evaluation.caveats():
-                    say(f"{side}: {caveat}")
+            for caveat in evaluation.caveats() if evaluation else ():
+                say(f"{side}: {caveat}")
         for given in gated:
             name = result.main if given == "main" else given.removeprefix("-")
             if name in result.intervals:

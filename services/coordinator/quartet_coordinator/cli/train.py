@@ -17,16 +17,10 @@ from quartet_coordinator.console import say
 from quartet_coordinator.monitoring.trackers import open_tracker
 from quartet_coordinator.runtime.preflight import Preflight
 from quartet_coordinator.settings.schema import Config
+from quartet_coordinator.storage import provenance
 from quartet_coordinator.storage.checkpoints import Checkpoints, RunState
 from quartet_coordinator.storage.code import code_digests, have_changed
 from quartet_coordinator.storage.folder import RunFolder
-from quartet_coordinator.storage.provenance import (
-    code_changes,
-    is_of_first_release,
-    pin_hub_models,
-    record,
-    template_date,
-)
 from quartet_coordinator.training.run import run_training
 from quartet_coordinator.training.stop import StopRequest
 
@@ -47,7 +41,7 @@ def train(
     ]
     for stage, preflight in zip(stages, preflights, strict=True):
         start, code = preflight.starting_point(), code_digests(preflight.config)
-        code_changes(preflight.folder, start.step, code, accept=accept_code_changes)
+        provenance.code_changes(preflight.folder, start.step, code, accept=accept_code_changes)
         if not preflight.is_done(start):
             _check_unused(stage, all_stages)
     for stage, preflight in zip(stages, preflights, strict=True):
@@ -63,11 +57,11 @@ def _preflight(config: Config, *, accept_code_changes: bool, stand_in: bool = Fa
     """A run that resumes must tokenise as it began: at its models' commits, and on its date."""
     folder, date = RunFolder(Path(config.run.dir)), None
     folder.check(config)
-    if folder.has_progress() and is_of_first_release(folder):
+    if folder.has_progress() and provenance.is_of_first_release(folder):
         folder.require_checkpoint()
     if state := Checkpoints(folder.checkpoints, config.train.keep_checkpoints).latest():
-        pin_hub_models(state.models)
-        date = template_date(folder)
+        provenance.pin_hub_models(state.models)
+        date = provenance.template_date(folder)
     preflight = Preflight.make(config.dated(date or datetime.now()), stand_in=stand_in)
     return replace(preflight, accept_code_changes=accept_code_changes)
 
@@ -85,7 +79,8 @@ def _train(preflight: Preflight) -> None:
     folder = preflight.folder
     with folder.lock():
         start, code = preflight.starting_point(), code_digests(preflight.config)
-        changed = code_changes(folder, start.step, code, accept=preflight.accept_code_changes)
+        accept = preflight.accept_code_changes
+        changed = provenance.code_changes(folder, start.step, code, accept=accept)
         origin = {
             "models": start.models,
             "data": start.data_fingerprint,
@@ -99,7 +94,7 @@ def _train(preflight: Preflight) -> None:
             shutil.rmtree(folder.cache, ignore_errors=True)
         if preflight.is_done(start):
             if changed:
-                record(folder, start.step, origin)
+                provenance.record(folder, start.step, origin)
             say(f"The run has already taken its {start.step} steps. Raise train.steps to go on.")
         else:
             # The trackers and the report are finished after the event loop has ended.
@@ -121,10 +116,8 @@ async def _run(
 ) -> None:
     config, folder = preflight.config, preflight.folder
     folder.begin(config)
-    opened = (
-        open_tracker(name, folder, config.model_dump(exclude_none=True))
-        for name in set(config.run.log_to)
-    )
+    settings = config.model_dump(exclude_none=True)
+    opened = (open_tracker(name, folder, settings) for name in set(config.run.log_to))
     trackers = [cleanup.enter_context(contextlib.closing(tracker)) for tracker in opened]
     await run_training(preflight, start, origin, trackers, stop)
 

@@ -190,7 +190,7 @@ def _image_faults(config: Config, algorithm: Algorithm) -> Faults:
     yield config.data.train_on == "all", 'data.train_on = "all" would train on the images\' tokens'
     yield config.environments, "an environment takes no images; use [[rewards]]"
     yield (
-        train.tensor_parallel * train.sequence_parallel > 1 or config.rollout.speculate,
+        train.model_parallel_size > 1 or config.rollout.speculate,
         "train.tensor_parallel, train.sequence_parallel and rollout.speculate cannot go with "
         "images; ZeRO-3 and rollout.tensor_parallel divide a large model",
     )
@@ -254,7 +254,7 @@ def _large_model_faults(config: Config, *, trains: bool) -> Faults:
         train.offload == "all" and train.zero_stage not in ("auto", 3),
         'train.offload = "all" needs train.zero_stage = 3',
     )
-    group = train.tensor_parallel * train.sequence_parallel
+    group = train.model_parallel_size
     if train.ranks != "auto":
         yield (
             train.ranks % group,

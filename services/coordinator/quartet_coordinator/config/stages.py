@@ -7,13 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from quartet.errors import InputError
-from quartet_coordinator.config.load import (
-    MODEL_KEYS,
-    make_config,
-    map_texts,
-    merged,
-    read_settings,
-)
+from quartet_coordinator.config import load
 from quartet_coordinator.settings.schema import Config
 
 _MARK = "stage:"
@@ -35,7 +29,7 @@ def _stage(
 
     def config(*, preview: bool) -> Config:
         def resolved(text: str, key: str) -> str:
-            if key not in MODEL_KEYS or not text.startswith(_MARK):
+            if key not in load.MODEL_KEYS or not text.startswith(_MARK):
                 return text
             if (earlier := before.get(text.removeprefix(_MARK))) is None:
                 raise InputError(f"{origin}: {key} is {text}, but no such stage comes before it")
@@ -43,7 +37,7 @@ def _stage(
             model = Path(earlier.config.run.dir, "model")
             return earlier.preview.model.name if preview and not model.exists() else str(model)
 
-        settings = map_texts(raw, "", resolved)
+        settings = load.map_texts(raw, "", resolved)
         if preview and isinstance(data := settings.get("data"), dict):
             start = before.get(str(raw["model"]["name"]).partition(_MARK)[2])
             if start and not Path(start.config.run.dir, "model").exists():
@@ -53,16 +47,16 @@ def _stage(
                     added = start.preview.model.special_tokens
                     further = [token for token in tokens if token not in added]
                     settings["model"]["special_tokens"] = [*added, *further]
-        return make_config(settings, home / name, origin)
+        return load.make_config(settings, home / name, origin)
 
     return Stage(name, config(preview=False), config(preview=True), frozenset(uses))
 
 
 def load_stages(path: Path, overrides: Sequence[str]) -> list[Stage]:
-    raw, home = read_settings(path, overrides), Path("runs", path.stem)
+    raw, home = load.read_settings(path, overrides), Path("runs", path.stem)
     tables = raw.pop("stages", None)
     if tables is None:
-        config = make_config(raw, home, str(path))
+        config = load.make_config(raw, home, str(path))
         return [Stage("", config, config)]
     values = tables.values() if isinstance(tables, dict) else ()
     if not (values and all(isinstance(table, dict) for table in values)):
@@ -73,7 +67,7 @@ def load_stages(path: Path, overrides: Sequence[str]) -> list[Stage]:
     for name, table in tables.items():
         if not re.fullmatch(r"[\w-]+", name):
             raise InputError(f"{path}: a stage's name is its folder's, so it cannot be {name!r}")
-        stages[name] = _stage(name, merged(raw, table), home, stages, f"{path}, stage {name}")
+        stages[name] = _stage(name, load.merged(raw, table), home, stages, f"{path}, stage {name}")
     return list(stages.values())
 
 

@@ -46,12 +46,6 @@ def _is_too_large(batch: Any) -> bool:
     return bool(batch.nbytes > _MAX_ROW_BYTES) and sum(map(_size, batch.columns)) > _MAX_ROW_BYTES
 
 
-def _check_each_row(batch: Any, first: int, name: object) -> None:
-    for offset in range(len(batch)):
-        if _is_too_large(batch.slice(offset, 1)):
-            raise InputError(f"{name}, row {first + offset}: a row must be under 64 MiB")
-
-
 def columnar_rows(batches: Iterable[Any], name: object) -> Iterator[Numbered]:
     """Yields the rows of Arrow batches, checking their sizes before they become Python objects."""
     number, convert = 0, None
@@ -60,7 +54,10 @@ def columnar_rows(batches: Iterable[Any], name: object) -> Iterator[Numbered]:
         for start in range(0, len(whole), _BATCH_ROWS):
             batch = whole.slice(start, _BATCH_ROWS)
             if _is_too_large(batch):
-                _check_each_row(batch, number + 1, name)
+                for offset in range(len(batch)):
+                    if _is_too_large(batch.slice(offset, 1)):
+                        row = number + 1 + offset
+                        raise InputError(f"{name}, row {row}: a row must be under 64 MiB")
             for record in batch.to_pylist():
                 number += 1
                 try:

@@ -113,7 +113,7 @@ def exchange_of(row: Row, encoder: Encoder) -> tuple[Content, Content]:
 
 
 def last_exchange_of(row: Row, encoder: Encoder) -> tuple[Content, Content]:
-    """Is like `exchange_of`, but splits a whole conversation before its last answer."""
+    """Returns a prompt and its response, and splits a whole conversation before its last answer."""
     prompt, response = exchange_of(row, encoder)
     return (prompt, response) if prompt else at_last_answer(response)
 

@@ -12,16 +12,8 @@ from quartet.chat.plain_text import as_text
 from quartet.client.types import Prompt, Tokens
 from quartet.errors import BadRow, TemplateError
 from quartet.graders.steps import encode_steps
+from quartet_coordinator.data import exchanges
 from quartet_coordinator.data.context import as_turns
-from quartet_coordinator.data.exchanges import (
-    at_last_answer,
-    check_answer,
-    exchange_of,
-    identifying_prompt,
-    last_exchange_of,
-    may_lack,
-    pair_of,
-)
 from quartet_coordinator.data.rows import Content, Row, Skip, as_number
 from quartet_coordinator.data.sequences import plain_text_ids, scored_ids, trained_sequences
 from quartet_coordinator.data.tokens import Encoder
@@ -49,7 +41,7 @@ def prompts(row: Row, encoder: Encoder) -> Reading[Prompt]:
     if row.has_prompt or not row.holds("messages_key"):
         content = row.prompt() if limit and not row.source.shorten else encoder.fitted_prompt(row)
     else:
-        content = at_last_answer(row.content("messages_key"))[0]
+        content = exchanges.at_last_answer(row.content("messages_key"))[0]
     for rule in row.options.rules:
         row.check_label(rule)
     prompt = encoder.prompt(content, row.id, row.label_json, limit)
@@ -79,7 +71,7 @@ def _with_prompt(
         return example
     answer: Message | str = response if isinstance(response, str) else ""
     if not isinstance(response, str):
-        prompt, last = at_last_answer([*as_turns(prompt, "user"), *response])
+        prompt, last = exchanges.at_last_answer([*as_turns(prompt, "user"), *response])
         answer = last[0] if last else ""
     text = answer if isinstance(answer, str) else answer["content"]
     label = row.label_json if row.holds("label_key") else json.dumps(text)
@@ -92,7 +84,7 @@ def _response_sequences(encoder: Encoder, prompt: Content, response: Content) ->
         before = as_turns(prompt, "user")
         whole = [*with_answer(before, turns[0]), *turns[1:]]
         if train_on == "last" and len(turns) > 1:
-            prompt, response = at_last_answer(whole)
+            prompt, response = exchanges.at_last_answer(whole)
         elif train_on == "assistant" and any(map(is_trained, before)):
             prompt, response = [], whole
     return trained_sequences(encoder, prompt, response)
@@ -106,9 +98,9 @@ def _all_trained(sequence: Tokens, *given: Content) -> Tokens:
 
 def _is_plain_text(row: Row, encoder: Encoder) -> bool:
     """Returns whether to read `text`. Alpaca's rows have one too, for models with no template."""
-    if may_lack(row, "text_key") or row.source.is_set("prompt_key"):
+    if exchanges.may_lack(row, "text_key") or row.source.is_set("prompt_key"):
         return False
-    others = [s for s in ("response_key", "messages_key") if not may_lack(row, s)]
+    others = [s for s in ("response_key", "messages_key") if not exchanges.may_lack(row, s)]
     if any(row.key(setting) == getattr(row.source, setting) for setting in others):
         return False
     is_a_conversation = "messages_key" in others or (bool(others) and row.has_prompt)
@@ -118,13 +110,13 @@ def _is_plain_text(row: Row, encoder: Encoder) -> bool:
 def demonstrations(row: Row, encoder: Encoder) -> Reading[Example]:
     if _is_plain_text(row, encoder):
         return _plain_text(row, encoder)
-    prompt, response = exchange_of(row, encoder)
-    check_answer(response)
+    prompt, response = exchanges.exchange_of(row, encoder)
+    exchanges.check_answer(response)
     sequences, cut = _fitted(_response_sequences(encoder, prompt, response), encoder)
     if encoder.data.train_on == "all":
         sequences = [_all_trained(sequence, prompt, response) for sequence in sequences]
     example = _with_prompt(Example(sequences), row, encoder, prompt, response)
-    return Reading([example], identifying_prompt(prompt, response), cut)
+    return Reading([example], exchanges.identifying_prompt(prompt, response), cut)
 
 
 def _plain_text(row: Row, encoder: Encoder) -> Reading[Example]:
@@ -155,7 +147,7 @@ def scored_sequences(
 
 
 def scored_demonstrations(row: Row, encoder: Encoder) -> Reading[Example]:
-    prompt, response = last_exchange_of(row, encoder)
+    prompt, response = exchanges.last_exchange_of(row, encoder)
     score = _PLACEHOLDER_SCORE if row.options.has_rewards else row.number("score_key")
     sequences, cut = _fitted(scored_sequences(encoder, prompt, response, score), encoder)
     example = _with_prompt(Example(sequences, labels=[score]), row, encoder, prompt, response)
@@ -181,7 +173,7 @@ def _equal_pair_error(responses: Sequence[Content], *, cut: bool) -> Exception:
 
 
 def preferences(row: Row, encoder: Encoder) -> Reading[Example]:
-    prompt, *responses = pair_of(row, encoder)
+    prompt, *responses = exchanges.pair_of(row, encoder)
     (better, worse), cut = _responses(encoder, prompt, responses)
     one, other = (np.concatenate([s.ids[s.mask] for s in side]) for side in (better, worse))
     if np.array_equal(one, other):
@@ -198,10 +190,10 @@ def preferences(row: Row, encoder: Encoder) -> Reading[Example]:
 def verdicts(row: Row, encoder: Encoder) -> Reading[Example]:
     """Reads single responses, each desirable or not. A pair gives one of each."""
     if row.holds("chosen_key"):
-        prompt, *responses = pair_of(row, encoder)
+        prompt, *responses = exchanges.pair_of(row, encoder)
         labels = [True, False]
     else:
-        prompt, response = last_exchange_of(row, encoder)
+        prompt, response = exchanges.last_exchange_of(row, encoder)
         responses, labels = [response], [row.truth("label_key")]
     sequences, cut = _responses(encoder, prompt, responses)
     examples = [
@@ -221,7 +213,7 @@ def _as_scored(encoder: Encoder, prompt: Content, response: Content) -> Tokens:
 
 
 def comparisons(row: Row, encoder: Encoder) -> Reading[Example]:
-    prompt, *responses = pair_of(row, encoder)
+    prompt, *responses = exchanges.pair_of(row, encoder)
     one, other = (_as_scored(encoder, prompt, response).ids for response in responses)
     if np.array_equal(one, other):
         raise _equal_pair_error(responses, cut=len(one) > encoder.max_length)
@@ -241,9 +233,9 @@ def comparisons(row: Row, encoder: Encoder) -> Reading[Example]:
 
 def reference_answers(row: Row, encoder: Encoder) -> Reading[Example]:
     if row.holds("chosen_key"):
-        prompt, response, _ = pair_of(row, encoder)
+        prompt, response, _ = exchanges.pair_of(row, encoder)
     else:
-        prompt, response = exchange_of(row, encoder)
+        prompt, response = exchanges.exchange_of(row, encoder)
     return Reading([Example([_as_scored(encoder, prompt, response)])], prompt)
 
 

@@ -60,9 +60,6 @@ class EnvironmentRunner:
     has_eval_rewards: bool  # If so, even held-out chats that have a reward are scored.
     _server: OpenAIServer = field(default_factory=OpenAIServer)
 
-    async def start(self) -> None:
-        await self.workers.start()
-
     async def close(self) -> None:
         self.workers.stop()
         await self._server.close()

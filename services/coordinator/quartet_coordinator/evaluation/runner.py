@@ -19,14 +19,8 @@ from quartet_coordinator.data.context import context_of
 from quartet_coordinator.data.rows import Row, read_rows
 from quartet_coordinator.data.tokens import Encoder
 from quartet_coordinator.evaluation.saved_work import SavedWork
-from quartet_coordinator.evaluation.suites import SUITES
+from quartet_coordinator.evaluation.suites import SUITES, reading
 from quartet_coordinator.evaluation.suites.base import Answer, Graders, Question, Response
-from quartet_coordinator.evaluation.suites.reading import (
-    answer_of,
-    answers_to,
-    blaming_row,
-    turns_of,
-)
 from quartet_coordinator.metrics.results import (
     PromptResult,
     Ranges,
@@ -127,10 +121,10 @@ class BenchmarkRunner:
         self._rows = list(itertools.islice(rows, suite.rows))
         if not self._rows:
             raise InputError(f"{suite.data} has no rows")
-        baselines = answers_to(self._rows, suite.against, source) if suite.against else None
+        baselines = reading.answers_to(self._rows, suite.against, source) if suite.against else None
         self.questions: list[Question] = []
         for index, row in enumerate(self._rows):
-            with blaming_row(row):
+            with reading.blaming_row(row):
                 against = next(iter(baselines[index]), ()) if baselines else None
                 self.questions.append(self._question(row, against))
 
@@ -139,12 +133,13 @@ class BenchmarkRunner:
         for reward in self._settings.rewards:
             if reward.rule and self.suite.suite == "reward":
                 row.check_label(reward.rule)
-        question = Question(row.id, turns_of(row), self.benchmark.label(row), (), context_of(row))
+        turns, label = reading.turns_of(row), self.benchmark.label(row)
+        question = Question(row.id, turns, label, (), context_of(row))
         if self.benchmark.needs_baseline:
             if against is None:
                 if not (row.has(self._source.response_key) or row.has("output")):
                     raise BadRow("it has no answer to beat; name a file of those with `against`")
-                against = answer_of(row)
+                against = reading.answer_of(row)
             if len(against) != len(question.turns):
                 raise BadRow(f"{self.suite.against or 'it'} lacks an answer to each of its turns")
         return replace(question, against=_final(against or ()))
@@ -162,7 +157,7 @@ class BenchmarkRunner:
         longest = 2
         for row, question in zip(self._rows, self.questions, strict=True):
             turns = len(question.turns)
-            with blaming_row(row):
+            with reading.blaming_row(row):
                 row_encoder = encoder.of_row(row)
                 if row_encoder.images and turns > 1:
                     raise BadRow("a question with images can have only one turn")
@@ -172,7 +167,7 @@ class BenchmarkRunner:
         return min(longest, encoder.max_length)
 
     def given_answers(self, name: str) -> list[list[Answer]]:
-        given = answers_to(self._rows, name, self._source)
+        given = reading.answers_to(self._rows, name, self._source)
         for row, question, answers in zip(self._rows, self.questions, given, strict=True):
             if not answers:
                 raise InputError(f"{row.where}: no row of {name} has its id or its exact prompt")

@@ -73,7 +73,7 @@ def paired_change(
 def narrowest_paired_change(
     before: tuple[ArrayLike, ArrayLike], after: tuple[ArrayLike, ArrayLike], known: ArrayLike
 ) -> Interval:
-    """Is like `paired_change`, but only the `known` prompts add to the interval's width.
+    """Returns `paired_change` with an interval to whose width only the `known` prompts add.
 
     The others hold assumed values, whose spread must not hide a change among the known ones.
     """

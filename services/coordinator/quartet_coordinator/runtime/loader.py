@@ -16,7 +16,6 @@ from quartet_coordinator.settings.rewards import RewardConfig
 from quartet_coordinator.sizing import hardware
 from quartet_coordinator.sizing.choice import refusal
 from quartet_coordinator.sizing.fit import DeviceAssignment, MemoryPlan, fit
-from quartet_coordinator.sizing.placement import model_parallel_size
 from quartet_coordinator.sizing.workload import Workload
 from quartet_coordinator.storage.code import code_digests, require_unchanged
 
@@ -91,7 +90,8 @@ class Loader:
             replicas = [a for a in assignments if a.role == "rollout" and a.overlaps(devices)]
             assignments = [a for a in assignments if a.role != "rollout"]
             assignments += replicas if devices.gpus else [devices]
-        plan, device = fit(self._workload, assignments, _hardware(about)), _hardware(about)
+        device = _hardware(about)
+        plan = fit(self._workload, assignments, device)
         if peer.role in plan.impossible(device):
             raise InputError(
                 f"at {peer.address}, {refusal(peer.role, plan, device)}; see `quartet plan`"
@@ -101,7 +101,7 @@ class Loader:
     async def trainer_request(self, peer: Peer) -> trainer_pb2.TrainerServiceLoadRequest:
         require_unchanged(self._code, self._config.train.loss)
         ranks = len(self._cluster.about(peer).ranks) or 1
-        group = model_parallel_size(self._config.train)
+        group = self._config.train.model_parallel_size
         if ranks % group:
             raise InputError(
                 f"{peer} has {ranks} ranks, which train.tensor_parallel x "

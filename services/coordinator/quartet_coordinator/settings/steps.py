@@ -227,6 +227,10 @@ class TrainConfig(
     BatchKeys,
     title="TrainConfig",
 ):
+    @property
+    def model_parallel_size(self) -> int:
+        return self.tensor_parallel * self.sequence_parallel
+
     @model_validator(mode="after")
     def _one_length(self) -> Self:
         if self.steps and self.epochs:

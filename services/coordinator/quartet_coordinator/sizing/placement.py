@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from quartet.errors import InputError
 from quartet_coordinator.settings.deployment import ServicesConfig
 from quartet_coordinator.settings.schema import Config
-from quartet_coordinator.settings.steps import TrainConfig
 from quartet_coordinator.sizing.fit import TRAINERS, DeviceAssignment
 from quartet_coordinator.sizing.roles import Roles, holds_models
 
@@ -32,10 +31,6 @@ class Widths:
         return cls(workers, 1 if reward == "auto" else reward)
 
 
-def model_parallel_size(train: TrainConfig) -> int:
-    return train.tensor_parallel * train.sequence_parallel
-
-
 def roles_to_start(services: ServicesConfig, roles: Roles) -> set[str]:
     return set(roles) - {role for role, _ in services.addresses} - {"reference", "teacher"}
 
@@ -54,7 +49,7 @@ def place(
 
 def _on_cpu(config: Config) -> list[Placement]:
     train = config.train
-    ranks = model_parallel_size(train) if train.ranks == "auto" else train.ranks
+    ranks = train.model_parallel_size if train.ranks == "auto" else train.ranks
     replicas = 1 if config.rollout.replicas == "auto" else config.rollout.replicas
     trainers = [Placement(role, ranks=ranks) for role in TRAINERS]
     return [*trainers, *[Placement("rollout")] * replicas, Placement("reward")]
@@ -66,7 +61,7 @@ def _on_gpus(
     """Trainers take GPUs from the front and replicas from the back; when too few, they overlap."""
     named, started = config.gpus, roles_to_start(config.services, roles)
     # Each role takes GPUs in multiples of its unit, which is 0 if the role needs none.
-    group = model_parallel_size(config.train) if started & {*TRAINERS} else 0
+    group = config.train.model_parallel_size if started & {*TRAINERS} else 0
     width = widths.rollout if "rollout" in started else 0
     reward_width = widths.reward if "reward" in started and holds_models(config, roles) else 0
     ranks = _requested("trainer", config.train.ranks, 1, group, named.trainer, gpus)

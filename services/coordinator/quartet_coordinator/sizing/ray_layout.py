@@ -9,12 +9,7 @@ from quartet.errors import InputError
 from quartet_coordinator.settings.deployment import RayConfig
 from quartet_coordinator.sizing.choice import choose, widths_for
 from quartet_coordinator.sizing.hardware import GPUS, Hardware
-from quartet_coordinator.sizing.placement import (
-    Placement,
-    model_parallel_size,
-    place,
-    roles_to_start,
-)
+from quartet_coordinator.sizing.placement import Placement, place, roles_to_start
 from quartet_coordinator.sizing.roles import holds_models
 from quartet_coordinator.sizing.workload import Workload
 
@@ -124,10 +119,7 @@ def _gpus_by_bundle(placements: Sequence[Placement]) -> list[list[int]]:
 
 
 def _sum(resources: Sequence[Mapping[str, float]]) -> Mapping[str, float]:
-    total: Counter[str] = Counter()
-    for amounts in resources:
-        total.update(amounts)
-    return total
+    return sum(map(Counter, resources), Counter[str]())
 
 
 def _too_small(needed: str, free: float) -> InputError:
@@ -151,7 +143,7 @@ def _place(workload: Workload, hardware: Hardware, free: int) -> Sequence[Placem
     ranks = config.train.ranks if "trainer" in started else 0
     replicas = config.rollout.replicas if "rollout" in started else 0
     least = [
-        model_parallel_size(config.train) if ranks == "auto" else ranks,
+        config.train.model_parallel_size if ranks == "auto" else ranks,
         widths.rollout * (1 if replicas == "auto" else replicas),
     ]
     reward = widths.reward if "reward" in started and holds_models(config, workload.roles) else 0

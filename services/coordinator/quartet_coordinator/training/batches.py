@@ -179,7 +179,7 @@ class OnlineSource(BatchSource):
             if fruitless >= max(64, _MOST_FRUITLESS_STEPS * rollout.prompts_per_step):
                 raise NothingToLearn(
                     f"rollout.filter dropped {fruitless} groups in a row, at a mean reward of "
-                    f"{fmean(e.score.reward for e in batch.sampled):.3g}: the prompts are all too "
+                    f"{fmean(r.score.reward for r in batch.sampled):.3g}: the prompts are all too "
                     "easy or too hard"
                 )
             missing = rollout.prompts_per_step - groups

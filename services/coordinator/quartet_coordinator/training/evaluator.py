@@ -19,15 +19,9 @@ from quartet.errors import InputError
 from quartet.telemetry.spans import span
 from quartet_coordinator.chat.models import LocalModel
 from quartet_coordinator.data.dataset import Dataset
+from quartet_coordinator.evaluation import tracked
 from quartet_coordinator.evaluation.runner import BenchmarkRunner
 from quartet_coordinator.evaluation.suites.base import Graders
-from quartet_coordinator.evaluation.tracked import (
-    EXAMPLES,
-    HELD_OUT,
-    comparable,
-    main_metric,
-    ranked_metrics,
-)
 from quartet_coordinator.metrics.results import (
     PromptResult,
     Ranges,
@@ -85,7 +79,7 @@ class EvalSettings:
 
     @property
     def ranked(self) -> dict[str, int]:
-        return ranked_metrics(self.table, self.scorers)
+        return tracked.ranked_metrics(self.table, self.scorers)
 
 
 @dataclass
@@ -94,7 +88,7 @@ class Evaluation:
     results: list[Result] = field(default_factory=list)
 
     def add(self, result: Result) -> None:
-        is_suite = result.suite not in (HELD_OUT, EXAMPLES)
+        is_suite = result.suite not in (tracked.HELD_OUT, tracked.EXAMPLES)
         prefix = f"eval/{result.suite}" if is_suite else "eval"
         self.results.append(result)
         self.metrics |= result.metrics(prefix)
@@ -127,7 +121,7 @@ class Evaluator:
         """This holds, for each suite, the ranges of its metrics in the evaluations so far."""
         ranges: dict[str, Ranges] = {}
         for record in read_lines(self._journal_file):
-            if comparable(record["conditions"], self._settings.conditions):
+            if tracked.comparable(record["conditions"], self._settings.conditions):
                 result = Result.model_validate(record)
                 ranges[result.suite] = score_ranges(result.prompts, ranges.get(result.suite, {}))
         return ranges
@@ -179,7 +173,7 @@ class Evaluator:
         graded = [list(map(self._scores, group)) for group in groups]
         names = dict.fromkeys(name for group in graded for one in group for name in one.scores)
         costs = [name for name in names if is_cost(name, settings.scorers)]
-        earlier = self._ranges.get(HELD_OUT, {})
+        earlier = self._ranges.get(tracked.HELD_OUT, {})
         worst = worst_scores(list(itertools.chain(*graded)), earlier, costs)
         worst = Scores(scores={k: v for k, v in worst.scores.items() if k != "response_length"})
         failures = [samples - count_episodes(group) - empty[at] for at, group in enumerate(groups)]
@@ -199,7 +193,7 @@ class Evaluator:
         ]
         note = f"{empty.total()} episodes ended before the policy's first turn, and are left out."
         return Result(
-            suite=HELD_OUT,
+            suite=tracked.HELD_OUT,
             main=main,
             note=note if empty.total() else "",
             costs=costs,
@@ -215,7 +209,7 @@ class Evaluator:
         if not (main := next((key for key in ("accuracy", "nll") if key in rows[0].scores), None)):
             # With no metric for each row, the journal must still know what was measured.
             whole = PromptResult(id="all", scores=finite({"loss": measured["loss"]}))
-            result = Result(suite=EXAMPLES, main="loss", costs=["loss"], prompts=[whole])
+            result = Result(suite=tracked.EXAMPLES, main="loss", costs=["loss"], prompts=[whole])
             evaluation.results.append(result)
             evaluation.metrics |= {f"eval/{name}": value for name, value in measured.items()}
             return
@@ -224,7 +218,7 @@ class Evaluator:
         worst = Scores(scores={})
         if unscored:
             # Only conditional SFT can lose rows, when a scorer fails. Its loss is an NLL.
-            scores = worst_scores(rows, self._ranges.get(EXAMPLES, {}), ["nll"]).scores
+            scores = worst_scores(rows, self._ranges.get(tracked.EXAMPLES, {}), ["nll"]).scores
             worst = Scores(scores=scores, weights={main: fmean(row.weight(main) for row in rows)})
             rows += [
                 PromptResult.of(key, "", (), [worst], ungraded=1) for key in unscored.elements()
@@ -232,7 +226,7 @@ class Evaluator:
             for name in measured.keys() & {"loss", "loss/low", "loss/high"}:
                 measured[name] += unscored.total() / len(rows) * (scores[main] - measured[name])
         result = Result(
-            suite=EXAMPLES,
+            suite=tracked.EXAMPLES,
             main=main,
             costs=["nll"],
             attempted=len(rows),
@@ -266,7 +260,7 @@ class Evaluator:
             earlier = self._ranges.get(result.suite, {})
             self._ranges[result.suite] = score_ranges(result.prompts, earlier)
         is_named = self._settings.table.best not in ("auto", "none")
-        if is_named and not main_metric(self._settings.ranked, evaluation.metrics):
+        if is_named and not tracked.main_metric(self._settings.ranked, evaluation.metrics):
             keys = [key[5:] for key in evaluation.metrics if not key.endswith(("/low", "/high"))]
             raise InputError(f"eval.best must be one of {', '.join(keys)}")
         return evaluation

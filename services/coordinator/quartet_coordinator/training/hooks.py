@@ -123,7 +123,7 @@ class Hooks:
             self._clock.lap("checkpoint")
 
     def _is_checkpoint_due(self) -> bool:
-        """The last step's checkpoint is not: it is written when the loop ends."""
+        """The last step's checkpoint is never due, since it is written when the loop ends."""
         step, best = self.state.step, self.state.recorder.best
         is_best = best is not None and best.step == step
         return (self.checkpointer.is_due or is_best) and step < self.steps

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +68,7 @@ class Recorder:
                 self.best = BestMetric(step=step, name=name, value=sign * value)
         self._observe(step, row)
         for alert in self._alerts:
-            self.journal.add_alert(alert.record)
+            self.journal.add_alert(asdict(alert))
         return self._alerts
 
     def _beats_best(self, name: str, value: float) -> bool:

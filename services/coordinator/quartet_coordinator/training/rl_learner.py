@@ -10,13 +10,8 @@ from quartet.batch import Floats
 from quartet.client.trainer import TrainerClient
 from quartet.concurrency import together
 from quartet.kl import kl_estimate
+from quartet_coordinator.algorithms import credit
 from quartet_coordinator.algorithms.base import Algorithm, Estimate, Experience
-from quartet_coordinator.algorithms.credit import (
-    advantage_group_ids,
-    by_token,
-    by_turn,
-    whiten_by_role,
-)
 from quartet_coordinator.algorithms.custom import users_estimator
 from quartet_coordinator.algorithms.policy_loss import kl_estimator, policy_loss
 from quartet_coordinator.algorithms.schedules import adapted_kl_coef, lr_multiplier
@@ -66,11 +61,11 @@ class RLLearner:
         """Shapes the rewards, takes the KL penalty from them, and estimates the advantages."""
         batch = await self._with_reference(RolloutBatch(items))
         experience, metrics = await self._with_penalties(await self._experience(batch), batch)
-        credit = by_token if self._algorithm.discounts else by_turn
-        estimate = credit(self._estimate, experience, items)
+        assign = credit.by_token if self._algorithm.discounts else credit.by_turn
+        estimate = assign(self._estimate, experience, items)
         if how := self._train.whiten_advantages:
             scale = how != "centre"
-            whitened = whiten_by_role(estimate.advantages, items, batch.lengths, scale=scale)
+            whitened = credit.whiten_by_role(estimate.advantages, items, batch.lengths, scale=scale)
             estimate = replace(estimate, advantages=whitened)
         return Targets(batch, estimate, experience.values, metrics)
 
@@ -113,7 +108,7 @@ class RLLearner:
         self.state = self.state.model_copy(update={"rewards": moments})
         return Experience(
             rewards,
-            groups=advantage_group_ids(batch.rollouts),
+            groups=credit.advantage_group_ids(batch.rollouts),
             lengths=batch.lengths,
             values=await self._critic.forward(batch, 1) if self._critic else None,
             gamma=settings.train.gamma,
@@ -146,7 +141,7 @@ class RLLearner:
         return replace(experience, rewards=experience.rewards - totals), metrics
 
     async def _current_logprobs(self, batch: RolloutBatch) -> Floats:
-        """Returns the policy's over the whole vocabulary, which usually the sampler has given."""
+        """Returns log-probabilities over the whole vocabulary. Usually the sampler gave them."""
         if self._settings.rollout.max_staleness or self._settings.rollout.kept_tokens:
             return await self._policy.forward(batch, self._loss.temperature)
         return np.concatenate([rollout.trajectory.logprobs for rollout in batch.rollouts])

@@ -66,18 +66,11 @@ async def run_training(
     config, folder, dataset = preflight.config, preflight.folder, preflight.dataset
     code, status = code_digests(config), RunStatus(start.step, preflight.steps(start))
     _announce(preflight.describe(start))
-    async with (
-        status.serving(folder),
-        start_services(
-            preflight.workload,
-            preflight.layout.placements,
-            folder,
-            dataset.encoder,
-            dataset.max_length,
-            dataset.heads,
-        ) as services,
-        contextlib.AsyncExitStack() as stack,
-    ):
+    workload, placements = preflight.workload, preflight.layout.placements
+    starting = start_services(
+        workload, placements, folder, dataset.encoder, dataset.max_length, dataset.heads
+    )
+    async with status.serving(folder), starting as services, contextlib.AsyncExitStack() as stack:
         runner = None
         if config.environments:
             runner = EnvironmentRunner(
@@ -94,7 +87,7 @@ async def run_training(
         record(folder, start.step, origin, descriptions)
         with span("load"):
             if runner:
-                await runner.start()
+                await runner.workers.start()
             await services.load()
         await stack.enter_async_context(noting_activity(status, folder))
         stack.enter_context(autoscaling(services.cluster, status))

@@ -14,12 +14,7 @@ from quartet.rpc.peer import Peer, ServiceError
 from quartet.url_secrets import hide_secrets
 from quartet.v1.info_pb2 import DescribeResponse
 from quartet_coordinator.cli.checklist import Checklist, CheckWarning
-from quartet_coordinator.cluster.addresses import (
-    PROGRAMS,
-    check_addresses,
-    given_addresses,
-    replicas_at,
-)
+from quartet_coordinator.cluster import addresses
 from quartet_coordinator.cluster.launchers.launcher import functions_of
 from quartet_coordinator.cluster.supervisor import check_fits_role, check_shared_folder
 from quartet_coordinator.scoring.scorers import custom_backend
@@ -45,7 +40,7 @@ class _Link:
         await checklist.check(f"{name}, versions", self._versions())
         await checklist.check(f"{name}, readiness", self._readiness())
         await checklist.check(f"{name}, tokenizer", self._tokenizer())
-        if PROGRAMS[peer.role] == "trainer":
+        if addresses.PROGRAMS[peer.role] == "trainer":
             folder = Path(config.run.dir)
             nearest = next(path for path in (folder, *folder.parents) if path.is_dir())
             await checklist.check(f"{name}, run folder", self._shares_folder(nearest))
@@ -134,12 +129,12 @@ async def check_links(checklist: Checklist, config: Config) -> None:
     services: list[tuple[str, str]] = []
 
     async def find(role: str, address: str) -> str:
-        check_addresses(config, training_roles(config))
-        replicas = await replicas_at(role, address, 0)
+        addresses.check_addresses(config, training_roles(config))
+        replicas = await addresses.replicas_at(role, address, 0)
         services.extend((role, replica) for replica in replicas)
         return ", ".join(replicas)
 
-    for role, address in given_addresses(config.services, training_roles(config)):
+    for role, address in addresses.given_addresses(config.services, training_roles(config)):
         await checklist.check(f"services.{role}", find(role, address))
     for role, address in services:
         async with Peer(role, address, Credentials.from_environment()) as peer:

@@ -10,14 +10,9 @@ from quartet.gpus import visible_gpus
 from quartet.rpc.credentials import TOKEN_VARIABLE, Credentials, Tls
 from quartet.rpc.network import own_host_towards, split_address
 from quartet_coordinator.cluster.addresses import PROGRAMS, is_remote, resolved
+from quartet_coordinator.cluster.launchers import launcher
 from quartet_coordinator.cluster.launchers.env_vars import launched_environment, service_command
-from quartet_coordinator.cluster.launchers.launcher import (
-    Launched,
-    arguments_of,
-    functions_of,
-    gpu_arguments,
-    names_of,
-)
+from quartet_coordinator.cluster.launchers.launcher import Launched
 from quartet_coordinator.cluster.launchers.process import ServiceProcess, stop_all
 from quartet_coordinator.settings.deployment import ServicesConfig
 from quartet_coordinator.sizing.placement import Placement
@@ -77,11 +72,11 @@ async def launch_locally(
     config = workload.config
     credentials = Credentials(tls=Tls.from_environment()).with_new_token()
     roles, children = [placement.role for placement in placements], []
-    for placement, name in zip(placements, names_of(placements), strict=True):
+    for placement, name in zip(placements, launcher.names_of(placements), strict=True):
         role = placement.role
-        command = [*service_command(PROGRAMS[role]), *arguments_of(role, workload)]
-        command += [f"--function={function}" for function in functions_of(role, config)]
-        command += gpu_arguments(placement)
+        command = [*service_command(PROGRAMS[role]), *launcher.arguments_of(role, workload)]
+        command += [f"--function={function}" for function in launcher.functions_of(role, config)]
+        command += launcher.gpu_arguments(placement)
         if placement.ranks > 1:
             command.append(f"--ranks={placement.ranks}")
         environment = _environment(placement, name, roles.count(role), credentials.token)

@@ -21,14 +21,8 @@ from quartet.rpc.credentials import Credentials, Tls
 from quartet.rpc.network import split_address
 from quartet.telemetry.export import flush_exports
 from quartet_coordinator.cluster.addresses import PROGRAMS
-from quartet_coordinator.cluster.launchers.launcher import (
-    Handle,
-    Launched,
-    arguments_of,
-    functions_of,
-    gpu_arguments,
-    names_of,
-)
+from quartet_coordinator.cluster.launchers import launcher
+from quartet_coordinator.cluster.launchers.launcher import Handle, Launched
 from quartet_coordinator.cluster.launchers.process import START_SECONDS, ServiceDied
 from quartet_coordinator.cluster.launchers.ray_actor import LaunchSpec
 from quartet_coordinator.cluster.launchers.ray_reservation import Reservation
@@ -107,7 +101,7 @@ def _launch_specs(
 ) -> list[LaunchSpec]:
     """Returns one spec for each rank."""
     role, config = placement.role, workload.config
-    functions = functions_of(role, config)
+    functions = launcher.functions_of(role, config)
     variables = {key: value for key, value in os.environ.items() if key.startswith(_PASSED_ON)}
     if "OTEL_SERVICE_NAME" in variables:
         variables["OTEL_SERVICE_NAME"] += f"-{role}"
@@ -120,7 +114,7 @@ def _launch_specs(
         LaunchSpec(
             rank_name,
             PROGRAMS[role],
-            [*arguments_of(role, workload), *gpu_arguments(placement)],
+            [*launcher.arguments_of(role, workload), *launcher.gpu_arguments(placement)],
             variables | {"RANK": str(rank), "WORLD_SIZE": str(placement.ranks)},
             credentials,
             functions,
@@ -212,7 +206,7 @@ async def launch_on_ray(workload: Workload, folder: RunFolder) -> AsyncIterator[
                 "each on one node; add nodes, or lower ray.gpus, train.ranks or rollout.replicas"
             )
         placements, handles = layout.placements, []
-        names = names_of(placements)
+        names = launcher.names_of(placements)
         for placement, name, positions in zip(placements, names, layout.positions, strict=True):
             specs = _launch_specs(workload, placement, name, credentials, folder)
             handles.append(_RayService(placement.role, specs, reservation, positions))

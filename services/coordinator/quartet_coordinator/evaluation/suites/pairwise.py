@@ -74,12 +74,11 @@ def _finish(prompts: list[PromptResult]) -> list[PromptResult]:
     weights = [prompt.weight("win_rate") for prompt in prompts]
     if (values := at_equal_length(wins, weights, longer)) is None:
         return prompts
-    return [
-        p.model_copy(
-            update={"scores": {_MAIN: value} | p.scores, "weights": p.weights | {_MAIN: weight}}
-        )
-        for p, value, weight in zip(prompts, values.tolist(), weights, strict=True)
-    ]
+    finished = []
+    for prompt, value, weight in zip(prompts, values.tolist(), weights, strict=True):
+        scores, weighted = {_MAIN: value} | prompt.scores, prompt.weights | {_MAIN: weight}
+        finished.append(prompt.model_copy(update={"scores": scores, "weights": weighted}))
+    return finished
 
 
 def _clear_loss(clear_games: int, question: Question) -> Scores:

@@ -1,7 +1,7 @@
 """Raises alerts. They follow from the metrics alone, so a resumed run raises the same ones."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from opentelemetry import trace
@@ -26,10 +26,6 @@ class Alert:
     evidence: Mapping[str, float]
     advice: str
     examples: _Samples
-
-    @property
-    def record(self) -> dict[str, Any]:
-        return asdict(self)
 
     def announce(self) -> None:
         report(f"alert at step {self.step}, {self.kind}: {self.message}")
