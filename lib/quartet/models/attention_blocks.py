@@ -17,6 +17,7 @@ from quartet.batch import Offsets, offsets_of
 from quartet.models.attention import LayerRules, additive_mask, masked_attention
 from quartet.models.compilation import compiled
 from quartet.models.device import has_bfloat16_units, to_device
+from quartet.models.packing import runs_within
 
 _FREE_PADDING = 1 << 12
 
@@ -131,15 +132,7 @@ class FlashBlock:
 
 
 def flash_blocks(pieces: Sequence[Piece], window: int | None) -> Iterator[list[Piece]]:
-    block: list[Piece] = []
-    keys = 0
-    for piece in (piece.within(window) for piece in pieces):
-        if block and keys + piece.keys > BLOCK_KEYS:
-            yield block
-            block, keys = [], 0
-        block.append(piece)
-        keys += piece.keys
-    yield block
+    return runs_within(BLOCK_KEYS, (p.within(window) for p in pieces), lambda piece: piece.keys)
 
 
 class MaskedBlock:

@@ -2,12 +2,15 @@
 
 import heapq
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
 from quartet.batch import Batch, Offsets
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -110,6 +113,19 @@ def _fill_padded(bundles: Sequence[Bundle], budget: int) -> list[list[Tree]]:
             width = max(tree.tokens for tree in bundle)
         bins[-1] += bundle
     return bins
+
+
+def runs_within(budget: int, items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
+    """Yields consecutive items whose sizes add up to at most `budget`, or one larger item."""
+    run, total = list[T](), 0
+    for item in items:
+        if run and total + size(item) > budget:
+            yield run
+            run, total = [], 0
+        run.append(item)
+        total += size(item)
+    if run:
+        yield run
 
 
 def target_index(batch: Batch, micro: MicroBatch) -> Offsets:

@@ -6,6 +6,7 @@ last inputs to the convolution, and its gradient flows back through both.
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -55,11 +56,10 @@ class SegmentRecurrence:
     """`segments` cover the packed row in order. Each context is a segment that has none itself."""
 
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
-        self._segments = _joined([segment for segment in segments if segment.span])
-        self._device = device
-        self._contexts: dict[int, _Contexts] = {}
-        roots = [segment.span for segment in self._segments if not segment.context]
-        branches = [segment for segment in self._segments if segment.context]
+        segments = _joined([segment for segment in segments if segment.span])
+        self._contexts = cache(partial(_Contexts, segments, device=device))
+        roots = [segment.span for segment in segments if not segment.context]
+        branches = [segment for segment in segments if segment.context]
         self._roots = scan_blocks(roots, device)
         self._branches = scan_blocks([branch.span for branch in branches], device)
         self._rows = output_rows([*self._roots, *self._branches], device)
@@ -69,9 +69,7 @@ class SegmentRecurrence:
         self._origins = [to_device(origins[block.indices], device) for block in self._branches]
 
     def convolve(self, x: Tensor, convolution: Convolution) -> Tensor:
-        if (reach := convolution.reach) not in self._contexts:
-            self._contexts[reach] = _Contexts(self._segments, reach, self._device)
-        contexts = self._contexts[reach]
+        contexts = self._contexts(convolution.reach)
         return contexts.row.convolve(x, contexts.inputs(x), convolution)[0]
 
     def scan(self, layer: nn.Module, inputs: DeltaInputs, rule: DeltaRule) -> Tensor:

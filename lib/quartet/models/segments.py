@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -76,7 +77,7 @@ class SegmentLayout:
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
         self._segments = segments
         self._device = device
-        self._blocks: dict[tuple[torch.device, bool, int | None], _Blocks] = {}
+        self._blocks = cache(partial(_Blocks, segments))
         self.read: Tensor | None = None  # If set, only these tokens' final states are needed.
 
     @property
@@ -88,7 +89,5 @@ class SegmentLayout:
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, rules: LayerRules
     ) -> Tensor:
         # Layers differ in their windows, and may be spread over several GPUs.
-        kind = q.device, flash_attention_takes(q, v, rules), rules.window
-        if kind not in self._blocks:
-            self._blocks[kind] = _Blocks(self._segments, *kind)
-        return self._blocks[kind].attend(q, k, v, rules)
+        blocks = self._blocks(q.device, flash_attention_takes(q, v, rules), rules.window)
+        return blocks.attend(q, k, v, rules)

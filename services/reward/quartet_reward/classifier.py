@@ -2,27 +2,21 @@
 
 from collections.abc import Sequence
 
-import torch
 from transformers import AutoModelForSequenceClassification
 
 from quartet.chat.control_tokens import encode, framing_ids
-from quartet.chat.scored_text import ScoredText
 from quartet.errors import InputError
-from quartet.pretrained import context_length, is_a, load_config, load_tokenizer, score_moments
+from quartet.pretrained import is_a, load_config, score_moments
 from quartet.rpc.worker import Worker
 from quartet.v1 import reward_pb2
-from quartet_reward.batches import batches_by_length, padded
-from quartet_reward.frozen import Frozen
-from quartet_reward.loading import load_classifier
+from quartet_reward.classifier_base import Classifier
 from quartet_reward.process import ProcessScorer
 from quartet_reward.scorer import Failure, Score, Scorer, encode_each
 
 
-class ModelScorer(Frozen):
+class ModelScorer(Classifier):
     def __init__(self, spec: reward_pb2.ModelScorer, worker: Worker) -> None:
-        self._worker = worker
-        self._model = load_classifier(AutoModelForSequenceClassification, spec.model)
-        super().__init__(self._model)
+        super().__init__(AutoModelForSequenceClassification, spec.model, worker)
         config = self._model.config
         classes = {name: int(index) for index, name in (config.id2label or {}).items()}
         if (spec.label or len(classes) > 1) and spec.label not in classes:
@@ -33,13 +27,8 @@ class ModelScorer(Frozen):
         self._independent = (
             config.num_labels == 1 or config.problem_type == "multi_label_classification"
         )
-        self._tokenizer = load_tokenizer(spec.model.name)
-        self._text = ScoredText(self._tokenizer)
         self._frame = ([], []) if self._text.template else framing_ids(self._tokenizer)
-        self._limit = min(self._tokenizer.model_max_length, context_length(config) or 1 << 30)
-
-    async def score(self, samples: Sequence[reward_pb2.Sample]) -> list[Score | Failure]:
-        return await self._worker.run(self._score, samples)
+        self._limit = min(self._tokenizer.model_max_length, self._limit)
 
     def _policy_text(self, sample: reward_pb2.Sample) -> str:
         mark, end = self._text.mark, self._tokenizer.eos_token or ""
@@ -69,18 +58,17 @@ class ModelScorer(Frozen):
         self.wake()
         encoded, outcomes = encode_each(samples, self._encode)
         lengths = {row: len(ids) for row, (ids, _) in encoded.items()}
-        for batch in batches_by_length(lengths, self._model.device):
+        for batch in self._batches(lengths):
             for row, reward in zip(batch, self._run([encoded[r][0] for r in batch]), strict=True):
                 outcomes[row] = Score(reward, {"truncated": encoded[row][1]})
         return [outcomes[row] for row in range(len(samples))]
 
-    @torch.no_grad()
     def _run(self, rows: Sequence[list[int]]) -> list[float]:
         # transformers reads a decoder's score at the last token that is not the pad id. Padding
         # with an id that ends no row makes that the true last token, even where PAD is EOS.
         filler = min(set(range(len(rows) + 1)) - {row[-1] for row in rows})
         self._model.config.get_text_config().pad_token_id = filler
-        logits = self._model(**padded(rows, filler, self._model.device), use_cache=False).logits
+        logits = self._logits(rows, filler)
         if self._class is not None and self._model.config.problem_type != "regression":
             logits = logits.sigmoid() if self._independent else logits.softmax(-1)
         offset, scale = self._moments

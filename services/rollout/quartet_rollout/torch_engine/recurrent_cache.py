@@ -4,6 +4,7 @@ Each running sequence has a row in every layer's tensors. The rows in use are th
 decode step updates them in place.
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -85,9 +86,9 @@ class PrefillRecurrence:
     """Continues each run of packed tokens from its cache row, and stores its final state there."""
 
     def __init__(self, cache: RecurrentCache, lengths: Sequence[int], rows: Sequence[int]) -> None:
-        self._cache, self._lengths, device = cache, lengths, cache.device
+        self._cache, device = cache, cache.device
         self._rows = to_device(np.array(rows), device)
-        self._spaced: dict[int, SpacedRow] = {}
+        self._spaced = functools.cache(functools.partial(SpacedRow, lengths))
         ends = np.cumsum(lengths).tolist()
         runs = [range(end - length, end) for end, length in zip(ends, lengths, strict=True)]
         self._blocks = scan_blocks(runs, device)
@@ -95,10 +96,9 @@ class PrefillRecurrence:
         self._output_rows = output_rows(self._blocks, device)
 
     def convolve(self, x: Tensor, convolution: Convolution) -> Tensor:
-        if (reach := convolution.reach) not in self._spaced:
-            self._spaced[reach] = SpacedRow(self._lengths, reach, x.device)
-        last = self._cache.of(convolution.module, (reach, x.shape[1]), x.dtype)
-        output, last[self._rows] = self._spaced[reach].convolve(x, last[self._rows], convolution)
+        spaced = self._spaced(convolution.reach, x.device)
+        last = self._cache.of(convolution.module, (convolution.reach, x.shape[1]), x.dtype)
+        output, last[self._rows] = spaced.convolve(x, last[self._rows], convolution)
         return output
 
     def scan(self, layer: nn.Module, inputs: DeltaInputs, rule: DeltaRule) -> Tensor:

@@ -12,6 +12,7 @@ from quartet.attention_limits import gated_delta_layers
 from quartet.models.attention import run_layers
 from quartet.models.decoder import default_token_budget
 from quartet.models.device import to_device
+from quartet.models.packing import runs_within
 from quartet.models.segments import Segment, SegmentLayout
 from quartet.models.vision_inputs import VisionInputs
 from quartet_rollout.torch_engine.cache import (
@@ -58,18 +59,6 @@ def _first_slots(counts: dict[int, int]) -> np.ndarray:
     """Returns [2, tokens]: the rows and slots of the first `counts[row]` tokens of each row."""
     rows = np.repeat(list(counts), list(counts.values()))
     return np.stack([rows, np.concatenate([np.arange(count) for count in counts.values()])])
-
-
-def _passes(spans: Sequence[_Span], budget: int) -> Iterator[Sequence[_Span]]:
-    """Yields consecutive spans with at most `budget` tokens in all, or one longer span."""
-    start = tokens = 0
-    for end, span in enumerate(spans):
-        if tokens and tokens + len(span.token_ids) > budget:
-            yield spans[start:end]
-            start, tokens = end, 0
-        tokens += len(span.token_ids)
-    if tokens:
-        yield spans[start:]
 
 
 def _without_advancing(inputs: Tensor) -> Tensor:
@@ -173,7 +162,8 @@ class SharedPromptRunner:
                 slot, state_row = context + order * group.generated, self._recurrent.rows[sequence]
                 location = row, sequence.owner_id, slot, context, state_row
                 spans.append(_Span(sequence.token_ids, *location, group.shift))
-        passes = _passes(spans, default_token_budget(self._model.device))
+        budget = default_token_budget(self._model.device)
+        passes = runs_within(budget, spans, lambda span: len(span.token_ids))
         return iter([state for batch in passes for state in self._run_packed(batch)])
 
     def _restore_prefixes(self, groups: dict[int, SequenceGroup]) -> dict[int, int]:
