@@ -63,9 +63,8 @@ async def serve(scorer: Scorer, address: str) -> None:
         if errors := [result.error for result in results if not result.HasField("reward")]:
             raise web.HTTPInternalServerError(text=errors[0])
         rewards = [result.reward for result in results]
-        shared = (
-            set.intersection(*(set(result.details) for result in results)) if results else set()
-        )
+        names = [set(result.details) for result in results]
+        shared = set.intersection(*names) if names else set()
         logs = {name: [result.details[name] for result in results] for name in sorted(shared)}
         reply = {"rewards": rewards, "scores": logs.pop("scores", rewards), "extra_logs": logs}
         return web.json_response(reply)

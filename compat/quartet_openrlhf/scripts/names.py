@@ -94,7 +94,7 @@ _UNNEEDED = {
         ckpt.disable_ds=disable_ds_ckpt ckpt.max_mem=max_ckpt_mem
         ds.use_universal_ckpt=use_ds_universal_ckpt critic.save_value_network
     """,
-    "the best checkpoint is kept, by the figure in eval.best": "ckpt.best_metric_key",
+    "the best checkpoint is kept, by the metric in eval.best": "ckpt.best_metric_key",
     "W&B takes it from WANDB_ENTITY, WANDB_PROJECT and the like": (
         " ".join(f"logger.wandb.{k}=wandb_{k}" for k in ("org", "group", "project", "run_name"))
     ),

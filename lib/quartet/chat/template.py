@@ -196,10 +196,7 @@ class ChatTemplate:
             return ""
 
     def check_shown(
-        self,
-        conversation: Conversation,
-        render: Callable[[Conversation], str],
-        start: int = 0,
+        self, conversation: Conversation, render: Callable[[Conversation], str], start: int = 0
     ) -> None:
         """Refuses a conversation if `render` leaves out any of its messages from `start` on."""
         key = probes.shape_of(conversation), render, start

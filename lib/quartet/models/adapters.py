@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -146,11 +146,6 @@ def adapter_off(model: nn.Module) -> Iterator[None]:
             layer._disable_adapters = False
 
 
-def _token_indices(names: Iterable[str], spec: types_pb2.Adapter) -> dict[str, list[int]] | None:
-    layers = [name.rpartition(".")[0] for name in names if name.endswith(ROWS)]
-    return {layer: list(spec.tokens) for layer in layers} or None
-
-
 def _stored_name(name: str) -> str:
     # Despite its name, peft's `delta` holds the rows themselves.
     name = name.replace(f"weight{ROWS}", "token_adapter.trainable_tokens_delta")
@@ -166,6 +161,7 @@ def save_adapter(
     name, _, revision = (spec.name, "", "") if spec.fingerprint else spec.name.partition("@")
     # Layers are listed by their full names, since a vision tower's can have the same suffixes.
     layers = {key.partition(DOWN)[0] for key in weights if DOWN in key}
+    token_layers = [key.rpartition(".")[0] for key in weights if key.endswith(ROWS)]
     LoraConfig(
         task_type=task,
         base_model_name_or_path=name,
@@ -173,7 +169,7 @@ def save_adapter(
         r=spec.adapter.rank,
         lora_alpha=spec.adapter.alpha,  # type: ignore[arg-type]
         target_modules=sorted(layers),
-        trainable_token_indices=_token_indices(weights, spec.adapter),
+        trainable_token_indices={key: list(spec.adapter.tokens) for key in token_layers} or None,
     ).save_pretrained(str(folder))
     stored = {_stored_name(key): weight.contiguous() for key, weight in weights.items()}
     safetensors.torch.save_file(stored, folder / "adapter_model.safetensors")

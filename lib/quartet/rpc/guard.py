@@ -7,6 +7,7 @@ import hmac
 import logging
 import sys
 from collections.abc import Awaitable, Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import grpc
@@ -58,19 +59,13 @@ def _status(error: Exception, role: str) -> tuple[grpc.StatusCode, str]:
     return grpc.StatusCode.INTERNAL, errors.summary(error)
 
 
+@dataclass(eq=False, repr=False)
 class Guard(grpc.aio.ServerInterceptor):
-    def __init__(
-        self,
-        token: str,
-        leases: Leases | None = None,
-        rendezvous: Rendezvous | None = None,
-        role: str = "",
-    ) -> None:
-        self._role = role
-        self.ready = False
-        self._token = token
-        self._rendezvous = rendezvous
-        self._leases = leases
+    token: str
+    leases: Leases | None = None
+    rendezvous: Rendezvous | None = None
+    role: str = ""
+    ready: bool = False
 
     async def intercept_service(
         self,
@@ -81,18 +76,18 @@ class Guard(grpc.aio.ServerInterceptor):
         if method.startswith(_OPEN):
             return await continuation(handler_call_details)
         metadata = {key: str(value) for key, value in handler_call_details.invocation_metadata}
-        rendezvous = self._rendezvous if method.startswith(_RENDEZVOUS) else None
+        rendezvous = self.rendezvous if method.startswith(_RENDEZVOUS) else None
         given = metadata.get("authorization", "").encode()
-        tokens = [self._token, *([rendezvous.token] if rendezvous else [])]
+        tokens = [self.token, *([rendezvous.token] if rendezvous else [])]
         if not any(hmac.compare_digest(given, f"Bearer {token}".encode()) for token in tokens):
             return _refusal(grpc.StatusCode.UNAUTHENTICATED, f"wrong or missing {TOKEN_VARIABLE}")
         if not (self.ready or rendezvous):
             return _refusal(grpc.StatusCode.UNAVAILABLE, "it is still starting")
-        leases = self._leases
+        leases = self.leases
         if leases and method.startswith(_LEASED) and metadata.get(LEASE_KEY) not in leases.runs:
             return _refusal(grpc.StatusCode.ABORTED, "the caller does not hold the lease")
         handler = await continuation(handler_call_details)
-        return handler and _supervised(handler, method, metadata, self._role)
+        return handler and _supervised(handler, method, metadata, self.role)
 
 
 def _refusal(code: grpc.StatusCode, message: str) -> Any:

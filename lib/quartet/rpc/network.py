@@ -43,9 +43,9 @@ def resolve(host: str) -> list[str]:
 
 def own_host_towards(ip: str) -> str:
     """Returns this machine's address on the route to `ip`. No packet is sent."""
-    with socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET, socket.SOCK_DGRAM) as end:
-        end.connect((ip, 1))
-        return str(end.getsockname()[0])
+    with socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET, socket.SOCK_DGRAM) as udp:
+        udp.connect((ip, 1))
+        return str(udp.getsockname()[0])
 
 
 def interface_of(host: str) -> str:

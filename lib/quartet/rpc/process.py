@@ -161,8 +161,7 @@ def _set_up(options: argparse.Namespace) -> None:
 
 
 def run_service(
-    options: argparse.Namespace,
-    main: Callable[[argparse.Namespace], Coroutine[Any, Any, None]],
+    options: argparse.Namespace, main: Callable[[argparse.Namespace], Coroutine[Any, Any, None]]
 ) -> NoReturn:
     """Runs `main`, which imports the heavy libraries itself, so bad options are refused at once."""
     if options.lifeline:

@@ -77,11 +77,7 @@ class RendezvousStore:
             self._on_lost(str(self._loss))
 
     def wait(
-        self,
-        done: Callable[[], object],
-        what: str,
-        timeout: timedelta = TIMEOUT,
-        pause: float = 0,
+        self, done: Callable[[], object], what: str, timeout: timedelta = TIMEOUT, pause: float = 0
     ) -> None:
         """Waits until `done()`. Unlike torch's waits, it raises as soon as any peer has gone."""
         deadline = time.monotonic() + timeout.total_seconds()

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Sequence
 
+from quartet.concurrency import until
 from quartet.errors import InputError, StateError
 from quartet.v1 import rollout_pb2
 from quartet_rollout.engine import Engine, Group, Response, Sampling
@@ -51,6 +52,5 @@ class Replica:
     async def sleep(self) -> None:
         async with self._updating:
             # A call that was cancelled takes a moment to end.
-            while self._calls:
-                await asyncio.sleep(0.01)
+            await until(lambda: not self._calls, pause=0.01)
             await self.engine.sleep()

@@ -196,9 +196,8 @@ class RolloutService(rollout_pb2_grpc.RolloutServiceServicer):
         groups = [loaded.group(group) for group in request.groups]
         prompt_tokens, tokens = sum(len(group.prompt) for group in groups), 0
         note(samples=samples, prompt_tokens=prompt_tokens, policy_version=version)
-        async with contextlib.aclosing(
-            loaded.replica.generate(groups, sampling, version)
-        ) as stream:
+        stream = loaded.replica.generate(groups, sampling, version)
+        async with contextlib.aclosing(stream):
             async for responses in stream:
                 message, size = pb.GenerateResponse(), 0
                 for response in responses:

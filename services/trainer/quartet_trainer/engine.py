@@ -147,13 +147,8 @@ class Engine:
             {"params": [p for p in self.trained.values() if id(p) not in muon_ids]}
         ]
         if self._muon_matrices:
-            groups.append(
-                {
-                    "params": list(self._muon_matrices),
-                    "lr": 0,
-                    "betas": (spec.muon_momentum, spec.beta2),
-                }
-            )
+            betas = spec.muon_momentum, spec.beta2
+            groups.append({"params": list(self._muon_matrices), "lr": 0, "betas": betas})
         self.adam: Any = torch.optim.AdamW(
             [group for group in groups if group["params"]],
             betas=(spec.beta1, spec.beta2),

@@ -37,7 +37,7 @@ def build_network(
         if spec.four_bit and (in_shards or not spec.HasField("adapter")):
             raise InputError("4-bit weights need an adapter, and cannot be divided among ranks")
         if spec.sees and mesh.tp_size * mesh.sp_size > 1:
-            raise InputError("a model that sees cannot be divided by tensor or by sequence")
+            raise InputError("a multimodal model cannot be divided by tensor or by sequence")
         stored = stored_model(request, device)
         if in_shards:
             model = stored.skeleton()

@@ -33,10 +33,6 @@ def _head_of(model: PreTrainedModel) -> nn.Linear:
     return heads[0]
 
 
-def _outputs(request: pb.TrainerServiceLoadRequest) -> list[str]:
-    return list(_STEP_OUTPUTS if request.head == pb.HEAD_STEPS else request.outputs)
-
-
 def _task(request: pb.TrainerServiceLoadRequest) -> str:
     return "TokenClassification" if request.head == pb.HEAD_STEPS else "SequenceClassification"
 
@@ -47,18 +43,18 @@ def stored_model(request: pb.TrainerServiceLoadRequest, device: torch.device) ->
     config = load_config(name)
     if obstacle := training_obstacle(name, config, adapter=request.model.HasField("adapter")):
         raise InputError(obstacle)
-    has_head, outputs = is_a(config, _task(request)), _outputs(request)
+    has_head = is_a(config, _task(request))
     kind = getattr(transformers, f"AutoModelFor{_task(request)}")
     if request.head in (pb.HEAD_POLICY, pb.HEAD_VALUE):
         rewards = has_head and request.head == pb.HEAD_VALUE
         return StoredModel(kind if rewards else language_model_class(request.model), name, dtype)
+    outputs = list(_STEP_OUTPUTS if request.head == pb.HEAD_STEPS else request.outputs)
     names = list(map(str, (config.id2label or {}).values()))
     if has_head and names != outputs and not len(names) == len(outputs) == 1:
         raise InputError(f"{name} has the heads {names}, not {outputs}")
     labels = dict(enumerate(outputs))
-    return StoredModel(
-        kind, name, dtype, {"id2label": labels, "label2id": {v: k for k, v in labels.items()}}
-    )
+    new_head = {"id2label": labels, "label2id": {v: k for k, v in labels.items()}}
+    return StoredModel(kind, name, dtype, new_head)
 
 
 @torch.no_grad()

@@ -73,7 +73,7 @@ class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
         self._rank_worker = RankWorker(self._ranks, self._functions, self._rendezvous)
         self.devices += self._ranks.devices
 
-    async def _run(self, command: Command, check: Callable[[Trainer], object] | None) -> Any:
+    async def _run(self, command: Command, check: Callable[[Trainer], object] | None = None) -> Any:
         """Runs a command on all ranks, once the loaded model has passed `check`, if given."""
 
         def run() -> object:
@@ -101,14 +101,14 @@ class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
 
     async def unload(self) -> None:
         self._rendezvous.reset()
-        await self._run(Command(None), None)
+        await self._run(Command(None))
 
     async def Load(
         self, request: pb.TrainerServiceLoadRequest, context: object
     ) -> pb.TrainerServiceLoadResponse:
         _check_load(request, self._ranks)
         self._rendezvous.reset()
-        await self._run(Command(request), None)
+        await self._run(Command(request))
         trainer = self._rank_worker.trainer
         dtype = dtype_for(request.model.precision, self._ranks.device)
         return pb.TrainerServiceLoadResponse(

@@ -61,19 +61,17 @@ def policy_loss(
     """Returns w objective + kl_coef KL - entropy_coef H."""
     if targets.old_logprobs is None:
         targets = replace(targets, old_logprobs=stats.logprobs.detach())
-    loss = (
-        objective(stats.logprobs, targets)
-        if objective
-        else clipped_objective(stats.logprobs, targets, spec)
-    )
+    if objective:
+        loss = objective(stats.logprobs, targets)
+    else:
+        loss = clipped_objective(stats.logprobs, targets, spec)
     if spec.correction:
         loss = loss * correction(targets, spec)
     if spec.kl_coef:
         assert targets.reference_logprobs is not None
         log_ratio = stats.full_logprobs - targets.reference_logprobs
-        loss = loss + spec.kl_coef * kl_estimate(
-            log_ratio, _ESTIMATORS.get(spec.kl_estimator, "k3")
-        )
+        estimator = _ESTIMATORS.get(spec.kl_estimator, "k3")
+        loss = loss + spec.kl_coef * kl_estimate(log_ratio, estimator)
     return loss - spec.entropy_coef * stats.entropy if spec.entropy_coef else loss
 
 
