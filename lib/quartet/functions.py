@@ -121,7 +121,7 @@ def differing_imports(ours: types_pb2.Function, theirs: types_pb2.Function) -> l
 
 
 class Registry:
-    """The functions on a service's command line, as their files were when it started."""
+    """Holds the functions on a service's command line, as their files were when it started."""
 
     def __init__(self, references: Iterable[str]) -> None:
         files = map(FunctionFile.read, references)

@@ -44,7 +44,7 @@ def engine_arguments_obstacle(arguments: object) -> str:
 
 @dataclass(frozen=True)
 class Heads:
-    """The attention heads of one layer."""
+    """Describes the attention heads of one layer."""
 
     queries: int
     keys: int  # There are as many value heads.

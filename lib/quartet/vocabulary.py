@@ -10,7 +10,7 @@ from quartet.pretrained import load_config, load_tokenizer
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """A vocabulary with added special tokens, which take spare embedding rows before new ones."""
+    """Describes a run's added special tokens, which take spare embedding rows before new ones."""
 
     size: int
     # This maps each new token to the ids that spelled it before. Its row starts as their mean.

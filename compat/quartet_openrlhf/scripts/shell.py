@@ -31,7 +31,7 @@ class Command:
 
 
 class _Jump(Exception):
-    """An `exit`, `return`, `break` or `continue` that is sure to be reached."""
+    """An `exit`, `return`, `break` or `continue` is sure to be reached."""
 
 
 @contextlib.contextmanager

@@ -45,7 +45,7 @@ class Completion:
 
 @dataclass(frozen=True)
 class Policy:
-    """The run's settings for the model that is trained."""
+    """Holds the run's settings for the model that is trained."""
 
     name: str
     max_tokens: int  # in a chat
@@ -68,7 +68,7 @@ class _Agent:
 
 
 class Endpoint(_Agent):
-    """The policy behind OpenAI's chat completions API, for this episode only."""
+    """Offers the policy behind OpenAI's chat completions API, for this episode only."""
 
     base_url: str
     api_key: str
@@ -81,7 +81,7 @@ class Endpoint(_Agent):
 
 
 class Chat(_Agent):
-    """One agent's conversation. If the policy speaks in it, it becomes one trajectory."""
+    """Holds one agent's conversation. If the policy speaks in it, it becomes one trajectory."""
 
     def __init__(
         self,
@@ -162,7 +162,7 @@ def _as_messages(message: str | Sequence[Message]) -> list[Message]:
 
 
 class Episode:
-    """One run of the environment on a row of the data."""
+    """Represents one run of the environment on a row of the data."""
 
     def __init__(self, start: Mapping[str, Any], ask: Ask) -> None:
         self.prompt: str = start["prompt"]  # For a conversation, this is the last user turn.

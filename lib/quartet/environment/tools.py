@@ -42,7 +42,7 @@ class Tool:
 
 
 class _Signature(str):
-    """A signature that is hashed by its text, since a default value may have no hash."""
+    """Hashes a signature by its text, since a default value may have no hash."""
 
     parameters: Mapping[str, inspect.Parameter]
 

@@ -23,7 +23,7 @@ _PACKAGES = ("quartet-rlhf", "transformers", "torch", "deepspeed", "vllm")
 
 @dataclass(frozen=True)
 class Profile:
-    """What a service was started as."""
+    """Describes what a service was started as."""
 
     role: str
     gpus: Sequence[str] = ()

@@ -40,7 +40,7 @@ class ServiceError(QuartetError):
 
 
 class Peer:
-    """A channel, the metadata that its calls need, and errors that say who failed."""
+    """Holds a channel and the metadata that its calls need. Its errors say who failed."""
 
     def __init__(
         self,

@@ -14,7 +14,7 @@ SLOTS = 2
 
 
 class Link(Protocol):
-    """Is one peer's side of a route. All peers go through the same sizes, in bytes, together."""
+    """Moves one peer's buckets. All peers of a route go through the same byte sizes together."""
 
     def buckets(self, sizes: Sequence[int]) -> Iterator[Tensor]:
         """Yields empty buckets at the sender, and sends each when the next is asked for.

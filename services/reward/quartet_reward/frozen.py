@@ -7,7 +7,7 @@ from quartet.models.sleep import Parked
 
 
 class Frozen:
-    """A model that sleeps until it is next used."""
+    """Holds a model that sleeps until it is next used."""
 
     def __init__(self, model: nn.Module) -> None:
         self._sleeper, self._parked = model, Parked()

@@ -25,7 +25,7 @@ def cores() -> int:
 
 @dataclass(frozen=True)
 class Usage:
-    """The totals of a process and its descendants."""
+    """Holds the totals of a process and its descendants."""
 
     cpu_seconds: float
     memory: int  # resident bytes, without mapped files

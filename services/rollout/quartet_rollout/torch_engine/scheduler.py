@@ -22,7 +22,7 @@ _HEADROOM_STEPS = 256
 
 
 class Scheduler:
-    """Only decides. The caller prefills the groups that start, and releases those that stop."""
+    """Decides which groups start and stop. The caller prefills and releases them."""
 
     def __init__(self, device: torch.device) -> None:
         self._max_samples = _MAX_SAMPLES[device.type]
