@@ -1,11 +1,14 @@
 import statistics
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from quartet.errors import QuartetError
 from quartet_coordinator.algorithms import ALGORITHMS
+from quartet_coordinator.algorithms.base import Estimate, Experience
 from tests.support.episodes import experience_of
 
 # Each episode's group, reward and length.
@@ -92,3 +95,12 @@ def test_group_baselines(configure, episodes):
         np.testing.assert_allclose(
             estimate(configure(*overrides), episodes).advantages, expected, atol=1e-5
         )
+
+
+def test_an_estimate_that_is_not_per_token_is_refused():
+    experience = Experience(np.array([1.0, 0]), np.zeros(2, int), np.array([2, 2]))
+    per_rollout = replace(ALGORITHMS["grpo"], estimate=lambda e: Estimate(e.centred_rewards))
+    no_returns = replace(ALGORITHMS["grpo"], has_critic=True)
+    for algorithm in (per_rollout, no_returns):
+        with pytest.raises(QuartetError, match="one number for each of the 4 tokens"):
+            algorithm.checked_estimate(experience)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quartet.batch import Floats, Offsets, offsets_of
+from quartet.errors import QuartetError
 from quartet.v1.trainer_pb2 import HEAD_POLICY, Head
 from quartet_coordinator.algorithms.objective import Objective
 from quartet_coordinator.types import Example, Rollout
@@ -111,3 +112,14 @@ class Algorithm:
     @property
     def head(self) -> Head.ValueType:
         return self.objective.head if self.objective else HEAD_POLICY
+
+    def checked_estimate(self, experience: Experience) -> Estimate:
+        assert self.estimate is not None
+        estimate, tokens = self.estimate(experience), int(experience.offsets[-1])
+        needed = [estimate.advantages, *([estimate.returns] if self.has_critic else [])]
+        if any(array is None or array.shape != (tokens,) for array in needed):
+            raise QuartetError(
+                f"{self.name} must estimate one number for each of the {tokens} tokens; "
+                "`experience.returns` makes those from one for each rollout"
+            )
+        return estimate

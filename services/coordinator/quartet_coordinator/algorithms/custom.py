@@ -26,9 +26,7 @@ def users_estimator(reference: str, algorithm: Algorithm) -> Callable[[Experienc
             raise QuartetError(
                 f"the estimator {file.name} must give one finite number per episode or per token"
             )
-        returns = None
-        if algorithm.has_critic and algorithm.estimate:
-            returns = algorithm.estimate(experience).returns
+        returns = algorithm.checked_estimate(experience).returns if algorithm.has_critic else None
         return Estimate(advantages.astype(np.float32), returns)
 
     return estimate

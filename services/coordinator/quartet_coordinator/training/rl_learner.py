@@ -52,9 +52,8 @@ class RLLearner:
         self._algorithm, self._settings, self.state = algorithm, settings, state
         self._policy, self._critic, self._base_is_reference = policy, critic, base_is_reference
         self._train = train = settings.train
-        estimator = train.estimator
-        assert algorithm.estimate is not None
-        self._estimate = users_estimator(estimator, algorithm) if estimator else algorithm.estimate
+        users = users_estimator(train.estimator, algorithm) if train.estimator else None
+        self._estimate = users or algorithm.checked_estimate
         self._loss = policy_loss(train, settings.rollout.temperature)
 
     async def targets(self, items: Sequence[Rollout], step: int) -> Targets:
