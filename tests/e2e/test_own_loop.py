@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pandas
 import psutil
 import pytest
 import torch
@@ -91,6 +92,10 @@ class TestOnRunningServices:
         best = oracle.distributions(oracle.load(tiny()), *pairs([greedy])[0]).argmax(-1)
         assert greedy.token_ids == top.token_ids == best.tolist()
         assert top.logprobs == [0] * len(top.token_ids)
+        few = flat(session.sample(PROMPTS, top_k=3))
+        old = [torch.tensor(sample.logprobs) for sample in few]
+        metrics = session.forward_backward(few, advantages=[1] * 3, old_logprobs=old)
+        assert metrics["ratio/mean"] == pytest.approx(1, abs=1e-3)
 
     def test_an_update_is_the_mean_over_the_tokens_of_all_calls(self, session, tiny):
         first, second, third = session.sample(PROMPTS, n=3)
@@ -160,19 +165,34 @@ class TestOnRunningServices:
         before = session.forward_backward(rows, "supervised")["loss"]
         assert before == pytest.approx(-np.mean(session.logprobs(rows)[0]), 1e-4)
         assert sample.prompt_ids == session.sample(["the cat"])[0][0].prompt_ids
+        ((from_pandas,),) = session.sample([np.array(sample.prompt_ids)])
+        assert from_pandas.prompt_ids == sample.prompt_ids
         session.optim_step(1e-2)
         assert -np.mean(session.logprobs(rows)[0]) < before
 
     def test_a_mistake_is_named_and_loses_nothing(self, session, home):
         groups = session.sample(PROMPTS, n=2)
         samples, backward = flat(groups), session.forward_backward
+        few = flat(session.sample(PROMPTS, top_k=3))
         (home / "mine").mkdir()
         (home / "mine/notes.txt").write_text("keep")
         backward(samples, advantages=[1] * 6)
         mistakes = {
             "prompts must be a list": lambda: session.sample("the cat"),
-            "n: Input should be greater": lambda: session.sample(PROMPTS, n=0),
-            r"prompts\[1\]": lambda: session.sample(["a", [10**9]]),
+            "n=0: Input should be greater": lambda: session.sample(PROMPTS, n=0),
+            r"prompts\[1\]: -100 is not a token id": lambda: session.sample(["a", [5, -100]]),
+            r"prompts\[0\]: it is only a part": lambda: session.sample(samples[0].prompt_ids),
+            "in a list of its own": lambda: session.sample([{"role": "user", "content": "Hi"}]),
+            r"samples\[1\]: its 200 tokens": lambda: session.logprobs(
+                [samples[0], quartet.Sample([5] * 100, [6] * 100)]
+            ),
+            "a number for each token": lambda: backward(
+                samples, advantages=[1] * 6, old_logprobs=[-9.0] * 6
+            ),
+            "old_logprobs must be": lambda: backward(
+                few, advantages=[1] * 3, old_logprobs=session.logprobs(few)
+            ),
+            "does not exist": lambda: session.restore("nowhere"),
             "no field 'prompt'": lambda: session.sample([{"question": "a"}]),
             "flatten the groups": lambda: backward(groups, advantages=[1] * 3),
             "each of the 6 samples": lambda: backward(samples),
@@ -203,6 +223,7 @@ class TestOnRunningServices:
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
+        ("run.toml", "settings must be a dict"),
         ({"model.lora_rnak": 4}, "did you mean model.lora_rank"),
         ({"train": {"learning_rate": 1e-4}}, "train.learning_rate does not apply to a session"),
     ],
@@ -211,6 +232,19 @@ def test_a_wrong_setting_is_refused_before_anything_starts(home, tiny, settings,
     with pytest.raises(quartet.InputError, match=message):
         quartet.connect(tiny(), settings)
     assert not list(home.glob(".quartet-session-*"))
+
+
+def test_rows_that_pandas_read_from_parquet_are_the_rows_that_were_written(home, tiny, addresses):
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+    rows = [{"prompt": turns[:1], "messages": turns, "label": [1, 2]}]
+    pandas.DataFrame(rows).to_parquet("rows.parquet")
+    read = pandas.read_parquet("rows.parquet").to_dict("records")
+    services = {role: addresses[role] for role in ("trainer", "rollout", "reward")}
+    settings = {**SETTINGS, "services": services, "data.chat_template": "plain"}
+    with quartet.connect(tiny(), settings) as session:
+        ((expected,),), ((sample,),) = (session.sample(each, seed=1) for each in (rows, read))
+        assert sample == expected
+        assert sample._prompt.label_json == "[1, 2]"
 
 
 async def test_the_async_form_overlaps_calls_with_lora(home, tiny, addresses):

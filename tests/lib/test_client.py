@@ -1,5 +1,6 @@
 """What a session makes of its arguments, before any service is called."""
 
+import io
 from pathlib import Path
 
 import datasets
@@ -9,6 +10,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 from quartet.client import pipe
 from quartet.client.folders import check_replaceable, deliver
@@ -36,6 +38,9 @@ def test_tensors_and_data_sets_arrive_as_plain_values():
     values = [torch.ones(2, requires_grad=True), np.int64(3), rows, rows["prompt"], Path("a/b")]
     expected = [[1.0, 1.0], 3, [{"prompt": "a"}, {"prompt": "b"}], ["a", "b"], "a/b"]
     assert repr(sent(values)) == repr(expected)
+    assert sent([torch.bfloat16, pandas.Timestamp("2020")]) == ["bfloat16", "2020-01-01 00:00:00"]
+    picture = Image.new("RGB", (3, 2), "red")
+    assert Image.open(io.BytesIO(sent(picture))).tobytes() == picture.tobytes()
     with pytest.raises(InputError, match="cannot take a DataFrame"):
         sent(pandas.DataFrame({"prompt": ["a"]}))
 

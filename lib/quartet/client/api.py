@@ -232,7 +232,7 @@ class SessionApi:
             if "sampler_logprobs" not in columns:
                 spec.policy.ClearField("correction")
             if old_logprobs is not None:
-                columns["old_logprobs"] = batch.column("old_logprobs", old_logprobs)
+                columns["old_logprobs"] = batch.old_logprobs(old_logprobs)
 
         async with self._trainer() as trainer:
             if kl_coef:
@@ -297,7 +297,9 @@ class SessionApi:
 
         Any gradients are dropped, and the samples that follow are those that followed the save.
         """
-        manifest = read_manifest(folder := Path(path))
+        if not (folder := Path(path)).exists():
+            raise InputError(f"{folder} does not exist")
+        manifest = read_manifest(folder)
         if manifest.get("kind") != "checkpoint" or manifest["format_version"] > 1:
             raise InputError(f"{folder} is not a folder that `save` of this release wrote")
         for key, value in self._frontend.identity.items():

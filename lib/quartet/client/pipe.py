@@ -3,6 +3,7 @@
 They go over a socket pair that only those two processes have, and never over a network.
 """
 
+import datetime
 import inspect
 import io
 import os
@@ -30,9 +31,17 @@ class _Pickler(pickle.Pickler):
         if package in ("quartet", "numpy") or (is_named and package in sys.stdlib_module_names):
             return NotImplemented
         if is_named:
-            raise InputError(f"a session cannot take code; name {value.__name__} as FILE.py:NAME")
+            raise InputError(
+                f"a session cannot take code, such as {value.__name__}; name a reward function as "
+                "FILE.py:NAME, give a tool as its JSON schema, and a loss as its `gradients`"
+            )
         if isinstance(value, str | os.PathLike):
             return str, (str.__str__(os.fspath(value)),)
+        if isinstance(value, datetime.date) or type(value).__name__ == "dtype":
+            return str, (str(value).removeprefix("torch."),)
+        if package == "PIL":
+            value.save(png := io.BytesIO(), "PNG", compress_level=1)
+            return bytes, (png.getvalue(),)
         if isinstance(value, Mapping):
             return dict, (list(value.items()),)
         if hasattr(value, "tolist"):

@@ -23,7 +23,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from quartet.client import pipe
 from quartet.client.api import SessionApi
-from quartet.errors import QuartetError
+from quartet.errors import InputError, QuartetError
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -193,6 +193,8 @@ class AsyncSession:
 def _open(
     model: str | os.PathLike[str], settings: Mapping[str, object] | None, reference: bool
 ) -> tuple[_Connection, Future[None]]:
+    if not isinstance(settings, Mapping | None):
+        raise InputError(f"settings must be a dict of a config's keys, not {settings!r:.60}")
     arguments = {"model": model, "settings": settings or {}, "reference": reference}
     # What cannot be sent is refused before a process starts.
     pipe.encode(arguments)

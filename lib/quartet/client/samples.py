@@ -106,6 +106,18 @@ class SampleBatch:
                 raise InputError(f"{name}[{index}] is not finite")
         return np.concatenate(parts)
 
+    def old_logprobs(self, values: PerToken) -> Floats:
+        """Returns the denominators of the probability ratio, if they can be that."""
+        column, sampler = self.column("old_logprobs", values), self.sampler_columns()
+        if any(n > 1 and not np.ndim(v) for v, n in zip(values, self._lengths, strict=True)):
+            raise InputError("old_logprobs must have a number for each token, not for each sample")
+        if "kept_ids" in sampler and not np.array_equal(column, sampler["sampler_logprobs"]):
+            raise InputError(
+                "under top_k or top_p the ratio is among the tokens that could have been drawn, so "
+                "old_logprobs must be [sample.logprobs for sample in samples]"
+            )
+        return column
+
     def sampler_columns(self) -> dict[str, np.ndarray]:
         """Returns what the sampler reported, which the off-policy correction needs."""
         samples = [item for item in self._items if isinstance(item, Sample) and item.logprobs]

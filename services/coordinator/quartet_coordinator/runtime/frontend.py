@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 from pydantic import ValidationError
 
 from quartet.client.api import PromptInput
@@ -34,11 +35,19 @@ T = TypeVar("T")
 _MOST_SAMPLES = 1 << 20
 
 
+def _with_lists(value: Any) -> Any:
+    """Turns the arrays in a row into lists. pandas reads a Parquet file's lists as arrays."""
+    value = value.tolist() if isinstance(value, np.ndarray) else value
+    if isinstance(value, dict):
+        return {key: _with_lists(part) for key, part in value.items()}
+    return list(map(_with_lists, value)) if isinstance(value, list | tuple) else value
+
+
 def _read_each(name: str, items: Sequence[Any], read: Callable[[int, Any], T]) -> list[T]:
     results = []
     for index, item in enumerate(items):
         try:
-            results.append(read(index, item))
+            results.append(read(index, _with_lists(item)))
         except Skip as skip:
             raise InputError(f"{name}[{index}] cannot be used: it has {skip}") from None
         except (BadRow, InputError) as error:
@@ -78,7 +87,8 @@ class ConfigFrontend:
         except ValidationError as error:
             problem = error.errors()[0]
             key = str(problem["loc"][0]).replace("samples_per_prompt", "n")
-            raise InputError(f"{key}: {problem['msg']}, not {problem['input']!r:.60}") from None
+            hint = "; 0 is greedy" if key == "temperature" else ""
+            raise InputError(f"{key}={problem['input']!r:.60}: {problem['msg']}{hint}") from None
         if len(prompts) * rollout.samples_per_prompt > _MOST_SAMPLES:
             raise InputError(f"one call can draw at most {_MOST_SAMPLES:,} samples")
 
@@ -98,27 +108,34 @@ class ConfigFrontend:
 
     def _prompt(self, index: int, item: Any) -> Prompt:
         encoder = self._encoder
-        if isinstance(item, Mapping):
+        if isinstance(item, int) or (isinstance(item, dict) and item.keys() == {"role", "content"}):
+            raise BadRow("it is only a part of a prompt; put the whole prompt in a list of its own")
+        if isinstance(item, dict):
             row = self._row(index, item)
-        elif isinstance(item, str) or not hasattr(item, "__len__") or not len(item):
+        elif not (isinstance(item, list) and item) or isinstance(item[0], dict):
             row = Row(index + 1, "", {"prompt": item}, DatasetConfig())
-        elif isinstance(item[0], Mapping):
-            row = Row(index + 1, "", {"prompt": list(item)}, DatasetConfig())
         else:
-            if not all(hasattr(i, "__index__") and 0 <= i < encoder.vocab_size for i in item):
-                raise BadRow("it must be text, a list of messages, a dict or a list of token ids")
-            if len(item) >= encoder.max_length:
-                raise BadRow(f"it leaves no room within data.max_length, {encoder.max_length}")
-            text, prompt = encoder.decode(list(map(int, item))), Prompt.of_ids(item, 1)
+            self._check_ids(item, room=1)
+            text, prompt = encoder.decode(item), Prompt.of_ids(item, 1)
             return replace(prompt, id=index + 1, text=text, rendered=text, images=encoder.images)
         options = ReadOptions(rules=[reward.rule for reward in self._config.rewards if reward.rule])
         row = replace(row, options=options)
         return readers.prompts(row, encoder.of_row(row)).items[0]
 
+    def _check_ids(self, ids: Sequence[object], room: int) -> None:
+        size, limit = self._encoder.vocab_size, self._encoder.max_length
+        for token in ids:
+            if not (isinstance(token, int) and 0 <= token < size):
+                raise BadRow(f"{token!r:.60} is not a token id in the vocabulary of {size}")
+        if len(ids) + room > limit:
+            raise BadRow(f"its {len(ids)} tokens are too many for data.max_length, {limit}")
+
     def sequences(self, items: Sequence[Any]) -> list[list[Tokens]]:
         def read(index: int, item: object) -> list[Tokens]:
             if isinstance(item, Sample):
-                return [item.sequence(self.no_images)]
+                sequence = item.sequence(self.no_images)
+                self._check_ids(sequence.ids.tolist(), room=0)
+                return [sequence]
             row = self._row(index, item)
             reading = readers.demonstrations(row, self._encoder.of_row(row))
             if reading.cut:
