@@ -33,12 +33,14 @@ def run(seed, kind):
         )
         assert not done.returncode or "alerts.stop" in done.stderr, done.stderr
         first, *_, last = read_lines(folder / "metrics.jsonl")
-        alerts = [f"{own['kind']} at {own['step']}" for own in read_lines(folder / "alerts.jsonl")]
-    figures = [
+        alerts = [
+            f"{alert['kind']} at {alert['step']}" for alert in read_lines(folder / "alerts.jsonl")
+        ]
+    metrics = [
         f"{first[f'eval/before/{name}']:.2f} to {last[f'eval/{name}']:.2f}"
         for name in ("reward", "variety")
     ]
-    print("|", " | ".join([kind, str(seed), *figures, ", ".join(alerts)]), "|", flush=True)
+    print("|", " | ".join([kind, str(seed), *metrics, ", ".join(alerts)]), "|", flush=True)
 
 
 def main():

@@ -38,8 +38,8 @@ def main():
         workload = replace(TINY, prompts=125, samples=8, new_tokens=4)
         job = prepare(workload, STEPS, Path(name, "job"))
         cases = {"one turn of as many tokens, no environment": "rollout.max_new_tokens=8"}
-        for own in ("no_wait", "async_tool", "blocking_tool"):
-            cases[own] = f"environment.function={__file__}:{own}"
+        for function in ("no_wait", "async_tool", "blocking_tool"):
+            cases[function] = f"environment.function={__file__}:{function}"
         for number, (case, setting) in enumerate(cases.items()):
             rows = run_quartet(job | {"overrides": [setting]}, Path(name, str(number))).rows
             print(f"| {case} | {median(row['time/step'] for row in rows[1:]):.2f} |", flush=True)

@@ -48,9 +48,9 @@ def held(process):
         return int(status.partition("VmHWM:")[2].split()[0]) << 10
     handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
     users = [
-        own for handle in handles for own in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
+        user for handle in handles for user in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
     ]
-    return sum(own.usedGpuMemory for own in users if own.pid == process.pid)
+    return sum(user.usedGpuMemory for user in users if user.pid == process.pid)
 
 
 def watch(folder, peaks, done):
@@ -78,10 +78,10 @@ def main():
         model = workload.model if isinstance(workload.model, str) else workload.name
         for role, memory in plan.layout.memory.by_role.items():
             if memory.total:
-                figures = f"{memory.total / 2**30:.2f} | {peaks[role] / 2**30:.2f}"
+                gigabytes = f"{memory.total / 2**30:.2f} | {peaks[role] / 2**30:.2f}"
                 error = f"{memory.total / peaks[role] - 1:+.0%}"
                 print(
-                    f"| {model} | {' '.join(overrides)} | {role} | {figures} | {error} |",
+                    f"| {model} | {' '.join(overrides)} | {role} | {gigabytes} | {error} |",
                     flush=True,
                 )
 

@@ -91,7 +91,10 @@ def main():
         tokens = mean(
             row["tokens_per_second"] * row["time/step"] for row in results["Quartet"].rows
         )
-        seconds = {key: mean(row["time/step"] for row in own.rows) for key, own in results.items()}
+        seconds = {
+            key: mean(row["time/step"] for row in measured.rows)
+            for key, measured in results.items()
+        }
         for system, result in results.items():
             print(
                 f"| {method} | {system} | {tokens / seconds[system]:.0f} | {seconds[system]:.2f} "

@@ -22,24 +22,28 @@ def step_flops(job, response_tokens):
     return passes * forward_flops(job, response_tokens) + 2 * job["reward_weights"] * scored
 
 
-def print_trainer(job, own):
+def print_trainer(job, quartet_result):
     """This comes before the peers run, so that a benchmark that is cut short still gives it."""
-    training = 3 * forward_flops(job, own.median("response_length/mean")) / own.median("time/train")
+    training = (
+        3
+        * forward_flops(job, quartet_result.median("response_length/mean"))
+        / quartet_result.median("time/train")
+    )
     hardware, _ = this_machine()
     # Model FLOPs utilisation counts no recomputation, and is of the maker's peak.
     mfu = f"; MFU {training / hardware.flops:.1%}" if hardware.cuda and hardware.flops else ""
     print(
         f"\n{job['name']}: {job['prompts']} prompts of {job['prompt_tokens']:.0f} tokens x "
         f"{job['samples']} samples; matmul peak {job['peak'] / 1e9:,.0f} GFLOP/s\n\n"
-        f"Quartet's step: {own.step:.2f} s on {hardware.name}. Its trainer: "
+        f"Quartet's step: {quartet_result.step:.2f} s on {hardware.name}. Its trainer: "
         f"{training / 1e9:,.0f} GFLOP/s, {training / job['peak']:.0%} of the peak{mfu}. "
-        f"Its sampler is within {own.median('logprob_gap/mean'):.4f} nats of the trainer.\n",
+        f"Its sampler is within {quartet_result.median('logprob_gap/mean'):.4f} nats of the trainer.\n",
         flush=True,
     )
 
 
 def print_workload(job, results, services_seconds):
-    own = results["Quartet"]
+    quartet_result = results["Quartet"]
     columns = [
         "system",
         "step s (range)",
@@ -57,7 +61,7 @@ def print_workload(job, results, services_seconds):
         cells = [
             name,
             f"{result.step:.2f} ({min(seconds):.2f}-{max(seconds):.2f})",
-            f"{result.step / own.step:.2f}",
+            f"{result.step / quartet_result.step:.2f}",
             *(f"{result.median(f'time/{phase}'):.2f}" for phase in PHASES),
             f"{length:.1f}",
             f"{step_flops(job, length) / result.step / job['peak']:.0%}",
@@ -66,8 +70,8 @@ def print_workload(job, results, services_seconds):
             + (f" + {result.gpu_memory / 2**30:.1f} GPU" if result.gpu_memory else ""),
         ]
         print(f"| {' | '.join(cells)} |", flush=True)
-    boundaries = services_seconds + own.median("time/sync")
+    boundaries = services_seconds + quartet_result.median("time/sync")
     print(
-        f"\ngRPC, coordination and weight sync: at most {boundaries / own.step:.1%} of a step.",
+        f"\ngRPC, coordination and weight sync: at most {boundaries / quartet_result.step:.1%} of a step.",
         flush=True,
     )

@@ -32,8 +32,8 @@ def prose(page):
 
 
 def check_settings(settings):
-    for own in settings.pop("stages", {"": {}}).values():
-        raw = merged(LEAST, merged(settings, own))
+    for stage in settings.pop("stages", {"": {}}).values():
+        raw = merged(LEAST, merged(settings, stage))
         raw.pop("extends", None)
         Config.model_validate(raw)
 
@@ -91,7 +91,7 @@ def test_its_links_paths_and_settings_exist(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", prose(target), re.M)
             assert anchor in [
-                re.sub(r"[^\w -]", "", own).lower().replace(" ", "-") for own in titles
+                re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles
             ]
     for path in re.findall(r"\b(?:examples|deploy|tests|protos)/[\w/*+.-]*[\w*]", page.read_text()):
         assert path.startswith(("examples/data", "deploy/.env")) or any(ROOT.glob(path)), path

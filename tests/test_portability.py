@@ -27,11 +27,14 @@ def test_the_source_uses_no_name_that_such_a_python_lacks():
 
 def test_a_trainers_ranks_meet_in_a_file_without_a_name(monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)
-    seat = RankInfo.first(2, "127.0.0.1:0")
-    first, second = dist.FileStore(seat.file, 2), dist.FileStore(seat.following(1).file, 2)
+    rank_info = RankInfo.first(2, "127.0.0.1:0")
+    first, second = (
+        dist.FileStore(rank_info.file, 2),
+        dist.FileStore(rank_info.following(1).file, 2),
+    )
     first.set("key", "value")
     assert second.get("key") == b"value"
-    assert Path(seat.file).stat().st_nlink == 0
+    assert Path(rank_info.file).stat().st_nlink == 0
 
 
 async def test_an_environments_worker_starts(monkeypatch, tmp_path):

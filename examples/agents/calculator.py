@@ -30,7 +30,9 @@ async def play(episode: quartet.Episode, shown: list[dict] = DEMONSTRATION) -> N
     chat = episode.chat(tools=[calculator])
     answer = await chat.send([*shown, *episode.messages])
     chat.reward = float(re.findall(r"-?\d+", answer)[-1:] == [str(episode.label)])
-    results = [own["content"] for own in chat.messages[len(shown) :] if own["role"] == "tool"]
+    results = [
+        message["content"] for message in chat.messages[len(shown) :] if message["role"] == "tool"
+    ]
     episode.log(well_formed=float(bool(results) and results[0].lstrip("-").isdecimal()))
 
 

@@ -30,7 +30,9 @@ class Launched:
     def leftovers(self):
         everyone = psutil.process_iter(["environ"])
         return alive(
-            own for own in everyone if (own.info["environ"] or {}).get("STORM") == self._mark
+            process
+            for process in everyone
+            if (process.info["environ"] or {}).get("STORM") == self._mark
         )
 
     def tend(self):
@@ -88,7 +90,9 @@ class Hosts:
     def leftovers(self):
         """On any host, besides its service and what holds its namespaces."""
         hosts = {_network_of(host.pid) for host in (self._head, *self._started)}
-        expected = {own.pid for own in (self._head, *self._started, *self._started.values())}
+        expected = {
+            process.pid for process in (self._head, *self._started, *self._started.values())
+        }
         return [pid for pid in psutil.pids() if pid not in expected and _network_of(pid) in hosts]
 
     def hosts(self, role):

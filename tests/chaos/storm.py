@@ -156,7 +156,9 @@ class Storm:
     def schedule(self, count, seed):
         dice, site = random.Random(seed), self._site
         phases = [
-            own for own in PHASES if "rollout" in site.roles or own not in ("waiting", "syncing")
+            phase
+            for phase in PHASES
+            if "rollout" in site.roles or phase not in ("waiting", "syncing")
         ]
         victims = [*site.roles, *{"rollout"} & {*site.roles}, "coordinator"]
         faults = {"SIGKILL": 6, "SIGSTOP": 5, "SIGTERM": 1}

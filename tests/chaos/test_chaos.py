@@ -106,10 +106,11 @@ def test_a_run_on_separate_hosts(tmp_path, disk, model, certs, count, roles, set
 
 
 def holdings(processes):
-    maps = [own for process in processes for own in process.memory_maps()]
+    maps = [mapping for process in processes for mapping in process.memory_maps()]
     return {
-        "MiB": sum(own.anonymous for own in maps) >> 20,
-        "shared MiB": sum(own.size for own in maps if own.path.startswith("/dev/shm")) >> 20,
+        "MiB": sum(mapping.anonymous for mapping in maps) >> 20,
+        "shared MiB": sum(mapping.size for mapping in maps if mapping.path.startswith("/dev/shm"))
+        >> 20,
         "descriptors": sum(process.num_fds() for process in processes),
         "threads": sum(process.num_threads() for process in processes),
     }

@@ -1,4 +1,4 @@
-"""Each kind of alert, on figures that show it and on noise that does not."""
+"""Each kind of alert, on metrics that show it and on noise that does not."""
 
 import typing
 
@@ -51,7 +51,9 @@ def history(steps, trouble, random):
 
 
 def alerts(watchdog, rows):
-    return [(own.kind, own.step) for row in rows for own in watchdog.observe(row["step"], row)]
+    return [
+        (alert.kind, alert.step) for row in rows for alert in watchdog.observe(row["step"], row)
+    ]
 
 
 @pytest.mark.parametrize("kind", typing.get_args(AlertKind))
@@ -66,7 +68,7 @@ def test_a_thousand_evaluations_of_noise_raise_nothing(settings):
     assert alerts(Watchdog(settings), history(1000, {}, np.random.default_rng(0))) == []
 
 
-def test_a_watched_figure_that_falls_with_the_reward_is_no_hack(settings):
+def test_a_watched_metric_that_falls_with_the_reward_is_no_hack(settings):
     rows = history(60, {"reward/mean": 0.2, "eval/true": 0.3}, np.random.default_rng(0))
     assert (
         alerts(Watchdog(settings), [row | {"eval/reward": row["reward/mean"]} for row in rows])

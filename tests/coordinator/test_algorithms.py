@@ -43,7 +43,7 @@ def test_equal_rewards_have_no_advantage_at_all(configure, reward, size):
 
 
 @given(EPISODES, st.floats(0, 1), st.floats(0, 1), st.integers(0, 99))
-def test_gae_is_the_discounted_sum_of_surprises(configure, episodes, gamma, lam, seed):
+def test_gae_is_the_discounted_sum_of_td_errors(configure, episodes, gamma, lam, seed):
     total = sum(length for *_, length in episodes)
     values, penalties = np.random.default_rng(seed).normal(size=(2, total)).astype(np.float32)
     raw, start = [], 0
@@ -64,17 +64,17 @@ def test_gae_is_the_discounted_sum_of_surprises(configure, episodes, gamma, lam,
 
 def test_a_penalty_counts_against_its_token_and_those_before(configure):
     penalties = np.array([0.1, 0.2, 0.4], np.float32)
-    played = [(0, 1, 2), (0, 1, 1)]
-    assert estimate(configure(), played, penalties=penalties).advantages == pytest.approx(
+    sampled = [(0, 1, 2), (0, 1, 1)]
+    assert estimate(configure(), sampled, penalties=penalties).advantages == pytest.approx(
         [-0.3, -0.2, -0.4]
     )
     config = configure("algorithm=reinforce++", "train.gamma=0.5")
-    assert estimate(config, played, penalties=penalties).advantages == pytest.approx(
+    assert estimate(config, sampled, penalties=penalties).advantages == pytest.approx(
         [0.3, 0.8, 0.6]
     )
     config = configure("algorithm=on-policy-distill", "model.teacher=big")
     result = estimate(
-        config, played, penalties=penalties, teacher_log_ratios=np.ones(3, np.float32)
+        config, sampled, penalties=penalties, teacher_log_ratios=np.ones(3, np.float32)
     )
     assert result.advantages == pytest.approx([0.9, 0.8, 0.6])
 

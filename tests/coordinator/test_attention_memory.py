@@ -1,4 +1,4 @@
-"""The planner's figure for attention, beside the tensors that attention really makes."""
+"""The planner's estimate for attention, beside the tensors that attention really makes."""
 
 from dataclasses import replace
 
@@ -60,7 +60,7 @@ def test_the_plan_covers_what_the_delta_rule_holds(prompt, samples, response):
     row = row_of([(prompt, [response] * samples)])
     sizes = [(16, 128), (16, 128), (32, 128), (32,), (32,)]
     inputs = [
-        torch.empty(row[-1].span.stop, *own, device=meta, requires_grad=True) for own in sizes
+        torch.empty(row[-1].span.stop, *dims, device=meta, requires_grad=True) for dims in sizes
     ]
     with PeakMemory() as memory:
         SegmentRecurrence(row, meta).scan(None, DeltaInputs(*inputs), rule).sum().backward()

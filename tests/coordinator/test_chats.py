@@ -125,7 +125,7 @@ def test_no_text_can_forge_a_turn(template):
         history = [turn("user", text), turn("assistant", text)]
         bridge = form.bridge(Conversation(history), [turn("tool", text)], END_OF_TURN)
         for ids in (form.opening(Conversation(history[:1])), bridge):
-            assert [own for own in ids if own <= END_OF_TURN] == [BOS, END_OF_TURN, BOS]
+            assert [token for token in ids if token <= END_OF_TURN] == [BOS, END_OF_TURN, BOS]
             assert text in tokenizer.decode(ids)
 
     check()

@@ -84,8 +84,8 @@ def load(configure, model, tmp_path):
 
 
 def shown(dataset):
-    sequences = (own for example in dataset.train for own in example.sequences)
-    return [summary.marked(own, dataset.encoder) for own in sequences]
+    sequences = (sequence for example in dataset.train for sequence in example.sequences)
+    return [summary.marked(sequence, dataset.encoder) for sequence in sequences]
 
 
 def trained(dataset):
@@ -117,7 +117,7 @@ OTHER_CALLS = [
     assistant([{"type": "tool_use", "id": "c1", "name": "tide", "input": {"port": "Brest"}}]),
     assistant([{"type": "tool_call", "value": GLAIVE[1]["value"]}]),
 ]
-BARE = [own["function"] for own in TOOLS]
+BARE = [definition["function"] for definition in TOOLS]
 AS_TEXT = [ASKED, calls("tide", '{"port": "Brest"}'), *TIDE[2:]]
 
 
@@ -133,7 +133,7 @@ AS_TEXT = [ASKED, calls("tide", '{"port": "Brest"}'), *TIDE[2:]]
         ({"prompt": TIDE[:2], "completion": TIDE[2:], "tools": TOOLS}, TIDE, TOOLS),
         ({"prompt": FRENCH[:1], "completion": SUM}, FRENCH, None),
         ({"prompt": FRENCH[:2], "completion": FRENCH}, FRENCH, None),
-        *(({"messages": [ASKED, own, *TIDE[2:]]}, TIDE, None) for own in OTHER_CALLS),
+        *(({"messages": [ASKED, message, *TIDE[2:]]}, TIDE, None) for message in OTHER_CALLS),
         (
             {"messages": [ASKED, assistant("Wait."), *TIDE[1:]]},
             [ASKED, TIDE[1] | {"content": "Wait."}, *TIDE[2:]],
@@ -246,8 +246,8 @@ def test_sampling_reads_the_call_that_is_trained(load, template):
 def test_rows_of_parquet_keep_their_own_arguments_and_tools(load):
     turns = [calls("tide", {"port": "Brest", "seats": 0.5}), calls("ferry", {"seats": 2})]
     rows = [
-        {"messages": [ASKED, turn], "tools": [own], "info": {"hint": hint}}
-        for turn, own, hint in zip(turns, TOOLS, ["Ask.", None], strict=True)
+        {"messages": [ASKED, turn], "tools": [definition], "info": {"hint": hint}}
+        for turn, definition, hint in zip(turns, TOOLS, ["Ask.", None], strict=True)
     ]
     assert shown(load("qwen2_5", *rows, suffix="parquet")) == shown(load("qwen2_5", *rows))
     hinted = [row | {"label": 1} for row in rows]
@@ -332,14 +332,14 @@ def test_what_is_trained(load, template, row, expected):
 def test_a_pair_that_differs_only_in_its_reasoning_or_an_early_turn_is_learned(load):
     sides = {"chosen": f"{THOUGHT}42", "rejected": "<think>\nA guess.\n</think>\n\n42"}
     pair = load("deepseek_r1_distill", {"prompt": "6 x 7?", **sides}, algorithm="dpo")
-    assert [own.partition("\n")[0] for own in trained(pair)] == ["Six sevens.", "A guess."]
+    assert [text.partition("\n")[0] for text in trained(pair)] == ["Six sevens.", "A guess."]
     with pytest.raises(InputError, match="differ only in what the chat template leaves out"):
         load("deepseek_r1_distill", {"prompt": "6 x 7?", **sides}, algorithm="reward-model")
 
     later = [user("Plus 1?"), assistant("43")]
     row = {"prompt": SUM[:1], "chosen": [SUM[1], *later], "rejected": [assistant("41"), *later]}
     pair = load("qwen3", row, algorithm="dpo")
-    assert [own.removeprefix("<think>\n\n</think>\n\n")[:2] for own in trained(pair)] == [
+    assert [text.removeprefix("<think>\n\n</think>\n\n")[:2] for text in trained(pair)] == [
         "42",
         "43",
         "41",
@@ -415,7 +415,7 @@ def test_a_control_token_that_is_spelled_out_stays_text_and_markup_a_token(load,
     row = {"prompt": prompt, "response": response, "chosen": response, "rejected": "No."}
     dataset = load("smollm2", row, algorithm=algorithm)
     tokenizer, ids = dataset.encoder.tokenizer, dataset.train[0].sequences[0].ids.tolist()
-    added = [own for own in tokenizer.convert_ids_to_tokens(ids) if len(own) > 3]
+    added = [token for token in tokenizer.convert_ids_to_tokens(ids) if len(token) > 3]
     assert added == [
         *["<|im_start|>", "<|im_end|>"] * 2,
         "<|im_start|>",
@@ -544,8 +544,8 @@ def test_columns_that_nothing_reads_are_listed(load):
     assert listed in summary.findings(dataset)
     whole = load("qwen2_5", {"messages": TIDE, "tools": "[]"})
     assert "unused" not in "".join(summary.findings(whole))
-    own = load("qwen2_5", {"messages": [FRENCH[0] | {"tools": "tide"}, *SUM]})
-    assert "unused columns: a message's tools" in summary.findings(own)
+    misplaced = load("qwen2_5", {"messages": [FRENCH[0] | {"tools": "tide"}, *SUM]})
+    assert "unused columns: a message's tools" in summary.findings(misplaced)
 
 
 def test_a_scorer_gets_all_of_a_conversation(load):

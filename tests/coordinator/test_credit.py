@@ -29,7 +29,7 @@ def advantages(credit, config, chats):
         lengths, rewards = zip(*turns, strict=True)
         dialogue = Dialogue(0, "", role, None, lengths, rewards, [])
         episodes.append(replace(episode(0, [1] * sum(lengths)), dialogue=dialogue))
-    lengths = np.array([len(own.trajectory.token_ids) for own in episodes])
+    lengths = np.array([len(rollout.trajectory.token_ids) for rollout in episodes])
     finals = np.array([final for _, final, _ in chats])
     experience = experience_of(config, finals, advantage_group_ids(episodes), lengths)
     return credit(ALGORITHMS[config.algorithm].estimate, experience, episodes).advantages
@@ -58,7 +58,11 @@ def test_a_turn_gets_what_follows_it_less_its_roles_mean(configure, chats, disco
 def test_a_turns_reward_is_discounted_from_its_last_token(configure, chats):
     expected = []
     for _, final, turns in chats:
-        rewards = [own for length, reward in turns for own in [*[0] * (length - 1), reward]]
+        rewards = [
+            token_reward
+            for length, reward in turns
+            for token_reward in [*[0] * (length - 1), reward]
+        ]
         rewards[-1] += final
         expected += [
             sum(r * 0.9**i for i, r in enumerate(rewards[start:])) for start in range(len(rewards))

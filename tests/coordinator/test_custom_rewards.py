@@ -185,7 +185,8 @@ async def score_all(samples, **settings):
     host = scoring.custom_backend(reward)
     try:
         return [
-            own and own.reward for own in await scoring.ScorerClient(reward, host).score(samples)
+            result and result.reward
+            for result in await scoring.ScorerClient(reward, host).score(samples)
         ]
     finally:
         await host.close()
@@ -196,7 +197,7 @@ async def test_calls_are_split_to_fit_a_grpc_servers_default_limit():
         return [pb.Sample(id=str(i), response="ab", label_json="1" * (mib << 20)) for i in range(8)]
 
     calls = []
-    async with grpc_service(lambda own: calls.append(len(own)) or lengths(own)) as address:
+    async with grpc_service(lambda batch: calls.append(len(batch)) or lengths(batch)) as address:
         assert await score_all(labelled(1), address=address) == [2] * 8
         assert sorted(calls) == [2, 3, 3]
         with pytest.raises(QuartetError, match=r"has 5\.0 MiB with its label.*max_receive_message"):

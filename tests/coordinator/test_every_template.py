@@ -73,11 +73,11 @@ class Author:
         ]
         beside = self.text("wrote") if self.random.random() < 0.2 else ""
         yield self.answer(beside) | {"tool_calls": calls}
-        for own in ids:
+        for call_id in ids:
             yield {
                 "role": "tool",
                 "name": "weather",
-                "tool_call_id": own,
+                "tool_call_id": call_id,
                 "content": self.text("told"),
             }
 
@@ -151,7 +151,7 @@ def words(value):
 
 
 def answer_numbers(messages):
-    return [number for number, own in enumerate(messages) if own["role"] == "assistant"]
+    return [number for number, message in enumerate(messages) if message["role"] == "assistant"]
 
 
 def trained_turns(example):
@@ -169,7 +169,7 @@ def read(reader, encoder, record):
 
 def text_between_tokens(tokenizer, ids):
     """What is not an added token, with a gap for each that is."""
-    runs = itertools.groupby(ids, lambda own: not END_OF_TURN < own < VOCAB)
+    runs = itertools.groupby(ids, lambda token: not END_OF_TURN < token < VOCAB)
     return "\0".join(tokenizer.decode(list(run)) for is_added, run in runs if not is_added)
 
 
@@ -177,8 +177,8 @@ def check_no_token_is_split(tokenizer, ids):
     special, ordinary = templates.tokens()
     # Muse Spark's template puts a space into what looks like a token.
     whole, text = (
-        own.replace("< |", "<|")
-        for own in (tokenizer.decode(ids), text_between_tokens(tokenizer, ids))
+        decoded.replace("< |", "<|")
+        for decoded in (tokenizer.decode(ids), text_between_tokens(tokenizer, ids))
     )
     assert whole.count(SPELLED) == text.count(SPELLED)
     assert not [token for token in [*special, *ordinary] if token in text.replace(SPELLED, "")]
@@ -199,7 +199,7 @@ def check_demonstration(encoder, peer, row, calls):
         except TemplateError:
             # Some drop the system message after a tool's result, which a prompt may not lose.
             assert messages[0]["role"] == "system" and messages[number - 1]["role"] == "tool"
-        assert [own in encoder.stop_texts for own in ids] == [False] * (len(ids) - 1) + [True]
+        assert [token in encoder.stop_texts for token in ids] == [False] * (len(ids) - 1) + [True]
         assert sorted(WORD.findall(text)) == sorted(words(turn))
         whole = tokenizer.decode(context + ids)
         assert (
@@ -231,13 +231,17 @@ def check_environment(encoder, row, turns):
 def check_pair(encoder, row, author):
     """One word of the assistant's, in any turn and field, sets the two sides apart."""
     messages = row["messages"]
-    word = author.random.choice([own for own in words(messages) if own.startswith("wrote")])
+    word = author.random.choice(
+        [candidate for candidate in words(messages) if candidate.startswith("wrote")]
+    )
     other = json.loads(json.dumps(messages).replace(word, "wrote999z"))
     start = answer_numbers(messages)[0]
     sides = {"prompt": messages[:start], "chosen": messages[start:], "rejected": other[start:]}
     pair = read(readers.preferences, encoder, row | sides)
     for response, given in zip(pair.responses, (messages, other), strict=True):
-        text = "".join(encoder.decode(own.ids[own.mask].tolist()) for own in response)
+        text = "".join(
+            encoder.decode(sequence.ids[sequence.mask].tolist()) for sequence in response
+        )
         assert sorted(WORD.findall(text)) == sorted(w for w in words(given) if "wrote" in w)
 
     try:

@@ -43,9 +43,9 @@ def load(configure, tiny, tmp_path):
 
 def shown(dataset):
     return [
-        summary.marked(own, dataset.encoder)
+        summary.marked(sequence, dataset.encoder)
         for example in dataset.train
-        for own in example.sequences
+        for sequence in example.sequences
     ]
 
 

@@ -78,7 +78,9 @@ def checks(*kinds):
 @pytest.mark.parametrize("kind", ifeval.CHECKS)
 def test_each_instruction_tells_one_response_from_another(kind):
     _, good, bad = CASES[kind]
-    assert [ifeval.grade(checks(kind), own)["prompt_strict"] for own in (good, bad, " ")] == [
+    assert [
+        ifeval.grade(checks(kind), response)["prompt_strict"] for response in (good, bad, " ")
+    ] == [
         1,
         0,
         0,
@@ -126,5 +128,5 @@ def test_a_verdict_counts_only_at_the_end():
 @given(*[st.text("aB1 _-.'", max_size=20)] * 2)
 def test_rouge_is_the_librarys_on_ascii_and_reads_other_scripts(reference, response):
     expected = RougeScorer(["rougeL", "rouge1", "rouge2"]).score(reference, response)
-    assert rouge([reference], response) == {name: own[2] for name, own in expected.items()}
+    assert rouge([reference], response) == {name: scores[2] for name, scores in expected.items()}
     assert rouge(["Да нет 你好"], "да 你")["rouge1"] == pytest.approx(2 / 3)

@@ -143,7 +143,7 @@ async def test_fields_of_the_body_and_the_urls_query_reach_the_server():
 
 async def test_a_rate_limit_is_waited_out_for_as_long_as_it_asks():
     waits = [{"Retry-After": "1"}, *[{"retry-after-ms": "1"}] * 4]
-    answers = iter([*(error(429, headers=own) for own in waits), completion("Score: 3")])
+    answers = iter([*(error(429, headers=headers) for headers in waits), completion("Score: 3")])
     async with remote(lambda _: next(answers)) as (model, seen):
         assert await grade(model) == 0.3
     assert seen[1]["time"] - seen[0]["time"] >= 1

@@ -56,10 +56,10 @@ def test_rows_become_the_papers_text(tiny, tmp_path):
 
     assert marked(sft.train[0].sequences[0], sft.encoder) == f"<s>«{QUERY} Sat</s>»"
     assert ppo.train[0].rendered == f"<s>{QUERY}"
-    assert [marked(own, dpo.encoder) for own in dpo.train[0].sequences] == [
+    assert [marked(sequence, dpo.encoder) for sequence in dpo.train[0].sequences] == [
         f"<s>{QUERY}« {summary}</s>»" for summary in ("Yes", "No")
     ]
     scored = [*rm.train[0].sequences, *rm.reference_answers[0].sequences]
-    assert [rm.encoder.decode(own.ids[:-1].tolist()) for own in scored] == [
+    assert [rm.encoder.decode(sequence.ids[:-1].tolist()) for sequence in scored] == [
         f"<s>{QUERY} {summary}</s>" for summary in ("Yes", "No", "Sat")
     ]

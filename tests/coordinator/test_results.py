@@ -1,4 +1,4 @@
-"""What responses that could not be graded can do to figures, comparisons and the gate."""
+"""What responses that could not be graded can do to metrics, comparisons and the gate."""
 
 import contextlib
 import json
@@ -30,7 +30,7 @@ def result(scores, failed=None, cost=False):
         for row, lost in zip(scores, failed, strict=True)
     ]
     costs = ["x"] * cost
-    worst = worst_scores([own for marks in graded for own in marks], {}, costs)
+    worst = worst_scores([score for marks in graded for score in marks], {}, costs)
     prompts = [
         PromptResult.of(str(number), "", (), [*marks, *[worst] * lost], lost)
         for number, (marks, lost) in enumerate(zip(graded, failed.sum(1).tolist(), strict=True))
@@ -40,7 +40,7 @@ def result(scores, failed=None, cost=False):
 
 
 @given(SEEDS, st.integers(1, 3), st.booleans())
-def test_failures_never_improve_a_figure_or_a_comparison(seed, samples, cost):
+def test_failures_never_improve_a_metric_or_a_comparison(seed, samples, cost):
     random, sign = np.random.default_rng(seed), -1 if cost else 1
     old = random.uniform(0.1, 0.9, (30, samples))
     new = old + random.normal(random.normal(0, 0.01), 0.02, old.shape).clip(-0.1, 0.1)
@@ -63,15 +63,15 @@ def test_an_ungraded_response_counts_as_the_worst_score_so_far():
 
 def test_pass_at_k_covers_every_prompt():
     marks = [[Scores(scores={"x": x}) for x in row] for row in ([1, 0, 0, 0], [0, 0])]
-    assert [own.scores for own in pass_at_k_scores(marks, "x")] == [
+    assert [sample.scores for sample in pass_at_k_scores(marks, "x")] == [
         {"pass@1": 0.25, "pass@2": 0.5},
         {"pass@1": 0, "pass@2": 0},
     ]
 
 
 def passes(folder, before, after):
-    for name, own in (("before", before), ("after", after)):
-        (folder / name).write_text(json.dumps(own.record()))
+    for name, benchmark_result in (("before", before), ("after", after)):
+        (folder / name).write_text(json.dumps(benchmark_result.record()))
     with contextlib.suppress(QuartetError):
         compare(folder / "before", folder / "after", ["main"], 0)
         return True

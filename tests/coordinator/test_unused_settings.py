@@ -30,7 +30,9 @@ def basics(name):
     return [f"algorithm={name}", *teacher, *["rewards=[]"] * (not algorithm.samples)]
 
 
-@pytest.mark.parametrize("name", [name for name, own in ALGORITHMS.items() if own.objective])
+@pytest.mark.parametrize(
+    "name", [name for name, algorithm in ALGORITHMS.items() if algorithm.objective]
+)
 def test_a_method_without_a_policy_gradient_refuses_its_settings(configure, name):
     assert idle_settings(configure(*basics(name))) == []
     for setting in REINFORCEMENT:
@@ -105,7 +107,9 @@ def test_alerts_advise_only_what_the_run_accepts(configure, name):
         for row in history(36, TROUBLES[kind], np.random.default_rng(0)):
             alerts += watchdog.observe(row["step"], row)
     assert bool(alerts) == samples
-    advised = re.findall(r"(?:train|rollout|shaping)\.\w+", " ".join(own.advice for own in alerts))
+    advised = re.findall(
+        r"(?:train|rollout|shaping)\.\w+", " ".join(alert.advice for alert in alerts)
+    )
     for key in set(advised):
         value = 3 if key.startswith("rollout.") else 0.75
         configure(*settings, f"{key}={value}")

@@ -154,9 +154,15 @@ def test_each_variable_reaches_only_the_services_that_need_it(resolve, tmp_path,
     }
     shell = dict.fromkeys(from_shell, "given") | {"COMPOSE_PROFILES": "telemetry,ppo"}
     project = resolve(file, "compose.custom-reward.yaml", folder=folder, **shell)
-    environments = {name: own.get("environment", {}) for name, own in project["services"].items()}
+    environments = {
+        name: service.get("environment", {}) for name, service in project["services"].items()
+    }
     assert expected == {
-        variable: {name for name, own in environments.items() if own.get(variable) == "given"}
+        variable: {
+            name
+            for name, environment in environments.items()
+            if environment.get(variable) == "given"
+        }
         for variable in expected
     }
     # One that is not set stays unset, since an empty value would replace its default.

@@ -23,8 +23,8 @@ def environment(tmp_path):
     """The variables of the images with torch, with `tmp_path` as their root."""
     words = " ".join(instructions("with-torch", "ENV")).replace("=/", f"={tmp_path}/").split()
     (tmp_path / "home").mkdir()
-    own = {"HOME": str(tmp_path / "home"), "PATH": os.environ["PATH"]}
-    return dict(word.split("=") for word in words) | own
+    variables = {"HOME": str(tmp_path / "home"), "PATH": os.environ["PATH"]}
+    return dict(word.split("=") for word in words) | variables
 
 
 def test_the_rollout_image_installs_the_kernels_of_its_own_flashinfer(environment, tmp_path):

@@ -30,7 +30,11 @@ def container(workload):
 
 def pods_of(objects):
     """The pod template of each role."""
-    templates = (own["spec"]["template"] for own in objects.values() if "template" in own["spec"])
+    templates = (
+        workload["spec"]["template"]
+        for workload in objects.values()
+        if "template" in workload["spec"]
+    )
     return {template["spec"]["containers"][0]["name"]: template for template in templates}
 
 
@@ -65,14 +69,15 @@ def test_only_a_pod_that_asks_for_gpus_sees_any(render):
     sliced = r"rollout.resources.limits.nvidia\.com/mig-3g\.40gb=1"
     containers = containers_of(render("reward.gpus=0", "rollout.gpus=0", sliced))
     assert {
-        role: variables_of(own).get("NVIDIA_VISIBLE_DEVICES") for role, own in containers.items()
+        role: variables_of(container_spec).get("NVIDIA_VISIBLE_DEVICES")
+        for role, container_spec in containers.items()
     } == {"coordinator": "void", "reward": "void", "rollout": None, "trainer": None}
 
 
 def test_the_cache_is_any_volume_and_a_role_may_have_its_own(render):
     def caches(*settings):
         return {
-            role: next(own for own in pod["spec"]["volumes"] if own.pop("name") == "cache")
+            role: next(volume for volume in pod["spec"]["volumes"] if volume.pop("name") == "cache")
             for role, pod in pods_of(render(*settings)).items()
         }
 
@@ -87,10 +92,12 @@ def test_the_cache_is_any_volume_and_a_role_may_have_its_own(render):
 def test_a_roles_secret_and_variables_reach_only_its_pods(render):
     settings = ["envSecret=hub", "coordinator.envSecret=judge"]
     settings += ["env.NCCL_DEBUG=WARN", "trainer.env.NCCL_DEBUG=INFO"]
-    for role, own in containers_of(render(*settings)).items():
-        secrets = [source["secretRef"]["name"] for source in own["envFrom"]]
+    for role, container_spec in containers_of(render(*settings)).items():
+        secrets = [source["secretRef"]["name"] for source in container_spec["envFrom"]]
         assert secrets == (["hub", "judge"] if role == "coordinator" else ["hub"])
-        assert variables_of(own)["NCCL_DEBUG"] == ("INFO" if role == "trainer" else "WARN")
+        assert variables_of(container_spec)["NCCL_DEBUG"] == (
+            "INFO" if role == "trainer" else "WARN"
+        )
 
 
 def test_rdma_is_given_to_the_pods_that_use_nccl_and_only_when_asked_for(render):
@@ -102,8 +109,8 @@ def test_rdma_is_given_to_the_pods_that_use_nccl_and_only_when_asked_for(render)
     for role in ("coordinator", "reward"):
         assert pods[role] == plain[role]
     for role, devices in {"trainer": 8, "critic": 1, "rollout": 1}.items():
-        (own,) = pods[role]["spec"]["containers"]
-        assert own["resources"]["limits"] == {"nvidia.com/gpu": 1, "rdma/ib": devices}
+        (container_spec,) = pods[role]["spec"]["containers"]
+        assert container_spec["resources"]["limits"] == {"nvidia.com/gpu": 1, "rdma/ib": devices}
         assert pods[role]["metadata"]["annotations"]["networks"] == "fabric"
     assert pods["trainer"]["metadata"]["annotations"]["team"] == "7"
 
@@ -113,13 +120,13 @@ def test_a_service_with_rdma_runs_as_user_1000_and_keeps_only_ipc_lock(render, t
     held = int(re.search(r"CapEff:\s+(\w+)", Path("/proc/self/status").read_text())[1], 16)
     if not held & IPC_LOCK:
         pytest.skip("needs root, with IPC_LOCK")
-    own = containers_of(render("rdma.resources.rdma/ib=1"))["trainer"]
-    context = own["securityContext"]
+    trainer = containers_of(render("rdma.resources.rdma/ib=1"))["trainer"]
+    context = trainer["securityContext"]
     assert (context["runAsUser"], context["allowPrivilegeEscalation"]) == (0, False)
     added = "".join(f",+{name.lower()}" for name in context["capabilities"]["add"])
     runtime = [tool("setpriv"), "--no-new-privs", f"--bounding-set=-all{added}"]
     runtime += [f"--regid={context['runAsGroup']}", "--clear-groups"]
-    *wrapper, program = own["command"]
+    *wrapper, program = trainer["command"]
     assert program == "quartet"
     # It is a child that answers, since a trainer's ranks and vLLM's workers are children.
     child = ["sh", "-c", "cat /proc/self/status; true"]
@@ -142,18 +149,22 @@ def test_its_pods_train_with_a_trainer_on_two(render, network, tmp_path, tiny, c
     pods = {}
     for (kind, name), workload in objects.items():
         for index in range(workload["spec"].get("replicas", 1) * (kind in ("Job", "StatefulSet"))):
-            own = container(workload)
+            container_spec = container(workload)
             mounts = [
                 (volumes[mount["name"]], mount["mountPath"], not mount.get("readOnly"))
-                for mount in own["volumeMounts"]
+                for mount in container_spec["volumeMounts"]
                 if mount["name"] in volumes
             ]
             host = network.host(f"{name}-{index}", f"{name}-{index}.{name}", mounts=mounts)
-            host.environment |= {e["name"]: e.get("value", str(index)) for e in own["env"]}
-            process = host.start("quartet", *own["args"], folder=own.get("workingDir", "/srv"))
-            pods[host.name] = host, process, own
+            host.environment |= {
+                e["name"]: e.get("value", str(index)) for e in container_spec["env"]
+            }
+            process = host.start(
+                "quartet", *container_spec["args"], folder=container_spec.get("workingDir", "/srv")
+            )
+            pods[host.name] = host, process, container_spec
     assert pods.pop("demo-coordinator-1-0")[1].wait() == 0, network.logs()
     assert len(read_lines(tmp_path / "work/runs/tiny/metrics.jsonl")) == 4
     assert "2 ranks" in (tmp_path / "demo-coordinator-1-0.log").read_text()
-    for host, _, own in pods.values():
-        host.run(*own["readinessProbe"]["exec"]["command"])
+    for host, _, container_spec in pods.values():
+        host.run(*container_spec["readinessProbe"]["exec"]["command"])

@@ -100,8 +100,10 @@ def test_a_live_run_shows_its_replicas_and_listens_only_where_it_was_told(site):
         Path(site.head.environment["QUARTET_CERTS"], "token").read_bytes().strip() not in arguments
     )
     for host, addresses in listeners.items():
-        own = {"127.0.0.1"} if host is site.head else {host.ip}
-        assert {a.rpartition(":")[0] for a in addresses if a[-5:] not in (":7102", ":7103")} <= own
+        host_ips = {"127.0.0.1"} if host is site.head else {host.ip}
+        assert {
+            a.rpartition(":")[0] for a in addresses if a[-5:] not in (":7102", ":7103")
+        } <= host_ips
     assert (
         site.head.run("quartet", "doctor", run.config, folder=run.home).stdout.count(
             "link to the trainer"

@@ -70,7 +70,7 @@ def services(cluster):
         if role and role != "reward.function_worker":
             processes.append(process)
             gpus.setdefault(role, []).append(process.environ()["CUDA_VISIBLE_DEVICES"])
-    return processes, {role: sorted(own) for role, own in gpus.items()}
+    return processes, {role: sorted(devices) for role, devices in gpus.items()}
 
 
 def test_each_role_gets_gpus_of_its_own(run, cluster):
@@ -79,12 +79,12 @@ def test_each_role_gets_gpus_of_its_own(run, cluster):
     processes, gpus = services(cluster)
     stdout, stderr = process.communicate()
     assert process.returncode == 0, stderr
-    assert {role: len(own) for role, own in gpus.items()} == {
+    assert {role: len(devices) for role, devices in gpus.items()} == {
         "trainer": 2,
         "rollout": 1,
         "reward": 1,
     }
-    assert sorted(gpu for own in gpus.values() for gpu in own) == ["10", "20", "21", "30"]
+    assert sorted(gpu for devices in gpus.values() for gpu in devices) == ["10", "20", "21", "30"]
     assert gpus["trainer"] == ["20", "21"]
     assert "2 ranks" in stdout
     assert run.gap < 1e-3
@@ -137,9 +137,11 @@ def test_a_replica_spans_gpus_and_a_dead_trainer_is_started_again(run, cluster):
     try:
         run.wait_for_step(process, 2)
         processes, gpus = services(cluster)
-        assert len(set(",".join(gpu for own in gpus.values() for gpu in own).split(","))) == 4
+        assert (
+            len(set(",".join(gpu for devices in gpus.values() for gpu in devices).split(","))) == 4
+        )
         assert gpus["reward"] == ["20,21"]
-        next(own for own in processes if "quartet_trainer" in own.cmdline()).kill()
+        next(service for service in processes if "quartet_trainer" in service.cmdline()).kill()
         log = run.dir / "logs/coordinator.log"
         wait_until(lambda: log.read_text().count("step 1 took") == 2)
     finally:
@@ -172,10 +174,10 @@ def test_services_that_share_a_lost_node_move_to_another_together(tmp_path, tiny
         try:
             run.wait_for_step(process, 2)
             processes, before = services(cluster)
-            raylet = next(own for own in processes[0].parents() if own.name() == "raylet")
-            for own in [raylet, *raylet.children(recursive=True)]:
+            raylet = next(parent for parent in processes[0].parents() if parent.name() == "raylet")
+            for member in [raylet, *raylet.children(recursive=True)]:
                 with contextlib.suppress(psutil.NoSuchProcess):
-                    own.kill()
+                    member.kill()
             log = run.dir / "logs/coordinator.log"
             wait_until(lambda: process.poll() or log.read_text().count("step 1 took") == 2, 300)
             _, after = services(cluster)

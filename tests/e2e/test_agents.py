@@ -33,7 +33,7 @@ def run(tmp_path, model, addresses):
 
 
 def label(run, labels):
-    rows = [{"prompt": f"row {i}", "label": own} for i, own in enumerate(labels)]
+    rows = [{"prompt": f"row {i}", "label": row_label} for i, row_label in enumerate(labels)]
     write_lines(run.home / "prompts.jsonl", rows)
     return f"rollout.prompts_per_step={len(rows)}"
 
@@ -74,7 +74,9 @@ def test_five_turns_with_tool_output_between_them_agree_with_the_trainer(run):
     assert len(whole) > 40
     assert sum(row["episodes/at_limit/turns"] for row in run.metrics) == len(whole)
     for messages in (sample["messages"] for sample in whole):
-        assert [own["role"] for own in messages] == ["user", *["assistant", "tool"] * 5][:10]
+        assert [message["role"] for message in messages] == ["user", *["assistant", "tool"] * 5][
+            :10
+        ]
         (call,) = messages[1]["tool_calls"]
         assert json.loads(messages[2]["content"])["echo"] == call["function"]["arguments"]["text"]
     # Each token is read once, and a group's opening only once.
@@ -84,8 +86,8 @@ def test_five_turns_with_tool_output_between_them_agree_with_the_trainer(run):
 
 def test_a_malformed_call_goes_back_to_the_model(run):
     run.train(*SMALL, playing("with_tool"), calling(run, content="json"), "environment.max_turns=2")
-    results = [own["messages"][2] for own in run.samples if len(own["messages"]) > 2]
-    assert results and all(own["content"].startswith("Error: ") for own in results)
+    results = [sample["messages"][2] for sample in run.samples if len(sample["messages"]) > 2]
+    assert results and all(result["content"].startswith("Error: ") for result in results)
 
 
 def test_only_sampled_tokens_carry_loss(run, model):
@@ -163,7 +165,7 @@ def test_a_frozen_agent_is_its_own_model_and_never_changes(run, tiny):
     table = f"frozen=[{{name='other', model='{other}', temperature=0.0, max_new_tokens=4}}]"
     run.train(playing("with_frozen"), table, "train.steps=2", "rollout.prompts_per_step=5")
     tokenizer, plain = make_tokenizer(), oracle.load(other)
-    said = {(own["prompt"], own["said"]) for own in read_lines(run.dir / "records.jsonl")}
+    said = {(record["prompt"], record["said"]) for record in read_lines(run.dir / "records.jsonl")}
     assert len(said) == len(PROMPTS)
     for prompt, text in said:
         ids = torch.tensor([tokenizer.encode(prompt)])
@@ -192,16 +194,18 @@ def test_environments_blend_by_weight_with_metrics_for_each(run):
     counts = Counter(sample["environment"] for sample in run.samples)
     assert counts["two_turns"] / counts.total() == pytest.approx(0.75, abs=0.06)
     for name in counts:
-        own = [s["reward"] for s in run.samples if s["environment"] == name and s["step"] == 1]
-        assert run.metrics[0][f"reward/{name}"] == pytest.approx(sum(own) / len(own))
+        rewards = [s["reward"] for s in run.samples if s["environment"] == name and s["step"] == 1]
+        assert run.metrics[0][f"reward/{name}"] == pytest.approx(sum(rewards) / len(rewards))
     assert "eval/single-turn" in run.metrics[-1]
 
 
 def test_limits_end_an_episode_and_are_recorded(run):
     limits = ["max_turns=4", "max_tokens=400", "limit_reward=-3.0"]
     rows = label(run, [1, 150, 20_000_000, 1])
-    run.train(*SMALL, rows, playing("endless"), *(f"environment.{own}" for own in limits))
-    ends = {(own["prompt"], own["limit"], len(own["messages"]) // 2) for own in run.samples}
+    run.train(*SMALL, rows, playing("endless"), *(f"environment.{limit}" for limit in limits))
+    ends = {
+        (sample["prompt"], sample["limit"], len(sample["messages"]) // 2) for sample in run.samples
+    }
     assert ends == {("row 0", "turns", 4), ("row 1", "tokens", 2), ("row 3", "turns", 4)}
     (row,) = run.metrics
     assert (row["episodes/at_limit/turns"], row["episodes/at_limit/tokens"]) == (4, 4)
@@ -233,7 +237,7 @@ def test_an_episode_that_misbehaves_is_the_only_one_lost(run):
         "train.steps=1",
         "environment.timeout=1.0",
     )
-    assert sorted(own["prompt_id"] for own in run.samples) == list(range(8, 17))
+    assert sorted(sample["prompt_id"] for sample in run.samples) == list(range(8, 17))
     (row,) = run.metrics
     assert (row["episodes/failed"], row["episodes/timed_out"], row["dropped_episodes"]) == (4, 3, 7)
     log = (run.dir / "logs/coordinator.log").read_text()
@@ -248,13 +252,13 @@ def test_a_thread_that_holds_pythons_lock_loses_only_its_own_episode(run):
     settings = ["algorithm=reinforce++", "rollout.samples_per_prompt=1", "environment.timeout=1.0"]
     rows = label(run, ["good", "thread", "good", "odd", "good"])
     run.train(playing("unruly"), rows, "train.steps=1", *settings)
-    assert sorted(own["prompt_id"] for own in run.samples) == [1, 3, 5]
+    assert sorted(sample["prompt_id"] for sample in run.samples) == [1, 3, 5]
 
 
 def test_a_limit_may_be_caught_and_tasks_left_behind_hold_nothing(run):
     limits = ["max_turns=3", "limit_reward=-1.0", "timeout=20.0"]
     run.train(
-        *SMALL, "train.steps=3", playing("catching"), *(f"environment.{own}" for own in limits)
+        *SMALL, "train.steps=3", playing("catching"), *(f"environment.{limit}" for limit in limits)
     )
     assert [(row["reward/mean"], row["dropped_episodes"]) for row in run.metrics] == [(-1, 0)] * 3
 
@@ -282,10 +286,12 @@ def test_an_environment_that_is_not_async_is_refused(run):
 def test_an_agent_written_for_the_openai_client_is_trained_unchanged(run):
     run.train(*SMALL, playing("through_openai"), calling(run, **ECHO))
     records = read_lines(run.dir / "records.jsonl")
-    assert [own["statuses"] for own in records] == [[401, 400]] * 4
+    assert [record["statuses"] for record in records] == [[401, 400]] * 4
     # One trajectory for the three turns, and one for the summary.
-    assert [len(own["messages"]) for own in run.samples] == [6, 2] * 4
-    assert [own["response"] for own in run.samples[1::2]] == [own["text"] for own in records]
+    assert [len(sample["messages"]) for sample in run.samples] == [6, 2] * 4
+    assert [sample["response"] for sample in run.samples[1::2]] == [
+        record["text"] for record in records
+    ]
     assert run.samples[0]["messages"][2]["role"] == "tool"
     assert run.gap < 1e-3
 
@@ -294,7 +300,7 @@ def test_an_agent_written_for_the_openai_client_is_trained_unchanged(run):
 def test_a_program_finds_the_endpoint_in_its_environment(run):
     settings = ["algorithm=reinforce++", "rollout.samples_per_prompt=1", "environment.max_turns=2"]
     run.train(*SMALL, playing("through_a_program"), label(run, [None]), *settings)
-    assert [(own["reward"], own["limit"]) for own in run.samples] == [(1, "turns")] * 2
+    assert [(sample["reward"], sample["limit"]) for sample in run.samples] == [(1, "turns")] * 2
 
 
 def test_functions_and_an_mcp_server_answer_calls(run):
@@ -324,20 +330,20 @@ def test_functions_and_an_mcp_server_answer_calls(run):
             "rollout.samples_per_prompt=1",
         )
     (record,) = read_lines(run.dir / "records.jsonl")
-    results = [own["content"] for own in record["messages"] if own["role"] == "tool"]
+    results = [message["content"] for message in record["messages"] if message["role"] == "tool"]
     assert (record["answer"], results[:3]) == ("done", ["5", "HI", "Error: unlucky"])
     causes = ["a: Field required", "text", "no tool 'sub'", "not JSON"]
     for result, cause in zip(results[3:], causes, strict=True):
         assert result.startswith("Error: ") and cause in result
-    own, served = (tool["function"] for tool in requests[0]["tools"])
-    assert (own["description"], own["parameters"]["required"]) == ("Add two numbers.", ["a"])
+    local, served = (tool["function"] for tool in requests[0]["tools"])
+    assert (local["description"], local["parameters"]["required"]) == ("Add two numbers.", ["a"])
     assert served["parameters"]["properties"]["text"]["type"] == "string"
 
 
 def test_code_that_captures_output_or_sets_alarms_works_as_it_does_alone(run):
     run.environment |= {"https_proxy": "http://127.0.0.1:1", "no_proxy": "example.invalid"}
     run.train(*SMALL, playing("ordinary_graders"), label(run, ["", "", "", "own thread"]))
-    assert [own["reward"] for own in run.samples] == [4] * 6
+    assert [sample["reward"] for sample in run.samples] == [4] * 6
     assert run.metrics[0]["episodes/failed"] == 2
     assert "only on the main thread" in (run.dir / "logs/coordinator.log").read_text()
 
@@ -360,7 +366,7 @@ def test_a_judge_scores_and_an_unreadable_verdict_drops_the_episode(run):
         ]
         assert "check the url, model and token_env" in run.train(*settings, status=1).stderr
         run.train(*settings, "frozen.0.token_env=JUDGE_KEY")
-    assert {(own["prompt"], own["reward"]) for own in run.samples} == {
+    assert {(sample["prompt"], sample["reward"]) for sample in run.samples} == {
         ("row 0", 0.75),
         ("row 1", 1),
     }
@@ -383,7 +389,8 @@ def test_judges_on_a_replica_score_whether_or_not_they_think(run, tmp_path):
         judge("thinking", "</think>Score:2", switch % ("?", "<think> "), thinking),
     ]
     rewards = [
-        f"{{judge='{own}', rubric='Be nice.', scale=[0, 10]}}" for own in ("plain", "thinking")
+        f"{{judge='{judge_name}', rubric='Be nice.', scale=[0, 10]}}"
+        for judge_name in ("plain", "thinking")
     ]
     run.train(*SMALL, f"rewards=[{', '.join(rewards)}]", f"frozen=[{', '.join(frozen)}]")
     (row,) = run.metrics

@@ -104,13 +104,13 @@ def test_controllers_and_refills_resume_exactly(run):
 
 def test_a_users_estimator_and_loss_are_what_is_trained_with(run):
     run.train("algorithm=dr-grpo", "train.correction=none", "train.steps=2")
-    own = [
+    custom = [
         "train.kl_coef=0",
         "train.average=constant",
         f"train.estimator={OWN}:centred",
         f"train.loss={OWN}:reinforce",
     ]
-    run.train(*own, "train.correction=none", "train.steps=2", "run.dir=own")
+    run.train(*custom, "train.correction=none", "train.steps=2", "run.dir=own")
     states = [oracle.load(folder / "model").state_dict() for folder in (run.dir, run.home / "own")]
     torch.testing.assert_close(*states, atol=2e-4, rtol=0)
     assert (
@@ -197,8 +197,8 @@ async def test_whitened_advantages_have_a_mean_of_zero_and_a_deviation_of_one(
     )
     (tmp_path / "logs").mkdir()
     episodes = [
-        episode(reward, response, logprobs=own.detach().numpy())
-        for reward, response, own in zip(rewards, responses, logprobs, strict=True)
+        episode(reward, response, logprobs=sampled_logprobs.detach().numpy())
+        for reward, response, sampled_logprobs in zip(rewards, responses, logprobs, strict=True)
     ]
     async with services.trainer() as service:
         trainer = TrainerClient(service.peer, await trainer_request(service.peer, config, []))

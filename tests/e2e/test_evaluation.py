@@ -68,8 +68,8 @@ def test_two_sets_of_answers_are_compared_and_gated(evaluate, tmp_path):
     for name, right in (("old", 30), ("new", 20)):
         # In another order, with two samples each.
         rows = [
-            {"question": own["question"], "response": f"It is {i + (i >= right or second)}."}
-            for i, own in enumerate(questions)
+            {"question": question["question"], "response": f"It is {i + (i >= right or second)}."}
+            for i, question in enumerate(questions)
             for second in (0, 1)
         ]
         write_lines(tmp_path / f"{name}.jsonl", rows[::-1])
@@ -104,14 +104,16 @@ def test_a_models_greedy_answers_are_graded(evaluate, tiny, on):
         [{"prompt": p, "label": "a b c"} for p in ("the cat", "sun")],
     )
     found = evaluate("rouge", rows, tiny(), *on, "--max-new-tokens=12")
-    for own in found["prompts"]:
-        ids = torch.tensor([tokenizer.encode(own["prompt"])])
+    for result in found["prompts"]:
+        ids = torch.tensor([tokenizer.encode(result["prompt"])])
         new = oracle.load(tiny()).generate(
             ids, do_sample=False, repetition_penalty=1, max_new_tokens=12
         )
         text = tokenizer.decode(new[0, ids.shape[1] :], skip_special_tokens=True)
-        assert own["responses"] == [text]
-        assert own["scores"]["rouge1"] == RougeScorer(["rouge1"]).score("a b c", text)["rouge1"][2]
+        assert result["responses"] == [text]
+        assert (
+            result["scores"]["rouge1"] == RougeScorer(["rouge1"]).score("a b c", text)["rouge1"][2]
+        )
 
 
 def test_pairs_are_judged_in_both_orders(evaluate, tmp_path):
@@ -123,11 +125,11 @@ def test_pairs_are_judged_in_both_orders(evaluate, tmp_path):
         # Unless one is right, it likes whichever comes first.
         return "[[A>>B]]" if a == "right" else "[[B>>A]]" if b == "right" else "[[A>B]]"
 
-    own = ["right", "right", "wrong", "other", "mumble"]
+    ours = ["right", "right", "wrong", "other", "mumble"]
     theirs = ["wrong", "wrong", "right", "wrong", "wrong"]
     questions = [{"uid": f"q{i}", "prompt": f"question {i}"} for i in range(5)]
     write_lines(
-        tmp_path / "own.jsonl", [q | {"response": r} for q, r in zip(questions, own, strict=True)]
+        tmp_path / "own.jsonl", [q | {"response": r} for q, r in zip(questions, ours, strict=True)]
     )
     rivals = [
         {"uid": f"q{i}", "messages": [{"content": "?"}, {"content": {"answer": answer}}]}
@@ -205,13 +207,15 @@ def test_a_run_takes_suites_keeps_its_best_checkpoint_and_logs_elsewhere(run, ev
         <= last["eval/ifeval/pass@4/high"]
     )
     kept = sorted(run.dir.glob("checkpoints/*"))
-    assert [int(own.name[5:]) for own in kept] == [best, 16]
+    assert [int(folder.name[5:]) for folder in kept] == [best, 16]
     options = ["--samples=4", "--max-new-tokens=8"]
     found = evaluate("ifeval", run.home / "words.jsonl", kept[0], *on, *options)
     assert found["metrics"]["prompt_strict"] == scores[best]
 
     events = EventAccumulator(str(run.dir / "tensorboard"), {"tensors": 0}).Reload()
-    logged = {own.step: float(make_ndarray(own.tensor_proto)) for own in events.Tensors("entropy")}
+    logged = {
+        event.step: float(make_ndarray(event.tensor_proto)) for event in events.Tensors("entropy")
+    }
     assert logged == pytest.approx({row["step"]: row["entropy"] for row in run.metrics})
     stored = b"".join(path.read_bytes() for path in run.dir.glob("wandb/offline-*/*.wandb"))
     assert all(repr(row["entropy"]).encode() in stored for row in run.metrics[::5])
@@ -226,8 +230,10 @@ def test_ifeval_is_a_reward(run):
         [{"prompt": "a", "instruction_id_list": kinds, "kwargs": [{}, {}]}],
     )
     run.train("rewards=[{rule='ifeval'}]", "train.steps=1")
-    for own in run.samples:
-        assert own["reward"] == 0.5 * ("," not in own["response"] and bool(own["response"].strip()))
+    for sample in run.samples:
+        assert sample["reward"] == 0.5 * (
+            "," not in sample["response"] and bool(sample["response"].strip())
+        )
 
 
 @pytest.mark.slow

@@ -23,7 +23,7 @@ def train(example, folder, *overrides):
 
 
 @torch.no_grad()
-def surprise(samples):
+def mean_nll(samples):
     """Mean nats per token under GPT-2, which took no part in training."""
     name = "openai-community/gpt2"
     model, tokenizer = (
@@ -53,8 +53,15 @@ def test_reviews_turn_positive_and_stay_english(tmp_path, overrides):
     words = [sample["response"].split() for sample in after]
     assert metrics[0]["reward/mean"] < 0.65
     assert statistics.mean(row["reward/mean"] for row in metrics[-3:]) >= 0.9
-    assert surprise(after) < surprise(before) + 0.3
-    assert statistics.mean(len(set(own)) / len(own) for own in words if own) > 0.75
+    assert mean_nll(after) < mean_nll(before) + 0.3
+    assert (
+        statistics.mean(
+            len(set(response_words)) / len(response_words)
+            for response_words in words
+            if response_words
+        )
+        > 0.75
+    )
 
 
 def test_held_out_accuracy_rises(tmp_path):
@@ -76,12 +83,12 @@ def test_an_agent_improves_on_held_out_rows(tmp_path, name):
 
 
 def test_a_model_tuned_on_tool_calls_makes_well_formed_ones_in_an_environment(tmp_path):
-    config, figure = EXAMPLES / "agents/tool_use.toml", "eval/before/play_unaided/well_formed"
+    config, metric = EXAMPLES / "agents/tool_use.toml", "eval/before/play_unaided/well_formed"
     unaided = f"environment.function={EXAMPLES}/agents/calculator.py:play_unaided"
-    assert play("calculator", tmp_path / "untuned", unaided, "train.steps=1")[0][figure] < 0.2
+    assert play("calculator", tmp_path / "untuned", unaided, "train.steps=1")[0][metric] < 0.2
     subprocess.run([QUARTET, "train", config, f"run.dir={tmp_path}"], check=True)
     first = read_lines(tmp_path / "practice/metrics.jsonl")[0]
-    assert first[figure] >= 0.95 and first["eval/before/reward"] >= 0.8
+    assert first[metric] >= 0.95 and first["eval/before/reward"] >= 0.8
 
 
 @pytest.mark.parametrize("name", ["guessing", "debate", "coding", "constitution"])
@@ -124,5 +131,5 @@ def test_the_gsm8k_recipe_marks_only_the_right_answer_right(tmp_path):
     """The held-out answers are 18, 3, 70000 and 540, and the model always says 540."""
     metrics = train_on_gsm8k(tmp_path, save_parrot(tmp_path / "model", "\\boxed{540}"))
     answered = read_lines(tmp_path / "run/evaluations.jsonl")[-1]["prompts"]
-    assert [own["scores"]["math"] for own in answered] == [0, 0, 0, 1]
+    assert [row["scores"]["math"] for row in answered] == [0, 0, 0, 1]
     assert metrics[-1]["eval/math"] == 0.25

@@ -67,7 +67,7 @@ def prompts(read):
 
 def batch_of(prompts, responses):
     """`responses` are pairs of a prompt's number and tokens."""
-    batch = Batch.of([(prompts[at].token_ids, own) for at, own in responses])
+    batch = Batch.of([(prompts[at].token_ids, response) for at, response in responses])
     advantages = np.random.default_rng(0).normal(size=batch.targets).astype(np.float32)
     shown = image_columns([prompts[at].images for at, _ in responses])
     return replace(batch, advantages=advantages, weights=np.ones(len(responses), "f"), **shown)
@@ -75,28 +75,31 @@ def batch_of(prompts, responses):
 
 def expected(model, prompts, responses):
     return torch.cat(
-        [vision.logprobs(model, prompts[at].token_ids, FILES[at], own) for at, own in responses]
+        [
+            vision.logprobs(model, prompts[at].token_ids, FILES[at], response)
+            for at, response in responses
+        ]
     )
 
 
 async def sample(rollout, prompts):
     groups = [
         {
-            "prompt_ids": own.token_ids.tobytes(),
-            "marked_ids": np.array(own.marked_ids, "<i4").tobytes(),
-            "images": own.images,
+            "prompt_ids": prompt.token_ids.tobytes(),
+            "marked_ids": np.array(prompt.marked_ids, "<i4").tobytes(),
+            "images": prompt.images,
             "seeds": [1, 2, 3],
             "max_new_tokens": 10,
         }
-        for own in prompts
+        for prompt in prompts
     ]
     request = rollout_pb2.GenerateRequest(groups=groups, temperature=1, stop_token_ids=range(20))
     found = [
         c async for response in rollout.call("Generate", request) for c in response.completions
     ]
-    found.sort(key=lambda own: (own.group, own.index))
-    logprobs = np.concatenate([np.frombuffer(own.logprobs, "<f4") for own in found])
-    return [(own.group, token_ids(own)) for own in found], logprobs
+    found.sort(key=lambda completion: (completion.group, completion.index))
+    logprobs = np.concatenate([np.frombuffer(completion.logprobs, "<f4") for completion in found])
+    return [(completion.group, token_ids(completion)) for completion in found], logprobs
 
 
 @pytest.mark.parametrize("kind", vision.SETTINGS)
@@ -155,8 +158,8 @@ async def test_gradients_reach_the_tower_unless_it_is_frozen(
     batch = batch_of(prompts, responses)
     (-expected(plain, prompts, responses) @ torch.tensor(batch.advantages)).backward()
     wanted = {
-        name: torch.zeros_like(own) if own.grad is None else own.grad
-        for name, own in plain.named_parameters()
+        name: torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        for name, parameter in plain.named_parameters()
         if not frozen or "language_model" in name or "lm_head" in name
     }
     settings = {"zero_stage": stage, "freeze_vision": frozen, "activation_checkpointing": True}
@@ -194,7 +197,7 @@ def test_it_learns_what_only_the_image_tells(tmp_path, seer, addresses, frozen):
     # A model that did not look could at best be right half of the time.
     assert run.metrics[-1]["eval/reward"] > 0.85
     assert run.gap < 1e-3 and run.metrics[0]["kl"] < 1e-6 < run.metrics[-1]["kl"]
-    before, after = (vision.load(own) for own in (seer("qwen2_5_vl"), run.dir / "model"))
+    before, after = (vision.load(folder) for folder in (seer("qwen2_5_vl"), run.dir / "model"))
     pairs = zip(before.model.visual.parameters(), after.model.visual.parameters(), strict=True)
     assert all(torch.equal(*pair) for pair in pairs) == frozen
 

@@ -18,7 +18,7 @@ def services_of(run):
 
 def count_services(processes):
     """Without the reward function's workers, whose number depends on how long its calls take."""
-    return sum("quartet_reward.function_worker" not in own.cmdline() for own in processes)
+    return sum("quartet_reward.function_worker" not in process.cmdline() for process in processes)
 
 
 def test_services_stay_on_loopback_with_a_token_of_their_own_and_leave_nothing(tmp_path, tiny):

@@ -47,11 +47,11 @@ def logprobs(model, rows, key):
 
 
 def sums(model, rows, key):
-    return torch.stack([own.sum() for own in logprobs(model, rows, key)])
+    return torch.stack([token_logprobs.sum() for token_logprobs in logprobs(model, rows, key)])
 
 
 def means(model, rows, key):
-    return torch.stack([own.mean() for own in logprobs(model, rows, key)])
+    return torch.stack([token_logprobs.mean() for token_logprobs in logprobs(model, rows, key)])
 
 
 def gaps(policy, other, of=sums):
@@ -210,15 +210,21 @@ def test_a_response_whose_turns_the_template_rewrites_has_the_sum_of_theirs(
 
     policy, reference = oracle.load(model), oracle.load(other).requires_grad_(False)
     sides = [(question, texts) for question, pair in pairs.items() for texts in pair]
-    own = [sampled(policy, *side) for side in sides]
+    policy_logprobs = [sampled(policy, *side) for side in sides]
     ratios = torch.stack(
-        [a.sum() - sampled(reference, *s).sum() for a, s in zip(own, sides, strict=True)]
+        [
+            a.sum() - sampled(reference, *s).sum()
+            for a, s in zip(policy_logprobs, sides, strict=True)
+        ]
     )
     if name == "dpo":
         loss = -F.logsigmoid(0.1 * (ratios[::2] - ratios[1::2])).mean()
     elif name == "orpo":
-        odds = torch.logit(torch.stack([each.mean() for each in own]).exp())
-        loss = -torch.cat(own[::2]).mean() - 0.1 * F.logsigmoid(odds[::2] - odds[1::2]).mean()
+        odds = torch.logit(torch.stack([each.mean() for each in policy_logprobs]).exp())
+        loss = (
+            -torch.cat(policy_logprobs[::2]).mean()
+            - 0.1 * F.logsigmoid(odds[::2] - odds[1::2]).mean()
+        )
     else:
         values = 0.1 * (ratios - run.metrics[0]["kl"]) * torch.tensor([1, -1, 1, -1])
         loss = (1 - values.sigmoid()).mean()
@@ -240,9 +246,9 @@ def test_a_reward_model_loads_in_transformers_and_scores_as_it_was_trained(
     base = shutil.copytree(tiny(architecture), tmp_path / "base")
     if architecture == "gpt_neox":
         # This class drops a post-processor that it did not make.
-        own = json.loads((base / "tokenizer_config.json").read_text())
-        own |= {"tokenizer_class": "GPTNeoXTokenizer", "unk_token": "</s>"}
-        (base / "tokenizer_config.json").write_text(json.dumps(own))
+        tokenizer_config = json.loads((base / "tokenizer_config.json").read_text())
+        tokenizer_config |= {"tokenizer_class": "GPTNeoXTokenizer", "unk_token": "</s>"}
+        (base / "tokenizer_config.json").write_text(json.dumps(tokenizer_config))
     run = train("reward-model", str(base), rows, *settings, *ONE_STEP, services=two_ranks)
     folder = run.dir / "model"
     model, tokenizer = (
@@ -314,7 +320,7 @@ def test_a_process_reward_model_learns_its_labels_and_scores_by_the_worst_step(
     arguments = ["prompts.jsonl", "--out=scored.jsonl", f"services.reward={addresses['reward']}"]
     quartet("score", run.dir / "model", *arguments, cwd=run.home, env=run.environment)
     scores = [row["score"] for row in read_lines(run.home / "scored.jsonl")]
-    assert scores == pytest.approx([own.min().item() for own in found], abs=1e-5)
+    assert scores == pytest.approx([step_scores.min().item() for step_scores in found], abs=1e-5)
 
 
 def test_an_encoder_is_refused_since_it_would_see_ahead(train, tmp_path):
@@ -399,7 +405,7 @@ def test_stages_feed_each_other_and_resume_where_they_were(tmp_path, tiny, addre
     run.train("--stage=rm")
     # It has learned all three answers, but "!" holds no word for ROUGE to match.
     answered = read_lines(run.dir / "sft/evaluations.jsonl")[-1]["prompts"]
-    assert [own["responses"][0].strip() for own in answered] == ["sat down", "!", "is up"]
+    assert [row["responses"][0].strip() for row in answered] == ["sat down", "!", "is up"]
     assert read_lines(run.dir / "sft/metrics.jsonl")[-1]["eval/rouge"] == pytest.approx(2 / 3)
     assert not (run.dir / "ppo").exists()
     assert run.train().stdout.count("already taken") == 2

@@ -1,4 +1,4 @@
-"""Each method improves a held-out figure on public data. `-s` shows by how much."""
+"""Each method improves a held-out metric on public data. `-s` shows by how much."""
 
 import json
 import os
@@ -10,7 +10,7 @@ import pytest
 from tests.support.runs import quartet, read_lines
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
-FIGURES = {
+METRICS = {
     "sft": "loss",
     "sft-chat": "loss",
     "pretrain": "loss",
@@ -38,21 +38,21 @@ def examples(tmp_path):
 
 
 def held_out(run):
-    """Each figure before and after."""
+    """Each metric before and after."""
     first, *_, last = read_lines(run / "metrics.jsonl")
     names = [key.removeprefix("eval/") for key in last if key.startswith("eval/")]
-    figures = {name: (first[f"eval/before/{name}"], last[f"eval/{name}"]) for name in names}
+    metrics = {name: (first[f"eval/before/{name}"], last[f"eval/{name}"]) for name in names}
     print(
-        run.name, json.dumps({name: [round(v, 3) for v in pair] for name, pair in figures.items()})
+        run.name, json.dumps({name: [round(v, 3) for v in pair] for name, pair in metrics.items()})
     )
-    return figures
+    return metrics
 
 
-@pytest.mark.parametrize("name", FIGURES)
-def test_a_method_improves_its_held_out_figure(examples, name):
+@pytest.mark.parametrize("name", METRICS)
+def test_a_method_improves_its_held_out_metric(examples, name):
     quartet("train", f"methods/{name}.toml", cwd=examples)
-    before, after = held_out(examples / "runs" / name)[FIGURES[name]]
-    assert after < before if FIGURES[name] == "loss" else after > before
+    before, after = held_out(examples / "runs" / name)[METRICS[name]]
+    assert after < before if METRICS[name] == "loss" else after > before
 
 
 def test_the_summarisation_recipe(examples):

@@ -30,7 +30,9 @@ async def test_a_run_leaves_a_page_that_shows_its_text_as_text(run):
         assert row.split()[1:3] == [f"{before:.3g}", f"{after:.3g}"]
         await page.wait_for_selector("#curves .main-svg")
         curve = await page.evaluate("document.querySelector('.plot').data[0].y")
-        assert curve == [float(f"{own['reward/mean']:.5g}") for own in run.metrics]
+        assert curve == [
+            float(f"{step_metrics['reward/mean']:.5g}") for step_metrics in run.metrics
+        ]
         assert "<b>v</b>" in await page.locator(".legendtext").all_text_contents()
         idle = re.findall(r"(\w+)\s+\d+%", await page.inner_text("#time"))
         assert sorted(idle) == ["reward", "rollout", "trainer"]
@@ -38,7 +40,7 @@ async def test_a_run_leaves_a_page_that_shows_its_text_as_text(run):
         await page.fill("#search", "ONERROR")
         assert await page.locator(".prompt").all_inner_texts() == [HOSTILE]
         steps = await page.locator("#transcripts .responses .quiet").all_inner_texts()
-        assert [own.split()[1] for own in steps] == ["0", "5", "10", "15"]
+        assert [label.split()[1] for label in steps] == ["0", "5", "10", "15"]
 
         other = shutil.copytree(
             run.dir, run.dir.with_name("<i>other"), ignore=shutil.ignore_patterns("checkpoints")

@@ -1,4 +1,4 @@
-"""In bfloat16, `model/` keeps what a LoRA run gained. `-s` shows the figures."""
+"""In bfloat16, `model/` keeps what a LoRA run gained. `-s` shows the metrics."""
 
 import os
 from pathlib import Path

@@ -26,8 +26,8 @@ def test_each_step_is_one_trace_through_all_four_services(tmp_path, tiny):
             row["step"],
             round(row["response_length/mean"] * (24 - row["dropped_episodes"])),
         )
-        own = [span for span in spans if span.trace == steps[step].trace]
-        found = {(span.service.removeprefix("quartet-"), span.name): span for span in own}
+        step_spans = [span for span in spans if span.trace == steps[step].trace]
+        found = {(span.service.removeprefix("quartet-"), span.name): span for span in step_spans}
         assert found.keys() >= {
             *(
                 ("coordinator", name)
@@ -38,7 +38,7 @@ def test_each_step_is_one_trace_through_all_four_services(tmp_path, tiny):
             ("reward", "ScoringService/Score"),
             ("reward", "ReferenceService/LogProbs"),
         }
-        assert {span.parent for span in own} <= {b"", *(span.id for span in own)}
+        assert {span.parent for span in step_spans} <= {b"", *(span.id for span in step_spans)}
         assert steps[step].attributes["quartet.tokens"] == tokens
         assert found["rollout", "RolloutService/Generate"].attributes["quartet.tokens"] >= tokens
         received = found["rollout", "RolloutService/ReceiveWeights"]

@@ -30,7 +30,7 @@ def judged_by(url):
     )
 
 
-def test_failures_lower_a_held_out_figure_and_cannot_make_a_step_the_best(run):
+def test_failures_lower_a_held_out_metric_and_cannot_make_a_step_the_best(run):
     """After step 2 the judge fails on the 44 hard prompts, and gives the others full marks."""
 
     def judge(request):
@@ -68,7 +68,7 @@ async def play(episode):
 def test_an_environments_failures_count_and_its_empty_episodes_do_not(run):
     (run.home / "game.py").write_text(ENVIRONMENT)
     labels = ["fails", "empty", "fine", "fine", "fine"]
-    write_lines(run.home / "held.jsonl", [{"prompt": "a", "label": own} for own in labels])
+    write_lines(run.home / "held.jsonl", [{"prompt": "a", "label": label} for label in labels])
     settings = ["rewards=[]", "environment.function=game.py:play", "eval.samples_per_prompt=2"]
     (row,) = run.train(*settings, "data.eval=held.jsonl", "train.steps=1").metrics
     assert (row["eval/reward"], row["eval/game"], row["eval/ungraded"]) == (0.75, 0.75, 2)
@@ -77,13 +77,15 @@ def test_an_environments_failures_count_and_its_empty_episodes_do_not(run):
 
 @pytest.mark.slow
 def test_held_out_rows_without_a_score_count_as_the_worst(run):
-    rows = [{"prompt": "a", "response": own} for own in (" cat", " sun", " big dog", " tree")]
+    rows = [
+        {"prompt": "a", "response": response} for response in (" cat", " sun", " big dog", " tree")
+    ]
     write_lines(run.home / "prompts.jsonl", rows[:3])
     write_lines(run.home / "held.jsonl", rows)
     scorer = f"rewards=[{function('picky', on_failure=repr('drop'))}]"
     run.train("algorithm=conditional-sft", scorer, "data.eval=held.jsonl", "train.steps=1")
     (row,), last = run.metrics, read_lines(run.dir / "evaluations.jsonl")[-1]
-    *graded, failed = (own["scores"]["nll"] for own in last["prompts"])
+    *graded, failed = (result["scores"]["nll"] for result in last["prompts"])
     assert row["eval/ungraded"] == 1 and failed >= max(graded)
     assert row["eval/loss"] == pytest.approx(row["eval/nll"], rel=1e-5)
 
@@ -100,7 +102,7 @@ def test_the_last_step_is_evaluated_although_the_filter_drops_all_later_prompts(
     settings = [f"rewards=[{function('parity')}]", "rollout.filter=equal", "data.shuffle=false"]
     run.train(*settings, "data.eval=held.jsonl", "train.epochs=1", status=status)
     assert [(row["step"], "eval/reward" in row) for row in run.metrics] == [(1, False), (2, True)]
-    assert [own["step"] for own in read_lines(run.dir / "evaluations.jsonl")] == [0, 2]
+    assert [record["step"] for record in read_lines(run.dir / "evaluations.jsonl")] == [0, 2]
     manifest = json.loads((run.dir / "checkpoints/step-00000002/manifest.json").read_text())
     assert (manifest["best"]["step"], manifest["unrecorded"]) == (2, {})
     assert manifest["journal_sizes"]["metrics.jsonl"] == (run.dir / "metrics.jsonl").stat().st_size
@@ -176,7 +178,7 @@ def test_work_is_reused_only_with_the_same_model_judge_and_settings(tmp_path, ad
         asked.extend(re.findall(r"<response>\n(.*)", text)[-1:] * is_first_try(request))
         return 401 if refusing else "Hard to say." if "hard" in text else "Score: 5"
 
-    rows = [{"prompt": [own, "again"]} for own in ("one", "two", "hard")]
+    rows = [{"prompt": [opening, "again"]} for opening in ("one", "two", "hard")]
     write_lines(tmp_path / "questions.jsonl", rows)
     model = save_parrot(tmp_path / "model", "AB")
     with chat_api(judge) as url:

@@ -58,7 +58,7 @@ def test_the_stages_share_out_all_the_time():
 
 @pytest.mark.slow
 @pytest.mark.gpu
-def test_the_benchmark_gives_the_trainers_figure_before_any_peers(tmp_path):
+def test_the_benchmark_gives_the_trainers_throughput_before_any_peers(tmp_path):
     assert run_stages(check.ordered_stages("tiny", 1, None)[-1:], 1500, tmp_path)
     output = (tmp_path / "mfu.log").read_text()
     assert output.index("Its trainer:") < output.index("| Quartet |") < output.index("| plain |")

@@ -38,7 +38,9 @@ def assert_trains_on_its_own_samples(run):
     assert 0 < run.metrics[-1]["grad_norm"] < math.inf
 
 
-@pytest.mark.parametrize("algorithm", [name for name, own in ALGORITHMS.items() if own.estimate])
+@pytest.mark.parametrize(
+    "algorithm", [name for name, algorithm in ALGORITHMS.items() if algorithm.estimate]
+)
 def test_each_algorithm_that_samples_trains(tmp_path, tiny, on_gpu, algorithm):
     run = Run(tmp_path, tiny(), on_gpu)
     run.train(f"algorithm={algorithm}", "train.steps=2", *teacher_for(algorithm, tiny))

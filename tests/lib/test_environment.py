@@ -31,7 +31,7 @@ ERRORS = {"refused": mcp.types.INVALID_PARAMS, "broken": mcp.types.INTERNAL_ERRO
 
 async def list_tools(context, parameters):
     tools = [
-        mcp.types.Tool(name=own, input_schema={"type": "object"}) for own in [*RESULTS, *ERRORS]
+        mcp.types.Tool(name=name, input_schema={"type": "object"}) for name in [*RESULTS, *ERRORS]
     ]
     return mcp.types.ListToolsResult(tools=tools)
 

@@ -49,7 +49,7 @@ def theirs():
             vars(module).update(__path__=[f"{PEER}{name.replace('.', '/')}"], RayActorGroup=None)
         names = ("models.loss", "models.utils", "trainer.ppo_utils.experience_maker")
         modules = [importlib.import_module(f"openrlhf.{name}") for name in names]
-        yield Bag(**{key: value for own in modules for key, value in vars(own).items()})
+        yield Bag(**{key: value for loaded in modules for key, value in vars(loaded).items()})
 
 
 def converted(flags, program="train_ppo_ray"):
@@ -125,7 +125,7 @@ def ours(spec, batch, outputs):
 
 def batch_of(config, **columns):
     plain = Batch.of([(np.ones(1, np.int32), np.ones(n, np.int32)) for n in LENGTHS])
-    columns = {name: own[MASK].numpy() for name, own in columns.items()}
+    columns = {name: column[MASK].numpy() for name, column in columns.items()}
     return Batch(
         **plain.columns(),
         weights=averaging(LENGTHS, config.train, config.rollout.max_new_tokens),
@@ -135,7 +135,7 @@ def batch_of(config, **columns):
 
 def assert_same(one, other, leaf):
     torch.testing.assert_close(one.float(), other, atol=1e-5, rtol=1e-5)
-    torch.testing.assert_close(*(torch.autograd.grad(own, leaf)[0] for own in (one, other)))
+    torch.testing.assert_close(*(torch.autograd.grad(loss, leaf)[0] for loss in (one, other)))
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ MEAN, DEVIATION = 0.75, 2.5
 def save_checkpoint(folder, head, *, named):
     """In OpenRLHF's layout. Returns a function from token ids to each one's raw score."""
     backbone, weight = make_model("llama").model, torch.randn(1, 64)
-    tensors = {f"model.{name}": own for name, own in backbone.state_dict().items()}
+    tensors = {f"model.{name}": tensor for name, tensor in backbone.state_dict().items()}
     make_tokenizer(chat=True).save_pretrained(folder)
     save_file(tensors | {f"{head}.weight": weight}, folder / "model.safetensors", {"format": "pt"})
     settings = {"architectures": ["RewardModel"], "normalize_reward": False}
@@ -77,7 +77,7 @@ def test_ppo_is_scored_as_by_the_checkpoint_on_the_policys_text(tmp_path, tiny, 
         return tokenizer.encode(text, add_special_tokens=False)
 
     # These end with no token that the log leaves out, and have none that it cannot show.
-    unfinished = [own for own in run.samples if len(encoded(own["response"])) == 1]
+    unfinished = [record for record in run.samples if len(encoded(record["response"])) == 1]
     assert unfinished
     for sample in unfinished:
         text = f"<s>user: {sample['prompt']}<end>assistant: {sample['response']}"
@@ -92,7 +92,9 @@ def test_a_reward_file_runs_unchanged_and_its_scores_filter(tmp_path, tiny, addr
     for sample in run.samples:
         assert sample["reward"] == 10 + len(sample["response"]) % 2
     for row in run.metrics:
-        labels = [2 * int(own["prompt"][2]) for own in run.samples if own["step"] == row["step"]]
+        labels = [
+            2 * int(record["prompt"][2]) for record in run.samples if record["step"] == row["step"]
+        ]
         assert row["reward/remote/label"] == pytest.approx(np.mean(labels))
     # By its rewards, which are all above 1, every group would go.
     assert run.step and run.metrics[0]["grad_norm"] > 0
@@ -138,9 +140,11 @@ def test_a_checkpoint_answers_the_http_protocol(tmp_path):
                 return json.load(urllib.request.urlopen(url, json.dumps(body).encode()))
 
             queries = ["<s>the cat</s>", "a much longer one, cut o"]
-            raw = [scores(tokenizer.encode(own, add_special_tokens=False))[-1] for own in queries]
+            raw = [
+                scores(tokenizer.encode(query, add_special_tokens=False))[-1] for query in queries
+            ]
             reply = post({"query": queries, "prompts": ["<s>the", "x"], "labels": ["", ""]})
-            wanted = pytest.approx([(own - MEAN) / DEVIATION for own in raw], abs=1e-4)
+            wanted = pytest.approx([(score - MEAN) / DEVIATION for score in raw], abs=1e-4)
             assert reply["rewards"] == wanted and reply["scores"] == wanted
             for body in ([], {"query": "text"}, {"query": [1]}, {"query": ["a"], "labels": [1, 2]}):
                 with pytest.raises(urllib.error.HTTPError, match="400"):

@@ -163,7 +163,7 @@ def test_dotted_and_flat_flags_give_one_config_and_each_has_a_line(convert):
     (config,) = dotted
     assert (config.train.clip, config.train.clip_high) == (0.1, 0.3)
     assert (config.shaping.overlong_share, config.data.max_prompt_tokens) == (0.25, 1048)
-    assert [(own.weight, own.subfolder) for own in config.data.blend] == [
+    assert [(dataset.weight, dataset.subfolder) for dataset in config.data.blend] == [
         (0.25, None),
         (0.75, "en"),
     ]
@@ -274,7 +274,7 @@ def test_data_options_mean_the_same(convert, tiny, tmp_path, flags, row, wanted)
     common = f"--pretrain {tiny(chat=True)} --dataset rows.jsonl --max_samples 1"
     (config,) = convert(f"deepspeed --module openrlhf.cli.train_{flags} {common}")
     (example,) = (dataset := read_dataset(config)).train
-    shown = [summary.marked(own, dataset.encoder) for own in example.sequences]
+    shown = [summary.marked(sequence, dataset.encoder) for sequence in example.sequences]
     if wanted:
         assert [text.replace("\\n", "\n") for text in shown] == wanted
     else:

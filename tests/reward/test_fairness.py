@@ -29,7 +29,11 @@ def served(monkeypatch):
                 clock.now += seconds
                 order.append(name)
 
-        calls = [call(name, *own) for name, (*own, count) in runs.items() for _ in range(count)]
+        calls = [
+            call(name, *arguments)
+            for name, (*arguments, count) in runs.items()
+            for _ in range(count)
+        ]
         await asyncio.gather(*calls)
         return order
 

@@ -64,9 +64,10 @@ def noted(tmp_path):
 
 
 async def scores(scorer, responses, timeout=60):
-    calls = (scorer.score_one(Sample(response=str(own)), timeout) for own in responses)
+    calls = (scorer.score_one(Sample(response=str(response)), timeout) for response in responses)
     return [
-        own.reward if isinstance(own, Score) else own.reason for own in await asyncio.gather(*calls)
+        result.reward if isinstance(result, Score) else result.reason
+        for result in await asyncio.gather(*calls)
     ]
 
 
@@ -214,7 +215,7 @@ async def test_a_new_worker_does_not_score_by_an_edited_neighbour(write, tmp_pat
     """
     scorer = FunctionScorer(write(source))
     (tmp_path / "rates.py").write_text("RATE = -681")
-    before, _, after = [(await scores(scorer, [own]))[0] for own in ("", "crash", "")]
+    before, _, after = [(await scores(scorer, [response]))[0] for response in ("", "crash", "")]
     assert before == 1 and "rates.py has changed" in after
 
 
@@ -277,8 +278,8 @@ async def served(write, services, monkeypatch):
         host, label_json = scoring.custom_backend(reward), json.dumps(label)
         await host.connect(120)
         samples = [
-            Sample(id=str(index), response=str(own), label_json=label_json)
-            for index, own in enumerate(responses)
+            Sample(id=str(index), response=str(response), label_json=label_json)
+            for index, response in enumerate(responses)
         ]
         results = await scoring.ScorerClient(reward, host).score(samples)
         await host.close()

@@ -24,7 +24,10 @@ async def browser_page(**options):
         page.on("pageerror", lambda error: page.faults.append(error))
         page.on("dialog", lambda dialog: page.faults.append(dialog))
         page.on("console", lambda line: line.type == "error" and page.faults.append(line.text))
-        page.on("request", lambda own: own.url.startswith("file:") or page.faults.append(own.url))
+        page.on(
+            "request",
+            lambda request: request.url.startswith("file:") or page.faults.append(request.url),
+        )
         try:
             yield page
         finally:

@@ -110,7 +110,9 @@ async def ordinary_graders(episode):
     with contextlib.redirect_stdout(io.StringIO()) as output:
         await asyncio.sleep(0.05)
         print(name)
-    results = [await quartet.Tool.of(own).call({"text": name}) for own in (capture, within_time)]
+    results = [
+        await quartet.Tool.of(function).call({"text": name}) for function in (capture, within_time)
+    ]
     endpoint = await episode.endpoint(train=False)
     bypasses = "127.0.0.1" in endpoint.environ["no_proxy"] and urllib.request.proxy_bypass(
         "127.0.0.1"

@@ -97,7 +97,9 @@ async def update(trainer, rollout, config, plain=None):
     assert response.applied
     if plain is not None:
         backward_policy_gradient(plain, pairs, batch)
-        norms = [own.grad.norm() for own in plain.parameters() if own.grad is not None]
+        norms = [
+            parameter.grad.norm() for parameter in plain.parameters() if parameter.grad is not None
+        ]
         np.testing.assert_allclose(response.metrics["grad_norm"], np.linalg.norm(norms), rtol=1e-3)
     await trainer.publish([rollout], 1)
     pairs, logprobs = sampled(_PROMPTS, await rollout.generate(_PROMPTS))

@@ -37,8 +37,8 @@ def tokens():
 def make_folder(folder, template=None, **sizes):
     """A model's config and tokenizer, without weights. It has GLM's stop tokens too."""
     tokenizer, (special, ordinary) = make_tokenizer(), tokens()
-    tokenizer.add_tokens([AddedToken(own, special=True, normalized=False) for own in special])
-    tokenizer.add_tokens([AddedToken(own, normalized=False) for own in ordinary])
+    tokenizer.add_tokens([AddedToken(token, special=True, normalized=False) for token in special])
+    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in ordinary])
     tokenizer.chat_template = path_of(template).read_text() if template else None
     tokenizer.save_pretrained(folder)
     stops = tokenizer.convert_tokens_to_ids(["</s>", "<|user|>", "<|observation|>"])

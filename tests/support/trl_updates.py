@@ -45,7 +45,7 @@ def update(job, case, folder):
         name: trainer.optimizer.state[p]["exp_avg"] for name, p in trainer.model.named_parameters()
     }
     updates = trainer.state.log_history[: case["passes"]]
-    return {"loss": sum(own["loss"] for own in updates) / len(updates), "moments": moments}
+    return {"loss": sum(record["loss"] for record in updates) / len(updates), "moments": moments}
 
 
 if __name__ == "__main__":

@@ -111,7 +111,7 @@ def save_seer(folder, architecture):
     named = {
         k.replace("vision_tower.", "vision_tower.vision_model."): v for k, v in weights.items()
     }
-    save_file({name: own.clone() for name, own in named.items()}, path, {"format": "pt"})
+    save_file({name: tensor.clone() for name, tensor in named.items()}, path, {"format": "pt"})
     tokenizer = make_tokenizer()
     tokenizer.add_tokens(_MARKS, special_tokens=True)
     # vLLM looks these up for Gemma, on a GPU.
@@ -123,7 +123,7 @@ def save_seer(folder, architecture):
     named = dict(zip(("image_token", "boi_token", "eoi_token"), _MARKS, strict=False))
     path.write_text(json.dumps(json.loads(path.read_text()) | named))
     _image_processor(architecture).save_pretrained(folder)
-    own = {
+    processor_configs = {
         "llava": {
             "patch_size": 4,
             "vision_feature_select_strategy": "default",
@@ -131,7 +131,9 @@ def save_seer(folder, architecture):
         },
         "gemma3": {"image_seq_length": 4},
     }
-    Path(folder, "processor_config.json").write_text(json.dumps(own.get(architecture, {})))
+    Path(folder, "processor_config.json").write_text(
+        json.dumps(processor_configs.get(architecture, {}))
+    )
     return str(folder)
 
 

@@ -56,15 +56,13 @@ async def test_under_zero_3_a_rank_holds_its_share_and_little_more(services, tin
         await rollout.load(folder, spec=spec)
         await trainer.load(tiny(), zero_stage=3, spec=spec)
         _, empty = await peak_and_rest(ranks, trainer.step(training_batch(oracle.random_pairs())))
-        figures = {
-            "load": await peak_and_rest(ranks, trainer.load(folder, zero_stage=3, spec=spec))
-        }
+        usage = {"load": await peak_and_rest(ranks, trainer.load(folder, zero_stage=3, spec=spec))}
         await trainer.step(training_batch(oracle.random_pairs()))
         await trainer.connect([rollout], "collective")
-        figures["sync"] = await peak_and_rest(ranks, trainer.publish([rollout], 1))
-        figures["save and export"] = await peak_and_rest(ranks, trainer.export(tmp_path / "out"))
+        usage["sync"] = await peak_and_rest(ranks, trainer.publish([rollout], 1))
+        usage["save and export"] = await peak_and_rest(ranks, trainer.export(tmp_path / "out"))
     shares = {
-        name: [round((used - empty) / size, 2) for used in pair] for name, pair in figures.items()
+        name: [round((used - empty) / size, 2) for used in pair] for name, pair in usage.items()
     }
     print(f"\nin models of {size >> 20} MiB, at the peak and afterwards: {shares}")
     assert all(peak - rest < 0.35 for peak, rest in shares.values())
