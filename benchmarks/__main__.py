@@ -18,7 +18,10 @@ def installed_peers(gpu):
         probe = f"import importlib.util as u; raise SystemExit(not u.find_spec('{package}'))"
         return TRL_PYTHON.exists() and subprocess.call([TRL_PYTHON, "-c", probe]) == 0
 
-    return ["plain"] * gpu + (["TRL+vLLM" if gpu and has("vllm") else "TRL"] if has("trl") else [])
+    peers = ["plain"] if gpu else []
+    if has("trl"):
+        peers.append("TRL+vLLM" if gpu and has("vllm") else "TRL")
+    return peers
 
 
 def services_seconds(workload, job, folder):

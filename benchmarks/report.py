@@ -22,12 +22,10 @@ def step_flops(job, response_tokens):
     return passes * forward_flops(job, response_tokens) + 2 * job["reward_weights"] * scored
 
 
-def print_trainer(job, quartet_result):
+def print_trainer(job, ours):
     """This comes before the peers run, so that a benchmark that is cut short still gives it."""
     training = (
-        3
-        * forward_flops(job, quartet_result.median("response_length/mean"))
-        / quartet_result.median("time/train")
+        3 * forward_flops(job, ours.median("response_length/mean")) / ours.median("time/train")
     )
     hardware, _ = this_machine()
     # Model FLOPs utilisation counts no recomputation, and is of the maker's peak.
@@ -35,15 +33,15 @@ def print_trainer(job, quartet_result):
     print(
         f"\n{job['name']}: {job['prompts']} prompts of {job['prompt_tokens']:.0f} tokens x "
         f"{job['samples']} samples; matmul peak {job['peak'] / 1e9:,.0f} GFLOP/s\n\n"
-        f"Quartet's step: {quartet_result.step:.2f} s on {hardware.name}. Its trainer: "
+        f"Quartet's step: {ours.step:.2f} s on {hardware.name}. Its trainer: "
         f"{training / 1e9:,.0f} GFLOP/s, {training / job['peak']:.0%} of the peak{mfu}. "
-        f"Its sampler is within {quartet_result.median('logprob_gap/mean'):.4f} nats of the trainer.\n",
+        f"Its sampler is within {ours.median('logprob_gap/mean'):.4f} nats of the trainer.\n",
         flush=True,
     )
 
 
 def print_workload(job, results, services_seconds):
-    quartet_result = results["Quartet"]
+    ours = results["Quartet"]
     columns = [
         "system",
         "step s (range)",
@@ -61,7 +59,7 @@ def print_workload(job, results, services_seconds):
         cells = [
             name,
             f"{result.step:.2f} ({min(seconds):.2f}-{max(seconds):.2f})",
-            f"{result.step / quartet_result.step:.2f}",
+            f"{result.step / ours.step:.2f}",
             *(f"{result.median(f'time/{phase}'):.2f}" for phase in PHASES),
             f"{length:.1f}",
             f"{step_flops(job, length) / result.step / job['peak']:.0%}",
@@ -70,8 +68,8 @@ def print_workload(job, results, services_seconds):
             + (f" + {result.gpu_memory / 2**30:.1f} GPU" if result.gpu_memory else ""),
         ]
         print(f"| {' | '.join(cells)} |", flush=True)
-    boundaries = services_seconds + quartet_result.median("time/sync")
+    boundaries = services_seconds + ours.median("time/sync")
     print(
-        f"\ngRPC, coordination and weight sync: at most {boundaries / quartet_result.step:.1%} of a step.",
+        f"\ngRPC, coordination and weight sync: at most {boundaries / ours.step:.1%} of a step.",
         flush=True,
     )

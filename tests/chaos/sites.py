@@ -67,7 +67,7 @@ class Hosts:
                 role,
                 ["quartet", "serve", *options[role], "--listen=0.0.0.0:7100"],
             )
-            host.command += ["--interface=eth0"] * (role != "reward")
+            host.command += ["--interface=eth0"] if role != "reward" else []
             self._started[host] = None
             address = f"{host.ip}:7100"
             self.services[role] = (

@@ -61,7 +61,9 @@ def test_each_kind_is_raised_once_and_soon(settings, kind):
     rows = list(history(60, TROUBLES[kind], np.random.default_rng(0)))
     ((found, step),) = alerts(Watchdog(settings), rows)
     assert found == kind and 30 < step <= 35
-    assert alerts(Watchdog(settings, stale=30), rows) == [(kind, step)] * (kind != "reward_hacking")
+    assert alerts(Watchdog(settings, stale=30), rows) == (
+        [(kind, step)] if kind != "reward_hacking" else []
+    )
 
 
 def test_a_thousand_evaluations_of_noise_raise_nothing(settings):

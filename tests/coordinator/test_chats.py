@@ -70,7 +70,7 @@ def test_a_chat_grows_into_what_the_template_gives_for_all_of_it(template, kind,
     messages = [turn("system", "Be brief."), turn("user", "one")]
     ids = form.opening(Conversation(messages))
     for answer in ("the first", "second"):
-        ids += ids_of(tokenizer, answer) + [END_OF_TURN] * ended
+        ids += ids_of(tokenizer, answer) + ([END_OF_TURN] if ended else [])
         messages.append(turn("assistant", answer))
         ids += form.bridge(Conversation(messages), [turn("user", "more")], ids[-1])
         messages.append(turn("user", "more"))

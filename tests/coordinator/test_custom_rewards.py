@@ -63,7 +63,10 @@ def http_service(answer, certificate=None):
             server.socket = context.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         try:
-            yield f"http{'s' * bool(certificate)}://127.0.0.1:{server.server_port}/get_reward", seen
+            yield (
+                f"http{'s' if certificate else ''}://127.0.0.1:{server.server_port}/get_reward",
+                seen,
+            )
         finally:
             server.shutdown()
 

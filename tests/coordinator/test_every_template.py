@@ -52,7 +52,7 @@ class Author:
             "\n\nand more",
             " <b>",
             ' "a" \\',
-            *[f" {SPELLED}."] * self.spells,
+            *([f" {SPELLED}."] if self.spells else []),
         ]
         start = self.random.choice(["", "", "", "<", "th", "\n"])
         return f"{start}{kind}{next(self._numbers)}z{self.random.choice(extras)}"
@@ -82,7 +82,8 @@ class Author:
             }
 
     def row(self):
-        messages = [{"role": "system", "content": self.text("told")}] * (self.random.random() < 0.3)
+        system = {"role": "system", "content": self.text("told")}
+        messages = [system] if self.random.random() < 0.3 else []
         for _ in range(self.random.choice([1, 2, 2, 3])):
             messages.append({"role": "user", "content": self.text("told")})
             for _ in range(self.random.choice([0, 1, 2]) * self.calls):

@@ -18,7 +18,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_each_algorithm_gets_a_config_that_reads_its_rows(tmp_path, tiny, name):
     init(tmp_path, name)
-    models = ["name", *["teacher"] * ALGORITHMS[name].has_teacher]
+    models = ["name", *(["teacher"] if ALGORITHMS[name].has_teacher else [])]
     config = load_config(
         tmp_path / "run.toml", [f"model.{key}={tiny(chat=True)}" for key in models]
     )

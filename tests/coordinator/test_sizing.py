@@ -142,7 +142,7 @@ def test_an_impossible_layout_comes_with_a_remedy(chosen, model, gpus, overrides
 )
 def test_the_recipes_fit(large, recipe, model, gpus):
     options = ["--gpu=h100", f"--gpus={gpus}", "--tokens=512"]
-    options += [f"rewards.0.model={large / '8B'}"] * ("qlora" not in recipe)
+    options += [f"rewards.0.model={large / '8B'}"] if "qlora" not in recipe else []
     shown = quartet(
         "plan", f"examples/large/{recipe}.toml", f"model.name={large / model}", *options
     )

@@ -41,7 +41,7 @@ def load(tmp_path):
 def test_the_templates_untrained_tokens_are_found(load, tmp_path, architecture, untrained):
     folder = save_base(tmp_path / "base", architecture, untrained=untrained)
     plan = plan_tokens(*load(folder), None)
-    assert (plan.trained, plan.unchecked) == ([OPEN, CLOSE, CALL] * untrained, "")
+    assert (plan.trained, plan.unchecked) == ([OPEN, CLOSE, CALL] if untrained else [], "")
 
 
 def test_a_chat_model_needs_none_for_tokens_that_it_never_writes(load, tmp_path):

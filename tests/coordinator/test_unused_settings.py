@@ -26,8 +26,8 @@ REINFORCEMENT = [
 
 def basics(name):
     algorithm = ALGORITHMS[name]
-    teacher = ["model.teacher=org/teacher"] * algorithm.has_teacher
-    return [f"algorithm={name}", *teacher, *["rewards=[]"] * (not algorithm.samples)]
+    teacher = ["model.teacher=org/teacher"] if algorithm.has_teacher else []
+    return [f"algorithm={name}", *teacher, *(["rewards=[]"] if not algorithm.samples else [])]
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,10 @@ def test_a_run_that_was_begun_with_an_unused_setting_keeps_it(configure, tmp_pat
 def test_alerts_advise_only_what_the_run_accepts(configure, name):
     """A method that samples nothing has no alerts: its entropy is meant to fall."""
     samples = ALGORITHMS[name].samples
-    settings = [*basics(name), *["data.held_out=9", "eval.rewards=[{model='org/true'}]"] * samples]
+    settings = [
+        *basics(name),
+        *(["data.held_out=9", "eval.rewards=[{model='org/true'}]"] if samples else []),
+    ]
     config, alerts = configure(*settings), []
     for kind in typing.get_args(AlertKind):
         watchdog = Watchdog(DetectorSettings.of(config))

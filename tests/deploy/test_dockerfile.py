@@ -60,7 +60,7 @@ def test_the_images_train_together_and_the_light_ones_have_no_torch(
     for name, address in at.items():
         role = name.partition("-")[0]
         command = [images[name] / "bin/quartet", "serve", role, "--listen", address]
-        command += [f"--function={REWARDS}:letters"] * (role == "reward")
+        command += [f"--function={REWARDS}:letters"] if role == "reward" else []
         request.addfinalizer(subprocess.Popen(command, env=run.environment, cwd=run.home).kill)
     monkeypatch.setattr(runs, "QUARTET", str(images["coordinator"] / "bin/quartet"))
     assert "install the `reward` extra" in run.train(status=2).stderr

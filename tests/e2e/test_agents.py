@@ -119,7 +119,7 @@ QUICK = [("ppo", 2)]
 @pytest.mark.parametrize(
     ("name", "staleness"),
     [
-        pytest.param(name, ahead, marks=[pytest.mark.slow] * ((name, ahead) not in QUICK))
+        pytest.param(name, ahead, marks=[pytest.mark.slow] if (name, ahead) not in QUICK else [])
         for name in SAMPLING
         for ahead in (0, 2)
     ],
@@ -133,9 +133,9 @@ def test_each_algorithm_learns_over_two_turns(run, tiny, name, staleness):
         f"algorithm={name}",
         f"rollout.max_staleness={staleness}",
         "train.steps=25",
-        *[f"model.teacher={teacher}"] * taught,
+        *([f"model.teacher={teacher}"] if taught else []),
         # At the usual rate, two updates can move a tiny policy past train.max_logprob_gap.
-        *["train.learning_rate=2e-3"] * bool(staleness),
+        *(["train.learning_rate=2e-3"] if staleness else []),
     )
     if taught:
         assert run.metrics[-1]["teacher_kl"] < run.metrics[0]["teacher_kl"]

@@ -38,17 +38,17 @@ def teacher(tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "staleness"),
     [
-        pytest.param(name, ahead, marks=[pytest.mark.slow] * (ahead > 0 and name != "ppo"))
+        pytest.param(name, ahead, marks=[pytest.mark.slow] if ahead > 0 and name != "ppo" else [])
         for name, found in ALGORITHMS.items()
         for ahead in (0, 2)
         if found.estimate
     ],
 )
 def test_each_algorithm_raises_the_reward_with_its_defaults(run, teacher, name, staleness):
-    needs = [f"model.teacher={teacher}"] * ALGORITHMS[name].has_teacher
+    needs = [f"model.teacher={teacher}"] if ALGORITHMS[name].has_teacher else []
     # At the tests' usual rate, two updates move a tiny policy as far as train.max_logprob_gap
     # allows. At this one they move it half as far.
-    needs += ["train.learning_rate=2e-3"] * bool(staleness)
+    needs += ["train.learning_rate=2e-3"] if staleness else []
     run.train(f"algorithm={name}", f"rollout.max_staleness={staleness}", "train.steps=25", *needs)
     assert run.gain > 0.1
     assert max(row["staleness/max"] for row in run.metrics) in ({1, 2} if staleness else {0})

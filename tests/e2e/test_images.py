@@ -51,7 +51,7 @@ def read(seer, tmp_path):
             "algorithm": algorithm,
             "model": {"name": seer(kind)},
             "data": {"train": file, "images_key": "images", **data},
-            "rewards": [{"model": seer(kind)}] * (algorithm == "grpo"),
+            "rewards": [{"model": seer(kind)}] if algorithm == "grpo" else [],
         }
         return read_dataset(make_config(raw, tmp_path, "test"))
 

@@ -161,7 +161,7 @@ def test_the_loss_and_the_gradient_are_the_formulas(
     rows, overrides, formula = CASES[name]
     model, other = tiny(architecture), tiny(architecture, seed=1, initializer_range=0.3)
     overrides = [override.replace("OTHER", other) for override in overrides]
-    overrides += ["train.zero_stage=3", "train.micro_batch_tokens=8"] * sharded
+    overrides += ["train.zero_stage=3", "train.micro_batch_tokens=8"] if sharded else []
     run = train(
         name, model, rows, *overrides, *ONE_STEP, services=two_ranks if sharded else addresses
     )
@@ -205,7 +205,7 @@ def test_a_response_whose_turns_the_template_rewrites_has_the_sum_of_theirs(
     (tmp_path / "own.jinja").write_text(FORGETFUL)
     model, other = tiny(), tiny(seed=1, initializer_range=0.3)
     settings = [f"data.chat_template={tmp_path}/own.jinja", "train.micro_batch_tokens=8"]
-    settings += [f"model.reference={other}"] * (name != "orpo")
+    settings += [f"model.reference={other}"] if name != "orpo" else []
     run = train(name, model, rows, *settings, *ONE_STEP, services=two_ranks)
 
     policy, reference = oracle.load(model), oracle.load(other).requires_grad_(False)

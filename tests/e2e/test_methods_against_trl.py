@@ -86,8 +86,8 @@ def test_the_first_step_is_trls(tmp_path, tiny, addresses, trl_results, name):
         "train.epochs=1",
         "train.max_grad_norm=0",
     ]
-    settings += ["data.response_key=completion"] * ("completion" in rows[0])
-    settings += [f"model.reference={reference}"] * (trainer in ("DPO", "KTO"))
+    settings += ["data.response_key=completion"] if "completion" in rows[0] else []
+    settings += [f"model.reference={reference}"] if trainer in ("DPO", "KTO") else []
     run = Run(tmp_path, model, addresses, rows).train(
         f"algorithm={algorithm}", *settings, *overrides
     )

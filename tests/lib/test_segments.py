@@ -76,7 +76,9 @@ def test_values_and_gradients_follow_the_formula(
     monkeypatch.setattr(segments, "KEPT_KEYS_PER_TOKEN", kept)
     dtype, tolerance = (torch.float16, 1e-2) if device.type == "cuda" else (torch.float32, 1e-5)
     row, softcap = row_of(trees), 2.0 if variant == "capped" else None
-    sinks = [torch.linspace(-2, 3, HEADS, device=device).requires_grad_()] * (variant == "sinks")
+    sinks = (
+        [torch.linspace(-2, 3, HEADS, device=device).requires_grad_()] if variant == "sinks" else []
+    )
     rules, inputs = (
         LayerRules(0.3, window, softcap, *sinks),
         random_inputs(row, device, dtype) + sinks,

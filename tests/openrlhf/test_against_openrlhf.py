@@ -70,8 +70,7 @@ async def test_advantages(theirs, name, stop, centre, kl):
         f"--advantage_estimator {name} --n_samples_per_prompt 4 --gamma 0.9 --lambd 0.8 "
         f"--init_kl_coef 0.1 --kl_estimator {kl} --max_new_tokens 10 --overlong_buffer_len 4 "
         f"--stop_properly_penalty_coef {stop} --reward_clip_range -1 1 --rollout_batch_size 2"
-        + " --no_advantage_std_norm"
-        * centre
+        + (" --no_advantage_std_norm" if centre else "")
     )
     rewards, logprobs, reference, values = noise(0, 2)[:, 0], noise(1), noise(2), noise(3)
     sample = Bag(index=range(8), rewards=rewards.clone(), action_mask=MASK, values=values, info={})

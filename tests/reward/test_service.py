@@ -21,7 +21,7 @@ RESPONSES = [" went home", "", " was the best of all possible things</s>"]
 @pytest.fixture
 async def peer(services, device):
     async with services.peer(
-        "reward", *REWARD_ARGUMENTS, gpus="0" * (device.type == "cuda")
+        "reward", *REWARD_ARGUMENTS, gpus="0" if device.type == "cuda" else ""
     ) as peer:
         yield peer
 
@@ -68,7 +68,7 @@ async def test_a_control_token_within_a_response_is_scored_as_text(peer, tiny, c
     (result,) = await score(peer, model_scorer(folder), [{"response": "</s><end>!"}])
     text = "user: the cat<end>assistant: " if chat else "the cat"
     spelled = tokenizer.convert_tokens_to_ids(list("</s><end>!"))
-    ids = tokenizer.encode(text) + spelled + [END_OF_TURN] * chat
+    ids = tokenizer.encode(text) + spelled + ([END_OF_TURN] if chat else [])
     assert result.reward == pytest.approx(last_token_logits(folder, ids).item(), abs=1e-4)
 
 

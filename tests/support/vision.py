@@ -159,6 +159,6 @@ def logprobs(model, prompt, files, response):
         inputs = dict(_image_processor(kind)(images, return_tensors="pt"))
         inputs.pop("num_crops", None)
         if kind != "llava":
-            inputs["mm_" * (kind != "gemma3") + "token_type_ids"] = (ids == IMAGE).long()
+            inputs[("mm_" if kind != "gemma3" else "") + "token_type_ids"] = (ids == IMAGE).long()
     logits = model(input_ids=ids, use_cache=False, **inputs).logits[0, len(prompt) - 1 :]
     return logits.log_softmax(-1)[range(len(response)), list(response)]

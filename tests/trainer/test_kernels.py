@@ -127,7 +127,7 @@ async def test_a_trainer_runs_only_installed_code(
 
 @pytest.mark.slow
 async def test_replicas_run_only_installed_code(watched, tiny, device):
-    options = {"gpus": "0" * (device.type == "cuda"), **watched.variables}
+    options = {"gpus": "0" if device.type == "cuda" else "", **watched.variables}
     spec = {**LORA, "four_bit": device.type == "cpu"}
     async with watched.services.peer("rollout", **options) as peer:
         rollout = Rollout(peer)
