@@ -128,7 +128,14 @@ class Storm:
         victim = self._victim(role, dice)
         if fault == "failing writes":
             limit = lambda size: victim.rlimit(resource.RLIMIT_FSIZE, (size, -1))  # noqa: E731
-            return lambda: (limit(1 << 16), self._later(1.5, lambda: limit(-1)))
+
+            def lift():
+                # On a busy machine, the next save may be many seconds away.
+                with contextlib.suppress(AssertionError):
+                    wait_until(lambda: "was not written" in self.said, 60)
+                limit(-1)
+
+            return lambda: (limit(1 << 16), self._later(0, lift))
         if fault == "SIGSTOP":
             return lambda: (victim.suspend(), self._later(seconds, victim.resume))
 
