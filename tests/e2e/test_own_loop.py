@@ -325,7 +325,8 @@ def test_it_starts_its_services_and_outlives_their_loss(home, tiny):
 
 
 SCRIPT = """
-import sys, time, quartet
+import signal, sys, time, quartet
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 session = quartet.connect(sys.argv[1], {"rollout.engine": "torch"}, reference=False)
 try:
     print("sampling", flush=True)
