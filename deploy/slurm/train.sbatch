@@ -24,11 +24,12 @@ fi
 
 export QUARTET_CERTS=$PWD/.quartet-certs-$SLURM_JOB_ID
 export QUARTET_GPU_CLAIMS=/tmp/quartet-gpus-$SLURM_JOB_ID
+# Signals are ignored from the first one on, since a second would cut the clean-up short.
 # shellcheck disable=SC2046
-trap 'kill $(jobs -p) 2>/dev/null || true; rm -r "$QUARTET_CERTS"' EXIT
+trap 'trap "" USR1 TERM; kill $(jobs -p) 2>/dev/null || true; rm -r "$QUARTET_CERTS"' EXIT
 quartet certs "$QUARTET_CERTS" >/dev/null
 
-trap 'echo "error: a service refused to start, for the reason above" >&2; exit 2' USR1
+trap 'trap "" USR1; echo "error: a service refused to start, for the reason above" >&2; exit 2' USR1
 
 # Starts a service, and again whenever it dies. Status 2 is a bad command: at the first start it
 # ends the job, which would otherwise hold its nodes while the run waited for that service.

@@ -1,7 +1,9 @@
 """The batch script on two hosts, with stand-ins for Slurm's two commands and for the GPU driver."""
 
+import os
 import re
 import shlex
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -84,6 +86,27 @@ def test_a_service_that_refuses_its_command_ends_the_job(job, network):
     assert "--interface must be one of" in log
     assert "a service refused to start" in log
     assert not list(run.home.glob(".quartet-certs*"))
+
+
+def test_services_that_all_refuse_at_once_leave_no_credentials(tmp_path):
+    programs = {
+        "scontrol": "printf 'node1\\nnode2\\n'",
+        "srun": "sleep 0.3; exit 2",
+        "quartet": 'if [ "$1" = certs ]; then mkdir "$2"; else exec sleep 30; fi',
+    }
+    for name, text in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
+        (tmp_path / name).chmod(0o755)
+    variables = {
+        "PATH": f"{tmp_path}:{os.environ['PATH']}",
+        "SLURM_JOB_ID": "7",
+        "SLURM_JOB_NODELIST": "node[1-2]",
+        "SLURM_GPUS_ON_NODE": "8",
+        "SLURM_CPUS_ON_NODE": "2",
+    }
+    for _ in range(10):
+        assert subprocess.call([SCRIPT, "run.toml"], cwd=tmp_path, env=variables) == 2
+        assert not list(tmp_path.glob(".quartet-certs*"))
 
 
 def test_the_job_asks_for_all_of_each_nodes_memory():
