@@ -79,6 +79,10 @@ def as_bash_runs_it(script, *arguments):
         exit 0
         python -m openrlhf.cli.train_sft --again
         """,
+        """
+        L=1; give_up() { exit; }; f() { local L=2; (give_up); }; f
+        python -m openrlhf.cli.train_sft --a $L
+        """,
         'N=1; bash -c "true && python -m openrlhf.cli.train_sft --a \'$N 2\' --b \\"$1\\""',
         'C="python -m openrlhf.cli.train_sft --a \'x y\'"; eval "$C --b 2" | cat',
     ],

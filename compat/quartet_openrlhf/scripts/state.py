@@ -32,10 +32,12 @@ class State(Words):
     def calling(self, arguments: Sequence[str]) -> Iterator[None]:
         outer, self.arguments = self.arguments, [self.arguments[0], *arguments]
         self._locals.append({})
-        yield
-        for name, values in self._locals.pop().items():
-            self.assign(name, values or [])
-        self.arguments = outer
+        try:
+            yield
+        finally:
+            for name, values in self._locals.pop().items():
+                self.assign(name, values or [])
+            self.arguments = outer
 
     @contextlib.contextmanager
     def maybe_skipped(self, doubtful: bool = True) -> Iterator[None]:
