@@ -1,17 +1,26 @@
-"""Other systems' files, which a package makes usable through the entry point `quartet.dialects`."""
+"""Other systems' files and names, added through the entry point `quartet.dialects`."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib.metadata import entry_points
-from typing import Any, Protocol
+from typing import Any
 
 
-class Dialect(Protocol):
+class Dialect:
+    """A subclass overrides what its system needs."""
+
+    name = ""
+
+    def settings(self) -> Mapping[str, str]:
+        """Returns, by the system's name for a setting, Quartet's key or a sentence of advice."""
+        return {}
+
     def before_import(self) -> None:
         """Prepares the process just before a user's file is imported."""
 
     def function(self, loaded: Callable[..., Any], name: str) -> Callable[..., Any]:
         """Adapts the object that a user's file calls `name` to the form that Quartet calls."""
+        return loaded
 
     def amend_config(self, config: Any) -> None:
         """Changes another system's reward-model config so that it loads as a classifier's.
@@ -23,4 +32,5 @@ class Dialect(Protocol):
 
 @functools.cache
 def dialects() -> list[Dialect]:
-    return [entry.load() for entry in entry_points(group="quartet.dialects")]
+    entries = sorted(entry_points(group="quartet.dialects"), key=lambda entry: entry.name)
+    return [entry.load()() for entry in entries]

@@ -13,7 +13,8 @@ from quartet_coordinator.cluster.requests import export_request, trainer_request
 from quartet_coordinator.console import say
 from quartet_coordinator.data.tokens import Encoder
 from quartet_coordinator.settings.deployment import RayConfig, ServicesConfig
-from quartet_coordinator.settings.schema import Config, EvalConfig, TokenPlan
+from quartet_coordinator.settings.model import TokenPlan
+from quartet_coordinator.settings.schema import Config, EvalConfig
 from quartet_coordinator.sizing.placement import Placement
 from quartet_coordinator.sizing.workload import StepShape, Workload
 from quartet_coordinator.storage.adapter_base import link_base

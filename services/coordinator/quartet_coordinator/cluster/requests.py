@@ -13,7 +13,8 @@ from quartet.rpc.peer import Peer
 from quartet.v1 import reward_pb2, rollout_pb2, trainer_pb2, types_pb2
 from quartet_coordinator.algorithms import ALGORITHMS
 from quartet_coordinator.data.tokens import Encoder
-from quartet_coordinator.settings.schema import Config, ModelConfig
+from quartet_coordinator.settings.model import ModelConfig
+from quartet_coordinator.settings.schema import Config
 from quartet_coordinator.sizing.fit import MemoryPlan
 from quartet_coordinator.sizing.memory import TrainerLayout
 from quartet_coordinator.sizing.shape import Shape

@@ -14,8 +14,9 @@ from quartet.v1.trainer_pb2 import HEAD_POLICY, HEAD_REWARD
 from quartet_coordinator.algorithms.base import Algorithm
 from quartet_coordinator.settings.agents import EnvironmentConfig, environment_title
 from quartet_coordinator.settings.deployment import GpusConfig, RayConfig
+from quartet_coordinator.settings.model import ModelConfig
 from quartet_coordinator.settings.rewards import ShapingConfig
-from quartet_coordinator.settings.schema import Config, ModelConfig
+from quartet_coordinator.settings.schema import Config
 
 # A check yields pairs of a condition and the error to raise if that condition holds.
 Faults = Iterator[tuple[object, str]]

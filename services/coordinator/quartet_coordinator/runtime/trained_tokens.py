@@ -19,7 +19,8 @@ from quartet.vocabulary import Vocabulary
 from quartet_coordinator.algorithms import ALGORITHMS
 from quartet_coordinator.console import abridged
 from quartet_coordinator.data.tokens import Encoder
-from quartet_coordinator.settings.schema import Config, TokenPlan
+from quartet_coordinator.settings.model import TokenPlan
+from quartet_coordinator.settings.schema import Config
 
 log = logging.getLogger(__name__)
 

@@ -17,8 +17,8 @@ from quartet.v1 import reward_pb2 as pb
 from quartet.v1.reward_pb2_grpc import ScorerRegistryServiceStub, ScoringServiceStub
 from quartet_coordinator.chat.http import read_authority
 from quartet_coordinator.cluster.requests import model_spec
+from quartet_coordinator.settings.model import ModelConfig
 from quartet_coordinator.settings.rewards import RewardConfig
-from quartet_coordinator.settings.schema import ModelConfig
 
 # gRPC servers take messages of 4 MiB by default. The rest is room for the request's other fields.
 _CALL_BYTES = (4 << 20) - (64 << 10)

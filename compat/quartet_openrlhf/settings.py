@@ -1,0 +1,3 @@
+"""OpenRLHF's names for settings, and Quartet's."""
+
+SETTINGS: dict[str, str] = {}

@@ -1,0 +1,1 @@
+"""All that is particular to verl. Quartet reaches it only through an entry point."""

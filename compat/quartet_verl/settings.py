@@ -1,0 +1,3 @@
+"""verl's names for settings, and Quartet's."""
+
+SETTINGS: dict[str, str] = {}
