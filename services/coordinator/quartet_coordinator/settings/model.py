@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from quartet_coordinator.settings.section import Auto, Positive, Section, Text
+from quartet_coordinator.settings.section import Auto, Decay, Positive, Section, Text
 
 
 def _distinct_tokens(tokens: list[str]) -> list[str]:
@@ -45,7 +45,16 @@ class ModelConfig(Section):
     lora_alpha: Positive = 16.0
     """The adapter's output is scaled by `lora_alpha` / `lora_rank`."""
     lora_targets: list[Text] = []
-    """The linear layers to adapt, such as `q_proj`. By default all but experts and routers."""
+    """[What to adapt](lora.md#what-is-trained), by the ends of its names: layers such as `q_proj`,
+    `embed_tokens` or `lm_head`, and `experts`. The default is `all-linear`, which is the blocks'
+    linear layers without experts and routers.
+    """
+    lora_whole_modules: list[Text] = []
+    """Modules that are trained whole and saved with the adapter, such as `lm_head` or `norm`."""
+    lora_rslora: bool = False
+    """Scale by `lora_alpha` / sqrt(`lora_rank`), as rank-stabilized LoRA does."""
+    lora_dropout: Decay = 0.0
+    """Dropout on the adapter's inputs in training passes, for methods that sample nothing."""
     lora_tokens: list[Text] | Auto = "auto"
     """Tokens whose embedding and output rows the adapter trains too, besides any that are added.
     `auto` is the chat and stop tokens that [the model never learned](tokens.md).
