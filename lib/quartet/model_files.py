@@ -9,9 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from quartet.files import cache_folder
+from quartet.remote_code import runs_code_of
 
 # None of these is run or unpickled.
 SENT_SUFFIXES = (".safetensors", ".json", ".jinja", ".model", ".spm", ".tiktoken", ".txt", ".vocab")
+CODE_SUFFIX = ".py"
 _HASHED_SUFFIXES = (*SENT_SUFFIXES, ".bin")
 _MIN_CACHED_BYTES = 32 << 20
 # File times can be this coarse, so a file that is younger could change again and keep its times.
@@ -20,6 +22,9 @@ _SAMPLES, _SAMPLE_BYTES = 64, 1 << 14
 
 
 def model_files(folder: Path, suffixes: tuple[str, ...] = SENT_SUFFIXES) -> list[Path]:
+    """Returns the files of those kinds, and the model's code if that is to be run."""
+    if runs_code_of(folder):
+        suffixes = (*suffixes, CODE_SUFFIX)
     return sorted(
         path for path in folder.glob("[!.]*") if path.suffix in suffixes and path.is_file()
     )

@@ -8,7 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
 
+from huggingface_hub import get_token
+from huggingface_hub.errors import HfHubHTTPError
 from transformers import (
+    CONFIG_MAPPING,
     AutoConfig,
     AutoTokenizer,
     GenerationConfig,
@@ -17,11 +20,17 @@ from transformers import (
 )
 from transformers.utils.hub import cached_file
 
+from quartet import remote_code
 from quartet.dialects import dialects
 from quartet.errors import InputError, summary
 
 # This maps a hub id to the commit that this process loads. Only a coordinator pins any.
 _commits: dict[str, str] = {}
+# These encoders number a text's positions from the padding token's id plus one.
+_OFFSET_POSITIONS = {
+    *("roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "xmod", "camembert"),
+    *("data2vec-text", "esm", "ibert", "longformer", "luke", "mpnet"),
+}
 
 
 def source_of(name: str) -> dict[str, Any]:
@@ -29,7 +38,57 @@ def source_of(name: str) -> dict[str, Any]:
     path, _, revision = (name, "", "") if os.path.isdir(name) else name.partition("@")  # noqa: PTH112
     revision = _commits.get(name) or revision
     pinned = {"revision": revision} if revision else {}
-    return {"pretrained_model_name_or_path": path, "trust_remote_code": False, **pinned}
+    trusted = remote_code.is_trusted()
+    return {"pretrained_model_name_or_path": path, "trust_remote_code": trusted, **pinned}
+
+
+def own_classes(name: str) -> list[str]:
+    """Returns the classes that the model's settings name in place of transformers' own."""
+    files = (find_file(name, file) for file in remote_code.SETTINGS_FILES)
+    return [reference for file in files for reference in remote_code.class_references(file)]
+
+
+def admit_code(name: str, wanted: bool) -> None:
+    """Decides whether a service runs a model's code for the current request.
+
+    Every request that loads a model calls this first. `wanted` is the run's opt-in.
+    """
+    allowed = remote_code.service_may_trust_code()
+    remote_code.trust_code(wanted and allowed)
+    if wanted and not allowed and own_classes(name):
+        remote_code.check_service_may_trust_code(name)
+
+
+def check_class(name: str, kind: type | None) -> None:
+    """Refuses a class that another run's trusted code has registered with transformers."""
+    if kind and kind.__module__.startswith("transformers_modules") and not remote_code.is_trusted():
+        raise remote_code.untrusted_code_error(name)
+
+
+def _access_advice(error: BaseException | None) -> str:
+    """Returns what to do if the hub's 401 or 403 lies behind the error, and otherwise nothing."""
+    while error and not isinstance(error, HfHubHTTPError):
+        error = error.__cause__
+    if not error or error.response.status_code not in (401, 403):
+        return ""
+    if not get_token():
+        return (
+            "this host has no token for the hub; set HF_TOKEN or run `hf auth login` there, for "
+            "an account that has access"
+        )
+    return (
+        "the hub refuses this host's token; ask for access on the model's page, and check that "
+        "the token is valid and may read gated and private models"
+    )
+
+
+def loading_error(name: str, error: Exception, failure: str) -> InputError:
+    """Explains an error of `from_pretrained`. `failure` is for one that has no known cause."""
+    if advice := _access_advice(error):
+        return InputError(f"{name} is gated or private, or is no folder or hub id, and {advice}")
+    if "trust_remote_code=True" in str(error) and not remote_code.is_trusted():
+        return remote_code.untrusted_code_error(name)
+    return InputError(f"{failure}: {summary(error)}")
 
 
 def find_file(name: str, file: str, *, download: bool = True) -> Path | None:
@@ -80,7 +139,15 @@ def _listed(ids: int | list[int] | None) -> list[int]:
     return [] if ids is None else ids if isinstance(ids, list) else [ids]
 
 
+def _check_config_class(name: str) -> None:
+    """Checks the class of the model's type, in a service that may have run code for another run."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+        if remote_code.service_may_trust_code() and (file := find_file(name, "config.json")):
+            check_class(name, CONFIG_MAPPING[json.loads(file.read_bytes())["model_type"]])
+
+
 def load_config(name: str) -> PreTrainedConfig:
+    _check_config_class(name)
     try:
         config = cast(PreTrainedConfig, AutoConfig.from_pretrained(**source_of(name)))
     except Exception as error:
@@ -88,9 +155,8 @@ def load_config(name: str) -> PreTrainedConfig:
             raise InputError(
                 f"{name} is an adapter; `quartet export --merged` makes a model"
             ) from None
-        raise InputError(
-            f"cannot load the model {name}; it should be a folder or a hub id ({summary(error)})"
-        ) from error
+        failure = f"cannot load the model {name}; it should be a folder or a hub id"
+        raise loading_error(name, error, failure) from error
     # A config can name kernels that transformers would fetch from the hub, or compile.
     config._attn_implementation = "eager" if config._attn_implementation == "eager" else None
     config._experts_implementation = None
@@ -100,10 +166,12 @@ def load_config(name: str) -> PreTrainedConfig:
 
 
 def load_tokenizer(name: str, special_tokens: Sequence[str] = ()) -> PreTrainedTokenizerBase:
+    _check_config_class(name)
     try:
         tokenizer: Any = AutoTokenizer.from_pretrained(**source_of(name))
     except Exception as error:
-        raise InputError(f"cannot load the tokenizer of {name}: {summary(error)}") from error
+        raise loading_error(name, error, f"cannot load the tokenizer of {name}") from error
+    check_class(name, type(tokenizer))
     # Given a folder with no tokenizer files, transformers builds an empty tokenizer.
     if not tokenizer.encode("a", add_special_tokens=False):
         raise InputError(f"{name} has no tokenizer files")
@@ -123,7 +191,26 @@ def tokenizer_digest(name: str) -> str:
 
 def context_length(config: PreTrainedConfig) -> int | None:
     """Returns the most tokens in a sequence, or None if the model sets no limit."""
-    return getattr(config.get_text_config(), "max_position_embeddings", None)
+    text = config.get_text_config()
+    positions: int | None = getattr(text, "max_position_embeddings", None)
+    if positions and text.model_type in _OFFSET_POSITIONS:
+        return positions - int(text.pad_token_id or 0) - 1
+    return positions
+
+
+def is_encoder(config: PreTrainedConfig) -> bool:
+    """Returns whether the model is like BERT, in which each token attends to the whole text."""
+    # Without torch, transformers offers this only from the module itself.
+    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+    if any(getattr(config, key, False) for key in ("is_encoder_decoder", "is_decoder", "causal")):
+        return False
+    return config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES or is_a(config, "MaskedLM")
+
+
+def own_class(config: PreTrainedConfig, auto_class: str) -> str:
+    """Returns the model's own class that will be loaded for an auto class, or nothing."""
+    return getattr(config, "auto_map", {}).get(auto_class, "") if remote_code.is_trusted() else ""
 
 
 def is_a(config: PreTrainedConfig, task: str) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 from quartet.batch import CHUNK_BYTES
 from quartet.errors import InputError
 from quartet.model_files import model_files
+from quartet.remote_code import runs_code_of
 from quartet.rpc.peer import Peer
 from quartet.v1 import model_store_pb2 as pb
 from quartet.v1.model_store_pb2_grpc import ModelStoreServiceStub
@@ -17,9 +18,9 @@ log = logging.getLogger(__name__)
 
 async def upload_model(peer: Peer, folder: Path, key: str) -> str:
     """Returns the model's path on the service's host. `key` is the folder's fingerprint."""
-    stub = ModelStoreServiceStub(peer.channel)
-    with peer.errors():
-        request = pb.FindModelRequest(path=str(folder), fingerprint=key)
+    stub, with_code = ModelStoreServiceStub(peer.channel), runs_code_of(folder)
+    with peer.errors(users_input=with_code):
+        request = pb.FindModelRequest(path=str(folder), fingerprint=key, with_code=with_code)
         if found := (await stub.FindModel(request, metadata=peer.metadata)).path:
             return found
         files = model_files(folder)
@@ -29,13 +30,16 @@ async def upload_model(peer: Peer, folder: Path, key: str) -> str:
                 "load the model and write it again with save_pretrained"
             )
         log.info("sending %s to %s", folder, peer)
-        return (await stub.UploadModel(_pieces(files, key), metadata=peer.metadata)).path
+        pieces = _pieces(files, key, with_code=with_code)
+        return (await stub.UploadModel(pieces, metadata=peer.metadata)).path
 
 
-async def _pieces(files: list[Path], key: str) -> AsyncIterator[pb.UploadModelRequest]:
+async def _pieces(
+    files: list[Path], key: str, *, with_code: bool
+) -> AsyncIterator[pb.UploadModelRequest]:
     size = sum(path.stat().st_size for path in files)
     for path in files:
-        yield pb.UploadModelRequest(fingerprint=key, size=size, name=path.name)
+        yield pb.UploadModelRequest(fingerprint=key, size=size, name=path.name, with_code=with_code)
         with path.open("rb") as file:
             while data := await asyncio.to_thread(file.read, 4 * CHUNK_BYTES):
                 yield pb.UploadModelRequest(name=path.name, data=data)

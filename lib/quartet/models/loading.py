@@ -13,11 +13,11 @@ from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.base import get_keys_to_not_convert
 
 from quartet import quantization
-from quartet.errors import InputError, lacks_memory, summary
+from quartet.errors import InputError, lacks_memory
 from quartet.models.bitsandbytes_layers import is_packed, prepare_layers
 from quartet.models.device import dtype_for
 from quartet.models.new_tokens import add_new_tokens
-from quartet.pretrained import load_config, source_of
+from quartet.pretrained import check_class, load_config, loading_error, own_class, source_of
 from quartet.v1 import types_pb2
 
 log = logging.getLogger(__name__)
@@ -66,6 +66,7 @@ def from_pretrained(
     With `new_head`, which is settings for its config, weights outside its layers may be missing.
     """
     config = _config_to_load(name, new_head, options)
+    check_class(name, auto_class._model_mapping.get(type(config), None))
     was_quantized = bool(quantization.stored_format(config))
     if head := vars(config).pop("stored_head", None):
         options["key_mapping"] = {rf"^{re.escape(head)}\.": "score."}
@@ -81,7 +82,7 @@ def from_pretrained(
     except Exception as error:
         if lacks_memory(error):
             raise
-        raise InputError(f"cannot load the model {name}: {summary(error)}") from error
+        raise loading_error(name, error, f"cannot load the model {name}") from error
     if model.base_model is model and isinstance(getattr(model, "model", None), PreTrainedModel):
         # The text classes of Llama 4 and Llama 3.2 Vision name their place in the whole model here.
         model.base_model_prefix = "model"
@@ -106,8 +107,13 @@ def from_pretrained(
 
 def skeleton_of(auto_class: Any, name: str) -> PreTrainedModel:
     """Builds the model on the meta device, from its config alone."""
+    config, source = load_config(name), source_of(name)
+    check_class(name, auto_class._model_mapping.get(type(config), None))
+    options = {"trust_remote_code": source["trust_remote_code"]}
+    if (reference := own_class(config, auto_class.__name__)) and "--" not in reference:
+        options["code_revision"] = source.get("revision")
     with torch.device("meta"):
-        return cast(PreTrainedModel, auto_class.from_config(load_config(name)))
+        return cast(PreTrainedModel, auto_class.from_config(config, **options))
 
 
 def rounds_on_loading(spec: types_pb2.ModelSpec) -> bool:

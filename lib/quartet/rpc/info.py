@@ -68,7 +68,7 @@ class Info(info_pb2_grpc.InfoServiceServicer):
 
     async def Examine(self, request: pb.ExamineRequest, context: object) -> pb.ExamineResponse:
         if request.HasField("tokenizer"):
-            return pb.ExamineResponse(digest=await asyncio.to_thread(_digest, request.tokenizer))
+            return pb.ExamineResponse(digest=await asyncio.to_thread(_digest, request))
         if request.HasField("file"):
             check_under_root(request.file, self._profile.root)
             if not await asyncio.to_thread(Path(request.file).exists):
@@ -81,7 +81,8 @@ class Info(info_pb2_grpc.InfoServiceServicer):
         return pb.ExamineResponse()
 
 
-def _digest(model: str) -> str:
-    from quartet.pretrained import tokenizer_digest
+def _digest(request: pb.ExamineRequest) -> str:
+    from quartet.pretrained import admit_code, tokenizer_digest
 
-    return tokenizer_digest(model)
+    admit_code(request.tokenizer, request.trust_remote_code)
+    return tokenizer_digest(request.tokenizer)

@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 
 import psutil
 
+from quartet import remote_code
 from quartet.errors import InputError, QuartetError, lacks_memory, out_of_memory
 from quartet.gpus import CLAIMS_VARIABLE, claim_gpus, visible_gpus
 from quartet.kernels import use_only_installed_kernels
@@ -36,6 +37,12 @@ def service_parser(role: str, description: str) -> argparse.ArgumentParser:
         required=True,
         metavar="HOST:PORT",
         help="beyond loopback this needs QUARTET_CERTS; port 0 picks a free port",
+    )
+    parser.add_argument(
+        remote_code.OPTION,
+        action="store_true",
+        help="run a model's own Python code for a run that sets model.trust_remote_code; whoever "
+        "has the token can then run any code here",
     )
     parser.set_defaults(role=role, ranks=1)
     # Launchers use these to get the bound address, and to end the service by closing its stdin.
@@ -144,6 +151,7 @@ def exit_now(status: int) -> NoReturn:
 def _set_up(options: argparse.Namespace) -> None:
     host, _ = split_address(options.listen)
     Credentials.from_environment().check_protects(options.listen)
+    remote_code.let_service_trust_code(options.trust_remote_code)
     if "interface" in options:
         bind_collectives(host, options.interface)
     if claims := os.environ.get(CLAIMS_VARIABLE):

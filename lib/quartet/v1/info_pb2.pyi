@@ -244,22 +244,26 @@ class ExamineRequest(_message.Message):
     TOKENIZER_FIELD_NUMBER: _builtins.int
     FILE_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
+    TRUST_REMOTE_CODE_FIELD_NUMBER: _builtins.int
     tokenizer: _builtins.str
     """A model whose tokenizer is to be loaded."""
     file: _builtins.str
     """A file that should exist under the service's --root."""
     address: _builtins.str
     """HOST:PORT of a Quartet service that should answer a health check."""
+    trust_remote_code: _builtins.bool
+    """For a tokenizer, as in ModelSpec."""
     def __init__(
         self,
         *,
         tokenizer: _builtins.str = ...,
         file: _builtins.str = ...,
         address: _builtins.str = ...,
+        trust_remote_code: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "file", b"file", "subject", b"subject", "tokenizer", b"tokenizer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "file", b"file", "subject", b"subject", "tokenizer", b"tokenizer"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "file", b"file", "subject", b"subject", "tokenizer", b"tokenizer", "trust_remote_code", b"trust_remote_code"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_subject: _TypeAlias = _typing.Literal["tokenizer", "file", "address"]  # noqa: Y015
     _WhichOneofArgType_subject: _TypeAlias = _typing.Literal["subject", b"subject"]  # noqa: Y015

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cquartet/v1/model_store.proto\x12\nquartet.v1\"5\n\x10\x46indModelRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\"!\n\x11\x46indModelResponse\x12\x0c\n\x04path\x18\x01 \x01(\t\"S\n\x12UploadModelRequest\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"#\n\x13UploadModelResponse\x12\x0c\n\x04path\x18\x01 \x01(\t2\xaf\x01\n\x11ModelStoreService\x12H\n\tFindModel\x12\x1c.quartet.v1.FindModelRequest\x1a\x1d.quartet.v1.FindModelResponse\x12P\n\x0bUploadModel\x12\x1e.quartet.v1.UploadModelRequest\x1a\x1f.quartet.v1.UploadModelResponse(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cquartet/v1/model_store.proto\x12\nquartet.v1\"H\n\x10\x46indModelRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x11\n\twith_code\x18\x03 \x01(\x08\"!\n\x11\x46indModelResponse\x12\x0c\n\x04path\x18\x01 \x01(\t\"f\n\x12UploadModelRequest\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12\x11\n\twith_code\x18\x05 \x01(\x08\"#\n\x13UploadModelResponse\x12\x0c\n\x04path\x18\x01 \x01(\t2\xaf\x01\n\x11ModelStoreService\x12H\n\tFindModel\x12\x1c.quartet.v1.FindModelRequest\x1a\x1d.quartet.v1.FindModelResponse\x12P\n\x0bUploadModel\x12\x1e.quartet.v1.UploadModelRequest\x1a\x1f.quartet.v1.UploadModelResponse(\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,13 +32,13 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'quartet.v1.model_store_pb2'
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_FINDMODELREQUEST']._serialized_start=44
-  _globals['_FINDMODELREQUEST']._serialized_end=97
-  _globals['_FINDMODELRESPONSE']._serialized_start=99
-  _globals['_FINDMODELRESPONSE']._serialized_end=132
-  _globals['_UPLOADMODELREQUEST']._serialized_start=134
-  _globals['_UPLOADMODELREQUEST']._serialized_end=217
-  _globals['_UPLOADMODELRESPONSE']._serialized_start=219
-  _globals['_UPLOADMODELRESPONSE']._serialized_end=254
-  _globals['_MODELSTORESERVICE']._serialized_start=257
-  _globals['_MODELSTORESERVICE']._serialized_end=432
+  _globals['_FINDMODELREQUEST']._serialized_end=116
+  _globals['_FINDMODELRESPONSE']._serialized_start=118
+  _globals['_FINDMODELRESPONSE']._serialized_end=151
+  _globals['_UPLOADMODELREQUEST']._serialized_start=153
+  _globals['_UPLOADMODELREQUEST']._serialized_end=255
+  _globals['_UPLOADMODELRESPONSE']._serialized_start=257
+  _globals['_UPLOADMODELRESPONSE']._serialized_end=292
+  _globals['_MODELSTORESERVICE']._serialized_start=295
+  _globals['_MODELSTORESERVICE']._serialized_end=470
 # @@protoc_insertion_point(module_scope)

@@ -24,19 +24,23 @@ class FindModelRequest(_message.Message):
 
     PATH_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
+    WITH_CODE_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """Its folder on the caller's host."""
     fingerprint: _builtins.str
     """The folder's SHA-256, as in ModelSpec."""
+    with_code: _builtins.bool
+    """The run trusts the model's own code, so the fingerprint covers its `.py` files."""
     def __init__(
         self,
         *,
         path: _builtins.str = ...,
         fingerprint: _builtins.str = ...,
+        with_code: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "path", b"path"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "path", b"path", "with_code", b"with_code"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -74,6 +78,7 @@ class UploadModelRequest(_message.Message):
     SIZE_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
+    WITH_CODE_FIELD_NUMBER: _builtins.int
     fingerprint: _builtins.str
     """The folder's SHA-256, as in ModelSpec. Read from the first message only."""
     size: _builtins.int
@@ -82,6 +87,8 @@ class UploadModelRequest(_message.Message):
     """The file that this piece continues."""
     data: _builtins.bytes
     """The piece."""
+    with_code: _builtins.bool
+    """As in FindModelRequest. It lets `.py` files in. Read from the first message only."""
     def __init__(
         self,
         *,
@@ -89,10 +96,11 @@ class UploadModelRequest(_message.Message):
         size: _builtins.int = ...,
         name: _builtins.str = ...,
         data: _builtins.bytes = ...,
+        with_code: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "fingerprint", b"fingerprint", "name", b"name", "size", b"size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "fingerprint", b"fingerprint", "name", b"name", "size", b"size", "with_code", b"with_code"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

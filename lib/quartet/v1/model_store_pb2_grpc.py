@@ -54,7 +54,7 @@ class ModelStoreServiceServicer:
     def FindModel(self, request, context):
         """Looks for the model at the caller's path, and among the uploaded models.
 
-        INVALID_ARGUMENT: a malformed fingerprint.
+        INVALID_ARGUMENT: a malformed fingerprint, or `with_code` without --trust-remote-code.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -64,7 +64,7 @@ class ModelStoreServiceServicer:
         """Stores a model. It is found only once it has wholly arrived.
 
         INVALID_ARGUMENT: a malformed fingerprint, or a name with a folder or of a kind that could hold
-        code, such as `.py` or `.bin`.
+        code, such as `.py` or `.bin`; or `with_code` without --trust-remote-code.
         DATA_LOSS: the files do not have the stated size.
         RESOURCE_EXHAUSTED: the disk has no room for that size.
         """

@@ -36,13 +36,13 @@ class ModelStoreServiceStub:
     FindModel: _grpc.UnaryUnaryMultiCallable[_model_store_pb2.FindModelRequest, _model_store_pb2.FindModelResponse]
     """Looks for the model at the caller's path, and among the uploaded models.
 
-    INVALID_ARGUMENT: a malformed fingerprint.
+    INVALID_ARGUMENT: a malformed fingerprint, or `with_code` without --trust-remote-code.
     """
     UploadModel: _grpc.StreamUnaryMultiCallable[_model_store_pb2.UploadModelRequest, _model_store_pb2.UploadModelResponse]
     """Stores a model. It is found only once it has wholly arrived.
 
     INVALID_ARGUMENT: a malformed fingerprint, or a name with a folder or of a kind that could hold
-      code, such as `.py` or `.bin`.
+      code, such as `.py` or `.bin`; or `with_code` without --trust-remote-code.
     DATA_LOSS: the files do not have the stated size.
     RESOURCE_EXHAUSTED: the disk has no room for that size.
     """
@@ -55,13 +55,13 @@ class ModelStoreServiceAsyncStub(ModelStoreServiceStub):
     FindModel: _aio.UnaryUnaryMultiCallable[_model_store_pb2.FindModelRequest, _model_store_pb2.FindModelResponse]  # type: ignore[assignment]
     """Looks for the model at the caller's path, and among the uploaded models.
 
-    INVALID_ARGUMENT: a malformed fingerprint.
+    INVALID_ARGUMENT: a malformed fingerprint, or `with_code` without --trust-remote-code.
     """
     UploadModel: _aio.StreamUnaryMultiCallable[_model_store_pb2.UploadModelRequest, _model_store_pb2.UploadModelResponse]  # type: ignore[assignment]
     """Stores a model. It is found only once it has wholly arrived.
 
     INVALID_ARGUMENT: a malformed fingerprint, or a name with a folder or of a kind that could hold
-      code, such as `.py` or `.bin`.
+      code, such as `.py` or `.bin`; or `with_code` without --trust-remote-code.
     DATA_LOSS: the files do not have the stated size.
     RESOURCE_EXHAUSTED: the disk has no room for that size.
     """
@@ -77,7 +77,7 @@ class ModelStoreServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_model_store_pb2.FindModelResponse, _abc.Awaitable[_model_store_pb2.FindModelResponse]]:
         """Looks for the model at the caller's path, and among the uploaded models.
 
-        INVALID_ARGUMENT: a malformed fingerprint.
+        INVALID_ARGUMENT: a malformed fingerprint, or `with_code` without --trust-remote-code.
         """
 
     @_abc_1.abstractmethod
@@ -89,7 +89,7 @@ class ModelStoreServiceServicer(metaclass=_abc_1.ABCMeta):
         """Stores a model. It is found only once it has wholly arrived.
 
         INVALID_ARGUMENT: a malformed fingerprint, or a name with a folder or of a kind that could hold
-          code, such as `.py` or `.bin`.
+          code, such as `.py` or `.bin`; or `with_code` without --trust-remote-code.
         DATA_LOSS: the files do not have the stated size.
         RESOURCE_EXHAUSTED: the disk has no room for that size.
         """
