@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16quartet/v1/types.proto\x12\nquartet.v1\"G\n\x07\x41\x64\x61pter\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\r\n\x05\x61lpha\x18\x02 \x01(\x01\x12\x0f\n\x07targets\x18\x03 \x03(\t\x12\x0e\n\x06tokens\x18\x04 \x03(\r\"\xca\x01\n\tModelSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12(\n\tprecision\x18\x02 \x01(\x0e\x32\x15.quartet.v1.Precision\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12\x10\n\x08\x66our_bit\x18\x04 \x01(\x08\x12$\n\x07\x61\x64\x61pter\x18\x05 \x01(\x0b\x32\x13.quartet.v1.Adapter\x12\x0c\n\x04sees\x18\x06 \x01(\x08\x12\x12\n\nraw_scores\x18\x07 \x01(\x08\x12\x16\n\x0especial_tokens\x18\x08 \x03(\t\"\x17\n\x06Images\x12\r\n\x05\x66iles\x18\x01 \x03(\x0c\"\x8c\x01\n\x08\x46unction\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06sha256\x18\x02 \x01(\t\x12\x32\n\x07imports\x18\x03 \x03(\x0b\x32!.quartet.v1.Function.ImportsEntry\x1a.\n\x0cImportsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"#\n\x06\x44\x65vice\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0b\n\x03gpu\x18\x02 \x01(\t\">\n\nBatchChunk\x12\"\n\x06\x63olumn\x18\x01 \x01(\x0e\x32\x12.quartet.v1.Column\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"\xa4\x01\n\x05Route\x12\n\n\x02id\x18\x01 \x01(\t\x12(\n\ttransport\x18\x02 \x01(\x0e\x32\x15.quartet.v1.Transport\x12\x12\n\nrendezvous\x18\x03 \x01(\t\x12\x13\n\x0bsender_rank\x18\x04 \x01(\r\x12\x11\n\treceivers\x18\x05 \x01(\r\x12\x18\n\x10rendezvous_token\x18\x06 \x01(\t\x12\x0f\n\x07silence\x18\x07 \x01(\x01*l\n\tPrecision\x12\x19\n\x15PRECISION_UNSPECIFIED\x10\x00\x12\x15\n\x11PRECISION_FLOAT32\x10\x01\x12\x16\n\x12PRECISION_BFLOAT16\x10\x02\x12\x15\n\x11PRECISION_FLOAT16\x10\x03*\xe6\x03\n\x06\x43olumn\x12\x16\n\x12\x43OLUMN_UNSPECIFIED\x10\x00\x12\x12\n\x0e\x43OLUMN_LENGTHS\x10\x01\x12\x14\n\x10\x43OLUMN_TOKEN_IDS\x10\x02\x12\x0f\n\x0b\x43OLUMN_MASK\x10\x03\x12\x12\n\x0e\x43OLUMN_WEIGHTS\x10\x04\x12\x15\n\x11\x43OLUMN_ADVANTAGES\x10\x05\x12\x1b\n\x17\x43OLUMN_SAMPLER_LOGPROBS\x10\x06\x12\x17\n\x13\x43OLUMN_OLD_LOGPROBS\x10\x07\x12\x1d\n\x19\x43OLUMN_REFERENCE_LOGPROBS\x10\x08\x12\x12\n\x0e\x43OLUMN_RETURNS\x10\t\x12\x15\n\x11\x43OLUMN_OLD_VALUES\x10\n\x12\x16\n\x12\x43OLUMN_KEPT_COUNTS\x10\x0b\x12\x13\n\x0f\x43OLUMN_KEPT_IDS\x10\x0c\x12\x14\n\x10\x43OLUMN_BASELINES\x10\r\x12\x12\n\x0e\x43OLUMN_CLASSES\x10\x0e\x12\x11\n\rCOLUMN_LABELS\x10\x0f\x12\x16\n\x12\x43OLUMN_TEACHER_IDS\x10\x10\x12\x1b\n\x17\x43OLUMN_TEACHER_LOGPROBS\x10\x11\x12\x16\n\x12\x43OLUMN_IMAGE_SIZES\x10\x12\x12\x11\n\rCOLUMN_IMAGES\x10\x13\x12\x14\n\x10\x43OLUMN_RESPONSES\x10\x14*l\n\tTransport\x12\x19\n\x15TRANSPORT_UNSPECIFIED\x10\x00\x12\x18\n\x14TRANSPORT_COLLECTIVE\x10\x01\x12\x14\n\x10TRANSPORT_SHARED\x10\x02\x12\x14\n\x10TRANSPORT_STREAM\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16quartet/v1/types.proto\x12\nquartet.v1\"\x7f\n\x07\x41\x64\x61pter\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\r\n\x05\x61lpha\x18\x02 \x01(\x01\x12\x0f\n\x07targets\x18\x03 \x03(\t\x12\x0e\n\x06tokens\x18\x04 \x03(\r\x12\x15\n\rwhole_modules\x18\x05 \x03(\t\x12\x0e\n\x06rslora\x18\x06 \x01(\x08\x12\x0f\n\x07\x64ropout\x18\x07 \x01(\x01\"\xe5\x01\n\tModelSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12(\n\tprecision\x18\x02 \x01(\x0e\x32\x15.quartet.v1.Precision\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12\x10\n\x08\x66our_bit\x18\x04 \x01(\x08\x12$\n\x07\x61\x64\x61pter\x18\x05 \x01(\x0b\x32\x13.quartet.v1.Adapter\x12\x0c\n\x04sees\x18\x06 \x01(\x08\x12\x12\n\nraw_scores\x18\x07 \x01(\x08\x12\x16\n\x0especial_tokens\x18\x08 \x03(\t\x12\x19\n\x11trust_remote_code\x18\t \x01(\x08\"\x17\n\x06Images\x12\r\n\x05\x66iles\x18\x01 \x03(\x0c\"\x8c\x01\n\x08\x46unction\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06sha256\x18\x02 \x01(\t\x12\x32\n\x07imports\x18\x03 \x03(\x0b\x32!.quartet.v1.Function.ImportsEntry\x1a.\n\x0cImportsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"#\n\x06\x44\x65vice\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0b\n\x03gpu\x18\x02 \x01(\t\">\n\nBatchChunk\x12\"\n\x06\x63olumn\x18\x01 \x01(\x0e\x32\x12.quartet.v1.Column\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"\xa4\x01\n\x05Route\x12\n\n\x02id\x18\x01 \x01(\t\x12(\n\ttransport\x18\x02 \x01(\x0e\x32\x15.quartet.v1.Transport\x12\x12\n\nrendezvous\x18\x03 \x01(\t\x12\x13\n\x0bsender_rank\x18\x04 \x01(\r\x12\x11\n\treceivers\x18\x05 \x01(\r\x12\x18\n\x10rendezvous_token\x18\x06 \x01(\t\x12\x0f\n\x07silence\x18\x07 \x01(\x01*l\n\tPrecision\x12\x19\n\x15PRECISION_UNSPECIFIED\x10\x00\x12\x15\n\x11PRECISION_FLOAT32\x10\x01\x12\x16\n\x12PRECISION_BFLOAT16\x10\x02\x12\x15\n\x11PRECISION_FLOAT16\x10\x03*\xe6\x03\n\x06\x43olumn\x12\x16\n\x12\x43OLUMN_UNSPECIFIED\x10\x00\x12\x12\n\x0e\x43OLUMN_LENGTHS\x10\x01\x12\x14\n\x10\x43OLUMN_TOKEN_IDS\x10\x02\x12\x0f\n\x0b\x43OLUMN_MASK\x10\x03\x12\x12\n\x0e\x43OLUMN_WEIGHTS\x10\x04\x12\x15\n\x11\x43OLUMN_ADVANTAGES\x10\x05\x12\x1b\n\x17\x43OLUMN_SAMPLER_LOGPROBS\x10\x06\x12\x17\n\x13\x43OLUMN_OLD_LOGPROBS\x10\x07\x12\x1d\n\x19\x43OLUMN_REFERENCE_LOGPROBS\x10\x08\x12\x12\n\x0e\x43OLUMN_RETURNS\x10\t\x12\x15\n\x11\x43OLUMN_OLD_VALUES\x10\n\x12\x16\n\x12\x43OLUMN_KEPT_COUNTS\x10\x0b\x12\x13\n\x0f\x43OLUMN_KEPT_IDS\x10\x0c\x12\x14\n\x10\x43OLUMN_BASELINES\x10\r\x12\x12\n\x0e\x43OLUMN_CLASSES\x10\x0e\x12\x11\n\rCOLUMN_LABELS\x10\x0f\x12\x16\n\x12\x43OLUMN_TEACHER_IDS\x10\x10\x12\x1b\n\x17\x43OLUMN_TEACHER_LOGPROBS\x10\x11\x12\x16\n\x12\x43OLUMN_IMAGE_SIZES\x10\x12\x12\x11\n\rCOLUMN_IMAGES\x10\x13\x12\x14\n\x10\x43OLUMN_RESPONSES\x10\x14*l\n\tTransport\x12\x19\n\x15TRANSPORT_UNSPECIFIED\x10\x00\x12\x18\n\x14TRANSPORT_COLLECTIVE\x10\x01\x12\x14\n\x10TRANSPORT_SHARED\x10\x02\x12\x14\n\x10TRANSPORT_STREAM\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,26 +33,26 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_FUNCTION_IMPORTSENTRY']._loaded_options = None
   _globals['_FUNCTION_IMPORTSENTRY']._serialized_options = b'8\001'
-  _globals['_PRECISION']._serialized_start=752
-  _globals['_PRECISION']._serialized_end=860
-  _globals['_COLUMN']._serialized_start=863
-  _globals['_COLUMN']._serialized_end=1349
-  _globals['_TRANSPORT']._serialized_start=1351
-  _globals['_TRANSPORT']._serialized_end=1459
+  _globals['_PRECISION']._serialized_start=835
+  _globals['_PRECISION']._serialized_end=943
+  _globals['_COLUMN']._serialized_start=946
+  _globals['_COLUMN']._serialized_end=1432
+  _globals['_TRANSPORT']._serialized_start=1434
+  _globals['_TRANSPORT']._serialized_end=1542
   _globals['_ADAPTER']._serialized_start=38
-  _globals['_ADAPTER']._serialized_end=109
-  _globals['_MODELSPEC']._serialized_start=112
-  _globals['_MODELSPEC']._serialized_end=314
-  _globals['_IMAGES']._serialized_start=316
-  _globals['_IMAGES']._serialized_end=339
-  _globals['_FUNCTION']._serialized_start=342
-  _globals['_FUNCTION']._serialized_end=482
-  _globals['_FUNCTION_IMPORTSENTRY']._serialized_start=436
-  _globals['_FUNCTION_IMPORTSENTRY']._serialized_end=482
-  _globals['_DEVICE']._serialized_start=484
-  _globals['_DEVICE']._serialized_end=519
-  _globals['_BATCHCHUNK']._serialized_start=521
-  _globals['_BATCHCHUNK']._serialized_end=583
-  _globals['_ROUTE']._serialized_start=586
-  _globals['_ROUTE']._serialized_end=750
+  _globals['_ADAPTER']._serialized_end=165
+  _globals['_MODELSPEC']._serialized_start=168
+  _globals['_MODELSPEC']._serialized_end=397
+  _globals['_IMAGES']._serialized_start=399
+  _globals['_IMAGES']._serialized_end=422
+  _globals['_FUNCTION']._serialized_start=425
+  _globals['_FUNCTION']._serialized_end=565
+  _globals['_FUNCTION_IMPORTSENTRY']._serialized_start=519
+  _globals['_FUNCTION_IMPORTSENTRY']._serialized_end=565
+  _globals['_DEVICE']._serialized_start=567
+  _globals['_DEVICE']._serialized_end=602
+  _globals['_BATCHCHUNK']._serialized_start=604
+  _globals['_BATCHCHUNK']._serialized_end=666
+  _globals['_ROUTE']._serialized_start=669
+  _globals['_ROUTE']._serialized_end=833
 # @@protoc_insertion_point(module_scope)

@@ -218,7 +218,9 @@ Global___Transport: _TypeAlias = Transport  # noqa: Y015
 
 @_typing.final
 class Adapter(_message.Message):
-    """LoRA: a frozen layer's output gains alpha / rank times B A x, where B starts at zero."""
+    """LoRA: a frozen layer's output gains alpha / rank times B A x, where B starts at zero. If the model
+    is itself a saved adapter, that one is trained, and only `tokens` and `dropout` are read here.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -226,17 +228,30 @@ class Adapter(_message.Message):
     ALPHA_FIELD_NUMBER: _builtins.int
     TARGETS_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
+    WHOLE_MODULES_FIELD_NUMBER: _builtins.int
+    RSLORA_FIELD_NUMBER: _builtins.int
+    DROPOUT_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     """The inner size of A and B, at least 1."""
     alpha: _builtins.float
     """The numerator of the adapter's scale. It must be above 0."""
+    rslora: _builtins.bool
+    """Scale by alpha / sqrt(rank)."""
+    dropout: _builtins.float
+    """The share of x that a trainer drops in a pass that takes a gradient, from 0 to below 1."""
     @_builtins.property
     def targets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The last parts of the names of the linear layers to adapt. If empty, all in the model's blocks."""
+        """The last parts of the names of what to adapt: linear layers, the embedding, the output layer, or
+        experts. `all-linear`, which is also the default, stands for the linear layers in the blocks.
+        """
 
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Token ids, in rising order, whose rows of the embedding and of the output layer are trained too."""
+
+    @_builtins.property
+    def whole_modules(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The last parts of the names of modules that are trained whole."""
 
     def __init__(
         self,
@@ -245,10 +260,13 @@ class Adapter(_message.Message):
         alpha: _builtins.float = ...,
         targets: _abc.Iterable[_builtins.str] | None = ...,
         tokens: _abc.Iterable[_builtins.int] | None = ...,
+        whole_modules: _abc.Iterable[_builtins.str] | None = ...,
+        rslora: _builtins.bool = ...,
+        dropout: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alpha", b"alpha", "rank", b"rank", "targets", b"targets", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alpha", b"alpha", "dropout", b"dropout", "rank", b"rank", "rslora", b"rslora", "targets", b"targets", "tokens", b"tokens", "whole_modules", b"whole_modules"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -256,7 +274,7 @@ Global___Adapter: _TypeAlias = Adapter  # noqa: Y015
 
 @_typing.final
 class ModelSpec(_message.Message):
-    """A model that transformers can load without running the model's own code."""
+    """A model that transformers can load."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -268,8 +286,11 @@ class ModelSpec(_message.Message):
     SEES_FIELD_NUMBER: _builtins.int
     RAW_SCORES_FIELD_NUMBER: _builtins.int
     SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
+    TRUST_REMOTE_CODE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """A hub id, with `@REVISION` if not the newest, or a folder on the service's host."""
+    """A hub id, with `@REVISION` if not the newest, or a folder on the service's host. It may be a
+    LoRA adapter as peft saves it, and then stands for the base model that it names, adapted.
+    """
     precision: Global___Precision.ValueType
     """The number type to compute in."""
     fingerprint: _builtins.str
@@ -280,6 +301,10 @@ class ModelSpec(_message.Message):
     """Load a vision-language model whole, with its processor. Otherwise only its text part is loaded."""
     raw_scores: _builtins.bool
     """For a reward model, leave out the offset and the scale that its config gives."""
+    trust_remote_code: _builtins.bool
+    """Run the code that comes with the model, if it has any. A service that was not started with
+    --trust-remote-code refuses such a model with INVALID_ARGUMENT.
+    """
     @_builtins.property
     def adapter(self) -> Global___Adapter:
         """If set, only the adapter is trained, and only it is sent from a trainer to the replicas."""
@@ -301,10 +326,11 @@ class ModelSpec(_message.Message):
         sees: _builtins.bool = ...,
         raw_scores: _builtins.bool = ...,
         special_tokens: _abc.Iterable[_builtins.str] | None = ...,
+        trust_remote_code: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "fingerprint", b"fingerprint", "four_bit", b"four_bit", "name", b"name", "precision", b"precision", "raw_scores", b"raw_scores", "sees", b"sees", "special_tokens", b"special_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "fingerprint", b"fingerprint", "four_bit", b"four_bit", "name", b"name", "precision", b"precision", "raw_scores", b"raw_scores", "sees", b"sees", "special_tokens", b"special_tokens", "trust_remote_code", b"trust_remote_code"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

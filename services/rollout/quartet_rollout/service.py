@@ -15,7 +15,7 @@ from transformers import PreTrainedTokenizerBase
 from quartet.batch import Ints
 from quartet.errors import InputError, LimitError, QuartetError, StateError
 from quartet.images import image_token_of
-from quartet.pretrained import context_length, load_config, load_tokenizer
+from quartet.pretrained import admit_code, context_length, load_config, load_tokenizer
 from quartet.sampling import MAX_STOP_STRINGS, MAX_TOP_K
 from quartet.telemetry.activity import activity
 from quartet.telemetry.spans import note
@@ -162,6 +162,8 @@ class RolloutService(rollout_pb2_grpc.RolloutServiceServicer):
 
     async def _load(self, request: pb.RolloutServiceLoadRequest) -> pb.RolloutServiceLoadResponse:
         async with self._loading:
+            # This is not in a thread, since it decides for the context that it is called in.
+            admit_code(request.model.name, request.model.trust_remote_code)
             config = await asyncio.to_thread(load_config, request.model.name)
             if not 2 <= request.max_length <= (context_length(config) or math.inf):
                 raise InputError(f"max_length of {request.max_length} does not fit the model")

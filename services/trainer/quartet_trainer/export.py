@@ -17,6 +17,8 @@ from quartet.images import Processor, image_token_of
 from quartet.models.adapters import save_adapter
 from quartet.models.vision_inputs import language_model_class
 from quartet.pretrained import (
+    admit_code,
+    is_encoder,
     load_config,
     load_generation_config,
     load_tokenizer,
@@ -27,6 +29,7 @@ from quartet.pretrained import (
 from quartet.v1 import trainer_pb2 as pb
 from quartet.v1 import types_pb2
 from quartet_trainer.export_class import as_published, use_published_names
+from quartet_trainer.export_code import copy_code
 from quartet_trainer.export_weights import Merger, TrainedWeights, write_weights
 from quartet_trainer.scalar_head import stored_model
 from quartet_trainer.state_files import State
@@ -40,6 +43,7 @@ _PROCESSOR_FILES = [
 
 def export(request: pb.ExportRequest, device: torch.device) -> None:
     loaded, spec, folder = request.loaded, request.loaded.model, Path(request.path)
+    admit_code(spec.name, spec.trust_remote_code)
     if loaded.head not in _TASKS:
         raise InputError("a critic cannot be exported")
     if request.adapter_only and not spec.HasField("adapter"):
@@ -48,7 +52,7 @@ def export(request: pb.ExportRequest, device: torch.device) -> None:
     tokenizer = load_tokenizer(spec.name, spec.special_tokens)
     if templated := request.HasField("chat_template"):
         tokenizer.chat_template = request.chat_template or None
-    add_eos = loaded.head == pb.HEAD_REWARD
+    add_eos = loaded.head == pb.HEAD_REWARD and not is_encoder(load_config(spec.name))
     if sets_special_tokens := add_eos or (loaded.head == pb.HEAD_STEPS and request.without_opening):
         _set_special_tokens(tokenizer, add_opening=not request.without_opening, add_eos=add_eos)
     folder.mkdir(parents=True, exist_ok=True)
@@ -65,6 +69,7 @@ def export(request: pb.ExportRequest, device: torch.device) -> None:
     if loaded.head == pb.HEAD_POLICY:
         _write_generation_config(folder, spec.name, request.stop_token_ids)
     tokenizer.save_pretrained(folder)
+    copy_code(spec.name, folder)
     if image_token_of(load_config(spec.name)) is not None:
         _copy_processor(spec, folder, tokenizer.chat_template if templated else None)
     if sets_special_tokens:
@@ -81,7 +86,8 @@ def _write_settings(model: Any, tokenizer: Any, request: pb.ExportRequest) -> No
         for outdated in ("reward_scales", "reads_policy_text"):
             vars(config).pop(outdated, None)
         config.reward_offsets = list(request.reward_offsets) or [0.0] * len(loaded.outputs)
-        _ensure_pad_token(config.get_text_config(), tokenizer)
+        if not is_encoder(config):
+            _ensure_pad_token(config.get_text_config(), tokenizer)
     config.architectures = [type(model).__name__]
     config.save_pretrained(request.path)
 

@@ -18,6 +18,7 @@ from quartet.models.loading import load_model
 from quartet.models.new_tokens import NewTokens, add_new_tokens, token_layers
 from quartet.models.policy import Policy
 from quartet.models.vision_inputs import VisionInputs, vision_parameters
+from quartet.pretrained import admit_code
 from quartet.v1 import trainer_pb2 as pb
 from quartet_trainer.engine import deepspeed_config, zero_stage
 from quartet_trainer.mesh import Mesh
@@ -34,6 +35,7 @@ def build_network(
     spec, device = request.model, ranks.device
     in_shards = mesh.tp_size > 1 or zero_stage(request, ranks) == 3
     with ranks.sharing_errors():
+        admit_code(spec.name, spec.trust_remote_code)
         if spec.four_bit and (in_shards or not spec.HasField("adapter")):
             raise InputError("4-bit weights need an adapter, and cannot be divided among ranks")
         if spec.sees and mesh.tp_size * mesh.sp_size > 1:

@@ -33,6 +33,7 @@ async def model_spec(peer: Peer, name: str, settings: ModelConfig) -> types_pb2.
     label = settings.precision.replace("auto", "unspecified").upper()
     precision = types_pb2.Precision.Value(f"PRECISION_{label}")
     spec = types_pb2.ModelSpec(precision=precision, raw_scores=settings.raw_scores)
+    spec.trust_remote_code = settings.trust_remote_code
     if Path(name).is_dir():
         spec.fingerprint = await asyncio.to_thread(fingerprint, Path(name))
         spec.name = await upload_model(peer, Path(name), spec.fingerprint)

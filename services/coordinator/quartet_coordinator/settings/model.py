@@ -32,6 +32,10 @@ class ModelConfig(Section):
     """The critic's starting point, such as a reward model with the policy's tokenizer."""
     teacher: Text | None = None
     """The model to imitate, for `distill` and `on-policy-distill`. It needs the same tokenizer."""
+    trust_remote_code: bool = False
+    """Run [the Python code](models.md#models-with-their-own-code) that comes with any of the
+    config's models and tokenizers.
+    """
     raw_scores: bool = False
     """Use reward models' and the critic's outputs without the offset and scale stored with them."""
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"

@@ -14,6 +14,7 @@ from quartet.images import MOST_IMAGES
 from quartet.layouts import engine_arguments_obstacle
 from quartet.models.device import dtype_for
 from quartet.pretrained import source_of
+from quartet.remote_code import is_trusted
 from quartet.v1 import rollout_pb2
 from quartet_rollout.vllm_engine import hybrid
 from quartet_rollout.vllm_engine.names import whole_skeleton
@@ -84,6 +85,7 @@ def _engine_arguments(
         arguments |= {"enable_lora": True, "max_loras": 1, "max_lora_rank": ranks[0]}
     return AsyncEngineArgs(
         **model_of(request.model.name),
+        trust_remote_code=is_trusted(),
         dtype=str(dtype_for(request.model.precision, device)).removeprefix("torch."),
         max_model_len=request.max_length,
         tensor_parallel_size=request.tensor_parallel or 1,
