@@ -12,6 +12,7 @@ from hypothesis import settings
 
 from quartet.concurrency import together
 from quartet.kernels import use_only_installed_kernels
+from quartet.warm.folder import WARM_VARIABLE
 from tests.support.models import save_model
 from tests.support.runs import REWARD_ARGUMENTS, Run, quartet
 from tests.support.services import Services
@@ -21,6 +22,8 @@ settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()
 # The models that give the expected values would otherwise fetch kernels from the hub.
 use_only_installed_kernels()
+# No test may use the developer's `quartet up`. Those of warm starts name a folder of their own.
+os.environ[WARM_VARIABLE] = "off"
 SIMULATED = "SIMULATED_STATE" in os.environ
 gpu, vllm = pytest.mark.gpu, pytest.mark.vllm
 

@@ -7,15 +7,32 @@ import os
 import sys
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from quartet.errors import InputError
 from quartet_coordinator.cli.errors import importing_without_torch, reporting
+from quartet_coordinator.cli.stand_in import hand_over
 from quartet_coordinator.storage.outputs import local_output
 
-app = typer.Typer(
+# These start services, and so `quartet up` takes them over.
+_WARM_COMMANDS = ("train", "sweep", "generate", "score", "eval", "chat", "export")
+
+
+class _App(typer.Typer):
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        """It hands over before the arguments are parsed, which a warm process does sooner."""
+        if not args and sys.argv[1:] and sys.argv[1] in _WARM_COMMANDS:
+            try:
+                with reporting():
+                    hand_over("quartet_coordinator")
+            except typer.Exit as stop:
+                sys.exit(stop.exit_code)
+        return super().__call__(*args, **options)
+
+
+app = _App(
     help="Train language models from feedback.",
     no_args_is_help=True,
     add_completion=False,
@@ -83,6 +100,24 @@ def train(
         stages = load_stages(config, overrides or [])
         selected = select_stages(stages, stage)
         train(selected, stages, dry_run=dry_run, accept_code_changes=accept_code_changes)
+
+
+@app.command()
+def up() -> None:
+    """Keep this machine's services warm, so that runs start at once."""
+    with reporting():
+        from quartet_coordinator.cli.up import up
+
+        up()
+
+
+@app.command()
+def down() -> None:
+    """Stop keeping services warm. Runs that have started go on."""
+    with reporting():
+        from quartet_coordinator.cli.up import down
+
+        down()
 
 
 @app.command()

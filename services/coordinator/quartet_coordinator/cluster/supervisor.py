@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import math
 import tempfile
@@ -30,8 +31,13 @@ log = logging.getLogger(__name__)
 
 # A loader loads something on a service that has joined or come back.
 Loader = Callable[[Peer], Coroutine[None, None, None]]
-_STARTED = time.time_ns()
 _PAUSE_SECONDS = 0.5
+
+
+@functools.cache
+def _started() -> int:
+    """Tells this process from earlier ones. A warm one shares its imports' time with them."""
+    return time.time_ns()
 
 
 def check_fits_role(peer: Peer, about: DescribeResponse) -> None:
@@ -212,7 +218,7 @@ class Service:
         await peer.lease(
             cluster.folder.path.name,
             owner=f"{cluster.folder.owner}/{self.role}",
-            started=_STARTED,
+            started=_started(),
             wait=cluster.settings.queue or self._was_leased,
             priority=cluster.priority,
             returning=cluster.started and self._was_leased,

@@ -2,22 +2,27 @@
 
 import asyncio
 import contextlib
+import logging
 import os
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from functools import partial
 
 from quartet.gpus import visible_gpus
 from quartet.rpc.credentials import TOKEN_VARIABLE, Credentials, Tls
 from quartet.rpc.network import own_host_towards, split_address
+from quartet.warm.process import NotWarm, Template, find_template
 from quartet_coordinator.cluster.addresses import PROGRAMS, is_remote, resolved
 from quartet_coordinator.cluster.launchers import launcher
 from quartet_coordinator.cluster.launchers.env_vars import launched_environment, service_command
 from quartet_coordinator.cluster.launchers.launcher import Launched
 from quartet_coordinator.cluster.launchers.process import ServiceProcess, stop_all
+from quartet_coordinator.console import say
 from quartet_coordinator.settings.deployment import ServicesConfig
 from quartet_coordinator.sizing.placement import Placement
 from quartet_coordinator.sizing.workload import Workload
 from quartet_coordinator.storage.folder import RunFolder
+
+log = logging.getLogger(__name__)
 
 
 async def _host_for_weights(services: ServicesConfig) -> str:
@@ -38,16 +43,44 @@ def _environment(placement: Placement, name: str, siblings: int, token: str) -> 
     return environment | {TOKEN_VARIABLE: token}
 
 
+class _Templates:
+    """It finds each service's template, and says once how the services start."""
+
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+
+    async def find(self, role: str, environment: Mapping[str, str]) -> Template | None:
+        try:
+            template = await find_template(f"quartet_{PROGRAMS[role]}", environment)
+        except NotWarm as error:
+            self._say(f"cold: {error}")
+            return None
+        if template:
+            new = f"warm from now on, with libraries imported {template.why_new}"
+            self._say(new if template.why_new else "warm")
+        return template
+
+    def _say(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            log.info("start    %s", text)
+            say(f"start    {text}")
+
+
 class _LocalService:
     def __init__(
-        self, role: str, credentials: Credentials, start: Callable[[], ServiceProcess]
+        self,
+        role: str,
+        credentials: Credentials,
+        find: Callable[[], Awaitable[Template | None]],
+        start: Callable[..., ServiceProcess],
     ) -> None:
-        self.role, self.credentials, self._start = role, credentials, start
+        self.role, self.credentials, self._find, self._start = role, credentials, find, start
         self.process: ServiceProcess | None = None
         self.pid: int | None = None
 
     async def start(self) -> str:
-        self.process = self._start()
+        self.process = self._start(template=await self._find())
         self.pid = self.process.pid
         return await self.process.address()
 
@@ -72,6 +105,7 @@ async def launch_locally(
     config = workload.config
     credentials = Credentials(tls=Tls.from_environment()).with_new_token()
     roles, children = [placement.role for placement in placements], []
+    templates = _Templates()
     for placement, name in zip(placements, launcher.names_of(placements), strict=True):
         role = placement.role
         command = [*service_command(PROGRAMS[role]), *launcher.arguments_of(role, workload)]
@@ -83,9 +117,10 @@ async def launch_locally(
         host = "127.0.0.1"
         if role in ("trainer", "rollout"):
             host = await _host_for_weights(config.services)
-        log, silence = folder.logs / f"{name}.log", config.services.silence_of(role)
-        start = partial(ServiceProcess, name, command, environment, log, host, silence=silence)
-        children.append(_LocalService(role, credentials, start))
+        path, silence = folder.logs / f"{name}.log", config.services.silence_of(role)
+        start = partial(ServiceProcess, name, command, environment, path, host, silence=silence)
+        find = partial(templates.find, role, environment)
+        children.append(_LocalService(role, credentials, find, start))
     try:
         yield Launched(children)
     finally:

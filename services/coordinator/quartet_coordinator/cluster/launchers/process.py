@@ -17,9 +17,10 @@ from quartet.errors import QuartetError, memory_advice
 from quartet.rpc.network import join_address
 from quartet.rpc.process import is_stopped
 from quartet.telemetry.export import FLUSH_SECONDS, exports, flush_exports
+from quartet.warm.process import Template, WarmProcess
 
 START_SECONDS = 600
-_POLL_SECONDS = 0.1
+_POLL_SECONDS, _START_POLL_SECONDS = 0.1, 0.01
 _ERROR_LINE = re.compile(r"^error: |\b(ERROR|CRITICAL)\b|^[\w.]*(Error|Exception)\b")
 
 
@@ -43,8 +44,12 @@ class ServiceProcess:
         host: str = "127.0.0.1",
         port: int = 0,
         silence: float = math.inf,
+        template: Template | None = None,
     ) -> None:
-        """The service counts as dead once it has been stopped for `silence` seconds."""
+        """The service counts as dead once it has been stopped for `silence` seconds.
+
+        It is forked from `template` if there is one, which must fit the command and environment.
+        """
         self._silence, self._last_running = silence, time.monotonic()
         self.name = name
         self._log = self.shown_log = log
@@ -52,18 +57,26 @@ class ServiceProcess:
         self._address_pipe, writer = os.pipe()
         os.set_blocking(self._address_pipe, False)
         options = ["--listen", join_address(host, port), "--lifeline", "--address-fd", str(writer)]
+        lifeline, self._lifeline = os.pipe()
+        self._process: subprocess.Popen[bytes] | WarmProcess
         with log.open("ab") as output:
             self._log_start = output.tell()
-            self._process = subprocess.Popen(
-                [*command, *options],
-                env=environment,
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=output,
-                pass_fds=[writer],
-                process_group=0,
-            )
+            if template:
+                module, *arguments = command[command.index("-m") + 1 :]
+                descriptors = {0: lifeline, 1: output.fileno(), 2: output.fileno(), writer: writer}
+                self._process = template.fork(module, [*arguments, *options], descriptors)
+            else:
+                self._process = subprocess.Popen(
+                    [*command, *options],
+                    env=environment,
+                    stdin=lifeline,
+                    stdout=output,
+                    stderr=output,
+                    pass_fds=[writer],
+                    process_group=0,
+                )
         os.close(writer)
+        os.close(lifeline)
         self.pid = self._process.pid
         self._state = psutil.Process(self.pid)
 
@@ -74,11 +87,11 @@ class ServiceProcess:
         return self._address
 
     async def address(self) -> str:
-        for _ in range(int(START_SECONDS / _POLL_SECONDS)):
+        for _ in range(int(START_SECONDS / _START_POLL_SECONDS)):
             if address := self.announced():
                 return address
             self.check_alive()
-            await asyncio.sleep(_POLL_SECONDS)
+            await asyncio.sleep(_START_POLL_SECONDS)
         raise QuartetError(
             f"the {self.name} service did not start in {START_SECONDS} s; see {self._log}"
         )
@@ -109,14 +122,15 @@ class ServiceProcess:
         raise ServiceDied(f"the {self.name} service {outcome}.{last}\nIts log is {self.shown_log}")
 
     def terminate(self) -> None:
-        self._process.terminate()
+        self._process.send_signal(signal.SIGTERM)
 
     def stop(self, grace: float = 0) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(grace)
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
-        self._process.communicate()
+        self._process.wait()
+        os.close(self._lifeline)
         os.close(self._address_pipe)
 
 

@@ -1,0 +1,13 @@
+"""What a warm coordinator has already imported."""
+
+import importlib
+
+from quartet_coordinator.cli.errors import importing_without_torch
+
+_COMMANDS = ("app", "chat", "evaluate", "export", "generate", "score", "train")
+
+
+def preload() -> None:
+    with importing_without_torch():
+        for command in _COMMANDS:
+            importlib.import_module(f"quartet_coordinator.cli.{command}")
