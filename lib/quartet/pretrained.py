@@ -208,6 +208,11 @@ def is_encoder(config: PreTrainedConfig) -> bool:
     return config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES or is_a(config, "MaskedLM")
 
 
+def scored_length(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> int:
+    """Returns the most tokens that a classifier reads of a text."""
+    return int(min(tokenizer.model_max_length, context_length(config) or 1 << 30))
+
+
 def own_class(config: PreTrainedConfig, auto_class: str) -> str:
     """Returns the model's own class that will be loaded for an auto class, or nothing."""
     return getattr(config, "auto_map", {}).get(auto_class, "") if remote_code.is_trusted() else ""

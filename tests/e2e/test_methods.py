@@ -323,11 +323,11 @@ def test_a_process_reward_model_learns_its_labels_and_scores_by_the_worst_step(
     assert scores == pytest.approx([step_scores.min().item() for step_scores in found], abs=1e-5)
 
 
-def test_an_encoder_is_refused_since_it_would_see_ahead(train, tmp_path):
+def test_an_encoder_is_refused_as_a_policy_since_it_would_see_ahead(train, tmp_path):
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "vocab_size": 300}
     BertForMaskedLM(BertConfig(**sizes, initializer_range=0.5)).save_pretrained(tmp_path / "bert")
     TOKENIZER.save_pretrained(tmp_path / "bert")
-    assert "causal" in train("reward-model", str(tmp_path / "bert"), PAIRS, status=2).stderr
+    assert "causal" in train("dpo", str(tmp_path / "bert"), PAIRS, status=2).stderr
 
 
 @pytest.mark.slow

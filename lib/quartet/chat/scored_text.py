@@ -3,12 +3,15 @@
 from transformers import PreTrainedTokenizerBase
 
 from quartet.chat.control_tokens import text_marker, without_own_end
-from quartet.chat.messages import Conversation, Message, is_begun, with_answer
+from quartet.chat.messages import Conversation, Message, Messages, is_begun, with_answer
 from quartet.chat.plain_text import as_text, with_schemas_as_text
 from quartet.chat.samples import conversation_of, response_of
 from quartet.chat.template import ChatTemplate
 from quartet.chat.templated import TemplatedText
 from quartet.v1 import reward_pb2 as pb
+
+# These are the tokens before a text and those after it, such as [CLS] and [SEP].
+Frame = tuple[list[int], list[int]]
 
 
 def scored_chat(
@@ -16,6 +19,22 @@ def scored_chat(
 ) -> str:
     """Renders a conversation and its response. A reward model trains on and scores this text."""
     return template.whole(before.of([*with_answer(before.messages, answer), *later]))
+
+
+def joined_messages(messages: Messages) -> str:
+    """Returns a conversation as a reward model without a chat template reads it."""
+    return "\n\n".join(map(as_text, messages))
+
+
+def framed(ids: list[int], frame: Frame, limit: int) -> tuple[list[int], bool]:
+    """Returns the ids within the frame's tokens, and whether they were cut to `limit` in all."""
+    opening, closing = frame
+    # The text may already hold the opening and closing tokens.
+    ids = ids[len(opening) :] if ids[: len(opening)] == opening else ids
+    ids = ids[: -len(closing)] if closing and ids[-len(closing) :] == closing else ids
+    # The response is what is being judged, so an overlong text loses its start.
+    dropped = max(0, len(opening) + len(ids) + len(closing) - limit)
+    return opening + ids[dropped:] + closing, dropped > 0
 
 
 class ScoredText:
@@ -48,7 +67,7 @@ class ScoredText:
         messages = with_answer(before.messages, response)
         if before.tools:
             messages = with_schemas_as_text(messages, before.tools, explain_calls=False)
-        return str(self.mark("\n\n".join(map(as_text, messages))) + end)
+        return str(self.mark(joined_messages(messages)) + end)
 
     def in_two(self, sample: pb.Sample) -> tuple[str, str]:
         """Returns the prompt and the whole answer, including any start of it in the last turn."""
@@ -61,7 +80,5 @@ class ScoredText:
         elif self.template:
             prompt = self.template.prompt(before.of(turns))
         else:
-            prompt = (
-                self.mark("\n\n".join(map(as_text, turns))) if sample.messages else sample.prompt
-            )
+            prompt = self.mark(joined_messages(turns)) if sample.messages else sample.prompt
         return prompt, begun + sample.response

@@ -17,7 +17,14 @@ from quartet.errors import InputError, lacks_memory
 from quartet.models.bitsandbytes_layers import is_packed, prepare_layers
 from quartet.models.device import dtype_for
 from quartet.models.new_tokens import add_new_tokens
-from quartet.pretrained import check_class, load_config, loading_error, own_class, source_of
+from quartet.pretrained import (
+    check_class,
+    is_encoder,
+    load_config,
+    loading_error,
+    own_class,
+    source_of,
+)
 from quartet.v1 import types_pb2
 
 log = logging.getLogger(__name__)
@@ -64,12 +71,16 @@ def from_pretrained(
     """Loads a model in eval mode, for good: dropout would make the first ratio differ from 1.
 
     With `new_head`, which is settings for its config, weights outside its layers may be missing.
+    So may an encoder's pooler, and its last layer may have another size. The model's `new_weights`
+    names all those, which the caller must set.
     """
     config = _config_to_load(name, new_head, options)
     check_class(name, auto_class._model_mapping.get(type(config), None))
     was_quantized = bool(quantization.stored_format(config))
     if head := vars(config).pop("stored_head", None):
         options["key_mapping"] = {rf"^{re.escape(head)}\.": "score."}
+    if replaces_head := bool(new_head) and is_encoder(config):
+        options["ignore_mismatched_sizes"] = True
     try:
         model, report = auto_class.from_pretrained(
             **source_of(name),
@@ -87,7 +98,11 @@ def from_pretrained(
         # The text classes of Llama 4 and Llama 3.2 Vision name their place in the whole model here.
         model.base_model_prefix = "model"
     layers = f"{model.base_model_prefix}." if new_head else ""
-    if missing := sorted(key for key in report["missing_keys"] if key.startswith(layers)):
+    model.new_weights = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+    # BERT keeps the first layer of a classifier's head among its own, and a masked LM has none.
+    pooler = (f"{layers}pooler.",) if replaces_head else ()
+    missing = sorted(k for k in model.new_weights if k.startswith(layers))
+    if missing := [key for key in missing if not key.startswith(pooler)]:
         raise MissingWeightsError(
             f"{name} has no weights for {', '.join(missing[:4])}, which a "
             f"{type(model).__name__} needs; they would start at random"

@@ -5,8 +5,16 @@ from collections.abc import Sequence
 from transformers import AutoModelForSequenceClassification
 
 from quartet.chat.control_tokens import encode, framing_ids
+from quartet.chat.scored_text import framed
 from quartet.errors import InputError
-from quartet.pretrained import is_a, load_config, score_moments
+from quartet.pretrained import (
+    admit_code,
+    is_a,
+    is_encoder,
+    load_config,
+    score_moments,
+    scored_length,
+)
 from quartet.rpc.worker import Worker
 from quartet.v1 import reward_pb2
 from quartet_reward.classifier_base import Classifier
@@ -27,8 +35,10 @@ class ModelScorer(Classifier):
         self._independent = (
             config.num_labels == 1 or config.problem_type == "multi_label_classification"
         )
-        self._frame = ([], []) if self._text.template else framing_ids(self._tokenizer)
-        self._limit = min(self._tokenizer.model_max_length, self._limit)
+        self._is_encoder = is_encoder(config)
+        is_framed = self._is_encoder or not self._text.template
+        self._frame = framing_ids(self._tokenizer) if is_framed else ([], [])
+        self._limit = scored_length(config, self._tokenizer)
 
     def _policy_text(self, sample: reward_pb2.Sample) -> str:
         mark, end = self._text.mark, self._tokenizer.eos_token or ""
@@ -45,14 +55,8 @@ class ModelScorer(Classifier):
     def _encode(self, sample: reward_pb2.Sample) -> tuple[list[int], bool]:
         """Returns the sample's token ids, and whether they were truncated."""
         text = self._policy_text(sample) if self.reads_policy_text else self._text.whole(sample)
-        opening, closing = ([], []) if self.reads_policy_text else self._frame
-        ids = encode(self._tokenizer, text)
-        # The text may already hold the opening and closing tokens.
-        ids = ids[len(opening) :] if ids[: len(opening)] == opening else ids
-        ids = ids[: -len(closing)] if closing and ids[-len(closing) :] == closing else ids
-        # The response is what is being judged, so an overlong text loses its start.
-        room = self._limit - len(opening) - len(closing)
-        return opening + ids[-room:] + closing, len(ids) > room
+        frame = ([], []) if self.reads_policy_text else self._frame
+        return framed(encode(self._tokenizer, text), frame, self._limit)
 
     def _score(self, samples: Sequence[reward_pb2.Sample]) -> list[Score | Failure]:
         self.wake()
@@ -64,11 +68,12 @@ class ModelScorer(Classifier):
         return [outcomes[row] for row in range(len(samples))]
 
     def _run(self, rows: Sequence[list[int]]) -> list[float]:
-        # transformers reads a decoder's score at the last token that is not the pad id. Padding
-        # with an id that ends no row makes that the true last token, even where PAD is EOS.
-        filler = min(set(range(len(rows) + 1)) - {row[-1] for row in rows})
-        self._model.config.get_text_config().pad_token_id = filler
-        logits = self._logits(rows, filler)
+        config = self._model.config.get_text_config()
+        if not self._is_encoder:
+            # transformers reads a decoder's score at the last token that is not the pad id. Padding
+            # with an id that ends no row makes that the true last token, even where PAD is EOS.
+            config.pad_token_id = min(set(range(len(rows) + 1)) - {row[-1] for row in rows})
+        logits = self._logits(rows, config.pad_token_id or 0)
         if self._class is not None and self._model.config.problem_type != "regression":
             logits = logits.sigmoid() if self._independent else logits.softmax(-1)
         offset, scale = self._moments
@@ -77,5 +82,6 @@ class ModelScorer(Classifier):
 
 
 def model_scorer(spec: reward_pb2.ModelScorer, worker: Worker) -> Scorer:
+    admit_code(spec.model.name, spec.model.trust_remote_code)
     by_step = is_a(load_config(spec.model.name), "TokenClassification")
     return ProcessScorer(spec, worker) if by_step else ModelScorer(spec, worker)

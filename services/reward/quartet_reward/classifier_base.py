@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from quartet.chat.scored_text import ScoredText
+from quartet.models.bidirectional import padded_logits
 from quartet.models.decoder import default_token_budget
 from quartet.models.device import local_device
 from quartet.models.loading import load_model
@@ -63,8 +64,4 @@ class Classifier(Frozen, ABC):
     @torch.no_grad()
     def _logits(self, rows: Sequence[list[int]], filler: int) -> Any:
         """Runs the rows padded, since the model's attention may be bidirectional."""
-        width, device = max(map(len, rows)), self._model.device
-        ids = torch.tensor([row + [filler] * (width - len(row)) for row in rows], device=device)
-        mask = torch.arange(width) < torch.tensor([len(row) for row in rows])[:, None]
-        inputs = {"input_ids": ids, "attention_mask": mask.to(device).long()}
-        return self._model(**inputs, use_cache=False).logits
+        return padded_logits(self._model, rows, filler)

@@ -9,6 +9,7 @@ from quartet.models.decoder import default_token_budget
 from quartet.models.device import local_device
 from quartet.models.packing import MicroBatch, target_index
 from quartet.models.policy import Policy
+from quartet.pretrained import admit_code
 from quartet.v1 import types_pb2
 from quartet_reward.frozen import Frozen
 
@@ -17,6 +18,7 @@ _MAX_TOP_K = 1024
 
 class Reference(Frozen):
     def __init__(self, spec: types_pb2.ModelSpec) -> None:
+        admit_code(spec.name, spec.trust_remote_code)
         self._device = local_device()
         self._policy = Policy.load(spec, self._device, spread=True).freeze()
         super().__init__(self._policy)

@@ -1,12 +1,13 @@
 """From a prompt and its response to token sequences, with a loss on what the assistant wrote."""
 
+import sys
 from dataclasses import dataclass
 
 import numpy as np
 
 from quartet.chat.control_tokens import Marker, continuation, without_own_end
 from quartet.chat.messages import ROLES, Conversation, is_begun, is_trained, with_answer
-from quartet.chat.scored_text import scored_chat
+from quartet.chat.scored_text import framed, joined_messages, scored_chat
 from quartet.client.types import Tokens
 from quartet.errors import BadRow, TemplateError
 from quartet_coordinator.data.answers import Answer, ends_with_stop
@@ -160,10 +161,16 @@ def _templated_sequence(encoder: Encoder, prompt: str, response: str) -> Tokens:
 
 def scored_ids(encoder: Encoder, prompt: Content, response: Content) -> list[int]:
     """Returns the ids of the prompt and the response in one text, as a scorer will read them."""
-    response = _prefixed(encoder, response)
-    if not encoder.chat:
+    ids = _scored_ids(encoder, prompt, _prefixed(encoder, response))
+    return framed(ids, encoder.frame, sys.maxsize)[0]
+
+
+def _scored_ids(encoder: Encoder, prompt: Content, response: Content) -> list[int]:
+    is_plain = isinstance(prompt, str) and isinstance(response, str)
+    if not encoder.chat and (is_plain or not encoder.is_bidirectional):
         before, after = encoder.check_plain(prompt, _without_own_end(encoder, response))
-        return plain_text_ids(encoder, before + encoder.mark(after))
+        text = before + encoder.mark(after)
+        return encoder.ids(text) if encoder.is_bidirectional else plain_text_ids(encoder, text)
     if encoder.is_templated(prompt, response):
         return encoder.ids(encoder.templated.finished(f"{prompt}{response}"))
     whole, start = _as_conversation(encoder, prompt, response)
@@ -172,4 +179,8 @@ def scored_ids(encoder: Encoder, prompt: Content, response: Content) -> list[int
         turns.pop()
     if not turns:
         raise Skip("no assistant turn to learn")
+    if not encoder.chat:
+        encoder.check_plain()
+        text = joined_messages([*with_answer(messages, turns[0]), *turns[1:]])
+        return encoder.ids(encoder.mark(text))
     return encoder.ids(scored_chat(encoder.template, whole.of(messages), *turns))

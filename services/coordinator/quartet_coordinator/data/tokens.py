@@ -12,8 +12,9 @@ from typing import Self
 
 import numpy as np
 
-from quartet.chat.control_tokens import encode, text_marker, unmarked
+from quartet.chat.control_tokens import encode, framing_ids, text_marker, unmarked
 from quartet.chat.messages import IMAGE, Conversation
+from quartet.chat.scored_text import joined_messages
 from quartet.chat.template import ChatTemplate
 from quartet.chat.templated import TemplatedText
 from quartet.client.types import Prompt
@@ -22,11 +23,12 @@ from quartet.images import Processor, image_token_of
 from quartet.pretrained import (
     context_length,
     generation_stop_ids,
-    is_a,
+    is_encoder,
     load_config,
     load_tokenizer,
     opening_ids,
     pin_revision,
+    scored_length,
 )
 from quartet.vocabulary import Vocabulary
 from quartet_coordinator.data.answers import AnswerWriter
@@ -67,8 +69,10 @@ class Encoder:
         self.max_new_tokens, self.date = max_new_tokens, date or datetime.now()
         pin_revision(name)
         model = load_config(name)
-        if model.is_encoder_decoder or is_a(model, "MaskedLM"):
-            raise InputError(f"{name} is an encoder or an encoder-decoder, not a causal model")
+        if model.is_encoder_decoder:
+            raise InputError(f"{name} is an encoder-decoder, not a causal model")
+        # Such a model, like BERT, can only be trained as a reward model.
+        self.is_bidirectional = is_encoder(model)
         self.vocab_size: int = Vocabulary.of(name, special_tokens).size
         self.tokenizer = load_tokenizer(name, special_tokens)
         self._short_ids = lru_cache(256)(partial(encode, self.tokenizer))
@@ -78,6 +82,9 @@ class Encoder:
             self.tokenizer.chat_template = self._view.processor.chat_template
         self.opening = opening_ids(self.tokenizer) if data.opening_tokens else []
         limits = [context_length(model), data.max_length]
+        self.frame = framing_ids(self.tokenizer) if self.is_bidirectional else ([], [])
+        if self.is_bidirectional:
+            limits.append(scored_length(model, self.tokenizer))
         self.max_length = min((n for n in limits if isinstance(n, int)), default=2**31 - 1)
         if data.chat_template:
             self.tokenizer.chat_template = read_template(data.chat_template)
@@ -239,6 +246,8 @@ class Encoder:
         return self._rendered(prompt)[2]
 
     def _rendered(self, content: Content) -> tuple[Conversation, str, list[int]]:
+        if self.is_bidirectional and not (self.chat or isinstance(content, str)):
+            content = self.mark(joined_messages(content))
         if not self.chat:
             return Conversation(), *self.text_as_given(*self.check_plain(content))
         if isinstance(content, str) and self.is_templated(content):

@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig
 
 from quartet import quantization
 from quartet.errors import InputError
-from quartet.pretrained import is_a, load_config
+from quartet.pretrained import is_a, is_encoder, load_config, own_class
 from quartet.v1.trainer_pb2 import HEAD_REWARD, HEAD_STEPS
 from quartet_coordinator.algorithms import ALGORITHMS
 from quartet_coordinator.config.checks import four_bit_faults
@@ -20,6 +20,11 @@ from quartet_coordinator.sizing.shape import Shape
 _TASKS = {HEAD_REWARD: "SequenceClassification", HEAD_STEPS: "TokenClassification"}
 # These models return no cache, or attend more than once with one layer.
 _UNUSUAL_CACHES = {"openai-gpt", "recurrent_gemma", "rwkv", "diffllama", "hrm_text"}
+# These encoders' scores depend on how far a text is padded, and so on the rest of its batch.
+_READS_PADDING = {
+    *("big_bird", "convbert", "fnet", "funnel", "mobilebert", "mra", "nystromformer"),
+    *("perceiver", "reformer", "yoso"),
+}
 
 
 def _models(config: Config, roles: Roles) -> Iterator[tuple[str, str, PreTrainedConfig]]:
@@ -55,8 +60,14 @@ def _class_obstacle(name: str, model: PreTrainedConfig, task: str) -> str:
         _TASKS[HEAD_REWARD]: MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
         _TASKS[HEAD_STEPS]: MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES,
     }
-    if kind in classes[task]:
+    if kind in classes[task] or own_class(model, f"AutoModelFor{task or 'CausalLM'}"):
         return ""
+    if (
+        task
+        and hasattr(model, "auto_map")
+        and not type(model).__module__.startswith("transformers.")
+    ):
+        return f"{name} cannot be a reward model: its own code has no AutoModelFor{task} class"
     if task:
         return f"{name} cannot be a reward model: transformers has no {task} class for {kind}"
     return f"{name} is a {kind}, which is not a causal language model"
@@ -74,7 +85,31 @@ def _loading_obstacle(name: str, model: PreTrainedConfig, task: str, *, four_bit
     return quantization.loading_obstacle(name, model, four_bit=four_bit)
 
 
+def _encoder_obstacle(config: Config, role: str, name: str, model: PreTrainedConfig) -> str:
+    if role == "reward" or not is_encoder(model):
+        return ""
+    if _task(config, role, model) != _TASKS[HEAD_REWARD]:
+        part = {"trainer": "policy", "rollout": "model to sample from"}.get(role, role)
+        part = "process reward model" if _task(config, role, model) else part
+        return (
+            f"{name} is an encoder, whose tokens look ahead, and a {part} must be a causal model. "
+            'An encoder can be trained with algorithm = "reward-model", and used in [[rewards]].'
+        )
+    if model.model_type in _READS_PADDING:
+        return (
+            f"{name} is a {model.model_type}, whose score for a text depends on its padding; "
+            "use an encoder such as BERT, RoBERTa, DeBERTa or ModernBERT"
+        )
+    if config.train.tensor_parallel * config.train.sequence_parallel > 1:
+        return f"{name} is an encoder; set train.tensor_parallel and train.sequence_parallel to 1"
+    if not config.data.opening_tokens:
+        return f"{name} is an encoder, which needs its opening token; remove data.opening_tokens"
+    return ""
+
+
 def _obstacle(config: Config, role: str, name: str, model: PreTrainedConfig) -> str:
+    if obstacle := _encoder_obstacle(config, role, name, model):
+        return obstacle
     trained = role in TRAINERS
     rounded = config.model.four_bit and (trained or name == config.model.name)
     obstacle = _loading_obstacle(name, model, _task(config, role, model), four_bit=rounded)
@@ -88,13 +123,17 @@ def _obstacle(config: Config, role: str, name: str, model: PreTrainedConfig) -> 
 
 
 def check_models(config: Config, roles: Roles) -> None:
-    """Checks all models but those that only sample, since vLLM reads more than transformers."""
+    """Checks little of the models that only sample, since vLLM reads more than transformers."""
     for role, name, model in _models(config, roles):
         if obstacle := _obstacle(config, role, name, model):
             raise InputError(obstacle)
         if role != "reward":
             # This refuses a config that has no single stack of layers.
             Shape.of(model)
+    policy = [config.model.name] if "rollout" in roles else []
+    for name in [*policy, *(frozen.model for frozen in config.colocated_models)]:
+        if obstacle := _encoder_obstacle(config, "rollout", name, load_config(name)):
+            raise InputError(obstacle)
 
 
 def check_torch_engine(name: str, model: PreTrainedConfig, *, four_bit: bool) -> None:

@@ -36,6 +36,8 @@ def _text_config(whole: PreTrainedConfig) -> PreTrainedConfig:
 def _inner(config: PreTrainedConfig) -> int:
     """Returns the width of a feed-forward block or an expert, averaged over the layers."""
     inner = _setting(config, "moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim")
+    if config.model_type == "distilbert":
+        return int(config.hidden_dim)
     if config.model_type == "mamba2":
         # Mamba 2 has no feed-forward block, but its projections are about this large.
         return int(3 * config.hidden_size)

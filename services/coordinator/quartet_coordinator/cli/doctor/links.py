@@ -8,6 +8,7 @@ import grpc
 from quartet.errors import QuartetError
 from quartet.functions import FunctionFile, differing_imports
 from quartet.pretrained import tokenizer_digest
+from quartet.remote_code import is_trusted
 from quartet.rpc.credentials import CERTS_VARIABLE, TOKEN_VARIABLE, Credentials
 from quartet.rpc.info import versions
 from quartet.rpc.peer import Peer, ServiceError
@@ -95,11 +96,9 @@ class _Link:
         if Path(model).is_dir():
             return "a host without this very folder is sent it"
         try:
-            theirs = await self._peer.examine(tokenizer=model)
+            theirs = await self._peer.examine(tokenizer=model, trust_remote_code=is_trusted())
         except ServiceError as error:
-            raise QuartetError(
-                f"{error}; give that host the hub, and HF_TOKEN if needed"
-            ) from error
+            raise QuartetError(f"{error}; that host must be able to load it too") from error
         if theirs != ours:
             raise QuartetError(
                 f"its {model} has another vocabulary; run `hf download {model}` on both hosts"

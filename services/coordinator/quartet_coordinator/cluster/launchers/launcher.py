@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from quartet import remote_code
 from quartet.rpc.credentials import Credentials
 from quartet_coordinator.settings.schema import Config
 from quartet_coordinator.sizing.placement import Placement
@@ -54,6 +55,11 @@ def functions_of(role: str, config: Config) -> list[str]:
 
 
 def arguments_of(role: str, workload: Workload) -> list[str]:
+    trust = [remote_code.OPTION] if workload.config.model.trust_remote_code else []
+    return [*_role_arguments(role, workload), *trust]
+
+
+def _role_arguments(role: str, workload: Workload) -> list[str]:
     if role == "reward":
         return ["--expect-models"] if holds_models(workload.config, workload.roles) else []
     root = ["--root", workload.config.run.dir]
