@@ -25,7 +25,9 @@ class TokenPlan:
 
 class ModelConfig(Section):
     name: Text
-    """The model to start from: a folder, or a hub id, which may end in `@REVISION`."""
+    """The model to start from: a folder, or a hub id, which may end in `@REVISION`. It may be
+    [a LoRA adapter](lora.md#going-on-from-an-adapter), which is then trained further.
+    """
     reference: Text | None = None
     """The reference model, if it is not the starting model. It needs the policy's tokenizer."""
     critic: Text | None = None
@@ -64,8 +66,16 @@ class ModelConfig(Section):
     `auto` is the chat and stop tokens that [the model never learned](tokens.md).
     """
     four_bit: bool = False
-    """Keep the frozen weights in 4 bits (QLoRA). It needs `lora_rank`."""
+    """Keep the frozen weights in 4 bits (QLoRA). It needs an adapter."""
     freeze_vision: bool = False
     """With `data.images_key`, do not train the vision tower and its projector. LoRA never does."""
     save: Literal["merged", "adapter"] = "merged"
-    """With `lora_rank`, whether `model/` holds the merged model or only the adapter."""
+    """Under LoRA, whether `model/` holds the merged model or only the adapter."""
+
+    @property
+    def has_adapter(self) -> bool:
+        """Returns whether the policy has an adapter: a new one, or the one that `name` is."""
+        # Importing transformers takes longer than most commands' other checks.
+        from quartet.pretrained import adapter_of
+
+        return bool(self.lora_rank or adapter_of(self.name))
