@@ -43,7 +43,7 @@ services:
     build: { <<: *build, target: trainer }
     command: >-
       serve trainer --listen 0.0.0.0:7102 --root /srv/runs --ranks ${QUARTET_RANKS:-1}
-      ${QUARTET_LOSS:+--function /srv/work/$QUARTET_LOSS}
+      ${QUARTET_LOSS:+--function /srv/work/$QUARTET_LOSS} ${QUARTET_SERVE_OPTIONS:-}
     env_file:
       - variables/common.env
       - variables/nccl.env
@@ -60,7 +60,9 @@ services:
   critic:
     <<: *trainer
     profiles: [ppo]
-    command: serve trainer --critic --listen 0.0.0.0:7102 --root /srv/runs --ranks ${QUARTET_RANKS:-1}
+    command: >-
+      serve trainer --critic --listen 0.0.0.0:7102 --root /srv/runs --ranks ${QUARTET_RANKS:-1}
+      ${QUARTET_SERVE_OPTIONS:-}
     env_file:
       - variables/common.env
       - variables/nccl.env
@@ -69,7 +71,7 @@ services:
   rollout:
     <<: *server
     build: { <<: *build, target: rollout }
-    command: serve rollout --listen 0.0.0.0:7101
+    command: serve rollout --listen 0.0.0.0:7101 ${QUARTET_SERVE_OPTIONS:-}
     env_file:
       - variables/common.env
       - variables/nccl.env
@@ -86,7 +88,7 @@ services:
     build: { <<: *build, target: "${QUARTET_REWARD_IMAGE:-reward}" }
     command: >-
       serve reward --listen 0.0.0.0:7103
-      ${QUARTET_FUNCTION:+--function /srv/work/$QUARTET_FUNCTION}
+      ${QUARTET_FUNCTION:+--function /srv/work/$QUARTET_FUNCTION} ${QUARTET_SERVE_OPTIONS:-}
     env_file:
       - variables/common.env
       - { path: reward.env, required: false }

@@ -11,12 +11,14 @@
 # The first TRAINER_NODES nodes train. The others sample, with a replica on each GPU but one, which
 # is the reward service's. Submit from a folder that all nodes share, with `quartet` on PATH.
 # QUARTET_INTERFACE names the network interface for NCCL and gloo, such as ib0.
+# QUARTET_SERVE_OPTIONS is added to every service's command, such as --trust-remote-code.
 # --exclusive gives the job all of a node's CPUs, but only --mem=0 gives it all of the memory.
 set -euo pipefail
 
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 trainers=${TRAINER_NODES:-$((${#nodes[@]} / 2))}
 gpus=$SLURM_GPUS_ON_NODE
+read -ra options <<<"${QUARTET_SERVE_OPTIONS:-}"
 if ((trainers < 1 || trainers >= ${#nodes[@]})); then
     echo "error: the trainer and rollout each need a node; see --nodes and TRAINER_NODES" >&2
     exit 2
@@ -38,7 +40,7 @@ on() {
         trap 'kill $!; exit' TERM
         for ((starts = 1; ; starts++)); do
             srun --overlap --nodes=1 --ntasks=1 --cpus-per-task="$SLURM_CPUS_ON_NODE" \
-                --nodelist="$1" "${@:2}" &
+                --nodelist="$1" "${@:2}" "${options[@]}" &
             wait $! || (($? != 2)) || break
             sleep 2
         done

@@ -1,6 +1,7 @@
 """A pretrained model's config and tokenizer. Nothing here needs torch."""
 
 import contextlib
+import fcntl
 import hashlib
 import json
 import os
@@ -18,7 +19,8 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedTokenizerBase,
 )
-from transformers.utils.hub import cached_file
+from transformers.dynamic_module_utils import get_cached_module_file
+from transformers.utils.hub import HF_MODULES_CACHE, cached_file
 
 from quartet import remote_code
 from quartet.dialects import dialects
@@ -55,8 +57,24 @@ def admit_code(name: str, wanted: bool) -> None:
     """
     allowed = remote_code.service_may_trust_code()
     remote_code.trust_code(wanted and allowed)
-    if wanted and not allowed and own_classes(name):
+    if wanted and (references := own_classes(name)):
         remote_code.check_service_may_trust_code(name)
+        _cache_modules(name, references)
+
+
+def _cache_modules(name: str, references: Sequence[str]) -> None:
+    """transformers copies a module before importing it, and another rank could find half a copy."""
+    source, cache = source_of(name), Path(HF_MODULES_CACHE)
+    cache.mkdir(parents=True, exist_ok=True)
+    with (cache / "quartet.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        for reference in references:
+            other, _, module = reference.rpartition(".")[0].rpartition("--")
+            path = other or source["pretrained_model_name_or_path"]
+            revision = None if other else source.get("revision")
+            # If the module is needed, loading the model reports its fault.
+            with contextlib.suppress(OSError, ImportError, SyntaxError, ValueError):
+                get_cached_module_file(path, f"{module}.py", revision=revision)
 
 
 def check_class(name: str, kind: type | None) -> None:

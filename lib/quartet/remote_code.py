@@ -42,7 +42,8 @@ def check_service_may_trust_code(name: str) -> None:
     if not service_may_trust_code():
         raise InputError(
             f"{name} has code of its own, which this service was not started to run; add {OPTION} "
-            "to its `quartet serve` command, and start it again"
+            "to its `quartet serve` command, and start it again. docs/models.md has the way for "
+            "compose, Helm and Slurm."
         )
 
 

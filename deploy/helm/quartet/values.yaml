@@ -18,6 +18,9 @@ claim: quartet-work
 config: run.toml
 # KEY=VALUE settings.
 overrides: []
+# Lets the services run a model's own code, for a config with model.trust_remote_code = true.
+# Whoever has the certificates can then run any code in their pods.
+trustRemoteCode: false
 
 # The volume for downloaded models and compiled kernels, as any source that user 1000 can write to:
 #   { persistentVolumeClaim: { claimName: quartet-cache } }  or  { hostPath: { path: /mnt/nvme/quartet } }

@@ -10,6 +10,9 @@
 {{- else if gt (int $own.gpus) 1 }}
 {{- $args = concat $args (list "--gpus" (toString $own.gpus)) }}
 {{- end }}
+{{- if eq (toString $.Values.trustRemoteCode) "true" }}
+{{- $args = append $args "--trust-remote-code" }}
+{{- end }}
 {{- range $own.functions }}
 {{- $args = concat $args (list "--function" .) }}
 {{- end }}
