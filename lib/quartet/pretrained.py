@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -25,9 +26,13 @@ from transformers.utils.hub import HF_MODULES_CACHE, cached_file
 from quartet import remote_code
 from quartet.dialects import dialects
 from quartet.errors import InputError, summary
+from quartet.saved_adapter import SETTINGS, SavedAdapter
 
 # This maps a hub id to the commit that this process loads. Only a coordinator pins any.
 _commits: dict[str, str] = {}
+# These hub ids are known not to be adapters, so the hub is asked only once.
+_whole_models: set[str] = set()
+_WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 # These encoders number a text's positions from the padding token's id plus one.
 _OFFSET_POSITIONS = {
     *("roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "xmod", "camembert"),
@@ -35,8 +40,35 @@ _OFFSET_POSITIONS = {
 }
 
 
-def source_of(name: str) -> dict[str, Any]:
-    """Returns the arguments of `from_pretrained` for a folder, a hub id, or `ID@REVISION`."""
+def source_of(name: str, file: str = "") -> dict[str, Any]:
+    """Returns the arguments of `from_pretrained` for a folder, a hub id, or `ID@REVISION`.
+
+    For an adapter they are its base model's, unless the adapter has a `file` of its own.
+    """
+    adapter = adapter_of(name)
+    if adapter and (file in ("", "config.json") or not own_file(name, file)):
+        name = adapter.base
+    return _own_source(name)
+
+
+def adapter_of(name: str) -> SavedAdapter | None:
+    """Returns the adapter that `name` is, or None for a whole model."""
+    is_folder = os.path.isdir(name)  # noqa: PTH112
+    if any(any(Path(name).glob(f)) for f in _WEIGHT_FILES) if is_folder else name in _whole_models:
+        return None
+    if settings := own_file(name, SETTINGS):
+        return SavedAdapter.read(name, settings, partial(own_file, name))
+    if not is_folder:
+        _whole_models.add(name)
+    return None
+
+
+def base_of(name: str) -> str:
+    """Returns the model whose weights are loaded for `name`."""
+    return adapter.base if (adapter := adapter_of(name)) else name
+
+
+def _own_source(name: str) -> dict[str, Any]:
     path, _, revision = (name, "", "") if os.path.isdir(name) else name.partition("@")  # noqa: PTH112
     revision = _commits.get(name) or revision
     pinned = {"revision": revision} if revision else {}
@@ -110,7 +142,15 @@ def loading_error(name: str, error: Exception, failure: str) -> InputError:
 
 
 def find_file(name: str, file: str, *, download: bool = True) -> Path | None:
-    source = source_of(name)
+    return _cached_file(source_of(name, file), file, download=download)
+
+
+def own_file(name: str, file: str) -> Path | None:
+    """Finds a file like `find_file`, but never that of an adapter's base model."""
+    return _cached_file(_own_source(name), file, download=True)
+
+
+def _cached_file(source: dict[str, Any], file: str, *, download: bool) -> Path | None:
     with contextlib.suppress(OSError, ValueError):
         path, revision = source["pretrained_model_name_or_path"], source.get("revision")
         cached = cached_file(path, file, revision=revision, local_files_only=not download)
@@ -128,7 +168,7 @@ def pin_revision(name: str, commit: str = "") -> str:
     if commit:
         _commits[name] = commit
     elif name not in _commits:
-        file = find_file(name, "config.json")
+        file = own_file(name, "config.json") or own_file(name, SETTINGS)
         _commits[name] = file.parent.name if file else ""
     return _commits[name]
 
@@ -164,15 +204,29 @@ def _check_config_class(name: str) -> None:
             check_class(name, CONFIG_MAPPING[json.loads(file.read_bytes())["model_type"]])
 
 
+def _adapted_config(adapter: SavedAdapter) -> PreTrainedConfig:
+    try:
+        if adapter_of(adapter.base):
+            raise InputError(f"{adapter.base} is an adapter too")
+        config = load_config(adapter.base)
+    except InputError as error:
+        raise InputError(
+            f"{adapter.name} is an adapter, and needs its base model. If that is elsewhere, set "
+            f"base_model_name_or_path in the adapter's {SETTINGS}. The cause: {error}"
+        ) from error
+    config.update(adapter.head)
+    text = config.get_text_config()
+    text.vocab_size = adapter.vocabulary(text.vocab_size)
+    return config
+
+
 def load_config(name: str) -> PreTrainedConfig:
+    if adapter := adapter_of(name):
+        return _adapted_config(adapter)
     _check_config_class(name)
     try:
         config = cast(PreTrainedConfig, AutoConfig.from_pretrained(**source_of(name)))
     except Exception as error:
-        if os.path.exists(f"{name}/adapter_config.json"):  # noqa: PTH110
-            raise InputError(
-                f"{name} is an adapter; `quartet export --merged` makes a model"
-            ) from None
         failure = f"cannot load the model {name}; it should be a folder or a hub id"
         raise loading_error(name, error, failure) from error
     # A config can name kernels that transformers would fetch from the hub, or compile.
@@ -185,8 +239,11 @@ def load_config(name: str) -> PreTrainedConfig:
 
 def load_tokenizer(name: str, special_tokens: Sequence[str] = ()) -> PreTrainedTokenizerBase:
     _check_config_class(name)
+    source = source_of(name, "tokenizer_config.json")
     try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(**source_of(name))
+        tokenizer: Any = AutoTokenizer.from_pretrained(**source)
+        if adapter_of(name) and (template := own_file(name, "chat_template.jinja")):
+            tokenizer.chat_template = template.read_text()
     except Exception as error:
         raise loading_error(name, error, f"cannot load the tokenizer of {name}") from error
     check_class(name, type(tokenizer))

@@ -119,7 +119,7 @@ def _obstacle(config: Config, role: str, name: str, model: PreTrainedConfig) -> 
         for wrong, reason in four_bit_faults(config):
             if wrong:
                 return f"{name} is stored in 4 bits, and {reason}"
-    return quantization.training_obstacle(name, model, adapter=bool(config.model.lora_rank))
+    return quantization.training_obstacle(name, model, adapter=config.model.has_adapter)
 
 
 def check_models(config: Config, roles: Roles) -> None:
