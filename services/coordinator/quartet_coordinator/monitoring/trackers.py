@@ -1,4 +1,4 @@
-"""Metrics for TensorBoard and Weights & Biases. No text of a prompt or a response goes there."""
+"""Metrics for TensorBoard, W&B and MLflow. No text of a prompt or a response goes there."""
 
 import shutil
 from collections.abc import Iterable
@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from quartet.errors import QuartetError, summary
 from quartet.url_secrets import without_secrets
+from quartet_coordinator.monitoring.mlflow_tracker import MLflow
 from quartet_coordinator.monitoring.rows import Row
 from quartet_coordinator.storage.folder import RunFolder
 
@@ -77,4 +78,6 @@ class WeightsAndBiases:
 
 
 def open_tracker(name: str, folder: RunFolder, hyperparameters: dict[str, Any]) -> Tracker:
-    return WeightsAndBiases(folder, hyperparameters) if name == "wandb" else TensorBoard(folder)
+    if name == "tensorboard":
+        return TensorBoard(folder)
+    return {"wandb": WeightsAndBiases, "mlflow": MLflow}[name](folder, hyperparameters)
