@@ -7,6 +7,7 @@ from pathlib import Path
 
 from quartet.client.trainer import TrainerClient
 from quartet.errors import InputError
+from quartet.remote_code import trust_code
 from quartet_coordinator.cli.process import run_logged
 from quartet_coordinator.cluster.cluster import start_cluster
 from quartet_coordinator.cluster.requests import export_request, trainer_request
@@ -62,6 +63,7 @@ def export(run: Path, out: Path, step: int | None, adapter: bool | None, *, best
     state, stored = checkpoints.read(steps[-1] if step is None else step), folder.stored_config()
     if adapter and not stored.model.lora_rank:
         raise InputError(f"{run} trained the whole model, so it has no adapter")
+    trust_code(stored.model.trust_remote_code)
     revisions(_only_the_policy(stored), state.models)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)

@@ -14,6 +14,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from quartet.errors import InputError
+from quartet.remote_code import trust_code
 from quartet_coordinator.algorithms import find_algorithm
 from quartet_coordinator.config.checks import check_config
 from quartet_coordinator.config.unused import refused_settings, value_of
@@ -128,6 +129,7 @@ def make_config(raw: dict[str, Any], folder: Path, origin: str, job: str = "trai
         config = Config.model_validate(raw)
     except ValidationError as error:
         raise InputError(f"{origin}: " + "\n".join(_explain(error))) from None
+    trust_code(config.model.trust_remote_code)
     check_config(config, algorithm, job)
     if refused := refused_settings(config, job):
         begun_with = _unused_at_start(config)

@@ -68,6 +68,10 @@ def load_stages(path: Path, overrides: Sequence[str]) -> list[Stage]:
         if not re.fullmatch(r"[\w-]+", name):
             raise InputError(f"{path}: a stage's name is its folder's, so it cannot be {name!r}")
         stages[name] = _stage(name, load.merged(raw, table), home, stages, f"{path}, stage {name}")
+    if len({stage.config.model.trust_remote_code for stage in stages.values()}) > 1:
+        raise InputError(
+            f"{path}: model.trust_remote_code holds for all stages; set it outside [stages]"
+        )
     return list(stages.values())
 
 
