@@ -51,6 +51,12 @@ $(BIN)/uv:
 	$(UV_PIP) --python .venv --no-deps --target .venv-openrlhf openrlhf==0.11.0
 	@touch $@
 
+# The server has its own environment, since it would hold pyarrow back.
+.venv-mlflow/installed: constraints/cpu.txt | $(BIN)/uv
+	$(PYTHON) -m venv --without-pip .venv-mlflow
+	sed -n 's/^mlflow-skinny==/mlflow==/p' constraints/cpu.txt | $(UV_PIP) --python .venv-mlflow --requirement -
+	@touch $@
+
 bench: install .venv-trl/installed
 	$(BIN)/python -m benchmarks $(ARGS)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.offline)
@@ -70,7 +76,7 @@ test: install
 test-deploy: install
 	$(PYTEST) -m deploy
 
-test-slow: install .venv-trl/installed .venv-openrlhf/installed
+test-slow: install .venv-trl/installed .venv-openrlhf/installed .venv-mlflow/installed
 	$(PYTEST) -m 'slow and not vllm'
 	$(SIMULATED) $(PYTEST) $(ON_TWO_CORES) -m '(gpu or simulated) and not vllm'
 

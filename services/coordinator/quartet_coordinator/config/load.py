@@ -1,7 +1,6 @@
 """From a TOML file and `key=value` overrides to a checked config."""
 
 import contextlib
-import difflib
 import os
 import re
 import tomllib
@@ -17,6 +16,7 @@ from quartet.errors import InputError
 from quartet.remote_code import trust_code
 from quartet_coordinator.algorithms import find_algorithm
 from quartet_coordinator.config.checks import check_config
+from quartet_coordinator.config.hints import hint, leaves, other_meanings
 from quartet_coordinator.config.unused import refused_settings, value_of
 from quartet_coordinator.data.formats import is_hub_id
 from quartet_coordinator.settings.data import DatasetConfig
@@ -116,6 +116,8 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
 
 
 def make_config(raw: dict[str, Any], folder: Path, origin: str, job: str = "train") -> Config:
+    if isinstance(raw.get("algorithm"), dict):
+        raise InputError(f"{origin}: " + "\n".join(_unknown("algorithm", raw["algorithm"])))
     algorithm = find_algorithm(raw.get("algorithm", Config.model_fields["algorithm"].default))
     defaults = {"run": {"dir": str(folder.resolve())}, **algorithm.defaults}
     for section, values in defaults.items():
@@ -135,7 +137,7 @@ def make_config(raw: dict[str, Any], folder: Path, origin: str, job: str = "trai
         begun_with = _unused_at_start(config)
         for key, reason in refused.items():
             if (key, value_of(config, key)) not in begun_with:
-                raise InputError(reason)
+                raise InputError("; ".join(filter(None, [reason, other_meanings(key)])))
     return config
 
 
@@ -195,9 +197,10 @@ def _set(raw: dict[str, Any], key: str, value: object) -> None:
             table.setdefault(part, {})
         else:
             parent = ".".join(parts[: depth - 1])
-            hint = f"; number its entries from 0, as in {parent}.0"
-            problem = f"cannot set {key}: {parent} has no {part}"
-            raise InputError(problem + hint if isinstance(table, list) else problem)
+            advice = f"number its entries from 0, as in {parent}.0"
+            if not isinstance(table, list):
+                advice = hint(key, list(known_keys(Config)))
+            raise InputError(f"cannot set {key}: {parent} has no {part}; {advice}")
         if depth < len(parts):
             table = table[index]
     table[index] = value
@@ -220,23 +223,20 @@ def known_keys(schema: type[BaseModel], prefix: str = "") -> Iterator[str]:
             yield from known_keys(section, f"{prefix}{name}.")
 
 
-def _suggestion(unknown: str, known: Sequence[str]) -> str:
-    name = unknown.rpartition(".")[2]
-    misplaced = [key for key in known if key.rpartition(".")[2] == name.lower()]
-    misplaced.sort(key=lambda key: not key.startswith(("rollout.", "train.")))
-    close = misplaced or difflib.get_close_matches(unknown.lower(), known, n=1)
-    return f"; did you mean {close[0]}?" if close else "; see docs/config.md"
+def _unknown(key: str, value: object) -> list[str]:
+    known = list(known_keys(Config))
+    return [f"{leaf}: unknown key; {hint(leaf, known)}" for leaf in leaves(key, value)]
 
 
 def _explain(error: ValidationError) -> list[str]:
     known = list(known_keys(Config))
     problems: dict[str, list[str]] = {}
-    given = {}
+    given, unknown = {}, []
     for problem in error.errors():
         location = list(problem["loc"])
         names = ".".join(part for part in location if isinstance(part, str))
         if problem["type"] == "extra_forbidden":
-            problems[names] = [f"unknown key{_suggestion(names, known)}"]
+            unknown += _unknown(names, problem["input"])
             continue
         # After the setting's name, pydantic's location goes on to name members of a union.
         while ".".join(part for part in location if isinstance(part, str)) not in known:
@@ -246,4 +246,7 @@ def _explain(error: ValidationError) -> list[str]:
         problems.setdefault(key, []).append("missing" if problem["type"] == "missing" else message)
         if not isinstance(problem["input"], dict):
             given[key] = f", not {problem['input']!r:.60}"
-    return [f"{key}: {', or '.join(texts)}{given.get(key, '')}" for key, texts in problems.items()]
+            if meanings := other_meanings(key):
+                given[key] += f"; {meanings}"
+    wrong = [f"{key}: {', or '.join(texts)}{given.get(key, '')}" for key, texts in problems.items()]
+    return [*dict.fromkeys(unknown), *wrong]

@@ -16,5 +16,5 @@ class RunConfig(Section):
     """The most episodes of a step that go into `samples.jsonl`."""
     priority: Annotated[int, Field(ge=1, le=100)] = 10
     """The run's weight at a shared reward service, and its priority in other services' queues."""
-    log_to: list[Literal["tensorboard", "wandb"]] = []
+    log_to: list[Literal["tensorboard", "wandb", "mlflow"]] = []
     """Trackers that also get the metrics. Each needs Quartet's extra of the same name."""
