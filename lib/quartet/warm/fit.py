@@ -15,6 +15,14 @@ _PREFIXES = (
     *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "NPY_", "ARROW_", "GRPC_"),
     *("TORCH_", "PYTORCH_", "ATEN_", "C10_", "ONEDNN_", "DNNL_", "TQDM_", "FSSPEC_"),
 )
+# Libraries read these too, but only to lay out their messages.
+_COSMETIC = ("TERM", "COLUMNS", "LINES")
+
+
+def _effect(environment: Mapping[str, str], name: str) -> object:
+    """Until CUDA starts, it only matters whether the GPUs are hidden, and not which are visible."""
+    value = environment.get(name)
+    return value in ("", "-1") if name == "CUDA_VISIBLE_DEVICES" else value
 
 
 def circumstances(environment: Mapping[str, str]) -> dict[str, str]:
@@ -85,7 +93,7 @@ class Imports:
         after = self._before | self.written
         return [
             name
-            for name in sorted({*environment, *after})
+            for name in sorted({*environment, *after}.difference(_COSMETIC))
             if name in self._read or name.startswith(_PREFIXES)
-            if environment.get(name) not in (self._before.get(name), after.get(name))
+            if _effect(environment, name) not in (_effect(self._before, name), _effect(after, name))
         ] + [name for name, value in self._circumstances.items() if theirs.get(name) != value]

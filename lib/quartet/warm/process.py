@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ RELAYED_SIGNALS = (
 _MOST_TEMPLATES = 3
 _POLL_SECONDS = 0.005
 _is_fork = False
+_helpers: list["WarmProcess"] = []
 
 
 class NotWarm(QuartetError):
@@ -109,11 +111,11 @@ async def _find_in(
             continue
         if isinstance(answer, Link):
             return answer, ""
-        cause = cause or f"for another {', '.join(answer)}"
+        cause = cause or f" anew, for another {', '.join(answer)}"
     answer = await _ask(_start_template(folder, package, environment), environment)
     if not isinstance(answer, Link):
         raise NotWarm(f"a new process did not inherit its {', '.join(answer)}")
-    return answer, cause or "as installed now"
+    return answer, f"importing the libraries{cause}"
 
 
 async def find_template(package: str, environment: Mapping[str, str]) -> "Template | None":
@@ -134,9 +136,9 @@ async def find_template(package: str, environment: Mapping[str, str]) -> "Templa
 class Template:
     """A template that has agreed to one fork."""
 
-    def __init__(self, link: Link, why_new: str) -> None:
+    def __init__(self, link: Link, delay: str) -> None:
         self._link = link
-        self.why_new = why_new  # It is empty unless the libraries had to be imported first.
+        self.delay = delay  # It says what had to be waited for, if anything.
 
     def close(self) -> None:
         self._link.close()
@@ -195,3 +197,23 @@ class WarmProcess:
         if self.returncode is None:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, number)
+
+
+def fork_helper(module: str, arguments: Sequence[str], passed: Sequence[int]) -> WarmProcess | None:
+    """Gives a warm process a warm helper, whose standard input closes when this process ends."""
+    if not _is_fork:
+        return None
+    # The caller's thread may have an event loop of its own.
+    with contextlib.suppress(NotWarm), ThreadPoolExecutor(1) as thread:
+        finding = find_template(module.partition(".")[0], os.environ)
+        if template := thread.submit(asyncio.run, finding).result():
+            lifeline, _ = os.pipe()
+            descriptors = {0: lifeline} | {number: number for number in (1, 2, *passed)}
+            _helpers.append(template.fork(module, arguments, descriptors))
+            return _helpers[-1]
+    return None
+
+
+def helper_pids() -> list[int]:
+    """Returns the helpers that still run. They are not this process's children."""
+    return [helper.pid for helper in _helpers if helper.returncode is None]

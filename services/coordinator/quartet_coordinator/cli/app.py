@@ -17,7 +17,7 @@ from quartet_coordinator.cli.stand_in import hand_over
 from quartet_coordinator.storage.outputs import local_output
 
 # These start services, and so `quartet up` takes them over.
-_WARM_COMMANDS = ("train", "sweep", "generate", "score", "eval", "chat", "export")
+_WARM_COMMANDS = ("train", "generate", "score", "eval", "chat", "export")
 
 
 class _App(typer.Typer):
@@ -100,6 +100,29 @@ def train(
         stages = load_stages(config, overrides or [])
         selected = select_stages(stages, stage)
         train(selected, stages, dry_run=dry_run, accept_code_changes=accept_code_changes)
+
+
+@app.command()
+def sweep(
+    config: ConfigFile,
+    settings: Annotated[
+        list[str],
+        typer.Argument(
+            help="Such as train.learning_rate=1e-5,3e-5. One value holds for all runs.",
+            metavar="KEY=VALUE,VALUE...",
+        ),
+    ],
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check and list the runs, and start none.")
+    ] = False,
+    accept_code_changes: AcceptCodeChanges = False,
+) -> None:
+    """Train with each combination of the values, on warm services, and compare the runs."""
+    with reporting("The same command resumes the sweep."):
+        with importing_without_torch():
+            from quartet_coordinator.cli.sweep import sweep
+
+        sweep(config, settings, dry_run=dry_run, accept_code_changes=accept_code_changes)
 
 
 @app.command()
@@ -294,10 +317,13 @@ def evaluate(
 
 @app.command()
 def compare(
-    before: Annotated[
-        Path, typer.Argument(help="From `quartet eval`, or a run.", metavar="BEFORE")
+    paths: Annotated[
+        list[Path],
+        typer.Argument(
+            help="Files from `quartet eval`, runs, or a sweep. The first is the baseline.",
+            metavar="BEFORE AFTER...",
+        ),
     ],
-    after: Annotated[Path, typer.Argument(help="The same, to compare with it.", metavar="AFTER")],
     gate: Annotated[
         list[str] | None,
         typer.Option(
@@ -307,17 +333,19 @@ def compare(
     ] = None,
     tolerance: Annotated[float, typer.Option(help="How far it may fall.", min=0)] = 0,
 ) -> None:
-    """Compare two evaluations prompt by prompt, as a release gate if you like."""
+    """Compare evaluations or runs prompt by prompt, as a release gate if you like."""
     with reporting():
         with importing_without_torch():
-            from quartet_coordinator.cli.compare import compare
+            from quartet_coordinator.cli.compare import compare_all
 
-        compare(before, after, gate or [], tolerance)
+        compare_all(paths, gate or [], tolerance)
 
 
 @app.command()
 def report(
-    runs: Annotated[list[Path], typer.Argument(help="Several are overlaid.", metavar="RUN...")],
+    runs: Annotated[
+        list[Path], typer.Argument(help="Several, or a sweep's, are overlaid.", metavar="RUN...")
+    ],
     out: Annotated[
         Path | None, typer.Option(help="Default: the first run's report.html.", metavar="FILE")
     ] = None,
@@ -327,7 +355,9 @@ def report(
     with reporting():
         with importing_without_torch():
             from quartet_coordinator.cli.report import report
+            from quartet_coordinator.storage.sweep_folder import runs_in
 
+        runs = [run for path in runs for run in runs_in(path) or [path]]
         report(runs, out and local_output(out, "--out"), follow=follow)
 
 

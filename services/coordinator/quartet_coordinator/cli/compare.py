@@ -1,36 +1,53 @@
-"""`quartet compare`: two evaluations, prompt by prompt."""
+"""`quartet compare`: two evaluations prompt by prompt, or a table of several runs."""
 
+import contextlib
 import json
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from statistics import fmean
 
 from quartet.errors import InputError, QuartetError
-from quartet_coordinator.console import say, table
+from quartet_coordinator.console import printable, say, table
 from quartet_coordinator.metrics.results import Change, Result
 from quartet_coordinator.storage.folder import RunFolder
 from quartet_coordinator.storage.journal import read_lines
+from quartet_coordinator.storage.sweep_folder import runs_in
 
 _HEADINGS = ("before", "after", "change", "95% interval", "prompts up/down", "")
+_VERDICTS = {-1: "lower", 0: "", 1: "higher"}
+_ONLINE_METRICS = {"reward/mean": "reward", "kl": "KL", "teacher_kl": "teacher KL"}
+_OFFLINE_METRICS = {"loss": "loss", "accuracy": "accuracy"}
 # Beyond this share of missing or ungraded responses, a metric is no evidence.
 _MOST_MISSING = 0.05
 
 
-def _results(path: Path) -> dict[str, Result]:
-    """Reads the file of `quartet eval`, or a run's last evaluation."""
+def _read(path: Path) -> tuple[dict[str, Result], int]:
+    """Reads the file of `quartet eval`, or a run's last evaluation and its step, if it has one."""
+    step = 0
     try:
         if path.is_dir():
             records = {line["suite"]: line for line in read_lines(RunFolder(path).evaluations)}
             if not (step := max((line["step"] for line in records.values()), default=0)):
-                raise InputError(f"{path} holds no evaluation from after training")
+                return {}, 0
             records = {suite: line for suite, line in records.items() if line["step"] == step}
-            say(f"{path} is taken at step {step}")
         else:
             records = {"": json.loads(path.read_bytes())}
-        return {result.suite: result for result in map(Result.model_validate, records.values())}
+        results = map(Result.model_validate, records.values())
+        return {result.suite: result for result in results}, step
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     except (KeyError, ValueError, RecursionError):
         raise InputError(f"{path} is not from `quartet eval`, or needs a newer Quartet") from None
+
+
+def _results(path: Path) -> dict[str, Result]:
+    results, step = _read(path)
+    if not results:
+        raise InputError(f"{path} holds no evaluation from after training")
+    if step:
+        say(f"{path} is taken at step {step}")
+    return results
 
 
 def _show(suite: str, changes: Mapping[str, Change]) -> None:
@@ -39,8 +56,7 @@ def _show(suite: str, changes: Mapping[str, Change]) -> None:
         before, by = change.before, change.by
         values = f"{before:.4f}", f"{before + by.value:.4f}", f"{by.value:+.4f}"
         interval, counts = f"{by.low:+.4f} to {by.high:+.4f}", f"{change.rose}/{change.fell}"
-        verdict = ("lower", "", "higher")[change.direction + 1]
-        rows.append((name, *values, interval, counts, verdict))
+        rows.append((name, *values, interval, counts, _VERDICTS[change.direction]))
     shared = max((change.prompts for change in changes.values()), default=0)
     say("\n".join(table([(f"{suite}, {shared} prompts in common", *_HEADINGS), *rows])))
 
@@ -88,3 +104,77 @@ def compare(before: Path, after: Path, gated: Sequence[str], tolerance: float) -
         raise InputError(f"{before} has no metric {min(unused)}")
     if faults:
         raise QuartetError(f"{after} does not pass: {'; '.join(faults)}")
+
+
+def _training_cells(run: Path) -> dict[str, str]:
+    """A single step is noisy, so each metric is a mean over the last tenth of the steps."""
+    if not (rows := list(read_lines(RunFolder(run).metrics))):
+        return {"steps": "0"}
+    last, cells = rows[-max(1, len(rows) // 10) :], {"steps": str(rows[-1].get("step", ""))}
+    is_online = any("response_length/mean" in row for row in rows)
+    for key, heading in (_ONLINE_METRICS if is_online else _OFFLINE_METRICS).items():
+        if values := [row[key] for row in last if isinstance(row.get(key), int | float)]:
+            cells[heading] = f"{fmean(values):.4f}"
+    return cells
+
+
+def _evaluation_cells(result: Result, first: Result | None) -> dict[str, str]:
+    name, heading = result.main, f"{result.suite} {result.main}"
+    if (mean := result.intervals.get(name)) is None:
+        return {}
+    cells = {heading: f"{mean.value:.4f} ({mean.low:.4f} to {mean.high:.4f})"}
+    # Evaluations with no prompt in common are shown, but not paired.
+    with contextlib.suppress(InputError):
+        if first and (change := first.changes(result).get(name)):
+            verdict = _VERDICTS[change.direction]
+            cells[f"{result.suite} change"] = f"{change.by.value:+.4f} {verdict}"
+    return cells
+
+
+def show_runs(paths: Sequence[Path]) -> None:
+    """Prints a line for each run or evaluation. A change is against the first that has a suite."""
+    absolute = [Path(os.path.abspath(path)) for path in paths]  # noqa: PTH100
+    common = os.path.commonpath([path.parent for path in absolute])
+    rows, notes, firsts = [], [], dict[str, Result]()
+    for path in absolute:
+        row = {"run": printable(name := str(path.relative_to(common)))}
+        results, step = _read(path) if path.exists() else ({}, 0)
+        row |= {} if path.is_file() else _training_cells(path)
+        if step and str(step) != row["steps"]:
+            notes.append(f"{name}: its last evaluation is from step {step}.")
+        for suite, result in results.items():
+            row |= _evaluation_cells(result, firsts.get(suite))
+            firsts.setdefault(suite, result)
+            notes += [f"{name}: {caveat}" for caveat in result.caveats()]
+        rows.append(row)
+    headings = list(dict.fromkeys(heading for row in rows for heading in row))
+    cells = [[row.get(heading, "") for heading in headings] for row in rows]
+    say("\n".join([*table([headings, *cells]), *notes]))
+
+
+def compare_all(given: Sequence[Path], gated: Sequence[str], tolerance: float) -> None:
+    """Each of `given` is an evaluation, a run or a sweep. Gates hold all to the first."""
+    paths = [run for path in given for run in runs_in(path)]
+    if len(paths) < 2:
+        raise InputError("give two or more runs or evaluations, or the folder of a sweep")
+    for path in given:
+        is_run = RunFolder(path).metrics.exists() or RunFolder(path).logs.is_dir()
+        if path in paths and not (_read(path)[0] or is_run):
+            raise InputError(f"{path} is not a run's folder; if it has stages, name one's folder")
+    first, *others = paths
+    is_pair = paths == list(given) and len(paths) == 2
+    if is_pair and (gated or any(_read(path)[0] for path in paths)):
+        compare(first, others[0], gated, tolerance)
+        return
+    show_runs(paths)
+    failures = []
+    for path in others if gated else ():
+        say()
+        try:
+            compare(first, path, gated, tolerance)
+        except InputError:
+            raise
+        except QuartetError as failure:
+            failures.append(str(failure))
+    if failures:
+        raise QuartetError("\n".join(failures))

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from quartet.concurrency import together
+from quartet.concurrency import together, until
 from quartet.errors import InputError, QuartetError
 from quartet.warm.folder import WARM_VARIABLE, WarmFolder, location
 from quartet.warm.process import NotWarm, connect, find_template, template_pid
@@ -21,7 +21,6 @@ from quartet_coordinator.cluster.launchers.env_vars import launched_environment
 from quartet_coordinator.console import say
 
 _ROLES = ("coordinator", "trainer", "rollout", "reward")
-_END_SECONDS = 10
 
 
 def _location() -> Path:
@@ -43,7 +42,7 @@ async def _warm(role: str) -> str:
     return ""
 
 
-def warm_all() -> dict[str, str]:
+def _warm_all() -> dict[str, str]:
     """Waits until each role is warm. Returns those that cannot be, with the causes."""
     causes = asyncio.run(together(map(_warm, _ROLES)))
     return {role: cause for role, cause in zip(_ROLES, causes, strict=True) if cause}
@@ -63,7 +62,7 @@ def up() -> None:
                     start_new_session=True,
                 )
                 lock.write(str(holder.pid))
-        cold = warm_all()
+        cold = _warm_all()
         if len(cold) == len(_ROLES):
             _end(folder)
             raise QuartetError(f"nothing can be kept warm: {cold['coordinator']}")
@@ -71,6 +70,13 @@ def up() -> None:
         say(f"The {role} will start cold: {cause}")
     roles = ", ".join(role for role in _ROLES if role not in cold)
     say(f"{'Already warm' if was_up else 'Warm'}: {roles}. Runs use them until `quartet down`.")
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    """A container's first process may never collect those that have ended."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def _end(folder: WarmFolder) -> None:
@@ -83,7 +89,7 @@ def _end(folder: WarmFolder) -> None:
         with contextlib.suppress(psutil.NoSuchProcess):
             processes.append(process := psutil.Process(pid))
             process.kill()
-    psutil.wait_procs(processes, _END_SECONDS)
+    asyncio.run(until(lambda: not any(map(_is_alive, processes))))
     shutil.rmtree(folder.path, ignore_errors=True)
 
 

@@ -56,8 +56,7 @@ class _Templates:
             self._say(f"cold: {error}")
             return None
         if template:
-            new = f"warm from now on, with libraries imported {template.why_new}"
-            self._say(new if template.why_new else "warm")
+            self._say(f"warm, after {template.delay}" if template.delay else "warm")
         return template
 
     def _say(self, text: str) -> None:
