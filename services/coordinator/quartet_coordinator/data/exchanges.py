@@ -144,7 +144,7 @@ def pair_of(row: Row, encoder: Encoder) -> tuple[Content, Content, Content]:
     parts: tuple[Content, Content, Content]
     if encoder.is_templated(better) and encoder.is_templated(worse):
         parts = _split_templated(str(better), str(worse), encoder)
-    elif encoder.chat:
+    elif encoder.chat or (encoder.is_bidirectional and not isinstance(better, str)):
         better = as_conversation(better, row.key("chosen_key"))
         parts = split_transcripts(better, as_conversation(worse, row.key("rejected_key")))
     else:

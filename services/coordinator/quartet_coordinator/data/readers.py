@@ -9,6 +9,7 @@ import numpy as np
 
 from quartet.chat.messages import Message, is_trained, with_answer
 from quartet.chat.plain_text import as_text
+from quartet.chat.scored_text import framed
 from quartet.client.types import Prompt, Tokens
 from quartet.errors import BadRow, TemplateError
 from quartet.graders.steps import encode_steps
@@ -209,7 +210,7 @@ def _as_scored(encoder: Encoder, prompt: Content, response: Content) -> Tokens:
     if len(ids) > encoder.max_length and encoder.data.overlong == "drop":
         raise Skip(f"over {encoder.max_length} tokens")
     # A scorer, too, keeps the end of an overlong text.
-    return Tokens.of(ids[-encoder.max_length :], [0])
+    return Tokens.of(framed(ids, encoder.frame, encoder.max_length)[0], [0])
 
 
 def comparisons(row: Row, encoder: Encoder) -> Reading[Example]:
