@@ -7,6 +7,7 @@ import hashlib
 import itertools
 import json
 import os
+import shutil
 import sys
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping, Sequence
@@ -19,6 +20,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from quartet.errors import InputError
 from quartet.pretrained import pin_revision
+from quartet_coordinator.cli.input_models import InputModels
 from quartet_coordinator.cli.job_record import CodeChange, JobRecord
 from quartet_coordinator.cli.process import run_logged
 from quartet_coordinator.cluster.cluster import Cluster
@@ -35,7 +37,7 @@ from quartet_coordinator.settings.schema import Config
 from quartet_coordinator.sizing.roles import Roles
 from quartet_coordinator.sizing.workload import StepShape, Workload
 from quartet_coordinator.storage.code import ACCEPT_OPTION, changed_files, have_changed
-from quartet_coordinator.storage.folder import RunFolder
+from quartet_coordinator.storage.folder import INPUT_MODELS, RunFolder
 from quartet_coordinator.storage.permissions import restrict
 
 Record = Mapping[str, Any]
@@ -72,6 +74,7 @@ def batch_config(
     config = job_config(job, raw, overrides, out.parent / f".{out.name}.job")
     # A job that resumes must tokenise as it began: at its model's commit, and on its date.
     earlier = JobRecord.read(Path(config.run.dir)) if _has_lines(out) else None
+    config = InputModels(Path(config.run.dir), resumes=bool(earlier)).resolve(config)
     if earlier and earlier.commit and earlier.settings["model"]["name"] == config.model.name:
         pin_revision(config.model.name, earlier.commit)
     return config.dated((earlier and earlier.template_date) or datetime.now())
@@ -213,6 +216,7 @@ class Job:
             restrict(self._out, self._folder.mask)
             if done < len(self.store):
                 run_logged(self._folder, work)
+            shutil.rmtree(self._folder.path / INPUT_MODELS, ignore_errors=True)
         say(f"{len(self.store) * self._lines_per_row} lines are in {self._out}")
 
     async def _results(self, worker: Worker, done: int) -> AsyncIterator[Iterator[str]]:

@@ -16,6 +16,7 @@ from quartet.client.types import Prompt, SampleRequest, seeds
 from quartet.errors import BadRow
 from quartet_coordinator.cli.batch_job import job_config
 from quartet_coordinator.cli.generate import sampling_of
+from quartet_coordinator.cli.input_models import with_temporary_models
 from quartet_coordinator.cli.process import run_logged
 from quartet_coordinator.config.load import anchored
 from quartet_coordinator.console import printable, say
@@ -96,8 +97,9 @@ def chat(model: str, overrides: Sequence[str]) -> None:
     }
     folder = RunFolder(Path(tempfile.gettempdir(), f"quartet-chat-{secrets.token_hex(4)}"))
     config = job_config("generate", raw, overrides, folder.path)
-    encoder = Encoder.of(config)
-    folder.path.mkdir(mode=0o700)
-    with contextlib.suppress(KeyboardInterrupt):
-        run_logged(folder, lambda: _converse(config, encoder, folder))
+    with with_temporary_models(config) as config:
+        encoder = Encoder.of(config)
+        folder.path.mkdir(mode=0o700)
+        with contextlib.suppress(KeyboardInterrupt):
+            run_logged(folder, lambda: _converse(config, encoder, folder))
     shutil.rmtree(folder.path)

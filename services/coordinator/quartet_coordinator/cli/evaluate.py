@@ -1,12 +1,8 @@
 """`quartet eval`: one suite, on a model, a checkpoint or a file of answers."""
 
-import contextlib
 import json
-import re
 import shutil
-import subprocess
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +11,7 @@ from quartet.errors import InputError, QuartetError
 from quartet.files import write_durably
 from quartet.model_files import fingerprint
 from quartet_coordinator.cli.batch_job import job_config
+from quartet_coordinator.cli.input_models import InputModels
 from quartet_coordinator.cli.process import run_logged
 from quartet_coordinator.cli.score import scorer_table
 from quartet_coordinator.config.load import anchored
@@ -31,7 +28,6 @@ from quartet_coordinator.settings.agents import FrozenConfig
 from quartet_coordinator.settings.schema import Config
 from quartet_coordinator.sizing.roles import scoring_roles
 from quartet_coordinator.sizing.workload import StepShape, Workload
-from quartet_coordinator.storage.checkpoints import Checkpoints
 from quartet_coordinator.storage.folder import RunFolder
 from quartet_coordinator.storage.permissions import data_mask, masked, privacy_mask
 from quartet_coordinator.storage.provenance import pinned
@@ -53,33 +49,6 @@ class Request:
     overrides: Sequence[str]
 
 
-@contextlib.contextmanager
-def _as_model(name: str, folder: RunFolder) -> Iterator[str]:
-    """Yields a model folder or hub id for `name`, which may be a run or one of its checkpoints."""
-    path, options = Path(name).resolve(), ["--merged"]
-    if (match := re.fullmatch(r"step-(\d+)", path.name)) and (path / "manifest.json").exists():
-        path, options = path.parents[1], [*options, f"--step={int(match[1])}"]
-    elif (path / "model/config.json").exists():
-        name = str(path / "model")
-    elif (path / "model").is_dir():
-        latest = Checkpoints(RunFolder(path).checkpoints, 1).latest()
-        if not (latest and latest.exported):
-            raise InputError(f"the adapter in {name} is of an earlier step; name one checkpoint")
-    if len(options) == 1 and not Path(name, "checkpoints").is_dir():
-        yield name
-        return
-    exported = folder.path / "exported"
-    shutil.rmtree(exported, ignore_errors=True)
-    command = [sys.executable, "-P", "-m", "quartet_coordinator", "export", str(path), *options]
-    done = subprocess.run([*command, f"--out={exported}"], capture_output=True, text=True)
-    if done.returncode:
-        raise QuartetError(done.stderr.removeprefix("error: ").strip())
-    try:
-        yield str(exported)
-    finally:
-        shutil.rmtree(exported, ignore_errors=True)
-
-
 def _config(request: Request, model: str | None, folder: Path) -> Config:
     suite = {key: value for key, value in request.suite.items() if value is not None}
     suite |= {k: anchored(suite[k], "eval.suites.data") for k in suite.keys() & {"data", "against"}}
@@ -92,7 +61,7 @@ def _config(request: Request, model: str | None, folder: Path) -> Config:
         raw["frozen"] = [{"name": "judge", "model": name, "max_new_tokens": 1024, **where}]
         suite["judge"] = "judge"
     raw["model"] = {"name": model or _NO_MODEL}
-    config = job_config("eval", raw, request.overrides, folder)
+    config = InputModels(folder).resolve(job_config("eval", raw, request.overrides, folder))
     if model or not config.colocated_models:
         return config
     # With nothing to sample, the judge is the one model that a replica holds.
@@ -213,9 +182,9 @@ def evaluate(request: Request, out: Path) -> None:
         except (OSError, ValueError):
             raise InputError(f"{out} exists, and is no evaluation; choose another --out") from None
     folder = RunFolder(out.resolve().parent / f".{out.name}.job")
-    with folder.lock(), contextlib.ExitStack() as stack:
-        model = request.model and stack.enter_context(_as_model(request.model, folder))
-        config = _config(request, model and anchored(model, "model.name"), folder.path)
+    with folder.lock():
+        model = request.model and anchored(request.model, "model.name")
+        config = _config(request, model, folder.path)
         job = EvalJob(config, request.responses, folder)
         folder.protect(config)
         try:

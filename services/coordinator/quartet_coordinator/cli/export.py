@@ -20,7 +20,7 @@ from quartet_coordinator.sizing.placement import Placement
 from quartet_coordinator.sizing.workload import StepShape, Workload
 from quartet_coordinator.storage.adapter_base import link_base
 from quartet_coordinator.storage.checkpoints import Checkpoints, RunState
-from quartet_coordinator.storage.folder import RunFolder
+from quartet_coordinator.storage.folder import RunFolder, link_tree
 from quartet_coordinator.storage.provenance import revisions
 
 
@@ -64,16 +64,13 @@ def export(run: Path, out: Path, step: int | None, adapter: bool | None, *, best
     if adapter and not stored.model.lora_rank:
         raise InputError(f"{run} trained the whole model, so it has no adapter")
     trust_code(stored.model.trust_remote_code)
-    revisions(_only_the_policy(stored), state.models)
+    revisions(_only_the_policy(stored), folder.moves(stored).of_keys(state.models))
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         scratch = RunFolder(Path(tempfile.mkdtemp(prefix=".export-", dir=out.parent)).resolve())
         try:
             # The files are linked or copied, since a live run prunes its checkpoints.
-            source = checkpoints.folder(state.step) / "trainer"
-            same_disk = source.stat().st_dev == scratch.path.stat().st_dev
-            take = os.link if same_disk else shutil.copyfile
-            shutil.copytree(source, scratch.checkpoints, copy_function=take)
+            link_tree(checkpoints.folder(state.step) / "trainer", scratch.checkpoints)
             config = _for_one_cpu(stored, scratch.path, adapter)
             config = config.with_tokens(TokenPlan(trained=state.trained_tokens))
             os.environ["CUDA_VISIBLE_DEVICES"] = ""

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from quartet.errors import InputError
+from quartet_coordinator.cli.input_models import with_temporary_models
 from quartet_coordinator.config.stages import Stage
 from quartet_coordinator.console import say, table
 from quartet_coordinator.runtime.preflight import read_dataset
@@ -99,4 +100,5 @@ def plan(stages: Sequence[Stage], gpu: str | None, gpus: int | None, tokens: int
     for stage in stages:
         if stage.name:
             say(f"\n== stage {stage.name}")
-        say("\n".join(_lines(stage.preview, hardware, count, tokens)))
+        with with_temporary_models(stage.preview) as config:
+            say("\n".join(_lines(config, hardware, count, tokens)))

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from quartet.pretrained import load_config
 from quartet.v1 import reward_pb2 as pb
 from quartet_coordinator.cli.batch_job import Job, Record, Worker, batch_config
 from quartet_coordinator.config.load import anchored
@@ -22,7 +21,6 @@ def scorer_table(model: str, label: str | None) -> dict[str, object]:
         return {"rule": model.removeprefix("rule:")}
     if ".py:" in model:
         return {"function": anchored(model, "rewards.function")}
-    load_config(model)
     return {"model": anchored(model, "rewards.model"), "label": label}
 
 

@@ -26,6 +26,7 @@ with importing_without_torch():
     from quartet.rpc.peer import ServiceError
     from quartet.telemetry.spans import span
     from quartet.url_secrets import hide_secrets
+    from quartet_coordinator.cli.input_models import InputModels
     from quartet_coordinator.cli.process import run_logged
     from quartet_coordinator.cli.streams import guard_standard_streams, on_closed_pipe
     from quartet_coordinator.config.load import anchored, dotted, make_config
@@ -143,13 +144,11 @@ def _hold_session(connection: socket.socket) -> None:
     _, _, arguments = pipe.decode(connection.recv(size, socket.MSG_WAITALL))
     scratch = Path(f".quartet-session-{secrets.token_hex(4)}").resolve()
     config = _config(arguments["model"], arguments["settings"], scratch)
-    host, folder = (
-        _Host(connection, config, arguments["reference"]),
-        RunFolder(Path(config.run.dir)),
-    )
+    folder = RunFolder(Path(config.run.dir))
     if folder.has_progress():
         raise InputError(f"{folder.path} holds a run; choose another run.dir")
     try:
+        host = _Host(connection, InputModels(folder.path).resolve(config), arguments["reference"])
         with folder.lock():
             run_logged(folder, lambda: host.serve(folder))
     except InputError:

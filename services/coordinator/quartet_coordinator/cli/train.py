@@ -5,22 +5,22 @@ import logging
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from datetime import datetime
 from functools import partial
 from pathlib import Path
 
 from quartet.errors import InputError, QuartetError
+from quartet_coordinator.cli.prepare import Prepared, prepared
 from quartet_coordinator.cli.process import run_logged
 from quartet_coordinator.cli.report import write_private_report
 from quartet_coordinator.config.stages import Stage
 from quartet_coordinator.console import say
 from quartet_coordinator.monitoring.trackers import open_tracker
 from quartet_coordinator.runtime.preflight import Preflight
-from quartet_coordinator.settings.schema import Config
 from quartet_coordinator.storage import provenance
-from quartet_coordinator.storage.checkpoints import Checkpoints, RunState
+from quartet_coordinator.storage.checkpoints import RunState
 from quartet_coordinator.storage.code import code_digests, have_changed
 from quartet_coordinator.storage.folder import RunFolder
+from quartet_coordinator.storage.uploader import Uploader
 from quartet_coordinator.training.run import run_training
 from quartet_coordinator.training.stop import StopRequest
 
@@ -35,35 +35,43 @@ def train(
     accept_code_changes: bool = False,
 ) -> None:
     """Runs `stages`, which were selected from `all_stages`."""
-    make = partial(_preflight, accept_code_changes=accept_code_changes)
-    preflights = [
-        make(s.preview, stand_in=s.preview.model.name != s.config.model.name) for s in stages
-    ]
-    for stage, preflight in zip(stages, preflights, strict=True):
-        start, code = preflight.starting_point(), code_digests(preflight.config)
-        provenance.code_changes(preflight.folder, start.step, code, accept=accept_code_changes)
-        if not preflight.is_done(start):
-            _check_unused(stage, all_stages)
-    for stage, preflight in zip(stages, preflights, strict=True):
-        if stage.name:
-            say(f"\n== stage {stage.name}")
-        if dry_run:
-            say("\n".join([*preflight.describe(preflight.starting_point()), *preflight.preview()]))
-        else:
-            _train(preflight if stage.config == stage.preview else make(stage.config))
+    with contextlib.ExitStack() as stack:
+
+        def prepare(stage: Stage) -> tuple[Prepared, bool]:
+            """Also returns whether it has the real models. A store may just have brought them."""
+            used = (other for other in all_stages if other.name in stage.uses)
+            is_real = all(RunFolder(Path(other.config.run.dir)).model.exists() for other in used)
+            config = stage.config if is_real else stage.preview
+            stand_in = config.model.name != stage.config.model.name
+            run = stack.enter_context(
+                prepared(config, dry_run=dry_run, is_preview=not is_real, stand_in=stand_in)
+            )
+            preflight = replace(run.preflight, accept_code_changes=accept_code_changes)
+            return replace(run, preflight=preflight), is_real
+
+        runs = list(map(prepare, stages))
+        for stage, (run, _) in zip(stages, runs, strict=True):
+            _changed_code(run.preflight, start := run.preflight.starting_point())
+            if not run.preflight.is_done(start):
+                _check_unused(stage, all_stages)
+        for stage, (run, is_real) in zip(stages, runs, strict=True):
+            if stage.name:
+                say(f"\n== stage {stage.name}")
+            if dry_run:
+                plan = run.preflight.describe(run.preflight.starting_point())
+                say(run.shown("\n".join([*plan, *run.preflight.preview()])))
+            else:
+                _train(run if is_real else prepare(stage)[0])
 
 
-def _preflight(config: Config, *, accept_code_changes: bool, stand_in: bool = False) -> Preflight:
-    """A run that resumes must tokenise as it began: at its models' commits, and on its date."""
-    folder, date = RunFolder(Path(config.run.dir)), None
-    folder.check(config)
-    if folder.has_progress() and provenance.is_of_first_release(folder):
-        folder.require_checkpoint()
-    if state := Checkpoints(folder.checkpoints, config.train.keep_checkpoints).latest():
-        provenance.pin_hub_models(state.models)
-        date = provenance.template_date(folder)
-    preflight = Preflight.make(config.dated(date or datetime.now()), stand_in=stand_in)
-    return replace(preflight, accept_code_changes=accept_code_changes)
+def _changed_code(preflight: Preflight, start: RunState) -> list[str]:
+    # A branch that has taken no step of its own has nothing that other code would contradict.
+    accept, code = (
+        preflight.accept_code_changes or start.is_branch_point,
+        code_digests(preflight.config),
+    )
+    folder, moves = preflight.folder, preflight.moves
+    return provenance.code_changes(folder, start.step, code, accept=accept, moves=moves)
 
 
 def _check_unused(stage: Stage, all_stages: Sequence[Stage]) -> None:
@@ -75,19 +83,24 @@ def _check_unused(stage: Stage, all_stages: Sequence[Stage]) -> None:
             )
 
 
-def _train(preflight: Preflight) -> None:
-    folder = preflight.folder
-    with folder.lock():
+def _train(run: Prepared) -> None:
+    preflight, folder = run.preflight, run.preflight.folder
+    with folder.lock(), contextlib.ExitStack() as uploading:
         start, code = preflight.starting_point(), code_digests(preflight.config)
-        accept = preflight.accept_code_changes
-        changed = provenance.code_changes(folder, start.step, code, accept=accept)
+        changed = _changed_code(preflight, start)
         origin = {
             "models": start.models,
             "data": start.data_fingerprint,
+            "rows": len(preflight.dataset.train),
             "template_date": preflight.dataset.encoder.date.isoformat(),
             "code": code,
             "changed_code": changed,
         }
+        if preflight.parent and not folder.has_had_checkpoint():
+            start = preflight.parent.begin(folder, preflight.config, start, origin)
+        if run.store:
+            uploader = Uploader(folder, run.store, preflight.config.services.patience)
+            uploading.enter_context(uploader.running())
         if changed:
             say(f"{have_changed(changed)}, which {folder.provenance.name} records.")
             # The cache may hold scores that the earlier code gave.
@@ -102,7 +115,8 @@ def _train(preflight: Preflight) -> None:
                 cleanup.callback(_write_final_report, folder)
                 stop = StopRequest()
                 run_logged(folder, partial(_run, preflight, start, origin, stop, cleanup), stop)
-    say(f"The model is in {folder.model}")
+    stored = f", and in {run.store.url}/model" if run.store else ""
+    say(f"The model is in {folder.model}{stored}")
     if preflight.config.train.ema_decay:
         say("It is the moving average. The run's metrics are of the live weights, and not of it.")
 

@@ -17,6 +17,7 @@ from quartet.remote_code import trust_code
 from quartet_coordinator.algorithms import find_algorithm
 from quartet_coordinator.config.checks import check_config
 from quartet_coordinator.config.hints import hint, leaves, other_meanings
+from quartet_coordinator.config.run_names import RunName, is_url, store_url
 from quartet_coordinator.config.unused import refused_settings, value_of
 from quartet_coordinator.data.formats import is_hub_id
 from quartet_coordinator.settings.data import DatasetConfig
@@ -27,6 +28,8 @@ _SCORER_PATHS = ("function", "ca_file", "certs")
 _PATHS = {
     "extends",
     "run.dir",
+    "run.store",
+    "run.branch_from",
     "train.estimator",
     "train.loss",
     "environment.function",
@@ -45,6 +48,7 @@ MODEL_KEYS = {
     "rewards.model",
     "eval.rewards.model",
 }
+_RUN_KEYS = ("run.store", "run.branch_from")
 _FILES = ("train", "eval", "reference")
 _DATA_KEYS = {f"{table}.{key}" for table in ("data", "data.blend") for key in _FILES}
 _DATA_KEYS |= {"eval.suites.data", "eval.suites.against"}
@@ -133,6 +137,8 @@ def make_config(raw: dict[str, Any], folder: Path, origin: str, job: str = "trai
         raise InputError(f"{origin}: " + "\n".join(_explain(error))) from None
     trust_code(config.model.trust_remote_code)
     check_config(config, algorithm, job)
+    if job != "train" and (config.run.store or config.run.branch_from):
+        raise InputError("run.store and run.branch_from apply only to training")
     if refused := refused_settings(config, job):
         begun_with = _unused_at_start(config)
         for key, reason in refused.items():
@@ -150,16 +156,27 @@ def _unused_at_start(config: Config) -> list[tuple[str, object]]:
     return []
 
 
+def is_path_key(key: str) -> bool:
+    return key == "data.chat_template" or key in _PATHS | MODEL_KEYS | _DATA_KEYS
+
+
 def anchored(text: str, key: str, base: Path = Path()) -> str:
     """Makes a path absolute, since services and later resumes have other working folders."""
     key = re.sub(r"^stages\.[^.]+\.", "", key)
-    is_template = key == "data.chat_template" and text != "plain"
-    if not text or not (is_template or key in _PATHS | MODEL_KEYS | _DATA_KEYS):
+    if not text or not is_path_key(key) or (key, text) == ("data.chat_template", "plain"):
         return text
     if "\0" in text or len(text) > _LONGEST_PATH:
         raise InputError(f"{key} is too long for a path, or holds a NUL character")
+    if (key in MODEL_KEYS and is_url(text)) or (key in _RUN_KEYS and "://" in text):
+        return str(RunName.parse(store_url(text, key)))
     path = base / (Path(text).expanduser() if text.startswith("~/") else text)
-    may_be_id = key in MODEL_KEYS or (key in _DATA_KEYS and is_hub_id(text))
+    if key == "run.store":
+        return f"file://{os.path.realpath(path)}"
+    if key == "run.branch_from" or (key in MODEL_KEYS and not os.path.isdir(path)):  # noqa: PTH112
+        name = RunName.parse(str(path))
+        is_id = key in MODEL_KEYS and not os.path.isdir(name.run)  # noqa: PTH112
+        return text if is_id else str(RunName(os.path.realpath(name.run), name.step))
+    may_be_id = key in _DATA_KEYS and is_hub_id(text)
     return text if may_be_id and not os.path.isdir(path) else os.path.realpath(path)  # noqa: PTH112
 
 

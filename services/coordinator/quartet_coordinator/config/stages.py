@@ -61,12 +61,15 @@ def load_stages(path: Path, overrides: Sequence[str]) -> list[Stage]:
     values = tables.values() if isinstance(tables, dict) else ()
     if not (values and all(isinstance(table, dict) for table in values)):
         raise InputError(f"{path} should give its stages as [stages.NAME] tables")
+    store = None
     if isinstance(raw.get("run"), dict):
-        home = Path(str(raw["run"].pop("dir", home)))
+        home, store = Path(str(raw["run"].pop("dir", home))), raw["run"].get("store")
     stages: dict[str, Stage] = {}
     for name, table in tables.items():
         if not re.fullmatch(r"[\w-]+", name):
             raise InputError(f"{path}: a stage's name is its folder's, so it cannot be {name!r}")
+        if isinstance(store, str):
+            raw["run"]["store"] = f"{store}/{name}"
         stages[name] = _stage(name, load.merged(raw, table), home, stages, f"{path}, stage {name}")
     if len({stage.config.model.trust_remote_code for stage in stages.values()}) > 1:
         raise InputError(

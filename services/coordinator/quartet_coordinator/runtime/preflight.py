@@ -21,6 +21,7 @@ from quartet_coordinator.data.dataset import Dataset
 from quartet_coordinator.data.schedule import Schedule
 from quartet_coordinator.data.summary import findings, first_example, length_distribution
 from quartet_coordinator.evaluation.runner import BenchmarkRunner, BenchmarkSettings
+from quartet_coordinator.runtime.branch import Parent
 from quartet_coordinator.runtime.trained_tokens import describe_tokens, plan_tokens
 from quartet_coordinator.scoring.scorers import check_custom
 from quartet_coordinator.settings.agents import environment_title
@@ -35,6 +36,7 @@ from quartet_coordinator.storage.checkpoints import Checkpoints, RunState
 from quartet_coordinator.storage.code import ACCEPT_OPTION
 from quartet_coordinator.storage.first_release import first_release_fingerprint
 from quartet_coordinator.storage.folder import RunFolder
+from quartet_coordinator.storage.moves import Moves
 from quartet_coordinator.storage.provenance import revisions, wrote_in_first_release
 
 
@@ -90,10 +92,11 @@ class Preflight:
     schedule: Schedule
     checkpoints: Checkpoints
     benchmarks: list[BenchmarkRunner]
+    parent: Parent | None  # This is set for a branch that has yet to begin.
     accept_code_changes: bool = False
 
     @classmethod
-    def make(cls, config: Config, *, stand_in: bool = False) -> Self:
+    def make(cls, config: Config, *, stand_in: bool = False, parent: Parent | None = None) -> Self:
         """With `stand_in`, the model is a placeholder for one that an earlier stage will train."""
         folder = RunFolder(Path(config.run.dir))
         folder.check(config)
@@ -109,7 +112,7 @@ class Preflight:
             dataset.max_length = max(dataset.max_length, benchmark.longest(dataset.encoder))
         checkpoints = Checkpoints(folder.checkpoints, config.train.keep_checkpoints)
         if not stand_in:
-            latest = checkpoints.latest()
+            latest = parent.state if parent else checkpoints.latest()
             earlier = latest.trained_tokens if latest else None
             config = config.with_tokens(plan_tokens(config, dataset.encoder, earlier))
         workload = Workload.of(config, StepShape.in_data(config, dataset))
@@ -120,14 +123,28 @@ class Preflight:
             dataset.train, size, config.train, seed=seed, shuffle=shuffle, samples=samples
         )
         return cls(
-            config, algorithm, folder, workload, layout, dataset, schedule, checkpoints, benchmarks
+            config,
+            algorithm,
+            folder,
+            workload,
+            layout,
+            dataset,
+            schedule,
+            checkpoints,
+            benchmarks,
+            parent,
         )
 
     def starting_point(self) -> RunState:
         """Returns the latest checkpoint's state, with the fingerprints as they are made today."""
         config, fingerprint = self.config, self.dataset.fingerprint()
         learner = LearnerState(kl_coef=config.train.kl_coef)
-        state = self.checkpoints.latest() or RunState(data_fingerprint=fingerprint, learner=learner)
+        if state := self.checkpoints.latest():
+            state = state.model_copy(update={"models": self.moves.of_keys(state.models)})
+        elif self.parent:
+            state = self._branch_point(self.parent)
+        else:
+            state = RunState(data_fingerprint=fingerprint, learner=learner)
         if state.data_fingerprint != fingerprint:
             self._check_changed_data(state)
         if self.steps(state) < state.step:
@@ -142,6 +159,19 @@ class Preflight:
             "heads": self.dataset.heads,
         }
         return state.model_copy(update=current)
+
+    @property
+    def moves(self) -> Moves:
+        return self.folder.moves(self.config) if self.folder.has_progress() else Moves()
+
+    def _branch_point(self, parent: Parent) -> RunState:
+        state = parent.starting_point(self.config, self.dataset)
+        if self.steps(state) <= state.step:
+            raise InputError(
+                f"the branch begins after step {state.step} of {parent.name}, and has no step "
+                "left; raise train.steps or train.epochs, which include the parent's"
+            )
+        return state
 
     def _check_changed_data(self, state: RunState) -> None:
         """Refuses changed data, unless release 0.1.0 only tokenised it differently."""
@@ -193,6 +223,13 @@ class Preflight:
         resuming = f", resuming after step {start.step}" if start.step else ""
         lines.append(f"services {', '.join(places)}")
         lines += [f"layout   {reason}" for reason in self.layout.reasons]
+        if parent := self.parent:
+            resuming = f", a branch of {parent.name} after step {start.step}"
+            lines += [f"differs  {change}" for change in parent.changes]
+            if not parent.keeps_place(config, self.dataset):
+                lines.append("differs  the data, which is therefore read from its start")
+        if config.run.store:
+            lines.append(f"store    {config.run.store}")
         return [*lines, f"folder   {self.folder.path}{resuming}"]
 
     def preview(self) -> list[str]:

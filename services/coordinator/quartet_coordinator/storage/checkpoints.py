@@ -49,6 +49,7 @@ class RunState(_Versioned, frozen=True):
     unrecorded: dict[str, int | float] = {}  # These are metrics of a step still to be evaluated.
     best: BestMetric | None = None  # This is the best evaluation so far.
     exported: bool = False  # If so, model/ holds this step's policy.
+    is_branch_point: bool = False  # If so, the checkpoint was taken from another run.
     trained_tokens: list[int] = []  # The adapter holds these tokens' embeddings.
     # These describe a reward model, whose offsets are measured when a run ends.
     heads: list[str] = []
@@ -68,6 +69,9 @@ class Checkpoints:
 
     def folder(self, step: int) -> Path:
         return self._root / f"step-{step:08}"
+
+    def manifest(self, step: int) -> Path:
+        return self.folder(step) / _MANIFEST
 
     @property
     def steps(self) -> list[int]:
@@ -97,7 +101,7 @@ class Checkpoints:
         return max((saved for saved in self.steps if saved <= step), default=None)
 
     def read(self, step: int) -> RunState:
-        path = self.folder(step) / _MANIFEST
+        path = self.manifest(step)
         try:
             version = _Versioned.model_validate_json(path.read_bytes()).format_version
             if version > FORMAT_VERSION:
@@ -119,7 +123,7 @@ class Checkpoints:
         """In the `background`, a failure is only reported: the checkpoint before is still good."""
         await self.settle()
         if state.step in self.steps:
-            write_durably(self.folder(state.step) / _MANIFEST, seal(state.model_dump()))
+            write_durably(self.manifest(state.step), seal(state.model_dump()))
             return
         # A trainer that was given up for lost may still be writing to an earlier staging folder.
         staging = self._root / f".saving-{secrets.token_hex(4)}"

@@ -9,11 +9,12 @@ from quartet.errors import InputError
 _SCHEME = re.compile(r"[A-Za-z][\w+.:-]+:")
 
 
-def local_output(path: Path, setting: str) -> Path:
+def local_output(
+    path: Path,
+    setting: str,
+    advice: str = "mount that storage, or copy the result there afterwards",
+) -> Path:
     """Refuses a URL, and expands a `~/` that the shell left alone, as in `--out=~/file`."""
     if scheme := next(filter(_SCHEME.fullmatch, path.parts), None):
-        raise InputError(
-            f"{setting} is a URL ({scheme}//...), but Quartet writes only to local paths; "
-            "mount that storage, or copy the result there afterwards"
-        )
+        raise InputError(f"{setting} is a URL ({scheme}//...), but must be a local path; {advice}")
     return path.expanduser() if path.parts[:1] == ("~",) else path

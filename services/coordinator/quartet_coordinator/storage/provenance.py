@@ -17,7 +17,9 @@ from quartet.v1.info_pb2 import DescribeResponse
 from quartet_coordinator.settings.schema import Config
 from quartet_coordinator.storage.code import ACCEPT_OPTION, CodeDigests, changed_files, have_changed
 from quartet_coordinator.storage.folder import RunFolder
+from quartet_coordinator.storage.moves import Moves
 
+_NO_MOVES = Moves()
 _LOGGED_START = re.compile(rb"^(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d),\d+ INFO \S+: method ", re.M)
 
 
@@ -92,7 +94,9 @@ def template_date(folder: RunFolder) -> datetime | None:
     return None
 
 
-def code_changes(folder: RunFolder, step: int, code: CodeDigests, *, accept: bool) -> list[str]:
+def code_changes(
+    folder: RunFolder, step: int, code: CodeDigests, *, accept: bool, moves: Moves = _NO_MOVES
+) -> list[str]:
     """Returns the files that have changed since the run was last started.
 
     Changes are refused, unless the user accepts them or they restore the code that led to `step`.
@@ -100,9 +104,9 @@ def code_changes(folder: RunFolder, step: int, code: CodeDigests, *, accept: boo
     entries = [entry for entry in read_entries(folder) if "code" in entry]
     if not (step and entries):
         return []
-    changed = changed_files(entries[-1]["code"], code)
+    changed = changed_files(moves.of_code(entries[-1]["code"]), code)
     earlier = [entry["code"] for entry in entries if entry["after_step"] < step]
-    restored = earlier and not changed_files(earlier[-1], code)
+    restored = earlier and not changed_files(moves.of_code(earlier[-1]), code)
     if changed and not (accept or restored):
         raise InputError(
             f"{have_changed(changed)} since {folder.path} was trained up to step {step}. Restore "

@@ -51,6 +51,8 @@ class Checkpointer:
         if not self._state.step:
             return
         self._folder.check_claim()
+        if self._folder.eviction:
+            raise self._folder.eviction
         state = self._state.snapshot().model_copy(update=known)
         log.info("step %d: saving", self._state.step)
         with span("checkpoint"):

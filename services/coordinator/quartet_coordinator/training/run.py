@@ -20,6 +20,7 @@ from quartet_coordinator.console import report, say
 from quartet_coordinator.environments.runner import EnvironmentRunner
 from quartet_coordinator.environments.workers import WorkerPool
 from quartet_coordinator.evaluation.suites.base import Graders
+from quartet_coordinator.evaluation.tracked import comparable
 from quartet_coordinator.monitoring.alerts.detectors import DetectorSettings
 from quartet_coordinator.monitoring.alerts.watchdog import StoppedByAlert, Watchdog
 from quartet_coordinator.monitoring.progress import ProgressDisplay
@@ -30,7 +31,7 @@ from quartet_coordinator.sizing.fit import TRAINERS
 from quartet_coordinator.sizing.roles import uses_reference
 from quartet_coordinator.storage.checkpoints import DamagedCheckpoint, RunState
 from quartet_coordinator.storage.code import code_digests, require_unchanged
-from quartet_coordinator.storage.journal import Journal
+from quartet_coordinator.storage.journal import Journal, read_lines
 from quartet_coordinator.storage.provenance import record
 from quartet_coordinator.training import loop
 from quartet_coordinator.training.batches import (
@@ -142,6 +143,8 @@ class _Run:
         samples = self.preflight.algorithm.samples
         with span("begin"):
             await hooks.begin(samples=samples)
+            if state.start.is_branch_point:
+                await self._evaluate_branch_point(hooks)
         try:
             with hooks.display.showing(), self.stop.watching():
                 async with checkpointer.saving_at_the_end(self.stop):
@@ -169,6 +172,20 @@ class _Run:
                 schedule, journal = self.preflight.schedule, state.recorder.journal
                 await show_before_and_after(schedule, journal, hooks.evaluator, state.step)
 
+    @property
+    def _conditions(self) -> str:
+        preflight = self.preflight
+        return conditions(preflight.config, preflight.dataset, preflight.benchmarks)
+
+    async def _evaluate_branch_point(self, hooks: Hooks) -> None:
+        """A branch that is evaluated otherwise than its parent needs a baseline of its own."""
+        step, current = hooks.state.step, self._conditions
+        earlier = read_lines(self.preflight.folder.evaluations)
+        if not any(comparable(record["conditions"], current) for record in earlier):
+            evaluation = await hooks.evaluator.evaluate(step)
+            hooks.state.recorder.add_results(step, evaluation.results)
+            hooks.display.held_out(evaluation.metrics, "at the branch point")
+
     def _build(self, start: RunState) -> Hooks:
         preflight, services, session = self.preflight, self.services, self.services.session
         config, folder, dataset = preflight.config, preflight.folder, preflight.dataset
@@ -191,7 +208,7 @@ class _Run:
             ahead = 1 if session.trainers["trainer"].loaded.devices[0].gpu else 0
             queues, measurer = self.status.queues, learner
             batches = OfflineSource(preflight.schedule, start, ahead, queues, learner.precomputer)
-        settings = EvalSettings.of(config, conditions(config, dataset, preflight.benchmarks))
+        settings = EvalSettings.of(config, self._conditions)
         benchmarks = {}
         for benchmark in preflight.benchmarks:
             judge = services.frozen.get(benchmark.suite.judge or "")
