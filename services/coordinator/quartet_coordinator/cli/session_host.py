@@ -14,8 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from quartet_coordinator.cli.errors import importing_without_torch
+from quartet_coordinator.cli.stand_in import hand_over
 
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+if __name__ == "__main__":
+    hand_over("quartet_coordinator.cli.session_host")
 with importing_without_torch():
     import grpc
 
