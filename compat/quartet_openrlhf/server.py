@@ -41,12 +41,14 @@ def _samples(body: Any) -> list[pb.Sample]:
         raise ValueError
     prompts = body.get("prompts") or [""] * len(queries)
     labels = body.get("labels") or [None] * len(queries)
+    rows = body.get("rows") or [{}] * len(queries)
     samples = []
-    for query, prompt, label in zip(queries, prompts, labels, strict=True):
+    for query, prompt, label, row in zip(queries, prompts, labels, rows, strict=True):
         opening = prompt if query.startswith(prompt) else ""
         response = query.removeprefix(opening)
         texts = {"rendered_prompt": opening, "rendered_response": response, "response": response}
-        samples.append(pb.Sample(prompt=prompt, label_json=json.dumps(label), **texts))
+        values = {"label_json": json.dumps(label), "row_json": json.dumps(dict(row))}
+        samples.append(pb.Sample(prompt=prompt, **texts, **values))
     return samples
 
 
@@ -61,7 +63,7 @@ async def serve(scorer: Scorer, address: str) -> None:
             ) from None
         results = [to_result("", outcome) for outcome in await scorer.score(samples)]
         if errors := [result.error for result in results if not result.HasField("reward")]:
-            raise web.HTTPInternalServerError(text=errors[0])
+            raise web.HTTPInternalServerError(text=errors[0] or "the reward does not apply")
         rewards = [result.reward for result in results]
         names = [set(result.details) for result in results]
         shared = set.intersection(*names) if names else set()

@@ -3,7 +3,10 @@
 import functools
 from collections.abc import Callable, Mapping
 from importlib.metadata import entry_points
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from quartet.rewards.function import RewardFunction
 
 
 class Dialect:
@@ -22,6 +25,10 @@ class Dialect:
         """Adapts the object that a user's file calls `name` to the form that Quartet calls."""
         return loaded
 
+    def reward(self, function: Callable[..., Any], name: str) -> "RewardFunction | None":
+        """Returns how to call a reward function, if its parameters show it to be this system's."""
+        return None
+
     def amend_config(self, config: Any) -> None:
         """Changes another system's reward-model config so that it loads as a classifier's.
 
@@ -34,3 +41,9 @@ class Dialect:
 def dialects() -> list[Dialect]:
     entries = sorted(entry_points(group="quartet.dialects"), key=lambda entry: entry.name)
     return [entry.load()() for entry in entries]
+
+
+def adapted(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    for dialect in dialects():
+        function = dialect.function(function, name)
+    return function

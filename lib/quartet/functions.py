@@ -11,7 +11,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any, Self
 
-from quartet.dialects import dialects
+from quartet.dialects import adapted, dialects
 from quartet.errors import InputError, summary
 from quartet.local_imports import local_sources
 from quartet.v1 import types_pb2
@@ -99,13 +99,15 @@ class FunctionFile:
         paths = _modules_from(self.path.parent).values()
         return {str(path): hashlib.sha256(path.read_bytes()).hexdigest() for path in paths}
 
-    def load(self) -> Callable[..., Any]:
+    def find(self) -> Callable[..., Any]:
         function: Callable[..., Any] | None = getattr(self.import_module(), self.name, None)
         if not callable(function):
             raise InputError(f"{self.path} has no function {self.name}")
-        for dialect in dialects():
-            function = dialect.function(function, self.name)
         return function
+
+    def load(self) -> Callable[..., Any]:
+        """Returns the function in Quartet's form, even if it was written for another system."""
+        return adapted(self.find(), self.name)
 
     def describe(self, error: BaseException) -> str:
         frames = traceback.extract_tb(error.__traceback__)

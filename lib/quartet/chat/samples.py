@@ -12,23 +12,23 @@ def _json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str) if value else ""
 
 
-def _chat_message(message: Message) -> pb.ChatMessage:
+def chat_message(message: Message) -> pb.ChatMessage:
     others = {k: v for k, v in message.items() if k not in ("role", "content", "weight")}
     return pb.ChatMessage(
         role=message["role"], content=message["content"], fields_json=_json(others)
     )
 
 
-def _message(given: pb.ChatMessage) -> Message:
+def message_of(given: pb.ChatMessage) -> Message:
     others = json.loads(given.fields_json) if given.fields_json else {}
     return {"role": given.role, "content": given.content, **others}
 
 
 def sample_of(before: Conversation, response: str | Message, **fields: Any) -> pb.Sample:
     """Builds the sample for a response to a conversation. `fields` sets its other fields."""
-    whole = None if isinstance(response, str) else _chat_message(response)
+    whole = None if isinstance(response, str) else chat_message(response)
     return pb.Sample(
-        messages=list(map(_chat_message, before.messages)),
+        messages=list(map(chat_message, before.messages)),
         tools_json=_json(list(before.tools)),
         chat_template_kwargs_json=_json(dict(before.variables)),
         response=response if isinstance(response, str) else as_text(response),
@@ -39,7 +39,7 @@ def sample_of(before: Conversation, response: str | Message, **fields: Any) -> p
 
 def messages_of(sample: pb.Sample) -> Messages:
     """Returns the turns before the response. A plain prompt is a single user turn."""
-    return list(map(_message, sample.messages)) or [{"role": "user", "content": sample.prompt}]
+    return list(map(message_of, sample.messages)) or [{"role": "user", "content": sample.prompt}]
 
 
 def conversation_of(sample: pb.Sample) -> Conversation:
@@ -49,5 +49,5 @@ def conversation_of(sample: pb.Sample) -> Conversation:
 
 def response_of(sample: pb.Sample) -> Message:
     if sample.HasField("response_message"):
-        return _message(sample.response_message)
+        return message_of(sample.response_message)
     return {"role": "assistant", "content": sample.response}

@@ -26,6 +26,7 @@ class Prompt:
     marked_ids: Sequence[int] = ()  # as in `GroupRequest`
     tools: Schemas = ()
     variables: Mapping[str, Any] = field(default_factory=dict)  # the row's, for the chat template
+    row_json: str = ""  # as in `Sample`; empty if no scorer or environment could read it
 
     @property
     def conversation(self) -> Conversation:

@@ -171,6 +171,7 @@ class Episode:
         self.rendered: str = start["rendered"]  # as the policy would see it
         self.policy = Policy(**start["policy"])
         self.label: Any = start["label"]
+        self.row: dict[str, Any] = start["row"]  # all its columns
         self.held_out: bool = start["held_out"]
         self.random = random.Random(start["seed"])  # A group's episodes share the seed.
         self._ask = ask

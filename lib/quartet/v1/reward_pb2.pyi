@@ -67,6 +67,13 @@ class Sample(_message.Message):
     TOOLS_JSON_FIELD_NUMBER: _builtins.int
     CHAT_TEMPLATE_KWARGS_JSON_FIELD_NUMBER: _builtins.int
     RESPONSE_MESSAGE_FIELD_NUMBER: _builtins.int
+    ROW_JSON_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    PLAIN_RESPONSE_FIELD_NUMBER: _builtins.int
+    PARSED_RESPONSE_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
+    STEPS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """An id that is unique in the request."""
     prompt: _builtins.str
@@ -85,6 +92,20 @@ class Sample(_message.Message):
     """The schemas of the conversation's tools as a JSON list, in OpenAI's form. Empty if it has none."""
     chat_template_kwargs_json: _builtins.str
     """The row's own variables for a chat template, as a JSON object. Empty if it has none."""
+    row_json: _builtins.str
+    """The row's columns as a JSON object. A column that only other rows have is null, and so are
+    bytes and numbers that are not finite. Empty if no row gave the prompt.
+    """
+    group: _builtins.int
+    """The responses to one prompt in one step share this, and come in one call if its size allows.
+    It is unset for a response that the data gave.
+    """
+    plain_response: _builtins.str
+    """The response without any special tokens. It is unset if that is `response`."""
+    step: _builtins.int
+    """How many steps the policy had been trained for when it wrote the response."""
+    steps: _builtins.int
+    """How many steps the run has in all, or 0 outside a run."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChatMessage]:
         """The conversation before the response, if the policy saw one. If the last turn is the
@@ -96,6 +117,14 @@ class Sample(_message.Message):
         """Set if the response is a row's message with tool calls or reasoning in fields of their own.
         `response` then has those as text, in `<tool_call>` and `<think>` tags.
         """
+
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The response's tokens in the policy's vocabulary, its end token included. Empty with no policy."""
+
+    @_builtins.property
+    def parsed_response(self) -> Global___ChatMessage:
+        """The response as a message, if the policy's tokenizer has a response template that can read it."""
 
     def __init__(
         self,
@@ -110,12 +139,26 @@ class Sample(_message.Message):
         tools_json: _builtins.str = ...,
         chat_template_kwargs_json: _builtins.str = ...,
         response_message: Global___ChatMessage | None = ...,
+        row_json: _builtins.str = ...,
+        group: _builtins.int | None = ...,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        plain_response: _builtins.str | None = ...,
+        parsed_response: Global___ChatMessage | None = ...,
+        step: _builtins.int = ...,
+        steps: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["response_message", b"response_message"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_group", b"_group", "_plain_response", b"_plain_response", "group", b"group", "parsed_response", b"parsed_response", "plain_response", b"plain_response", "response_message", b"response_message"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_template_kwargs_json", b"chat_template_kwargs_json", "id", b"id", "label_json", b"label_json", "messages", b"messages", "prompt", b"prompt", "rendered_prompt", b"rendered_prompt", "rendered_response", b"rendered_response", "response", b"response", "response_message", b"response_message", "tools_json", b"tools_json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_group", b"_group", "_plain_response", b"_plain_response", "chat_template_kwargs_json", b"chat_template_kwargs_json", "group", b"group", "id", b"id", "label_json", b"label_json", "messages", b"messages", "parsed_response", b"parsed_response", "plain_response", b"plain_response", "prompt", b"prompt", "rendered_prompt", b"rendered_prompt", "rendered_response", b"rendered_response", "response", b"response", "response_message", b"response_message", "row_json", b"row_json", "step", b"step", "steps", b"steps", "token_ids", b"token_ids", "tools_json", b"tools_json"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__group: _TypeAlias = _typing.Literal["group"]  # noqa: Y015
+    _WhichOneofArgType__group: _TypeAlias = _typing.Literal["_group", b"_group"]  # noqa: Y015
+    _WhichOneofReturnType__plain_response: _TypeAlias = _typing.Literal["plain_response"]  # noqa: Y015
+    _WhichOneofArgType__plain_response: _TypeAlias = _typing.Literal["_plain_response", b"_plain_response"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__group) -> _WhichOneofReturnType__group | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__plain_response) -> _WhichOneofReturnType__plain_response | None: ...
 
 Global___Sample: _TypeAlias = Sample  # noqa: Y015
 
@@ -132,7 +175,8 @@ class ScoreRequest(_message.Message):
     """The id from LoadScorer. It is empty for a custom service, or to use a service's only --function."""
     sample_timeout_seconds: _builtins.float
     """How long a function may take for each sample, not counting the wait for a worker. One that
-    takes longer gets an `error`. 0 means 600. A custom service may ignore it.
+    takes longer gets an `error`. A function that takes batches has this long for each batch.
+    0 means 600. A custom service may ignore it.
     """
     @_builtins.property
     def samples(self) -> _containers.RepeatedCompositeFieldContainer[Global___Sample]:
@@ -179,19 +223,47 @@ class ScoreResult(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class NotesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     REWARD_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    NOT_APPLICABLE_FIELD_NUMBER: _builtins.int
     DETAILS_FIELD_NUMBER: _builtins.int
+    NOTES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The sample's id."""
     reward: _builtins.float
     """A finite number; higher is better."""
     error: _builtins.str
     """Why there is no reward."""
+    not_applicable: _builtins.bool
+    """The scorer does not apply to this sample, and adds nothing to its reward."""
     @_builtins.property
     def details(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """Other metrics to log, by name. They are not trained on."""
+
+    @_builtins.property
+    def notes(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Texts to log with the sample, by name, such as the answer that was extracted."""
 
     def __init__(
         self,
@@ -199,13 +271,15 @@ class ScoreResult(_message.Message):
         id: _builtins.str = ...,
         reward: _builtins.float = ...,
         error: _builtins.str = ...,
+        not_applicable: _builtins.bool = ...,
         details: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        notes: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "outcome", b"outcome", "reward", b"reward"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "not_applicable", b"not_applicable", "outcome", b"outcome", "reward", b"reward"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["details", b"details", "error", b"error", "id", b"id", "outcome", b"outcome", "reward", b"reward"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["details", b"details", "error", b"error", "id", b"id", "not_applicable", b"not_applicable", "notes", b"notes", "outcome", b"outcome", "reward", b"reward"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_outcome: _TypeAlias = _typing.Literal["reward", "error"]  # noqa: Y015
+    _WhichOneofReturnType_outcome: _TypeAlias = _typing.Literal["reward", "error", "not_applicable"]  # noqa: Y015
     _WhichOneofArgType_outcome: _TypeAlias = _typing.Literal["outcome", b"outcome"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_outcome) -> _WhichOneofReturnType_outcome | None: ...
 
@@ -308,22 +382,58 @@ class LoadScorerRequest(_message.Message):
 Global___LoadScorerRequest: _TypeAlias = LoadScorerRequest  # noqa: Y015
 
 @_typing.final
+class Signature(_message.Message):
+    """What a scoring function takes."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INPUTS_FIELD_NUMBER: _builtins.int
+    COLUMNS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def inputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The parts of a sample that it reads, such as `row` and `token_ids`. Others may be left out."""
+
+    @_builtins.property
+    def columns(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The columns that the data must have. `label` stands for the row's label."""
+
+    def __init__(
+        self,
+        *,
+        inputs: _abc.Iterable[_builtins.str] | None = ...,
+        columns: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["columns", b"columns", "inputs", b"inputs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Signature: _TypeAlias = Signature  # noqa: Y015
+
+@_typing.final
 class LoadScorerResponse(_message.Message):
     """The scorer is ready."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     SCORER_ID_FIELD_NUMBER: _builtins.int
+    SIGNATURE_FIELD_NUMBER: _builtins.int
     scorer_id: _builtins.str
     """The id for ScoreRequest. Equal requests give equal ids."""
+    @_builtins.property
+    def signature(self) -> Global___Signature:
+        """Set for a function."""
+
     def __init__(
         self,
         *,
         scorer_id: _builtins.str = ...,
+        signature: Global___Signature | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["signature", b"signature"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["scorer_id", b"scorer_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["scorer_id", b"scorer_id", "signature", b"signature"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -21,6 +21,9 @@ Numbered = tuple[int, str, dict[str, Any]]
 class Score:
     reward: float
     details: Mapping[str, float]
+    # This has each scorer's score, or None for one that does not apply to the sample.
+    scores: Mapping[str, float | None] = field(default_factory=dict)
+    notes: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from quartet.chat.samples import conversation_of, messages_of
 from quartet.errors import InputError
 from quartet.functions import FunctionFile
+from quartet.rewards.inputs import groups_of, packed
 from quartet.v1 import reward_pb2
 from quartet_reward.fairness import FairQueue
 from quartet_reward.scorer import Failure, Score, sample_timeout
@@ -19,18 +20,13 @@ from quartet_reward.workers import shared_pool
 log = logging.getLogger(__name__)
 
 _MOST_ASYNC_CALLS = 1024
-_OPTIONAL_ARGUMENTS: dict[str, Callable[[reward_pb2.Sample], object]] = {
-    "messages": messages_of,
-    "tools": lambda sample: conversation_of(sample).tools,
-    "rendered_prompt": lambda sample: sample.rendered_prompt or sample.prompt,
-    "rendered_response": lambda sample: sample.rendered_response or sample.response,
-}
 
 
 class FunctionScorer:
     """A plain function has a worker to itself for each call. An async one shares one worker.
 
-    A sample's time starts when a worker gets it, so waiting behind other samples does not count.
+    A call is for one sample, or for one group if the function takes batches. Its time starts when
+    a worker gets it, so waiting behind other calls does not count.
     """
 
     def __init__(self, file: FunctionFile, siblings: Sequence[str] = (), workers: int = 0) -> None:
@@ -40,7 +36,10 @@ class FunctionScorer:
         description = self._pool.functions[file.name]
         if "error" in description:
             raise InputError(description["error"])
-        self._optional, self._is_async = description["optional"], description["is_async"]
+        self._is_batched, self._is_async = description["batched"], description["is_async"]
+        self.signature = reward_pb2.Signature(
+            inputs=description["inputs"], columns=description["columns"]
+        )
         self._cost = CallCost()
         # The first call runs alone, since it may load a model and so show how many workers fit.
         self._turns = FairQueue(workers or 1)
@@ -49,45 +48,50 @@ class FunctionScorer:
         self._finding_async_worker = asyncio.Lock()
 
     async def score(self, samples: Sequence[reward_pb2.Sample]) -> list[Score | Failure]:
+        calls = groups_of(samples) if self._is_batched else [[sample] for sample in samples]
         timeout = sample_timeout.get()
-        return await asyncio.gather(*(self.score_one(sample, timeout) for sample in samples))
+        results = await asyncio.gather(*(self._score_call(call, timeout) for call in calls))
+        return list(itertools.chain(*results))
 
     async def score_one(self, sample: reward_pb2.Sample, timeout: float) -> Score | Failure:
-        try:
-            outcome = await self._call(sample, timeout)
-        except TimeoutError:
-            outcome = {"error": f"no answer within its timeout of {timeout:g} s"}
-        except WorkerDied:
-            outcome = {"error": "its process died; the reward service's log may say why"}
-        except InputError as error:
-            outcome = {"error": str(error)}
-        if "error" in outcome:
-            log.error("%s failed: %s", self._name, outcome.get("traceback", outcome["error"]))
-            return Failure(outcome["error"])
-        return Score(outcome["reward"], outcome["details"])
+        return (await self._score_call([sample], timeout))[0]
 
-    async def _call(self, sample: reward_pb2.Sample, timeout: float) -> Mapping[str, Any]:
+    async def _score_call(
+        self, samples: Sequence[reward_pb2.Sample], timeout: float
+    ) -> Sequence[Score | Failure]:
+        try:
+            reply = await self._call(samples, timeout)
+        except TimeoutError:
+            reply = {"error": f"no answer within its timeout of {timeout:g} s"}
+        except WorkerDied:
+            reply = {"error": "its process died; the reward service's log may say why"}
+        except InputError as error:
+            reply = {"error": str(error)}
+        if "error" in reply:
+            log.error("%s failed: %s", self._name, reply.get("traceback", reply["error"]))
+            return [Failure(reply["error"])] * len(samples)
+        return [Score(o.get("reward"), o["details"], o["notes"]) for o in reply["outcomes"]]
+
+    async def _call(
+        self, samples: Sequence[reward_pb2.Sample], timeout: float
+    ) -> Mapping[str, Any]:
         if self._is_async:
             # Another sample may have blocked or crashed the process, so only a failure in a
             # process of its own counts against this one.
             with contextlib.suppress(TimeoutError, WorkerDied):
-                return await self._call_beside_others(sample, timeout)
-        return await self._call_alone(sample, timeout)
+                return await self._call_beside_others(samples, timeout)
+        return await self._call_alone(samples, timeout)
 
-    def _request(self, sample: reward_pb2.Sample) -> dict[str, object]:
-        return {
-            "function": self._name,
-            "prompt": sample.prompt,
-            "response": sample.response,
-            "label_json": sample.label_json,
-            "optional": {name: _OPTIONAL_ARGUMENTS[name](sample) for name in self._optional},
-        }
+    def _request(self, samples: Sequence[reward_pb2.Sample]) -> dict[str, object]:
+        return {"function": self._name, "samples": packed(samples, self.signature.inputs)}
 
-    async def _call_alone(self, sample: reward_pb2.Sample, timeout: float) -> Mapping[str, Any]:
+    async def _call_alone(
+        self, samples: Sequence[reward_pb2.Sample], timeout: float
+    ) -> Mapping[str, Any]:
         async with self._turns.turn():
             worker = await self._pool.acquire()
             try:
-                reply = await worker.call(self._request(sample), timeout)
+                reply = await worker.call(self._request(samples), timeout)
                 self._note_cost(reply.seconds, reply.cpu_seconds, worker.calls_answered == 1)
                 return reply.outcome
             except TimeoutError:
@@ -104,7 +108,7 @@ class FunctionScorer:
         self._cost.add(seconds, cpu_seconds, is_first_in_process=is_first)
 
     async def _call_beside_others(
-        self, sample: reward_pb2.Sample, timeout: float
+        self, samples: Sequence[reward_pb2.Sample], timeout: float
     ) -> Mapping[str, Any]:
         async with self._async_turns.turn():
             async with self._finding_async_worker:
@@ -112,7 +116,7 @@ class FunctionScorer:
                     self._async_worker = await self._pool.acquire()
                 worker = self._async_worker
             try:
-                return (await worker.call(self._request(sample), timeout)).outcome
+                return (await worker.call(self._request(samples), timeout)).outcome
             finally:
                 if not worker.is_busy:
                     if worker is self._async_worker:

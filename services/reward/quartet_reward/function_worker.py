@@ -18,11 +18,11 @@ import socket
 import sys
 import time
 import traceback
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Mapping
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, NoReturn, SupportsFloat
+from typing import Any, NoReturn
 
 import psutil
 
@@ -30,10 +30,10 @@ from quartet.errors import InputError
 from quartet.functions import FunctionFile
 from quartet.kernels import use_only_installed_kernels
 from quartet.parent_death import signal_on_parent_death
+from quartet.rewards.calling import cause_of, reward_function, score
+from quartet.rewards.function import RewardFunction
 from quartet_reward.usage import TRIVIAL_SECONDS, current_usage, holds_gpu, open_files
 
-# A function also gets each of these, if it has a parameter of that name.
-_OPTIONAL_PARAMETERS = ("messages", "tools", "rendered_prompt", "rendered_response")
 # A GPU context takes far more host memory than this, so smaller growth needs no check for one.
 _GPU_CHECK_BYTES = 8 << 20
 
@@ -42,33 +42,17 @@ def _send(link: Connection, **message: object) -> None:
     link.send_bytes(json.dumps(message).encode())
 
 
-def _describe_function(file: FunctionFile) -> dict[str, Any]:
+def _describe_function(file: FunctionFile) -> Mapping[str, Any]:
     try:
-        function = file.load()
-        signature = inspect.signature(function)
-        optional = [name for name in _OPTIONAL_PARAMETERS if name in signature.parameters]
-        signature.bind("", "", None, **dict.fromkeys(optional))
+        return reward_function(file.find(), file.name).description
     except InputError as error:
         return {"error": str(error)}
-    except (TypeError, ValueError) as error:
-        return {"error": f"{file.name} in {file.path} must take (prompt, response, label): {error}"}
-    is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-    return {"optional": optional, "is_async": is_async}
-
-
-def _as_outcome(value: object) -> dict[str, Any]:
-    details = dict(value) if isinstance(value, Mapping) else {"reward": value}
-    reward = details.pop("reward", None)
-    if not isinstance(reward, SupportsFloat):
-        return {"error": f'it returned {value!r:.80}, not a number or a dict with a "reward"'}
-    numbers = {str(k): float(v) for k, v in details.items() if isinstance(v, SupportsFloat)}
-    return {"reward": float(reward), "details": numbers}
 
 
 class _Worker:
     def __init__(self, file: FunctionFile, link: Connection, *, is_fork: bool) -> None:
         self._file, self._link = file, link
-        self._functions: dict[str, Callable[..., Any]] = {}
+        self._functions: dict[str, RewardFunction] = {}
         self._process = psutil.Process()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._tasks: set[asyncio.Task[None]] = set()
@@ -96,30 +80,27 @@ class _Worker:
         name, start = request["function"], time.monotonic()
         try:
             if name not in self._functions:
-                self._functions[name] = replace(self._file, name=name).load()
-            label = json.loads(request["label_json"] or "null")
-            value = self._functions[name](
-                request["prompt"], request["response"], label, **request["optional"]
-            )
+                self._functions[name] = reward_function(replace(self._file, name=name).find(), name)
+            value = score(self._functions[name], request["samples"])
             if inspect.isawaitable(value):
                 self._loop = self._loop or asyncio.new_event_loop()
                 self._tasks.add(task := self._loop.create_task(self._finish(request, start, value)))
                 task.add_done_callback(self._tasks.discard)
                 return
-            outcome = _as_outcome(value)
+            outcome: dict[str, Any] = {"outcomes": value}
         except BaseException as error:
             outcome = self._failure(error)
         self._reply(request, start, outcome)
 
     async def _finish(self, request: dict[str, Any], start: float, value: Awaitable[Any]) -> None:
         try:
-            outcome = _as_outcome(await value)
+            outcome = {"outcomes": await value}
         except BaseException as error:
             outcome = self._failure(error)
         self._reply(request, start, outcome)
 
     def _failure(self, error: BaseException) -> dict[str, Any]:
-        cause = f"it raised {self._file.describe(error)}"
+        cause = cause_of(error, self._file.describe)
         return {"error": cause, "traceback": traceback.format_exc()[-20_000:]}
 
     def _reply(self, request: dict[str, Any], start: float, outcome: dict[str, Any]) -> None:

@@ -18,8 +18,9 @@ sample_timeout: ContextVar[float] = ContextVar("sample_timeout", default=DEFAULT
 
 @dataclass(frozen=True)
 class Score:
-    reward: float
+    reward: float | None  # It is None if the scorer does not apply to the sample.
     details: Mapping[str, float] = field(default_factory=dict)
+    notes: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,15 @@ class Scorer(Protocol):
 def to_result(sample_id: str, outcome: Score | Failure) -> reward_pb2.ScoreResult:
     if isinstance(outcome, Failure):
         return reward_pb2.ScoreResult(id=sample_id, error=outcome.reason)
-    if not math.isfinite(outcome.reward):
+    if not math.isfinite(outcome.reward or 0):
         return reward_pb2.ScoreResult(id=sample_id, error=f"it returned {outcome.reward}")
-    return reward_pb2.ScoreResult(id=sample_id, reward=outcome.reward, details=outcome.details)
+    return reward_pb2.ScoreResult(
+        id=sample_id,
+        reward=outcome.reward,
+        not_applicable=outcome.reward is None or None,
+        details=outcome.details,
+        notes=outcome.notes,
+    )
 
 
 def encode_each(

@@ -97,7 +97,9 @@ class RewardService(
     async def LoadScorer(
         self, request: pb.LoadScorerRequest, context: object
     ) -> pb.LoadScorerResponse:
-        return pb.LoadScorerResponse(scorer_id=await self._load_scorer(request, _lease(context)))
+        scorer = self._scorers[key := await self._load_scorer(request, _lease(context))]
+        signature = scorer.signature if isinstance(scorer, FunctionScorer) else None
+        return pb.LoadScorerResponse(scorer_id=key, signature=signature)
 
     async def Sleep(
         self, request: pb.ScorerRegistryServiceSleepRequest, context: object

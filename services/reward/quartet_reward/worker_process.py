@@ -35,7 +35,7 @@ class WorkerDied(Exception):
 
 @dataclass(frozen=True)
 class Reply:
-    outcome: Mapping[str, Any]  # a `reward` with its `details`, or an `error`
+    outcome: Mapping[str, Any]  # the samples' `outcomes`, or an `error`
     seconds: float
     cpu_seconds: float
 
@@ -135,7 +135,7 @@ class WorkerFactory:
         self._file, self._names = file, names
         self._fork_server: tuple[psutil.Popen, Connection] | None = None
         self._neighbours: dict[str, str] = {}
-        # Each name maps to the function's `optional` parameters and `is_async`, or to an `error`.
+        # Each name maps to the function's `Description`, or to an `error`.
         self.functions: dict[str, dict[str, Any]] = {}
         self._forks = False
         self._forking = threading.Lock()

@@ -6,6 +6,7 @@ JSON type store each row's own keys, and keep their nulls.
 """
 
 import json
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -21,6 +22,16 @@ class _Unpadded(dict[str, Any]):
 def with_nulls(value: Any) -> Any:
     """Restores a struct's null keys, so that a setting can name one that is null in some rows."""
     return dict.fromkeys(value.null_keys) | value if isinstance(value, _Unpadded) else value
+
+
+def as_json(value: Any) -> Any:
+    """Returns a value as its data set would give it, but with null for what JSON cannot hold."""
+    if isinstance(value, dict):
+        return {key: as_json(part) for key, part in with_nulls(value).items()}
+    if isinstance(value, list | tuple):
+        return list(map(as_json, value))
+    is_lost = isinstance(value, bytes) or (isinstance(value, float) and not math.isfinite(value))
+    return None if is_lost else value
 
 
 def _unpadded(fields: dict[str, Any]) -> dict[str, Any]:

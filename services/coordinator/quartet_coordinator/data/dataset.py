@@ -2,6 +2,8 @@
 
 import hashlib
 import itertools
+import json
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -16,7 +18,7 @@ from quartet_coordinator.data.formats import describe_folder
 from quartet_coordinator.data.mixing import blended, held_out_of, mismatch_partners
 from quartet_coordinator.data.reward_templates import RewardTemplates
 from quartet_coordinator.data.rows import ReadOptions, Row, read_rows
-from quartet_coordinator.data.store import Store, View
+from quartet_coordinator.data.store import Store, View, prompt_of
 from quartet_coordinator.data.tokens import Encoder
 from quartet_coordinator.settings.data import DatasetConfig
 from quartet_coordinator.settings.schema import Config
@@ -37,6 +39,8 @@ class Dataset:
             self.encoder.check_reads_alike(name, is_teacher=name == model.teacher)
         self.heads: list[str] = []
         self.files: list[str] = []  # for each folder, which of its files were read
+        self.columns: Counter[str] = Counter()  # for each, how many rows have it
+        self.is_labelled, self._rows = False, 0
         self._has_images = False  # whether any row has images
         self.max_length = 2  # of any prompt with its longest response
         self.short_of_room = 0  # prompts that leave less room than rollout.max_new_tokens
@@ -67,10 +71,16 @@ class Dataset:
         self.train, self.held_out = View(self._fetch, epoch), View(self._fetch, held_out)
         self.reference_answers = View(self._fetch, np.concatenate(answers))
 
+    @property
+    def keeps_rows(self) -> bool:
+        config = self._config
+        return bool(config.environments) or any(r.function or r.is_custom for r in config.scorers)
+
     def _track_item(self, item: Prompt | Example) -> None:
         if isinstance(item, Example) and item.head and item.head not in self.heads:
             self.heads.append(item.head)
-        if prompt := item.prompt if isinstance(item, Example) else item:
+        if prompt := prompt_of(item):
+            self.is_labelled |= prompt.label_json != "null"
             self.max_length = max(self.max_length, len(prompt.token_ids) + prompt.max_new_tokens)
         if isinstance(item, Prompt) and item.max_new_tokens < self.encoder.max_new_tokens:
             self.short_of_room += 1
@@ -87,12 +97,15 @@ class Dataset:
             has_scorers=bool(self._config.scorers),
             has_rewards=bool(self._config.rewards),
             margin=self._config.train.margin,
+            keeps_row=self.keeps_rows,
         )
 
         def rows() -> Iterator[Row]:
             nonlocal labelled
             for row in itertools.islice(read_rows(name, split, source, self.store.last_id), limit):
                 labelled = labelled or row.has(source.label_key)
+                self._rows += 1
+                self.columns.update(row.record.keys())
                 self._has_images |= bool(source.images_key and row.has(source.images_key))
                 yield replace(row, options=options)
 
@@ -112,17 +125,30 @@ class Dataset:
             self.files.append(f"{part}: {files}")
         return row_indices
 
+    def _with_all_columns(self, prompt: Prompt) -> Prompt:
+        """Adds a null for each column that only other rows have, as in a `datasets.Dataset`."""
+        if not prompt.row_json or min(self.columns.values()) == self._rows:
+            return prompt
+        row = dict.fromkeys(self.columns) | json.loads(prompt.row_json)
+        return replace(prompt, row_json=json.dumps(row))
+
     def _fetch(self, row_index: int) -> Any:
         item = self.store[row_index]
         if not isinstance(item, Example):
-            return item
+            return self._with_all_columns(item) if isinstance(item, Prompt) else item
         if self._partners is not None:
             first, other = item.sequences[0], self.store[self._partners[row_index]].sequences[0]
             end = other.start + self.encoder.max_length - first.start
             ids = np.concatenate([first.ids[: first.start], other.ids[other.start : end]])
             mask = np.concatenate([first.mask[: first.start], other.mask[other.start : end]])
             item = item.of_responses([item.sequences, [Tokens(ids, mask, first.images)]])
-        return replace(item, row_index=row_index)
+        prompt = item.prompt and self._with_all_columns(item.prompt)
+        return replace(item, row_index=row_index, prompt=prompt)
+
+    def rows_fingerprint(self) -> str:
+        """Returns a hash of all the training rows' columns, if anything could read those."""
+        hashes = self.store.column("row")[self.train.row_indices]
+        return hashlib.sha256(hashes.tobytes()).hexdigest() if self.keeps_rows else ""
 
     def fingerprint(self, *, held_out: bool = False) -> str:
         """Returns a hash of the training data as the model and the scorers get it."""

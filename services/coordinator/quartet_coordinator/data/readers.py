@@ -47,7 +47,8 @@ def prompts(row: Row, encoder: Encoder) -> Reading[Prompt]:
         row.check_label(rule)
     prompt = encoder.prompt(content, row.id, row.label_json, limit)
     cut = bool(limit) and encoder.length_of(content) > len(prompt.token_ids)
-    return Reading([replace(prompt, environment=row.options.environment)], content, cut)
+    prompt = replace(prompt, environment=row.options.environment, row_json=row.row_json)
+    return Reading([prompt], content, cut)
 
 
 def _fitted(
@@ -76,7 +77,8 @@ def _with_prompt(
         answer = last[0] if last else ""
     text = answer if isinstance(answer, str) else answer["content"]
     label = row.label_json if row.holds("label_key") else json.dumps(text)
-    return replace(example, prompt=encoder.prompt(prompt, row.id, label), response=answer)
+    scored = replace(encoder.prompt(prompt, row.id, label), row_json=row.row_json)
+    return replace(example, prompt=scored, response=answer)
 
 
 def _response_sequences(encoder: Encoder, prompt: Content, response: Content) -> list[Tokens]:

@@ -14,7 +14,7 @@ from quartet.chat.messages import Messages, from_json, read_messages
 from quartet.errors import BadRow
 from quartet.graders import ifeval
 from quartet.graders.rules import accepted_answers
-from quartet_coordinator.data.arrow_values import with_nulls
+from quartet_coordinator.data.arrow_values import as_json, with_nulls
 from quartet_coordinator.data.formats import read_records
 from quartet_coordinator.settings.data import DatasetConfig
 
@@ -22,7 +22,7 @@ Content = str | Messages
 EMPTY: tuple[object, ...] = (None, "", [], "[]")
 
 _ABSENT: Any = object()
-# TRL's, OpenAI's, ShareGPT's and Alpaca's layouts have these other names for a field.
+# TRL's, verl's, OpenAI's, ShareGPT's and Alpaca's layouts have these other names for a field.
 _OTHER_NAMES = {
     "prompt_key": ("instruction",),
     "response_key": ("completion", "output"),
@@ -30,9 +30,11 @@ _OTHER_NAMES = {
     "chosen_key": ("preferred_output",),
     "rejected_key": ("non_preferred_output",),
     "steps_key": ("completions",),
-    "label_key": ("kto_tag",),
+    "label_key": ("kto_tag", "reward_model.ground_truth"),
     "tools_key": ("functions", "input.tools"),
 }
+# A rule needs a label, and maths data sets have one under these names.
+_ANSWER_NAMES = ("ground_truth", "answer", "solution")
 _TRUTHS = {"true": True, "yes": True, "1": True, "1.0": True}
 _TRUTHS |= {"false": False, "no": False, "0": False, "0.0": False}
 
@@ -66,6 +68,7 @@ class ReadOptions:
     has_scorers: bool = False  # counts [[eval.rewards]] too
     has_rewards: bool = False
     margin: float = 0.0  # for a pair without a margin field
+    keeps_row: bool = True  # whether a scorer or an environment could read the row
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,7 +112,8 @@ class Row:
         key: str = getattr(self.source, setting)
         if setting not in _OTHER_NAMES or self.has(key) or self.source.is_set(setting):
             return key
-        other = next(filter(self.has, _OTHER_NAMES[setting]), key)
+        answers = _ANSWER_NAMES if setting == "label_key" and self.options.rules else ()
+        other = next(filter(self.has, [*_OTHER_NAMES[setting], *answers]), key)
         # Data sets often keep the fields that their conversation was made from.
         may_be_left_over = other != key and setting in ("prompt_key", "response_key")
         return key if may_be_left_over and self._has_answered_conversation() else other
@@ -204,6 +208,11 @@ class Row:
         if label is None and self.has("instruction_id_list"):
             label = {key: self.get(key) for key in ("instruction_id_list", "kwargs")}
         return json.dumps(label, default=str)
+
+    @property
+    def row_json(self) -> str:
+        """Returns all the columns, for scorers and environments."""
+        return json.dumps(as_json(dict(self.record)), default=str) if self.options.keeps_row else ""
 
     def check_label(self, rule: str) -> None:
         """Raises BadRow unless the rule can check a response against the row's label."""

@@ -39,6 +39,12 @@ def _images(item: object) -> list[bytes]:
     return list(filter(None, [getattr(holder, "images", None)]))
 
 
+def prompt_of(item: object) -> Prompt | None:
+    """Returns the prompt that scorers get for an item, if they get any."""
+    prompt = item.prompt if isinstance(item, Example) else item
+    return prompt if isinstance(prompt, Prompt) else None
+
+
 def _hash_and_length(item: object) -> tuple[int, int]:
     """Returns a hash of all that is learned from the item, and its length in tokens."""
     if isinstance(item, Prompt):
@@ -65,7 +71,7 @@ class Store(Generic[T]):
         self.unused: Counter[str] = Counter()  # for each field, the rows in which it went unread
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._ends = array("q", [0])
-        self._columns = {name: array("q") for name in ("content", "prompt", "length")}
+        self._columns = {name: array("q") for name in ("content", "prompt", "length", "row")}
         self.left_out: Counter[str] = Counter()
         self.first_left_out: dict[str, str] = {}
         self.cut = 0
@@ -80,7 +86,7 @@ class Store(Generic[T]):
         return item
 
     def column(self, name: str) -> Offsets:
-        """Returns each row's `content` hash, `prompt` hash or `length`."""
+        """Returns each row's `content` hash, `prompt` hash, `row` hash or `length`."""
         return np.frombuffer(self._columns[name], np.int64)
 
     def add(
@@ -104,7 +110,10 @@ class Store(Generic[T]):
                 self._ends.append(self._ends[-1] + self._file.write(pickle.dumps(item)))
                 content, length = _hash_and_length(item)
                 prompt = _hash(_normalized(reading.prompt).encode(), *_images(item))
-                for name, value in (("content", content), ("prompt", prompt), ("length", length)):
+                whole = _hash(getattr(prompt_of(item), "row_json", "").encode())
+                for name, value in zip(
+                    self._columns, (content, prompt, length, whole), strict=True
+                ):
                     self._columns[name].append(value)
         self._file.flush()
         return np.arange(first, len(self))

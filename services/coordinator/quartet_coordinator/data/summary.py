@@ -29,7 +29,8 @@ def findings(dataset: Dataset) -> Iterator[str]:
     for reason, count in store.left_out.items():
         yield f"{count} rows left out, with {reason} (the first: {store.first_left_out[reason]})"
     if unused := sorted(store.unused):
-        yield f"unused columns: {printable(abridged(unused, _SHOWN_FIELDS))}"
+        reader = ", unless your code reads them" if dataset.keeps_rows else ""
+        yield f"unused columns: {printable(abridged(unused, _SHOWN_FIELDS))}{reader}"
     if store.cut:
         yield f"{store.cut} rows cut to {dataset.encoder.max_length} tokens"
     if repeats := len(trained) - len(np.unique(store.column("content")[trained])):

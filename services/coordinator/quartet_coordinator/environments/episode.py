@@ -86,6 +86,7 @@ class LiveEpisode:
                 "top_p": self._context.top_p,
             },
             "label": json.loads(prompt.label_json),
+            "row": json.loads(prompt.row_json or "{}"),
             "held_out": self._context.held_out,
             # A group's episodes get the same seed, since they are compared with each other.
             "seed": self.request.seeds[0],
@@ -129,16 +130,18 @@ class LiveEpisode:
         (response,) = checked_messages([{"role": "assistant", "content": request["response"]}])
         self._scored += 1
         key = f"{self.request.group}.{self.number}.asked-{self._scored}"
-        answers = (answer.text for chat in self.conversations.values() for answer in chat.answers)
-        is_sampled = response["content"] in answers
-        sample = scorers.sample(key, prompt, response["content"], "" if is_sampled else None)
+        answers = {a.text: a for chat in self.conversations.values() for a in chat.answers}
+        sampled = answers.get(response["content"])
+        sample = scorers.sample(key, prompt, response["content"], "" if sampled else None)
+        sample.step = self._context.sampling.version
+        sample.token_ids.extend(sampled.token_ids.tolist() if sampled else [])
         if name:
             reward = await scorers.score_alone(name, sample)
         else:
             (score,) = await scorers.score_samples([sample])
             reward = score.reward if score else None
         if reward is None:
-            raise NoAnswer("the response could not be scored; the log has the cause")
+            raise NoAnswer("no scorer applies to the response, or one failed, which the log shows")
         return reward
 
     def new_conversation(self, agent: int, model: str, tools: Schemas) -> Conversation:

@@ -100,7 +100,8 @@ class EnvironmentRunner:
             return chats
 
         chats = list(itertools.chain(*await together(map(run, range(len(request.seeds))))))
-        rollouts = await self._score(chats, scorers, context.held_out and self.has_eval_rewards)
+        score_all = context.held_out and self.has_eval_rewards
+        rollouts = await self._score(chats, scorers, score_all, stats)
         return sorted(rollouts, key=lambda rollout: rollout.advantage_group)
 
     async def _run_episode(
@@ -152,14 +153,18 @@ class EnvironmentRunner:
             yield _TrainedChat(episode, chat, dialogue, reward, outcome["logged"])
 
     async def _score(
-        self, chats: Sequence[_TrainedChat], scorers: Scorers, score_all: bool
+        self, chats: Sequence[_TrainedChat], scorers: Scorers, score_all: bool, stats: EpisodeStats
     ) -> list[Rollout]:
         """Returns a rollout for each chat, without the episodes in which a chat got no reward."""
         asked = [i for i, trained in enumerate(chats) if score_all or trained.reward is None]
         samples = [self._sample(chats[index], scorers) for index in asked]
-        results = await scorers.score_samples(samples) if asked else []
+        unscored: list[int] = []
+        results = await scorers.score_samples(samples, unscored) if asked else []
         scores = dict(zip(asked, results, strict=True))
-        lost = {chats[index].episode for index, score in scores.items() if score is None}
+        inapplicable = {asked[at] for at in unscored}
+        failed = {chats[i].episode for i in scores.keys() - inapplicable if scores[i] is None}
+        lost = failed | {chats[i].episode for i in inapplicable if chats[i].reward is None}
+        stats.counts["unscored"] += len(lost - failed)
         several_roles = len({trained.dialogue.role for trained in chats}) > 1
         rollouts = []
         for index, trained in enumerate(chats):
@@ -173,8 +178,10 @@ class EnvironmentRunner:
             details |= {f"{title}/{dialogue.role}": reward} if several_roles else {}
             details |= {f"{title}/{name}": value for name, value in trained.logged.items()}
             trajectory = trained.chat.trajectory(cut=bool(dialogue.limit))
-            rollout = Rollout(request.group, request.prompt, trajectory, Score(reward, details))
-            rollouts.append(replace(rollout, dialogue=dialogue))
+            score = replace(score, reward=reward, details=details)
+            rollouts.append(
+                Rollout(request.group, request.prompt, trajectory, score, dialogue=dialogue)
+            )
         return rollouts
 
     def _sample(self, trained: _TrainedChat, scorers: Scorers) -> Sample:
@@ -186,5 +193,5 @@ class EnvironmentRunner:
             rendered = self.policy.encoder.decode(before) if scorers.renders else ""
             prompt = replace(prompt, messages=chat.messages[:-1], rendered=rendered)
         prompt = replace(prompt, tools=chat.tools) if chat.tools else prompt
-        key = ".".join(map(str, (request.group, trained.episode.number, *chat.key)))
-        return scorers.sample_of_trajectory(key, prompt, answer)
+        key = ".".join(map(str, (trained.episode.number, *chat.key)))
+        return scorers.sample_of_trajectory(request.group, key, prompt, answer)

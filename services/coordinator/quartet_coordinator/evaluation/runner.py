@@ -10,13 +10,13 @@ from typing import Any, Self
 from pydantic import ValidationError
 
 from quartet.client.rollout import Sampling
-from quartet.client.types import Group, Prompt, SampleRequest, seeds
+from quartet.client.types import Group, Prompt, SampleRequest, Trajectory, seeds
 from quartet.errors import BadRow, InputError, QuartetError
 from quartet.reasoning import after_reasoning
 from quartet_coordinator.chat.models import LocalModel
 from quartet_coordinator.console import report
 from quartet_coordinator.data.context import context_of
-from quartet_coordinator.data.rows import Row, read_rows
+from quartet_coordinator.data.rows import ReadOptions, Row, read_rows
 from quartet_coordinator.data.tokens import Encoder
 from quartet_coordinator.evaluation.saved_work import SavedWork
 from quartet_coordinator.evaluation.suites import SUITES, reading
@@ -49,8 +49,11 @@ def _final(answer: Answer) -> list[str]:
     return [after_reasoning(text, getattr(text, "rendered_prompt", "")) or "" for text in answer]
 
 
-def _response(prompt: str, text: str, ending: str, truncated: bool) -> Response:
+def _response(
+    prompt: str, text: str, ending: str, truncated: bool, ids: Sequence[int] = (), version: int = 0
+) -> Response:
     response = Response(text)
+    response.token_ids, response.version = ids, version
     response.ending, response.truncated, response.rendered_prompt = ending, truncated, prompt
     return response
 
@@ -66,12 +69,14 @@ async def _sample(
         digests = [hashlib.sha256(part).hexdigest() for part in parts]
         return [digests, prompt.max_new_tokens, list(request.seeds), repr(sampling)]
 
+    def kept(sampled: Trajectory) -> object:
+        ids = sampled.token_ids.tolist()
+        ending = policy.encoder.stop_texts.get(ids[-1], "")
+        return sampled.text, ending, not sampled.stopped, ids, sampled.policy_version
+
     def on_groups(groups: list[Group], to_come: int) -> None:
         for group in groups:
-            results[group.request.group] = [
-                (t.text, policy.encoder.stop_texts.get(int(t.token_ids[-1]), ""), not t.stopped)
-                for t in group.trajectories
-            ]
+            results[group.request.group] = list(map(kept, group.trajectories))
             saved.put(inputs(group.request), results[group.request.group])
 
     results: dict[int, Any] = {request.group: saved.get(inputs(request)) for request in requests}
@@ -130,11 +135,14 @@ class BenchmarkRunner:
 
     def _question(self, row: Row, against: Answer | None) -> Question:
         """`against` is the row's answer in `suite.against`, and is None without such a file."""
-        for reward in self._settings.rewards:
-            if reward.rule and self.suite.suite == "reward":
-                row.check_label(reward.rule)
+        rewards = self._settings.rewards if self.suite.suite == "reward" else ()
+        rules = [reward.rule for reward in rewards if reward.rule]
+        reads_row = any(reward.function or reward.is_custom for reward in rewards)
+        row = replace(row, options=ReadOptions(rules=rules, keeps_row=reads_row))
+        for rule in rules:
+            row.check_label(rule)
         turns, label = reading.turns_of(row), self.benchmark.label(row)
-        question = Question(row.id, turns, label, (), context_of(row))
+        question = Question(row.id, turns, label, (), context_of(row), row.row_json)
         if self.benchmark.needs_baseline:
             if against is None:
                 if not (row.has(self._source.response_key) or row.has("output")):

@@ -12,6 +12,7 @@ from quartet.v1.info_pb2 import DescribeResponse
 from quartet_coordinator.cluster import requests
 from quartet_coordinator.cluster.cluster import Cluster
 from quartet_coordinator.scoring.grpc import GrpcBackend
+from quartet_coordinator.scoring.needs import ScorerNeeds
 from quartet_coordinator.settings.rewards import RewardConfig
 from quartet_coordinator.sizing import hardware
 from quartet_coordinator.sizing.choice import refusal
@@ -118,7 +119,10 @@ class Loader:
     async def frozen_request(self, role: str, peer: Peer) -> reward_pb2.LoadReferenceRequest:
         return await requests.frozen_request(peer, role, self._config)
 
-    async def load_scorer(self, reward: RewardConfig, peer: Peer) -> GrpcBackend:
+    async def load_scorer(
+        self, reward: RewardConfig, needs: ScorerNeeds, peer: Peer
+    ) -> GrpcBackend:
         require_unchanged(self._code, reward.function)
-        await (backend := GrpcBackend(reward, peer)).load(self._config.model)
+        signature = await (backend := GrpcBackend(reward, peer)).load(self._config.model)
+        needs.add(reward.title, signature.inputs, signature.columns)
         return backend

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 
 from quartet.client.session import Session
 from quartet.concurrency import together
+from quartet.rewards.inputs import ALL_INPUTS
 from quartet.v1 import rollout_pb2, trainer_pb2, types_pb2
 from quartet_coordinator.chat.models import LocalModel, RemoteModel, frozen_model
 from quartet_coordinator.cluster.cluster import Cluster, start_cluster
@@ -13,6 +14,7 @@ from quartet_coordinator.data.tokens import Encoder
 from quartet_coordinator.runtime.loader import Loader
 from quartet_coordinator.scoring.grpc import CustomBackend, ScorerBackend
 from quartet_coordinator.scoring.judge import JudgeBackend
+from quartet_coordinator.scoring.needs import ScoredData, ScorerNeeds
 from quartet_coordinator.scoring.scorers import (
     PooledBackend,
     ReconnectingBackend,
@@ -34,14 +36,15 @@ class Services:
         self.cluster, self.session = cluster, Session(cluster, loader)
         self.frozen = {f.name: frozen_model(f, config, self.session.sampler) for f in config.frozen}
         self._custom: list[CustomBackend] = []
+        self._needs = needs = ScorerNeeds(encoder)
         backends = {reward: self._backend(reward) for reward in config.rewards}
         stop_texts = encoder.stop_texts if encoder else {}
-        self.scorers = Scorers(backends, stop_texts)
+        self.scorers = Scorers(backends, stop_texts, needs)
         # Evaluations also run the scorers that are only watched, with a weight of 0.
         watched = {
             r.model_copy(update={"weight": 0.0}): self._backend(r) for r in config.eval.rewards
         }
-        self.eval_scorers = Scorers(backends | watched, stop_texts)
+        self.eval_scorers = Scorers(backends | watched, stop_texts, needs)
 
     def _backend(self, reward: RewardConfig) -> ScorerBackend:
         if reward.judge:
@@ -49,7 +52,7 @@ class Services:
         if reward.is_custom:
             self._custom.append(custom_backend(reward))
             return ReconnectingBackend(self._custom[-1], self._config.services.patience)
-        load = partial(self._loader.load_scorer, reward)
+        load = partial(self._loader.load_scorer, reward, self._needs)
         return PooledBackend(self.session.scorer_pool(load, has_model=bool(reward.model)))
 
     @cached_property
@@ -61,7 +64,12 @@ class Services:
             self._encoder, self.session.sampler, self._loader.max_length, response_template=template
         )
 
-    async def load(self, *, lazy_reference: bool = False) -> None:
+    async def load(self, data: ScoredData | None = None, *, lazy_reference: bool = False) -> None:
+        """A function that `data` does not suit is refused before any model loads."""
+        self._needs.data = data
+        for reward in self._config.scorers:
+            if reward.is_custom:
+                self._needs.add(reward.title, ALL_INPUTS if reward.address else ["row"])
         await together(backend.connect(self._config.services.wait) for backend in self._custom)
         await self.session.open(lazy_reference=lazy_reference)
 

@@ -24,6 +24,7 @@ from quartet_coordinator.settings.rewards import RewardConfig
 _CALL_BYTES = (4 << 20) - (64 << 10)
 _MOST_CALL_SAMPLES = 4096
 _DESCRIBE_SECONDS = 30
+_SMALLER = "raise its grpc.max_receive_message_length, or list fewer `columns` in its table"
 _MOST_SAMPLE_BYTES = MAX_MESSAGE_BYTES - (64 << 10)
 
 
@@ -34,6 +35,7 @@ class ScorerBackend(Protocol):
 
 class CustomBackend(ScorerBackend, Protocol):
     unreachable: bool  # The last call could not reach the service.
+    runs_function: bool  # It is a `quartet serve reward`.
 
     async def connect(self, seconds: float) -> None: ...
 
@@ -44,12 +46,21 @@ def timeout_message(reward: RewardConfig) -> str:
     return f"no answer within its timeout of {reward.timeout:g} s"
 
 
-def split_into_calls(samples: Sequence[pb.Sample]) -> Iterator[Sequence[pb.Sample]]:
-    """Yields runs of samples that any gRPC server takes. A larger sample is yielded alone."""
+def split_into_calls(
+    samples: Sequence[pb.Sample], *, whole_groups: bool = False
+) -> Iterator[Sequence[pb.Sample]]:
+    """Yields runs of samples that any gRPC server takes. A larger sample is yielded alone.
+
+    With `whole_groups`, a group is divided only if Quartet's service would not take it whole.
+    """
     start, size = 0, 0
     for index, sample in enumerate(samples):
         sample_size = sample.ByteSize()
-        is_full = size + sample_size > _CALL_BYTES or index - start == _MOST_CALL_SAMPLES
+        is_tied = (
+            whole_groups and sample.HasField("group") and sample.group == samples[index - 1].group
+        )
+        limit = _MOST_SAMPLE_BYTES if is_tied else _CALL_BYTES
+        is_full = size + sample_size > limit or index - start == _MOST_CALL_SAMPLES
         if is_full and index > start:
             yield samples[start:index]
             start, size = index, 0
@@ -60,7 +71,7 @@ def split_into_calls(samples: Sequence[pb.Sample]) -> Iterator[Sequence[pb.Sampl
 
 def _too_large(sample: pb.Sample) -> str:
     return (
-        f"the sample has {sample.ByteSize() / 2**20:,.1f} MiB with its label, which is more than "
+        f"the sample has {sample.ByteSize() / 2**20:,.1f} MiB with its row, which is more than "
         "the reward service takes"
     )
 
@@ -71,10 +82,10 @@ class GrpcBackend:
         self._stub = ScoringServiceStub(peer.channel)
         self._id = ""
         self.unreachable = False
-        # If the service enforces the timeout for each sample, a call needs no deadline.
-        self._times_samples = bool(reward.function) or reward.rule == "math"
+        # The service times each call of a function, so the whole request needs no deadline.
+        self.runs_function = bool(reward.function) or reward.rule == "math"
 
-    async def load(self, settings: ModelConfig) -> None:
+    async def load(self, settings: ModelConfig) -> pb.Signature:
         reward, peer = self._reward, self._peer
         request = pb.LoadScorerRequest(rule=reward.rule or "")
         if reward.model:
@@ -85,7 +96,9 @@ class GrpcBackend:
             request.workers = 0 if reward.workers == "auto" else reward.workers
         stub = ScorerRegistryServiceStub(peer.channel)
         with peer.errors(users_input=True):
-            self._id = (await stub.LoadScorer(request, metadata=peer.metadata)).scorer_id
+            loaded = await stub.LoadScorer(request, metadata=peer.metadata)
+        self._id = loaded.scorer_id
+        return loaded.signature
 
     async def score(self, samples: Sequence[pb.Sample]) -> Sequence[pb.ScoreResult]:
         self.unreachable = False
@@ -100,7 +113,7 @@ class GrpcBackend:
                 response = await self._stub.Score(
                     request,
                     metadata=self._peer.metadata,
-                    timeout=None if self._times_samples else timeout,
+                    timeout=None if self.runs_function else timeout,
                 )
         except ServiceError as error:
             if self._reward.is_custom and error.code is grpc.StatusCode.UNAUTHENTICATED:
@@ -113,7 +126,7 @@ class GrpcBackend:
             self.unreachable = error.code is grpc.StatusCode.UNAVAILABLE
             fault = timeout_message(self._reward) if late else f"{error} [{error.code.name}]"
             if error.code is grpc.StatusCode.RESOURCE_EXHAUSTED and request.ByteSize() > 4 << 20:
-                fault = f"{_too_large(samples[0])}; raise its grpc.max_receive_message_length"
+                fault = f"{_too_large(samples[0])}; {_SMALLER}"
             return [pb.ScoreResult(id=sample.id, error=fault) for sample in samples]
         return response.results
 
@@ -147,7 +160,7 @@ class CustomGrpcBackend(GrpcBackend):
         await self._peer.connect(seconds)
         # A function behind `quartet serve reward` is timed by the sample, as in a run.
         with contextlib.suppress(ServiceError):
-            self._times_samples = bool((await self._peer.describe(_DESCRIBE_SECONDS)).functions)
+            self.runs_function = bool((await self._peer.describe(_DESCRIBE_SECONDS)).functions)
 
     async def close(self) -> None:
         await self._peer.close()

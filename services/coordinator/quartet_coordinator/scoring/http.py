@@ -46,6 +46,8 @@ def read_reply(sample_id: str, body: bytes) -> pb.ScoreResult:
 class HttpBackend:
     """One sample goes in each request, since servers of this protocol may assume so."""
 
+    runs_function = False
+
     def __init__(self, reward: RewardConfig) -> None:
         self._reward = reward
         self._host, self._port, _ = http_settings(reward)
@@ -80,6 +82,7 @@ class HttpBackend:
             "query": [sample.rendered_prompt + sample.rendered_response],
             "prompts": [sample.rendered_prompt],
             "labels": ["" if label is None else label],
+            "rows": [json.loads(sample.row_json or "{}")],
         }
         send = partial(post, self._client, str(self._reward.url), request, self._reward.timeout)
         try:

@@ -1,6 +1,7 @@
 """A row that holds a prompt and its response, as a sample for the scorers."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from quartet.chat.messages import Message
 from quartet.chat.samples import sample_of
@@ -32,8 +33,9 @@ def sample_of_row(
     row: Row, rewards: Sequence[RewardConfig], templates: RewardTemplates, prefix: str
 ) -> pb.Sample:
     """Starts the response with `prefix`, and checks that the reward models' templates take it."""
-    prompt, response = _exchange(row)
-    for rule in filter(None, (reward.rule for reward in rewards)):
+    rules = [reward.rule for reward in rewards if reward.rule]
+    prompt, response = _exchange(row := replace(row, options=replace(row.options, rules=rules)))
+    for rule in rules:
         row.check_label(rule)
     text = response if isinstance(response, str) else response["content"]
     text = text if text.startswith(prefix) else prefix + text
@@ -43,6 +45,7 @@ def sample_of_row(
         id=f"{row.id}.0",
         prompt=last_question(prompt),
         label_json=row.label_json,
+        row_json=row.row_json if any(r.function or r.is_custom for r in rewards) else "",
     )
     templates.check(sample)
     return sample

@@ -56,7 +56,7 @@ class DatasetConfig(Section):
     text_key: Text = "text"
     """The field with plain text to learn, for rows that have neither a response nor messages."""
     label_key: Text = "label"
-    """The field whose value goes to the scorers. For `kto`, whether the response is desirable."""
+    """The field with the [label](data.md) for scorers. For `kto`, whether the response is good."""
     chosen_key: Text = "chosen"
     """The field with the better response, or with a whole transcript."""
     rejected_key: Text = "rejected"

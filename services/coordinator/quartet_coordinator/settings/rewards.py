@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from quartet.caller.references import is_in_caller
 from quartet.graders.rules import Rule
 from quartet_coordinator.settings.section import Amount, Auto, Fraction, Positive, Section, Text
 
@@ -20,7 +21,7 @@ class RewardConfig(Section):
     label: Text | None = None
     """The class or head of `model` that gives the score. By default, the model's only output."""
     function: Text | None = None
-    """`FILE.py:NAME` of a function `(prompt, response, label)`."""
+    """`FILE.py:NAME` of a [function](rewards.md#a-function) in Quartet's, TRL's or verl's form."""
     rule: Rule | None = None
     """A built-in check against the row's label."""
     judge: Text | None = None
@@ -41,13 +42,15 @@ class RewardConfig(Section):
     """If `address` is a `quartet serve reward`, its QUARTET_CERTS folder, for TLS and the token."""
     plaintext: bool = False
     """Call the service without TLS, although it is not on loopback."""
+    columns: list[Text] | None = None
+    """The columns of the row that are sent to that service. By default all."""
     name: Text | None = None
     """The scorer's name in the metrics. By default that of its model, function, rule or judge."""
     weight: float = 1.0
     """The factor on this scorer's score in the reward."""
     timeout: Positive = 600.0
-    """Seconds that a function or a `url` may take for one sample. For a model or your own gRPC
-    server, seconds for one call: a group, or up to 64 samples.
+    """Seconds for one call of a function or a `url`. For a model or your own gRPC server, a call
+    has a group, or up to 64 samples.
     """
     workers: Annotated[int, Field(ge=1, le=256)] | Auto = "auto"
     """The most processes that run a `function`. `auto` depends on its CPU time and memory use."""
@@ -57,6 +60,10 @@ class RewardConfig(Section):
     @property
     def is_custom(self) -> bool:
         return bool(self.address or self.url)
+
+    @property
+    def needs_reward_service(self) -> bool:
+        return not (self.is_custom or self.judge or is_in_caller(self.function))
 
     @property
     def drops(self) -> bool:
@@ -77,6 +84,8 @@ class RewardConfig(Section):
             raise ValueError("scale must go from low to high, and not below 0")
         if not self.is_custom and (self.token_env or self.ca_file or self.plaintext):
             raise ValueError("token_env, ca_file and plaintext are for an address or a url")
+        if self.columns is not None and not self.is_custom:
+            raise ValueError("columns is for an address or a url")
         if self.certs and not self.address:
             raise ValueError("certs is for an address")
         if sum(map(bool, (self.ca_file, self.certs, self.plaintext))) > 1:

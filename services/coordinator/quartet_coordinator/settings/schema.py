@@ -6,6 +6,7 @@ from typing import Self
 
 from pydantic import PrivateAttr
 
+from quartet.caller.references import is_in_caller
 from quartet_coordinator.settings.agents import EnvironmentConfig, FrozenConfig
 from quartet_coordinator.settings.data import DataConfig, DatasetConfig
 from quartet_coordinator.settings.deployment import (
@@ -113,6 +114,17 @@ class Config(Section):
         used = (source for source in self.data.sources if source.train or source.eval)
         references = list(dict.fromkeys(map(self.environment_of, used)))
         return references if any(references) else []
+
+    @property
+    def functions(self) -> list[str]:
+        """Returns the references to all the user's functions."""
+        scoring = (reward.function for reward in self.scorers)
+        given = [self.train.estimator, self.train.loss, *self.environments, *scoring]
+        return list(filter(None, given))
+
+    @property
+    def function_files(self) -> list[str]:
+        return [reference for reference in self.functions if not is_in_caller(reference)]
 
     @property
     def colocated_models(self) -> list[FrozenConfig]:

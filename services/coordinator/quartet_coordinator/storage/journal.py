@@ -15,6 +15,7 @@ from quartet_coordinator.storage.folder import RunFolder
 from quartet_coordinator.types import Dialogue, Rollout
 
 _KEPT_TEXTS = 64
+_LONGEST_LABEL = 4096
 
 
 def read_lines(path: Path) -> Iterator[dict[str, Any]]:
@@ -28,6 +29,13 @@ def read_lines(path: Path) -> Iterator[dict[str, Any]]:
                     yield dict(json.loads(line))
             except (TypeError, ValueError, RecursionError):
                 raise InputError(f"{path}, line {number}: it is not a JSON object") from None
+
+
+def _logged_label(label_json: str) -> object:
+    """A label may be megabytes of tests, which would be written for each sample of each step."""
+    if len(label_json) > _LONGEST_LABEL:
+        return f"{label_json[:_LONGEST_LABEL]}..."
+    return json.loads(label_json, parse_constant=lambda _: None)
 
 
 def _dialogue_fields(dialogue: Dialogue | None) -> dict[str, object]:
@@ -71,6 +79,9 @@ class Journal:
                 "prompt": rollout.prompt.text,
                 "response": rollout.trajectory.text,
                 "reward": rollout.score.reward,
+                "label": _logged_label(rollout.prompt.label_json),
+                "scores": rollout.score.scores,
+                **({"notes": rollout.score.notes} if rollout.score.notes else {}),
                 **_dialogue_fields(rollout.dialogue),
             }
             for rollout in rollouts[: self._logged_samples]

@@ -62,6 +62,11 @@ class StepBatch:
 
 def keeps(rollout: RolloutConfig, group: Sequence[Rollout]) -> bool:
     key, scores = rollout.filter_by, [member.score for member in group]
+    if key:
+        # A group is judged by the responses to which that scorer applies.
+        title = key.partition("/")[0]
+        if not (scores := [score for score in scores if score.scores.get(title, 0) is not None]):
+            return True
     if key and (lacking := next((score for score in scores if key not in score.details), None)):
         raise QuartetError(f"rollout.filter_by must be one of {', '.join(lacking.details)}")
     rewards = [score.details[key] if key else score.reward for score in scores]
@@ -177,21 +182,28 @@ class OnlineSource(BatchSource):
             groups += len({group[0].group for group in kept})
             fruitless = 0 if kept else fruitless + len(stream_indices)
             if fruitless >= max(64, _MOST_FRUITLESS_STEPS * rollout.prompts_per_step):
+                if not batch.sampled:
+                    raise NothingToLearn(
+                        f"no reward applies to {fruitless} prompts in a row: each function gave None"
+                    )
                 raise NothingToLearn(
                     f"rollout.filter dropped {fruitless} groups in a row, at a mean reward of "
                     f"{fmean(r.score.reward for r in batch.sampled):.3g}: the prompts are all too "
                     "easy or too hard"
                 )
             missing = rollout.prompts_per_step - groups
-            stream_indices = [] if rollout.filter == "none" else self._take(batch, missing)
+            is_enough = rollout.filter == "none" and groups
+            stream_indices = [] if is_enough else self._take(batch, missing)
         if batch.sampled:
             batch.tokens = sum(len(r.trajectory.token_ids) for r in batch.sampled)
             expected = len(batch.stream_indices) * rollout.samples_per_prompt
             dropped = expected - count_episodes(batch.sampled) - stats.counts["empty"]
+            unscored = stats.counts["unscored"]
             batch.metrics = {
                 **episode_metrics(batch.sampled),
                 "filtered_groups": len({r.group for r in batch.sampled}) - groups,
-                "dropped_episodes": dropped,
+                "dropped_episodes": dropped - unscored,
+                **({"unscored_episodes": unscored} if unscored else {}),
                 **clock.take(),
             }
             if batch.sampled[0].dialogue:

@@ -50,8 +50,8 @@ class RolloutCollector:
     ) -> list[Rollout]:
         """Returns the rollouts that could be scored, ordered by group id, role and seed.
 
-        `empty` counts, by group id, the episodes that ended before the policy had a turn. Any
-        other episode that is missing has failed.
+        `empty` counts, by group id, the episodes that ended before the policy had a turn, or to
+        which no scorer applies. Any other episode that is missing has failed.
         """
         expected = sum(len(request.seeds) for request in requests)
         self.queues.update(sampling=expected)
@@ -64,14 +64,15 @@ class RolloutCollector:
             )
             clock.lap("sample")
         else:
-            rollouts = await self._in_one_turn(requests, sampling, to_train, clock)
+            rollouts = await self._in_one_turn(requests, sampling, to_train, clock, empty)
+            stats.counts["unscored"] += empty.total()
         lost = expected - count_episodes(rollouts) - empty.total()
-        if not (rollouts or lost):
+        if not (rollouts or lost or stats.counts["unscored"]):
             raise QuartetError(
                 f"in {expected} episodes, no chat that is trained got an answer from the policy"
                 + (_AT_LIMIT if stats.counts["at_limit/tokens"] else "")
             )
-        if lost > self.max_failure_share * expected or not rollouts:
+        if lost > self.max_failure_share * expected or (lost and not rollouts):
             fate = f"were lost. The last was in {stats.last_cause}\n" if stats.last_cause else ""
             raise QuartetError(
                 f"{lost} of {expected} episodes {fate or 'could not be scored; '}"
@@ -94,7 +95,7 @@ class RolloutCollector:
         async def run(request: SampleRequest) -> list[Rollout]:
             group_stats = EpisodeStats(records=stats.records)
             rollouts = await runner.collect(context, request, self._scorers(to_train), group_stats)
-            empty[request.group] = group_stats.counts["empty"]
+            empty[request.group] = group_stats.counts["empty"] + group_stats.counts["unscored"]
             stats.counts.update(group_stats.counts)
             stats.last_cause = group_stats.last_cause or stats.last_cause
             self.queues["sampling"] -= len(request.seeds)
@@ -113,13 +114,14 @@ class RolloutCollector:
         sampling: Sampling,
         to_train: bool,
         clock: Stopwatch,
+        empty: Counter[int],
     ) -> list[Rollout]:
         """Gives what the environment `single_turn` would, without going through a worker."""
         rollouts: list[Rollout] = []
         context = contextvars.copy_context()
 
         async def score(groups: list[Group]) -> None:
-            rollouts.extend(await self._score(groups, sampling, to_train))
+            rollouts.extend(await self._score(groups, sampling, to_train, empty))
             self.queues["scoring"] -= sum(len(group.trajectories) for group in groups)
 
         def listener() -> OnGroups:
@@ -159,13 +161,15 @@ class RolloutCollector:
         return await together(map(logprobs, self.frozen))
 
     async def _score(
-        self, groups: list[Group], sampling: Sampling, to_train: bool
+        self, groups: list[Group], sampling: Sampling, to_train: bool, empty: Counter[int]
     ) -> list[Rollout]:
+        unscored: list[int] = []
         samples = [(g.request, trajectory) for g in groups for trajectory in g.trajectories]
         async with task_group() as tasks:
-            scores = tasks.create_task(self._scorers(to_train).score(groups))
+            scores = tasks.create_task(self._scorers(to_train).score(groups, unscored))
             sequences = [request.prompt.answered(trajectory) for request, trajectory in samples]
             frozen = await self._frozen_logprobs(sequences, sampling, to_train)
+        empty.update(samples[index][0].group for index in unscored)
         return [
             Rollout(request.group, request.prompt, trajectory, score, reference, teacher)
             for (request, trajectory), score, reference, teacher in zip(

@@ -15,7 +15,7 @@ import numpy as np
 
 from quartet.client.types import Prompt, SampleRequest, seeds
 from quartet.client.weight_sync import WeightSync
-from quartet.errors import InputError
+from quartet.errors import InputError, QuartetError
 from quartet.telemetry.spans import span
 from quartet_coordinator.chat.models import LocalModel
 from quartet_coordinator.data.dataset import Dataset
@@ -191,7 +191,10 @@ class Evaluator:
             for at, prompt in enumerate(prompts)
             if scores[at]
         ]
-        note = f"{empty.total()} episodes ended before the policy's first turn, and are left out."
+        if not results:
+            raise QuartetError("no reward applies to any held-out response")
+        why = "ended before the policy's first turn, or " if settings.environments else ""
+        note = f"{empty.total()} episodes {why}have no reward that applies, and are left out."
         return Result(
             suite=tracked.HELD_OUT,
             main=main,

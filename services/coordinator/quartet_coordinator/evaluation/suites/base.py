@@ -27,6 +27,8 @@ class Response(str):
     rendered_prompt = ""
     ending = ""  # This is its stop token.
     truncated = False  # It reached the token limit.
+    token_ids: Sequence[int] = ()
+    version = 0  # of the policy
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Question:
     label: Any
     against: Answer = ()  # This is the baseline answer, or the reference answer.
     context: Conversation = field(default_factory=Conversation)  # The row's other fields give it.
+    row_json: str = ""  # It is set if a scorer could read the row.
 
     def later_messages(self, answers: Answer) -> Messages:
         """Returns each answer so far that a further turn follows, with that turn."""

@@ -24,6 +24,9 @@ def _sample(number: int, question: Question, answer: Answer) -> pb.Sample:
         id=f"{question.line}.{number}",
         prompt=prompt,
         label_json=question.label,
+        row_json=question.row_json,
+        token_ids=getattr(answer[-1], "token_ids", ()),
+        step=getattr(answer[-1], "version", 0),
         rendered_prompt=getattr(answer[-1], "rendered_prompt", prompt),
         rendered_response=answer[-1] + getattr(answer[-1], "ending", ""),
     )
@@ -44,7 +47,8 @@ async def _grade(graders: Graders, items: Items) -> list[Scores | Exception]:
 
     starts = range(0, len(missing), CALL_SAMPLES)
     await together(score_call(missing[start : start + CALL_SAMPLES]) for start in starts)
-    return [Scores(scores=score) if score else RuntimeError("a scorer failed") for score in results]
+    failure = RuntimeError("a scorer failed, or none applies")
+    return [Scores(scores=score) if score else failure for score in results]
 
 
 REWARD = Benchmark("reward", _grade, lambda row: row.label_json, grades_thinking=True)

@@ -1,0 +1,1 @@
+"""`quartet.train`, and the link over which a run uses what stays in the caller's process."""

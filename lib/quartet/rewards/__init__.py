@@ -1,0 +1,1 @@
+"""Users' reward functions: what they can take, and how they are called."""
