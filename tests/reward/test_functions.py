@@ -225,7 +225,7 @@ async def test_a_new_worker_does_not_score_by_an_edited_neighbour(write, tmp_pat
         ("1 / 0", "raised ZeroDivisionError"),
         ("os._exit(1)", "died"),
         ("", "has no function score"),
-        ("def score(response): ...", r"must take \(prompt, response, label\)"),
+        ("def score(text): ...", r"must take \(prompt, response, label\)"),
     ],
 )
 def test_a_file_that_cannot_score_is_refused_when_it_is_loaded(write, source, message):

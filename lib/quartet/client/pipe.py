@@ -1,4 +1,4 @@
-"""The messages between a user's process and the child process that holds its session.
+"""The messages between a user's process and the child process that holds its session or run.
 
 They go over a socket pair that only those two processes have, and never over a network.
 """
@@ -8,6 +8,7 @@ import inspect
 import io
 import os
 import pickle
+import socket
 import struct
 import sys
 from collections.abc import Iterable, Mapping
@@ -28,12 +29,13 @@ class _Pickler(pickle.Pickler):
         package = ((value if is_named else type(value)).__module__ or "").partition(".")[0]
         if isinstance(value, np.generic):
             return _same, (value.item(),)
-        if package in ("quartet", "numpy") or (is_named and package in sys.stdlib_module_names):
+        is_ours = package in ("quartet", "quartet_coordinator", "numpy")
+        if is_ours or (is_named and package in sys.stdlib_module_names):
             return NotImplemented
         if is_named:
             raise InputError(
-                f"a session cannot take code, such as {value.__name__}; name a reward function as "
-                "FILE.py:NAME, give a tool as its JSON schema, and a loss as its `gradients`"
+                f"code, such as {value.__name__}, cannot go here; give a tool as its JSON schema, "
+                "and in a session a reward function as FILE.py:NAME and a loss as its `gradients`"
             )
         if isinstance(value, str | os.PathLike):
             return str, (str.__str__(os.fspath(value)),)
@@ -51,7 +53,7 @@ class _Pickler(pickle.Pickler):
             return list, (tuple(value),)
         if package in sys.stdlib_module_names:
             return NotImplemented
-        raise InputError(f"a session cannot take a {type(value).__name__}; give lists and dicts")
+        raise InputError(f"a {type(value).__name__} cannot go here; give lists and dicts")
 
 
 def _same(value: object) -> object:
@@ -61,6 +63,12 @@ def _same(value: object) -> object:
 def encode(message: object) -> bytes:
     _Pickler(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(message)
     return HEADER.pack(buffer.tell()) + buffer.getvalue()
+
+
+def receive(connection: socket.socket) -> Any:
+    """Waits for one message, and reads nothing beyond it."""
+    (size,) = HEADER.unpack(connection.recv(HEADER.size, socket.MSG_WAITALL))
+    return decode(connection.recv(size, socket.MSG_WAITALL))
 
 
 decode, read = pickle.loads, pickle.load

@@ -6,92 +6,39 @@ child sees its socket close, and stops the services.
 """
 
 import asyncio
-import contextlib
 import functools
 import inspect
-import itertools
 import os
 import socket
 import subprocess
 import sys
-import threading
 from collections.abc import Callable, Coroutine, Generator, Mapping
-from concurrent.futures import Future, InvalidStateError
-from pickle import UnpicklingError
-from queue import SimpleQueue
+from concurrent.futures import Future
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from quartet.client import pipe
 from quartet.client.api import SessionApi
-from quartet.errors import InputError, QuartetError
+from quartet.client.calls import Calls
+from quartet.errors import InputError
 
 P = ParamSpec("P")
 R = TypeVar("R")
 _Method = Callable[Concatenate[SessionApi, P], Coroutine[Any, Any, R]]
 
 
-class _Connection:
-    """Its threads do all the reading and writing, so that Ctrl-C never cuts a message short."""
-
+class _Connection(Calls):
     def __init__(self) -> None:
-        self._socket, theirs = socket.socketpair()
+        ours, theirs = socket.socketpair()
         command = [sys.executable, "-P", "-m", "quartet_coordinator.cli.session_host"]
         with theirs:
             # Its own process group keeps Ctrl-C away, and its lines go to standard error.
             self._process = subprocess.Popen(
                 command, stdin=theirs.fileno(), stdout=2, process_group=0
             )
-        self._numbers, self._waiting = itertools.count(), dict[int, Future[Any]]()
-        self._outbox: SimpleQueue[bytes] = SimpleQueue()
-        self._ending: Exception | None = None
-        threading.Thread(target=self._write, daemon=True).start()
-        threading.Thread(target=self._read, daemon=True).start()
-
-    def call(self, method: str, arguments: Mapping[str, object]) -> Future[Any]:
-        """Cancelling the result cancels the call, unless it changes the trainer."""
-        number, result = next(self._numbers), Future[Any]()
-        message = pipe.encode((number, method, arguments))
-
-        def cancel(_: object) -> None:
-            if result.cancelled():
-                self._outbox.put(pipe.encode((number, "cancel", {})))
-
-        result.add_done_callback(cancel)
-        self._waiting[number] = result
-        self._outbox.put(message)
-        if self._ending:
-            self._settle(number, self._ending)
-        return result
-
-    def _settle(self, number: int, outcome: object) -> None:
-        with contextlib.suppress(KeyError, InvalidStateError):
-            result = self._waiting.pop(number)
-            if isinstance(outcome, Exception):
-                result.set_exception(outcome)
-            else:
-                result.set_result(outcome)
-
-    def _write(self) -> None:
-        with contextlib.suppress(OSError):
-            for message in iter(self._outbox.get, b""):
-                self._socket.sendall(message, socket.MSG_NOSIGNAL)
-            self._socket.shutdown(socket.SHUT_WR)
-
-    def _read(self) -> None:
-        cause: Exception = QuartetError("the session has ended")
-        with self._socket, self._socket.makefile("rb") as file:
-            with contextlib.suppress(OSError, EOFError, UnpicklingError):
-                while file.read(pipe.HEADER.size):
-                    number, outcome = pipe.read(file)
-                    cause = outcome if number is None else cause
-                    self._settle(number, outcome)
-            self._process.wait()
-        self._ending = cause
-        for number in list(self._waiting):
-            self._settle(number, cause)
+        super().__init__(ours, "the session has ended", self._process.wait)
 
     def close(self) -> None:
-        self._outbox.put(b"")
+        self.hang_up()
         self._process.wait()
 
 

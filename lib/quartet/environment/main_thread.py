@@ -6,11 +6,12 @@ that catches the resulting error would go on to give a wrong answer.
 """
 
 import asyncio
+import contextlib
 import functools
 import os
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -52,7 +53,8 @@ async def call_plain_tool(function: Callable[..., Any], arguments: dict[str, Any
     return await asyncio.to_thread(call)
 
 
-def _guard(module: Any, name: str, applies: Callable[..., bool]) -> None:
+@contextlib.contextmanager
+def _guarding(module: Any, name: str, applies: Callable[..., bool]) -> Iterator[None]:
     original = getattr(module, name)
 
     @functools.wraps(original)
@@ -63,7 +65,8 @@ def _guard(module: Any, name: str, applies: Callable[..., bool]) -> None:
         if (tool := _running_tool.get()) is None:
             thread_faults.error = (
                 f"a thread called signal.{name} for a time limit, which works only on the main "
-                "thread; call that code directly, or make it a function in [[rewards]]"
+                "thread; call that code directly from an environment in a file, or make it a "
+                "function in [[rewards]]"
             )
         else:
             _main_thread_tools.add(tool)
@@ -71,11 +74,19 @@ def _guard(module: Any, name: str, applies: Callable[..., bool]) -> None:
         raise NeedsMainThread
 
     setattr(module, name, guarded)
+    try:
+        yield
+    finally:
+        setattr(module, name, original)
 
 
-def watch_threads() -> None:
-    """Patches the calls that need the main thread. Call it before importing the user's code."""
-    _guard(signal, "signal", lambda number=None, *_: number in _TIMER_SIGNALS)
-    _guard(signal, "alarm", lambda *_: True)
-    _guard(signal, "setitimer", lambda *_: True)
-    _guard(os, "chdir", lambda *_: _running_tool.get() is not None)
+@contextlib.contextmanager
+def watching_threads() -> Iterator[None]:
+    """Patches the calls that need the main thread. Enter it before importing the user's code."""
+    with (
+        _guarding(signal, "signal", lambda number=None, *_: number in _TIMER_SIGNALS),
+        _guarding(signal, "alarm", lambda *_: True),
+        _guarding(signal, "setitimer", lambda *_: True),
+        _guarding(os, "chdir", lambda *_: _running_tool.get() is not None),
+    ):
+        yield

@@ -4,10 +4,11 @@
 captured a program's output at the same time would get each other's.
 """
 
+import contextlib
 import sys
 import threading
 import types
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
@@ -46,8 +47,9 @@ def _stream_property(name: str) -> property:
     return property(lambda _: _streams()[name], replace)
 
 
-def make_streams_context_local() -> None:
-    """From here on, an assignment to a standard stream holds only in its own context."""
+@contextlib.contextmanager
+def context_local_streams() -> Iterator[None]:
+    """Within the block, an assignment to a standard stream holds only in its own context."""
     for name in _NAMES:
         _originals[name] = getattr(sys, name)
         setattr(sys, name, _Forwarder(name))
@@ -61,3 +63,9 @@ def make_streams_context_local() -> None:
         start(thread)
 
     threading.Thread.start = start_with_streams  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        threading.Thread.start = start  # type: ignore[method-assign]
+        sys.__class__ = types.ModuleType
+        vars(sys).update(_originals)

@@ -1,13 +1,15 @@
-"""A process that runs episodes on one event loop, so that they can share clients and locks.
+"""Runs episodes on one event loop, so that they can share clients and locks.
+
+It is a process or, for environments that `quartet.train` got as callables, a thread of its caller.
 
 It exchanges lines of JSON with the coordinator, each a list of messages. In shared memory it shows
 whose code is running, which is how an episode that blocks the loop is told from the rest.
 """
 
 import asyncio
+import contextlib
 import contextvars
 import faulthandler
-import inspect
 import itertools
 import json
 import mmap
@@ -17,18 +19,20 @@ import signal
 import socket
 import sys
 import traceback
-from collections.abc import Callable, Coroutine, Generator, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import FrameType
 from typing import Any
 
+from quartet.caller import state
 from quartet.environment.episode import Episode, LimitReached, loopback_without_proxy
-from quartet.environment.main_thread import ThreadFaults, faults, watch_threads
-from quartet.environment.streams import make_streams_context_local
+from quartet.environment.main_thread import ThreadFaults, faults, watching_threads
+from quartet.environment.streams import context_local_streams
 from quartet.errors import InputError
 from quartet.functions import FunctionFile
 from quartet.parent_death import signal_on_parent_death
+from quartet.rewards.function import is_async
 
 MOST_LINE_BYTES = 1 << 30
 # The shared memory holds the running episode's id, and a heartbeat count of the event loop.
@@ -114,18 +118,23 @@ class _Worker:
         self._call_ids = itertools.count()
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._functions: dict[str, Callable[..., Any]] = {"": single_turn}
+        self._holders: dict[str, Any] = {}  # the files' environments that have state
 
-    def load(self, references: list[str]) -> None:
+    def load(self, references: list[str], callables: Mapping[str, Callable[..., Any]]) -> None:
+        self._functions |= callables
         try:
-            for reference in references:
-                self._functions[reference] = FunctionFile.read(reference).load()
-                if not inspect.iscoroutinefunction(self._functions[reference]):
+            for reference in (name for name in references if name not in callables):
+                file = FunctionFile.read(reference)
+                self._functions[reference] = function = file.load()
+                if not is_async(function):
                     raise InputError(f"{reference} must be an `async def` that takes an episode")
+                if state.has_state(holder := getattr(function, "__self__", function)):
+                    self._holders[f"{file.path.name}:{file.name}"] = holder
         except InputError as error:
             traceback.print_exc()
             self._post(kind="refused", cause=str(error))
         else:
-            self._post(kind="ready")
+            self._post(kind="ready", has_state=bool(self._holders))
 
     def _post(self, **message: Any) -> None:
         text = json.dumps(message)
@@ -201,6 +210,14 @@ class _Worker:
             self._tasks[message["episode"]] = task
             if not self._beating:
                 self._beat()
+        elif message["kind"] == "restore":
+            state.restore(self._holders, message["texts"])
+        elif message["kind"] == "state":
+            try:
+                state.restore(self._holders, message["texts"])
+                self._post(kind="state", texts=state.saved(self._holders))
+            except (InputError, ValueError) as error:
+                self._post(kind="state", error=str(error))
         elif message["kind"] == "answer":
             future = self._calls.get(message["episode"], {}).get(message["call"])
             if future and not future.done():
@@ -211,9 +228,13 @@ class _Worker:
             running.cancel()
 
 
-async def _serve(link: int, shared: int, references: list[str]) -> None:
+async def serve(
+    link: int, shared: int, references: list[str], callables: Mapping[str, Callable[..., Any]] = {}
+) -> None:
+    """Runs episodes until the coordinator closes the link."""
     loop = asyncio.get_running_loop()
     running = memoryview(mmap.mmap(shared, SHARED_BYTES)).cast("q")
+    os.close(shared)
     # Tools that block each get a thread, however many episodes there are.
     loop.set_default_executor(ThreadPoolExecutor(_MOST_THREADS))
     loop.set_task_factory(
@@ -224,10 +245,23 @@ async def _serve(link: int, shared: int, references: list[str]) -> None:
         sock=socket.socket(fileno=link), limit=MOST_LINE_BYTES
     )
     worker = _Worker(writer, running)
-    worker.load(references)
-    while (line := await reader.readline()).endswith(b"\n"):
-        for message in json.loads(line):
-            worker.handle(message)
+    worker.load(references, callables)
+    with contextlib.closing(writer), contextlib.suppress(ConnectionError):
+        while (line := await reader.readline()).endswith(b"\n"):
+            for message in json.loads(line):
+                worker.handle(message)
+
+
+@contextlib.contextmanager
+def hosting_episodes() -> Iterator[None]:
+    """Prepares the process for episodes that run side by side."""
+    os.environ.update(loopback_without_proxy())
+    with context_local_streams(), watching_threads():
+        yield
+
+
+async def _main() -> None:
+    await serve(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])
     os.killpg(0, signal.SIGKILL)
 
 
@@ -238,7 +272,5 @@ if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1, all_threads=False)
-    os.environ.update(loopback_without_proxy())
-    make_streams_context_local()
-    watch_threads()
-    asyncio.run(_serve(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:]))
+    with hosting_episodes():
+        asyncio.run(_main())

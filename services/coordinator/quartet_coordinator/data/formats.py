@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
+from quartet.caller.references import is_in_caller
 from quartet.errors import InputError, summary
 from quartet_coordinator.console import abridged
 from quartet_coordinator.data.columnar import arrow_rows, columnar_rows, parquet_rows
@@ -19,6 +20,7 @@ from quartet_coordinator.data.folders import (
     pick_part,
     visible_files,
 )
+from quartet_coordinator.data.from_caller import caller_rows
 from quartet_coordinator.data.json_values import ValueTooLong, json_values, parse_json
 from quartet_coordinator.data.lines import MAX_ROW_CHARACTERS, TOO_LONG, bounded_lines, decoded
 from quartet_coordinator.data.tables import table_rows
@@ -213,6 +215,9 @@ def read_records(
     `fields` are names that the caller will look for. They tell a table's header from a title.
     """
     path = Path(name)
+    if is_in_caller(name):
+        yield name, caller_rows(name)
+        return
     if _is_read_by_datasets(name, subset, subfolder):
         yield name, _data_set(name, split, subset, subfolder, saved=_is_saved_data_set(path))
         return

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from quartet.caller.references import is_in_caller
 from quartet.chat.messages import Messages, from_json, read_messages
 from quartet.errors import BadRow
 from quartet.graders import ifeval
@@ -238,6 +239,7 @@ def read_rows(name: str, split: str, source: DatasetConfig, first_id: int = 0) -
     fields += [*source.prompt_fields, *itertools.chain(*_OTHER_NAMES.values())]
     for file, records in read_records(name, split, source.subset, source.subfolder, fields):
         number, folder = 0, Path(file).parent if Path(file).is_file() else Path(file)
+        folder = Path.cwd() if is_in_caller(file) else folder
         for number, unit, record in records:
             if any(value not in (None, "") for value in record.values()):
                 yield Row(first_id + number, f"{file}, {unit} {number}", record, source, folder)

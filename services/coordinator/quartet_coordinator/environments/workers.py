@@ -1,4 +1,4 @@
-"""The processes that run environments, which may raise, hang, block or crash."""
+"""The workers that run environments, which may raise, hang, block or crash."""
 
 import asyncio
 import contextlib
@@ -6,25 +6,23 @@ import itertools
 import json
 import mmap
 import os
-import signal
 import socket
-import subprocess
-import sys
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from quartet.caller.link import caller_of
+from quartet.caller.references import is_in_caller
 from quartet.concurrency import together
 from quartet.environment.worker import MOST_LINE_BYTES, SHARED_BYTES, as_lines
 from quartet.errors import InputError, QuartetError
 from quartet.files import memory_file
-from quartet.rpc.credentials import TOKEN_VARIABLE
-from quartet.sandbox import WORKERS_VARIABLE
 from quartet_coordinator.cluster.launchers.process import START_SECONDS
 from quartet_coordinator.environments.episode import LiveEpisode
+from quartet_coordinator.environments.hosts import CallerThread, Host, WorkerProcess
 from quartet_coordinator.settings.agents import EnvironmentConfig
 from quartet_coordinator.storage.code import function_digests, require_unchanged
 
@@ -67,34 +65,35 @@ class _RunningEpisode:
 
 
 class Worker:
-    def __init__(self, references: Sequence[str], log: Path, timeout: float, count: int) -> None:
-        self._log, self._timeout = log, timeout
+    def __init__(
+        self, references: Sequence[str], host: Host, timeout: float, state: Mapping[str, str]
+    ) -> None:
+        """The environments that have state start from `state`."""
+        self._host, self._timeout, self._first_state = host, timeout, state
         self._running: dict[int, _RunningEpisode] = {}
         self._outbox: list[dict[str, Any]] = []
         self._busy = asyncio.Event()
-        self.ready = asyncio.Future[None]()
+        self._states = asyncio.Queue[dict[str, Any]]()
+        self.ready = asyncio.Future[bool]()  # It tells whether an environment has state.
         self.retiring = False  # If so, it takes no more episodes, and ends after its last one.
+        self.is_alive = True
         ours, theirs = socket.socketpair()
-        with theirs, log.open("ab") as output, memory_file() as shared:
+        with theirs, memory_file() as shared:
             shared.write(bytes(SHARED_BYTES))
             self._shared = memoryview(mmap.mmap(shared.fileno(), SHARED_BYTES)).cast("q")
-            passed = [theirs.fileno(), shared.fileno()]
-            command = [sys.executable, "-P", "-u", "-m", "quartet.environment.worker"]
-            self._process = subprocess.Popen(
-                [*command, *map(str, passed), *references],
-                env={k: v for k, v in os.environ.items() if k != TOKEN_VARIABLE}
-                | {WORKERS_VARIABLE: str(count)},
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                pass_fds=passed,
-                process_group=0,
-            )
+            host.start([theirs.fileno(), shared.fileno()], references)
         self._task = asyncio.create_task(self._serve(ours))
 
-    @property
-    def is_alive(self) -> bool:
-        return self._process.returncode is None
+    async def exchange_state(self, texts: Mapping[str, str]) -> dict[str, str]:
+        """Restores the environments that `texts` names, and returns the state of all."""
+        self._post(kind="state", texts=texts)
+        try:
+            reply = await asyncio.wait_for(self._states.get(), self._timeout)
+        except TimeoutError:
+            raise QuartetError("the environment gave no state within its timeout") from None
+        if "error" in reply:
+            raise QuartetError(reply["error"])
+        return dict(reply["texts"])
 
     def _post(self, **message: Any) -> None:
         if not self._outbox:
@@ -137,7 +136,11 @@ class Worker:
     def _handle(self, message: dict[str, Any]) -> None:
         kind, running = message["kind"], self._running.get(message.get("episode", 0))
         if kind == "ready":
-            self.ready.set_result(None)
+            if self._first_state:
+                self._post(kind="restore", texts=self._first_state)
+            self.ready.set_result(message["has_state"])
+        elif kind == "state":
+            self._states.put_nowait(message)
         elif kind == "refused":
             self.ready.set_exception(InputError(message["cause"]))
         elif running is None or running.outcome.done():
@@ -169,8 +172,8 @@ class Worker:
         finally:
             clock.cancel()
             self._writer.close()
-            self._kill()
-            cause = f"its process ended with status {self._process.returncode}; see {self._log}"
+            cause = self._kill()
+            self._states.put_nowait({"error": f"the environment gave no state: {cause}"})
             if not self.ready.done():
                 self.ready.set_exception(QuartetError(f"the environment did not start: {cause}"))
             unfinished = [r for r in self._running.values() if not r.outcome.done()]
@@ -183,7 +186,8 @@ class Worker:
         stalled, last_beat = 0.0, 0
         while await self._busy.wait():
             await asyncio.sleep(_TICK_SECONDS)
-            self._check_process()
+            if self._host.has_ended():
+                self._kill()
             current_key, beat = self._shared
             is_responsive, last_beat = beat != last_beat, beat
             stalled += _TICK_SECONDS
@@ -206,19 +210,8 @@ class Worker:
                 self._busy.clear()
         return None
 
-    def _check_process(self) -> None:
-        """Notices that the worker has ended, even if one of its children holds the socket open."""
-        has_ended = os.WEXITED | os.WNOHANG | os.WNOWAIT
-        if self.is_alive and os.waitid(os.P_PID, self._process.pid, has_ended):
-            self._kill()
-
     async def _abort(self, suspects: Sequence[_RunningEpisode]) -> None:
-        start = self._log.stat().st_size
-        self._process.send_signal(signal.SIGUSR1)
-        await asyncio.sleep(0.2)
-        with self._log.open("rb") as file:
-            file.seek(start)
-            stack = file.read(20_000).decode(errors="replace")
+        stack = await self._host.stack()
         if len(suspects) == 1:
             suspects[0].fail(self._timeout_error("blocked its process", stack))
             suspects = []
@@ -227,12 +220,9 @@ class Worker:
             running.fail(interruption)
         self.stop()
 
-    def _kill(self) -> None:
-        self.retiring = True
-        if self.is_alive:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
+    def _kill(self) -> str:
+        self.retiring, self.is_alive = True, False
+        return self._host.kill()
 
     def stop(self) -> None:
         self._kill()
@@ -240,33 +230,51 @@ class Worker:
 
 
 class WorkerPool:
+    """Callables and environments with state get one worker, so that all episodes share them."""
+
     def __init__(self, references: Sequence[str], settings: EnvironmentConfig, logs: Path) -> None:
         count = settings.workers
         count = min(8, len(os.sched_getaffinity(0)) // 4 or 1) if count == "auto" else count
         self._references = list(filter(None, references))
+        self._callable = next(filter(is_in_caller, self._references), None)
         self._logs, self._timeout = logs, settings.timeout
         self._code = function_digests(self._references)
-        self._workers: list[Worker | None] = [None] * count
+        self._workers: list[Worker | None] = [None] * (1 if self._callable else count)
         self._started: list[Worker] = []
+        self._state: Mapping[str, str] = {}  # A worker that replaces another starts from this.
+        self.has_state = False
+
+    def _host(self, index: int) -> Host:
+        if self._callable:
+            return CallerThread(caller_of(self._callable))
+        return WorkerProcess(self._logs / f"environment-{index}.log", len(self._workers))
 
     async def get(self, index: int) -> Worker:
         """Returns a worker that is ready, and replaces the one at `index` if it is retiring."""
         worker = self._workers[index := index % len(self._workers)]
         if worker is None or worker.retiring:
             require_unchanged(self._code, *self._references)
-            log = self._logs / f"environment-{index}.log"
-            worker = Worker(self._references, log, self._timeout, len(self._workers))
+            worker = Worker(self._references, self._host(index), self._timeout, self._state)
             self._workers[index] = worker
             self._started = [*(started for started in self._started if started.is_alive), worker]
         if not worker.ready.done():
             await asyncio.wait([worker.ready], timeout=START_SECONDS)
         if not worker.ready.done():
             raise QuartetError(f"importing the environment took over {START_SECONDS} s")
-        worker.ready.result()
+        self.has_state = worker.ready.result()
         return worker
 
     async def start(self) -> None:
-        await together(map(self.get, range(len(self._workers))))
+        _, *others = await together(map(self.get, range(len(self._workers))))
+        if self.has_state:
+            del self._workers[1:]
+            for worker in others:
+                worker.stop()
+
+    async def exchange_state(self, texts: Mapping[str, str] = {}) -> Mapping[str, str]:
+        if self.has_state:
+            self._state = await (await self.get(0)).exchange_state(texts)
+        return self._state
 
     def stop(self) -> None:
         for worker in self._started:

@@ -13,6 +13,7 @@ from quartet_coordinator.cluster.cluster import Cluster, start_cluster
 from quartet_coordinator.data.tokens import Encoder
 from quartet_coordinator.runtime.loader import Loader
 from quartet_coordinator.scoring.grpc import CustomBackend, ScorerBackend
+from quartet_coordinator.scoring.in_caller import CallerBackend
 from quartet_coordinator.scoring.judge import JudgeBackend
 from quartet_coordinator.scoring.needs import ScoredData, ScorerNeeds
 from quartet_coordinator.scoring.scorers import (
@@ -36,6 +37,7 @@ class Services:
         self.cluster, self.session = cluster, Session(cluster, loader)
         self.frozen = {f.name: frozen_model(f, config, self.session.sampler) for f in config.frozen}
         self._custom: list[CustomBackend] = []
+        self._callables: dict[str, CallerBackend] = {}
         self._needs = needs = ScorerNeeds(encoder)
         backends = {reward: self._backend(reward) for reward in config.rewards}
         stop_texts = encoder.stop_texts if encoder else {}
@@ -52,6 +54,9 @@ class Services:
         if reward.is_custom:
             self._custom.append(custom_backend(reward))
             return ReconnectingBackend(self._custom[-1], self._config.services.patience)
+        if reward.function and not reward.needs_reward_service:
+            self._callables[reward.title] = backend = CallerBackend(reward.function, reward.timeout)
+            return backend
         load = partial(self._loader.load_scorer, reward, self._needs)
         return PooledBackend(self.session.scorer_pool(load, has_model=bool(reward.model)))
 
@@ -67,6 +72,8 @@ class Services:
     async def load(self, data: ScoredData | None = None, *, lazy_reference: bool = False) -> None:
         """A function that `data` does not suit is refused before any model loads."""
         self._needs.data = data
+        for title, backend in self._callables.items():
+            self._needs.add(title, backend.description["inputs"], backend.description["columns"])
         for reward in self._config.scorers:
             if reward.is_custom:
                 self._needs.add(reward.title, ALL_INPUTS if reward.address else ["row"])

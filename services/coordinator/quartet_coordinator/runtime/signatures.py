@@ -8,9 +8,11 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from quartet.caller.references import is_in_caller
 from quartet.errors import InputError
 from quartet.rpc.credentials import TOKEN_VARIABLE
 from quartet_coordinator.cluster.launchers.process import START_SECONDS
+from quartet_coordinator.scoring.in_caller import description_of
 from quartet_coordinator.scoring.needs import ScoredData
 from quartet_coordinator.settings.schema import Config
 
@@ -38,10 +40,11 @@ def _describe(references: Sequence[str]) -> dict[str, Any]:
 
 def check_signatures(config: Config, data: ScoredData) -> Iterator[str]:
     """Raises for a function that cannot be called. Yields a line for each unchecked one."""
-    files = {r.title: r.function for r in config.scorers if r.function and r.needs_reward_service}
-    descriptions = _describe(list(files.values())) if files else {}
-    for title, reference in files.items():
-        description = descriptions[reference]
+    functions = {reward.title: reward.function for reward in config.scorers if reward.function}
+    files = [reference for reference in functions.values() if not is_in_caller(reference)]
+    descriptions = _describe(files) if files else {}
+    for title, reference in functions.items():
+        description: Any = descriptions.get(reference) or description_of(reference)
         if "error" not in description:
             data.check(title, description["inputs"], description["columns"])
         elif description["is_imported"] or not (config.services.reward or config.ray.address):

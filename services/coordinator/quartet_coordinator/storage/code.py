@@ -4,6 +4,8 @@ import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from quartet.caller.link import Caller
+from quartet.caller.references import is_in_caller
 from quartet.errors import InputError
 from quartet.functions import FunctionFile
 from quartet.local_imports import local_sources
@@ -15,19 +17,23 @@ ACCEPT_OPTION = "--accept-code-changes"
 
 
 def code_digests(config: Config) -> CodeDigests:
-    functions = [config.train.estimator, config.train.loss, *config.environments]
-    functions += [reward.function for reward in config.scorers]
     templates = [config.environment.response_template, config.data.chat_template]
-    digests = function_digests(filter(None, functions))
+    digests = function_digests(config.functions)
     for path in map(Path, filter(None, templates)):
         if path.is_absolute() and path.is_file():
             digests[str(path)] = _hashed({path: path.read_bytes()})
     return digests
 
 
+def _digests_of(reference: str) -> Mapping[str, str]:
+    if is_in_caller(reference):
+        return Caller.current.request.digests.get(reference, {}) if Caller.current else {}
+    return _hashed(local_sources(FunctionFile.read(reference).path))
+
+
 def function_digests(references: Iterable[str]) -> dict[str, Mapping[str, str]]:
     try:
-        return {name: _hashed(local_sources(FunctionFile.read(name).path)) for name in references}
+        return {name: _digests_of(name) for name in references}
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from error
 

@@ -184,7 +184,7 @@ class OnlineSource(BatchSource):
             if fruitless >= max(64, _MOST_FRUITLESS_STEPS * rollout.prompts_per_step):
                 if not batch.sampled:
                     raise NothingToLearn(
-                        f"no reward applies to {fruitless} prompts in a row: each function gave None"
+                        f"no reward applies to {fruitless} prompts in a row: all scores are None"
                     )
                 raise NothingToLearn(
                     f"rollout.filter dropped {fruitless} groups in a row, at a mean reward of "

@@ -31,6 +31,7 @@ class Hooks:
     display: ProgressDisplay
     status: RunStatus
     stop: StopRequest
+    user: object = None
     _baseline: Metrics = field(default_factory=dict)  # the evaluation before training
     _clock: Stopwatch = field(default_factory=Stopwatch)
     _skips: SkipCounter = field(default_factory=SkipCounter)
