@@ -26,7 +26,7 @@ ENTRYPOINT ["quartet"]
 
 FROM without-torch AS coordinator
 RUN --mount=target=/src --mount=type=cache,target=/var/cache/pip \
-    pip install --constraint /src/constraints/cpu.txt "/src[rouge,ifeval,tensorboard,wandb]"
+    pip install --constraint /src/constraints/cpu.txt "/src[rouge,ifeval,tensorboard,wandb,mlflow,s3]"
 USER 1000
 
 FROM without-torch AS reward-rules
