@@ -26,6 +26,7 @@ from quartet.rpc.credentials import Credentials
 from quartet.rpc.network import bind_collectives, split_address
 from quartet.rpc.settings import DRAIN_SECONDS, MAX_BATCH_MIB
 from quartet.telemetry.export import flush_exports, start_exporting, start_logging
+from quartet.warm.process import helper_pids
 
 _CHECK_SECONDS, _FROZEN_CHECKS = 3, 4
 
@@ -116,7 +117,10 @@ def end_frozen_children() -> NoReturn:
     checks: Counter[psutil.Process] = Counter()
     while True:
         time.sleep(_CHECK_SECONDS)
-        stopped = filter(is_stopped, psutil.Process().children(recursive=True))
+        children = psutil.Process().children(recursive=True)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            children += map(psutil.Process, helper_pids())
+        stopped = filter(is_stopped, children)
         checks = Counter({child: checks[child] + 1 for child in stopped})
         for child in (child for child, count in checks.items() if count > _FROZEN_CHECKS):
             logging.error("process %d has been stopped for too long, and is killed", child.pid)
