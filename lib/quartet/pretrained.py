@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from huggingface_hub import get_token
-from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 from transformers import (
     CONFIG_MAPPING,
     AutoConfig,
@@ -19,6 +19,7 @@ from transformers import (
     GenerationConfig,
     PreTrainedConfig,
     PreTrainedTokenizerBase,
+    is_torch_available,
 )
 from transformers.dynamic_module_utils import get_cached_module_file
 from transformers.utils.hub import HF_MODULES_CACHE, cached_file
@@ -116,29 +117,40 @@ def check_class(name: str, kind: type | None) -> None:
 
 
 def _access_advice(error: BaseException | None) -> str:
-    """Returns what to do if the hub's 401 or 403 lies behind the error, and otherwise nothing."""
+    """Returns what to do if the hub's refusal lies behind the error, and otherwise nothing."""
     while error and not isinstance(error, HfHubHTTPError):
         error = error.__cause__
-    if not error or error.response.status_code not in (401, 403):
+    # To a token that may not read a private model, the hub says that there is none.
+    is_hidden = isinstance(error, RepositoryNotFoundError)
+    if not error or not (is_hidden or error.response.status_code in (401, 403)):
         return ""
     if not get_token():
         return (
-            "this host has no token for the hub; set HF_TOKEN or run `hf auth login` there, for "
-            "an account that has access"
+            "This host has no token for the hub; set HF_TOKEN or run `hf auth login` there, for "
+            "an account that has access."
         )
     return (
-        "the hub refuses this host's token; ask for access on the model's page, and check that "
-        "the token is valid and may read gated and private models"
+        "This host's token has no access to it; ask for access on the model's page, and check that "
+        "the token is valid and may read gated and private models."
     )
 
 
 def loading_error(name: str, error: Exception, failure: str) -> InputError:
     """Explains an error of `from_pretrained`. `failure` is for one that has no known cause."""
     if advice := _access_advice(error):
-        return InputError(f"{name} is gated or private, or is no folder or hub id, and {advice}")
+        return InputError(
+            f"cannot load the model {name}: it is gated or private, or its name is wrong. {advice}"
+        )
     if "trust_remote_code=True" in str(error) and not remote_code.is_trusted():
         return remote_code.untrusted_code_error(name)
-    return InputError(f"{failure}: {summary(error)}")
+    message = f"{failure}: {summary(error)}"
+    is_import = isinstance(error, ImportError | NameError)
+    if is_import and remote_code.is_trusted() and not is_torch_available():
+        message += (
+            "\nIf the code of its config or tokenizer imports transformers' model classes, this "
+            f"command needs torch, and the environment variable {remote_code.TORCH_VARIABLE}=1"
+        )
+    return InputError(message)
 
 
 def find_file(name: str, file: str, *, download: bool = True) -> Path | None:

@@ -13,6 +13,8 @@ from pathlib import Path
 from quartet.errors import InputError
 
 OPTION = "--trust-remote-code"
+# With this set, a command lets transformers import torch, which otherwise only services do.
+TORCH_VARIABLE = "QUARTET_IMPORT_TORCH"
 # A service sets this from its command line, for itself and the processes of its other ranks.
 _SERVICE_VARIABLE = "QUARTET_SERVICE_TRUSTS_CODE"
 # These files name a model's own classes, under `auto_map`.

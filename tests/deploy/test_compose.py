@@ -167,3 +167,10 @@ def test_each_variable_reaches_only_the_services_that_need_it(resolve, tmp_path,
     }
     # One that is not set stays unset, since an empty value would replace its default.
     assert "NCCL_CUMEM_ENABLE" not in environments["trainer"]
+
+
+@pytest.mark.parametrize("options", [{}, {"QUARTET_SERVE_OPTIONS": "--trust-remote-code"}])
+def test_the_services_run_a_models_code_only_by_their_options(resolve, options):
+    services = resolve("compose.yaml", COMPOSE_PROFILES="ppo", **options)["services"]
+    trusting = {name for name, s in services.items() if "--trust-remote-code" in s["command"]}
+    assert trusting == (set(SERVERS) if options else set())

@@ -168,3 +168,16 @@ def test_its_pods_train_with_a_trainer_on_two(render, network, tmp_path, tiny, c
     assert "2 ranks" in (tmp_path / "demo-coordinator-1-0.log").read_text()
     for host, _, container_spec in pods.values():
         host.run(*container_spec["readinessProbe"]["exec"]["command"])
+
+
+def test_only_the_charts_opt_in_lets_services_run_a_models_code(render):
+    for value, expected in [("false", set()), ("true", {"trainer", "critic", "rollout", "reward"})]:
+        containers = containers_of(render(f"trustRemoteCode={value}", "critic.replicas=1"))
+        trusting = {role for role, c in containers.items() if "--trust-remote-code" in c["args"]}
+        assert trusting == expected
+
+
+def test_the_secret_with_the_hubs_token_reaches_every_pod(render):
+    containers = containers_of(render("envSecret=hub-token", "critic.replicas=1"))
+    assert len(containers) == 5
+    assert all(c["envFrom"] == [{"secretRef": {"name": "hub-token"}}] for c in containers.values())

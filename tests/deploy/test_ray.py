@@ -4,13 +4,16 @@ import contextlib
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
 import transformers
 
 from tests.deploy.ray_cluster import ROOT, node_of, ray_cluster
+from tests.support.hub import HUB_TOKEN
 from tests.support.models import LARGE
+from tests.support.own_code import importers, save_own_model
 from tests.support.runs import Run, alive, wait_until
 from tests.support.services import REWARDS
 
@@ -204,3 +207,19 @@ def test_the_70b_recipe_gets_each_replica_on_one_of_eight_nodes(tmp_path):
         ["rollout", [4]],
         ["reward", [1]],
     ]
+
+
+def test_services_get_the_opt_in_for_code_and_the_hubs_token(run, cluster, tmp_path):
+    model = save_own_model(tmp_path / "own", marks := tmp_path / "marks")
+    run.environment = run.environment | {"HF_TOKEN": HUB_TOKEN}
+    settings = [f"model.name={model}", "model.trust_remote_code=true", "train.steps=10"]
+    process = run.start(*settings, *COUNTS)
+    run.wait_for_step(process, 1)
+    processes, _ = services(cluster)
+    assert [service.environ()["HF_TOKEN"] for service in processes] == [HUB_TOKEN] * 4
+    _, stderr = process.communicate()
+    assert process.returncode == 0, stderr
+    # These are the coordinator, two ranks and the replica.
+    assert len(importers(marks)) >= 4
+    files = filter(Path.is_file, run.dir.rglob("*"))
+    assert not [file for file in files if HUB_TOKEN.encode() in file.read_bytes()]

@@ -113,3 +113,28 @@ def test_the_job_asks_for_all_of_each_nodes_memory():
     # sbatch reads directives only up to the first command.
     header = re.match(r"(#.*\n)*", SCRIPT.read_text())[0]
     assert {"--exclusive", "--mem=0"} <= set(re.findall(r"^#SBATCH (\S+)", header, re.M))
+
+
+def test_every_service_gets_the_options_and_the_hubs_token(tmp_path):
+    programs = {
+        "scontrol": "printf 'node1\\nnode2\\n'",
+        "srun": 'echo "$HF_TOKEN $*" >> started; exec sleep 30',
+        "quartet": 'if [ "$1" = certs ]; then mkdir "$2"; touch started; exit; fi\n'
+        "until [ $(wc -l < started) = 3 ]; do sleep 0.1; done",
+    }
+    for name, text in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
+        (tmp_path / name).chmod(0o755)
+    variables = {
+        "PATH": f"{tmp_path}:{os.environ['PATH']}",
+        "SLURM_JOB_ID": "7",
+        "SLURM_JOB_NODELIST": "node[1-2]",
+        "SLURM_GPUS_ON_NODE": "2",
+        "SLURM_CPUS_ON_NODE": "2",
+        "HF_TOKEN": "hub-secret",
+        "QUARTET_SERVE_OPTIONS": "--trust-remote-code",
+    }
+    subprocess.run([SCRIPT, "run.toml"], cwd=tmp_path, env=variables, check=True, timeout=60)
+    for line in (tmp_path / "started").read_text().splitlines():
+        # Without --export, srun hands its whole environment to the task.
+        assert re.fullmatch(r"hub-secret ((?!--export|hub-secret).)* --trust-remote-code", line)

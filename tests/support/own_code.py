@@ -28,9 +28,14 @@ class Squared(nn.Module):
         return x.relu().square()
 """,
     "modeling_own": """
-from transformers import LlamaForCausalLM, LlamaForSequenceClassification
+from transformers import AutoModel, LlamaForCausalLM, LlamaForSequenceClassification, LlamaModel
 from .configuration_own import OwnConfig
 from .layers_own import Squared
+
+class OwnModel(LlamaModel):
+    config_class = OwnConfig
+
+AutoModel.register(OwnConfig, OwnModel, exist_ok=True)
 
 class Own:
     def __init__(self, config):

@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig
 
 from quartet import quantization
 from quartet.errors import InputError
-from quartet.pretrained import is_a, is_encoder, load_config, own_class
+from quartet.pretrained import is_a, is_encoder, load_config, load_tokenizer, own_class
 from quartet.v1.trainer_pb2 import HEAD_REWARD, HEAD_STEPS
 from quartet_coordinator.algorithms import ALGORITHMS
 from quartet_coordinator.config.checks import four_bit_faults
@@ -115,6 +115,12 @@ def _obstacle(config: Config, role: str, name: str, model: PreTrainedConfig) -> 
     obstacle = _loading_obstacle(name, model, _task(config, role, model), four_bit=rounded)
     if obstacle or not trained:
         return obstacle
+    sets_frame = config.model.trust_remote_code and _task(config, role, model)
+    if sets_frame and not is_encoder(model) and not load_tokenizer(name).is_fast:
+        return (
+            f"{name} cannot be trained as a reward model: its tokenizer is not built on the "
+            "`tokenizers` library, so the export could not be made to add the tokens of training"
+        )
     if quantization.stored_format(model) == quantization.FOUR_BIT:
         for wrong, reason in four_bit_faults(config):
             if wrong:
