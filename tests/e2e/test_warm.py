@@ -24,9 +24,15 @@ as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as a s
 
 
 @pytest.fixture(scope="module")
-def up(tmp_path_factory):
+def variables():
+    """The tests' own imports go on changing this process's variables."""
+    return {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+
+
+@pytest.fixture(scope="module")
+def up(tmp_path_factory, variables):
     root = tmp_path_factory.mktemp("warm")
-    with kept_warm(root, {**os.environ, "CUDA_VISIBLE_DEVICES": ""}):
+    with kept_warm(root, variables):
         yield root
     assert not warm_processes(root) and not any(root.iterdir())
 
@@ -37,9 +43,9 @@ def cold(tmp_path, tiny):
 
 
 @pytest.fixture
-def warm(tmp_path, tiny, up):
+def warm(tmp_path, tiny, up, variables):
     run = Run(tmp_path / "warm", tiny())
-    run.environment[WARM_VARIABLE] = str(up)
+    run.environment = variables | {WARM_VARIABLE: str(up)}
     return run
 
 
@@ -320,11 +326,13 @@ def test_a_sweep_warms_its_own_services_saves_at_ctrl_c_and_leaves_nothing(cold,
     cold.environment |= {WARM_VARIABLE: str(tmp_path / "never-up"), "TMPDIR": str(scratch)}
     cold.dir = cold.home / "grid" / "train.steps=100000"
     arguments = [QUARTET, "sweep", cold.config, "train.steps=4,100000,5", "run.dir=grid"]
+    arguments.append(f"run.store={tmp_path / 'store'}")
     options = {"cwd": cold.home, "env": cold.environment, "stdout": subprocess.PIPE, "text": True}
     cold.wait_for_step(process := subprocess.Popen(arguments, process_group=0, **options), 2)
     os.killpg(process.pid, signal.SIGINT)
     assert WARM in process.communicate()[0] and process.returncode == 1
     assert any(cold.dir.glob("checkpoints/*")) and not (cold.dir.parent / "train.steps=5").exists()
+    assert {p.name for p in (tmp_path / "store").iterdir()} == {cold.dir.name, "train.steps=4"}
     assert not warm_processes(scratch) and not any(scratch.glob("quartet-warm-*"))
 
     cold.wait_for_step(process := subprocess.Popen(arguments, **options), cold.step + 2)

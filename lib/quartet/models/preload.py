@@ -6,8 +6,8 @@ import os
 from collections.abc import Iterator
 
 from quartet.kernels import use_only_installed_kernels
+from quartet.warm.fit import NVML_CHECK
 
-_NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 _MODULES = (
     "quartet.rpc.server",
     "quartet.models.device",
@@ -23,12 +23,12 @@ def preloading() -> Iterator[None]:
     """Imports the shared modules, and wraps a service's own imports."""
     use_only_installed_kernels()
     # A library that asks torch whether there is a GPU would start CUDA, which no fork could use.
-    given = os.environ.get(_NVML_CHECK)
-    os.environ[_NVML_CHECK] = "1"
+    given = os.environ.get(NVML_CHECK)
+    os.environ[NVML_CHECK] = "1"
     try:
         for module in _MODULES:
             importlib.import_module(module)
         yield
     finally:
-        del os.environ[_NVML_CHECK]
-        os.environ.update({} if given is None else {_NVML_CHECK: given})
+        del os.environ[NVML_CHECK]
+        os.environ.update({} if given is None else {NVML_CHECK: given})

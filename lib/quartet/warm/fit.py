@@ -9,14 +9,15 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 LIMITS = sorted({value for name, value in vars(resource).items() if name.startswith("RLIMIT_")})
+NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 # Variables that are read at the start by native code, or found by a search for their prefix.
 _PREFIXES = (
     *("PYTHON", "LD_", "GLIBC_", "MALLOC_", "LANG", "LC_", "TZ"),
     *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "NPY_", "ARROW_", "GRPC_"),
     *("TORCH_", "PYTORCH_", "ATEN_", "C10_", "ONEDNN_", "DNNL_", "TQDM_", "FSSPEC_"),
 )
-# Libraries read these too, but only to lay out their messages.
-_COSMETIC = ("TERM", "COLUMNS", "LINES")
+# A template sets the first for its imports, and the others only affect the layout of messages.
+_IGNORED = (NVML_CHECK, "TERM", "COLUMNS", "LINES")
 
 
 def _effect(environment: Mapping[str, str], name: str) -> object:
@@ -93,7 +94,7 @@ class Imports:
         after = self._before | self.written
         return [
             name
-            for name in sorted({*environment, *after}.difference(_COSMETIC))
+            for name in sorted({*environment, *after}.difference(_IGNORED))
             if name in self._read or name.startswith(_PREFIXES)
             if _effect(environment, name) not in (_effect(self._before, name), _effect(after, name))
         ] + [name for name, value in self._circumstances.items() if theirs.get(name) != value]

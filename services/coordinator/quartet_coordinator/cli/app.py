@@ -17,7 +17,7 @@ from quartet_coordinator.cli.stand_in import hand_over
 from quartet_coordinator.storage.outputs import local_output
 
 # These start services, and so `quartet up` takes them over.
-_WARM_COMMANDS = ("train", "generate", "score", "eval", "chat", "export")
+_WARM_COMMANDS = ("train", "train-for-python", "generate", "score", "eval", "chat", "export")
 
 
 class _App(typer.Typer):
@@ -45,7 +45,9 @@ Overrides = Annotated[
     list[str] | None,
     typer.Argument(help="Settings such as train.steps=100.", metavar="[KEY=VALUE]..."),
 ]
-Model = Annotated[str, typer.Argument(help="A hub id or a folder.", metavar="MODEL")]
+Model = Annotated[
+    str, typer.Argument(help="A hub id, a folder, a run or RUN@STEP.", metavar="MODEL")
+]
 DataName = Annotated[str, typer.Argument(help="A file, a folder or a hub id.", metavar="DATA")]
 ConfigFile = Annotated[Path, typer.Argument(help="A TOML file.", metavar="CONFIG")]
 Run = Annotated[Path, typer.Argument(help="A run folder.", metavar="RUN")]
@@ -100,6 +102,15 @@ def train(
         stages = load_stages(config, overrides or [])
         selected = select_stages(stages, stage)
         train(selected, stages, dry_run=dry_run, accept_code_changes=accept_code_changes)
+
+
+@app.command(hidden=True)
+def train_for_python() -> None:
+    with reporting():
+        with importing_without_torch():
+            from quartet_coordinator.cli.for_python import train_for_python
+
+        train_for_python()
 
 
 @app.command()

@@ -4,7 +4,7 @@ import importlib
 
 from quartet_coordinator.cli.errors import importing_without_torch
 
-_COMMANDS = ("app", "chat", "evaluate", "export", "generate", "score", "train")
+_COMMANDS = ("app", "chat", "evaluate", "export", "for_python", "generate", "score", "train")
 
 
 def preload() -> None:

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -27,25 +27,29 @@ from quartet_coordinator.storage.outputs import local_output
 from quartet_coordinator.storage.sweep_folder import list_runs
 
 
-def _sweep_folder(config: Path, shared: Sequence[str]) -> Path:
-    """Unless it is given, it lies beside the folder that `quartet train` would use."""
-    run = read_settings(config, shared).get("run")
-    folder = run.get("dir") if isinstance(run, dict) else None
-    ending = "" if any(override.startswith("run.dir=") for override in shared) else "-sweep"
-    path = local_output(Path(f"{folder or Path('runs', config.stem)}{ending}"), "run.dir").resolve()
-    if RunFolder(path).has_progress():
-        raise InputError(f"{path} holds a run; give the sweep another run.dir")
-    return path
+def _places(config: Path, shared: Sequence[str]) -> dict[str, str]:
+    """Returns the sweep's `dir` and any `store`. Unless given, they lie beside the config's own."""
+    run, given = read_settings(config, shared).get("run"), {o.partition("=")[0] for o in shared}
+    run = {"dir": Path("runs", config.stem).resolve()} | (run if isinstance(run, dict) else {})
+    return {
+        key: str(run[key]).rstrip("/") + ("" if f"run.{key}" in given else "-sweep")
+        for key in ("dir", "store")
+        if run.get(key)
+    }
 
 
-def _overrides(point: Point, folder: Path) -> list[str]:
-    return [*point.overrides, f"run.dir={json.dumps(str(folder / point.name), ensure_ascii=False)}"]
+def _placed(point: Point, places: Mapping[str, str]) -> Point:
+    own = (
+        f"run.{key}={json.dumps(f'{place}/{point.name}', ensure_ascii=False)}"
+        for key, place in places.items()
+    )
+    return Point(point.name, [*point.overrides, *own])
 
 
-def _check(config: Path, point: Point, folder: Path, *, accept_code_changes: bool) -> Path:
+def _check(config: Path, point: Point, *, accept_code_changes: bool) -> Path:
     """Returns the folder that will hold the result, which is that of the last stage."""
     try:
-        stages = load_stages(config, _overrides(point, folder))
+        stages = load_stages(config, point.overrides)
         with contextlib.redirect_stdout(io.StringIO()):
             train(stages, stages, dry_run=True, accept_code_changes=accept_code_changes)
     except InputError as error:
@@ -95,11 +99,17 @@ def sweep(
     config: Path, arguments: Sequence[str], *, dry_run: bool, accept_code_changes: bool
 ) -> None:
     shared, points = grid(arguments)
-    folder = _sweep_folder(config, shared)
+    places = _places(config, shared)
+    if "dir" not in places:
+        raise InputError("run.dir is empty; name a folder")
+    points = [_placed(point, places) for point in points]
+    folder = local_output(Path(places["dir"]), "run.dir").resolve()
+    if RunFolder(folder).has_progress():
+        raise InputError(f"{folder} holds a run; give the sweep another run.dir")
     say(f"A sweep of {len(points)} runs, in {folder}")
     runs = []
     for point in points:
-        runs.append(_check(config, point, folder, accept_code_changes=accept_code_changes))
+        runs.append(_check(config, point, accept_code_changes=accept_code_changes))
         say(f"checked  {point.name}")
     if dry_run:
         return
@@ -111,7 +121,7 @@ def sweep(
             if runner.is_interrupted:
                 raise KeyboardInterrupt
             say(f"\n== run {number} of {len(points)}: {point.name}")
-            if cause := runner.run([*options, "--", str(config), *_overrides(point, folder)]):
+            if cause := runner.run([*options, "--", str(config), *point.overrides]):
                 failures.append(f"{point.name}: {cause}")
     say()
     show_runs(runs)

@@ -78,8 +78,8 @@ def grid(arguments: Sequence[str]) -> tuple[list[str], list[Point]]:
     swept = sorted(key for key in values if len(values[key]) > 1)
     if not swept:
         raise InputError("give a setting several values, as in train.learning_rate=1e-5,3e-5")
-    if "run.dir" in swept:
-        raise InputError("run.dir is the sweep's folder, so it takes one value")
+    if places := {"run.dir", "run.store"}.intersection(swept):
+        raise InputError(f"{min(places)} holds all of the sweep's runs, so it takes one value")
     if (count := math.prod(map(len, values.values()))) > _MOST_RUNS:
         raise InputError(f"that makes {count} runs, and a sweep has at most {_MOST_RUNS}")
     points = []
