@@ -10,21 +10,25 @@ from pathlib import Path
 from typing import NoReturn
 
 from quartet.rpc.process import exit_now
+from quartet.warm.process import WarmProcess, fork_helper
 from quartet_trainer.rank_info import RankInfo
+
+_MODULE = "quartet_trainer.follower"
 
 
 def start_followers(first: RankInfo, ranks: int, functions: Sequence[str]) -> None:
     for rank_info in map(first.following, range(1, ranks)):
         arguments = [json.dumps(asdict(rank_info)), *functions]
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "quartet_trainer.follower", *arguments],
+        passed = [int(Path(rank_info.file).name)] if rank_info.file else []
+        process = fork_helper(_MODULE, arguments, passed) or subprocess.Popen(
+            [sys.executable, "-P", "-m", _MODULE, *arguments],
             stdin=subprocess.PIPE,
-            pass_fds=[int(Path(rank_info.file).name)] if rank_info.file else [],
+            pass_fds=passed,
         )
         threading.Thread(target=_watch, args=(rank_info.rank, process), daemon=True).start()
 
 
-def _watch(rank: int, process: subprocess.Popen[bytes]) -> None:
+def _watch(rank: int, process: subprocess.Popen[bytes] | WarmProcess) -> None:
     exit_with_error(f"rank {rank} ended with status {process.wait()}")
 
 
