@@ -36,8 +36,7 @@ def check_config(config: Config, algorithm: Algorithm, job: str) -> None:
     for wrong, reason in itertools.chain(*faults):
         if wrong:
             raise InputError(reason)
-    functions = [config.train.estimator, config.train.loss, *(r.function for r in config.scorers)]
-    for file in map(FunctionFile.read, filter(None, [*functions, *config.environments])):
+    for file in map(FunctionFile.read, config.function_files):
         try:
             ast.parse(file.source)
         except (SyntaxError, ValueError) as error:

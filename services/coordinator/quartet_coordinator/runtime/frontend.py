@@ -161,7 +161,9 @@ class ConfigFrontend:
             if item._prompt is None:
                 raise BadRow("it has no text to score; give a dict with a prompt and a response")
             ending = self._encoder.stop_texts.get(item.token_ids[-1], "")
-            return scorers.sample(str(index), item._prompt, item.text, ending)
+            sample = scorers.sample(str(index), item._prompt, item.text, ending)
+            sample.token_ids.extend(item.token_ids)
+            return sample
 
         samples = _read_each("samples", items, read)
         calls = (samples[i : i + CALL_SAMPLES] for i in range(0, len(samples), CALL_SAMPLES))

@@ -10,7 +10,7 @@ Roles = Set[str]
 
 def scoring_roles(config: Config) -> Roles:
     """Returns `reward` if any scorer runs on Quartet's own reward service."""
-    return {"reward" for reward in config.scorers if not (reward.is_custom or reward.judge)}
+    return {"reward" for reward in config.scorers if reward.needs_reward_service}
 
 
 def reference_roles(config: Config) -> Roles:
