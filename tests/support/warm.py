@@ -28,5 +28,6 @@ def kept_warm(root, environment):
         stdout=subprocess.DEVNULL,
         start_new_session=True,
     ):
-        assert "coordinator, trainer, rollout, reward" in quartet("up", env=environment)
+        said = quartet("up", env=environment)
+        assert "coordinator, trainer, rollout, reward" in said, said
         yield environment
