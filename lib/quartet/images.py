@@ -81,9 +81,10 @@ class Processor:
         unchecked = {"check_argument_for_proper_class": lambda *_: 0}
         lenient: Any = type(kind.__name__, (kind,), unchecked)
         absent = {"video_processor": False} if "video_processor" in kind.get_attributes() else {}
+        source = source_of(name, "processor_config.json")
         try:
             # Every service must get the same pixels, with torchvision or without.
-            self._processor = lenient.from_pretrained(**source_of(name), backend="pil", **absent)
+            self._processor = lenient.from_pretrained(**source, backend="pil", **absent)
         except Exception as error:
             raise InputError(f"cannot load the processor of {name}: {summary(error)}") from error
         tokenizer = self._processor.tokenizer

@@ -79,6 +79,12 @@ def _refusal(settings: Mapping[str, Any]) -> str:
     return f"uses {others[0]}, which Quartet does not support; {_MERGE}" if others else ""
 
 
+def base_settings(base: str, *, is_folder: bool) -> dict[str, Any]:
+    """Returns the settings of peft's that name a folder, a hub id, or `ID@REVISION`."""
+    name, _, revision = (base, "", "") if is_folder else base.partition("@")
+    return {"base_model_name_or_path": name, "revision": revision or None}
+
+
 def _json_object(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
@@ -161,6 +167,12 @@ class SavedAdapter:
             return head | {"id2label": {int(index): label for index, label in labels.items()}}
         # A config keeps its own labels if it has as many.
         return head | {"num_labels": sizes[0]}
+
+    @property
+    def targets(self) -> list[str]:
+        """Returns the last parts of the names of the layers that it adapts."""
+        keys = (key.replace(".base_layer", "") for key in self.shapes if ".lora_" in key)
+        return sorted({key.partition(".lora_")[0].rpartition(".")[2] for key in keys})
 
     @property
     def tokens(self) -> list[int]:

@@ -5,14 +5,18 @@ pinned release, with `lora` after each that takes an adapter.
 """
 
 import functools
+import re
+from collections.abc import Sequence
 from importlib import resources
 
 from transformers import PreTrainedConfig
 
 from quartet.precision import overflows_float16
 from quartet.quantization import stored_format, uses_bitsandbytes
+from quartet.saved_adapter import EMBEDDING, OUTPUT, SavedAdapter
 
 NOT_INSTALLED = "vLLM is not installed"
+_TOWER = r"vis(ion|ual)|audio|projector|connector"
 
 
 @functools.cache
@@ -20,6 +24,28 @@ def architectures() -> dict[str, bool]:
     """Maps each architecture that vLLM implements to whether it takes an adapter."""
     lines = resources.files("quartet").joinpath("vllm_models.txt").read_text().splitlines()
     return {line.split()[0]: line.endswith(" lora") for line in lines}
+
+
+def adapter_obstacle(
+    saved: SavedAdapter | None, targets: Sequence[str], whole_modules: Sequence[str], *, sees: bool
+) -> str:
+    """Returns what an adapter has besides low-rank changes to the blocks' linear layers, or "".
+
+    A `saved` adapter goes by its tensors, and a new one by its settings.
+    """
+    if saved:
+        # A replica that takes no images leaves out the towers, and the adapter's part in them.
+        keys = [key for key in saved.shapes if sees or not re.search(_TOWER, key)]
+        targets = [key.partition(".lora_")[0] for key in keys if ".lora_" in key]
+        whole_modules = [key for key in keys if ".lora_" not in key]
+        if saved.tokens:
+            return "vLLM takes no adapter that trains tokens' rows"
+    if whole_modules:
+        return f"vLLM takes no adapter that replaces whole weights, such as {whole_modules[0]}"
+    other = rf"({EMBEDDING}|{OUTPUT})$|(^|\.)(experts|gate|router|wpe)(\.|$)|{_TOWER}"
+    if found := [target for target in targets if re.search(other, target)]:
+        return f"Quartet gives vLLM adapters only for the blocks' linear layers, not for {found[0]}"
+    return ""
 
 
 def model_obstacle(

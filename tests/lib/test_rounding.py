@@ -5,6 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from quartet.models.adapter_plan import new_plan
 from quartet.models.adapters import adapter_off, add_adapter
 from quartet.models.compilation import compiling
 from quartet.models.rounding import round_stochastically, round_weight, rounding_noise
@@ -35,7 +36,7 @@ def test_every_number_of_the_type_stays_as_it_is(dtype):
 @pytest.mark.parametrize("dtype", HALVES)
 def test_a_small_adapter_has_its_whole_effect_and_its_gradient(tiny, device, dtype):
     model = oracle.load(tiny(intermediate_size=4096)).to(device, dtype)
-    add_adapter(model, types_pb2.Adapter(rank=4, alpha=8))
+    add_adapter(model, new_plan(model, types_pb2.Adapter(rank=4, alpha=8)))
     layer = model.model.layers[0].mlp.up_proj
     down, up = layer.lora_A.default.weight, layer.lora_B.default.weight
     torch.manual_seed(0)
@@ -58,7 +59,7 @@ def test_a_small_adapter_has_its_whole_effect_and_its_gradient(tiny, device, dty
 @pytest.mark.real_gpu
 def test_a_trainers_compiled_sum_is_the_samplers(tiny):
     model = oracle.load(tiny(intermediate_size=4096)).to("cuda", torch.bfloat16)
-    add_adapter(model, types_pb2.Adapter(rank=4, alpha=8))
+    add_adapter(model, new_plan(model, types_pb2.Adapter(rank=4, alpha=8)))
     layer = model.model.layers[0].mlp.up_proj
     layer.lora_B.default.weight.data.normal_(std=1e-3)
     x = torch.randn(1, 1000, 64).to("cuda", torch.bfloat16)

@@ -6,6 +6,7 @@ same pass as the loss, so logits are neither kept for the backward pass nor comp
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -71,6 +72,11 @@ class OutputHead(nn.Module):
         self.row_ids: Tensor
         self.register_buffer("row_ids", getattr(layer, "row_ids", None), persistent=False)
         self._disable_adapters = False
+        # An adapter may also add a multiple of `weight_up @ weight_down` to the weight.
+        self.weight_down: nn.Parameter | None = getattr(layer, "weight_down", None)
+        self.weight_up: nn.Parameter | None = getattr(layer, "weight_up", None)
+        self._change_scale: float = getattr(layer, "change_scale", 1.0)
+        self._dropout: nn.Module = getattr(layer, "change_dropout", nn.Identity())
         self.softcap: float | None = getattr(config, "final_logit_softcapping", None)
         self.scale: float = getattr(config, "logit_scale", None) or 1.0
         self.scale *= getattr(config, "lm_head_multiplier", 1.0)
@@ -85,12 +91,21 @@ class OutputHead(nn.Module):
         size = -(-tokens // -(-tokens // limit))
         return (slice(start, start + size) for start in range(0, tokens, size))
 
+    def _inner(self, hidden: Tensor) -> Tensor | None:
+        """Returns the input of the adapter's `weight_up`, if it has one."""
+        if self.weight_down is None:
+            return None
+        return nn.functional.linear(self._dropout(hidden), self.weight_down) * self._change_scale
+
     @torch.no_grad()
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: Tensor, inner: Tensor | None = None) -> Tensor:
         """Returns float32[tokens, vocabulary], before temperature."""
         # Mamba's last hidden state is in float32, whatever its weights are.
         hidden = hidden.to(self.weight.dtype)
         logits = project_to_float32(hidden, self.weight)
+        inner = self._inner(hidden) if inner is None else inner
+        if inner is not None and self.weight_up is not None:
+            logits.addmm_(inner.float(), self.weight_up.float().T)
         if self.rows is not None:
             logits.index_copy_(1, self.row_ids, project_to_float32(hidden, self.rows))
         if self.bias is not None:
@@ -142,8 +157,9 @@ class OutputHead(nn.Module):
                 for chunk in self.chunks(len(hidden))
             )
             return *stats, loss.of(slice(None), stats)
+        adapter = self.rows, self._inner(hidden), self.weight_up
         outputs: tuple[Tensor, ...] = _FusedLoss.apply(  # type: ignore[no-untyped-call]
-            hidden, self.weight, self.bias, self.rows, self, targets, temperature, loss
+            hidden, self.weight, self.bias, *adapter, self, targets, temperature, loss
         )
         return outputs
 
@@ -198,8 +214,9 @@ class _Softmax:
         targets: TargetTokens,
         chunk: slice,
         temperature: float,
+        inner: Tensor | None = None,
     ) -> None:
-        logits = head.logits(hidden[chunk])
+        logits = head.logits(hidden[chunk], None if inner is None else inner[chunk])
         self._factor = head.scale / temperature
         self._cap_slope = 1 - (logits / head.softcap).square_() if head.softcap else None
         self._ids, self._kept = targets.ids[chunk, None], targets.kept(chunk)
@@ -257,23 +274,28 @@ class _FusedLoss(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         rows: Tensor | None,
+        inner: Tensor | None,
+        up: Tensor | None,
         head: OutputHead,
         targets: TargetTokens,
         temperature: float,
         loss: HeadLoss,
     ) -> tuple[Tensor, ...]:
         chunks, parts = list(head.chunks(len(hidden))), []
+        softmax_of = partial(_Softmax, head, hidden, targets, temperature=temperature, inner=inner)
         total = hidden.new_zeros((), dtype=torch.float32)
         at_once = loss.tokenwise or len(chunks) == 1
         if not at_once:
-            parts = [_Softmax(head, hidden, targets, chunk, temperature).stats for chunk in chunks]
+            parts = [softmax_of(chunk).stats for chunk in chunks]
             total, all_slopes = _value_and_slopes(loss, slice(None), _joined(parts))
         grad_hidden = torch.empty_like(hidden)
         grad_weight = torch.empty_like(weight) if weight.requires_grad else None
         grad_bias = torch.zeros_like(bias) if bias is not None and bias.requires_grad else None
-        grad_rows = None if rows is None else torch.zeros_like(rows)
+        grad_rows, grad_inner, grad_up = (
+            None if part is None else torch.zeros_like(part) for part in (rows, inner, up)
+        )
         for chunk in chunks:
-            softmax = _Softmax(head, hidden, targets, chunk, temperature)
+            softmax = softmax_of(chunk)
             if at_once:
                 parts.append(softmax.stats)
                 value, slopes = _value_and_slopes(loss, chunk, softmax.stats)
@@ -281,6 +303,10 @@ class _FusedLoss(torch.autograd.Function):
             else:
                 slopes = tuple(None if slope is None else slope[chunk] for slope in all_slopes)
             gradient = softmax.gradient(slopes, loss.scale).to(weight.dtype)
+            if inner is not None and up is not None:
+                assert grad_inner is not None and grad_up is not None
+                grad_inner[chunk] = gradient @ up
+                grad_up.addmm_(gradient.T, inner[chunk])
             if rows is not None and grad_rows is not None:
                 replaced = gradient[:, head.row_ids]
                 grad_rows.addmm_(replaced.T, hidden[chunk])
@@ -293,7 +319,8 @@ class _FusedLoss(torch.autograd.Function):
             if grad_bias is not None:
                 grad_bias += gradient.sum(0)
             del softmax, gradient
-        ctx.gradients, ctx.scale = [grad_hidden, grad_weight, grad_bias, grad_rows], loss.scale
+        ctx.gradients = [grad_hidden, grad_weight, grad_bias, grad_rows, grad_inner, grad_up]
+        ctx.scale = loss.scale
         outputs = _joined(parts)
         ctx.mark_non_differentiable(*outputs)
         return *outputs, total

@@ -9,11 +9,11 @@ from transformers import PreTrainedModel
 
 from quartet.batch import Batch, offsets_of
 from quartet.errors import InputError
-from quartet.models.adapters import add_adapter
+from quartet.models.adapters import load_adapted
 from quartet.models.decoder import Decoder, agree
 from quartet.models.device import to_device
 from quartet.models.head import HeadLoss, OutputHead, TargetTokens
-from quartet.models.loading import load_model, text_part
+from quartet.models.loading import text_part
 from quartet.models.packing import MicroBatch, target_index
 from quartet.models.products import project_in_layers
 from quartet.models.vision_inputs import VisionInputs, language_model_class
@@ -31,9 +31,7 @@ class Policy(nn.Module):
 
     @classmethod
     def load(cls, spec: types_pb2.ModelSpec, device: torch.device, *, spread: bool = False) -> Self:
-        model = load_model(language_model_class(spec), spec, device, spread=spread)
-        if spec.HasField("adapter"):
-            add_adapter(model, spec.adapter)
+        model = load_adapted(language_model_class(spec), spec, device, spread=spread)
         return cls(model, VisionInputs.of(model, spec))
 
     def freeze(self) -> Self:

@@ -23,17 +23,18 @@ def whole_class(config: PreTrainedConfig) -> Any:
     return AutoModelForImageTextToText if has_tower else AutoModelForCausalLM
 
 
-def _prefixes(model: PreTrainedModel) -> tuple[str, str]:
-    """Returns the name prefixes of the text layers and of the output layer."""
+def _prefixes(model: PreTrainedModel) -> list[str]:
+    """Returns the name prefixes of the text layers and of any output layer."""
     names: dict[nn.Module, str] = {module: name for name, module in model.named_modules()}
     layers = names[model.get_input_embeddings()].rpartition(".")[0]
-    return f"{layers}.", f"{names[model.get_output_embeddings()]}."
+    output = model.get_output_embeddings()
+    return [f"{layers}."] if output is None else [f"{layers}.", f"{names[output]}."]
 
 
 def renaming(part: PreTrainedModel, whole: PreTrainedModel) -> Callable[[str], str]:
     """Returns a map from a tensor's name in `part`, or its adapter, to that in the whole model."""
     same = type(part) is type(whole)
-    moves = [] if same else list(zip(_prefixes(part), _prefixes(whole), strict=True))
+    moves = [] if same else list(zip(_prefixes(part), _prefixes(whole), strict=False))
 
     def rename(name: str) -> str:
         moved = (new + name.removeprefix(old) for old, new in moves if name.startswith(old))

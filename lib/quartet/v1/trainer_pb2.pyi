@@ -951,7 +951,7 @@ class ForwardSpec(_message.Message):
     temperature: _builtins.float
     """Divides a policy's logits, above 0. A critic ignores it."""
     without_adapter: _builtins.bool
-    """Run the model as it was loaded, with its adapter switched off."""
+    """Run the model as it was loaded: with a new adapter switched off, and a saved one as it began."""
     def __init__(
         self,
         *,

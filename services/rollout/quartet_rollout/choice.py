@@ -7,9 +7,15 @@ from transformers import PreTrainedConfig
 
 from quartet.errors import InputError, summary
 from quartet.models.device import dtype_for, local_device
-from quartet.pretrained import load_config
+from quartet.pretrained import adapter_of, load_config
 from quartet.v1 import rollout_pb2
-from quartet.vllm_support import NOT_INSTALLED, draft_obstacle, engine_refusal, model_obstacle
+from quartet.vllm_support import (
+    NOT_INSTALLED,
+    adapter_obstacle,
+    draft_obstacle,
+    engine_refusal,
+    model_obstacle,
+)
 from quartet.vocabulary import Vocabulary
 from quartet_rollout.engine import Engine
 from quartet_rollout.torch_engine.engine import TorchEngine
@@ -18,11 +24,14 @@ from quartet_rollout.torch_engine.engine import TorchEngine
 def _why_not_vllm(request: rollout_pb2.RolloutServiceLoadRequest, config: PreTrainedConfig) -> str:
     spec, device = request.model, local_device()
     precision = str(dtype_for(spec.precision, device)).removeprefix("torch.")
+    saved, adapter = adapter_of(spec.name), spec.adapter
+    if reason := adapter_obstacle(saved, adapter.targets, adapter.whole_modules, sees=spec.sees):
+        return reason
     if reason := model_obstacle(
         config,
         precision,
         cuda=device.type == "cuda",
-        adapter=spec.HasField("adapter"),
+        adapter=bool(saved or spec.HasField("adapter")),
         four_bit=spec.four_bit,
         new_tokens=bool(Vocabulary.of(spec.name, spec.special_tokens).new_tokens),
         trained_tokens=bool(spec.adapter.tokens),

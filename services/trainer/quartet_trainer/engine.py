@@ -251,6 +251,13 @@ class Engine:
         with deepspeed.zero.GatheredParameters(sharded, modifier_rank=0 if writing else None):
             yield
 
+    def trained_shards(self) -> list[Tensor]:
+        """Returns this rank's parts of the trained weights, as the next pass will read them."""
+        if self.stage == 3:
+            # Small weights would stay gathered, and a pass would read those copies.
+            self._engine.optimizer.empty_partition_cache()
+        return [getattr(weight, "ds_tensor", weight).detach() for weight in self.trained.values()]
+
     def read_state(self, parameter: nn.Parameter, key: str) -> Tensor:
         """Returns a parameter's full float32 `weight` or an Adam moment. All ranks call it."""
         state: Tensor

@@ -8,31 +8,38 @@ from typing import Any
 
 import torch
 from tokenizers import processors
-from transformers import AutoModelForImageTextToText
-from transformers.utils.hub import cached_file
+from transformers import AutoModelForImageTextToText, PreTrainedModel
 
 from quartet.errors import InputError, QuartetError
 from quartet.files import sync_folder
 from quartet.images import Processor, image_token_of
-from quartet.models.adapters import save_adapter
+from quartet.models.adapter_plan import AdapterPlan
+from quartet.models.adapters import plan_of
+from quartet.models.loading import skeleton_of
+from quartet.models.towers import renaming
 from quartet.models.vision_inputs import language_model_class
 from quartet.pretrained import (
+    adapter_of,
     admit_code,
+    base_of,
+    find_file,
     is_encoder,
     load_config,
     load_generation_config,
     load_tokenizer,
     opening_ids,
-    source_of,
     stop_ids_of,
 )
+from quartet.saved_adapter import HEAD_FILE, HEAD_KEYS
 from quartet.v1 import trainer_pb2 as pb
 from quartet.v1 import types_pb2
-from quartet_trainer.export_class import as_published, use_published_names
+from quartet_trainer.export_adapter import write_adapter
+from quartet_trainer.export_class import as_published
 from quartet_trainer.export_code import copy_code
 from quartet_trainer.export_weights import Merger, TrainedWeights, write_weights
 from quartet_trainer.scalar_head import stored_model
 from quartet_trainer.state_files import State
+from quartet_trainer.stored import StoredModel
 
 _TASKS = {pb.HEAD_POLICY: "CAUSAL_LM", pb.HEAD_REWARD: "SEQ_CLS", pb.HEAD_STEPS: "TOKEN_CLS"}
 _PROCESSOR_FILES = [
@@ -46,7 +53,7 @@ def export(request: pb.ExportRequest, device: torch.device) -> None:
     admit_code(spec.name, spec.trust_remote_code)
     if loaded.head not in _TASKS:
         raise InputError("a critic cannot be exported")
-    if request.adapter_only and not spec.HasField("adapter"):
+    if request.adapter_only and not (spec.HasField("adapter") or adapter_of(spec.name)):
         raise InputError("the model was trained whole, so there is no adapter to export")
     trained = TrainedWeights(State(Path(request.state_path)))
     tokenizer = load_tokenizer(spec.name, spec.special_tokens)
@@ -58,14 +65,20 @@ def export(request: pb.ExportRequest, device: torch.device) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     stored = stored_model(loaded, device)
     if request.adapter_only:
-        use_published_names(stored, trained)
-        weights = {name: trained[name] for name in trained.keys}
-        save_adapter(folder, weights, spec, _TASKS[loaded.head])
+        published, _ = as_published(stored, trained)
+        model = skeleton_of(published.kind, base_of(spec.name))
+        plan = _published_plan(stored, model, spec)
+        write_adapter(folder, published, model, plan, trained, spec, _TASKS[loaded.head])
+        if loaded.head != pb.HEAD_POLICY:
+            model.config.update(dict(stored.new_head))
+            _set_head_settings(model.config, request)
+            head = {key: vars(model.config)[key] for key in HEAD_KEYS if key in vars(model.config)}
+            (folder / HEAD_FILE).write_text(json.dumps(head, indent=2))
     else:
-        stored, model = as_published(stored, trained)
-        merger = Merger(model, trained, spec, device)
+        published, model = as_published(stored, trained)
+        merger = Merger(model, _published_plan(stored, model, spec), trained, spec, device)
         _write_settings(model, tokenizer, request)
-        write_weights(folder, stored, model, merger)
+        write_weights(folder, published, model, merger)
     if loaded.head == pb.HEAD_POLICY:
         _write_generation_config(folder, spec.name, request.stop_token_ids)
     tokenizer.save_pretrained(folder)
@@ -77,8 +90,20 @@ def export(request: pb.ExportRequest, device: torch.device) -> None:
     sync_folder(folder)
 
 
-def _write_settings(model: Any, tokenizer: Any, request: pb.ExportRequest) -> None:
-    config, loaded = model.config, request.loaded
+def _published_plan(
+    stored: StoredModel, published: PreTrainedModel, spec: types_pb2.ModelSpec
+) -> AdapterPlan:
+    """A new adapter's targets were looked for in the class that was trained."""
+    if adapter_of(spec.name) or not spec.HasField("adapter"):
+        return plan_of(published, spec)
+    model = skeleton_of(stored.kind, spec.name)
+    if type(model) is type(published):
+        return plan_of(published, spec)
+    return plan_of(model, spec).renamed(renaming(model, published))
+
+
+def _set_head_settings(config: Any, request: pb.ExportRequest) -> None:
+    loaded = request.loaded
     if loaded.head == pb.HEAD_STEPS:
         config.step_separator = request.step_separator
     elif loaded.head == pb.HEAD_REWARD:
@@ -86,8 +111,13 @@ def _write_settings(model: Any, tokenizer: Any, request: pb.ExportRequest) -> No
         for outdated in ("reward_scales", "reads_policy_text"):
             vars(config).pop(outdated, None)
         config.reward_offsets = list(request.reward_offsets) or [0.0] * len(loaded.outputs)
-        if not is_encoder(config):
-            _ensure_pad_token(config.get_text_config(), tokenizer)
+
+
+def _write_settings(model: Any, tokenizer: Any, request: pb.ExportRequest) -> None:
+    config = model.config
+    _set_head_settings(config, request)
+    if request.loaded.head == pb.HEAD_REWARD and not is_encoder(config):
+        _ensure_pad_token(config.get_text_config(), tokenizer)
     config.architectures = [type(model).__name__]
     config.save_pretrained(request.path)
 
@@ -104,7 +134,7 @@ def _write_generation_config(folder: Path, name: str, stop_ids: Sequence[int]) -
 
 def _copy_processor(spec: types_pb2.ModelSpec, folder: Path, template: Any) -> None:
     """Copies a multimodal model's processor. `template` is the run's chat template, if any."""
-    source, files = source_of(spec.name), list(_PROCESSOR_FILES)
+    files = list(_PROCESSOR_FILES)
     if language_model_class(spec) is AutoModelForImageTextToText:
         # Such a model is trained with its processor's template, and not its tokenizer's.
         template = template or Processor(spec.name).chat_template
@@ -114,12 +144,7 @@ def _copy_processor(spec: types_pb2.ModelSpec, folder: Path, template: Any) -> N
         # An older processor has a template of its own, which it would prefer to the tokenizer's.
         files.append("chat_template.json")
     for file in files:
-        if path := cached_file(
-            source["pretrained_model_name_or_path"],
-            file,
-            revision=source.get("revision"),
-            _raise_exceptions_for_missing_entries=False,
-        ):
+        if path := find_file(spec.name, file):
             shutil.copyfile(path, folder / file)
 
 

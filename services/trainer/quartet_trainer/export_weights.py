@@ -14,7 +14,9 @@ from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from quartet.errors import DamagedError
-from quartet.models.adapters import DOWN, UP
+from quartet.models.adapted_layers import factors_of
+from quartet.models.adapter_plan import AdapterPlan
+from quartet.models.adapters import is_linear, matrix_names
 from quartet.models.loading import (
     FOUR_BIT,
     is_roundable,
@@ -22,8 +24,8 @@ from quartet.models.loading import (
     rounds_on_loading,
     unrounded_layers,
 )
-from quartet.models.new_tokens import add_new_tokens
 from quartet.models.rounding import round_weight
+from quartet.models.starting_weights import StartingWeights
 from quartet.models.token_rows import ROWS
 from quartet.v1 import types_pb2
 from quartet_trainer.state_files import State
@@ -59,42 +61,46 @@ class Merger:
     def __init__(
         self,
         model: PreTrainedModel,
+        plan: AdapterPlan,
         trained: TrainedWeights,
         spec: types_pb2.ModelSpec,
         device: torch.device,
     ) -> None:
-        self._model, self._trained, self._spec, self._device = model, trained, spec, device
+        self._model, self._plan, self._trained, self._device = model, plan, trained, device
         self._rounds, self._unrounded = rounds_on_loading(spec), unrounded_layers(model)
-        names = {re.sub(f"{DOWN}|{UP}|{ROWS}$", "", name) for name in trained.keys}
-        if not names <= named_weights(model).keys():
+        self.start = StartingWeights(model, plan, spec)  # This amends the skeleton to match.
+        self._matrices = matrix_names(model, plan)
+        known = {*named_weights(model), *(weight + ROWS for weight in plan.rows)}
+        if not trained.keys.keys() <= known.union(*self._matrices.values()):
             raise DamagedError("the state belongs to another model")
-        self._new_tokens = add_new_tokens(model, spec)  # This grows the skeleton to match.
-        self._parameters = dict(model.named_parameters())
 
     def __call__(self, name: str, base: Tensor) -> Tensor:
+        """`base` is the tensor's value at the start of the run."""
         if name in self._trained.keys:
             return self._trained.rounded(name, base.dtype, name)
-        base = self._new_tokens.extend(self._parameters.get(name), base)
         if name + ROWS in self._trained.keys:
             rows, base = self._trained.rounded(name + ROWS, base.dtype, name), base.clone()
-            base[list(self._spec.adapter.tokens)] = rows
-        path, _, kind = name.rpartition(".")
+            base[self._plan.rows[name]] = rows
+        path = name.rpartition(".")[0]
         layer = self._model.get_submodule(path)
-        if kind != "weight" or not isinstance(layer, torch.nn.Linear | Conv1D):
-            return base
-        weight = base.T if isinstance(layer, Conv1D) else base
-        if self._rounds and is_roundable(layer) and should_convert_module(path, self._unrounded):
+        is_transposed = isinstance(layer, Conv1D) and is_linear(self._model, name)
+        weight = base.T if is_transposed else base
+        rounds = self._rounds and name.endswith(".weight") and is_roundable(layer)
+        if rounds and should_convert_module(path, self._unrounded):
             from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
             # The adapter was trained beside the rounded weights.
             rounded = quantize_4bit(weight.to(self._device).contiguous(), **FOUR_BIT)
             weight = dequantize_4bit(*rounded).cpu()
-        if f"{path}{UP}.weight" in self._trained.keys:
-            up, down = (self._trained[f"{path}{part}.weight"] for part in (UP, DOWN))
-            scale = self._spec.adapter.alpha / self._spec.adapter.rank
-            merged = torch.addmm(weight.float(), up, down, alpha=scale)
+        if change := self._plan.changes.get(name):
+            # A saved adapter's part in a tower that was not loaded stays as it was.
+            trained = [self._trained[m] for m in self._matrices[name] if m in self._trained.keys]
+            down, up = (matrix.float() for matrix in trained or change.start or ())
+            stack = weight.float().reshape(-1, *weight.shape[-2:])
+            factors = factors_of(layer, down, up, change.rank)
+            merged = torch.baddbmm(stack, *factors, alpha=change.scale).view(weight.shape)
             weight = round_weight(merged, base.dtype, name)
-        return weight.T if isinstance(layer, Conv1D) else weight
+        return weight.T if is_transposed else weight
 
 
 class _ShardWriter:
@@ -147,12 +153,13 @@ def write_weights(folder: Path, stored: StoredModel, model: PreTrainedModel, mer
     embedding = next(model.get_input_embeddings().parameters())
 
     def write(stored_name: str, base: Tensor) -> None:
-        if name := remaining.pop(id(tensors.get(stored_name)), None):
-            weight = merge(name, base)
-            missing_rows = model.config.get_text_config().vocab_size - len(embedding)
-            if tensors[name] is embedding and missing_rows > 0:
-                weight = torch.nn.functional.pad(weight, (0, 0, 0, missing_rows))
-            files.add(name, weight)
+        for source, start in merge.start.of(stored_name, base):
+            if name := remaining.pop(id(tensors.get(source)), None):
+                weight = merge(name, start)
+                missing_rows = model.config.get_text_config().vocab_size - len(embedding)
+                if tensors[name] is embedding and missing_rows > 0:
+                    weight = torch.nn.functional.pad(weight, (0, 0, 0, missing_rows))
+                files.add(name, weight)
 
     for name, buffer in stored.stream(write).named_buffers():
         write(name, buffer)

@@ -12,11 +12,11 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from quartet.errors import InputError
 from quartet.layouts import sequence_parallel_obstacle
-from quartet.models.adapters import adapter_weights, add_adapter, first_weight
+from quartet.models.adapters import adapter_weights, add_adapter, first_weight, load_base, plan_of
 from quartet.models.decoder import Decoder
-from quartet.models.loading import load_model
-from quartet.models.new_tokens import NewTokens, add_new_tokens, token_layers
+from quartet.models.new_tokens import token_layers
 from quartet.models.policy import Policy
+from quartet.models.starting_weights import StartingWeights
 from quartet.models.vision_inputs import VisionInputs, vision_parameters
 from quartet.pretrained import admit_code
 from quartet.v1 import trainer_pb2 as pb
@@ -43,21 +43,21 @@ def build_network(
         stored = stored_model(request, device)
         if in_shards:
             model = stored.skeleton()
-            new_tokens = add_new_tokens(model, spec)
         else:
-            model = load_model(stored.kind, spec, device, stored.new_head)
+            model = load_base(stored.kind, spec, device, stored.new_head)
+        plan = plan_of(model, spec)
+        start = StartingWeights(model, plan, spec)
         config = model.config.get_text_config()
         if obstacle := sequence_parallel_obstacle(config, mesh.sp_size, mesh.tp_size):
             raise InputError(obstacle)
         by_stored_name = dict(model.named_parameters(remove_duplicate=False))
-        if spec.HasField("adapter"):
-            add_adapter(model, spec.adapter, None if in_shards else request.seed)
+        saved = add_adapter(model, plan, None if in_shards else request.seed, spec.adapter.dropout)
         if request.freeze_vision or not spec.sees:
             for parameter in vision_parameters(model):
                 parameter.requires_grad_(False)
         finish = apply_tensor_parallelism(model, mesh) if mesh.tp_size > 1 else lambda: None
     if in_shards:
-        _ShardLoader(model, request, ranks, mesh).fill(stored, by_stored_name, new_tokens)
+        _ShardLoader(model, request, ranks, mesh).fill(stored, by_stored_name, start, saved)
     finish()
     with _gathering(model):
         if request.head == pb.HEAD_POLICY:
@@ -119,24 +119,29 @@ class _ShardLoader:
             self._zero._convert_to_zero_parameters([parameter])
 
     def fill(
-        self, stored: StoredModel, parameters: dict[str, nn.Parameter], new_tokens: NewTokens
+        self,
+        stored: StoredModel,
+        parameters: dict[str, nn.Parameter],
+        start: StartingWeights,
+        saved: dict[str, Tensor],
     ) -> None:
         layers = token_layers(self._model)
         adapted = {id(layer.weight): layer for layer in layers if hasattr(layer, "row_ids")}
 
-        def load(name: str, value: Tensor) -> None:
-            parameter = parameters[name]
-            value = new_tokens.extend(parameter, value)
-            self._materialize(parameter, value)
-            if layer := adapted.get(id(parameter)):
-                self._materialize(layer.weight_rows, value[layer.row_ids])
+        def load(stored_name: str, stored_value: Tensor) -> None:
+            for name, value in start.of(stored_name, stored_value):
+                self._materialize(parameter := parameters[name], value)
+                if layer := adapted.get(id(parameter)):
+                    self._materialize(layer.weight_rows, value[layer.row_ids])
 
         stored.stream(load)
         for module in self._model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(self._device, copy=True))
         for name, weight in adapter_weights(self._model).items():
-            self._materialize(weight, first_weight(name, self._mesh.full_shape(weight), self._seed))
+            if weight.is_meta:
+                shape = self._mesh.full_shape(weight)
+                self._materialize(weight, first_weight(name, shape, self._seed, saved))
 
 
 @contextlib.contextmanager

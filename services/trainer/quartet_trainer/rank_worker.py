@@ -10,7 +10,6 @@ import torch
 
 from quartet.errors import DamagedError, QuartetError, StateError, summary
 from quartet.functions import Registry
-from quartet.models.adapters import adapter_off
 from quartet.rpc.rendezvous import Rendezvous
 from quartet.v1 import trainer_pb2 as pb
 from quartet.v1.types_pb2 import Route
@@ -49,7 +48,7 @@ class RankWorker:
             case pb.OptimStepRequest(learning_rate=rate, gradient_scale=scale), _:
                 return self.trainer.optim_step(rate, scale or 1)
             case pb.ForwardSpec(temperature=temperature, without_adapter=off), batch if batch:
-                with adapter_off(self.trainer.network) if off else contextlib.nullcontext():
+                with self.trainer.start.active() if off else contextlib.nullcontext():
                     return self.trainer.forward(batch, temperature)
             case pb.PublishRequest(policy_version=version), _:
                 trainer = self.trainer

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from quartet.models.bitsandbytes_layers import make_skeleton_plain, plain_weight
 from quartet.models.loading import from_pretrained
-from quartet.pretrained import load_config
+from quartet.pretrained import adapter_of, load_config
 from quartet.quantization import stored_format
 
 # Without this variable, transformers would read ahead, as far as the whole model.
@@ -36,11 +36,15 @@ class StoredModel:
         """Calls `on_weight` with each parameter as transformers loads it. Returns the skeleton.
 
         A tied parameter may come under either name, or both. Quantized ones come dequantized.
+        For an adapter, they are its base model's.
         """
         parents: dict[nn.Module, tuple[nn.Module, str]] = {}
         failures: list[Exception] = []
         samples: dict[str, Tensor] = {}
         is_quantized = bool(stored_format(load_config(self.name)))
+        base, head = self.name, dict(self.new_head)
+        if saved := adapter_of(self.name):
+            base, head = saved.base, saved.head | head
 
         def on_module(parent: nn.Module, name: str, child: nn.Module | None) -> None:
             if child is not None:
@@ -71,7 +75,7 @@ class StoredModel:
             os.environ[_SERIAL_LOAD_VARIABLE] = "1"
             stack.callback(os.environ.pop, _SERIAL_LOAD_VARIABLE)
             try:
-                model = from_pretrained(self.kind, self.name, self.new_head, dtype=self.dtype)
+                model = from_pretrained(self.kind, base, head, dtype=self.dtype)
             except Exception:
                 if failures:
                     raise failures[0] from None

@@ -17,9 +17,11 @@ from quartet.functions import Registry
 from quartet.kl import kl_estimate
 from quartet.models.adapters import synced_weights
 from quartet.models.decoder import default_token_budget
+from quartet.models.dropout import SeededDropout, dropping
 from quartet.models.head import HeadLoss, TokenStats
 from quartet.models.packing import MicroBatch, find_trees, target_index
 from quartet.models.policy import Policy
+from quartet.pretrained import adapter_of
 from quartet.telemetry.spans import span
 from quartet.v1 import trainer_pb2 as pb
 from quartet.weights.manifest import Manifest
@@ -33,6 +35,7 @@ from quartet_trainer.mesh import Mesh
 from quartet_trainer.network import build_network
 from quartet_trainer.ranks import Ranks
 from quartet_trainer.router import RouterLoss
+from quartet_trainer.starting_policy import StartingPolicy
 from quartet_trainer.update import OpenUpdate, PlannedBatch
 
 # Each pass has collectives, so a rank that has no micro-batch left runs this one with zero loss.
@@ -75,6 +78,9 @@ class Trainer:
         shapes = [(name, t.dtype, mesh.full_shape(t)) for name, t in self.weights.items()]
         self.manifest = Manifest.plan(shapes, BUCKET_BYTES[ranks.device.type])
         self.engine = Engine(self.network, request, ranks, mesh)
+        continues = bool(adapter_of(request.model.name))
+        self.start = StartingPolicy(network, self.engine, continues=continues)
+        self._dropouts = [layer for layer in network.modules() if isinstance(layer, SeededDropout)]
         self.shapes = {name: list(mesh.full_shape(p)) for name, p in self.engine.trained.items()}
         self.assigned_tensors = _assigned_tensors(self.shapes, ranks)
         decay = request.optimizer.ema_decay
@@ -132,7 +138,7 @@ class Trainer:
             with self.ranks.sharing_errors():
                 self._functions[spec.policy.function].load()
         micro_batches = self._micro_batches(batch, together=responses_together(spec, batch))
-        planned, metrics, slopes = PlannedBatch(batch, spec, micro_batches), {}, None
+        planned, metrics, slopes = PlannedBatch(batch, spec, micro_batches, request.index), {}, None
         # The router loss needs all of the update's tokens, so the gradient waits for `optim_step`.
         deferred = self._router and not (request.index == 0 and request.last)
         if self._router and (spec.measure_only or not deferred):
@@ -242,12 +248,16 @@ class Trainer:
             objective = make_loss(spec, targets, self._functions)
             if self.engine.scaler and isinstance(objective, HeadLoss):
                 objective = replace(objective, scale=self.engine.scaler.cur_scale)
-            with self._phase("forward", micro):
-                *results, loss = self.engine.forward(*arguments, objective, ends_update=last)
-            if takes_gradient:
-                router_loss = self._router.last_pass_loss(router_slopes) if self._router else 0
-                with self._phase("backward", micro):
-                    self.engine.backward(loss + self.request.router_coef * router_loss)
+            # The ranks that divide a matrix have the same inputs, and must drop the same.
+            tokens_rank = self.ranks.rank // self.mesh.tp_size
+            seed = repr((self.request.seed, self.update.number, planned.index, number, tokens_rank))
+            with dropping(self._dropouts if takes_gradient else (), seed):
+                with self._phase("forward", micro):
+                    *results, loss = self.engine.forward(*arguments, objective, ends_update=last)
+                if takes_gradient:
+                    router_loss = self._router.last_pass_loss(router_slopes) if self._router else 0
+                    with self._phase("backward", micro):
+                        self.engine.backward(loss + self.request.router_coef * router_loss)
             parts.append((index, results[0].detach()))
             totals[0] += loss.detach()
             if isinstance(self.network, Policy):

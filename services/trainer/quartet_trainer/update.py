@@ -19,6 +19,7 @@ class PlannedBatch:
     batch: Batch
     spec: pb.StepSpec
     micro_batches: list[MicroBatch]  # those that this rank runs
+    index: int  # its place among the update's batches
 
 
 @dataclass

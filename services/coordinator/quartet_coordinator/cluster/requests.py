@@ -1,17 +1,21 @@
 """Turning settings into the typed requests that the services take."""
 
 import asyncio
+import hashlib
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeVar
 
 from quartet.client.upload import upload_model
 from quartet.model_files import fingerprint
-from quartet.pretrained import load_config
+from quartet.pretrained import adapter_of, load_config
 from quartet.rpc.peer import Peer
+from quartet.saved_adapter import OUTPUT
 from quartet.v1 import reward_pb2, rollout_pb2, trainer_pb2, types_pb2
 from quartet_coordinator.algorithms import ALGORITHMS
+from quartet_coordinator.cluster.adapter_folder import with_base
 from quartet_coordinator.data.tokens import Encoder
 from quartet_coordinator.settings.model import ModelConfig
 from quartet_coordinator.settings.schema import Config
@@ -34,7 +38,14 @@ async def model_spec(peer: Peer, name: str, settings: ModelConfig) -> types_pb2.
     precision = types_pb2.Precision.Value(f"PRECISION_{label}")
     spec = types_pb2.ModelSpec(precision=precision, raw_scores=settings.raw_scores)
     spec.trust_remote_code = settings.trust_remote_code
-    if Path(name).is_dir():
+    if adapter := await asyncio.to_thread(adapter_of, name):
+        base = await model_spec(peer, adapter.base, settings)
+        is_folder = bool(base.fingerprint)
+        folder = await asyncio.to_thread(with_base, adapter, base.name, is_folder=is_folder)
+        key = await asyncio.to_thread(fingerprint, folder)
+        spec.name = await upload_model(peer, folder, key)
+        spec.fingerprint = hashlib.sha256(f"{key}{base.fingerprint}".encode()).hexdigest()
+    elif Path(name).is_dir():
         spec.fingerprint = await asyncio.to_thread(fingerprint, Path(name))
         spec.name = await upload_model(peer, Path(name), spec.fingerprint)
     else:
@@ -46,9 +57,14 @@ async def _policy_spec(peer: Peer, name: str, config: Config) -> types_pb2.Model
     model, spec = config.model, await model_spec(peer, name, config.model)
     spec.four_bit, spec.sees = model.four_bit, config.data.has_images
     spec.special_tokens.extend(model.special_tokens)
-    if model.lora_rank:
-        spec.adapter.rank, spec.adapter.alpha = model.lora_rank, model.lora_alpha
-        spec.adapter.targets.extend(model.lora_targets)
+    if model.has_adapter or adapter_of(name):
+        spec.adapter.rank, spec.adapter.alpha = model.new_adapter
+        spec.adapter.rslora, spec.adapter.dropout = model.lora_rslora, model.lora_dropout
+        # A critic has a head of its own in place of the output layer.
+        unused = rf"{OUTPUT}$" if peer.role == "critic" else "^$"
+        spec.adapter.targets.extend(t for t in model.lora_targets if not re.search(unused, t))
+        whole = (module for module in model.lora_whole_modules if not re.search(unused, module))
+        spec.adapter.whole_modules.extend(whole)
         spec.adapter.tokens.extend(config.tokens.trained)
     return spec
 

@@ -239,10 +239,12 @@ def four_bit_faults(config: Config) -> Faults:
 
 def _large_model_faults(config: Config, *, trains: bool) -> Faults:
     model, train, rollout = config.model, config.train, config.rollout
-    for key in ("lora_alpha", "lora_targets", "save", "four_bit"):
+    keys = ("lora_alpha", "lora_targets", "lora_whole_modules", "lora_rslora", "lora_dropout")
+    for key in (*keys, "save", "four_bit"):
         is_set = getattr(model, key) != ModelConfig.model_fields[key].default
         if is_set and (trains or key != "four_bit"):
-            yield not model.lora_rank, f"model.{key} needs model.lora_rank, such as 16"
+            yield not model.has_adapter, f"model.{key} needs model.lora_rank, such as 16"
+            yield not trains, f"model.{key} applies only to training"
     yield model.lora_rank and not trains, "model.lora_rank applies only to training"
     yield (
         model.precision == "float16" and train.tensor_parallel > 1,

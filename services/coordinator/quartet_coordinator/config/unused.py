@@ -29,6 +29,7 @@ _CRITIC = _keys("train", "gae_lambda", "value_clip", "critic_learning_rate")
 _METHODS = _keys("train", *ObjectiveKeys.model_fields)
 _FILTER = _keys("rollout", "filter", "filter_range", "filter_by")
 _SHAPING = _keys("shaping", *ShapingConfig.model_fields)
+_WITHOUT_DROPOUT = "the trainer must give its samples the probabilities that they were drawn with"
 _STEP_SIZE = _keys("rollout", "prompts_per_step", "samples_per_prompt", "max_staleness")
 
 
@@ -42,6 +43,7 @@ def _of_algorithm(config: Config) -> _Rules:
     yield objective and not objective.averages, ["train.average"], reason
     yield not algorithm.samples, ["train.passes", *_FILTER], reason
     yield algorithm.samples, ["data.train_on"], reason
+    yield algorithm.samples, ["model.lora_dropout"], f"{reason}: {_WITHOUT_DROPOUT}"
     yield not (objective and objective.conditions), ["data.condition"], reason
     yield objective and not objective.needs_reference, ["model.reference"], reason
     # A user's estimator gets the whole config and the rewards, and may have a use for these.
@@ -58,7 +60,10 @@ def _of_features(config: Config) -> _Rules:
     yield rollout.filter != "range", ["rollout.filter_range"], 'needs rollout.filter = "range"'
     yield rollout.filter == "none", ["rollout.filter_by"], "needs rollout.filter"
     yield not rollout.speculate, ["rollout.speculative_tokens"], "needs rollout.speculate"
-    yield not config.model.lora_rank, ["model.lora_tokens"], "needs model.lora_rank, such as 16"
+    model = config.model
+    # Only a config that sets the key is worth asking the hub whether its model is an adapter.
+    has_adapter = model.lora_rank or (model.lora_tokens != "auto" and model.has_adapter)
+    yield not has_adapter, ["model.lora_tokens"], "needs model.lora_rank, such as 16"
     yield config.data.has_images, ["model.special_tokens"], "cannot go with data.images_key"
 
 
@@ -73,6 +78,7 @@ def _of_session() -> _Rules:
     loop += [*_keys("alerts", *AlertsConfig.model_fields), *_keys("eval", *EvalConfig.model_fields)]
     loop += [*_keys("data", "train", "eval", "blend"), "model.teacher", "ray.max_replicas"]
     yield True, loop, "does not apply to a session, where your own loop decides that"
+    yield True, ["model.lora_dropout"], f"does not apply to a session: {_WITHOUT_DROPOUT}"
 
 
 def _of_job(job: str) -> _Rules:

@@ -65,6 +65,8 @@ class ConfigFrontend:
             "the model's revision": revisions(config, {})[model.name],
             "model.lora_rank": model.lora_rank,
             "model.lora_alpha": model.lora_alpha,
+            # A checkpoint from before this setting has no such key.
+            "model.lora_rslora": model.lora_rslora or None,
             "the trained tokens": config.tokens.trained,
         }
 

@@ -12,7 +12,8 @@ import numpy as np
 from quartet.chat.messages import Conversation
 from quartet.chat.probes import ANSWER, ANSWERING, ASKING
 from quartet.errors import InputError, summary
-from quartet.pretrained import generation_stop_ids
+from quartet.pretrained import adapter_of, generation_stop_ids
+from quartet.saved_adapter import EMBEDDING, OUTPUT
 from quartet.stored_rows import StoredMatrix
 from quartet.v1.trainer_pb2 import HEAD_POLICY
 from quartet.vocabulary import Vocabulary
@@ -24,8 +25,7 @@ from quartet_coordinator.settings.schema import Config
 
 log = logging.getLogger(__name__)
 
-_EMBEDDING = r"(^|\.)(embed_tokens|embed_in|wte|(word_|tok_)?embeddings?)\.weight$"
-_OUTPUT = r"(^|\.)(lm_head|embed_out|output)\.weight$"
+_EMBEDDING, _OUTPUT = (rf"{layer}\.weight$" for layer in (EMBEDDING, OUTPUT))
 # These are shares of a row's usual length. SmolLM2's chat tokens are 0.02 from an unused one in the
 # base model, and 0.15 in the instruct model. Fine-tuning may move them less than that, so one that
 # is published as a chat model is given the benefit of the doubt.
@@ -37,10 +37,12 @@ def plan_tokens(config: Config, encoder: Encoder, earlier: list[int] | None) -> 
     """Chooses the tokens. A resumed run keeps the ones that it trained `earlier`."""
     model = config.model
     new = Vocabulary.of(model.name, model.special_tokens).new_tokens.keys()
-    if earlier is not None or not model.lora_rank:
+    if earlier is not None or not model.has_adapter:
         return TokenPlan(sorted(new), earlier or [])
-    if model.lora_tokens != "auto":
-        return TokenPlan(sorted(new), sorted(new | _ids_of(encoder, model.lora_tokens)))
+    saved = adapter_of(model.name)
+    if saved or model.lora_tokens != "auto":
+        listed = _ids_of(encoder, () if model.lora_tokens == "auto" else model.lora_tokens)
+        return TokenPlan(sorted(new), sorted({*new, *listed, *(saved.tokens if saved else ())}))
     writes = ALGORITHMS[config.algorithm].head == HEAD_POLICY
     try:
         return TokenPlan(sorted(new), sorted(new | _untrained(encoder, new, writes=writes)))
@@ -61,7 +63,19 @@ def describe_tokens(encoder: Encoder, plan: TokenPlan) -> list[str]:
         parts.append(
             f"cannot check for untrained ones ({plan.unchecked}); name any in model.lora_tokens"
         )
-    return [f"tokens   {'; '.join(parts)}"] if parts else []
+    return [*_describe_adapter(encoder.name), *([f"tokens   {'; '.join(parts)}"] if parts else [])]
+
+
+def _describe_adapter(name: str) -> list[str]:
+    if not (adapter := adapter_of(name)):
+        return []
+    saved = adapter.settings
+    facts = [f"rank {saved.r}", f"alpha {saved.lora_alpha:g}"]
+    facts += ["rsLoRA"] if saved.use_rslora else []
+    line = f"adapter  goes on from {', '.join(facts)} on {adapter.base}"
+    if saved.lora_dropout:
+        line += f"; its dropout of {saved.lora_dropout:g} gives way to model.lora_dropout"
+    return [line]
 
 
 def _ids_of(encoder: Encoder, tokens: Collection[str]) -> set[int]:

@@ -73,9 +73,19 @@ class ModelConfig(Section):
     """Under LoRA, whether `model/` holds the merged model or only the adapter."""
 
     @property
-    def has_adapter(self) -> bool:
-        """Returns whether the policy has an adapter: a new one, or the one that `name` is."""
+    def new_adapter(self) -> tuple[int, float]:
+        """Returns the rank, which is 0 without LoRA, and the alpha of a model's new adapter.
+
+        If the policy is a saved adapter, a critic's new one is like it.
+        """
         # Importing transformers takes longer than most commands' other checks.
         from quartet.pretrained import adapter_of
 
-        return bool(self.lora_rank or adapter_of(self.name))
+        if not self.lora_rank and (saved := adapter_of(self.name)):
+            return saved.settings.r, saved.settings.lora_alpha
+        return self.lora_rank or 0, self.lora_alpha
+
+    @property
+    def has_adapter(self) -> bool:
+        """Returns whether the policy has an adapter: a new one, or the one that `name` is."""
+        return bool(self.lora_rank or self.new_adapter[0])

@@ -157,7 +157,7 @@ class _Planner:
 
     def _with_peaks(self, plan: MemoryPlan) -> MemoryPlan:
         """Fills in `peak`, `floor` and `host` by adding up the roles that share each device."""
-        memory, has_adapter = plan.by_role, self.workload.config.model.lora_rank
+        memory, has_adapter = plan.by_role, self.workload.config.model.has_adapter
         vllm = "rollout" in memory and not self.workload.vllm_obstacle(self.hardware)
         peak, floor, host = (dict.fromkeys(memory, 0.0) for _ in range(3))
         floors = {r: m.weights if r == "rollout" else m.floor for r, m in memory.items()}
@@ -206,7 +206,7 @@ class _Planner:
         whole, half = most_layers(layout.micro_batch_tokens), layout.micro_batch_tokens // 2
         # Recomputing all layers costs 20%. Twice as many micro-batches cost about 2%, unless each
         # moves the model's gradient or weights, or is too small to hide its kernels' launches.
-        moves_little = layout.ranks == 1 or config.model.lora_rank
+        moves_little = layout.ranks == 1 or config.model.has_adapter
         moves_little = moves_little and layout.zero_stage < 3 and layout.offload == "none"
         is_large = half * shape.hidden >= _LEAST_HALVED_ACTIVATIONS
         if not (config.train.micro_batch_tokens == "auto" and moves_little and is_large):

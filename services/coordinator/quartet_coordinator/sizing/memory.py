@@ -96,11 +96,11 @@ def trainer_memory(
 ) -> Memory:
     """Estimates one trainer rank."""
     shape, config, size = workload.shapes[role], workload.config, number_bytes(workload, hardware)
-    train, rank, stage = config.train, config.model.lora_rank, layout.zero_stage
+    train, adapter, stage = config.train, workload.adapters[role], layout.zero_stage
     parts, shards = train.tensor_parallel, layout.ranks // train.tensor_parallel
     weights = _weights(shape, size, parts, four_bit=config.model.four_bit)
-    trained = shape.adapter(rank) / parts if rank else weights / size
-    weights += size * trained if rank else 0
+    trained = adapter.low_rank / parts + adapter.whole or weights / size
+    weights += size * trained if adapter.trained else 0
     bucket = min(200e6, weights / size / 16)
     # The state is the gradients and two moments. ZeRO adds master weights, and in float32 it
     # briefly holds a second copy of the gradients.
@@ -135,14 +135,21 @@ def trainer_memory(
     if not hardware.cuda:
         # As measured, glibc's heap regains only part of what recomputing frees, and of what
         # DeepSpeed copies at the start; and an adapter's temporary sums leave holes in it.
-        kept = max(kept, 0.45 * shape.layers * layer) * (1.5 if rank else 1)
+        kept = max(kept, 0.45 * shape.layers * layer) * (1.5 if adapter.trained else 1)
         buffers += 4 * trained if stage else 0
     head = _logits(shape, tokens, hardware) * (1.5 if size == 2 else 1)
-    head += size * shape.hidden * (2 * tokens * sequence + (0 if rank else 2 * shape.vocabulary))
+    trains_head = not adapter.trained or adapter.whole >= shape.hidden * shape.vocabulary
+    head += (
+        size * shape.hidden * (2 * tokens * sequence + (2 * shape.vocabulary if trains_head else 0))
+    )
     # Under sequence parallelism, a rank attends with all tokens for its share of the heads.
     attention = attention_memory(shape, step, tokens * sequence, size, hardware)
     copies = (attention.transient + attention.kept * (1 if recomputes else shape.layers)) / parts
     transient = size * tokens * kept + copies / sequence + head + buffers + gradient_copy
+    # Adapted experts run on a changed copy, which is kept for the backward pass and has a gradient.
+    transient += (
+        size * adapter.copied * (2 + (1 + layout.kept_layers if recomputes else shape.layers))
+    )
     # A kept layer is counted for a full micro-batch, since too little here would end the run.
     # Under ZeRO-3 it also holds on to its gathered weights.
     full = max(longest, layout.micro_batch_tokens)
@@ -188,6 +195,8 @@ def replica_memory(workload: Workload, workers: int, tokens: float, hardware: Ha
     weights += sum(colocated_memory(workload, hardware).values())
     at_once = min(MICRO_BATCH_TOKENS[hardware.cuda], max(step.groups * step.prompt, step.sequences))
     transient = _inference(shape, size, at_once / workers, min(step.sequences, 1024), hardware)
+    adapter = workload.adapters["rollout"]
+    transient += size * (adapter.trained + 2 * adapter.copied)
     cache = cache_per_token(workload, hardware) * tokens / workers
     return Memory(_PROCESS[hardware.cuda], weights, cache, transient + _ROUTE_BYTES[hardware.cuda])
 

@@ -14,9 +14,9 @@ def scoring_roles(config: Config) -> Roles:
 
 
 def reference_roles(config: Config) -> Roles:
-    """Returns what a reference model needs. Under LoRA it is the trainer with its adapter off."""
+    """Returns what a reference model needs. Under LoRA the trainer is its own reference."""
     model, given = config.model, config.services.reference
-    if model.lora_rank and not (model.reference or given):
+    if not (model.reference or given) and model.has_adapter:
         return set()
     return {"reference"} if given else {"reference", "reward"}
 

@@ -45,7 +45,7 @@ def step_seconds(workload: Workload, choice: PlacementPlan, hardware: Hardware) 
         services = sum(p.role == "reward" for p in placements)
         seconds["reward"] = sum(_forward(workload, m) for m in workload.frozen) / flops / services
     for role, layout in plan.trainers.items():
-        shape, passes = workload.shapes[role], 2.0 if config.model.lora_rank else 3.0
+        shape, passes = workload.shapes[role], 2.0 if workload.adapters[role].trained else 3.0
         if recomputes_layers(workload, hardware):
             passes += 1 - layout.kept_layers / shape.layers
         computing = config.train.passes * passes * _forward(workload, shape) / flops / gpus[role]
@@ -54,8 +54,8 @@ def step_seconds(workload: Workload, choice: PlacementPlan, hardware: Hardware) 
         sending = sent * batches / link if layout.ranks > 1 else 0
         seconds[role] = max(computing, sending) + plan.by_role[role].host / _TO_HOST
     if replicas and plan.trainers:
-        shape, rank = workload.shapes["rollout"], config.model.lora_rank
-        seconds["sync"] = size * (shape.adapter(rank) / 1e9 if rank else shape.parameters / link)
+        shape, trained = workload.shapes["rollout"], workload.adapters["rollout"].trained
+        seconds["sync"] = size * (trained / 1e9 if trained else shape.parameters / link)
     if plan.sleeps:
         moved = (m.floor if role in TRAINERS else m.weights for role, m in plan.by_role.items())
         seconds["sleep"] = 2 * sum(moved) / _TO_HOST

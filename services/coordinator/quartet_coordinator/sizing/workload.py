@@ -2,19 +2,22 @@
 
 import contextlib
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Self
 
 from quartet.errors import InputError
 from quartet.precision import overflows_float16
-from quartet.pretrained import context_length, load_config
+from quartet.pretrained import adapter_of, context_length, load_config
 from quartet.quantization import stored_format
 from quartet.v1.trainer_pb2 import HEAD_POLICY
-from quartet.vllm_support import NOT_INSTALLED, model_obstacle
+from quartet.vllm_support import NOT_INSTALLED, adapter_obstacle, model_obstacle
 from quartet_coordinator.algorithms import ALGORITHMS
 from quartet_coordinator.data.dataset import Dataset
 from quartet_coordinator.data.images import is_multimodal
 from quartet_coordinator.settings.agents import FrozenConfig
 from quartet_coordinator.settings.schema import Config
+from quartet_coordinator.sizing.adapter_checks import check_adapters
+from quartet_coordinator.sizing.adapter_size import AdapterSize
 from quartet_coordinator.sizing.hardware import Hardware
 from quartet_coordinator.sizing.roles import Roles, reward_models, training_roles
 from quartet_coordinator.sizing.shape import Shape
@@ -84,6 +87,7 @@ class Workload:
     def of(cls, config: Config, step: StepShape, roles: Roles | None = None) -> Self:
         """By default, the roles are those of a training run."""
         roles = training_roles(config) if roles is None else roles
+        check_adapters(config, roles)
         model, head, shapes = config.model, ALGORITHMS[config.algorithm].head, {}
         for role in roles - {"reward"}:
             logits = role != "critic" and head == HEAD_POLICY
@@ -105,6 +109,15 @@ class Workload:
         """Returns the models that a reward replica holds."""
         roles = [r for r in ("reference", "teacher") if not getattr(self.config.services, r)]
         return [*self.scorers, *(self.shapes[role] for role in roles if role in self.shapes)]
+
+    @cached_property
+    def adapters(self) -> dict[str, AdapterSize]:
+        """Returns the size of each role's adapter, which is 0 for a model without one."""
+        model = self.config.model
+        return {
+            role: AdapterSize.of(getattr(model, role, None) or model.name, model, shape)
+            for role, shape in self.shapes.items()
+        }
 
     def precision(self, hardware: Hardware) -> str:
         """Returns `model.precision`, with `auto` resolved for this hardware."""
@@ -131,7 +144,7 @@ class Workload:
     def sync_obstacle(self) -> str:
         """Returns why vLLM could not take the policy's updates, or nothing if it could."""
         stored = stored_format(self.shapes["rollout"].whole_config)
-        if stored and self.trains and not self.config.model.lora_rank:
+        if stored and self.trains and not self.config.model.has_adapter:
             return f"vLLM would keep the weights as {stored}, and could not take the trained ones"
         return ""
 
@@ -141,11 +154,17 @@ class Workload:
             return "rollout.engine is torch"
         if obstacle := self.sync_obstacle:
             return obstacle
+        model, sees = self.config.model, self.config.data.has_images
+        saved = adapter_of(model.name)
+        if obstacle := adapter_obstacle(
+            saved, model.lora_targets, model.lora_whole_modules, sees=sees
+        ):
+            return obstacle
         return model_obstacle(
             self.shapes["rollout"].whole_config,
             self.precision(hardware),
             cuda=hardware.cuda,
-            adapter=bool(self.config.model.lora_rank),
+            adapter=self.config.model.has_adapter,
             four_bit=self.config.model.four_bit,
             new_tokens=bool(self.config.tokens.new),
             trained_tokens=bool(self.config.tokens.trained),

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from quartet.errors import summary
 from quartet.files import write_durably
-from quartet.pretrained import find_file, load_generation_config, stop_ids_of
+from quartet.pretrained import base_of, find_file, load_generation_config, stop_ids_of
+from quartet.saved_adapter import SETTINGS, base_settings
 from quartet_coordinator.console import report
 
 _GENERATION = "generation_config.json"
@@ -19,11 +20,16 @@ _GENERATION = "generation_config.json"
 
 def link_base(adapter: Path, name: str, destination: Path) -> None:
     """`adapter` is an export from the model `name`, and is about to be renamed to `destination`."""
-    path = adapter / "adapter_config.json"
-    if not (path.exists() and (adapter / _GENERATION).exists()):
+    if not (adapter / SETTINGS).exists():
+        return
+    name = base_of(name)
+    if Path(name).is_dir():
+        # A trainer on another host has named its own copy of the folder.
+        _set_base(adapter, name)
+    if not (adapter / _GENERATION).exists():
         return
     exported, base = (stop_ids_of(load_generation_config(model)) for model in (str(adapter), name))
-    if exported == base:
+    if exported == base and not _holds_links(Path(name)):
         return
     links = destination.resolve().with_name(f"{destination.name}-base")
     try:
@@ -35,13 +41,21 @@ def link_base(adapter: Path, name: str, destination: Path) -> None:
             f"({summary(error)}). Give `generate` the adapter's {_GENERATION}; see docs/tokens.md."
         )
         return
-    settings = json.loads(path.read_bytes())
-    settings |= {"base_model_name_or_path": str(links), "revision": None}
-    write_durably(path, json.dumps(settings, indent=2).encode())
+    _set_base(adapter, str(links))
     report(
-        f"{name} lacks one of the run's stop tokens, so the adapter loads it through {links}. "
-        "See docs/tokens.md before you take the adapter to another machine."
+        f"The base model lacks one of the run's stop tokens, so the adapter loads it through "
+        f"{links}. See docs/tokens.md before you take the adapter to another machine."
     )
+
+
+def _set_base(adapter: Path, folder: str) -> None:
+    settings = json.loads((adapter / SETTINGS).read_bytes()) | base_settings(folder, is_folder=True)
+    write_durably(adapter / SETTINGS, json.dumps(settings, indent=2).encode())
+
+
+def _holds_links(folder: Path) -> bool:
+    """Returns whether another export made the folder. This one must not depend on it."""
+    return folder.name.endswith("-base") and (folder / "config.json").is_symlink()
 
 
 def _folder_of(name: str) -> Path:
@@ -60,4 +74,5 @@ def _link_files(base: Path, links: Path) -> None:
         file.unlink()
     for file in base.iterdir():
         if file.is_file() and file.name != _GENERATION:
-            (links / file.name).symlink_to(file)
+            is_indirect = _holds_links(base) and file.is_symlink()
+            (links / file.name).symlink_to(file.readlink() if is_indirect else file)

@@ -58,7 +58,7 @@ def _user_arguments(request: rollout_pb2.RolloutServiceLoadRequest) -> dict[str,
 
 
 def _engine_arguments(
-    request: rollout_pb2.RolloutServiceLoadRequest, device: torch.device, **derived: int
+    request: rollout_pb2.RolloutServiceLoadRequest, device: torch.device, rank: int, **derived: int
 ) -> AsyncEngineArgs:
     arguments: dict[str, Any] = {"enable_prefix_caching": True, **derived}
     if device.type == "cpu":
@@ -78,13 +78,16 @@ def _engine_arguments(
     else:
         # A vision tower is then neither loaded nor given room for images.
         arguments["language_model_only"] = True
-    if request.model.HasField("adapter"):
-        ranks = [rank for rank in get_args(MaxLoRARanks) if rank >= request.model.adapter.rank]
+    if rank:
+        ranks = [allowed for allowed in get_args(MaxLoRARanks) if allowed >= rank]
         if not ranks:
-            raise InputError("model.lora_rank is more than vLLM takes")
+            raise InputError(f'vLLM takes no adapter of rank {rank}; set rollout.engine = "torch"')
         arguments |= {"enable_lora": True, "max_loras": 1, "max_lora_rank": ranks[0]}
+    tokenizer = source_of(request.model.name, "tokenizer_config.json")
     return AsyncEngineArgs(
         **model_of(request.model.name),
+        tokenizer=tokenizer["pretrained_model_name_or_path"],
+        tokenizer_revision=tokenizer.get("revision"),
         trust_remote_code=is_trusted(),
         dtype=str(dtype_for(request.model.precision, device)).removeprefix("torch."),
         max_model_len=request.max_length,
@@ -108,9 +111,10 @@ def _checked(arguments: AsyncEngineArgs) -> VllmConfig:
 
 
 def engine_config(
-    request: rollout_pb2.RolloutServiceLoadRequest, device: torch.device
+    request: rollout_pb2.RolloutServiceLoadRequest, device: torch.device, rank: int = 0
 ) -> VllmConfig:
-    config = _checked(_engine_arguments(request, device))
+    """`rank` is the largest in the model's adapter, if it has one."""
+    config = _checked(_engine_arguments(request, device, rank))
     if not (config.model_config.is_hybrid or config.model_config.is_attention_free):
         return config
     models = filter(None, (request.model.name, request.draft.name))
@@ -118,4 +122,4 @@ def engine_config(
     limit = hybrid.max_sequences(config, hybrid.cache_bytes(config, parameters, device))
     # vLLM derives other settings from this one, so the config is made again.
     limit = min(limit, config.scheduler_config.max_num_seqs)
-    return _checked(_engine_arguments(request, device, max_num_seqs=limit))
+    return _checked(_engine_arguments(request, device, rank, max_num_seqs=limit))

@@ -24,6 +24,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from quartet.errors import DamagedError, InputError, QuartetError, StateError
 from quartet.images import Processor, open_images
 from quartet.models.device import describe, local_device
+from quartet.pretrained import adapter_of
 from quartet.v1 import rollout_pb2, types_pb2
 from quartet.weights.manifest import REFUSED
 from quartet_rollout.engine import Group, Response, Sampling, Truncation
@@ -45,9 +46,11 @@ def obstacle(spec: types_pb2.ModelSpec, device: torch.device) -> str:
 class VllmEngine:
     def __init__(self, request: rollout_pb2.RolloutServiceLoadRequest) -> None:
         device = local_device()
-        config, workers = engine_config(request, device), workers_of(request)
         self._model = spec = request.model
-        self._adapter = AdapterReceiver(spec) if spec.HasField("adapter") else None
+        has_adapter = spec.HasField("adapter") or adapter_of(spec.name)
+        self._adapter = AdapterReceiver(spec) if has_adapter else None
+        config = engine_config(request, device, self._adapter.rank if self._adapter else 0)
+        workers = workers_of(request)
         devices = [torch.device(device.type, worker) for worker in range(workers)]
         self.devices = list(map(describe, [adapter.DEVICE] if self._adapter else devices))
         if spec.sees:
