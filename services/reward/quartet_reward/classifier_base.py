@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from quartet.chat.scored_text import ScoredText
+from quartet.models.adapters import load_adapted
 from quartet.models.bidirectional import padded_logits
 from quartet.models.decoder import default_token_budget
 from quartet.models.device import local_device
-from quartet.models.loading import load_model
 from quartet.pretrained import context_length, load_tokenizer
 from quartet.rpc.worker import Worker
 from quartet.v1 import reward_pb2, types_pb2
@@ -36,7 +36,7 @@ class Classifier(Frozen, ABC):
 
     def __init__(self, auto_class: Any, spec: types_pb2.ModelSpec, worker: Worker) -> None:
         self._worker = worker
-        self._model = load_model(auto_class, spec, local_device(), spread=True)
+        self._model = load_adapted(auto_class, spec, local_device(), spread=True)
         for module in self._model.children():
             if module is not self._model.base_model:
                 module.float().register_forward_pre_hook(_inputs_to_float32)

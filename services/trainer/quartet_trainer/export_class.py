@@ -21,11 +21,12 @@ def _published(stored: StoredModel) -> StoredModel:
     return replace(stored, kind=whole_class(config))
 
 
-def use_published_names(stored: StoredModel, trained: TrainedWeights) -> None:
-    """Gives the trained tensors their names in the class that the checkpoint was published as."""
+def use_published_names(stored: StoredModel, trained: TrainedWeights) -> StoredModel:
+    """Returns the class that the checkpoint was published as, and renames the tensors to match."""
     if (published := _published(stored)) != stored:
         skeletons = (skeleton_of(model.kind, model.name) for model in (stored, published))
         trained.rename(renaming(*skeletons))
+    return published
 
 
 def as_published(
