@@ -50,7 +50,7 @@ def names_of(placements: Sequence[Placement]) -> list[str]:
 
 def functions_of(role: str, config: Config) -> list[str]:
     if role == "reward":
-        return [reward.function for reward in config.scorers if reward.function]
+        return [r.function for r in config.scorers if r.function and r.needs_reward_service]
     return [config.train.loss] if config.train.loss and role == "trainer" else []
 
 
