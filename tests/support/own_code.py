@@ -35,10 +35,9 @@ from .layers_own import Squared
 class OwnModel(LlamaModel):
     config_class = OwnConfig
 
-AutoModel.register(OwnConfig, OwnModel, exist_ok=True)
-
 class Own:
     def __init__(self, config):
+        AutoModel.register(type(config), OwnModel, exist_ok=True)
         super().__init__(config)
         for layer in self.model.layers:
             layer.mlp.act_fn = Squared()

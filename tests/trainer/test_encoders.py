@@ -141,7 +141,8 @@ async def test_in_bfloat16_the_trainer_and_the_service_agree(services, tmp_path,
 
 def test_roberta_has_two_positions_fewer_than_its_config_says(tmp_path):
     model = AutoModelForSequenceClassification.from_pretrained(save_encoder(tmp_path, "roberta"))
-    assert (limit := context_length(load_config(str(tmp_path)))) == POSITIONS - 2
+    limit = context_length(load_config(str(tmp_path)))
+    assert limit == POSITIONS - 2
     model(torch.full((1, limit), 7))
     with pytest.raises((IndexError, RuntimeError)):
         model(torch.full((1, limit + 1), 7))
