@@ -181,3 +181,20 @@ def test_a_reward_models_run_scores(tmp_path, tiny, addresses):
     policy = Run(tmp_path / "policy", tiny(), addresses)
     policy.train(f"rewards=[{{model='{run.dir}'}}]", "algorithm=ppo", f"model.critic={run.dir}@4")
     assert "reward/tiny" in policy.metrics[0]
+
+
+@pytest.mark.slow
+def test_stages_resume_from_their_store_in_another_folder(run):
+    stages = "[stages.first]\n[stages.second]\nmodel.name = 'stage:first'\n"
+    run.config.write_text(run.config.read_text() + stages)
+    run.train("run.store=backup", "train.steps=2")
+    longer = "run.store=backup", "train.steps=2", "stages.second.train.steps=3"
+    assert "resuming after step 2" in run.train(*longer, "run.dir=fresh", "--dry-run").stdout
+    shown = run.train(*longer, "run.dir=fresh").stdout
+    assert "already taken its 2 steps" in shown
+    run.train(*longer[1:])
+    weights = [
+        run.home / f"{place}/second/model/model.safetensors" for place in ("backup", "fresh")
+    ]
+    weights.append(run.dir / "second/model/model.safetensors")
+    assert len({path.read_bytes() for path in weights}) == 1
