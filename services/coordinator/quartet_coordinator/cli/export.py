@@ -61,7 +61,7 @@ def export(run: Path, out: Path, step: int | None, adapter: bool | None, *, best
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise InputError(f"{out} exists; choose another --out")
     state, stored = checkpoints.read(steps[-1] if step is None else step), folder.stored_config()
-    if adapter and not stored.model.lora_rank:
+    if adapter and not stored.model.has_adapter:
         raise InputError(f"{run} trained the whole model, so it has no adapter")
     trust_code(stored.model.trust_remote_code)
     revisions(_only_the_policy(stored), folder.moves(stored).of_keys(state.models))

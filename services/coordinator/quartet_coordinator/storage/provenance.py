@@ -11,7 +11,7 @@ from typing import Any
 from quartet.errors import InputError
 from quartet.files import write_durably
 from quartet.model_files import fingerprint, sampled_fingerprint
-from quartet.pretrained import pin_revision
+from quartet.pretrained import base_of, pin_revision
 from quartet.rpc.info import versions
 from quartet.v1.info_pb2 import DescribeResponse
 from quartet_coordinator.settings.schema import Config
@@ -42,7 +42,9 @@ def revisions(config: Config, earlier: Mapping[str, str]) -> dict[str, str]:
     # `[eval]` may change, and so may its folders.
     names += [r.model for r in config.eval.rewards if r.model and not Path(r.model).is_dir()]
     pin_hub_models(earlier)
-    for name in filter(None, [*names, *(reward.model for reward in config.rewards)]):
+    named = list(filter(None, [*names, *(reward.model for reward in config.rewards)]))
+    # An adapter's base model must stay the same too.
+    for name in dict.fromkeys([*named, *map(base_of, named)]):
         if not (folder := Path(name)).is_dir():
             current[name] = pin_revision(name)
             continue
