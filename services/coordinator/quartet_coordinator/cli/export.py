@@ -21,6 +21,7 @@ from quartet_coordinator.sizing.workload import StepShape, Workload
 from quartet_coordinator.storage.adapter_base import link_base
 from quartet_coordinator.storage.checkpoints import Checkpoints, RunState
 from quartet_coordinator.storage.folder import RunFolder, link_tree
+from quartet_coordinator.storage.model_card import write_card
 from quartet_coordinator.storage.provenance import revisions
 
 
@@ -77,6 +78,7 @@ def export(run: Path, out: Path, step: int | None, adapter: bool | None, *, best
             run_logged(scratch, lambda: _export(config, state, scratch))
         finally:
             shutil.rmtree(scratch.checkpoints, ignore_errors=True)
+        write_card(scratch.model, folder, state)
         link_base(scratch.model, stored.model.name, out)
         scratch.model.rename(out)
     except OSError as error:

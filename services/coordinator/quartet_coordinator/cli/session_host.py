@@ -143,8 +143,7 @@ class _Host:
 
 
 def _hold_session(connection: socket.socket) -> None:
-    (size,) = pipe.HEADER.unpack(connection.recv(pipe.HEADER.size, socket.MSG_WAITALL))
-    _, _, arguments = pipe.decode(connection.recv(size, socket.MSG_WAITALL))
+    _, _, arguments = pipe.receive(connection)
     scratch = Path(f".quartet-session-{secrets.token_hex(4)}").resolve()
     config = _config(arguments["model"], arguments["settings"], scratch)
     folder = RunFolder(Path(config.run.dir))

@@ -16,11 +16,13 @@ from quartet_coordinator.config.stages import Stage
 from quartet_coordinator.console import say
 from quartet_coordinator.monitoring.trackers import open_tracker
 from quartet_coordinator.runtime.preflight import Preflight
+from quartet_coordinator.runtime.signatures import check_signatures
 from quartet_coordinator.storage import provenance
 from quartet_coordinator.storage.checkpoints import RunState
 from quartet_coordinator.storage.code import code_digests, have_changed
 from quartet_coordinator.storage.folder import RunFolder
 from quartet_coordinator.storage.uploader import Uploader
+from quartet_coordinator.training.callbacks import is_stopped_by_callback
 from quartet_coordinator.training.run import run_training
 from quartet_coordinator.training.stop import StopRequest
 
@@ -55,10 +57,13 @@ def train(
             if not run.preflight.is_done(start):
                 _check_unused(stage, all_stages)
         for stage, (run, is_real) in zip(stages, runs, strict=True):
+            if is_stopped_by_callback():
+                break
             if stage.name:
                 say(f"\n== stage {stage.name}")
             if dry_run:
-                plan = run.preflight.describe(run.preflight.starting_point())
+                plan = run.preflight.describe(start := run.preflight.starting_point())
+                plan += check_signatures(run.preflight.config, run.preflight.scored_data(start))
                 say(run.shown("\n".join([*plan, *run.preflight.preview()])))
             else:
                 _train(run if is_real else prepare(stage)[0])

@@ -12,6 +12,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from quartet.caller.references import is_in_caller
 from quartet.errors import InputError
 from quartet.remote_code import trust_code
 from quartet_coordinator.algorithms import find_algorithm
@@ -98,7 +99,7 @@ def dotted(raw: dict[str, Any], settings: Mapping[str, object]) -> dict[str, Any
         if isinstance(value, Mapping):
             dotted(raw, {f"{key}.{name}": item for name, item in value.items()})
         else:
-            _set(raw, key, value)
+            set_key(raw, key, value)
     return raw
 
 
@@ -111,7 +112,7 @@ def overridden(raw: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
             value = tomllib.loads(f"value = {text}")["value"]
         except (tomllib.TOMLDecodeError, RecursionError):
             value = text
-        _set(raw, key, value)
+        set_key(raw, key, value)
     return raw
 
 
@@ -165,6 +166,8 @@ def anchored(text: str, key: str, base: Path = Path()) -> str:
     key = re.sub(r"^stages\.[^.]+\.", "", key)
     if not text or not is_path_key(key) or (key, text) == ("data.chat_template", "plain"):
         return text
+    if is_in_caller(text):
+        return text
     if "\0" in text or len(text) > _LONGEST_PATH:
         raise InputError(f"{key} is too long for a path, or holds a NUL character")
     if (key in MODEL_KEYS and is_url(text)) or (key in _RUN_KEYS and "://" in text):
@@ -202,7 +205,7 @@ def map_texts(value: Any, key: str, change: Callable[[str, str], str]) -> Any:
     return change(value, key) if isinstance(value, str) else value
 
 
-def _set(raw: dict[str, Any], key: str, value: object) -> None:
+def set_key(raw: dict[str, Any], key: str, value: object) -> None:
     parts = key.split(".")
     value = _anchored(value, ".".join(part for part in parts if not part.isdecimal()), Path())
     table: Any = raw

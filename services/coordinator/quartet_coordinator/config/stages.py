@@ -53,7 +53,11 @@ def _stage(
 
 
 def load_stages(path: Path, overrides: Sequence[str]) -> list[Stage]:
-    raw, home = load.read_settings(path, overrides), Path("runs", path.stem)
+    return stages_of(load.read_settings(path, overrides), Path("runs", path.stem), path)
+
+
+def stages_of(raw: dict[str, Any], home: Path, path: Path | str) -> list[Stage]:
+    """`home` is the default run.dir, and `path` names the config in messages."""
     tables = raw.pop("stages", None)
     if tables is None:
         config = load.make_config(raw, home, str(path))

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Self
 
 from quartet.errors import InputError
-from quartet.functions import FunctionFile
 from quartet.rpc.credentials import Tls
 from quartet.rpc.info import versions
 from quartet.v1.trainer_pb2 import HEAD_POLICY
 from quartet_coordinator.algorithms import ALGORITHMS
 from quartet_coordinator.algorithms.base import Algorithm
+from quartet_coordinator.algorithms.custom import load_estimator
 from quartet_coordinator.algorithms.state import LearnerState
 from quartet_coordinator.chat.http import http_settings
 from quartet_coordinator.cluster.addresses import PROGRAMS, check_addresses, given_addresses
@@ -23,6 +23,7 @@ from quartet_coordinator.data.summary import findings, first_example, length_dis
 from quartet_coordinator.evaluation.runner import BenchmarkRunner, BenchmarkSettings
 from quartet_coordinator.runtime.branch import Parent
 from quartet_coordinator.runtime.trained_tokens import describe_tokens, plan_tokens
+from quartet_coordinator.scoring.needs import ScoredData
 from quartet_coordinator.scoring.scorers import check_custom
 from quartet_coordinator.settings.agents import environment_title
 from quartet_coordinator.settings.schema import Config
@@ -105,7 +106,7 @@ class Preflight:
         check_models(config, training_roles(config))
         check_endpoints(config)
         if config.train.estimator:
-            FunctionFile.read(config.train.estimator).load()
+            load_estimator(config.train.estimator)
         algorithm, dataset = ALGORITHMS[config.algorithm], read_dataset(config)
         benchmarks = [BenchmarkRunner(s, BenchmarkSettings.of(config)) for s in config.eval.suites]
         for benchmark in benchmarks:
@@ -154,6 +155,7 @@ class Preflight:
             )
         current = {
             "data_fingerprint": fingerprint,
+            "rows_fingerprint": self.dataset.rows_fingerprint(),
             "models": state.models | revisions(config, state.models),
             "trained_tokens": config.tokens.trained,
             "heads": self.dataset.heads,
@@ -187,6 +189,20 @@ class Preflight:
                 f"{change}, or it has rows that Quartet 0.1.0 read otherwise, which the changelog "
                 f"lists. If it is unchanged, go on by {ACCEPT_OPTION}; if not, restore it."
             )
+
+    def scored_data(self, start: RunState) -> ScoredData:
+        """Describes the data, for the check of each function. Environments get every column."""
+        config, dataset, latest, change = self.config, self.dataset, self.checkpoints.latest(), ""
+        is_edited = latest and latest.rows_fingerprint not in ("", start.rows_fingerprint)
+        if is_edited and not self.accept_code_changes:
+            change = (
+                f"a column of {config.data.train or 'the data'} has changed since "
+                f"{self.folder.path} was trained on it, and your code may read that. Restore it, "
+                f"choose another run.dir, or go on by {ACCEPT_OPTION}."
+            )
+        if change and config.environments:
+            raise InputError(change)
+        return ScoredData(dataset.columns, dataset.is_labelled, self.steps(start), change)
 
     def steps(self, start: RunState) -> int:
         return self.schedule.steps(start.step, start.position - len(start.untrained))

@@ -44,6 +44,8 @@ class RunState(_Versioned, frozen=True):
     untrained: list[int] = []
     learner: LearnerState
     data_fingerprint: str
+    rows_fingerprint: str = ""  # It covers all columns, if a scorer or an environment gets them.
+    user_state: dict[str, str] = {}  # This is what callbacks and environments keep, as JSON.
     models: dict[str, str] = {}  # The values are hub commits, or the fingerprints of folders.
     journal_sizes: dict[str, int] = {}
     unrecorded: dict[str, int | float] = {}  # These are metrics of a step still to be evaluated.

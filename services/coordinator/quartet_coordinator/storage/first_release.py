@@ -7,7 +7,7 @@ import numpy as np
 from quartet.chat import probes
 from quartet.chat.control_tokens import continuation
 from quartet.chat.messages import Conversation
-from quartet.client.types import Tokens
+from quartet.client.types import Prompt, Tokens
 from quartet_coordinator.data.dataset import Dataset
 from quartet_coordinator.data.store import fingerprint_of
 from quartet_coordinator.types import Example
@@ -16,6 +16,9 @@ from quartet_coordinator.types import Example
 def first_release_fingerprint(dataset: Dataset) -> str:
     """Release 0.1.0 also trained on what follows a stop token, such as ChatML's line break."""
     encoder = dataset.encoder
+    if isinstance(dataset.train[0], Prompt) and "reward_model" in dataset.columns:
+        # It found no label in verl's rows.
+        return fingerprint_of(replace(prompt, label_json="null") for prompt in dataset.train)
     if not (encoder.chat and isinstance(dataset.train[0], Example)):
         return dataset.fingerprint()
     question = Conversation([probes.ASKING])

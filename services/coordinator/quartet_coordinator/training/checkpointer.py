@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from quartet.caller.events import Event
 from quartet.client.trainer import TrainerClient
 from quartet.errors import EvictedError, QuartetError
 from quartet.telemetry.spans import span
@@ -15,6 +16,8 @@ from quartet_coordinator.settings.steps import TrainConfig
 from quartet_coordinator.storage.adapter_base import link_base
 from quartet_coordinator.storage.checkpoints import Checkpoints
 from quartet_coordinator.storage.folder import RunFolder
+from quartet_coordinator.storage.model_card import write_card
+from quartet_coordinator.training.callbacks import has_callbacks, tell_callbacks
 from quartet_coordinator.training.state import LiveState
 from quartet_coordinator.training.stop import StopRequest
 from quartet_coordinator.training.supervised_learner import SupervisedLearner
@@ -55,9 +58,15 @@ class Checkpointer:
             raise self._folder.eviction
         state = self._state.snapshot().model_copy(update=known)
         log.info("step %d: saving", self._state.step)
+        is_new = state.step not in self._checkpoints.steps
         with span("checkpoint"):
             await self._checkpoints.save(state, self._trainers, background=background)
         self._saved_at = time.monotonic()
+        if is_new and has_callbacks():
+            # A callback may read the checkpoint, so the run waits until that is complete.
+            await self._checkpoints.settle()
+            if (folder := self._checkpoints.folder(state.step)).exists():
+                await tell_callbacks(Event("checkpoint", state.step, checkpoint=folder))
 
     @contextlib.asynccontextmanager
     async def saving_at_the_end(self, stop: StopRequest) -> AsyncIterator[None]:
@@ -112,4 +121,5 @@ class Checkpointer:
         options.MergeFrom(self._export)
         with self._folder.replacing_model() as folder:
             await trainer.export(state / "trainer", folder, options)
+            write_card(folder, self._folder, self._checkpoints.read(step))
             link_base(folder, self._model_name, self._folder.model)

@@ -40,6 +40,7 @@ from quartet_coordinator.training.batches import (
     OfflineSource,
     OnlineSource,
 )
+from quartet_coordinator.training.callbacks import UserState
 from quartet_coordinator.training.checkpointer import Checkpointer
 from quartet_coordinator.training.collector import RolloutCollector
 from quartet_coordinator.training.comparison import show_before_and_after
@@ -66,6 +67,7 @@ async def run_training(
     """`origin` describes the models, data and code, for the run's provenance."""
     config, folder, dataset = preflight.config, preflight.folder, preflight.dataset
     code, status = code_digests(config), RunStatus(start.step, preflight.steps(start))
+    data = preflight.scored_data(start)
     _announce(preflight.describe(start))
     workload, placements = preflight.workload, preflight.layout.placements
     starting = start_services(
@@ -89,10 +91,11 @@ async def run_training(
         with span("load"):
             if runner:
                 await runner.workers.start()
-            await services.load()
+            await services.load(data)
         await stack.enter_async_context(noting_activity(status, folder))
         stack.enter_context(autoscaling(services.cluster, status))
-        run = _Run(preflight, services, runner, status, trackers, stop)
+        user = UserState(runner.workers if runner else None)
+        run = _Run(preflight, services, runner, status, trackers, stop, user)
         while not await run.attempt(start):
             await preflight.checkpoints.settle()
             start = preflight.starting_point()
@@ -116,6 +119,7 @@ class _Run:
     status: RunStatus
     trackers: Sequence[Tracker]
     stop: StopRequest
+    user: UserState
 
     async def attempt(self, start: RunState) -> bool:
         """Returns False if the run has to go back to a checkpoint."""
@@ -165,7 +169,9 @@ class _Run:
         # A request to stop takes effect here.
         await asyncio.sleep(0)
         if not state.step:
-            raise NothingToLearn("rollout.filter dropped every group, so nothing was trained")
+            raise NothingToLearn(
+                "rollout.filter dropped every group, or no reward applied, so nothing was trained"
+            )
         with span("finish"):
             await checkpointer.export()
             if samples:
@@ -237,7 +243,9 @@ class _Run:
             export_request(config, dataset.encoder),
         )
         display = ProgressDisplay(start.step, batches.steps(start.step), config.eval)
-        return Hooks(state, session, checkpointer, evaluator, display, self.status, self.stop)
+        return Hooks(
+            state, session, checkpointer, evaluator, display, self.status, self.stop, self.user
+        )
 
     def _learner(self, state: LearnerState) -> RLLearner | SupervisedLearner:
         preflight, session = self.preflight, self.services.session
