@@ -96,5 +96,7 @@ def test_its_links_paths_and_settings_exist(page):
     for path in re.findall(r"\b(?:examples|deploy|tests|protos)/[\w/*+.-]*[\w*]", page.read_text()):
         assert path.startswith(("examples/data", "deploy/.env")) or any(ROOT.glob(path)), path
     sections = "|".join(Config.model_fields)
+    # verl has tables of the same names, and a test of its own checks this one.
+    text = text.partition("| verl | In Quartet")[0]
     for key in re.findall(rf"`((?:{sections})\.[a-z_.]+)[` ]", text):
         assert key in KEYS or re.search(r"\.(json|jsonl|toml|py|log|proto)$", key), key

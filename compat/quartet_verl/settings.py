@@ -131,6 +131,10 @@ TABLES = {
         "custom_reward_function.path custom_reward_function.name": (
             "rewards.function, as FILE.py:NAME"
         ),
+        "custom_reward_function.reward_kwargs.*": "bound with functools.partial, in your file",
+        "reward_kwargs.overlong_buffer_cfg.*": (
+            "shaping.overlong_share and shaping.overlong_penalty"
+        ),
         "reward_model.enable reward_model.model_path": "rewards.model",
         "num_workers": "rewards.workers",
         "preset": "rewards.rule, or rewards.function with the file of verl's scorer",
@@ -159,6 +163,8 @@ TABLES = {
         "n_gpus_per_node": "not needed: a run takes the visible GPUs, or those of gpus.trainer",
         "nnodes": "ray.gpus, a count of GPUs, with ray.address",
         "resume_mode": "not needed: the same command resumes the run",
+        "resume_from_path": "run.branch_from, for one of Quartet's checkpoints",
+        "default_hdfs_dir": "run.store",
         "val_before_train": "not needed: held-out data is always evaluated before training",
         "val_only": "the command `quartet eval`",
         "balance_batch": _BY_TOKENS,

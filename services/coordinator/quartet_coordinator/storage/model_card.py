@@ -161,6 +161,8 @@ def _summary(config: Config, state: RunState, adapter_base: str | None) -> Itera
         f"{kind}, trained from {start} with Quartet's {_code(config.algorithm)}. "
         f"This is step {state.step}."
     )
+    if source := config.run.branch_from:
+        yield f"Its run is a branch of {_code(_public(source))}, and the steps include that one's."
     if adapter_base:
         yield f"The folder holds a LoRA adapter for {_code(_public(adapter_base))}."
     if state.heads:
