@@ -332,7 +332,7 @@ def test_a_sweep_warms_its_own_services_saves_at_ctrl_c_and_leaves_nothing(cold,
     os.killpg(process.pid, signal.SIGINT)
     assert WARM in process.communicate()[0] and process.returncode == 1
     assert any(cold.dir.glob("checkpoints/*")) and not (cold.dir.parent / "train.steps=5").exists()
-    assert {p.name for p in (tmp_path / "store").iterdir()} == {cold.dir.name, "train.steps=4"}
+    assert all(any((tmp_path / "store" / f"train.steps={n}").iterdir()) for n in (4, 100000))
     assert not warm_processes(scratch) and not any(scratch.glob("quartet-warm-*"))
 
     cold.wait_for_step(process := subprocess.Popen(arguments, **options), cold.step + 2)
