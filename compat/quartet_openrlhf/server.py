@@ -47,7 +47,10 @@ def _samples(body: Any) -> list[pb.Sample]:
         opening = prompt if query.startswith(prompt) else ""
         response = query.removeprefix(opening)
         texts = {"rendered_prompt": opening, "rendered_response": response, "response": response}
-        values = {"label_json": json.dumps(label), "row_json": json.dumps(dict(row))}
+        values: dict[str, Any] = {
+            "label_json": json.dumps(label),
+            "row_json": json.dumps(dict(row)),
+        }
         samples.append(pb.Sample(prompt=prompt, **texts, **values))
     return samples
 

@@ -36,15 +36,14 @@ class Scorer(Protocol):
 def to_result(sample_id: str, outcome: Score | Failure) -> reward_pb2.ScoreResult:
     if isinstance(outcome, Failure):
         return reward_pb2.ScoreResult(id=sample_id, error=outcome.reason)
-    if not math.isfinite(outcome.reward or 0):
-        return reward_pb2.ScoreResult(id=sample_id, error=f"it returned {outcome.reward}")
-    return reward_pb2.ScoreResult(
-        id=sample_id,
-        reward=outcome.reward,
-        not_applicable=outcome.reward is None or None,
-        details=outcome.details,
-        notes=outcome.notes,
-    )
+    result = reward_pb2.ScoreResult(id=sample_id, details=outcome.details, notes=outcome.notes)
+    if outcome.reward is None:
+        result.not_applicable = True
+    elif math.isfinite(outcome.reward):
+        result.reward = outcome.reward
+    else:
+        result.error = f"it returned {outcome.reward}"
+    return result
 
 
 def encode_each(

@@ -145,9 +145,9 @@ class Dataset:
         prompt = item.prompt and self._with_all_columns(item.prompt)
         return replace(item, row_index=row_index, prompt=prompt)
 
-    def rows_fingerprint(self) -> str:
-        """Returns a hash of all the training rows' columns, if anything could read those."""
-        hashes = self.store.column("row")[self.train.row_indices]
+    def rows_fingerprint(self, *, held_out: bool = False) -> str:
+        """Returns a hash of the training or held-out rows' columns, if anything could read those."""
+        hashes = self.store.column("row")[(self.held_out if held_out else self.train).row_indices]
         return hashlib.sha256(hashes.tobytes()).hexdigest() if self.keeps_rows else ""
 
     def fingerprint(self, *, held_out: bool = False) -> str:

@@ -40,15 +40,19 @@ from quartet_coordinator.settings.rewards import RewardConfig
 from quartet_coordinator.settings.schema import Config, EvalConfig
 from quartet_coordinator.storage.code import function_digests
 from quartet_coordinator.storage.journal import read_lines
+from quartet_coordinator.storage.moves import Moves
 from quartet_coordinator.training.collector import RolloutCollector
 from quartet_coordinator.training.supervised_learner import SupervisedLearner
 from quartet_coordinator.types import Rollout, format_message
 
 
-def conditions(config: Config, dataset: Dataset, benchmarks: Sequence[BenchmarkRunner]) -> str:
+def conditions(
+    config: Config, dataset: Dataset, benchmarks: Sequence[BenchmarkRunner], moves: Moves
+) -> str:
     """Returns a fingerprint of all that an evaluation depends on, apart from the policy.
 
-    Its first part covers what is asked, and its second how the answers are graded.
+    Its first part covers what is asked, its second how the answers are graded, and any third the
+    columns that the user's code may read.
     """
     settings = config.eval.model_dump(
         exclude={"every": True, "best": True, "rewards": {"__all__": {"workers"}}}
@@ -56,11 +60,14 @@ def conditions(config: Config, dataset: Dataset, benchmarks: Sequence[BenchmarkR
     for suite, benchmark in zip(settings["suites"], benchmarks, strict=True):
         suite["max_new_tokens"] = benchmark.max_new_tokens
     questions = [(q.turns, q.against) for benchmark in benchmarks for q in benchmark.questions]
-    asked = settings, questions, dataset.fingerprint(held_out=True)
+    asked = moves.undone(settings), questions, dataset.fingerprint(held_out=True)
     functions = filter(None, [*(r.function for r in config.scorers), *config.environments])
     code = [list(files.values()) for files in function_digests(functions).values()]
     graded = code, [benchmark.labels for benchmark in benchmarks]
-    return "-".join(hashlib.sha256(repr(x).encode()).hexdigest()[:16] for x in (asked, graded))
+    rows = [question.row_json for benchmark in benchmarks for question in benchmark.questions]
+    read = [(rows, dataset.rows_fingerprint(held_out=True))] if dataset.keeps_rows else []
+    parts = asked, graded, *read
+    return "-".join(hashlib.sha256(repr(part).encode()).hexdigest()[:16] for part in parts)
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,9 @@ import contextlib
 import logging
 import math
 from collections.abc import AsyncIterator, Iterator
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 
+from quartet.caller.events import Event
 from quartet.client.session import Session
 from quartet.errors import QuartetError
 from quartet.telemetry.spans import note, span
@@ -13,6 +14,7 @@ from quartet_coordinator.cluster.status import RunStatus
 from quartet_coordinator.metrics.step import Metrics, Stopwatch, oldest_version
 from quartet_coordinator.monitoring.progress import ProgressDisplay, say_caveats
 from quartet_coordinator.training.batches import BatchSource, StepBatch
+from quartet_coordinator.training.callbacks import UserState, is_stopped_by_callback, tell_callbacks
 from quartet_coordinator.training.checkpointer import Checkpointer
 from quartet_coordinator.training.evaluator import Evaluation, Evaluator
 from quartet_coordinator.training.minibatches import SkipCounter
@@ -31,7 +33,7 @@ class Hooks:
     display: ProgressDisplay
     status: RunStatus
     stop: StopRequest
-    user: object = None
+    user: UserState
     _baseline: Metrics = field(default_factory=dict)  # the evaluation before training
     _clock: Stopwatch = field(default_factory=Stopwatch)
     _skips: SkipCounter = field(default_factory=SkipCounter)
@@ -44,6 +46,7 @@ class Hooks:
         """Brings every service to the starting point, and evaluates a run that is new."""
         start, recorder = self.state.start, self.state.recorder
         await self.checkpointer.restore()
+        await self.user.restore(start.user_state)
         recorder.rewind(start.journal_sizes)
         if samples:
             await self.session.weights.publish(start.step)
@@ -54,6 +57,10 @@ class Hooks:
         self._baseline = {
             k.replace("eval/", "eval/before/", 1): v for k, v in before.metrics.items()
         }
+        if before.metrics:
+            await tell_callbacks(Event("evaluation", 0, before.metrics))
+            if is_stopped_by_callback():
+                raise QuartetError("a callback stopped the run before its first step")
 
     async def until_the_end(self, batches: BatchSource) -> AsyncIterator[StepBatch]:
         """Yields each step's batch, until the steps or the data end or the user asks to stop."""
@@ -63,7 +70,9 @@ class Hooks:
             await self._record()
             if self._is_checkpoint_due():
                 await self.checkpointer.save()
-        while self.state.step < self.steps and not self.stop.asked.is_set():
+        while self.state.step < self.steps:
+            if self.stop.asked.is_set() or is_stopped_by_callback():
+                return
             await self.checkpointer.drain_trainers()
             log.info("step %d: waiting", self.state.step + 1)
             batch = await self.stop.unless_asked(batches.next(self.state.step + 1))
@@ -79,6 +88,7 @@ class Hooks:
         updates, learner_state = policy.updates, state.learner.state
         state.step, state.in_mid_step = batch.step, True
         try:
+            user_state = await self.user.save()
             await self.session.weights.hold()
             log.info("step %d: training", batch.step)
             with span("train", episodes=len(batch.items)):
@@ -89,6 +99,7 @@ class Hooks:
                 state.learner.state = learner_state
                 state.batches.put_back(batch)
             raise
+        state.user_state = user_state
         self._clock.lap("train")
 
     @contextlib.contextmanager
@@ -127,19 +138,20 @@ class Hooks:
         """The last step's checkpoint is never due, since it is written when the loop ends."""
         step, best = self.state.step, self.state.recorder.best
         is_best = best is not None and best.step == step
-        return (self.checkpointer.is_due or is_best) and step < self.steps
+        is_last = step >= self.steps or is_stopped_by_callback()
+        return (self.checkpointer.is_due or is_best) and not is_last
 
     async def _record(self, *, last: bool = False) -> None:
         """If the evaluation is interrupted, the step is recorded when the run resumes."""
         step, recorder, clock = self.state.step, self.state.recorder, self._clock
-        metrics, results = dict(self.state.unrecorded), []
+        metrics, evaluated = dict(self.state.unrecorded), Evaluation()
         if self.evaluator.is_due(step, last=last or step == self.steps):
             log.info("step %d: evaluating", step)
             evaluation = await self.stop.unless_asked(self.evaluator.evaluate(version=step))
             if evaluation is None:
                 return
             clock.lap("eval")
-            recorder.add_results(step, results := evaluation.results)
+            recorder.add_results(step, (evaluated := evaluation).results)
             metrics |= evaluation.metrics | clock.take()
             metrics["time/step"] += metrics["time/eval"]
         metrics["tokens_per_second"] = metrics.pop("tokens") / metrics["time/step"]
@@ -147,11 +159,17 @@ class Hooks:
         self.state.unrecorded = {}
         self.status.record(step, self.steps, metrics)
         self.display.step(step, self.steps, metrics)
-        say_caveats(results)
+        say_caveats(evaluated.results)
         log.info("step %d took %.2f s", step, metrics["time/step"])
-        clock.lap("record")
         for alert in alerts:
             alert.announce()
+        # A last step that is evaluated late has been told of before.
+        events = [] if last else [Event("step", step, metrics)]
+        events += [Event("evaluation", step, evaluated.metrics)] if evaluated.metrics else []
+        for event in [*events, *(Event("alert", step, alert=asdict(a)) for a in alerts)]:
+            await tell_callbacks(event)
+        self.state.user_state = await self.user.save()
+        clock.lap("record")
         recorder.raise_if_stopped()
 
     async def evaluate_last_step(self) -> None:

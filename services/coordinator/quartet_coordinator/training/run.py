@@ -181,7 +181,9 @@ class _Run:
     @property
     def _conditions(self) -> str:
         preflight = self.preflight
-        return conditions(preflight.config, preflight.dataset, preflight.benchmarks)
+        return conditions(
+            preflight.config, preflight.dataset, preflight.benchmarks, preflight.moves
+        )
 
     async def _evaluate_branch_point(self, hooks: Hooks) -> None:
         """A branch that is evaluated otherwise than its parent needs a baseline of its own."""

@@ -21,9 +21,12 @@ class LiveState:
     unrecorded: Metrics = field(init=False)
     # While this is set, the trainer may hold weights that belong to no step.
     in_mid_step: bool = False
+    # It is as of the end of `step`, since sampling for the next step may already have changed it.
+    user_state: dict[str, str] = field(init=False)
 
     def __post_init__(self) -> None:
         self.step, self.unrecorded = self.start.step, self.start.unrecorded
+        self.user_state = self.start.user_state
 
     def snapshot(self) -> RunState:
         return RunState(
@@ -38,4 +41,6 @@ class LiveState:
             models=self.start.models,
             trained_tokens=self.start.trained_tokens,
             heads=self.start.heads,
+            rows_fingerprint=self.start.rows_fingerprint,
+            user_state=self.user_state,
         )
