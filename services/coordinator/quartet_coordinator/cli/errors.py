@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import typer
 
 from quartet.errors import InputError, QuartetError
+from quartet.remote_code import TORCH_VARIABLE
 from quartet.start_up import importing_libraries
 from quartet.url_secrets import hide_secrets
 from quartet_coordinator.cli.streams import guard_standard_streams
@@ -33,13 +34,15 @@ def _keep_torch_out() -> None:
     """transformers imports torch if it can, which costs seconds and is of no use here."""
     import logging
 
-    sys.modules["torch"] = None  # type: ignore[assignment]
+    if hides := not os.environ.get(TORCH_VARIABLE):
+        sys.modules["torch"] = None  # type: ignore[assignment]
     logging.disable(logging.WARNING)
     import transformers
 
     # transformers caches this answer, so the entry can go before SciPy trips over it.
     transformers.is_torch_available()
-    del sys.modules["torch"]
+    if hides:
+        del sys.modules["torch"]
     logging.disable(logging.NOTSET)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
