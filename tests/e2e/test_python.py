@@ -9,6 +9,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from pathlib import Path
 
 import datasets
 import psutil
@@ -117,7 +118,7 @@ def test_state_is_as_of_the_checkpoint_when_an_interrupted_run_resumes(config, t
 def test_an_environment_in_a_file_keeps_its_state_across_a_kill(run):
     source = f"from {__name__} import Curriculum\nplay = Curriculum()\n"
     (run.home / "game.py").write_text(source)
-    run.environment["PYTHONPATH"] = os.getcwd()
+    run.environment["PYTHONPATH"] = str(Path(__file__).parents[2])
     settings = ["environment.function=game.py:play", "environment.workers=2", "train.steps=12"]
     process = run.start(*settings, "train.checkpoint_every=2")
     run.wait_for_step(process, 5)

@@ -146,7 +146,7 @@ class Dataset:
         return replace(item, row_index=row_index, prompt=prompt)
 
     def rows_fingerprint(self, *, held_out: bool = False) -> str:
-        """Returns a hash of the training or held-out rows' columns, if anything could read those."""
+        """Returns a hash of the training or held-out rows' columns, if anything reads them."""
         hashes = self.store.column("row")[(self.held_out if held_out else self.train).row_indices]
         return hashlib.sha256(hashes.tobytes()).hexdigest() if self.keeps_rows else ""
 
