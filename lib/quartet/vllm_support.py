@@ -40,11 +40,11 @@ def adapter_obstacle(
         whole_modules = [key for key in keys if ".lora_" not in key]
         if saved.tokens:
             return "vLLM takes no adapter that trains tokens' rows"
-    if whole_modules:
-        return f"vLLM takes no adapter that replaces whole weights, such as {whole_modules[0]}"
     other = rf"({EMBEDDING}|{OUTPUT})$|(^|\.)(experts|gate|router|wpe)(\.|$)|{_TOWER}"
     if found := [target for target in targets if re.search(other, target)]:
         return f"Quartet gives vLLM adapters only for the blocks' linear layers, not for {found[0]}"
+    if whole_modules:
+        return f"vLLM takes no adapter that replaces whole weights, such as {whole_modules[0]}"
     return ""
 
 

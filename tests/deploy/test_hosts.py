@@ -1,5 +1,6 @@
 """docs/hosts.md on six hosts. Only the coordinator and the trainer's two share a disk."""
 
+import json
 import re
 import shutil
 import subprocess
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.adapters import save_peft_adapter
 from tests.support.hosts import Network
 from tests.support.models import save_model
 from tests.support.runs import Run, wait_until
@@ -76,6 +78,16 @@ def test_a_folder_that_has_changed_is_sent_again(site):
         run = site.run(f"seed-{seed}", seed=seed).train("train.steps=1")
         assert abs(run.metrics[0]["kl"]) < 1e-6
         assert (run.dir / "logs/coordinator.log").read_text().count("sending") == 3
+
+
+def test_an_adapter_is_sent_with_its_base_model(site):
+    run, adapter = site.run("adapter", seed=3), site.disk / "their-adapter"
+    save_peft_adapter(adapter, str(site.disk / "model"), modules_to_save=["lm_head"])
+    run.train(f"model.name={adapter}", f"model.reference={adapter}", "model.save=adapter")
+    assert abs(run.metrics[0]["kl"]) < 1e-6 < run.metrics[-1]["kl"]
+    assert run.gap < 1e-3
+    settings = json.loads((run.dir / "model/adapter_config.json").read_text())
+    assert settings["base_model_name_or_path"] == str(site.disk / "model")
 
 
 def test_a_live_run_shows_its_replicas_and_listens_only_where_it_was_told(site):

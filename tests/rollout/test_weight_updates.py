@@ -11,6 +11,8 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 from quartet.batch import Batch
 from quartet.v1 import rollout_pb2, trainer_pb2
 from tests.support import oracle
+from tests.support.adapters import logprobs as peft_logprobs
+from tests.support.adapters import save_peft_adapter
 from tests.support.batches import training_batch
 from tests.support.models import MAIN, PADDED, slow
 from tests.support.services import refused, sampled, token_ids
@@ -219,6 +221,26 @@ async def test_the_sampler_keeps_up_with_adapters_and_through_sleep(
         await trainer.connect([rollout], "stream")
         await assert_keeps_up(rollout, trainer, tmp_path / "awake")
         await assert_keeps_up(rollout, trainer, tmp_path / "in turns", sleeping=True)
+
+
+@pytest.mark.slow
+async def test_the_sampler_starts_from_a_saved_adapter(services, tiny, tmp_path, engine_and_gpus):
+    (engine, gpus), folder = engine_and_gpus, str(tmp_path / "theirs")
+    if engine == "vllm" and gpus:
+        pytest.skip("on a GPU, vLLM takes no adapter in float32")
+    patterns = {"rank_pattern": {"v_proj": 2, "up_proj": 12}, "alpha_pattern": {"o_proj": 3}}
+    settings = {"target_modules": "all-linear", "use_rslora": True, **patterns}
+    start = save_peft_adapter(folder, tiny("qwen3"), **settings)
+    async with services.trainer(gpus=gpus) as trainer, services.rollout(gpus=gpus) as rollout:
+        await asyncio.gather(trainer.load(folder, spec=LORA), rollout.load(folder, engine))
+        pairs, logprobs = sampled(PROMPTS, await rollout.generate(PROMPTS))
+        np.testing.assert_allclose(logprobs, peft_logprobs(start, pairs), atol=1e-3)
+        await trainer.connect([rollout], "stream")
+        await assert_keeps_up(rollout, trainer, tmp_path / "trained")
+        if engine == "vllm":
+            whole = {"adapter": LORA["adapter"] | {"whole_modules": ["norm"]}}
+            with refused("INVALID_ARGUMENT", "replaces whole weights"):
+                await rollout.load(tiny("qwen3"), engine, spec=whole)
 
 
 @pytest.mark.slow

@@ -6,10 +6,13 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from tests.support import oracle
 
 
-def save_peft_adapter(folder, base, model=None, tokenizer=None, task="CAUSAL_LM", **settings):
+def save_peft_adapter(
+    folder, base, model=None, tokenizer=None, task="CAUSAL_LM", kind=LoraConfig, **settings
+):
     """Saves an adapter that is far from its initial values, and returns the adapted model."""
     torch.manual_seed(1)
-    config = LoraConfig(task_type=task, **{"r": 4, "lora_alpha": 12, **settings})
+    defaults = {"r": 4, "lora_alpha": 12} if kind is LoraConfig else {}
+    config = kind(task_type=task, **defaults | settings)
     adapted = get_peft_model(model or oracle.load(base), config)
     with torch.no_grad():
         for parameter in adapted.parameters():

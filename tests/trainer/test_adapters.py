@@ -9,7 +9,7 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from tests.support import oracle
+from tests.support import oracle, vision
 from tests.support.adapters import load_peft_adapter, logprobs, save_peft_adapter
 from tests.support.batches import backward_policy_gradient, training_batch
 from tests.support.models import VOCAB
@@ -312,6 +312,31 @@ async def test_a_classifiers_adapter_goes_on_and_is_a_critic(services, tiny, tmp
     merged = AutoModelForSequenceClassification.from_pretrained(merged)
     for model in (PeftModel.from_pretrained(classifier(), adapter), merged):
         np.testing.assert_allclose(values(model), values(start), atol=1e-3)
+
+
+@slow
+@pytest.mark.parametrize("architecture", ["qwen3_5", "gemma3", "llava"])
+@pytest.mark.parametrize("sees", [False, True])
+async def test_an_adapter_with_a_part_in_a_vision_tower(services, tmp_path, architecture, sees):
+    base, folder = vision.save_seer(tmp_path / "base", architecture), str(tmp_path / "theirs")
+    settings = {"target_modules": "all-linear", "modules_to_save": ["lm_head"]}
+    start = save_peft_adapter(folder, base, vision.load(base), **settings)
+    async with services.trainer() as trainer:
+        await trainer.load(folder, spec={"adapter": LORA, "sees": sees})
+        np.testing.assert_allclose(await trainer.forward(BATCH), logprobs(start, PAIRS), atol=1e-3)
+        await trainer.step(BATCH, learning_rate=0.01)
+        trained = await trainer.forward(BATCH)
+        adapter = await trainer.export(tmp_path / "ours", adapter_only=True)
+        merged = vision.load(await trainer.export(tmp_path / "merged"))
+    ours = PeftModel.from_pretrained(vision.load(base), adapter)
+    for model in (ours, merged):
+        np.testing.assert_allclose(logprobs(model, PAIRS), trained, atol=1e-3)
+    towers = [
+        {name: p for name, p in model.named_parameters() if "vis" in name}
+        for model in (start.merge_and_unload(), ours.merge_and_unload(), merged)
+    ]
+    for tower in towers[1:]:
+        oracle.assert_same_tensors(tower, towers[0])
 
 
 async def test_what_does_not_fit_is_refused(services, tiny, tmp_path):

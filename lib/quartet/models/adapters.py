@@ -1,6 +1,7 @@
 """LoRA (arXiv 2106.09685) in a live model, into whose weights an adapter is never merged."""
 
 import contextlib
+import hashlib
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -25,7 +26,7 @@ from quartet.models.adapted_layers import (
 from quartet.models.adapter_plan import AdapterPlan, LowRank, new_plan
 from quartet.models.adapter_reading import saved_plan
 from quartet.models.bitsandbytes_layers import is_packed
-from quartet.models.dropout import SeededDropout, seeded_generator
+from quartet.models.dropout import AdapterDropout
 from quartet.models.loading import load_model, named_weights
 from quartet.models.starting_weights import StartingWeights
 from quartet.models.token_rows import ROWS, add_token_rows, check_embedding
@@ -165,7 +166,7 @@ def _adapt_linear_layers(
         layer: Any = model.get_submodule(name)
         layer.scaling["default"] = change.scale
         if dropout:
-            layer.lora_dropout["default"] = SeededDropout(name, dropout)
+            layer.lora_dropout["default"] = AdapterDropout(dropout)
         if dtype != torch.float32:
             layer.forward = LinearForward(layer, name)
 
@@ -198,7 +199,7 @@ def _adapt_weight(
         layer.forward = EmbeddingForward(layer, name, change.scale)  # type: ignore[method-assign]
     elif layer is model.get_output_embeddings():
         layer.change_scale, layer.forward = change.scale, partial(output_forward, layer)
-        layer.change_dropout = SeededDropout(path, dropout) if dropout else nn.Identity()
+        layer.change_dropout = AdapterDropout(dropout) if dropout else nn.Identity()
     else:
         layer.forward = WeightForward(layer, name, change.rank, change.scale)
 
@@ -210,7 +211,8 @@ def first_weight(name: str, shape: torch.Size, seed: int, saved: Mapping[str, Te
         return F.pad(saved[name], (0, 0, 0, shape[0] - len(saved[name]))).contiguous()
     if UP in name or name.endswith(UP_SUFFIX):
         return torch.zeros(shape)
-    random = seeded_generator(f"{seed}/{name}")
+    digest = hashlib.sha256(f"{seed}/{name}".encode()).digest()
+    random = torch.Generator().manual_seed(int.from_bytes(digest[:8]))
     if re.search(rf"{EMBEDDING}\.weight{DOWN_SUFFIX}$", name):
         return torch.randn(shape, generator=random)
     return torch.empty(shape).uniform_(-1, 1, generator=random) / math.sqrt(shape[1])

@@ -1,41 +1,35 @@
-"""Dropout on an adapter's inputs, whose masks follow from a seed."""
+"""Dropout on an adapter's inputs. The model stays in eval mode, so that its own stays off."""
 
 import contextlib
-import hashlib
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
 
-def seeded_generator(identity: str, device: torch.device | str = "cpu") -> torch.Generator:
-    digest = hashlib.sha256(identity.encode()).digest()
-    return torch.Generator(device).manual_seed(int.from_bytes(digest[:8]))
+class AdapterDropout(nn.Module):
+    """Drops nothing outside `dropping`."""
 
-
-class SeededDropout(nn.Module):
-    """Drops nothing outside `dropping`. Inside, every call draws the same mask."""
-
-    def __init__(self, name: str, share: float) -> None:
+    def __init__(self, share: float) -> None:
         super().__init__()
-        self._name, self._share = name, share
-        self.seed: str | None = None
+        self._share, self.is_active = share, False
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.seed is None:
-            return x
-        random = seeded_generator(f"{self.seed}/{self._name}", x.device)
-        kept = torch.rand(x.shape, generator=random, device=x.device) >= self._share
-        return x * kept / (1 - self._share)
+        return nn.functional.dropout(x, self._share, training=self.is_active)
 
 
 @contextlib.contextmanager
-def dropping(layers: Sequence[SeededDropout], seed: str) -> Iterator[None]:
-    """Must span a forward pass and its backward pass, which may run the layers again."""
+def dropping(layers: Sequence[AdapterDropout], seed: int) -> Iterator[None]:
+    """Must span a forward pass and its backward pass.
+
+    Activation checkpointing restores torch's random state, so a recomputed layer drops the same.
+    """
+    if layers:
+        torch.manual_seed(seed)
     for layer in layers:
-        layer.seed = seed
+        layer.is_active = True
     try:
         yield
     finally:
         for layer in layers:
-            layer.seed = None
+            layer.is_active = False

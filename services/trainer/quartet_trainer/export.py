@@ -34,7 +34,7 @@ from quartet.saved_adapter import HEAD_FILE, HEAD_KEYS
 from quartet.v1 import trainer_pb2 as pb
 from quartet.v1 import types_pb2
 from quartet_trainer.export_adapter import write_adapter
-from quartet_trainer.export_class import as_published
+from quartet_trainer.export_class import as_published, use_published_names
 from quartet_trainer.export_code import copy_code
 from quartet_trainer.export_weights import Merger, TrainedWeights, write_weights
 from quartet_trainer.scalar_head import stored_model
@@ -65,7 +65,7 @@ def export(request: pb.ExportRequest, device: torch.device) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     stored = stored_model(loaded, device)
     if request.adapter_only:
-        published, _ = as_published(stored, trained)
+        published = use_published_names(stored, trained)
         model = skeleton_of(published.kind, base_of(spec.name))
         plan = _published_plan(stored, model, spec)
         write_adapter(folder, published, model, plan, trained, spec, _TASKS[loaded.head])

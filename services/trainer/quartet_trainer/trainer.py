@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +18,7 @@ from quartet.functions import Registry
 from quartet.kl import kl_estimate
 from quartet.models.adapters import synced_weights
 from quartet.models.decoder import default_token_budget
-from quartet.models.dropout import SeededDropout, dropping
+from quartet.models.dropout import AdapterDropout, dropping
 from quartet.models.head import HeadLoss, TokenStats
 from quartet.models.packing import MicroBatch, find_trees, target_index
 from quartet.models.policy import Policy
@@ -80,7 +81,7 @@ class Trainer:
         self.engine = Engine(self.network, request, ranks, mesh)
         continues = bool(adapter_of(request.model.name))
         self.start = StartingPolicy(network, self.engine, continues=continues)
-        self._dropouts = [layer for layer in network.modules() if isinstance(layer, SeededDropout)]
+        self._dropouts = [layer for layer in network.modules() if isinstance(layer, AdapterDropout)]
         self.shapes = {name: list(mesh.full_shape(p)) for name, p in self.engine.trained.items()}
         self.assigned_tensors = _assigned_tensors(self.shapes, ranks)
         decay = request.optimizer.ema_decay
@@ -250,7 +251,8 @@ class Trainer:
                 objective = replace(objective, scale=self.engine.scaler.cur_scale)
             # The ranks that divide a matrix have the same inputs, and must drop the same.
             tokens_rank = self.ranks.rank // self.mesh.tp_size
-            seed = repr((self.request.seed, self.update.number, planned.index, number, tokens_rank))
+            place = self.update.number, planned.index, number, tokens_rank
+            seed = zlib.crc32(repr((self.request.seed, *place)).encode())
             with dropping(self._dropouts if takes_gradient else (), seed):
                 with self._phase("forward", micro):
                     *results, loss = self.engine.forward(*arguments, objective, ends_update=last)

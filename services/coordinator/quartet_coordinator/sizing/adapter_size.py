@@ -11,6 +11,7 @@ from quartet_coordinator.settings.model import ModelConfig
 from quartet_coordinator.sizing.shape import Shape
 
 _TOKEN_LAYER = rf"({EMBEDDING}|{OUTPUT})$"
+_NOT_WHOLE = r"\.lora_|\.base_layer\.|\.original_module\."
 
 
 def _whole(shape: Shape, name: str) -> int:
@@ -56,7 +57,9 @@ class AdapterSize:
             low_rank = sum(size for key, size in sizes.items() if ".lora_" in key)
             has_experts = any(".experts." in key and ".lora_" in key for key in sizes)
             copied = shape.experts if has_experts else 0
-            return cls(low_rank, sum(sizes.values()) - low_rank, copied)
+            # peft also saves the frozen matrix of an adapted embedding.
+            whole = (size for key, size in sizes.items() if not re.search(_NOT_WHOLE, key))
+            return cls(low_rank, sum(whole), copied)
         if not (rank := model.new_adapter[0]):
             return cls()
         token_layers = sum(bool(re.search(_TOKEN_LAYER, t)) for t in model.lora_targets)
