@@ -9,6 +9,7 @@ TABLES = {
         "model model_name_or_path": "model.name, a hub id or a folder",
         "model_revision": "the end of model.name, as in NAME@REVISION",
         "trust_remote_code": "model.trust_remote_code",
+        "args": "the settings of the tables rollout, train and eval, as plain dicts",
         "ref_model": "model.reference",
         "train_dataset": "data.train",
         "eval_dataset": "data.eval",

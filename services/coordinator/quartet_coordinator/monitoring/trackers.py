@@ -78,6 +78,6 @@ class WeightsAndBiases:
 
 
 def open_tracker(name: str, folder: RunFolder, hyperparameters: dict[str, Any]) -> Tracker:
-    if name == "tensorboard":
-        return TensorBoard(folder)
-    return {"wandb": WeightsAndBiases, "mlflow": MLflow}[name](folder, hyperparameters)
+    if name == "mlflow":
+        return MLflow(folder, hyperparameters)
+    return WeightsAndBiases(folder, hyperparameters) if name == "wandb" else TensorBoard(folder)

@@ -15,6 +15,7 @@ from typing import Any, Literal, get_args, get_origin
 from huggingface_hub import EvalResult, ModelCardData
 from pydantic import ValidationError
 
+from quartet.caller.references import PREFIX
 from quartet.errors import InputError
 from quartet.files import write_durably
 from quartet.v1.trainer_pb2 import HEAD_POLICY, HEAD_REWARD, HEAD_STEPS
@@ -87,6 +88,8 @@ def write_card(model: Path, run: RunFolder, state: RunState) -> None:
 
 def _public(source: str) -> str:
     """Returns a hub id as it is, and the end of a path or a URL."""
+    if source.startswith(PREFIX):
+        return "(given from Python)"
     if "://" in source:
         source = "/" + re.split("[?#]", source.partition("://")[2])[0].partition("/")[2]
     if not (path := PurePosixPath(source)).is_absolute():
