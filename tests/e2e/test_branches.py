@@ -132,7 +132,7 @@ def test_a_run_of_the_first_release_can_be_branched(tmp_path, run):
 @pytest.mark.slow
 def test_a_checkpoint_is_a_model_for_training_and_may_then_be_deleted(parent, run):
     shutil.copytree(parent.dir, copy := run.home / "copy")
-    command(run, "export", "copy", "--step=2", "--out=second")
+    command(run, "export", "copy@2", "--out=second")
     settings = ["model.name=copy@2", f"model.reference={parent.dir}", "train.kl_coef=0.1"]
     settings.append("train.learning_rate=0")
     run.train(*settings, "--dry-run")
@@ -198,3 +198,18 @@ def test_stages_resume_from_their_store_in_another_folder(run):
     ]
     weights.append(run.dir / "second/model/model.safetensors")
     assert len({path.read_bytes() for path in weights}) == 1
+
+
+@pytest.mark.slow
+def test_a_stored_adapter_names_its_base_on_the_new_machine(tmp_path, tiny, addresses):
+    settings = f"run.store={tmp_path}/backup", "model.lora_rank=2", "model.save=adapter"
+    for name in ("old", "new"):
+        shutil.rmtree(tmp_path / "old", ignore_errors=True)
+        run = Run(tmp_path / name, "base", addresses)
+        shutil.copytree(tiny(), run.home / "base")
+        run.train(*settings)
+    assert "resuming after step 4" in run.stdout
+    adapter = json.loads((run.dir / "model/adapter_config.json").read_text())
+    assert adapter["base_model_name_or_path"] == str(run.home / "base")
+    run.train("run.dir=next", f"model.name={run.dir}")
+    run.train(*settings[1:], "run.dir=branch", f"run.branch_from={run.dir}", "train.steps=5")

@@ -11,6 +11,7 @@ from quartet.remote_code import trust_code
 from quartet_coordinator.cli.process import run_logged
 from quartet_coordinator.cluster.cluster import start_cluster
 from quartet_coordinator.cluster.requests import export_request, trainer_request
+from quartet_coordinator.config.run_names import RunName
 from quartet_coordinator.console import say
 from quartet_coordinator.data.tokens import Encoder
 from quartet_coordinator.settings.deployment import RayConfig, ServicesConfig
@@ -49,6 +50,9 @@ async def _export(config: Config, state: RunState, scratch: RunFolder) -> None:
 
 
 def export(run: Path, out: Path, step: int | None, adapter: bool | None, *, best: bool) -> None:
+    if step is None and not RunFolder(run).checkpoints.exists():
+        name = RunName.parse(str(run))
+        run, step = Path(name.run), name.step
     folder = RunFolder(run.resolve())
     checkpoints = Checkpoints(folder.checkpoints, keep=1)
     if not (steps := checkpoints.steps):

@@ -120,14 +120,15 @@ def _becoming(target: Path) -> Iterator[Path]:
 
 
 def _takes_saved_model(source: Source) -> bool:
-    """An adapter is merged from its checkpoint, so that every use of it gets the same weights."""
     if source.name.step is not None or not source.has("model"):
         return False
-    if source.has("model/config.json") or not source.steps:
-        return True
-    if not source.steadily(source.state).exported:
-        raise InputError(f"the adapter in {source.name} is of an earlier step; name one checkpoint")
-    return False
+    if source.steps and not (state := source.steadily(source.state)).exported:
+        newest = f"{source.name}@{state.step}"
+        say(
+            f"{source.name} has gone on since it wrote its model; its newest is {newest}",
+            sys.stderr,
+        )
+    return True
 
 
 def _export(source: Source, out: Path) -> None:

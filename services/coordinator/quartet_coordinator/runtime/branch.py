@@ -11,10 +11,12 @@ from typing import Any, Self
 
 from quartet.errors import InputError
 from quartet.files import seal, sync_file, write_durably
+from quartet.pretrained import base_of
 from quartet_coordinator.algorithms import ALGORITHMS
 from quartet_coordinator.algorithms.state import LearnerState
 from quartet_coordinator.data.dataset import Dataset
 from quartet_coordinator.settings.schema import Config
+from quartet_coordinator.settings.steps import ObjectiveKeys
 from quartet_coordinator.sizing.roles import uses_reference
 from quartet_coordinator.storage import provenance
 from quartet_coordinator.storage.checkpoints import Checkpoints, RunState
@@ -28,14 +30,11 @@ from quartet_coordinator.storage.sources import Source, checkpoint_name
 # The other keys of `[model]` decide what the checkpoint's tensors are, or what they are added to.
 _FREE_MODEL_KEYS = {"teacher", "raw_scores", "precision", "lora_dropout", "save"}
 # With other values of these, the same policy would be evaluated otherwise.
-_GRADING = ("algorithm", "rewards", "environment", "frozen", "run.seed", "model.raw_scores")
-_SAMPLING = ("temperature", "top_p", "top_k", "stop", "max_new_tokens")
-_OBJECTIVE = ("beta", "label_smoothing", "nll_coef", "per_token", "average", "distill_coef")
 _EVALUATED = (
-    *_GRADING,
-    *(f"rollout.{key}" for key in _SAMPLING),
-    *(f"train.{key}" for key in (*_OBJECTIVE, "desirable_weight", "undesirable_weight")),
-    "model.teacher",
+    *("algorithm", "rewards", "environment", "frozen", "run.seed"),
+    *("model.raw_scores", "model.teacher"),
+    *(f"rollout.{key}" for key in ("temperature", "top_p", "top_k", "stop", "max_new_tokens")),
+    *(f"train.{key}" for key in (*ObjectiveKeys.model_fields, "average")),
 )
 
 
@@ -130,6 +129,8 @@ class Parent:
         if not (self.has_other_code or self._differs_in("rewards", "environment", "shaping")):
             learner = learner.model_copy(update={"rewards": state.learner.rewards})
         is_best = state.best and state.best.step == state.step and not self._differs_in(*_EVALUATED)
+        fixed = list(filter(None, (config.model.name, config.model.reference, config.model.critic)))
+        fixed += list(map(base_of, fixed))
         fields = {
             "learner": learner,
             "data_fingerprint": dataset.fingerprint(),
@@ -137,8 +138,7 @@ class Parent:
             "models": {
                 name: revision
                 for name, revision in state.models.items()
-                if name in (config.model.name, config.model.reference, config.model.critic)
-                or not Path(name).is_absolute()
+                if name in fixed or not Path(name).is_absolute()
             },
             "best": state.best if is_best else None,
             "exported": False,

@@ -1,6 +1,7 @@
 """Filling a run folder from its store, when the store is further along."""
 
 import contextlib
+import json
 import shutil
 from functools import partial
 from pathlib import Path
@@ -95,6 +96,13 @@ class OwnStore:
             raise DamagedObject(damage[0])
         for line in damage:
             report(line)
+        # An adapter names its base model by a path. If that is not here, the run exports it anew.
+        with contextlib.suppress(FileNotFoundError):
+            adapter = json.loads((copy.model / "adapter_config.json").read_bytes())
+            if (
+                base := Path(adapter["base_model_name_or_path"])
+            ).is_absolute() and not base.exists():
+                shutil.rmtree(copy.model)
 
     def _move_in(self, copy: RunFolder) -> None:
         folder, index = self._folder, self.store.index
