@@ -73,6 +73,7 @@ def test_a_branch_takes_other_settings_and_outlives_its_parent(parent, run):
         e["step"] for e in evaluations if e["conditions"] == evaluations[-1]["conditions"]
     ]
     assert comparable == [4, 5, 6]
+    assert "a branch of copy after step 4" in (run.dir / "report.html").read_text()
 
 
 @pytest.mark.slow

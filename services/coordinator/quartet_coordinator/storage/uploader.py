@@ -114,28 +114,30 @@ class Uploader:
         self._folder.check_claim()
         with self._folder.scratch() as copy:
             try:
-                self._snapshot(copy)
+                self._link_folders(copy)
             except OSError:
                 if self._version() == version:
                     raise
-            # Unless a manifest has changed, the journals reach as far as the manifests say.
             if self._version() != version:
+                raise _Changed
+            self._copy_files(copy)
+            # Journals only grow, unless the run has gone back or has rewritten its last step.
+            linked = Checkpoints(RunFolder(copy).checkpoints, keep=1).steps
+            if self._version() != version and self._checkpoints.steps[-1:] <= linked[-1:]:
                 raise _Changed
             self._store.upload(copy, self._hash_all(copy))
 
-    def _snapshot(self, copy: Path) -> None:
+    def _link_folders(self, copy: Path) -> None:
         """Links keep a checkpoint's files for a slow upload, however soon the run prunes them."""
         root, checkpoints = self._folder.path, self._checkpoints
-        trees = [
-            *map(checkpoints.folder, checkpoints.steps),
-            self._folder.model,
-            root / INPUT_MODELS,
-        ]
-        for tree in filter(Path.exists, trees):
+        trees = [self._folder.model, root / INPUT_MODELS]
+        for tree in filter(Path.exists, [*trees, *map(checkpoints.folder, checkpoints.steps)]):
             link_tree(tree, copy / tree.relative_to(root))
+
+    def _copy_files(self, copy: Path) -> None:
         for name in SHARED_FILES:
-            if (root / name).exists():
-                shutil.copyfile(root / name, copy / name)
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copyfile(self._folder.path / name, copy / name)
         if (config := RunFolder(copy).config).exists():
             settings = map_texts(read_toml(config), "", _without_query)
             config.write_bytes(tomli_w.dumps(settings).encode())

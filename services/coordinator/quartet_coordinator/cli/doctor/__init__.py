@@ -7,6 +7,7 @@ from quartet_coordinator.cli.checklist import Checklist
 from quartet_coordinator.cli.doctor import machine
 from quartet_coordinator.cli.doctor.links import check_links
 from quartet_coordinator.cli.doctor.self_test import self_test
+from quartet_coordinator.cli.input_models import with_temporary_models
 from quartet_coordinator.settings.schema import Config
 
 
@@ -17,7 +18,8 @@ async def doctor(configs: Sequence[Config], *, with_self_test: bool | None) -> N
     await checklist.check("shared memory", machine.shared_memory())
     if await checklist.check("credentials", machine.credentials()):
         for config in configs:
-            await check_links(checklist, config)
+            with with_temporary_models(config) as resolved:
+                await check_links(checklist, resolved)
     if with_self_test or (with_self_test is None and not configs and visible_gpus()):
         await checklist.check("self-test", self_test())
     checklist.conclude()

@@ -15,6 +15,7 @@ from quartet_coordinator.monitoring.rows import with_interval
 from quartet_coordinator.storage.checkpoints import Checkpoints
 from quartet_coordinator.storage.folder import RunFolder
 from quartet_coordinator.storage.journal import read_lines
+from quartet_coordinator.storage.provenance import read_entries
 from quartet_coordinator.types import format_message
 
 _POINTS = 400
@@ -122,6 +123,11 @@ def _evaluations(folder: RunFolder) -> list[Record]:
     return kept
 
 
+def _branching(folder: RunFolder) -> str:
+    parents = [entry["branched_from"] for entry in read_entries(folder) if "branched_from" in entry]
+    return "".join(f", a branch of {Path(p['run']).name} after step {p['step']}" for p in parents)
+
+
 def digest(folder: RunFolder, name: str) -> dict[str, Any]:
     config, rows = folder.stored_config(), list(read_lines(folder.metrics))
     evaluations, alerts = _evaluations(folder), list(read_lines(folder.alerts))
@@ -131,7 +137,7 @@ def digest(folder: RunFolder, name: str) -> dict[str, Any]:
     best = Checkpoints(folder.checkpoints, 1).best()
     return {
         "name": name,
-        "about": f"{config.algorithm} on {config.model.name}",
+        "about": f"{config.algorithm} on {config.model.name}{_branching(folder)}",
         "steps": len(rows),
         "seconds": sum(row.get("time/step") or 0 for row in rows),
         "best": best and best.step,
