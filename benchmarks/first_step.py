@@ -67,7 +67,7 @@ def main():
             show("that sweep, after `quartet up`", sweep, 1)
             show("warm", lambda: first_step(run), repeats)
             show("warm, with an edited reward", edited, repeats)
-            show("warm, with LoRA", lambda: first_step(run, "model.lora.rank=4"), repeats)
+            show("warm, with LoRA", lambda: first_step(run, "model.lora_rank=4"), repeats)
         print(f"\n`quartet up` took {up:.1f} s, and held {memory / 2**30:.2f} GiB.")
 
 

@@ -152,7 +152,7 @@ def test_two_runs_at_once_and_a_lost_service(warm, tiny, tmp_path):
     "settings",
     [
         ("train.ranks=2", "rollout.replicas=2"),
-        ("algorithm=ppo", "model.lora={rank=4}", "model.precision=bfloat16"),
+        ("algorithm=ppo", "model.lora_rank=4", "model.precision=bfloat16"),
     ],
 )
 def test_other_layouts_are_the_same_warm(warm, cold, settings):
