@@ -213,13 +213,13 @@ def test_services_get_the_opt_in_for_code_and_the_hubs_token(run, cluster, tmp_p
     model = save_own_model(tmp_path / "own", marks := tmp_path / "marks")
     run.environment = run.environment | {"HF_TOKEN": HUB_TOKEN}
     settings = [f"model.name={model}", "model.trust_remote_code=true", "train.steps=10"]
-    process = run.start(*settings, *COUNTS)
+    process = run.start(*settings, "train.ranks=1", "rollout.replicas=1")
     run.wait_for_step(process, 1)
     processes, _ = services(cluster)
-    assert [service.environ()["HF_TOKEN"] for service in processes] == [HUB_TOKEN] * 4
+    assert [service.environ()["HF_TOKEN"] for service in processes] == [HUB_TOKEN] * 3
     _, stderr = process.communicate()
     assert process.returncode == 0, stderr
-    # These are the coordinator, two ranks and the replica.
-    assert len(importers(marks)) >= 4
+    # These are the coordinator, the trainer and the replica.
+    assert len(importers(marks)) == 3
     files = filter(Path.is_file, run.dir.rglob("*"))
     assert not [file for file in files if HUB_TOKEN.encode() in file.read_bytes()]

@@ -5,6 +5,7 @@ import os
 import pytest
 
 from tests.support.hub import GATED, HUB_TOKEN, PRIVATE, closed_hub
+from tests.support.own_code import CODE_FILES, save_own_model
 from tests.support.runs import Run
 
 
@@ -70,3 +71,13 @@ async def test_a_service_needs_a_token_of_its_own(tmp_path, endpoint, services):
     services.discard(trainer)
     assert "trainer" in run.stderr
     assert "This host has no token" in run.stderr
+
+
+@pytest.mark.slow
+def test_a_gated_models_own_code_is_fetched_and_exported(tmp_path):
+    with closed_hub(save_own_model(tmp_path / "own", tmp_path / "marks")) as address:
+        run = on_a_new_host(tmp_path / "run", address, HF_TOKEN=HUB_TOKEN)
+        run.train("model.trust_remote_code=true", "train.steps=1", "model.lora_rank=2")
+    assert run.gap < 1e-3
+    assert {path.name for path in run.dir.glob("model/*.py")} == CODE_FILES
+    assert_holds_no_token(run)

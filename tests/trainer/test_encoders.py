@@ -89,7 +89,7 @@ async def test_a_new_head_is_the_same_in_any_layout(services, tmp_path):
 @pytest.mark.parametrize(
     "kind", ["bert", *(pytest.param(k, marks=slow) for k in KINDS if k != "bert")]
 )
-async def test_an_adapter_and_its_head_load_merged_and_with_peft(services, tmp_path, kind):
+async def test_an_adapter_and_its_head_load_in_every_way(services, tmp_path, kind):
     base = save_encoder(tmp_path / "base", kind)
     async with services.trainer() as trainer:
         await trainer.load(base, **REWARD, spec=LORA)
@@ -98,6 +98,9 @@ async def test_an_adapter_and_its_head_load_merged_and_with_peft(services, tmp_p
         scores = await trainer.forward(batch)
         merged = await trainer.export(tmp_path / "merged")
         adapter = await trainer.export(tmp_path / "adapter", adapter_only=True)
+        await trainer.load(str(adapter), **REWARD)
+        assert await trainer.forward(batch) == pytest.approx(scores, abs=1e-4)
+    assert await service_scores(adapter, TEXTS, precision=1) == pytest.approx(scores, abs=1e-4)
     assert abs(scores - before).max() > 0.01
     model = AutoModelForSequenceClassification.from_pretrained(merged)
     assert plain_scores(model, merged).tolist() == pytest.approx(scores, abs=1e-4)

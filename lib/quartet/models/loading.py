@@ -3,12 +3,14 @@
 import logging
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import nn
 from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
 from transformers.activations import NewGELUActivation
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.base import get_keys_to_not_convert
 
@@ -124,11 +126,13 @@ def skeleton_of(auto_class: Any, name: str) -> PreTrainedModel:
     """Builds the model on the meta device, from its config alone."""
     config, source = load_config(name), source_of(name)
     check_class(name, auto_class._model_mapping.get(type(config), None))
-    options = {"trust_remote_code": source["trust_remote_code"]}
-    if (reference := own_class(config, auto_class.__name__)) and "--" not in reference:
-        options["code_revision"] = source.get("revision")
+    build = partial(auto_class.from_config, trust_remote_code=False)
+    if reference := own_class(config, auto_class.__name__):
+        # `from_config` would take the code of the newest revision.
+        kind: Any = get_class_from_dynamic_module(reference, **source)
+        build = partial(kind._from_config)
     with torch.device("meta"):
-        return cast(PreTrainedModel, auto_class.from_config(config, **options))
+        return cast(PreTrainedModel, build(config))
 
 
 def rounds_on_loading(spec: types_pb2.ModelSpec) -> bool:
