@@ -122,7 +122,8 @@ def _access_advice(error: BaseException | None) -> str:
         error = error.__cause__
     # To a token that may not read a private model, the hub says that there is none.
     is_hidden = isinstance(error, RepositoryNotFoundError)
-    if not error or not (is_hidden or error.response.status_code in (401, 403)):
+    is_refused = isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403)
+    if not (is_hidden or is_refused):
         return ""
     if not get_token():
         return (

@@ -219,7 +219,7 @@ def test_services_get_the_opt_in_for_code_and_the_hubs_token(run, cluster, tmp_p
     assert [service.environ()["HF_TOKEN"] for service in processes] == [HUB_TOKEN] * 3
     _, stderr = process.communicate()
     assert process.returncode == 0, stderr
-    # These are the coordinator, the trainer and the replica.
-    assert len(importers(marks)) == 3
+    # These are the coordinator, the trainer, the replica and the reference.
+    assert len(importers(marks)) == 4
     files = filter(Path.is_file, run.dir.rglob("*"))
     assert not [file for file in files if HUB_TOKEN.encode() in file.read_bytes()]

@@ -116,7 +116,8 @@ def _set_up_encoder_head(
     body, stored = set(model.base_model.modules()), load_config(request.model.name)
     head = [layer for layer in model.modules() if layer is not model and layer not in body]
     *_, last = (layer for layer in head if isinstance(layer, nn.Linear))
-    new = [model.get_submodule(key.rpartition(".")[0]) for key in sorted(model.new_weights)]
+    missing = sorted(cast(set[str], model.new_weights))
+    new = [model.get_submodule(key.rpartition(".")[0]) for key in missing]
     new = new if _has_outputs(stored, request.outputs) else [*new, last]
     for number, layer in enumerate(dict.fromkeys(new)):
         # BERT's pooler is among the model's layers, so ZeRO-3 has already divided it.
