@@ -65,6 +65,7 @@ bench: install .venv-trl/installed
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.episodes)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.tracing)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.recovery)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.first_step)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.memory)
 
 demo: install

@@ -43,7 +43,7 @@ class Site:
         (self.folder / "s3.json").write_text(json.dumps({"identities": identities}))
         host.start(
             *(weed, "server", "-master.telemetry=false", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"),
-            *("-dir=/srv", "-master.volumeSizeLimitMB=16", "-volume.max=30", "-s3"),
+            *("-dir=/srv", "-master.volumeSizeLimitMB=256", "-volume.max=30", "-s3"),
             *(f"-s3.config={self.folder}/s3.json", "-s3.port.iceberg=0"),
             *("-s3.localSocket=/srv/s3.sock", "-filer.localSocket=/srv/filer.sock"),
         )
@@ -140,6 +140,25 @@ def test_an_outage_loses_nothing_and_a_stored_run_is_a_parent_and_a_model(site):
     branch.train(*SETTINGS, *again, "model.reference=s3://team/outage")
     assert branch.weights == run.weights
     assert (branch.dir / "input-models/outage/model.safetensors").read_bytes() == run.weights
+
+
+LARGE = """
+from pathlib import Path
+from quartet_coordinator.storage.object_store import ObjectStore, sha256_of
+
+(path := Path("model/weights")).parent.mkdir()
+(store := ObjectStore("s3://team/large")).take("0" * 16)
+for byte in (b"1", b"2"):
+    path.write_bytes(byte * (101 << 20))
+    store.upload(Path(), {"model/weights": sha256_of(path)})
+store.download("model/weights", Path("copy"))
+assert Path("copy").read_bytes() == path.read_bytes()
+"""
+
+
+def test_a_file_that_goes_in_parts_can_be_replaced(site):
+    site.host.run(sys.executable, "-c", LARGE, AWS_ENDPOINT_URL=f"http://127.0.0.1:{SERVER}")
+    assert site.s3("fs.find('team/large')") == ["team/large/index.json", "team/large/model/weights"]
 
 
 @pytest.mark.parametrize(

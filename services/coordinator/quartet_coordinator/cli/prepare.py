@@ -48,7 +48,7 @@ def prepared(
         try:
             config, parent = _gather(config, resumed, scratch if dry_run else None, stack)
             preflight = _preflight(config, parent, stand_in=stand_in)
-            yield Prepared(preflight, own and own.store, scratch, str(folder.path))
+            yield Prepared(preflight, own.store if own else None, scratch, str(folder.path))
         except InputError as error:
             if str(scratch) not in str(error):
                 raise
@@ -65,7 +65,8 @@ def _gather(
     if config.run.branch_from and not (is_stored or folder.has_had_checkpoint()):
         source = stack.enter_context(open_run(config.run.branch_from))
     resumes = is_stored or folder.has_progress() or folder.is_live()
-    config = InputModels(folder.path, resumes, source or (own and own.run), scratch).resolve(config)
+    earlier = source or (own.run if own else None)
+    config = InputModels(folder.path, resumes, earlier, scratch).resolve(config)
     if own:
         own.check(config)
     if own and is_stored and scratch:
