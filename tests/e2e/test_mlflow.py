@@ -85,6 +85,18 @@ def test_a_resume_sends_what_is_missing_to_the_same_run_and_no_secret(tmp_path, 
     assert "rewards.0.url" in run.data.params and "s3cret" not in repr(run)
 
 
+@pytest.mark.slow
+def test_without_a_uri_it_logs_to_the_current_folder_by_experiment_id(tmp_path, monkeypatch):
+    from mlflow import MlflowClient
+
+    uri = f"sqlite:///{tmp_path}/mlflow.db"
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", MlflowClient(uri).create_experiment("by id"))
+    monkeypatch.chdir(tmp_path)
+    with contextlib.closing(MLflow(RunFolder(tmp_path / "run"), {})) as tracker:
+        tracker.add({"step": 1, "reward": 0.5})
+    assert only_run(uri, "by id")[1]("reward") == [(1, 0.5)]
+
+
 def test_a_silent_server_holds_up_no_step(tmp_path, monkeypatch, capsys):
     with socket.create_server(("127.0.0.1", 0)) as server:
         uri = f"http://me:s3cret@127.0.0.1:{server.getsockname()[1]}"

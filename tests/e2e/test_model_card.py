@@ -174,3 +174,14 @@ def test_an_export_has_the_results_of_its_own_step(run):
     (row,) = (row for row in run.metrics if row["step"] == 2)
     assert figures(found.text, "reward")[3] == pytest.approx(row["eval/reward"], rel=1e-3)
     assert "This is step 2." in found.text
+
+
+@pytest.mark.slow
+def test_a_reward_model_has_its_accuracy_before_and_after(run):
+    pairs = [{"prompt": f"say {n}", "chosen": " a cat", "rejected": " the dog"} for n in range(24)]
+    write_lines(run.home / "prompts.jsonl", pairs)
+    run.train("algorithm=reward-model", "rewards=[]", "data.held_out=8", "train.batch_size=4")
+    found = ModelCard.load(run.dir / "model/README.md")
+    expected = [run.metrics[0]["eval/before/accuracy"], run.metrics[-1]["eval/accuracy"]]
+    assert figures(found.text, "accuracy")[:6:3] == pytest.approx(expected, rel=1e-3)
+    assert found.data.pipeline_tag == "text-classification"
