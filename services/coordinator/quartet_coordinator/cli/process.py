@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import logging
+import math
 import signal
 from collections.abc import Callable, Coroutine
 from typing import Any
@@ -18,6 +19,8 @@ from quartet_coordinator.training.stop import StopRequest
 
 log = logging.getLogger(__name__)
 
+_REPEAT_SECONDS = 2
+
 
 class _SecretHidingFormatter(logging.Formatter):
     def __init__(self, inner: logging.Formatter | None) -> None:
@@ -30,7 +33,7 @@ class _SecretHidingFormatter(logging.Formatter):
 
 def _handle_signals(task: asyncio.Task[Any], stop: StopRequest) -> None:
     """The first Ctrl-C, SIGTERM, SIGHUP or closed pipe lets a run save. A second ends it."""
-    loop, is_stopping = asyncio.get_running_loop(), False
+    loop, is_stopping, terminated_at = asyncio.get_running_loop(), False, -math.inf
 
     def on_signal() -> None:
         nonlocal is_stopping
@@ -46,8 +49,15 @@ def _handle_signals(task: asyncio.Task[Any], stop: StopRequest) -> None:
         if not is_stopping:
             on_signal()
 
-    for number in (signal.SIGINT, signal.SIGTERM):
-        loop.add_signal_handler(number, on_signal)
+    def on_terminate() -> None:
+        # Slurm signals each of a job's processes, and a sweep or a warm command passes its own on.
+        nonlocal terminated_at
+        if loop.time() > terminated_at + _REPEAT_SECONDS:
+            terminated_at = loop.time()
+            on_signal()
+
+    loop.add_signal_handler(signal.SIGINT, on_signal)
+    loop.add_signal_handler(signal.SIGTERM, on_terminate)
     # Under `nohup`, a run goes on.
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         loop.add_signal_handler(signal.SIGHUP, on_hangup)
