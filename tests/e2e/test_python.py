@@ -49,9 +49,9 @@ def test_a_data_set_and_closures_train_as_files_do_and_resume_after_a_callback(c
     run.train()
     processes, events = set(), []
 
-    def letters(completions, **kwargs):
+    def letters(prompt, response, label):
         processes.add(os.getpid())
-        return [rewards.letters("", text, None) for text in completions]
+        return rewards.letters(prompt, response, label)
 
     data = datasets.Dataset.from_list(PROMPTS[::-1]).select([4, 3, 2, 1, 0])
     settings = {"data.train": data, "data.eval": PROMPTS[:2], "rewards.0.function": letters}
@@ -221,9 +221,9 @@ def test_alerts_reach_callbacks(config, tmp_path):
 SCRIPT = """
 import json, sys, time, quartet
 
-def letters(completions, **kwargs):
-    time.sleep(0.02)
-    return [sum("a" <= c <= "z" for c in text) / 8 for text in completions]
+def letters(prompt, response, label):
+    time.sleep(0.005)
+    return sum("a" <= character <= "z" for character in response) / 8
 
 quartet.train(json.loads(sys.argv[1]) | {"rewards": [letters]}, sys.argv[2])
 """
@@ -274,7 +274,9 @@ def test_a_jupyter_kernel_trains_and_shows_progress(config, tmp_path):
         config["rewards"] = [brevity, vowels]
         run = quartet.train(config, "run", callbacks=[lambda e: print("told of", e.kind, e.step)])
     """
-    after = "len(lengths), sum(lengths) == -sum(s['scores']['brevity'] for s in run.samples)"
+    after = (
+        "len(run.samples), sum(lengths[:96]) == -sum(s['scores']['brevity'] for s in run.samples)"
+    )
     cells = [nbformat.v4.new_code_cell(textwrap.dedent(text)) for text in (setup, train, after)]
     notebook = nbformat.v4.new_notebook(cells=cells)
     home = {"metadata": {"path": str(tmp_path)}}

@@ -125,7 +125,8 @@ def test_environments_services_and_the_score_command_get_the_row(project):
         project.train(both, "train.steps=1")
         server.shutdown()
     expected = [*({"tag": None} | row for row in ROWS), *({"level": n} for n in (1, 2, 3))]
-    assert [sum(body["rows"] == [row] for body in received) for row in expected] == [8] * 6
+    # Each prompt has eight samples, and one more that is shown when the run ends.
+    assert [sum(body["rows"] == [row] for body in received) for row in expected] == [9] * 6
 
     project.train("environment.function=f.py:play", "rewards=[]", "run.dir=played")
     for sample in read_lines(project.home / "played/samples.jsonl"):

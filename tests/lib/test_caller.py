@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from peft import LoraConfig
 
 import quartet
 from quartet.caller import state
@@ -72,6 +73,8 @@ def test_objects_become_references_and_the_rest_plain_values():
         ({"data": {"train": datasets.DatasetDict(train=None)}}, {}, "give one split"),
         ({"data": {"train": 3}}, {}, "must be a Dataset, a list of dicts or a path"),
         ({"train": {"steps": len}}, {}, "train.steps cannot be a callable"),
+        ({"reward_funcs": [len]}, {}, "TRL's reward_funcs is one table in rewards"),
+        ({"peft_config": LoraConfig()}, {}, "TRL's peft_config is model.lora_rank"),
         ({"train": {"loss": lambda: 0}}, {}, "runs on the trainer"),
         ({"environment": {"function": len}}, {}, "must be an `async def`"),
         ({}, {"callbacks": [object()]}, "takes a quartet.Event"),

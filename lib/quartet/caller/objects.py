@@ -6,12 +6,13 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
 import numpy as np
 
 from quartet.caller.references import PREFIX
+from quartet.dialects import dialects
 from quartet.errors import InputError
 
 _FUNCTION_KEYS = re.compile(
@@ -20,6 +21,13 @@ _FUNCTION_KEYS = re.compile(
 _DATA_KEYS = re.compile(
     r"(^|\.)(data(\.blend)?\.(train|eval|reference)|eval\.suites\.(data|against))$"
 )
+
+
+def _foreign_meaning(kind: str) -> str:
+    """Returns what another system means by a key's name, as the end of an error's message."""
+    name = kind.rpartition(".")[2]
+    found = ((dialect.name, dialect.settings().get(name)) for dialect in dialects())
+    return "".join(f"; {system}'s {name} is {meaning}" for system, meaning in found if meaning)
 
 
 def name_of(function: object) -> str:
@@ -76,6 +84,9 @@ class Objects:
             return [self.plain(item, f"{key}.{index}") for index, item in enumerate(value)]
         if callable(value):
             return self._reference(value, key, kind)
+        if is_dataclass(value):
+            problem = f"{key} cannot be a {type(value).__name__}"
+            raise InputError(problem + _foreign_meaning(kind))
         return value.item() if isinstance(value, np.generic) else value
 
     def _reference(self, function: Callable[..., Any], key: str, kind: str) -> object:
@@ -90,7 +101,8 @@ class Objects:
             table = {"function": self._reference(function, key, f"{kind}.function")}
             return [table] if key.endswith("rewards") else table
         if not _FUNCTION_KEYS.search(kind):
-            raise InputError(f"{key} cannot be a callable, such as {name_of(function)}")
+            problem = f"{key} cannot be a callable, such as {name_of(function)}"
+            raise InputError(problem + _foreign_meaning(kind))
         names = (name_of(function) + (f"_{n}" if n > 1 else "") for n in range(1, 1 << 16))
         free = (PREFIX + n for n in names if self.functions.get(PREFIX + n, function) == function)
         self.functions[reference := next(free)] = function

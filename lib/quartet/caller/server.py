@@ -14,6 +14,7 @@ import threading
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -80,6 +81,8 @@ class Methods:
 
     def tell(self, event: Event) -> bool:
         """Returns whether a callback has asked for the run to stop."""
+        # A path arrives as text.
+        event.checkpoint = event.checkpoint and Path(event.checkpoint)
         for callback in self._callbacks:
             try:
                 callback(event)

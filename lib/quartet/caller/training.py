@@ -149,10 +149,13 @@ def train(
     objects, callbacks = Objects(), _checked(callbacks)
     if not isinstance(config, str | os.PathLike | Mapping):
         raise InputError(f"config must be a TOML file or a dict, not a {type(config).__name__}")
-    plain = objects.plain(config), objects.plain({**settings, "run.dir": folder})
+    # These go first, so that a function that replaces one of the same name keeps that name.
+    changes = objects.plain({**settings, "run.dir": folder})
+    tables = objects.plain(config)
     holders = _holders(objects, callbacks, state)
     request = Request(
-        *plain,
+        tables,
+        changes,
         dry_run=dry_run,
         accept_code_changes=accept_code_changes,
         digests={name: source_digests(function) for name, function in objects.functions.items()},

@@ -53,7 +53,6 @@ class ProgressDisplay:
             say(f"step {step}: {dropped:.0f} of its episodes were dropped; the log has the causes")
         if unscored := metrics.get("unscored_episodes"):
             say(f"step {step}: no reward applies to {unscored:.0f} episodes, which were left out")
-        self.held_out(metrics, f"after step {step}")
 
     def held_out(self, metrics: Metrics, when: str) -> None:
         names = ["reward", "loss", "accuracy", *watched_metrics(self._eval)]

@@ -158,16 +158,24 @@ class Hooks:
         alerts = recorder.record(step, metrics)
         self.state.unrecorded = {}
         self.status.record(step, self.steps, metrics)
-        self.display.step(step, self.steps, metrics)
+        # A last step that is evaluated late has been shown, and told of, before.
+        if not last:
+            self.display.step(step, self.steps, metrics)
+        self.display.held_out(metrics, f"after step {step}")
         say_caveats(evaluated.results)
         log.info("step %d took %.2f s", step, metrics["time/step"])
         for alert in alerts:
             alert.announce()
-        # A last step that is evaluated late has been told of before.
         events = [] if last else [Event("step", step, metrics)]
         events += [Event("evaluation", step, evaluated.metrics)] if evaluated.metrics else []
-        for event in [*events, *(Event("alert", step, alert=asdict(a)) for a in alerts)]:
-            await tell_callbacks(event)
+        try:
+            for event in [*events, *(Event("alert", step, alert=asdict(a)) for a in alerts)]:
+                await tell_callbacks(event)
+        except QuartetError:
+            # The step is recorded, so a resume will not tell of it again.
+            with contextlib.suppress(QuartetError):
+                self.state.user_state = await self.user.save()
+            raise
         self.state.user_state = await self.user.save()
         clock.lap("record")
         recorder.raise_if_stopped()
