@@ -14,6 +14,7 @@ import torch
 from PIL import Image
 from transformers import AutoProcessor
 
+from quartet import train
 from quartet.batch import Batch, image_columns
 from quartet.errors import InputError
 from quartet.images import open_images
@@ -23,7 +24,7 @@ from quartet_coordinator.config.load import make_config
 from quartet_coordinator.runtime.preflight import read_dataset
 from tests.support import oracle, vision
 from tests.support.runs import Run, function, quartet, read_lines, write_lines
-from tests.support.services import refused, token_ids
+from tests.support.services import TOKEN, refused, token_ids
 from tests.support.vision import picture
 
 SEES = {"sees": True}
@@ -275,6 +276,25 @@ def test_a_model_with_no_text_only_form_trains_on_text(tmp_path, seer, addresses
 def test_a_bad_image_is_refused_with_its_line(read, row, data, message):
     with pytest.raises(InputError, match=message):
         read([{"prompt": "?", **row}], **data)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["TRL", "verl"])
+def test_a_peers_image_column_needs_no_setting(tmp_path, seer, addresses, monkeypatch, layout):
+    monkeypatch.setenv("QUARTET_TOKEN", TOKEN)
+    rows = colours(2)
+    named = Run(tmp_path, seer("qwen2_5_vl"), addresses, rows).train("data.images_key=images")
+    files = [base64.b64decode(row.pop("images")[0].partition(",")[2]) for row in rows]
+    if layout == "TRL":
+        pictures = [Image.open(io.BytesIO(file)) for file in files]
+        data = datasets.Dataset.from_list(
+            [r | {"image": p} for r, p in zip(rows, pictures, strict=True)]
+        )
+    else:
+        lists = [r | {"images": [{"bytes": f}]} for r, f in zip(rows, files, strict=True)]
+        datasets.Dataset.from_list(lists).to_parquet(data := tmp_path / "rows.parquet")
+    train(named.config, tmp_path / "found", {"data.train": data, "train.steps": 2})
+    assert train(named.config, tmp_path / "found", {"data.train": data}).samples == named.samples
 
 
 @pytest.mark.slow

@@ -33,8 +33,12 @@ def adapter(flags: Flags) -> None:
         targets = flags.many("ds.lora.target_modules", str, [])
         flags.set("model.lora_targets", [] if targets == ["all-linear"] else targets)
         flags.set("model.save", "adapter")
-        if flags.get("ds.lora.dropout", 0.0):
-            flags.refuse("ds.lora.dropout", "dropout is always off, so that ratios start at 1")
+        if (dropout := flags.get("ds.lora.dropout", 0.0)) and flags.program == "train_ppo_ray":
+            flags.refuse(
+                "ds.lora.dropout", "in RL dropout is always off, so that ratios start at 1"
+            )
+        elif dropout:
+            flags.set("model.lora_dropout", dropout)
 
 
 def optimizer(flags: Flags) -> None:
