@@ -135,7 +135,9 @@ def test_generate_and_score_take_adapters(tmp_path, run, addresses, tiny, theirs
 
 @slow
 def test_a_reward_models_adapter_scores_as_its_merged_model(tmp_path, addresses, theirs):
-    run = dpo(tmp_path, theirs[0], addresses).train("algorithm=reward-model", ADAPTER)
+    run = dpo(tmp_path, theirs[0], addresses)
+    write_lines(tmp_path / "usual.jsonl", [{"prompt": "the cat", "response": " sat"}])
+    run.train("algorithm=reward-model", "data.reference=usual.jsonl", ADAPTER)
     quartet("export", run.dir, "--merged", "--out", tmp_path / "merged")
     write_lines(tmp_path / "rows.jsonl", [{"prompt": "the 1", "response": " yes"}])
     scores = []

@@ -176,5 +176,7 @@ def saved_plan(model: PreTrainedModel, adapter: SavedAdapter) -> AdapterPlan:
     names = {*model.state_dict(), *(name for name, _ in model.named_modules())}
     tables = ("changes", "rows", "replaced", "replaced_rows")
     kept = {t: {k: v for k, v in getattr(plan, t).items() if k in names} for t in tables}
+    if not kept["changes"]:
+        raise InputError(f"the adapter {adapter.name} adapts no layer of a {type(model).__name__}")
     whole = tuple(module for module in plan.whole if module in names)
     return replace(plan, whole=whole, unties=plan.unties and is_tied(model), **kept)  # type: ignore[arg-type]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from quartet.errors import InputError
 from quartet.layouts import sequence_parallel_obstacle, tensor_parallel_obstacle, vllm_sizes
 from quartet.precision import bfloat16_refusal
+from quartet.pretrained import adapter_of
 from quartet.quantization import stored_format
 from quartet.vllm_support import draft_obstacle, engine_refusal
 from quartet_coordinator.settings.deployment import GpusConfig
@@ -171,7 +172,11 @@ def _remedy(workload: Workload, hardware: Hardware, gpus: int) -> str:
     remedies = []
     if "trainer" in workload.shapes and config.train.tensor_parallel == 1:
         plain = not stored_format(workload.shapes["trainer"].whole_config)
-        if works(gpus, lora_rank=16):
+        if adapter_of(config.model.name):
+            # A saved adapter keeps its rank.
+            if plain and works(gpus, four_bit=True):
+                remedies.append("with model.four_bit = true")
+        elif works(gpus, lora_rank=16):
             remedies.append("with model.lora_rank = 16")
         elif plain and works(gpus, lora_rank=16, four_bit=True):
             remedies.append("with model.lora_rank = 16 and model.four_bit = true")
