@@ -196,7 +196,7 @@ def _adapt_weight(
     layer.register_parameter(key + UP_SUFFIX, up)
     if isinstance(layer, nn.Embedding):
         check_embedding(model, layer)
-        layer.forward = EmbeddingForward(layer, name, change.scale)  # type: ignore[method-assign]
+        layer.forward = EmbeddingForward(layer, name, change.scale)  # type: ignore[assignment]
     elif layer is model.get_output_embeddings():
         layer.change_scale, layer.forward = change.scale, partial(output_forward, layer)
         layer.change_dropout = AdapterDropout(dropout) if dropout else nn.Identity()

@@ -58,8 +58,8 @@ class AdapterSize:
             has_experts = any(".experts." in key and ".lora_" in key for key in sizes)
             copied = shape.experts if has_experts else 0
             # peft also saves the frozen matrix of an adapted embedding.
-            whole = (size for key, size in sizes.items() if not re.search(_NOT_WHOLE, key))
-            return cls(low_rank, sum(whole), copied)
+            whole = sum(size for key, size in sizes.items() if not re.search(_NOT_WHOLE, key))
+            return cls(low_rank, whole, copied)
         if not (rank := model.new_adapter[0]):
             return cls()
         token_layers = sum(bool(re.search(_TOKEN_LAYER, t)) for t in model.lora_targets)
