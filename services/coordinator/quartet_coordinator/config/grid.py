@@ -31,7 +31,7 @@ def _is_toml(text: str) -> bool:
 
 def split_values(key: str, text: str) -> list[str]:
     """Splits at commas, except those inside a quoted text, a list or a table."""
-    values, pieces = [], iter(text.split(","))
+    values, pieces = list[str](), iter(text.split(","))
     for value in pieces:
         if value.lstrip().startswith(tuple("\"'[{")):
             while not _is_toml(value):
