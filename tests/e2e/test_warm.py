@@ -137,6 +137,17 @@ def test_nohup_holds_and_a_killed_coordinator_is_a_killed_command(warm):
 
 
 @slow
+def test_a_run_saves_when_each_of_its_processes_gets_sigterm(warm):
+    warm.wait_for_step(process := warm.start(ENDLESS), 2)
+    coordinator = processes_of(warm)[0]
+    services = [psutil.Process(warm.services(role)[0]["pid"]) for role in ("trainer", "rollout")]
+    for target in (coordinator, coordinator.parent(), *services, process):
+        target.terminate()
+    output = process.communicate()[0]
+    assert f"Saved step {warm.step}." in output
+
+
+@slow
 def test_two_runs_at_once_and_a_lost_service(warm, tiny, tmp_path):
     other = Run(tmp_path / "other", tiny())
     other.environment = warm.environment
