@@ -51,6 +51,11 @@ $(BIN)/uv:
 	$(UV_PIP) --python .venv --no-deps --target .venv-openrlhf openrlhf==0.11.0
 	@touch $@
 
+# Only its files are read.
+.venv-verl/installed: | $(BIN)/uv
+	$(UV_PIP) --python .venv --no-deps --target .venv-verl verl==0.10.0
+	@touch $@
+
 # The server has its own environment, since it would hold pyarrow back.
 .venv-mlflow/installed: constraints/cpu.txt | $(BIN)/uv
 	$(PYTHON) -m venv --without-pip .venv-mlflow
@@ -77,7 +82,7 @@ test: install
 test-deploy: install
 	$(PYTEST) -m deploy
 
-test-slow: install .venv-trl/installed .venv-openrlhf/installed .venv-mlflow/installed
+test-slow: install .venv-trl/installed .venv-openrlhf/installed .venv-verl/installed .venv-mlflow/installed
 	$(PYTEST) -m 'slow and not vllm'
 	$(SIMULATED) $(PYTEST) $(ON_TWO_CORES) -m '(gpu or simulated) and not vllm'
 

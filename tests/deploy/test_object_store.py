@@ -22,7 +22,12 @@ VARIABLES = {
     "QUARTET_TOKEN": TOKEN,
 }
 SERVICES = {"trainer": "127.0.0.1:7102", "rollout": ["127.0.0.1:7101"]}
-REWARD = "from letter import LETTER\n\ndef score(prompt, response, label):\n    return response.count(LETTER)\n"
+REWARD = """
+from letter import LETTER
+
+def score(prompt, response, label):
+    return response.count(LETTER)
+"""
 SETTINGS = [
     *("rewards=[{function='reward.py:score'}]", "train.kl_coef=0", "train.steps=8"),
     *("train.checkpoint_every=2", "data.held_out=1", "eval.every=2", "model.name=base"),
@@ -59,7 +64,7 @@ class Site:
 
     def s3(self, expression):
         """Evaluates it with plain s3fs, past the gate."""
-        code = f"import json, s3fs; fs = s3fs.S3FileSystem(); print(json.dumps({expression}, default=str))"
+        code = f"import json, s3fs; fs = s3fs.S3FileSystem(); print(json.dumps({expression}))"
         direct = f"http://127.0.0.1:{SERVER}"
         return json.loads(self.host.run(sys.executable, "-c", code, AWS_ENDPOINT_URL=direct).stdout)
 
@@ -112,7 +117,7 @@ def test_a_run_killed_in_mid_upload_resumes_on_an_empty_disk(site):
     assert second.samples == whole.samples
     assert len({e["conditions"] for e in read_lines(second.dir / "evaluations.jsonl")}) == 1
 
-    site.s3(f"fs.get('team/killed', '{site.folder}/copy', recursive=True)")
+    site.s3(f"fs.get('team/killed', '{site.folder}/copy', recursive=True) and None")
     stored = {p.relative_to(site.folder / "copy"): p for p in (site.folder / "copy").rglob("*")}
     assert stored[Path("model/model.safetensors")].read_bytes() == whole.weights
     assert {p.name for p in stored if p.parent.name == "checkpoints"} == {

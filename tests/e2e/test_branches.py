@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 import quartet as library
 from tests.released.relocation import PLACEHOLDER, PROJECT, relocate
 from tests.support.runs import PROMPTS, Run, function, quartet, read_lines, timeless, write_lines
+from tests.support.services import REWARDS
 
 PPO = [
     *("algorithm=ppo", "train.kl_coef=0.05", "train.kl_target=0.001", "train.kl_horizon=24"),
@@ -214,3 +215,14 @@ def test_a_stored_adapter_names_its_base_on_the_new_machine(tmp_path, tiny, addr
     assert adapter["base_model_name_or_path"] == str(run.home / "base")
     run.train("run.dir=next", f"model.name={run.dir}")
     run.train(*settings[1:], "run.dir=branch", f"run.branch_from={run.dir}", "train.steps=5")
+
+
+@pytest.mark.slow
+def test_a_checkpoint_is_evaluated_as_its_model_is(parent, run):
+    options = ["--suite=reward", "--data=prompts.jsonl", f"--reward={REWARDS}:letters"]
+    options += ["--max-new-tokens=8", "--temperature=1"]
+    for out, name in enumerate([parent.dir, f"{parent.dir}@6"]):
+        command(run, "eval", name, *options, f"--out={out}.json")
+    results = [json.loads((run.home / f"{out}.json").read_text())["prompts"] for out in (0, 1)]
+    assert results[0] == results[1]
+    assert not list(run.home.rglob("*.safetensors"))

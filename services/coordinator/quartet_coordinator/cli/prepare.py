@@ -10,6 +10,7 @@ from pathlib import Path
 from quartet.errors import InputError
 from quartet_coordinator.cli.input_models import InputModels
 from quartet_coordinator.runtime.branch import Parent
+from quartet_coordinator.runtime.image_columns import with_image_columns
 from quartet_coordinator.runtime.preflight import Preflight
 from quartet_coordinator.settings.schema import Config
 from quartet_coordinator.storage import provenance
@@ -67,6 +68,7 @@ def _gather(
     resumes = is_stored or folder.has_progress() or folder.is_live()
     earlier = source or (own.run if own else None)
     config = InputModels(folder.path, resumes, earlier, scratch).resolve(config)
+    config = with_image_columns(config)
     if own:
         own.check(config)
     if own and is_stored and scratch:
