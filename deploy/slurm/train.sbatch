@@ -40,7 +40,7 @@ on() {
         trap 'kill $!; exit' TERM
         for ((starts = 1; ; starts++)); do
             srun --overlap --nodes=1 --ntasks=1 --cpus-per-task="$SLURM_CPUS_ON_NODE" \
-                --nodelist="$1" "${@:2}" "${options[@]}" &
+                --nodelist="$1" "${@:2}" ${options[@]+"${options[@]}"} &
             wait $! || (($? != 2)) || break
             sleep 2
         done
