@@ -1,10 +1,9 @@
 """What a warm rollout service has already imported."""
 
-from quartet.models.preload import preloading
+from quartet.models.preload import preload_lora, preloading
 
 
 def preload() -> None:
     with preloading():
-        import peft  # noqa: F401
-
+        preload_lora()
         import quartet_rollout.service  # noqa: F401
