@@ -38,9 +38,9 @@ def is_for_trl(function: Callable[..., Any], name: str) -> bool:
     return is_open or bool(named & {"completions", "completion_ids"})
 
 
-def _prompt(sample: Inputs) -> Any:
+def _prompt(sample: Inputs, row: Inputs) -> Any:
     """Returns text or messages, whichever the data has. The completion takes the same form."""
-    if isinstance(given := sample["row"].get("prompt"), str | list):
+    if isinstance(given := row.get("prompt"), str | list):
         return given
     return sample["messages"] if sample["is_chat"] else sample["prompt"]
 
@@ -75,7 +75,8 @@ class TrlReward(RewardFunction):
 
         if "completion_ids" in self.required and not any(s["token_ids"] for s in samples):
             raise BadCall("it takes completion_ids, and here no policy's tokenizer could give them")
-        rows, prompts = [sample["row"] for sample in samples], list(map(_prompt, samples))
+        rows = [self.row_of(sample, "prompt") for sample in samples]
+        prompts = list(map(_prompt, samples, rows))
         names = dict.fromkeys(name for row in rows for name in row)
         kwargs: dict[str, Any] = {
             name: [row.get(name) for row in rows]

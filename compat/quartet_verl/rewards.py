@@ -25,8 +25,7 @@ class _ExtraInfo(dict[str, Any]):
         return added[key]
 
 
-def _arguments(sample: Inputs) -> tuple[Any, ...]:
-    row = sample["row"]
+def _arguments(sample: Inputs, row: Inputs) -> tuple[Any, ...]:
     table, extra = row.get("reward_model"), row.get("extra_info") or {}
     has_truth = isinstance(table, Mapping) and table.get("ground_truth") is not None
     return (
@@ -60,12 +59,15 @@ class VerlReward(RewardFunction):
         needs = {source: "data_source", truth: "label"}
         self.columns = [column for keyword, column in needs.items() if keyword in self.required]
 
+    def _values(self, sample: Inputs) -> tuple[Any, ...]:
+        return _arguments(sample, self.row_of(sample, "data_source", "extra_info"))
+
     def _keywords(self, values: Sequence[Any]) -> dict[str, Any]:
         given = zip(self.keywords, values, strict=True)
         return {k: v for k, v in given if self.takes_any_keyword or k in self.parameters}
 
     def call_for(self, samples: Sequence[Inputs]) -> Call:
-        return Call(lambda value: [_outcome(value)], self._keywords(_arguments(*samples)))
+        return Call(lambda value: [_outcome(value)], self._keywords(self._values(*samples)))
 
 
 class VerlBatchReward(VerlReward):
@@ -76,7 +78,7 @@ class VerlBatchReward(VerlReward):
         def read(values: Any) -> list[Outcome]:
             return list(map(_outcome, one_for_each(values, len(samples))))
 
-        columns = zip(*map(_arguments, samples), strict=True)
+        columns = zip(*map(self._values, samples), strict=True)
         return Call(read, self._keywords(list(map(list, columns))))
 
 

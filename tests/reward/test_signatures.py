@@ -88,6 +88,15 @@ def test_without_a_label_the_third_parameter_gets_its_column():
     assert received("prompt, response, other", sample(label=None))["other"] is None
 
 
+def test_a_header_may_be_spelled_as_a_spreadsheet_has_it():
+    given = sample({"Prompt": "P", " Level ": "3", "DATA_SOURCE": "s"}, messages=[{"role": "user"}])
+    assert received("prompt, response, label, level=0", given)["level"] == "3"
+    seen = received("completions, level", given, returns="[0]")
+    assert seen == {"completions": ["R"], "level": ["3"]}
+    assert received("data_source, solution_str", given)["data_source"] == "s"
+    ScoredData([" Level "], False, 1).check("f", ["row"], ["level"])
+
+
 values = st.recursive(
     st.none() | st.integers() | st.text(),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),

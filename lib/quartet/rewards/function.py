@@ -41,6 +41,11 @@ class Call:
     args: Sequence[Any] = field(default=())
 
 
+def folded(name: str) -> str:
+    """A column's name is the same in any letter case, and with spaces around it."""
+    return name.strip().casefold()
+
+
 def is_async(function: Callable[..., Any]) -> bool:
     return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
@@ -91,6 +96,13 @@ class RewardFunction(abc.ABC):
     @abc.abstractmethod
     def call_for(self, samples: Sequence[Inputs]) -> Call:
         """Returns the arguments for these samples, or raises BadCall."""
+
+    def row_of(self, sample: Inputs, *names: str) -> dict[str, Any]:
+        """Returns the row, with its columns spelled as the parameters and `names` spell them."""
+        row: dict[str, Any] = sample.get("row", {})
+        wanted = {folded(name): name for name in (*self.parameters, *names) if name not in row}
+        exact = self.parameters.keys() & row.keys()
+        return {k if k in exact else wanted.get(folded(k), k): v for k, v in row.items()}
 
     def accepted(self, kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """Leaves out the keywords that the function does not take, and checks for the others."""

@@ -45,7 +45,7 @@ class PerSample(RewardFunction):
 
     def call_for(self, samples: Sequence[Inputs]) -> Call:
         (sample,) = samples
-        row, args = sample.get("row", {}), [sample[n] for n in _LEADING[: self._positions]]
+        row, args = self.row_of(sample), [sample[n] for n in _LEADING[: self._positions]]
         if self._label_column and args[2] is None:
             args[2] = row.get(self._label_column, row if self._label_column == "row" else None)
         optional = self.parameters.keys() - self.required

@@ -8,6 +8,7 @@ from typing import Any
 
 from quartet.chat.samples import chat_message, conversation_of
 from quartet.errors import InputError
+from quartet.rewards.function import folded
 from quartet.v1 import reward_pb2 as pb
 from quartet_coordinator.console import abridged, printable
 from quartet_coordinator.data.tokens import Encoder
@@ -28,8 +29,8 @@ class ScoredData:
     def check(self, title: str, inputs: Collection[str], columns: Sequence[str] = ()) -> None:
         if self.change and "row" in inputs:
             raise InputError(self.change)
-        present = {*self.columns, *(["label"] if self.is_labelled else [])}
-        for name in (name for name in columns if name not in present):
+        present = {*map(folded, self.columns), *(["label"] if self.is_labelled else [])}
+        for name in (name for name in columns if folded(name) not in present):
             if name == "label":
                 raise InputError(
                     f"the reward {title} takes a label, and no row has one; name its column in "
