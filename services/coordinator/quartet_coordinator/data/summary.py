@@ -60,6 +60,10 @@ def first_example(dataset: Dataset, *, classifies: bool) -> Iterator[str]:
         yield "The first prompt, as the model sees it; what it samples next is trained on:"
         yield f"  {printable(encoder.decode(item.token_ids.tolist()))}"
         return
+    if encoder.is_bidirectional:
+        yield "The first example, as the model sees it; each text is scored as a whole:"
+        yield from (f"  {printable(encoder.decode(s.ids[:-1].tolist()))}" for s in item.sequences)
+        return
     verb = "scored at" if classifies else "trained on"
     yield f"The first example, as the model sees it; it is {verb} the tokens «within these»:"
     for sequence in item.responses[0] if item.labels else item.sequences:
