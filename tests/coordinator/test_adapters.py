@@ -159,7 +159,10 @@ def test_an_adapter_and_its_base_on_the_hub(dry_run, adapter, tiny, tmp_path, mo
         "org/adapter": commit,
         MODEL_ID: FIRST,
     }
-    sent = with_base(adapter_of("org/adapter"), f"{MODEL_ID}@{FIRST}", is_folder=False)
+    sent = with_base(
+        adapter_of("org/adapter"), f"{MODEL_ID}@{FIRST}", is_folder=False, shared=tmp_path
+    )
+    assert not any(file.is_symlink() for file in sent.iterdir())
     assert adapter_of(str(sent)).base == f"{MODEL_ID}@{FIRST}"
     assert adapter_of(str(sent)).shapes == adapter_of(str(adapter)).shapes
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -17,8 +18,13 @@ _OTHER_FILES = (
 )
 
 
-def with_base(adapter: SavedAdapter, base: str, *, is_folder: bool) -> Path:
-    """Returns a folder of links to the adapter's files, whose settings name `base`."""
+def with_base(
+    adapter: SavedAdapter, base: str, *, is_folder: bool, shared: Path | None = None
+) -> Path:
+    """Returns a folder with the adapter's files, whose settings name `base`.
+
+    An upload reaches only a trainer's first host, so its folder goes under `shared`, which all see.
+    """
     for file in _OTHER_FILES:
         own_file(adapter.name, file)
     source = adapter.weights.parent.absolute()
@@ -26,13 +32,19 @@ def with_base(adapter: SavedAdapter, base: str, *, is_folder: bool) -> Path:
     changed = base_settings(base, is_folder=is_folder)
     settings = json.dumps(json.loads((source / SETTINGS).read_bytes()) | changed)
     key = hashlib.sha256(repr((files, settings)).encode()).hexdigest()
-    folder = cache_folder() / "adapters" / key
+    folder = (shared or cache_folder()) / "adapters" / key
+    if folder.is_dir():
+        return folder
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         (partial := Path(scratch, "adapter")).mkdir()
         (partial / SETTINGS).write_text(settings)
         for path in files:
-            (partial / path.name).symlink_to(path)
+            if shared and not Path(adapter.name).is_dir():
+                # Other hosts do not see this one's downloads.
+                shutil.copyfile(path, partial / path.name)
+            else:
+                (partial / path.name).symlink_to(path)
         try:
             partial.rename(folder)
         except OSError:

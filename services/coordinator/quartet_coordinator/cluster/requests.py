@@ -19,7 +19,7 @@ from quartet_coordinator.cluster.adapter_folder import with_base
 from quartet_coordinator.data.tokens import Encoder
 from quartet_coordinator.settings.model import ModelConfig
 from quartet_coordinator.settings.schema import Config
-from quartet_coordinator.sizing.fit import MemoryPlan
+from quartet_coordinator.sizing.fit import TRAINERS, MemoryPlan
 from quartet_coordinator.sizing.memory import TrainerLayout
 from quartet_coordinator.sizing.shape import Shape
 from quartet_coordinator.sizing.workload import Workload, colocated_length
@@ -32,7 +32,9 @@ def _unless_auto(setting: T | str) -> T | None:
     return None if isinstance(setting, str) else setting
 
 
-async def model_spec(peer: Peer, name: str, settings: ModelConfig) -> types_pb2.ModelSpec:
+async def model_spec(
+    peer: Peer, name: str, settings: ModelConfig, shared: Path | None = None
+) -> types_pb2.ModelSpec:
     """Names a model for `peer`. A folder that the peer's host lacks is sent to it first."""
     label = settings.precision.replace("auto", "unspecified").upper()
     precision = types_pb2.Precision.Value(f"PRECISION_{label}")
@@ -41,7 +43,9 @@ async def model_spec(peer: Peer, name: str, settings: ModelConfig) -> types_pb2.
     if adapter := await asyncio.to_thread(adapter_of, name):
         base = await model_spec(peer, adapter.base, settings)
         is_folder = bool(base.fingerprint)
-        folder = await asyncio.to_thread(with_base, adapter, base.name, is_folder=is_folder)
+        folder = await asyncio.to_thread(
+            with_base, adapter, base.name, is_folder=is_folder, shared=shared
+        )
         key = await asyncio.to_thread(fingerprint, folder)
         spec.name = await upload_model(peer, folder, key)
         spec.fingerprint = hashlib.sha256(f"{key}{base.fingerprint}".encode()).hexdigest()
@@ -54,7 +58,8 @@ async def model_spec(peer: Peer, name: str, settings: ModelConfig) -> types_pb2.
 
 
 async def _policy_spec(peer: Peer, name: str, config: Config) -> types_pb2.ModelSpec:
-    model, spec = config.model, await model_spec(peer, name, config.model)
+    shared = Path(config.run.dir, "cache") if peer.role in TRAINERS else None
+    model, spec = config.model, await model_spec(peer, name, config.model, shared)
     spec.four_bit, spec.sees = model.four_bit, config.data.has_images
     spec.special_tokens.extend(model.special_tokens)
     if model.has_adapter or adapter_of(name):
