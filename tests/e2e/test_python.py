@@ -74,6 +74,24 @@ def test_a_data_set_and_closures_train_as_files_do_and_resume_after_a_callback(c
     assert processes == {os.getpid()}
 
 
+@slow
+def test_a_data_frame_gives_the_rows_that_it_was_made_from(config, tiny, tmp_path):
+    rows = [
+        {"prompt": [{"role": "user", "content": "a"}], "tests": [1, 2], "note": "x"},
+        {"prompt": [{"role": "user", "content": "b"}], "tests": [], "note": None},
+    ]
+    seen = []
+
+    def noting(prompt, response, label, row):
+        seen.append(row)
+        return 0
+
+    frame = datasets.Dataset.from_list(rows).to_pandas()
+    settings = {"model.name": tiny(chat=True), "data.train": frame, "rewards": [noting]}
+    quartet.train(config, tmp_path, settings | {"train.steps": 1})
+    assert all(row in rows for row in seen) and all(row in seen for row in rows)
+
+
 class Curriculum:
     """An environment that asks for more letters as it goes on."""
 
@@ -111,7 +129,8 @@ def test_state_is_as_of_the_checkpoint_when_an_interrupted_run_resumes(config, t
 
     with pytest.raises(ZeroDivisionError, match="callback's own"):
         train(interrupt_after=2)
-    assert train(None) == {step: 24 * step for step in (1, 2, 3, 4)}
+    # The second of these finds the run finished.
+    assert train(None) == train(None) == {step: 24 * step for step in (1, 2, 3, 4)}
 
 
 @slow

@@ -147,6 +147,24 @@ def test_trls_function_may_be_async_log_and_not_apply():
     assert second == {"not_applicable": True, "details": {"mean": 0.25}, "notes": {"parsed": "y"}}
 
 
+def test_a_decorator_need_not_say_what_it_wraps():
+    def doubled(function, log=print):
+        def wrapper(*args, **kwargs):
+            log("called")
+            value = function(*args, **kwargs)
+            return [2 * item for item in value] if isinstance(value, list) else 2 * value
+
+        return wrapper
+
+    functions = [
+        doubled(doubled(lambda completions, level, **kwargs: level)),
+        doubled(lambda prompt, response, label, level: level),
+        doubled(lambda solution_str, ground_truth: len(ground_truth)),
+        doubled(lambda a, b, c: len(a + b + c)),
+    ]
+    assert [call(function, sample())[0]["reward"] for function in functions] == [12, 6, 2, 6]
+
+
 def test_verls_function_gets_its_four_arguments_by_name():
     given = sample(VERL, response="a<s>b", plain_response="ab")
     expected = {"data_source": "gsm8k", "solution_str": "ab", "ground_truth": "18"}

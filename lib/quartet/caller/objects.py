@@ -48,8 +48,9 @@ def _file_reference(loss: Any) -> str:
 
 
 def _data_set(value: Any, key: str) -> Iterable[Any]:
-    if hasattr(value, "columns") and hasattr(value, "to_dict"):
-        return list(value.to_dict("records"))
+    if hasattr(value, "columns") and hasattr(value, "notna"):
+        # pandas has NaN for a missing value of any type.
+        return list(value.astype(object).where(value.notna(), None).to_dict("records"))
     if isinstance(value, Mapping):
         raise InputError(
             f"{key} is a {type(value).__name__} of {', '.join(map(str, list(value)[:4]))}; give "

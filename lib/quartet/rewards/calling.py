@@ -6,15 +6,44 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from quartet.dialects import adapted, dialects
-from quartet.rewards.function import BadCall, Call, Outcome, RewardFunction
+from quartet.rewards.function import (
+    BadCall,
+    Call,
+    Outcome,
+    Parameter,
+    RewardFunction,
+    parameters_of,
+)
 from quartet.rewards.inputs import Inputs, unpacked
 from quartet.rewards.per_sample import PerSample
 
 
+def _known(function: Callable[..., Any], name: str) -> RewardFunction | None:
+    return next(filter(None, (dialect.reward(function, name) for dialect in dialects())), None)
+
+
+def _decorated(function: Callable[..., Any], name: str) -> RewardFunction | None:
+    """Looks inside a `(*args, **kwargs)` wrapper that does not say what it wraps."""
+    kinds = [parameter.kind for parameter in parameters_of(function, name).values()]
+    is_opaque = kinds == [Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD]
+    if not (is_opaque and inspect.isfunction(function)):
+        return None
+    for inner in inspect.getclosurevars(function).nonlocals.values():
+        is_candidate = callable(inner) and inner is not function and not inspect.isbuiltin(inner)
+        if is_candidate and not inspect.isclass(inner):
+            reward = _decorated(inner, name) or _known(inner, name)
+            if not reward and "response" in parameters_of(inner, name):
+                reward = PerSample(inner, name)
+            if reward:
+                reward.function = function
+                return reward
+    return None
+
+
 def reward_function(function: Callable[..., Any], name: str) -> RewardFunction:
     """Tells from its parameters how to call the function. Raises InputError if nothing could."""
-    known = (dialect.reward(function, name) for dialect in dialects())
-    return next(filter(None, known), None) or PerSample(adapted(function, name), name)
+    reward = _decorated(function, name) or _known(function, name)
+    return reward or PerSample(adapted(function, name), name)
 
 
 def score(

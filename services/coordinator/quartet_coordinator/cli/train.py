@@ -22,7 +22,7 @@ from quartet_coordinator.storage.checkpoints import RunState
 from quartet_coordinator.storage.code import code_digests, have_changed
 from quartet_coordinator.storage.folder import RunFolder
 from quartet_coordinator.storage.uploader import Uploader
-from quartet_coordinator.training.callbacks import is_stopped_by_callback
+from quartet_coordinator.training.callbacks import is_stopped_by_callback, restore_callers_state
 from quartet_coordinator.training.run import run_training
 from quartet_coordinator.training.stop import StopRequest
 
@@ -113,6 +113,7 @@ def _train(run: Prepared) -> None:
         if preflight.is_done(start):
             if changed:
                 provenance.record(folder, start.step, origin)
+            restore_callers_state(start.user_state)
             say(f"The run has already taken its {start.step} steps. Raise train.steps to go on.")
         else:
             # The trackers and the report are finished after the event loop has ended.

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from quartet.caller.link import caller_of
 from quartet.errors import InputError
 from quartet_coordinator.data.columnar import columnar_rows
@@ -15,16 +17,26 @@ from quartet_coordinator.types import Numbered
 _readers = itertools.count()
 
 
+def with_lists(value: Any) -> Any:
+    """Turns the arrays in a row into lists. pandas reads a Parquet file's lists as arrays."""
+    value = value.tolist() if isinstance(value, np.ndarray) else value
+    value = sorted(value, key=repr) if isinstance(value, set | frozenset) else value
+    if isinstance(value, dict):
+        return {key: with_lists(part) for key, part in value.items()}
+    return list(map(with_lists, value)) if isinstance(value, list | tuple) else value
+
+
 def _checked(record: Any, where: str) -> dict[str, Any]:
     if not (isinstance(record, dict) and all(isinstance(key, str) for key in record)):
         raise InputError(f"{where}: each row must be a dict with text as keys, not {record!r:.60}")
     try:
-        json.dumps(record, ensure_ascii=False, default=lambda _: None).encode()
+        plain: dict[str, Any] = with_lists(record)
+        json.dumps(plain, ensure_ascii=False, default=lambda _: None).encode()
     except UnicodeEncodeError:
         raise InputError(f"{where}: a string holds half of a surrogate pair") from None
     except (RecursionError, TypeError, ValueError) as error:
         raise InputError(f"{where}: JSON cannot hold it ({error})") from None
-    return record
+    return plain
 
 
 def caller_rows(reference: str) -> Iterator[Numbered]:

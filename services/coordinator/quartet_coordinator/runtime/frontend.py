@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
 from pydantic import ValidationError
 
 from quartet.client.api import PromptInput
@@ -19,6 +18,7 @@ from quartet.v1 import reward_pb2, trainer_pb2
 from quartet_coordinator.algorithms.policy_loss import policy_loss
 from quartet_coordinator.cluster.requests import export_request
 from quartet_coordinator.data import readers
+from quartet_coordinator.data.from_caller import with_lists
 from quartet_coordinator.data.reward_templates import RewardTemplates
 from quartet_coordinator.data.rows import ReadOptions, Row, Skip
 from quartet_coordinator.data.tokens import Encoder
@@ -35,19 +35,11 @@ T = TypeVar("T")
 _MOST_SAMPLES = 1 << 20
 
 
-def _with_lists(value: Any) -> Any:
-    """Turns the arrays in a row into lists. pandas reads a Parquet file's lists as arrays."""
-    value = value.tolist() if isinstance(value, np.ndarray) else value
-    if isinstance(value, dict):
-        return {key: _with_lists(part) for key, part in value.items()}
-    return list(map(_with_lists, value)) if isinstance(value, list | tuple) else value
-
-
 def _read_each(name: str, items: Sequence[Any], read: Callable[[int, Any], T]) -> list[T]:
     results = []
     for index, item in enumerate(items):
         try:
-            results.append(read(index, _with_lists(item)))
+            results.append(read(index, with_lists(item)))
         except Skip as skip:
             raise InputError(f"{name}[{index}] cannot be used: it has {skip}") from None
         except (BadRow, InputError) as error:

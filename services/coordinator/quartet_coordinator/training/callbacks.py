@@ -20,6 +20,12 @@ def is_stopped_by_callback() -> bool:
     return bool(Caller.current and Caller.current.has_stopped_the_run)
 
 
+def restore_callers_state(texts: Mapping[str, str]) -> None:
+    """A run that has nothing left to do still leaves the caller's objects as it ended."""
+    if Caller.current:
+        Caller.current.call("restore_state", texts=texts)
+
+
 class UserState:
     """It is the state of the caller's objects and of the environments, as texts by name."""
 

@@ -174,7 +174,8 @@ class _Run:
             )
         with span("finish"):
             await checkpointer.export()
-            if samples:
+            # A branch's first samples are its parent's, which other rewards may have scored.
+            if samples and not self.preflight.config.run.branch_from:
                 schedule, journal = self.preflight.schedule, state.recorder.journal
                 await show_before_and_after(schedule, journal, hooks.evaluator, state.step)
 
