@@ -19,6 +19,7 @@ from quartet.rewards.function import (
 from quartet.rewards.inputs import Inputs
 
 _GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+_SYSTEM = ("system", "developer")
 _NOT_COLUMNS = ("prompt", "completion")
 
 
@@ -43,6 +44,16 @@ def _prompt(sample: Inputs, row: Inputs) -> Any:
     if isinstance(given := row.get("prompt"), str | list):
         return given
     return sample["messages"] if sample["is_chat"] else sample["prompt"]
+
+
+def _completion(sample: Inputs, prompt: Any) -> Any:
+    """In an environment, it has all the turns after the prompt."""
+    if isinstance(prompt, str):
+        return sample["plain_response"]
+    asked = sum(turn.get("role") not in _SYSTEM for turn in prompt if isinstance(turn, dict))
+    later = [turn for turn in sample["messages"] if turn["role"] not in _SYSTEM][asked:]
+    has_answered = later and later[0]["role"] == "assistant" and later[-1]["role"] != "assistant"
+    return [*(later if has_answered else []), sample["response_message"]]
 
 
 def _reward(value: object) -> float | None:
@@ -75,6 +86,7 @@ class TrlReward(RewardFunction):
 
         if "completion_ids" in self.required and not any(s["token_ids"] for s in samples):
             raise BadCall("it takes completion_ids, and here no policy's tokenizer could give them")
+        step, steps = samples[0]["progress"]
         rows = [self.row_of(sample, "prompt") for sample in samples]
         prompts = list(map(_prompt, samples, rows))
         names = dict.fromkeys(name for row in rows for name in row)
@@ -85,14 +97,10 @@ class TrlReward(RewardFunction):
         }
         kwargs |= {
             "prompts": prompts,
-            "completions": [
-                sample["plain_response"]
-                if isinstance(prompt, str)
-                else [sample["response_message"]]
-                for sample, prompt in zip(samples, prompts, strict=True)
-            ],
+            "completions": list(map(_completion, samples, prompts)),
             "completion_ids": [sample["token_ids"] for sample in samples],
-            "trainer_state": TrainerState(*samples[0]["progress"]),
+            # Outside a run there are no steps, but a function may divide by their number.
+            "trainer_state": TrainerState(step, steps or 1),
             "log_extra": log_extra,
             "log_metric": lambda name, value: log_extra(name, [float(value)] * len(samples)),
         }

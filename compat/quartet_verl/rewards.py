@@ -27,11 +27,11 @@ class _ExtraInfo(dict[str, Any]):
 
 def _arguments(sample: Inputs, row: Inputs) -> tuple[Any, ...]:
     table, extra = row.get("reward_model"), row.get("extra_info") or {}
-    has_truth = isinstance(table, Mapping) and table.get("ground_truth") is not None
+    truth = table.get("ground_truth") if isinstance(table, Mapping) else None
     return (
         row.get("data_source"),
         sample["plain_response"],
-        table["ground_truth"] if has_truth else sample["label"],
+        sample["label"] if truth is None else truth,
         _ExtraInfo(extra) if isinstance(extra, Mapping) else extra,
     )
 

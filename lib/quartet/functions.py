@@ -16,6 +16,10 @@ from quartet.errors import InputError, summary
 from quartet.local_imports import local_sources
 from quartet.v1 import types_pb2
 
+_PACKAGE_ADVICE = (
+    "for a function in a package, write `from PACKAGE.MODULE import NAME` in a file that can "
+    "import the package, and name that file"
+)
 # This process has imported users' files from these folders.
 _user_folders: list[Path] = []
 
@@ -62,7 +66,8 @@ class FunctionFile:
         try:
             return cls(Path(file).resolve(), name, Path(file).read_bytes())
         except OSError as error:
-            raise InputError(f"cannot read {file}: {error.strerror}") from error
+            advice = f"; {_PACKAGE_ADVICE}" if not file.endswith(".py") and "/" not in file else ""
+            raise InputError(f"cannot read {file}: {error.strerror}{advice}") from error
 
     @property
     def sha256(self) -> str:
@@ -91,7 +96,9 @@ class FunctionFile:
                 exec(compile(self.source, self.path, "exec"), module.__dict__)
             except (Exception, SystemExit) as error:
                 del sys.modules[name]
-                raise InputError(f"importing {self.path} raised {self.describe(error)}") from error
+                advice = f"; {_PACKAGE_ADVICE}" if "no known parent package" in str(error) else ""
+                cause = self.describe(error) + advice
+                raise InputError(f"importing {self.path} raised {cause}") from error
         return sys.modules[name]
 
     def imported_neighbours(self) -> dict[str, str]:
@@ -127,25 +134,31 @@ class Registry:
 
     def __init__(self, references: Iterable[str]) -> None:
         files = map(FunctionFile.read, references)
-        self._files = {(file.name, file.sha256): file for file in files}
-        self._messages = {key: file.message for key, file in self._files.items()}
+        self._files = [(file, file.message) for file in dict.fromkeys(files)]
 
     @property
     def messages(self) -> list[types_pb2.Function]:
-        return list(self._messages.values())
+        return [message for _, message in self._files]
 
     def names_in(self, file: FunctionFile) -> list[str]:
-        return [other.name for other in self._files.values() if other.path == file.path]
+        return [other.name for other, _ in self._files if other.path == file.path]
 
     def __getitem__(self, function: types_pb2.Function) -> FunctionFile:
-        if (key := (function.name, function.sha256)) not in self._files:
+        # Equal files in two folders may differ in what they import.
+        alike = [
+            (differing_imports(ours, function), file)
+            for file, ours in self._files
+            if (ours.name, ours.sha256) == (function.name, function.sha256)
+        ]
+        if not alike:
             raise InputError(
                 f"the function {function.name} is not registered, or its file has changed; "
                 f"start the service with --function FILE.py:{function.name}"
             )
-        if paths := differing_imports(self._messages[key], function):
+        paths, file = min(alike, key=lambda pair: len(pair[0]))
+        if paths:
             raise InputError(
                 f"the function {function.name} imports {', '.join(paths)}, and the service was "
                 "started with another version; restart it with the current files"
             )
-        return self._files[key]
+        return file

@@ -53,8 +53,8 @@ def test_the_trl_script_is_one_that_trl_runs(tmp_path):
 def test_the_trl_page_can_be_followed(tmp_path):
     project, _, with_quartet = blocks(TRL_PAGE, "python")
     (tmp_path / "train.py").write_text(project + with_quartet)
-    assert shell("python train.py", tmp_path).rstrip().endswith("runs/sums/model")
-    run, names = tmp_path / "runs/sums", {}
+    assert shell("python train.py", tmp_path).rstrip().endswith("runs/ported/model")
+    run, names = tmp_path / "runs/ported", {}
     exec(project, names)
     rows = {row["prompt"][0]["content"]: row for row in names["dataset"]}
     samples = read_lines(run / "samples.jsonl")

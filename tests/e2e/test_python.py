@@ -183,6 +183,48 @@ def test_async_functions_estimators_and_edits(config, tmp_path):
 
 
 @slow
+def test_a_semaphore_serves_rewards_and_environments_of_several_runs(config, tmp_path):
+    limit = asyncio.Semaphore(2)
+
+    async def judge(prompt, response, label):
+        async with limit:
+            await asyncio.sleep(0.01)
+        return len(response)
+
+    async def game(episode):
+        await judge("", await episode.chat().send(episode.prompt), None)
+
+    settings = {"rewards": [judge], "environment.function": game}
+    for steps in (1, 2):
+        run = quartet.train(config, tmp_path, settings | {"train.steps": steps})
+    assert [row["dropped_episodes"] for row in run.metrics] == [0, 0]
+
+
+@slow
+def test_stages_and_runs_with_other_rewards(config, tmp_path, capsys):
+    events, kept = [], {"n": 1}
+    config["data"]["eval"] = PROMPTS[:3]
+    config["train"]["steps"] = 1
+    config["stages"] = {"one": {}, "two": {"rewards": [rewards.variety]}, "three": {}}
+
+    def note(event):
+        events.append(event.stage)
+        if (event.stage, event.kind) == ("two", "step"):
+            event.stop()
+
+    quartet.train(config, tmp_path, callbacks=[note], state={"kept": kept})
+    assert list(dict.fromkeys(events)) == ["one", "two"]
+    assert "before the stage three" in capsys.readouterr().out
+    quartet.train(config, tmp_path, {"stages.two.train.steps": 2}, state={"new": {}})
+    shown = capsys.readouterr().out
+    assert "state of kept, but nothing" in shown and "no state of new" in shown
+    one, two, three = (tmp_path / name for name in config["stages"])
+    assert command("compare", one, two, three).count("it has other rewards") == 1
+    assert "have other rewards" in command("compare", one, two, "--gate=main", status=1)
+    command("compare", one, three, "--gate=main")
+
+
+@slow
 def test_a_callable_that_raises_or_hangs_is_never_a_score(config, tmp_path):
     def broken(prompt, response, label):
         return {}["answer"]

@@ -103,6 +103,10 @@ def test_episodes_to_which_nothing_applies_are_left_out_and_counted(project):
     assert not any(row["dropped_episodes"] for row in project.metrics)
     assert project.metrics[-1]["eval/ungraded"] == 0
     assert "2 episodes have no reward that applies" in project.stdout
+    write_lines(project.home / "given.jsonl", [row | {"response": "abc"} for row in ROWS])
+    arguments = "--data=given.jsonl", "--responses=given.jsonl", "--reward=f.py:only_first"
+    shown = command("eval", "--suite=reward", *arguments, "--out=o.json", cwd=project.home)
+    assert "3.0000" in shown and "2 responses have no reward that applies" in shown
     write_lines(project.home / "prompts.jsonl", ROWS[1:])
     assert "no reward applies" in project.train(settings[0], "run.dir=none", status=1).stderr
 

@@ -5,6 +5,7 @@ import io
 import json
 import math
 import random
+from collections import Counter, defaultdict, deque
 from pathlib import Path
 
 import datasets
@@ -41,6 +42,21 @@ def test_state_comes_back_with_its_types(kept):
     assert restored == kept and list(restored) == list(kept)
 
 
+def test_collections_keep_their_behaviour():
+    kept = {"a": defaultdict(list, x=[1]), "b": Counter("aab"), "c": deque([1, (2,)], maxlen=2)}
+    restored, counts = {}, Counter(stale=1)
+    state.restore({"x": restored, "n": counts}, state.saved({"x": kept, "n": Counter(a=2)}))
+    assert repr(restored) == repr(kept) and counts == {"a": 2}
+    with pytest.raises(quartet.InputError, match="holds a defaultdict of <lambda>"):
+        state.saved({"x": {"a": defaultdict(lambda: 3)}})
+
+
+def test_state_is_found_behind_a_method_and_a_partial():
+    kept = type("Kept", (), dict.fromkeys(["state_dict", "load_state_dict"], lambda self: {}))()
+    assert state.holder_of(functools.partial(kept.state_dict)) is kept
+    assert state.holder_of(functools.partial(len)) is None
+
+
 def test_a_random_generator_and_numpys_numbers_can_be_kept():
     generator, restored = random.Random(3), {}
     kept = {"random": generator.getstate(), "best": -math.inf, "mean": np.float32(0.5)}
@@ -54,12 +70,13 @@ def test_objects_become_references_and_the_rest_plain_values():
     one, other = (lambda completions: []), (lambda completions: [])
     config = {
         "data": {"train": rows, "blend": ({"train": Path("b.jsonl"), "weight": np.float64(2)},)},
-        "rewards": [one, {"function": other}, functools.partial(rewards.letters)],
+        "rewards": [one, {"function": other}, functools.partial(rewards.letters), "org/model"],
         "eval.rewards.0.function": one,
     }
     assert objects.plain(config) == {
         "data": {"train": "python:data.train", "blend": [{"train": "b.jsonl", "weight": 2}]},
-        "rewards": [{"function": f"python:{n}"} for n in ("lambda", "lambda_2", "letters")],
+        "rewards": [{"function": f"python:{n}"} for n in ("lambda", "lambda_2", "letters")]
+        + [{"model": "org/model"}],
         "eval.rewards.0.function": "python:lambda",
     }
     assert objects.functions["python:lambda_2"] is other
@@ -103,6 +120,7 @@ def digests(source):
         "class A:\n def part(self): return 1\n def __call__(self): ...\nf = A()",
         "class A:\n def part(self): return 1\n def score(self): ...\nf = A().score",
         "f = functools.partial(lambda a, b: 1, 2)",
+        "f = functools.partial(max, key=1)",
         "@functools.cache\ndef f(): return 1",
     ],
 )

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quartet.errors import InputError
-from quartet.functions import FunctionFile
+from quartet.functions import FunctionFile, Registry
 from quartet.v1.reward_pb2 import Sample
 from quartet_coordinator.scoring import scorers as scoring
 from quartet_coordinator.settings.rewards import RewardConfig
@@ -61,6 +61,16 @@ def write(tmp_path):
 def noted(tmp_path):
     """The ids of the processes that noted an event."""
     return lambda event: list(map(int, (tmp_path / event).read_text().split()))
+
+
+def test_equal_files_with_other_neighbours_are_two_functions(tmp_path):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "f.py").write_text("from utils import score")
+        (tmp_path / name / "utils.py").write_text(f"score = {name!r}")
+    references = [f"{tmp_path}/{name}/f.py:score" for name in "ab"]
+    for file in map(FunctionFile.read, references):
+        assert Registry(references)[file.message] == file
 
 
 async def scores(scorer, responses, timeout=60):

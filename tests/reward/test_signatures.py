@@ -214,6 +214,20 @@ def test_a_signature_that_the_data_does_not_meet_is_refused(function, message):
         data.check("f", reward.inputs, reward.columns)
 
 
+def test_held_out_data_needs_the_columns_too():
+    data = ScoredData(["a"], False, 1, eval_columns=["b"], watched=["watcher"])
+    data.check("watcher", ["row"], ["b"])
+    for name, setting in (("a", "data.eval"), ("b", "data.train")):
+        with pytest.raises(InputError, match=f"not a column of {setting}"):
+            data.check("f", ["row"], [name])
+
+
+def test_in_an_environment_trls_completion_has_every_turn_after_the_prompt():
+    turns = [{"role": role, "content": "x"} for role in ("system", "user", "assistant", "tool")]
+    seen = received("completions", sample({"prompt": turns[1:2]}, messages=turns), returns="[0]")
+    assert seen["completions"] == [[*turns[2:], {"role": "assistant", "content": "R"}]]
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [

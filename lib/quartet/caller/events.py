@@ -16,6 +16,7 @@ class Event:
     metrics: Mapping[str, float] = field(default_factory=dict)
     checkpoint: Path | None = None  # its folder
     alert: Mapping[str, Any] | None = None  # as in `alerts.jsonl`
+    stage: str = ""  # its name, if the config has stages
     stops: bool = field(default=False, repr=False)
 
     def stop(self) -> None:

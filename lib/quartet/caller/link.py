@@ -37,7 +37,7 @@ class Caller:
         self._descriptors.set_inheritable(False)
         self.request: Request = pipe.receive(connection)
         self._calls = Calls(connection, _ENDED)
-        self.has_stopped_the_run = False
+        self.stage, self.has_stopped_the_run = "", False
 
     def call(self, method: str, **arguments: object) -> Any:
         return self._calls.call(method, arguments).result()

@@ -47,6 +47,13 @@ def _file_reference(loss: Any) -> str:
     )
 
 
+def without_none(table: Any) -> Any:
+    """In a whole config, None is a key that is not set. Free-form tables cannot hold it either."""
+    if type(table) is not dict:
+        return table
+    return {key: without_none(value) for key, value in table.items() if value is not None}
+
+
 def _data_set(value: Any, key: str) -> Iterable[Any]:
     if hasattr(value, "columns") and hasattr(value, "notna"):
         # pandas has NaN for a missing value of any type.
@@ -72,6 +79,8 @@ class Objects:
     def plain(self, value: Any, key: str = "") -> Any:
         """Returns what TOML could hold. `key` is the value's dotted key, with list indices."""
         kind = re.sub(r"\.\d+(?=\.|$)", "", key)
+        if isinstance(value, str | os.PathLike) and re.search(r"(^|\.)rewards\.\d+$", key):
+            return {"function" if ".py:" in str(value) else "model": os.fspath(value)}
         if isinstance(value, str | os.PathLike):
             return os.fspath(value)
         if value is None:

@@ -1,8 +1,7 @@
 """Answering a run's calls in the caller's process.
 
 Plain functions and callbacks run on the thread that called `quartet.train`, as they would in the
-user's script. Async functions share an event loop on another thread, since a notebook's own loop
-is waiting for the cell to end.
+user's script.
 """
 
 import asyncio
@@ -10,7 +9,6 @@ import contextlib
 import inspect
 import itertools
 import socket
-import threading
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -19,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from quartet.caller import state
+from quartet.caller import event_loop, state
 from quartet.caller.events import Callback, Event
 from quartet.caller.objects import Objects, name_of
 from quartet.caller.rows import pieces
@@ -38,11 +36,6 @@ async def _gathered(results: Sequence[Any]) -> list[Outcome]:
     return list(itertools.chain(*await asyncio.gather(*map(awaited, results))))
 
 
-async def _until_cancelled(stopped: Future[None], started: Future[Any]) -> None:
-    started.set_result(asyncio.get_running_loop())
-    await asyncio.wrap_future(stopped)
-
-
 class Methods:
     """These are what the run may call."""
 
@@ -56,6 +49,7 @@ class Methods:
         self._objects, self._callbacks, self._holders = objects, callbacks, holders
         self._descriptors = descriptors
         self._scorers: dict[str, CallableScorer] = {}
+        self._workers: list[Future[None]] = []  # The loop alone would not keep them alive.
         self._readers: dict[int, Iterator[object]] = {}
         self.last_error: BaseException | None = None  # from any of the user's code
         self.callback_error: Exception | None = None
@@ -98,23 +92,23 @@ class Methods:
         state.restore(self._holders, texts)
 
     def start_worker(self, references: list[str]) -> None:
-        """Runs episodes on a new thread, until the run closes the socket that it has just sent."""
+        """Runs episodes until the run closes the socket that it has just sent."""
         link, shared = socket.recv_fds(self._descriptors, 1, 2)[1]
-        serving = worker.serve(link, shared, references, self._objects.functions)
-        threading.Thread(target=asyncio.run, args=[serving], daemon=True).start()
+        event_loop.replace_if_blocked()
+        self._workers.append(
+            event_loop.start(worker.serve(link, shared, references, self._objects.functions))
+        )
 
 
 class Server:
     def __init__(self, channel: Channel, methods: Methods) -> None:
         self._channel, self._methods = channel, methods
-        self._stopped, self._loop = Future[None](), Future[asyncio.AbstractEventLoop]()
         self._awaited: dict[int, Future[Any]] = {}
         self._cancelled: set[int] = set()
-        waiting = _until_cancelled(self._stopped, self._loop)
-        threading.Thread(target=asyncio.run, args=[waiting], daemon=True).start()
 
     def close(self) -> None:
-        self._stopped.set_result(None)
+        for awaited in list(self._awaited.values()):
+            awaited.cancel()
 
     def listen(self, post: Callable[[Callable[[], None]], None]) -> None:
         """Hands each call to `post`, until the run has ended. Run this on a thread of its own."""
@@ -132,9 +126,7 @@ class Server:
         try:
             result = getattr(self._methods, method)(**arguments)
             if inspect.isawaitable(result):
-                replying = self._reply_when_done(number, result)
-                loop = self._loop.result()
-                self._awaited[number] = asyncio.run_coroutine_threadsafe(replying, loop)
+                self._awaited[number] = event_loop.start(self._reply_when_done(number, result))
             else:
                 self._channel.send((number, result))
         except KeyboardInterrupt:

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType, FunctionType
 
+from quartet.caller.objects import name_of
+
 _INSTALLED = {"site-packages", "dist-packages"}
 
 
@@ -51,7 +53,8 @@ def _functions_of(value: object) -> list[object]:
 
 
 def source_digests(root: object) -> dict[str, str]:
-    """Covers the callable, and the user's functions that it names or has captured.
+    """Covers the callable, the user's functions that it names or has captured, and the numbers
+    and texts that a partial binds.
 
     Other captured values and globals are left out, since they may change as the run goes on.
     """
@@ -61,6 +64,10 @@ def source_digests(root: object) -> dict[str, str]:
         if id(value := pending.pop()) in seen:
             continue
         seen[id(value)] = value
+        if isinstance(value, functools.partial):
+            bound = [*enumerate(value.args), *value.keywords.items()]
+            constants = [pair for pair in bound if isinstance(pair[1], str | int | float | None)]
+            texts.setdefault(f"what is bound to {name_of(value)}", set()).add(repr(constants))
         if not isinstance(value, FunctionType):
             pending += filter(callable, _functions_of(value))
             continue

@@ -10,17 +10,18 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from functools import partial
+from pathlib import Path
 from queue import SimpleQueue
 from typing import IO, Any
 
 from quartet.caller.events import Callback
 from quartet.caller.link import Request
-from quartet.caller.objects import Objects, name_of
+from quartet.caller.objects import Objects, name_of, without_none
 from quartet.caller.progress import Progress
 from quartet.caller.references import PREFIX
 from quartet.caller.server import Methods, Server
 from quartet.caller.source import source_digests
-from quartet.caller.state import has_state, saved
+from quartet.caller.state import has_state, holder_of, saved
 from quartet.client import pipe
 from quartet.client.calls import Channel
 from quartet.environment.worker import hosting_episodes
@@ -45,8 +46,8 @@ def _holders(
             )
     holders: dict[str, Any] = {str(name): holder for name, holder in state.items()}
     for function in [*objects.functions.values(), *callbacks]:
-        holder = getattr(function, "__self__", function)
-        if has_state(holder) and not any(holder is other for other in holders.values()):
+        holder = holder_of(function)
+        if holder is not None and not any(holder is other for other in holders.values()):
             name = type(holder).__name__
             earlier = sum(other.partition(" ")[0] == name for other in holders)
             holders[f"{name} {earlier + 1}" if earlier else name] = holder
@@ -100,6 +101,7 @@ def _run(request: Request, make_methods: Callable[[socket.socket], Methods]) -> 
         # A process group of its own keeps Ctrl-C away until it is passed on.
         process = subprocess.Popen(
             command,
+            env=pipe.child_environment(),
             stdin=theirs.fileno(),
             stdout=subprocess.PIPE,
             stderr=errors,
@@ -151,7 +153,7 @@ def train(
         raise InputError(f"config must be a TOML file or a dict, not a {type(config).__name__}")
     # These go first, so that a function that replaces one of the same name keeps that name.
     changes = objects.plain({**settings, "run.dir": folder})
-    tables = objects.plain(config)
+    tables = objects.plain(without_none(config))
     holders = _holders(objects, callbacks, state)
     request = Request(
         tables,
@@ -169,4 +171,4 @@ def train(
             raise InputError(f"the environment {name} must be an `async def` that takes an episode")
     with hosting_episodes() if objects.environments else contextlib.nullcontext():
         _run(request, partial(Methods, objects, callbacks, holders))
-    return Run(folder)
+    return Run(Path(folder).expanduser().absolute())

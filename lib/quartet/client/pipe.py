@@ -11,6 +11,7 @@ import pickle
 import socket
 import struct
 import sys
+import tempfile
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -54,6 +55,12 @@ class _Pickler(pickle.Pickler):
         if package in sys.stdlib_module_names:
             return NotImplemented
         raise InputError(f"a {type(value).__name__} cannot go here; give lists and dicts")
+
+
+def child_environment() -> dict[str, str]:
+    """Leaves out the cache folder that torch sets on import, since any user could write there."""
+    torchs = ("TORCHINDUCTOR_CACHE_DIR", os.path.join(tempfile.gettempdir(), "torchinductor_"))  # noqa: PTH118
+    return {k: v for k, v in os.environ.items() if not (k == torchs[0] and v.startswith(torchs[1]))}
 
 
 def _same(value: object) -> object:

@@ -33,7 +33,11 @@ class _Connection(Calls):
         with theirs:
             # Its own process group keeps Ctrl-C away, and its lines go to standard error.
             self._process = subprocess.Popen(
-                command, stdin=theirs.fileno(), stdout=2, process_group=0
+                command,
+                env=pipe.child_environment(),
+                stdin=theirs.fileno(),
+                stdout=2,
+                process_group=0,
             )
         super().__init__(ours, "the session has ended", self._process.wait)
 

@@ -42,6 +42,8 @@ _MOST_MESSAGE_BYTES = 16 << 20
 _USUAL_LINE_BYTES = 32 << 20
 _MOST_THREADS = 4096
 _episode = contextvars.ContextVar("episode", default=0)
+# This is the shared memory of the worker that a task belongs to. In a caller, several share a loop.
+_memory = contextvars.ContextVar("memory", default=memoryview(bytearray(SHARED_BYTES)).cast("q"))  # noqa: B039
 
 
 def as_lines(messages: Sequence[str]) -> Iterator[bytes]:
@@ -59,11 +61,12 @@ class _Watched(Coroutine[Any, Any, Any]):
 
     steps = 0
 
-    def __init__(self, inner: Any, running: memoryview) -> None:
-        self.inner, self._running = inner, running
+    def __init__(self, inner: Any) -> None:
+        self.inner = inner
 
     def _step(self, method: Callable[..., Any], *arguments: Any) -> Any:
-        self._running[0] = _episode.get()
+        running = _memory.get()
+        running[0] = _episode.get()
         _Watched.steps += 1
         try:
             return method(*arguments)
@@ -71,7 +74,7 @@ class _Watched(Coroutine[Any, Any, Any]):
             # asyncio would let these end the loop.
             raise RuntimeError(f"the episode raised {error!r}") from error
         finally:
-            self._running[0] = 0
+            running[0] = 0
 
     def send(self, value: Any) -> Any:
         return self._step(self.inner.send, value)
@@ -128,7 +131,7 @@ class _Worker:
                 self._functions[reference] = function = file.load()
                 if not is_async(function):
                     raise InputError(f"{reference} must be an `async def` that takes an episode")
-                if state.has_state(holder := getattr(function, "__self__", function)):
+                if (holder := state.holder_of(function)) is not None:
                     self._holders[f"{file.path.name}:{file.name}"] = holder
         except InputError as error:
             traceback.print_exc()
@@ -196,6 +199,10 @@ class _Worker:
             for call in self._calls.pop(key).values():
                 call.cancel()
 
+    def cancel(self) -> None:
+        for task in self._tasks.values():
+            task.cancel()
+
     def _beat(self) -> None:
         self._shared[1] += 1
         self._beating = bool(self._tasks)
@@ -235,10 +242,11 @@ async def serve(
     loop = asyncio.get_running_loop()
     running = memoryview(mmap.mmap(shared, SHARED_BYTES)).cast("q")
     os.close(shared)
+    _memory.set(running)
     # Tools that block each get a thread, however many episodes there are.
     loop.set_default_executor(ThreadPoolExecutor(_MOST_THREADS))
     loop.set_task_factory(
-        lambda loop, inner, **options: asyncio.Task(_Watched(inner, running), loop=loop, **options)
+        lambda loop, inner, **options: asyncio.Task(_Watched(inner), loop=loop, **options)
     )
     os.set_inheritable(link, False)
     reader, writer = await asyncio.open_connection(
@@ -250,6 +258,7 @@ async def serve(
         while (line := await reader.readline()).endswith(b"\n"):
             for message in json.loads(line):
                 worker.handle(message)
+    worker.cancel()
 
 
 @contextlib.contextmanager

@@ -29,6 +29,8 @@ class PerSample(RewardFunction):
             leading, self._positions = [], 0
         elif Parameter.VAR_POSITIONAL in kinds.values():
             self._positions = 3
+            # A bare `(*args, **kwargs)` is a wrapper, and what it wraps may take no columns.
+            self.takes_any_keyword &= bool(self.parameters)
         self._leading = leading
         self._named = [n for n in self.parameters if n not in leading]
         has_response = "response" in self.parameters or self._positions == 3

@@ -12,6 +12,7 @@ from quartet_coordinator.console import printable, say, table
 from quartet_coordinator.metrics.results import Change, Result
 from quartet_coordinator.storage.folder import RunFolder
 from quartet_coordinator.storage.journal import read_lines
+from quartet_coordinator.storage.provenance import read_entries
 from quartet_coordinator.storage.sweep_folder import runs_in
 
 _HEADINGS = ("before", "after", "change", "95% interval", "prompts up/down", "")
@@ -20,6 +21,7 @@ _ONLINE_METRICS = {"reward/mean": "reward", "kl": "KL", "teacher_kl": "teacher K
 _OFFLINE_METRICS = {"loss": "loss", "accuracy": "accuracy"}
 # Beyond this share of missing or ungraded responses, a metric is no evidence.
 _MOST_MISSING = 0.05
+_OTHER_REWARDS = "other rewards"
 
 
 def _read(path: Path) -> tuple[dict[str, Result], int]:
@@ -48,6 +50,29 @@ def _results(path: Path) -> dict[str, Result]:
     if step:
         say(f"{path} is taken at step {step}")
     return results
+
+
+def _grading(path: Path) -> tuple[object, object] | None:
+    """Returns a run's scorers with their weights, and the digests of their code."""
+    with contextlib.suppress(InputError, IndexError):
+        config, entry = RunFolder(path).stored_config(), read_entries(RunFolder(path))[-1]
+        kinds = [(r.function or r.model or "", r.rule, r.label, r.rubric) for r in config.rewards]
+        names = [(Path(source).name, *rest) for source, *rest in kinds]
+        weights, code = [reward.weight for reward in config.rewards], entry.get("code", {})
+        functions = [*(r.function for r in config.rewards), *config.environments]
+        digests = [sorted(code[name].values()) for name in functions if name in code]
+        return (names, weights, [Path(name).name for name in config.environments]), digests
+    return None
+
+
+def _other_rewards(first: Path, other: Path) -> str:
+    """Says how two runs' rewards differ. If they do, their `reward` metrics are not alike."""
+    one, two = _grading(first), _grading(other)
+    if not (one and two):
+        return ""
+    if one[0] != two[0]:
+        return _OTHER_REWARDS
+    return "other code for its rewards" if one[1] and two[1] and one[1] != two[1] else ""
 
 
 def _show(suite: str, changes: Mapping[str, Change]) -> None:
@@ -85,20 +110,25 @@ def compare(before: Path, after: Path, gated: Sequence[str], tolerance: float) -
     old, new = _results(before), _results(after)
     if not old.keys() & new.keys():
         raise InputError(f"{before} has {', '.join(old)}, but {after} has {', '.join(new)}")
-    faults, unused = [], set(gated)
+    faults, unused, differs = [], set(gated), _other_rewards(before, after)
     for suite, result in old.items():
         changes = result.changes(new[suite]) if suite in new else {}
         _show(suite, changes)
         for side, evaluation in (("before", result), ("after", new.get(suite))):
             for caveat in evaluation.caveats() if evaluation else ():
                 say(f"{side}: {caveat}")
+        if differs and "reward" in changes:
+            say(f"after: it has {differs}, so a change in `reward` need not be the model's")
         for given in gated:
             name = result.main if given == "main" else given.removeprefix("-")
             if name in result.intervals:
                 unused.discard(given)
                 is_cost = given.startswith("-") or name in result.costs
                 change = changes.get(name)
-                if fault := _fault(result, new.get(suite), name, change, is_cost, tolerance):
+                fault = _fault(result, new.get(suite), name, change, is_cost, tolerance)
+                if name == "reward" and differs == _OTHER_REWARDS:
+                    fault = "cannot be compared, since the runs have other rewards"
+                if fault:
                     faults.append(f"{name} of {suite} {fault}")
     if unused:
         raise InputError(f"{before} has no metric {min(unused)}")
@@ -142,8 +172,11 @@ def show_runs(paths: Sequence[Path]) -> None:
         row |= {} if path.is_file() else _training_cells(path)
         if step and str(step) != row["steps"]:
             notes.append(f"{name}: its last evaluation is from step {step}.")
+        if differs := _other_rewards(absolute[0], path):
+            notes.append(f"{name}: it has {differs} than the first, so its reward is not compared.")
         for suite, result in results.items():
-            row |= _evaluation_cells(result, firsts.get(suite))
+            is_paired = not (differs and result.main == "reward")
+            row |= _evaluation_cells(result, firsts.get(suite) if is_paired else None)
             firsts.setdefault(suite, result)
             notes += [f"{name}: {caveat}" for caveat in result.caveats()]
         rows.append(row)

@@ -50,4 +50,7 @@ def score(
     Job(config, out, read, "score").run(start, {"reward"}, accept_code_changes=accept_code_changes)
     with out.open("rb") as lines:
         if failed := sum(json.loads(line)["score"] is None for line in lines):
-            say(f"{failed} of them could not be scored, and have a score of null", sys.stderr)
+            say(
+                f"{failed} of them are null: they could not be scored, or no reward applies",
+                sys.stderr,
+            )

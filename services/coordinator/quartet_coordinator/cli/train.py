@@ -22,7 +22,11 @@ from quartet_coordinator.storage.checkpoints import RunState
 from quartet_coordinator.storage.code import code_digests, have_changed
 from quartet_coordinator.storage.folder import RunFolder
 from quartet_coordinator.storage.uploader import Uploader
-from quartet_coordinator.training.callbacks import is_stopped_by_callback, restore_callers_state
+from quartet_coordinator.training.callbacks import (
+    begin_stage,
+    is_stopped_by_callback,
+    restore_callers_state,
+)
 from quartet_coordinator.training.run import run_training
 from quartet_coordinator.training.stop import StopRequest
 
@@ -58,7 +62,9 @@ def train(
                 _check_unused(stage, all_stages)
         for stage, (run, is_real) in zip(stages, runs, strict=True):
             if is_stopped_by_callback():
+                say(f"A callback has stopped the run before the stage {stage.name}.")
                 break
+            begin_stage(stage.name)
             if stage.name:
                 say(f"\n== stage {stage.name}")
             if dry_run:

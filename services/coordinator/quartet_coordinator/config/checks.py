@@ -2,6 +2,7 @@
 
 import ast
 import itertools
+import os
 import re
 from collections.abc import Iterator
 from importlib.util import find_spec
@@ -239,11 +240,13 @@ def four_bit_faults(config: Config) -> Faults:
 
 def _large_model_faults(config: Config, *, trains: bool) -> Faults:
     model, train, rollout = config.model, config.train, config.rollout
+    # A run's folder stands for its `model/`.
+    has_adapter = model.has_adapter or os.path.exists(f"{model.name}/model/adapter_config.json")  # noqa: PTH110
     keys = ("lora_alpha", "lora_targets", "lora_whole_modules", "lora_rslora", "lora_dropout")
     for key in (*keys, "save", "four_bit"):
         is_set = getattr(model, key) != ModelConfig.model_fields[key].default
         if is_set and (trains or key != "four_bit"):
-            yield not model.has_adapter, f"model.{key} needs model.lora_rank, such as 16"
+            yield not has_adapter, f"model.{key} needs model.lora_rank, such as 16"
             yield not trains, f"model.{key} applies only to training"
     yield model.lora_rank and not trains, "model.lora_rank applies only to training"
     yield (

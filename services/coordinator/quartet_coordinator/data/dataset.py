@@ -40,6 +40,7 @@ class Dataset:
         self.heads: list[str] = []
         self.files: list[str] = []  # for each folder, which of its files were read
         self.columns: Counter[str] = Counter()  # for each, how many rows have it
+        self.columns_in: dict[str, set[str]] = {}  # by setting, such as `train` or `eval`
         self.is_labelled, self._rows = False, 0
         self._has_images = False  # whether any row has images
         self.max_length = 2  # of any prompt with its longest response
@@ -106,6 +107,7 @@ class Dataset:
                 labelled = labelled or row.has(source.label_key)
                 self._rows += 1
                 self.columns.update(row.record.keys())
+                self.columns_in.setdefault(part, set()).update(row.record)
                 self._has_images |= bool(source.images_key and row.has(source.images_key))
                 yield replace(row, options=options)
 

@@ -279,11 +279,13 @@ class BenchmarkRunner:
             first_answer, ungraded = answers[i][0], len(failed[i])
             prompts.append(PromptResult.of(key, question.text, first_answer, parts, ungraded))
         stand_ins, every_answer = list(itertools.chain(*failed)), list(itertools.chain(*answers))
+        unscored = sum(not scores.scores for scores in itertools.chain(*graded))
+        note = f"{unscored} responses have no reward that applies, and are left out."
         return Result(
             suite=self.suite.title,
             main=main,
             judge=next((model.model for model in frozen if model.name == self.suite.judge), ""),
-            note=_JUDGE_NOTE if benchmark.judged else "",
+            note=_JUDGE_NOTE if benchmark.judged else note if unscored else "",
             costs=costs,
             shares=[main] if benchmark.judged else [],
             attempted=len(every_answer),

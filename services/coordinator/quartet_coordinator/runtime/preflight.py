@@ -202,7 +202,9 @@ class Preflight:
             )
         if change and config.environments:
             raise InputError(change)
-        return ScoredData(dataset.columns, dataset.is_labelled, self.steps(start), change)
+        columns, watched = dataset.columns_in, [reward.title for reward in config.eval.rewards]
+        facts = dataset.is_labelled, self.steps(start), change, columns.get("eval"), watched
+        return ScoredData(columns["train"], *facts)
 
     def steps(self, start: RunState) -> int:
         return self.schedule.steps(start.step, start.position - len(start.untrained))

@@ -20,28 +20,38 @@ _TOKEN_INPUTS = {"token_ids", "plain_response", "response_message"}
 class ScoredData:
     """It describes a training run's data."""
 
-    columns: Collection[str]
+    columns: Collection[str]  # of the training rows
     is_labelled: bool
     steps: int
     # This says why the run cannot go on if anything reads the rows, which have been edited.
     change: str = ""
+    eval_columns: Collection[str] | None = None  # of `data.eval`, if there is any
+    watched: Collection[str] = ()  # These scorers get only held-out rows.
 
     def check(self, title: str, inputs: Collection[str], columns: Sequence[str] = ()) -> None:
-        if self.change and "row" in inputs:
+        is_trained = title not in self.watched
+        if self.change and "row" in inputs and is_trained:
             raise InputError(self.change)
-        present = {*map(folded, self.columns), *(["label"] if self.is_labelled else [])}
-        for name in (name for name in columns if folded(name) not in present):
-            if name == "label":
-                raise InputError(
-                    f"the reward {title} takes a label, and no row has one; name its column in "
-                    "data.label_key"
-                )
-            close = difflib.get_close_matches(name, self.columns, n=1)
-            hint = f"did you mean {close[0]}?" if close else "give it a default, or add the column"
+        if "label" in columns and not self.is_labelled:
             raise InputError(
-                f"the reward {title} takes {name!r}, which is not a column of the data "
-                f"({printable(abridged(list(self.columns), 12))}); {hint}"
+                f"the reward {title} takes a label, and no row has one; name its column in "
+                "data.label_key"
             )
+        for name in (name for name in columns if name != "label"):
+            if is_trained or self.eval_columns is None:
+                _require_column(title, name, self.columns, "data.train")
+            if self.eval_columns is not None:
+                _require_column(title, name, self.eval_columns, "data.eval")
+
+
+def _require_column(title: str, name: str, columns: Collection[str], setting: str) -> None:
+    if folded(name) not in map(folded, columns):
+        close = difflib.get_close_matches(name, columns, n=1)
+        hint = f"did you mean {close[0]}?" if close else "give it a default, or add the column"
+        raise InputError(
+            f"the reward {title} takes {name!r}, which is not a column of {setting} "
+            f"({printable(abridged(sorted(columns), 12))}); {hint}"
+        )
 
 
 @dataclass

@@ -46,7 +46,7 @@ class Hooks:
         """Brings every service to the starting point, and evaluates a run that is new."""
         start, recorder = self.state.start, self.state.recorder
         await self.checkpointer.restore()
-        await self.user.restore(start.user_state)
+        await self.user.restore(start.user_state, start.step)
         recorder.rewind(start.journal_sizes)
         if samples:
             await self.session.weights.publish(start.step)

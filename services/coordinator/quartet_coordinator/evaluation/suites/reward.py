@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from quartet.chat.messages import Conversation
 from quartet.chat.samples import sample_of
 from quartet.concurrency import together
+from quartet.errors import QuartetError
 from quartet.v1 import reward_pb2 as pb
 from quartet_coordinator.data.context import within
 from quartet_coordinator.evaluation.suites.base import Answer, Benchmark, Graders, Items, Question
@@ -39,7 +40,10 @@ async def _grade(graders: Graders, items: Items) -> list[Scores | Exception]:
     missing = [index for index, scores in enumerate(results) if scores is None]
 
     async def score_call(part: Sequence[int]) -> None:
-        scores = await graders.scorers.score_samples([samples[index] for index in part])
+        unscored: list[int] = []
+        scores = await graders.scorers.score_samples([samples[index] for index in part], unscored)
+        for at in unscored:
+            results[part[at]] = {}
         for index, score in zip(part, scores, strict=True):
             if score:
                 results[index] = {"reward": score.reward, **finite(score.details)}
@@ -47,8 +51,10 @@ async def _grade(graders: Graders, items: Items) -> list[Scores | Exception]:
 
     starts = range(0, len(missing), CALL_SAMPLES)
     await together(score_call(missing[start : start + CALL_SAMPLES]) for start in starts)
-    failure = RuntimeError("a scorer failed, or none applies")
-    return [Scores(scores=score) if score else failure for score in results]
+    if all(scores == {} for scores in results):
+        raise QuartetError("no reward applies to any of the responses")
+    # A response to which no reward applies has no scores, and so is in no mean.
+    return [RuntimeError("a scorer failed") if s is None else Scores(scores=s) for s in results]
 
 
 REWARD = Benchmark("reward", _grade, lambda row: row.label_json, grades_thinking=True)
