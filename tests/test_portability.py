@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from quartet_coordinator.environments.hosts import WorkerProcess
 from quartet_coordinator.environments.workers import Worker
 from quartet_trainer.rank_info import RankInfo
 
@@ -39,7 +40,7 @@ def test_a_trainers_ranks_meet_in_a_file_without_a_name(monkeypatch):
 
 async def test_an_environments_worker_starts(monkeypatch, tmp_path):
     monkeypatch.delattr(os, "memfd_create", raising=False)
-    worker = Worker([], tmp_path / "log", timeout=60, count=1)
+    worker = Worker([], WorkerProcess(tmp_path / "log", count=1), timeout=60, state={})
     try:
         await worker.ready
         assert worker.is_alive

@@ -203,7 +203,7 @@ async def test_calls_are_split_to_fit_a_grpc_servers_default_limit():
     async with grpc_service(lambda batch: calls.append(len(batch)) or lengths(batch)) as address:
         assert await score_all(labelled(1), address=address) == [2] * 8
         assert sorted(calls) == [2, 3, 3]
-        with pytest.raises(QuartetError, match=r"has 5\.0 MiB with its label.*max_receive_message"):
+        with pytest.raises(QuartetError, match=r"has 5\.0 MiB with its row.*max_receive_message"):
             await score_all(labelled(5)[:1], address=address)
 
 

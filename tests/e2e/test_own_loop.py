@@ -203,7 +203,7 @@ class TestOnRunningServices:
                 [samples[0], replace(samples[1], temperature=0.5)]
             ),
             "vocabulary": lambda: backward([quartet.Sample([1], [10**6])], "supervised"),
-            "cannot take code": lambda: backward(samples, loss=flat),
+            "cannot go here": lambda: backward(samples, loss=flat),
             "learning_rate must be": lambda: session.optim_step(-1),
             "scale": lambda: session.optim_step(1, divide_by=1e30),
             "call optim_step first": lambda: session.save("early"),

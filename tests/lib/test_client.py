@@ -41,7 +41,7 @@ def test_tensors_and_data_sets_arrive_as_plain_values():
     assert sent([torch.bfloat16, pandas.Timestamp("2020")]) == ["bfloat16", "2020-01-01 00:00:00"]
     picture = Image.new("RGB", (3, 2), "red")
     assert Image.open(io.BytesIO(sent(picture))).tobytes() == picture.tobytes()
-    with pytest.raises(InputError, match="cannot take a DataFrame"):
+    with pytest.raises(InputError, match="a DataFrame cannot go here"):
         sent(pandas.DataFrame({"prompt": ["a"]}))
 
 
