@@ -122,10 +122,16 @@ def test_environments_services_and_the_score_command_get_the_row(project):
             self.end_headers()
             self.wfile.write(b'{"rewards": 1}')
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 64
+
+    with Server(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         url = f"url='http://127.0.0.1:{server.server_port}'"
         both = f"rewards=[{{{url}, name='all'}}, {{{url}, name='some', columns=['level']}}]"
+        command("check-reward", url[5:-1], '--row={"level": 7}')
+        assert received[0]["rows"][0]["level"] == 7
+        received.clear()
         project.train(both, "train.steps=1")
         server.shutdown()
     expected = [*({"tag": None} | row for row in ROWS), *({"level": n} for n in (1, 2, 3))]

@@ -472,6 +472,7 @@ def check_reward(
     target: Annotated[str, typer.Argument(help="gRPC or HTTP.", metavar="HOST:PORT|URL")],
     prompt: Annotated[str, typer.Option(help="The prompt to send.")] = "What is 6 x 7?",
     label: Annotated[str, typer.Option(help="Its label, as JSON.")] = '"42"',
+    row: Annotated[str, typer.Option(help="Its other columns, as a JSON object.")] = "{}",
     token_env: Annotated[str | None, typer.Option(help="As in [[rewards]].")] = None,
     ca_file: Annotated[str | None, typer.Option(help="As in [[rewards]].")] = None,
     certs: Annotated[str | None, typer.Option(help="As in [[rewards]].")] = None,
@@ -487,11 +488,15 @@ def check_reward(
             value = json.loads(label)
         except ValueError:
             raise InputError("--label should be JSON; put text in double quotes") from None
+        try:
+            columns = {"prompt": prompt, "label": value} | json.loads(row)
+        except (TypeError, ValueError):
+            raise InputError("--row should be a JSON object, such as '{\"level\": 3}'") from None
         reward = load_reward(
             {"url" if "://" in target else "address": target, "timeout": timeout}
             | {"token_env": token_env, "ca_file": ca_file, "certs": certs, "plaintext": plaintext}
         )
-        asyncio.run(check_reward(reward, prompt, value))
+        asyncio.run(check_reward(reward, prompt, value, columns))
 
 
 for entry in entry_points(group="quartet.commands"):

@@ -4,7 +4,7 @@ import asyncio
 import json
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from quartet.chat.messages import Conversation
 from quartet.chat.samples import sample_of
@@ -25,9 +25,10 @@ _LONG_CHARACTERS = 100_000
 
 
 class _Checks:
-    def __init__(self, reward: RewardConfig, prompt: str, label: object) -> None:
+    def __init__(self, reward: RewardConfig, prompt: str, label: object, row: object) -> None:
         self.backend = custom_backend(reward)
         self._prompt, self._label_json = prompt, json.dumps(label)
+        self._row_json = json.dumps(row)
 
     async def _score(self, responses: Sequence[str], call: int = 0) -> list[float]:
         samples = [
@@ -37,6 +38,9 @@ class _Checks:
                 id=f"7.{call}.{len(responses) - index}",
                 prompt=self._prompt,
                 label_json=self._label_json,
+                row_json=self._row_json,
+                # With no policy, the response's bytes stand in for its tokens.
+                token_ids=[*response.encode(), 0],
                 rendered_prompt=self._prompt,
                 rendered_response=response,
             )
@@ -82,8 +86,10 @@ def _are_close(some: Sequence[float], others: Sequence[float]) -> bool:
     return all(math.isclose(a, b, rel_tol=0.02, abs_tol=0.02) for a, b in pairs)
 
 
-async def check_reward(reward: RewardConfig, prompt: str, label: object) -> None:
-    checklist, checks = Checklist(), _Checks(reward, prompt, label)
+async def check_reward(
+    reward: RewardConfig, prompt: str, label: object, row: Mapping[str, object] = {}
+) -> None:
+    checklist, checks = Checklist(), _Checks(reward, prompt, label, row)
     try:
         check = checklist.check
         is_reachable = await check("it can be reached", checks.backend.connect(10))
