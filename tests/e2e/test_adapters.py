@@ -74,6 +74,18 @@ def test_dpo_with_dropout_resumes_as_if_it_had_not_stopped(tmp_path, addresses, 
 
 
 @slow
+@pytest.mark.parametrize("step", ["", "@4"])
+def test_a_run_that_saved_an_adapter_is_a_model(tmp_path, addresses, tiny, step):
+    first = dpo(tmp_path / "first", tiny(), addresses).train("model.lora_rank=4", ADAPTER)
+    second = dpo(tmp_path / "second", f"{first.dir}{step}", addresses)
+    second.train("train.learning_rate=0", "train.steps=1")
+    expected = logprobs(AutoPeftModelForCausalLM.from_pretrained(first.dir / "model"), PAIRS)
+    assert np.abs(expected - logprobs(oracle.load(tiny()), PAIRS)).max() > 1e-2
+    result = logprobs(oracle.load(second.dir / "model"), PAIRS)
+    np.testing.assert_allclose(result, expected, atol=1e-3)
+
+
+@slow
 def test_a_resume_refuses_a_changed_base_model(tmp_path, addresses, tiny):
     base = shutil.copytree(tiny(), tmp_path / "base")
     save_peft_adapter(tmp_path / "theirs", str(base))

@@ -25,7 +25,7 @@ class LogprobCache:
         path = folder / f"{dataset.fingerprint(held_out=True)[:16]}.f64"
         folder.mkdir(exist_ok=True)
         # Before its first checkpoint a run may change its models and its scorers.
-        for other in set(folder.iterdir()) - ({path} if has_checkpoint else set()):
+        for other in set(folder.glob("*.f64")) - ({path} if has_checkpoint else set()):
             other.unlink()
         # Zeros, which a crash may leave too, mean that nothing is known.
         with path.open("ab") as file:
