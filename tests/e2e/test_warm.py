@@ -326,9 +326,10 @@ def test_a_sweep_checks_first_survives_a_failure_resumes_and_is_compared(warm):
     said = sweep(rewards, "train.steps=2", status=0)
     assert "already taken its 2 steps" in said and (low / "metrics.jsonl").read_text() == before
     table = command(warm, "compare", folder)
-    high_row, low_row = (line.split() for line in table.splitlines()[1:])
-    assert table in said and high_row[1:3] == ["2", "3.0000"]
-    assert low_row[:3] == [low.name, "2", "1.0000"] and low_row[-2:] == ["-2.0000", "lower"]
+    _, high_row, low_row, note = table.splitlines()
+    assert table in said and high_row.split()[1:3] == ["2", "3.0000"]
+    assert low_row.split()[:3] == [low.name, "2", "1.0000"] and "lower" not in low_row
+    assert note.startswith(f"{low.name}: it has other rewards than the first")
 
 
 @slow
