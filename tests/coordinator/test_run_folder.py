@@ -18,9 +18,10 @@ from quartet_coordinator.cli.app import app
 from quartet_coordinator.cli.report import report
 from quartet_coordinator.config.load import load_config
 from quartet_coordinator.storage.code import code_digests
-from quartet_coordinator.storage.folder import RunFolder
+from quartet_coordinator.storage.folder import RunFolder, differences
 from quartet_coordinator.storage.permissions import privacy_mask
 from quartet_coordinator.storage.provenance import code_changes, record
+from quartet_coordinator.storage.sources import is_run
 from tests.released.relocation import PROJECT
 
 
@@ -154,3 +155,20 @@ def test_an_edit_to_any_function_or_its_import_is_refused(tmp_path, configure, s
 def test_none_from_python_does_not_become_the_text_null(tmp_path):
     with pytest.raises(InputError, match="cannot be None"):
         quartet.train("run.toml", tmp_path, {"data.system_prompt": None})
+
+
+def test_a_further_reward_is_named_as_the_change(configure):
+    rule = "{rule='exact'}"
+    one, two = (configure(f"rewards=[{tables}]") for tables in (rule, f"{rule}, {{rule='math'}}"))
+    changes = differences(one.model_dump(), two.model_dump())
+    assert list(changes) == ["the number of tables in rewards was 1, and is now 2"]
+
+
+@pytest.mark.parametrize("step", ["", "@2"])
+def test_a_folder_of_stages_is_no_model_and_its_stages_are_named(tmp_path, step):
+    for stage in ("sft", "rl"):
+        (tmp_path / stage).mkdir()
+        (tmp_path / stage / "provenance.json").write_text("[]")
+    with pytest.raises(InputError, match=r"name one of them: .*/rl, .*/sft"):
+        is_run(f"{tmp_path}{step}")
+    assert is_run(f"{tmp_path}/sft{step}")

@@ -61,6 +61,8 @@ def differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         for pair in zip(old, new, strict=True):
             yield from differences(*pair, key)
+    elif isinstance(old, list) and isinstance(new, list) and isinstance([*old, *new][0], dict):
+        yield f"the number of tables in {key} was {len(old)}, and is now {len(new)}"
     elif old != new:
         yield f"{key} was {old!r:.100}, and is now {new!r:.100}"
 

@@ -24,14 +24,24 @@ def checkpoint_name(step: int) -> str:
 
 
 def is_run(text: str) -> bool:
-    """Tells a run, a checkpoint or a run's store from a model's folder or a hub id."""
+    """Tells a run, a checkpoint or a run's store from a model's folder or a hub id.
+
+    It refuses the folder of a sweep, or of a run with stages, which holds several runs.
+    """
     if is_url(text):
         return True
     # Unlike pathlib, os.path takes a name that is too long for one that does not exist.
     if any(map(os.path.exists, (f"{text}/config.json", f"{text}/adapter_config.json"))):
         return False
     folder = RunFolder(Path(RunName.parse(text).run))
-    return any(map(os.path.exists, (folder.checkpoints, folder.model, folder.provenance)))
+    if any(map(os.path.exists, (folder.checkpoints, folder.model, folder.provenance))):
+        return True
+    if os.path.isdir(folder.path):  # noqa: PTH112
+        inner = sorted(str(file.parent) for file in folder.path.glob(f"*/{folder.provenance.name}"))
+        if inner:
+            listed = ", ".join(inner[:5])
+            raise InputError(f"{folder.path} is a folder of runs; name one of them: {listed}")
+    return False
 
 
 class Source(abc.ABC):
