@@ -65,6 +65,13 @@ def test_a_random_generator_and_numpys_numbers_can_be_kept():
     assert other.random() == generator.random() and restored == kept
 
 
+def test_a_data_set_in_the_settings_replaces_the_configs():
+    objects, newer = Objects(), [{"prompt": "newer"}]
+    reference = objects.plain({"data.train": newer})["data.train"]
+    objects.plain({"data": {"train": [{"prompt": "older"}]}})
+    assert objects.data_sets == {reference: newer}
+
+
 def test_objects_become_references_and_the_rest_plain_values():
     objects, rows = Objects(), [{"prompt": "a"}]
     one, other = (lambda completions: []), (lambda completions: [])

@@ -70,7 +70,10 @@ def _data_set(value: Any, key: str) -> Iterable[Any]:
 
 @dataclass
 class Objects:
-    """Each object is kept under the reference that stands for it."""
+    """Each object is kept under the reference that stands for it.
+
+    A data set's reference is its key, so the first that is given for a key is the one that is used.
+    """
 
     functions: dict[str, Callable[..., Any]] = field(default_factory=dict)
     data_sets: dict[str, Iterable[Any]] = field(default_factory=dict)
@@ -86,7 +89,8 @@ class Objects:
         if value is None:
             raise InputError(f"{key} cannot be None; leave it out, and take it out of the config")
         if _DATA_KEYS.search(kind):
-            self.data_sets[PREFIX + key] = _data_set(value, key)
+            if PREFIX + key not in self.data_sets:
+                self.data_sets[PREFIX + key] = _data_set(value, key)
             return PREFIX + key
         if isinstance(value, Mapping):
             return {str(k): self.plain(v, f"{key}.{k}".lstrip(".")) for k, v in value.items()}

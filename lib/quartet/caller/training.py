@@ -151,7 +151,7 @@ def train(
     objects, callbacks = Objects(), _checked(callbacks)
     if not isinstance(config, str | os.PathLike | Mapping):
         raise InputError(f"config must be a TOML file or a dict, not a {type(config).__name__}")
-    # These go first, so that a function that replaces one of the same name keeps that name.
+    # These go first, so that their data sets and functions take the names of those they replace.
     changes = objects.plain({**settings, "run.dir": folder})
     tables = objects.plain(without_none(config))
     holders = _holders(objects, callbacks, state)
