@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quartet.errors import InputError
-from quartet_coordinator.config.load import load_config
+from quartet_coordinator.config.load import dotted, load_config
 from quartet_coordinator.config.stages import load_stages
 from tests.coordinator.conftest import MINIMAL
 
@@ -148,3 +148,14 @@ def test_any_override_gives_a_config_or_an_input_error(configure, key, value):
 def test_a_loss_on_the_prompt_is_refused_where_it_would_break_the_comparison(configure):
     with pytest.raises(InputError, match="train_on does not apply"):
         configure("algorithm=dpo", "rewards=[]", "data.train_on=all")
+
+
+NAMES = st.sampled_from(["stages", "one", "two", "0"])
+TABLES = st.recursive(st.integers(), lambda inner: st.dictionaries(NAMES, inner), max_leaves=6)
+
+
+@given(st.dictionaries(NAMES, TABLES))
+def test_a_dict_keeps_its_empty_tables_and_its_order(tables):
+    raw = dotted({}, tables)
+    assert repr(raw) == repr(tables)
+    assert dotted(raw, {key: {} for key in tables}) == tables

@@ -96,10 +96,13 @@ def merged(shared: Mapping[str, Any], specific: Mapping[str, Any]) -> dict[str, 
 def dotted(raw: dict[str, Any], settings: Mapping[str, object]) -> dict[str, Any]:
     """Adds settings from Python. Keys may be dotted, and a table merges with the one in `raw`."""
     for key, value in settings.items():
-        if isinstance(value, Mapping):
+        if not isinstance(value, Mapping):
+            set_key(raw, key, value)
+        elif value:
             dotted(raw, {f"{key}.{name}": item for name, item in value.items()})
         else:
-            set_key(raw, key, value)
+            # An empty table counts, as a stage with only the shared settings does.
+            _place(raw, key)
     return raw
 
 
@@ -205,9 +208,9 @@ def map_texts(value: Any, key: str, change: Callable[[str, str], str]) -> Any:
     return change(value, key) if isinstance(value, str) else value
 
 
-def set_key(raw: dict[str, Any], key: str, value: object) -> None:
+def _place(raw: dict[str, Any], key: str) -> tuple[Any, str | int]:
+    """Returns the table or list that holds `key`, and its index. Missing keys become tables."""
     parts = key.split(".")
-    value = _anchored(value, ".".join(part for part in parts if not part.isdecimal()), Path())
     table: Any = raw
     for depth, part in enumerate(parts, 1):
         index: str | int = part
@@ -223,6 +226,13 @@ def set_key(raw: dict[str, Any], key: str, value: object) -> None:
             raise InputError(f"cannot set {key}: {parent} has no {part}; {advice}")
         if depth < len(parts):
             table = table[index]
+    return table, index
+
+
+def set_key(raw: dict[str, Any], key: str, value: object) -> None:
+    parts = key.split(".")
+    value = _anchored(value, ".".join(part for part in parts if not part.isdecimal()), Path())
+    table, index = _place(raw, key)
     table[index] = value
     if parts[-2:-1] == ["train"] and parts[-1] in _REPLACES:
         table.pop(_REPLACES[parts[-1]], None)
