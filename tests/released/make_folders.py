@@ -11,6 +11,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import tomllib
+from configparser import ConfigParser
 from pathlib import Path
 
 from tests.released.relocation import PLACEHOLDER, PROJECT, relocate
@@ -61,6 +63,13 @@ def unpack_release(source):
     source.mkdir()
     archive = subprocess.check_output(["git", "archive", RELEASE])
     subprocess.run(["tar", "-x", "-C", source], input=archive, check=True)
+    # This metadata comes before the installed package's, so the release finds its own plugins.
+    project = tomllib.loads((source / "pyproject.toml").read_text())["project"]
+    (metadata := source / f"lib/quartet_rlhf-{project['version']}.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Name: {name}\nVersion: {version}\n".format_map(project))
+    (entry_points := ConfigParser()).read_dict(project["entry-points"])
+    with (metadata / "entry_points.txt").open("w") as file:
+        entry_points.write(file)
 
 
 def run_release(source, home, *arguments):
