@@ -52,7 +52,9 @@ def assert_stops(folder, ending, kind=AutoModelForCausalLM):
     prompt = tokenizer.apply_chat_template(
         TURNS[:1], add_generation_prompt=True, return_tensors="pt"
     )
-    ids = kind.from_pretrained(folder).generate(**prompt, max_new_tokens=10)
+    # The tiny models' own settings sample at random, and penalise the letters of the prompt.
+    greedy = {"do_sample": False, "repetition_penalty": 1.0}
+    ids = kind.from_pretrained(folder).generate(**prompt, **greedy, max_new_tokens=10)
     assert tokenizer.decode(ids[0, prompt["input_ids"].shape[1] :]) == f"yes{ending}"
 
 
